@@ -1,0 +1,23 @@
+//! Compiles the .proto files with `protox`, so that building needs no `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const FILES: [&str; 6] = [
+    "agent_master/yagpcc_action_service.proto",
+    "agent_master/yagpcc_get_service.proto",
+    "agent_segment/yagpcc_control_service.proto",
+    "agent_segment/yagpcc_get_service.proto",
+    "agent_segment/yagpcc_set_service.proto",
+    "ext/v1/agent.proto",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=api");
+    let descriptors = protox::compile(FILES, ["api"])?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+    tonic_prost_build::configure().compile_fds(descriptors)?;
+    Ok(())
+}
