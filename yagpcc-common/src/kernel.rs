@@ -1,0 +1,35 @@
+use bytemuck::{Pod, Zeroable};
+
+/// Byte offsets into the running kernel's structs, taken from its BTF, and what it can do.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct KernelLayout {
+    /// Non-zero if the verifier lets programs load from the current task directly (Linux 5.11).
+    /// Otherwise each field costs a helper call.
+    pub direct_loads: u32,
+
+    pub task_pid: u32,
+    pub task_exit_code: u32,
+    pub task_sum_exec_runtime: u32,
+    pub task_exec_start: u32,
+    /// 0 without `CONFIG_FAIR_GROUP_SCHED`, which leaves no way to the run queue's clocks.
+    pub task_cfs_rq: u32,
+    pub task_utime: u32,
+    pub task_stime: u32,
+    pub task_ioac: u32,
+    pub task_signal: u32,
+    pub task_mm: u32,
+
+    pub signal_ioac: u32,
+    pub cfs_rq_rq: u32,
+    pub rq_clock: u32,
+    pub rq_clock_task: u32,
+    pub mm_total_vm: u32,
+    pub mm_hiwater_vm: u32,
+    /// The counts of file, anonymous and shared pages.
+    pub mm_rss: [u32; 3],
+
+    pub regs_syscall: u32,
+    pub syscall_sendto: u32,
+    pub syscall_recvfrom: u32,
+}

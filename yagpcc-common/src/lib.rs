@@ -1,0 +1,32 @@
+//! What the eBPF programs and the agent share: map values, ring records and load-time settings.
+//!
+//! Every type here is `repr(C)` without padding, so both sides may treat it as plain bytes.
+
+#![no_std]
+
+mod identity;
+mod kernel;
+mod probe;
+mod process;
+mod record;
+mod server;
+
+pub use identity::{Identity, Memory};
+pub use kernel::KernelLayout;
+pub use probe::{Mode, Probe, Stats, Tier, setting};
+pub use process::{Lost, Process, role};
+pub use record::{Counters, Record, flag, kind, limit};
+pub use server::{Server, StatusLayout};
+
+#[cfg(feature = "user")]
+#[expect(unsafe_code, reason = "aya has its own marker for plain data")]
+mod pod {
+    macro_rules! aya_pod {
+        ($($name:ident),*) => {$(
+            const _: fn() -> crate::$name = || bytemuck::pod_read_unaligned(&[]);
+            // SAFETY: the line above compiles only for a `bytemuck::Pod`, which promises the same.
+            unsafe impl aya::Pod for crate::$name {}
+        )*};
+    }
+    aya_pod!(KernelLayout, Process, Server, Stats);
+}

@@ -1,0 +1,82 @@
+use bytemuck::{Pod, Zeroable};
+
+/// Every program that gets attached. The discriminant indexes [`Stats::hits`].
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Probe {
+    Fork,
+    Exec,
+    Exit,
+    Error,
+    TempFile,
+    Worker,
+    SocketSend,
+    SocketReceive,
+    SyscallEnter,
+    SyscallExit,
+    Activity,
+    Execute,
+    Complete,
+    NestedStart,
+    NestedEnd,
+    NestedUtility,
+    NestedCatch,
+}
+
+impl Probe {
+    pub const COUNT: usize = Self::NestedCatch as usize + 1;
+}
+
+/// How much is being captured, cheapest first.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    /// Round trips, from the backends' socket calls.
+    Lean,
+    /// Top-level statements, from uprobes.
+    Statements,
+    /// The statements inside them too.
+    Nested,
+}
+
+/// A tier and the number of changes that led to it. Equal modes at both ends of a statement
+/// prove that the same probes saw all of it.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Mode(pub u32);
+
+impl Mode {
+    pub const fn tier(self) -> Tier {
+        match self.0 & 3 {
+            0 => Tier::Lean,
+            1 => Tier::Statements,
+            _ => Tier::Nested,
+        }
+    }
+
+    #[must_use]
+    pub const fn changed_to(self, tier: Tier) -> Self {
+        Self((self.0 & !3).wrapping_add(4) | tier as u32)
+    }
+}
+
+/// Indexes into the `SETTINGS` array, which the agent writes while the programs run.
+pub mod setting {
+    /// The present [`Mode`](super::Mode).
+    pub const MODE: u32 = 0;
+    /// The monotonic clock minus the scheduler's, in nanoseconds.
+    pub const CLOCK_SKEW: u32 = 1;
+    pub const COUNT: u32 = 2;
+}
+
+/// One CPU's tallies.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Stats {
+    pub records: u64,
+    pub round_trips: u64,
+    /// Includes hits by processes that are not watched, since those cost time too.
+    pub hits: [u64; Probe::COUNT],
+    pub dropped: u64,
+    pub untracked: u64,
+}

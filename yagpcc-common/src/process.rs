@@ -1,0 +1,51 @@
+use bytemuck::{Pod, Zeroable};
+
+/// Values of [`Process::role`].
+pub mod role {
+    /// Forked, but not yet through login.
+    pub const UNKNOWN: u8 = 0;
+    pub const POSTMASTER: u8 = 1;
+    pub const CLIENT: u8 = 2;
+    pub const PARALLEL_WORKER: u8 = 3;
+    pub const BACKGROUND: u8 = 4;
+}
+
+/// A watched process, keyed by its pid. Once inserted, only its own hooks change it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Process {
+    /// Monotonic time of the first receive since the last round trip ended; 0 if there was none.
+    pub received_at: u64,
+    /// The server's own start time of the last statement reported. A new value means a new one.
+    pub activity_start: i64,
+    /// The values of `MyBEEntry` and `PqSendBuffer`, which never change after login.
+    pub status_entry: u64,
+    pub send_buffer: u64,
+    /// Monotonic time of the fork or adoption, which tells two holders of one pid apart.
+    pub born: u64,
+    pub spill_files: u64,
+    pub spill_bytes: u64,
+    pub lost: Lost,
+    /// Index into the `SERVERS` array.
+    pub server: u8,
+    pub role: u8,
+    /// Non-zero while the uprobes follow the present round trip.
+    pub traced: u8,
+    /// Non-zero once part of the present reply has left the send buffer.
+    pub flushed: u8,
+    pub padding: u32,
+}
+
+/// How many of a process's records did not fit in the ring.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Lost {
+    pub top_level: u32,
+    /// Losing these leaves the top-level statement intact.
+    pub nested: u32,
+}
+
+impl Process {
+    /// How many processes can be watched at once.
+    pub const CAPACITY: u32 = 16_384;
+}

@@ -1,0 +1,116 @@
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Lost, Mode};
+
+/// Values of [`Record::kind`], each with what its text and `args` hold.
+pub mod kind {
+    /// Some process executed a program named like a server. The record ends after `pid`.
+    pub const SERVER_STARTING: u8 = 1;
+    /// A leading part of the next record's text. No counters.
+    pub const TEXT_PART: u8 = 2;
+    /// Text: an `Identity`.
+    pub const LOGIN: u8 = 3;
+    /// The backend began a Query, Parse, Bind or Execute message. Text: the statement.
+    /// Args: time of receipt or 0.
+    pub const BEGIN: u8 = 4;
+    /// Planning is over. Args: the row limit.
+    pub const EXECUTE: u8 = 5;
+    /// A statement succeeded. Text: its tag on old servers. Args: its rows on newer ones.
+    pub const COMPLETE: u8 = 6;
+    /// The backend is idle again. Text, unless `BEGIN` had it: the last statement.
+    /// Args: time of receipt or 0, the server's start time, the server's query id.
+    pub const ROUND_TRIP: u8 = 7;
+    /// Text: the message. Args: the packed SQLSTATE.
+    pub const ERROR: u8 = 8;
+    /// The process is about to die inside a statement. Text: that statement.
+    /// Args: time of receipt or 0.
+    pub const INTERRUPTED: u8 = 9;
+    /// Text: the statement, unless `OWN_PLAN`. Args: its `QueryDesc`, the stack pointer, the
+    /// text's address.
+    pub const NESTED_START: u8 = 10;
+    /// Args: the `QueryDesc`, its rows.
+    pub const NESTED_END: u8 = 11;
+    /// As `NESTED_START`, with no `QueryDesc`.
+    pub const NESTED_UTILITY: u8 = 12;
+    /// A function caught an error. Text: the message. Args: the packed SQLSTATE, the stack pointer.
+    pub const NESTED_CATCH: u8 = 13;
+    /// Args: the leader's pid as the server sees it.
+    pub const WORKER: u8 = 14;
+    /// Args: the wait status, time of receipt or 0.
+    pub const EXIT: u8 = 15;
+}
+
+/// Bits of [`Record::flags`].
+pub mod flag {
+    /// The text goes on past [`limit::TEXT`](super::limit::TEXT).
+    pub const TEXT_CUT: u16 = 1;
+    pub const TEXT_UNREADABLE: u16 = 1 << 1;
+    pub const BUFFERS_UNREADABLE: u16 = 1 << 2;
+    /// The round trip held at least one statement: it was no login, notification or bare Sync.
+    pub const STATEMENT: u16 = 1 << 3;
+    /// The reply's tail is the whole reply.
+    pub const WHOLE_REPLY: u16 = 1 << 4;
+    /// The error ends the process.
+    pub const FATAL: u16 = 1 << 5;
+    /// The plan belongs to the top-level statement.
+    pub const OWN_PLAN: u16 = 1 << 6;
+    /// The plan belongs to a cursor, which stays open while other statements run.
+    pub const CURSOR: u16 = 1 << 7;
+    /// The round trip left a transaction open, and with it any portal.
+    pub const IN_TRANSACTION: u16 = 1 << 8;
+}
+
+/// Sizes in bytes.
+pub mod limit {
+    pub const TEXT: usize = TEXT_PART * TEXT_PARTS;
+    /// A per-CPU map value holds at most 32 KiB, so long texts travel in parts.
+    pub const TEXT_PART: usize = 16 << 10;
+    pub const TEXT_PARTS: usize = 4;
+    pub const REPLY_TAIL: usize = 256;
+    pub const REQUEST_TAIL: usize = 1024;
+    pub const BUFFER_USAGE: usize = 144;
+    pub const RING: u32 = 8 << 20;
+}
+
+/// A process's counters since it was forked. Statements are differences between two of these, so
+/// a lost record costs its statement's figures and never the totals.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Counters {
+    pub cpu_ns: u64,
+    /// These two move in timer ticks, and only give the ratio.
+    pub user_ns: u64,
+    pub kernel_ns: u64,
+    /// In the order of `/proc/PID/io`.
+    pub io: [u64; 7],
+    pub rss_pages: u64,
+    pub vsize_pages: u64,
+    pub peak_pages: u64,
+    pub spill_files: u64,
+    pub spill_bytes: u64,
+    /// The bytes of `pgBufferUsage`.
+    pub buffers: [u8; limit::BUFFER_USAGE],
+}
+
+/// The fixed start of every ring record. The text, the reply's tail and the request's tail follow.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Record {
+    pub kind: u8,
+    pub server: u8,
+    pub flags: u16,
+    pub pid: u32,
+    pub born: u64,
+    /// Monotonic nanoseconds.
+    pub at: u64,
+    /// As counted before this record.
+    pub lost: Lost,
+    pub mode: Mode,
+    /// How much of the text went ahead in `TEXT_PART` records.
+    pub text_offset: u32,
+    pub text_len: u32,
+    pub reply_len: u16,
+    pub request_len: u16,
+    pub args: [u64; 3],
+    pub counters: Counters,
+}

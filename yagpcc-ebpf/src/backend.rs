@@ -1,0 +1,64 @@
+//! The watched process that a hook fired in.
+
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, kind, role};
+
+use crate::{
+    emit::Draft,
+    maps::{PROCESSES, SERVERS, hit},
+    memory::User,
+};
+
+pub struct Backend {
+    pub pid: u32,
+    pub process: &'static mut Process,
+    pub server: &'static Server,
+    pub stats: &'static mut Stats,
+}
+
+/// The current process's entry; `None`, after one look-up, for every other process on the host.
+#[inline(always)]
+pub fn watched() -> Option<(u32, &'static mut Process)> {
+    let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+    // SAFETY: only the process's own hooks change its entry, and they run one at a time.
+    Some((pid, unsafe { &mut *PROCESSES.get_ptr_mut(pid)? }))
+}
+
+impl Backend {
+    #[inline(always)]
+    pub fn current(probe: Probe) -> Option<Self> {
+        let stats = hit(probe)?;
+        let (pid, process) = watched()?;
+        let server = SERVERS.get(process.server.into())?;
+        Some(Self { pid, process, server, stats })
+    }
+
+    /// The current backend, if the uprobes are following its round trip.
+    #[inline(always)]
+    pub fn traced(probe: Probe) -> Option<Self> {
+        Self::current(probe).filter(|backend| backend.process.traced != 0)
+    }
+
+    /// Tells a client's backend from the postmaster's other children, which also have a status
+    /// entry. It is false as long as the entry is missing.
+    #[inline(always)]
+    pub fn find_status_entry(&mut self) -> bool {
+        let has_client = User.pointer(self.server.my_port) != 0;
+        if !has_client || User.value::<u8>(self.server.am_walsender).unwrap_or(0) != 0 {
+            self.process.role = role::BACKGROUND;
+            return false;
+        }
+        self.process.status_entry = User.pointer(self.server.my_status_entry);
+        self.process.status_entry != 0
+    }
+
+    /// Reports who the backend serves, once it has finished logging in.
+    #[inline(always)]
+    pub fn announce(&mut self, draft: &mut Draft) {
+        self.process.role = role::CLIENT;
+        self.process.send_buffer = User.pointer(self.server.send_buffer);
+        draft.begin(self, kind::LOGIN);
+        draft.payload_as::<Identity>().read(&User, self.server);
+        draft.send(self);
+    }
+}

@@ -1,0 +1,211 @@
+//! Building a record and handing it to the ring.
+
+use aya_ebpf::{
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    macros::map,
+    maps::PerCpuArray,
+};
+use yagpcc_common::{Memory, Record, StatusLayout, flag, kind, limit};
+
+use crate::{
+    backend::Backend,
+    maps::{RECORDS, mode},
+    memory::{User, at_most},
+    task,
+};
+
+const PAYLOAD: usize = limit::TEXT_PART + limit::REPLY_TAIL + limit::REQUEST_TAIL;
+
+/// Hooks can be preempted by other hooks, so each CPU has several drafts.
+const DRAFTS_PER_CPU: u32 = 4;
+
+/// Waking the agent costs more than a record does, so it mostly comes on its own timer. The
+/// ring's level is looked at once in this many records.
+const RECORDS_PER_LEVEL_CHECK: u64 = 32;
+/// Uprobes are dear, so the governor hears of a burst of them without waiting for that timer.
+const TRACED_RECORDS_PER_WAKEUP: u64 = 256;
+const LARGE_RECORD: usize = 4096;
+
+#[map]
+static DRAFTS: PerCpuArray<Draft> = PerCpuArray::with_max_entries(DRAFTS_PER_CPU, 0);
+
+/// A record under construction. Building it here, and not in the ring, lets it take only the
+/// bytes that it needs.
+#[repr(C)]
+pub struct Draft {
+    users: u64,
+    status: [u64; StatusLayout::MAX_SPAN / 8],
+    pub record: Record,
+    payload: [u8; PAYLOAD],
+    /// Room for a terminator, and for the verifier's separate bounds on a start and a length.
+    slack: [u8; limit::REQUEST_TAIL],
+}
+
+/// Runs `build` with a draft that no other hook is using; a drop is counted if there is none.
+#[inline(always)]
+pub fn with_draft(backend: &mut Backend, build: impl FnOnce(&mut Backend, &mut Draft)) {
+    let Some(draft) = (0..DRAFTS_PER_CPU).find_map(Draft::try_lock) else {
+        count_drop(backend, false);
+        return;
+    };
+    build(backend, draft);
+    draft.add_users(-1);
+}
+
+/// Sends one record, which `fill` completes.
+#[inline(always)]
+pub fn emit(backend: &mut Backend, kind: u8, fill: impl FnOnce(&mut Backend, &mut Draft)) {
+    with_draft(backend, |backend, draft| {
+        draft.begin(backend, kind);
+        fill(backend, draft);
+        draft.send(backend);
+    });
+}
+
+#[inline(always)]
+fn count_drop(backend: &mut Backend, nested: bool) {
+    let lost = &mut backend.process.lost;
+    lost.nested = lost.nested.wrapping_add(nested.into());
+    lost.top_level = lost.top_level.wrapping_add((!nested).into());
+    backend.stats.dropped += 1;
+}
+
+impl Draft {
+    /// Adds first and looks second: kernels before 5.12 have no compare-and-swap. Two rivals may
+    /// both fail, but never both succeed.
+    #[inline(always)]
+    fn try_lock(index: u32) -> Option<&'static mut Self> {
+        // SAFETY: until the lock is held only `users` is touched, and that atomically.
+        let draft = unsafe { &mut *DRAFTS.get_ptr_mut(index)? };
+        draft.add_users(1);
+        // SAFETY: it is a reference.
+        if unsafe { core::ptr::read_volatile(&raw const draft.users) } == 1 {
+            return Some(draft);
+        }
+        draft.add_users(-1);
+        None
+    }
+
+    #[inline(always)]
+    fn add_users(&mut self, change: i64) {
+        // SAFETY: an atomic add to an aligned field of our own.
+        unsafe {
+            core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) &raw mut self.users, in(reg) change)
+        };
+    }
+
+    /// Copies the backend's status entry, in one call, for [`Self::status`] to pick from.
+    #[inline(always)]
+    pub fn read_status(&mut self, backend: &Backend) -> bool {
+        let span = at_most::<{ StatusLayout::MAX_SPAN }>(backend.server.status.span as usize);
+        // SAFETY: `span` is at most the size of `status`.
+        unsafe { User::copy(backend.process.status_entry, self.status.as_mut_ptr().cast(), span) }
+    }
+
+    /// The status entry's field at `offset`. A 32-bit one is in the low half.
+    #[inline(always)]
+    pub fn status(&self, offset: u32) -> u64 {
+        let offset = at_most::<{ StatusLayout::MAX_SPAN - 1 }>(offset as usize);
+        self.status[offset / 8 % self.status.len()] >> (offset % 8 * 8)
+    }
+
+    /// Starts a record with the time and the process's counters.
+    #[inline(always)]
+    pub fn begin(&mut self, backend: &Backend, kind: u8) {
+        let record = &mut self.record;
+        record.kind = kind;
+        record.server = backend.process.server;
+        record.flags = 0;
+        record.pid = backend.pid;
+        record.born = backend.process.born;
+        record.mode = mode();
+        record.text_offset = 0;
+        record.text_len = 0;
+        record.reply_len = 0;
+        record.request_len = 0;
+        record.args = [0; 3];
+        record.at = task::now();
+
+        let counters = &mut record.counters;
+        task::read_counters(counters, record.at);
+        counters.spill_files = backend.process.spill_files;
+        counters.spill_bytes = backend.process.spill_bytes;
+        let size = at_most::<{ limit::BUFFER_USAGE }>(backend.server.buffer_usage_size as usize);
+        // SAFETY: `size` is at most the size of `buffers`.
+        if !unsafe { User::copy(backend.server.buffer_usage, counters.buffers.as_mut_ptr(), size) } {
+            record.flags |= flag::BUFFERS_UNREADABLE;
+        }
+    }
+
+    /// Makes the record's text a struct.
+    #[inline(always)]
+    pub fn payload_as<T: Copy>(&mut self) -> &mut T {
+        const { assert!(size_of::<T>() <= limit::TEXT_PART && align_of::<T>() <= align_of::<Record>()) };
+        self.record.text_len = size_of::<T>() as u32;
+        // SAFETY: size and alignment are checked above, and the shared structs are plain data.
+        unsafe { &mut *self.payload.as_mut_ptr().cast() }
+    }
+
+    /// Makes the C string at `address` the record's text. All but its last part are sent at once.
+    #[inline(always)]
+    pub fn read_text(&mut self, backend: &mut Backend, mut address: u64) {
+        let kind = self.record.kind;
+        for part in 1..=limit::TEXT_PARTS {
+            let Some(len) = User::c_string(address, &mut self.payload[..=limit::TEXT_PART]) else {
+                self.record.text_len = 0;
+                self.record.flags |= flag::TEXT_UNREADABLE;
+                return;
+            };
+            self.record.text_len = len as u32;
+            address = address.wrapping_add(limit::TEXT_PART as u64);
+            if len < limit::TEXT_PART || User.value::<u8>(address) == Some(0) {
+                return;
+            }
+            if part < limit::TEXT_PARTS {
+                self.record.kind = kind::TEXT_PART;
+                self.send(backend);
+                self.record.kind = kind;
+                self.record.text_offset += limit::TEXT_PART as u32;
+            }
+        }
+        self.record.flags |= flag::TEXT_CUT;
+    }
+
+    #[inline(always)]
+    fn payload_len(&self) -> usize {
+        let record = &self.record;
+        at_most::<PAYLOAD>(record.text_len as usize + record.reply_len as usize + record.request_len as usize)
+    }
+
+    /// Copies `len` bytes to the payload's end, and returns how many it could read.
+    #[inline(always)]
+    pub fn append(&mut self, address: u64, len: usize) -> u16 {
+        let (start, len) = (self.payload_len(), at_most::<{ limit::REQUEST_TAIL }>(len));
+        // SAFETY: `start` is within `payload`, and `slack` follows it.
+        let copied = unsafe { User::copy(address, (&raw mut self.payload).cast::<u8>().add(start), len) };
+        if copied { len as u16 } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, backend: &mut Backend) {
+        self.record.lost = backend.process.lost;
+        backend.stats.records += 1;
+        let count = backend.stats.records;
+        let large = self.record.text_len as usize >= LARGE_RECORD;
+        let wake = (count.is_multiple_of(TRACED_RECORDS_PER_WAKEUP) && backend.process.traced != 0)
+            || ((count.is_multiple_of(RECORDS_PER_LEVEL_CHECK) || large)
+                && RECORDS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(limit::RING / 4));
+        let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+
+        let len = size_of::<Record>() + self.payload_len();
+        // SAFETY: `payload` follows `record` without a gap, and `len` ends within it.
+        let bytes = unsafe { core::slice::from_raw_parts((&raw const self.record).cast::<u8>(), len) };
+        if RECORDS.output::<[u8]>(bytes, flags.into()).is_err() {
+            // A missing part shows in the next record's `text_offset`, and hides no boundary.
+            count_drop(
+                backend,
+                matches!(self.record.kind, kind::TEXT_PART | kind::NESTED_START..=kind::NESTED_CATCH),
+            );
+        }
+    }
+}

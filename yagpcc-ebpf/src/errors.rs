@@ -1,0 +1,81 @@
+//! Errors that end a statement, at every level.
+//!
+//! | Uprobe | Yields |
+//! |---|---|
+//! | `EmitErrorReport` | `ERROR`; before a fatal one, `INTERRUPTED` |
+//!
+//! The function also runs for notices and log lines, but not for an error that gets caught.
+
+use aya_ebpf::{macros::uprobe, programs::ProbeContext};
+use aya_log_ebpf::debug;
+use yagpcc_common::{Memory, Probe, Server, flag, kind, role};
+
+use crate::{
+    backend::Backend,
+    emit::{Draft, with_draft},
+    memory::{User, field},
+};
+
+/// The `ErrorData` that the server is handling.
+pub struct PendingError {
+    address: u64,
+    fatal: bool,
+}
+
+impl PendingError {
+    /// `None` for a mere notice.
+    #[inline(always)]
+    pub fn read(server: &Server) -> Option<Self> {
+        let depth = u32::try_from(User.value::<i32>(server.error_depth)?).ok()?;
+        let address = field(server.error_stack, depth.wrapping_mul(server.error_size));
+        let level = User.value::<u32>(field(address, server.error_level))?;
+        (level >= server.level_error).then_some(Self { address, fatal: level > server.level_error })
+    }
+
+    #[inline(always)]
+    pub fn describe(&self, backend: &mut Backend, draft: &mut Draft) {
+        let sqlstate = User.value::<u32>(field(self.address, backend.server.error_sqlstate));
+        draft.record.args[0] = sqlstate.unwrap_or(0).into();
+        if self.fatal {
+            draft.record.flags |= flag::FATAL;
+        }
+        draft.read_text(backend, User.pointer(field(self.address, backend.server.error_message)));
+    }
+}
+
+#[uprobe]
+fn error(context: ProbeContext) {
+    let Some(mut backend) = Backend::current(Probe::Error) else { return };
+    if backend.process.role != role::CLIENT {
+        return;
+    }
+    let Some(error) = PendingError::read(backend.server) else { return };
+    if error.fatal {
+        debug!(&context, "backend {} is ending on a fatal error", backend.pid);
+    }
+    with_draft(&mut backend, |backend, draft| {
+        if error.fatal {
+            report_interrupted(backend, draft);
+        }
+        draft.begin(backend, kind::ERROR);
+        error.describe(backend, draft);
+        draft.send(backend);
+    });
+}
+
+/// At `lean` a statement is described when its round trip ends, which a dying backend's never does.
+#[inline(always)]
+pub fn report_interrupted(backend: &mut Backend, draft: &mut Draft) {
+    let status = &backend.server.status;
+    if backend.process.traced != 0
+        || !draft.read_status(backend)
+        || draft.status(status.pid) as u32 == 0
+        || draft.status(status.state) as u32 != status.running_state
+    {
+        return;
+    }
+    draft.begin(backend, kind::INTERRUPTED);
+    draft.record.args[0] = backend.process.received_at;
+    draft.read_text(backend, draft.status(status.text));
+    draft.send(backend);
+}

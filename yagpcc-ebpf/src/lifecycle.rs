@@ -1,0 +1,92 @@
+//! Which processes are watched, at every level.
+//!
+//! | Hook | Yields |
+//! |---|---|
+//! | Raw tracepoint `sched_process_exec` | `SERVER_STARTING` |
+//! | Raw tracepoint `sched_process_fork` | An entry for each child of a postmaster; no record |
+//! | Raw tracepoint `sched_process_exit` | `EXIT`; after a kill, `INTERRUPTED` |
+//! | Uprobe `BecomeLockGroupMember` | `WORKER` |
+
+use aya_ebpf::{
+    bindings::BPF_RB_FORCE_WAKEUP,
+    helpers::{
+        bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_probe_read_kernel,
+        generated::bpf_get_current_task,
+    },
+    macros::{raw_tracepoint, uprobe},
+    programs::{ProbeContext, RawTracePointContext},
+};
+use aya_log_ebpf::warn;
+use yagpcc_common::{Probe, Process, kind, role};
+
+use crate::{
+    backend::Backend,
+    emit::{emit, with_draft},
+    errors::report_interrupted,
+    maps::{PROCESSES, RECORDS, hit, kernel},
+    memory::field,
+    task,
+};
+
+#[raw_tracepoint]
+fn exec(_: RawTracePointContext) {
+    hit(Probe::Exec);
+    // "postgres" or "postmaster". The agent checks properly.
+    if let Ok([b'p', b'o', b's', b't', b'g' | b'm', b'r' | b'a', ..]) = bpf_get_current_comm() {
+        let record = [kind::SERVER_STARTING.into(), (bpf_get_current_pid_tgid() >> 32) as u32];
+        // With a full ring the agent's periodic search finds the server.
+        let _ = RECORDS.output::<[u32; 2]>(record, BPF_RB_FORCE_WAKEUP.into());
+    }
+}
+
+#[raw_tracepoint]
+fn fork(context: RawTracePointContext) {
+    let Some(parent) = Backend::current(Probe::Fork) else { return };
+    if parent.process.role != role::POSTMASTER {
+        return;
+    }
+    let pid = task_int(context.arg(1), kernel(|k| &k.task_pid));
+    let child = Process { born: task::now(), server: parent.process.server, ..Process::default() };
+    if PROCESSES.insert(pid, child, 0).is_err() {
+        parent.stats.untracked += 1;
+        if parent.stats.untracked.is_power_of_two() {
+            warn!(&context, "no room to watch process {}: the limit is {}", pid, Process::CAPACITY);
+        }
+    }
+}
+
+#[raw_tracepoint]
+fn exit(_: RawTracePointContext) {
+    let Some(mut backend) = Backend::current(Probe::Exit) else { return };
+    if bpf_get_current_pid_tgid() as u32 != backend.pid {
+        return;
+    }
+    if backend.process.role != role::UNKNOWN && backend.process.role != role::BACKGROUND {
+        // SAFETY: takes no arguments.
+        let status = task_int(unsafe { bpf_get_current_task() }, kernel(|k| &k.task_exit_code));
+        with_draft(&mut backend, |backend, draft| {
+            if status != 0 && backend.process.role == role::CLIENT {
+                report_interrupted(backend, draft);
+            }
+            draft.begin(backend, kind::EXIT);
+            draft.record.args = [status.into(), backend.process.received_at, 0];
+            draft.send(backend);
+        });
+    }
+    // It was there a moment ago, and nothing else removes it.
+    let _ = PROCESSES.remove(backend.pid);
+}
+
+#[uprobe]
+fn worker(context: ProbeContext) {
+    let Some(mut backend) = Backend::current(Probe::Worker) else { return };
+    backend.process.role = role::PARALLEL_WORKER;
+    let leader = context.arg::<u32>(1).unwrap_or(0);
+    emit(&mut backend, kind::WORKER, |_, draft| draft.record.args[0] = leader.into());
+}
+
+#[inline(always)]
+fn task_int(task: u64, offset: u32) -> u32 {
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_kernel(field(task, offset) as *const u32) }.unwrap_or(0)
+}

@@ -1,0 +1,53 @@
+//! Maps and load-time settings.
+
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, HashMap, PerCpuArray, RingBuf},
+};
+use yagpcc_common::{KernelLayout, Mode, Probe, Process, Server, Stats, limit, setting};
+
+/// Read-only once loaded, so the verifier sees constants and drops the branches not taken.
+#[unsafe(no_mangle)]
+// SAFETY: the struct is plain integers.
+static KERNEL: KernelLayout = unsafe { core::mem::zeroed() };
+
+#[map]
+pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(Process::CAPACITY, 0);
+
+#[map]
+pub static SERVERS: Array<Server> = Array::with_max_entries(Server::CAPACITY, 0);
+
+#[map]
+pub static RECORDS: RingBuf = RingBuf::with_byte_size(limit::RING, 0);
+
+#[map]
+static SETTINGS: Array<u64> = Array::with_max_entries(setting::COUNT, 0);
+
+#[map]
+static STATS: PerCpuArray<Stats> = PerCpuArray::with_max_entries(1, 0);
+
+/// One field of the kernel's layout.
+#[inline(always)]
+pub fn kernel(field: impl FnOnce(&KernelLayout) -> &u32) -> u32 {
+    // SAFETY: it is a reference. The read is volatile because the agent replaces the zeros.
+    unsafe { core::ptr::read_volatile(field(&KERNEL)) }
+}
+
+#[inline(always)]
+pub fn mode() -> Mode {
+    Mode(SETTINGS.get(setting::MODE).map_or(0, |mode| *mode as u32))
+}
+
+#[inline(always)]
+pub fn clock_skew() -> u64 {
+    SETTINGS.get(setting::CLOCK_SKEW).copied().unwrap_or(0)
+}
+
+/// Counts a hit, and returns this CPU's tallies.
+#[inline(always)]
+pub fn hit(probe: Probe) -> Option<&'static mut Stats> {
+    // SAFETY: the value is this CPU's own. Preemption can at worst lose one count.
+    let stats = unsafe { &mut *STATS.get_ptr_mut(0)? };
+    stats.hits[probe as usize] += 1;
+    Some(stats)
+}

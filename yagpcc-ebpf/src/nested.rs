@@ -1,0 +1,98 @@
+//! Statements that run inside another one, as in a function or a trigger.
+//!
+//! | Uprobe | Yields |
+//! |---|---|
+//! | `standard_ExecutorStart` | `NESTED_START` |
+//! | `standard_ExecutorEnd` | `NESTED_END` |
+//! | `standard_ProcessUtility` | `NESTED_UTILITY` |
+//! | `CopyErrorData` | `NESTED_CATCH` |
+//!
+//! The `standard_` functions open with an instruction that the kernel emulates, whereas their
+//! wrappers open with one that it must single-step, at nearly four times the cost.
+
+use aya_ebpf::{macros::uprobe, programs::ProbeContext};
+use yagpcc_common::{Memory, Probe, Tier, flag, kind};
+
+use crate::{
+    backend::Backend,
+    emit::emit,
+    errors::PendingError,
+    maps::mode,
+    memory::{User, field},
+};
+
+#[uprobe]
+fn nested_start(context: ProbeContext) {
+    let Some(mut backend) = following(Probe::NestedStart) else { return };
+    let server = backend.server;
+    let query_desc = context.arg(0).unwrap_or(0);
+    let text = User.pointer(field(query_desc, server.query_desc_source_text));
+    let stack = stack_pointer(&context);
+    emit(&mut backend, kind::NESTED_START, |backend, draft| {
+        draft.record.args = [query_desc, stack, text];
+        if text == User.pointer(server.debug_query_string) {
+            draft.record.flags |= flag::OWN_PLAN;
+            return;
+        }
+        if text == User.pointer(field(User.pointer(server.active_portal), server.portal_source_text)) {
+            draft.record.flags |= flag::CURSOR;
+        }
+        draft.read_text(backend, text);
+    });
+}
+
+#[uprobe]
+fn nested_end(context: ProbeContext) {
+    let Some(mut backend) = following(Probe::NestedEnd) else { return };
+    let server = backend.server;
+    let query_desc = context.arg(0).unwrap_or(0);
+    let state = User.pointer(field(query_desc, server.query_desc_estate));
+    let rows = User.value(field(state, server.estate_rows)).unwrap_or(0);
+    emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
+}
+
+#[uprobe]
+fn nested_utility(context: ProbeContext) {
+    let Some(mut backend) = following(Probe::NestedUtility) else { return };
+    let server = backend.server;
+    let text = context.arg(1).unwrap_or(0);
+    // Both are read first, since the verifier allows the context only at fixed offsets.
+    let [third, fourth] = core::hint::black_box([context.arg::<u32>(2), context.arg(3)]);
+    let origin = if server.utility_context_argument == 2 { third } else { fourth };
+    if origin == Some(server.utility_subcommand) || text == User.pointer(server.debug_query_string) {
+        return;
+    }
+    let stack = stack_pointer(&context);
+    emit(&mut backend, kind::NESTED_UTILITY, |backend, draft| {
+        draft.record.args = [0, stack, text];
+        draft.read_text(backend, text);
+    });
+}
+
+#[uprobe]
+fn nested_catch(context: ProbeContext) {
+    let Some(mut backend) = following(Probe::NestedCatch) else { return };
+    let Some(error) = PendingError::read(backend.server) else { return };
+    let stack = stack_pointer(&context);
+    emit(&mut backend, kind::NESTED_CATCH, |backend, draft| {
+        error.describe(backend, draft);
+        draft.record.args[1] = stack;
+    });
+}
+
+/// Detaching takes a while, and the mode spares the records until then.
+#[inline(always)]
+fn following(probe: Probe) -> Option<Backend> {
+    Backend::traced(probe).filter(|_| mode().tier() == Tier::Nested)
+}
+
+/// With no return probes, this is how the agent tells a callee from a later sibling.
+#[inline(always)]
+fn stack_pointer(context: &ProbeContext) -> u64 {
+    // SAFETY: a uprobe's context is the task's saved registers.
+    let registers = unsafe { &*context.regs };
+    #[cfg(bpf_target_arch = "x86_64")]
+    return registers.rsp;
+    #[cfg(bpf_target_arch = "aarch64")]
+    return registers.sp;
+}

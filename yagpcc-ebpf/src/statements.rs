@@ -1,0 +1,69 @@
+//! The `detail` level: the boundaries of top-level statements.
+//!
+//! | Uprobe | Yields |
+//! |---|---|
+//! | `pgstat_report_activity` | `LOGIN`, `BEGIN`, `ROUND_TRIP` |
+//! | `PortalRun` | `EXECUTE` |
+//! | `EndCommand` | `COMPLETE` |
+
+use aya_ebpf::{macros::uprobe, programs::ProbeContext};
+use yagpcc_common::{Memory, Probe, Tier, kind, role};
+
+use crate::{
+    backend::Backend,
+    emit::{emit, with_draft},
+    maps::mode,
+    memory::{User, field},
+    round_trip,
+};
+
+#[uprobe]
+fn activity(context: ProbeContext) {
+    let Some(mut backend) = Backend::current(Probe::Activity) else { return };
+    // Probes attach one by one. The mode says when all are there, and a round trip that they
+    // began to follow stays theirs.
+    if backend.process.traced == 0 && mode().tier() == Tier::Lean {
+        return;
+    }
+    let logging_in = backend.process.role == role::UNKNOWN;
+    if backend.process.role != role::CLIENT && !(logging_in && backend.find_status_entry()) {
+        return;
+    }
+    let state = context.arg::<u32>(0).unwrap_or(0);
+    let text = context.arg::<u64>(1).unwrap_or(0);
+
+    with_draft(&mut backend, |backend, draft| {
+        if logging_in {
+            backend.announce(draft);
+        }
+        if state == backend.server.status.running_state && text != 0 {
+            backend.process.traced = 1;
+            draft.begin(backend, kind::BEGIN);
+            draft.record.args[0] = backend.process.received_at;
+            draft.read_text(backend, text);
+            draft.send(backend);
+        } else if !logging_in && backend.server.status.is_idle(state) {
+            draft.read_status(backend);
+            // Without the socket hooks nobody knows whether the reply is still whole.
+            backend.process.flushed = 1;
+            round_trip::finish(backend, draft, state);
+        }
+    });
+}
+
+#[uprobe]
+fn execute(context: ProbeContext) {
+    let Some(mut backend) = Backend::traced(Probe::Execute) else { return };
+    let row_limit = context.arg(1).unwrap_or(0);
+    emit(&mut backend, kind::EXECUTE, |_, draft| draft.record.args[0] = row_limit);
+}
+
+#[uprobe]
+fn complete(context: ProbeContext) {
+    let Some(mut backend) = Backend::traced(Probe::Complete) else { return };
+    let completion = context.arg(0).unwrap_or(0);
+    emit(&mut backend, kind::COMPLETE, |backend, draft| match backend.server.completion_rows {
+        0 => draft.read_text(backend, completion),
+        offset => draft.record.args[0] = User.value(field(completion, offset)).unwrap_or(0),
+    });
+}

@@ -1,0 +1,114 @@
+//! The kernel's own counters for the current task.
+
+use aya_ebpf::helpers::{
+    bpf_probe_read_kernel,
+    generated::{bpf_get_current_task, bpf_get_current_task_btf, bpf_ktime_get_ns},
+};
+use yagpcc_common::{Counters, KernelLayout};
+
+use crate::maps::{clock_skew, kernel};
+
+/// A run queue's clock is updated at least this often while a task runs, even without a tick.
+const LONGEST_UNACCOUNTED_NS: i64 = 1_000_000_000;
+
+/// A pointer to a kernel struct that the current task leads to.
+#[derive(Clone, Copy)]
+pub struct Object(*const u8);
+
+impl Object {
+    #[inline(always)]
+    pub fn current_task() -> Self {
+        // SAFETY: neither helper takes arguments.
+        unsafe {
+            if kernel(|k| &k.direct_loads) == 0 {
+                Self(bpf_get_current_task() as *const u8)
+            } else {
+                Self(bpf_get_current_task_btf().cast())
+            }
+        }
+    }
+
+    /// The 64-bit field at `offset`, or 0 behind a null pointer.
+    #[inline(always)]
+    fn at(self, offset: u32) -> u64 {
+        #[expect(clippy::cast_ptr_alignment, reason = "the kernel aligns its fields")]
+        let address = self.0.wrapping_add(offset as usize).cast::<u64>();
+        // SAFETY: the verifier checks a direct load against the kernel's types and makes it
+        // unable to fault; the helper checks its address.
+        unsafe {
+            if kernel(|k| &k.direct_loads) == 0 {
+                bpf_probe_read_kernel(address).unwrap_or(0)
+            } else {
+                address.read_volatile()
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(self, field: impl FnOnce(&KernelLayout) -> &u32) -> u64 {
+        self.at(kernel(field))
+    }
+
+    #[inline(always)]
+    fn follow(self, field: impl FnOnce(&KernelLayout) -> &u32) -> Self {
+        Self(self.get(field) as *const u8)
+    }
+
+    #[inline(always)]
+    pub fn run_queue(self) -> Self {
+        self.follow(|k| &k.task_cfs_rq).follow(|k| &k.cfs_rq_rq)
+    }
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+/// The task's CPU time at `now`.
+///
+/// `sum_exec_runtime` moves only when the scheduler runs, so by itself it would hand a short
+/// statement's time to the next one. The rest is what the run queue's clock has seen since, plus
+/// what has passed since that clock was last set.
+#[inline(always)]
+fn cpu_time(task: Object, now: u64) -> u64 {
+    let accounted = task.get(|k| &k.task_sum_exec_runtime);
+    if kernel(|k| &k.task_cfs_rq) == 0 {
+        return accounted;
+    }
+    let queue = task.run_queue();
+    let seen = queue.get(|k| &k.rq_clock_task).wrapping_sub(task.get(|k| &k.task_exec_start));
+    let unseen = now.wrapping_sub(clock_skew()).wrapping_sub(queue.get(|k| &k.rq_clock));
+    let latest = task.get(|k| &k.task_sum_exec_runtime);
+    if latest != accounted {
+        // A tick came between the reads, and left the field up to date.
+        return latest;
+    }
+    let bounded = |span: u64| span.cast_signed().clamp(0, LONGEST_UNACCOUNTED_NS).cast_unsigned();
+    accounted + bounded(seen) + bounded(unseen)
+}
+
+/// Fills in everything that the kernel counts.
+#[inline(always)]
+pub fn read_counters(counters: &mut Counters, now: u64) {
+    let task = Object::current_task();
+    counters.cpu_ns = cpu_time(task, now);
+    counters.user_ns = task.get(|k| &k.task_utime);
+    counters.kernel_ns = task.get(|k| &k.task_stime);
+
+    // As in /proc/PID/io, programs that the backend ran and waited for count as its own.
+    let reaped = task.follow(|k| &k.task_signal);
+    let (own, children) = (kernel(|k| &k.task_ioac), kernel(|k| &k.signal_ioac));
+    for (offset, counter) in (0..).step_by(8).zip(&mut counters.io) {
+        *counter = task.at(own + offset) + reaped.at(children + offset);
+    }
+
+    let memory = task.follow(|k| &k.task_mm);
+    let pages = memory.get(|k| &k.mm_rss[0]).wrapping_add(memory.get(|k| &k.mm_rss[1]));
+    // The per-CPU parts of these counts are folded in lazily, so a sum can dip below zero.
+    counters.rss_pages =
+        pages.wrapping_add(memory.get(|k| &k.mm_rss[2])).cast_signed().max(0).cast_unsigned();
+    counters.vsize_pages = memory.get(|k| &k.mm_total_vm);
+    counters.peak_pages = memory.get(|k| &k.mm_hiwater_vm).max(counters.vsize_pages);
+}
