@@ -1,0 +1,25 @@
+//! Keys, metrics and their merge rules, statements and sessions. Nothing here does I/O.
+
+mod key;
+mod metric;
+mod metrics;
+mod quality;
+mod report;
+mod server;
+mod session;
+pub mod sql;
+mod statement;
+mod time;
+mod timing;
+
+pub use key::{QueryKey, SegmentKey, SessionKey};
+pub(crate) use metric::for_each_metric;
+pub use metric::{Merge, Metric, MetricSet, Unit};
+pub use metrics::{Metrics, PackedMetrics};
+pub use quality::{Level, Quality};
+pub use report::{Report, Usage};
+pub use server::{CollectorStatus, Gap, ProbeStatus, ServerInfo};
+pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
+pub use statement::{Failure, Share, Statement, Status};
+pub use time::Timestamp;
+pub use timing::Timing;

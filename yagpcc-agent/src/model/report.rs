@@ -1,0 +1,37 @@
+use std::sync::Arc;
+
+use super::{
+    ActivitySnapshot, CollectorStatus, LockSnapshot, Login, Metrics, Quality, QueryKey, ServerInfo,
+    SessionKey, Statement, Timestamp,
+};
+
+/// All that a session has used since it began, its running statement included.
+#[derive(Clone, Debug)]
+pub struct Usage {
+    pub session: SessionKey,
+    pub observed: Timestamp,
+    /// Memory is the most seen since the report before.
+    pub metrics: Metrics,
+    pub quality: Quality,
+    pub lost_records: u64,
+    /// Whether the session was last seen idle inside a transaction.
+    pub in_transaction: bool,
+}
+
+/// What every source tells the store.
+#[derive(Clone, Debug)]
+pub enum Report {
+    /// The servers running now.
+    Servers(Vec<ServerInfo>),
+    Collector(Box<CollectorStatus>),
+    SessionOpened(SessionKey, Box<Login>),
+    Usage(Box<Usage>),
+    Statement(Arc<Statement>),
+    SessionClosed(SessionKey),
+    /// The agent has signalled this statement to stop.
+    CancelSent(QueryKey),
+    Activity(Arc<ActivitySnapshot>),
+    Locks(LockSnapshot),
+    /// Why SQL to this postmaster fails.
+    ConnectionLost(i32, String),
+}

@@ -1,0 +1,48 @@
+/// Count, extremes, mean and spread of elapsed times, in nanoseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    pub calls: u64,
+    pub min: u64,
+    pub max: u64,
+    pub total: u64,
+    /// Welford's running sum of squared distances from the mean. A plain sum of squares would
+    /// cancel catastrophically for times that are long and alike.
+    spread: f64,
+}
+
+impl Timing {
+    pub fn add(&mut self, nanos: u64) {
+        let mean_before = self.mean();
+        self.min = if self.calls == 0 { nanos } else { self.min.min(nanos) };
+        self.max = self.max.max(nanos);
+        self.total = self.total.saturating_add(nanos);
+        self.calls += 1;
+        self.spread += (nanos as f64 - mean_before) * (nanos as f64 - self.mean());
+    }
+
+    pub fn mean(&self) -> f64 {
+        self.total as f64 / self.calls.max(1) as f64
+    }
+
+    /// Of the whole population, as in `pg_stat_statements`.
+    pub fn standard_deviation(&self) -> f64 {
+        (self.spread.max(0.0) / self.calls.max(1) as f64).sqrt()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_spread_survives_a_large_offset() {
+        let offset = 1_000_000_000_000;
+        let mut timing = Timing::default();
+        for nanos in [2, 4, 4, 4, 5, 5, 7, 9] {
+            timing.add(offset + nanos);
+        }
+        assert_eq!((timing.calls, timing.min, timing.max), (8, offset + 2, offset + 9));
+        assert!((timing.mean() - (offset + 5) as f64).abs() < 1e-3);
+        assert!((timing.standard_deviation() - 2.0).abs() < 1e-3);
+    }
+}
