@@ -1,0 +1,153 @@
+//! Installs what the other tasks need, saying so first.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::Result;
+use yagpcc_tests::tools::{directory, postgres_prefix};
+
+use crate::shell::{as_root, cargo, is_root, run};
+
+/// The Rust that compiles the eBPF crate, and the LLVM that reads its bitcode. They are pinned so
+/// that the committed objects are the same wherever they are rebuilt.
+const BPF_TOOLCHAIN: [&str; 3] = ["rust=1.95.0", "rust-src=1.95.0", "llvmdev=22"];
+const BPF_LINKER: &str = "0.13.0";
+const MICROMAMBA: &str = "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0";
+
+fn announce(what: &str) {
+    eprintln!("==> Installing {what}");
+}
+
+fn succeeds(program: &str, args: &[&str]) -> bool {
+    Command::new(program)
+        .args(args)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .is_ok_and(|s| s.success())
+}
+
+/// Installs those of the Debian or Ubuntu packages that are missing.
+pub fn packages(names: &[&str]) -> Result<()> {
+    let installed = |name: &str| {
+        let status =
+            Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", name]).output();
+        status.is_ok_and(|status| status.stdout == b"installed")
+    };
+    let missing: Vec<_> = names.iter().copied().filter(|name| !installed(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    announce(&format!("with apt-get: {}", missing.join(" ")));
+    run(as_root("apt-get").args(["update", "-qq"]))?;
+    run(as_root("apt-get")
+        .args(["install", "-qq", "--yes", "--no-install-recommends"])
+        .args(missing)
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .stdout(Stdio::null()))
+}
+
+/// The tools directory, which the servers' unprivileged user must be able to read.
+fn writable_directory() -> Result<PathBuf> {
+    let directory = directory();
+    if !directory.exists() {
+        let owner = nix::unistd::getuid().to_string();
+        run(as_root("install").args(["-d", "-m", "755", "-o", &owner]).arg(&directory))?;
+    }
+    Ok(directory)
+}
+
+fn micromamba() -> Result<PathBuf> {
+    if succeeds("micromamba", &["--version"]) {
+        return Ok("micromamba".into());
+    }
+    let path = writable_directory()?.join("micromamba");
+    if !path.exists() {
+        packages(&["curl", "ca-certificates"])?;
+        let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
+        let url = format!("{MICROMAMBA}/micromamba-linux-{platform}");
+        announce(&format!("{url} as {}", path.display()));
+        let partial = path.with_extension("partial");
+        run(Command::new("curl")
+            .args(["--fail", "--location", "--silent", "--show-error", &url, "--output"])
+            .arg(&partial))?;
+        run(Command::new("chmod").arg("755").arg(&partial))?;
+        fs::rename(partial, &path)?;
+    }
+    Ok(path)
+}
+
+/// An environment of conda-forge packages. It counts as installed once it is marked with them.
+fn conda(prefix: &Path, specs: &[&str]) -> Result<()> {
+    let (marker, wanted) = (prefix.join(".installed"), specs.join(" "));
+    if fs::read_to_string(&marker).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    let micromamba = micromamba()?;
+    writable_directory()?;
+    announce(&format!("from conda-forge into {}: {wanted}", prefix.display()));
+    let options =
+        ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
+    run(Command::new(micromamba).args(options).arg(prefix).args(specs))?;
+    Ok(fs::write(marker, wanted)?)
+}
+
+/// Whether the distribution packages that major version.
+fn is_packaged(major: u32) -> bool {
+    succeeds("apt-cache", &["show", &format!("postgresql-{major}")])
+}
+
+/// PostgreSQL with its headers: the distribution's stripped build of 15 if it has one, since that
+/// is what users run, and otherwise conda-forge's.
+pub fn postgres(major: u32, headers: bool) -> Result<()> {
+    if major == 15 {
+        if !is_packaged(major) && !postgres_prefix(major).exists() {
+            run(as_root("apt-get").args(["update", "-qq"]))?;
+        }
+        if is_packaged(major) {
+            let wanted = ["postgresql-15", "postgresql-server-dev-15", "libkrb5-dev", "libssl-dev"];
+            return packages(&wanted[..if headers { wanted.len() } else { 1 }]);
+        }
+    }
+    conda(&directory().join(format!("postgresql-{major}")), &[&format!("postgresql={major}")])
+}
+
+pub fn grpcurl() -> Result<()> {
+    conda(&directory().join("grpcurl"), &["grpcurl"])
+}
+
+pub fn rust_components() -> Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if !succeeds(env!("CARGO"), &[subcommand, "--version"]) {
+            announce(&format!("with rustup: {component}"));
+            run(Command::new("rustup").args(["component", "add", component]))?;
+        }
+    }
+    Ok(())
+}
+
+/// The directories that hold the eBPF crate's compiler and its linker.
+pub fn bpf_toolchain() -> Result<[PathBuf; 2]> {
+    let (rust, linker) = (directory().join("rust-bpf"), directory().join(format!("bpf-linker-{BPF_LINKER}")));
+    conda(&rust, &BPF_TOOLCHAIN)?;
+    if !linker.join("bin/bpf-linker").exists() {
+        announce(&format!("with cargo into {}: bpf-linker {BPF_LINKER}", linker.display()));
+        run(cargo()
+            .args(["install", "bpf-linker", "--version", BPF_LINKER, "--locked", "--no-default-features"])
+            .args(["--features", "llvm-22", "--root"])
+            .arg(&linker)
+            .env("LLVM_PREFIX", &rust)
+            .env("RUSTFLAGS", format!("-Clink-arg=-Wl,-rpath,{}/lib", rust.display())))?;
+    }
+    Ok([rust.join("bin"), linker.join("bin")])
+}
+
+/// Makes sure that sudo is there, and says why it is about to ask for a password.
+pub fn explain_sudo() {
+    if !is_root() {
+        eprintln!("==> Loading eBPF programs needs root, so the next step runs through sudo");
+    }
+}

@@ -1,0 +1,162 @@
+//! Finding postmasters through `/proc`. Any local user can pose as one, so nothing here trusts
+//! what it reads or follows it anywhere with the agent's privileges.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::{self, Read},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use foldhash::{HashMap, HashSet};
+use procfs::process::{Process, Stat};
+
+#[derive(Clone, Debug)]
+pub struct Postmaster {
+    pub pid: i32,
+    /// As it sees itself, which differs inside a container.
+    pub own_pid: i32,
+    /// Tells it from a later process with the same pid.
+    start_ticks: u64,
+    pub uid: u32,
+    pub gid: u32,
+    pub data_directory: PathBuf,
+    /// The contents of `PG_VERSION`.
+    pub major: String,
+    pub port: u16,
+    socket_directory: Option<PathBuf>,
+}
+
+/// What one look through `/proc` found.
+#[derive(Debug, Default)]
+pub struct Search {
+    pub found: Vec<Postmaster>,
+    /// Pids of those that we may not look into.
+    pub forbidden: Vec<i32>,
+}
+
+impl Search {
+    /// Every postmaster, or with `data_directories` only theirs.
+    pub fn run(data_directories: &[PathBuf]) -> Self {
+        let stats =
+            procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok());
+        let named: HashMap<i32, i32> = stats
+            .filter(|stat| matches!(&*stat.comm, "postgres" | "postmaster"))
+            .map(|s| (s.pid, s.ppid))
+            .collect();
+        let mut search = Self::default();
+        for (&pid, _) in named.iter().filter(|(_, parent)| !named.contains_key(parent)) {
+            match Postmaster::at(pid, data_directories) {
+                Ok(postmaster) => search.found.extend(postmaster),
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => search.forbidden.push(pid),
+                Err(_) => {}
+            }
+        }
+        search.found.sort_by_key(|postmaster| postmaster.pid);
+        search
+    }
+}
+
+/// The start of a file in the process's working directory, which must be a plain one of its own.
+fn read_own_file(pid: i32, uid: u32, name: &str) -> io::Result<String> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(format!("/proc/{pid}/cwd/{name}"))?;
+    let metadata = file.metadata()?;
+    let mut bytes = Vec::new();
+    if metadata.is_file() && metadata.uid() == uid {
+        file.take(8192).read_to_end(&mut bytes)?;
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+impl Postmaster {
+    /// `None` if the process is not, or not yet, a postmaster that we should watch.
+    pub fn at(pid: i32, data_directories: &[PathBuf]) -> io::Result<Option<Self>> {
+        let directory = fs::metadata(format!("/proc/{pid}/cwd"))?;
+        let is_it =
+            |path| fs::metadata(path).is_ok_and(|m| (m.dev(), m.ino()) == (directory.dev(), directory.ino()));
+        if !data_directories.is_empty() && !data_directories.iter().any(is_it) {
+            return Ok(None);
+        }
+        let process = Process::new(pid).map_err(io::Error::other)?;
+        let status = process.status().map_err(io::Error::other)?;
+        let own_pid = status.nspid.and_then(|pids| pids.last().copied()).unwrap_or(pid);
+        let lock_file = read_own_file(pid, status.euid, "postmaster.pid")?;
+        // The sixth line is written once its sockets are open.
+        let [owner, _, _, port, socket_directory, _, ..] = lock_file.lines().collect::<Vec<_>>()[..] else {
+            return Ok(None);
+        };
+        if owner.parse() != Ok(own_pid) {
+            return Ok(None);
+        }
+        let major = read_own_file(pid, status.euid, "PG_VERSION")?;
+        Ok(Some(Self {
+            pid,
+            own_pid,
+            start_ticks: process.stat().map_err(io::Error::other)?.starttime,
+            uid: status.euid,
+            gid: status.egid,
+            data_directory: process.cwd().map_err(io::Error::other)?,
+            major: major.chars().take_while(|c| c.is_ascii_digit() || *c == '.').take(8).collect(),
+            port: port.parse().unwrap_or(0),
+            socket_directory: Some(socket_directory).filter(|path| !path.is_empty()).map(PathBuf::from),
+        }))
+    }
+
+    pub fn is_alive(&self) -> bool {
+        let is_same = |stat: Stat| stat.starttime == self.start_ticks && stat.state != 'Z';
+        Process::new(self.pid).and_then(|process| process.stat()).is_ok_and(is_same)
+    }
+
+    /// A smart shutdown waits for every connection, so ours must go when one begins.
+    pub fn is_stopping(&self) -> bool {
+        read_own_file(self.pid, self.uid, "postmaster.pid")
+            .is_ok_and(|lock_file| lock_file.lines().nth(7) == Some("stopping"))
+    }
+
+    /// Whether the process that the server calls `own_pid` is one of its own.
+    pub fn has_child(&self, own_pid: i32) -> bool {
+        if self.own_pid == self.pid {
+            return Process::new(own_pid)
+                .and_then(|process| process.stat())
+                .is_ok_and(|stat| stat.ppid == self.pid);
+        }
+        self.children().into_iter().any(|pid| self.own_pid_of(pid) == Some(own_pid))
+    }
+
+    /// A path as the server sees it, reached through its own root or working directory.
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        match path.as_ref().strip_prefix("/") {
+            Ok(absolute) => Path::new(&format!("/proc/{}/root", self.pid)).join(absolute),
+            Err(_) => Path::new(&format!("/proc/{}/cwd", self.pid)).join(path),
+        }
+    }
+
+    /// The directory of its Unix socket, by a path that works from our side of any container.
+    pub fn socket_directory(&self) -> Option<PathBuf> {
+        let (through_proc, plain) =
+            (self.path(self.socket_directory.as_ref()?), self.socket_directory.clone()?);
+        // The plain path needs no right to inspect the postmaster, which its own user may lack.
+        let id = |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
+        Some(if id(&plain) == id(&through_proc) { plain } else { through_proc })
+    }
+
+    /// The list under `/proc/PID/task` is quick, but not every kernel has it.
+    pub fn children(&self) -> HashSet<i32> {
+        let listed = Process::new(self.pid).and_then(|process| process.task_main_thread()?.children());
+        if let Ok(children) = listed {
+            return children.into_iter().map(u32::cast_signed).collect();
+        }
+        let stats =
+            procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok());
+        stats.filter(|stat| stat.ppid == self.pid).map(|stat| stat.pid).collect()
+    }
+
+    /// What the server calls one of its processes.
+    pub fn own_pid_of(&self, pid: i32) -> Option<i32> {
+        if self.own_pid == self.pid {
+            return Some(pid);
+        }
+        Process::new(pid).ok()?.status().ok()?.nspid?.last().copied()
+    }
+}

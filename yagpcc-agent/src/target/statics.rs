@@ -1,0 +1,149 @@
+//! Finds the server's `static` variables. A stripped binary has no names for them, so each is
+//! taken from the machine code of a small exported function that uses it. A function that does not
+//! look as expected yields nothing, never a guess.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+
+use super::{
+    binary::Binary,
+    layout::{Lacking, Layout},
+};
+
+const LONGEST_FUNCTION: u64 = 4096;
+/// `socket_is_send_pending` is one comparison, and has no symbol to give its size.
+const ACCESSOR_SIZE: u64 = 48;
+
+pub struct Statics<'a> {
+    pub binary: &'a Binary,
+    pub layout: &'a Layout,
+}
+
+/// The address and width of each variable that the code reads.
+fn reads(code: &[Instruction]) -> impl Iterator<Item = (u64, usize)> {
+    let is_store = |i: &Instruction| i.mnemonic() == Mnemonic::Mov && i.op0_kind() == OpKind::Memory;
+    code.iter()
+        .filter(move |i| i.is_ip_rel_memory_operand() && i.mnemonic() != Mnemonic::Lea && !is_store(i))
+        .map(|i| (i.ip_rel_memory_address(), i.memory_size().size()))
+}
+
+fn first_read(code: &[Instruction], width: usize) -> Option<u64> {
+    reads(code).find(|&(_, size)| size == width).map(|(address, _)| address)
+}
+
+/// The first array that the code indexes, with or without position independence.
+fn first_array(code: &[Instruction]) -> Option<u64> {
+    code.iter().find_map(|i| {
+        if i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand() {
+            return Some(i.ip_rel_memory_address());
+        }
+        (!i.is_ip_rel_memory_operand()
+            && i.memory_displacement64() > 0x40_0000
+            && i.memory_displacement64() < 1 << 31)
+            .then(|| i.memory_displacement64())
+    })
+}
+
+impl Statics<'_> {
+    fn decode(&self, address: u64, size: u64) -> Option<Vec<Instruction>> {
+        let bytes = self.binary.bytes(address, usize::try_from(size.min(LONGEST_FUNCTION)).ok()?)?;
+        self.binary
+            .is_x86
+            .then(|| Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).into_iter().collect())
+    }
+
+    /// The variable by its symbol, or else as `pick` finds it in the code of `function`.
+    fn find(
+        &self,
+        name: &str,
+        function: &str,
+        pick: impl Fn(&[Instruction]) -> Option<u64>,
+    ) -> Result<u64, Lacking> {
+        if let Ok(symbol) = self.binary.symbol(name) {
+            return Ok(symbol.address);
+        }
+        let symbol = self.binary.symbol(function)?;
+        let found = self.decode(symbol.address, symbol.size).and_then(|code| pick(&code));
+        found.ok_or_else(|| {
+            Lacking(format!("{name} has no symbol and cannot be told from the code of {function}"))
+        })
+    }
+
+    pub fn my_status_entry(&self) -> Result<u64, Lacking> {
+        self.find("MyBEEntry", "pgstat_report_xact_timestamp", |code| first_read(code, 8))
+    }
+
+    pub fn database_encoding(&self) -> Result<u64, Lacking> {
+        self.find("DatabaseEncoding", "GetDatabaseEncoding", |code| first_read(code, 8))
+    }
+
+    pub fn error_depth(&self) -> Result<u64, Lacking> {
+        self.find("errordata_stack_depth", "geterrcode", |code| first_read(code, 4))
+    }
+
+    pub fn error_stack(&self) -> Result<u64, Lacking> {
+        let field = u64::from(self.layout.need("ErrorData.sqlerrcode")?);
+        self.find("errordata", "geterrcode", |code| {
+            let loads =
+                code.iter().filter(|i| i.mnemonic() == Mnemonic::Mov && i.op0_register() == Register::EAX);
+            let displacement = loads
+                .filter(|i| i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand())
+                .last()?
+                .memory_displacement64();
+            let array = first_array(code)?;
+            // Without position independence the field's offset is part of the address. With it,
+            // seeing the offset proves both the array's start and the layout.
+            if displacement == array {
+                array.checked_sub(field)
+            } else {
+                (displacement == field).then_some(array)
+            }
+        })
+    }
+
+    pub fn receive_pointer(&self) -> Result<u64, Lacking> {
+        // It is the one variable that the function advances.
+        self.find("PqRecvPointer", "pq_getbyte", |code| {
+            let stores = |i: &&Instruction| i.mnemonic() == Mnemonic::Mov && i.op0_kind() == OpKind::Memory;
+            code.iter()
+                .filter(stores)
+                .find(|i| i.is_ip_rel_memory_operand())
+                .map(Instruction::ip_rel_memory_address)
+        })
+    }
+
+    pub fn receive_buffer(&self) -> Result<u64, Lacking> {
+        self.find("PqRecvBuffer", "pq_peekbyte", first_array)
+    }
+
+    /// Where `pq_init` stores what `MemoryContextAlloc` returned.
+    pub fn send_buffer(&self) -> Result<u64, Lacking> {
+        let allocate = self.binary.symbol("MemoryContextAlloc")?.address;
+        self.find("PqSendBuffer", "pq_init", |code| {
+            let mut after = code.iter().skip_while(|i| i.near_branch_target() != allocate).skip(1);
+            let store =
+                after.find(|i| i.mnemonic() == Mnemonic::Call || i.op1_register() == Register::RAX)?;
+            (store.mnemonic() == Mnemonic::Mov && store.is_ip_rel_memory_operand())
+                .then(|| store.ip_rel_memory_address())
+        })
+    }
+
+    /// The lower of `PqSendStart` and `PqSendPointer`, and the distance to the other.
+    pub fn send_marks(&self) -> Result<(u64, u32), Lacking> {
+        if let Ok(pointer) = self.binary.symbol("PqSendPointer") {
+            return Ok((pointer.address, 0));
+        }
+        let (methods, method) =
+            (self.binary.symbol("PqCommMethods")?, self.layout.need("PQcommMethods.is_send_pending")?);
+        let compared = || {
+            let function =
+                self.binary.pointer(self.binary.pointer(methods.address)?.checked_add(method.into())?)?;
+            let code = self.decode(function, ACCESSOR_SIZE)?;
+            let body = code.split(|i| i.mnemonic() == Mnemonic::Ret).next()?;
+            let [(first, _), (second, _)] = reads(body).collect::<Vec<_>>()[..] else { return None };
+            let gap = u32::try_from(first.abs_diff(second)).ok().filter(|gap| matches!(gap, 4 | 8))?;
+            Some((first.min(second), gap))
+        };
+        compared()
+            .ok_or_else(|| Lacking("PqSendPointer has no symbol and cannot be told from the code".into()))
+    }
+}
