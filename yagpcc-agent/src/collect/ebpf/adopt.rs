@@ -1,0 +1,95 @@
+//! Takes in processes that the fork hook did not see: those older than the agent, and those for
+//! which the table had no room.
+
+use procfs::process::StatFlags;
+use yagpcc_common::{Memory, Mode, Process, role};
+
+use super::{
+    Probed,
+    sample::{read_mark, status_text},
+    table::ProcessTable,
+    tracked::{Arrival, Tracked, read_identity},
+};
+use crate::{
+    collect::{
+        output::{Output, monotonic},
+        tracker::RawText,
+    },
+    target::{ProcessMemory, StatusEntry},
+};
+
+/// Whether the exit hook has yet to run for this child.
+fn is_live_child(pid: i32, parent: i32) -> bool {
+    let stat = procfs::process::Process::new(pid).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| stat.ppid == parent && stat.flags & StatFlags::PF_EXITING.bits() == 0)
+}
+
+pub fn adopt_children(
+    slot: u8,
+    probed: &Probed,
+    mode: Mode,
+    table: &mut ProcessTable,
+    tracked: &mut Tracked,
+    out: &mut Output,
+) {
+    let server = &probed.target.server;
+    for pid in probed.postmaster.children() {
+        if table.contains(pid) {
+            continue;
+        }
+        let memory = ProcessMemory(pid);
+        let mut entry = Process { born: monotonic(), server: slot, ..Process::default() };
+        let address = memory.pointer(server.my_status_entry);
+        let serves_client =
+            memory.pointer(server.my_port) != 0 && memory.value::<u8>(server.am_walsender) == Some(0);
+        // Anything else stays unknown, and its own hooks find out what it is.
+        let logged_in = StatusEntry::read(memory, address, &server.status).filter(|status| {
+            serves_client
+                && status.pid != 0
+                && (server.status.is_idle(status.state) || status.state >= server.status.running_state)
+        });
+        if let Some(status) = logged_in {
+            entry.role = role::CLIENT;
+            entry.status_entry = address;
+            entry.send_buffer = memory.pointer(server.send_buffer);
+            entry.activity_start =
+                if server.status.is_idle(status.state) { status.activity_start } else { 0 };
+            // Nobody saw how much of a reply has already left.
+            entry.flushed = u8::from(entry.activity_start == 0);
+            // Its baseline is read first, so that no record can be older.
+            if !admit_running(pid, &entry, probed, mode, tracked, out) {
+                continue;
+            }
+        }
+        if !table.add(pid, entry) {
+            tracked.close(pid, out);
+        } else if !is_live_child(pid, probed.postmaster.pid) {
+            table.remove(pid);
+        }
+    }
+}
+
+/// Starts tracking a backend whose login was not seen. False if it is gone.
+pub fn admit_running(
+    pid: i32,
+    entry: &Process,
+    probed: &Probed,
+    mode: Mode,
+    tracked: &mut Tracked,
+    out: &mut Output,
+) -> bool {
+    let (memory, layout) = (ProcessMemory(pid), &probed.target.server.status);
+    // A mode that no record has, since no hook saw this moment.
+    let Some((now, _)) = read_mark(pid, entry, probed, Mode(mode.tier() as u32)) else { return false };
+    let Some(identity) = read_identity(pid, probed) else { return false };
+    let idle =
+        StatusEntry::read(memory, entry.status_entry, layout).filter(|status| layout.is_idle(status.state));
+    let (bytes, cut) = idle.and_then(|status| status_text(memory, &status, probed)).unwrap_or_default();
+    let earlier = Some(RawText { bytes: &bytes, cut });
+    tracked.admit(
+        Arrival { pid, born: entry.born, server: entry.server, identity: &identity, now: &now, earlier },
+        probed,
+        out,
+    );
+    true
+}

@@ -1,0 +1,172 @@
+//! Estimates what the probes cost, lets the governor act on that, and says what was spent.
+
+use nix::time::ClockId;
+use yagpcc_common::{Probe, Stats, Tier};
+
+use super::{
+    governor::{Governor, Load},
+    hooks::{Group, HOOKS, Hook},
+    probes::Probes,
+};
+use crate::{
+    collect::output::nanos,
+    model::{CollectorStatus, Level},
+};
+
+/// Typical nanoseconds per hit, the program included; docs/performance.md has the measurements.
+const UPROBE_COST: f64 = 2_500.0;
+const SINGLE_STEPPED_UPROBE_COST: f64 = 7_500.0;
+const TRACEPOINT_COST: f64 = 100.0;
+/// On top of that, for a socket hook that writes a record.
+const ROUND_TRIP_COST: f64 = 900.0;
+
+/// The first span, which holds the start-up, would otherwise be only moments long.
+const SHORTEST_SPAN_NANOS: u64 = 1_000_000_000;
+
+/// The hits of a plain statement at full detail.
+const PER_STATEMENT: [Probe; 6] =
+    [Probe::Activity, Probe::Activity, Probe::Execute, Probe::Complete, Probe::NestedStart, Probe::NestedEnd];
+
+/// Figures that add up between two reports.
+#[derive(Default)]
+struct Spent {
+    since: u64,
+    own_cpu_at_start: u64,
+    probe_cost: f64,
+}
+
+pub struct Control {
+    /// `None` if the user fixed the level.
+    governor: Option<Governor>,
+    budget: f64,
+    cpus: f64,
+    last: (u64, Stats),
+    spent: Spent,
+    level_changes: u64,
+    overhead: f64,
+    skipped_hits: u64,
+    floor_is_too_dear: bool,
+    warning: std::sync::Once,
+}
+
+fn unit_cost(hook: &Hook, probes: &Probes) -> f64 {
+    if !hook.is_uprobe() {
+        TRACEPOINT_COST
+    } else if probes.binaries().iter().any(|binary| binary.is_slow_to_probe(hook.point)) {
+        SINGLE_STEPPED_UPROBE_COST
+    } else {
+        UPROBE_COST
+    }
+}
+
+const fn describe(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Nested => "every probe fits the overhead budget",
+        Tier::Statements => "following nested statements would pass the overhead budget",
+        Tier::Lean => "uprobes on every statement would pass the overhead budget",
+    }
+}
+
+impl Control {
+    pub fn new(governed: bool, budget: f64, now: u64) -> Self {
+        // The host's, even if the agent itself is confined to fewer.
+        let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64;
+        Self {
+            governor: governed.then(|| Governor::new(budget, cpus)),
+            budget,
+            cpus,
+            last: (now, Stats::default()),
+            spent: Spent {
+                since: now,
+                own_cpu_at_start: nanos(ClockId::CLOCK_PROCESS_CPUTIME_ID),
+                probe_cost: 0.0,
+            },
+            level_changes: 0,
+            overhead: 0.0,
+            skipped_hits: 0,
+            floor_is_too_dear: false,
+            warning: std::sync::Once::new(),
+        }
+    }
+
+    /// True if the tier changed.
+    pub fn step(&mut self, probes: &mut Probes, now: u64) -> bool {
+        let stats = probes.stats();
+        let (then, before) = std::mem::replace(&mut self.last, (now, stats));
+        let round_trips = stats.round_trips.saturating_sub(before.round_trips) as f64;
+        let mut load = Load { elapsed: now.saturating_sub(then) as f64, ..Load::default() };
+        for hook in &HOOKS {
+            let (index, unit) = (hook.probe as usize, unit_cost(hook, probes));
+            let cost = stats.hits[index].saturating_sub(before.hits[index]) as f64 * unit;
+            load.cost += cost;
+            if hook.group == Group::Detail(Tier::Nested) {
+                load.nested_cost += cost;
+            }
+            load.detail_cost += round_trips
+                * unit
+                * PER_STATEMENT.iter().filter(|&&probe| probe == hook.probe).count() as f64;
+        }
+        let current = probes.mode().tier();
+        if current == Tier::Lean {
+            load.cost += round_trips * ROUND_TRIP_COST;
+        }
+        self.spent.probe_cost += load.cost;
+
+        let Some(tier) =
+            self.governor.as_mut().map(|governor| governor.step(load)).filter(|&tier| tier != current)
+        else {
+            return false;
+        };
+        if let Err(error) = probes.set_tier(tier) {
+            tracing::warn!("the collector level stays as it is from now on: {error}");
+            self.governor = None;
+        } else {
+            self.level_changes += 1;
+            tracing::info!("collecting at {}: {}", level(tier).name(), describe(tier));
+        }
+        true
+    }
+
+    /// Closes the span that the overhead is averaged over.
+    pub fn close_span(&mut self, probes: &Probes, now: u64) {
+        let own_cpu = nanos(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        let spent = std::mem::replace(
+            &mut self.spent,
+            Spent { since: now, own_cpu_at_start: own_cpu, probe_cost: 0.0 },
+        );
+        let capacity = now.saturating_sub(spent.since).max(SHORTEST_SPAN_NANOS) as f64 * self.cpus;
+        self.overhead = (spent.probe_cost + own_cpu.saturating_sub(spent.own_cpu_at_start) as f64) / capacity;
+        self.floor_is_too_dear =
+            probes.mode().tier() == Tier::Lean && spent.probe_cost / capacity > self.budget;
+        if self.floor_is_too_dear {
+            self.warning.call_once(|| {
+                tracing::warn!("even lean costs more than the overhead budget; raise --overhead-budget, or use --collector procfs");
+            });
+        }
+        self.skipped_hits = probes.skipped_hits();
+    }
+
+    pub fn status(&self, probes: &Probes) -> CollectorStatus {
+        let (tier, stats) = (probes.mode().tier(), probes.stats());
+        let mut reason =
+            if self.governor.is_some() { describe(tier) } else { "set with --collector" }.to_owned();
+        if self.floor_is_too_dear {
+            reason.push_str("; even lean passes the budget, and nothing cheaper is exact");
+        }
+        CollectorStatus {
+            level: level(tier),
+            nested: tier == Tier::Nested,
+            reason,
+            level_changes: self.level_changes,
+            budget: self.budget,
+            overhead: self.overhead,
+            dropped: stats.dropped + self.skipped_hits,
+            untracked: stats.untracked,
+            probes: probes.status(&stats),
+        }
+    }
+}
+
+const fn level(tier: Tier) -> Level {
+    if matches!(tier, Tier::Lean) { Level::Lean } else { Level::Detail }
+}

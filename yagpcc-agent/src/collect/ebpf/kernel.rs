@@ -1,0 +1,90 @@
+//! What the programs need to know about the running kernel, from its BTF.
+
+use std::fs;
+
+use btfparse::{Offset, Readable, TypeInformation};
+use yagpcc_common::KernelLayout;
+
+use super::EbpfError;
+
+const BTF: &str = "/sys/kernel/btf/vmlinux";
+
+/// Where `struct pt_regs` keeps the number of the system call.
+const SYSCALL_REGISTER: &str = if cfg!(target_arch = "aarch64") { "syscallno" } else { "orig_ax" };
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    pub layout: KernelLayout,
+    /// `sock_send_length` and `sock_recv_length` came with Linux 6.3.
+    pub has_socket_tracepoints: bool,
+}
+
+struct Bytes(Vec<u8>);
+
+impl Readable for Bytes {
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
+        let source =
+            usize::try_from(offset).ok().and_then(|offset| self.0.get(offset..)?.get(..buffer.len()));
+        source
+            .map(|source| buffer.copy_from_slice(source))
+            .ok_or_else(|| btfparse::Error::new(btfparse::ErrorKind::EOF, BTF))
+    }
+}
+
+impl Kernel {
+    pub fn inspect() -> Result<Self, EbpfError> {
+        let bytes = Bytes(fs::read(BTF).map_err(|error| EbpfError::NoBtf(error.to_string()))?);
+        let types =
+            TypeInformation::new(&bytes).map_err(|error| EbpfError::NoBtf(error.message().to_owned()))?;
+        let offset = |owner: &str, path: &str| match types.id_of(owner).map(|id| types.offset_of(id, path)) {
+            Some(Ok((_, Offset::ByteOffset(offset)))) => Ok(offset),
+            _ => Err(EbpfError::KernelField(format!("{owner}.{path}"))),
+        };
+        let task = |path| offset("task_struct", path);
+        // They became per-CPU counters in Linux 6.2.
+        let pages = |kind: u32| {
+            offset("mm_struct", &format!("rss_stat[{kind}].count"))
+                .or_else(|_| offset("mm_struct", &format!("rss_stat.count[{kind}]")))
+        };
+        let run_queue = || {
+            Ok::<_, EbpfError>([
+                task("se.cfs_rq")?,
+                offset("cfs_rq", "rq")?,
+                offset("rq", "clock")?,
+                offset("rq", "clock_task")?,
+            ])
+        };
+        let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task] = run_queue().unwrap_or_default();
+        // The programs copy all seven I/O counters as one run.
+        offset("task_io_accounting", "cancelled_write_bytes")?;
+        let layout = KernelLayout {
+            direct_loads: 1,
+            task_pid: task("pid")?,
+            task_exit_code: task("exit_code")?,
+            task_sum_exec_runtime: task("se.sum_exec_runtime")?,
+            task_exec_start: task("se.exec_start")?,
+            task_cfs_rq,
+            task_utime: task("utime")?,
+            task_stime: task("stime")?,
+            task_ioac: task("ioac.rchar")?,
+            task_signal: task("signal")?,
+            task_mm: task("mm")?,
+            signal_ioac: offset("signal_struct", "ioac.rchar")?,
+            cfs_rq_rq,
+            rq_clock,
+            rq_clock_task,
+            mm_total_vm: offset("mm_struct", "total_vm")?,
+            mm_hiwater_vm: offset("mm_struct", "hiwater_vm")?,
+            mm_rss: [pages(0)?, pages(1)?, pages(3)?],
+            regs_syscall: offset("pt_regs", SYSCALL_REGISTER)?,
+            syscall_sendto: libc::SYS_sendto.try_into().unwrap_or(u32::MAX),
+            syscall_recvfrom: libc::SYS_recvfrom.try_into().unwrap_or(u32::MAX),
+        };
+        Ok(Self { layout, has_socket_tracepoints: types.id_of("btf_trace_sock_send_length").is_some() })
+    }
+
+    /// Without the run queue's clocks, CPU time moves only when the scheduler runs.
+    pub const fn has_exact_cpu_time(&self) -> bool {
+        self.layout.task_cfs_rq != 0
+    }
+}

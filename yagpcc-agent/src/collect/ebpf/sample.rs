@@ -1,0 +1,166 @@
+//! Reads running statements from outside: `/proc` for the kernel's counters, and the backend's
+//! memory for the server's. The probes do nothing for this.
+
+use foldhash::HashMap;
+use yagpcc_common::{Memory, Mode, Process, limit};
+
+use super::{Probed, tracked::Client};
+use crate::{
+    collect::{
+        output::{WallClock, monotonic},
+        procfs::{counters, spill::SpillFiles},
+        reading::Reading,
+        tracker::{Mark, Running, Sample},
+    },
+    model::{Metric, Timestamp},
+    target::{ProcessMemory, StatusEntry},
+};
+
+/// A statement younger than this will most likely be over before anyone could see it.
+const YOUNGEST_NANOS: u64 = 20_000_000;
+
+/// File times come from a clock that lags by up to a timer tick.
+const FILE_CLOCK_LAG_NANOS: u64 = 10_000_000;
+
+/// A process's counters now, and whether a cancel request is on its way to it.
+pub fn read_mark(pid: i32, entry: &Process, probed: &Probed, mode: Mode) -> Option<(Mark, bool)> {
+    let counters = counters::read(pid).ok()?;
+    let mut mark = Mark { at: monotonic(), mode, reading: counters.reading, buffers_stale: false };
+    *mark.reading.run(Metric::SpillFiles) = [entry.spill_files, entry.spill_bytes];
+    if let Some(layout) = &probed.target.buffers {
+        let (server, mut bytes) = (&probed.target.server, [0; limit::BUFFER_USAGE]);
+        ProcessMemory(pid)
+            .read(server.buffer_usage, bytes.get_mut(..server.buffer_usage_size as usize)?)
+            .ok()?;
+        *mark.reading.run(Metric::SharedHit) = layout.decode(&bytes);
+    }
+    Some((mark, counters.interrupt_pending))
+}
+
+/// The statement in a status entry, which holds only `track_activity_query_size` of it.
+pub fn status_text(memory: ProcessMemory, status: &StatusEntry, probed: &Probed) -> Option<(Vec<u8>, bool)> {
+    let (bytes, cut) = memory.string(status.text, limit::TEXT)?;
+    let full = bytes.len() + 1 == probed.target.text_limit;
+    Some((bytes, cut || full))
+}
+
+pub enum Finding {
+    /// Nothing to report, and nothing can start without a receive.
+    Idle,
+    /// Look again next time.
+    Inconclusive,
+    Sample(Box<Sample>),
+}
+
+/// One round of samples.
+pub struct Round<'a> {
+    pub entries: &'a HashMap<i32, Process>,
+    /// Each leader's live workers.
+    pub workers: HashMap<i32, Vec<i32>>,
+    pub spill: HashMap<u8, SpillFiles>,
+    pub mode: Mode,
+    pub clock: WallClock,
+}
+
+impl Round<'_> {
+    pub fn sample(&mut self, pid: i32, client: &Client, probed: &Probed) -> Finding {
+        self.try_sample(pid, client, probed).unwrap_or(Finding::Inconclusive)
+    }
+
+    fn try_sample(&mut self, pid: i32, client: &Client, probed: &Probed) -> Option<Finding> {
+        let (entry, backend, memory) = (self.entries.get(&pid)?, &client.backend, ProcessMemory(pid));
+        let received = (entry.received_at != 0).then_some(entry.received_at);
+        let began = backend.began(received);
+        if monotonic().saturating_sub(began) < YOUNGEST_NANOS {
+            return None;
+        }
+        let layout = &probed.target.server.status;
+        let status = StatusEntry::read(memory, entry.status_entry, layout)?;
+        let idle = layout.is_idle(status.state);
+        if idle && !backend.has_lost_track() {
+            return Some(Finding::Idle);
+        }
+        let is_running = status.state == layout.running_state || (!idle && backend.knows_text());
+        let (mark, interrupt_pending) = read_mark(pid, entry, probed, self.mode)?;
+        let untracked = !is_running && status.state > layout.aborted_state;
+        let mut sample = Sample { mark, in_flight: Reading::default(), running: None, untracked };
+        if is_running {
+            let mut running = read_running(memory, &status, client, probed)?;
+            running.received = received;
+            running.cancelling |= interrupt_pending;
+            running.has_workers = self.workers.contains_key(&pid);
+            sample.in_flight = self.in_flight(pid, client, probed, began);
+            sample.running = Some(running);
+        }
+        // Between two messages of one round trip there is no record to say that things changed.
+        let after = StatusEntry::read(memory, entry.status_entry, layout)?;
+        (after.activity_start == status.activity_start && after.state == status.state)
+            .then(|| Finding::Sample(Box::new(sample)))
+    }
+
+    /// The counters of a backend's live workers, and the files that it and they have on disk.
+    fn in_flight(&mut self, pid: i32, client: &Client, probed: &Probed, began: u64) -> Reading {
+        let mut sum = Reading::default();
+        let workers = self.workers.get(&pid).map_or(&[][..], Vec::as_slice);
+        for worker in workers {
+            if let (Ok(mut counters), Some(entry)) = (counters::read(*worker), self.entries.get(worker)) {
+                *counters.reading.run(Metric::SpillFiles) = [entry.spill_files, entry.spill_bytes];
+                sum.absorb(&counters.reading);
+            }
+        }
+        let files = self.spill.entry(client.server).or_insert_with(|| SpillFiles::list(&probed.postmaster));
+        let since = self.clock.wall(began.saturating_sub(FILE_CLOCK_LAG_NANOS));
+        let owners = workers.iter().filter_map(|&worker| probed.postmaster.own_pid_of(worker));
+        // An open cursor's files are older, and not this statement's.
+        for file in owners
+            .chain([client.backend.key().id])
+            .flat_map(|pid| files.of(pid))
+            .filter(|file| file.modified >= since)
+        {
+            sum[Metric::SpillFiles] += 1;
+            sum[Metric::SpillBytes] += file.bytes;
+        }
+        sum
+    }
+}
+
+fn read_running(
+    memory: ProcessMemory,
+    status: &StatusEntry,
+    client: &Client,
+    probed: &Probed,
+) -> Option<Running> {
+    let (target, server) = (&probed.target, &probed.target.server);
+    let source = memory.follow(server.debug_query_string, 0);
+    let text = if client.backend.knows_text() {
+        None
+    } else {
+        // The whole text is there only while a message is being worked on.
+        Some(
+            source
+                .and_then(|source| memory.string(source, limit::TEXT))
+                .or_else(|| status_text(memory, status, probed))?,
+        )
+    };
+    let portal = memory.follow(server.active_portal, 0);
+    let plans = [
+        client.backend.own_plan(),
+        portal.and_then(|portal| memory.follow(portal, target.portal_query_desc)),
+    ];
+    let own_plan = plans
+        .into_iter()
+        .flatten()
+        .find(|&plan| source.is_some() && memory.follow(plan, server.query_desc_source_text) == source);
+    let executor = own_plan.and_then(|plan| memory.follow(plan, server.query_desc_estate));
+    let running = Running {
+        text,
+        activity_start: Timestamp::from_server(status.activity_start),
+        server_query_id: status.query_id,
+        executing: portal.is_some(),
+        cancelling: memory.value::<u8>(target.cancel_pending).is_some_and(|pending| pending != 0),
+        rows: executor
+            .and_then(|executor| memory.value(executor.checked_add(target.estate_live_rows.into())?)),
+        ..Running::default()
+    };
+    (memory.follow(server.debug_query_string, 0) == source).then_some(running)
+}

@@ -1,0 +1,181 @@
+//! The processes that records have come from, and where each record goes.
+
+use bytemuck::Zeroable;
+use foldhash::HashMap;
+use yagpcc_common::{Identity, Record, kind, limit};
+
+use super::{
+    Probed,
+    decode::{self, Parsed},
+};
+use crate::{
+    collect::{
+        output::Output,
+        tracker::{Backend, Mark, RawText},
+    },
+    model::{MetricSet, SessionKey},
+    target::ProcessMemory,
+};
+
+pub struct Client {
+    pub backend: Backend,
+    pub server: u8,
+    pub born: u64,
+    /// Parts of a long text, waiting for the record that they belong to.
+    text: Vec<u8>,
+    /// Its `generation` when a sample last found it idle. Until that changes, only a receive can
+    /// start a statement.
+    pub idle_at: Option<u64>,
+    pub sampled_at: u64,
+}
+
+pub struct Worker {
+    pub leader: i32,
+    pub born: u64,
+}
+
+/// By the host's pids.
+#[derive(Default)]
+pub struct Tracked {
+    pub clients: HashMap<i32, Box<Client>>,
+    pub workers: HashMap<i32, Worker>,
+    /// Processes that have just executed something named like a server.
+    pub starting: Vec<i32>,
+}
+
+/// Reads from outside who a backend serves.
+pub fn read_identity(pid: i32, probed: &Probed) -> Option<Identity> {
+    let mut identity = Identity::zeroed();
+    identity.read(&ProcessMemory(pid), &probed.target.server);
+    (identity.pid != 0).then_some(identity)
+}
+
+/// How a backend came to be known.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub pid: i32,
+    pub born: u64,
+    pub server: u8,
+    pub identity: &'a Identity,
+    pub now: &'a Mark,
+    /// `None` at its login. Otherwise what it ran last, if it is idle.
+    pub earlier: Option<RawText<'a>>,
+}
+
+impl Tracked {
+    pub fn admit(&mut self, arrival: Arrival, probed: &Probed, out: &mut Output) {
+        self.close(arrival.pid, out);
+        let (mut login, encoding) = decode::login(arrival.identity);
+        login.earlier_statement = arrival
+            .earlier
+            .filter(|raw| !raw.bytes.is_empty())
+            .map(|raw| out.analyzer.analyze(&encoding.decode(raw.bytes, raw.cut), raw.cut));
+        let key = SessionKey { id: login.pid, epoch: probed.target.epoch };
+        let backend =
+            Backend::new(key, login, encoding, probed.traits, arrival.now, arrival.earlier.is_none(), out);
+        let client = Client {
+            backend,
+            server: arrival.server,
+            born: arrival.born,
+            text: Vec::new(),
+            idle_at: None,
+            sampled_at: 0,
+        };
+        self.clients.insert(arrival.pid, Box::new(client));
+    }
+
+    pub fn close(&mut self, pid: i32, out: &mut Output) {
+        if let Some(client) = self.clients.remove(&pid) {
+            client.backend.close(out);
+        }
+    }
+
+    /// The host's pid of a session, which is its id unless the server is in a container.
+    pub fn pid_of(&self, key: SessionKey) -> Option<i32> {
+        let is_it = |client: &Client| client.backend.key() == key;
+        if self.clients.get(&key.id).is_some_and(|client| is_it(client)) {
+            return Some(key.id);
+        }
+        self.clients.iter().find(|(_, client)| is_it(client)).map(|(&pid, _)| pid)
+    }
+
+    #[inline]
+    pub fn take(&mut self, bytes: &[u8], servers: &[Option<Probed>], out: &mut Output) {
+        let Some(parsed) = Parsed::new(bytes) else {
+            if let [kind::SERVER_STARTING, _, _, _, pid @ ..] = bytes {
+                self.starting.extend(pid.first_chunk().copied().map(i32::from_ne_bytes));
+            }
+            return;
+        };
+        let record = parsed.record;
+        let Some(Some(probed)) = servers.get(usize::from(record.server)) else { return };
+        let pid = record.pid.cast_signed();
+        let mut now = parsed.mark(probed.target.buffers.as_ref());
+        match self.clients.get_mut(&pid).filter(|client| client.born == record.born) {
+            Some(client) => client.take(&parsed, &mut now, probed, out),
+            None => self.take_from_stranger(&parsed, &mut now, probed, out),
+        }
+        if record.kind == kind::EXIT {
+            self.close(pid, out);
+        }
+    }
+
+    #[cold]
+    fn take_from_stranger(&mut self, parsed: &Parsed, now: &mut Mark, probed: &Probed, out: &mut Output) {
+        let &Record { kind, born, server, args, .. } = parsed.record;
+        let pid = parsed.record.pid.cast_signed();
+        match kind {
+            kind::LOGIN => {
+                if let Ok(identity) = bytemuck::try_pod_read_unaligned(parsed.text) {
+                    // A page that was never touched cannot be read, and holds zeros.
+                    now.buffers_stale = false;
+                    self.admit(
+                        Arrival { pid, born, server, identity: &identity, now, earlier: None },
+                        probed,
+                        out,
+                    );
+                }
+            }
+            kind::WORKER => {
+                let leader = SessionKey { id: args[0].try_into().unwrap_or(0), epoch: probed.target.epoch };
+                self.workers.extend(self.pid_of(leader).map(|leader| (pid, Worker { leader, born })));
+            }
+            kind::EXIT => {
+                let worker = self.workers.remove(&pid).filter(|worker| worker.born == born);
+                if let Some(leader) = worker.and_then(|worker| self.clients.get_mut(&worker.leader)) {
+                    // The server itself adds a worker's buffer counts to its leader's.
+                    MetricSet::BUFFERS.iter().for_each(|metric| now.reading[metric] = 0);
+                    leader.backend.add_worker(&now.reading);
+                }
+            }
+            // Its login was lost. The next round of samples takes it in.
+            _ => {}
+        }
+    }
+}
+
+impl Client {
+    #[inline]
+    fn take(&mut self, parsed: &Parsed, now: &mut Mark, probed: &Probed, out: &mut Output) {
+        let record = parsed.record;
+        self.backend.note_losses(record.lost, out);
+        let mut parts = std::mem::take(&mut self.text);
+        let is_next_part = record.text_offset as usize == parts.len() && parts.len() < limit::TEXT;
+        let text = match record.text_offset {
+            0 if record.kind != kind::TEXT_PART => parsed.text,
+            0 => return self.text = parsed.text.to_vec(),
+            _ if is_next_part => {
+                parts.extend_from_slice(parsed.text);
+                if record.kind == kind::TEXT_PART {
+                    return self.text = parts;
+                }
+                &parts
+            }
+            // A part was lost, and the rest would pass for a different statement.
+            _ => &[],
+        };
+        if let Some(event) = parsed.event(text, probed.target.text_limit) {
+            self.backend.apply(&event, now, out);
+        }
+    }
+}

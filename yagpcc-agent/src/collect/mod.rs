@@ -1,0 +1,137 @@
+//! Turns what the kernel and the servers know into reports, on a thread of its own.
+
+pub mod ebpf;
+mod ledger;
+mod output;
+mod procfs;
+mod reading;
+mod run;
+mod servers;
+mod tracker;
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+pub use output::Sink;
+use tokio::sync::{oneshot, watch};
+
+use crate::{
+    model::{Report, ServerInfo},
+    target::Layouts,
+};
+
+/// What the user asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Choice {
+    /// The most detail that fits the overhead budget; procfs if eBPF does not load
+    Auto,
+    /// Uprobes on every statement, nested ones too, whatever that costs
+    Detail,
+    /// One record per round trip, from the backends' socket calls
+    Lean,
+    /// Polling, with no eBPF and no root
+    Procfs,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub choice: Choice,
+    /// A fraction of the host's CPU.
+    pub budget: f64,
+    /// Empty means every server on the host.
+    pub data_directories: Vec<PathBuf>,
+    pub layouts: Layouts,
+    /// Where statement numbers are kept; `None` keeps none.
+    pub ledger_directory: Option<PathBuf>,
+    pub redact_constants: bool,
+    /// Use only what the oldest supported kernel has.
+    pub portable: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}, or pass --collector procfs")]
+    Ebpf(#[from] ebpf::EbpfError),
+    #[error("cannot start collecting: {0}")]
+    Io(#[from] io::Error),
+}
+
+enum Command {
+    Forward(Report),
+    Refresh(oneshot::Sender<()>),
+    Stop,
+}
+
+/// Reports that wait for the collector's thread. Each repeats what the one before said, so
+/// dropping one when it is this far behind loses nothing.
+const BACKLOG: usize = 1024;
+
+/// A way to reach the collector's thread.
+#[derive(Clone)]
+pub struct Handle {
+    commands: mpsc::SyncSender<Command>,
+    wake: Arc<EventFd>,
+    pub servers: watch::Receiver<Vec<ServerInfo>>,
+}
+
+impl Handle {
+    fn command(&self, command: Command) {
+        if self.commands.try_send(command).is_ok() {
+            // It fails only when the counter is full, which wakes the thread just as well.
+            let _ = self.wake.write(1);
+        }
+    }
+
+    /// Passes a report from another source to the store, in order with the collector's own.
+    pub fn forward(&self, report: Report) {
+        self.command(Command::Forward(report));
+    }
+
+    /// Returns once the store reflects everything that had happened before the call.
+    pub async fn refresh(&self) {
+        let (done, wait) = oneshot::channel();
+        self.command(Command::Refresh(done));
+        // A collector that has stopped has nothing more to tell.
+        let _ = wait.await;
+    }
+}
+
+/// Collects until it is dropped.
+pub struct Collector {
+    pub handle: Handle,
+    /// `None` at the procfs level.
+    pub kernel: Option<ebpf::Kernel>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+impl Collector {
+    /// Returns once the running servers are being watched.
+    pub fn start(settings: Settings, sink: Sink) -> Result<Self, StartError> {
+        let (commands, inbox) = mpsc::sync_channel(BACKLOG);
+        let wake = Arc::new(
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(io::Error::from)?,
+        );
+        let (announce, servers) = watch::channel(Vec::new());
+        let run = run::Run::start(settings, sink, &wake, announce)?;
+        Ok(Self {
+            kernel: run.kernel(),
+            handle: Handle { commands, wake, servers },
+            thread: Some(thread::Builder::new().name("collector".into()).spawn(move || run.run(&inbox))?),
+        })
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        if self.handle.commands.send(Command::Stop).is_ok() {
+            let _ = self.handle.wake.write(1);
+        }
+        // A panic there has already been printed.
+        let _ = self.thread.take().map(thread::JoinHandle::join);
+    }
+}

@@ -1,0 +1,135 @@
+//! The `procfs` level: sessions and statements from `pg_stat_activity`, figures from `/proc`.
+//!
+//! It follows every process that no probe does, so beside eBPF it still covers the background ones.
+
+pub mod counters;
+mod session;
+pub mod spill;
+
+use foldhash::{HashMap, HashSet};
+use session::Session;
+use spill::SpillFiles;
+
+use super::output::Output;
+use crate::{
+    model::{Activity, ActivitySnapshot, Login, SessionKey, Timestamp},
+    target::Postmaster,
+};
+
+const PARALLEL_WORKER: &str = "parallel worker";
+
+/// A client shows in `pg_stat_activity` just before the probes announce it. One still unannounced
+/// after this long is one that they cannot see.
+const ANNOUNCED_WITHIN_SECONDS: u64 = 2;
+
+/// The polled sessions of one server.
+#[derive(Default)]
+pub struct Poller {
+    sessions: HashMap<i32, Session>,
+    /// When the last snapshot was taken.
+    previous: Option<Timestamp>,
+}
+
+/// Translates the server's pids into the host's.
+struct HostPids<'a> {
+    postmaster: &'a Postmaster,
+    children: Option<HashMap<i32, i32>>,
+}
+
+impl HostPids<'_> {
+    /// `None` unless it is a live child of the postmaster.
+    fn of(&mut self, pid: i32) -> Option<i32> {
+        let postmaster = self.postmaster;
+        let list = || {
+            postmaster
+                .children()
+                .into_iter()
+                .filter_map(|pid| Some((postmaster.own_pid_of(pid)?, pid)))
+                .collect()
+        };
+        self.children.get_or_insert_with(list).get(&pid).copied()
+    }
+}
+
+/// Before PostgreSQL 13 only a worker's title names its leader.
+fn leader_in_title(host_pid: i32) -> Option<i32> {
+    let title = procfs::process::Process::new(host_pid).ok()?.cmdline().ok()?.join(" ");
+    title.rsplit_once("parallel worker for PID ")?.1.trim().parse().ok()
+}
+
+impl Poller {
+    /// `is_probed` says whether eBPF follows a session; it is `None` where eBPF follows none.
+    pub fn apply(
+        &mut self,
+        postmaster: &Postmaster,
+        snapshot: &ActivitySnapshot,
+        is_probed: Option<&dyn Fn(SessionKey) -> bool>,
+        out: &mut Output,
+    ) {
+        let mut pids = HostPids { postmaster, children: None };
+        let key = |row: &Activity| SessionKey { id: row.session, epoch: snapshot.epoch };
+        let (workers, mut rows): (Vec<_>, Vec<_>) =
+            snapshot.rows.iter().partition(|row| row.login.backend_type == PARALLEL_WORKER);
+        if let Some(is_probed) = is_probed {
+            let is_young = |at| snapshot.taken.since(at).as_secs() < ANNOUNCED_WITHIN_SECONDS;
+            let awaited = |row: &Activity| {
+                row.login.backend_type == Login::CLIENT && row.login.started.is_none_or(is_young)
+            };
+            rows.retain(|row| !is_probed(key(row)) && !awaited(row));
+        }
+
+        let present: HashSet<_> = rows.iter().map(|row| (row.session, row.login.started)).collect();
+        for (_, session) in self.sessions.extract_if(|&id, session| !present.contains(&(id, session.started)))
+        {
+            let taken_over = is_probed.is_some_and(|is_probed| is_probed(session.key()));
+            session.close(taken_over, out);
+        }
+        for row in &rows {
+            if !self.sessions.contains_key(&row.session)
+                && let Some(pid) = pids.of(row.login.pid)
+            {
+                self.sessions.extend(
+                    Session::open(key(row), pid, row, snapshot, self.previous, out).map(|s| (row.session, s)),
+                );
+            }
+        }
+        for row in workers.iter().filter(|_| rows.iter().any(|row| row.login.backend_type == Login::CLIENT)) {
+            let Some(pid) = pids.of(row.login.pid) else { continue };
+            if let Some(leader) =
+                row.leader.or_else(|| leader_in_title(pid)).and_then(|id| self.sessions.get_mut(&id))
+            {
+                leader.add_worker(pid, row.login.pid);
+            }
+        }
+
+        let spill = self.spill(postmaster, rows.iter().any(|row| row.state == "active"));
+        for row in rows {
+            if let Some(session) = self.sessions.get_mut(&row.session) {
+                session.poll(Some((row, snapshot)), &spill, out);
+            }
+        }
+        self.previous = Some(snapshot.taken);
+    }
+
+    /// Keeps the figures moving while the database does not answer.
+    pub fn refresh(&mut self, postmaster: &Postmaster, out: &mut Output) {
+        let spill = self.spill(postmaster, false);
+        for (_, session) in
+            self.sessions.extract_if(|_, session| !session.poll(None, &spill, out)).collect::<Vec<_>>()
+        {
+            session.close(false, out);
+        }
+    }
+
+    fn spill(&self, postmaster: &Postmaster, any_active: bool) -> SpillFiles {
+        if any_active || self.sessions.values().any(Session::may_have_files) {
+            SpillFiles::list(postmaster)
+        } else {
+            SpillFiles::default()
+        }
+    }
+
+    pub fn close(&mut self, out: &mut Output) {
+        self.sessions.drain().for_each(|(_, session)| session.close(false, out));
+    }
+}

@@ -1,0 +1,311 @@
+//! One polled session.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::{counters, spill::SpillFiles};
+use crate::{
+    collect::{ledger::Numbers, output::Output, reading::Reading},
+    model::{
+        Activity, ActivitySnapshot, Failure, Level, Login, Metric, MetricSet, Owner, Quality, Report,
+        SessionKey, Share, Statement, Status, Timestamp, Usage, sql::SqlText,
+    },
+};
+
+/// CPU time beyond a statement's elapsed time by more than this belongs to its neighbours.
+const CPU_SLACK_NANOS: u64 = 1_000_000;
+
+/// A multi-byte character is dropped whole when `pg_stat_activity` cuts a text.
+const LONGEST_CHARACTER: usize = 4;
+
+struct Open {
+    ccnt: i32,
+    sql: SqlText,
+    query_start: Timestamp,
+    server_query_id: i64,
+    /// From the poll before it began, so other statements of that interval count toward it.
+    baseline: Reading,
+    peaks: Reading,
+    /// It was running before we began to poll.
+    found_running: bool,
+    had_workers: bool,
+}
+
+pub struct Session {
+    numbers: Numbers,
+    owner: Arc<Owner>,
+    pub started: Option<Timestamp>,
+    /// The host's, and the server's own.
+    pids: (i32, i32),
+    /// The process's own counters.
+    own: Reading,
+    /// Those, with its workers and its spill.
+    total: Reading,
+    workers: HashMap<(i32, i32), Reading>,
+    /// Workers and files that are gone, as last seen.
+    departed: Reading,
+    files: HashMap<u64, u64>,
+    open: Option<Open>,
+    last_query_start: Option<Timestamp>,
+    first_polled: Timestamp,
+    last_polled: Timestamp,
+    interrupt_pending: bool,
+    has_io: bool,
+    had_workers: bool,
+    in_transaction: bool,
+}
+
+fn text_of(row: &Activity, snapshot: &ActivitySnapshot, out: &mut Output) -> SqlText {
+    let bytes = row.query.as_deref().unwrap_or_default();
+    let cut = bytes.len() + LONGEST_CHARACTER >= snapshot.text_limit;
+    out.analyzer.analyze(&row.encoding.decode(bytes, cut), cut)
+}
+
+impl Session {
+    /// `previous` is when the server was last polled.
+    pub fn open(
+        key: SessionKey,
+        host_pid: i32,
+        row: &Activity,
+        snapshot: &ActivitySnapshot,
+        previous: Option<Timestamp>,
+        out: &mut Output,
+    ) -> Option<Self> {
+        let counters = counters::read(host_pid).ok()?;
+        let is_new = previous.is_some() && row.login.started >= previous;
+        let has_history = !is_new && row.state != "active" && row.query_start.is_some();
+        let earlier_statement = has_history.then(|| text_of(row, snapshot, out));
+        out.send(Report::SessionOpened(key, Box::new(Login { earlier_statement, ..row.login.clone() })));
+        Some(Self {
+            numbers: out.ledger.begin(key),
+            owner: Arc::clone(&row.login.owner),
+            started: row.login.started,
+            pids: (host_pid, row.login.pid),
+            own: Reading::default(),
+            total: if is_new { Reading::default() } else { counters.reading },
+            workers: HashMap::default(),
+            departed: Reading::default(),
+            files: HashMap::default(),
+            open: None,
+            last_query_start: row.query_start.filter(|_| has_history),
+            first_polled: previous.filter(|_| is_new).unwrap_or(snapshot.taken),
+            last_polled: snapshot.taken,
+            interrupt_pending: false,
+            has_io: counters.has_io,
+            had_workers: false,
+            in_transaction: false,
+        })
+    }
+
+    pub const fn key(&self) -> SessionKey {
+        self.numbers.session
+    }
+
+    pub fn may_have_files(&self) -> bool {
+        self.open.is_some() || !self.files.is_empty()
+    }
+
+    pub fn add_worker(&mut self, host_pid: i32, own_pid: i32) {
+        self.workers.entry((host_pid, own_pid)).or_default();
+        self.had_workers = true;
+    }
+
+    /// Reads the counters again. `None` if the process is gone, otherwise whether they moved.
+    fn measure(&mut self, spill: &SpillFiles) -> Option<bool> {
+        // One small file says whether the process has run at all, which most have not.
+        let ran = counters::cpu_time(self.pids.0).ok()? != self.own[Metric::Cpu];
+        if ran {
+            let counters = counters::read(self.pids.0).ok()?;
+            (self.own, self.interrupt_pending) = (counters.reading, counters.interrupt_pending);
+        } else if self.workers.is_empty() && self.files.is_empty() {
+            return Some(false);
+        }
+        let mut total = self.own;
+        self.workers.retain(|&(pid, _), last| {
+            let now = counters::read(pid).ok().filter(|now| now.reading[Metric::Cpu] >= last[Metric::Cpu]);
+            if let Some(now) = &now {
+                *last = now.reading;
+                total.absorb(last);
+            } else {
+                MetricSet::MEMORY.iter().for_each(|metric| last[metric] = 0);
+                self.departed.absorb(last);
+            }
+            now.is_some()
+        });
+
+        let pids = self.workers.keys().chain([&self.pids]);
+        let files: HashMap<_, _> =
+            pids.flat_map(|&(_, pid)| spill.of(pid)).map(|file| (file.id, file.bytes)).collect();
+        for (_, bytes) in self.files.iter().filter(|(id, _)| !files.contains_key(id)) {
+            self.departed[Metric::SpillFiles] += 1;
+            self.departed[Metric::SpillBytes] += bytes;
+        }
+        *total.run(Metric::SpillFiles) = [files.len() as u64, files.values().sum()];
+        total.absorb(&self.departed);
+        (self.files, self.total) = (files, total);
+        Some(true)
+    }
+
+    /// False if the process is gone. Without a row, the running statement is taken to go on.
+    pub fn poll(
+        &mut self,
+        seen: Option<(&Activity, &ActivitySnapshot)>,
+        spill: &SpillFiles,
+        out: &mut Output,
+    ) -> bool {
+        let before = self.total;
+        let Some(moved) = self.measure(spill) else { return false };
+        let now = Timestamp::now();
+        if let Some((row, snapshot)) = seen {
+            self.in_transaction = row.transaction_start.is_some();
+            self.follow(row, snapshot, &before, out);
+        }
+        if let Some(open) = &mut self.open {
+            open.peaks.keep_peaks(&self.total);
+            open.had_workers |= !self.workers.is_empty();
+        }
+        if let Some(open) = &self.open {
+            let mut statement = self.statement(open, &self.total, now);
+            statement.activity_start = Some(open.query_start);
+            if self.interrupt_pending {
+                statement.status = Status::Cancelling;
+            }
+            out.send(Report::Statement(Arc::new(statement)));
+        }
+        if moved {
+            let mut quality = self.quality(self.had_workers);
+            quality.missing |= Metric::Elapsed;
+            out.send(Report::Usage(Box::new(Usage {
+                session: self.key(),
+                observed: now,
+                metrics: self.total.since(&Reading::default()),
+                quality,
+                lost_records: 0,
+                in_transaction: self.in_transaction,
+            })));
+        }
+        true
+    }
+
+    /// Opens and ends statements as the row's `query_start` and state say.
+    fn follow(&mut self, row: &Activity, snapshot: &ActivitySnapshot, before: &Reading, out: &mut Output) {
+        let Some(query_start) = row.query_start else { return };
+        if self.last_query_start.replace(query_start) != Some(query_start) {
+            // The interval's work goes to whichever of the two statements can have had more of it.
+            let mut baseline = *before;
+            if let Some(open) = self.open.take() {
+                if query_start.since(self.last_polled) > snapshot.taken.since(query_start) {
+                    baseline = self.total;
+                }
+                self.finish(&open, &baseline, query_start, None, out);
+            }
+            self.open = Some(Open {
+                ccnt: out.ledger.next(&mut self.numbers),
+                sql: text_of(row, snapshot, out),
+                query_start,
+                server_query_id: row.server_query_id,
+                baseline,
+                peaks: self.total,
+                found_running: query_start < self.first_polled,
+                had_workers: false,
+            });
+        }
+        if let Some(open) = self.open.take_if(|_| row.state != "active") {
+            self.finish(
+                &open,
+                &self.total,
+                row.state_change.unwrap_or(snapshot.taken),
+                Some(&row.state),
+                out,
+            );
+        }
+        self.last_polled = snapshot.taken;
+    }
+
+    fn quality(&self, had_workers: bool) -> Quality {
+        let unknowable = MetricSet::BUFFERS
+            | MetricSet::INHERITED
+            | MetricSet::PLAN_NODE
+            | Metric::Rows
+            | Metric::StartupTime;
+        let missing = if self.has_io { unknowable } else { unknowable | MetricSet::IO };
+        // What a worker does after the last poll of its life is lost.
+        let partial =
+            if had_workers { (MetricSet::CPU | MetricSet::IO).without(missing) } else { MetricSet::NONE };
+        Quality {
+            level: Level::Procfs,
+            missing,
+            sampled: MetricSet::CPU_SPLIT | MetricSet::SPILL,
+            partial,
+            ..Quality::default()
+        }
+    }
+
+    fn statement(&self, open: &Open, reading: &Reading, at: Timestamp) -> Statement {
+        let mut reading = *reading;
+        reading.keep_peaks(&open.peaks);
+        let mut metrics = reading.since(&open.baseline);
+        metrics[Metric::Elapsed] = at.nanos_since(open.query_start);
+        let mut quality = self.quality(open.had_workers);
+        quality.batch = open.sql.several;
+        quality.sampled |= (MetricSet::COUNTERS | MetricSet::MEMORY).without(quality.missing);
+        if open.found_running {
+            quality.partial |= MetricSet::COUNTERS.without(quality.missing);
+        }
+        Statement {
+            key: self.key().query(open.ccnt),
+            parent: None,
+            depth: 0,
+            owner: Arc::clone(&self.owner),
+            sql: open.sql.clone(),
+            server_query_id: open.server_query_id,
+            status: Status::Started,
+            failure: None,
+            submitted: open.query_start,
+            started: Some(open.query_start),
+            observed: at,
+            activity_start: None,
+            quality,
+            shares: [Share::coordinator(metrics)].into(),
+        }
+    }
+
+    /// `state` is the session's after it, or `None` if its end was not seen.
+    fn finish(&self, open: &Open, reading: &Reading, end: Timestamp, state: Option<&str>, out: &mut Output) {
+        let mut statement = self.statement(open, reading, end);
+        let (metrics, quality) = (&mut statement.shares[0].metrics, &mut statement.quality);
+        let brief = end.since(open.query_start).as_secs() == 0;
+        if brief && !open.had_workers && metrics[Metric::Cpu] > metrics[Metric::Elapsed] + CPU_SLACK_NANOS {
+            quality.missing |= MetricSet::COUNTERS;
+            quality.sampled = quality.sampled.without(quality.missing);
+            metrics.clear(quality.missing);
+        }
+        statement.status = Status::Done;
+        match state {
+            Some("idle in transaction") => {}
+            Some("idle in transaction (aborted)") => {
+                let message = "the statement left its transaction aborted".to_owned();
+                statement.failure = Some(Box::new(Failure { sqlstate: String::new(), message }));
+                statement.status = Status::Failed;
+            }
+            Some(_) => quality.outcome_missing = true,
+            None => {
+                quality.outcome_missing = true;
+                quality.sampled |= Metric::Elapsed;
+            }
+        }
+        out.send(Report::Statement(Arc::new(statement)));
+    }
+
+    /// `taken_over` keeps the session in the store, for the probes to go on with.
+    pub fn close(self, taken_over: bool, out: &mut Output) {
+        if let Some(open) = &self.open {
+            self.finish(open, &self.total, Timestamp::now(), None, out);
+        }
+        if !taken_over {
+            out.ledger.end(&self.numbers);
+            out.send(Report::SessionClosed(self.key()));
+        }
+    }
+}

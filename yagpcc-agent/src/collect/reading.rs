@@ -1,0 +1,100 @@
+//! A process's counters at one moment. Every figure is the difference between two of these.
+
+use std::ops::{Index, IndexMut};
+
+use crate::model::{Metric, MetricSet, Metrics};
+
+/// The metrics that a process counts for itself come first in the table.
+const COUNTED: usize = Metric::SpillBytes as usize + 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reading([u64; COUNTED]);
+
+impl Index<Metric> for Reading {
+    type Output = u64;
+
+    fn index(&self, metric: Metric) -> &u64 {
+        &self.0[metric as usize]
+    }
+}
+
+impl IndexMut<Metric> for Reading {
+    fn index_mut(&mut self, metric: Metric) -> &mut u64 {
+        &mut self.0[metric as usize]
+    }
+}
+
+impl Reading {
+    /// The `N` metrics from `first` on.
+    #[inline]
+    pub fn run<const N: usize>(&mut self, first: Metric) -> &mut [u64; N] {
+        self.0[first as usize..].first_chunk_mut().expect("the run lies within the counted metrics")
+    }
+
+    /// Adds a helper process's counters. Memory stays a maximum.
+    pub fn absorb(&mut self, other: &Self) {
+        for (index, metric) in Metric::ALL[..COUNTED].iter().enumerate() {
+            self.0[index] = metric.merge().apply(self.0[index], other.0[index]);
+        }
+    }
+
+    /// Raises the memory figures to those of `other`.
+    pub fn keep_peaks(&mut self, other: &Self) {
+        MetricSet::MEMORY.iter().for_each(|metric| self[metric] = self[metric].max(other[metric]));
+    }
+
+    /// What was used since `baseline`, with memory as it is now.
+    pub fn since(&self, baseline: &Self) -> Metrics {
+        let mut used = Metrics::default();
+        for (index, &metric) in Metric::ALL[..COUNTED].iter().enumerate() {
+            let before = if MetricSet::MEMORY.contains(metric) { 0 } else { baseline.0[index] };
+            used[metric] = self.0[index].saturating_sub(before);
+        }
+        // The kernel splits CPU time by where its timer ticks fell. If none fell in this span,
+        // the process's whole life is the best guide.
+        let (user, kernel) = match (used[Metric::UserCpu], used[Metric::KernelCpu]) {
+            (0, 0) => (self[Metric::UserCpu], self[Metric::KernelCpu]),
+            ticks => ticks,
+        };
+        let cpu = used[Metric::Cpu];
+        let in_kernel =
+            (u128::from(cpu) * u128::from(kernel)).checked_div(u128::from(user) + u128::from(kernel));
+        used[Metric::KernelCpu] = in_kernel.map_or(0, |nanos| nanos.try_into().unwrap_or(cpu));
+        used[Metric::UserCpu] = cpu - used[Metric::KernelCpu];
+        used
+    }
+}
+
+/// The block times that are zero only because `track_io_timing` is off.
+pub fn untimed(used: &Metrics) -> MetricSet {
+    let blocks = [
+        (Metric::BlockReadTime, Metric::SharedRead, Metric::LocalRead),
+        (Metric::BlockWriteTime, Metric::SharedWritten, Metric::LocalWritten),
+    ];
+    let untimed = blocks
+        .into_iter()
+        .filter(|&(time, shared, local)| used[time] == 0 && used[shared] | used[local] != 0);
+    untimed.fold(MetricSet::NONE, |set, (time, ..)| set | time)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reading(cpu: [u64; 3], rss: u64) -> Reading {
+        let mut reading = Reading::default();
+        *reading.run(Metric::Cpu) = cpu;
+        reading[Metric::Rss] = rss;
+        reading
+    }
+
+    #[test]
+    fn the_split_adds_up_to_the_exact_time_with_or_without_ticks() {
+        let split =
+            |used: Metrics| [Metric::Cpu, Metric::UserCpu, Metric::KernelCpu, Metric::Rss].map(|m| used[m]);
+        let before = reading([1000, 300, 100], 9);
+        assert_eq!(split(reading([1100, 300, 104], 7).since(&before)), [100, 0, 100, 7]);
+        assert_eq!(split(reading([1100, 300, 100], 7).since(&before)), [100, 75, 25, 7]);
+        assert_eq!(split(reading([999, 0, 0], 7).since(&before)), [0, 0, 0, 7]);
+    }
+}

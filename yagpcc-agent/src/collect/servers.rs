@@ -1,0 +1,199 @@
+//! The servers on this host, as they come and go, and which source follows each.
+
+use std::path::PathBuf;
+
+use super::{
+    ebpf::{self, probed_functions},
+    output::Output,
+    procfs::Poller,
+};
+use crate::{
+    model::{ActivitySnapshot, Gap, ServerInfo, SessionKey},
+    target::{InspectError, Inspector, Layouts, Postmaster, Search},
+};
+
+/// For this long after it is first seen, a starting server is looked at every few milliseconds,
+/// so that its first statement is not missed.
+const EAGER_NANOS: u64 = 5_000_000_000;
+/// A layout that still does not fit after this long was not just caught in the middle of a change.
+const MISMATCH_PATIENCE_NANOS: u64 = 200_000_000;
+const MAX_CANDIDATES: usize = 64;
+
+struct Watched {
+    postmaster: Postmaster,
+    info: ServerInfo,
+    /// Present until the server has started far enough to be inspected.
+    inspector: Option<Inspector>,
+    found_at: u64,
+    poller: Poller,
+    polled_at: u64,
+}
+
+pub struct Servers {
+    data_directories: Vec<PathBuf>,
+    layouts: Layouts,
+    watched: Vec<Watched>,
+    /// Processes that may become postmasters, and since when.
+    candidates: Vec<(i32, u64)>,
+    changed: bool,
+}
+
+impl Watched {
+    fn fall_back(&mut self, why: &dyn std::fmt::Display) {
+        let why = why.to_string();
+        tracing::warn!(
+            "polling the server in {} instead of probing it: {why}",
+            self.info.data_directory.display()
+        );
+        let (why, remedy) = why.split_once("; ").unwrap_or((&why, ""));
+        self.info.gaps = vec![Gap::new("everything that needs eBPF", why, remedy)];
+        self.inspector = None;
+    }
+
+    /// Hands the server to the probes if it is ready. True once it is settled either way.
+    fn inspect(&mut self, source: &mut ebpf::Source, now: u64, out: &mut Output) -> bool {
+        let Some(inspector) = &self.inspector else { return false };
+        match inspector.finish(&self.postmaster) {
+            Err(InspectError::Starting) => return false,
+            Err(InspectError::Mismatch(_)) if now - self.found_at < MISMATCH_PATIENCE_NANOS => return false,
+            Err(error) => self.fall_back(&error),
+            Ok(target) => {
+                (self.info.epoch, self.info.gaps) = (Some(target.epoch), target.gaps.clone());
+                match source.watch(&self.postmaster, target, out) {
+                    Ok(()) => (self.info.probed, self.inspector) = (true, None),
+                    Err(error) => self.fall_back(&error),
+                }
+            }
+        }
+        true
+    }
+}
+
+impl Servers {
+    pub const fn new(data_directories: Vec<PathBuf>, layouts: Layouts) -> Self {
+        Self { data_directories, layouts, watched: Vec::new(), candidates: Vec::new(), changed: true }
+    }
+
+    fn add(&mut self, postmaster: Postmaster, with_ebpf: bool, now: u64) {
+        if self.watched.iter().any(|watched| watched.postmaster.pid == postmaster.pid) {
+            return;
+        }
+        let info = ServerInfo {
+            pid: postmaster.pid,
+            epoch: None,
+            version: postmaster.major.clone(),
+            data_directory: postmaster.data_directory.clone(),
+            uid: postmaster.uid,
+            probed: false,
+            gaps: Vec::new(),
+        };
+        tracing::info!("found PostgreSQL {} in {:?}, pid {}", info.version, info.data_directory, info.pid);
+        let mut watched = Watched {
+            postmaster,
+            info,
+            inspector: None,
+            found_at: now,
+            poller: Poller::default(),
+            polled_at: now,
+        };
+        if with_ebpf {
+            match Inspector::new(&watched.postmaster, &self.layouts, &probed_functions()) {
+                Ok(inspector) => watched.inspector = Some(inspector),
+                Err(error) => watched.fall_back(&error),
+            }
+        }
+        self.watched.push(watched);
+        self.changed = true;
+    }
+
+    /// Looks through every process on the host.
+    pub fn search(&mut self, with_ebpf: bool, now: u64) {
+        let search = Search::run(&self.data_directories);
+        search.found.into_iter().for_each(|postmaster| self.add(postmaster, with_ebpf, now));
+    }
+
+    /// Follows up on servers that are starting.
+    pub fn advance(&mut self, source: &mut ebpf::Source, now: u64, out: &mut Output) {
+        let room = MAX_CANDIDATES.saturating_sub(self.candidates.len());
+        self.candidates.extend(source.take_starting().into_iter().take(room).map(|pid| (pid, now)));
+        for (pid, since) in std::mem::take(&mut self.candidates) {
+            match Postmaster::at(pid, &self.data_directories) {
+                Ok(Some(postmaster)) => self.add(postmaster, true, now),
+                // Its lock file may not be written yet.
+                _ if now - since < EAGER_NANOS && procfs::process::Process::new(pid).is_ok() => {
+                    self.candidates.push((pid, since))
+                }
+                _ => {}
+            }
+        }
+        for watched in &mut self.watched {
+            self.changed |= watched.inspect(source, now, out);
+        }
+    }
+
+    pub fn is_any_starting(&self, now: u64) -> bool {
+        let is_starting =
+            |watched: &Watched| watched.inspector.is_some() && now - watched.found_at < EAGER_NANOS;
+        !self.candidates.is_empty() || self.watched.iter().any(is_starting)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.watched.is_empty()
+    }
+
+    /// Lets go of the servers that have stopped.
+    pub fn prune(&mut self, mut source: Option<&mut ebpf::Source>, out: &mut Output) {
+        for mut stopped in
+            self.watched.extract_if(.., |watched| !watched.postmaster.is_alive()).collect::<Vec<_>>()
+        {
+            tracing::info!("the server in {:?} has stopped", stopped.info.data_directory);
+            stopped.poller.close(out);
+            if let Some(source) = &mut source {
+                source.server_stopped(stopped.info.pid);
+            }
+            if let Some(epoch) = stopped
+                .info
+                .epoch
+                .filter(|&epoch| self.watched.iter().all(|other| other.info.epoch != Some(epoch)))
+            {
+                out.ledger.forget(epoch);
+            }
+            self.changed = true;
+        }
+    }
+
+    /// Gives a snapshot of `pg_stat_activity` to its server's poller.
+    pub fn poll(
+        &mut self,
+        snapshot: &ActivitySnapshot,
+        source: Option<&ebpf::Source>,
+        now: u64,
+        out: &mut Output,
+    ) {
+        let is_its =
+            |watched: &&mut Watched| watched.info.pid == snapshot.postmaster && watched.inspector.is_none();
+        let Some(watched) = self.watched.iter_mut().find(is_its) else { return };
+        self.changed |= watched.info.epoch.replace(snapshot.epoch).is_none();
+        let follows = |session| source.is_some_and(|source| source.follows(session));
+        let is_probed = watched.info.probed.then_some(&follows as &dyn Fn(SessionKey) -> bool);
+        watched.poller.apply(&watched.postmaster, snapshot, is_probed, out);
+        watched.polled_at = now;
+    }
+
+    /// Polls `/proc` alone for the servers that have sent no snapshot since `since`.
+    pub fn poll_silent(&mut self, since: u64, out: &mut Output) {
+        for watched in self.watched.iter_mut().filter(|watched| watched.polled_at < since) {
+            watched.poller.refresh(&watched.postmaster, out);
+        }
+    }
+
+    /// The servers that are settled, if that has changed since the last call.
+    pub fn take_changes(&mut self) -> Option<Vec<ServerInfo>> {
+        let settled = self.watched.iter().filter(|watched| watched.inspector.is_none());
+        std::mem::take(&mut self.changed).then(|| settled.map(|watched| watched.info.clone()).collect())
+    }
+
+    pub fn close(&mut self, out: &mut Output) {
+        self.watched.iter_mut().for_each(|watched| watched.poller.close(out));
+    }
+}

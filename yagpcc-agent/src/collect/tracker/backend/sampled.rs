@@ -1,0 +1,102 @@
+//! What a backend learns between its events, from samples and from the passing of time.
+
+use super::{Backend, Outcome, Stage, publish};
+use crate::{
+    collect::{
+        output::Output,
+        tracker::{Mark, RawText, Running, Sample},
+    },
+    model::{Metric, MetricSet, Status},
+};
+
+/// A statement that is prepared or fetched from in one round trip and goes on in the next is one
+/// statement, if the client goes on within this time.
+const LONGEST_PAUSE_NANOS: u64 = 1_000_000_000;
+
+impl Backend {
+    /// When the statement that is running, or would be, began.
+    pub fn began(&self, received: Option<u64>) -> u64 {
+        let open = self.open.as_ref().filter(|open| open.paused.is_none());
+        let begin = self.continuation.as_deref().or(open.map(|open| &open.begin));
+        begin.map_or(received.unwrap_or(self.boundary.at), |begin| begin.at)
+    }
+
+    /// Whether records were lost since it was last known to be idle, and it may be idle again.
+    pub const fn has_lost_track(&self) -> bool {
+        self.boundary_stale
+    }
+
+    pub const fn went_idle_after(&self, moment: u64) -> bool {
+        self.boundary.at > moment
+    }
+
+    /// Whether uprobes have told us the running statement's text.
+    pub fn knows_text(&self) -> bool {
+        self.is_running() && self.open.as_ref().is_some_and(|open| open.traced)
+    }
+
+    pub fn own_plan(&self) -> Option<u64> {
+        self.open.as_ref()?.nested.own_plan
+    }
+
+    /// Ends a statement that the client has not gone on with.
+    pub fn expire_pause(&mut self, now: u64, out: &mut Output) {
+        let paused = self.open.as_ref().and_then(|open| open.paused.as_deref().copied());
+        if let Some(paused) = paused.filter(|paused| now.saturating_sub(paused.at) > LONGEST_PAUSE_NANOS) {
+            self.start_new_run(out);
+            if !self.is_running() {
+                self.conclude(Outcome::Succeeded, &paused, out);
+            }
+        }
+    }
+
+    /// Reports the running statement as a sample shows it.
+    pub fn observe(&mut self, mut sample: Sample, out: &mut Output) {
+        self.totals.observe(&mut sample);
+        self.start_new_run(out);
+        let Some(running) = sample.running else {
+            if !sample.untracked && self.boundary_stale {
+                self.conclude(Outcome::Unknown, &sample.mark, out);
+                (self.boundary, self.boundary_stale) = (sample.mark, false);
+            }
+            return;
+        };
+        if let Some((bytes, cut)) = &running.text {
+            let sql = self.analyze(RawText { bytes, cut: *cut }, out);
+            let start = self.start_of(running.received, running.activity_start, &sample.mark, out);
+            self.enter(sql, start, true, out);
+        }
+        sample.mark.reading.absorb(&sample.in_flight);
+        self.publish_running(&running, &sample.mark, out);
+    }
+
+    fn publish_running(&mut self, running: &Running, now: &Mark, out: &mut Output) {
+        let Some(open) = self.open.as_mut().filter(|open| open.paused.is_none()) else { return };
+        open.note_memory(&now.reading);
+        open.server_query_id = running.server_query_id;
+        open.seen_executing |= running.executing;
+        if now.mode != open.begin.mode {
+            open.nested.close_all(Outcome::Unknown, now, &self.session, out);
+            open.nested.own_plan = None;
+        }
+        let mut statement = open.statement(now, &mut self.session, out);
+        statement.activity_start = running.activity_start;
+        statement.quality.batch |= open.sql.several;
+        let cancelled = self.failure.as_ref().is_some_and(|failure| failure.status() == Status::Canceled);
+        if running.cancelling || cancelled {
+            statement.status = Status::Cancelling;
+        } else if !open.seen_executing && matches!(open.stage, Stage::Preparing) {
+            (statement.status, statement.started) = (Status::Submitted, None);
+        }
+        match running.rows {
+            Some(rows) => statement.shares[0].metrics.add(Metric::Rows, rows),
+            None => statement.quality.missing |= Metric::Rows,
+        }
+        if running.has_workers {
+            statement.quality.partial |= MetricSet::BUFFERS;
+        }
+        let inner = if statement.status == Status::Cancelling { Status::Cancelling } else { Status::Started };
+        self.totals.running = Some(publish(statement, out));
+        open.nested.publish_running(inner, now, &self.session, out);
+    }
+}

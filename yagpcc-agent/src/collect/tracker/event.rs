@@ -1,0 +1,130 @@
+//! What the tracker is told.
+
+use yagpcc_common::Mode;
+
+use super::Exchange;
+use crate::{
+    collect::reading::Reading,
+    model::{MetricSet, Timestamp},
+};
+
+/// What can be measured on a backend's server.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traits {
+    pub missing: MetricSet,
+    pub sampled: MetricSet,
+    /// Errors go unseen, so a failure looks like a success.
+    pub blind_to_errors: bool,
+    /// Other processes read tables for the backends.
+    pub delegates_reads: bool,
+    /// An executor adds up the rows of all fetches, and not only of the last.
+    pub sums_fetches: bool,
+}
+
+/// A moment in a backend's life.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark {
+    /// Monotonic nanoseconds.
+    pub at: u64,
+    pub mode: Mode,
+    pub reading: Reading,
+    /// The buffer counters could not be read, and are those of the mark before.
+    pub buffers_stale: bool,
+}
+
+/// In the database's encoding; empty if it could not be read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RawText<'a> {
+    pub bytes: &'a [u8],
+    pub cut: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RoundTrip<'a> {
+    /// The last statement, unless a `Begin` had it.
+    pub text: RawText<'a>,
+    pub received: Option<u64>,
+    pub activity_start: Option<Timestamp>,
+    pub server_query_id: i64,
+    pub exchange: Exchange,
+}
+
+/// An executor or a utility command starting inside the top-level statement.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan<'a> {
+    /// `None` for a utility command.
+    pub query_desc: Option<u64>,
+    pub stack_pointer: u64,
+    pub text_address: u64,
+    /// `None` if it is the top-level statement's own text.
+    pub text: Option<RawText<'a>>,
+    pub cursor: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    /// A Query, Parse, Bind or Execute message; they cannot be told apart.
+    Begin {
+        text: RawText<'a>,
+        received: Option<u64>,
+    },
+    Execute {
+        row_limit: u64,
+    },
+    Complete {
+        rows: u64,
+    },
+    /// `trip` is `None` if it held no statement.
+    Idle {
+        trip: Option<RoundTrip<'a>>,
+        in_transaction: bool,
+    },
+    Error {
+        sqlstate: u64,
+        message: RawText<'a>,
+    },
+    Interrupted {
+        text: RawText<'a>,
+        received: Option<u64>,
+    },
+    NestedStart(Plan<'a>),
+    NestedEnd {
+        query_desc: u64,
+        rows: u64,
+    },
+    NestedCatch {
+        sqlstate: u64,
+        message: RawText<'a>,
+        stack_pointer: u64,
+    },
+    Exit {
+        wait_status: i32,
+        received: Option<u64>,
+    },
+}
+
+/// A backend as read from outside while it runs.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub mark: Mark,
+    /// Files on disk now, and parallel workers still alive: these end up in later marks.
+    pub in_flight: Reading,
+    /// `None` if it is idle.
+    pub running: Option<Running>,
+    /// `track_activities` is off, so the server does not say whether it is idle.
+    pub untracked: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Running {
+    /// `None` if the tracker already has it.
+    pub text: Option<(Vec<u8>, bool)>,
+    pub received: Option<u64>,
+    pub activity_start: Option<Timestamp>,
+    pub server_query_id: i64,
+    pub executing: bool,
+    pub cancelling: bool,
+    pub rows: Option<u64>,
+    /// Its parallel workers' buffer counts are not in yet.
+    pub has_workers: bool,
+}

@@ -1,0 +1,106 @@
+//! Making a report out of two marks, for top-level and nested statements alike.
+
+use std::sync::Arc;
+
+use super::{Mark, Traits};
+use crate::{
+    collect::{ledger::Numbers, output::Output, reading::untimed},
+    model::{
+        Failure, Level, Metric, MetricSet, Metrics, Owner, Quality, Report, Share, Statement, Status,
+        sql::SqlText,
+    },
+};
+
+/// What all of a session's statements share.
+#[derive(Debug)]
+pub struct Session {
+    pub numbers: Numbers,
+    pub owner: Arc<Owner>,
+    pub traits: Traits,
+}
+
+impl Session {
+    /// A statement that ran from `begin` to `now`, with what its counters say. It is the caller's
+    /// to complete.
+    pub fn statement(&self, ccnt: i32, sql: &SqlText, begin: &Mark, now: &Mark, out: &Output) -> Statement {
+        let mut metrics = now.reading.since(&begin.reading);
+        metrics[Metric::Elapsed] = now.at.saturating_sub(begin.at);
+        let mut quality = self.quality(&metrics);
+        if begin.buffers_stale || now.buffers_stale {
+            quality.partial |= MetricSet::BUFFERS.without(quality.missing);
+        }
+        let submitted = out.clock.wall(begin.at);
+        Statement {
+            key: self.numbers.session.query(ccnt),
+            parent: None,
+            depth: 0,
+            owner: Arc::clone(&self.owner),
+            sql: sql.clone(),
+            server_query_id: 0,
+            status: Status::Started,
+            failure: None,
+            submitted,
+            started: Some(submitted),
+            observed: submitted.plus_nanos(metrics[Metric::Elapsed]),
+            activity_start: None,
+            quality,
+            shares: [Share::coordinator(metrics)].into(),
+        }
+    }
+
+    /// How good these differences of the backend's counters are.
+    pub fn quality(&self, metrics: &Metrics) -> Quality {
+        let delegated = self.traits.delegates_reads && metrics[Metric::SharedRead] != 0;
+        Quality {
+            level: Level::Detail,
+            missing: self.traits.missing | MetricSet::PLAN_NODE | untimed(metrics),
+            sampled: self.traits.sampled | MetricSet::CPU_SPLIT,
+            partial: if delegated {
+                MetricSet::from(Metric::Rchar) | Metric::Syscr | Metric::ReadBytes
+            } else {
+                MetricSet::NONE
+            },
+            ..Quality::default()
+        }
+    }
+}
+
+/// How a statement ended.
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome<'a> {
+    Succeeded,
+    Failed(&'a Failure),
+    /// Its end was never seen.
+    Unknown,
+}
+
+impl Outcome<'_> {
+    pub fn settle(self, statement: &mut Statement) {
+        statement.status = Status::Done;
+        match self {
+            Self::Succeeded => {}
+            Self::Failed(failure) => {
+                let message = statement.sql.censor(&failure.message).into_owned();
+                statement.failure = Some(Box::new(Failure { message, sqlstate: failure.sqlstate.clone() }));
+                statement.status = failure.status();
+                statement.quality.missing |= Metric::Rows;
+            }
+            Self::Unknown => {
+                statement.quality.outcome_missing = true;
+                statement.quality.missing |= Metric::Rows;
+                statement.quality.partial |= MetricSet::COUNTERS | Metric::Elapsed;
+            }
+        }
+    }
+}
+
+/// Sends a statement, with every figure that is marked missing set to zero.
+pub fn publish(mut statement: Statement, out: &mut Output) -> Arc<Statement> {
+    let quality = &mut statement.quality;
+    quality.partial = quality.partial.without(quality.missing);
+    quality.sampled = quality.sampled.without(quality.missing);
+    statement.shares[0].metrics.clear(quality.missing);
+    let statement = Arc::new(statement);
+    out.send(Report::Statement(Arc::clone(&statement)));
+    statement
+}
