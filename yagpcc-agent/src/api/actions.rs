@@ -1,0 +1,193 @@
+//! The `ActionService`.
+
+use tonic::{Request, Response, Status};
+use yagpcc_proto::{
+    MoveQueryToResourceGroupRequest, TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode,
+    TerminateSessionRequest, action_service_server::ActionService,
+};
+
+use super::{
+    Api,
+    access::Caller,
+    errors::{NO_SUCH_SESSION, query_key, session_key},
+    info::Reply,
+};
+use crate::{
+    catalog::{Action, ActionError, Backend},
+    model::{Login, QueryKey, Report, SessionKey, Timestamp},
+    store::{Session, Store},
+};
+
+/// The server's longest name.
+const MAX_GROUP_NAME_BYTES: usize = 63;
+
+/// A statement's `query_start` changes as it goes from Bind to Execute, which can happen between
+/// our look and our signal.
+const ATTEMPTS: usize = 3;
+
+/// Why nothing was done, when it is the target's doing and not the request's.
+type Missed = String;
+
+struct Target {
+    key: SessionKey,
+    postmaster: i32,
+    backend: Backend,
+}
+
+fn target(store: &Store, session: &Session) -> Result<Target, Missed> {
+    let server = store.server(session.key.epoch).ok_or(NO_SUCH_SESSION)?;
+    let backend = Backend { pid: session.login.pid, started: session.login.started };
+    Ok(Target { key: session.key, postmaster: server.info.pid, backend })
+}
+
+fn refusal(error: &ActionError) -> Status {
+    match error {
+        ActionError::Unavailable(_) => Status::unavailable(error.to_string()),
+        ActionError::Denied(_) => Status::permission_denied(error.to_string()),
+        ActionError::NoResourceGroups | ActionError::Refused(_) => {
+            Status::failed_precondition(error.to_string())
+        }
+    }
+}
+
+/// Writes the audit line.
+fn log<T>(request: &Request<T>, what: &str, outcome: &Result<Result<(), Missed>, Status>) {
+    let caller = request.extensions().get::<Caller>().map_or("unknown", |caller| &caller.0);
+    let outcome = match outcome {
+        Ok(Ok(())) => "done",
+        Ok(Err(why)) => why,
+        Err(status) => status.message(),
+    };
+    tracing::info!(target: "yagpcc::audit", "{what} by {caller}: {outcome}");
+}
+
+fn respond(outcome: Result<(), Missed>) -> Response<TerminateResponse> {
+    let code = if outcome.is_ok() {
+        TerminateResponseStatusCode::Success
+    } else {
+        TerminateResponseStatusCode::Error
+    };
+    Response::new(TerminateResponse {
+        status_code: code.into(),
+        status_text: outcome.err().unwrap_or_default(),
+    })
+}
+
+impl Api {
+    /// The backend that is running `key` right now, and the statement's `query_start`.
+    async fn running(&self, key: QueryKey) -> Result<(Target, Timestamp), Missed> {
+        self.collector.refresh().await;
+        let store = self.store.read();
+        let session = store.session(key.session).ok_or(NO_SUCH_SESSION)?;
+        let top = session
+            .stack
+            .first()
+            .filter(|_| session.stack.iter().any(|running| running.key.ccnt == key.ccnt));
+        let top = top.ok_or_else(|| format!("query {key} is not running"))?;
+        let start = top
+            .activity_start
+            .ok_or("the server does not track this session's statements; set track_activities = on")?;
+        Ok((target(&store, session)?, start))
+    }
+
+    async fn act_on_query(
+        &self,
+        key: QueryKey,
+        action: impl Fn(Timestamp) -> Action,
+    ) -> Result<Result<(), Missed>, Status> {
+        let mut tried = None;
+        for _ in 0..ATTEMPTS {
+            let (target, start) = match self.running(key).await {
+                Ok(found) if tried != Some(found.1) => found,
+                Ok(_) => break,
+                Err(missed) => return Ok(Err(missed)),
+            };
+            tried = Some(start);
+            let action = action(start);
+            if self
+                .catalog
+                .act(target.postmaster, &target.backend, &action)
+                .await
+                .map_err(|error| refusal(&error))?
+            {
+                if matches!(action, Action::Cancel(_)) {
+                    self.collector.forward(Report::CancelSent(target.key.query(key.ccnt)));
+                }
+                return Ok(Ok(()));
+            }
+        }
+        Ok(Err(format!("query {key} is not running")))
+    }
+
+    async fn terminate(&self, key: Option<SessionKey>) -> Result<Result<(), Missed>, Status> {
+        self.collector.refresh().await;
+        let found = {
+            let store = self.store.read();
+            match key.and_then(|key| store.session(key)) {
+                Some(session) if session.is_own() => Err("that is one of the agent's own connections".into()),
+                Some(session)
+                    if session.login.backend_type != Login::CLIENT
+                        && session.login.owner.database.is_empty() =>
+                {
+                    Err(format!(
+                        "that is the server's {}, not a session that can be ended",
+                        session.login.backend_type
+                    ))
+                }
+                Some(session) => target(&store, session),
+                None => Err(NO_SUCH_SESSION.into()),
+            }
+        };
+        let Ok(target) = &found else { return Ok(found.map(drop)) };
+        let signalled = self
+            .catalog
+            .act(target.postmaster, &target.backend, &Action::Terminate)
+            .await
+            .map_err(|error| refusal(&error))?;
+        Ok(signalled.then_some(()).ok_or_else(|| NO_SUCH_SESSION.into()))
+    }
+
+    async fn move_query(&self, key: QueryKey, group: &str) -> Result<Result<(), Missed>, Status> {
+        let server = {
+            let store = self.store.read();
+            let epoch = store.session(key.session).map_or(key.session.epoch, |session| session.key.epoch);
+            store.server(epoch).or(store.servers.first()).map(|server| server.info.pid)
+        };
+        let server = server.ok_or_else(|| Status::unavailable("no server is running"))?;
+        self.catalog.require_resource_groups(server).await.map_err(|error| refusal(&error))?;
+        self.act_on_query(key, |start| Action::Move(start, group.into())).await
+    }
+}
+
+#[tonic::async_trait]
+impl ActionService for Api {
+    async fn terminate_query(&self, request: Request<TerminateQueryRequest>) -> Reply<TerminateResponse> {
+        let key = query_key(request.get_ref().query_key)?;
+        let outcome = self.act_on_query(key, Action::Cancel).await;
+        log(&request, &format!("cancel of query {key}"), &outcome);
+        outcome.map(respond)
+    }
+
+    async fn terminate_session(&self, request: Request<TerminateSessionRequest>) -> Reply<TerminateResponse> {
+        let given = request.get_ref().session_key;
+        let outcome = self.terminate(session_key(given)?).await;
+        log(&request, &format!("termination of session {}", given.unwrap_or_default().sess_id), &outcome);
+        outcome.map(respond)
+    }
+
+    async fn move_query_to_resource_group(
+        &self,
+        request: Request<MoveQueryToResourceGroupRequest>,
+    ) -> Reply<()> {
+        let (key, group) = (query_key(request.get_ref().query_key)?, &request.get_ref().resource_group_name);
+        let is_odd = |character: char| character.is_control() || matches!(character, '\'' | '"' | ';');
+        if group.is_empty() || group.len() > MAX_GROUP_NAME_BYTES || group.contains(is_odd) {
+            return Err(Status::invalid_argument(
+                "resource_group_name must be 1 to 63 bytes, without quotes, semicolons or control characters",
+            ));
+        }
+        let outcome = self.move_query(key, group).await;
+        log(&request, &format!("move of query {key} to {group:?}"), &outcome);
+        outcome?.map(Response::new).map_err(Status::not_found)
+    }
+}

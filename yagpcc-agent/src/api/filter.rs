@@ -1,0 +1,71 @@
+//! A listing's filters: any value of a type, and every type given.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashSet;
+use tonic::Status;
+use yagpcc_proto::{SessionFilter, SessionFilterEnum as Kind};
+
+use super::{errors::known, rows::View};
+use crate::store::Session;
+
+#[derive(Default)]
+struct Values {
+    texts: HashSet<String>,
+    numbers: HashSet<i64>,
+}
+
+pub struct Filter(BTreeMap<Kind, Values>);
+
+/// The server's name for a state, from any of upstream's for it.
+fn state_name(given: &str) -> String {
+    let given = given.to_lowercase();
+    match given.strip_prefix("session_status_") {
+        Some("idle_transaction" | "idle_in_transaction") => "idle in transaction".into(),
+        Some("idle_transaction_aborted" | "idle_in_transaction_aborted") => {
+            "idle in transaction (aborted)".into()
+        }
+        Some(name) => name.into(),
+        None => given,
+    }
+}
+
+impl Filter {
+    pub fn new(entries: &[SessionFilter]) -> Result<Self, Status> {
+        let mut kinds = BTreeMap::<_, Values>::new();
+        for entry in entries {
+            let kind: Kind = known(entry.field_name, "SessionFilterEnum")?;
+            let values = kinds.entry(kind).or_default();
+            match kind {
+                Kind::Unspecified => return Err(Status::invalid_argument("a filter has no field_name")),
+                Kind::SessionFilterSessId | Kind::SessionFilterTmId => {
+                    let not_a_number =
+                        |_| Status::invalid_argument(format!("{} takes a whole number", kind.as_str_name()));
+                    values.numbers.insert(entry.value.trim().parse().map_err(not_a_number)?)
+                }
+                Kind::SessionFilterState => values.texts.insert(state_name(&entry.value)),
+                _ => values.texts.insert(entry.value.clone()),
+            };
+        }
+        Ok(Self(kinds))
+    }
+
+    #[inline]
+    pub fn accepts(&self, view: &View, session: &Session) -> bool {
+        let row = session.activity.as_deref();
+        self.0.iter().all(|(kind, Values { texts, numbers })| match kind {
+            Kind::Unspecified => false,
+            Kind::SessionFilterHost => texts.contains(&view.place.hostname),
+            Kind::SessionFilterUser => texts.contains(&session.login.owner.user),
+            Kind::SessionFilterDatabase => texts.contains(&session.login.owner.database),
+            Kind::SessionFilterApplicationName => texts.contains(session.application()),
+            Kind::SessionFilterClientHostname => texts.contains(row.map_or("", |row| &row.client_hostname)),
+            Kind::SessionFilterState => texts.contains(session.state().name),
+            Kind::SessionFilterRsgname => {
+                texts.contains(row.map_or("", |row| &row.login.owner.resource_group))
+            }
+            Kind::SessionFilterSessId => numbers.contains(&session.key.id.into()),
+            Kind::SessionFilterTmId => numbers.contains(&0) || numbers.contains(&session.key.epoch.into()),
+        })
+    }
+}

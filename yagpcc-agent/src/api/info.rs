@@ -1,0 +1,111 @@
+//! The `GetGPInfo` service.
+
+use std::collections::BTreeMap;
+
+use tonic::{Request, Response, Status};
+use yagpcc_proto::{
+    GetGpQueriesReq, GetGpQueryReq, GetGpQueryResponse, GetGpSessionReq, GetGpSessionResponse,
+    GetGpSessionsReq, GetGpSessionsResponse, GetTotalSessionsReq, GetTotalSessionsResponse, SessionStat,
+    TotalQueryData, get_gp_info_server::GetGpInfo,
+};
+
+use super::{
+    Api,
+    errors::{NO_SUCH_SESSION, query_key, session_key},
+    listing::Listing,
+    rows::{View, segment},
+    wire::to_wire,
+};
+use crate::{
+    model::{SegmentKey, Timestamp},
+    store::Found,
+};
+
+pub type Reply<T> = Result<Response<T>, Status>;
+
+impl Api {
+    /// Builds a reply from one consistent state of the store.
+    pub(super) fn answer<T>(
+        &self,
+        innermost: bool,
+        build: impl FnOnce(&View) -> Result<T, Status>,
+    ) -> Reply<T> {
+        let store = self.store.read();
+        build(&View { store: &store, place: &self.place, now: Timestamp::now(), innermost })
+            .map(Response::new)
+    }
+
+    fn list(&self, request: GetGpSessionsReq) -> Reply<GetGpSessionsResponse> {
+        let listing = Listing::new(request)?;
+        self.answer(listing.innermost, |view| listing.page(view, &self.hidden_users, &self.page_key))
+    }
+}
+
+#[tonic::async_trait]
+impl GetGpInfo for Api {
+    async fn get_gp_sessions(&self, request: Request<GetGpSessionsReq>) -> Reply<GetGpSessionsResponse> {
+        self.list(request.into_inner())
+    }
+
+    async fn get_gp_queries(&self, request: Request<GetGpQueriesReq>) -> Reply<GetGpSessionsResponse> {
+        let GetGpQueriesReq { field, filter, page_size, page_token } = request.into_inner();
+        self.list(GetGpSessionsReq {
+            field,
+            filter,
+            page_size,
+            page_token,
+            hide_empty_queries: true,
+            ..GetGpSessionsReq::default()
+        })
+    }
+
+    async fn get_gp_session(&self, request: Request<GetGpSessionReq>) -> Reply<GetGpSessionResponse> {
+        let key = session_key(request.get_ref().session_key)?;
+        self.answer(true, |view| {
+            let session = key
+                .and_then(|key| view.store.session(key))
+                .ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?;
+            Ok(GetGpSessionResponse { sessions_state: Some(view.session(session)) })
+        })
+    }
+
+    async fn get_gp_query(&self, request: Request<GetGpQueryReq>) -> Reply<GetGpQueryResponse> {
+        let key = query_key(request.get_ref().query_key)?;
+        self.answer(false, |view| {
+            let unknown = || {
+                Status::not_found(format!(
+                    "no query {key}: it is too old, or the key is wrong; GetGPSessions lists present ones"
+                ))
+            };
+            let (stat, segments) = match view.store.query(key).ok_or_else(unknown)? {
+                Found::Precise(statement) => (view.precise(&statement), statement.by_segment()),
+                Found::Aggregated(key, bucket) => {
+                    (view.aggregated(key, &bucket), [(SegmentKey::COORDINATOR, bucket.metrics)].into())
+                }
+            };
+            let segment_query_metrics =
+                segments.iter().map(|(&key, metrics)| segment(&stat, key, Some(to_wire(metrics)))).collect();
+            Ok(GetGpQueryResponse {
+                queries_data: Some(TotalQueryData { query_stat: Some(stat), segment_query_metrics }),
+            })
+        })
+    }
+
+    async fn get_total_sessions_stat(
+        &self,
+        _: Request<GetTotalSessionsReq>,
+    ) -> Reply<GetTotalSessionsResponse> {
+        self.answer(false, |view| {
+            let mut counts = BTreeMap::<_, f64>::new();
+            for session in view.store.sessions() {
+                // Upstream's name for the state of a background process.
+                *counts
+                    .entry(Some(session.state().name).filter(|name| !name.is_empty()).unwrap_or("Unknown"))
+                    .or_default() += 1.0;
+            }
+            let sessions_stat =
+                counts.into_iter().map(|(state, count)| SessionStat { state: state.into(), count }).collect();
+            Ok(GetTotalSessionsResponse { sessions_stat })
+        })
+    }
+}

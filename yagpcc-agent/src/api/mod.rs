@@ -1,0 +1,46 @@
+//! The gRPC services, and who may call them.
+
+mod access;
+mod actions;
+mod agent;
+mod errors;
+mod fields;
+mod filter;
+mod info;
+mod listing;
+mod page_token;
+mod rows;
+mod server;
+pub mod wire;
+
+use std::sync::Arc;
+
+pub use access::{Tokens, read_token};
+use parking_lot::RwLock;
+pub use server::{ListenError, Listeners, SOCKET_NAME, Tls, read_pem};
+
+use crate::{catalog::Catalog, collect::Handle, store::Store};
+
+/// What the services answer from.
+pub struct Api {
+    pub store: Arc<RwLock<Store>>,
+    pub collector: Handle,
+    pub catalog: Arc<Catalog>,
+    pub place: Place,
+    pub hidden_users: Vec<String>,
+    /// `None` lets anyone do anything.
+    pub tokens: Option<Tokens>,
+    pub page_key: PageKey,
+}
+
+pub use page_token::PageKey;
+
+/// Where the agent says that it is.
+#[derive(Clone, Debug, Default)]
+pub struct Place {
+    pub cluster_id: String,
+    pub hostname: String,
+}
+
+/// gRPC clients refuse a larger message by default.
+const MAX_REPLY_BYTES: usize = 4 << 20;

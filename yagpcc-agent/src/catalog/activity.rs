@@ -1,0 +1,215 @@
+//! Polls `pg_stat_activity`, at a pace that no API client can change.
+
+use std::{
+    error::Error,
+    net::IpAddr,
+    sync::{Arc, Weak},
+    time::{Duration, SystemTime},
+};
+
+use foldhash::HashSet;
+use tokio::{sync::watch, time::MissedTickBehavior};
+use tokio_postgres::{
+    Row, Statement,
+    types::{FromSql, Type},
+};
+
+use super::{Forward, connect::Connection, link::Link};
+use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, sql::Encoding};
+
+const BESIDE_PROBES: Duration = Duration::from_secs(1);
+/// Where polling is the only source of statements.
+const ALONE: Duration = Duration::from_millis(500);
+
+/// Each column, its type, and what stands in for it on a server that lacks it.
+const COLUMNS: [(&str, &str, &str); 24] = [
+    ("sess_id", "int4", "pid"),
+    ("pid", "int4", "null"),
+    ("usename", "text", "null"),
+    ("datname", "text", "null"),
+    ("rsgname", "text", "null"),
+    ("application_name", "text", "null"),
+    ("client_addr", "inet", "null"),
+    ("client_port", "int4", "null"),
+    ("backend_start", "timestamptz", "null"),
+    ("backend_type", "text", "'client backend'"),
+    ("client_hostname", "text", "null"),
+    ("xact_start", "timestamptz", "null"),
+    ("query_start", "timestamptz", "null"),
+    ("state_change", "timestamptz", "null"),
+    ("state", "text", "null"),
+    ("wait_event_type", "text", "null"),
+    ("wait_event", "text", "null"),
+    (
+        "waiting_reason",
+        "text",
+        "case when wait_event_type = 'Lock' then 'lock' when wait_event = 'SyncRep' then 'replication' end",
+    ),
+    ("backend_xid", "text", "null"),
+    ("backend_xmin", "text", "null"),
+    ("rsgid", "int8", "null"),
+    ("rsgqueueduration", "text", "null"),
+    ("leader_pid", "int4", "null"),
+    ("query_id", "int8", "null"),
+];
+
+/// Text as the server holds it, in its own database's encoding.
+pub struct Raw<'a>(pub &'a [u8]);
+
+impl<'a> FromSql<'a> for Raw<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn Error + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(kind: &Type) -> bool {
+        <&str as FromSql>::accepts(kind)
+    }
+}
+
+/// The columns of a catalog view, which differ between products more than version numbers tell.
+pub async fn columns_of(
+    connection: &Connection,
+    view: &str,
+) -> Result<HashSet<String>, tokio_postgres::Error> {
+    let sql = "select attname::text from pg_attribute where attrelid = $1::text::regclass and attnum > 0";
+    connection.client.query(sql, &[&view]).await?.iter().map(|row| row.try_get(0)).collect()
+}
+
+async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tokio_postgres::Error> {
+    let present = columns_of(connection, "pg_stat_activity").await?;
+    let column = |(name, kind, substitute)| {
+        format!("({})::{kind}", if present.contains(name) { name } else { substitute })
+    };
+    // The probes have a better copy of their clients' texts, which are most of the view's bulk.
+    let query = if probed { "case when backend_type <> 'client backend' then query end" } else { "query" };
+    let encoding = "(select pg_encoding_to_char(encoding)::text from pg_database d where d.oid = datid)";
+    connection
+        .client
+        .prepare(&format!(
+            "select {encoding}, {}, {query} from pg_stat_activity",
+            COLUMNS.map(column).join(", ")
+        ))
+        .await
+}
+
+/// A row's columns, in order.
+struct Columns<'a> {
+    row: &'a Row,
+    next: usize,
+    encoding: Encoding,
+}
+
+impl<'a> Columns<'a> {
+    fn value<T: FromSql<'a>>(&mut self) -> Option<T> {
+        self.next += 1;
+        self.row.try_get(self.next).ok().flatten()
+    }
+
+    fn text(&mut self) -> String {
+        self.value::<Raw>().map(|raw| self.encoding.decode(raw.0, false).into_owned()).unwrap_or_default()
+    }
+
+    fn time(&mut self) -> Option<Timestamp> {
+        self.value::<SystemTime>().map(Timestamp::from)
+    }
+}
+
+fn activity(row: &Row, own_pids: &HashSet<i32>) -> Activity {
+    let encoding = row.try_get(0).map(Encoding::named).unwrap_or_default();
+    let mut next = Columns { row, next: 0, encoding };
+    let (session, pid) = (next.value().unwrap_or(0), next.value().unwrap_or(0));
+    let mut activity = Activity {
+        session,
+        login: Login {
+            pid,
+            owner: Arc::new(Owner { user: next.text(), database: next.text(), resource_group: next.text() }),
+            application: next.text(),
+            client_address: next.value::<IpAddr>().map(|address| address.to_string()).unwrap_or_default(),
+            client_port: next.value().unwrap_or(0),
+            started: next.time(),
+            backend_type: next.text(),
+            earlier_statement: None,
+        },
+        client_hostname: next.text(),
+        transaction_start: next.time(),
+        query_start: next.time(),
+        state_change: next.time(),
+        state: next.text(),
+        wait_event_type: next.text(),
+        wait_event: next.text(),
+        waiting_reason: next.text(),
+        xid: next.text(),
+        xmin: next.text(),
+        resource_group_id: next.value().unwrap_or(0),
+        resource_group_queued: next.text(),
+        leader: next.value(),
+        server_query_id: next.value().unwrap_or(0),
+        query: next.value::<Raw>().map(|raw| raw.0.to_vec()),
+        encoding,
+        own: own_pids.contains(&pid),
+    };
+    // A role without `pg_monitor` is not told what kind of process another user's is.
+    if activity.login.backend_type.is_empty() && !activity.login.owner.database.is_empty() {
+        activity.login.backend_type = Login::CLIENT.into();
+    }
+    activity
+}
+
+pub async fn poll(
+    link: &Link,
+    probed: bool,
+    snapshots: &watch::Sender<Option<Arc<ActivitySnapshot>>>,
+    forward: &Forward,
+) {
+    let postmaster = link.connector.postmaster.pid;
+    let mut ticks = tokio::time::interval(if probed { BESIDE_PROBES } else { ALONE });
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut prepared: Option<(Weak<Connection>, Statement)> = None;
+    let mut last_failure = None;
+    loop {
+        ticks.tick().await;
+        let prepared = &mut prepared;
+        let snapshot = link.run(|connection| async move {
+            let statement =
+                match prepared.take().filter(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&connection)) {
+                    Some((_, statement)) => statement,
+                    None => {
+                        if !connection.sees_everyone {
+                            tracing::warn!(
+                                "the agent's role cannot see other users' sessions; grant it pg_monitor"
+                            );
+                        }
+                        prepare(&connection, probed).await?
+                    }
+                };
+            let taken = Timestamp::now();
+            let rows = connection.client.query(&statement, &[]).await?;
+            *prepared = Some((Arc::downgrade(&connection), statement));
+            let own_pids = link.connector.own_pids();
+            let rows = rows.iter().map(|row| Arc::new(activity(row, &own_pids))).collect();
+            Ok(ActivitySnapshot {
+                postmaster,
+                epoch: connection.epoch,
+                taken,
+                text_limit: connection.text_limit,
+                rows,
+            })
+        });
+        match snapshot.await.map(Arc::new).map_err(|error| error.to_string()) {
+            Ok(snapshot) => {
+                if last_failure.take().is_some() {
+                    tracing::info!("connected to the server with pid {postmaster}");
+                }
+                snapshots.send_replace(Some(Arc::clone(&snapshot)));
+                forward(Report::Activity(snapshot));
+            }
+            Err(why) => {
+                if last_failure.as_ref() != Some(&why) {
+                    tracing::warn!("sessions and locks of the server with pid {postmaster} are stale: {why}");
+                }
+                forward(Report::ConnectionLost(postmaster, why.clone()));
+                last_failure = Some(why);
+            }
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Opens a connection to one particular server: by the user's DSN, or else as the server's owner.
+
+use std::{error::Error, io, os::unix::net::UnixStream, path::PathBuf, sync::Arc, time::Duration};
+
+use foldhash::HashSet;
+use nix::unistd::{Uid, User, geteuid};
+use parking_lot::Mutex;
+use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config, error::SqlState};
+
+use super::{
+    Dsn,
+    dsn::Host,
+    passfile,
+    tls::{self, SslMode},
+};
+use crate::{model::Timestamp, target::Postmaster};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const DEFAULT_DATABASE: &str = "postgres";
+const APPLICATION: &str = "yagpcc";
+
+/// `SQL_ASCII` stops the server from converting other databases' texts as if they were in ours.
+/// The search path keeps a user's objects from standing in for the catalog's.
+const SET_UP: &str = "\
+    set search_path = pg_catalog; set statement_timeout = '5s'; set client_encoding = 'SQL_ASCII'; \
+    select set_config(name, '0', false) from pg_settings where name = 'idle_session_timeout'; \
+    select pg_backend_pid(), floor(extract(epoch from pg_postmaster_start_time()))::int8, \
+        (select setting from pg_settings where name = 'track_activity_query_size'), \
+        exists (select 1 from pg_roles where (rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) \
+            or (rolname = current_user and rolsuper))";
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ConnectError {
+    /// The server is starting, stopping or full.
+    #[error("the server takes no connections now: {0}")]
+    Busy(String),
+    #[error("cannot connect with the DSN: {0}; correct --dsn or the PG* variables, or leave them out")]
+    Dsn(String),
+    #[error("the DSN reaches no server that this agent watches; point --dsn at one on this host")]
+    Elsewhere,
+    #[error(
+        "cannot connect as the server's owner: {0}; pass --dsn with a role that has pg_monitor and pg_signal_backend"
+    )]
+    AsOwner(String),
+}
+
+/// An error with its causes, in one line.
+pub fn describe(error: &tokio_postgres::Error) -> String {
+    if let Some(from_server) = error.as_db_error() {
+        return from_server.message().to_owned();
+    }
+    let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+fn classify(error: &tokio_postgres::Error, otherwise: fn(String) -> ConnectError) -> ConnectError {
+    let busy = [SqlState::CANNOT_CONNECT_NOW, SqlState::TOO_MANY_CONNECTIONS, SqlState::ADMIN_SHUTDOWN];
+    if error.code().is_some_and(|code| busy.contains(code)) {
+        ConnectError::Busy(describe(error))
+    } else {
+        otherwise(describe(error))
+    }
+}
+
+pub struct Connection {
+    pub client: Client,
+    pub epoch: i32,
+    /// `track_activity_query_size`.
+    pub text_limit: usize,
+    /// Whether its role may see what other users' sessions do.
+    pub sees_everyone: bool,
+    pid: i32,
+    own_pids: Arc<Mutex<HashSet<i32>>>,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.own_pids.lock().remove(&self.pid);
+    }
+}
+
+pub struct Connector {
+    pub postmaster: Postmaster,
+    dsn: Option<Dsn>,
+    own_pids: Arc<Mutex<HashSet<i32>>>,
+}
+
+fn user_name(uid: Uid) -> Option<String> {
+    User::from_uid(uid).ok().flatten().map(|user| user.name)
+}
+
+/// Connects with that user's identity and no more than that user's rights. The kernel takes them
+/// from the calling thread, so a short-lived one gives up root for good.
+fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> tokio::sync::oneshot::Receiver<io::Result<UnixStream>> {
+    use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+    let (result, receiver) = tokio::sync::oneshot::channel();
+    let connect = move || {
+        if geteuid().is_root() {
+            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+            set_thread_groups(&[])?;
+            set_thread_res_gid(None, gid, None)?;
+            // The real and saved ids stay, or that user could signal the agent meanwhile.
+            set_thread_res_uid(None, uid, None)?;
+        }
+        let stream = UnixStream::connect(socket)?;
+        stream.set_nonblocking(true).map(|()| stream)
+    };
+    // If no thread can be had, the sender's drop says so.
+    let _ = std::thread::Builder::new().name("connect".into()).spawn(move || result.send(connect()));
+    receiver
+}
+
+impl Connector {
+    pub fn new(postmaster: Postmaster, dsn: Option<Dsn>) -> Self {
+        Self { postmaster, dsn, own_pids: Arc::default() }
+    }
+
+    /// The agent's own backends. They go by pid, since anyone can claim the application name.
+    pub fn own_pids(&self) -> HashSet<i32> {
+        self.own_pids.lock().clone()
+    }
+
+    /// With no `database`, connects to the DSN's or to `postgres`.
+    pub async fn connect(&self, database: Option<&str>) -> Result<Connection, ConnectError> {
+        match self.by_dsn(database).await {
+            // One DSN can name only one of a host's servers.
+            Err(ConnectError::Elsewhere) => self.as_owner(database).await,
+            connected => connected,
+        }
+    }
+
+    /// Tries the DSN's hosts in order, until one is this server.
+    pub async fn by_dsn(&self, database: Option<&str>) -> Result<Connection, ConnectError> {
+        let Some(dsn) = &self.dsn else { return Err(ConnectError::Elsewhere) };
+        let mut failure = None;
+        for host in &dsn.hosts {
+            let attempt = async { self.identify(self.open(dsn, host, database).await?).await };
+            let timed_out = |_| Err(ConnectError::Dsn(format!("{} did not answer in time", host.name)));
+            match tokio::time::timeout(dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT), attempt)
+                .await
+                .unwrap_or_else(timed_out)
+            {
+                Ok(connection) => return Ok(connection),
+                Err(ConnectError::Elsewhere) => {}
+                Err(error) => failure = Some(error),
+            }
+        }
+        Err(failure.unwrap_or(ConnectError::Elsewhere))
+    }
+
+    async fn open(&self, dsn: &Dsn, host: &Host, database: Option<&str>) -> Result<Client, ConnectError> {
+        let user = dsn.get("user").map(str::to_owned).or_else(|| user_name(geteuid())).unwrap_or_default();
+        let database = database.or(dsn.get("dbname")).unwrap_or(DEFAULT_DATABASE);
+        let (name, port, on_socket) = (&*host.name, host.port, host.name.starts_with('/'));
+
+        let mut config = Config::new();
+        config
+            .host(name)
+            .port(port)
+            .user(&user)
+            .dbname(database)
+            .application_name(dsn.get("application_name").unwrap_or(APPLICATION));
+        if let Some(address) = host.address {
+            config.hostaddr(address);
+        }
+        if let Some(options) = dsn.get("options") {
+            config.options(options);
+        }
+        let from_file = || {
+            let (path, port) = (dsn.file("passfile", ".pgpass")?, port.to_string());
+            let mut names = [name].into_iter().chain(on_socket.then_some("localhost"));
+            names.find_map(|name| passfile::look_up(&path, [name, &port, database, &user]))
+        };
+        if let Some(password) = dsn.get("password").map(str::to_owned).or_else(from_file) {
+            config.password(password);
+        }
+
+        let (plain, encrypted) = (config::SslMode::Disable, config::SslMode::Require);
+        let modes: &[_] = match dsn.ssl_mode {
+            _ if on_socket => &[plain],
+            SslMode::Disable => &[plain],
+            SslMode::Allow => &[plain, encrypted],
+            SslMode::Prefer => &[encrypted, plain],
+            _ => &[encrypted],
+        };
+        let tls = tls::connector(dsn).map_err(ConnectError::Dsn)?;
+        let mut failures = Vec::new();
+        for &mode in modes {
+            match config.ssl_mode(mode).connect(tls.clone()).await {
+                Ok((client, connection)) => {
+                    tokio::spawn(connection);
+                    return Ok(client);
+                }
+                Err(error) => failures.push(error),
+            }
+        }
+        // The server's own word says more than a refused handshake does.
+        let telling = failures.iter().find(|error| error.as_db_error().is_some()).or(failures.last());
+        Err(telling.map_or(ConnectError::Elsewhere, |error| classify(error, ConnectError::Dsn)))
+    }
+
+    /// Sends no password: anyone can pose as a server, and would then receive it.
+    async fn as_owner(&self, database: Option<&str>) -> Result<Connection, ConnectError> {
+        let Postmaster { uid, gid, port, .. } = self.postmaster;
+        let failed = |why: &dyn std::fmt::Display| ConnectError::AsOwner(why.to_string());
+        let directory = self.postmaster.socket_directory().ok_or_else(|| failed(&"it has no Unix socket"))?;
+        let attempt = async {
+            // Peer authentication wants the role named after the owner; many a cluster has only `postgres`.
+            let mut roles: Vec<_> =
+                user_name(uid.into()).into_iter().chain([DEFAULT_DATABASE.into()]).collect();
+            roles.dedup();
+            let mut failure = None;
+            for role in roles {
+                let stream = connect_as(uid, gid, directory.join(format!(".s.PGSQL.{port}")))
+                    .await
+                    .map_err(|e| failed(&e))?;
+                let stream =
+                    stream.and_then(tokio::net::UnixStream::from_std).map_err(|error| failed(&error))?;
+                let mut config = Config::new();
+                config.user(role).dbname(database.unwrap_or(DEFAULT_DATABASE)).application_name(APPLICATION);
+                match config.connect_raw(stream, NoTls).await {
+                    Ok((client, connection)) => {
+                        tokio::spawn(connection);
+                        return self.identify(client).await;
+                    }
+                    Err(error) if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
+                        failure.get_or_insert(failed(&describe(&error)));
+                    }
+                    Err(error) => return Err(classify(&error, ConnectError::AsOwner)),
+                }
+            }
+            Err(failure.unwrap_or(ConnectError::Elsewhere))
+        };
+        tokio::time::timeout(CONNECT_TIMEOUT, attempt)
+            .await
+            .map_err(|_| ConnectError::Busy("it did not answer in time".into()))?
+    }
+
+    /// Sets the connection up, and makes sure that it leads to our postmaster.
+    async fn identify(&self, client: Client) -> Result<Connection, ConnectError> {
+        let replies =
+            client.simple_query(SET_UP).await.map_err(|error| classify(&error, ConnectError::Busy))?;
+        let facts = replies.iter().rev().find_map(|reply| {
+            let SimpleQueryMessage::Row(row) = reply else { return None };
+            let text = |index| row.try_get(index).ok().flatten();
+            Some((
+                text(0)?.parse().ok()?,
+                text(1)?.parse::<i64>().ok()?,
+                text(2)?.parse().ok()?,
+                text(3)? == "t",
+            ))
+        });
+        let (pid, started, text_limit, sees_everyone) =
+            facts.filter(|facts| self.postmaster.has_child(facts.0)).ok_or(ConnectError::Elsewhere)?;
+        self.own_pids.lock().insert(pid);
+        let epoch = Timestamp(started.saturating_mul(1_000_000_000)).epoch();
+        Ok(Connection { client, epoch, text_limit, sees_everyone, pid, own_pids: Arc::clone(&self.own_pids) })
+    }
+}

@@ -1,0 +1,116 @@
+//! What only SQL can tell or do: sessions, locks and actions.
+//!
+//! Each server gets three connections, opened ahead of need. A poll that hangs then delays no
+//! cancel, and a cancel needs no free slot on a full server.
+
+mod actions;
+mod activity;
+mod blocking;
+mod connect;
+mod dsn;
+mod link;
+mod locks;
+mod passfile;
+mod tls;
+
+use std::sync::Arc;
+
+pub use actions::{Action, ActionError, Backend};
+pub use connect::{ConnectError, Connector};
+pub use dsn::{Dsn, DsnError};
+use foldhash::HashMap;
+use link::Link;
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    task::{AbortHandle, JoinSet},
+};
+
+use crate::{
+    model::{Report, ServerInfo},
+    target::Postmaster,
+};
+
+/// Where the pollers send what they read.
+pub type Forward = Arc<dyn Fn(Report) + Send + Sync>;
+
+struct Connected {
+    actions: Arc<Link>,
+    task: AbortHandle,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    /// By postmaster.
+    servers: Mutex<HashMap<i32, Connected>>,
+}
+
+impl Catalog {
+    /// Keeps connections to the servers that are running. Dropping the future closes them.
+    pub async fn follow(
+        &self,
+        dsn: Option<Dsn>,
+        mut servers: watch::Receiver<Vec<ServerInfo>>,
+        forward: Forward,
+    ) {
+        let mut tasks = JoinSet::new();
+        loop {
+            let running = servers.borrow_and_update().clone();
+            {
+                let mut known = self.servers.lock();
+                known
+                    .extract_if(|pid, _| running.iter().all(|info| info.pid != *pid))
+                    .for_each(|(_, gone)| gone.task.abort());
+                for info in running.iter().filter(|info| !known.contains_key(&info.pid)).collect::<Vec<_>>() {
+                    let Ok(Some(postmaster)) = Postmaster::at(info.pid, &[]) else { continue };
+                    let connector = Arc::new(Connector::new(postmaster, dsn.clone()));
+                    let actions = Arc::new(Link::new(Arc::clone(&connector)));
+                    let task =
+                        tasks.spawn(poll(connector, Arc::clone(&actions), info.probed, Arc::clone(&forward)));
+                    known.insert(info.pid, Connected { actions, task });
+                }
+            }
+            while tasks.try_join_next().is_some() {}
+            if servers.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// False if the target was no longer there, and so nothing was touched.
+    pub async fn act(
+        &self,
+        postmaster: i32,
+        backend: &Backend,
+        action: &Action,
+    ) -> Result<bool, ActionError> {
+        actions::perform(&*self.action_link(postmaster)?, backend, action).await
+    }
+
+    /// Fails unless the server can move statements between resource groups.
+    pub async fn require_resource_groups(&self, postmaster: i32) -> Result<(), ActionError> {
+        actions::move_function(&*self.action_link(postmaster)?).await.map(drop)
+    }
+
+    fn action_link(&self, postmaster: i32) -> Result<Arc<Link>, ActionError> {
+        let link = self.servers.lock().get(&postmaster).map(|server| Arc::clone(&server.actions));
+        link.ok_or_else(|| ActionError::Unavailable("the server has stopped".into()))
+    }
+}
+
+async fn poll(connector: Arc<Connector>, actions: Arc<Link>, probed: bool, forward: Forward) {
+    let (activity, locks) = (Link::new(Arc::clone(&connector)), Link::new(Arc::clone(&connector)));
+    let (snapshots, latest) = watch::channel(None);
+    let polling = async {
+        // The first snapshot should already know the other two connections for our own.
+        let _ = tokio::join!(actions.first_attempt(), locks.first_attempt());
+        activity::poll(&activity, probed, &snapshots, &forward).await;
+    };
+    tokio::join!(
+        actions.keep_open(),
+        activity.keep_open(),
+        locks.keep_open(),
+        polling,
+        locks::poll(&locks, latest, &forward)
+    );
+}

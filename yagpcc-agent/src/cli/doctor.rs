@@ -1,0 +1,252 @@
+//! `yagpcc doctor`: what works on this host, what does not, and what to do about it.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use yagpcc_proto::ext::v1::{GetStatusRequest, agent_client::AgentClient};
+
+use super::{
+    StateDirectory,
+    client::ClientOptions,
+    output::one_line,
+    self_test::{self, Outcome, Tested},
+    serve::ServerOptions,
+};
+use crate::{
+    collect::{
+        Choice, StartError,
+        ebpf::{HOOKS, Kernel},
+    },
+    target::Search,
+};
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    servers: ServerOptions,
+    #[command(flatten)]
+    state: StateDirectory,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Fine,
+    /// Works, with less than it could give.
+    Off,
+    Problem,
+}
+use Verdict::{Fine, Off, Problem};
+
+#[derive(Default)]
+struct Findings {
+    text: Vec<String>,
+    problems: usize,
+}
+
+impl Findings {
+    fn heading(&mut self, heading: impl AsRef<str>) {
+        self.text.push(format!("\n{}", one_line(heading.as_ref())));
+    }
+
+    fn add(&mut self, verdict: Verdict, finding: impl AsRef<str>) {
+        self.problems += usize::from(verdict == Problem);
+        let label = match verdict {
+            Fine => "ok",
+            Off => "off",
+            Problem => "FAIL",
+        };
+        self.text.push(format!("  {label:<4}  {}", one_line(finding.as_ref())));
+    }
+
+    fn either(&mut self, fine: bool, if_fine: &str, verdict: Verdict, otherwise: &str) {
+        if fine { self.add(Fine, if_fine) } else { self.add(verdict, otherwise) }
+    }
+
+    fn kernel(&mut self, kernel: &Kernel) {
+        self.add(Fine, "BTF is there, and the eBPF programs load");
+        self.either(
+            kernel.has_socket_tracepoints,
+            "socket tracepoints",
+            Off,
+            "socket tracepoints: lean uses the system call ones, which cost more; Linux 6.3 has them",
+        );
+        self.either(
+            kernel.layout.direct_loads != 0,
+            "direct loads from the task",
+            Off,
+            "direct loads: each record costs more; Linux 5.11 has them",
+        );
+        self.either(
+            kernel.has_exact_cpu_time(),
+            "CPU time between timer ticks",
+            Off,
+            "CPU time between timer ticks: short statements' times are sampled; use a kernel with CONFIG_FAIR_GROUP_SCHED",
+        );
+    }
+
+    fn server(&mut self, index: usize, runs: &[Outcome]) {
+        let Tested { info, connection, .. } = &runs[0].servers[index];
+        self.heading(format!(
+            "PostgreSQL {} in {}, pid {}",
+            info.version,
+            info.data_directory.display(),
+            info.pid
+        ));
+        match connection {
+            Ok(true) => self.add(Fine, "SQL connection, for sessions, locks and actions"),
+            Ok(false) => self.add(Problem, "the agent's role cannot see other users' sessions; grant it pg_monitor and pg_signal_backend"),
+            Err(why) => self.add(Problem, format!("no sessions, locks or actions: {why}")),
+        }
+        if info.probed {
+            self.add(Fine, "its layout matches its memory");
+        }
+        for run in runs.iter().filter(|_| info.probed && connection.is_ok()) {
+            let level = run.status.level.name();
+            self.either(
+                run.servers.iter().any(|tested| tested.info.pid == info.pid && tested.seen),
+                &format!("test statements were captured at {level}"),
+                Problem,
+                &format!("test statements were not captured at {level}; see the probes and the gaps below, or use --collector procfs"),
+            );
+        }
+        for gap in &info.gaps {
+            self.add(Off, format!("{}: {}; {}", gap.what, gap.why, gap.remedy));
+        }
+    }
+
+    fn probes(&mut self, runs: &[Outcome]) {
+        self.heading("Probes");
+        let exercised = runs[0].servers.iter().any(|tested| tested.info.probed && tested.connection.is_ok());
+        for hook in &HOOKS {
+            let found =
+                || runs.iter().flat_map(|run| &run.status.probes).filter(|probe| probe.name == hook.point);
+            let name = format!("{:<24} {}", hook.point, hook.yields);
+            match found().map(|probe| probe.hits).sum::<u64>() {
+                _ if found().next().is_none() => {}
+                0 if !exercised => {
+                    self.add(Off, format!("{name}: not tested, for want of a server to run statements on"))
+                }
+                // A server may be set to start no parallel workers.
+                0 if hook.probe == yagpcc_common::Probe::Worker => {
+                    self.add(Off, format!("{name}: did not fire; is max_parallel_workers 0?"))
+                }
+                0 => self.add(
+                    Problem,
+                    format!(
+                        "{name}: never fired; the compiler may have inlined it, so try another --collector"
+                    ),
+                ),
+                hits => self.add(Fine, format!("{name}: fired ({hits})")),
+            }
+        }
+    }
+
+    fn levels(&mut self, with_ebpf: bool) {
+        self.heading("Metrics");
+        if with_ebpf {
+            self.add(Off, "startup_time, inherited_calls and inherited_time while at lean: they need uprobes; raise --overhead-budget, or use --collector detail");
+            self.add(Off, "rows of a running INSERT, UPDATE or DELETE at lean: they come when it ends");
+        } else {
+            self.add(Off, "CPU, I/O, memory and spill of statements are sampled, twice a second; session totals are exact");
+            self.add(
+                Off,
+                "short statements, errors, rows, buffers, startup_time and nesting: they need eBPF",
+            );
+        }
+        self.add(
+            Off,
+            "plans, nloops, tuplecount, firsttuple and startup: plan nodes are not read; use EXPLAIN ANALYZE",
+        );
+    }
+
+    async fn agent(&mut self, state: StateDirectory) {
+        let Ok(connection) = ClientOptions::local(state).connect().await else { return };
+        let Ok(status) = AgentClient::new(connection)
+            .get_status(GetStatusRequest {})
+            .await
+            .map(tonic::Response::into_inner)
+        else {
+            return;
+        };
+        self.heading(format!("The running agent, version {}", status.version));
+        self.add(Fine, format!("collecting at {}: {}", status.collector_level, status.level_reason));
+        let [spent, budget] = [status.overhead, status.overhead_budget].map(|share| share * 100.0);
+        self.add(
+            Fine,
+            format!(
+                "{} statements so far; now using {spent:.2}% of the host's CPU, with a budget of {budget}%",
+                status.statements
+            ),
+        );
+        let dropped = format!(
+            "{} records were dropped, so some statements are missing; give the agent more CPU",
+            status.dropped_records
+        );
+        self.either(status.dropped_records == 0, "no records dropped", Off, &dropped);
+        if status.untracked_processes != 0 {
+            self.add(
+                Off,
+                format!(
+                    "{} processes found the table of 16,384 full, and are polled",
+                    status.untracked_processes
+                ),
+            );
+        }
+    }
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let (dsn, servers) = (options.servers.dsn()?, &options.servers);
+    let mut findings = Findings::default();
+    let system = nix::sys::utsname::uname()?;
+    findings.heading(format!(
+        "yagpcc {} on Linux {}, {}",
+        env!("CARGO_PKG_VERSION"),
+        system.release().display(),
+        system.machine().display()
+    ));
+    findings.either(
+        nix::unistd::geteuid().is_root(),
+        "running as root",
+        Off,
+        "not root: only your own servers can be watched; use sudo",
+    );
+
+    let mut runs = Vec::new();
+    for choice in [Choice::Detail, Choice::Lean] {
+        match self_test::run(servers.settings(choice)?, dsn.as_ref()).await.map_err(anyhow::Error::downcast) {
+            Ok(run) => runs.push(run),
+            Err(Ok(StartError::Ebpf(why))) => {
+                findings.add(Off, format!("eBPF, so the agent falls back to procfs: {why}"));
+                runs = vec![self_test::run(servers.settings(Choice::Procfs)?, dsn.as_ref()).await?];
+                break;
+            }
+            Err(other) => return Err(other.map_or_else(|error| error, Into::into)),
+        }
+    }
+    if let Some(kernel) = &runs[0].kernel {
+        findings.kernel(kernel);
+    }
+    (0..runs[0].servers.len()).for_each(|index| findings.server(index, &runs));
+    if runs[0].servers.is_empty() {
+        findings.heading("Servers");
+        match Search::run(&servers.data_directories).forbidden.first() {
+            Some(pid) => findings.add(
+                Problem,
+                format!("the server with pid {pid} belongs to another user; run as root, or as that user"),
+            ),
+            None => {
+                findings.add(Problem, "no running PostgreSQL server found; start one, or check --data-dir")
+            }
+        }
+    } else if runs[0].kernel.is_some() {
+        findings.probes(&runs);
+    }
+    findings.levels(runs[0].kernel.is_some());
+    findings.agent(options.state).await;
+
+    writeln!(io::stdout(), "{}", findings.text.join("\n").trim_start())?;
+    ensure!(findings.problems == 0, "see the lines marked FAIL");
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! The command line. Apart from `serve` and `doctor`, each command is a client of the API.
+
+mod client;
+mod doctor;
+mod output;
+mod query;
+mod self_test;
+mod serve;
+mod sessions;
+mod units;
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{Args, Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+/// Shows what every query costs on an unmodified PostgreSQL server
+#[derive(Parser)]
+#[command(name = "yagpcc", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Watch this host's servers and serve the gRPC API
+    Serve(serve::Options),
+    /// Check what can be measured on this host, and say how to get the rest
+    Doctor(doctor::Options),
+    /// List sessions, each with its running or last statement
+    Sessions(sessions::SessionsOptions),
+    /// List running statements, or the costliest recent ones
+    Queries(sessions::QueriesOptions),
+    /// Show one statement's text, status and figures
+    Query(query::Options),
+}
+
+const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
+
+#[derive(Args, Clone)]
+struct StateDirectory {
+    /// Holds the agent's socket, tokens and lock [default: /var/lib/yagpcc, or ~/.local/state/yagpcc without root]
+    #[arg(long, env = "YAGPCC_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl StateDirectory {
+    /// Where an agent run by this user keeps its state.
+    fn own(&self) -> PathBuf {
+        let personal = || {
+            let base = std::env::var_os("XDG_STATE_HOME")
+                .map(PathBuf::from)
+                .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+            base.filter(|_| !nix::unistd::geteuid().is_root()).map(|base| base.join("yagpcc"))
+        };
+        self.state_dir.clone().or_else(personal).unwrap_or_else(|| SYSTEM_STATE_DIRECTORY.into())
+    }
+
+    /// The socket of this user's agent, or else of the system's.
+    fn socket(&self) -> PathBuf {
+        let own = self.own().join(crate::api::SOCKET_NAME);
+        if self.state_dir.is_some() || own.exists() {
+            own
+        } else {
+            PathBuf::from(SYSTEM_STATE_DIRECTORY).join(crate::api::SOCKET_NAME)
+        }
+    }
+}
+
+/// `YAGPCC_LOG` takes `tracing` directives. The probes' own messages come through `log`.
+fn start_logging(default: &str) {
+    let filter = EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| default.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+}
+
+/// Listing is the only work that can keep a thread busy, and the database needs the CPUs more.
+const MAX_WORKER_THREADS: usize = 4;
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    start_logging(if matches!(command, Command::Serve(_)) { "warn,yagpcc=info,aya=off" } else { "off" });
+    let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_WORKER_THREADS));
+    let run = || {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+        runtime.block_on(async {
+            match command {
+                Command::Serve(options) => serve::run(options).await,
+                Command::Doctor(options) => doctor::run(options).await,
+                Command::Sessions(options) => sessions::sessions(options).await,
+                Command::Queries(options) => sessions::queries(options).await,
+                Command::Query(options) => query::run(options).await,
+            }
+        })
+    };
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // As when piped into `head`.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("yagpcc: {}", output::one_line(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}

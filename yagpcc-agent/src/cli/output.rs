@@ -1,0 +1,99 @@
+//! Tables, JSON and CSV. Whatever users wrote stays text in all three.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use comfy_table::{CellAlignment, Table, presets};
+use prost_reflect::{DescriptorPool, DynamicMessage};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// For people: readable units, and ? for what was not measured
+    Table,
+    /// The API's own reply
+    Json,
+    /// Seconds and bytes, and an empty cell for what was not measured
+    Csv,
+}
+
+/// One value, as people and as programs want it.
+#[derive(Clone, Debug, Default)]
+pub struct Cell {
+    pub readable: String,
+    pub exact: String,
+    pub is_figure: bool,
+}
+
+impl Cell {
+    pub fn text(text: impl Into<String>) -> Self {
+        let text = text.into();
+        Self { readable: text.clone(), exact: text, is_figure: false }
+    }
+
+    /// On a terminal, the text in one line of at most this many characters.
+    pub fn shortened(text: &str, width: usize) -> Self {
+        let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let end = line.char_indices().nth(width).map(|(end, _)| end);
+        Self {
+            readable: end.map_or_else(|| line.clone(), |end| format!("{}…", &line[..end])),
+            ..Self::text(text)
+        }
+    }
+}
+
+/// Control characters could drive the terminal, and direction overrides could disguise a text.
+fn is_unsafe(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn one_line(text: &str) -> String {
+    text.chars().flat_map(|c| if is_unsafe(c) { c.escape_default().collect() } else { vec![c] }).collect()
+}
+
+/// The text with its own line breaks and tabs, and nothing else that a terminal would act on.
+pub fn lines(text: &str) -> String {
+    text.lines().map(|line| one_line(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
+}
+
+/// An apostrophe keeps a spreadsheet from running the cell as a formula.
+fn csv_cell(cell: &Cell) -> String {
+    let text: String =
+        cell.exact.chars().map(|c| if is_unsafe(c) && !matches!(c, '\n' | '\t') { ' ' } else { c }).collect();
+    if !cell.is_figure && text.trim_start().starts_with(['=', '+', '-', '@']) {
+        format!("'{text}")
+    } else {
+        text
+    }
+}
+
+pub fn print_rows(format: Format, header: &[&str], rows: &[Vec<Cell>]) -> Result<()> {
+    let mut out = io::stdout().lock();
+    if format == Format::Csv {
+        let mut csv = csv::Writer::from_writer(Vec::new());
+        csv.write_record(header)?;
+        rows.iter().try_for_each(|row| csv.write_record(row.iter().map(csv_cell)))?;
+        return Ok(out.write_all(&csv.into_inner()?)?);
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header.iter().map(|name| name.to_uppercase()));
+    table.add_rows(rows.iter().map(|row| row.iter().map(|cell| one_line(&cell.readable))));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 1));
+        if rows.iter().any(|row| row[index].is_figure) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    Ok(writeln!(out, "{}", table.trim_fmt())?)
+}
+
+/// Prints a message in the standard JSON form of protobuf, as grpcurl does.
+pub fn print_json(type_name: &str, message: &impl prost::Message) -> Result<()> {
+    let descriptor = DescriptorPool::decode(yagpcc_proto::DESCRIPTORS)?
+        .get_message_by_name(type_name)
+        .context("unknown message")?;
+    let json = serde_json::to_string_pretty(&DynamicMessage::decode(descriptor, &*message.encode_to_vec())?)?;
+    // JSON leaves these as they are, though it may escape them.
+    let escape =
+        |c: char| if is_unsafe(c) && c != '\n' { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    Ok(writeln!(io::stdout(), "{}", json.chars().map(escape).collect::<String>())?)
+}

@@ -1,0 +1,85 @@
+//! Figures as people read them.
+
+use bytesize::ByteSize;
+use yagpcc_proto::{DataQuality, GpMetrics, QueryKey, QueryStatus};
+
+use super::output::Cell;
+use crate::{
+    api::wire::from_wire,
+    model::{Metric, Metrics, SessionKey, Unit},
+};
+
+pub fn duration(nanos: u64) -> String {
+    let seconds = nanos / 1_000_000_000;
+    match nanos {
+        0 => "0".into(),
+        1..1_000_000 => format!("{} µs", nanos.div_ceil(1000)),
+        1_000_000..1_000_000_000 => format!("{:.1} ms", nanos as f64 / 1e6),
+        _ if seconds < 60 => format!("{:.2} s", nanos as f64 / 1e9),
+        _ if seconds < 3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
+        _ => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+pub fn key(key: Option<QueryKey>) -> String {
+    let known = key.filter(|key| key.ccnt != 0);
+    known
+        .map(|key| SessionKey { id: key.ssid, epoch: key.tmid }.query(key.ccnt).to_string())
+        .unwrap_or_default()
+}
+
+pub fn status(status: QueryStatus, quality: Option<&DataQuality>) -> &'static str {
+    let unknown = quality.is_some_and(|quality| quality.missing.iter().any(|name| name == "status"));
+    match status {
+        QueryStatus::Unspecified => "",
+        QueryStatus::Submit => "planning",
+        QueryStatus::Start => "running",
+        QueryStatus::Cancelling => "cancelling",
+        QueryStatus::Canceled => "canceled",
+        QueryStatus::Error => "error",
+        _ if unknown => "ended",
+        _ => "done",
+    }
+}
+
+/// A set of figures, with what is known of their quality.
+pub struct Figures<'a> {
+    pub metrics: Metrics,
+    pub quality: Option<&'a DataQuality>,
+    /// How `data_quality` begins the names that hold only for this set.
+    pub scope: &'a str,
+    pub page_size: u64,
+}
+
+impl<'a> Figures<'a> {
+    pub fn new(metrics: Option<&GpMetrics>, quality: Option<&'a DataQuality>, page_size: u64) -> Self {
+        Self { metrics: from_wire(metrics), quality, scope: "", page_size }
+    }
+
+    fn is_among(&self, metric: Metric, list: impl FnOnce(&DataQuality) -> &Vec<String>) -> bool {
+        self.quality.is_some_and(|quality| {
+            list(quality).iter().any(|name| name.strip_prefix(self.scope).unwrap_or(name) == metric.name())
+        })
+    }
+
+    /// For people, `?` is missing, `~` sampled and `+` partial.
+    pub fn cell(&self, metric: Metric) -> Cell {
+        let value = self.metrics[metric];
+        let bytes = |bytes: u64| {
+            (if bytes == 0 { "0".into() } else { ByteSize(bytes).to_string() }, bytes.to_string())
+        };
+        let (readable, exact) = match metric.unit() {
+            _ if value == 0 && self.is_among(metric, |quality| &quality.missing) => {
+                ("?".into(), String::new())
+            }
+            Unit::Nanoseconds => (duration(value), (value as f64 / 1e9).to_string()),
+            Unit::Bytes => bytes(value),
+            Unit::Kibibytes => bytes(value.saturating_mul(1024)),
+            Unit::Pages => bytes(value.saturating_mul(self.page_size)),
+            Unit::Count => (value.to_string(), value.to_string()),
+        };
+        let sampled = if self.is_among(metric, |quality| &quality.sampled) { "~" } else { "" };
+        let partial = if self.is_among(metric, |quality| &quality.partial) { "+" } else { "" };
+        Cell { readable: format!("{sampled}{readable}{partial}"), exact, is_figure: true }
+    }
+}

@@ -1,0 +1,12 @@
+//! The yagpcc agent. Data flows one way, from [`collect`] and [`catalog`] through [`store`] to
+//! [`api`] and [`cli`], and imports point the other way, towards [`model`].
+//!
+//! The library exists for the binary, its tests and its benchmarks; programs use the gRPC API.
+
+pub mod api;
+pub mod catalog;
+pub mod cli;
+pub mod collect;
+pub mod model;
+pub mod store;
+pub mod target;

@@ -1,0 +1,166 @@
+//! Short statements, folded into a bucket per minute, shape and owner.
+
+use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
+
+use foldhash::HashMap;
+
+use crate::model::{
+    Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement, Timestamp, Timing,
+    sql::{Shape, SqlText},
+};
+
+/// This many of the newest short statements can be found by key.
+const REMEMBERED: usize = 100_000;
+
+/// Past either of these in one minute, new shapes share one bucket per owner.
+const MAX_BUCKETS_PER_MINUTE: usize = 5_000;
+const MAX_TEXT_BYTES_PER_MINUTE: usize = 4 << 20;
+
+/// Past this, the oldest minutes lose their texts and keep their ids and figures.
+const MAX_CLOSED_TEXT_BYTES: usize = 8 << 20;
+
+const OVERFLOW_TEXT: &str = "Other queries";
+
+#[derive(Clone, Debug)]
+pub struct Bucket<M = Metrics> {
+    pub start: Timestamp,
+    /// That of its first statement.
+    pub sql: SqlText,
+    pub owner: Arc<Owner>,
+    pub server_query_id: i64,
+    pub nested: bool,
+    pub latest: QueryKey,
+    pub timing: Timing,
+    pub quality: Quality,
+    pub metrics: M,
+}
+
+impl<M> Bucket<M> {
+    fn with<N>(&self, metrics: N) -> Bucket<N> {
+        let Self { start, server_query_id, nested, latest, timing, quality, .. } = *self;
+        let (sql, owner) = (self.sql.clone(), Arc::clone(&self.owner));
+        Bucket { start, sql, owner, server_query_id, nested, latest, timing, quality, metrics }
+    }
+}
+
+struct ClosedMinute {
+    buckets: Box<[Bucket<PackedMetrics>]>,
+    /// How many statements had ever been folded when it closed.
+    folded_by_end: u64,
+    text_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Buckets {
+    minute: i64,
+    open: Vec<Bucket>,
+    /// By shape, the hash of the owner, and whether it is nested.
+    index: HashMap<(u64, u64, bool), usize>,
+    text_bytes: usize,
+    closed: VecDeque<ClosedMinute>,
+    /// The newest statements and their buckets' places in their minutes. Scanning it takes a
+    /// tenth of a millisecond, whereas indexing it would cost every statement a cache miss.
+    recent: VecDeque<(QueryKey, u32)>,
+    folded: u64,
+}
+
+impl Buckets {
+    #[inline]
+    pub fn fold(&mut self, statement: &Statement) {
+        let minute = statement.observed.minute();
+        // Statements arrive slightly out of order, but a step of the clock must not freeze the minute.
+        if minute > self.minute || minute < self.minute - 1 {
+            self.close_minute(minute);
+        }
+        let mut key =
+            (statement.sql.shape.id, self.index.hasher().hash_one(&statement.owner), statement.depth > 0);
+        let place = if let Some(&place) = self.index.get(&key) {
+            place
+        } else if self.open.len() < MAX_BUCKETS_PER_MINUTE && self.text_bytes < MAX_TEXT_BYTES_PER_MINUTE {
+            self.open_bucket(key, statement, statement.sql.clone())
+        } else {
+            key.0 = 0;
+            let overflow = || SqlText { text: OVERFLOW_TEXT.into(), ..SqlText::default() };
+            self.index.get(&key).copied().unwrap_or_else(|| self.open_bucket(key, statement, overflow()))
+        };
+
+        let (bucket, metrics) = (&mut self.open[place], statement.total());
+        bucket.latest = statement.key;
+        bucket.timing.add(metrics[Metric::Elapsed]);
+        bucket.metrics.merge(&metrics);
+        bucket.quality.merge(&statement.quality);
+        if self.recent.len() == REMEMBERED {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((statement.key, place.try_into().unwrap_or(u32::MAX)));
+        self.folded += 1;
+    }
+
+    fn open_bucket(&mut self, key: (u64, u64, bool), first: &Statement, sql: SqlText) -> usize {
+        self.text_bytes += sql.bytes();
+        self.index.insert(key, self.open.len());
+        self.open.push(Bucket {
+            start: Timestamp::at_minute(self.minute),
+            server_query_id: if key.0 == 0 { 0 } else { first.server_query_id },
+            sql,
+            owner: Arc::clone(&first.owner),
+            nested: key.2,
+            latest: first.key,
+            timing: Timing::default(),
+            quality: first.quality,
+            metrics: Metrics::default(),
+        });
+        self.open.len() - 1
+    }
+
+    #[cold]
+    fn close_minute(&mut self, next: i64) {
+        self.minute = next;
+        self.index.clear();
+        self.closed.push_back(ClosedMinute {
+            buckets: self.open.drain(..).map(|bucket| bucket.with(bucket.metrics.pack())).collect(),
+            folded_by_end: self.folded,
+            text_bytes: std::mem::take(&mut self.text_bytes),
+        });
+        let forgotten = self.folded - self.recent.len() as u64;
+        while self.closed.pop_front_if(|minute| minute.folded_by_end <= forgotten).is_some() {}
+
+        let mut kept = 0;
+        for minute in self.closed.iter_mut().rev().take_while(|minute| minute.text_bytes > 0) {
+            kept += minute.text_bytes;
+            if kept > MAX_CLOSED_TEXT_BYTES {
+                minute.text_bytes = 0;
+                for bucket in &mut minute.buckets {
+                    let shape = Arc::new(Shape { id: bucket.sql.shape.id, ..Shape::default() });
+                    bucket.sql = SqlText { shape, ..SqlText::default() };
+                }
+            }
+        }
+    }
+
+    pub fn find(&self, key: QueryKey) -> Option<Bucket> {
+        let position = self.recent.iter().rposition(|(remembered, _)| *remembered == key)?;
+        let place = self.recent[position].1 as usize;
+        let sequence = self.folded - (self.recent.len() - position) as u64;
+        match self.closed.get(self.closed.partition_point(|minute| minute.folded_by_end <= sequence)) {
+            Some(minute) => minute.buckets.get(place).map(|bucket| bucket.with(bucket.metrics.unpack())),
+            None => self.open.get(place).cloned(),
+        }
+    }
+
+    pub fn costliest(&self, limit: usize, with_nested: bool) -> Vec<Bucket> {
+        let closed = self
+            .closed
+            .iter()
+            .flat_map(|minute| &minute.buckets)
+            .filter(|bucket| with_nested || !bucket.nested);
+        let mut closed: Vec<_> = closed.collect();
+        closed.sort_by_cached_key(|bucket| Reverse(bucket.metrics.get(Metric::Cpu)));
+        let closed = closed.into_iter().take(limit).map(|bucket| bucket.with(bucket.metrics.unpack()));
+        let mut all: Vec<_> =
+            closed.chain(self.open.iter().filter(|bucket| with_nested || !bucket.nested).cloned()).collect();
+        all.sort_by_cached_key(|bucket| Reverse(bucket.metrics[Metric::Cpu]));
+        all.truncate(limit);
+        all
+    }
+}

@@ -1,0 +1,205 @@
+//! One live session: what the collector says of it, and what the server's own views say.
+
+use std::{sync::Arc, time::Duration};
+
+use super::window::{Window, increase};
+use crate::model::{
+    Activity, LockWait, Login, Metric, MetricSet, Metrics, Quality, SessionKey, Statement, Status, Timestamp,
+    Timing, Usage, sql::SqlText,
+};
+
+/// A session first heard of later than this after its start was there before we watched.
+const FRESH_SESSION: Duration = Duration::from_secs(10);
+const WINDOW_NANOS: u64 = 3_600_000_000_000;
+
+/// What a session is doing, from whichever source has the newer word.
+#[derive(Clone, Copy, Debug)]
+pub struct State<'a> {
+    pub name: &'a str,
+    /// The server's row, if the wait that it shows can still be going on.
+    pub waits: Option<&'a Activity>,
+    pub lock: Option<&'a LockWait>,
+}
+
+#[derive(Debug)]
+pub struct Session {
+    pub key: SessionKey,
+    pub login: Login,
+    pub first_seen: Timestamp,
+    /// Running statements, outermost first.
+    pub stack: Vec<Arc<Statement>>,
+    /// The last top-level statement that ended.
+    pub latest: Option<Arc<Statement>>,
+    pub activity: Option<Arc<Activity>>,
+    activity_at: Timestamp,
+    lock_wait: Option<Box<(LockWait, Timestamp)>>,
+    in_transaction: bool,
+    cancelled: Option<i32>,
+    /// Of its finished top-level statements.
+    pub timing: Timing,
+    pub quality: Quality,
+    pub lost_records: u64,
+    /// When its totals last changed.
+    pub observed: Timestamp,
+    /// Until when the window reaches back to before we watched.
+    window_partial_until: Timestamp,
+    pub total: Metrics,
+    window: Window,
+}
+
+impl Session {
+    pub fn new(key: SessionKey, login: Login) -> Self {
+        Self {
+            key,
+            login,
+            first_seen: Timestamp::now(),
+            stack: Vec::new(),
+            latest: None,
+            activity: None,
+            activity_at: Timestamp(0),
+            lock_wait: None,
+            in_transaction: false,
+            cancelled: None,
+            timing: Timing::default(),
+            quality: Quality { missing: MetricSet::ALL.without(MetricSet::NETWORK), ..Quality::default() },
+            lost_records: 0,
+            observed: Timestamp(0),
+            window_partial_until: Timestamp(0),
+            total: Metrics::default(),
+            window: Window::default(),
+        }
+    }
+
+    pub(super) fn take_usage(&mut self, usage: &Usage) {
+        let mut happened = usage.observed;
+        if self.observed == Timestamp(0)
+            && let Some(started) =
+                self.login.started.filter(|&started| usage.observed.since(started) > FRESH_SESSION)
+        {
+            // Nobody knows when this work was done, so it leaves the window as early as it may.
+            happened = started;
+            self.window_partial_until = usage.observed.plus_nanos(WINDOW_NANOS);
+        }
+        self.window.add(happened.minute(), &increase(&mut self.total, &usage.metrics));
+        self.window.advance(usage.observed.minute());
+        (self.quality, self.lost_records) = (usage.quality, usage.lost_records);
+        (self.observed, self.in_transaction) = (usage.observed, usage.in_transaction);
+    }
+
+    pub(super) fn advance(&mut self, now: Timestamp) {
+        self.window.advance(now.minute());
+    }
+
+    #[inline]
+    pub(super) fn take_statement(&mut self, statement: Arc<Statement>) {
+        let place = self.stack.iter().rposition(|running| running.key == statement.key);
+        match (statement.status.is_final(), place) {
+            (true, _) if statement.depth == 0 => {
+                self.stack.clear();
+                self.timing.add(statement.total()[Metric::Elapsed]);
+                self.latest = Some(statement);
+            }
+            (true, Some(place)) => _ = self.stack.remove(place),
+            (true, None) => {}
+            (false, Some(place)) => self.stack[place] = statement,
+            (false, None) => self.stack.push(statement),
+        }
+    }
+
+    pub(super) fn note_cancel(&mut self, ccnt: i32) {
+        self.cancelled = Some(ccnt);
+        let mut stack = std::mem::take(&mut self.stack);
+        stack.iter_mut().for_each(|statement| self.apply_cancel(statement));
+        self.stack = stack;
+    }
+
+    /// Polling sees no signals and no errors, so it cannot know of our own cancel request.
+    #[inline]
+    pub(super) fn apply_cancel(&self, statement: &mut Arc<Statement>) {
+        if self.cancelled != Some(statement.key.ccnt) {
+            return;
+        }
+        let cause_unknown = statement.failure.as_ref().is_some_and(|failure| failure.sqlstate.is_empty());
+        if !statement.status.is_final() {
+            Arc::make_mut(statement).status = Status::Cancelling;
+        } else if statement.quality.outcome_missing || cause_unknown {
+            Arc::make_mut(statement).status = Status::Canceled;
+        }
+    }
+
+    pub(super) fn take_activity(&mut self, row: Arc<Activity>, taken: Timestamp) {
+        if !row.waits_for_lock() {
+            self.lock_wait = None;
+        }
+        (self.activity, self.activity_at) = (Some(row), taken);
+    }
+
+    pub(super) fn take_lock_wait(&mut self, wait: Option<LockWait>, taken: Timestamp) {
+        self.lock_wait = wait.map(|wait| Box::new((wait, taken)));
+    }
+
+    pub fn statement(&self, ccnt: i32) -> Option<&Arc<Statement>> {
+        self.stack.iter().chain(&self.latest).find(|statement| statement.key.ccnt == ccnt)
+    }
+
+    /// The outermost or innermost running statement, or else the last one.
+    pub fn shown(&self, innermost: bool) -> Option<&Statement> {
+        if innermost { self.stack.last() } else { self.stack.first() }.or(self.latest.as_ref()).map(|s| &**s)
+    }
+
+    /// The text of [`Self::shown`], or of what it ran before it was watched.
+    pub fn shown_sql(&self, innermost: bool) -> Option<&SqlText> {
+        self.shown(innermost).map(|statement| &statement.sql).or(self.login.earlier_statement.as_ref())
+    }
+
+    pub const fn last_hour(&self) -> &Metrics {
+        &self.window.sum
+    }
+
+    pub fn is_last_hour_partial(&self, now: Timestamp) -> bool {
+        now < self.window_partial_until
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.activity.as_ref().is_some_and(|row| row.own)
+    }
+
+    pub fn application(&self) -> &str {
+        &self.activity.as_ref().map_or(&self.login, |row| &row.login).application
+    }
+
+    /// With `log_hostname` on, the backend itself keeps only the name.
+    pub fn client_address(&self) -> &str {
+        let from_row =
+            self.activity.as_ref().map(|row| &row.login.client_address).filter(|address| !address.is_empty());
+        from_row.unwrap_or(&self.login.client_address)
+    }
+
+    /// How many statements deep it is: 0 when idle.
+    pub fn depth(&self) -> u32 {
+        self.stack.last().map_or(0, |innermost| innermost.depth + 1)
+    }
+
+    pub fn state(&self) -> State<'_> {
+        // The collector has news of every change; a row is as old as the last poll.
+        let changed = self
+            .stack
+            .first()
+            .map(|running| running.submitted)
+            .or(self.latest.as_ref().map(|last| last.observed));
+        let since_change = |taken: Timestamp| changed.is_none_or(|changed| taken >= changed);
+        let row = self.activity.as_deref().filter(|_| since_change(self.activity_at));
+        let lock = self.lock_wait.as_deref().filter(|(_, taken)| since_change(*taken)).map(|(wait, _)| wait);
+        let failed = || self.latest.as_ref().is_some_and(|last| last.status != Status::Done);
+        let name = match row {
+            _ if lock.is_some() || row.is_some_and(Activity::waits_for_lock) => "blocked",
+            Some(row) if !row.waiting_reason.is_empty() => "waiting",
+            Some(row) if !row.state.is_empty() || self.login.backend_type != Login::CLIENT => &row.state,
+            _ if !self.stack.is_empty() => "active",
+            _ if !self.in_transaction => "idle",
+            _ if failed() => "idle in transaction (aborted)",
+            _ => "idle in transaction",
+        };
+        State { name, waits: row, lock }
+    }
+}

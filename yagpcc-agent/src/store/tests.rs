@@ -1,0 +1,128 @@
+use super::*;
+use crate::model::{Login, Metrics, Quality, Usage};
+
+const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
+const MILLISECOND: u64 = 1_000_000;
+
+fn store() -> Store {
+    let mut store = Store::new(Duration::from_millis(100));
+    let login = Login { started: Some(Timestamp::at_minute(100)), ..Login::default() };
+    store.apply(Report::SessionOpened(SESSION, Box::new(login)));
+    store
+}
+
+fn finish(store: &mut Store, ccnt: i32, text: &str, minute: i64, nanos: u64) {
+    let statement = Statement::example(SESSION.query(ccnt), text, Timestamp::at_minute(minute), nanos);
+    store.apply(Report::Statement(Arc::new(statement)));
+}
+
+fn bucket(store: &Store, ccnt: i32) -> Option<Box<Bucket>> {
+    match store.query(SESSION.query(ccnt))? {
+        Found::Aggregated(_, bucket) => Some(bucket),
+        Found::Precise(_) => panic!("{ccnt} is precise"),
+    }
+}
+
+#[test]
+fn the_newest_hundred_thousand_short_statements_find_their_minutes_bucket() {
+    let mut store = store();
+    for ccnt in 1..=130_000 {
+        finish(
+            &mut store,
+            ccnt,
+            ["select 1", "commit"][usize::from(ccnt % 2 == 0)],
+            100 + i64::from(ccnt / 20_000),
+            5,
+        );
+    }
+    assert!(matches!(store.query(SESSION.query(130_000)), Some(Found::Precise(_))));
+    assert!(bucket(&store, 30_000).is_none());
+    for (ccnt, minute, text, calls) in [
+        (30_001, 101, "select 1", 10_000),
+        (39_999, 101, "select 1", 10_000),
+        (40_000, 102, "commit", 10_000),
+        (129_999, 106, "select 1", 5_000),
+    ] {
+        let found = bucket(&store, ccnt).unwrap();
+        assert_eq!(
+            (found.start.minute(), &*found.sql.text, found.timing.calls),
+            (minute, text, calls),
+            "{ccnt}"
+        );
+        assert_eq!(found.metrics[Metric::Elapsed], 5 * calls);
+    }
+}
+
+#[test]
+fn endless_new_shapes_share_a_bucket_and_old_minutes_shed_their_text() {
+    let mut store = store();
+    for ccnt in 1..=6000 {
+        finish(&mut store, ccnt, &format!("select c{ccnt}"), 100, 5);
+    }
+    let overflow = bucket(&store, 5500).unwrap();
+    assert_eq!((&*overflow.sql.text, overflow.timing.calls), ("Other queries", 1000));
+
+    let id = bucket(&store, 1).unwrap().sql.shape.id;
+    for ccnt in 7000..7010 {
+        finish(&mut store, ccnt, &"x".repeat(1 << 20), i64::from(ccnt), 5);
+    }
+    let old = bucket(&store, 1).unwrap();
+    assert_eq!((old.sql.is_missing(), old.sql.shape.id, old.timing.calls), (true, id, 1));
+    assert!(!bucket(&store, 7008).unwrap().sql.is_missing());
+}
+
+#[test]
+fn a_storm_of_errors_evicts_neither_a_running_statement_nor_a_slow_one() {
+    let mut store = store();
+    finish(&mut store, 1, "slow", 100, 100 * MILLISECOND);
+    let running = Statement::example(SESSION.query(2), "running", Timestamp(0), 0);
+    store.apply(Report::Statement(Arc::new(Statement { status: Status::Started, ..running })));
+    let other = SessionKey { id: 8, ..SESSION };
+    for ccnt in 0..20_000 {
+        let failed = Statement::example(other.query(ccnt), "bad", Timestamp(0), 5);
+        store.apply(Report::Statement(Arc::new(Statement { status: Status::Failed, ..failed })));
+    }
+    assert_eq!(store.precise().count(), 5_002);
+    assert!([1, 2].iter().all(|&ccnt| matches!(store.query(SESSION.query(ccnt)), Some(Found::Precise(_)))));
+    assert!(store.query(other.query(0)).is_none());
+}
+
+fn report_usage(store: &mut Store, minute: i64, cpu: u64, rss: u64) {
+    let mut metrics = Metrics::default();
+    (metrics[Metric::Cpu], metrics[Metric::Rss]) = (cpu, rss);
+    let (observed, quality) = (Timestamp::at_minute(minute), Quality::default());
+    let usage =
+        Usage { session: SESSION, observed, metrics, quality, lost_records: 0, in_transaction: false };
+    store.apply(Report::Usage(Box::new(usage)));
+}
+
+#[test]
+fn the_last_hour_slides_even_while_the_session_is_idle() {
+    let mut store = store();
+    report_usage(&mut store, 100, 10, 900);
+    report_usage(&mut store, 130, 25, 300);
+    report_usage(&mut store, 130, 30, 200);
+    for (minute, expected) in [(160, [30, 900]), (161, [20, 300]), (190, [20, 300]), (191, [0, 0])] {
+        store.advance(Timestamp::at_minute(minute));
+        let session = store.session(SESSION).unwrap();
+        assert_eq!(
+            [Metric::Cpu, Metric::Rss].map(|metric| session.last_hour()[metric]),
+            expected,
+            "{minute}"
+        );
+        assert_eq!([Metric::Cpu, Metric::Rss].map(|metric| session.total[metric]), [30, 900]);
+    }
+}
+
+#[test]
+fn work_from_before_the_agent_started_is_not_taken_for_the_last_hours() {
+    let mut store = store();
+    report_usage(&mut store, 500, 1000, 0);
+    report_usage(&mut store, 501, 1007, 0);
+    let session = store.session(SESSION).unwrap();
+    assert_eq!((session.total[Metric::Cpu], session.last_hour()[Metric::Cpu]), (1007, 7));
+    assert!(
+        session.is_last_hour_partial(Timestamp::at_minute(559))
+            && !session.is_last_hour_partial(Timestamp::at_minute(560))
+    );
+}
