@@ -1,0 +1,230 @@
+//! The real `yagpcc` binary, and blocking calls to its API.
+
+use std::{
+    env,
+    fs::{self, File, Permissions},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Child, Command, Output},
+    sync::{Arc, LazyLock},
+};
+
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use tonic::{
+    Response, Status,
+    transport::{Channel, Endpoint},
+};
+use yagpcc_proto::{
+    GetGpQueryReq, GetGpSessionReq, GetGpSessionsReq, GetGpSessionsResponse, QueryKey, QueryStat, SessionKey,
+    SessionState, TotalQueryData,
+    ext::v1::{AgentStatus, GetStatusRequest, ListCostliestQueriesRequest, agent_client::AgentClient},
+    get_gp_info_client::GetGpInfoClient,
+};
+
+use crate::{Postgres, eventually, signal, unprivileged_user};
+
+/// `YAGPCC_TEST_BINARY`, or else a debug build, made now.
+pub fn agent_binary() -> &'static Path {
+    static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        env::var_os("YAGPCC_TEST_BINARY").map(PathBuf::from).unwrap_or_else(|| {
+            let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+            let built = Command::new(env!("CARGO"))
+                .args(["build", "--quiet", "--bin", "yagpcc"])
+                .current_dir(&workspace)
+                .status();
+            assert!(built.is_ok_and(|status| status.success()), "the agent does not build");
+            env::var_os("CARGO_TARGET_DIR")
+                .map_or_else(|| workspace.join("target"), PathBuf::from)
+                .join("debug/yagpcc")
+        })
+    });
+    &BINARY
+}
+
+/// How to start an agent. Every one is confined to the servers that it is given.
+#[derive(Clone)]
+pub struct Launch {
+    pub binary: PathBuf,
+    pub arguments: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    data_directories: Vec<PathBuf>,
+    unprivileged: bool,
+    home: Arc<TempDir>,
+}
+
+impl Launch {
+    /// `arguments` are those after `serve`, separated by spaces.
+    pub fn new(server: &Postgres, arguments: &str) -> Self {
+        let home = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
+        fs::set_permissions(&home, Permissions::from_mode(0o755)).expect("it is ours");
+        Self {
+            binary: agent_binary().into(),
+            arguments: arguments.split_whitespace().map(Into::into).collect(),
+            environment: Vec::new(),
+            data_directories: vec![server.data()],
+            unprivileged: false,
+            home: Arc::new(home),
+        }
+    }
+
+    #[must_use]
+    pub fn also_watching(mut self, server: &Postgres) -> Self {
+        self.data_directories.push(server.data());
+        self
+    }
+
+    #[must_use]
+    pub fn with(mut self, flag: &str, value: impl AsRef<Path>) -> Self {
+        self.arguments.extend([flag.into(), value.as_ref().display().to_string()]);
+        self
+    }
+
+    /// As the server's own user, who may not be able to reach the checkout.
+    #[must_use]
+    pub fn unprivileged(mut self, server: &Postgres) -> Self {
+        let copy = self.home().join("yagpcc");
+        fs::hard_link(&self.binary, &copy)
+            .or_else(|_| fs::copy(&self.binary, &copy).map(drop))
+            .expect("the binary can be copied");
+        server.give_away(self.home());
+        (self.binary, self.unprivileged) = (copy, true);
+        self
+    }
+
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.home().join("state")
+    }
+
+    /// `yagpcc`, with nothing of our environment and this agent's state directory.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command
+            .env_clear()
+            .env("HOME", self.home())
+            .env("YAGPCC_STATE_DIR", self.state())
+            .envs(self.environment.clone());
+        if self.unprivileged {
+            command.uid(unprivileged_user().uid.as_raw()).gid(unprivileged_user().gid.as_raw());
+        }
+        command.current_dir(self.home());
+        command
+    }
+
+    /// `serve` or `doctor`, with the arguments.
+    pub fn subcommand(&self, name: &str) -> Command {
+        let mut command = self.command();
+        command.arg(name).args(&self.arguments).env("YAGPCC_LISTEN", "127.0.0.1:0");
+        self.data_directories.iter().for_each(|directory| _ = command.arg("--data-dir").arg(directory));
+        command
+    }
+
+    pub fn start(self) -> Agent {
+        let log = self.home().join("log");
+        let mut child = self
+            .subcommand("serve")
+            .stderr(File::create(&log).expect("a log file"))
+            .process_group(0)
+            .spawn()
+            .expect("yagpcc runs");
+        let address = eventually("the agent to listen", || {
+            let log = fs::read_to_string(&log).ok()?;
+            assert!(child.try_wait().ok()?.is_none(), "the agent did not start:\n{log}");
+            Some(log.split_once("listening on ")?.1.split_once(" and ")?.0.to_owned())
+        });
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+        let endpoint = Endpoint::from_shared(format!("unix:{}/yagpcc.sock", self.state().display()))
+            .expect("a valid path");
+        let channel = runtime.block_on(endpoint.connect()).expect("the agent answers");
+        Agent { launch: self, address, child, channel, runtime }
+    }
+}
+
+pub struct Agent {
+    pub launch: Launch,
+    /// Its TCP address.
+    pub address: String,
+    child: Child,
+    /// On the Unix socket.
+    pub channel: Channel,
+    pub runtime: Runtime,
+}
+
+impl Agent {
+    pub fn pid(&self) -> i32 {
+        self.child.id().cast_signed()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.launch.home().join("log")).unwrap_or_default()
+    }
+
+    /// Ends it, and returns how to start it again with the same state.
+    pub fn stop(mut self, how: Signal) -> Launch {
+        signal(self.pid(), how);
+        let status = self.child.wait().expect("it is our child");
+        assert!(status.success() || how == Signal::SIGKILL, "the agent ended with {status}:\n{}", self.log());
+        self.launch.clone()
+    }
+
+    /// A client command, such as `sessions`.
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        self.launch.command().args(arguments).output().expect("yagpcc runs")
+    }
+
+    pub fn call<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
+        self.runtime.block_on(call).map(Response::into_inner)
+    }
+
+    pub fn info(&self) -> GetGpInfoClient<Channel> {
+        GetGpInfoClient::new(self.channel.clone())
+    }
+
+    pub fn status(&self) -> AgentStatus {
+        self.call(AgentClient::new(self.channel.clone()).get_status(GetStatusRequest {}))
+            .expect("the agent answers")
+    }
+
+    pub fn list(&self, request: GetGpSessionsReq) -> Result<GetGpSessionsResponse, Status> {
+        self.call(self.info().get_gp_sessions(request))
+    }
+
+    /// `None` if there is no such session.
+    pub fn session(&self, pid: i32) -> Option<SessionState> {
+        let request = GetGpSessionReq { session_key: Some(SessionKey { sess_id: pid.into(), tm_id: 0 }) };
+        match self.call(self.info().get_gp_session(request)) {
+            Err(status) if status.code() == tonic::Code::NotFound => None,
+            reply => reply.expect("the agent answers").sessions_state,
+        }
+    }
+
+    pub fn query(&self, key: QueryKey) -> Result<TotalQueryData, Status> {
+        self.call(self.info().get_gp_query(GetGpQueryReq { query_key: Some(key) }))
+            .map(|reply| reply.queries_data.unwrap_or_default())
+    }
+
+    /// The session's statements that are held one by one, nested ones too, in order.
+    pub fn statements(&self, pid: i32) -> Vec<QueryStat> {
+        let request = ListCostliestQueriesRequest { limit: 10_000, nested: true, sess_id: pid.into() };
+        let listed = self.call(AgentClient::new(self.channel.clone()).list_costliest_queries(request));
+        let mut statements = listed.expect("the agent answers").queries;
+        statements.sort_by_key(|statement| statement.query_key.map(|key| key.ccnt));
+        statements
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        // Both fail if it has been stopped already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("The agent's log:\n{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A PostgreSQL server in a temporary directory.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::Write,
+    net::TcpListener,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Child, Command},
+};
+
+use nix::{
+    sys::signal::Signal,
+    unistd::{User, geteuid},
+};
+use tempfile::TempDir;
+
+use crate::{Client, eventually, signal, tools::postgres_prefix};
+
+/// Whom servers run as, since they refuse to run as root.
+pub fn unprivileged_user() -> User {
+    let user = if geteuid().is_root() { User::from_name("nobody") } else { User::from_uid(geteuid()) };
+    user.ok().flatten().expect("the user exists")
+}
+
+pub struct Postgres {
+    binaries: PathBuf,
+    directory: TempDir,
+    pub port: u16,
+    postmaster: Option<Child>,
+}
+
+impl Postgres {
+    /// A new cluster, not yet started. Its superuser is `postgres`, and it trusts everyone.
+    pub fn create(major: u32, settings: &[&str]) -> Self {
+        let binaries = postgres_prefix(major).join("bin");
+        assert!(
+            binaries.join("postgres").exists(),
+            "PostgreSQL {major} is not installed; `cargo xtask test` installs it"
+        );
+        let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
+        fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("it is ours");
+        let port =
+            TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).expect("a free port").port();
+        let server = Self { binaries, directory, port, postmaster: None };
+        server.give_away(server.directory());
+
+        let options =
+            ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
+        let made = server.tool("initdb").args(options).arg(server.data()).output().expect("initdb runs");
+        assert!(made.status.success(), "initdb failed: {}", String::from_utf8_lossy(&made.stderr));
+        let sockets = format!("unix_socket_directories = '{}'", server.directory().display());
+        let fixed = [
+            &format!("port = {port}"),
+            &sockets,
+            "listen_addresses = '127.0.0.1'",
+            "fsync = off",
+            "autovacuum = off",
+            "jit = off",
+        ];
+        server.configure(&[&fixed, settings].concat());
+        server
+    }
+
+    pub fn start(major: u32, settings: &[&str]) -> Self {
+        let mut server = Self::create(major, settings);
+        server.launch();
+        server
+    }
+
+    /// Makes the server's user the file's owner.
+    pub fn give_away(&self, path: &Path) {
+        let user = unprivileged_user();
+        std::os::unix::fs::chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
+            .expect("it is ours to give");
+    }
+
+    /// Appends to `postgresql.conf`.
+    pub fn configure(&self, settings: &[&str]) {
+        let mut file =
+            File::options().append(true).open(self.data().join("postgresql.conf")).expect("it exists");
+        writeln!(file, "{}", settings.join("\n")).expect("it is writable");
+    }
+
+    /// One of the server's programs, as its user and pointed at it.
+    pub fn tool(&self, name: &str) -> Command {
+        let (mut command, user) = (Command::new(self.binaries.join(name)), unprivileged_user());
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw()).current_dir(self.directory()).env_clear();
+        command
+            .env("PGHOST", self.directory())
+            .env("PGPORT", self.port.to_string())
+            .env("PGUSER", "postgres");
+        command
+    }
+
+    pub fn launch(&mut self) {
+        let log =
+            File::options().create(true).append(true).open(self.directory().join("log")).expect("a log file");
+        // Its own process group keeps a Ctrl-C from reaching it before we do.
+        let postmaster =
+            self.tool("postgres").arg("-D").arg(self.data()).stderr(log).process_group(0).spawn();
+        self.postmaster = Some(postmaster.expect("postgres runs"));
+        eventually("the server to start", || {
+            let exited = self.postmaster.as_mut()?.try_wait().ok()?;
+            assert!(exited.is_none(), "the server did not start:\n{}", self.log());
+            self.try_connect("postgres", "postgres").ok()
+        });
+    }
+
+    /// SIGTERM is a smart shutdown, SIGINT a fast one and SIGQUIT an immediate one.
+    pub fn stop(&mut self, how: Signal) {
+        if let Some(mut postmaster) = self.postmaster.take() {
+            signal(postmaster.id().cast_signed(), how);
+            eventually("the server to stop", || postmaster.try_wait().ok()?);
+        }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.postmaster.as_ref().expect("it is running").id().cast_signed()
+    }
+
+    /// Holds its socket, its log and its data directory.
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.directory().join("data")
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.directory().join("log")).unwrap_or_default()).into_owned()
+    }
+
+    pub fn try_connect(&self, user: &str, database: &str) -> std::io::Result<Client> {
+        Client::connect(&self.directory().join(format!(".s.PGSQL.{}", self.port)), user, database)
+    }
+
+    pub fn connect(&self) -> Client {
+        self.try_connect("postgres", "postgres").expect("the server takes connections")
+    }
+
+    /// Runs pgbench to its end, and returns what it printed.
+    pub fn pgbench(&self, arguments: &str) -> String {
+        let output = self.tool("pgbench").args(arguments.split_whitespace()).output().expect("pgbench runs");
+        assert!(
+            output.status.success(),
+            "pgbench {arguments} failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.stop(Signal::SIGQUIT);
+    }
+}
