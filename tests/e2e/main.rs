@@ -1,10 +1,17 @@
 //! End-to-end tests: real servers, the real binary, real clients.
 
+mod access;
 mod accuracy;
+mod actions;
+mod command_line;
+mod connection;
 mod endings;
 mod governor;
 mod lifecycle;
+mod listing;
 mod nesting;
+mod polling;
 mod protocols;
 mod rig;
+mod sessions;
 mod texts;

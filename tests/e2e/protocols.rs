@@ -111,7 +111,7 @@ fn every_kind_of_statement_has_its_rows(setup: Setup) {
 fn the_row_count_survives_any_reply_length(setup: Setup) {
     let rig = setup.start(&[]);
     let mut client = rig.server.connect();
-    for length in (150..260).chain(8080..8200) {
+    for length in (400..510).chain(8080..8200) {
         client.run(&format!("select repeat('C', {length} * (n = 1)::int) from generate_series(1, 3) n"));
     }
     let rows: Vec<_> = rig.since(&mut client).iter().map(Figures::rows).collect();

@@ -28,17 +28,20 @@ use crate::{Postgres, eventually, signal, unprivileged_user};
 /// `YAGPCC_TEST_BINARY`, or else a debug build, made now.
 pub fn agent_binary() -> &'static Path {
     static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
-        env::var_os("YAGPCC_TEST_BINARY").map(PathBuf::from).unwrap_or_else(|| {
-            let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-            let built = Command::new(env!("CARGO"))
-                .args(["build", "--quiet", "--bin", "yagpcc"])
-                .current_dir(&workspace)
-                .status();
-            assert!(built.is_ok_and(|status| status.success()), "the agent does not build");
-            env::var_os("CARGO_TARGET_DIR")
-                .map_or_else(|| workspace.join("target"), PathBuf::from)
-                .join("debug/yagpcc")
-        })
+        env::var_os("YAGPCC_TEST_BINARY").map_or_else(
+            || {
+                let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+                let built = Command::new(env!("CARGO"))
+                    .args(["build", "--quiet", "--bin", "yagpcc"])
+                    .current_dir(&workspace)
+                    .status();
+                assert!(built.is_ok_and(|status| status.success()), "the agent does not build");
+                env::var_os("CARGO_TARGET_DIR")
+                    .map_or_else(|| workspace.join("target"), PathBuf::from)
+                    .join("debug/yagpcc")
+            },
+            PathBuf::from,
+        )
     });
     &BINARY
 }

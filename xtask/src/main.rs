@@ -1,17 +1,57 @@
+//! The project's chores: `cargo xtask --help` lists them.
+
+mod bench;
+mod check;
+mod demo;
 mod ebpf;
 mod layout;
 mod shell;
 mod tools;
-fn main() -> anyhow::Result<()> {
-    if std::env::args().len() > 1 {
-        return ebpf::build();
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Show the agent at work on a throwaway PostgreSQL
+    Demo {
+        /// How long the workload runs
+        #[arg(long, default_value_t = 20)]
+        seconds: u64,
+    },
+    /// Lint everything, rebuild the eBPF objects, and run every test
+    Test {
+        /// Run only the tests whose names contain one of these, and no lints
+        filters: Vec<String>,
+    },
+    /// Measure speed against the targets in docs/performance.md
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
+    /// Rebuild the eBPF objects that are committed inside the agent
+    BuildEbpf,
+    /// Print the layout file of the server that this pg_config belongs to
+    Layout { pg_config: PathBuf },
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Demo { seconds } => demo::run(seconds),
+        Task::Test { filters } => check::run(&filters),
+        Task::Bench(benchmark) => bench::run(&benchmark),
+        Task::BuildEbpf => ebpf::build(),
+        Task::Layout { pg_config } => layout::generate(&pg_config).map(|file| print!("{file}")),
     }
-    for major in [12, 13, 14, 15, 16, 17, 18] {
-        tools::postgres(major, true)?;
-        std::fs::write(
-            format!("yagpcc-agent/layouts/postgresql-{major}.toml"),
-            layout::generate(&yagpcc_tests::tools::postgres_prefix(major).join("bin/pg_config"))?,
-        )?;
-    }
-    Ok(())
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }

@@ -2,8 +2,10 @@
 
 use std::{
     ffi::OsStr,
-    path::Path,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -62,4 +64,40 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("sudo");
     command.arg("--preserve-env").arg(program);
     command
+}
+
+pub fn step(what: &str) {
+    eprintln!("==> {what}");
+}
+
+pub fn target_directory() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| workspace().join("target"), PathBuf::from)
+}
+
+/// Builds the agent, and returns its path.
+pub fn agent(release: bool) -> Result<PathBuf> {
+    run(cargo().args(["build", "--locked", "--bin", "yagpcc"]).args(release.then_some("--release")))?;
+    Ok(target_directory().join(if release { "release/yagpcc" } else { "debug/yagpcc" }))
+}
+
+/// Splits a task in two: `prepare` runs as the user, who owns the checkout, and names the agent
+/// to use; then xtask starts again as root, and only there does this return.
+pub fn continue_as_root(prepare: impl FnOnce() -> Result<PathBuf>) -> Result<()> {
+    const AGENT: &str = "YAGPCC_TEST_BINARY";
+    if is_root() && std::env::var_os(AGENT).is_some() {
+        return Ok(());
+    }
+    let agent = prepare()?;
+    crate::tools::explain_sudo();
+    let mut again = as_root(std::env::current_exe()?);
+    Err(again.args(std::env::args_os().skip(1)).env(AGENT, agent).exec().into())
+}
+
+/// Set by Ctrl-C, so that a task can clean up after itself instead of dying on the spot.
+pub fn interrupted() -> Result<Arc<AtomicBool>> {
+    let flag = Arc::default();
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&flag))?;
+    }
+    Ok(flag)
 }

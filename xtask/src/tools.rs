@@ -145,7 +145,7 @@ pub fn bpf_toolchain() -> Result<[PathBuf; 2]> {
     Ok([rust.join("bin"), linker.join("bin")])
 }
 
-/// Makes sure that sudo is there, and says why it is about to ask for a password.
+/// Says why sudo is about to ask for a password.
 pub fn explain_sudo() {
     if !is_root() {
         eprintln!("==> Loading eBPF programs needs root, so the next step runs through sudo");

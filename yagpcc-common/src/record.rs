@@ -66,7 +66,7 @@ pub mod limit {
     /// A per-CPU map value holds at most 32 KiB, so long texts travel in parts.
     pub const TEXT_PART: usize = 16 << 10;
     pub const TEXT_PARTS: usize = 4;
-    pub const REPLY_TAIL: usize = 256;
+    pub const REPLY_TAIL: usize = 512;
     pub const REQUEST_TAIL: usize = 1024;
     pub const BUFFER_USAGE: usize = 144;
     pub const RING: u32 = 8 << 20;

@@ -14,7 +14,6 @@ use super::{
     errors::{NO_SUCH_SESSION, query_key, session_key},
     listing::Listing,
     rows::{View, segment},
-    wire::to_wire,
 };
 use crate::{
     model::{SegmentKey, Timestamp},
@@ -84,7 +83,7 @@ impl GetGpInfo for Api {
                 }
             };
             let segment_query_metrics =
-                segments.iter().map(|(&key, metrics)| segment(&stat, key, Some(to_wire(metrics)))).collect();
+                segments.iter().map(|(&key, metrics)| segment(&stat, key, metrics)).collect();
             Ok(GetGpQueryResponse {
                 queries_data: Some(TotalQueryData { query_stat: Some(stat), segment_query_metrics }),
             })

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{
-        Activity, Level, Metric, MetricSet, Owner, Quality, QueryKey, SegmentKey, Statement, Status,
+        Activity, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey, SegmentKey, Statement, Status,
         Timestamp, Timing, sql::SqlText,
     },
     store::{Bucket, Session, Store},
@@ -298,11 +298,7 @@ impl View<'_> {
 }
 
 /// One segment's part of `whole`.
-pub fn segment(
-    whole: &proto::QueryStat,
-    segment: SegmentKey,
-    metrics: Option<proto::GpMetrics>,
-) -> proto::SegmentMetrics {
+pub fn segment(whole: &proto::QueryStat, segment: SegmentKey, metrics: &Metrics) -> proto::SegmentMetrics {
     proto::SegmentMetrics {
         cluster_id: whole.cluster_id.clone(),
         hostname: whole.hostname.clone(),
@@ -311,7 +307,7 @@ pub fn segment(
         query_status: whole.query_status,
         start_time: whole.start_time,
         end_time: whole.end_time,
-        segment_metrics: metrics,
+        segment_metrics: Some(to_wire(metrics)),
         query_key: whole.query_key,
         query_info: None,
     }

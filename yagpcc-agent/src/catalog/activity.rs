@@ -76,6 +76,9 @@ pub async fn columns_of(
 }
 
 async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tokio_postgres::Error> {
+    if !connection.sees_everyone {
+        tracing::warn!("the agent's role cannot see other users' sessions; grant it pg_monitor");
+    }
     let present = columns_of(connection, "pg_stat_activity").await?;
     let column = |(name, kind, substitute)| {
         format!("({})::{kind}", if present.contains(name) { name } else { substitute })
@@ -170,18 +173,11 @@ pub async fn poll(
         ticks.tick().await;
         let prepared = &mut prepared;
         let snapshot = link.run(|connection| async move {
-            let statement =
-                match prepared.take().filter(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&connection)) {
-                    Some((_, statement)) => statement,
-                    None => {
-                        if !connection.sees_everyone {
-                            tracing::warn!(
-                                "the agent's role cannot see other users' sessions; grant it pg_monitor"
-                            );
-                        }
-                        prepare(&connection, probed).await?
-                    }
-                };
+            let kept = prepared.take().filter(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&connection));
+            let statement = match kept {
+                Some((_, statement)) => statement,
+                None => prepare(&connection, probed).await?,
+            };
             let taken = Timestamp::now();
             let rows = connection.client.query(&statement, &[]).await?;
             *prepared = Some((Arc::downgrade(&connection), statement));

@@ -58,6 +58,7 @@ fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
 }
 
 /// A failed call, as one line.
+#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
 pub fn failed(status: Status) -> anyhow::Error {
     match status.code() {
         tonic::Code::Unauthenticated => anyhow!(

@@ -125,11 +125,11 @@ impl Findings {
             match found().map(|probe| probe.hits).sum::<u64>() {
                 _ if found().next().is_none() => {}
                 0 if !exercised => {
-                    self.add(Off, format!("{name}: not tested, for want of a server to run statements on"))
+                    self.add(Off, format!("{name}: not tested, for want of a server to run statements on"));
                 }
                 // A server may be set to start no parallel workers.
                 0 if hook.probe == yagpcc_common::Probe::Worker => {
-                    self.add(Off, format!("{name}: did not fire; is max_parallel_workers 0?"))
+                    self.add(Off, format!("{name}: did not fire; is max_parallel_workers 0?"));
                 }
                 0 => self.add(
                     Problem,
@@ -237,7 +237,7 @@ pub async fn run(options: Options) -> Result<()> {
                 format!("the server with pid {pid} belongs to another user; run as root, or as that user"),
             ),
             None => {
-                findings.add(Problem, "no running PostgreSQL server found; start one, or check --data-dir")
+                findings.add(Problem, "no running PostgreSQL server found; start one, or check --data-dir");
             }
         }
     } else if runs[0].kernel.is_some() {

@@ -129,7 +129,7 @@ impl Run {
             }
             self.publish();
             // Whoever asked may have given up.
-            waiting.into_iter().for_each(|done| _ = done.send(()));
+            for done in waiting { let _ = done.send(()); }
         }
     }
 

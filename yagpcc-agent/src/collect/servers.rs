@@ -121,7 +121,7 @@ impl Servers {
                 Ok(Some(postmaster)) => self.add(postmaster, true, now),
                 // Its lock file may not be written yet.
                 _ if now - since < EAGER_NANOS && procfs::process::Process::new(pid).is_ok() => {
-                    self.candidates.push((pid, since))
+                    self.candidates.push((pid, since));
                 }
                 _ => {}
             }

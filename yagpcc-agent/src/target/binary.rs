@@ -44,9 +44,9 @@ pub struct Binary {
 
 impl Binary {
     /// Keeps only the symbols that `wanted` accepts; a server has tens of thousands.
-    pub fn open(file: File, wanted: impl Fn(&str) -> bool) -> io::Result<Self> {
+    pub fn open(file: &File, wanted: impl Fn(&str) -> bool) -> io::Result<Self> {
         let metadata = file.metadata()?;
-        let cache = ReadCache::new(&file);
+        let cache = ReadCache::new(file);
         let elf: ElfFile64<object::Endianness, _> = ElfFile64::parse(&cache).map_err(io::Error::other)?;
         let symbols =
             elf.symbols().chain(elf.dynamic_symbols()).filter(ObjectSymbol::is_definition).filter_map(

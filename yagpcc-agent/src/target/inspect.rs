@@ -67,8 +67,9 @@ impl Inspector {
     pub fn new(postmaster: &Postmaster, layouts: &Layouts, functions: &[&str]) -> Result<Self, InspectError> {
         let wanted: foldhash::HashSet<_> =
             SYMBOLS.split_whitespace().chain(functions.iter().copied()).collect();
-        let binary =
-            Binary::open(File::open(format!("/proc/{}/exe", postmaster.pid))?, |name| wanted.contains(name))?;
+        let binary = Binary::open(&File::open(format!("/proc/{}/exe", postmaster.pid))?, |name| {
+            wanted.contains(name)
+        })?;
         let product = if binary.symbol("gp_session_id").is_ok() { "greenplum" } else { "postgresql" };
         let layout = layouts.find(product, &postmaster.major);
         let auxiliary =
@@ -103,7 +104,7 @@ impl Inspector {
         self.memory.read(self.address("PgStartTime")?, &mut started).map_err(io::Error::from)?;
         let started = Timestamp::from_server(i64::from_ne_bytes(started)).ok_or(InspectError::Starting)?;
         let mut server = self.essentials()?;
-        self.check_status_entry(postmaster, &server, started)?;
+        Self::check_status_entry(postmaster, &server, started)?;
 
         let mut gaps = Vec::new();
         let mut optional = |what: &str, remedy: &str, found: Result<(), Lacking>| {
@@ -188,7 +189,6 @@ impl Inspector {
 
     /// Every server has background processes with a status entry, whose contents we can foresee.
     fn check_status_entry(
-        &self,
         postmaster: &Postmaster,
         server: &Server,
         started: Timestamp,
@@ -209,7 +209,8 @@ impl Inspector {
                     return Ok(());
                 }
                 _ => {
-                    verdict = Err(Lacking("PgBackendStatus is not laid out as the layout says".into()).into())
+                    verdict =
+                        Err(Lacking("PgBackendStatus is not laid out as the layout says".into()).into());
                 }
             }
         }

@@ -83,11 +83,10 @@ impl Statics<'_> {
     pub fn error_stack(&self) -> Result<u64, Lacking> {
         let field = u64::from(self.layout.need("ErrorData.sqlerrcode")?);
         self.find("errordata", "geterrcode", |code| {
-            let loads =
+            let mut loads =
                 code.iter().filter(|i| i.mnemonic() == Mnemonic::Mov && i.op0_register() == Register::EAX);
             let displacement = loads
-                .filter(|i| i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand())
-                .last()?
+                .rfind(|i| i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand())?
                 .memory_displacement64();
             let array = first_array(code)?;
             // Without position independence the field's offset is part of the address. With it,

@@ -32,6 +32,7 @@ struct Open {
     had_workers: bool,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Session {
     numbers: Numbers,
     owner: Arc<Owner>,

@@ -29,7 +29,10 @@ pub struct Exchange {
 const HEADER: usize = 5;
 const READY_FOR_QUERY: &[u8] = b"Z\0\0\0\x05";
 
-fn first_message(bytes: &[u8]) -> Option<((u8, &[u8]), &[u8])> {
+/// Its type and its body.
+type Message<'a> = (u8, &'a [u8]);
+
+fn first_message(bytes: &[u8]) -> Option<(Message<'_>, &[u8])> {
     let (&[kind, length @ ..], rest) = bytes.split_first_chunk::<HEADER>()?;
     let (body, rest) = rest.split_at_checked((u32::from_be_bytes(length) as usize).checked_sub(4)?)?;
     Some(((kind, body), rest))

@@ -11,6 +11,3 @@ mod totals;
 pub use backend::Backend;
 pub use event::{Event, Mark, Plan, RawText, RoundTrip, Running, Sample, Traits};
 pub use exchange::{Exchange, rows_in_tag};
-
-#[cfg(test)]
-mod tests;

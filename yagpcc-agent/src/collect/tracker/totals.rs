@@ -18,6 +18,7 @@ const SUMMED: [Metric; 5] =
     [Metric::Rows, Metric::Elapsed, Metric::StartupTime, Metric::InheritedCalls, Metric::InheritedTime];
 
 #[derive(Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Totals {
     /// Finished parallel workers included.
     pub latest: Mark,

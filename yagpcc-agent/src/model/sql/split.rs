@@ -25,7 +25,7 @@ pub fn statement_ranges(sql: &str) -> Vec<Range<usize>> {
             "(" => parentheses += 1,
             ")" => parentheses = parentheses.saturating_sub(1),
             _ if (after_begin && token.is_word("atomic")) || (blocks > 0 && token.is_word("case")) => {
-                blocks += 1
+                blocks += 1;
             }
             _ if token.is_word("end") => blocks = blocks.saturating_sub(1),
             _ => {}

@@ -1,0 +1,67 @@
+//! The agent's own CPU and memory, idle and under the most load that the machine can make.
+
+use std::{
+    sync::atomic::AtomicBool,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds};
+
+use super::{Background, go_on};
+
+const IDLE: Duration = Duration::from_secs(30);
+const LOADED_SECONDS: u32 = 130;
+
+fn resident_mebibytes(agent: &Agent) -> Result<f64> {
+    Ok(procfs::process::Process::new(agent.pid())?.status()?.vmrss.unwrap_or(0) as f64 / 1024.0)
+}
+
+/// The share of a core that the agent uses over `span`, and that its connections' backends use.
+pub fn cpu_shares(agent: &Agent, server: &Postgres, span: Duration) -> (f64, f64) {
+    let own = server.connect().run("select pid from pg_stat_activity where application_name = 'yagpcc'").rows;
+    let used = || {
+        (
+            cpu_seconds(agent.pid()),
+            own.iter().filter_map(|row| row[0].parse().ok()).map(cpu_seconds).sum::<f64>(),
+        )
+    };
+    let before = used();
+    sleep(span);
+    let after = used();
+    ((after.0 - before.0) / span.as_secs_f64() * 100.0, (after.1 - before.1) / span.as_secs_f64() * 100.0)
+}
+
+pub fn run(arguments: &str, stop: &AtomicBool) -> Result<()> {
+    let server = Postgres::start(15, &[]);
+    let agent = Launch::new(&server, arguments).start();
+    sleep(Duration::from_secs(2));
+    println!("\n| The agent | Figure |\n|---|---|");
+    let (own, backends) = cpu_shares(&agent, &server, IDLE);
+    println!("| Idle server: CPU | {own:.2}% of a core, and {backends:.2}% in its connections' backends |");
+    println!("| Idle server: resident memory | {:.0} MiB |", resident_mebibytes(&agent)?);
+
+    for (name, script) in [("one shape", "select :n"), ("a new shape each", "select 1 as c:n")] {
+        let file = server.directory().join("script.sql");
+        std::fs::write(&file, format!("\\set n random(1, 1000000000)\n{script};\n"))?;
+        let _load =
+            Background::spawn(server.tool("pgbench").args(["-n", "-c4", "-j2", "-T86400", "-f"]).arg(file))?;
+        let (started, before, mut resident) = (Instant::now(), agent.status(), Vec::new());
+        for _ in 0..LOADED_SECONDS {
+            go_on(stop)?;
+            sleep(Duration::from_secs(1));
+            resident.push(resident_mebibytes(&agent)?);
+        }
+        let after = agent.status();
+        println!(
+            "| {:.0} statements/s, {name} | {} drops; {:.0} MiB after 10 s, {:.0} MiB after {LOADED_SECONDS} s, {:.0} MiB at most |",
+            (after.statements - before.statements) as f64 / started.elapsed().as_secs_f64(),
+            after.dropped_records - before.dropped_records,
+            resident[9],
+            resident[resident.len() - 1],
+            resident.iter().copied().fold(0.0, f64::max),
+        );
+    }
+    Ok(())
+}

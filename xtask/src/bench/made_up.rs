@@ -1,0 +1,115 @@
+//! The agent's store and API, in this process, filled with sessions that do not exist.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use yagpcc_agent::{
+    api::{Api, Listeners, PageKey, Place},
+    collect::{Choice, Collector, Settings},
+    model::{
+        Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
+        Share, Statement, Status, Timestamp, Usage, sql::Analyzer,
+    },
+    store::Store,
+    target::Layouts,
+};
+
+pub struct Server {
+    pub address: String,
+    _running: (Runtime, Collector, TempDir),
+}
+
+fn store(sessions: i32) -> Store {
+    let (mut store, mut analyzer, now) = (Store::new(Duration::ZERO), Analyzer::new(false), Timestamp::now());
+    let quality =
+        Quality { missing: MetricSet::PLAN_NODE, sampled: MetricSet::CPU_SPLIT, ..Quality::default() };
+    let mut rows = Vec::new();
+    for id in 1..=sessions {
+        let session = SessionKey { id, epoch: 1 };
+        let owner =
+            Arc::new(Owner { user: "postgres".into(), database: "postgres".into(), ..Owner::default() });
+        let login = Login {
+            pid: id,
+            owner: Arc::clone(&owner),
+            started: Some(now),
+            backend_type: Login::CLIENT.into(),
+            ..Login::default()
+        };
+        let mut metrics = Metrics::default();
+        MetricSet::COUNTERS.iter().for_each(|metric| metrics[metric] = 1000);
+        metrics[Metric::Cpu] = u64::from(id.cast_unsigned().wrapping_mul(2_654_435_761));
+        let statement = Statement {
+            key: session.query(1),
+            parent: None,
+            depth: 0,
+            owner,
+            sql: analyzer.analyze(&format!("select count(*) from generate_series(1, {id})"), false),
+            server_query_id: 0,
+            status: Status::Done,
+            failure: None,
+            submitted: now,
+            started: Some(now),
+            observed: now,
+            activity_start: None,
+            quality,
+            shares: [Share::coordinator(metrics.clone())].into(),
+        };
+        rows.push(Arc::new(Activity {
+            session: id,
+            login: login.clone(),
+            state: "idle".into(),
+            ..Activity::default()
+        }));
+        store.apply(Report::SessionOpened(session, Box::new(login)));
+        store.apply(Report::Statement(Arc::new(statement)));
+        store.apply(Report::Usage(Box::new(Usage {
+            session,
+            observed: now,
+            metrics,
+            quality,
+            lost_records: 0,
+            in_transaction: false,
+        })));
+    }
+    store.apply(Report::Activity(Arc::new(ActivitySnapshot {
+        postmaster: 0,
+        epoch: 1,
+        taken: now,
+        text_limit: 0,
+        rows,
+    })));
+    store
+}
+
+impl Server {
+    pub fn start(sessions: i32) -> Result<Self> {
+        let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
+        // The API wants a collector. This one watches a directory with no server in it.
+        let settings = Settings {
+            choice: Choice::Procfs,
+            budget: 0.0,
+            data_directories: vec![directory.path().into()],
+            layouts: Layouts::load(&[])?,
+            ledger_directory: None,
+            redact_constants: false,
+            portable: false,
+        };
+        let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
+        let api = Api {
+            store: Arc::new(store(sessions).into()),
+            collector: collector.handle.clone(),
+            catalog: Arc::default(),
+            place: Place::default(),
+            hidden_users: Vec::new(),
+            tokens: None,
+            page_key: PageKey::generate()?,
+        };
+        let listeners = runtime
+            .block_on(async { Listeners::bind(([127, 0, 0, 1], 0).into(), None, true, directory.path()) })?;
+        let address = listeners.address.to_string();
+        runtime.spawn(listeners.serve(api));
+        Ok(Self { address, _running: (runtime, collector, directory) })
+    }
+}

@@ -1,0 +1,87 @@
+//! `cargo xtask bench`. Each benchmark prints a Markdown table for docs/performance.md.
+
+mod api;
+mod footprint;
+mod long_queries;
+mod made_up;
+mod short_queries;
+mod statistics;
+
+use anyhow::Result;
+use clap::{Subcommand, ValueEnum};
+
+use crate::{
+    shell::{agent, continue_as_root, interrupted},
+    tools,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Part {
+    Simple,
+    Prepared,
+    TpcB,
+    Long,
+    Footprint,
+}
+
+#[derive(Subcommand)]
+pub enum Benchmark {
+    /// What monitoring costs the database, beside no monitoring and beside the peer extensions
+    Overhead {
+        /// Interleaved rounds per workload
+        #[arg(long, default_value_t = 40)]
+        rounds: usize,
+        /// Only these parts
+        #[arg(long, value_delimiter = ',')]
+        only: Vec<Part>,
+        /// Arguments for `yagpcc serve`, such as "--collector detail"
+        #[arg(long, default_value = "", allow_hyphen_values = true)]
+        agent: String,
+    },
+    /// How fast listings are, and what polling costs
+    Api,
+}
+
+pub fn run(benchmark: &Benchmark) -> Result<()> {
+    continue_as_root(|| {
+        tools::postgres(15, false)?;
+        if matches!(benchmark, Benchmark::Overhead { .. }) {
+            tools::packages(&["postgresql-15-pg-stat-kcache"])?;
+        }
+        agent(true)
+    })?;
+    let stop = interrupted()?;
+    let Benchmark::Overhead { rounds, only, agent } = benchmark else { return api::run(&stop) };
+    let wanted = |part| only.is_empty() || only.contains(&part);
+    short_queries::run(&wanted, *rounds, agent, &stop)?;
+    if wanted(Part::Long) {
+        long_queries::run(*rounds, agent, &stop)?;
+    }
+    if wanted(Part::Footprint) {
+        footprint::run(agent, &stop)?;
+    }
+    Ok(())
+}
+
+/// Fails after a Ctrl-C, which unwinds the benchmark and so stops its servers.
+fn go_on(stop: &std::sync::atomic::AtomicBool) -> Result<()> {
+    anyhow::ensure!(!stop.load(std::sync::atomic::Ordering::Relaxed), "interrupted");
+    Ok(())
+}
+
+/// A child process that is killed when it goes out of scope.
+struct Background(std::process::Child);
+
+impl Background {
+    fn spawn(command: &mut std::process::Command) -> Result<Self> {
+        Ok(Self(command.stdout(std::process::Stdio::null()).spawn()?))
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        // Both fail if it has ended already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -1,0 +1,102 @@
+//! `cargo xtask test`.
+
+use std::{env, fs, path::Path, process::Command};
+
+use anyhow::{Result, ensure};
+use yagpcc_tests::tools::postgres_prefix;
+
+use crate::{
+    ebpf, layout,
+    shell::{self, agent, cargo, is_root, step, target_directory, workspace},
+    tools,
+};
+
+const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
+
+fn lint() -> Result<()> {
+    step("Checking the format and the lints");
+    tools::rust_components()?;
+    shell::run(cargo().args(["fmt", "--all", "--check"]))?;
+    shell::run(cargo().args(["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]))?;
+    ebpf::lint()
+}
+
+/// The tests then run what was just built from the sources.
+fn rebuild_ebpf() -> Result<()> {
+    step("Rebuilding the eBPF objects");
+    let committed = fs::read_to_string(workspace().join("yagpcc-agent/bpf/sources.digest"))?;
+    ensure!(
+        committed == yagpcc_tests::ebpf_sources_digest()?,
+        "the eBPF sources have changed; run `cargo xtask build-ebpf` and commit its objects"
+    );
+    ebpf::build()
+}
+
+fn check_layouts() -> Result<()> {
+    step("Comparing the built-in layouts with the installed servers' headers");
+    for major in TESTED_SERVERS {
+        let file = workspace().join(format!("yagpcc-agent/layouts/postgresql-{major}.toml"));
+        let generated = layout::generate(&postgres_prefix(major).join("bin/pg_config"))?;
+        ensure!(
+            fs::read_to_string(&file)? == generated,
+            "{} differs from what `cargo xtask layout` makes",
+            file.display()
+        );
+    }
+    Ok(())
+}
+
+fn test(binary: &Path, selection: &[&str], filters: &[String]) -> Result<()> {
+    let mut command = cargo();
+    command.args(["test", "--locked", "--no-fail-fast"]).env("YAGPCC_TEST_BINARY", binary);
+    if !is_root() {
+        tools::explain_sudo();
+        command.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
+    }
+    shell::run(command.args(selection).args(["--", "--test-threads=1"]).args(filters))
+}
+
+/// Installs as a user would: from a git URL, with stable Rust alone, to outside the checkout.
+/// It is a debug build, which shares the dependencies already compiled and saves CI six minutes.
+fn test_installed() -> Result<()> {
+    step("Installing the last commit with `cargo install`, and testing that binary");
+    let (root, repository) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    // Cargo looks for a branch, which a checkout for CI may not be on.
+    shell::run(
+        Command::new("git")
+            .args(["init", "--quiet", "--bare", "--initial-branch=main"])
+            .arg(repository.path()),
+    )?;
+    let fetch = ["fetch", "--quiet", "--update-shallow"];
+    shell::run(Command::new("git").current_dir(&repository).args(fetch).arg(workspace()).arg("HEAD:main"))?;
+    let url = format!("file://{}", repository.path().display());
+    shell::run(
+        cargo()
+            .args(["install", "--quiet", "--locked", "--debug", "--git", &url, "yagpcc-agent", "--root"])
+            .arg(root.path())
+            .arg("--target-dir")
+            .arg(target_directory())
+            .current_dir(env::temp_dir()),
+    )?;
+    test(
+        &root.path().join("bin/yagpcc"),
+        &["--test", "e2e"],
+        &["cpu_matches_the_kernel".into(), "doctor".into()],
+    )
+}
+
+pub fn run(filters: &[String]) -> Result<()> {
+    TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
+    tools::grpcurl()?;
+    if filters.is_empty() {
+        lint()?;
+        rebuild_ebpf()?;
+        check_layouts()?;
+    }
+    step("Running the tests");
+    test(&agent(false)?, &[], filters)?;
+    if filters.is_empty() {
+        test_installed()?;
+    }
+    Ok(())
+}
