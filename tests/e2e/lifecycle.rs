@@ -13,6 +13,7 @@ tests_for! {
         a_restarted_agent_reuses_no_key,
         a_full_ring_counts_its_drops_and_totals_catch_up,
         short_connections_are_all_counted,
+        a_suspended_agent_detaches_and_invents_nothing,
     ]
     detail: 15 Detail, lean: 15 Lean,
 }
@@ -179,4 +180,32 @@ fn short_connections_are_all_counted(setup: Setup) {
         (counts.sum::<u32>() == 200).then_some(())
     });
     eventually("the sessions to go", || rig.agent.session(last).is_none().then_some(()));
+}
+
+fn a_suspended_agent_detaches_and_invents_nothing(setup: Setup) {
+    let rig = setup.start(&[]);
+    let (mut client, mut gate) = (rig.server.connect(), rig.server.connect());
+    gate.run("select pg_advisory_lock(1)");
+    client.start("select pg_advisory_lock(1)");
+    let key = rig.running(&client).key();
+
+    rig.agent.suspend();
+    gate.run("select pg_advisory_unlock(1)");
+    client.receive();
+    client.run(&burn(1_000_000));
+    (0..30_000).for_each(|_| _ = client.run("select 1"));
+    rig.agent.resume();
+
+    assert!(rig.stat_when(key, "the statement that ended meanwhile", |stat| stat.completed).lacks("status"));
+    rig.session_when(&client, "the totals", |session| {
+        session.total_metrics.cpu() > cpu_seconds(client.pid) - 0.001
+    });
+    client.run("select 2");
+    let next = rig.last(&mut client);
+    assert!(next.text() == "select 2" && next.cpu() < 0.01 && next.executor().total < 0.1, "{next:?}");
+    let status = rig.agent.status();
+    assert!(
+        status.dropped_records == 0 && status.probes.iter().all(|probe| probe.hits < 10_000),
+        "{status:?}"
+    );
 }

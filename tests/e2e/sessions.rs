@@ -41,7 +41,7 @@ fn session_info_is_pg_stat_activitys(setup: Setup) {
     let mut psql = rig.server.tool("psql");
     psql.args([
         "-X",
-        "host=127.0.0.1 user='o\\'dd' application_name=first",
+        "host=127.0.0.1 user='o\\'dd' dbname=postgres application_name=first",
         "-c",
         "set application_name = second",
     ]);

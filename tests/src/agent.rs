@@ -140,7 +140,12 @@ impl Launch {
             assert!(child.try_wait().ok()?.is_none(), "the agent did not start:\n{log}");
             Some(log.split_once("listening on ")?.1.split_once(" and ")?.0.to_owned())
         });
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+        // It has a thread of its own, to answer the agent's pings between calls.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .expect("a runtime");
         let endpoint = Endpoint::from_shared(format!("unix:{}/yagpcc.sock", self.state().display()))
             .expect("a valid path");
         let channel = runtime.block_on(endpoint.connect()).expect("the agent answers");
@@ -165,6 +170,18 @@ impl Agent {
 
     pub fn log(&self) -> String {
         fs::read_to_string(self.launch.home().join("log")).unwrap_or_default()
+    }
+
+    /// As Ctrl-Z does. It returns once the agent has detached and stopped.
+    pub fn suspend(&self) {
+        signal(self.pid(), Signal::SIGTSTP);
+        eventually("the agent to stop", || {
+            (procfs::process::Process::new(self.pid()).ok()?.stat().ok()?.state == 'T').then_some(())
+        });
+    }
+
+    pub fn resume(&self) {
+        signal(self.pid(), Signal::SIGCONT);
     }
 
     /// Ends it, and returns how to start it again with the same state.
@@ -223,9 +240,11 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        // Both fail if it has been stopped already.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        if matches!(self.child.try_wait(), Ok(None)) && self.child.kill().is_ok() {
+            // The kernel takes a second to detach its probes, which nobody needs to wait for.
+            let pid = nix::unistd::Pid::from_raw(self.pid());
+            std::thread::spawn(move || nix::sys::wait::waitpid(pid, None));
+        }
         if std::thread::panicking() {
             eprintln!("The agent's log:\n{}", self.log());
         }

@@ -4,7 +4,10 @@ use std::{
     fs::{self, File, Permissions},
     io::Write,
     net::TcpListener,
-    os::unix::{fs::PermissionsExt, process::CommandExt},
+    os::unix::{
+        fs::{MetadataExt, PermissionsExt},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Child, Command},
 };
@@ -15,7 +18,10 @@ use nix::{
 };
 use tempfile::TempDir;
 
-use crate::{Client, eventually, signal, tools::postgres_prefix};
+use crate::{
+    Client, eventually, signal,
+    tools::{self, postgres_prefix},
+};
 
 /// Whom servers run as, since they refuse to run as root.
 pub fn unprivileged_user() -> User {
@@ -25,6 +31,8 @@ pub fn unprivileged_user() -> User {
 
 pub struct Postgres {
     binaries: PathBuf,
+    /// The server's own executable, or its name among the other programs.
+    executable: PathBuf,
     directory: TempDir,
     pub port: u16,
     postmaster: Option<Child>,
@@ -42,13 +50,10 @@ impl Postgres {
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("it is ours");
         let port =
             TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).expect("a free port").port();
-        let server = Self { binaries, directory, port, postmaster: None };
+        let server = Self { binaries, executable: "postgres".into(), directory, port, postmaster: None };
         server.give_away(server.directory());
 
-        let options =
-            ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
-        let made = server.tool("initdb").args(options).arg(server.data()).output().expect("initdb runs");
-        assert!(made.status.success(), "initdb failed: {}", String::from_utf8_lossy(&made.stderr));
+        server.copy_template(major);
         let sockets = format!("unix_socket_directories = '{}'", server.directory().display());
         let fixed = [
             &format!("port = {port}"),
@@ -62,10 +67,37 @@ impl Postgres {
         server
     }
 
+    /// `initdb` takes most of a second, so its result is kept for as long as the server is not upgraded.
+    fn copy_template(&self, major: u32) {
+        let built = fs::metadata(self.binaries.join("postgres")).expect("it is installed").mtime();
+        let template = tools::directory().join(format!("cluster-{major}-{built}"));
+        let copy = |from: &Path, to: &Path| {
+            assert!(Command::new("cp").arg("-a").args([from, to]).status().is_ok_and(|s| s.success()))
+        };
+        if template.exists() {
+            return copy(&template, &self.data());
+        }
+        let options =
+            ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
+        let made = self.tool("initdb").args(options).arg(self.data()).output().expect("initdb runs");
+        assert!(made.status.success(), "initdb failed: {}", String::from_utf8_lossy(&made.stderr));
+        if let Ok(staging) = tempfile::tempdir_in(tools::directory()) {
+            copy(&self.data(), &staging.path().join("data"));
+            // Another process may have been quicker.
+            let _ = fs::rename(staging.path().join("data"), template);
+        }
+    }
+
     pub fn start(major: u32, settings: &[&str]) -> Self {
         let mut server = Self::create(major, settings);
         server.launch();
         server
+    }
+
+    /// Makes it run from a copy of the executable, which uprobes on the original do not reach.
+    pub fn copy_executable(&mut self) {
+        self.executable = self.directory().join("postgres");
+        fs::copy(self.binaries.join("postgres"), &self.executable).expect("it can be copied");
     }
 
     /// Makes the server's user the file's owner.
@@ -83,7 +115,7 @@ impl Postgres {
     }
 
     /// One of the server's programs, as its user and pointed at it.
-    pub fn tool(&self, name: &str) -> Command {
+    pub fn tool(&self, name: impl AsRef<Path>) -> Command {
         let (mut command, user) = (Command::new(self.binaries.join(name)), unprivileged_user());
         command.uid(user.uid.as_raw()).gid(user.gid.as_raw()).current_dir(self.directory()).env_clear();
         command
@@ -98,7 +130,7 @@ impl Postgres {
             File::options().create(true).append(true).open(self.directory().join("log")).expect("a log file");
         // Its own process group keeps a Ctrl-C from reaching it before we do.
         let postmaster =
-            self.tool("postgres").arg("-D").arg(self.data()).stderr(log).process_group(0).spawn();
+            self.tool(&self.executable).arg("-D").arg(self.data()).stderr(log).process_group(0).spawn();
         self.postmaster = Some(postmaster.expect("postgres runs"));
         eventually("the server to start", || {
             let exited = self.postmaster.as_mut()?.try_wait().ok()?;

@@ -123,5 +123,6 @@ pub fn run(seconds: u64) -> Result<()> {
         show(&agent, &["query", &format!("{}-{}-{}", key.tmid, key.ssid, key.ccnt)])?;
     }
     step("Stopping both, and deleting their files");
+    agent.stop(nix::sys::signal::Signal::SIGTERM);
     Ok(())
 }

@@ -33,7 +33,10 @@ pub struct Process {
     pub traced: u8,
     /// Non-zero once part of the present reply has left the send buffer.
     pub flushed: u8,
-    pub padding: u32,
+    /// When its memory figures were last read, in a coarse count that wraps.
+    pub memory_read_at: u16,
+    /// Non-zero once it has waited for a child that did I/O.
+    pub has_reaped: u16,
 }
 
 /// How many of a process's records did not fit in the ring.

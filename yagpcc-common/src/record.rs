@@ -83,6 +83,7 @@ pub struct Counters {
     pub kernel_ns: u64,
     /// In the order of `/proc/PID/io`.
     pub io: [u64; 7],
+    /// These three are zero where they were not read, and then stand as in the record before.
     pub rss_pages: u64,
     pub vsize_pages: u64,
     pub peak_pages: u64,

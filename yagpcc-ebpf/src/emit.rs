@@ -44,7 +44,7 @@ pub struct Draft {
 /// Runs `build` with a draft that no other hook is using; a drop is counted if there is none.
 #[inline(always)]
 pub fn with_draft(backend: &mut Backend, build: impl FnOnce(&mut Backend, &mut Draft)) {
-    let Some(draft) = (0..DRAFTS_PER_CPU).find_map(Draft::try_lock) else {
+    let Some(draft) = Draft::acquire() else {
         count_drop(backend, false);
         return;
     };
@@ -71,6 +71,16 @@ fn count_drop(backend: &mut Backend, nested: bool) {
 }
 
 impl Draft {
+    #[inline(always)]
+    fn acquire() -> Option<&'static mut Self> {
+        for index in 0..DRAFTS_PER_CPU {
+            if let Some(draft) = Self::try_lock(index) {
+                return Some(draft);
+            }
+        }
+        None
+    }
+
     /// Adds first and looks second: kernels before 5.12 have no compare-and-swap. Two rivals may
     /// both fail, but never both succeed.
     #[inline(always)]
@@ -111,7 +121,7 @@ impl Draft {
 
     /// Starts a record with the time and the process's counters.
     #[inline(always)]
-    pub fn begin(&mut self, backend: &Backend, kind: u8) {
+    pub fn begin(&mut self, backend: &mut Backend, kind: u8) {
         let record = &mut self.record;
         record.kind = kind;
         record.server = backend.process.server;
@@ -123,11 +133,14 @@ impl Draft {
         record.text_len = 0;
         record.reply_len = 0;
         record.request_len = 0;
-        record.args = [0; 3];
+        for argument in &mut record.args {
+            // SAFETY: it is a reference. Plain writes would be merged into a call of a bytewise `memset`.
+            unsafe { core::ptr::write_volatile(argument, 0) };
+        }
         record.at = task::now();
 
         let counters = &mut record.counters;
-        task::read_counters(counters, record.at);
+        task::read_counters(counters, backend.process, record.at);
         counters.spill_files = backend.process.spill_files;
         counters.spill_bytes = backend.process.spill_bytes;
         let size = at_most::<{ limit::BUFFER_USAGE }>(backend.server.buffer_usage_size as usize);

@@ -67,22 +67,26 @@ fn sending(probe: Probe) {
     if backend.process.role != role::CLIENT && !(logging_in && backend.find_status_entry()) {
         return;
     }
-    with_draft(&mut backend, |backend, draft| {
-        let status = &backend.server.status;
-        let readable = draft.read_status(backend);
-        let state = draft.status(status.state) as u32;
-        if !readable || !status.is_idle(state) {
-            backend.process.flushed = u8::from(!logging_in);
-        } else if logging_in {
-            // During authentication the entry still shows the state of its last owner.
-            if draft.status(status.pid) as u32 != 0 {
-                backend.announce(draft);
+    with_draft(
+        &mut backend,
+        #[inline(always)]
+        |backend, draft| {
+            let status = &backend.server.status;
+            let readable = draft.read_status(backend);
+            let state = draft.status(status.state) as u32;
+            if !readable || !status.is_idle(state) {
+                backend.process.flushed = u8::from(!logging_in);
+            } else if logging_in {
+                // During authentication the entry still shows the state of its last owner.
+                if draft.status(status.pid) as u32 != 0 {
+                    backend.announce(draft);
+                }
+            } else if backend.process.received_at != 0
+                || backend.process.traced != 0
+                || draft.status(status.activity_start).cast_signed() != backend.process.activity_start
+            {
+                round_trip::finish(backend, draft, state);
             }
-        } else if backend.process.received_at != 0
-            || backend.process.traced != 0
-            || draft.status(status.activity_start).cast_signed() != backend.process.activity_start
-        {
-            round_trip::finish(backend, draft, state);
-        }
-    });
+        },
+    );
 }

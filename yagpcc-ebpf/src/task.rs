@@ -4,12 +4,17 @@ use aya_ebpf::helpers::{
     bpf_probe_read_kernel,
     generated::{bpf_get_current_task, bpf_get_current_task_btf, bpf_ktime_get_ns},
 };
-use yagpcc_common::{Counters, KernelLayout};
+use yagpcc_common::{Counters, KernelLayout, Process};
 
 use crate::maps::{clock_skew, kernel};
 
 /// A run queue's clock is updated at least this often while a task runs, even without a tick.
 const LONGEST_UNACCOUNTED_NS: i64 = 1_000_000_000;
+
+/// A round trip shorter than this cannot run a program, and can hardly change the memory figures.
+/// Those lie in cache lines that nothing else has touched, so at most once in 2^24 ns is enough.
+const BRIEF_NANOS: u64 = 250_000;
+const MEMORY_PERIOD_BITS: u32 = 24;
 
 /// A pointer to a kernel struct that the current task leads to.
 #[derive(Clone, Copy)]
@@ -91,17 +96,33 @@ fn cpu_time(task: Object, now: u64) -> u64 {
 
 /// Fills in everything that the kernel counts.
 #[inline(always)]
-pub fn read_counters(counters: &mut Counters, now: u64) {
+pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     let task = Object::current_task();
     counters.cpu_ns = cpu_time(task, now);
     counters.user_ns = task.get(|k| &k.task_utime);
     counters.kernel_ns = task.get(|k| &k.task_stime);
 
-    // As in /proc/PID/io, programs that the backend ran and waited for count as its own.
-    let reaped = task.follow(|k| &k.task_signal);
-    let (own, children) = (kernel(|k| &k.task_ioac), kernel(|k| &k.signal_ioac));
+    let own = kernel(|k| &k.task_ioac);
     for (offset, counter) in (0..).step_by(8).zip(&mut counters.io) {
-        *counter = task.at(own + offset) + reaped.at(children + offset);
+        *counter = task.at(own + offset);
+    }
+
+    let period = (now >> MEMORY_PERIOD_BITS) as u16;
+    if now.wrapping_sub(process.received_at) < BRIEF_NANOS
+        && process.memory_read_at == period
+        && process.has_reaped == 0
+    {
+        (counters.rss_pages, counters.vsize_pages, counters.peak_pages) = (0, 0, 0);
+        return;
+    }
+    process.memory_read_at = period;
+
+    // As in /proc/PID/io, programs that the backend ran and waited for count as its own.
+    let (reaped, children) = (task.follow(|k| &k.task_signal), kernel(|k| &k.signal_ioac));
+    for (offset, counter) in (0..).step_by(8).zip(&mut counters.io) {
+        let theirs = reaped.at(children + offset);
+        *counter += theirs;
+        process.has_reaped |= u16::from(theirs != 0);
     }
 
     let memory = task.follow(|k| &k.task_mm);

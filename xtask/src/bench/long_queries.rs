@@ -1,7 +1,9 @@
 //! Time added to long statements.
 //!
-//! Each run with the agent lies between two without. One backend leaves a CPU free, where the
-//! agent's work would go unnoticed, so its CPU time is added to the statement's time.
+//! Two like servers run each statement in turn, one watched and one not, and change places half
+//! way. Each has its own copy of the executable, so that uprobes reach only the watched one. One
+//! backend leaves a CPU free, where the agent's work would go unnoticed, so the agent's CPU time is
+//! added to the statement's time.
 
 use std::{
     sync::atomic::AtomicBool,
@@ -10,7 +12,6 @@ use std::{
 };
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
 use yagpcc_tests::{Client, Launch, Postgres, cpu_seconds};
 
 use super::{
@@ -21,7 +22,7 @@ use super::{
 const WORKLOADS: [(&str, &str); 4] = [
     ("Scan", "select count(*) from big where filler like '%abc%'"),
     ("Hash join", "select count(*) from big join small on small.id = big.id % 50000"),
-    ("Spilling sort", "select id from big where id <= 600000 order by filler offset 599999"),
+    ("Spilling sort", "select id from big where id <= 200000 order by filler offset 199999"),
     (
         "PL/pgSQL loop of a million statements",
         "do $$ begin for i in 1..1000000 loop perform i; end loop; end $$",
@@ -34,46 +35,60 @@ fn timed(client: &mut Client, sql: &str) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
-    let server = Postgres::start(15, &["shared_buffers = 1GB", "max_parallel_workers_per_gather = 0"]);
+fn server() -> (Postgres, Client) {
+    let mut server = Postgres::create(15, &["shared_buffers = 512MB", "max_parallel_workers_per_gather = 0"]);
+    server.copy_executable();
+    server.launch();
     let mut client = server.connect();
-    client.run("create table big as select id, md5(id::text) as filler from generate_series(1, 2000000) id");
+    client.run("create table big as select id, md5(id::text) as filler from generate_series(1, 1000000) id");
     client.run("create table small as select generate_series(0, 49999) as id");
     client.run("vacuum analyze");
-    let launch = Launch::new(&server, arguments);
+    (server, client)
+}
 
+pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
+    let mut servers = [server(), server()];
     println!(
-        "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | Probe hits, the agent's own SQL included |\n|---|---|---|---|---|"
+        "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | Probe hits in a first run |\n|---|---|---|---|---|"
     );
     for (name, sql) in WORKLOADS {
-        timed(&mut client, sql);
-        let (mut plain, mut added, mut own, mut hits) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for _ in 0..rounds {
-            go_on(stop)?;
-            // Every run follows the same pause, so that all find the caches equally cold.
-            let pause = || sleep(Duration::from_millis(200));
-            pause();
-            let before = timed(&mut client, sql);
-            // A new agent has every probe attached, and must find out about a loop each time.
-            let agent = launch.clone().start();
-            pause();
-            let cpu = cpu_seconds(agent.pid());
-            let monitored = timed(&mut client, sql);
-            let cpu = cpu_seconds(agent.pid()) - cpu;
-            if hits.is_empty() {
+        let (mut plain, mut added, mut own, mut hits) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        // The loop takes ten times as long as the others.
+        let rounds = if sql.starts_with("do") { rounds / 10 } else { rounds / 2 };
+        let mut halves = [Vec::new(), Vec::new()];
+        for half in &mut halves {
+            servers.reverse();
+            let [(server, watched), (_, unwatched)] = &mut servers;
+            timed(unwatched, sql);
+            let agent = Launch::new(server, arguments).start();
+            let all_hits = || {
                 // The counts are published once a second.
                 sleep(Duration::from_millis(1100));
-                hits.push(agent.status().probes.iter().map(|probe| probe.hits).sum::<u64>());
+                agent.status().probes.iter().map(|probe| probe.hits).sum::<u64>()
+            };
+            let before = all_hits();
+            timed(watched, sql);
+            hits = all_hits() - before;
+
+            let cpu = cpu_seconds(agent.pid());
+            let (mut last, mut monitored_time) = (timed(unwatched, sql), 0.0);
+            for _ in 0..rounds.max(1) {
+                go_on(stop)?;
+                let (monitored, next) = (timed(watched, sql), timed(unwatched, sql));
+                half.push(monitored / std::mem::replace(&mut last, next).midpoint(next) - 1.0);
+                monitored_time += monitored;
+                plain.push(next);
             }
-            agent.stop(Signal::SIGTERM);
-            pause();
-            let reference = before.midpoint(timed(&mut client, sql));
-            plain.push(reference);
-            added.push((monitored + cpu) / reference - 1.0);
-            own.push(cpu / reference);
+            // What it does by the clock, it also does during the other server's turns; all of it is charged.
+            let share = (cpu_seconds(agent.pid()) - cpu) / monitored_time;
+            half.iter_mut().for_each(|ratio| *ratio += share);
+            own.push(share);
+            agent.stop(nix::sys::signal::Signal::SIGTERM);
         }
-        let (plain, own) = (median(&plain) * 1000.0, median(&own) * 100.0);
-        println!("| {name} | {plain:.0} ms | {} | {own:.2}% | {} |", percent_with_interval(&added), hits[0]);
+        // Averaging one run from each half cancels any difference between the servers themselves.
+        added.extend(halves[0].iter().zip(&halves[1]).map(|(first, second)| first.midpoint(*second)));
+        let (plain, own) = (median(&plain) * 1000.0, own[0].midpoint(own[1]) * 100.0);
+        println!("| {name} | {plain:.0} ms | {} | {own:.2}% | {hits} |", percent_with_interval(&added));
     }
     Ok(())
 }

@@ -29,7 +29,7 @@ pub enum Benchmark {
     /// What monitoring costs the database, beside no monitoring and beside the peer extensions
     Overhead {
         /// Interleaved rounds per workload
-        #[arg(long, default_value_t = 40)]
+        #[arg(long, default_value_t = 150)]
         rounds: usize,
         /// Only these parts
         #[arg(long, value_delimiter = ',')]

@@ -2,6 +2,8 @@
 //!
 //! One pgbench runs throughout, and logs when each transaction ends. Windows with the agent and
 //! with the peer take turns, and each is compared with the unmonitored ones on its two sides. The
+//! agent is suspended in between, which detaches its probes, since starting it anew would put
+//! seconds of a noisy machine's drift between the windows. The
 //! load keeps every CPU busy, so the agent's own CPU time is part of the loss.
 
 use std::{
@@ -14,18 +16,18 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::Signal;
 use yagpcc_proto::ext::v1::AgentStatus;
-use yagpcc_tests::{Client, Launch, Postgres, cpu_seconds, eventually};
+use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
 
 use super::{
     Background, Part, go_on,
     statistics::{median, percent_with_interval},
 };
 
-/// One whole cycle of the agent's chores.
-const WINDOW: Duration = Duration::from_secs(1);
-const SETTLE: Duration = Duration::from_millis(150);
+/// The agent reads its ring once in this time, so each window holds one whole reading.
+const WINDOW: Duration = Duration::from_millis(200);
+const SETTLE: Duration = Duration::from_millis(30);
+const STEADY: Duration = Duration::from_secs(8);
 
 const WORKLOADS: [(Part, &str, &str); 3] = [
     (Part::Simple, "`pgbench -S`, simple", "-S -M simple"),
@@ -64,55 +66,44 @@ fn switch_peer(admin: &mut Client, on: bool, prepared: bool) {
     admin.run("select pg_reload_conf()");
 }
 
-#[derive(Default)]
-struct Rounds {
-    /// Unmonitored, agent, unmonitored, peer, and so on, ending unmonitored.
-    spans: Vec<Span>,
-    hits_per_statement: Vec<f64>,
-    agent_cpu: Vec<f64>,
-    last: AgentStatus,
+/// The level, the probe hits per statement and the share of a core, of an agent left to run.
+fn steady_state(agent: &Agent) -> (String, f64, f64) {
+    let hits = |status: &AgentStatus| status.probes.iter().map(|probe| probe.hits).sum::<u64>();
+    sleep(STEADY / 2);
+    let (before, cpu) = (agent.status(), cpu_seconds(agent.pid()));
+    sleep(STEADY);
+    let (after, cpu) = (agent.status(), cpu_seconds(agent.pid()) - cpu);
+    let per_statement = (hits(&after) - hits(&before)) as f64 / (after.statements - before.statements) as f64;
+    (after.collector_level, per_statement, cpu / STEADY.as_secs_f64())
 }
 
-impl Rounds {
-    fn with_agent(&mut self, launch: &Launch) -> Result<()> {
-        let agent = launch.clone().start();
-        if !launch.arguments.iter().any(|argument| argument == "--collector") {
-            eventually("the governor to settle", || (agent.status().collector_level == "lean").then_some(()));
-        }
-        // Uprobes take a while to go.
-        sleep(4 * SETTLE);
-        let cpu = cpu_seconds(agent.pid());
-        self.spans.push(window(WINDOW));
-        self.agent_cpu.push((cpu_seconds(agent.pid()) - cpu) / WINDOW.as_secs_f64());
-
-        let hits = |status: &AgentStatus| status.probes.iter().map(|probe| probe.hits).sum::<u64>();
-        if self.hits_per_statement.is_empty() {
-            let before = agent.status();
-            sleep(10 * WINDOW);
-            let after = agent.status();
-            self.hits_per_statement
-                .push((hits(&after) - hits(&before)) as f64 / (after.statements - before.statements) as f64);
-        }
-        self.last = agent.status();
-        ensure!(
-            self.last.statements > 0 && self.last.dropped_records == 0,
-            "the agent did not keep up: {:?}",
-            self.last
-        );
-        agent.stop(Signal::SIGTERM);
-        Ok(())
-    }
-
-    fn with_peer(&mut self, admin: &mut Client, prepared: bool) -> Result<()> {
-        admin.run("select pg_stat_statements_reset(), pg_stat_kcache_reset()");
+/// Windows in the order unmonitored, agent, unmonitored, peer, and so on, ending unmonitored.
+fn take_turns(
+    agent: &Agent,
+    admin: &mut Client,
+    prepared: bool,
+    rounds: usize,
+    stop: &AtomicBool,
+) -> Result<Vec<Span>> {
+    let mut spans = Vec::new();
+    admin.run("select pg_stat_statements_reset(), pg_stat_kcache_reset()");
+    agent.suspend();
+    for _ in 0..rounds {
+        go_on(stop)?;
+        spans.push(unmonitored());
+        agent.resume();
+        sleep(SETTLE);
+        spans.push(window(WINDOW));
+        agent.suspend();
+        spans.push(unmonitored());
         switch_peer(admin, true, prepared);
         sleep(SETTLE);
-        self.spans.push(window(WINDOW));
+        spans.push(window(WINDOW));
         switch_peer(admin, false, prepared);
-        let seen: f64 = admin.value("select coalesce(sum(exec_user_time), 0) from pg_stat_kcache_detail where query like '%pgbench_accounts%'");
-        ensure!(seen > 0.0, "the peer measured nothing");
-        Ok(())
     }
+    spans.push(unmonitored());
+    agent.resume();
+    Ok(spans)
 }
 
 /// Transactions per second in each span.
@@ -166,21 +157,28 @@ pub fn run(wanted: &dyn Fn(Part) -> bool, rounds: usize, arguments: &str, stop: 
         let load = Background::spawn(
             server.tool("pgbench").args(options.split(' ')).args(["-n", "-c4", "-j2", "-l", "-T86400"]),
         )?;
-        sleep(5 * WINDOW);
-        let mut measured = Rounds::default();
-        for _ in 0..rounds {
-            go_on(stop)?;
-            measured.spans.push(unmonitored());
-            measured.with_agent(&launch)?;
-            measured.spans.push(unmonitored());
-            measured.with_peer(&mut admin, prepared)?;
-        }
-        measured.spans.push(unmonitored());
+        let agent = launch.clone().start();
+        let (level, hits, cpu) = steady_state(&agent);
+        let before = agent.status();
+        let spans = take_turns(&agent, &mut admin, prepared, rounds, stop)?;
+        let after = agent.status();
         // Its log is buffered.
-        sleep(WINDOW);
+        sleep(5 * WINDOW);
         drop(load);
+        agent.stop(nix::sys::signal::Signal::SIGTERM);
 
-        let rates = rates(&server, &measured.spans)?;
+        // Neither may have had it easy by missing statements.
+        let rates = rates(&server, &spans)?;
+        let in_windows =
+            |first: usize| rates.iter().skip(first).step_by(4).sum::<f64>() * WINDOW.as_secs_f64();
+        let by_peer: f64 =
+            admin.value("select sum(calls) from pg_stat_statements join pg_stat_kcache() using (queryid)");
+        ensure!(by_peer >= in_windows(3), "the peer saw only {by_peer} statements");
+        let by_agent = (after.statements - before.statements) as f64;
+        ensure!(
+            by_agent >= in_windows(1) && after.dropped_records == 0,
+            "the agent did not keep up: {after:?}"
+        );
         let loss = |first: usize| {
             let each = (first..rates.len())
                 .step_by(4)
@@ -188,13 +186,11 @@ pub fn run(wanted: &dyn Fn(Part) -> bool, rounds: usize, arguments: &str, stop: 
             percent_with_interval(&each.collect::<Vec<_>>())
         };
         println!(
-            "| {name} | {:.0} TPS | {} | {} | {} | {:.1} | {:.1}% of a core |",
+            "| {name} | {:.0} TPS | {} | {} | {level} | {hits:.1} | {:.1}% of a core |",
             median(&rates.iter().copied().step_by(2).collect::<Vec<_>>()),
             loss(1),
             loss(3),
-            measured.last.collector_level,
-            median(&measured.hits_per_statement),
-            median(&measured.agent_cpu) * 100.0,
+            cpu * 100.0,
         );
     }
     Ok(())

@@ -13,13 +13,13 @@ use anyhow::{Result, anyhow, bail};
 use clap::{Args, builder::BoolishValueParser};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::RwLock;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::StateDirectory;
 use crate::{
     api::{Api, Listeners, PageKey, Place, Tls, Tokens},
     catalog::{Catalog, ConnectError, Connector, Dsn},
-    collect::{Choice, Collector, Settings, Sink},
+    collect::{Choice, Collector, Handle, Settings, Sink},
     store::Store,
     target::{Layouts, Postmaster, Search},
 };
@@ -170,8 +170,16 @@ pub fn into_store(store: &Arc<RwLock<Store>>) -> Sink {
     })
 }
 
+/// On Ctrl-Z, detaches before it stops: probes that nobody reads would go on costing the database.
+async fn suspend_on_request(mut requests: Signal, collector: &Handle) {
+    while requests.recv().await.is_some() {
+        collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
+    }
+}
+
 pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let (dsn, state) = (options.servers.dsn()?, options.state.own());
     let settings = Settings {
         budget: options.overhead_budget,
@@ -232,6 +240,7 @@ pub async fn run(options: Options) -> Result<()> {
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
+        () = suspend_on_request(suspend, &collector.handle) => Ok(()),
         served = listeners.serve(api) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
         () = catalog.follow(dsn, handle.servers.clone(), Arc::new(move |report| handle.forward(report))) => {
             Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))

@@ -64,6 +64,8 @@ pub enum StartError {
 enum Command {
     Forward(Report),
     Refresh(oneshot::Sender<()>),
+    /// Says when it has done so, and goes on when the second channel closes.
+    Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
     Stop,
 }
 
@@ -90,6 +92,15 @@ impl Handle {
     /// Passes a report from another source to the store, in order with the collector's own.
     pub fn forward(&self, report: Report) {
         self.command(Command::Forward(report));
+    }
+
+    /// Runs `meanwhile` with the probes on statements detached.
+    pub async fn while_suspended(&self, meanwhile: impl FnOnce()) {
+        let ((done, wait), (_resume, until)) = (oneshot::channel(), oneshot::channel());
+        self.command(Command::Suspend(done, until));
+        // A collector that has stopped has nothing attached.
+        let _ = wait.await;
+        meanwhile();
     }
 
     /// Returns once the store reflects everything that had happened before the call.

@@ -7,6 +7,9 @@ use crate::model::{Metric, MetricSet, Metrics};
 /// The metrics that a process counts for itself come first in the table.
 const COUNTED: usize = Metric::SpillBytes as usize + 1;
 
+/// [`MetricSet::MEMORY`] as an array, which a loop on the hot path unrolls.
+pub const MEMORY: [Metric; 4] = [Metric::Vsize, Metric::Rss, Metric::VmSize, Metric::VmPeak];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reading([u64; COUNTED]);
 
@@ -46,9 +49,13 @@ impl Reading {
     /// What was used since `baseline`, with memory as it is now.
     pub fn since(&self, baseline: &Self) -> Metrics {
         let mut used = Metrics::default();
-        for (index, &metric) in Metric::ALL[..COUNTED].iter().enumerate() {
-            let before = if MetricSet::MEMORY.contains(metric) { 0 } else { baseline.0[index] };
-            used[metric] = self.0[index].saturating_sub(before);
+        for (used, (now, before)) in
+            used.first_mut::<COUNTED>().iter_mut().zip(self.0.iter().zip(&baseline.0))
+        {
+            *used = now.saturating_sub(*before);
+        }
+        for metric in MEMORY {
+            used[metric] = self[metric];
         }
         // The kernel splits CPU time by where its timer ticks fell. If none fell in this span,
         // the process's whole life is the best guide.

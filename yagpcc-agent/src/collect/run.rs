@@ -6,7 +6,7 @@ use nix::sys::{
     epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
     eventfd::EventFd,
 };
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use yagpcc_common::Tier;
 
 use super::{
@@ -117,6 +117,7 @@ impl Run {
                 match command {
                     Command::Forward(report) => forwarded.push(report),
                     Command::Refresh(done) => waiting.push(done),
+                    Command::Suspend(done, until) => self.suspend(done, until),
                     Command::Stop => return self.close(),
                 }
             }
@@ -129,8 +130,18 @@ impl Run {
             }
             self.publish();
             // Whoever asked may have given up.
-            for done in waiting { let _ = done.send(()); }
+            for done in waiting {
+                let _ = done.send(());
+            }
         }
+    }
+
+    fn suspend(&mut self, done: oneshot::Sender<()>, until: oneshot::Receiver<()>) {
+        let Ok(source) = &mut self.source else { return };
+        source.suspend(&mut self.out);
+        drop(done);
+        let _ = until.blocking_recv();
+        source.resume(&mut self.out);
     }
 
     fn wait(&self) {

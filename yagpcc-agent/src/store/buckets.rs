@@ -73,7 +73,7 @@ impl Buckets {
             self.close_minute(minute);
         }
         let mut key =
-            (statement.sql.shape.id, self.index.hasher().hash_one(&statement.owner), statement.depth > 0);
+            (statement.sql.shape.id, self.index.hasher().hash_one(&*statement.owner), statement.depth > 0);
         let place = if let Some(&place) = self.index.get(&key) {
             place
         } else if self.open.len() < MAX_BUCKETS_PER_MINUTE && self.text_bytes < MAX_TEXT_BYTES_PER_MINUTE {

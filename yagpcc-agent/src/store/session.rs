@@ -109,7 +109,9 @@ impl Session {
     pub(super) fn note_cancel(&mut self, ccnt: i32) {
         self.cancelled = Some(ccnt);
         let mut stack = std::mem::take(&mut self.stack);
-        for statement in &mut stack { self.apply_cancel(statement); }
+        for statement in &mut stack {
+            self.apply_cancel(statement);
+        }
         self.stack = stack;
     }
 

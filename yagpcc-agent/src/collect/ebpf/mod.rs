@@ -289,6 +289,20 @@ impl Source {
         }
     }
 
+    pub fn suspend(&mut self, out: &mut Output) {
+        self.probes.suspend();
+        self.drain(out);
+    }
+
+    pub fn resume(&mut self, out: &mut Output) {
+        self.drain(out);
+        let now = monotonic();
+        self.tracked.clients.values_mut().for_each(|client| client.backend.note_gap(now, out));
+        if let Err(error) = self.probes.resume() {
+            tracing::error!("statements go unseen from now on: {error}");
+        }
+    }
+
     /// The chores of once a second.
     pub fn maintain(&mut self, now: u64) {
         self.control.close_span(&self.probes, now);

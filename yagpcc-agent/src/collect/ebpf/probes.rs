@@ -52,6 +52,7 @@ pub struct Probes {
     detaching: Vec<(Probe, thread::JoinHandle<()>)>,
     mode: Mode,
     sockets_until: u64,
+    suspended: bool,
 }
 
 impl Probes {
@@ -67,6 +68,7 @@ impl Probes {
             detaching: Vec::new(),
             mode: Mode::default(),
             sockets_until: 0,
+            suspended: false,
         };
         probes.calibrate_clock()?;
         probes.set_tier(tier)?;
@@ -105,10 +107,23 @@ impl Probes {
         Ok(())
     }
 
+    /// Removes every probe that a plain statement would hit, and returns once they are gone.
+    pub fn suspend(&mut self) {
+        self.suspended = true;
+        self.detach_unwanted();
+        self.detaching.drain(..).for_each(|(_, thread)| _ = thread.join());
+    }
+
+    pub fn resume(&mut self) -> Result<(), EbpfError> {
+        self.suspended = false;
+        self.set_tier(self.mode.tier())
+    }
+
     fn wanted(&self, tier: Tier) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
         let sockets = !self.binaries.is_empty() && (tier == Tier::Lean || monotonic() < self.sockets_until);
         let hooks = HOOKS.iter().filter(|hook| match hook.group {
             Group::Lifecycle | Group::Rare => true,
+            _ if self.suspended => false,
             Group::Sockets => sockets && self.kernel.has_socket_tracepoints,
             Group::Syscalls => sockets && !self.kernel.has_socket_tracepoints,
             Group::Detail(from) => tier >= from,

@@ -99,7 +99,7 @@ pub fn publish(mut statement: Statement, out: &mut Output) -> Arc<Statement> {
     let quality = &mut statement.quality;
     quality.partial = quality.partial.without(quality.missing);
     quality.sampled = quality.sampled.without(quality.missing);
-    statement.shares[0].metrics.clear(quality.missing);
+    statement.shares[0].metrics.clear(quality.missing.without(MetricSet::PLAN_NODE));
     let statement = Arc::new(statement);
     out.send(Report::Statement(Arc::clone(&statement)));
     statement

@@ -9,7 +9,10 @@ use yagpcc_common::Tier;
 
 use super::{Mark, Sample, publish::Session};
 use crate::{
-    collect::{output::Output, reading::Reading},
+    collect::{
+        output::Output,
+        reading::{MEMORY, Reading},
+    },
     model::{Level, Metric, MetricSet, Metrics, Quality, Statement, Usage},
 };
 
@@ -59,6 +62,9 @@ impl Totals {
         if let Some(workers) = &self.workers {
             mark.reading.absorb(workers);
         }
+        if mark.reading[Metric::Vsize] == 0 {
+            *mark.reading.run::<4>(Metric::Vsize) = *self.latest.reading.run(Metric::Vsize);
+        }
         if mark.buffers_stale {
             MetricSet::BUFFERS.iter().for_each(|metric| mark.reading[metric] = self.latest.reading[metric]);
         }
@@ -85,9 +91,9 @@ impl Totals {
     pub fn add(&mut self, finished: &Statement) {
         let metrics = &finished.shares[0].metrics;
         self.sums.iter_mut().zip(SUMMED).for_each(|(sum, metric)| *sum = sum.wrapping_add(metrics[metric]));
-        MetricSet::MEMORY
-            .iter()
-            .for_each(|metric| self.peaks[metric] = self.peaks[metric].max(metrics[metric]));
+        for metric in MEMORY {
+            self.peaks[metric] = self.peaks[metric].max(metrics[metric]);
+        }
         self.quality.get_or_insert(finished.quality).merge(&finished.quality);
         self.running = None;
         self.changed = true;

@@ -25,7 +25,7 @@ impl Backend {
         let saw_it_all =
             self.boundary.mode == now.mode && now.mode.tier() == Tier::Lean && !self.boundary_stale;
         let stamped = || stamp.filter(|_| !saw_it_all).map(|stamp| out.clock.monotonic(stamp));
-        received.or_else(stamped).unwrap_or(self.boundary.at).min(now.at)
+        self.trusted(received).or_else(stamped).unwrap_or(self.boundary.at).min(now.at)
     }
 
     /// Makes `sql` the running statement, in a round trip whose beginning no uprobe saw.

@@ -33,6 +33,8 @@ pub struct Backend {
     boundary: Mark,
     /// Records were lost since then, so more than one statement may have run.
     boundary_stale: bool,
+    /// The probes were away until then, so an earlier receive may be of any round trip.
+    gap_until: u64,
     open: Option<Open>,
     /// A message began for a suspended statement's text: a further fetch if execution comes next,
     /// and otherwise the Bind of a new run.
@@ -68,6 +70,7 @@ impl Backend {
             encoding,
             boundary: *now,
             boundary_stale: false,
+            gap_until: 0,
             open: None,
             continuation: None,
             failure: None,
@@ -115,7 +118,7 @@ impl Backend {
             self.generation += 1;
         }
         match *event {
-            Event::Begin { text, received } => self.begin(text, received, now, out),
+            Event::Begin { text, received } => self.begin(text, self.trusted(received), now, out),
             Event::Execute { row_limit } => self.execute(row_limit, now, out),
             Event::Complete { rows } => self.complete(rows, now, out),
             Event::Idle { ref trip, in_transaction } => self.idle(trip.as_ref(), in_transaction, now, out),
@@ -227,29 +230,43 @@ impl Backend {
         out.send(Report::SessionClosed(self.key()));
     }
 
-    /// Takes in the kernel's count of lost records, and says whether it had grown.
+    /// Takes in the kernel's count of lost records.
     #[inline]
-    pub fn note_losses(&mut self, lost: Lost, out: &mut Output) -> bool {
+    pub fn note_losses(&mut self, lost: Lost, out: &mut Output) {
         // A count read from the map can be older than one from the ring.
         let news = |now: u32, known: u32| now.wrapping_sub(known).cast_signed().max(0).cast_unsigned();
         let (top_level, nested) =
             (news(lost.top_level, self.lost.top_level), news(lost.nested, self.lost.nested));
         if top_level == 0 && nested == 0 {
-            return false;
+            return;
         }
         self.lost = Lost {
             top_level: self.lost.top_level.wrapping_add(top_level),
             nested: self.lost.nested.wrapping_add(nested),
         };
         self.totals.note_losses(u64::from(top_level) + u64::from(nested));
-        let last = self.totals.latest;
         if top_level != 0 {
-            (self.continuation, self.failure, self.boundary_stale) = (None, None, true);
-            self.conclude(Outcome::Unknown, &last, out);
+            self.lose_track(out);
         } else if let Some(open) = &mut self.open {
-            open.nested.close_all(Outcome::Unknown, &last, &self.session, out);
+            open.nested.close_all(Outcome::Unknown, &self.totals.latest, &self.session, out);
         }
-        true
+    }
+
+    /// Takes in that no probe saw its statements until `until`.
+    pub fn note_gap(&mut self, until: u64, out: &mut Output) {
+        self.gap_until = until;
+        self.totals.note_losses(0);
+        self.lose_track(out);
+    }
+
+    fn lose_track(&mut self, out: &mut Output) {
+        let last = self.totals.latest;
+        (self.continuation, self.failure, self.boundary_stale) = (None, None, true);
+        self.conclude(Outcome::Unknown, &last, out);
+    }
+
+    fn trusted(&self, received: Option<u64>) -> Option<u64> {
+        received.filter(|&at| at >= self.gap_until)
     }
 
     /// A parallel worker's whole life counts toward the statement that its leader is running.
