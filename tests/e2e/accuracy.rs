@@ -80,7 +80,9 @@ fn a_millisecond_stays_with_its_statement(setup: Setup) {
     let rig = setup.start(&[]);
     let mut client = rig.server.connect();
     let pair = [burn(20_000), "select 1".into()];
-    pair.iter().for_each(|sql| _ = client.run(sql));
+    for sql in &pair {
+        client.run(sql);
+    }
     rig.since(&mut client);
 
     let reference: Vec<_> = pair.iter().cycle().take(200).map(|sql| kernel_cpu(&mut client, sql)).collect();

@@ -4,8 +4,10 @@ use std::{
     collections::BTreeSet,
     io::{Read, Write},
     net::TcpStream,
+    os::unix::net::UnixStream,
 };
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prost::Message;
 use tonic::Code;
 use yagpcc_proto::{
@@ -20,6 +22,9 @@ tests_for! {
     [filters_are_or_within_a_type_and_and_between_types, a_walk_over_a_moving_metric_sees_each_row_once]
     detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs,
 }
+
+/// Filters, and which of the clients they should find.
+type Case<'a> = (&'a [(Kind, &'a str)], &'a [usize]);
 
 fn field(name: SessionField, order: SortOrder) -> SessionFieldWrapper {
     SessionFieldWrapper { field_name: name.into(), order: order.into() }
@@ -63,7 +68,7 @@ fn filters_are_or_within_a_type_and_and_between_types(setup: Setup) {
         .tm_id;
 
     let (id, epoch, other_epoch) = (clients[1].pid.to_string(), epoch.to_string(), (epoch - 1).to_string());
-    let cases: [(&[(Kind, &str)], &[usize]); 17] = [
+    let cases: [Case; 17] = [
         (&[(Kind::SessionFilterHost, "db1")], &[0, 1, 2]),
         (&[(Kind::SessionFilterHost, "db2")], &[]),
         (&[(Kind::SessionFilterUser, "ann")], &[1, 2]),
@@ -191,7 +196,7 @@ fn bad_requests_get_their_status_and_harm_nobody() {
         assert!(status.code() == Code::InvalidArgument && status.message().contains(says), "{status}");
     }
     let oversized = agent.list(filtered(&[(Kind::SessionFilterUser, &"x".repeat(2 << 20))])).unwrap_err();
-    assert!(matches!(oversized.code(), Code::ResourceExhausted | Code::OutOfRange), "{oversized}");
+    assert_eq!(oversized.code(), Code::OutOfRange);
     assert_eq!(
         agent.call(agent.info().get_gp_query(GetGpQueryReq::default())).unwrap_err().code(),
         Code::InvalidArgument
@@ -204,6 +209,16 @@ fn bad_requests_get_their_status_and_harm_nobody() {
         agent.query(QueryKey { tmid: 0, ssid: clients[0].pid, ccnt: 9 }).unwrap_err().code(),
         Code::NotFound
     );
+
+    // The last of a flood of connections is closed unanswered, and established clients go on.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    let flood: Vec<_> =
+        (0..1100).map(|_| UnixStream::connect(agent.launch.state().join("yagpcc.sock")).unwrap()).collect();
+    assert_eq!((&flood[1099]).read(&mut [0]).unwrap(), 0);
+    assert_eq!(ids(agent, default()).len(), 2);
+    drop(flood);
+    eventually("room again", || agent.cli(&["sessions"]).status.success().then_some(()));
 
     // An HTTP/2 client that greets, and then never reads or answers.
     let mut deaf = TcpStream::connect(&agent.address).unwrap();

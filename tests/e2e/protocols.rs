@@ -82,7 +82,9 @@ fn every_kind_of_statement_has_its_rows(setup: Setup) {
         ("execute p", 11),
         ("vacuum t", 0),
     ];
-    expected.iter().for_each(|(sql, _)| _ = client.run(sql));
+    for (sql, _) in expected {
+        client.run(sql);
+    }
     client.exchange(&[query("copy t from stdin"), copy_data(&b"1\n".repeat(30_000))]);
 
     let statements = rig.since(&mut client);

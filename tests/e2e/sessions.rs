@@ -8,7 +8,7 @@ use yagpcc_proto::{
     GetGpQueriesReq, GetGpSessionReq, GetGpSessionsReq, GetTotalSessionsReq, QueryKey, SessionInfo,
     SessionKey, StatKind,
 };
-use yagpcc_tests::{Client, cpu_seconds, eventually, signal};
+use yagpcc_tests::{Client, Postgres, cpu_seconds, eventually, message, signal};
 
 use crate::rig::{Described, Figures, Level, Rig, Setup, assert_near, burn, calls, seconds, tests_for};
 
@@ -18,6 +18,7 @@ tests_for! {
         system_sessions_are_hidden_and_counted,
         blockers_are_those_that_really_conflict,
         a_deadlock_hangs_nothing,
+        a_statement_keeps_its_key_past_a_blocked_bind_and_ends_when_tracking_does,
         collection_goes_on_while_sql_is_down,
     ]
     detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs, lean_12: 12 Lean, procfs_18: 18 Procfs,
@@ -294,7 +295,7 @@ fn short_statements_fold_into_buckets(setup: Setup) {
         assert_eq!((latest.stat_kind(), latest.aggregated_metrics), (StatKind::SkPrecise, None));
         times.push(latest.executor().total * 1e9);
     }
-    client.exchange(&[yagpcc_tests::message::query("select pg_sleep('x')")]);
+    client.exchange(&[message::query("select pg_sleep('x')")]);
     client.run("select pg_sleep(1)");
     client.run("select 1");
     let last = rig.session_when(&client, "the last one", |session| calls(session) == 8).key();
@@ -321,4 +322,58 @@ fn short_statements_fold_into_buckets(setup: Setup) {
         (5, 5, "select pg_sleep($1)")
     );
     assert_eq!(bucket.end_time.unwrap().seconds - bucket.start_time.unwrap().seconds, 60);
+}
+
+fn a_statement_keeps_its_key_past_a_blocked_bind_and_ends_when_tracking_does(setup: Setup) {
+    let rig = setup.start_with(&[], "");
+    let (mut client, mut holder) = (rig.server.connect(), rig.server.connect());
+    holder.run("create table t as select 1");
+    holder.run("begin; lock t");
+    client.send(
+        &[
+            message::extended("select pg_sleep(1.2), set_config('track_activities', 'off', false) from t"),
+            message::sync(),
+        ]
+        .concat(),
+    );
+    let key = rig.running(&client).key();
+    rig.stat_when(key, "its blocker", |stat| stat.blocked_by_sess_id != 0);
+    holder.run("commit");
+    assert_eq!(
+        rig.session_when(&client, "it to run", |s| s.session_info.as_ref().unwrap().wait_event == "PgSleep")
+            .key(),
+        key
+    );
+    client.receive();
+    rig.stat_when(key, "its end", |stat| stat.completed);
+}
+
+#[test]
+fn servers_that_started_in_the_same_second_are_told_apart() {
+    let _alone = crate::rig::alone();
+    let mut servers = [(); 2].map(|()| Postgres::create(15, &[]));
+    eventually("one epoch for both", || {
+        let epochs = servers.each_mut().map(|server| {
+            server.stop(Signal::SIGINT);
+            server.launch();
+            server.connect().value::<i64>("select floor(extract(epoch from pg_postmaster_start_time()))")
+        });
+        (epochs[0] == epochs[1]).then_some(())
+    });
+    let agent = Setup::AUTO.launch(&servers[0], "").also_watching(&servers[1]).start();
+    let mut pairs = servers.each_ref().map(|server| (server.connect(), server.connect()));
+    for (holder, waiter) in &mut pairs {
+        holder.run("select pg_advisory_lock(1)");
+        waiter.start("select pg_advisory_lock(1)");
+    }
+    let blocked = |waiter: &Client| {
+        agent.session(waiter.pid).filter(|s| s.blocked_session_level == 1 && s.running_query_level == 1)
+    };
+    let keys = eventually("both to be blocked at once", || {
+        Some([blocked(&pairs[0].1)?.key(), blocked(&pairs[1].1)?.key()])
+    });
+    for (key, (_, waiter)) in keys.into_iter().zip(&mut pairs) {
+        crate::actions::cancel(&agent, key).unwrap();
+        assert_eq!(waiter.receive().error.unwrap().0, "57014");
+    }
 }

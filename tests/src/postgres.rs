@@ -72,7 +72,7 @@ impl Postgres {
         let built = fs::metadata(self.binaries.join("postgres")).expect("it is installed").mtime();
         let template = tools::directory().join(format!("cluster-{major}-{built}"));
         let copy = |from: &Path, to: &Path| {
-            assert!(Command::new("cp").arg("-a").args([from, to]).status().is_ok_and(|s| s.success()))
+            assert!(Command::new("cp").arg("-a").args([from, to]).status().is_ok_and(|s| s.success()));
         };
         if template.exists() {
             return copy(&template, &self.data());

@@ -17,15 +17,21 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tonic::transport::Endpoint;
 use yagpcc_proto::{
     GetGpSessionsReq, SessionField, SessionFieldWrapper, SessionFilter, SessionFilterEnum, SortOrder,
-    get_gp_info_client::GetGpInfoClient,
 };
 use yagpcc_tests::{Client, Launch, Postgres, eventually};
 
 use super::{Background, footprint::cpu_shares, go_on, made_up, statistics::percentile};
 
 const CALLS: usize = 2000;
-const STORM: Duration = Duration::from_secs(20);
+const STORM: Duration = Duration::from_secs(10);
 const LISTERS: usize = 8;
+
+/// A reply with its rows left encoded: decoding is the client's work, and ours is a debug build.
+#[derive(prost::Message)]
+struct Page {
+    #[prost(bytes = "vec", repeated, tag = 1)]
+    rows: Vec<Vec<u8>>,
+}
 
 fn request() -> GetGpSessionsReq {
     let filter =
@@ -47,13 +53,18 @@ fn request() -> GetGpSessionsReq {
 fn list(address: &str, more: impl Fn(usize) -> bool) -> Result<Vec<f64>> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut client =
-            GetGpInfoClient::new(Endpoint::from_shared(format!("http://{address}"))?.connect().await?);
+            tonic::client::Grpc::new(Endpoint::from_shared(format!("http://{address}"))?.connect().await?);
         let mut times = Vec::new();
         while more(times.len()) {
             let started = Instant::now();
-            let page = client.get_gp_sessions(request()).await?.into_inner();
+            client.ready().await?;
+            let path = "/yagpcc.GetGPInfo/GetGPSessions".parse()?;
+            let page: Page = client
+                .unary(tonic::Request::new(request()), path, tonic_prost::ProstCodec::default())
+                .await?
+                .into_inner();
             times.push(started.elapsed().as_secs_f64() * 1000.0);
-            ensure!(page.sessions_state.len() == 100, "the page is not full");
+            ensure!(page.rows.len() == 100, "the page is not full");
         }
         Ok(times)
     })
@@ -77,7 +88,7 @@ fn connect(server: &Postgres, count: usize) -> Vec<Client> {
 }
 
 fn real_sessions(stop: &AtomicBool) -> Result<()> {
-    let server = Postgres::start(15, &["max_connections = 5100", "log_statement = none"]);
+    let server = Postgres::start(15, &["max_connections = 5100"]);
     server.pgbench("-i -q -s 1");
     let agent = Launch::new(&server, "--insecure").start();
     let clients = connect(&server, 5000);
@@ -142,7 +153,7 @@ fn own_filter() -> Vec<SessionFilter> {
 fn made_up_sessions() -> Result<()> {
     let servers = [made_up::Server::start(5_000)?, made_up::Server::start(50_000)?];
     let mut times = [Vec::new(), Vec::new()];
-    for _ in 0..20 {
+    for _ in 0..10 {
         for (server, times) in servers.iter().zip(&mut times) {
             times.extend(list(&server.address, |done| done <= CALLS / 20)?.into_iter().skip(1));
         }
@@ -161,7 +172,7 @@ fn polling() -> Result<()> {
     let agent = Launch::new(&server, "--collector procfs").unprivileged(&server).start();
     let measure = |what: &str| {
         sleep(Duration::from_secs(3));
-        let (own, backends) = cpu_shares(&agent, &server, Duration::from_secs(20));
+        let (own, backends) = cpu_shares(&agent, &server, Duration::from_secs(10));
         println!(
             "| procfs with 500 backends, {what} | {own:.1}% of a core, and {backends:.1}% in its connections' backends |"
         );

@@ -11,8 +11,8 @@ use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds};
 
 use super::{Background, go_on};
 
-const IDLE: Duration = Duration::from_secs(30);
-const LOADED_SECONDS: u32 = 130;
+const IDLE: Duration = Duration::from_secs(20);
+const LOADED_SECONDS: u32 = 70;
 
 fn resident_mebibytes(agent: &Agent) -> Result<f64> {
     Ok(procfs::process::Process::new(agent.pid())?.status()?.vmrss.unwrap_or(0) as f64 / 1024.0)

@@ -70,18 +70,22 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
             timed(watched, sql);
             hits = all_hits() - before;
 
-            let cpu = cpu_seconds(agent.pid());
+            let mut cpu = 0.0;
             let (mut last, mut monitored_time) = (timed(unwatched, sql), 0.0);
             for _ in 0..rounds.max(1) {
                 go_on(stop)?;
-                let (monitored, next) = (timed(watched, sql), timed(unwatched, sql));
+                let before = cpu_seconds(agent.pid());
+                let monitored = timed(watched, sql);
+                cpu += cpu_seconds(agent.pid()) - before;
+                let next = timed(unwatched, sql);
                 half.push(monitored / std::mem::replace(&mut last, next).midpoint(next) - 1.0);
                 monitored_time += monitored;
                 plain.push(next);
             }
-            // What it does by the clock, it also does during the other server's turns; all of it is charged.
-            let share = (cpu_seconds(agent.pid()) - cpu) / monitored_time;
-            half.iter_mut().for_each(|ratio| *ratio += share);
+            let share = cpu / monitored_time;
+            for ratio in half.iter_mut() {
+                *ratio += share;
+            }
             own.push(share);
             agent.stop(nix::sys::signal::Signal::SIGTERM);
         }

@@ -35,7 +35,7 @@ struct Target {
 }
 
 fn target(store: &Store, session: &Session) -> Result<Target, Missed> {
-    let server = store.server(session.key.epoch).ok_or(NO_SUCH_SESSION)?;
+    let server = store.server(session).ok_or(NO_SUCH_SESSION)?;
     let backend = Backend { pid: session.login.pid, started: session.login.started };
     Ok(Target { key: session.key, postmaster: server.info.pid, backend })
 }
@@ -150,8 +150,11 @@ impl Api {
     async fn move_query(&self, key: QueryKey, group: &str) -> Result<Result<(), Missed>, Status> {
         let server = {
             let store = self.store.read();
-            let epoch = store.session(key.session).map_or(key.session.epoch, |session| session.key.epoch);
-            store.server(epoch).or(store.servers.first()).map(|server| server.info.pid)
+            store
+                .session(key.session)
+                .and_then(|session| store.server(session))
+                .or(store.servers.first())
+                .map(|server| server.info.pid)
         };
         let server = server.ok_or_else(|| Status::unavailable("no server is running"))?;
         self.catalog.require_resource_groups(server).await.map_err(|error| refusal(&error))?;

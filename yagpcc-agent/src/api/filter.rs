@@ -7,15 +7,16 @@ use tonic::Status;
 use yagpcc_proto::{SessionFilter, SessionFilterEnum as Kind};
 
 use super::{errors::known, rows::View};
-use crate::store::Session;
+use crate::store::{Session, Summary};
 
 #[derive(Default)]
 struct Values {
-    texts: HashSet<String>,
+    /// By [`Summary::hash`].
+    texts: HashSet<u64>,
     numbers: HashSet<i64>,
 }
 
-pub struct Filter(BTreeMap<Kind, Values>);
+pub struct Filter(Vec<(Kind, Values)>);
 
 /// The server's name for a state, from any of upstream's for it.
 fn state_name(given: &str) -> String {
@@ -43,26 +44,28 @@ impl Filter {
                         |_| Status::invalid_argument(format!("{} takes a whole number", kind.as_str_name()));
                     values.numbers.insert(entry.value.trim().parse().map_err(not_a_number)?)
                 }
-                Kind::SessionFilterState => values.texts.insert(state_name(&entry.value)),
-                _ => values.texts.insert(entry.value.clone()),
+                Kind::SessionFilterState => values.texts.insert(Summary::hash(&state_name(&entry.value))),
+                _ => values.texts.insert(Summary::hash(&entry.value)),
             };
         }
-        Ok(Self(kinds))
+        Ok(Self(kinds.into_iter().collect()))
     }
 
     #[inline]
     pub fn accepts(&self, view: &View, session: &Session) -> bool {
-        let row = session.activity.as_deref();
+        let (summary, row) = (&session.summary, || session.activity.as_deref());
         self.0.iter().all(|(kind, Values { texts, numbers })| match kind {
             Kind::Unspecified => false,
-            Kind::SessionFilterHost => texts.contains(&view.place.hostname),
-            Kind::SessionFilterUser => texts.contains(&session.login.owner.user),
-            Kind::SessionFilterDatabase => texts.contains(&session.login.owner.database),
-            Kind::SessionFilterApplicationName => texts.contains(session.application()),
-            Kind::SessionFilterClientHostname => texts.contains(row.map_or("", |row| &row.client_hostname)),
-            Kind::SessionFilterState => texts.contains(session.state().name),
+            Kind::SessionFilterHost => texts.contains(&Summary::hash(&view.place.hostname)),
+            Kind::SessionFilterUser => texts.contains(&summary.user),
+            Kind::SessionFilterDatabase => texts.contains(&summary.database),
+            Kind::SessionFilterApplicationName => texts.contains(&summary.application),
+            Kind::SessionFilterClientHostname => {
+                texts.contains(&Summary::hash(row().map_or("", |row| &row.client_hostname)))
+            }
+            Kind::SessionFilterState => texts.contains(&session.state_hash()),
             Kind::SessionFilterRsgname => {
-                texts.contains(row.map_or("", |row| &row.login.owner.resource_group))
+                texts.contains(&Summary::hash(row().map_or("", |row| &row.login.owner.resource_group)))
             }
             Kind::SessionFilterSessId => numbers.contains(&session.key.id.into()),
             Kind::SessionFilterTmId => numbers.contains(&0) || numbers.contains(&session.key.epoch.into()),

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     model::{
-        Activity, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey, SegmentKey, Statement, Status,
-        Timestamp, Timing, sql::SqlText,
+        Activity, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey, SegmentKey, SessionKey,
+        Statement, Status, Timestamp, Timing, sql::SqlText,
     },
     store::{Bucket, Session, Store},
 };
@@ -108,12 +108,12 @@ impl View<'_> {
         &self,
         quality: &Quality,
         sql: Option<&SqlText>,
-        epoch: i32,
+        session: SessionKey,
         observed: Option<Timestamp>,
     ) -> proto::DataQuality {
         let others =
             [("status", quality.outcome_missing), ("query_text", sql.is_some_and(SqlText::is_missing))];
-        let server = self.store.server(epoch).filter(|_| observed.is_some());
+        let server = observed.and_then(|_| self.store.server(self.store.session(session)?));
         proto::DataQuality {
             segments_expected: 1,
             segments_received: 1,
@@ -137,7 +137,7 @@ impl View<'_> {
         let (totals, own) = (&session.quality, shown.map_or(&session.quality, |shown| &shown.quality));
         // An idle session's figures are as fresh as the news that it is still idle.
         let observed = session.stack.first().map_or(self.now, |running| running.observed);
-        let mut quality = self.quality(own, shown.map(|shown| &shown.sql), session.key.epoch, Some(observed));
+        let mut quality = self.quality(own, shown.map(|shown| &shown.sql), session.key, Some(observed));
         quality.missing.extend(names(totals.missing.without(own.missing), "total_metrics."));
         quality.sampled.extend(names(totals.sampled.without(own.sampled), "total_metrics."));
         quality.partial.extend(names(totals.partial.without(own.partial), "total_metrics."));
@@ -148,7 +148,7 @@ impl View<'_> {
             quality.partial.push("aggregated_metrics".into());
         }
         quality.lost_records = session.lost_records;
-        quality.is_partial |= session.lost_records != 0;
+        quality.is_partial = !quality.partial.is_empty();
         quality
     }
 
@@ -266,7 +266,7 @@ impl View<'_> {
             data_quality: Some(self.quality(
                 &statement.quality,
                 Some(&statement.sql),
-                statement.key.session.epoch,
+                statement.key.session,
                 observed,
             )),
             sqlstate: statement.failure.as_ref().map(|failure| failure.sqlstate.clone()).unwrap_or_default(),
@@ -290,7 +290,7 @@ impl View<'_> {
             total_query_metrics: Some(to_wire(&bucket.metrics)),
             aggregated_metrics: Some(timing(&bucket.timing)),
             slices: 1,
-            data_quality: Some(self.quality(&bucket.quality, Some(&bucket.sql), query.session.epoch, None)),
+            data_quality: Some(self.quality(&bucket.quality, Some(&bucket.sql), query.session, None)),
             query_level: bucket.nested.into(),
             ..self.stat(query)
         }

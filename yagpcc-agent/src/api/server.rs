@@ -3,14 +3,15 @@
 use std::{
     fs, io,
     net::SocketAddr,
-    os::unix::fs::PermissionsExt,
+    os::{fd::AsRawFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{
     service::{Routes, interceptor::InterceptedService},
     transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming},
@@ -26,6 +27,7 @@ pub const SOCKET_NAME: &str = "yagpcc.sock";
 
 /// Room for the longest page token.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+const MAX_DESCRIPTORS: u64 = 1024;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that stops reading misses the pings, and is dropped with the replies queued for it.
 const PING_EVERY: Duration = Duration::from_secs(10);
@@ -63,6 +65,13 @@ pub struct Tls {
 pub fn read_pem(path: &Path) -> Result<String, ListenError> {
     let bytes = fs::read(path).map_err(|error| ListenError::TlsFile(path.into(), error))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// Descriptors are handed out lowest first, so a connection with a high one is one too many. It is
+/// closed at once, which leaves collection the descriptors and the memory that it needs.
+fn has_room(accepted: &io::Result<impl AsRawFd>) -> bool {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft / 2).min(MAX_DESCRIPTORS);
+    accepted.as_ref().is_ok_and(|connection| u64::try_from(connection.as_raw_fd()).is_ok_and(|fd| fd < limit))
 }
 
 fn builder() -> Server {
@@ -153,8 +162,10 @@ impl Listeners {
 
         let (mut server, incoming) = self.tcp;
         tokio::try_join!(
-            server.add_routes(routes.clone()).serve_with_incoming(incoming),
-            builder().add_routes(routes).serve_with_incoming(UnixListenerStream::new(self.unix)),
+            server.add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)),
+            builder()
+                .add_routes(routes)
+                .serve_with_incoming(UnixListenerStream::new(self.unix).filter(has_room)),
         )?;
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use foldhash::HashSet;
-use tokio::{sync::watch, time::MissedTickBehavior};
+use tokio::sync::watch;
 use tokio_postgres::{
     Row, Statement,
     types::{FromSql, Type},
@@ -20,6 +20,9 @@ use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, 
 const BESIDE_PROBES: Duration = Duration::from_secs(1);
 /// Where polling is the only source of statements.
 const ALONE: Duration = Duration::from_millis(500);
+
+/// With more sessions than this, polls come half as often.
+const CROWD: usize = 1000;
 
 /// Each column, its type, and what stands in for it on a server that lacks it.
 const COLUMNS: [(&str, &str, &str); 24] = [
@@ -85,11 +88,11 @@ async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tok
     };
     // The probes have a better copy of their clients' texts, which are most of the view's bulk.
     let query = if probed { "case when backend_type <> 'client backend' then query end" } else { "query" };
-    let encoding = "(select pg_encoding_to_char(encoding)::text from pg_database d where d.oid = datid)";
+    let encoding = "left join (select oid as datid, pg_encoding_to_char(encoding)::text as encoding from pg_database) d using (datid)";
     connection
         .client
         .prepare(&format!(
-            "select {encoding}, {}, {query} from pg_stat_activity",
+            "select encoding, {}, {query} from pg_stat_activity {encoding}",
             COLUMNS.map(column).join(", ")
         ))
         .await
@@ -117,7 +120,7 @@ impl<'a> Columns<'a> {
     }
 }
 
-fn activity(row: &Row, own_pids: &HashSet<i32>) -> Activity {
+fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
     let encoding = row.try_get(0).map(Encoding::named).unwrap_or_default();
     let mut next = Columns { row, next: 0, encoding };
     let (session, pid) = (next.value().unwrap_or(0), next.value().unwrap_or(0));
@@ -125,6 +128,7 @@ fn activity(row: &Row, own_pids: &HashSet<i32>) -> Activity {
         session,
         login: Login {
             pid,
+            postmaster,
             owner: Arc::new(Owner { user: next.text(), database: next.text(), resource_group: next.text() }),
             application: next.text(),
             client_address: next.value::<IpAddr>().map(|address| address.to_string()).unwrap_or_default(),
@@ -165,12 +169,9 @@ pub async fn poll(
     forward: &Forward,
 ) {
     let postmaster = link.connector.postmaster.pid;
-    let mut ticks = tokio::time::interval(if probed { BESIDE_PROBES } else { ALONE });
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut prepared: Option<(Weak<Connection>, Statement)> = None;
     let mut last_failure = None;
     loop {
-        ticks.tick().await;
         let prepared = &mut prepared;
         let snapshot = link.run(|connection| async move {
             let kept = prepared.take().filter(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&connection));
@@ -182,7 +183,7 @@ pub async fn poll(
             let rows = connection.client.query(&statement, &[]).await?;
             *prepared = Some((Arc::downgrade(&connection), statement));
             let own_pids = link.connector.own_pids();
-            let rows = rows.iter().map(|row| Arc::new(activity(row, &own_pids))).collect();
+            let rows = rows.iter().map(|row| Arc::new(activity(row, postmaster, &own_pids))).collect();
             Ok(ActivitySnapshot {
                 postmaster,
                 epoch: connection.epoch,
@@ -207,5 +208,9 @@ pub async fn poll(
                 last_failure = Some(why);
             }
         }
+        let crowded = snapshots.borrow().as_ref().is_some_and(|snapshot| snapshot.rows.len() > CROWD);
+        link.connector
+            .next_beat(if probed { BESIDE_PROBES } else { ALONE } * if crowded { 2 } else { 1 })
+            .await;
     }
 }

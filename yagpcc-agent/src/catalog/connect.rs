@@ -5,6 +5,7 @@ use std::{error::Error, io, os::unix::net::UnixStream, path::PathBuf, sync::Arc,
 use foldhash::HashSet;
 use nix::unistd::{Uid, User, geteuid};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config, error::SqlState};
 
 use super::{
@@ -16,6 +17,7 @@ use super::{
 use crate::{model::Timestamp, target::Postmaster};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const STOPPING_KNOWN_FOR: Duration = Duration::from_millis(500);
 const DEFAULT_DATABASE: &str = "postgres";
 const APPLICATION: &str = "yagpcc";
 
@@ -83,6 +85,9 @@ pub struct Connector {
     pub postmaster: Postmaster,
     dsn: Option<Dsn>,
     own_pids: Arc<Mutex<HashSet<i32>>>,
+    origin: Instant,
+    /// The last answer, and when it was had.
+    stopping: Mutex<(bool, Instant)>,
 }
 
 fn user_name(uid: Uid) -> Option<String> {
@@ -112,7 +117,29 @@ fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> tokio::sync::oneshot::Rece
 
 impl Connector {
     pub fn new(postmaster: Postmaster, dsn: Option<Dsn>) -> Self {
-        Self { postmaster, dsn, own_pids: Arc::default() }
+        let origin = Instant::now();
+        Self {
+            stopping: Mutex::new((postmaster.is_stopping(), origin)),
+            postmaster,
+            dsn,
+            own_pids: Arc::default(),
+            origin,
+        }
+    }
+
+    /// Waits for the next multiple of `period`. Waking up is most of an idle agent's cost, so all
+    /// of a server's chores share one beat.
+    pub async fn next_beat(&self, period: Duration) {
+        let beats = self.origin.elapsed().as_nanos() / period.as_nanos() + 1;
+        tokio::time::sleep_until(self.origin + period * beats.try_into().unwrap_or(u32::MAX)).await;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        let mut known = self.stopping.lock();
+        if known.1.elapsed() > STOPPING_KNOWN_FOR {
+            *known = (self.postmaster.is_stopping(), Instant::now());
+        }
+        known.0
     }
 
     /// The agent's own backends. They go by pid, since anyone can claim the application name.

@@ -11,7 +11,6 @@ use super::connect::{Connection, Connector, describe};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
-const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// Longer than the statement timeout, which a frozen backend cannot enforce.
 const ANSWER_WITHIN: Duration = Duration::from_secs(7);
@@ -41,7 +40,7 @@ impl Link {
     pub async fn keep_open(&self) {
         let mut pause = FIRST_RETRY;
         loop {
-            let stopping = self.connector.postmaster.is_stopping();
+            let stopping = self.connector.is_stopping();
             let healthy =
                 matches!(&*self.state.borrow(), Some(Ok(connection)) if !connection.client.is_closed());
             if stopping {
@@ -58,7 +57,7 @@ impl Link {
                 }
                 pause = FIRST_RETRY;
             }
-            sleep(CHECK_EVERY).await;
+            self.connector.next_beat(Duration::from_secs(1)).await;
         }
     }
 

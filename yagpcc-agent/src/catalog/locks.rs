@@ -112,7 +112,7 @@ async fn read(
     let waits = blocking::waits(rows.iter().map(lock).collect::<Result<_, tokio_postgres::Error>>()?);
     let epoch = activity.epoch;
     Ok(LockSnapshot {
-        epoch,
+        postmaster: activity.postmaster,
         taken,
         waits: waits.into_iter().map(|(id, wait)| (SessionKey { id, epoch }, wait)).collect(),
     })

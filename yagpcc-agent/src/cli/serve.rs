@@ -194,7 +194,7 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some(dsn) = &dsn {
         check_dsn(dsn, search.found).await?;
     }
-    // Idle clients must not be able to use up the descriptors that collection needs.
+    // The API's clients may take up to half of these.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 

@@ -23,6 +23,9 @@ const SECOND: u64 = 1000 * MILLISECOND;
 
 /// The ring is read at least this often too, so it is how old a finished statement's news can be.
 const SAMPLE_EVERY: u64 = 200 * MILLISECOND;
+const SAMPLE_EVERY_WHILE_QUIET: u64 = 500 * MILLISECOND;
+/// A server that has sent no snapshot for this long is polled through `/proc` alone.
+const SILENT_AFTER: u64 = 2500 * MILLISECOND;
 const WHILE_STARTING: u64 = 2 * MILLISECOND;
 /// With eBPF a hook tells of new servers, and searching is only a safety net.
 const SEARCH_EVERY: u64 = 30 * SECOND;
@@ -148,6 +151,7 @@ impl Run {
         let now = monotonic();
         let until = match &self.source {
             Ok(_) if self.servers.is_any_starting(now) => now + WHILE_STARTING,
+            Ok(source) if source.is_quiet() => self.sampling.last + SAMPLE_EVERY_WHILE_QUIET,
             Ok(_) => self.sampling.last + SAMPLE_EVERY,
             Err(_) => self.chores.last + SECOND,
         };
@@ -164,7 +168,7 @@ impl Run {
         if chores {
             out.clock = WallClock::now();
             self.servers.prune(self.source.as_mut().ok(), out);
-            self.servers.poll_silent(now.saturating_sub(3 * SECOND / 2), out);
+            self.servers.poll_silent(now.saturating_sub(SILENT_AFTER), out);
         }
         let blind = self.source.is_err() && self.servers.is_empty();
         let search = self.searching.is_due(now, if blind { SEARCH_EVERY_WHILE_BLIND } else { SEARCH_EVERY });

@@ -17,6 +17,8 @@ pub struct Owner {
 #[derive(Clone, Debug, Default)]
 pub struct Login {
     pub pid: i32,
+    /// The host's pid of its server. The epoch will not do: two servers can start in one second.
+    pub postmaster: i32,
     pub owner: Arc<Owner>,
     pub application: String,
     pub client_address: String,
@@ -93,7 +95,7 @@ pub struct LockWait {
 /// Every lock wait on one server at one time.
 #[derive(Clone, Debug)]
 pub struct LockSnapshot {
-    pub epoch: i32,
+    pub postmaster: i32,
     pub taken: Timestamp,
     pub waits: Vec<(SessionKey, LockWait)>,
 }

@@ -11,7 +11,7 @@ pub use buckets::Bucket;
 use buckets::Buckets;
 use foldhash::HashMap;
 use retained::Retained;
-pub use session::{Session, State};
+pub use session::{Session, State, Summary};
 
 use crate::model::{
     ActivitySnapshot, CollectorStatus, LockSnapshot, Metric, QueryKey, Report, ServerInfo, SessionKey,
@@ -19,7 +19,7 @@ use crate::model::{
 };
 
 /// A source that has been silent for this long is stale.
-const STALE_AFTER: Duration = Duration::from_secs(3);
+const STALE_AFTER: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -178,17 +178,19 @@ impl Store {
 
     fn take_locks(&mut self, snapshot: LockSnapshot) {
         let mut waits: HashMap<_, _> = snapshot.waits.into_iter().collect();
-        for (key, session) in self.sessions.iter_mut().filter(|(key, _)| key.epoch == snapshot.epoch) {
+        for (key, session) in
+            self.sessions.iter_mut().filter(|(_, session)| session.login.postmaster == snapshot.postmaster)
+        {
             session.take_lock_wait(waits.remove(key), snapshot.taken);
         }
         self.servers
             .iter_mut()
-            .filter(|server| server.info.epoch == Some(snapshot.epoch))
+            .filter(|server| server.info.pid == snapshot.postmaster)
             .for_each(|s| s.locks_at = snapshot.taken);
     }
 
-    pub fn server(&self, epoch: i32) -> Option<&Server> {
-        self.servers.iter().find(|server| server.info.epoch == Some(epoch))
+    pub fn server(&self, session: &Session) -> Option<&Server> {
+        self.servers.iter().find(|server| server.info.pid == session.login.postmaster)
     }
 
     /// The keys that a request can mean: epoch 0 stands for that of any running server.

@@ -1,6 +1,6 @@
 //! One live session: what the collector says of it, and what the server's own views say.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use super::window::{Window, increase};
 use crate::model::{
@@ -21,11 +21,33 @@ pub struct State<'a> {
     pub lock: Option<&'a LockWait>,
 }
 
+/// What a listing asks of every session. The texts lie behind pointers, each a cache miss, so
+/// their hashes stand in for them here.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    pub user: u64,
+    pub database: u64,
+    pub application: u64,
+    /// `None` from a statement's report until the next of any other kind, to keep those cheap.
+    state: Option<NonZeroU64>,
+    pub is_client: bool,
+    is_own: bool,
+}
+
+impl Summary {
+    pub fn hash(text: &str) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(text.as_bytes())
+    }
+}
+
+/// The fields that a listing scans come first, to share a cache line.
 #[derive(Debug)]
+#[repr(C, align(64))]
 pub struct Session {
     pub key: SessionKey,
-    pub login: Login,
     pub first_seen: Timestamp,
+    pub summary: Summary,
+    pub login: Login,
     /// Running statements, outermost first.
     pub stack: Vec<Arc<Statement>>,
     /// The last top-level statement that ended.
@@ -51,6 +73,13 @@ impl Session {
     pub fn new(key: SessionKey, login: Login) -> Self {
         Self {
             key,
+            summary: Summary {
+                user: Summary::hash(&login.owner.user),
+                database: Summary::hash(&login.owner.database),
+                application: Summary::hash(&login.application),
+                is_client: login.backend_type == Login::CLIENT,
+                ..Summary::default()
+            },
             login,
             first_seen: Timestamp::now(),
             stack: Vec::new(),
@@ -84,6 +113,7 @@ impl Session {
         self.window.advance(usage.observed.minute());
         (self.quality, self.lost_records) = (usage.quality, usage.lost_records);
         (self.observed, self.in_transaction) = (usage.observed, usage.in_transaction);
+        self.summarize_state();
     }
 
     pub(super) fn advance(&mut self, now: Timestamp) {
@@ -92,6 +122,7 @@ impl Session {
 
     #[inline]
     pub(super) fn take_statement(&mut self, statement: Arc<Statement>) {
+        self.summary.state = None;
         let place = self.stack.iter().rposition(|running| running.key == statement.key);
         match (statement.status.is_final(), place) {
             (true, _) if statement.depth == 0 => {
@@ -133,11 +164,24 @@ impl Session {
         if !row.waits_for_lock() {
             self.lock_wait = None;
         }
+        (self.summary.application, self.summary.is_own) = (Summary::hash(&row.login.application), row.own);
         (self.activity, self.activity_at) = (Some(row), taken);
+        self.summarize_state();
     }
 
     pub(super) fn take_lock_wait(&mut self, wait: Option<LockWait>, taken: Timestamp) {
-        self.lock_wait = wait.map(|wait| Box::new((wait, taken)));
+        if wait.is_some() || self.lock_wait.is_some() {
+            self.lock_wait = wait.map(|wait| Box::new((wait, taken)));
+            self.summarize_state();
+        }
+    }
+
+    fn summarize_state(&mut self) {
+        self.summary.state = NonZeroU64::new(Summary::hash(self.state().name));
+    }
+
+    pub fn state_hash(&self) -> u64 {
+        self.summary.state.map_or_else(|| Summary::hash(self.state().name), NonZeroU64::get)
     }
 
     pub fn statement(&self, ccnt: i32) -> Option<&Arc<Statement>> {
@@ -162,8 +206,8 @@ impl Session {
         now < self.window_partial_until
     }
 
-    pub fn is_own(&self) -> bool {
-        self.activity.as_ref().is_some_and(|row| row.own)
+    pub const fn is_own(&self) -> bool {
+        self.summary.is_own
     }
 
     pub fn application(&self) -> &str {

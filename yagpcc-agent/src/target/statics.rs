@@ -146,3 +146,48 @@ impl Statics<'_> {
             .ok_or_else(|| Lacking("PqSendPointer has no symbol and cannot be told from the code".into()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+    use crate::target::Layouts;
+
+    /// conda-forge's builds keep their symbols, which say what the code should have led to.
+    #[test]
+    fn the_code_leads_where_the_symbol_table_does() {
+        let hidden = "MyBEEntry DatabaseEncoding errordata errordata_stack_depth PqRecvPointer PqRecvBuffer PqSendBuffer PqSendPointer";
+        for major in [12, 18] {
+            let path = yagpcc_tests::tools::postgres_prefix(major).join("bin/postgres");
+            let file = File::open(path).expect("`cargo xtask test` installs this server");
+            let whole = Binary::open(&file, |_| true).unwrap();
+            let stripped =
+                Binary::open(&file, |name| !hidden.split(' ').any(|hidden| hidden == name)).unwrap();
+            let layouts = Layouts::load(&[]).unwrap();
+            let statics = Statics {
+                binary: &stripped,
+                layout: layouts.find("postgresql", &major.to_string()).unwrap(),
+            };
+            let named = |name| whole.symbol(name).unwrap().address;
+
+            let found = [
+                statics.database_encoding(),
+                statics.error_stack(),
+                statics.error_depth(),
+                statics.receive_pointer(),
+                statics.receive_buffer(),
+                statics.send_buffer(),
+            ];
+            assert!(
+                found.into_iter().map(Result::unwrap).eq(hidden.split(' ').skip(1).take(6).map(named)),
+                "{major}"
+            );
+            let (start, pointer) = (named("PqSendStart"), named("PqSendPointer"));
+            let (lower, gap) = statics.send_marks().unwrap();
+            assert_eq!((lower, lower + u64::from(gap)), (start.min(pointer), start.max(pointer)));
+            // It is exported since PostgreSQL 14.
+            assert!(major >= 14 || statics.my_status_entry().unwrap() == named("MyBEEntry"));
+        }
+    }
+}

@@ -14,7 +14,7 @@ use super::{
     page_token::Walk,
     rows::View,
 };
-use crate::{model::Login, store::Session};
+use crate::store::Session;
 
 const DEFAULT_PAGE_SIZE: usize = 100;
 /// Leaves room for the token of a walk over 100,000 sessions.
@@ -76,7 +76,7 @@ impl Listing {
             return !session.stack.is_empty() && !session.is_own();
         }
         self.show_system
-            || !(session.login.backend_type != Login::CLIENT
+            || !(!session.summary.is_client
                 || session.is_own()
                 || hidden_users.contains(&session.login.owner.user))
     }

@@ -10,7 +10,7 @@ use super::*;
 use crate::{
     api::Place,
     model::{
-        Activity, ActivitySnapshot, LockSnapshot, LockWait, Metric, Metrics, Owner, Quality, Report,
+        Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Metric, Metrics, Owner, Quality, Report,
         SegmentKey, SessionKey, Share, Statement, Status, Timestamp, Usage,
     },
     store::Store,
@@ -19,6 +19,7 @@ use crate::{
 const SESSIONS: i32 = 24;
 
 /// Sessions in which every field has an order of its own.
+#[expect(clippy::too_many_lines, reason = "it sets every field there is")]
 fn store() -> Store {
     let (mut store, now) = (Store::new(Duration::ZERO), Timestamp::now());
     let (mut rows, mut waits) = (Vec::new(), Vec::new());
@@ -38,7 +39,9 @@ fn store() -> Store {
             };
             (metrics) => {{
                 let mut metrics = Metrics::default();
-                Metric::ALL.iter().for_each(|&metric| metrics[metric] = draw());
+                for &metric in Metric::ALL {
+                    metrics[metric] = draw();
+                }
                 metrics[Metric::Cpu] = metrics[Metric::UserCpu] + metrics[Metric::KernelCpu];
                 metrics
             }};
@@ -49,6 +52,7 @@ fn store() -> Store {
         };
         let login = Login {
             pid: any!(int),
+            postmaster: 1,
             owner: owner([any!(text), any!(text), any!(text)]),
             application: any!(text),
             client_address: any!(text),
@@ -127,7 +131,7 @@ fn store() -> Store {
         text_limit: 0,
         rows,
     })));
-    store.apply(Report::Locks(LockSnapshot { epoch: 1, taken: now, waits }));
+    store.apply(Report::Locks(LockSnapshot { postmaster: 1, taken: now, waits }));
     store
 }
 

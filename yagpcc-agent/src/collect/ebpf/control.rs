@@ -23,6 +23,9 @@ const ROUND_TRIP_COST: f64 = 900.0;
 /// The first span, which holds the start-up, would otherwise be only moments long.
 const SHORTEST_SPAN_NANOS: u64 = 1_000_000_000;
 
+/// More than the agent's own polls cost in a span.
+const BUSY_SPAN_COST: f64 = 50_000.0;
+
 /// The hits of a plain statement at full detail.
 const PER_STATEMENT: [Probe; 6] =
     [Probe::Activity, Probe::Activity, Probe::Execute, Probe::Complete, Probe::NestedStart, Probe::NestedEnd];
@@ -52,7 +55,7 @@ pub struct Control {
 fn unit_cost(hook: &Hook, probes: &Probes) -> f64 {
     if !hook.is_uprobe() {
         TRACEPOINT_COST
-    } else if probes.binaries().iter().any(|binary| binary.is_slow_to_probe(hook.point)) {
+    } else if probes.is_single_stepped(hook.probe) {
         SINGLE_STEPPED_UPROBE_COST
     } else {
         UPROBE_COST
@@ -87,6 +90,11 @@ impl Control {
             floor_is_too_dear: false,
             warning: std::sync::Once::new(),
         }
+    }
+
+    /// As of the last step.
+    pub const fn stats(&self) -> &Stats {
+        &self.last.1
     }
 
     /// True if the tier changed.
@@ -143,11 +151,14 @@ impl Control {
                 tracing::warn!("even lean costs more than the overhead budget; raise --overhead-budget, or use --collector procfs");
             });
         }
-        self.skipped_hits = probes.skipped_hits();
+        // Reading it is dear, and a hit is skipped only when two come at once.
+        if spent.probe_cost > BUSY_SPAN_COST {
+            self.skipped_hits = probes.skipped_hits();
+        }
     }
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
-        let (tier, stats) = (probes.mode().tier(), probes.stats());
+        let (tier, stats) = (probes.mode().tier(), *self.stats());
         let mut reason =
             if self.governor.is_some() { describe(tier) } else { "set with --collector" }.to_owned();
         if self.floor_is_too_dear {

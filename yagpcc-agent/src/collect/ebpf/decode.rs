@@ -104,11 +104,12 @@ impl<'a> Parsed<'a> {
     }
 }
 
-pub fn login(identity: &Identity) -> (Login, Encoding) {
+pub fn login(identity: &Identity, postmaster: i32) -> (Login, Encoding) {
     let encoding = Encoding::named(&String::from_utf8_lossy(c_string(&identity.encoding)));
     let text = |bytes: &[u8]| encoding.decode(c_string(bytes), false).into_owned();
     let login = Login {
         pid: identity.pid.try_into().unwrap_or(0),
+        postmaster,
         owner: Arc::new(Owner {
             user: text(&identity.user),
             database: text(&identity.database),

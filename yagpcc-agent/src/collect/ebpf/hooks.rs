@@ -46,6 +46,7 @@ const fn hook(
 const STATEMENTS: Group = Group::Detail(Tier::Statements);
 const NESTED: Group = Group::Detail(Tier::Nested);
 
+/// In the order of [`Probe`].
 #[rustfmt::skip]
 pub const HOOKS: [Hook; Probe::COUNT] = [
     hook(Probe::Fork, "fork", "sched_process_fork", Group::Lifecycle, "new backends"),

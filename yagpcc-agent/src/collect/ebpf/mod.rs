@@ -28,8 +28,8 @@ use load::take_map;
 use probes::Probes;
 use sample::{Finding, Round};
 use table::ProcessTable;
-use tracked::Tracked;
-use yagpcc_common::{Process, Server, Tier, limit, role};
+use tracked::{Client, Tracked};
+use yagpcc_common::{Mode, Probe, Process, Server, Tier, limit, role};
 
 use super::{
     output::{Output, monotonic},
@@ -43,6 +43,11 @@ use crate::{
 /// With more running statements than this, each is read only often enough to stay a second fresh.
 const MANY_RUNNING: usize = 32;
 const SLOW_RESAMPLE_NANOS: u64 = 600_000_000;
+
+/// The table is read at least this often, whatever the counts say.
+const TABLE_EVERY_NANOS: u64 = 10_000_000_000;
+/// Between two samples the agent's own polls make fewer records than this.
+const QUIET_RECORDS: u64 = 16;
 
 /// A server that the programs follow.
 pub struct Probed {
@@ -64,7 +69,15 @@ pub struct Source {
     /// By their index in `server_map`.
     servers: Vec<Option<Probed>>,
     tracked: Tracked,
+    /// What could have changed the kernel's table without a record, as of its last reading, and
+    /// when that was. `None` if that reading left something open.
+    settled: Option<(Unrecorded, u64)>,
+    records_at_last_sample: u64,
+    quiet: bool,
 }
+
+/// The mode, the count of drops, and the count of receives.
+type Unrecorded = (Mode, u64, u64);
 
 impl Source {
     /// With no `tier`, the governor chooses.
@@ -80,6 +93,9 @@ impl Source {
             control: Control::new(tier.is_none(), budget, monotonic()),
             servers: Vec::new(),
             tracked: Tracked::default(),
+            settled: None,
+            records_at_last_sample: 0,
+            quiet: false,
         })
     }
 
@@ -127,6 +143,7 @@ impl Source {
     }
 
     pub fn server_stopped(&mut self, pid: i32) {
+        self.settled = None;
         self.table.remove(pid);
         self.servers
             .iter_mut()
@@ -146,6 +163,7 @@ impl Source {
     }
 
     pub fn adopt(&mut self, out: &mut Output) {
+        self.settled = None;
         self.drain(out);
         for (slot, probed) in (0..=u8::MAX).zip(&self.servers) {
             if let Some(probed) = probed.as_ref().filter(|probed| !probed.stopped) {
@@ -191,10 +209,40 @@ impl Source {
 
     /// Reports running statements and session totals, and repairs what lost records left wrong.
     pub fn sample(&mut self, every_one: bool, out: &mut Output) {
-        let listed_at = monotonic();
+        let (now, stats) = (monotonic(), *self.control.stats());
+        let receives = stats.hits[Probe::SocketReceive as usize] + stats.hits[Probe::SyscallExit as usize];
+        let unrecorded = (self.probes.mode(), stats.dropped, receives);
+        // Reading the table is most of what an idle agent would do. At `detail` every statement
+        // begins with a record, and at `lean` with a receive.
+        let unchanged =
+            self.settled.is_some_and(|(known, at)| known == unrecorded && now - at < TABLE_EVERY_NANOS);
+        let is_busy = |client: &Client| client.backend.is_running() || client.backend.has_lost_track();
+        if every_one || !unchanged || self.tracked.clients.values().any(|client| is_busy(client)) {
+            self.settled = self.sample_table(every_one, out).then_some((unrecorded, now));
+        }
+        for client in self.tracked.clients.values_mut() {
+            client.backend.expire_pause(now, out);
+            client.backend.report_usage(out);
+        }
+        let records =
+            stats.records.saturating_sub(std::mem::replace(&mut self.records_at_last_sample, stats.records));
+        self.quiet = self.settled.is_some() && records < QUIET_RECORDS;
+    }
+
+    /// Whether the last sample found nothing going on.
+    pub const fn is_quiet(&self) -> bool {
+        self.quiet
+    }
+
+    /// True if it found every backend idle.
+    fn sample_table(&mut self, every_one: bool, out: &mut Output) -> bool {
+        let (listed_at, mut all_idle) = (monotonic(), true);
         let entries = match self.table.all() {
             Ok(entries) => entries,
-            Err(error) => return tracing::warn!("cannot read the table of processes: {error}"),
+            Err(error) => {
+                tracing::warn!("cannot read the table of processes: {error}");
+                return false;
+            }
         };
         // Whatever happened before the table was read is in the ring by now.
         self.drain(out);
@@ -228,12 +276,14 @@ impl Source {
             let fresh_enough = crowded
                 && client.backend.is_running()
                 && listed_at.saturating_sub(client.sampled_at) < SLOW_RESAMPLE_NANOS;
+            let was_idle = std::mem::replace(&mut all_idle, false);
             // A receive from before the backend's last record is that of a round trip now over.
             if known_idle || fresh_enough || client.backend.went_idle_after(listed_at) {
+                all_idle = was_idle && known_idle;
                 continue;
             }
             match round.sample(pid, client, probed) {
-                Finding::Idle => client.idle_at = Some(generation),
+                Finding::Idle => (client.idle_at, all_idle) = (Some(generation), was_idle),
                 Finding::Inconclusive => {}
                 Finding::Sample(sample) => samples.push((pid, generation, sample)),
             }
@@ -249,10 +299,7 @@ impl Source {
                 client.backend.observe(*sample, out);
             }
         }
-        for client in self.tracked.clients.values_mut() {
-            client.backend.expire_pause(listed_at, out);
-            client.backend.report_usage(out);
-        }
+        all_idle
     }
 
     /// Makes the tracked processes agree with the kernel's table as it was at `listed_at`.
@@ -265,7 +312,7 @@ impl Source {
             is_gone(pid, client.born) && (entries.contains_key(&pid) || !self.table.contains(pid))
         });
         gone.for_each(|(_, client)| client.backend.close(out));
-        self.tracked.workers.retain(|&pid, worker| !is_gone(pid, worker.born) || self.table.contains(pid));
+        self.tracked.forget_workers(|pid, worker| worker.seen < listed_at && !entries.contains_key(&pid));
 
         for (&pid, entry) in entries.iter().filter(|(_, entry)| entry.role == role::CLIENT) {
             if let Some(client) = self.tracked.clients.get_mut(&pid) {

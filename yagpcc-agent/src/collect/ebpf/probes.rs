@@ -53,6 +53,7 @@ pub struct Probes {
     mode: Mode,
     sockets_until: u64,
     suspended: bool,
+    single_stepped: [bool; Probe::COUNT],
 }
 
 impl Probes {
@@ -69,6 +70,7 @@ impl Probes {
             mode: Mode::default(),
             sockets_until: 0,
             suspended: false,
+            single_stepped: [false; Probe::COUNT],
         };
         probes.calibrate_clock()?;
         probes.set_tier(tier)?;
@@ -80,12 +82,16 @@ impl Probes {
         self.mode
     }
 
-    pub fn binaries(&self) -> &[Arc<Binary>] {
-        &self.binaries
+    /// Whether the kernel has to single-step the probed instruction in some server.
+    pub const fn is_single_stepped(&self, probe: Probe) -> bool {
+        self.single_stepped[probe as usize]
     }
 
     /// Makes these the executables that uprobes attach to.
     pub fn set_binaries(&mut self, binaries: Vec<Arc<Binary>>) -> Result<(), EbpfError> {
+        self.single_stepped = HOOKS.map(|hook| {
+            hook.is_uprobe() && binaries.iter().any(|binary| binary.is_slow_to_probe(hook.point))
+        });
         self.binaries = binaries;
         self.attach_wanted(self.mode.tier())?;
         self.detach_unwanted();

@@ -31,6 +31,8 @@ pub struct Client {
 
 pub struct Worker {
     pub leader: i32,
+    /// When its first record was written.
+    pub seen: u64,
     pub born: u64,
 }
 
@@ -65,7 +67,7 @@ pub struct Arrival<'a> {
 impl Tracked {
     pub fn admit(&mut self, arrival: Arrival, probed: &Probed, out: &mut Output) {
         self.close(arrival.pid, out);
-        let (mut login, encoding) = decode::login(arrival.identity);
+        let (mut login, encoding) = decode::login(arrival.identity, probed.postmaster.pid);
         login.earlier_statement = arrival
             .earlier
             .filter(|raw| !raw.bytes.is_empty())
@@ -90,6 +92,15 @@ impl Tracked {
         }
     }
 
+    /// Gives up on workers whose exit was lost.
+    pub fn forget_workers(&mut self, is_lost: impl Fn(i32, &Worker) -> bool) {
+        for (_, worker) in self.workers.extract_if(|&pid, worker| is_lost(pid, worker)) {
+            if let Some(leader) = self.clients.get_mut(&worker.leader) {
+                leader.backend.lose_worker();
+            }
+        }
+    }
+
     /// The host's pid of a session, which is its id unless the server is in a container.
     pub fn pid_of(&self, key: SessionKey) -> Option<i32> {
         let is_it = |client: &Client| client.backend.key() == key;
@@ -110,6 +121,10 @@ impl Tracked {
         let record = parsed.record;
         let Some(Some(probed)) = servers.get(usize::from(record.server)) else { return };
         let pid = record.pid.cast_signed();
+        if !self.workers.is_empty() && matches!(record.kind, kind::COMPLETE | kind::ROUND_TRIP) {
+            // A leader waits for its workers to exit, so their last records should have come.
+            self.forget_workers(|_, worker| worker.leader == pid);
+        }
         let mut now = parsed.mark(probed.target.buffers.as_ref());
         match self.clients.get_mut(&pid).filter(|client| client.born == record.born) {
             Some(client) => client.take(&parsed, &mut now, probed, out),
@@ -138,7 +153,8 @@ impl Tracked {
             }
             kind::WORKER => {
                 let leader = SessionKey { id: args[0].try_into().unwrap_or(0), epoch: probed.target.epoch };
-                self.workers.extend(self.pid_of(leader).map(|leader| (pid, Worker { leader, born })));
+                self.workers
+                    .extend(self.pid_of(leader).map(|leader| (pid, Worker { leader, seen: now.at, born })));
             }
             kind::EXIT => {
                 let worker = self.workers.remove(&pid).filter(|worker| worker.born == born);
@@ -146,6 +162,13 @@ impl Tracked {
                     // The server itself adds a worker's buffer counts to its leader's.
                     MetricSet::BUFFERS.iter().for_each(|metric| now.reading[metric] = 0);
                     leader.backend.add_worker(&now.reading);
+                } else if parsed.record.lost.top_level != 0 {
+                    // It may be a worker whose first record was lost, and then anyone's.
+                    let running = self
+                        .clients
+                        .values_mut()
+                        .filter(|client| client.server == server && client.backend.is_running());
+                    running.for_each(|client| client.backend.lose_worker());
                 }
             }
             // Its login was lost. The next round of samples takes it in.

@@ -6,6 +6,8 @@ pub mod counters;
 mod session;
 pub mod spill;
 
+use std::{sync::Arc, time::Duration};
+
 use foldhash::{HashMap, HashSet};
 use session::Session;
 use spill::SpillFiles;
@@ -21,6 +23,9 @@ const PARALLEL_WORKER: &str = "parallel worker";
 /// A client shows in `pg_stat_activity` just before the probes announce it. One still unannounced
 /// after this long is one that they cannot see.
 const ANNOUNCED_WITHIN_SECONDS: u64 = 2;
+
+/// Beside the probes, processes that run no statements are read only this often.
+const BACKGROUND_EVERY: Duration = Duration::from_secs(5);
 
 /// The polled sessions of one server.
 #[derive(Default)]
@@ -76,6 +81,13 @@ impl Poller {
                 row.login.backend_type == Login::CLIENT && row.login.started.is_none_or(is_young)
             };
             rows.retain(|row| !is_probed(key(row)) && !awaited(row));
+            let is_routine =
+                |row: &&Arc<Activity>| row.query_start.is_none() && self.sessions.contains_key(&row.session);
+            let recent =
+                self.previous.is_some_and(|previous| snapshot.taken.since(previous) < BACKGROUND_EVERY);
+            if recent && rows.len() == self.sessions.len() && rows.iter().all(is_routine) {
+                return;
+            }
         }
 
         let present: HashSet<_> = rows.iter().map(|row| (row.session, row.login.started)).collect();

@@ -49,6 +49,8 @@ pub struct Session {
     files: HashMap<u64, u64>,
     open: Option<Open>,
     last_query_start: Option<Timestamp>,
+    /// The start of its transaction, if the last poll found it waiting for a lock.
+    blocked_in: Option<Timestamp>,
     first_polled: Timestamp,
     last_polled: Timestamp,
     interrupt_pending: bool,
@@ -89,6 +91,7 @@ impl Session {
             departed: Reading::default(),
             files: HashMap::default(),
             open: None,
+            blocked_in: None,
             last_query_start: row.query_start.filter(|_| has_history),
             first_polled: previous.filter(|_| is_new).unwrap_or(snapshot.taken),
             last_polled: snapshot.taken,
@@ -168,7 +171,7 @@ impl Session {
         }
         if let Some(open) = &self.open {
             let mut statement = self.statement(open, &self.total, now);
-            statement.activity_start = Some(open.query_start);
+            statement.activity_start = self.last_query_start;
             if self.interrupt_pending {
                 statement.status = Status::Cancelling;
             }
@@ -191,7 +194,22 @@ impl Session {
 
     /// Opens and ends statements as the row's `query_start` and state say.
     fn follow(&mut self, row: &Activity, snapshot: &ActivitySnapshot, before: &Reading, out: &mut Output) {
-        let Some(query_start) = row.query_start else { return };
+        let Some(query_start) = row.query_start else {
+            // `track_activities` has been switched off.
+            if let Some(open) = self.open.take() {
+                self.finish(&open, before, self.last_polled, None, out);
+            }
+            return;
+        };
+        // Execute resets the start of a statement that was blocked in Parse or Bind.
+        let blocked_in =
+            std::mem::replace(&mut self.blocked_in, row.transaction_start.filter(|_| row.waits_for_lock()));
+        if blocked_in.is_some()
+            && blocked_in == row.transaction_start
+            && self.open.as_ref().is_some_and(|open| open.sql.matches(&text_of(row, snapshot, out)))
+        {
+            self.last_query_start = Some(query_start);
+        }
         if self.last_query_start.replace(query_start) != Some(query_start) {
             // The interval's work goes to whichever of the two statements can have had more of it.
             let mut baseline = *before;

@@ -80,7 +80,7 @@ impl Outcome<'_> {
         match self {
             Self::Succeeded => {}
             Self::Failed(failure) => {
-                let message = statement.sql.censor(&failure.message).into_owned();
+                let message = statement.sql.censor(&failure.message, failure.is_syntax_error()).into_owned();
                 statement.failure = Some(Box::new(Failure { message, sqlstate: failure.sqlstate.clone() }));
                 statement.status = failure.status();
                 statement.quality.missing |= Metric::Rows;

@@ -32,6 +32,8 @@ pub struct Totals {
     quality: Option<Quality>,
     /// Some statements were not seen.
     has_gaps: bool,
+    /// Counters that lack some work for good.
+    pub partial: MetricSet,
     untracked: bool,
     lost_records: u64,
     pub running: Option<Arc<Statement>>,
@@ -48,6 +50,7 @@ impl Totals {
             peaks: now.reading,
             quality: None,
             has_gaps: !at_login,
+            partial: MetricSet::NONE,
             untracked: false,
             lost_records: 0,
             running: None,
@@ -121,7 +124,7 @@ impl Totals {
         let mut quality = session.quality(&metrics);
         let statements = self.quality.unwrap_or_default();
         quality.missing |= statements.missing.within(summed);
-        quality.partial |= statements.partial.within(summed);
+        quality.partial |= statements.partial.within(summed) | self.partial;
         if self.has_gaps {
             quality.partial |= summed | MetricSet::SPILL;
         }

@@ -15,6 +15,7 @@ impl Encoding {
     /// have no decoder: those are read as UTF-8.
     pub fn named(name: &str) -> Self {
         let label = match name {
+            "UTF8" => return Self::default(),
             "LATIN7" => "iso-8859-13".to_owned(),
             "LATIN8" => "iso-8859-14".to_owned(),
             "LATIN9" => "iso-8859-15".to_owned(),

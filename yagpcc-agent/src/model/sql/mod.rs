@@ -3,6 +3,7 @@
 mod encoding;
 mod lexer;
 mod secrets;
+mod skeleton;
 mod split;
 mod template;
 
@@ -50,9 +51,15 @@ impl SqlText {
         self.text == other.text || is_start_of(self, other) || is_start_of(other, self)
     }
 
-    /// An error message about this statement, without the quoted values that the text hides.
-    pub fn censor<'a>(&self, message: &'a str) -> Cow<'a, str> {
-        if self.masked || self.is_missing() { secrets::hide_quoted(message) } else { message.into() }
+    /// An error message about this statement, without the quoted values that the text hides. A
+    /// syntax error can also quote a password from beyond a cut, or from SQL that a function built.
+    pub fn censor<'a>(&self, message: &'a str, is_syntax_error: bool) -> Cow<'a, str> {
+        let Some((before, rest)) = message.split_once('"') else { return message.into() };
+        let (quoted, after) = rest.rsplit_once('"').unwrap_or((rest, ""));
+        if self.masked || self.is_missing() || (is_syntax_error && !self.text.contains(quoted)) {
+            return format!("{before}\"********\"{after}").into();
+        }
+        message.into()
     }
 }
 
@@ -65,16 +72,41 @@ pub struct Analyzer {
     redact_constants: bool,
     template: String,
     shapes: HashMap<u64, Arc<Shape>>,
+    /// By fingerprint, for single statements with nothing to hide.
+    familiar: HashMap<u128, Arc<Shape>>,
+    skeleton: Vec<u8>,
     cached_bytes: usize,
 }
 
 impl Analyzer {
     /// With `redact_constants`, the template stands in for the text.
     pub fn new(redact_constants: bool) -> Self {
-        Self { redact_constants, template: String::new(), shapes: HashMap::default(), cached_bytes: 0 }
+        Self {
+            redact_constants,
+            template: String::new(),
+            shapes: HashMap::default(),
+            familiar: HashMap::default(),
+            skeleton: Vec::new(),
+            cached_bytes: 0,
+        }
     }
 
     pub fn analyze(&mut self, sql: &str, cut: bool) -> SqlText {
+        let fingerprint = skeleton::fingerprint(sql, &mut self.skeleton).filter(|_| !self.redact_constants);
+        if let Some(shape) = fingerprint.and_then(|fingerprint| self.familiar.get(&fingerprint)) {
+            return SqlText {
+                text: sql.into(),
+                shape: Arc::clone(shape),
+                cut,
+                masked: false,
+                several: false,
+            };
+        }
+        if self.cached_bytes > CACHE_BYTES {
+            self.shapes.clear();
+            self.familiar.clear();
+            self.cached_bytes = 0;
+        }
         let findings = template::write(sql, &mut self.template);
         let mut text = if findings.may_hold_secret { secrets::mask(sql, cut) } else { Cow::Borrowed(sql) };
         if let Cow::Owned(masked) = &text {
@@ -84,10 +116,17 @@ impl Analyzer {
         if self.redact_constants {
             text = Cow::Owned(self.template.clone());
         }
+        let shape = self.shape();
+        if let Some(fingerprint) =
+            fingerprint.filter(|_| !findings.may_hold_secret && !findings.inner_semicolon)
+        {
+            self.familiar.insert(fingerprint, Arc::clone(&shape));
+            self.cached_bytes += BYTES_PER_ENTRY;
+        }
         SqlText {
             masked: matches!(text, Cow::Owned(_)),
             text: text.into(),
-            shape: self.shape(),
+            shape,
             cut,
             several: findings.inner_semicolon && statement_ranges(sql).len() > 1,
         }
@@ -97,10 +136,6 @@ impl Analyzer {
         let id = if self.template.is_empty() { 0 } else { xxh3_64(self.template.as_bytes()) };
         if let Some(shape) = self.shapes.get(&id).filter(|shape| *shape.template == self.template) {
             return Arc::clone(shape);
-        }
-        if self.cached_bytes > CACHE_BYTES {
-            self.shapes.clear();
-            self.cached_bytes = 0;
         }
         self.cached_bytes += self.template.len() + BYTES_PER_ENTRY;
         let shape = Arc::new(Shape { id, template: self.template.as_str().into() });

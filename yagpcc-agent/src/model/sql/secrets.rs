@@ -20,6 +20,9 @@ static EMBEDDED: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r#"password\s*(=|(e|u&)?['"$%\\])|(role|user)\s(?s:.*)password|://[^/@\s]*:[^\s]*@"#)
 });
 
+/// A string that stops short of its password, which a later one then supplies.
+static UNFINISHED: LazyLock<Regex> = LazyLock::new(|| pattern(r"password[\s=']*(%|$)"));
+
 static HINT: LazyLock<Regex> = LazyLock::new(|| pattern("password|://"));
 
 /// Whether the text around this token is worth a pass of [`mask`].
@@ -60,7 +63,7 @@ pub fn mask(sql: &str, cut: bool) -> Cow<'_, str> {
 }
 
 fn find(sql: &str, offset: usize, depth: u32, cut: bool, secrets: &mut Vec<Range<usize>>) {
-    let (mut expected, mut compared) = (false, false);
+    let (mut expected, mut compared, mut building) = (false, false, false);
     for token in tokens(sql) {
         let range = offset + token.start..offset + token.end();
         let embeds = || {
@@ -74,7 +77,7 @@ fn find(sql: &str, offset: usize, depth: u32, cut: bool, secrets: &mut Vec<Range
                 return secrets.push(range.start..offset + sql.len());
             }
             // It stays expected, since a string can go on in the next line.
-            Kind::Text | Kind::DollarText if expected => secrets.push(range),
+            Kind::Text | Kind::DollarText if expected || building => secrets.push(range),
             // The wrong quotes are a syntax error, and still someone's password.
             Kind::QuotedName if expected && !compared => {
                 secrets.push(range);
@@ -84,7 +87,11 @@ fn find(sql: &str, offset: usize, depth: u32, cut: bool, secrets: &mut Vec<Range
                 let (start, body) = dollar_body(token.text);
                 find(body, range.start + start, depth - 1, cut, secrets);
             }
-            Kind::Text | Kind::DollarText if embeds() => secrets.push(range),
+            Kind::Text | Kind::DollarText if embeds() => {
+                building = UNFINISHED.is_match(token.text.as_bytes());
+                secrets.push(range);
+            }
+            Kind::Punctuation if token.text == ";" => (expected, building) = (false, false),
             Kind::Comment if embeds() => {
                 let closing = if token.text.ends_with("*/") { 2 } else { 0 };
                 secrets.push(range.start + 2..range.end - closing);
@@ -98,13 +105,6 @@ fn find(sql: &str, offset: usize, depth: u32, cut: bool, secrets: &mut Vec<Range
 
 /// A dollar-quoted string may hold these instead of code, with no quotes around the password.
 fn is_connection_string(body: &str) -> bool {
-    static START: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*\w+(\s*=|://)"));
+    static START: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*\w+(\s*=|://)|://[^/@\s]*:[^\s]*@"));
     START.is_match(body.as_bytes())
-}
-
-/// `message` without what lies between its first and last double quote, where the server echoes
-/// the offending value.
-pub fn hide_quoted(message: &str) -> Cow<'_, str> {
-    let Some((before, rest)) = message.split_once('"') else { return message.into() };
-    format!("{before}\"********\"{}", rest.rsplit_once('"').map_or("", |(_, after)| after)).into()
 }

@@ -71,6 +71,9 @@ fn passwords_are_masked_wherever_they_stand() {
         "do $$ begin alter role r password 'hunter2'; end $$",
         "do $$ begin execute 'alter role r password ''hunter2'''; end $$",
         "select 1 -- alter role r password 'hunter2'",
+        "do $$ begin execute format('alter role %I password %L', 'r', 'hunter2'); end $$",
+        "select dblink_connect('host=h password=' || 'hunter2')",
+        "copy t from program $$curl https://u:hunter2@h$$",
         "update accounts set password = 'hunter2'",
     ] {
         let masked = analyze(sql);
@@ -95,10 +98,12 @@ fn passwords_are_masked_wherever_they_stand() {
 fn messages_hide_what_the_text_hides() {
     let message = "syntax error at or near \"'hun\"ter2'\" here";
     assert_eq!(
-        analyze("alter role password 'x'").censor(message),
+        analyze("alter role password 'x'").censor(message, false),
         "syntax error at or near \"********\" here"
     );
-    assert_eq!(analyze("select 1").censor(message), message);
+    assert_eq!(analyze("select 1").censor(message, false), message);
+    assert_eq!(analyze("select 'hun\"ter2'").censor(message, true), message);
+    assert!(!analyze("select build_sql($1)").censor(message, true).contains("ter2"));
     let redacted = Analyzer::new(true).analyze("SELECT 'private' /* too */", false);
     assert_eq!((&*redacted.text, redacted.masked), ("select $1", true));
 }
@@ -141,6 +146,18 @@ proptest! {
         let ranges = statement_ranges(&sql);
         prop_assert!(ranges.iter().all(|range| sql.get(range.clone()).is_some_and(|piece| !piece.is_empty())));
         prop_assert!(ranges.windows(2).all(|pair| pair[0].end < pair[1].start));
+    }
+
+    #[test]
+    fn what_was_analysed_before_changes_no_template(
+        pieces in prop::collection::vec((r#"(in|t|e|x|_|\$|--|[ '"\\;(),.=-]){0,3}"#, "[0-9]{0,2}", "[0-9]{0,2}"), 0..6),
+    ) {
+        let first: String = pieces.iter().flat_map(|(text, digits, _)| [&**text, digits]).collect();
+        let second: String = pieces.iter().flat_map(|(text, _, digits)| [&**text, digits]).collect();
+        let mut analyzer = Analyzer::new(false);
+        analyzer.analyze(&first, false);
+        let (warm, cold) = (analyzer.analyze(&second, false), analyze(&second));
+        prop_assert_eq!((warm.shape, warm.several, warm.text), (cold.shape, cold.several, cold.text));
     }
 
     #[test]

@@ -86,6 +86,8 @@ impl Backend {
             let sql = self.analyze(trip.text, out);
             let start = self.start_of(trip.received, trip.activity_start, now, out);
             let open = self.enter(sql, start, !trip.exchange.binds, out);
+            // A sample cannot see a Bind, and may have taken a new run for a further fetch.
+            open.flaws.batch |= trip.exchange.binds && matches!(open.stage, Stage::Suspended);
             open.learn(&trip.exchange);
             open
         };

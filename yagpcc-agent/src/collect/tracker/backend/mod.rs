@@ -17,13 +17,15 @@ use super::{
 use crate::{
     collect::{output::Output, reading::Reading},
     model::{
-        Failure, Login, Metric, Report, SessionKey,
+        Failure, Login, Metric, MetricSet, Report, SessionKey,
         sql::{Encoding, SqlText},
     },
 };
 
 /// A Parse that is not executed is no statement, unless it took this long, as when it was blocked.
 const SLOW_PARSE_NANOS: u64 = 100_000_000;
+
+const WORKERS_SHARE: MetricSet = MetricSet::COUNTERS.without(MetricSet::BUFFERS);
 
 #[derive(Debug)]
 pub struct Backend {
@@ -275,6 +277,14 @@ impl Backend {
         if let Some(open) = self.running() {
             open.note_memory(worker);
         }
+    }
+
+    /// A parallel worker's records were lost, and with them its share.
+    pub fn lose_worker(&mut self) {
+        if let Some(open) = self.running() {
+            open.flaws.partial |= WORKERS_SHARE;
+        }
+        self.totals.partial |= WORKERS_SHARE;
     }
 
     /// Sends the session's totals if they have changed.

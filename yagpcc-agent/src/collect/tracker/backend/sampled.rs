@@ -55,7 +55,10 @@ impl Backend {
         self.totals.observe(&mut sample);
         self.start_new_run(out);
         let Some(running) = sample.running else {
-            if !sample.untracked && self.boundary_stale {
+            if sample.untracked {
+                // No end will be seen of what it was running, or of anything that it runs now.
+                self.note_gap(sample.mark.at, out);
+            } else if self.boundary_stale {
                 self.conclude(Outcome::Unknown, &sample.mark, out);
                 (self.boundary, self.boundary_stale) = (sample.mark, false);
             }

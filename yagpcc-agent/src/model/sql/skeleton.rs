@@ -1,0 +1,33 @@
+//! A quick fingerprint that texts differing only in their numbers share. It saves tokenising the
+//! statements of a client that does not prepare them, which is most of the agent's work.
+
+use xxhash_rust::xxh3::xxh3_128;
+
+/// Longer texts seldom repeat, and are cheap beside what the server spends on them.
+const LONGEST: usize = 1024;
+
+const fn joins_a_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'$' || byte >= 0x80
+}
+
+/// Texts with one fingerprint have one template. `None` where that cannot be promised.
+pub fn fingerprint(sql: &str, buffer: &mut Vec<u8>) -> Option<u128> {
+    let bytes = sql.as_bytes();
+    // Digits in a quoted name are part of the template.
+    if bytes.len() > LONGEST || memchr::memchr(b'"', bytes).is_some() {
+        return None;
+    }
+    buffer.clear();
+    let (mut copied, mut at) = (0, 0);
+    while let Some(found) = bytes[at..].iter().position(u8::is_ascii_digit) {
+        let start = at + found;
+        at = start + bytes[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        if !bytes[..start].last().into_iter().chain(bytes.get(at)).any(|&neighbour| joins_a_word(neighbour)) {
+            buffer.extend_from_slice(&bytes[copied..start]);
+            buffer.push(b'0');
+            copied = at;
+        }
+    }
+    buffer.extend_from_slice(&bytes[copied..]);
+    Some(xxh3_128(buffer))
+}
