@@ -100,8 +100,8 @@ impl Draft {
     fn add_users(&mut self, change: i64) {
         // SAFETY: an atomic add to an aligned field of our own.
         unsafe {
-            core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) &raw mut self.users, in(reg) change)
-        };
+            core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) &raw mut self.users, in(reg) change);
+        }
     }
 
     /// Copies the backend's status entry, in one call, for [`Self::status`] to pick from.
