@@ -13,6 +13,9 @@ const LONGEST_FUNCTION: u64 = 4096;
 /// `socket_is_send_pending` is one comparison, and has no symbol to give its size.
 const ACCESSOR_SIZE: u64 = 48;
 
+/// Where an executable that is not position independent has its variables.
+const FIXED_ADDRESSES: std::ops::Range<u64> = 0x40_0000..1 << 31;
+
 pub struct Statics<'a> {
     pub binary: &'a Binary,
     pub layout: &'a Layout,
@@ -36,10 +39,9 @@ fn first_array(code: &[Instruction]) -> Option<u64> {
         if i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand() {
             return Some(i.ip_rel_memory_address());
         }
-        (!i.is_ip_rel_memory_operand()
-            && i.memory_displacement64() > 0x40_0000
-            && i.memory_displacement64() < 1 << 31)
-            .then(|| i.memory_displacement64())
+        // The decoder keeps a jump's target where it keeps a displacement.
+        let is_absolute = i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand();
+        Some(i.memory_displacement64()).filter(|address| is_absolute && FIXED_ADDRESSES.contains(address))
     })
 }
 
