@@ -14,11 +14,11 @@ use crate::{
 };
 
 /// Typical nanoseconds per hit, the program included; docs/performance.md has the measurements.
-const UPROBE_COST: f64 = 2_500.0;
-const SINGLE_STEPPED_UPROBE_COST: f64 = 7_500.0;
-const TRACEPOINT_COST: f64 = 100.0;
+const UPROBE_COST: f64 = 4_000.0;
+const SINGLE_STEPPED_UPROBE_COST: f64 = 9_000.0;
+const TRACEPOINT_COST: f64 = 300.0;
 /// On top of that, for a socket hook that writes a record.
-const ROUND_TRIP_COST: f64 = 900.0;
+const ROUND_TRIP_COST: f64 = 2_200.0;
 
 /// The first span, which holds the start-up, would otherwise be only moments long.
 const SHORTEST_SPAN_NANOS: u64 = 1_000_000_000;
