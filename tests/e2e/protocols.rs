@@ -72,7 +72,7 @@ fn every_kind_of_statement_has_its_rows(setup: Setup) {
         ("select * from t", 5000),
         ("copy t to stdout", 5000),
         ("create table u as select * from t limit 11", 11),
-        ("set timezone = 'Asia/Tokyo'", 0),
+        ("set datestyle = german", 0),
         ("begin", 0),
         ("declare c cursor for select * from t", 0),
         ("fetch 3 from c", 3),
@@ -140,7 +140,10 @@ fn batches_are_split_or_marked(setup: Setup) {
             );
         } else {
             let [batch] = &statements[..] else { panic!("{statements:?}") };
-            assert!(batch.quality().batch && batch.executor().total >= 0.1 && batch.rows() == 7, "{batch:?}");
+            assert!(batch.quality().batch && batch.executor().total >= 0.1, "{batch:?}");
+            // Before PostgreSQL 15 a message to the statistics collector can pass for part of the reply.
+            let rows = (batch.rows(), batch.quality().partial.contains(&"ntuples".into()));
+            assert!(rows == (7, false) || (setup.major < 15 && rows == (4, true)), "{batch:?}");
         }
     }
 
