@@ -9,10 +9,10 @@ use std::{
 use serde_json::{Value, json};
 use yagpcc_tests::{Agent, Certificates, Launch, Postgres, eventually, tools, unprivileged_user};
 
-use crate::rig::{Described, Rig, Setup, alone, tests_for};
+use crate::rig::{Described, Rig, Setup, tests_for};
 
 tests_for! {
-    [a_foreign_client_can_make_every_call]
+    together [a_foreign_client_can_make_every_call]
     detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs,
 }
 
@@ -111,7 +111,7 @@ fn a_foreign_client_can_make_every_call(setup: Setup) {
 
 #[test]
 fn tcp_needs_a_token_and_the_socket_knows_its_callers() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let Rig { agent, server: _server } = Setup::AUTO.start_with(&[], "");
     let (read, admin) = (bearer(&agent, "read.token"), bearer(&agent, "admin.token"));
     for (header, expected) in [
@@ -161,7 +161,7 @@ fn tcp_needs_a_token_and_the_socket_knows_its_callers() {
 
 #[test]
 fn tls_mutual_tls_and_insecure() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let server = Postgres::start(15, &[]);
     let [ours, foreign] =
         ["ours", "foreign"].map(|name| Certificates::new(server.directory(), name).unwrap());

@@ -14,7 +14,7 @@ use yagpcc_tests::{
 use crate::rig::{Described, Setup, tests_for};
 
 tests_for! {
-    [a_cancel_hits_only_the_statement_named, a_session_is_terminated_by_its_whole_key, a_full_server_can_still_be_acted_on]
+    together [a_cancel_hits_only_the_statement_named, a_session_is_terminated_by_its_whole_key, a_full_server_can_still_be_acted_on]
     detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs, lean_12: 12 Lean, detail_18: 18 Detail,
 }
 

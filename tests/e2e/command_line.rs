@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener, process::Command};
 use nix::sys::signal::Signal;
 use yagpcc_tests::{Launch, Postgres, eventually, message::query, signal};
 
-use crate::rig::{Described, Level, Rig, Setup, alone};
+use crate::rig::{Described, Level, Rig, Setup};
 
 /// Runs a command that must fail, and returns the one line that it says.
 #[track_caller]
@@ -40,7 +40,7 @@ fn doctor(launch: &Launch) -> (bool, String) {
 
 #[test]
 fn sessions_and_query_print_figures_and_keep_text_harmless() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let rig = Setup { major: 15, level: Level::Lean }.start(&[]);
     rig.server.connect().run("create role \"=cmd()\" login");
     let mut client = rig.server.try_connect("=cmd()", "postgres").unwrap();
@@ -74,7 +74,7 @@ fn sessions_and_query_print_figures_and_keep_text_harmless() {
 
 #[test]
 fn each_mistake_gets_one_line_that_says_what_to_do() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let server = Postgres::start(15, &[]);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let launch = |arguments: &str| Launch::new(&server, arguments);
@@ -102,7 +102,7 @@ fn each_mistake_gets_one_line_that_says_what_to_do() {
 
 #[test]
 fn doctor_fires_every_probe_and_names_what_is_off() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     for (major, arguments) in [(12, ""), (15, ""), (15, "--portable-probes"), (18, "")] {
         let server = Postgres::start(major, &[]);
         let (healthy, report) = doctor(&Launch::new(&server, arguments));
@@ -129,7 +129,7 @@ fn doctor_fires_every_probe_and_names_what_is_off() {
 
 #[test]
 fn a_layout_that_does_not_fit_turns_off_only_what_fails() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let right = fs::read_to_string(concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/../yagpcc-agent/layouts/postgresql-15.toml"
@@ -151,7 +151,9 @@ fn a_layout_that_does_not_fit_turns_off_only_what_fails() {
         assert!(right.contains(fact));
         fs::write(&file, right.replace(fact, &format!("{} = {wrong}", fact.split_once(" = ").unwrap().0)))
             .unwrap();
-        let rig = Rig { agent: Launch::new(&server, "").with("--layout", file).start(), server };
+        let rig =
+            Rig { agent: Launch::new(&server, "--collector detail").with("--layout", file).start(), server };
+        rig.agent.wait_for_first_poll();
         assert!(
             rig.agent.status().servers[0].gaps.iter().any(|found| found.what.starts_with(gap)),
             "{:?}",
@@ -170,7 +172,7 @@ fn a_layout_that_does_not_fit_turns_off_only_what_fails() {
 
 #[test]
 fn the_probes_own_messages_reach_the_log() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let server = Postgres::start(15, &[]);
     let mut launch = Launch::new(&server, "");
     launch.environment.push(("YAGPCC_LOG".into(), "yagpcc=debug".into()));

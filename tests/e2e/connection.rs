@@ -8,7 +8,7 @@ use yagpcc_tests::{Agent, Certificates, Launch, Postgres, eventually};
 use crate::{
     actions::{cancel, try_cancel},
     command_line::refusal,
-    rig::{Described, Rig, alone},
+    rig::{Described, Rig},
 };
 
 /// Its `monitor` role needs a password, over TLS, and its `postgres` role a certificate.
@@ -41,7 +41,7 @@ fn connected_as(server: &Postgres, agent: Agent) -> Vec<String> {
 
 #[test]
 fn libpqs_conventions_hold() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let ((server, certificates), other) = (guarded_server(), Postgres::start(15, &[]));
     let (port, [authority, certificate, key]) =
         (server.port, certificates.files().map(|path| path.display().to_string()));
@@ -106,7 +106,7 @@ fn libpqs_conventions_hold() {
 
 #[test]
 fn pg_monitor_and_pg_signal_backend_are_enough() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let (server, _) = guarded_server();
     let dsn = format!("host=127.0.0.1 port={} user=monitor password=hun:ter2", server.port);
     let rig = Rig { agent: Launch::new(&server, "").with("--dsn", dsn).start(), server };

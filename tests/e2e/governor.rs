@@ -11,7 +11,7 @@ use yagpcc_tests::{
     message::{bind, execute, extended, parse, query, sync},
 };
 
-use crate::rig::{Described, Figures, Rig, Setup, alone, calls};
+use crate::rig::{Described, Figures, Rig, Setup, calls};
 
 fn attached(rig: &Rig, name: &str) -> bool {
     rig.agent.status().probes.iter().any(|probe| probe.name == name && probe.attached)
@@ -19,7 +19,7 @@ fn attached(rig: &Rig, name: &str) -> bool {
 
 #[test]
 fn no_statement_is_lost_or_doubled_while_the_level_changes() {
-    let _alone = alone();
+    let _turn = crate::turns::alone();
     let rig = Setup::AUTO.start_with(&[], "");
     let (hurry, stop) = (AtomicBool::new(false), AtomicBool::new(false));
     let wait_for = |level: &str| {
@@ -88,7 +88,7 @@ fn no_statement_is_lost_or_doubled_while_the_level_changes() {
 
 #[test]
 fn a_hot_loop_sheds_only_the_nested_probes() {
-    let _alone = alone();
+    let _turn = crate::turns::alone();
     let rig = Setup::AUTO.start(&[]);
     assert!(
         !attached(&rig, "sock_send_length") && !attached(&rig, "sys_enter"),
@@ -107,7 +107,7 @@ fn a_hot_loop_sheds_only_the_nested_probes() {
 
 #[test]
 fn it_says_when_even_lean_is_over_budget() {
-    let _alone = alone();
+    let _turn = crate::turns::alone();
     let rig = Setup::AUTO.start_with(&[], "--overhead-budget 0.001%");
     let mut client = rig.server.connect();
     let status = eventually("it to say so", || {

@@ -7,15 +7,19 @@ use yagpcc_tests::{Postgres, cpu_seconds, eventually, signal};
 use crate::rig::{Described, Figures, Rig, Setup, assert_near, burn, calls, tests_for};
 
 tests_for! {
-    [
+    together [
         backends_older_than_the_agent_are_followed,
         a_restarted_server_is_followed_under_a_new_epoch,
         a_restarted_agent_reuses_no_key,
         a_full_ring_counts_its_drops_and_totals_catch_up,
         short_connections_are_all_counted,
-        a_suspended_agent_detaches_and_invents_nothing,
     ]
     detail: 15 Detail, lean: 15 Lean,
+}
+
+tests_for! {
+    alone [a_suspended_agent_detaches_and_invents_nothing]
+    suspended_detail: 15 Detail, suspended_lean: 15 Lean,
 }
 
 fn backends_older_than_the_agent_are_followed(setup: Setup) {

@@ -16,10 +16,10 @@ use yagpcc_proto::{
 };
 use yagpcc_tests::{Agent, eventually};
 
-use crate::rig::{Figures, Setup, alone, burn, tests_for};
+use crate::rig::{Figures, Setup, burn, tests_for};
 
 tests_for! {
-    [filters_are_or_within_a_type_and_and_between_types, a_walk_over_a_moving_metric_sees_each_row_once]
+    together [filters_are_or_within_a_type_and_and_between_types, a_walk_over_a_moving_metric_sees_each_row_once]
     detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs,
 }
 
@@ -143,7 +143,7 @@ fn a_walk_over_a_moving_metric_sees_each_row_once(setup: Setup) {
 
 #[test]
 fn a_reply_stays_under_four_mebibytes() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let rig = Setup { level: crate::rig::Level::Detail, ..Setup::AUTO }.start_with(&[], "");
     let mut clients: Vec<_> = (0..50).map(|_| rig.server.connect()).collect();
     for client in &mut clients {
@@ -163,7 +163,7 @@ fn a_reply_stays_under_four_mebibytes() {
 
 #[test]
 fn bad_requests_get_their_status_and_harm_nobody() {
-    let _alone = alone();
+    let _turn = crate::turns::together();
     let rig = Setup::AUTO.start_with(&[], "");
     let (agent, clients) = (&rig.agent, [(); 2].map(|()| rig.server.connect()));
     eventually("both sessions", || agent.session(clients[1].pid));

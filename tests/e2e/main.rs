@@ -15,3 +15,4 @@ mod protocols;
 mod rig;
 mod sessions;
 mod texts;
+mod turns;

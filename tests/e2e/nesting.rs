@@ -6,7 +6,7 @@ use yagpcc_tests::message::{extended, sync};
 use crate::rig::{Described, Figures, Setup, assert_near, burn, tests_for};
 
 tests_for! {
-    [the_stack_is_live_and_parents_include_their_children, loops_utilities_and_caught_errors_keep_their_levels]
+    together [the_stack_is_live_and_parents_include_their_children, loops_utilities_and_caught_errors_keep_their_levels]
     detail: 15 Detail, detail_12: 12 Detail, detail_18: 18 Detail,
 }
 

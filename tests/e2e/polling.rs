@@ -7,7 +7,7 @@ use yagpcc_tests::{cpu_seconds, eventually};
 use crate::rig::{Described, Figures, Setup, assert_near, burn, tests_for};
 
 tests_for! {
-    [totals_are_exact_and_statements_sampled, parallel_workers_count_toward_their_leader]
+    together [totals_are_exact_and_statements_sampled, parallel_workers_count_toward_their_leader]
     procfs: 15 Procfs, procfs_12: 12 Procfs, procfs_18: 18 Procfs,
 }
 

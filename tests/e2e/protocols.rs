@@ -11,7 +11,7 @@ use yagpcc_tests::{
 use crate::rig::{Described, Figures, Rig, Setup, calls, seconds, tests_for};
 
 tests_for! {
-    [
+    together [
         statements_sent_one_by_one_are_each_counted,
         every_kind_of_statement_has_its_rows,
         the_row_count_survives_any_reply_length,

@@ -1,7 +1,5 @@
 //! A server with an agent on it, and ways to read the agent's replies.
 
-use std::fs::File;
-
 use yagpcc_proto::{
     DataQuality, GpMetrics, MetricInstrumentation, QueryInfo, QueryKey, QueryStat, SessionState, SpillInfo,
     SystemStat,
@@ -25,34 +23,23 @@ pub struct Setup {
     pub level: Level,
 }
 
-/// Makes a test of each function for each named combination of server and level.
+/// Makes a test of each function for each named combination of server and level. `$turn` is
+/// [`alone`](crate::turns::alone) or [`together`](crate::turns::together).
 macro_rules! tests_for {
-    ($tests:tt $($module:ident: $major:literal $level:ident),+ $(,)?) => {
-        $(tests_for!(@one $module $major $level $tests);)+
+    ($turn:ident $tests:tt $($module:ident: $major:literal $level:ident),+ $(,)?) => {
+        $(tests_for!(@one $turn $module $major $level $tests);)+
     };
-    (@one $module:ident $major:literal $level:ident [$($test:ident),+ $(,)?]) => {
+    (@one $turn:ident $module:ident $major:literal $level:ident [$($test:ident),+ $(,)?]) => {
         mod $module {$(
             #[test]
             fn $test() {
-                let _alone = $crate::rig::alone();
+                let _turn = $crate::turns::$turn();
                 super::$test($crate::rig::Setup { major: $major, level: $crate::rig::Level::$level });
             }
         )+}
     };
 }
 pub(crate) use tests_for;
-
-/// Uprobes are shared by every process of one binary, and CPU times by everything on the machine,
-/// so tests take turns, in one process or in several.
-pub fn alone() -> File {
-    assert!(
-        nix::unistd::geteuid().is_root(),
-        "the end-to-end tests load eBPF programs and need root; run `cargo xtask test`"
-    );
-    let turn = File::open(env!("CARGO_MANIFEST_PATH")).unwrap();
-    turn.lock().unwrap();
-    turn
-}
 
 impl Setup {
     pub const AUTO: Self = Self { major: 15, level: Level::Auto };
@@ -79,7 +66,11 @@ impl Setup {
 
     pub fn start_with(self, settings: &[&str], arguments: &str) -> Rig {
         let server = Postgres::start(self.major, settings);
-        Rig { agent: self.launch(&server, arguments).start(), server }
+        let agent = self.launch(&server, arguments).start();
+        if self.level == Level::Procfs {
+            agent.wait_for_first_poll();
+        }
+        Rig { agent, server }
     }
 }
 

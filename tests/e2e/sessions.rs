@@ -13,7 +13,7 @@ use yagpcc_tests::{Client, Postgres, cpu_seconds, eventually, message, signal};
 use crate::rig::{Described, Figures, Level, Rig, Setup, assert_near, burn, calls, seconds, tests_for};
 
 tests_for! {
-    [
+    together [
         session_info_is_pg_stat_activitys,
         system_sessions_are_hidden_and_counted,
         blockers_are_those_that_really_conflict,
@@ -25,7 +25,7 @@ tests_for! {
 }
 
 tests_for! {
-    [short_statements_fold_into_buckets]
+    together [short_statements_fold_into_buckets]
     buckets_detail: 15 Detail, buckets_lean: 15 Lean,
 }
 
@@ -350,7 +350,7 @@ fn a_statement_keeps_its_key_past_a_blocked_bind_and_ends_when_tracking_does(set
 
 #[test]
 fn servers_that_started_in_the_same_second_are_told_apart() {
-    let _alone = crate::rig::alone();
+    let _turn = crate::turns::together();
     let mut servers = [(); 2].map(|()| Postgres::create(15, &[]));
     eventually("one epoch for both", || {
         let epochs = servers.each_mut().map(|server| {

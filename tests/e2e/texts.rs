@@ -5,7 +5,7 @@ use yagpcc_tests::{eventually, message::query};
 use crate::rig::{Described, Level, Setup, tests_for};
 
 tests_for! {
-    [long_texts_are_cut_and_marked, texts_are_decoded_by_their_databases_encoding, passwords_and_on_request_all_constants_are_hidden]
+    together [long_texts_are_cut_and_marked, texts_are_decoded_by_their_databases_encoding, passwords_and_on_request_all_constants_are_hidden]
     detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs, lean_12: 12 Lean, lean_18: 18 Lean,
 }
 

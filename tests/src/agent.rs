@@ -214,6 +214,12 @@ impl Agent {
         self.call(self.info().get_gp_sessions(request))
     }
 
+    /// Polling knows only the text of a statement that ended before this.
+    pub fn wait_for_first_poll(&self) {
+        let everything = GetGpSessionsReq { show_system: true, ..GetGpSessionsReq::default() };
+        eventually("the first poll", || self.list(everything.clone()).ok()?.sessions_state.pop());
+    }
+
     /// `None` if there is no such session.
     pub fn session(&self, pid: i32) -> Option<SessionState> {
         let request = GetGpSessionReq { session_key: Some(SessionKey { sess_id: pid.into(), tm_id: 0 }) };

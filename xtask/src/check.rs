@@ -1,6 +1,6 @@
 //! `cargo xtask test`.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{env, fs, path::Path, process::Command, thread};
 
 use anyhow::{Result, ensure};
 use yagpcc_tests::tools::postgres_prefix;
@@ -13,12 +13,14 @@ use crate::{
 
 const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
 
+/// The end-to-end tests spend much of their time waiting, so this suits two cores too.
+const TEST_THREADS: &str = "--test-threads=4";
+
 fn lint() -> Result<()> {
     step("Checking the format and the lints");
     tools::rust_components()?;
     shell::run(cargo().args(["fmt", "--all", "--check"]))?;
-    shell::run(cargo().args(["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]))?;
-    ebpf::lint()
+    shell::run(cargo().args(["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]))
 }
 
 /// The tests then run what was just built from the sources.
@@ -53,7 +55,7 @@ fn test(binary: &Path, selection: &[&str], filters: &[String]) -> Result<()> {
         tools::explain_sudo();
         command.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
     }
-    shell::run(command.args(selection).args(["--", "--test-threads=1"]).args(filters))
+    shell::run(command.args(selection).args(["--", TEST_THREADS]).args(filters))
 }
 
 /// Installs as a user would: from a git URL, with stable Rust alone, to outside the checkout.
@@ -86,10 +88,18 @@ fn test_installed() -> Result<()> {
 }
 
 pub fn run(filters: &[String]) -> Result<()> {
-    TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
-    tools::grpcurl()?;
+    // Downloads and compilers leave each other room.
+    thread::scope(|scope| {
+        let downloads = scope.spawn(|| {
+            TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
+            tools::grpcurl()?;
+            filters.is_empty().then(tools::bpf_toolchain).transpose()
+        });
+        let linted = if filters.is_empty() { lint() } else { Ok(()) };
+        downloads.join().expect("installing does not panic").and(linted)
+    })?;
     if filters.is_empty() {
-        lint()?;
+        ebpf::lint()?;
         rebuild_ebpf()?;
         check_layouts()?;
     }

@@ -16,16 +16,15 @@ fn cargo(subcommand: &str, architecture: &str) -> Result<Command> {
     let mut command = Command::new(directories[0].join("cargo"));
     let inherited = env::var_os("PATH").unwrap_or_default();
     // The log macros embed file names, which must not depend on where things are installed.
-    let flags = format!(
-        "--cfg\x1fbpf_target_arch=\"{architecture}\"\x1f--remap-path-prefix={}=",
-        workspace().display()
-    );
+    let flags = format!("--remap-path-prefix={}=", workspace().display());
     command
         .current_dir(workspace())
         .args([subcommand, "--locked", "--package", "yagpcc-ebpf", "--profile", "ebpf"])
         .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core", "--target-dir", "target/bpf"])
         .env("PATH", env::join_paths(directories.into_iter().chain(env::split_paths(&inherited)))?)
         .env("RUSTC_BOOTSTRAP", "1")
+        // As a flag, it would make `core` build once for each architecture.
+        .env("AYA_BPF_TARGET_ARCH", architecture)
         .env("CARGO_ENCODED_RUSTFLAGS", flags)
         // `cargo run` points these at the toolchain that built xtask, which has no `rust-src`.
         .env_remove("LD_LIBRARY_PATH")

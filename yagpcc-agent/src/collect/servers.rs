@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     model::{ActivitySnapshot, Gap, ServerInfo, SessionKey},
-    target::{InspectError, Inspector, Layouts, Postmaster, Search},
+    target::{InspectError, Inspector, Layouts, Postmaster, Search, works_in},
 };
 
 /// For this long after it is first seen, a starting server is looked at every few milliseconds,
@@ -117,7 +117,8 @@ impl Servers {
         let room = MAX_CANDIDATES.saturating_sub(self.candidates.len());
         self.candidates.extend(source.take_starting().into_iter().take(room).map(|pid| (pid, now)));
         for (pid, since) in std::mem::take(&mut self.candidates) {
-            match Postmaster::at(pid, &self.data_directories) {
+            match Postmaster::at(pid, &[]) {
+                Ok(Some(_)) if !works_in(pid, &self.data_directories).unwrap_or(false) => {}
                 Ok(Some(postmaster)) => self.add(postmaster, true, now),
                 // Its lock file may not be written yet.
                 _ if now - since < EAGER_NANOS && procfs::process::Process::new(pid).is_ok() => {

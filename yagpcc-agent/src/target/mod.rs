@@ -14,5 +14,5 @@ pub use buffers::BufferLayout;
 pub use inspect::{InspectError, Inspector, Target};
 pub use layout::{LayoutError, Layouts};
 pub use memory::{ProcessMemory, c_string};
-pub use postmaster::{Postmaster, Search};
+pub use postmaster::{Postmaster, Search, works_in};
 pub use status::StatusEntry;

@@ -69,13 +69,17 @@ fn read_own_file(pid: i32, uid: u32, name: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
+/// Whether the process's working directory is one of these, or there are none.
+pub fn works_in(pid: i32, directories: &[PathBuf]) -> io::Result<bool> {
+    let own = fs::metadata(format!("/proc/{pid}/cwd"))?;
+    let is_it = |path| fs::metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()));
+    Ok(directories.is_empty() || directories.iter().any(is_it))
+}
+
 impl Postmaster {
     /// `None` if the process is not, or not yet, a postmaster that we should watch.
     pub fn at(pid: i32, data_directories: &[PathBuf]) -> io::Result<Option<Self>> {
-        let directory = fs::metadata(format!("/proc/{pid}/cwd"))?;
-        let is_it =
-            |path| fs::metadata(path).is_ok_and(|m| (m.dev(), m.ino()) == (directory.dev(), directory.ino()));
-        if !data_directories.is_empty() && !data_directories.iter().any(is_it) {
+        if !works_in(pid, data_directories)? {
             return Ok(None);
         }
         let process = Process::new(pid).map_err(io::Error::other)?;

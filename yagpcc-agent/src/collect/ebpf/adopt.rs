@@ -91,5 +91,8 @@ pub fn admit_running(
         probed,
         out,
     );
+    if let Some(client) = tracked.clients.get_mut(&pid).filter(|_| idle.is_some()) {
+        client.backend.note_earlier_losses(entry.lost);
+    }
     true
 }

@@ -254,6 +254,12 @@ impl Backend {
         }
     }
 
+    /// For a backend that was read from outside after these losses, which so took nothing from it.
+    pub fn note_earlier_losses(&mut self, lost: Lost) {
+        self.lost = lost;
+        self.totals.note_losses(u64::from(lost.top_level) + u64::from(lost.nested));
+    }
+
     /// Takes in that no probe saw its statements until `until`.
     pub fn note_gap(&mut self, until: u64, out: &mut Output) {
         self.gap_until = until;
