@@ -7,22 +7,29 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashMapExt, HashSet};
 use tokio::sync::watch;
 use tokio_postgres::{
     Row, Statement,
     types::{FromSql, Type},
 };
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Forward, connect::Connection, link::Link};
 use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, sql::Encoding};
 
-const BESIDE_PROBES: Duration = Duration::from_secs(1);
-/// Where polling is the only source of statements.
-const ALONE: Duration = Duration::from_millis(500);
+/// With more sessions than these, polls come less often: alone, still more than once a second.
+const CROWD_BESIDE_PROBES: usize = 1000;
+const CROWD_ALONE: usize = 200;
 
-/// With more sessions than this, polls come half as often.
-const CROWD: usize = 1000;
+const fn interval(probed: bool, sessions: usize) -> Duration {
+    Duration::from_millis(match probed {
+        true if sessions > CROWD_BESIDE_PROBES => 2000,
+        true => 1000,
+        false if sessions > CROWD_ALONE => 950,
+        false => 500,
+    })
+}
 
 /// Each column, its type, and what stands in for it on a server that lacks it.
 const COLUMNS: [(&str, &str, &str); 24] = [
@@ -162,6 +169,40 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
     activity
 }
 
+/// Any column, as it came.
+struct Bytes<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for Bytes<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn Error + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+/// The last poll's rows by a hash of their bytes. Most rows repeat, and are then not built again.
+#[derive(Default)]
+struct Seen(HashMap<u64, Arc<Activity>>);
+
+impl Seen {
+    fn activities(&mut self, rows: &[Row], postmaster: i32, own_pids: &HashSet<i32>) -> Vec<Arc<Activity>> {
+        let mut before = std::mem::replace(&mut self.0, HashMap::with_capacity(rows.len()));
+        let one = |row: &Row| {
+            let column = |index| {
+                row.try_get::<_, Option<Bytes>>(index).ok().flatten().map_or(&[][..], |bytes| bytes.0)
+            };
+            let hash = (0..row.len()).fold(0, |hash, index| xxh3_64_with_seed(column(index), hash));
+            let known = before.remove(&hash).filter(|known| known.own == own_pids.contains(&known.login.pid));
+            let activity = known.unwrap_or_else(|| Arc::new(activity(row, postmaster, own_pids)));
+            self.0.insert(hash, Arc::clone(&activity));
+            activity
+        };
+        rows.iter().map(one).collect()
+    }
+}
+
 pub async fn poll(
     link: &Link,
     probed: bool,
@@ -170,9 +211,9 @@ pub async fn poll(
 ) {
     let postmaster = link.connector.postmaster.pid;
     let mut prepared: Option<(Weak<Connection>, Statement)> = None;
-    let mut last_failure = None;
+    let (mut seen, mut last_failure) = (Seen::default(), None);
     loop {
-        let prepared = &mut prepared;
+        let (prepared, seen) = (&mut prepared, &mut seen);
         let snapshot = link.run(|connection| async move {
             let kept = prepared.take().filter(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&connection));
             let statement = match kept {
@@ -182,8 +223,7 @@ pub async fn poll(
             let taken = Timestamp::now();
             let rows = connection.client.query(&statement, &[]).await?;
             *prepared = Some((Arc::downgrade(&connection), statement));
-            let own_pids = link.connector.own_pids();
-            let rows = rows.iter().map(|row| Arc::new(activity(row, postmaster, &own_pids))).collect();
+            let rows = seen.activities(&rows, postmaster, &link.connector.own_pids());
             Ok(ActivitySnapshot {
                 postmaster,
                 epoch: connection.epoch,
@@ -208,9 +248,7 @@ pub async fn poll(
                 last_failure = Some(why);
             }
         }
-        let crowded = snapshots.borrow().as_ref().is_some_and(|snapshot| snapshot.rows.len() > CROWD);
-        link.connector
-            .next_beat(if probed { BESIDE_PROBES } else { ALONE } * if crowded { 2 } else { 1 })
-            .await;
+        let sessions = snapshots.borrow().as_ref().map_or(0, |snapshot| snapshot.rows.len());
+        link.connector.next_beat(interval(probed, sessions)).await;
     }
 }

@@ -166,7 +166,7 @@ impl Store {
             if let Some(session) =
                 session.filter(|s| row.login.started.is_none() || s.login.started == row.login.started)
             {
-                session.take_activity(Arc::clone(row), snapshot.taken);
+                session.take_activity(row, snapshot.taken);
             }
         }
         if let Some(server) = self.servers.iter_mut().find(|server| server.info.pid == snapshot.postmaster) {

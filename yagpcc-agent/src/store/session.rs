@@ -160,12 +160,17 @@ impl Session {
         }
     }
 
-    pub(super) fn take_activity(&mut self, row: Arc<Activity>, taken: Timestamp) {
+    pub(super) fn take_activity(&mut self, row: &Arc<Activity>, taken: Timestamp) {
+        let repeats = self.activity.as_ref().is_some_and(|known| Arc::ptr_eq(known, row));
+        if repeats && self.summary.state.is_some() && self.observed < self.activity_at {
+            self.activity_at = taken;
+            return;
+        }
         if !row.waits_for_lock() {
             self.lock_wait = None;
         }
         (self.summary.application, self.summary.is_own) = (Summary::hash(&row.login.application), row.own);
-        (self.activity, self.activity_at) = (Some(row), taken);
+        (self.activity, self.activity_at) = (Some(Arc::clone(row)), taken);
         self.summarize_state();
     }
 

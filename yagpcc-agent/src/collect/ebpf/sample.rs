@@ -24,7 +24,7 @@ const FILE_CLOCK_LAG_NANOS: u64 = 10_000_000;
 
 /// A process's counters now, and whether a cancel request is on its way to it.
 pub fn read_mark(pid: i32, entry: &Process, probed: &Probed, mode: Mode) -> Option<(Mark, bool)> {
-    let counters = counters::read(pid).ok()?;
+    let counters = counters::read(pid)?;
     let mut mark = Mark { at: monotonic(), mode, reading: counters.reading, buffers_stale: false };
     *mark.reading.run(Metric::SpillFiles) = [entry.spill_files, entry.spill_bytes];
     if let Some(layout) = &probed.target.buffers {
@@ -103,7 +103,7 @@ impl Round<'_> {
         let mut sum = Reading::default();
         let workers = self.workers.get(&pid).map_or(&[][..], Vec::as_slice);
         for worker in workers {
-            if let (Ok(mut counters), Some(entry)) = (counters::read(*worker), self.entries.get(worker)) {
+            if let (Some(mut counters), Some(entry)) = (counters::read(*worker), self.entries.get(worker)) {
                 *counters.reading.run(Metric::SpillFiles) = [entry.spill_files, entry.spill_bytes];
                 sum.absorb(&counters.reading);
             }

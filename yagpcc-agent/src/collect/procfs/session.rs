@@ -16,6 +16,9 @@ use crate::{
 /// CPU time beyond a statement's elapsed time by more than this belongs to its neighbours.
 const CPU_SLACK_NANOS: u64 = 1_000_000;
 
+/// Between statements, peak memory is read again only after this much work.
+const PEAK_EVERY_CPU_NANOS: u64 = 5_000_000;
+
 /// A multi-byte character is dropped whole when `pg_stat_activity` cuts a text.
 const LONGEST_CHARACTER: usize = 4;
 
@@ -41,6 +44,8 @@ pub struct Session {
     pids: (i32, i32),
     /// The process's own counters.
     own: Reading,
+    /// Its CPU time when its peak memory was last read.
+    peak_read_at: u64,
     /// Those, with its workers and its spill.
     total: Reading,
     workers: HashMap<(i32, i32), Reading>,
@@ -75,7 +80,7 @@ impl Session {
         previous: Option<Timestamp>,
         out: &mut Output,
     ) -> Option<Self> {
-        let counters = counters::read(host_pid).ok()?;
+        let counters = counters::read(host_pid)?;
         let is_new = previous.is_some() && row.login.started >= previous;
         let has_history = !is_new && row.state != "active" && row.query_start.is_some();
         let earlier_statement = has_history.then(|| text_of(row, snapshot, out));
@@ -86,6 +91,7 @@ impl Session {
             started: row.login.started,
             pids: (host_pid, row.login.pid),
             own: Reading::default(),
+            peak_read_at: 0,
             total: if is_new { Reading::default() } else { counters.reading },
             workers: HashMap::default(),
             departed: Reading::default(),
@@ -117,17 +123,22 @@ impl Session {
 
     /// Reads the counters again. `None` if the process is gone, otherwise whether they moved.
     fn measure(&mut self, spill: &SpillFiles) -> Option<bool> {
-        // One small file says whether the process has run at all, which most have not.
-        let ran = counters::cpu_time(self.pids.0).ok()? != self.own[Metric::Cpu];
-        if ran {
-            let counters = counters::read(self.pids.0).ok()?;
+        let cpu = counters::cpu_time(self.pids.0)?;
+        // Most have not run at all.
+        if cpu != self.own[Metric::Cpu] {
+            let in_full = self.open.is_some() || cpu.saturating_sub(self.peak_read_at) > PEAK_EVERY_CPU_NANOS;
+            let mut counters = if in_full { counters::read } else { counters::read_briefly }(self.pids.0)?;
+            if in_full {
+                self.peak_read_at = cpu;
+            }
+            counters.reading[Metric::VmPeak] = counters.reading[Metric::VmPeak].max(self.own[Metric::VmPeak]);
             (self.own, self.interrupt_pending) = (counters.reading, counters.interrupt_pending);
         } else if self.workers.is_empty() && self.files.is_empty() {
             return Some(false);
         }
         let mut total = self.own;
         self.workers.retain(|&(pid, _), last| {
-            let now = counters::read(pid).ok().filter(|now| now.reading[Metric::Cpu] >= last[Metric::Cpu]);
+            let now = counters::read(pid).filter(|now| now.reading[Metric::Cpu] >= last[Metric::Cpu]);
             if let Some(now) = &now {
                 *last = now.reading;
                 total.absorb(last);
