@@ -18,7 +18,11 @@ const HEADERS: [&str; 9] = [
     "utils/portal.h",
 ];
 
-const FIELDS: [(&str, &str); 10] = [
+/// Each is included where the server has it.
+const OPTIONAL_HEADERS: [&str; 5] =
+    ["storage/aio.h", "cdb/cdbdtxcontextinfo.h", "cdb/cdbinterconnect.h", "cdb/cdbvars.h", "cdb/ic_udpifc.h"];
+
+const FIELDS: &[(&str, &str)] = &[
     (
         "BufferUsage",
         "shared_blks_hit shared_blks_read shared_blks_dirtied shared_blks_written local_blks_hit \
@@ -32,7 +36,7 @@ const FIELDS: [(&str, &str); 10] = [
     (
         "PgBackendStatus",
         "st_procpid st_proc_start_timestamp st_activity_start_timestamp st_state st_appname \
-         st_activity_raw st_query_id",
+         st_activity_raw st_activity st_query_id",
     ),
     ("Port", "remote_host remote_port database_name user_name"),
     ("PortalData", "sourceText queryDesc"),
@@ -41,10 +45,24 @@ const FIELDS: [(&str, &str); 10] = [
     ("instr_time", "tv_nsec tv_usec"),
 ];
 
-const SIZES: [&str; 2] = ["BufferUsage", "ErrorData"];
+/// Asked only of the Greenplum family.
+const GREENPLUM_FIELDS: &[(&str, &str)] = &[
+    ("ChunkTransportState", "sliceTable estate"),
+    ("DtxContextInfo", "distributedSnapshot.distribTransactionTimeStamp"),
+    ("EState", "es_plannedstmt interconnect_context motionlayer_context"),
+    ("MotionLayerState", "stat_total_chunks_sent stat_total_bytes_sent stat_tuple_bytes_recvd"),
+    ("PlannedStmt", "planGen"),
+    ("QueryDesc", "plannedstmt es_processed"),
+    ("SliceTable", "ic_instance_id"),
+    ("icpkthdr", "icId dstContentId flags seq"),
+];
 
-const CONSTANTS: [&str; 7] = [
+const SIZES: [&str; 4] = ["BufferUsage", "ErrorData", "ICStatistics", "icpkthdr"];
+
+const CONSTANTS: &[&str] = &[
     "ERROR",
+    "GP_ROLE_EXECUTE",
+    "INTERCONNECT_TYPE_UDPIFC",
     "IOMETHOD_WORKER",
     "PROCESS_UTILITY_SUBCOMMAND",
     "STATE_IDLE",
@@ -54,15 +72,15 @@ const CONSTANTS: [&str; 7] = [
 ];
 
 /// Each fact's name in the file, and the C expression that gives it.
-fn facts() -> Vec<(String, String)> {
+fn facts(is_greenplum: bool) -> Vec<(String, String)> {
     let mut facts = Vec::new();
-    for (owner, fields) in FIELDS {
+    for (owner, fields) in FIELDS.iter().chain(GREENPLUM_FIELDS.iter().filter(|_| is_greenplum)) {
         for field in fields.split_whitespace() {
             facts.push((format!("{owner}.{field}"), format!("__builtin_offsetof({owner}, {field})")));
         }
     }
     facts.extend(SIZES.map(|owner| (format!("sizeof({owner})"), format!("sizeof({owner})"))));
-    facts.extend(CONSTANTS.map(|name| (name.to_owned(), name.to_owned())));
+    facts.extend(CONSTANTS.iter().map(|&name| (name.to_owned(), name.to_owned())));
     facts.push(("ProcessUtility.context".into(), "PG_VERSION_NUM >= 140000 ? 3 : 2".into()));
     facts
 }
@@ -72,11 +90,11 @@ fn program(facts: &[(String, String)]) -> Result<String> {
     for header in HEADERS {
         writeln!(source, "#include \"{header}\"")?;
     }
+    for header in OPTIONAL_HEADERS {
+        writeln!(source, "#if __has_include(\"{header}\")\n#include \"{header}\"\n#endif")?;
+    }
     source.push_str(
-        r#"#if __has_include("storage/aio.h")
-#include "storage/aio.h"
-#endif
-#undef printf
+        r#"#undef printf
 int main(void) {
 #ifdef GP_VERSION_NUM
     printf("product = \"greenplum\"\n");
@@ -104,12 +122,14 @@ pub fn generate(pg_config: &Path) -> Result<String> {
     fs::write(scratch.path().join("xlocale.h"), "#include <locale.h>\n")?;
 
     // Not every version has every fact. The compiler says which it lacks, by line.
-    let mut facts = facts();
+    let mut facts = facts(Path::new(&server_headers).join("cdb").exists());
     loop {
         fs::write(&source, program(&facts)?)?;
         let compiled = Command::new("cc")
             .args(["-w", "-D_GNU_SOURCE", "-I", &server_headers, "-I", &other_headers, "-idirafter"])
             .arg(scratch.path())
+            // Greenplum's server headers include libpq's private ones.
+            .args(["-idirafter", &format!("{}/internal", setting("--pkgincludedir")?)])
             .arg("-o")
             .args([&executable, &source])
             .output()

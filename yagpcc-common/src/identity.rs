@@ -7,6 +7,9 @@ pub trait Memory {
     /// `None` if the page is not mapped.
     fn value<T: Pod>(&self, address: u64) -> Option<T>;
 
+    /// False if the page is not mapped.
+    fn fill(&self, address: u64, into: &mut [u8]) -> bool;
+
     /// Copies a C string, cut to fit with its terminator; an unreadable one comes out empty.
     fn text(&self, address: u64, into: &mut [u8]);
 
@@ -32,6 +35,12 @@ pub struct Identity {
     pub client_port: [u8; 8],
     /// The database's encoding, by name.
     pub encoding: [u8; 24],
+    /// On Greenplum, when the coordinator's postmaster started, in microseconds since 2000.
+    pub cluster_start: i64,
+    /// On Greenplum, when this server's shared memory was made, in Unix seconds.
+    pub epoch: i32,
+    /// On Greenplum, `gp_session_id`.
+    pub session: i32,
 }
 
 impl Identity {
@@ -51,5 +60,8 @@ impl Identity {
         memory.text(follow(port, server.port_remote_host), &mut self.client_host);
         memory.text(follow(port, server.port_remote_port), &mut self.client_port);
         memory.text(follow(memory.pointer(server.database_encoding), 0), &mut self.encoding);
+        self.cluster_start = memory.value(server.greenplum.start_time).unwrap_or(0);
+        self.epoch = memory.value(memory.pointer(server.greenplum.epoch)).unwrap_or(0);
+        self.session = memory.value(server.greenplum.session_id).unwrap_or(0);
     }
 }

@@ -19,8 +19,12 @@ pub struct KernelLayout {
     pub task_ioac: u32,
     pub task_signal: u32,
     pub task_mm: u32,
+    pub task_thread_node: u32,
 
     pub signal_ioac: u32,
+    pub signal_thread_head: u32,
+    /// The exact, user and kernel time of threads that have ended.
+    pub signal_times: [u32; 3],
     pub cfs_rq_rq: u32,
     pub rq_clock: u32,
     pub rq_clock_task: u32,
@@ -30,6 +34,10 @@ pub struct KernelLayout {
     pub mm_rss: [u32; 3],
 
     pub regs_syscall: u32,
+    /// The socket, the buffer and the peer's address, in `sendto` and `recvfrom`.
+    pub regs_socket: u32,
+    pub regs_buffer: u32,
+    pub regs_peer: u32,
     pub syscall_sendto: u32,
     pub syscall_recvfrom: u32,
 }

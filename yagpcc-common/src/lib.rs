@@ -4,6 +4,7 @@
 
 #![no_std]
 
+mod greenplum;
 mod identity;
 mod kernel;
 mod probe;
@@ -11,6 +12,7 @@ mod process;
 mod record;
 mod server;
 
+pub use greenplum::{GreenplumLayout, Interconnect, Packets};
 pub use identity::{Identity, Memory};
 pub use kernel::KernelLayout;
 pub use probe::{Mode, Probe, Stats, Tier, setting};

@@ -21,10 +21,14 @@ pub enum Probe {
     NestedEnd,
     NestedUtility,
     NestedCatch,
+    DistributedEnd,
+    Teardown,
+    PacketSend,
+    PacketReceive,
 }
 
 impl Probe {
-    pub const COUNT: usize = Self::NestedCatch as usize + 1;
+    pub const COUNT: usize = Self::PacketReceive as usize + 1;
 }
 
 /// How much is being captured, cheapest first.

@@ -1,5 +1,7 @@
 use bytemuck::{Pod, Zeroable};
 
+use crate::Packets;
+
 /// Values of [`Process::role`].
 pub mod role {
     /// Forked, but not yet through login.
@@ -8,6 +10,12 @@ pub mod role {
     pub const CLIENT: u8 = 2;
     pub const PARALLEL_WORKER: u8 = 3;
     pub const BACKGROUND: u8 = 4;
+    /// It runs what a Greenplum coordinator's backend sends it.
+    pub const EXECUTOR: u8 = 5;
+
+    pub const fn takes_requests(role: u8) -> bool {
+        role == CLIENT || role == EXECUTOR
+    }
 }
 
 /// A watched process, keyed by its pid. Once inserted, only its own hooks change it.
@@ -16,6 +24,8 @@ pub mod role {
 pub struct Process {
     /// Monotonic time of the first receive since the last round trip ended; 0 if there was none.
     pub received_at: u64,
+    /// Stands for its client's socket, and is 0 until a reply has shown which that is.
+    pub socket: u64,
     /// The server's own start time of the last statement reported. A new value means a new one.
     pub activity_start: i64,
     /// The values of `MyBEEntry` and `PqSendBuffer`, which never change after login.
@@ -36,7 +46,13 @@ pub struct Process {
     /// When its memory figures were last read, in a coarse count that wraps.
     pub memory_read_at: u16,
     /// Non-zero once it has waited for a child that did I/O.
-    pub has_reaped: u16,
+    pub has_reaped: u8,
+    /// Non-zero while an executor's `slice` has yet to be read.
+    pub slice_wanted: u8,
+    /// What an executor is running, or ran last.
+    pub ccnt: i32,
+    pub slice: i32,
+    pub packets: Packets,
 }
 
 /// How many of a process's records did not fit in the ring.
@@ -46,6 +62,24 @@ pub struct Lost {
     pub top_level: u32,
     /// Losing these leaves the top-level statement intact.
     pub nested: u32,
+}
+
+impl Lost {
+    /// Moves on to `now`, and returns by how much. A count read from the map can be older than one
+    /// from the ring, and then changes nothing.
+    #[inline]
+    #[must_use]
+    pub fn catch_up(&mut self, now: Self) -> Self {
+        let step = |known: &mut u32, now: u32| {
+            let news = now.wrapping_sub(*known).cast_signed().max(0).cast_unsigned();
+            *known = known.wrapping_add(news);
+            news
+        };
+        Self {
+            top_level: step(&mut self.top_level, now.top_level),
+            nested: step(&mut self.nested, now.nested),
+        }
+    }
 }
 
 impl Process {

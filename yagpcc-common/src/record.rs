@@ -8,7 +8,7 @@ pub mod kind {
     pub const SERVER_STARTING: u8 = 1;
     /// A leading part of the next record's text. No counters.
     pub const TEXT_PART: u8 = 2;
-    /// Text: an `Identity`.
+    /// Text: an `Identity`. Args: its role.
     pub const LOGIN: u8 = 3;
     /// The backend began a Query, Parse, Bind or Execute message. Text: the statement.
     /// Args: time of receipt or 0.
@@ -36,8 +36,12 @@ pub mod kind {
     pub const NESTED_CATCH: u8 = 13;
     /// Args: the leader's pid as the server sees it.
     pub const WORKER: u8 = 14;
-    /// Args: the wait status, time of receipt or 0.
+    /// Args: the wait status, time of receipt or 0, an executor's slice.
     pub const EXIT: u8 = 15;
+    /// An executor is idle again. Args: time of receipt or 0, its slice.
+    pub const DISPATCH_DONE: u8 = 16;
+    /// Text: an `Interconnect`. No counters.
+    pub const INTERCONNECT: u8 = 17;
 }
 
 /// Bits of [`Record::flags`].
@@ -58,6 +62,8 @@ pub mod flag {
     pub const CURSOR: u16 = 1 << 7;
     /// The round trip left a transaction open, and with it any portal.
     pub const IN_TRANSACTION: u16 = 1 << 8;
+    /// GPORCA made the plan.
+    pub const OPTIMIZED: u16 = 1 << 9;
 }
 
 /// Sizes in bytes.
@@ -83,10 +89,11 @@ pub struct Counters {
     pub kernel_ns: u64,
     /// In the order of `/proc/PID/io`.
     pub io: [u64; 7],
-    /// These three are zero where they were not read, and then stand as in the record before.
+    /// These four are zero where they were not read, and then stand as in the record before.
     pub rss_pages: u64,
     pub vsize_pages: u64,
     pub peak_pages: u64,
+    pub private_pages: u64,
     pub spill_files: u64,
     pub spill_bytes: u64,
     /// The bytes of `pgBufferUsage`.
@@ -112,6 +119,9 @@ pub struct Record {
     pub text_len: u32,
     pub reply_len: u16,
     pub request_len: u16,
+    /// On Greenplum, `gp_session_id` and `gp_command_count`; for an executor, the last that it was sent.
+    pub session: i32,
+    pub ccnt: i32,
     pub args: [u64; 3],
     pub counters: Counters,
 }

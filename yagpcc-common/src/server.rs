@@ -1,5 +1,7 @@
 use bytemuck::{Pod, Zeroable};
 
+use crate::{GreenplumLayout, Memory, role};
+
 /// Where one server keeps what the probes read. Addresses are the same in all its processes, and
 /// 0 where the variable could not be found.
 #[repr(C)]
@@ -13,6 +15,7 @@ pub struct Server {
     pub send_mark_gap: u32,
     pub buffer_usage_size: u32,
     pub status: StatusLayout,
+    pub greenplum: GreenplumLayout,
 
     pub my_status_entry: u64,
     pub my_port: u64,
@@ -50,6 +53,22 @@ pub struct Server {
 impl Server {
     /// How many servers can be watched at once.
     pub const CAPACITY: u32 = 256;
+
+    /// What a child of the postmaster is, once it has logged in.
+    #[inline]
+    pub fn role_of(&self, process: &impl Memory) -> u8 {
+        let is_set = |flag| process.value::<u8>(flag).unwrap_or(0) != 0;
+        if process.pointer(self.my_port) == 0
+            || is_set(self.am_walsender)
+            || is_set(self.greenplum.am_fts_handler)
+        {
+            role::BACKGROUND
+        } else if process.value(self.greenplum.role) == Some(self.greenplum.execute_role) {
+            role::EXECUTOR
+        } else {
+            role::CLIENT
+        }
+    }
 }
 
 /// The layout of `PgBackendStatus`, a backend's row of `pg_stat_activity`.

@@ -24,11 +24,23 @@ pub fn watched() -> Option<(u32, &'static mut Process)> {
     Some((pid, unsafe { &mut *PROCESSES.get_ptr_mut(pid)? }))
 }
 
+/// Greenplum's processes have a second thread, which only moves datagrams.
+#[inline(always)]
+pub fn is_main_thread() -> bool {
+    let ids = bpf_get_current_pid_tgid();
+    ids as u32 == (ids >> 32) as u32
+}
+
 impl Backend {
     #[inline(always)]
     pub fn current(probe: Probe) -> Option<Self> {
         let stats = hit(probe)?;
         let (pid, process) = watched()?;
+        Self::new(pid, process, stats)
+    }
+
+    #[inline(always)]
+    pub fn new(pid: u32, process: &'static mut Process, stats: &'static mut Stats) -> Option<Self> {
         let server = SERVERS.get(process.server.into())?;
         Some(Self { pid, process, server, stats })
     }
@@ -43,8 +55,7 @@ impl Backend {
     /// entry. It is false as long as the entry is missing.
     #[inline(always)]
     pub fn find_status_entry(&mut self) -> bool {
-        let has_client = User.pointer(self.server.my_port) != 0;
-        if !has_client || User.value::<u8>(self.server.am_walsender).unwrap_or(0) != 0 {
+        if self.server.role_of(&User) == role::BACKGROUND {
             self.process.role = role::BACKGROUND;
             return false;
         }
@@ -55,9 +66,10 @@ impl Backend {
     /// Reports who the backend serves, once it has finished logging in.
     #[inline(always)]
     pub fn announce(&mut self, draft: &mut Draft) {
-        self.process.role = role::CLIENT;
+        self.process.role = self.server.role_of(&User);
         self.process.send_buffer = User.pointer(self.server.send_buffer);
         draft.begin(self, kind::LOGIN);
+        draft.record.args[0] = self.process.role.into();
         draft.payload_as::<Identity>().read(&User, self.server);
         draft.send(self);
     }

@@ -5,7 +5,7 @@ use aya_ebpf::{
     macros::map,
     maps::PerCpuArray,
 };
-use yagpcc_common::{Memory, Record, StatusLayout, flag, kind, limit};
+use yagpcc_common::{Memory, Record, StatusLayout, flag, kind, limit, role};
 
 use crate::{
     backend::Backend,
@@ -119,9 +119,9 @@ impl Draft {
         self.status[offset / 8 % self.status.len()] >> (offset % 8 * 8)
     }
 
-    /// Starts a record with the time and the process's counters.
+    /// Starts a record with the time and nothing that is counted.
     #[inline(always)]
-    pub fn begin(&mut self, backend: &mut Backend, kind: u8) {
+    pub fn begin_without_counters(&mut self, backend: &Backend, kind: u8) {
         let record = &mut self.record;
         record.kind = kind;
         record.server = backend.process.server;
@@ -139,8 +139,24 @@ impl Draft {
         }
         record.at = task::now();
 
+        let greenplum = &backend.server.greenplum;
+        (record.session, record.ccnt) = (0, backend.process.ccnt);
+        if greenplum.is_present() && backend.process.role == role::CLIENT {
+            record.session = User.value(greenplum.session_id).unwrap_or(0);
+            record.ccnt = User.value(greenplum.command_count).unwrap_or(0);
+        }
+    }
+
+    /// Starts a record with the time and the process's counters.
+    #[inline(always)]
+    pub fn begin(&mut self, backend: &mut Backend, kind: u8) {
+        self.begin_without_counters(backend, kind);
+        let record = &mut self.record;
         let counters = &mut record.counters;
         task::read_counters(counters, backend.process, record.at);
+        if backend.server.greenplum.is_present() {
+            task::add_other_threads(counters);
+        }
         counters.spill_files = backend.process.spill_files;
         counters.spill_bytes = backend.process.spill_bytes;
         let size = at_most::<{ limit::BUFFER_USAGE }>(backend.server.buffer_usage_size as usize);
@@ -217,7 +233,10 @@ impl Draft {
             // A missing part shows in the next record's `text_offset`, and hides no boundary.
             count_drop(
                 backend,
-                matches!(self.record.kind, kind::TEXT_PART | kind::NESTED_START..=kind::NESTED_CATCH),
+                matches!(
+                    self.record.kind,
+                    kind::TEXT_PART | kind::NESTED_START..=kind::NESTED_CATCH | kind::INTERCONNECT
+                ),
             );
         }
     }

@@ -13,6 +13,7 @@ use yagpcc_common::{Memory, Probe, Server, flag, kind, role};
 use crate::{
     backend::Backend,
     emit::{Draft, with_draft},
+    executors,
     memory::{User, field},
 };
 
@@ -46,13 +47,14 @@ impl PendingError {
 #[uprobe]
 fn error(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Error) else { return };
-    if backend.process.role != role::CLIENT {
+    if !role::takes_requests(backend.process.role) {
         return;
     }
     let Some(error) = PendingError::read(backend.server) else { return };
     if error.fatal {
         debug!(&context, "backend {} is ending on a fatal error", backend.pid);
     }
+    executors::note_slice(&mut backend);
     with_draft(&mut backend, |backend, draft| {
         if error.fatal {
             report_interrupted(backend, draft);
@@ -68,6 +70,7 @@ fn error(context: ProbeContext) {
 pub fn report_interrupted(backend: &mut Backend, draft: &mut Draft) {
     let status = &backend.server.status;
     if backend.process.traced != 0
+        || backend.process.role != role::CLIENT
         || !draft.read_status(backend)
         || draft.status(status.pid) as u32 == 0
         || draft.status(status.state) as u32 != status.running_state

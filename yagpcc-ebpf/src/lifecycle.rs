@@ -9,10 +9,7 @@
 
 use aya_ebpf::{
     bindings::BPF_RB_FORCE_WAKEUP,
-    helpers::{
-        bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_probe_read_kernel,
-        generated::bpf_get_current_task,
-    },
+    helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid, generated::bpf_get_current_task},
     macros::{raw_tracepoint, uprobe},
     programs::{ProbeContext, RawTracePointContext},
 };
@@ -20,11 +17,11 @@ use aya_log_ebpf::warn;
 use yagpcc_common::{Probe, Process, kind, role};
 
 use crate::{
-    backend::Backend,
+    backend::{Backend, is_main_thread},
     emit::{emit, with_draft},
     errors::report_interrupted,
     maps::{PROCESSES, RECORDS, hit, kernel},
-    memory::field,
+    memory::kernel_field,
     task,
 };
 
@@ -45,7 +42,7 @@ fn fork(context: RawTracePointContext) {
     if parent.process.role != role::POSTMASTER {
         return;
     }
-    let pid = task_int(context.arg(1), kernel(|k| &k.task_pid));
+    let Some(pid) = kernel_field::<u32>(context.arg(1), kernel(|k| &k.task_pid)) else { return };
     let child = Process { born: task::now(), server: parent.process.server, ..Process::default() };
     if PROCESSES.insert(pid, child, 0).is_err() {
         parent.stats.untracked += 1;
@@ -58,18 +55,20 @@ fn fork(context: RawTracePointContext) {
 #[raw_tracepoint]
 fn exit(_: RawTracePointContext) {
     let Some(mut backend) = Backend::current(Probe::Exit) else { return };
-    if bpf_get_current_pid_tgid() as u32 != backend.pid {
+    if !is_main_thread() {
         return;
     }
     if backend.process.role != role::UNKNOWN && backend.process.role != role::BACKGROUND {
         // SAFETY: takes no arguments.
-        let status = task_int(unsafe { bpf_get_current_task() }, kernel(|k| &k.task_exit_code));
+        let status = kernel_field::<u32>(unsafe { bpf_get_current_task() }, kernel(|k| &k.task_exit_code))
+            .unwrap_or(0);
         with_draft(&mut backend, |backend, draft| {
-            if status != 0 && backend.process.role == role::CLIENT {
+            if status != 0 {
                 report_interrupted(backend, draft);
             }
             draft.begin(backend, kind::EXIT);
-            draft.record.args = [status.into(), backend.process.received_at, 0];
+            draft.record.args =
+                [status.into(), backend.process.received_at, backend.process.slice.cast_unsigned().into()];
             draft.send(backend);
         });
     }
@@ -83,10 +82,4 @@ fn worker(context: ProbeContext) {
     backend.process.role = role::PARALLEL_WORKER;
     let leader = context.arg::<u32>(1).unwrap_or(0);
     emit(&mut backend, kind::WORKER, |_, draft| draft.record.args[0] = leader.into());
-}
-
-#[inline(always)]
-fn task_int(task: u64, offset: u32) -> u32 {
-    // SAFETY: the helper checks the address.
-    unsafe { bpf_probe_read_kernel(field(task, offset) as *const u32) }.unwrap_or(0)
 }

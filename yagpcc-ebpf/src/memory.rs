@@ -2,7 +2,10 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::helpers::generated::{bpf_probe_read_user, bpf_probe_read_user_str};
+use aya_ebpf::helpers::{
+    bpf_probe_read_kernel,
+    generated::{bpf_probe_read_user, bpf_probe_read_user_str},
+};
 use yagpcc_common::Memory;
 
 pub struct User;
@@ -39,9 +42,22 @@ impl Memory for User {
     }
 
     #[inline(always)]
+    fn fill(&self, address: u64, into: &mut [u8]) -> bool {
+        // SAFETY: the length is that of `into`.
+        unsafe { Self::copy(address, into.as_mut_ptr(), into.len()) }
+    }
+
+    #[inline(always)]
     fn text(&self, address: u64, into: &mut [u8]) {
         Self::c_string(address, into);
     }
+}
+
+/// A field of a kernel struct that the verifier knows nothing of; `None` behind a bad address.
+#[inline(always)]
+pub fn kernel_field<T: Copy>(base: u64, offset: u32) -> Option<T> {
+    // SAFETY: the helper checks the address, and only integers are asked for.
+    unsafe { bpf_probe_read_kernel(field(base, offset) as *const T) }.ok()
 }
 
 /// The address of a struct's field.

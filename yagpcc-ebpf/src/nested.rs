@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `standard_ExecutorStart` | `NESTED_START` |
 //! | `standard_ExecutorEnd` | `NESTED_END` |
+//! | `FreeQueryDesc` | `NESTED_END` on Greenplum, which waits for its segments inside `ExecutorEnd` |
 //! | `standard_ProcessUtility` | `NESTED_UTILITY` |
 //! | `CopyErrorData` | `NESTED_CATCH` |
 //!
@@ -30,6 +31,12 @@ fn nested_start(context: ProbeContext) {
     let stack = stack_pointer(&context);
     emit(&mut backend, kind::NESTED_START, |backend, draft| {
         draft.record.args = [query_desc, stack, text];
+        let greenplum = &server.greenplum;
+        if greenplum.is_present()
+            && greenplum.is_optimized(&User, User.pointer(field(query_desc, greenplum.query_desc_plan)))
+        {
+            draft.record.flags |= flag::OPTIMIZED;
+        }
         if text == User.pointer(server.debug_query_string) {
             draft.record.flags |= flag::OWN_PLAN;
             return;
@@ -48,6 +55,14 @@ fn nested_end(context: ProbeContext) {
     let query_desc = context.arg(0).unwrap_or(0);
     let state = User.pointer(field(query_desc, server.query_desc_estate));
     let rows = User.value(field(state, server.estate_rows)).unwrap_or(0);
+    emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
+}
+
+#[uprobe]
+fn distributed_end(context: ProbeContext) {
+    let Some(mut backend) = following(Probe::DistributedEnd) else { return };
+    let query_desc = context.arg(0).unwrap_or(0);
+    let rows = User.value(field(query_desc, backend.server.greenplum.query_desc_rows)).unwrap_or(0);
     emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
 }
 

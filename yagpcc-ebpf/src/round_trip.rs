@@ -2,9 +2,9 @@
 //! the level changes both are attached: whichever fires first reports it, and the other then
 //! finds nothing new.
 
-use yagpcc_common::{Memory, flag, kind, limit};
+use yagpcc_common::{Memory, Server, flag, kind, limit};
 
-use crate::{backend::Backend, emit::Draft, memory::User};
+use crate::{backend::Backend, emit::Draft, interconnect, memory::User};
 
 /// The size of `PqSendBuffer` and of `PqRecvBuffer`.
 const SOCKET_BUFFER: u64 = 8192;
@@ -19,6 +19,7 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32) {
     // too, but leave the timestamp as it was.
     let statement = traced || (activity_start != 0 && activity_start != backend.process.activity_start);
 
+    interconnect::report_open(backend, draft);
     draft.begin(backend, kind::ROUND_TRIP);
     draft.record.args[0] = backend.process.received_at;
     if state != status.idle_state {
@@ -43,18 +44,34 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32) {
     backend.process.traced = 0;
 }
 
-/// Appends the last bytes that the backend sent, which hold the row count, and if those do not
-/// tell the whole story, the last that it received. Both buffers are plain text even under TLS.
+/// `PqSendPointer`.
 #[inline(always)]
-fn read_tails(backend: &Backend, draft: &mut Draft) {
-    let (server, buffer) = (backend.server, backend.process.send_buffer);
-    let Some(marks) = User.value::<[u32; 3]>(server.send_marks) else { return };
+fn unsent_end(server: &Server) -> Option<u64> {
+    let marks = User.value::<[u32; 3]>(server.send_marks)?;
     let other = match server.send_mark_gap {
         4 => marks[1],
         8 => marks[2],
         _ => 0,
     };
-    let end = u64::from(marks[0].max(other));
+    Some(marks[0].max(other).into())
+}
+
+/// Whether the send buffer ends with ReadyForQuery, which is flushed at once. A send that finds it
+/// there is so to the client, and not to a segment or to the statistics collector.
+#[inline(always)]
+pub fn is_sending_ready(backend: &Backend) -> bool {
+    let start = unsent_end(backend.server).and_then(|end| end.checked_sub(6));
+    let message =
+        start.and_then(|start| User.value::<[u8; 5]>(backend.process.send_buffer.wrapping_add(start)));
+    matches!(message, Some([b'Z', 0, 0, 0, 5]))
+}
+
+/// Appends the last bytes that the backend sent, which hold the row count, and if those do not
+/// tell the whole story, the last that it received. Both buffers are plain text even under TLS.
+#[inline(always)]
+fn read_tails(backend: &Backend, draft: &mut Draft) {
+    let (server, buffer) = (backend.server, backend.process.send_buffer);
+    let Some(end) = unsent_end(server) else { return };
     let len = end.min(limit::REPLY_TAIL as u64);
     let flushed = backend.process.flushed != 0;
     if flushed && len < limit::REPLY_TAIL as u64 {

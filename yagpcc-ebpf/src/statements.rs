@@ -2,7 +2,7 @@
 //!
 //! | Uprobe | Yields |
 //! |---|---|
-//! | `pgstat_report_activity` | `LOGIN`, `BEGIN`, `ROUND_TRIP` |
+//! | `pgstat_report_activity` | `LOGIN`, `BEGIN`, `ROUND_TRIP`, `DISPATCH_DONE` |
 //! | `PortalRun` | `EXECUTE` |
 //! | `EndCommand` | `COMPLETE` |
 
@@ -12,6 +12,7 @@ use yagpcc_common::{Memory, Probe, Tier, kind, role};
 use crate::{
     backend::Backend,
     emit::{emit, with_draft},
+    executors,
     maps::mode,
     memory::{User, field},
     round_trip,
@@ -21,22 +22,35 @@ use crate::{
 fn activity(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Activity) else { return };
     // Probes attach one by one. The mode says when all are there, and a round trip that they
-    // began to follow stays theirs.
-    if backend.process.traced == 0 && mode().tier() == Tier::Lean {
+    // began to follow stays theirs. For an executor this one is enough.
+    let is_executor = backend.process.role == role::EXECUTOR;
+    if backend.process.traced == 0 && !is_executor && mode().tier() == Tier::Lean {
         return;
     }
     let logging_in = backend.process.role == role::UNKNOWN;
-    if backend.process.role != role::CLIENT && !(logging_in && backend.find_status_entry()) {
+    let is_followed =
+        role::takes_requests(backend.process.role) || (logging_in && backend.find_status_entry());
+    if !is_followed {
         return;
     }
     let state = context.arg::<u32>(0).unwrap_or(0);
     let text = context.arg::<u64>(1).unwrap_or(0);
+    let is_running = state == backend.server.status.running_state && text != 0;
+    if is_executor && is_running {
+        return executors::run(&mut backend);
+    }
 
     with_draft(&mut backend, |backend, draft| {
         if logging_in {
             backend.announce(draft);
         }
-        if state == backend.server.status.running_state && text != 0 {
+        if backend.process.role == role::EXECUTOR {
+            if is_running {
+                executors::run(backend);
+            } else if !logging_in {
+                executors::finish(backend, draft);
+            }
+        } else if is_running {
             backend.process.traced = 1;
             draft.begin(backend, kind::BEGIN);
             draft.record.args[0] = backend.process.received_at;
@@ -53,7 +67,10 @@ fn activity(context: ProbeContext) {
 
 #[uprobe]
 fn execute(context: ProbeContext) {
-    let Some(mut backend) = Backend::traced(Probe::Execute) else { return };
+    let Some(mut backend) = Backend::current(Probe::Execute) else { return };
+    if backend.process.traced == 0 {
+        return executors::note_slice(&mut backend);
+    }
     let row_limit = context.arg(1).unwrap_or(0);
     emit(&mut backend, kind::EXECUTE, |_, draft| draft.record.args[0] = row_limit);
 }

@@ -6,7 +6,10 @@ use aya_ebpf::helpers::{
 };
 use yagpcc_common::{Counters, KernelLayout, Process};
 
-use crate::maps::{clock_skew, kernel};
+use crate::{
+    maps::{clock_skew, kernel},
+    memory::{field, kernel_field},
+};
 
 /// A run queue's clock is updated at least this often while a task runs, even without a tick.
 const LONGEST_UNACCOUNTED_NS: i64 = 1_000_000_000;
@@ -15,6 +18,9 @@ const LONGEST_UNACCOUNTED_NS: i64 = 1_000_000_000;
 /// Those lie in cache lines that nothing else has touched, so at most once in 2^24 ns is enough.
 const BRIEF_NANOS: u64 = 250_000;
 const MEMORY_PERIOD_BITS: u32 = 24;
+
+/// Greenplum's own processes have one. The rest is for what an extension may start.
+const MOST_OTHER_THREADS: usize = 8;
 
 /// A pointer to a kernel struct that the current task leads to.
 #[derive(Clone, Copy)]
@@ -112,7 +118,8 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
         && process.memory_read_at == period
         && process.has_reaped == 0
     {
-        (counters.rss_pages, counters.vsize_pages, counters.peak_pages) = (0, 0, 0);
+        (counters.rss_pages, counters.vsize_pages, counters.peak_pages, counters.private_pages) =
+            (0, 0, 0, 0);
         return;
     }
     process.memory_read_at = period;
@@ -122,14 +129,47 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     for (offset, counter) in (0..).step_by(8).zip(&mut counters.io) {
         let theirs = reaped.at(children + offset);
         *counter += theirs;
-        process.has_reaped |= u16::from(theirs != 0);
+        process.has_reaped |= u8::from(theirs != 0);
     }
 
     let memory = task.follow(|k| &k.task_mm);
-    let pages = memory.get(|k| &k.mm_rss[0]).wrapping_add(memory.get(|k| &k.mm_rss[1]));
+    let private = memory.get(|k| &k.mm_rss[1]);
+    let pages = memory.get(|k| &k.mm_rss[0]).wrapping_add(private);
     // The per-CPU parts of these counts are folded in lazily, so a sum can dip below zero.
     counters.rss_pages =
         pages.wrapping_add(memory.get(|k| &k.mm_rss[2])).cast_signed().max(0).cast_unsigned();
+    counters.private_pages = private.cast_signed().max(0).cast_unsigned();
     counters.vsize_pages = memory.get(|k| &k.mm_total_vm);
     counters.peak_pages = memory.get(|k| &k.mm_hiwater_vm).max(counters.vsize_pages);
+}
+
+/// Adds the process's other threads, as its CPU clock and `/proc/PID/io` do.
+#[inline(always)]
+pub fn add_other_threads(counters: &mut Counters) {
+    let ended = Object::current_task().follow(|k| &k.task_signal);
+    counters.cpu_ns += ended.get(|k| &k.signal_times[0]);
+    counters.user_ns += ended.get(|k| &k.signal_times[1]);
+    counters.kernel_ns += ended.get(|k| &k.signal_times[2]);
+
+    // The verifier lets no direct load go from a list's node to the struct around it.
+    let word = |base, offset| kernel_field::<u64>(base, offset).unwrap_or(0);
+    // SAFETY: takes no arguments.
+    let main = unsafe { bpf_get_current_task() };
+    let head = field(word(main, kernel(|k| &k.task_signal)), kernel(|k| &k.signal_thread_head));
+    let link = kernel(|k| &k.task_thread_node);
+    let mut thread = main;
+    for _ in 0..MOST_OTHER_THREADS {
+        let next = word(thread, link);
+        if next == head || next == 0 {
+            break;
+        }
+        thread = next.wrapping_sub(link.into());
+        counters.cpu_ns += word(thread, kernel(|k| &k.task_sum_exec_runtime));
+        counters.user_ns += word(thread, kernel(|k| &k.task_utime));
+        counters.kernel_ns += word(thread, kernel(|k| &k.task_stime));
+        // It wakes the main thread through a pipe, and reaches no disk.
+        if let Some(io) = kernel_field::<[u64; 4]>(thread, kernel(|k| &k.task_ioac)) {
+            counters.io.iter_mut().zip(io).for_each(|(counter, theirs)| *counter += theirs);
+        }
+    }
 }

@@ -10,7 +10,7 @@ use yagpcc_agent::{
     collect::{Choice, Collector, Settings},
     model::{
         Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
-        Share, Statement, Status, Timestamp, Usage, sql::Analyzer,
+        Statement, Status, Timestamp, Usage, sql::Analyzer,
     },
     store::Store,
     target::Layouts,
@@ -54,7 +54,8 @@ fn store(sessions: i32) -> Store {
             observed: now,
             activity_start: None,
             quality,
-            shares: [Share::coordinator(metrics.clone())].into(),
+            metrics: metrics.clone(),
+            distribution: None,
         };
         rows.push(Arc::new(Activity {
             session: id,
@@ -95,6 +96,8 @@ impl Server {
             ledger_directory: None,
             redact_constants: false,
             portable: false,
+            count_packets: false,
+            trace: None,
         };
         let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
         let api = Api {

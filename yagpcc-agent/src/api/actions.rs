@@ -15,7 +15,7 @@ use super::{
 use crate::{
     catalog::{Action, ActionError, Backend},
     model::{Login, QueryKey, Report, SessionKey, Timestamp},
-    store::{Session, Store},
+    store::{Found, Session, Store},
 };
 
 /// The server's longest name.
@@ -32,12 +32,19 @@ struct Target {
     key: SessionKey,
     postmaster: i32,
     backend: Backend,
+    /// Of its top-level statement, or 0.
+    ccnt: i32,
 }
 
 fn target(store: &Store, session: &Session) -> Result<Target, Missed> {
     let server = store.server(session).ok_or(NO_SUCH_SESSION)?;
     let backend = Backend { pid: session.login.pid, started: session.login.started };
-    Ok(Target { key: session.key, postmaster: server.info.pid, backend })
+    Ok(Target {
+        key: session.key,
+        postmaster: server.info.pid,
+        backend,
+        ccnt: session.stack.first().map_or(0, |top| top.key.ccnt),
+    })
 }
 
 fn refusal(error: &ActionError) -> Status {
@@ -79,10 +86,8 @@ impl Api {
         self.collector.refresh().await;
         let store = self.store.read();
         let session = store.session(key.session).ok_or(NO_SUCH_SESSION)?;
-        let top = session
-            .stack
-            .first()
-            .filter(|_| session.stack.iter().any(|running| running.key.ccnt == key.ccnt));
+        let is_running = matches!(store.query(key), Some(Found::Precise(it)) if !it.status.is_final());
+        let top = session.stack.first().filter(|_| is_running);
         let top = top.ok_or_else(|| format!("query {key} is not running"))?;
         let start = top
             .activity_start
@@ -111,7 +116,7 @@ impl Api {
                 .map_err(|error| refusal(&error))?
             {
                 if matches!(action, Action::Cancel(_)) {
-                    self.collector.forward(Report::CancelSent(target.key.query(key.ccnt)));
+                    self.collector.forward(Report::CancelSent(target.key.query(target.ccnt)));
                 }
                 return Ok(Ok(()));
             }
@@ -125,6 +130,10 @@ impl Api {
             let store = self.store.read();
             match key.and_then(|key| store.session(key)) {
                 Some(session) if session.is_own() => Err("that is one of the agent's own connections".into()),
+                Some(session) if session.is_orphaned => {
+                    Err("its backend is gone; ListExecutors has the pids of what is left on the segments"
+                        .into())
+                }
                 Some(session)
                     if session.login.backend_type != Login::CLIENT
                         && session.login.owner.database.is_empty() =>
@@ -153,7 +162,7 @@ impl Api {
             store
                 .session(key.session)
                 .and_then(|session| store.server(session))
-                .or(store.servers.first())
+                .or(store.servers.iter().find(|server| server.info.takes_clients()))
                 .map(|server| server.info.pid)
         };
         let server = server.ok_or_else(|| Status::unavailable("no server is running"))?;

@@ -2,15 +2,23 @@
 
 use std::cmp::Reverse;
 
-use prost::Message;
 use tonic::{Request, Status};
 use yagpcc_proto::ext::v1::{
-    AgentStatus, Gap, GetStatusRequest, ListCostliestQueriesRequest, ListCostliestQueriesResponse, Probe,
+    AgentStatus, Gap, GetQuerySlicesRequest, GetStatusRequest, ListCostliestQueriesRequest,
+    ListCostliestQueriesResponse, ListExecutorsRequest, ListExecutorsResponse, Probe, QuerySlices, Segment,
     Server, agent_server::Agent,
 };
 
-use super::{Api, MAX_REPLY_BYTES, info::Reply};
-use crate::{model::Metric, store};
+use super::{
+    Api,
+    errors::{no_such_query, query_key},
+    info::Reply,
+    segments,
+};
+use crate::{
+    model::Metric,
+    store::{self, Found},
+};
 
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 10_000;
@@ -29,6 +37,19 @@ fn server(server: &store::Server) -> Server {
             .map(|gap| Gap { what: gap.what, why: gap.why, remedy: gap.remedy })
             .collect(),
         connection_error: server.connection_error.clone().unwrap_or_default(),
+        segment_key: info.segment.map(segments::key),
+        segments: server
+            .segments
+            .iter()
+            .map(|(segment, watched)| Segment {
+                segment_key: Some(segments::key(segment.key)),
+                primary: segment.is_primary,
+                up: segment.is_up,
+                hostname: segment.host.clone(),
+                port: segment.port.into(),
+                watched: *watched,
+            })
+            .collect(),
     }
 }
 
@@ -82,15 +103,24 @@ impl Agent for Api {
                 .collect();
             ranked.sort_unstable_by_key(|&(cpu, key, _)| (Reverse(cpu), key));
 
-            let mut bytes = 0;
             let stats = ranked.into_iter().take(limit).map(|(_, key, found)| {
                 found.map_or_else(|bucket| view.aggregated(key, bucket), |one| view.precise(one))
             });
-            let fitting = stats.take_while(|stat| {
-                bytes += stat.encoded_len() + prost::length_delimiter_len(stat.encoded_len()) + 1;
-                bytes < MAX_REPLY_BYTES
-            });
-            Ok(ListCostliestQueriesResponse { queries: fitting.collect() })
+            Ok(ListCostliestQueriesResponse { queries: segments::fitting(stats).0 })
         })
+    }
+
+    async fn get_query_slices(&self, request: Request<GetQuerySlicesRequest>) -> Reply<QuerySlices> {
+        let key = query_key(request.get_ref().query_key)?;
+        self.answer(false, |view| match view.store.query(key).ok_or_else(|| no_such_query(key))? {
+            Found::Precise(statement) => Ok(view.slices(&statement, &request.get_ref().slice_ids)),
+            Found::Aggregated(..) => Err(Status::failed_precondition(format!(
+                "query {key} was short, and only its bucket's total is kept; lower --min-precise-duration"
+            ))),
+        })
+    }
+
+    async fn list_executors(&self, request: Request<ListExecutorsRequest>) -> Reply<ListExecutorsResponse> {
+        self.answer(false, |view| Ok(view.executors(request.into_inner())))
     }
 }

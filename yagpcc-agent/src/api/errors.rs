@@ -23,3 +23,9 @@ pub const NO_SUCH_SESSION: &str = "no such session: it has ended, or belongs to 
 pub fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T, Status> {
     T::try_from(value).map_err(|_| Status::invalid_argument(format!("{value} is not a {what}")))
 }
+
+pub fn no_such_query(key: QueryKey) -> Status {
+    Status::not_found(format!(
+        "no query {key}: it is too old, or the key is wrong; GetGPSessions lists present ones"
+    ))
+}

@@ -5,11 +5,11 @@ use yagpcc_proto::{GpMetrics, SessionField as Name, SessionState};
 
 use super::{
     errors::known,
-    rows::{self, GENERATOR, View},
+    rows::{self, View},
     wire::{from_wire, to_wire},
 };
 use crate::{
-    model::{Activity, Metric, Timestamp, sql::SqlText},
+    model::{Activity, Metric, Statement, Timestamp, sql::SqlText},
     store::Session,
 };
 
@@ -102,8 +102,8 @@ attributes! {
     XactStart => session_info.xact_start, |_, s| moment(row(s).and_then(|row| row.transaction_start));
     QueryStart => session_info.query_start, |view, s| moment(rows::query_start(s, view.innermost));
     StateChange => session_info.state_change, |_, s| moment(row(s).and_then(|row| row.state_change));
-    WaitingReason => session_info.waiting_reason, |_, s| text(s.state().waits, |row| &row.waiting_reason);
-    Waiting => session_info.waiting, |_, s| number(s.state().waits.is_some_and(|row| !row.waiting_reason.is_empty()));
+    WaitingReason => session_info.waiting_reason, |_, s| Value::Text(s.state().reason);
+    Waiting => session_info.waiting, |_, s| number(!s.state().reason.is_empty());
     State => session_info.state, |_, s| Value::Text(s.state().name);
     BackendXid => session_info.backend_xid, |_, s| xid(s, |row| &row.xid);
     BackendXmin => session_info.backend_xmin, |_, s| xid(s, |row| &row.xmin);
@@ -121,7 +121,7 @@ attributes! {
     RunningQueryStatus => running_query_status, |view, s| number(s.shown(view.innermost).map_or(0, |shown| rows::status(shown.status) as i32));
     RunningQueryLevel => running_query_level, |_, s| number(s.depth());
     RunningQuerySlices => running_query_slices, |view, s| number(s.shown(view.innermost).map_or(0, |shown| rows::count(shown.slices())));
-    QueryGenerator => running_query_info.generator, |view, s| number(sql(view, s).map_or(0, |_| GENERATOR as i32));
+    QueryGenerator => running_query_info.generator, |view, s| number(rows::generator(s.shown(view.innermost).and_then(Statement::generator)) as i32);
     QueryQueryId => running_query_info.query_id, |view, s| Value::Number(sql(view, s).map_or(0, |sql| sql.shape.id));
     QueryQueryText => running_query_info.query_text, |view, s| text(sql(view, s), |sql| &sql.text);
     QueryTemplateQueryText => running_query_info.template_query_text, |view, s| text(sql(view, s), |sql| &sql.shape.template);

@@ -56,7 +56,9 @@ impl Filter {
         let (summary, row) = (&session.summary, || session.activity.as_deref());
         self.0.iter().all(|(kind, Values { texts, numbers })| match kind {
             Kind::Unspecified => false,
-            Kind::SessionFilterHost => texts.contains(&Summary::hash(&view.place.hostname)),
+            Kind::SessionFilterHost => {
+                view.hosts_of(session.key).any(|host| texts.contains(&Summary::hash(host)))
+            }
             Kind::SessionFilterUser => texts.contains(&summary.user),
             Kind::SessionFilterDatabase => texts.contains(&summary.database),
             Kind::SessionFilterApplicationName => texts.contains(&summary.application),

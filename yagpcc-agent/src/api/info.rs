@@ -11,14 +11,12 @@ use yagpcc_proto::{
 
 use super::{
     Api,
-    errors::{NO_SUCH_SESSION, query_key, session_key},
+    errors::{NO_SUCH_SESSION, no_such_query, query_key, session_key},
     listing::Listing,
-    rows::{View, segment},
+    rows::View,
+    segments::whole_as_segment,
 };
-use crate::{
-    model::{SegmentKey, Timestamp},
-    store::Found,
-};
+use crate::{model::Timestamp, store::Found};
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -71,19 +69,18 @@ impl GetGpInfo for Api {
     async fn get_gp_query(&self, request: Request<GetGpQueryReq>) -> Reply<GetGpQueryResponse> {
         let key = query_key(request.get_ref().query_key)?;
         self.answer(false, |view| {
-            let unknown = || {
-                Status::not_found(format!(
-                    "no query {key}: it is too old, or the key is wrong; GetGPSessions lists present ones"
-                ))
-            };
-            let (stat, segments) = match view.store.query(key).ok_or_else(unknown)? {
-                Found::Precise(statement) => (view.precise(&statement), statement.by_segment()),
-                Found::Aggregated(key, bucket) => {
-                    (view.aggregated(key, &bucket), [(SegmentKey::COORDINATOR, bucket.metrics)].into())
-                }
-            };
-            let segment_query_metrics =
-                segments.iter().map(|(&key, metrics)| segment(&stat, key, metrics)).collect();
+            let (segment_query_metrics, stat) =
+                match view.store.query(key).ok_or_else(|| no_such_query(key))? {
+                    Found::Precise(statement) => {
+                        let stat = view.precise(&statement);
+                        (view.segments(&statement, &stat), stat)
+                    }
+                    // A bucket keeps only its total.
+                    Found::Aggregated(key, bucket) => {
+                        let stat = view.aggregated(key, &bucket);
+                        (Vec::from_iter((!bucket.is_distributed).then(|| whole_as_segment(&stat))), stat)
+                    }
+                };
             Ok(GetGpQueryResponse {
                 queries_data: Some(TotalQueryData { query_stat: Some(stat), segment_query_metrics }),
             })

@@ -10,6 +10,7 @@ mod info;
 mod listing;
 mod page_token;
 mod rows;
+mod segments;
 mod server;
 pub mod wire;
 

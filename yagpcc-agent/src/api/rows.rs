@@ -3,13 +3,13 @@
 use yagpcc_proto as proto;
 
 use super::{
-    Place,
+    Place, segments,
     wire::{time, to_wire},
 };
 use crate::{
     model::{
-        Activity, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey, SegmentKey, SessionKey,
-        Statement, Status, Timestamp, Timing, sql::SqlText,
+        Activity, Generator, Level, Metric, MetricSet, Owner, Quality, QueryKey, SessionKey, Statement,
+        Status, Timestamp, Timing, sql::SqlText,
     },
     store::{Bucket, Session, Store},
 };
@@ -45,8 +45,13 @@ pub const fn status(status: Status) -> proto::QueryStatus {
     }
 }
 
-/// PostgreSQL has only the one.
-pub const GENERATOR: proto::PlanGenerator = proto::PlanGenerator::Planner;
+pub const fn generator(generator: Option<Generator>) -> proto::PlanGenerator {
+    match generator {
+        None => proto::PlanGenerator::Unspecified,
+        Some(Generator::Planner) => proto::PlanGenerator::Planner,
+        Some(Generator::Optimizer) => proto::PlanGenerator::Optimizer,
+    }
+}
 
 pub fn count(count: impl TryInto<i64>) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
@@ -60,7 +65,6 @@ pub fn query_start(session: &Session, innermost: bool) -> Option<Timestamp> {
 fn describe(sql: &SqlText, owner: &Owner, text_limit: usize) -> proto::QueryInfo {
     let within_limit = |text: &str| text[..text.floor_char_boundary(text_limit)].to_owned();
     proto::QueryInfo {
-        generator: GENERATOR.into(),
         query_id: sql.shape.id,
         query_text: within_limit(&sql.text),
         template_query_text: within_limit(&sql.shape.template),
@@ -79,6 +83,7 @@ fn query_info(statement: &Statement, text_limit: usize) -> proto::QueryInfo {
         start_time: statement.started.map(time),
         end_time: statement.ended().map(time),
         server_query_id: statement.server_query_id,
+        generator: generator(statement.generator()).into(),
         ..describe(&statement.sql, &statement.owner, text_limit)
     }
 }
@@ -114,17 +119,19 @@ impl View<'_> {
         let others =
             [("status", quality.outcome_missing), ("query_text", sql.is_some_and(SqlText::is_missing))];
         let server = observed.and_then(|_| self.store.server(self.store.session(session)?));
+        let (hosts, watched) =
+            self.store.coordinator(session).map_or((1, 1), |coordinator| coordinator.hosts);
         proto::DataQuality {
-            segments_expected: 1,
-            segments_received: 1,
-            is_partial: !quality.partial.is_empty(),
+            segments_expected: count(hosts),
+            segments_received: count(watched),
+            is_partial: !quality.partial.is_empty() || watched < hosts,
             freshness_ms: observed.map_or(0, |observed| count(self.now.since(observed).as_millis())),
             collector_level: quality.level.name().into(),
             missing: names(quality.missing, "")
                 .chain(others.iter().filter(|other| other.1).map(|other| other.0.into()))
                 .collect(),
             sampled: names(quality.sampled, "").collect(),
-            partial: names(quality.partial, "").collect(),
+            partial: names(quality.partial, "").chain((watched < hosts).then(|| "segments".into())).collect(),
             batch: quality.batch,
             lost_records: 0,
             stale: server.iter().flat_map(|server| server.stale_sources(self.now)).map(Into::into).collect(),
@@ -168,8 +175,8 @@ impl View<'_> {
             xact_start: row.transaction_start.map(time),
             query_start: query_start(session, self.innermost).map(time),
             state_change: row.state_change.map(time),
-            waiting_reason: waits.waiting_reason.clone(),
-            waiting: !waits.waiting_reason.is_empty(),
+            waiting_reason: state.reason.into(),
+            waiting: !state.reason.is_empty(),
             state: state.name.into(),
             backend_xid: row.xid.clone(),
             backend_xmin: row.xmin.clone(),
@@ -263,6 +270,7 @@ impl View<'_> {
             locked_mode: lock.blocker_mode,
             message: error_message(statement),
             slices: count(statement.slices()),
+            skew: segments::skew(statement),
             data_quality: Some(self.quality(
                 &statement.quality,
                 Some(&statement.sql),
@@ -280,6 +288,7 @@ impl View<'_> {
         proto::QueryStat {
             query_info: Some(proto::QueryInfo {
                 server_query_id: bucket.server_query_id,
+                generator: generator(bucket.generator).into(),
                 ..describe(&bucket.sql, &bucket.owner, usize::MAX)
             }),
             stat_kind: proto::StatKind::SkAggregated.into(),
@@ -289,26 +298,10 @@ impl View<'_> {
             completed: true,
             total_query_metrics: Some(to_wire(&bucket.metrics)),
             aggregated_metrics: Some(timing(&bucket.timing)),
-            slices: 1,
+            slices: count(bucket.slices),
             data_quality: Some(self.quality(&bucket.quality, Some(&bucket.sql), query.session, None)),
             query_level: bucket.nested.into(),
             ..self.stat(query)
         }
-    }
-}
-
-/// One segment's part of `whole`.
-pub fn segment(whole: &proto::QueryStat, segment: SegmentKey, metrics: &Metrics) -> proto::SegmentMetrics {
-    proto::SegmentMetrics {
-        cluster_id: whole.cluster_id.clone(),
-        hostname: whole.hostname.clone(),
-        collect_time: whole.collect_time,
-        segment_key: Some(proto::SegmentKey { dbid: segment.dbid, segindex: segment.index }),
-        query_status: whole.query_status,
-        start_time: whole.start_time,
-        end_time: whole.end_time,
-        segment_metrics: Some(to_wire(metrics)),
-        query_key: whole.query_key,
-        query_info: None,
     }
 }

@@ -29,7 +29,7 @@ pub enum ActionError {
     #[error("the agent has no connection to the database: {0}")]
     Unavailable(String),
     #[error(
-        "the database refused the agent's role: {0}; it needs pg_signal_backend, and to be a superuser to signal one"
+        "the database refused the agent's role: {0}; it needs pg_monitor and pg_signal_backend, and to be a superuser on Greenplum or to signal one"
     )]
     Denied(String),
     #[error("this server has no resource groups; only Greenplum and its relatives do")]
@@ -81,7 +81,9 @@ pub async fn perform(link: &Link, backend: &Backend, action: &Action) -> Result<
         Ok((row.is_some_and(|row| row.try_get(0).unwrap_or(false)), connection.sees_everyone))
     });
     match signalled.await? {
-        (false, false) => Err(ActionError::Denied("without pg_monitor it cannot check its target".into())),
+        (false, false) => {
+            Err(ActionError::Denied("it may not see its target, and so cannot check it".into()))
+        }
         (signalled, _) => Ok(signalled),
     }
 }

@@ -16,7 +16,7 @@ use tokio_postgres::{
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Forward, connect::Connection, link::Link};
-use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, sql::Encoding};
+use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, UNNUMBERED, sql::Encoding};
 
 /// With more sessions than these, polls come less often: alone, still more than once a second.
 const CROWD_BESIDE_PROBES: usize = 1000;
@@ -87,19 +87,36 @@ pub async fn columns_of(
 
 async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tokio_postgres::Error> {
     if !connection.sees_everyone {
-        tracing::warn!("the agent's role cannot see other users' sessions; grant it pg_monitor");
+        tracing::warn!(
+            "the agent's role cannot see other users' sessions; grant it pg_monitor, or on Greenplum 6 use a superuser"
+        );
     }
     let present = columns_of(connection, "pg_stat_activity").await?;
-    let column = |(name, kind, substitute)| {
-        format!("({})::{kind}", if present.contains(name) { name } else { substitute })
+    let column = |(name, kind, substitute): (&str, &str, &str)| {
+        let value = match name {
+            _ if !present.contains(name) => substitute,
+            "sess_id" => &format!("case when sess_id > 0 then sess_id else pid | {UNNUMBERED} end"),
+            _ => name,
+        };
+        format!("({value})::{kind}")
     };
     // The probes have a better copy of their clients' texts, which are most of the view's bulk.
-    let query = if probed { "case when backend_type <> 'client backend' then query end" } else { "query" };
+    let query = match (probed, present.contains("backend_type")) {
+        (true, true) => "case when backend_type <> 'client backend' then query end",
+        _ => "query",
+    };
+    // A session is in a group only during a transaction.
+    let group = if present.contains("rsgname") {
+        "case when current_setting('gp_resource_manager') like 'group%' then coalesce(nullif(rsgname, 'unknown'), \
+         (select g.rsgname::text from pg_roles r join pg_resgroup g on g.oid = rolresgroup where r.oid = usesysid)) end"
+    } else {
+        "null::text"
+    };
     let encoding = "left join (select oid as datid, pg_encoding_to_char(encoding)::text as encoding from pg_database) d using (datid)";
     connection
         .client
         .prepare(&format!(
-            "select encoding, {}, {query} from pg_stat_activity {encoding}",
+            "select encoding, {}, {query}, {group} from pg_stat_activity {encoding}",
             COLUMNS.map(column).join(", ")
         ))
         .await
@@ -159,9 +176,14 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
         leader: next.value(),
         server_query_id: next.value().unwrap_or(0),
         query: next.value::<Raw>().map(|raw| raw.0.to_vec()),
+        charged_to: None,
         encoding,
         own: own_pids.contains(&pid),
     };
+    let resource_group = next.text();
+    if !resource_group.is_empty() {
+        activity.charged_to = Some(Arc::new(Owner { resource_group, ..Owner::clone(&activity.login.owner) }));
+    }
     // A role without `pg_monitor` is not told what kind of process another user's is.
     if activity.login.backend_type.is_empty() && !activity.login.owner.database.is_empty() {
         activity.login.backend_type = Login::CLIENT.into();
@@ -223,7 +245,12 @@ pub async fn poll(
             let taken = Timestamp::now();
             let rows = connection.client.query(&statement, &[]).await?;
             *prepared = Some((Arc::downgrade(&connection), statement));
-            let rows = seen.activities(&rows, postmaster, &link.connector.own_pids());
+            let mut rows = seen.activities(&rows, postmaster, &link.connector.own_pids());
+            if link.connector.is_greenplum() {
+                // An entry-db executor has a row too, with the id of the backend that started it.
+                rows.sort_by_key(|row| (row.session, row.login.started));
+                rows.dedup_by_key(|row| row.session);
+            }
             Ok(ActivitySnapshot {
                 postmaster,
                 epoch: connection.epoch,

@@ -59,7 +59,7 @@ pub fn waits(mut locks: Vec<Lock>) -> HashMap<i32, LockWait> {
                     wanted_mode: lock.mode.clone(),
                     item: lock.item.clone(),
                     blocker_mode: blocker.map(|blocker| blocker.mode.clone()).unwrap_or_default(),
-                    depth: 0,
+                    ..LockWait::default()
                 };
                 waits.insert(lock.session, wait);
             }

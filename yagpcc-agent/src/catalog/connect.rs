@@ -23,13 +23,34 @@ const APPLICATION: &str = "yagpcc";
 
 /// `SQL_ASCII` stops the server from converting other databases' texts as if they were in ours.
 /// The search path keeps a user's objects from standing in for the catalog's.
+const SETTINGS: &str = "set search_path = pg_catalog; set statement_timeout = '5s'; ";
 const SET_UP: &str = "\
-    set search_path = pg_catalog; set statement_timeout = '5s'; set client_encoding = 'SQL_ASCII'; \
+    set client_encoding = 'SQL_ASCII'; \
     select set_config(name, '0', false) from pg_settings where name = 'idle_session_timeout'; \
     select pg_backend_pid(), floor(extract(epoch from pg_postmaster_start_time()))::int8, \
         (select setting from pg_settings where name = 'track_activity_query_size'), \
         exists (select 1 from pg_roles where (rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) \
-            or (rolname = current_user and rolsuper))";
+            or (rolname = current_user and rolsuper)), \
+        current_setting('is_superuser')";
+
+/// On Greenplum SET starts a process on every segment, and hangs if one of them does, so there the
+/// settings go with the login. A full resource group must not hold up a poll or a cancel.
+const GREENPLUM_OPTIONS: &str =
+    "-c search_path=pg_catalog -c statement_timeout=5s -c gp_resource_group_bypass=on";
+
+/// Greenplum 6 shows its epoch only in the id of a transaction, which this one never takes to a segment.
+const GREENPLUM_EPOCH: &str = "\
+    begin; select split_part(distributed_id, '-', 1) from gp_distributed_xacts \
+    where gp_session_id = current_setting('gp_session_id')::int4; rollback";
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Purpose<'a> {
+    /// With none, the DSN's or `postgres`.
+    pub database: Option<&'a str>,
+    /// On Greenplum, in utility mode, where `pg_locks` asks no segment.
+    pub coordinator_only: bool,
+}
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ConnectError {
@@ -71,6 +92,7 @@ pub struct Connection {
     pub text_limit: usize,
     /// Whether its role may see what other users' sessions do.
     pub sees_everyone: bool,
+    pub is_superuser: bool,
     pid: i32,
     own_pids: Arc<Mutex<HashSet<i32>>>,
 }
@@ -147,21 +169,32 @@ impl Connector {
         self.own_pids.lock().clone()
     }
 
-    /// With no `database`, connects to the DSN's or to `postgres`.
-    pub async fn connect(&self, database: Option<&str>) -> Result<Connection, ConnectError> {
-        match self.by_dsn(database).await {
+    pub const fn is_greenplum(&self) -> bool {
+        self.postmaster.segment.is_some()
+    }
+
+    /// The user's `options`, and ours after them.
+    fn options(&self, given: Option<&str>, purpose: Purpose) -> Option<String> {
+        let role = if purpose.coordinator_only { " -c gp_session_role=utility" } else { "" };
+        let ours =
+            self.is_greenplum().then(|| format!("{} {GREENPLUM_OPTIONS}{role}", given.unwrap_or_default()));
+        ours.or(given.map(Into::into))
+    }
+
+    pub async fn connect(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
+        match self.by_dsn(purpose).await {
             // One DSN can name only one of a host's servers.
-            Err(ConnectError::Elsewhere) => self.as_owner(database).await,
+            Err(ConnectError::Elsewhere) => self.as_owner(purpose).await,
             connected => connected,
         }
     }
 
     /// Tries the DSN's hosts in order, until one is this server.
-    pub async fn by_dsn(&self, database: Option<&str>) -> Result<Connection, ConnectError> {
+    pub async fn by_dsn(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
         let Some(dsn) = &self.dsn else { return Err(ConnectError::Elsewhere) };
         let mut failure = None;
         for host in &dsn.hosts {
-            let attempt = async { self.identify(self.open(dsn, host, database).await?).await };
+            let attempt = async { self.identify(self.open(dsn, host, purpose).await?, purpose).await };
             let timed_out = |_| Err(ConnectError::Dsn(format!("{} did not answer in time", host.name)));
             match tokio::time::timeout(dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT), attempt)
                 .await
@@ -175,9 +208,9 @@ impl Connector {
         Err(failure.unwrap_or(ConnectError::Elsewhere))
     }
 
-    async fn open(&self, dsn: &Dsn, host: &Host, database: Option<&str>) -> Result<Client, ConnectError> {
+    async fn open(&self, dsn: &Dsn, host: &Host, purpose: Purpose<'_>) -> Result<Client, ConnectError> {
         let user = dsn.get("user").map(str::to_owned).or_else(|| user_name(geteuid())).unwrap_or_default();
-        let database = database.or(dsn.get("dbname")).unwrap_or(DEFAULT_DATABASE);
+        let database = purpose.database.or(dsn.get("dbname")).unwrap_or(DEFAULT_DATABASE);
         let (name, port, on_socket) = (&*host.name, host.port, host.name.starts_with('/'));
 
         let mut config = Config::new();
@@ -190,7 +223,7 @@ impl Connector {
         if let Some(address) = host.address {
             config.hostaddr(address);
         }
-        if let Some(options) = dsn.get("options") {
+        if let Some(options) = self.options(dsn.get("options"), purpose) {
             config.options(options);
         }
         let from_file = || {
@@ -227,7 +260,7 @@ impl Connector {
     }
 
     /// Sends no password: anyone can pose as a server, and would then receive it.
-    async fn as_owner(&self, database: Option<&str>) -> Result<Connection, ConnectError> {
+    async fn as_owner(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
         let Postmaster { uid, gid, port, .. } = self.postmaster;
         let failed = |why: &dyn std::fmt::Display| ConnectError::AsOwner(why.to_string());
         let directory = self.postmaster.socket_directory().ok_or_else(|| failed(&"it has no Unix socket"))?;
@@ -244,11 +277,17 @@ impl Connector {
                 let stream =
                     stream.and_then(tokio::net::UnixStream::from_std).map_err(|error| failed(&error))?;
                 let mut config = Config::new();
-                config.user(role).dbname(database.unwrap_or(DEFAULT_DATABASE)).application_name(APPLICATION);
+                config
+                    .user(role)
+                    .dbname(purpose.database.unwrap_or(DEFAULT_DATABASE))
+                    .application_name(APPLICATION);
+                if let Some(options) = self.options(None, purpose) {
+                    config.options(options);
+                }
                 match config.connect_raw(stream, NoTls).await {
                     Ok((client, connection)) => {
                         tokio::spawn(connection);
-                        return self.identify(client).await;
+                        return self.identify(client, purpose).await;
                     }
                     Err(error) if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
                         failure.get_or_insert(failed(&describe(&error)));
@@ -264,23 +303,44 @@ impl Connector {
     }
 
     /// Sets the connection up, and makes sure that it leads to our postmaster.
-    async fn identify(&self, client: Client) -> Result<Connection, ConnectError> {
-        let replies =
-            client.simple_query(SET_UP).await.map_err(|error| classify(&error, ConnectError::Busy))?;
-        let facts = replies.iter().rev().find_map(|reply| {
-            let SimpleQueryMessage::Row(row) = reply else { return None };
-            let text = |index| row.try_get(index).ok().flatten();
-            Some((
-                text(0)?.parse().ok()?,
-                text(1)?.parse::<i64>().ok()?,
-                text(2)?.parse().ok()?,
-                text(3)? == "t",
-            ))
-        });
-        let (pid, started, text_limit, sees_everyone) =
-            facts.filter(|facts| self.postmaster.has_child(facts.0)).ok_or(ConnectError::Elsewhere)?;
+    async fn identify(&self, client: Client, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
+        let busy = |error| classify(&error, ConnectError::Busy);
+        let set_up = if self.is_greenplum() { SET_UP.into() } else { [SETTINGS, SET_UP].concat() };
+        let facts = last_row(&client, &set_up).await.map_err(busy)?;
+        let [pid, started, text_limit, sees_everyone, is_superuser] = &facts[..] else {
+            return Err(ConnectError::Elsewhere);
+        };
+        let pid =
+            pid.parse().ok().filter(|&pid| self.postmaster.has_child(pid)).ok_or(ConnectError::Elsewhere)?;
+        let mut started = started.clone();
+        if self.is_greenplum() && !purpose.coordinator_only && self.postmaster.major == "9.4" {
+            started = last_row(&client, GREENPLUM_EPOCH).await.map_err(busy)?.concat();
+        }
+        let (Ok(started), Ok(text_limit)) = (started.parse::<i64>(), text_limit.parse()) else {
+            return Err(ConnectError::Busy("it does not say when it started".into()));
+        };
         self.own_pids.lock().insert(pid);
-        let epoch = Timestamp(started.saturating_mul(1_000_000_000)).epoch();
-        Ok(Connection { client, epoch, text_limit, sees_everyone, pid, own_pids: Arc::clone(&self.own_pids) })
+        Ok(Connection {
+            client,
+            epoch: Timestamp(started.saturating_mul(1_000_000_000)).epoch(),
+            text_limit,
+            sees_everyone: sees_everyone == "t",
+            is_superuser: is_superuser == "on",
+            pid,
+            own_pids: Arc::clone(&self.own_pids),
+        })
     }
+}
+
+/// Of all that the statements return; empty if they return none.
+async fn last_row(client: &Client, statements: &str) -> Result<Vec<String>, tokio_postgres::Error> {
+    let columns = |reply: &SimpleQueryMessage| {
+        let SimpleQueryMessage::Row(row) = reply else { return None };
+        Some(
+            (0..row.len())
+                .map(|index| row.try_get(index).ok().flatten().unwrap_or_default().into())
+                .collect(),
+        )
+    };
+    Ok(client.simple_query(statements).await?.iter().rev().find_map(columns).unwrap_or_default())
 }

@@ -7,7 +7,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::connect::{Connection, Connector, describe};
+use super::connect::{Connection, Connector, Purpose, describe};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -27,13 +27,14 @@ type Attempt = Result<Arc<Connection>, String>;
 
 pub struct Link {
     pub connector: Arc<Connector>,
+    purpose: Purpose<'static>,
     /// `None` until the first attempt is over.
     state: watch::Sender<Option<Attempt>>,
 }
 
 impl Link {
-    pub fn new(connector: Arc<Connector>) -> Self {
-        Self { connector, state: watch::Sender::new(None) }
+    pub fn new(connector: Arc<Connector>, purpose: Purpose<'static>) -> Self {
+        Self { connector, purpose, state: watch::Sender::new(None) }
     }
 
     /// Connects, and connects again with growing pauses whenever the connection is lost.
@@ -46,8 +47,12 @@ impl Link {
             if stopping {
                 self.state.send_replace(Some(Err("the server is shutting down".into())));
             } else if !healthy {
-                let attempt =
-                    self.connector.connect(None).await.map(Arc::new).map_err(|error| error.to_string());
+                let attempt = self
+                    .connector
+                    .connect(self.purpose)
+                    .await
+                    .map(Arc::new)
+                    .map_err(|error| error.to_string());
                 let failed = attempt.is_err();
                 self.state.send_replace(Some(attempt));
                 if failed {

@@ -12,11 +12,12 @@ mod link;
 mod locks;
 mod passfile;
 mod tls;
+mod topology;
 
 use std::sync::Arc;
 
 pub use actions::{Action, ActionError, Backend};
-pub use connect::{ConnectError, Connector};
+pub use connect::{ConnectError, Connection, Connector, Purpose};
 pub use dsn::{Dsn, DsnError};
 use foldhash::HashMap;
 use link::Link;
@@ -33,6 +34,9 @@ use crate::{
 
 /// Where the pollers send what they read.
 pub type Forward = Arc<dyn Fn(Report) + Send + Sync>;
+
+/// Whether an executor of that coordinator waits for a lock.
+pub type WaitsOnSegments = Arc<dyn Fn(i32) -> bool + Send + Sync>;
 
 struct Connected {
     actions: Arc<Link>,
@@ -52,10 +56,12 @@ impl Catalog {
         dsn: Option<Dsn>,
         mut servers: watch::Receiver<Vec<ServerInfo>>,
         forward: Forward,
+        waits: WaitsOnSegments,
     ) {
         let mut tasks = JoinSet::new();
         loop {
-            let running = servers.borrow_and_update().clone();
+            let running: Vec<_> =
+                servers.borrow_and_update().iter().filter(|info| info.takes_clients()).cloned().collect();
             {
                 let mut known = self.servers.lock();
                 known
@@ -64,9 +70,14 @@ impl Catalog {
                 for info in running.iter().filter(|info| !known.contains_key(&info.pid)).collect::<Vec<_>>() {
                     let Ok(Some(postmaster)) = Postmaster::at(info.pid, &[]) else { continue };
                     let connector = Arc::new(Connector::new(postmaster, dsn.clone()));
-                    let actions = Arc::new(Link::new(Arc::clone(&connector)));
-                    let task =
-                        tasks.spawn(poll(connector, Arc::clone(&actions), info.probed, Arc::clone(&forward)));
+                    let actions = Arc::new(Link::new(Arc::clone(&connector), Purpose::default()));
+                    let task = tasks.spawn(poll(
+                        connector,
+                        Arc::clone(&actions),
+                        info.probed,
+                        Arc::clone(&forward),
+                        Arc::clone(&waits),
+                    ));
                     known.insert(info.pid, Connected { actions, task });
                 }
             }
@@ -98,8 +109,15 @@ impl Catalog {
     }
 }
 
-async fn poll(connector: Arc<Connector>, actions: Arc<Link>, probed: bool, forward: Forward) {
-    let (activity, locks) = (Link::new(Arc::clone(&connector)), Link::new(Arc::clone(&connector)));
+async fn poll(
+    connector: Arc<Connector>,
+    actions: Arc<Link>,
+    probed: bool,
+    forward: Forward,
+    waits: WaitsOnSegments,
+) {
+    let activity = Link::new(Arc::clone(&connector), Purpose::default());
+    let locks = Link::new(connector, Purpose { coordinator_only: true, ..Purpose::default() });
     let (snapshots, latest) = watch::channel(None);
     let polling = async {
         // The first snapshot should already know the other two connections for our own.
@@ -111,6 +129,7 @@ async fn poll(connector: Arc<Connector>, actions: Arc<Link>, probed: bool, forwa
         activity.keep_open(),
         locks.keep_open(),
         polling,
-        locks::poll(&locks, latest, &forward)
+        topology::poll(&activity, &forward),
+        locks::poll(&locks, latest, &forward, &waits)
     );
 }

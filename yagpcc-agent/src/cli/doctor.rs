@@ -14,10 +14,8 @@ use super::{
     serve::ServerOptions,
 };
 use crate::{
-    collect::{
-        Choice, StartError,
-        ebpf::{HOOKS, Kernel},
-    },
+    collect::{Choice, StartError, ebpf::Kernel},
+    model::describe_server,
     target::Search,
 };
 
@@ -88,20 +86,28 @@ impl Findings {
     fn server(&mut self, index: usize, runs: &[Outcome]) {
         let Tested { info, connection, .. } = &runs[0].servers[index];
         self.heading(format!(
-            "PostgreSQL {} in {}, pid {}",
-            info.version,
+            "{} in {}, pid {}",
+            describe_server(&info.version, info.segment),
             info.data_directory.display(),
             info.pid
         ));
         match connection {
-            Ok(true) => self.add(Fine, "SQL connection, for sessions, locks and actions"),
-            Ok(false) => self.add(Problem, "the agent's role cannot see other users' sessions; grant it pg_monitor and pg_signal_backend"),
-            Err(why) => self.add(Problem, format!("no sessions, locks or actions: {why}")),
+            None => {}
+            Some(Ok(rights)) if info.segment.is_some() && !rights.is_superuser => self.add(Problem, "the agent's role is no superuser, which on Greenplum it must be to see and end other users' sessions; pass a --dsn with one"),
+            Some(Ok(rights)) if !rights.sees_everyone => self.add(Problem, "the agent's role cannot see other users' sessions; grant it pg_monitor and pg_signal_backend"),
+            Some(Ok(_)) => self.add(Fine, "SQL connection, for sessions, locks and actions"),
+            Some(Err(why)) => self.add(Problem, format!("no sessions, locks or actions: {why}")),
         }
+        let is_driven = |it: &Tested| it.info.is_coordinator() && it.is_exercised();
+        let is_exercised = if connection.is_some() {
+            runs[0].servers[index].is_exercised()
+        } else {
+            info.probed && runs[0].servers.iter().any(is_driven)
+        };
         if info.probed {
             self.add(Fine, "its layout matches its memory");
         }
-        for run in runs.iter().filter(|_| info.probed && connection.is_ok()) {
+        for run in runs.iter().filter(|_| is_exercised) {
             let level = run.status.level.name();
             self.either(
                 run.servers.iter().any(|tested| tested.info.pid == info.pid && tested.seen),
@@ -117,18 +123,20 @@ impl Findings {
 
     fn probes(&mut self, runs: &[Outcome]) {
         self.heading("Probes");
-        let exercised = runs[0].servers.iter().any(|tested| tested.info.probed && tested.connection.is_ok());
-        for hook in &HOOKS {
-            let found =
-                || runs.iter().flat_map(|run| &run.status.probes).filter(|probe| probe.name == hook.point);
-            let name = format!("{:<24} {}", hook.point, hook.yields);
-            match found().map(|probe| probe.hits).sum::<u64>() {
-                _ if found().next().is_none() => {}
+        let exercised = runs[0].servers.iter().any(Tested::is_exercised);
+        for (index, probe) in runs[0].status.probes.iter().enumerate() {
+            let name = format!("{:<24} {}", probe.name, probe.yields);
+            match runs
+                .iter()
+                .filter_map(|run| run.status.probes.get(index))
+                .map(|probe| probe.hits)
+                .sum::<u64>()
+            {
                 0 if !exercised => {
                     self.add(Off, format!("{name}: not tested, for want of a server to run statements on"));
                 }
                 // A server may be set to start no parallel workers.
-                0 if hook.probe == yagpcc_common::Probe::Worker => {
+                0 if probe.name == "BecomeLockGroupMember" => {
                     self.add(Off, format!("{name}: did not fire; is max_parallel_workers 0?"));
                 }
                 0 => self.add(
@@ -142,8 +150,16 @@ impl Findings {
         }
     }
 
-    fn levels(&mut self, with_ebpf: bool) {
+    fn levels(&mut self, with_ebpf: bool, with_greenplum: bool) {
         self.heading("Metrics");
+        match (with_greenplum, with_ebpf) {
+            (true, true) => self.add(
+                Off,
+                "interconnect and motion at lean: they are as last sampled, and short statements have none",
+            ),
+            (true, false) => self.add(Off, "interconnect and motion: they need eBPF"),
+            (false, _) => {}
+        }
         if with_ebpf {
             self.add(Off, "startup_time, inherited_calls and inherited_time while at lean: they need uprobes; raise --overhead-budget, or use --collector detail");
             self.add(Off, "rows of a running INSERT, UPDATE or DELETE at lean: they come when it ends");
@@ -184,6 +200,17 @@ impl Findings {
             status.dropped_records
         );
         self.either(status.dropped_records == 0, "no records dropped", Off, &dropped);
+        let segments = status.servers.iter().flat_map(|server| &server.segments);
+        for segment in segments.filter(|segment| segment.primary && !segment.watched) {
+            let index = segment.segment_key.unwrap_or_default().segindex;
+            self.add(
+                Off,
+                format!(
+                    "segment {index} on {} is not watched, so queries' figures lack its part",
+                    segment.hostname
+                ),
+            );
+        }
         if status.untracked_processes != 0 {
             self.add(
                 Off,
@@ -237,13 +264,17 @@ pub async fn run(options: Options) -> Result<()> {
                 format!("the server with pid {pid} belongs to another user; run as root, or as that user"),
             ),
             None => {
-                findings.add(Problem, "no running PostgreSQL server found; start one, or check --data-dir");
+                findings.add(
+                    Problem,
+                    "no running PostgreSQL or Greenplum server found; start one, or check --data-dir",
+                );
             }
         }
     } else if runs[0].kernel.is_some() {
         findings.probes(&runs);
     }
-    findings.levels(runs[0].kernel.is_some());
+    findings
+        .levels(runs[0].kernel.is_some(), runs[0].servers.iter().any(|tested| tested.info.segment.is_some()));
     findings.agent(options.state).await;
 
     writeln!(io::stdout(), "{}", findings.text.join("\n").trim_start())?;

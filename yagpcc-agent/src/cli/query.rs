@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use yagpcc_proto::{
     GetGpQueryReq, QueryStat,
-    ext::v1::{GetStatusRequest, agent_client::AgentClient},
+    ext::v1::{GetQuerySlicesRequest, GetStatusRequest, QuerySlices, agent_client::AgentClient},
     get_gp_info_client::GetGpInfoClient,
 };
 
@@ -67,20 +67,50 @@ const LINES: [(&str, &[(&str, Metric)]); 10] = [
             ("blocks written", Metric::TempWritten),
         ],
     ),
-    ("Memory", &[("resident", Metric::Rss), ("address space", Metric::Vsize)]),
+    (
+        "Memory",
+        &[("resident", Metric::Rss), ("private", Metric::PrivateBytes), ("address space", Metric::Vsize)],
+    ),
     ("Nested", &[("statements", Metric::InheritedCalls), ("time", Metric::InheritedTime)]),
+];
+
+const NETWORK_LINES: [(&str, &[(&str, Metric)]); 2] = [
+    ("Motion", &[("sent", Metric::SentTotalBytes), ("received", Metric::ReceivedTotalBytes)]),
+    (
+        "Packets",
+        &[
+            ("sent", Metric::SndPkt),
+            ("sent again", Metric::Retransmits),
+            ("received", Metric::RecvPkt),
+            ("out of order", Metric::DisorderedPkt),
+        ],
+    ),
+];
+
+const SLICE_COSTS: [(&str, Metric); 8] = [
+    ("cpu", Metric::Cpu),
+    ("read", Metric::Rchar),
+    ("written", Metric::Wchar),
+    ("spill", Metric::SpillBytes),
+    ("memory", Metric::PrivateBytes),
+    ("sent", Metric::SentTotalBytes),
+    ("received", Metric::ReceivedTotalBytes),
+    ("resent", Metric::Retransmits),
 ];
 
 #[derive(Args)]
 pub struct Options {
     /// TMID-SSID-CCNT, as `yagpcc sessions` prints it; TMID may be 0
     key: QueryKey,
+    /// Print only a row for each slice on each segment, in any format
+    #[arg(long)]
+    slices: bool,
     #[command(flatten)]
     client: ClientOptions,
 }
 
 /// The facts that are not metrics, by name; empty where they do not apply.
-fn facts(stat: &QueryStat) -> [(&'static str, String); 12] {
+fn facts(stat: &QueryStat) -> [(&'static str, String); 14] {
     let (info, quality) =
         (stat.query_info.clone().unwrap_or_default(), stat.data_quality.clone().unwrap_or_default());
     let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
@@ -102,7 +132,11 @@ fn facts(stat: &QueryStat) -> [(&'static str, String); 12] {
         "session {} holds {} on {}; wanted {}",
         stat.blocked_by_sess_id, stat.locked_mode, stat.locked_item, stat.wait_mode
     );
-    let notes = [(quality.batch, ", several statements in one record"), (info.query_text_cut, ", text cut")];
+    let notes = [
+        (quality.batch, ", several statements in one record"),
+        (info.query_text_cut, ", text cut"),
+        (quality.segments_received < quality.segments_expected, ", some segments are not watched"),
+    ];
     [
         ("key", units::key(stat.query_key)),
         ("status", units::status(stat.query_status(), Some(&quality)).into()),
@@ -111,15 +145,44 @@ fn facts(stat: &QueryStat) -> [(&'static str, String); 12] {
         ("inside", units::key(stat.parent_key)),
         ("user", info.user_name),
         ("database", info.database_name),
+        ("group", info.rsgname),
         ("query_id", info.query_id.to_string()),
         ("started", time(stat.start_time)),
         ("ended", time(stat.end_time)),
+        (
+            "skew",
+            stat.skew
+                .map(|it| {
+                    format!(
+                        "{:.2} in slice {}, where segment {} is the busiest",
+                        it.skew, it.slice_id, it.segindex
+                    )
+                })
+                .unwrap_or_default(),
+        ),
         ("calls", calls.unwrap_or_default()),
         (
             "level",
             notes.iter().filter(|note| note.0).fold(quality.collector_level, |level, note| level + note.1),
         ),
     ]
+}
+
+fn print_slices(format: Format, slices: &QuerySlices, whole: &Figures) -> Result<()> {
+    let row = |slice: &yagpcc_proto::ext::v1::SliceMetrics| {
+        let figures = Figures::new(slice.metrics.as_ref(), whole.quality, whole.page_size);
+        let number = |number: i64| Cell { is_figure: true, ..Cell::text(number.to_string()) };
+        let segment = slice.segment_key.unwrap_or_default().segindex;
+        let place = [
+            number(slice.slice_id),
+            number(segment.into()),
+            Cell::text(&slice.hostname),
+            Cell::text(units::status(slice.status(), None)),
+        ];
+        place.into_iter().chain(SLICE_COSTS.map(|(_, metric)| figures.cell(metric))).collect()
+    };
+    let header = [&["slice", "segment", "host", "status"][..], &SLICE_COSTS.map(|(name, _)| name)].concat();
+    print_rows(format, &header, &slices.slices.iter().map(row).collect::<Vec<_>>())
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -129,10 +192,11 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let reply =
         GetGpInfoClient::new(connection.clone()).get_gp_query(request).await.map_err(failed)?.into_inner();
-    if options.client.format == Format::Json {
+    if options.client.format == Format::Json && !options.slices {
         return print_json("yagpcc.GetGPQueryResponse", &reply);
     }
-    let status = AgentClient::new(connection).get_status(GetStatusRequest {}).await.map_err(failed)?;
+    let mut agent = AgentClient::new(connection);
+    let status = agent.get_status(GetStatusRequest {}).await.map_err(failed)?;
     let stat = reply.queries_data.and_then(|data| data.query_stat).unwrap_or_default();
     let figures = Figures::new(
         stat.total_query_metrics.as_ref(),
@@ -140,16 +204,24 @@ pub async fn run(options: Options) -> Result<()> {
         status.get_ref().page_size_bytes,
     );
     let text = stat.query_info.as_ref().map_or("", |info| &info.query_text);
+    let is_distributed = stat.slices > 1;
+    let mut slices = None;
+    if options.slices || (is_distributed && stat.aggregated_metrics.is_none()) {
+        let request = GetQuerySlicesRequest { query_key: stat.query_key, slice_ids: Vec::new() };
+        slices = Some(agent.get_query_slices(request).await.map_err(failed)?.into_inner());
+    }
+    match (slices.as_ref().filter(|_| options.slices), options.client.format) {
+        (Some(slices), Format::Json) => return print_json("yagpcc.ext.v1.QuerySlices", slices),
+        (Some(slices), format) => return print_slices(format, slices, &figures),
+        (None, _) => {}
+    }
 
     if options.client.format == Format::Csv {
         let facts = facts(&stat)
             .into_iter()
             .chain([("query", text.into())])
             .map(|(name, fact)| (name, Cell::text(fact)));
-        let metrics = MetricSet::ALL
-            .without(MetricSet::NETWORK)
-            .iter()
-            .map(|metric| (metric.name(), figures.cell(metric)));
+        let metrics = MetricSet::ALL.iter().map(|metric| (metric.name(), figures.cell(metric)));
         let (header, row): (Vec<_>, Vec<_>) = facts.chain(metrics).unzip();
         return print_rows(Format::Csv, &header, &[row]);
     }
@@ -159,12 +231,16 @@ pub async fn run(options: Options) -> Result<()> {
         writeln!(out, "{:<14} {}", name[..1].to_uppercase() + &name[1..], one_line(fact))?;
     }
     writeln!(out)?;
-    for (name, parts) in LINES {
+    for (name, parts) in LINES.iter().chain(NETWORK_LINES.iter().filter(|_| is_distributed)) {
         let parts: Vec<_> = parts
             .iter()
             .map(|(label, metric)| format!("{label} {}", figures.cell(*metric).readable))
             .collect();
         writeln!(out, "{name:<14} {}", parts.join(", "))?;
+    }
+    if let Some(slices) = &slices {
+        writeln!(out)?;
+        print_slices(Format::Table, slices, &figures)?;
     }
     Ok(writeln!(out, "\n? not measured, ~ sampled, + partial; `yagpcc doctor` says why")?)
 }

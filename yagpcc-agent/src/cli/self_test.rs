@@ -6,7 +6,7 @@ use anyhow::Result;
 use parking_lot::RwLock;
 
 use crate::{
-    catalog::{Connector, Dsn},
+    catalog::{Connector, Dsn, Purpose},
     collect::{Collector, Settings, ebpf::Kernel},
     model::{CollectorStatus, ServerInfo},
     store::Store,
@@ -15,12 +15,21 @@ use crate::{
 
 const MARKER: &str = "/* yagpcc doctor */";
 
+/// A frozen segment is deaf to the statement timeout.
+const PATIENCE: Duration = Duration::from_secs(6);
+
 /// They read no table and change nothing. The last one leaves an error in the server's log.
 const STATEMENTS: [&str; 4] = [
     "do $$ begin execute 'show work_mem'; perform 1 / (count(*) - 1); exception when division_by_zero then end $$",
     "set work_mem = '64kB'; select count(*) from generate_series(1, 20000)",
     "select set_config(name, 'on', false) from pg_settings where name in ('force_parallel_mode', 'debug_parallel_query'); select 1",
     "select 'this error tests a probe'::int",
+];
+
+/// The first moves a row from every segment. The second spills, which Greenplum's own setting decides.
+const ON_GREENPLUM: [&str; 2] = [
+    "select count(*) from gp_dist_random('gp_id')",
+    "set statement_mem = '1MB'; select count(*) from generate_series(1, 100000)",
 ];
 
 pub struct Outcome {
@@ -31,20 +40,37 @@ pub struct Outcome {
 
 pub struct Tested {
     pub info: ServerInfo,
-    /// Whether its role sees everyone, or why there is no connection.
-    pub connection: Result<bool, String>,
-    /// Whether the probes reported our statements, with their text.
+    /// `None` for a segment, which is tested through its coordinator.
+    pub connection: Option<Result<Rights, String>>,
+    /// Whether the probes reported our statements, with their text; for a segment, its part in one.
     pub seen: bool,
 }
 
-async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Result<bool, String> {
-    let connection =
-        Connector::new(postmaster, dsn).connect(None).await.map_err(|error| error.to_string())?;
-    for statement in STATEMENTS.iter().filter(|_| probed) {
-        // One that fails shows as a probe that did not fire.
-        let _ = connection.client.batch_execute(&format!("{MARKER} {statement}")).await;
+impl Tested {
+    pub const fn is_exercised(&self) -> bool {
+        self.info.probed && matches!(self.connection, Some(Ok(_)))
     }
-    Ok(connection.sees_everyone)
+}
+
+#[derive(Clone, Copy)]
+pub struct Rights {
+    pub sees_everyone: bool,
+    pub is_superuser: bool,
+}
+
+async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Result<Rights, String> {
+    let distributed = postmaster.segment.map(|_| ON_GREENPLUM);
+    let connection = Connector::new(postmaster, dsn)
+        .connect(Purpose::default())
+        .await
+        .map_err(|error| error.to_string())?;
+    for statement in distributed.into_iter().flatten().chain(STATEMENTS).filter(|_| probed) {
+        // One that fails shows as a probe that did not fire.
+        let _ =
+            tokio::time::timeout(PATIENCE, connection.client.batch_execute(&format!("{MARKER} {statement}")))
+                .await;
+    }
+    Ok(Rights { sees_everyone: connection.sees_everyone, is_superuser: connection.is_superuser })
 }
 
 pub async fn run(settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
@@ -54,8 +80,9 @@ pub async fn run(settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
     let mut connections = Vec::new();
     for info in &running {
         connections.push(match Postmaster::at(info.pid, &[]) {
-            Ok(Some(postmaster)) => exercise(postmaster, dsn.cloned(), info.probed).await,
-            _ => Err("the server has stopped".into()),
+            _ if !info.takes_clients() => None,
+            Ok(Some(postmaster)) => Some(exercise(postmaster, dsn.cloned(), info.probed).await),
+            _ => Some(Err("the server has stopped".into())),
         });
     }
     // Something has to be executed, and our backends have to exit.
@@ -65,9 +92,14 @@ pub async fn run(settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
 
     let store = store.read();
     let tested = |(info, connection): (ServerInfo, _)| Tested {
-        seen: store
-            .precise()
-            .any(|seen| Some(seen.key.session.epoch) == info.epoch && seen.sql.text.starts_with(MARKER)),
+        seen: store.precise().filter(|seen| seen.sql.text.starts_with(MARKER)).any(|seen| {
+            if info.takes_clients() {
+                Some(seen.key.session.epoch) == info.epoch
+            } else {
+                seen.shares()
+                    .is_some_and(|shares| shares.iter().any(|(segment, _)| Some(segment) == info.segment))
+            }
+        }),
         info,
         connection,
     };

@@ -18,8 +18,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::StateDirectory;
 use crate::{
     api::{Api, Listeners, PageKey, Place, Tls, Tokens},
-    catalog::{Catalog, ConnectError, Connector, Dsn},
+    catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
     collect::{Choice, Collector, Handle, Settings, Sink},
+    model::SegmentKey,
     store::Store,
     target::{Layouts, Postmaster, Search},
 };
@@ -39,6 +40,9 @@ pub struct ServerOptions {
     /// Use only what Linux 5.8 has, whatever this kernel offers
     #[arg(long, env = "YAGPCC_PORTABLE_PROBES", value_parser = BoolishValueParser::new())]
     portable_probes: bool,
+    /// On Greenplum, count interconnect packets from system calls, even where the server's own counters can be found
+    #[arg(long, env = "YAGPCC_COUNT_PACKETS", value_parser = BoolishValueParser::new())]
+    count_packets: bool,
 }
 
 impl ServerOptions {
@@ -64,6 +68,8 @@ impl ServerOptions {
             ledger_directory: None,
             redact_constants: false,
             portable: self.portable_probes,
+            count_packets: self.count_packets,
+            trace: None,
         })
     }
 }
@@ -152,8 +158,10 @@ fn lock_state_directory(path: &Path) -> Result<File> {
 /// A DSN that fails while a server is up is wrong, and worth stopping for. With none up, nobody can tell.
 async fn check_dsn(dsn: &Dsn, running: Vec<Postmaster>) -> Result<()> {
     let mut verdict = Ok(());
-    for postmaster in running {
-        match Connector::new(postmaster, Some(dsn.clone())).by_dsn(None).await {
+    for postmaster in
+        running.into_iter().filter(|it| it.segment.is_none_or(SegmentKey::is_coordinator) && !it.is_mirror())
+    {
+        match Connector::new(postmaster, Some(dsn.clone())).by_dsn(Purpose::default()).await {
             Ok(_) | Err(ConnectError::Busy(_)) => return Ok(()),
             Err(error) => verdict = Err(error.into()),
         }
@@ -212,7 +220,7 @@ pub async fn run(options: Options) -> Result<()> {
     let collector = Collector::start(settings, into_store(&store))?;
     if collector.handle.servers.borrow().is_empty() {
         tracing::warn!(
-            "no running PostgreSQL server found; waiting for one to start (if one is up, check --data-dir)"
+            "no running PostgreSQL or Greenplum server found; waiting for one to start (if one is up, check --data-dir)"
         );
     }
     if options.insecure {
@@ -229,7 +237,7 @@ pub async fn run(options: Options) -> Result<()> {
         .hostname
         .map_or_else(|| nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()), Ok)?;
     let api = Api {
-        store,
+        store: Arc::clone(&store),
         collector: handle.clone(),
         catalog: Arc::clone(&catalog),
         place: Place { cluster_id: options.cluster_id, hostname },
@@ -237,12 +245,13 @@ pub async fn run(options: Options) -> Result<()> {
         tokens,
         page_key: PageKey::generate()?,
     };
+    let (servers, waits) = (handle.servers.clone(), Arc::new(move |pid| store.read().waits_on_segments(pid)));
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         () = suspend_on_request(suspend, &collector.handle) => Ok(()),
         served = listeners.serve(api) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
-        () = catalog.follow(dsn, handle.servers.clone(), Arc::new(move |report| handle.forward(report))) => {
+        () = catalog.follow(dsn, servers, Arc::new(move |report| handle.forward(report)), waits) => {
             Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
         }
     };

@@ -51,6 +51,10 @@ pub struct Settings {
     pub redact_constants: bool,
     /// Use only what the oldest supported kernel has.
     pub portable: bool,
+    /// Count Greenplum's datagrams even where its own counters can be found.
+    pub count_packets: bool,
+    /// Where to record a [trace](ebpf::trace).
+    pub trace: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -8,7 +8,8 @@ use crate::model::{Metric, MetricSet, Metrics};
 const COUNTED: usize = Metric::SpillBytes as usize + 1;
 
 /// [`MetricSet::MEMORY`] as an array, which a loop on the hot path unrolls.
-pub const MEMORY: [Metric; 4] = [Metric::Vsize, Metric::Rss, Metric::VmSize, Metric::VmPeak];
+pub const MEMORY: [Metric; 5] =
+    [Metric::Vsize, Metric::Rss, Metric::VmSize, Metric::VmPeak, Metric::PrivateBytes];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reading([u64; COUNTED]);

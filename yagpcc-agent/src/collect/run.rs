@@ -11,7 +11,7 @@ use yagpcc_common::Tier;
 
 use super::{
     Choice, Command, Settings, Sink, StartError,
-    ebpf::{Kernel, Source},
+    ebpf::{Kernel, Source, trace::Recorder},
     ledger::Ledger,
     output::{Output, WallClock, monotonic},
     servers::Servers,
@@ -68,7 +68,7 @@ impl Run {
         announce: watch::Sender<Vec<ServerInfo>>,
     ) -> Result<Self, StartError> {
         let load = |tier| Source::start(tier, settings.budget, settings.portable);
-        let source = match settings.choice {
+        let mut source = match settings.choice {
             Choice::Detail => Ok(load(Some(Tier::Nested))?),
             Choice::Lean => Ok(load(Some(Tier::Lean))?),
             Choice::Procfs => Err("set with --collector".to_owned()),
@@ -77,6 +77,9 @@ impl Run {
                 error.to_string()
             }),
         };
+        if let Ok(source) = &mut source {
+            source.recorder = settings.trace.as_deref().map(Recorder::create).transpose()?;
+        }
         // Edge-triggered, so that records can gather in the ring until a program asks for a wake-up.
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(io::Error::from)?;
         for fd in source.as_ref().ok().map(Source::ring).into_iter().chain([wake.as_fd()]) {
@@ -88,7 +91,7 @@ impl Run {
             settings.ledger_directory.as_deref().map_or_else(|| Ok(Ledger::default()), Ledger::open)?;
         let now = monotonic();
         let mut run = Self {
-            servers: Servers::new(settings.data_directories, settings.layouts),
+            servers: Servers::new(settings.data_directories, settings.layouts, settings.count_packets),
             out: Output::new(Analyzer::new(settings.redact_constants), ledger, sink),
             source,
             wakeups,
@@ -127,7 +130,7 @@ impl Run {
             self.turn(!waiting.is_empty());
             for report in forwarded {
                 if let Report::Activity(snapshot) = &report {
-                    self.servers.poll(snapshot, self.source.as_ref().ok(), monotonic(), &mut self.out);
+                    self.servers.poll(snapshot, self.source.as_mut().ok(), monotonic(), &mut self.out);
                 }
                 self.out.send(report);
             }
@@ -168,6 +171,7 @@ impl Run {
         if chores {
             out.clock = WallClock::now();
             self.servers.prune(self.source.as_mut().ok(), out);
+            self.servers.review(self.source.as_ref().ok(), now);
             self.servers.poll_silent(now.saturating_sub(SILENT_AFTER), out);
         }
         let blind = self.source.is_err() && self.servers.is_empty();

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use super::{
     ebpf::{self, probed_functions},
     output::Output,
-    procfs::Poller,
+    procfs::{Executors, Poller},
 };
 use crate::{
-    model::{ActivitySnapshot, Gap, ServerInfo, SessionKey},
+    model::{ActivitySnapshot, Gap, Report, ServerInfo, describe_server},
     target::{InspectError, Inspector, Layouts, Postmaster, Search, works_in},
 };
 
@@ -26,6 +26,7 @@ struct Watched {
     inspector: Option<Inspector>,
     found_at: u64,
     poller: Poller,
+    executors: Executors,
     polled_at: u64,
 }
 
@@ -33,6 +34,9 @@ pub struct Servers {
     data_directories: Vec<PathBuf>,
     layouts: Layouts,
     watched: Vec<Watched>,
+    count_packets: bool,
+    /// Greenplum's mirrors, which run nothing until they are promoted.
+    mirrors: Vec<Postmaster>,
     /// Processes that may become postmasters, and since when.
     candidates: Vec<(i32, u64)>,
     changed: bool,
@@ -50,15 +54,32 @@ impl Watched {
         self.inspector = None;
     }
 
+    fn poll_executors(&mut self, now: u64, out: &mut Output) {
+        if !self.info.probed && self.inspector.is_none() {
+            self.executors.poll(&self.postmaster, out);
+        }
+        if !self.info.takes_clients() {
+            self.polled_at = now;
+        }
+    }
+
     /// Hands the server to the probes if it is ready. True once it is settled either way.
-    fn inspect(&mut self, source: &mut ebpf::Source, now: u64, out: &mut Output) -> bool {
+    fn inspect(
+        &mut self,
+        source: &mut ebpf::Source,
+        count_packets: bool,
+        now: u64,
+        out: &mut Output,
+    ) -> bool {
         let Some(inspector) = &self.inspector else { return false };
-        match inspector.finish(&self.postmaster) {
+        match inspector.finish(&self.postmaster, count_packets) {
             Err(InspectError::Starting) => return false,
             Err(InspectError::Mismatch(_)) if now - self.found_at < MISMATCH_PATIENCE_NANOS => return false,
             Err(error) => self.fall_back(&error),
             Ok(target) => {
-                (self.info.epoch, self.info.gaps) = (Some(target.epoch), target.gaps.clone());
+                (self.info.epoch, self.info.started) =
+                    (Some(target.epoch(&self.postmaster)), Some(target.started));
+                self.info.gaps.clone_from(&target.gaps);
                 match source.watch(&self.postmaster, target, out) {
                     Ok(()) => (self.info.probed, self.inspector) = (true, None),
                     Err(error) => self.fall_back(&error),
@@ -70,13 +91,29 @@ impl Watched {
 }
 
 impl Servers {
-    pub const fn new(data_directories: Vec<PathBuf>, layouts: Layouts) -> Self {
-        Self { data_directories, layouts, watched: Vec::new(), candidates: Vec::new(), changed: true }
+    pub const fn new(data_directories: Vec<PathBuf>, layouts: Layouts, count_packets: bool) -> Self {
+        Self {
+            data_directories,
+            layouts,
+            count_packets,
+            mirrors: Vec::new(),
+            watched: Vec::new(),
+            candidates: Vec::new(),
+            changed: true,
+        }
     }
 
     fn add(&mut self, postmaster: Postmaster, with_ebpf: bool, now: u64) {
-        if self.watched.iter().any(|watched| watched.postmaster.pid == postmaster.pid) {
+        let mut known = self.watched.iter().map(|watched| &watched.postmaster).chain(&self.mirrors);
+        if known.any(|known| known.pid == postmaster.pid) {
             return;
+        }
+        if postmaster.is_mirror() {
+            tracing::info!(
+                "the server in {:?} is a mirror, and is left alone until it is promoted",
+                postmaster.data_directory
+            );
+            return self.mirrors.push(postmaster);
         }
         let info = ServerInfo {
             pid: postmaster.pid,
@@ -86,14 +123,23 @@ impl Servers {
             uid: postmaster.uid,
             probed: false,
             gaps: Vec::new(),
+            port: postmaster.port,
+            segment: postmaster.segment,
+            started: None,
         };
-        tracing::info!("found PostgreSQL {} in {:?}, pid {}", info.version, info.data_directory, info.pid);
+        tracing::info!(
+            "found {} in {:?}, pid {}",
+            describe_server(&info.version, info.segment),
+            info.data_directory,
+            info.pid
+        );
         let mut watched = Watched {
             postmaster,
             info,
             inspector: None,
             found_at: now,
             poller: Poller::default(),
+            executors: Executors::default(),
             polled_at: now,
         };
         if with_ebpf {
@@ -128,7 +174,7 @@ impl Servers {
             }
         }
         for watched in &mut self.watched {
-            self.changed |= watched.inspect(source, now, out);
+            self.changed |= watched.inspect(source, self.count_packets, now, out);
         }
     }
 
@@ -142,12 +188,26 @@ impl Servers {
         self.watched.is_empty()
     }
 
+    /// Catches up with mirrors that have been promoted, and with crash recoveries.
+    pub fn review(&mut self, source: Option<&ebpf::Source>, now: u64) {
+        self.mirrors.retain(Postmaster::is_alive);
+        for promoted in self.mirrors.extract_if(.., |mirror| !mirror.is_mirror()).collect::<Vec<_>>() {
+            self.add(promoted, source.is_some(), now);
+        }
+        for watched in self.watched.iter_mut().filter(|watched| watched.info.segment.is_some()) {
+            if let Some(epoch) = source.and_then(|source| source.epoch(watched.info.pid)) {
+                self.changed |= watched.info.epoch.replace(epoch) != Some(epoch);
+            }
+        }
+    }
+
     /// Lets go of the servers that have stopped.
     pub fn prune(&mut self, mut source: Option<&mut ebpf::Source>, out: &mut Output) {
         for mut stopped in
             self.watched.extract_if(.., |watched| !watched.postmaster.is_alive()).collect::<Vec<_>>()
         {
             tracing::info!("the server in {:?} has stopped", stopped.info.data_directory);
+            stopped.executors.close(out);
             stopped.poller.close(out);
             if let Some(source) = &mut source {
                 source.server_stopped(stopped.info.pid);
@@ -167,16 +227,29 @@ impl Servers {
     pub fn poll(
         &mut self,
         snapshot: &ActivitySnapshot,
-        source: Option<&ebpf::Source>,
+        mut source: Option<&mut ebpf::Source>,
         now: u64,
         out: &mut Output,
     ) {
+        if let Some(source) = &mut source {
+            source.note_ids(snapshot, out);
+        }
         let is_its =
             |watched: &&mut Watched| watched.info.pid == snapshot.postmaster && watched.inspector.is_none();
         let Some(watched) = self.watched.iter_mut().find(is_its) else { return };
-        self.changed |= watched.info.epoch.replace(snapshot.epoch).is_none();
-        let follows = |session| source.is_some_and(|source| source.follows(session));
-        let is_probed = watched.info.probed.then_some(&follows as &dyn Fn(SessionKey) -> bool);
+        if watched.info.epoch.replace(snapshot.epoch) != Some(snapshot.epoch) {
+            // The store must know the epoch before it hears of executors.
+            self.changed = true;
+            out.send(Report::Servers(self.settled()));
+        }
+        // First, so that each statement is reported with what its segments have done.
+        let is_coordinator = |it: &Watched| it.info.pid == snapshot.postmaster && it.info.is_coordinator();
+        if self.watched.iter().any(is_coordinator) {
+            self.watched.iter_mut().for_each(|watched| watched.poll_executors(now, out));
+        }
+        let Some(watched) = self.watched.iter_mut().find(is_its) else { return };
+        let follows = |pid| source.as_ref().is_some_and(|source| source.follows(snapshot.postmaster, pid));
+        let is_probed = watched.info.probed.then_some(&follows as &dyn Fn(i32) -> bool);
         watched.poller.apply(&watched.postmaster, snapshot, is_probed, out);
         watched.polled_at = now;
     }
@@ -184,17 +257,26 @@ impl Servers {
     /// Polls `/proc` alone for the servers that have sent no snapshot since `since`.
     pub fn poll_silent(&mut self, since: u64, out: &mut Output) {
         for watched in self.watched.iter_mut().filter(|watched| watched.polled_at < since) {
+            watched.poll_executors(watched.polled_at, out);
             watched.poller.refresh(&watched.postmaster, out);
         }
     }
 
     /// The servers that are settled, if that has changed since the last call.
     pub fn take_changes(&mut self) -> Option<Vec<ServerInfo>> {
-        let settled = self.watched.iter().filter(|watched| watched.inspector.is_none());
-        std::mem::take(&mut self.changed).then(|| settled.map(|watched| watched.info.clone()).collect())
+        std::mem::take(&mut self.changed).then(|| self.settled())
+    }
+
+    fn settled(&self) -> Vec<ServerInfo> {
+        self.watched
+            .iter()
+            .filter(|watched| watched.inspector.is_none())
+            .map(|watched| watched.info.clone())
+            .collect()
     }
 
     pub fn close(&mut self, out: &mut Output) {
+        self.watched.iter_mut().for_each(|watched| watched.executors.close(out));
         self.watched.iter_mut().for_each(|watched| watched.poller.close(out));
     }
 }

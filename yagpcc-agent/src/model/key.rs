@@ -1,5 +1,9 @@
 use std::{fmt, str::FromStr};
 
+/// Greenplum gives no id to a connection in utility mode, and no count to some statements. Ours
+/// for those start here, far above the server's own.
+pub const UNNUMBERED: i32 = 1 << 30;
+
 /// Names a session. Ordered by id, which is the default order of listings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SessionKey {
@@ -43,7 +47,7 @@ impl FromStr for QueryKey {
 }
 
 /// One postmaster of a cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SegmentKey {
     pub index: i32,
     pub dbid: i32,
@@ -52,6 +56,10 @@ pub struct SegmentKey {
 impl SegmentKey {
     /// Also the only segment of PostgreSQL.
     pub const COORDINATOR: Self = Self { index: -1, dbid: 1 };
+
+    pub const fn is_coordinator(self) -> bool {
+        self.index < 0
+    }
 }
 
 #[cfg(test)]

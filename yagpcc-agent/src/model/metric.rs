@@ -21,6 +21,7 @@ macro_rules! for_each_metric {
             Rss "rss" Pages Max system.rss;
             VmSize "VmSizeKb" Kibibytes Max system.vm_size_kb;
             VmPeak "VmPeakKb" Kibibytes Max system.vm_peak_kb;
+            PrivateBytes "private_bytes" Bytes Max system.private_bytes;
             SharedHit "shared_blks_hit" Count Sum executor.shared_blks_hit;
             SharedRead "shared_blks_read" Count Sum executor.shared_blks_read;
             SharedDirtied "shared_blks_dirtied" Count Sum executor.shared_blks_dirtied;
@@ -150,7 +151,7 @@ impl MetricSet {
     pub const CPU: Self = Self::range(Metric::Cpu, Metric::KernelCpu);
     pub const CPU_SPLIT: Self = Self::range(Metric::UserCpu, Metric::KernelCpu);
     pub const IO: Self = Self::range(Metric::Rchar, Metric::CancelledWriteBytes);
-    pub const MEMORY: Self = Self::range(Metric::Vsize, Metric::VmPeak);
+    pub const MEMORY: Self = Self::range(Metric::Vsize, Metric::PrivateBytes);
     pub const BUFFERS: Self = Self::range(Metric::SharedHit, Metric::BlockWriteTime);
     pub const SPILL: Self = Self::range(Metric::SpillFiles, Metric::SpillBytes);
     pub const INHERITED: Self = Self::range(Metric::InheritedCalls, Metric::InheritedTime);
@@ -158,11 +159,22 @@ impl MetricSet {
     pub const PLAN_NODE: Self = Self::range(Metric::NodeLoops, Metric::NodeStartup);
     /// Motion and interconnect, which a single server does not have.
     pub const NETWORK: Self = Self::range(Metric::SentTotalBytes, Metric::StatusQueryMsg);
+    pub const MOTION: Self = Self::range(Metric::SentTotalBytes, Metric::ReceivedChunks);
+    pub const INTERCONNECT: Self = Self::NETWORK.without(Self::MOTION);
+    /// What the processes on Greenplum's segments add to. Rows and times are the coordinator's alone.
+    pub const PER_PROCESS: Self = Self(Self::COUNTERS.0 | Self::MEMORY.0 | Self::NETWORK.0);
     /// Everything that is a difference between two readings of a process's counters.
     pub const COUNTERS: Self = Self(Self::CPU.0 | Self::IO.0 | Self::BUFFERS.0 | Self::SPILL.0);
 
     const fn range(first: Metric, last: Metric) -> Self {
         Self((2 << last as u32) - (1 << first as u32))
+    }
+
+    pub const fn of(metrics: &[Metric]) -> Self {
+        match metrics {
+            [] => Self::NONE,
+            [first, rest @ ..] => Self(1 << *first as u32 | Self::of(rest).0),
+        }
     }
 
     pub const fn contains(self, metric: Metric) -> bool {

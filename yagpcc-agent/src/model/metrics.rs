@@ -96,6 +96,7 @@ mod tests {
             "rss",
             "VmSizeKb",
             "VmPeakKb",
+            "private_bytes",
             "interconnect.total_recv_queue_size",
             "interconnect.total_capacity",
             "interconnect.active_connections_num",

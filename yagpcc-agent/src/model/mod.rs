@@ -1,5 +1,7 @@
 //! Keys, metrics and their merge rules, statements and sessions. Nothing here does I/O.
 
+mod distribution;
+mod executor;
 mod key;
 mod metric;
 mod metrics;
@@ -12,14 +14,16 @@ mod statement;
 mod time;
 mod timing;
 
-pub use key::{QueryKey, SegmentKey, SessionKey};
+pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
+pub use executor::{Executor, ExecutorId, Share, Work};
+pub use key::{QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub(crate) use metric::for_each_metric;
 pub use metric::{Merge, Metric, MetricSet, Unit};
 pub use metrics::{Metrics, PackedMetrics};
 pub use quality::{Level, Quality};
 pub use report::{Report, Usage};
-pub use server::{CollectorStatus, Gap, ProbeStatus, ServerInfo};
+pub use server::{CollectorStatus, Gap, ProbeStatus, Segment, ServerInfo, describe_server};
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
-pub use statement::{Failure, Share, Statement, Status};
+pub use statement::{Failure, Statement, Status};
 pub use time::Timestamp;
 pub use timing::Timing;

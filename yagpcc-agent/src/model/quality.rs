@@ -1,4 +1,4 @@
-use super::MetricSet;
+use super::{MetricSet, Metrics};
 
 /// Where figures came from, least exact first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +42,21 @@ impl Quality {
         self.level = self.level.min(other.level);
         self.batch |= other.batch;
         self.outcome_missing |= other.outcome_missing;
+    }
+
+    /// Leaves each metric one mark at most, and sets those that are missing to zero.
+    #[inline]
+    pub fn settle(&mut self, metrics: &mut Metrics) {
+        self.partial = self.partial.without(self.missing);
+        self.sampled = self.sampled.without(self.missing);
+        metrics.clear(self.missing.without(MetricSet::PLAN_NODE));
+    }
+
+    /// Merges that of work on segments, which has no say in the other metrics.
+    pub fn add_segments(&mut self, work: &Self) {
+        let missing =
+            work.missing.within(MetricSet::PER_PROCESS) | self.missing.without(MetricSet::PER_PROCESS);
+        self.merge(&Self { missing, ..*work });
     }
 }
 

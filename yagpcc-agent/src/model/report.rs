@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use super::{
-    ActivitySnapshot, CollectorStatus, LockSnapshot, Login, Metrics, Quality, QueryKey, ServerInfo,
-    SessionKey, Statement, Timestamp,
+    ActivitySnapshot, CollectorStatus, Executor, ExecutorId, LockSnapshot, Login, Metrics, Quality, QueryKey,
+    Segment, ServerInfo, SessionKey, Statement, Timestamp, Work,
 };
 
 /// All that a session has used since it began, its running statement included.
@@ -28,6 +28,13 @@ pub enum Report {
     Usage(Box<Usage>),
     Statement(Arc<Statement>),
     SessionClosed(SessionKey),
+    /// Greenplum has given the session this new id, as it does when a gang is lost.
+    SessionRenamed(SessionKey, i32),
+    ExecutorJoined(Arc<Executor>),
+    Work(Box<Work>),
+    ExecutorLeft(ExecutorId),
+    /// That coordinator's `gp_segment_configuration`.
+    Topology(i32, Vec<Segment>),
     /// The agent has signalled this statement to stop.
     CancelSent(QueryKey),
     Activity(Arc<ActivitySnapshot>),

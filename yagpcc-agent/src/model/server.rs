@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use super::Level;
+use super::{Level, SegmentKey, Timestamp};
 
 /// A running postmaster, as far as others need to know it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ServerInfo {
     pub pid: i32,
     /// `None` until it is known: without access to the server's memory, only SQL tells.
@@ -14,6 +14,41 @@ pub struct ServerInfo {
     /// Whether eBPF follows its statements.
     pub probed: bool,
     pub gaps: Vec<Gap>,
+    pub port: u16,
+    /// `None` for PostgreSQL.
+    pub segment: Option<SegmentKey>,
+    /// When the postmaster started, if its memory can be read.
+    pub started: Option<Timestamp>,
+}
+
+impl ServerInfo {
+    pub fn is_coordinator(&self) -> bool {
+        self.segment.is_some_and(SegmentKey::is_coordinator)
+    }
+
+    /// False for a segment, which clients reach only through its coordinator.
+    pub fn takes_clients(&self) -> bool {
+        self.segment.is_none_or(SegmentKey::is_coordinator)
+    }
+}
+
+/// A server's product and role, in words. `version` is that of PostgreSQL.
+pub fn describe_server(version: &str, segment: Option<SegmentKey>) -> String {
+    match segment {
+        None => format!("PostgreSQL {version}"),
+        Some(key) if key.is_coordinator() => "Greenplum coordinator".into(),
+        Some(key) => format!("Greenplum segment {}", key.index),
+    }
+}
+
+/// A row of `gp_segment_configuration`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub key: SegmentKey,
+    pub is_primary: bool,
+    pub is_up: bool,
+    pub host: String,
+    pub port: u16,
 }
 
 /// Something that is not measured.
@@ -33,6 +68,8 @@ impl Gap {
 #[derive(Clone, Debug)]
 pub struct ProbeStatus {
     pub name: &'static str,
+    /// What goes unmeasured without it.
+    pub yields: &'static str,
     pub attached: bool,
     pub hits: u64,
 }

@@ -53,6 +53,8 @@ pub struct Activity {
     pub xmin: String,
     pub resource_group_id: i64,
     pub resource_group_queued: String,
+    /// With resource groups on: the owner with the group that it is in, or else would be put in.
+    pub charged_to: Option<Arc<Owner>>,
     pub leader: Option<i32>,
     pub server_query_id: i64,
     /// Fetched only for sessions that no probe watches.
@@ -90,6 +92,8 @@ pub struct LockWait {
     pub blocker_mode: String,
     /// Steps to a session that is not waiting; in a deadlock, until the chain meets itself.
     pub depth: u32,
+    /// It waits for a place in a resource queue, which Greenplum implements as a lock.
+    pub in_queue: bool,
 }
 
 /// Every lock wait on one server at one time.

@@ -2,7 +2,10 @@ use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Metrics, Owner, Quality, QueryKey, SegmentKey, Timestamp, sql::SqlText};
+use super::{
+    Distribution, Generator, Metrics, Owner, Quality, QueryKey, SegmentKey, Share, Shares, Timestamp, Work,
+    sql::SqlText,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -29,28 +32,19 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// A cancel request and `statement_timeout` raise the same code.
+    /// `sqlstate` is as the server holds it, in six bits a character.
+    pub fn from_packed(sqlstate: u64, message: String) -> Self {
+        let character = |index: u32| char::from(b'0' + (sqlstate >> (6 * index)).to_le_bytes()[0] % 64);
+        Self { sqlstate: (0..5).map(character).collect(), message }
+    }
+
+    /// A cancel request and `statement_timeout` raise the first code, and on a segment the second.
     pub fn status(&self) -> Status {
-        if self.sqlstate == "57014" { Status::Canceled } else { Status::Failed }
+        if matches!(&*self.sqlstate, "57014" | "25M01") { Status::Canceled } else { Status::Failed }
     }
 
     pub fn is_syntax_error(&self) -> bool {
         self.sqlstate == "42601"
-    }
-}
-
-/// What one slice of a statement cost on one segment.
-#[derive(Clone, Debug)]
-pub struct Share {
-    pub segment: SegmentKey,
-    pub slice: i32,
-    pub metrics: Metrics,
-}
-
-impl Share {
-    /// All that a statement on PostgreSQL has, its parallel workers included.
-    pub const fn coordinator(metrics: Metrics) -> Self {
-        Self { segment: SegmentKey::COORDINATOR, slice: -1, metrics }
     }
 }
 
@@ -75,7 +69,9 @@ pub struct Statement {
     /// While it runs, its `query_start` in `pg_stat_activity`, by which actions recognise it.
     pub activity_start: Option<Timestamp>,
     pub quality: Quality,
-    pub shares: SmallVec<[Share; 1]>,
+    /// Of the client's backend, its parallel workers included.
+    pub metrics: Metrics,
+    pub distribution: Option<Box<Distribution>>,
 }
 
 impl Statement {
@@ -83,26 +79,53 @@ impl Statement {
         self.status.is_final().then_some(self.observed)
     }
 
+    pub fn shares(&self) -> Option<&Shares> {
+        self.distribution.as_ref().map(|distribution| &distribution.shares)
+    }
+
     pub fn total(&self) -> Cow<'_, Metrics> {
-        if let [only] = &self.shares[..] {
-            return Cow::Borrowed(&only.metrics);
+        let mut total = Cow::Borrowed(&self.metrics);
+        if let Some(shares) = self.shares() {
+            shares.add_to(total.to_mut());
         }
-        let mut total = Metrics::default();
-        self.shares.iter().for_each(|share| total.merge(&share.metrics));
-        Cow::Owned(total)
+        total
     }
 
-    pub fn by_segment(&self) -> BTreeMap<SegmentKey, Metrics> {
-        let mut segments = BTreeMap::<_, Metrics>::new();
-        self.shares.iter().for_each(|share| segments.entry(share.segment).or_default().merge(&share.metrics));
-        segments
+    pub fn generator(&self) -> Option<Generator> {
+        self.distribution.as_ref().map_or(Some(Generator::Planner), |distribution| distribution.generator)
     }
 
+    pub fn coordinator(&self) -> SegmentKey {
+        self.distribution.as_ref().map_or(SegmentKey::COORDINATOR, |distribution| distribution.coordinator)
+    }
+
+    /// Takes in work that was reported after the statement's own end.
+    pub fn amend(&mut self, work: &Work) {
+        if let Some(distribution) = &mut self.distribution {
+            distribution.shares.absorb(work);
+            self.quality.add_segments(&work.quality);
+        }
+    }
+
+    /// Its shares, the backend's own among them, merged into one for each value of `group`.
+    pub fn shares_by<K: Ord>(&self, group: impl Fn(SegmentKey, i32) -> K) -> BTreeMap<K, Share> {
+        let (status, began, observed) = (self.status, self.submitted, self.observed);
+        let own = Share { slice: -1, status, began, observed, metrics: self.metrics.clone() };
+        let mut merged = BTreeMap::from([(group(self.coordinator(), own.slice), own)]);
+        for (segment, share) in self.shares().into_iter().flat_map(Shares::iter) {
+            let entry = merged.entry(group(segment, share.slice));
+            entry.and_modify(|sum| sum.merge(share)).or_insert_with(|| share.clone());
+        }
+        merged
+    }
+
+    /// The backend's own counts as one.
     pub fn slices(&self) -> usize {
-        let mut slices: SmallVec<[i32; 8]> = self.shares.iter().map(|share| share.slice).collect();
+        let shares = self.shares().into_iter().flat_map(Shares::iter);
+        let mut slices: SmallVec<[i32; 8]> = shares.map(|(_, share)| share.slice).collect();
         slices.sort_unstable();
         slices.dedup();
-        slices.len()
+        1 + slices.len()
     }
 }
 
@@ -126,7 +149,8 @@ impl Statement {
             observed: submitted.plus_nanos(nanos),
             activity_start: None,
             quality: Quality::default(),
-            shares: [Share::coordinator(metrics)].into(),
+            metrics,
+            distribution: None,
         }
     }
 }
@@ -134,23 +158,32 @@ impl Statement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Metric, SessionKey};
+    use crate::model::{Counts, Metric, SessionKey};
 
     #[test]
     fn slices_merge_into_segments_and_segments_into_the_total() {
         let mut statement = Statement::example(SessionKey { id: 1, epoch: 1 }.query(1), "", Timestamp(0), 0);
-        for (index, slice, cpu, rss) in [(1, 1, 10, 7), (0, 1, 20, 3), (0, 2, 40, 5)] {
-            let mut metrics = Metrics::default();
-            (metrics[Metric::Cpu], metrics[Metric::Rss]) = (cpu, rss);
-            statement.shares.push(Share { segment: SegmentKey { index, dbid: index + 2 }, slice, metrics });
+        statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts::NONE));
+        for (index, slice, status, cpu) in [
+            (1, 1, Status::Started, 3),
+            (1, 1, Status::Failed, 10),
+            (0, 1, Status::Done, 20),
+            (0, 2, Status::Started, 40),
+        ] {
+            statement.amend(&Work::example(index, slice, 1, status, cpu));
         }
         let segments: Vec<_> = statement
-            .by_segment()
-            .iter()
-            .map(|(key, m)| (key.index, m[Metric::Cpu], m[Metric::Rss]))
+            .shares_by(|segment, _| segment.index)
+            .into_iter()
+            .map(|(index, share)| {
+                (index, share.status, share.metrics[Metric::Cpu], share.metrics[Metric::Rss])
+            })
             .collect();
-        assert_eq!(segments, [(-1, 0, 0), (0, 60, 5), (1, 10, 7)]);
-        assert_eq!((statement.total()[Metric::Cpu], statement.total()[Metric::Rss]), (70, 7));
+        assert_eq!(
+            segments,
+            [(-1, Status::Done, 0, 0), (0, Status::Started, 60, 40), (1, Status::Failed, 10, 10)]
+        );
+        assert_eq!((statement.total()[Metric::Cpu], statement.total()[Metric::Rss]), (70, 40));
         assert_eq!(statement.slices(), 3);
     }
 }

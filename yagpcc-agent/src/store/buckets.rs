@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
 use foldhash::HashMap;
 
 use crate::model::{
-    Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement, Timestamp, Timing,
+    Generator, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement, Timestamp, Timing, Work,
     sql::{Shape, SqlText},
 };
 
@@ -32,14 +32,42 @@ pub struct Bucket<M = Metrics> {
     pub latest: QueryKey,
     pub timing: Timing,
     pub quality: Quality,
+    pub generator: Option<Generator>,
+    /// The most that any of its statements had.
+    pub slices: usize,
+    pub is_distributed: bool,
     pub metrics: M,
 }
 
 impl<M> Bucket<M> {
     fn with<N>(&self, metrics: N) -> Bucket<N> {
-        let Self { start, server_query_id, nested, latest, timing, quality, .. } = *self;
+        let Self {
+            start,
+            server_query_id,
+            nested,
+            latest,
+            timing,
+            quality,
+            generator,
+            slices,
+            is_distributed,
+            ..
+        } = *self;
         let (sql, owner) = (self.sql.clone(), Arc::clone(&self.owner));
-        Bucket { start, sql, owner, server_query_id, nested, latest, timing, quality, metrics }
+        Bucket {
+            start,
+            sql,
+            owner,
+            server_query_id,
+            nested,
+            latest,
+            timing,
+            quality,
+            generator,
+            slices,
+            is_distributed,
+            metrics,
+        }
     }
 }
 
@@ -89,6 +117,10 @@ impl Buckets {
         bucket.timing.add(metrics[Metric::Elapsed]);
         bucket.metrics.merge(&metrics);
         bucket.quality.merge(&statement.quality);
+        if bucket.is_distributed {
+            bucket.slices = bucket.slices.max(statement.slices());
+            bucket.generator = bucket.generator.or(statement.generator());
+        }
         if self.recent.len() == REMEMBERED {
             self.recent.pop_front();
         }
@@ -108,6 +140,9 @@ impl Buckets {
             latest: first.key,
             timing: Timing::default(),
             quality: first.quality,
+            generator: first.generator(),
+            slices: 1,
+            is_distributed: first.distribution.is_some(),
             metrics: Metrics::default(),
         });
         self.open.len() - 1
@@ -138,13 +173,38 @@ impl Buckets {
         }
     }
 
-    pub fn find(&self, key: QueryKey) -> Option<Bucket> {
+    /// The closed minute that a statement's bucket is in, or one past those, and its place there.
+    fn locate(&self, key: QueryKey) -> Option<(usize, usize)> {
         let position = self.recent.iter().rposition(|(remembered, _)| *remembered == key)?;
-        let place = self.recent[position].1 as usize;
         let sequence = self.folded - (self.recent.len() - position) as u64;
-        match self.closed.get(self.closed.partition_point(|minute| minute.folded_by_end <= sequence)) {
+        Some((
+            self.closed.partition_point(|minute| minute.folded_by_end <= sequence),
+            self.recent[position].1 as usize,
+        ))
+    }
+
+    pub fn find(&self, key: QueryKey) -> Option<Bucket> {
+        let (minute, place) = self.locate(key)?;
+        match self.closed.get(minute) {
             Some(minute) => minute.buckets.get(place).map(|bucket| bucket.with(bucket.metrics.unpack())),
             None => self.open.get(place).cloned(),
+        }
+    }
+
+    /// Adds finished work to the bucket that its statement was folded into.
+    pub fn amend(&mut self, key: QueryKey, work: &Work) {
+        let Some((minute, place)) = self.locate(key) else { return };
+        let add = |bucket: &mut Bucket| {
+            bucket.metrics.merge(&work.share.metrics);
+            bucket.quality.add_segments(&work.quality);
+        };
+        if let Some(minute) = self.closed.get_mut(minute) {
+            let packed = &mut minute.buckets[place];
+            let mut bucket = packed.with(packed.metrics.unpack());
+            add(&mut bucket);
+            *packed = bucket.with(bucket.metrics.pack());
+        } else {
+            add(&mut self.open[place]);
         }
     }
 

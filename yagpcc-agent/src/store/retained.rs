@@ -4,44 +4,63 @@ use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
-use crate::model::{QueryKey, Statement};
+use crate::model::{QueryKey, Shares, Statement, Work};
 
 pub struct Retained {
     by_key: HashMap<QueryKey, Arc<Statement>>,
     oldest_first: VecDeque<QueryKey>,
-    text_bytes: usize,
+    /// Of texts, and of segments' figures.
+    bytes: [usize; 2],
     max_count: usize,
-    max_text_bytes: usize,
+    max_bytes: [usize; 2],
 }
 
-fn text_bytes(statement: &Statement) -> usize {
-    statement.sql.bytes() + statement.failure.as_ref().map_or(0, |failure| failure.message.len())
+fn bytes(statement: &Statement) -> [usize; 2] {
+    let text = statement.sql.bytes() + statement.failure.as_ref().map_or(0, |failure| failure.message.len());
+    [text, statement.shares().map_or(0, Shares::bytes)]
 }
 
 impl Retained {
-    pub fn new(max_count: usize, max_text_bytes: usize) -> Self {
+    pub fn new(max_count: usize, max_text_bytes: usize, max_share_bytes: usize) -> Self {
         Self {
             by_key: HashMap::default(),
             oldest_first: VecDeque::new(),
-            text_bytes: 0,
+            bytes: [0; 2],
             max_count,
-            max_text_bytes,
+            max_bytes: [max_text_bytes, max_share_bytes],
         }
     }
 
     pub fn push(&mut self, statement: Arc<Statement>) {
-        self.text_bytes += text_bytes(&statement);
-        let key = statement.key;
-        match self.by_key.insert(key, statement) {
-            Some(replaced) => self.text_bytes -= text_bytes(&replaced),
-            None => self.oldest_first.push_back(key),
+        if self.remove(statement.key).is_none() {
+            self.oldest_first.push_back(statement.key);
         }
-        while self.by_key.len() > self.max_count || self.text_bytes > self.max_text_bytes {
-            let Some(oldest) = self.oldest_first.pop_front().and_then(|key| self.by_key.remove(&key)) else {
-                break;
-            };
-            self.text_bytes -= text_bytes(&oldest);
+        self.insert(statement);
+    }
+
+    /// `None` if the statement is not here.
+    pub fn amend(&mut self, key: QueryKey, work: &Work) -> Option<Arc<Statement>> {
+        let mut statement = self.remove(key)?;
+        Arc::make_mut(&mut statement).amend(work);
+        self.insert(Arc::clone(&statement));
+        Some(statement)
+    }
+
+    fn insert(&mut self, statement: Arc<Statement>) {
+        self.bytes.iter_mut().zip(bytes(&statement)).for_each(|(sum, part)| *sum += part);
+        self.by_key.insert(statement.key, statement);
+        while self.by_key.len() > self.max_count
+            || self.bytes.iter().zip(&self.max_bytes).any(|(sum, max)| sum > max)
+        {
+            let Some(oldest) = self.oldest_first.pop_front() else { break };
+            self.remove(oldest);
         }
+    }
+
+    fn remove(&mut self, key: QueryKey) -> Option<Arc<Statement>> {
+        let statement = self.by_key.remove(&key)?;
+        self.bytes.iter_mut().zip(bytes(&statement)).for_each(|(sum, part)| *sum -= part);
+        Some(statement)
     }
 
     pub fn get(&self, key: QueryKey) -> Option<&Arc<Statement>> {

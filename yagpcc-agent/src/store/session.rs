@@ -19,6 +19,8 @@ pub struct State<'a> {
     /// The server's row, if the wait that it shows can still be going on.
     pub waits: Option<&'a Activity>,
     pub lock: Option<&'a LockWait>,
+    /// "lock", "replication", "resgroup", "resqueue" or empty.
+    pub reason: &'a str,
 }
 
 /// What a listing asks of every session. The texts lie behind pointers, each a cache miss, so
@@ -67,6 +69,18 @@ pub struct Session {
     window_partial_until: Timestamp,
     pub total: Metrics,
     window: Window,
+    /// `None` until an executor has reported.
+    segments: Option<Box<SegmentWork>>,
+    /// Its backend is gone, and some of its executors are not.
+    pub is_orphaned: bool,
+}
+
+#[derive(Debug)]
+struct SegmentWork {
+    /// The backend's part of the session's totals.
+    own_total: Metrics,
+    quality: Quality,
+    waits_for_lock: bool,
 }
 
 impl Session {
@@ -96,6 +110,8 @@ impl Session {
             window_partial_until: Timestamp(0),
             total: Metrics::default(),
             window: Window::default(),
+            segments: None,
+            is_orphaned: false,
         }
     }
 
@@ -109,11 +125,56 @@ impl Session {
             happened = started;
             self.window_partial_until = usage.observed.plus_nanos(WINDOW_NANOS);
         }
-        self.window.add(happened.minute(), &increase(&mut self.total, &usage.metrics));
-        self.window.advance(usage.observed.minute());
         (self.quality, self.lost_records) = (usage.quality, usage.lost_records);
+        let amount = if let Some(segments) = &mut self.segments {
+            let amount = increase(&mut segments.own_total, &usage.metrics);
+            self.total.merge(&amount);
+            self.quality.add_segments(&segments.quality);
+            amount
+        } else {
+            increase(&mut self.total, &usage.metrics)
+        };
+        self.window.add(happened.minute(), &amount);
+        self.window.advance(usage.observed.minute());
         (self.observed, self.in_transaction) = (usage.observed, usage.in_transaction);
         self.summarize_state();
+    }
+
+    /// `waits_for_lock` is about any of its executors.
+    pub(super) fn take_work(&mut self, amount: &Metrics, quality: &Quality, waits_for_lock: bool) {
+        let first = || {
+            Box::new(SegmentWork { own_total: self.total.clone(), quality: *quality, waits_for_lock: false })
+        };
+        let segments = self.segments.get_or_insert_with(first);
+        segments.quality.merge(quality);
+        if std::mem::replace(&mut segments.waits_for_lock, waits_for_lock) != waits_for_lock {
+            self.lock_wait = None;
+            self.summarize_state();
+        }
+        self.total.merge(amount);
+        self.window.add(Timestamp::now().minute(), amount);
+    }
+
+    fn waits_on_segment(&self) -> bool {
+        self.segments.as_ref().is_some_and(|segments| segments.waits_for_lock)
+    }
+
+    pub(super) fn orphan(&mut self) {
+        (self.is_orphaned, self.activity, self.lock_wait, self.login.pid) = (true, None, None, 0);
+        self.summarize_state();
+    }
+
+    /// Only the server's views know which group a statement is in, and whether it is still queued.
+    pub(super) fn apply_resource_group(&self, statement: &mut Statement) {
+        let running =
+            self.stack.first().filter(|_| statement.status.is_final()).map(|running| &running.owner);
+        let polled = self.activity.as_ref().and_then(|row| row.charged_to.as_ref());
+        if let Some(owner) = running.filter(|owner| !owner.resource_group.is_empty()).or(polled) {
+            statement.owner = Arc::clone(owner);
+        }
+        if statement.status == Status::Started && matches!(self.state().reason, "resgroup" | "resqueue") {
+            (statement.status, statement.started) = (Status::Submitted, None);
+        }
     }
 
     pub(super) fn advance(&mut self, now: Timestamp) {
@@ -127,7 +188,7 @@ impl Session {
         match (statement.status.is_final(), place) {
             (true, _) if statement.depth == 0 => {
                 self.stack.clear();
-                self.timing.add(statement.total()[Metric::Elapsed]);
+                self.timing.add(statement.metrics[Metric::Elapsed]);
                 self.latest = Some(statement);
             }
             (true, Some(place)) => _ = self.stack.remove(place),
@@ -166,7 +227,7 @@ impl Session {
             self.activity_at = taken;
             return;
         }
-        if !row.waits_for_lock() {
+        if !row.waits_for_lock() && !self.waits_on_segment() {
             self.lock_wait = None;
         }
         (self.summary.application, self.summary.is_own) = (Summary::hash(&row.login.application), row.own);
@@ -242,15 +303,21 @@ impl Session {
         let row = self.activity.as_deref().filter(|_| since_change(self.activity_at));
         let lock = self.lock_wait.as_deref().filter(|(_, taken)| since_change(*taken)).map(|(wait, _)| wait);
         let failed = || self.latest.as_ref().is_some_and(|last| last.status != Status::Done);
+        let reason = match lock {
+            Some(lock) if lock.in_queue => "resqueue",
+            _ if lock.is_some() || self.waits_on_segment() => "lock",
+            _ => row.map_or("", |row| &row.waiting_reason),
+        };
         let name = match row {
-            _ if lock.is_some() || row.is_some_and(Activity::waits_for_lock) => "blocked",
-            Some(row) if !row.waiting_reason.is_empty() => "waiting",
+            _ if self.is_orphaned => "orphaned",
+            _ if reason == "lock" => "blocked",
+            _ if !reason.is_empty() => "waiting",
             Some(row) if !row.state.is_empty() || self.login.backend_type != Login::CLIENT => &row.state,
             _ if !self.stack.is_empty() => "active",
             _ if !self.in_transaction => "idle",
             _ if failed() => "idle in transaction (aborted)",
             _ => "idle in transaction",
         };
-        State { name, waits: row, lock }
+        State { name, waits: row, lock, reason }
     }
 }

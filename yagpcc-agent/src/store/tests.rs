@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::{Login, Metrics, Quality, Usage};
+use crate::model::{Counts, Distribution, Login, Metrics, Quality, SegmentKey, Usage, Work};
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const MILLISECOND: u64 = 1_000_000;
@@ -125,4 +125,74 @@ fn work_from_before_the_agent_started_is_not_taken_for_the_last_hours() {
         session.is_last_hour_partial(Timestamp::at_minute(559))
             && !session.is_last_hour_partial(Timestamp::at_minute(560))
     );
+}
+
+/// With a coordinator, and the executor of [`Work::example`] on segment 0.
+fn cluster() -> Store {
+    let mut store = store();
+    let coordinator = ServerInfo {
+        epoch: Some(SESSION.epoch),
+        segment: Some(SegmentKey::COORDINATOR),
+        probed: true,
+        ..ServerInfo::default()
+    };
+    let id = Work::example(0, 1, 0, Status::Done, 0).executor;
+    let executor =
+        Executor { id, session: SESSION.id, cluster_start: None, epoch: None, owner: Arc::default() };
+    store.apply(Report::ExecutorJoined(Arc::new(executor)));
+    store.apply(Report::Servers(vec![coordinator]));
+    store
+}
+
+fn work(store: &mut Store, ccnt: i32, status: Status, cpu: u64) {
+    store.apply(Report::Work(Box::new(Work::example(0, 1, ccnt, status, cpu))));
+}
+
+/// Returns its CPU time as the store then has it.
+fn report(store: &mut Store, depth: u32, [first, last]: [i32; 2], status: Status, nanos: u64) -> u64 {
+    let mut statement =
+        Statement::example(SESSION.query(first), "select 1", Timestamp::at_minute(100), nanos);
+    (statement.depth, statement.status) = (depth, status);
+    statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first, last }));
+    store.apply(Report::Statement(Arc::new(statement)));
+    cpu(store, first)
+}
+
+fn cpu(store: &Store, ccnt: i32) -> u64 {
+    match store.query(SESSION.query(ccnt)).unwrap() {
+        Found::Precise(statement) => statement.total()[Metric::Cpu],
+        Found::Aggregated(_, bucket) => bucket.metrics[Metric::Cpu],
+    }
+}
+
+#[test]
+fn late_work_reaches_a_bucket_and_a_kept_statement_once() {
+    let mut store = cluster();
+    report(&mut store, 0, [1, 2], Status::Done, 1);
+    work(&mut store, 2, Status::Done, 10);
+    assert_eq!(cpu(&store, 1), 10, "while it is its session's latest");
+
+    work(&mut store, 4, Status::Started, 100);
+    assert_eq!(report(&mut store, 0, [3, 4], Status::Done, 1), 100);
+    report(&mut store, 0, [5, 5], Status::Done, 200 * MILLISECOND);
+    work(&mut store, 4, Status::Done, 300);
+    work(&mut store, 2, Status::Done, 1);
+    assert_eq!([1, 2, 3, 4, 5].map(|ccnt| cpu(&store, ccnt)), [11, 11, 300, 300, 0]);
+    assert_eq!(store.session(SESSION).unwrap().total[Metric::Cpu], 311);
+}
+
+#[test]
+fn a_long_loop_of_dispatches_loses_none_and_keeps_its_open_frames_apart() {
+    let (mut store, long) = (cluster(), 200 * MILLISECOND);
+    for ccnt in 2..=20_000 {
+        work(&mut store, ccnt, Status::Done, 1);
+        if ccnt % 500 == 0 {
+            report(&mut store, 0, [1, ccnt], Status::Started, long);
+            if ccnt > 10_100 {
+                report(&mut store, 1, [10_101, ccnt], Status::Started, long);
+            }
+        }
+    }
+    assert_eq!(report(&mut store, 1, [10_101, 20_000], Status::Done, long), 9_900);
+    assert_eq!(report(&mut store, 0, [1, 20_000], Status::Done, long), 19_999);
 }

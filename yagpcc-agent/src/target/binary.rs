@@ -89,6 +89,10 @@ impl Binary {
         self.symbols.get(name).copied().ok_or_else(|| Lacking(format!("the server does not export {name}")))
     }
 
+    pub fn is_greenplum(&self) -> bool {
+        self.symbols.contains_key("gp_session_id")
+    }
+
     /// A name for the file that works even if it has been deleted or is in a container.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.file)).into()

@@ -16,7 +16,7 @@ pub struct BufferLayout {
 }
 
 impl BufferLayout {
-    pub(super) fn new(layout: &Layout) -> Result<Self, Lacking> {
+    pub fn new(layout: &Layout) -> Result<Self, Lacking> {
         if layout.need("sizeof(BufferUsage)")? as usize > limit::BUFFER_USAGE {
             return Err(Lacking(format!("BufferUsage is larger than {} bytes", limit::BUFFER_USAGE)));
         }

@@ -16,12 +16,13 @@ use crate::model::{Gap, Timestamp};
 /// Every symbol that this module or [`Statics`] asks for.
 const SYMBOLS: &str = "ActivePortal DatabaseEncoding GetDatabaseEncoding MemoryContextAlloc MyBEEntry MyProcPort \
     PgStartTime PqCommMethods PqRecvBuffer PqRecvPointer PqSendBuffer PqSendPointer QueryCancelPending am_walsender \
-    debug_query_string errordata errordata_stack_depth geterrcode gp_session_id io_method pgBufferUsage \
+    debug_query_string errordata errordata_stack_depth geterrcode io_method pgBufferUsage \
     pgstat_report_xact_timestamp pgstat_track_activities pgstat_track_activity_query_size pq_getbyte pq_init \
-    pq_peekbyte track_io_timing";
+    pq_is_send_pending pq_peekbyte track_io_timing";
 
+const STATUS_MISMATCH: &str = "PgBackendStatus is not laid out as the layout says";
 const REGENERATE: &str = "make a layout with `cargo xtask layout PG_CONFIG` and pass it with --layout";
-const UNSTRIPPED: &str =
+pub(super) const UNSTRIPPED: &str =
     "run a server binary that still has its symbol table, or pass its layout with --layout";
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +40,9 @@ pub enum InspectError {
 /// A server that the probes can follow.
 pub struct Target {
     pub binary: Arc<Binary>,
-    pub epoch: i32,
+    /// When the postmaster started.
+    pub started: Timestamp,
+    pub dispatched_epoch: u64,
     pub server: Server,
     /// `None` if the buffer counters cannot be read.
     pub buffers: Option<BufferLayout>,
@@ -54,23 +57,35 @@ pub struct Target {
     pub gaps: Vec<Gap>,
 }
 
+impl Target {
+    /// On Greenplum 6 it changes with each crash recovery, which starts session ids over.
+    pub fn epoch(&self, postmaster: &Postmaster) -> i32 {
+        let memory = ProcessMemory(postmaster.pid);
+        let own = memory.follow(self.server.greenplum.epoch, 0).and_then(|address| memory.value(address));
+        own.filter(|&epoch| epoch != 0).unwrap_or(self.started.epoch())
+    }
+}
+
 /// One postmaster's inspection, which may take several tries while it starts.
 pub struct Inspector {
     binary: Arc<Binary>,
-    layout: Layout,
+    pub(super) layout: Layout,
     load_address: u64,
-    memory: ProcessMemory,
+    pub(super) memory: ProcessMemory,
 }
 
 impl Inspector {
     /// `functions` are those that will be probed.
     pub fn new(postmaster: &Postmaster, layouts: &Layouts, functions: &[&str]) -> Result<Self, InspectError> {
-        let wanted: foldhash::HashSet<_> =
-            SYMBOLS.split_whitespace().chain(functions.iter().copied()).collect();
+        let wanted: foldhash::HashSet<_> = SYMBOLS
+            .split_whitespace()
+            .chain(super::greenplum::SYMBOLS.split_whitespace())
+            .chain(functions.iter().copied())
+            .collect();
         let binary = Binary::open(&File::open(format!("/proc/{}/exe", postmaster.pid))?, |name| {
             wanted.contains(name)
         })?;
-        let product = if binary.symbol("gp_session_id").is_ok() { "greenplum" } else { "postgresql" };
+        let product = if binary.is_greenplum() { "greenplum" } else { "postgresql" };
         let layout = layouts.find(product, &postmaster.major);
         let auxiliary =
             Process::new(postmaster.pid).and_then(|process| process.auxv()).map_err(io::Error::other)?;
@@ -82,31 +97,39 @@ impl Inspector {
         })
     }
 
-    fn loaded(&self, linked: u64) -> u64 {
+    pub(super) fn loaded(&self, linked: u64) -> u64 {
         linked.wrapping_add(self.load_address)
     }
 
-    fn address(&self, symbol: &str) -> Result<u64, Lacking> {
+    pub(super) fn address(&self, symbol: &str) -> Result<u64, Lacking> {
         Ok(self.loaded(self.binary.symbol(symbol)?.address))
     }
 
     /// A global's value in the postmaster.
-    fn global<T: bytemuck::Pod>(&self, symbol: &str) -> Option<T> {
+    pub(super) fn global<T: bytemuck::Pod>(&self, symbol: &str) -> Option<T> {
         self.memory.value(self.address(symbol).ok()?)
     }
 
-    fn statics(&self) -> Statics<'_> {
+    pub(super) fn statics(&self) -> Statics<'_> {
         Statics { binary: &self.binary, layout: &self.layout }
     }
 
-    pub fn finish(&self, postmaster: &Postmaster) -> Result<Target, InspectError> {
+    pub fn finish(&self, postmaster: &Postmaster, count_packets: bool) -> Result<Target, InspectError> {
         let mut started = [0; 8];
         self.memory.read(self.address("PgStartTime")?, &mut started).map_err(io::Error::from)?;
         let started = Timestamp::from_server(i64::from_ne_bytes(started)).ok_or(InspectError::Starting)?;
         let mut server = self.essentials()?;
-        Self::check_status_entry(postmaster, &server, started)?;
+        match Self::check_status_entry(postmaster, &server, started) {
+            Err(InspectError::Starting) if self.binary.is_greenplum() => {
+                self.check_status_code(&server.status)?;
+            }
+            verdict => verdict?,
+        }
 
         let mut gaps = Vec::new();
+        if self.binary.is_greenplum() {
+            server.greenplum = self.greenplum(postmaster, count_packets, &mut gaps)?;
+        }
         let mut optional = |what: &str, remedy: &str, found: Result<(), Lacking>| {
             gaps.extend(found.err().map(|why| Gap::new(what, why.0, remedy)));
         };
@@ -117,7 +140,12 @@ impl Inspector {
             self.buffers(&mut server).map(|found| buffers = Some(found)),
         );
         optional("errors and cancels", UNSTRIPPED, self.errors(&mut server));
-        optional("rows and batches at lean", UNSTRIPPED, self.socket_buffers(&mut server));
+        let needs_buffers = if self.binary.is_greenplum() {
+            "rows, batches and segments at lean"
+        } else {
+            "rows and batches at lean"
+        };
+        optional(needs_buffers, UNSTRIPPED, self.socket_buffers(&mut server));
         let encoding =
             self.statics().database_encoding().map(|found| server.database_encoding = self.loaded(found));
         optional("text in encodings other than UTF-8", UNSTRIPPED, encoding);
@@ -127,7 +155,8 @@ impl Inspector {
         self.note_settings(delegates_reads, &mut gaps);
         Ok(Target {
             binary: Arc::clone(&self.binary),
-            epoch: started.epoch(),
+            started,
+            dispatched_epoch: self.dispatched_epoch(),
             server,
             buffers,
             text_limit: self.global::<u32>("pgstat_track_activity_query_size").unwrap_or(0) as usize,
@@ -149,7 +178,7 @@ impl Inspector {
             activity_start: fact("PgBackendStatus.st_activity_start_timestamp")?,
             state: fact("PgBackendStatus.st_state")?,
             application: fact("PgBackendStatus.st_appname")?,
-            text: fact("PgBackendStatus.st_activity_raw")?,
+            text: fact("PgBackendStatus.st_activity_raw").or_else(|_| fact("PgBackendStatus.st_activity"))?,
             query_id: fact("PgBackendStatus.st_query_id").unwrap_or(0),
             running_state: fact("STATE_RUNNING")?,
             idle_state: fact("STATE_IDLE")?,
@@ -187,7 +216,7 @@ impl Inspector {
         })
     }
 
-    /// Every server has background processes with a status entry, whose contents we can foresee.
+    /// Background processes have a status entry, whose contents we can foresee.
     fn check_status_entry(
         postmaster: &Postmaster,
         server: &Server,
@@ -209,12 +238,23 @@ impl Inspector {
                     return Ok(());
                 }
                 _ => {
-                    verdict =
-                        Err(Lacking("PgBackendStatus is not laid out as the layout says".into()).into());
+                    verdict = Err(Lacking(STATUS_MISMATCH.into()).into());
                 }
             }
         }
         verdict
+    }
+
+    /// An idle Greenplum 6 segment has no process with a status entry, so the code that writes one must do.
+    fn check_status_code(&self, status: &StatusLayout) -> Result<(), InspectError> {
+        match self
+            .statics()
+            .uses_fields("pgstat_report_activity", &[status.state, status.text, status.activity_start])
+        {
+            Some(true) => Ok(()),
+            Some(false) => Err(Lacking(STATUS_MISMATCH.into()).into()),
+            None => Err(InspectError::Starting),
+        }
     }
 
     fn buffers(&self, server: &mut Server) -> Result<BufferLayout, Lacking> {

@@ -9,7 +9,8 @@ use std::{
 
 use serde::Deserialize;
 
-const BUILT_IN: [&str; 7] = [
+const BUILT_IN: [&str; 8] = [
+    include_str!("../../layouts/greenplum-9.4.toml"),
     include_str!("../../layouts/postgresql-12.toml"),
     include_str!("../../layouts/postgresql-13.toml"),
     include_str!("../../layouts/postgresql-14.toml"),

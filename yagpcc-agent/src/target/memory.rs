@@ -54,6 +54,10 @@ impl Memory for ProcessMemory {
         self.read(address, bytemuck::bytes_of_mut(&mut value)).ok().map(|()| value)
     }
 
+    fn fill(&self, address: u64, into: &mut [u8]) -> bool {
+        self.read(address, into).is_ok()
+    }
+
     fn text(&self, address: u64, into: &mut [u8]) {
         let (bytes, _) = self.string(address, into.len().saturating_sub(1)).unwrap_or_default();
         into.fill(0);

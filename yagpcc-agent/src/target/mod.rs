@@ -2,17 +2,23 @@
 
 mod binary;
 mod buffers;
+mod greenplum;
 mod inspect;
+mod interconnects;
 mod layout;
 mod memory;
 mod postmaster;
+mod segment;
 mod statics;
 mod status;
+mod title;
 
 pub use binary::{Binary, BinaryId};
 pub use buffers::BufferLayout;
 pub use inspect::{InspectError, Inspector, Target};
+pub use interconnects::open_interconnects;
 pub use layout::{LayoutError, Layouts};
 pub use memory::{ProcessMemory, c_string};
 pub use postmaster::{Postmaster, Search, works_in};
 pub use status::StatusEntry;
+pub use title::Title;

@@ -11,6 +11,12 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use procfs::process::{Process, Stat};
 
+use super::segment::segment_in;
+use crate::model::SegmentKey;
+
+/// Ten times a `postgresql.conf` with all its comments.
+const MAX_FILE_BYTES: u64 = 256 << 10;
+
 #[derive(Clone, Debug)]
 pub struct Postmaster {
     pub pid: i32,
@@ -25,6 +31,8 @@ pub struct Postmaster {
     pub major: String,
     pub port: u16,
     socket_directory: Option<PathBuf>,
+    /// Its place in a Greenplum cluster; `None` for PostgreSQL.
+    pub segment: Option<SegmentKey>,
 }
 
 /// What one look through `/proc` found.
@@ -64,7 +72,7 @@ fn read_own_file(pid: i32, uid: u32, name: &str) -> io::Result<String> {
     let metadata = file.metadata()?;
     let mut bytes = Vec::new();
     if metadata.is_file() && metadata.uid() == uid {
-        file.take(8192).read_to_end(&mut bytes)?;
+        file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -94,7 +102,10 @@ impl Postmaster {
             return Ok(None);
         }
         let major = read_own_file(pid, status.euid, "PG_VERSION")?;
+        let files = ["postgresql.conf", "internal.auto.conf", "postgresql.auto.conf"];
+        let settings = files.map(|name| read_own_file(pid, status.euid, name).unwrap_or_default());
         Ok(Some(Self {
+            segment: segment_in(&settings.join("\n"), &process.cmdline().unwrap_or_default()),
             pid,
             own_pid,
             start_ticks: process.stat().map_err(io::Error::other)?.starttime,
@@ -110,6 +121,12 @@ impl Postmaster {
     pub fn is_alive(&self) -> bool {
         let is_same = |stat: Stat| stat.starttime == self.start_ticks && stat.state != 'Z';
         Process::new(self.pid).and_then(|process| process.stat()).is_ok_and(is_same)
+    }
+
+    /// Whether it is a Greenplum mirror or standby coordinator. Promotion takes the file away.
+    pub fn is_mirror(&self) -> bool {
+        self.segment.is_some()
+            && ["recovery.conf", "standby.signal"].iter().any(|name| self.path(name).exists())
     }
 
     /// A smart shutdown waits for every connection, so ours must go when one begins.

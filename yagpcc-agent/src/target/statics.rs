@@ -116,6 +116,31 @@ impl Statics<'_> {
         self.find("PqRecvBuffer", "pq_peekbyte", first_array)
     }
 
+    /// The function returns the struct's seventh field, after six of 64 bits, and does nothing else.
+    pub fn interconnect_statistics(&self) -> Result<u64, Lacking> {
+        self.find("ic_statistics", "getActiveMotionConns", |code| match reads(code).collect::<Vec<_>>()[..] {
+            [(field, 4)] => field.checked_sub(48),
+            _ => None,
+        })
+    }
+
+    /// The function begins by looking for its argument in that list.
+    pub fn open_interconnects(&self) -> Result<u64, Lacking> {
+        self.find("open_interconnect_handles", "TeardownInterconnect", |code| first_read(code, 8))
+    }
+
+    /// Whether the function reaches each of these offsets from some register; `None` if its code
+    /// cannot be read.
+    pub fn uses_fields(&self, function: &str, offsets: &[u32]) -> Option<bool> {
+        let symbol = self.binary.symbol(function).ok()?;
+        let code = self.decode(symbol.address, symbol.size)?;
+        let reaches = |i: &Instruction, offset: u32| {
+            !matches!(i.memory_base(), Register::None | Register::RSP)
+                && i.memory_displacement64() == u64::from(offset)
+        };
+        Some(offsets.iter().all(|&offset| code.iter().any(|i| reaches(i, offset))))
+    }
+
     /// Where `pq_init` stores what `MemoryContextAlloc` returned.
     pub fn send_buffer(&self) -> Result<u64, Lacking> {
         let allocate = self.binary.symbol("MemoryContextAlloc")?.address;
@@ -133,11 +158,14 @@ impl Statics<'_> {
         if let Ok(pointer) = self.binary.symbol("PqSendPointer") {
             return Ok((pointer.address, 0));
         }
-        let (methods, method) =
-            (self.binary.symbol("PqCommMethods")?, self.layout.need("PQcommMethods.is_send_pending")?);
+        let method = || {
+            let table = self.binary.pointer(self.binary.symbol("PqCommMethods").ok()?.address)?;
+            self.binary.pointer(table.checked_add(self.layout.get("PQcommMethods.is_send_pending")?.into())?)
+        };
         let compared = || {
+            // Before PostgreSQL 9.5 it was a function of its own.
             let function =
-                self.binary.pointer(self.binary.pointer(methods.address)?.checked_add(method.into())?)?;
+                method().or_else(|| Some(self.binary.symbol("pq_is_send_pending").ok()?.address))?;
             let code = self.decode(function, ACCESSOR_SIZE)?;
             let body = code.split(|i| i.mnemonic() == Mnemonic::Ret).next()?;
             let [(first, _), (second, _)] = reads(body).collect::<Vec<_>>()[..] else { return None };

@@ -10,8 +10,8 @@ use super::*;
 use crate::{
     api::Place,
     model::{
-        Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Metric, Metrics, Owner, Quality, Report,
-        SegmentKey, SessionKey, Share, Statement, Status, Timestamp, Usage,
+        Activity, ActivitySnapshot, Counts, Distribution, Generator, LockSnapshot, LockWait, Login, Metric,
+        Metrics, Owner, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, Usage, Work,
     },
     store::Store,
 };
@@ -86,12 +86,16 @@ fn store() -> Store {
         for ccnt in 0..finished + depth {
             let text = format!("{}select {}", " ".repeat(usize::try_from(draw() % 9).unwrap()), any!(text));
             let mut statement = Statement::example(session.query(any!(int)), &text, any!(time).unwrap(), 0);
-            let slices = (0..=draw() % 5).map(|slice| Share {
-                segment: SegmentKey::COORDINATOR,
-                slice: slice.try_into().unwrap(),
-                metrics: any!(metrics),
-            });
-            statement.shares = slices.collect();
+            statement.metrics = any!(metrics);
+            let mut distribution = Distribution::new(SegmentKey::COORDINATOR, Counts::NONE);
+            distribution.generator = [None, Some(Generator::Planner), Some(Generator::Optimizer)]
+                [usize::try_from(draw() % 3).unwrap()];
+            for slice in 0..draw() % 5 {
+                let mut work = Work::example(0, slice.try_into().unwrap(), 1, Status::Done, 0);
+                work.share.metrics = any!(metrics);
+                distribution.shares.absorb(&work);
+            }
+            statement.distribution = Some(distribution);
             statement.owner = owner([any!(text), any!(text), any!(text)]);
             if let Some(level) = ccnt.checked_sub(finished) {
                 (statement.depth, statement.status) = (

@@ -40,22 +40,26 @@ pub fn adopt_children(
         let memory = ProcessMemory(pid);
         let mut entry = Process { born: monotonic(), server: slot, ..Process::default() };
         let address = memory.pointer(server.my_status_entry);
-        let serves_client =
-            memory.pointer(server.my_port) != 0 && memory.value::<u8>(server.am_walsender) == Some(0);
+        let role = server.role_of(&memory);
         // Anything else stays unknown, and its own hooks find out what it is.
         let logged_in = StatusEntry::read(memory, address, &server.status).filter(|status| {
-            serves_client
+            role::takes_requests(role)
                 && status.pid != 0
                 && (server.status.is_idle(status.state) || status.state >= server.status.running_state)
         });
         if let Some(status) = logged_in {
-            entry.role = role::CLIENT;
+            entry.role = role;
             entry.status_entry = address;
             entry.send_buffer = memory.pointer(server.send_buffer);
             entry.activity_start =
                 if server.status.is_idle(status.state) { status.activity_start } else { 0 };
             // Nobody saw how much of a reply has already left.
             entry.flushed = u8::from(entry.activity_start == 0);
+            if role == role::EXECUTOR && status.state == server.status.running_state {
+                entry.received_at = entry.born;
+                entry.ccnt = memory.value(server.greenplum.command_count).unwrap_or(0);
+                entry.slice = memory.value::<i32>(server.greenplum.slice).unwrap_or(0).max(0);
+            }
             // Its baseline is read first, so that no record can be older.
             if !admit_running(pid, &entry, probed, mode, tracked, out) {
                 continue;
@@ -84,15 +88,23 @@ pub fn admit_running(
     let Some(identity) = read_identity(pid, probed) else { return false };
     let idle =
         StatusEntry::read(memory, entry.status_entry, layout).filter(|status| layout.is_idle(status.state));
+    let arrival = Arrival {
+        pid,
+        born: entry.born,
+        server: entry.server,
+        identity: &identity,
+        now: &now,
+        earlier: None,
+    };
+    if entry.role == role::EXECUTOR {
+        let epoch = memory.value(probed.target.dispatched_epoch).unwrap_or(0);
+        tracked.admit_executor(arrival, idle.is_none().then_some(epoch), &probed.dialect, out);
+        return true;
+    }
     let (bytes, cut) = idle.and_then(|status| status_text(memory, &status, probed)).unwrap_or_default();
-    let earlier = Some(RawText { bytes: &bytes, cut });
-    tracked.admit(
-        Arrival { pid, born: entry.born, server: entry.server, identity: &identity, now: &now, earlier },
-        probed,
-        out,
-    );
+    tracked.admit(Arrival { earlier: Some(RawText { bytes: &bytes, cut }), ..arrival }, &probed.dialect, out);
     if let Some(client) = tracked.clients.get_mut(&pid).filter(|_| idle.is_some()) {
-        client.backend.note_earlier_losses(entry.lost);
+        client.backend.note_idle_after(entry.lost);
     }
     true
 }

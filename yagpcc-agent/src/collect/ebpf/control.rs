@@ -27,8 +27,16 @@ const SHORTEST_SPAN_NANOS: u64 = 1_000_000_000;
 const BUSY_SPAN_COST: f64 = 50_000.0;
 
 /// The hits of a plain statement at full detail.
-const PER_STATEMENT: [Probe; 6] =
-    [Probe::Activity, Probe::Activity, Probe::Execute, Probe::Complete, Probe::NestedStart, Probe::NestedEnd];
+const PER_STATEMENT: [Probe; 8] = [
+    Probe::Activity,
+    Probe::Activity,
+    Probe::Execute,
+    Probe::Complete,
+    Probe::NestedStart,
+    Probe::NestedEnd,
+    Probe::DistributedEnd,
+    Probe::Teardown,
+];
 
 /// Figures that add up between two reports.
 #[derive(Default)]
@@ -103,7 +111,7 @@ impl Control {
         let (then, before) = std::mem::replace(&mut self.last, (now, stats));
         let round_trips = stats.round_trips.saturating_sub(before.round_trips) as f64;
         let mut load = Load { elapsed: now.saturating_sub(then) as f64, ..Load::default() };
-        for hook in &HOOKS {
+        for hook in HOOKS.iter().filter(|hook| probes.applies(hook)) {
             let (index, unit) = (hook.probe as usize, unit_cost(hook, probes));
             let cost = stats.hits[index].saturating_sub(before.hits[index]) as f64 * unit;
             load.cost += cost;

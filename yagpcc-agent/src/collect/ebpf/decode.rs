@@ -2,14 +2,14 @@
 
 use std::sync::{Arc, LazyLock};
 
-use yagpcc_common::{Identity, Record, flag, kind};
+use yagpcc_common::{Identity, Interconnect, Record, flag, kind};
 
 use crate::{
     collect::{
         reading::Reading,
         tracker::{Event, Exchange, Mark, Plan, RawText, RoundTrip, rows_in_tag},
     },
-    model::{Login, Metric, Owner, Timestamp, sql::Encoding},
+    model::{Generator, Login, Metric, Owner, Timestamp, sql::Encoding},
     target::{BufferLayout, c_string},
 };
 
@@ -46,13 +46,20 @@ impl<'a> Parsed<'a> {
         *reading.run(Metric::Cpu) = [counters.cpu_ns, counters.user_ns, counters.kernel_ns];
         *reading.run(Metric::Rchar) = counters.io;
         let (vsize, peak) = (counters.vsize_pages.wrapping_mul(page), counters.peak_pages.wrapping_mul(page));
-        *reading.run(Metric::Vsize) = [vsize, counters.rss_pages, vsize >> 10, peak >> 10];
+        *reading.run(Metric::Vsize) =
+            [vsize, counters.rss_pages, vsize >> 10, peak >> 10, counters.private_pages.wrapping_mul(page)];
         *reading.run(Metric::SpillFiles) = [counters.spill_files, counters.spill_bytes];
         if let Some(layout) = buffers {
             *reading.run(Metric::SharedHit) = layout.decode(&counters.buffers);
         }
         let buffers_stale = buffers.is_some() && self.has(flag::BUFFERS_UNREADABLE);
-        Mark { at: self.record.at, mode: self.record.mode, reading, buffers_stale }
+        let &Record { at, mode, session, ccnt, .. } = self.record;
+        Mark { at, mode, reading, buffers_stale, session, ccnt }
+    }
+
+    #[inline]
+    pub fn interconnect(&self) -> Option<Interconnect> {
+        (self.record.kind == kind::INTERCONNECT).then(|| bytemuck::try_pod_read_unaligned(self.text).ok())?
     }
 
     /// `whole_text` is the record's text with the parts that went ahead of it.
@@ -93,12 +100,22 @@ impl<'a> Parsed<'a> {
                 text_address: third,
                 text: (!self.has(flag::OWN_PLAN)).then_some(text),
                 cursor: self.has(flag::CURSOR),
+                generator: known(first).map(|_| {
+                    if self.has(flag::OPTIMIZED) { Generator::Optimizer } else { Generator::Planner }
+                }),
             }),
             kind::NESTED_END => Event::NestedEnd { query_desc: first, rows: second },
             kind::NESTED_CATCH => {
                 Event::NestedCatch { sqlstate: first, message: text, stack_pointer: second }
             }
-            kind::EXIT => Event::Exit { wait_status: first.try_into().unwrap_or(0), received: known(second) },
+            kind::EXIT => Event::Exit {
+                wait_status: first.try_into().unwrap_or(0),
+                received: known(second),
+                slice: third.try_into().unwrap_or(0),
+            },
+            kind::DISPATCH_DONE => {
+                Event::DispatchDone { received: known(first), slice: second.try_into().unwrap_or(0) }
+            }
             _ => return None,
         })
     }

@@ -2,6 +2,8 @@
 
 use yagpcc_common::{Probe, Tier};
 
+use crate::target::Binary;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
     /// Raw tracepoints on processes' lives, always attached.
@@ -14,6 +16,8 @@ pub enum Group {
     Syscalls,
     /// The uprobes that a tier of `detail` adds.
     Detail(Tier),
+    /// Raw tracepoints that count Greenplum's datagrams, while some server needs that.
+    Packets,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +34,17 @@ pub struct Hook {
 impl Hook {
     pub const fn is_uprobe(&self) -> bool {
         matches!(self.group, Group::Rare | Group::Detail(_))
+    }
+
+    /// Whether a uprobe belongs in that server. The others must find their functions in any.
+    pub fn applies_to(&self, binary: &Binary) -> bool {
+        let is_there = binary.function_offset(self.point).is_some();
+        match self.probe {
+            Probe::NestedEnd => !binary.is_greenplum(),
+            Probe::DistributedEnd => binary.is_greenplum(),
+            Probe::Worker | Probe::Teardown => is_there,
+            _ => self.is_uprobe(),
+        }
     }
 }
 
@@ -66,6 +81,10 @@ pub const HOOKS: [Hook; Probe::COUNT] = [
     hook(Probe::NestedEnd, "nested_end", "standard_ExecutorEnd", NESTED, "ends of nested statements"),
     hook(Probe::NestedUtility, "nested_utility", "standard_ProcessUtility", NESTED, "nested utility commands"),
     hook(Probe::NestedCatch, "nested_catch", "CopyErrorData", NESTED, "errors caught in functions"),
+    hook(Probe::DistributedEnd, "distributed_end", "FreeQueryDesc", NESTED, "ends of nested statements"),
+    hook(Probe::Teardown, "teardown", "TeardownInterconnect", STATEMENTS, "final interconnect and motion counters"),
+    hook(Probe::PacketSend, "packet_send", "sys_enter", Group::Packets, "packets sent"),
+    hook(Probe::PacketReceive, "packet_receive", "sys_exit", Group::Packets, "packets received"),
 ];
 
 /// The functions that the uprobes attach to.

@@ -12,6 +12,10 @@ const BTF: &str = "/sys/kernel/btf/vmlinux";
 /// Where `struct pt_regs` keeps the number of the system call.
 const SYSCALL_REGISTER: &str = if cfg!(target_arch = "aarch64") { "syscallno" } else { "orig_ax" };
 
+/// And its first, second and fifth argument.
+const ARGUMENT_REGISTERS: [&str; 3] =
+    if cfg!(target_arch = "aarch64") { ["orig_x0", "regs[1]", "regs[4]"] } else { ["di", "si", "r8"] };
+
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     pub layout: KernelLayout,
@@ -41,6 +45,7 @@ impl Kernel {
             _ => Err(EbpfError::KernelField(format!("{owner}.{path}"))),
         };
         let task = |path| offset("task_struct", path);
+        let signal = |path| offset("signal_struct", path);
         // They became per-CPU counters in Linux 6.2.
         let pages = |kind: u32| {
             offset("mm_struct", &format!("rss_stat[{kind}].count"))
@@ -69,7 +74,10 @@ impl Kernel {
             task_ioac: task("ioac.rchar")?,
             task_signal: task("signal")?,
             task_mm: task("mm")?,
-            signal_ioac: offset("signal_struct", "ioac.rchar")?,
+            task_thread_node: task("thread_node")?,
+            signal_ioac: signal("ioac.rchar")?,
+            signal_thread_head: signal("thread_head")?,
+            signal_times: [signal("sum_sched_runtime")?, signal("utime")?, signal("stime")?],
             cfs_rq_rq,
             rq_clock,
             rq_clock_task,
@@ -77,6 +85,9 @@ impl Kernel {
             mm_hiwater_vm: offset("mm_struct", "hiwater_vm")?,
             mm_rss: [pages(0)?, pages(1)?, pages(3)?],
             regs_syscall: offset("pt_regs", SYSCALL_REGISTER)?,
+            regs_socket: offset("pt_regs", ARGUMENT_REGISTERS[0])?,
+            regs_buffer: offset("pt_regs", ARGUMENT_REGISTERS[1])?,
+            regs_peer: offset("pt_regs", ARGUMENT_REGISTERS[2])?,
             syscall_sendto: libc::SYS_sendto.try_into().unwrap_or(u32::MAX),
             syscall_recvfrom: libc::SYS_recvfrom.try_into().unwrap_or(u32::MAX),
         };

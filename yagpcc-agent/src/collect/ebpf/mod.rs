@@ -3,13 +3,16 @@
 mod adopt;
 mod control;
 mod decode;
+mod dialect;
 mod governor;
 mod hooks;
 mod kernel;
 mod load;
 mod probes;
 mod sample;
+mod sampling;
 mod table;
+pub mod trace;
 mod tracked;
 
 use std::{
@@ -20,40 +23,29 @@ use std::{
 use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use control::Control;
+use dialect::Dialect;
 use foldhash::HashMap;
-pub use hooks::{HOOKS, probed_functions};
+pub use hooks::probed_functions;
 pub use kernel::Kernel;
 pub use load::EbpfError;
 use load::take_map;
 use probes::Probes;
-use sample::{Finding, Round};
+use sampling::Unrecorded;
 use table::ProcessTable;
-use tracked::{Client, Tracked};
-use yagpcc_common::{Mode, Probe, Process, Server, Tier, limit, role};
+use tracked::Tracked;
+use yagpcc_common::{Process, Server, Tier, limit, role};
 
-use super::{
-    output::{Output, monotonic},
-    tracker::Traits,
-};
+use super::output::{Output, monotonic};
 use crate::{
-    model::{CollectorStatus, MetricSet, SessionKey},
+    model::{ActivitySnapshot, CollectorStatus},
     target::{Postmaster, Target},
 };
-
-/// With more running statements than this, each is read only often enough to stay a second fresh.
-const MANY_RUNNING: usize = 32;
-const SLOW_RESAMPLE_NANOS: u64 = 600_000_000;
-
-/// The table is read at least this often, whatever the counts say.
-const TABLE_EVERY_NANOS: u64 = 10_000_000_000;
-/// Between two samples the agent's own polls make fewer records than this.
-const QUIET_RECORDS: u64 = 16;
 
 /// A server that the programs follow.
 pub struct Probed {
     postmaster: Postmaster,
     target: Target,
-    traits: Traits,
+    dialect: Dialect,
     /// It has stopped, and only its last backends are awaited.
     stopped: bool,
 }
@@ -73,11 +65,10 @@ pub struct Source {
     /// when that was. `None` if that reading left something open.
     settled: Option<(Unrecorded, u64)>,
     records_at_last_sample: u64,
+    executors_sampled_at: u64,
     quiet: bool,
+    pub recorder: Option<trace::Recorder>,
 }
-
-/// The mode, the count of drops, and the count of receives.
-type Unrecorded = (Mode, u64, u64);
 
 impl Source {
     /// With no `tier`, the governor chooses.
@@ -95,7 +86,9 @@ impl Source {
             tracked: Tracked::default(),
             settled: None,
             records_at_last_sample: 0,
+            executors_sampled_at: 0,
             quiet: false,
+            recorder: None,
         })
     }
 
@@ -116,15 +109,13 @@ impl Source {
         self.server_map
             .set(slot.into(), target.server, 0)
             .map_err(|error| EbpfError::refused("a server's entry", &error))?;
-        let traits = Traits {
-            missing: if target.buffers.is_some() { MetricSet::NONE } else { MetricSet::BUFFERS },
-            sampled: if self.kernel.has_exact_cpu_time() { MetricSet::NONE } else { MetricSet::CPU },
-            blind_to_errors: target.server.error_depth == 0,
-            delegates_reads: target.delegates_reads,
-            sums_fetches: target.server.estate_rows != target.estate_live_rows,
-        };
+        let dialect = Dialect::new(postmaster, &target, self.kernel.has_exact_cpu_time());
+        if let Some(recorder) = &mut self.recorder {
+            recorder.server(slot, postmaster, &target);
+        }
         self.servers.resize_with(self.servers.len().max(index + 1), || None);
-        self.servers[index] = Some(Probed { postmaster: postmaster.clone(), target, traits, stopped: false });
+        self.servers[index] =
+            Some(Probed { postmaster: postmaster.clone(), target, dialect, stopped: false });
 
         let entry = Process { born: monotonic(), server: slot, role: role::POSTMASTER, ..Process::default() };
         let watched = self.sync_binaries().and_then(|()| {
@@ -159,7 +150,9 @@ impl Source {
             .flatten()
             .map(|probed| (probed.target.binary.id, &probed.target.binary))
             .collect();
-        self.probes.set_binaries(by_id.into_values().map(Arc::clone).collect())
+        let counts_packets =
+            self.servers.iter().flatten().any(|it| it.target.server.greenplum.counted_header != 0);
+        self.probes.set_binaries(by_id.into_values().map(Arc::clone).collect(), counts_packets)
     }
 
     pub fn adopt(&mut self, out: &mut Output) {
@@ -179,8 +172,34 @@ impl Source {
         }
     }
 
-    pub fn follows(&self, session: SessionKey) -> bool {
-        self.tracked.pid_of(session).is_some()
+    fn probed(&self, postmaster: i32) -> Option<(u8, &Probed)> {
+        let mut servers =
+            (0..=u8::MAX).zip(&self.servers).filter_map(|(slot, it)| Some((slot, it.as_ref()?)));
+        servers.find(|(_, probed)| probed.postmaster.pid == postmaster && !probed.stopped)
+    }
+
+    /// `own_pid` is as that postmaster sees it.
+    pub fn follows(&self, postmaster: i32, own_pid: i32) -> bool {
+        self.probed(postmaster).is_some_and(|(slot, _)| self.tracked.host_pid(slot, own_pid).is_some())
+    }
+
+    pub fn epoch(&self, postmaster: i32) -> Option<i32> {
+        self.probed(postmaster).map(|(_, probed)| probed.target.epoch(&probed.postmaster))
+    }
+
+    /// Catches up with the Greenplum sessions whose ids changed while they were idle.
+    pub fn note_ids(&mut self, snapshot: &ActivitySnapshot, out: &mut Output) {
+        let Some((slot, _)) =
+            self.probed(snapshot.postmaster).filter(|(_, it)| it.postmaster.segment.is_some())
+        else {
+            return;
+        };
+        for row in &snapshot.rows {
+            let pid = self.tracked.host_pid(slot, row.login.pid);
+            if let Some(client) = pid.and_then(|pid| self.tracked.clients.get_mut(&pid)) {
+                client.backend.note_id(row.session, out);
+            }
+        }
     }
 
     /// The pids that may be about to become postmasters.
@@ -193,7 +212,11 @@ impl Source {
     pub fn drain(&mut self, out: &mut Output) -> bool {
         let mut taken = 0;
         while let Some(record) = self.ring.next() {
-            self.tracked.take(&record, &self.servers, out);
+            if let Some(recorder) = &mut self.recorder {
+                recorder.record(&record);
+            }
+            let dialect = |slot: u8| Some(&self.servers.get(usize::from(slot))?.as_ref()?.dialect);
+            self.tracked.take(&record, dialect, out);
             taken += record.len();
             if taken > limit::RING as usize {
                 return false;
@@ -207,135 +230,6 @@ impl Source {
         self.control.step(&mut self.probes, now)
     }
 
-    /// Reports running statements and session totals, and repairs what lost records left wrong.
-    pub fn sample(&mut self, every_one: bool, out: &mut Output) {
-        let (now, stats) = (monotonic(), *self.control.stats());
-        let receives = stats.hits[Probe::SocketReceive as usize] + stats.hits[Probe::SyscallExit as usize];
-        let unrecorded = (self.probes.mode(), stats.dropped, receives);
-        // Reading the table is most of what an idle agent would do. At `detail` every statement
-        // begins with a record, and at `lean` with a receive.
-        let unchanged =
-            self.settled.is_some_and(|(known, at)| known == unrecorded && now - at < TABLE_EVERY_NANOS);
-        let is_busy = |client: &Client| client.backend.is_running() || client.backend.has_lost_track();
-        if every_one || !unchanged || self.tracked.clients.values().any(|client| is_busy(client)) {
-            self.settled = self.sample_table(every_one, out).then_some((unrecorded, now));
-        }
-        for client in self.tracked.clients.values_mut() {
-            client.backend.expire_pause(now, out);
-            client.backend.report_usage(out);
-        }
-        let records =
-            stats.records.saturating_sub(std::mem::replace(&mut self.records_at_last_sample, stats.records));
-        self.quiet = self.settled.is_some() && records < QUIET_RECORDS;
-    }
-
-    /// Whether the last sample found nothing going on.
-    pub const fn is_quiet(&self) -> bool {
-        self.quiet
-    }
-
-    /// True if it found every backend idle.
-    fn sample_table(&mut self, every_one: bool, out: &mut Output) -> bool {
-        let (listed_at, mut all_idle) = (monotonic(), true);
-        let entries = match self.table.all() {
-            Ok(entries) => entries,
-            Err(error) => {
-                tracing::warn!("cannot read the table of processes: {error}");
-                return false;
-            }
-        };
-        // Whatever happened before the table was read is in the ring by now.
-        self.drain(out);
-        self.reconcile(&entries, listed_at, out);
-
-        let mut round = Round {
-            entries: &entries,
-            workers: HashMap::default(),
-            spill: HashMap::default(),
-            mode: self.probes.mode(),
-            clock: out.clock,
-        };
-        self.tracked
-            .workers
-            .iter()
-            .for_each(|(&pid, worker)| round.workers.entry(worker.leader).or_default().push(pid));
-        let crowded = !every_one
-            && self.tracked.clients.values().filter(|client| client.backend.is_running()).count()
-                > MANY_RUNNING;
-        let mut samples = Vec::new();
-        for (&pid, client) in &mut self.tracked.clients {
-            let (Some(entry), Some(Some(probed))) =
-                (entries.get(&pid), self.servers.get(usize::from(client.server)))
-            else {
-                continue;
-            };
-            let generation = client.backend.generation;
-            let known_idle = client.idle_at == Some(generation)
-                && entry.received_at == 0
-                && !client.backend.has_lost_track();
-            let fresh_enough = crowded
-                && client.backend.is_running()
-                && listed_at.saturating_sub(client.sampled_at) < SLOW_RESAMPLE_NANOS;
-            let was_idle = std::mem::replace(&mut all_idle, false);
-            // A receive from before the backend's last record is that of a round trip now over.
-            if known_idle || fresh_enough || client.backend.went_idle_after(listed_at) {
-                all_idle = was_idle && known_idle;
-                continue;
-            }
-            match round.sample(pid, client, probed) {
-                Finding::Idle => (client.idle_at, all_idle) = (Some(generation), was_idle),
-                Finding::Inconclusive => {}
-                Finding::Sample(sample) => samples.push((pid, generation, sample)),
-            }
-        }
-
-        // A sample counts only if no record shows that its statement ended while it was taken.
-        self.drain(out);
-        for (pid, generation, sample) in samples {
-            if let Some(client) =
-                self.tracked.clients.get_mut(&pid).filter(|client| client.backend.generation == generation)
-            {
-                client.sampled_at = listed_at;
-                client.backend.observe(*sample, out);
-            }
-        }
-        all_idle
-    }
-
-    /// Makes the tracked processes agree with the kernel's table as it was at `listed_at`.
-    fn reconcile(&mut self, entries: &HashMap<i32, Process>, listed_at: u64, out: &mut Output) {
-        let is_gone = |pid: i32, born: u64| {
-            born < listed_at && entries.get(&pid).is_none_or(|entry| entry.born != born)
-        };
-        // A fork stamps its entry just before it inserts it, so absence is checked once more.
-        let gone = self.tracked.clients.extract_if(|&pid, client| {
-            is_gone(pid, client.born) && (entries.contains_key(&pid) || !self.table.contains(pid))
-        });
-        gone.for_each(|(_, client)| client.backend.close(out));
-        self.tracked.forget_workers(|pid, worker| worker.seen < listed_at && !entries.contains_key(&pid));
-
-        for (&pid, entry) in entries.iter().filter(|(_, entry)| entry.role == role::CLIENT) {
-            if let Some(client) = self.tracked.clients.get_mut(&pid) {
-                if client.born == entry.born {
-                    client.backend.note_losses(entry.lost, out);
-                }
-            } else if let Some(Some(probed)) = self.servers.get(usize::from(entry.server))
-                && entry.lost.top_level != 0
-            {
-                adopt::admit_running(pid, entry, probed, self.probes.mode(), &mut self.tracked, out);
-            }
-        }
-
-        let in_use = |slot: u8| entries.values().any(|entry| entry.server == slot);
-        let mut freed = false;
-        for (slot, server) in (0..=u8::MAX).zip(&mut self.servers) {
-            freed |= server.take_if(|probed| probed.stopped && !in_use(slot)).is_some();
-        }
-        if freed && let Err(error) = self.sync_binaries() {
-            tracing::warn!("{error}");
-        }
-    }
-
     pub fn suspend(&mut self, out: &mut Output) {
         self.probes.suspend();
         self.drain(out);
@@ -345,6 +239,7 @@ impl Source {
         self.drain(out);
         let now = monotonic();
         self.tracked.clients.values_mut().for_each(|client| client.backend.note_gap(now, out));
+        self.tracked.executors.values_mut().for_each(|it| it.executor.lose_track(out));
         if let Err(error) = self.probes.resume() {
             tracing::error!("statements go unseen from now on: {error}");
         }
@@ -366,6 +261,7 @@ impl Source {
 
     pub fn close(&mut self, out: &mut Output) {
         self.drain(out);
+        self.tracked.executors.drain().for_each(|(_, it)| it.executor.close(out));
         self.tracked.clients.drain().for_each(|(_, client)| client.backend.close(out));
     }
 }

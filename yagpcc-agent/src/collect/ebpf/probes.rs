@@ -53,6 +53,7 @@ pub struct Probes {
     mode: Mode,
     sockets_until: u64,
     suspended: bool,
+    counts_packets: bool,
     single_stepped: [bool; Probe::COUNT],
 }
 
@@ -70,6 +71,7 @@ impl Probes {
             mode: Mode::default(),
             sockets_until: 0,
             suspended: false,
+            counts_packets: false,
             single_stepped: [false; Probe::COUNT],
         };
         probes.calibrate_clock()?;
@@ -87,12 +89,27 @@ impl Probes {
         self.single_stepped[probe as usize]
     }
 
+    /// Whether any tier would attach it, for the servers that are watched now.
+    pub fn applies(&self, hook: &Hook) -> bool {
+        match hook.group {
+            Group::Lifecycle => true,
+            Group::Sockets => self.kernel.has_socket_tracepoints,
+            Group::Syscalls => !self.kernel.has_socket_tracepoints,
+            Group::Packets => self.counts_packets,
+            Group::Rare | Group::Detail(_) => self.binaries.iter().any(|binary| hook.applies_to(binary)),
+        }
+    }
+
     /// Makes these the executables that uprobes attach to.
-    pub fn set_binaries(&mut self, binaries: Vec<Arc<Binary>>) -> Result<(), EbpfError> {
+    pub fn set_binaries(
+        &mut self,
+        binaries: Vec<Arc<Binary>>,
+        counts_packets: bool,
+    ) -> Result<(), EbpfError> {
         self.single_stepped = HOOKS.map(|hook| {
-            hook.is_uprobe() && binaries.iter().any(|binary| binary.is_slow_to_probe(hook.point))
+            binaries.iter().any(|binary| hook.applies_to(binary) && binary.is_slow_to_probe(hook.point))
         });
-        self.binaries = binaries;
+        (self.binaries, self.counts_packets) = (binaries, counts_packets);
         self.attach_wanted(self.mode.tier())?;
         self.detach_unwanted();
         Ok(())
@@ -127,17 +144,18 @@ impl Probes {
 
     fn wanted(&self, tier: Tier) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
         let sockets = !self.binaries.is_empty() && (tier == Tier::Lean || monotonic() < self.sockets_until);
-        let hooks = HOOKS.iter().filter(|hook| match hook.group {
+        let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
             Group::Lifecycle | Group::Rare => true,
             _ if self.suspended => false,
-            Group::Sockets => sockets && self.kernel.has_socket_tracepoints,
-            Group::Syscalls => sockets && !self.kernel.has_socket_tracepoints,
+            Group::Sockets | Group::Syscalls => sockets,
+            Group::Packets => true,
             Group::Detail(from) => tier >= from,
         });
         let mut wanted = Vec::new();
         for hook in hooks {
             if hook.is_uprobe() {
-                wanted.extend(self.binaries.iter().map(|binary| (hook, Some(Arc::clone(binary)))));
+                let binaries = self.binaries.iter().filter(|binary| hook.applies_to(binary));
+                wanted.extend(binaries.map(|binary| (hook, Some(Arc::clone(binary)))));
             } else {
                 wanted.push((hook, None));
             }
@@ -244,13 +262,12 @@ impl Probes {
     }
 
     pub fn status(&self, stats: &Stats) -> Vec<ProbeStatus> {
-        let loaded =
-            |hook: &&Hook| self.ebpf.program(hook.program).is_some_and(|program| program.fd().is_ok());
         let status = |hook: &Hook| ProbeStatus {
             name: hook.point,
+            yields: hook.yields,
             attached: self.links.keys().any(|(probe, _)| *probe == hook.probe),
             hits: stats.hits[hook.probe as usize],
         };
-        HOOKS.iter().filter(loaded).map(status).collect()
+        HOOKS.iter().filter(|hook| self.applies(hook)).map(status).collect()
     }
 }

@@ -1,31 +1,47 @@
 //! Reads running statements from outside: `/proc` for the kernel's counters, and the backend's
 //! memory for the server's. The probes do nothing for this.
 
-use foldhash::HashMap;
-use yagpcc_common::{Memory, Mode, Process, limit};
+use foldhash::{HashMap, HashSet};
+use yagpcc_common::{Memory, Mode, Process, limit, role};
 
-use super::{Probed, tracked::Client};
+use super::{
+    Probed,
+    tracked::{Client, Dispatched},
+};
 use crate::{
     collect::{
         output::{WallClock, monotonic},
-        procfs::{counters, spill::SpillFiles},
+        procfs::{
+            counters,
+            spill::{Owner, SpillFiles},
+        },
         reading::Reading,
-        tracker::{Mark, Running, Sample},
+        tracker::{Mark, Network, Progress, Running, Sample},
     },
     model::{Metric, Timestamp},
-    target::{ProcessMemory, StatusEntry},
+    target::{ProcessMemory, StatusEntry, Title, open_interconnects},
 };
 
 /// A statement younger than this will most likely be over before anyone could see it.
 const YOUNGEST_NANOS: u64 = 20_000_000;
+
+/// A process that has worked longer than this since the last sample has not been waiting for a lock.
+const WAITING_CPU_NANOS: u64 = 10_000_000;
 
 /// File times come from a clock that lags by up to a timer tick.
 const FILE_CLOCK_LAG_NANOS: u64 = 10_000_000;
 
 /// A process's counters now, and whether a cancel request is on its way to it.
 pub fn read_mark(pid: i32, entry: &Process, probed: &Probed, mode: Mode) -> Option<(Mark, bool)> {
-    let counters = counters::read(pid)?;
-    let mut mark = Mark { at: monotonic(), mode, reading: counters.reading, buffers_stale: false };
+    // Cancel requests are the coordinator's to show.
+    let counters =
+        if entry.role == role::EXECUTOR { counters::read_briefly(pid)? } else { counters::read(pid)? };
+    let mut mark = Mark { at: monotonic(), mode, reading: counters.reading, ..Mark::default() };
+    let greenplum = &probed.target.server.greenplum;
+    if greenplum.is_present() {
+        mark.session = ProcessMemory(pid).value(greenplum.session_id)?;
+        mark.ccnt = ProcessMemory(pid).value(greenplum.command_count)?;
+    }
     *mark.reading.run(Metric::SpillFiles) = [entry.spill_files, entry.spill_bytes];
     if let Some(layout) = &probed.target.buffers {
         let (server, mut bytes) = (&probed.target.server, [0; limit::BUFFER_USAGE]);
@@ -58,6 +74,8 @@ pub struct Round<'a> {
     /// Each leader's live workers.
     pub workers: HashMap<i32, Vec<i32>>,
     pub spill: HashMap<u8, SpillFiles>,
+    /// By server, session and count.
+    pub shown_shared: HashSet<(u8, i32, i32)>,
     pub mode: Mode,
     pub clock: WallClock,
 }
@@ -89,6 +107,7 @@ impl Round<'_> {
             running.received = received;
             running.cancelling |= interrupt_pending;
             running.has_workers = self.workers.contains_key(&pid);
+            running.network = read_network(memory, entry, probed);
             sample.in_flight = self.in_flight(pid, client, probed, began);
             sample.running = Some(running);
         }
@@ -108,20 +127,69 @@ impl Round<'_> {
                 sum.absorb(&counters.reading);
             }
         }
-        let files = self.spill.entry(client.server).or_insert_with(|| SpillFiles::list(&probed.postmaster));
+        let owners: Vec<_> =
+            workers.iter().filter_map(|&worker| probed.postmaster.own_pid_of(worker)).collect();
+        self.add_files(
+            owners.into_iter().chain([client.own_pid]).map(Owner::Process),
+            (client.server, probed),
+            began,
+            &mut sum,
+        );
+        sum
+    }
+
+    fn add_files(
+        &mut self,
+        owners: impl Iterator<Item = Owner>,
+        (server, probed): (u8, &Probed),
+        began: u64,
+        sum: &mut Reading,
+    ) {
+        let files = self.spill.entry(server).or_insert_with(|| SpillFiles::list(&probed.postmaster));
         let since = self.clock.wall(began.saturating_sub(FILE_CLOCK_LAG_NANOS));
-        let owners = workers.iter().filter_map(|&worker| probed.postmaster.own_pid_of(worker));
         // An open cursor's files are older, and not this statement's.
-        for file in owners
-            .chain([client.backend.key().id])
-            .flat_map(|pid| files.of(pid))
-            .filter(|file| file.modified >= since)
-        {
+        for file in owners.flat_map(|owner| files.of(owner)).filter(|file| file.modified >= since) {
             sum[Metric::SpillFiles] += 1;
             sum[Metric::SpillBytes] += file.bytes;
         }
-        sum
     }
+
+    /// `None` unless it is in the middle of the message that the table has it in.
+    pub fn sample_executor(&mut self, pid: i32, it: &Dispatched, probed: &Probed) -> Option<Progress> {
+        let (entry, memory) = (self.entries.get(&pid)?, ProcessMemory(pid));
+        if monotonic().saturating_sub(entry.received_at) < YOUNGEST_NANOS {
+            return None;
+        }
+        let (mark, _) =
+            read_mark(pid, entry, probed, self.mode).filter(|(mark, _)| mark.ccnt == entry.ccnt)?;
+        let worked = mark.reading[Metric::Cpu].saturating_sub(it.executor.latest().reading[Metric::Cpu]);
+        // The files of a shared scan name no process, so the first of its gang to be read shows them.
+        let shared = self
+            .shown_shared
+            .insert((it.server, it.session, mark.ccnt))
+            .then_some(Owner::Statement(it.session, mark.ccnt));
+        let mut in_flight = Reading::default();
+        self.add_files(
+            [Owner::Process(it.own_pid)].into_iter().chain(shared),
+            (it.server, probed),
+            entry.received_at,
+            &mut in_flight,
+        );
+        Some(Progress {
+            mark,
+            in_flight,
+            received: entry.received_at,
+            slice: memory.value::<i32>(probed.target.server.greenplum.slice)?.max(0),
+            waits_for_lock: worked < WAITING_CPU_NANOS
+                && Title::of(pid).is_some_and(|title| title.waits_for_lock),
+            network: read_network(memory, entry, probed),
+        })
+    }
+}
+
+fn read_network(memory: ProcessMemory, entry: &Process, probed: &Probed) -> Option<Network> {
+    let layout = &probed.target.server.greenplum;
+    layout.is_present().then(|| Network { open: open_interconnects(memory, layout), packets: entry.packets })
 }
 
 fn read_running(

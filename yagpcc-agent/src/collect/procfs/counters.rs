@@ -57,7 +57,13 @@ pub fn read_briefly(pid: i32) -> Option<Counters> {
     let mut reading = Reading::default();
     *reading.run(Metric::Cpu) =
         [cpu_time(pid)?, user, nanos(pid, Clock::UserAndKernel)?.saturating_sub(user)];
-    *reading.run(Metric::Vsize) = [vsize, memory.resident, vsize >> 10, vsize >> 10];
+    *reading.run(Metric::Vsize) = [
+        vsize,
+        memory.resident,
+        vsize >> 10,
+        vsize >> 10,
+        memory.resident.saturating_sub(memory.shared) * *PAGE_SIZE,
+    ];
     if let Some(Io { rchar, wchar, syscr, syscw, read_bytes, write_bytes, cancelled_write_bytes }) = io {
         *reading.run(Metric::Rchar) =
             [rchar, wchar, syscr, syscw, read_bytes, write_bytes, cancelled_write_bytes];

@@ -3,11 +3,14 @@
 //! It follows every process that no probe does, so beside eBPF it still covers the background ones.
 
 pub mod counters;
+mod executors;
 mod session;
 pub mod spill;
+mod titles;
 
 use std::{sync::Arc, time::Duration};
 
+pub use executors::Executors;
 use foldhash::{HashMap, HashSet};
 use session::Session;
 use spill::SpillFiles;
@@ -63,12 +66,12 @@ fn leader_in_title(host_pid: i32) -> Option<i32> {
 }
 
 impl Poller {
-    /// `is_probed` says whether eBPF follows a session; it is `None` where eBPF follows none.
+    /// `is_probed` says whether eBPF follows the backend with that pid; it is `None` where eBPF follows none.
     pub fn apply(
         &mut self,
         postmaster: &Postmaster,
         snapshot: &ActivitySnapshot,
-        is_probed: Option<&dyn Fn(SessionKey) -> bool>,
+        is_probed: Option<&dyn Fn(i32) -> bool>,
         out: &mut Output,
     ) {
         let mut pids = HostPids { postmaster, children: None };
@@ -80,7 +83,7 @@ impl Poller {
             let awaited = |row: &Activity| {
                 row.login.backend_type == Login::CLIENT && row.login.started.is_none_or(is_young)
             };
-            rows.retain(|row| !is_probed(key(row)) && !awaited(row));
+            rows.retain(|row| !is_probed(row.login.pid) && !awaited(row));
             let is_routine =
                 |row: &&Arc<Activity>| row.query_start.is_none() && self.sessions.contains_key(&row.session);
             let recent =
@@ -93,7 +96,7 @@ impl Poller {
         let present: HashSet<_> = rows.iter().map(|row| (row.session, row.login.started)).collect();
         for (_, session) in self.sessions.extract_if(|&id, session| !present.contains(&(id, session.started)))
         {
-            let taken_over = is_probed.is_some_and(|is_probed| is_probed(session.key()));
+            let taken_over = is_probed.is_some_and(|is_probed| is_probed(session.own_pid()));
             session.close(taken_over, out);
         }
         for row in &rows {
@@ -101,7 +104,8 @@ impl Poller {
                 && let Some(pid) = pids.of(row.login.pid)
             {
                 self.sessions.extend(
-                    Session::open(key(row), pid, row, snapshot, self.previous, out).map(|s| (row.session, s)),
+                    Session::open(key(row), (pid, postmaster.segment), row, snapshot, self.previous, out)
+                        .map(|s| (row.session, s)),
                 );
             }
         }

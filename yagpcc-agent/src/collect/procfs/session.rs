@@ -4,12 +4,17 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{counters, spill::SpillFiles};
+use super::{
+    counters,
+    spill::{self, SpillFiles, SpillTally},
+    titles::TitleCounts,
+};
 use crate::{
     collect::{ledger::Numbers, output::Output, reading::Reading},
     model::{
-        Activity, ActivitySnapshot, Failure, Level, Login, Metric, MetricSet, Owner, Quality, Report,
-        SessionKey, Share, Statement, Status, Timestamp, Usage, sql::SqlText,
+        Activity, ActivitySnapshot, Counts, Distribution, Failure, Level, Login, Metric, MetricSet, Owner,
+        Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, UNNUMBERED, Usage,
+        sql::SqlText,
     },
 };
 
@@ -24,6 +29,7 @@ const LONGEST_CHARACTER: usize = 4;
 
 struct Open {
     ccnt: i32,
+    counts: Counts,
     sql: SqlText,
     query_start: Timestamp,
     server_query_id: i64,
@@ -49,9 +55,11 @@ pub struct Session {
     /// Those, with its workers and its spill.
     total: Reading,
     workers: HashMap<(i32, i32), Reading>,
-    /// Workers and files that are gone, as last seen.
+    /// Workers that are gone, as last seen.
     departed: Reading,
-    files: HashMap<u64, u64>,
+    files: SpillTally,
+    /// `None` unless Greenplum numbers its statements.
+    titles: Option<TitleCounts>,
     open: Option<Open>,
     last_query_start: Option<Timestamp>,
     /// The start of its transaction, if the last poll found it waiting for a lock.
@@ -74,7 +82,7 @@ impl Session {
     /// `previous` is when the server was last polled.
     pub fn open(
         key: SessionKey,
-        host_pid: i32,
+        (host_pid, segment): (i32, Option<SegmentKey>),
         row: &Activity,
         snapshot: &ActivitySnapshot,
         previous: Option<Timestamp>,
@@ -95,7 +103,8 @@ impl Session {
             total: if is_new { Reading::default() } else { counters.reading },
             workers: HashMap::default(),
             departed: Reading::default(),
-            files: HashMap::default(),
+            files: SpillTally::default(),
+            titles: segment.filter(|_| key.id < UNNUMBERED).map(TitleCounts::new),
             open: None,
             blocked_in: None,
             last_query_start: row.query_start.filter(|_| has_history),
@@ -112,8 +121,12 @@ impl Session {
         self.numbers.session
     }
 
+    pub const fn own_pid(&self) -> i32 {
+        self.pids.1
+    }
+
     pub fn may_have_files(&self) -> bool {
-        self.open.is_some() || !self.files.is_empty()
+        self.open.is_some() || self.files.has_files()
     }
 
     pub fn add_worker(&mut self, host_pid: i32, own_pid: i32) {
@@ -133,7 +146,7 @@ impl Session {
             }
             counters.reading[Metric::VmPeak] = counters.reading[Metric::VmPeak].max(self.own[Metric::VmPeak]);
             (self.own, self.interrupt_pending) = (counters.reading, counters.interrupt_pending);
-        } else if self.workers.is_empty() && self.files.is_empty() {
+        } else if self.workers.is_empty() && !self.files.has_files() {
             return Some(false);
         }
         let mut total = self.own;
@@ -150,15 +163,10 @@ impl Session {
         });
 
         let pids = self.workers.keys().chain([&self.pids]);
-        let files: HashMap<_, _> =
-            pids.flat_map(|&(_, pid)| spill.of(pid)).map(|file| (file.id, file.bytes)).collect();
-        for (_, bytes) in self.files.iter().filter(|(id, _)| !files.contains_key(id)) {
-            self.departed[Metric::SpillFiles] += 1;
-            self.departed[Metric::SpillBytes] += bytes;
-        }
-        *total.run(Metric::SpillFiles) = [files.len() as u64, files.values().sum()];
+        *total.run(Metric::SpillFiles) =
+            self.files.update(pids.flat_map(|&(_, pid)| spill.of(spill::Owner::Process(pid))));
         total.absorb(&self.departed);
-        (self.files, self.total) = (files, total);
+        self.total = total;
         Some(true)
     }
 
@@ -224,14 +232,20 @@ impl Session {
         if self.last_query_start.replace(query_start) != Some(query_start) {
             // The interval's work goes to whichever of the two statements can have had more of it.
             let mut baseline = *before;
-            if let Some(open) = self.open.take() {
+            let (ended_at, counts, native) =
+                self.titles.as_mut().map_or((0, Counts::NONE, None), |it| it.begin(self.pids.0));
+            if let Some(mut open) = self.open.take() {
+                open.counts.last = open.counts.last.min(ended_at);
                 if query_start.since(self.last_polled) > snapshot.taken.since(query_start) {
                     baseline = self.total;
                 }
                 self.finish(&open, &baseline, query_start, None, out);
             }
             self.open = Some(Open {
-                ccnt: out.ledger.next(&mut self.numbers),
+                ccnt: native.unwrap_or_else(|| {
+                    out.ledger.next(&mut self.numbers) | if self.titles.is_some() { UNNUMBERED } else { 0 }
+                }),
+                counts,
                 sql: text_of(row, snapshot, out),
                 query_start,
                 server_query_id: row.server_query_id,
@@ -241,7 +255,8 @@ impl Session {
                 had_workers: false,
             });
         }
-        if let Some(open) = self.open.take_if(|_| row.state != "active") {
+        if let Some(mut open) = self.open.take_if(|_| row.state != "active") {
+            open.counts.last = open.counts.last.min(self.titles.as_mut().map_or(0, |it| it.end(self.pids.0)));
             self.finish(
                 &open,
                 &self.total,
@@ -259,7 +274,10 @@ impl Session {
             | MetricSet::PLAN_NODE
             | Metric::Rows
             | Metric::StartupTime;
-        let missing = if self.has_io { unknowable } else { unknowable | MetricSet::IO };
+        let mut missing = if self.has_io { unknowable } else { unknowable | MetricSet::IO };
+        if self.titles.is_some() {
+            missing |= MetricSet::NETWORK;
+        }
         // What a worker does after the last poll of its life is lost.
         let partial =
             if had_workers { (MetricSet::CPU | MetricSet::IO).without(missing) } else { MetricSet::NONE };
@@ -280,7 +298,8 @@ impl Session {
         let mut quality = self.quality(open.had_workers);
         quality.batch = open.sql.several;
         quality.sampled |= (MetricSet::COUNTERS | MetricSet::MEMORY).without(quality.missing);
-        if open.found_running {
+        // Without a title, its segments' work cannot be found.
+        if open.found_running || (self.titles.is_some() && open.counts == Counts::NONE) {
             quality.partial |= MetricSet::COUNTERS.without(quality.missing);
         }
         Statement {
@@ -297,14 +316,18 @@ impl Session {
             observed: at,
             activity_start: None,
             quality,
-            shares: [Share::coordinator(metrics)].into(),
+            metrics,
+            distribution: self
+                .titles
+                .as_ref()
+                .map(|titles| Distribution::new(titles.coordinator, open.counts)),
         }
     }
 
     /// `state` is the session's after it, or `None` if its end was not seen.
     fn finish(&self, open: &Open, reading: &Reading, end: Timestamp, state: Option<&str>, out: &mut Output) {
         let mut statement = self.statement(open, reading, end);
-        let (metrics, quality) = (&mut statement.shares[0].metrics, &mut statement.quality);
+        let (metrics, quality) = (&mut statement.metrics, &mut statement.quality);
         let brief = end.since(open.query_start).as_secs() == 0;
         if brief && !open.had_workers && metrics[Metric::Cpu] > metrics[Metric::Elapsed] + CPU_SLACK_NANOS {
             quality.missing |= MetricSet::COUNTERS;

@@ -1,11 +1,11 @@
 //! What the tracker is told.
 
-use yagpcc_common::Mode;
+use yagpcc_common::{Interconnect, Mode};
 
 use super::Exchange;
 use crate::{
-    collect::reading::Reading,
-    model::{MetricSet, Timestamp},
+    collect::reading::{MEMORY, Reading},
+    model::{Generator, Metric, MetricSet, SegmentKey, Timestamp},
 };
 
 /// What can be measured on a backend's server.
@@ -19,6 +19,16 @@ pub struct Traits {
     pub delegates_reads: bool,
     /// An executor adds up the rows of all fetches, and not only of the last.
     pub sums_fetches: bool,
+    pub greenplum: Option<GreenplumTraits>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct GreenplumTraits {
+    pub segment: SegmentKey,
+    /// Motion counters have 64 bits, and not 32.
+    pub has_wide_motion: bool,
+    /// Datagrams are counted, for want of the server's own counters.
+    pub counts_packets: bool,
 }
 
 /// A moment in a backend's life.
@@ -30,6 +40,24 @@ pub struct Mark {
     pub reading: Reading,
     /// The buffer counters could not be read, and are those of the mark before.
     pub buffers_stale: bool,
+    /// On Greenplum, `gp_session_id` and `gp_command_count`.
+    pub session: i32,
+    pub ccnt: i32,
+}
+
+impl Mark {
+    /// Takes from the mark before what was not read for this one.
+    #[inline]
+    pub fn complete_from(&mut self, before: &Self) {
+        if self.reading[Metric::Vsize] == 0 {
+            for metric in MEMORY {
+                self.reading[metric] = before.reading[metric];
+            }
+        }
+        if self.buffers_stale {
+            MetricSet::BUFFERS.iter().for_each(|metric| self.reading[metric] = before.reading[metric]);
+        }
+    }
 }
 
 /// In the database's encoding; empty if it could not be read.
@@ -59,6 +87,8 @@ pub struct Plan<'a> {
     /// `None` if it is the top-level statement's own text.
     pub text: Option<RawText<'a>>,
     pub cursor: bool,
+    /// `None` for a utility command.
+    pub generator: Option<Generator>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,6 +130,12 @@ pub enum Event<'a> {
     Exit {
         wait_status: i32,
         received: Option<u64>,
+        slice: i32,
+    },
+    /// An executor has answered a message from its coordinator.
+    DispatchDone {
+        received: Option<u64>,
+        slice: i32,
     },
 }
 
@@ -127,4 +163,13 @@ pub struct Running {
     pub rows: Option<u64>,
     /// Its parallel workers' buffer counts are not in yet.
     pub has_workers: bool,
+    pub network: Option<Network>,
+}
+
+/// A Greenplum process's interconnects, as read from outside.
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// `None` if they could not be read this time.
+    pub open: Option<Vec<Interconnect>>,
+    pub packets: yagpcc_common::Packets,
 }

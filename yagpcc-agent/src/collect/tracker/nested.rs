@@ -6,10 +6,13 @@
 use super::{
     Mark, Plan,
     publish::{Outcome, Session, publish},
+    traffic::accumulate,
 };
 use crate::{
     collect::output::Output,
-    model::{Failure, Metric, MetricSet, Statement, Status, sql::SqlText},
+    model::{
+        Counts, Distribution, Failure, Generator, Metric, MetricSet, Metrics, Statement, Status, sql::SqlText,
+    },
 };
 
 /// Statements that would nest deeper are counted but not described.
@@ -30,6 +33,9 @@ struct Frame {
     stack_pointer: u64,
     text_address: u64,
     cursor: bool,
+    generator: Option<Generator>,
+    /// The backend's own motion and interconnect while it was open.
+    network: Option<Box<Metrics>>,
     inherited: Inherited,
 }
 
@@ -51,11 +57,24 @@ impl Frame {
     fn statement(&self, inherited: Inherited, now: &Mark, session: &Session, out: &Output) -> Statement {
         let mut statement = session.statement(self.ccnt, &self.sql, &self.begin, now, out);
         (statement.parent, statement.depth) = (Some(self.parent), self.depth);
-        let metrics = &mut statement.shares[0].metrics;
+        let metrics = &mut statement.metrics;
         (metrics[Metric::InheritedCalls], metrics[Metric::InheritedTime]) =
             (inherited.calls, inherited.nanos);
         // Its planning happens before its executor starts, and so counts toward its parent.
         statement.quality.missing |= Metric::StartupTime;
+        if let Some(dispatch) = &session.dispatch {
+            // A plan has just taken its count, and a utility command takes none. Later ones are a
+            // cursor's siblings'.
+            let first = self.begin.ccnt.saturating_add(self.query_desc.is_none().into());
+            let mut distribution = Distribution::new(
+                dispatch.coordinator,
+                Counts { first, last: if self.cursor { first } else { now.ccnt } },
+            );
+            distribution.generator = self.generator;
+            statement.distribution = Some(distribution);
+            self.network.iter().for_each(|network| accumulate(&mut statement.metrics, network));
+            dispatch.traffic.judge(true, &mut statement.quality);
+        }
         statement
     }
 }
@@ -125,7 +144,7 @@ impl Nested {
             return;
         }
         self.frames.push(Frame {
-            ccnt: out.ledger.next(&mut session.numbers),
+            ccnt: session.number(|dispatch| plan.query_desc.and_then(|_| dispatch.issue(now.ccnt)), out),
             parent,
             depth,
             sql,
@@ -134,8 +153,16 @@ impl Nested {
             stack_pointer: plan.stack_pointer,
             text_address: plan.text_address,
             cursor: plan.cursor,
+            generator: plan.generator,
+            network: None,
             inherited: Inherited::default(),
         });
+    }
+
+    pub fn add_network(&mut self, new: &Metrics) {
+        for frame in &mut self.frames {
+            accumulate(frame.network.get_or_insert_default(), new);
+        }
     }
 
     pub fn end(&mut self, query_desc: u64, rows: u64, now: &Mark, session: &Session, out: &mut Output) {
@@ -198,7 +225,7 @@ impl Nested {
         let mut statement = frame.statement(frame.inherited, now, session, out);
         outcome.settle(&mut statement);
         if let Some(rows) = rows {
-            statement.shares[0].metrics[Metric::Rows] = rows;
+            statement.metrics[Metric::Rows] = rows;
             if frame.cursor && !session.traits.sums_fetches {
                 statement.quality.missing |= Metric::Rows;
             }

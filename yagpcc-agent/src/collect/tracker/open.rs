@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use yagpcc_common::Tier;
+use yagpcc_common::{Mode, Tier};
 
 use super::{Exchange, Mark, exchange::Ending, nested::Nested, publish::Session};
 use crate::{
@@ -23,6 +23,13 @@ pub enum Stage {
     Suspended,
     /// At that mark, if a uprobe saw it. The commit and the clean-up after it still belong to it.
     Completed(Option<Box<Mark>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    Sample,
+    NestedStart,
+    End,
 }
 
 /// A string of several statements, of which the open one is a piece.
@@ -89,9 +96,13 @@ impl Open {
     }
 
     /// The first statement of `sql`, as uprobes saw it begin.
-    pub fn traced(sql: SqlText, begin: &Mark, out: &mut Output) -> Self {
+    pub fn traced(sql: SqlText, begin: &Mark, session: &Session, out: &mut Output) -> Self {
         let mut open = Self { traced: true, ..Self::new(sql, begin) };
-        if open.sql.several {
+        if session.dispatch.is_some() {
+            // Greenplum gives a string's utility commands the count of their neighbours, so the
+            // segments' work could not be split.
+            open.flaws.batch = open.sql.several;
+        } else if open.sql.several {
             let rest = statement_ranges(&open.sql.text).into();
             open.take_piece(Box::new(Script { whole: open.sql.clone(), current: 0..0, rest }), out);
         }
@@ -124,8 +135,13 @@ impl Open {
         self.script.as_ref().map_or(&self.sql, |script| &script.whole)
     }
 
-    pub fn ccnt(&mut self, session: &mut Session, out: &mut Output) -> i32 {
-        *self.ccnt.get_or_insert_with(|| out.ledger.next(&mut session.numbers))
+    /// `occasion` is what needs its key now.
+    #[inline]
+    pub fn ccnt(&mut self, occasion: Occasion, now: &Mark, session: &mut Session, out: &mut Output) -> i32 {
+        let (has_nested, is_over) = (occasion == Occasion::NestedStart, occasion == Occasion::End);
+        *self.ccnt.get_or_insert_with(|| {
+            session.number(|dispatch| dispatch.number(now.ccnt, has_nested, is_over), out)
+        })
     }
 
     /// An execution that ends with no tag and no error has returned exactly its row limit.
@@ -165,11 +181,21 @@ impl Open {
     }
 
     /// The statement as it stands at `now`, still marked as started.
-    pub fn statement(&mut self, now: &Mark, session: &mut Session, out: &mut Output) -> Statement {
-        let ccnt = self.ccnt(session, out);
+    pub fn statement(
+        &mut self,
+        occasion: Occasion,
+        now: &Mark,
+        session: &mut Session,
+        out: &mut Output,
+    ) -> Statement {
+        let ccnt = self.ccnt(occasion, now, session, out);
         let mut statement = session.statement(ccnt, &self.sql, &self.begin, now, out);
+        if let Some(dispatch) = &mut session.dispatch {
+            let began_in = if self.traced { self.begin.mode } else { Mode::default() };
+            dispatch.describe(&mut statement, began_in, now, matches!(self.stage, Stage::Suspended));
+        }
         statement.server_query_id = self.server_query_id;
-        let (metrics, quality) = (&mut statement.shares[0].metrics, &mut statement.quality);
+        let (metrics, quality) = (&mut statement.metrics, &mut statement.quality);
         metrics[Metric::Elapsed] = metrics[Metric::Elapsed].saturating_sub(self.idle_nanos);
         metrics[Metric::Rows] = self.rows;
         if let Some(peaks) = &self.peaks {

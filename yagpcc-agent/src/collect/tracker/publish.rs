@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Mark, Traits};
+use super::{Mark, Traits, dispatch::Dispatch};
 use crate::{
     collect::{ledger::Numbers, output::Output, reading::untimed},
     model::{
-        Failure, Level, Metric, MetricSet, Metrics, Owner, Quality, Report, Share, Statement, Status,
+        Failure, Level, Metric, MetricSet, Metrics, Owner, Quality, Report, Statement, Status, UNNUMBERED,
         sql::SqlText,
     },
 };
@@ -17,15 +17,28 @@ pub struct Session {
     pub numbers: Numbers,
     pub owner: Arc<Owner>,
     pub traits: Traits,
+    /// `None` unless Greenplum numbers its statements.
+    pub dispatch: Option<Box<Dispatch>>,
 }
 
 impl Session {
+    /// A statement's `ccnt`: on Greenplum the one that `native` picks, if the server has one for it.
+    #[inline]
+    pub fn number(&mut self, native: impl FnOnce(&mut Dispatch) -> Option<i32>, out: &mut Output) -> i32 {
+        match &mut self.dispatch {
+            None => out.ledger.next(&mut self.numbers),
+            Some(dispatch) => {
+                native(dispatch).unwrap_or_else(|| UNNUMBERED | out.ledger.next(&mut self.numbers))
+            }
+        }
+    }
+
     /// A statement that ran from `begin` to `now`, with what its counters say. It is the caller's
     /// to complete.
     pub fn statement(&self, ccnt: i32, sql: &SqlText, begin: &Mark, now: &Mark, out: &Output) -> Statement {
         let mut metrics = now.reading.since(&begin.reading);
         metrics[Metric::Elapsed] = now.at.saturating_sub(begin.at);
-        let mut quality = self.quality(&metrics);
+        let mut quality = quality(&self.traits, &metrics);
         if begin.buffers_stale || now.buffers_stale {
             quality.partial |= MetricSet::BUFFERS.without(quality.missing);
         }
@@ -44,24 +57,26 @@ impl Session {
             observed: submitted.plus_nanos(metrics[Metric::Elapsed]),
             activity_start: None,
             quality,
-            shares: [Share::coordinator(metrics)].into(),
+            metrics,
+            distribution: None,
         }
     }
+}
 
-    /// How good these differences of the backend's counters are.
-    pub fn quality(&self, metrics: &Metrics) -> Quality {
-        let delegated = self.traits.delegates_reads && metrics[Metric::SharedRead] != 0;
-        Quality {
-            level: Level::Detail,
-            missing: self.traits.missing | MetricSet::PLAN_NODE | untimed(metrics),
-            sampled: self.traits.sampled | MetricSet::CPU_SPLIT,
-            partial: if delegated {
-                MetricSet::from(Metric::Rchar) | Metric::Syscr | Metric::ReadBytes
-            } else {
-                MetricSet::NONE
-            },
-            ..Quality::default()
-        }
+/// How good these differences of a process's counters are.
+#[inline]
+pub fn quality(traits: &Traits, metrics: &Metrics) -> Quality {
+    let delegated = traits.delegates_reads && metrics[Metric::SharedRead] != 0;
+    Quality {
+        level: Level::Detail,
+        missing: traits.missing | MetricSet::PLAN_NODE | untimed(metrics),
+        sampled: traits.sampled | MetricSet::CPU_SPLIT,
+        partial: if delegated {
+            MetricSet::from(Metric::Rchar) | Metric::Syscr | Metric::ReadBytes
+        } else {
+            MetricSet::NONE
+        },
+        ..Quality::default()
     }
 }
 
@@ -96,10 +111,7 @@ impl Outcome<'_> {
 
 /// Sends a statement, with every figure that is marked missing set to zero.
 pub fn publish(mut statement: Statement, out: &mut Output) -> Arc<Statement> {
-    let quality = &mut statement.quality;
-    quality.partial = quality.partial.without(quality.missing);
-    quality.sampled = quality.sampled.without(quality.missing);
-    statement.shares[0].metrics.clear(quality.missing.without(MetricSet::PLAN_NODE));
+    statement.quality.settle(&mut statement.metrics);
     let statement = Arc::new(statement);
     out.send(Report::Statement(Arc::clone(&statement)));
     statement

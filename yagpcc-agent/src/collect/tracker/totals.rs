@@ -7,7 +7,11 @@ use std::sync::Arc;
 
 use yagpcc_common::Tier;
 
-use super::{Mark, Sample, publish::Session};
+use super::{
+    Mark, Sample,
+    publish::{Session, quality},
+    traffic::accumulate,
+};
 use crate::{
     collect::{
         output::Output,
@@ -27,6 +31,8 @@ pub struct Totals {
     pub latest: Mark,
     workers: Option<Box<Reading>>,
     sums: [u64; SUMMED.len()],
+    /// Motion and interconnect, which are summed from statements too.
+    network: Option<Box<Metrics>>,
     peaks: Reading,
     /// Of the statements summed so far.
     quality: Option<Quality>,
@@ -47,6 +53,7 @@ impl Totals {
             latest: *now,
             workers: None,
             sums: [0; SUMMED.len()],
+            network: None,
             peaks: now.reading,
             quality: None,
             has_gaps: !at_login,
@@ -65,12 +72,7 @@ impl Totals {
         if let Some(workers) = &self.workers {
             mark.reading.absorb(workers);
         }
-        if mark.reading[Metric::Vsize] == 0 {
-            *mark.reading.run::<4>(Metric::Vsize) = *self.latest.reading.run(Metric::Vsize);
-        }
-        if mark.buffers_stale {
-            MetricSet::BUFFERS.iter().for_each(|metric| mark.reading[metric] = self.latest.reading[metric]);
-        }
+        mark.complete_from(&self.latest);
         if mark.at >= self.latest.at {
             self.latest = *mark;
         }
@@ -92,10 +94,13 @@ impl Totals {
 
     #[inline]
     pub fn add(&mut self, finished: &Statement) {
-        let metrics = &finished.shares[0].metrics;
+        let metrics = &finished.metrics;
         self.sums.iter_mut().zip(SUMMED).for_each(|(sum, metric)| *sum = sum.wrapping_add(metrics[metric]));
         for metric in MEMORY {
             self.peaks[metric] = self.peaks[metric].max(metrics[metric]);
+        }
+        if finished.distribution.is_some() {
+            accumulate(self.network.get_or_insert_default(), metrics);
         }
         self.quality.get_or_insert(finished.quality).merge(&finished.quality);
         self.running = None;
@@ -115,13 +120,21 @@ impl Totals {
         let mut reading = self.latest.reading;
         reading.keep_peaks(&std::mem::take(&mut self.peaks));
         let mut metrics: Metrics = reading.since(&Reading::default());
-        let running = self.running.as_ref().map(|statement| &statement.shares[0].metrics);
+        let running = self.running.as_ref().map(|statement| &statement.metrics);
         for (metric, sum) in SUMMED.into_iter().zip(self.sums) {
             metrics[metric] = sum.wrapping_add(running.map_or(0, |running| running[metric]));
         }
 
-        let summed = SUMMED.into_iter().fold(MetricSet::NONE, |set, metric| set | metric);
-        let mut quality = session.quality(&metrics);
+        let mut summed = MetricSet::of(&SUMMED);
+        if session.dispatch.is_some() {
+            summed |= MetricSet::NETWORK;
+            self.network
+                .as_deref()
+                .into_iter()
+                .chain(running)
+                .for_each(|more| accumulate(&mut metrics, more));
+        }
+        let mut quality = quality(&session.traits, &metrics);
         let statements = self.quality.unwrap_or_default();
         quality.missing |= statements.missing.within(summed);
         quality.partial |= statements.partial.within(summed) | self.partial;

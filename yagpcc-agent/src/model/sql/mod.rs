@@ -36,6 +36,13 @@ pub struct SqlText {
 
 impl SqlText {
     /// Whether the text could not be read at all.
+    pub fn declares_cursor(&self) -> bool {
+        let mut statements = self.shape.template.split(';');
+        statements.any(|text| {
+            text.trim_start().get(..8).is_some_and(|start| start.eq_ignore_ascii_case("declare "))
+        })
+    }
+
     pub fn is_missing(&self) -> bool {
         self.text.is_empty()
     }

@@ -1,6 +1,6 @@
 //! The messages and executors that the uprobes see begin and end.
 
-use super::{Backend, Open, Outcome, Stage};
+use super::{Backend, Occasion, Open, Outcome, Stage};
 use crate::{
     collect::{
         output::Output,
@@ -31,14 +31,14 @@ impl Backend {
             (begin.at, begin.reading) = (start, self.boundary.reading);
         }
         self.conclude(Outcome::Succeeded, now, out);
-        self.open = Some(Open::traced(sql, &begin, out));
+        self.open = Some(Open::traced(sql, &begin, &self.session, out));
     }
 
     /// Settles a pending continuation as a new run of the same text.
     pub(super) fn start_new_run(&mut self, out: &mut Output) {
         if let Some(begin) = self.continuation.take() {
             self.conclude(Outcome::Succeeded, &begin, out);
-            self.open = Some(Open::traced(self.last_sql.clone(), &begin, out));
+            self.open = Some(Open::traced(self.last_sql.clone(), &begin, &self.session, out));
         }
     }
 
@@ -47,11 +47,15 @@ impl Backend {
             open.resume(begin.at);
             open.traced = true;
         }
-        if let Some(Open { stage: Stage::Completed(Some(completed)), .. }) = self.running() {
+        let splits_strings = self.session.dispatch.is_none();
+        if let Some(Open { stage: Stage::Completed(Some(completed)), .. }) =
+            self.running().filter(|_| splits_strings)
+        {
             // The string holds more statements than the part of it that we could read.
             let begin = **completed;
             self.conclude(Outcome::Succeeded, &begin, out);
-            self.open = Some(Open::traced(SqlText { cut: true, ..SqlText::default() }, &begin, out));
+            self.open =
+                Some(Open::traced(SqlText { cut: true, ..SqlText::default() }, &begin, &self.session, out));
         }
         // `EXECUTE name` runs a second portal inside the first.
         if let Some(open) = self.running().filter(|open| !matches!(open.stage, Stage::Executing { .. })) {
@@ -73,12 +77,13 @@ impl Backend {
         let sql = plan.text.map(|text| self.analyze(text, out));
         let Some(open) = self.open.as_mut().filter(|open| open.paused.is_none()) else { return };
         // Bind runs the top-level plan under a copy of its text.
-        match sql.filter(|sql| open.nested.is_inside_one() || !sql.matches(open.source())) {
-            Some(sql) => {
-                let top = open.ccnt(&mut self.session, out);
-                open.nested.start(plan, sql, top, now, &mut self.session, out);
-            }
-            None => open.nested.own_plan = plan.query_desc,
+        if let Some(sql) = sql.filter(|sql| open.nested.is_inside_one() || !sql.matches(open.source())) {
+            let top = open.ccnt(Occasion::NestedStart, now, &mut self.session, out);
+            return open.nested.start(plan, sql, top, now, &mut self.session, out);
+        }
+        open.nested.own_plan = plan.query_desc;
+        if let Some(dispatch) = self.session.dispatch.as_mut().filter(|_| plan.query_desc.is_some()) {
+            dispatch.note_own_plan(now.ccnt, plan.generator);
         }
     }
 }

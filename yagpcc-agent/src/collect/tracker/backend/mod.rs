@@ -1,6 +1,7 @@
 //! One client backend: which statement it is in, and what it has used so far.
 
 mod detail;
+mod greenplum;
 mod lean;
 mod sampled;
 
@@ -10,14 +11,15 @@ use yagpcc_common::Lost;
 
 use super::{
     Event, Mark, RawText, RoundTrip, Traits,
-    open::{Open, Stage},
+    dispatch::Dispatch,
+    open::{Occasion, Open, Stage},
     publish::{Outcome, Session, publish},
     totals::Totals,
 };
 use crate::{
     collect::{output::Output, reading::Reading},
     model::{
-        Failure, Login, Metric, MetricSet, Report, SessionKey,
+        Failure, Login, Metric, MetricSet, Report, SessionKey, UNNUMBERED,
         sql::{Encoding, SqlText},
     },
 };
@@ -47,11 +49,9 @@ pub struct Backend {
     lost: Lost,
     /// Changes whenever the top-level statement may have, which makes a sample worthless.
     pub generation: u64,
+    /// The same for the part of a sample that is about interconnects.
+    pub interconnect_generation: u64,
     pub totals: Totals,
-}
-
-fn unpack_sqlstate(packed: u64) -> String {
-    (0..5).map(|index| char::from(b'0' + (packed >> (6 * index)).to_le_bytes()[0] % 64)).collect()
 }
 
 impl Backend {
@@ -65,7 +65,11 @@ impl Backend {
         at_login: bool,
         out: &mut Output,
     ) -> Self {
-        let session = Session { numbers: out.ledger.begin(key), owner: Arc::clone(&login.owner), traits };
+        let counted = at_login.then_some(now.ccnt);
+        let dispatch =
+            traits.greenplum.filter(|_| key.id < UNNUMBERED).map(|it| Box::new(Dispatch::new(it, counted)));
+        let session =
+            Session { numbers: out.ledger.begin(key), owner: Arc::clone(&login.owner), traits, dispatch };
         out.send(Report::SessionOpened(key, Box::new(login)));
         Self {
             session,
@@ -79,6 +83,7 @@ impl Backend {
             last_sql: SqlText::default(),
             lost: Lost::default(),
             generation: 0,
+            interconnect_generation: 0,
             totals: Totals::new(now, at_login),
         }
     }
@@ -104,14 +109,12 @@ impl Backend {
     }
 
     fn failure(&self, sqlstate: u64, message: RawText) -> Failure {
-        Failure {
-            sqlstate: unpack_sqlstate(sqlstate),
-            message: self.encoding.decode(message.bytes, message.cut).into(),
-        }
+        Failure::from_packed(sqlstate, self.encoding.decode(message.bytes, message.cut).into())
     }
 
     /// `now` holds the process's own counters.
     pub fn apply(&mut self, event: &Event, now: &mut Mark, out: &mut Output) {
+        let renamed = self.follow_reset(now, out);
         self.totals.advance(now);
         if !matches!(event, Event::Execute { .. }) {
             self.start_new_run(out);
@@ -148,7 +151,11 @@ impl Backend {
                     open.nested.catch(&failure, stack_pointer, now, &self.session, out);
                 }
             }
-            Event::Exit { wait_status, received } => self.exit(wait_status, received, now, out),
+            Event::Exit { wait_status, received, .. } => self.exit(wait_status, received, now, out),
+            Event::DispatchDone { .. } => {}
+        }
+        if let Some(id) = renamed.filter(|_| matches!(event, Event::Idle { .. })) {
+            self.rename(id, out);
         }
     }
 
@@ -174,6 +181,9 @@ impl Backend {
         }
         (self.boundary, self.boundary_stale) = (*now, false);
         self.totals.in_transaction = in_transaction;
+        if let Some(dispatch) = &mut self.session.dispatch {
+            dispatch.idle(now.ccnt, self.open.is_none());
+        }
     }
 
     /// Ends the open statement, if there is one: at `now`, or when it paused.
@@ -195,10 +205,13 @@ impl Backend {
             }
             let inner = if end.mode == open.begin.mode { outcome } else { Outcome::Unknown };
             open.nested.close_all(inner, end, &self.session, out);
-            let mut statement = open.statement(end, &mut self.session, out);
+            let mut statement = open.statement(Occasion::End, end, &mut self.session, out);
             outcome.settle(&mut statement);
             statement.quality.outcome_missing |= self.session.traits.blind_to_errors;
             self.totals.add(&publish(statement, out));
+        }
+        if let Some(dispatch) = &mut self.session.dispatch {
+            dispatch.conclude(Some(end.ccnt));
         }
         self.open = None;
     }
@@ -235,17 +248,13 @@ impl Backend {
     /// Takes in the kernel's count of lost records.
     #[inline]
     pub fn note_losses(&mut self, lost: Lost, out: &mut Output) {
-        // A count read from the map can be older than one from the ring.
-        let news = |now: u32, known: u32| now.wrapping_sub(known).cast_signed().max(0).cast_unsigned();
-        let (top_level, nested) =
-            (news(lost.top_level, self.lost.top_level), news(lost.nested, self.lost.nested));
+        let Lost { top_level, nested } = self.lost.catch_up(lost);
         if top_level == 0 && nested == 0 {
             return;
         }
-        self.lost = Lost {
-            top_level: self.lost.top_level.wrapping_add(top_level),
-            nested: self.lost.nested.wrapping_add(nested),
-        };
+        if let Some(dispatch) = &mut self.session.dispatch {
+            dispatch.traffic.has_gap = true;
+        }
         self.totals.note_losses(u64::from(top_level) + u64::from(nested));
         if top_level != 0 {
             self.lose_track(out);
@@ -254,8 +263,11 @@ impl Backend {
         }
     }
 
-    /// For a backend that was read from outside after these losses, which so took nothing from it.
-    pub fn note_earlier_losses(&mut self, lost: Lost) {
+    /// For a backend that was found idle after these losses, which so take nothing from its next statement.
+    pub fn note_idle_after(&mut self, lost: Lost) {
+        if let Some(dispatch) = &mut self.session.dispatch {
+            dispatch.conclude(Some(self.boundary.ccnt));
+        }
         self.lost = lost;
         self.totals.note_losses(u64::from(lost.top_level) + u64::from(lost.nested));
     }
@@ -271,6 +283,9 @@ impl Backend {
         let last = self.totals.latest;
         (self.continuation, self.failure, self.boundary_stale) = (None, None, true);
         self.conclude(Outcome::Unknown, &last, out);
+        if let Some(dispatch) = &mut self.session.dispatch {
+            dispatch.conclude(None);
+        }
     }
 
     fn trusted(&self, received: Option<u64>) -> Option<u64> {

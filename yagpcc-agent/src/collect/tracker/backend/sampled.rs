@@ -1,6 +1,6 @@
 //! What a backend learns between its events, from samples and from the passing of time.
 
-use super::{Backend, Outcome, Stage, publish};
+use super::{Backend, Occasion, Outcome, Stage, publish};
 use crate::{
     collect::{
         output::Output,
@@ -52,6 +52,9 @@ impl Backend {
 
     /// Reports the running statement as a sample shows it.
     pub fn observe(&mut self, mut sample: Sample, out: &mut Output) {
+        if self.follow_reset(&mut sample.mark, out).is_some() {
+            return;
+        }
         self.totals.observe(&mut sample);
         self.start_new_run(out);
         let Some(running) = sample.running else {
@@ -61,6 +64,9 @@ impl Backend {
             } else if self.boundary_stale {
                 self.conclude(Outcome::Unknown, &sample.mark, out);
                 (self.boundary, self.boundary_stale) = (sample.mark, false);
+                if let Some(dispatch) = &mut self.session.dispatch {
+                    dispatch.conclude(Some(sample.mark.ccnt));
+                }
             }
             return;
         };
@@ -82,7 +88,10 @@ impl Backend {
             open.nested.close_all(Outcome::Unknown, now, &self.session, out);
             open.nested.own_plan = None;
         }
-        let mut statement = open.statement(now, &mut self.session, out);
+        if let (Some(dispatch), Some(network)) = (&mut self.session.dispatch, &running.network) {
+            open.nested.add_network(&dispatch.sample(network, now.ccnt));
+        }
+        let mut statement = open.statement(Occasion::Sample, now, &mut self.session, out);
         statement.activity_start = running.activity_start;
         statement.quality.batch |= open.sql.several;
         let cancelled = self.failure.as_ref().is_some_and(|failure| failure.status() == Status::Canceled);
@@ -92,7 +101,7 @@ impl Backend {
             (statement.status, statement.started) = (Status::Submitted, None);
         }
         match running.rows {
-            Some(rows) => statement.shares[0].metrics.add(Metric::Rows, rows),
+            Some(rows) => statement.metrics.add(Metric::Rows, rows),
             None => statement.quality.missing |= Metric::Rows,
         }
         if running.has_workers {

@@ -1,0 +1,134 @@
+//! Segments, slices and executors as the API's messages.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use yagpcc_proto::{self as proto, ext::v1 as ext};
+
+use super::{
+    MAX_REPLY_BYTES,
+    rows::{self, View},
+    wire::{time, to_wire},
+};
+use crate::model::{Metric, SegmentKey, SessionKey, Shares, Statement};
+
+/// Room for the rest of a reply.
+const LIST_BYTES: usize = MAX_REPLY_BYTES - (256 << 10);
+
+pub const fn key(segment: SegmentKey) -> proto::SegmentKey {
+    proto::SegmentKey { dbid: segment.dbid, segindex: segment.index }
+}
+
+pub fn skew(statement: &Statement) -> Option<proto::Skew> {
+    let skew = statement.shares()?.skew()?;
+    Some(proto::Skew { skew: skew.ratio, segindex: skew.busiest.index, slice_id: skew.slice.into() })
+}
+
+/// As many as fit in a reply, and whether there were more.
+pub fn fitting<M: Message>(messages: impl Iterator<Item = M>) -> (Vec<M>, bool) {
+    let mut bytes = 0;
+    let fits = |message: &M| {
+        bytes += message.encoded_len() + prost::length_delimiter_len(message.encoded_len()) + 1;
+        bytes < LIST_BYTES
+    };
+    (messages.take_while(fits).collect(), bytes >= LIST_BYTES)
+}
+
+/// The only entry that a server with no segments has.
+pub fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
+    proto::SegmentMetrics {
+        cluster_id: whole.cluster_id.clone(),
+        hostname: whole.hostname.clone(),
+        collect_time: whole.collect_time,
+        segment_key: Some(key(SegmentKey::COORDINATOR)),
+        query_status: whole.query_status,
+        start_time: whole.start_time,
+        end_time: whole.end_time,
+        segment_metrics: whole.total_query_metrics,
+        query_key: whole.query_key,
+        query_info: None,
+    }
+}
+
+impl View<'_> {
+    /// As `gp_segment_configuration` names it.
+    fn host(&self, session: SessionKey, segment: SegmentKey) -> &str {
+        let named = self.store.coordinator(session).and_then(|coordinator| coordinator.host_of(segment));
+        named.unwrap_or(&self.place.hostname)
+    }
+
+    /// This one, and those of the session's executors.
+    pub fn hosts_of(&self, session: SessionKey) -> impl Iterator<Item = &str> {
+        let others = self.store.segments_of(session).map(move |segment| self.host(session, segment));
+        [&*self.place.hostname].into_iter().chain(others)
+    }
+
+    /// Each segment's part of `whole`.
+    pub fn segments(&self, statement: &Statement, whole: &proto::QueryStat) -> Vec<proto::SegmentMetrics> {
+        let shares = statement.shares_by(|segment, _| segment).into_iter();
+        shares
+            .map(|(segment, share)| proto::SegmentMetrics {
+                hostname: self.host(statement.key.session, segment).into(),
+                collect_time: Some(time(share.observed)),
+                segment_key: Some(key(segment)),
+                query_status: rows::status(share.status).into(),
+                start_time: Some(time(share.began)),
+                end_time: share.status.is_final().then(|| time(share.observed)),
+                segment_metrics: Some(to_wire(&share.metrics)),
+                ..whole_as_segment(whole)
+            })
+            .collect()
+    }
+
+    /// With no `wanted` ones, every slice.
+    pub fn slices(&self, statement: &Statement, wanted: &[i64]) -> ext::QuerySlices {
+        let session = statement.key.session;
+        let wanted: foldhash::HashSet<_> = wanted.iter().collect();
+        let cells = statement.shares_by(|segment, slice| (i64::from(slice), segment)).into_iter();
+        let cells = cells.filter(|((slice, _), _)| wanted.is_empty() || wanted.contains(slice));
+        let (slices, truncated) = fitting(cells.map(|((slice_id, segment), share)| ext::SliceMetrics {
+            slice_id,
+            segment_key: Some(key(segment)),
+            hostname: self.host(session, segment).into(),
+            status: rows::status(share.status).into(),
+            start_time: Some(time(share.began)),
+            end_time: share.status.is_final().then(|| time(share.observed)),
+            metrics: Some(to_wire(&share.metrics)),
+        }));
+
+        let mut hosts = BTreeMap::<_, u64>::new();
+        let own = (statement.coordinator(), statement.metrics[Metric::PrivateBytes]);
+        for (segment, bytes) in statement.shares().into_iter().flat_map(Shares::private_bytes).chain([own]) {
+            let sum = hosts.entry(self.host(session, segment)).or_default();
+            *sum = sum.saturating_add(bytes);
+        }
+        let hosts = hosts
+            .into_iter()
+            .map(|(host, private_bytes)| ext::HostMemory { hostname: host.into(), private_bytes });
+        ext::QuerySlices {
+            query_key: Some(rows::key(statement.key)),
+            slices,
+            truncated,
+            skew: skew(statement),
+            hosts: hosts.collect(),
+        }
+    }
+
+    pub fn executors(&self, request: ext::ListExecutorsRequest) -> ext::ListExecutorsResponse {
+        let is_orphan = |session| self.store.session(session).is_some_and(|session| session.is_orphaned);
+        let is_wanted = |session: SessionKey| {
+            [0, session.id.into()].contains(&request.sess_id) && (!request.only_orphans || is_orphan(session))
+        };
+        let mut members: Vec<_> = self.store.executors().filter(|(session, _)| is_wanted(*session)).collect();
+        members.sort_unstable_by_key(|(session, member)| (*session, member.executor.id));
+        let (executors, truncated) = fitting(members.into_iter().map(|(session, member)| ext::Executor {
+            session_key: Some(proto::SessionKey { sess_id: session.id.into(), tm_id: session.epoch.into() }),
+            segment_key: Some(key(member.executor.id.segment)),
+            hostname: self.host(session, member.executor.id.segment).into(),
+            pid: member.executor.id.pid.into(),
+            ccnt: member.running.as_ref().map_or(0, |running| running.0),
+            orphan: is_orphan(session),
+        }));
+        ext::ListExecutorsResponse { executors, truncated }
+    }
+}

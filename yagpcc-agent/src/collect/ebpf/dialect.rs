@@ -1,0 +1,52 @@
+//! What must be known of a server in order to read its records.
+
+use crate::{
+    collect::tracker::{GreenplumTraits, Traits},
+    model::MetricSet,
+    target::{BufferLayout, Postmaster, Target},
+};
+
+#[derive(Clone, Debug)]
+pub struct Dialect {
+    pub postmaster: i32,
+    /// For the sessions of a server that keeps none of its own.
+    pub epoch: i32,
+    /// `None` if the buffer counters cannot be read.
+    pub buffers: Option<BufferLayout>,
+    /// `track_activity_query_size`.
+    pub text_limit: usize,
+    pub traits: Traits,
+}
+
+impl Dialect {
+    pub fn new(postmaster: &Postmaster, target: &Target, has_exact_cpu_time: bool) -> Self {
+        let layout = &target.server.greenplum;
+        let greenplum = postmaster.segment.filter(|_| layout.is_present()).map(|segment| GreenplumTraits {
+            segment,
+            has_wide_motion: layout.motion_width == 8,
+            counts_packets: layout.counted_header != 0,
+        });
+        let mut missing = if target.buffers.is_some() { MetricSet::NONE } else { MetricSet::BUFFERS };
+        if layout.is_present() && layout.statistics == 0 && layout.counted_header == 0 {
+            missing |= MetricSet::INTERCONNECT;
+        }
+        // Cloudberry tears its interconnects down in a library.
+        if layout.is_present() && target.binary.function_offset("TeardownInterconnect").is_none() {
+            missing |= MetricSet::MOTION;
+        }
+        Self {
+            postmaster: postmaster.pid,
+            epoch: target.started.epoch(),
+            buffers: target.buffers.clone(),
+            text_limit: target.text_limit,
+            traits: Traits {
+                missing,
+                sampled: if has_exact_cpu_time { MetricSet::NONE } else { MetricSet::CPU },
+                blind_to_errors: target.server.error_depth == 0,
+                delegates_reads: target.delegates_reads,
+                sums_fetches: target.server.estate_rows != target.estate_live_rows,
+                greenplum,
+            },
+        }
+    }
+}

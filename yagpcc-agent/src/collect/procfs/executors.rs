@@ -1,0 +1,161 @@
+//! A Greenplum server's executors, polled: their titles say whose statement they are running.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::{
+    counters,
+    spill::{Owner, SpillFiles, SpillTally},
+};
+use crate::{
+    collect::{
+        output::{Output, monotonic},
+        reading::Reading,
+        tracker::{Event, Executor, GreenplumTraits, Mark, Progress, Traits},
+    },
+    model::{self, ExecutorId, Metric, MetricSet, SegmentKey},
+    target::{Postmaster, Title},
+};
+
+/// An idle executor's receive thread wakes now and then. Less than this is not worth a report.
+const IDLE_CPU_NANOS: u64 = 1_000_000;
+
+struct Polled {
+    executor: Executor,
+    session: i32,
+    own_pid: i32,
+    files: SpillTally,
+}
+
+#[derive(Default)]
+pub struct Executors {
+    polled: HashMap<i32, Box<Polled>>,
+    /// Backends of clients. Processes with no session in their titles are read again each time.
+    others: HashSet<i32>,
+    has_polled: bool,
+}
+
+impl Polled {
+    fn new(
+        pid: i32,
+        title: Title,
+        (postmaster, segment): (&Postmaster, SegmentKey),
+        is_new: bool,
+        out: &mut Output,
+    ) -> Option<Self> {
+        let counters = counters::read_briefly(pid)?;
+        let missing = MetricSet::BUFFERS
+            | MetricSet::NETWORK
+            | if counters.has_io { MetricSet::NONE } else { MetricSet::IO };
+        let traits =
+            Traits { missing, sampled: MetricSet::COUNTERS | MetricSet::MEMORY, ..Traits::default() };
+        let greenplum = GreenplumTraits { segment, has_wide_motion: false, counts_packets: false };
+        let id = ExecutorId { segment, pid };
+        let description = model::Executor {
+            id,
+            session: title.session,
+            cluster_start: None,
+            epoch: None,
+            owner: Arc::default(),
+        };
+        let boundary = Mark {
+            at: monotonic(),
+            reading: if is_new { Reading::default() } else { counters.reading },
+            ..Mark::default()
+        };
+        Some(Self {
+            executor: Executor::new(
+                description,
+                (traits, greenplum),
+                &boundary,
+                !is_new && title.ccnt.is_some(),
+                out,
+            )
+            .polled(),
+            session: title.session,
+            own_pid: postmaster.own_pid_of(pid)?,
+            files: SpillTally::default(),
+        })
+    }
+
+    /// `shared` are files of its gang that it is to show. `None` if it is gone.
+    fn poll(
+        &mut self,
+        pid: i32,
+        title: Title,
+        shared: Option<Owner>,
+        spill: &SpillFiles,
+        out: &mut Output,
+    ) -> Option<()> {
+        let (running, latest) = (self.executor.running(), *self.executor.latest());
+        let is_idle = running.is_none() && title.ccnt.is_none();
+        if is_idle && counters::cpu_time(pid)?.saturating_sub(latest.reading[Metric::Cpu]) < IDLE_CPU_NANOS {
+            return Some(());
+        }
+        let mut mark = Mark { at: monotonic(), reading: counters::read(pid)?.reading, ..Mark::default() };
+        // Files that are there now are the present statement's.
+        *mark.reading.run(Metric::SpillFiles) =
+            [latest.reading[Metric::SpillFiles], latest.reading[Metric::SpillBytes]];
+        if is_idle || (running.is_some() && running != title.ccnt) {
+            self.executor.apply(&Event::DispatchDone { received: None, slice: 0 }, &mut mark, out);
+        }
+        let owners = [Owner::Process(self.own_pid)].into_iter().chain(shared);
+        *mark.reading.run(Metric::SpillFiles) = self.files.update(owners.flat_map(|owner| spill.of(owner)));
+        if let Some(ccnt) = title.ccnt {
+            let Title { slice, waits_for_lock, .. } = title;
+            let (mark, in_flight) = (Mark { ccnt, ..mark }, Reading::default());
+            self.executor.observe(
+                Progress { mark, in_flight, received: mark.at, slice, waits_for_lock, network: None },
+                out,
+            );
+        }
+        Some(())
+    }
+}
+
+impl Executors {
+    pub fn poll(&mut self, postmaster: &Postmaster, out: &mut Output) {
+        let Some(segment) = postmaster.segment else { return };
+        let children = postmaster.children();
+        self.others.retain(|pid| children.contains(pid));
+        let unsorted = children.iter().filter(|pid| !self.others.contains(pid));
+        let mut titles: Vec<_> = unsorted.filter_map(|&pid| Some((pid, Title::of(pid)?))).collect();
+        self.others.extend(titles.extract_if(.., |(_, title)| !title.is_executor).map(|(pid, _)| pid));
+        titles.sort_unstable_by_key(|(pid, _)| *pid);
+
+        let any_running = titles.iter().any(|(_, title)| title.ccnt.is_some());
+        let spill = if any_running { SpillFiles::list(postmaster) } else { SpillFiles::default() };
+        let (mut before, mut gangs) = (std::mem::take(&mut self.polled), HashSet::default());
+        for (pid, title) in titles {
+            let known = before.remove(&pid);
+            let known = known.and_then(|it| {
+                if it.session == title.session {
+                    Some(it)
+                } else {
+                    it.executor.close(out);
+                    None
+                }
+            });
+            let new = || Polled::new(pid, title, (postmaster, segment), self.has_polled, out).map(Box::new);
+            let Some(mut polled) = known.or_else(new) else { continue };
+            // A shared scan's files name no process, so the first in its gang shows them.
+            let shared = title
+                .ccnt
+                .map(|ccnt| Owner::Statement(title.session, ccnt))
+                .filter(|&owner| gangs.insert(owner));
+            match polled.poll(pid, title, shared, &spill, out) {
+                Some(()) => _ = self.polled.insert(pid, polled),
+                None => polled.executor.close(out),
+            }
+        }
+        for gone in before.into_values() {
+            gone.executor.close(out);
+        }
+        self.has_polled = true;
+    }
+
+    pub fn close(&mut self, out: &mut Output) {
+        self.polled.drain().for_each(|(_, polled)| polled.executor.close(out));
+    }
+}

@@ -1,0 +1,207 @@
+//! One Greenplum executor: what it has done for each message from its coordinator.
+//!
+//! A message's figures count from the end of the one before, and the first one's from the fork, so
+//! the cost of starting a gang goes to the statement that needed it.
+
+use std::sync::Arc;
+
+use yagpcc_common::{Interconnect, Lost, Tier};
+
+use super::{Event, GreenplumTraits, Mark, Network, Traits, publish::quality, traffic::Traffic};
+use crate::{
+    collect::{output::Output, reading::Reading},
+    model::{self, ExecutorId, Failure, Level, MetricSet, Report, Share, Status, Work},
+};
+
+/// What a running executor was found doing.
+#[derive(Clone, Debug)]
+pub struct Progress {
+    /// Its `ccnt` is that of the message.
+    pub mark: Mark,
+    /// Files on disk now, which end up in later marks.
+    pub in_flight: Reading,
+    pub received: u64,
+    pub slice: i32,
+    pub waits_for_lock: bool,
+    /// `None` at the procfs level.
+    pub network: Option<Network>,
+}
+
+/// A message that has been reported as running.
+#[derive(Debug)]
+struct Run {
+    ccnt: i32,
+    slice: i32,
+    received: u64,
+    peaks: Reading,
+}
+
+#[derive(Debug)]
+pub struct Executor {
+    id: ExecutorId,
+    traits: Traits,
+    is_polled: bool,
+    boundary: Mark,
+    latest: Mark,
+    run: Option<Run>,
+    traffic: Traffic,
+    status: Status,
+    /// Records were lost since the boundary, so other messages may have come and gone.
+    boundary_stale: bool,
+    /// The present message began before the boundary.
+    is_partial: bool,
+    lost: Lost,
+    /// Changes with each record, which makes a sample from before it worthless.
+    pub generation: u64,
+}
+
+impl Executor {
+    /// Its figures count from `boundary`, which is after its present message began if `is_partial`.
+    pub fn new(
+        executor: model::Executor,
+        (traits, greenplum): (Traits, GreenplumTraits),
+        boundary: &Mark,
+        is_partial: bool,
+        out: &mut Output,
+    ) -> Self {
+        let id = executor.id;
+        out.send(Report::ExecutorJoined(Arc::new(executor)));
+        Self {
+            id,
+            traits,
+            is_polled: false,
+            boundary: *boundary,
+            latest: *boundary,
+            run: None,
+            traffic: Traffic::new(greenplum),
+            status: Status::Done,
+            boundary_stale: false,
+            is_partial,
+            lost: Lost::default(),
+            generation: 0,
+        }
+    }
+
+    #[must_use]
+    pub fn polled(self) -> Self {
+        Self { is_polled: true, ..self }
+    }
+
+    /// The count of the message that it was last found running.
+    pub fn running(&self) -> Option<i32> {
+        self.run.as_ref().map(|run| run.ccnt)
+    }
+
+    pub const fn latest(&self) -> &Mark {
+        &self.latest
+    }
+
+    pub fn record(&mut self, interconnect: &Interconnect) {
+        self.generation += 1;
+        self.traffic.record(interconnect, 0);
+    }
+
+    pub fn apply(&mut self, event: &Event, now: &mut Mark, out: &mut Output) {
+        self.generation += 1;
+        self.advance(now, out);
+        match *event {
+            Event::Error { sqlstate, .. } => {
+                self.status = Failure::from_packed(sqlstate, String::new()).status();
+            }
+            Event::DispatchDone { received, slice } => self.finish(now, received, slice, out),
+            // Its last message is the one that tells it to exit.
+            Event::Exit { wait_status, received, slice } if wait_status != 0 && received.is_some() => {
+                self.status = Status::Failed;
+                self.finish(now, received, slice, out);
+            }
+            _ => {}
+        }
+    }
+
+    fn advance(&mut self, now: &mut Mark, out: &mut Output) {
+        now.complete_from(&self.latest);
+        self.latest = *now;
+        if std::mem::take(&mut self.boundary_stale) {
+            self.is_partial = true;
+            self.finish(&Mark { ccnt: 0, ..*now }, None, 0, out);
+            self.is_partial = true;
+        }
+    }
+
+    pub fn observe(&mut self, mut progress: Progress, out: &mut Output) {
+        self.advance(&mut progress.mark, out);
+        if let Some(network) = &progress.network {
+            self.traffic.sample(network, 0);
+        }
+        let Progress { mut mark, received, slice, .. } = progress;
+        mark.reading.absorb(&progress.in_flight);
+        let mut run =
+            self.run.take().unwrap_or(Run { ccnt: mark.ccnt, slice, received, peaks: mark.reading });
+        run.slice = run.slice.max(slice);
+        run.peaks.keep_peaks(&mark.reading);
+        let is_whole = progress.network.is_some_and(|network| network.open.is_some());
+        let work = self.work(&run, &mark, Status::Started, is_whole, out);
+        out.send(Report::Work(Box::new(Work { waits_for_lock: progress.waits_for_lock, ..work })));
+        self.run = Some(run);
+    }
+
+    /// Ends the present message at `now`, whose `ccnt` it had unless it was found running.
+    fn finish(&mut self, now: &Mark, received: Option<u64>, slice: i32, out: &mut Output) {
+        let received = received.unwrap_or(now.at);
+        let mut run = self.run.take().unwrap_or(Run { ccnt: now.ccnt, slice, received, peaks: now.reading });
+        run.slice = run.slice.max(slice);
+        let is_whole = self.traffic.has_closed() || (now.mode.tier() != Tier::Lean && !self.is_polled);
+        let status = std::mem::replace(&mut self.status, Status::Done);
+        out.send(Report::Work(Box::new(self.work(&run, now, status, is_whole, out))));
+        self.traffic.restart();
+        self.traffic.forget_layers();
+        (self.boundary, self.is_partial) = (*now, false);
+    }
+
+    fn work(&self, run: &Run, now: &Mark, status: Status, is_whole: bool, out: &Output) -> Work {
+        let mut reading = now.reading;
+        reading.keep_peaks(&run.peaks);
+        let mut metrics = reading.since(&self.boundary.reading);
+        let mut quality = quality(&self.traits, &metrics);
+        quality.level = match now.mode.tier() {
+            _ if self.is_polled => Level::Procfs,
+            Tier::Lean => Level::Lean,
+            _ => Level::Detail,
+        };
+        if self.is_partial {
+            quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK;
+        }
+        self.traffic.report(is_whole, &mut metrics, &mut quality);
+        quality.settle(&mut metrics);
+        let (began, observed) = (out.clock.wall(run.received), out.clock.wall(now.at));
+        let share = Share { slice: run.slice, status, began, observed, metrics };
+        Work { executor: self.id, ccnt: run.ccnt, share, quality, waits_for_lock: false }
+    }
+
+    /// Takes in the kernel's count of lost records.
+    pub fn note_losses(&mut self, lost: Lost, out: &mut Output) {
+        let news = self.lost.catch_up(lost);
+        self.traffic.has_gap |= news.nested != 0;
+        if news.top_level != 0 {
+            self.lose_track(out);
+        }
+    }
+
+    /// Takes in that some of its messages may have gone unseen.
+    pub fn lose_track(&mut self, out: &mut Output) {
+        self.abandon(out);
+        self.boundary_stale = true;
+    }
+
+    fn abandon(&mut self, out: &mut Output) {
+        if self.run.is_some() {
+            self.is_partial = true;
+            self.finish(&self.latest.clone(), None, 0, out);
+        }
+    }
+
+    pub fn close(mut self, out: &mut Output) {
+        self.abandon(out);
+        out.send(Report::ExecutorLeft(self.id));
+    }
+}
