@@ -35,7 +35,7 @@ pub fn cancel(agent: &Agent, key: QueryKey) -> Result<(), String> {
     outcome(try_cancel(agent, key))
 }
 
-fn terminate(agent: &Agent, sess_id: i64, tm_id: i64) -> Result<(), String> {
+pub fn terminate(agent: &Agent, sess_id: i64, tm_id: i64) -> Result<(), String> {
     let request = TerminateSessionRequest { session_key: Some(SessionKey { sess_id, tm_id }) };
     outcome(agent.call(ActionServiceClient::new(agent.channel.clone()).terminate_session(request)))
 }

@@ -27,13 +27,13 @@ pub fn refusal(command: &mut Command) -> String {
     said
 }
 
-fn printed(rig: &Rig, arguments: &[&str]) -> String {
+pub fn printed(rig: &Rig, arguments: &[&str]) -> String {
     let output = rig.agent.cli(arguments);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn doctor(launch: &Launch) -> (bool, String) {
+pub fn doctor(launch: &Launch) -> (bool, String) {
     let output = launch.subcommand("doctor").output().unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap())
 }
@@ -82,7 +82,7 @@ fn each_mistake_gets_one_line_that_says_what_to_do() {
     for (launch, says) in [
         (launch(&format!("--listen {}", taken.local_addr().unwrap())), "is in use"),
         (launch("--listen 0.0.0.0:0"), "needs TLS"),
-        (launch("--collector lean").unprivileged(&server), "run as root, or pass --collector procfs"),
+        (launch("--collector lean").unprivileged(), "run as root, or pass --collector procfs"),
         (launch("--data-dir /nonexistent"), "does not exist"),
         (launch("--layout /etc/passwd"), "no layout file: line 1"),
         (launch("--tls-cert /etc/passwd --tls-key /etc/passwd"), "no matching PEM"),
@@ -95,9 +95,14 @@ fn each_mistake_gets_one_line_that_says_what_to_do() {
     assert!(refusal(launch("").command().arg("sessions")).contains("start one with `sudo yagpcc serve`"));
 
     let stopped = Postgres::create(15, &[]);
-    assert!(Launch::new(&stopped, "").start().log().contains("no running PostgreSQL server found; waiting"));
+    assert!(
+        Launch::new(&stopped, "")
+            .start()
+            .log()
+            .contains("no running PostgreSQL or Greenplum server found; waiting")
+    );
     let (healthy, report) = doctor(&Launch::new(&stopped, ""));
-    assert!(!healthy && report.contains("FAIL  no running PostgreSQL server"), "{report}");
+    assert!(!healthy && report.contains("FAIL  no running PostgreSQL or Greenplum server"), "{report}");
 }
 
 #[test]
@@ -123,7 +128,7 @@ fn doctor_fires_every_probe_and_names_what_is_off() {
         !healthy && report.contains("not captured at lean") && report.contains("set track_activities = on"),
         "{report}"
     );
-    let (healthy, report) = doctor(&Launch::new(&server, "").unprivileged(&server));
+    let (healthy, report) = doctor(&Launch::new(&server, "").unprivileged());
     assert!(healthy && report.contains("falls back to procfs") && report.contains("are sampled"), "{report}");
 }
 

@@ -16,7 +16,7 @@ fn guarded_server() -> (Postgres, Certificates) {
     let tls = ["ssl = on", "ssl_cert_file = 'own.crt'", "ssl_key_file = 'own.key'", "ssl_ca_file = 'own.ca'"];
     let mut server = Postgres::create(15, &tls);
     let certificates = Certificates::new(&server.data(), "own").unwrap();
-    certificates.files().iter().for_each(|file| server.give_away(file));
+    certificates.files().iter().for_each(|file| yagpcc_tests::give_away(file));
     let rules = "local all all trust\nhostssl all monitor 127.0.0.1/32 scram-sha-256\nhostssl all postgres 127.0.0.1/32 cert\n";
     fs::write(server.data().join("pg_hba.conf"), rules).unwrap();
     server.launch();

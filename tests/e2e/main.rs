@@ -7,6 +7,7 @@ mod command_line;
 mod connection;
 mod endings;
 mod governor;
+mod greenplum;
 mod lifecycle;
 mod listing;
 mod nesting;

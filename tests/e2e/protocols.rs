@@ -141,9 +141,8 @@ fn batches_are_split_or_marked(setup: Setup) {
         } else {
             let [batch] = &statements[..] else { panic!("{statements:?}") };
             assert!(batch.quality().batch && batch.executor().total >= 0.1, "{batch:?}");
-            // Before PostgreSQL 15 a message to the statistics collector can pass for part of the reply.
             let rows = (batch.rows(), batch.quality().partial.contains(&"ntuples".into()));
-            assert!(rows == (7, false) || (setup.major < 15 && rows == (4, true)), "{batch:?}");
+            assert_eq!(rows, (7, false), "{batch:?}");
         }
     }
 
@@ -224,7 +223,11 @@ fn time_blocked_on_a_lock_counts(setup: Setup) {
 fn tls_hides_nothing(setup: Setup) {
     let mut server =
         Postgres::create(setup.major, &["ssl = on", "ssl_cert_file = 'own.crt'", "ssl_key_file = 'own.key'"]);
-    Certificates::new(&server.data(), "own").unwrap().files().iter().for_each(|file| server.give_away(file));
+    Certificates::new(&server.data(), "own")
+        .unwrap()
+        .files()
+        .iter()
+        .for_each(|file| yagpcc_tests::give_away(file));
     server.launch();
     let rig = Rig { agent: setup.launch(&server, "--min-precise-duration 0s").start(), server };
 

@@ -56,7 +56,7 @@ impl Setup {
             Level::Portable => "lean --portable-probes",
         };
         let launch = Launch::new(server, &format!("--collector {collector} {arguments}"));
-        if self.level == Level::Procfs { launch.unprivileged(server) } else { launch }
+        if self.level == Level::Procfs { launch.unprivileged() } else { launch }
     }
 
     /// With every statement kept one by one.
@@ -88,14 +88,14 @@ impl Rig {
         what: &str,
         wanted: impl Fn(&SessionState) -> bool,
     ) -> SessionState {
-        eventually(what, || self.agent.session(client.pid).filter(&wanted))
+        eventually(what, || self.agent.session(client.session).filter(&wanted))
     }
 
     /// Waits for the session to be running something, and returns that.
     #[track_caller]
     pub fn running(&self, client: &Client) -> QueryStat {
         eventually("a running statement", || {
-            let key = self.agent.session(client.pid)?.running_queries_stack.first()?.query_key?;
+            let key = self.agent.session(client.session)?.running_queries_stack.first()?.query_key?;
             Some(self.stat(key)).filter(|stat| !stat.completed)
         })
     }
@@ -119,7 +119,7 @@ impl Rig {
             format!("select 'marker {}'", MARKERS.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
         client.run(&marker);
         let mut all = eventually("the marker statement", || {
-            Some(self.agent.statements(client.pid))
+            Some(self.agent.statements(client.session))
                 .filter(|all| all.last().is_some_and(|last| last.completed && last.text() == marker))
         });
         all.pop();

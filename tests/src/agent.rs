@@ -66,7 +66,7 @@ impl Launch {
             binary: agent_binary().into(),
             arguments: arguments.split_whitespace().map(Into::into).collect(),
             environment: Vec::new(),
-            data_directories: vec![server.data()],
+            data_directories: server.cluster().map(Postgres::data).collect(),
             unprivileged: false,
             home: Arc::new(home),
         }
@@ -79,6 +79,12 @@ impl Launch {
     }
 
     #[must_use]
+    pub fn not_watching(mut self, server: &Postgres) -> Self {
+        self.data_directories.retain(|directory| *directory != server.data());
+        self
+    }
+
+    #[must_use]
     pub fn with(mut self, flag: &str, value: impl AsRef<Path>) -> Self {
         self.arguments.extend([flag.into(), value.as_ref().display().to_string()]);
         self
@@ -86,12 +92,12 @@ impl Launch {
 
     /// As the server's own user, who may not be able to reach the checkout.
     #[must_use]
-    pub fn unprivileged(mut self, server: &Postgres) -> Self {
+    pub fn unprivileged(mut self) -> Self {
         let copy = self.home().join("yagpcc");
         fs::hard_link(&self.binary, &copy)
             .or_else(|_| fs::copy(&self.binary, &copy).map(drop))
             .expect("the binary can be copied");
-        server.give_away(self.home());
+        crate::give_away(self.home());
         (self.binary, self.unprivileged) = (copy, true);
         self
     }
@@ -205,9 +211,12 @@ impl Agent {
         GetGpInfoClient::new(self.channel.clone())
     }
 
+    pub fn ext(&self) -> AgentClient<Channel> {
+        AgentClient::new(self.channel.clone())
+    }
+
     pub fn status(&self) -> AgentStatus {
-        self.call(AgentClient::new(self.channel.clone()).get_status(GetStatusRequest {}))
-            .expect("the agent answers")
+        self.call(self.ext().get_status(GetStatusRequest {})).expect("the agent answers")
     }
 
     pub fn list(&self, request: GetGpSessionsReq) -> Result<GetGpSessionsResponse, Status> {
@@ -237,9 +246,13 @@ impl Agent {
     /// The session's statements that are held one by one, nested ones too, in order.
     pub fn statements(&self, pid: i32) -> Vec<QueryStat> {
         let request = ListCostliestQueriesRequest { limit: 10_000, nested: true, sess_id: pid.into() };
-        let listed = self.call(AgentClient::new(self.channel.clone()).list_costliest_queries(request));
+        let listed = self.call(self.ext().list_costliest_queries(request));
         let mut statements = listed.expect("the agent answers").queries;
         statements.sort_by_key(|statement| statement.query_key.map(|key| key.ccnt));
+        // The numbers of statements that Greenplum does not count are apart from the others.
+        if statements.last().and_then(|last| last.query_key).is_some_and(|key| key.ccnt > 1 << 30) {
+            statements.sort_by_key(|statement| statement.start_time.map(|time| (time.seconds, time.nanos)));
+        }
         statements
     }
 }

@@ -65,6 +65,8 @@ pub struct Reply {
 pub struct Client {
     stream: BufReader<UnixStream>,
     pub pid: i32,
+    /// Its id in the agent's API.
+    pub session: i32,
 }
 
 fn field(body: &[u8], code: u8) -> String {
@@ -84,12 +86,12 @@ fn columns(mut body: &[u8]) -> Vec<String> {
 
 impl Client {
     /// The server must trust the connection.
-    pub fn connect(socket: &Path, user: &str, database: &str) -> io::Result<Self> {
-        let mut client = Self { stream: BufReader::new(UnixStream::connect(socket)?), pid: 0 };
-        let body = format!("\0\x03\0\0user\0{user}\0database\0{database}\0\0");
+    pub fn connect(socket: &Path, user: &str, database: &str, options: &str) -> io::Result<Self> {
+        let mut client = Self { stream: BufReader::new(UnixStream::connect(socket)?), pid: 0, session: 0 };
+        let body = format!("\0\x03\0\0user\0{user}\0database\0{database}\0options\0{options}\0\0");
         client.send(&[&u32::try_from(body.len() + 4).unwrap_or(0).to_be_bytes(), body.as_bytes()].concat());
         match client.receive().error {
-            None if client.pid != 0 => Ok(client),
+            None if client.pid != 0 => Ok(Self { session: client.pid, ..client }),
             error => Err(io::Error::other(format!("cannot log in: {error:?}"))),
         }
     }

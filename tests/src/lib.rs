@@ -4,6 +4,8 @@ mod agent;
 mod certificates;
 mod client;
 mod digest;
+pub mod greenplum;
+pub mod greenplum_log;
 mod postgres;
 pub mod tools;
 
@@ -16,7 +18,7 @@ pub use agent::{Agent, Launch, agent_binary};
 pub use certificates::Certificates;
 pub use client::{Client, Reply, message};
 pub use digest::ebpf_sources_digest;
-pub use postgres::{Postgres, unprivileged_user};
+pub use postgres::{Postgres, give_away, unprivileged_user};
 
 /// Far longer than anything takes, so that a slow machine fails no test.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -1,4 +1,4 @@
-//! A PostgreSQL server in a temporary directory.
+//! A PostgreSQL server, or one postmaster of a Greenplum cluster, in a temporary directory.
 
 use std::{
     fs::{self, File, Permissions},
@@ -19,7 +19,9 @@ use nix::{
 use tempfile::TempDir;
 
 use crate::{
-    Client, eventually, signal,
+    Client, eventually,
+    greenplum::UTILITY_MODE,
+    signal,
     tools::{self, postgres_prefix},
 };
 
@@ -29,10 +31,21 @@ pub fn unprivileged_user() -> User {
     user.ok().flatten().expect("the user exists")
 }
 
+/// Makes that user the file's owner.
+pub fn give_away(path: &Path) {
+    let user = unprivileged_user();
+    std::os::unix::fs::chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
+        .expect("it is ours to give");
+}
+
 pub struct Postgres {
-    binaries: PathBuf,
+    pub(crate) binaries: PathBuf,
     /// The server's own executable, or its name among the other programs.
-    executable: PathBuf,
+    pub(crate) executable: PathBuf,
+    pub(crate) arguments: &'static [&'static str],
+    pub(crate) is_greenplum: bool,
+    /// For a Greenplum coordinator, the rest of its cluster.
+    pub segments: Vec<Self>,
     directory: TempDir,
     pub port: u16,
     postmaster: Option<Child>,
@@ -46,39 +59,48 @@ impl Postgres {
             binaries.join("postgres").exists(),
             "PostgreSQL {major} is not installed; `cargo xtask test` installs it"
         );
+        Self::create_with(
+            binaries,
+            &major.to_string(),
+            &[&["autovacuum = off", "jit = off"], settings].concat(),
+        )
+    }
+
+    pub(crate) fn create_with(binaries: PathBuf, name: &str, settings: &[&str]) -> Self {
         let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("it is ours");
         let port =
             TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).expect("a free port").port();
-        let server = Self { binaries, executable: "postgres".into(), directory, port, postmaster: None };
-        server.give_away(server.directory());
+        let server = Self {
+            binaries,
+            executable: "postgres".into(),
+            arguments: &[],
+            is_greenplum: name == "greenplum",
+            segments: Vec::new(),
+            directory,
+            port,
+            postmaster: None,
+        };
+        give_away(server.directory());
 
-        server.copy_template(major);
+        server.copy_template(name);
         let sockets = format!("unix_socket_directories = '{}'", server.directory().display());
-        let fixed = [
-            &format!("port = {port}"),
-            &sockets,
-            "listen_addresses = '127.0.0.1'",
-            "fsync = off",
-            "autovacuum = off",
-            "jit = off",
-        ];
+        let fixed = [&format!("port = {port}"), &sockets, "listen_addresses = '127.0.0.1'", "fsync = off"];
         server.configure(&[&fixed, settings].concat());
         server
     }
 
     /// `initdb` takes most of a second, so its result is kept for as long as the server is not upgraded.
-    fn copy_template(&self, major: u32) {
+    fn copy_template(&self, name: &str) {
         let built = fs::metadata(self.binaries.join("postgres")).expect("it is installed").mtime();
-        let template = tools::directory().join(format!("cluster-{major}-{built}"));
+        let template = tools::directory().join(format!("cluster-{name}-{built}"));
         let copy = |from: &Path, to: &Path| {
             assert!(Command::new("cp").arg("-a").args([from, to]).status().is_ok_and(|s| s.success()));
         };
         if template.exists() {
             return copy(&template, &self.data());
         }
-        let options =
-            ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
+        let options = ["-N", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
         let made = self.tool("initdb").args(options).arg(self.data()).output().expect("initdb runs");
         assert!(made.status.success(), "initdb failed: {}", String::from_utf8_lossy(&made.stderr));
         if let Ok(staging) = tempfile::tempdir_in(tools::directory()) {
@@ -100,13 +122,6 @@ impl Postgres {
         fs::copy(self.binaries.join("postgres"), &self.executable).expect("it can be copied");
     }
 
-    /// Makes the server's user the file's owner.
-    pub fn give_away(&self, path: &Path) {
-        let user = unprivileged_user();
-        std::os::unix::fs::chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
-            .expect("it is ours to give");
-    }
-
     /// Appends to `postgresql.conf`.
     pub fn configure(&self, settings: &[&str]) {
         let mut file =
@@ -122,20 +137,34 @@ impl Postgres {
             .env("PGHOST", self.directory())
             .env("PGPORT", self.port.to_string())
             .env("PGUSER", "postgres");
+        if self.is_greenplum {
+            command.env("LD_LIBRARY_PATH", self.binaries.join("../lib"));
+        }
         command
     }
 
-    pub fn launch(&mut self) {
+    pub(crate) fn spawn(&mut self) {
         let log =
             File::options().create(true).append(true).open(self.directory().join("log")).expect("a log file");
         // Its own process group keeps a Ctrl-C from reaching it before we do.
-        let postmaster =
-            self.tool(&self.executable).arg("-D").arg(self.data()).stderr(log).process_group(0).spawn();
+        let postmaster = self
+            .tool(&self.executable)
+            .arg("-D")
+            .arg(self.data())
+            .args(self.arguments)
+            .stderr(log)
+            .process_group(0)
+            .spawn();
         self.postmaster = Some(postmaster.expect("postgres runs"));
+    }
+
+    pub fn launch(&mut self) {
+        self.spawn();
         eventually("the server to start", || {
             let exited = self.postmaster.as_mut()?.try_wait().ok()?;
             assert!(exited.is_none(), "the server did not start:\n{}", self.log());
-            self.try_connect("postgres", "postgres").ok()
+            self.connect_with(if self.is_greenplum && self.arguments.is_empty() { UTILITY_MODE } else { "" })
+                .ok()
         });
     }
 
@@ -165,7 +194,20 @@ impl Postgres {
     }
 
     pub fn try_connect(&self, user: &str, database: &str) -> std::io::Result<Client> {
-        Client::connect(&self.directory().join(format!(".s.PGSQL.{}", self.port)), user, database)
+        let mut client = Client::connect(&self.socket(), user, database, "")?;
+        if self.is_greenplum {
+            client.session = client.value("show gp_session_id");
+        }
+        Ok(client)
+    }
+
+    /// With settings as in `PGOPTIONS`, and no statement run.
+    pub fn connect_with(&self, options: &str) -> std::io::Result<Client> {
+        Client::connect(&self.socket(), "postgres", "postgres", options)
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.directory().join(format!(".s.PGSQL.{}", self.port))
     }
 
     pub fn connect(&self) -> Client {

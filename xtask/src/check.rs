@@ -3,7 +3,7 @@
 use std::{env, fs, path::Path, process::Command, thread};
 
 use anyhow::{Result, ensure};
-use yagpcc_tests::tools::postgres_prefix;
+use yagpcc_tests::{greenplum, tools::postgres_prefix};
 
 use crate::{
     ebpf, layout,
@@ -36,9 +36,12 @@ fn rebuild_ebpf() -> Result<()> {
 
 fn check_layouts() -> Result<()> {
     step("Comparing the built-in layouts with the installed servers' headers");
-    for major in TESTED_SERVERS {
-        let file = workspace().join(format!("yagpcc-agent/layouts/postgresql-{major}.toml"));
-        let generated = layout::generate(&postgres_prefix(major).join("bin/pg_config"))?;
+    let servers = TESTED_SERVERS.map(|major| (format!("postgresql-{major}"), postgres_prefix(major)));
+    for (name, prefix) in
+        servers.into_iter().chain(greenplum::home().map(|home| ("greenplum-9.4".into(), home)))
+    {
+        let file = workspace().join(format!("yagpcc-agent/layouts/{name}.toml"));
+        let generated = layout::generate(&prefix.join("bin/pg_config"))?;
         ensure!(
             fs::read_to_string(&file)? == generated,
             "{} differs from what `cargo xtask layout` makes",
@@ -55,7 +58,13 @@ fn test(binary: &Path, selection: &[&str], filters: &[String]) -> Result<()> {
         tools::explain_sudo();
         command.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
     }
-    shell::run(command.args(selection).args(["--", TEST_THREADS]).args(filters))
+    shell::run(
+        command
+            .args(selection)
+            .args(["--", TEST_THREADS])
+            .args(greenplum::home().map(|_| "--include-ignored"))
+            .args(filters),
+    )
 }
 
 /// Installs as a user would: from a git URL, with stable Rust alone, to outside the checkout.
@@ -93,6 +102,9 @@ pub fn run(filters: &[String]) -> Result<()> {
         let downloads = scope.spawn(|| {
             TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
             tools::grpcurl()?;
+            if greenplum::home().is_some() {
+                tools::packages(&["binutils", "iproute2", "nftables"])?;
+            }
             filters.is_empty().then(tools::bpf_toolchain).transpose()
         });
         let linted = if filters.is_empty() { lint() } else { Ok(()) };
@@ -107,6 +119,11 @@ pub fn run(filters: &[String]) -> Result<()> {
     test(&agent(false)?, &[], filters)?;
     if filters.is_empty() {
         test_installed()?;
+    }
+    if greenplum::home().is_none() {
+        step(
+            "SKIPPED: the tests of a live Greenplum cluster, since GPHOME is not set; only recorded traces were replayed",
+        );
     }
     Ok(())
 }

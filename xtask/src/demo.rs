@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use yagpcc_proto::ext::v1::{ListCostliestQueriesRequest, agent_client::AgentClient};
-use yagpcc_tests::{Agent, Client, Launch, Postgres, message::query, tools::grpcurl};
+use yagpcc_tests::{Agent, Client, Launch, Postgres, greenplum, message::query, tools::grpcurl};
 
 use crate::{
     shell::{agent, continue_as_root, interrupted, step},
@@ -82,7 +82,9 @@ fn invite(agent: &Agent) -> Result<()> {
 
 pub fn run(seconds: u64) -> Result<()> {
     continue_as_root(|| {
-        tools::postgres(15, false)?;
+        if greenplum::home().is_none() {
+            tools::postgres(15, false)?;
+        }
         if let Err(error) = tools::grpcurl() {
             eprintln!("Going on without grpcurl: {error:#}");
         }
@@ -90,8 +92,19 @@ pub fn run(seconds: u64) -> Result<()> {
         agent(false)
     })?;
     let stop = interrupted()?;
-    step("Starting a throwaway PostgreSQL 15, with no extension, and the agent beside it");
-    let server = Postgres::start(15, &["work_mem = 2MB", "track_io_timing = on", "shared_buffers = 32MB"]);
+    let server = if greenplum::home().is_some() {
+        step(
+            "Starting a throwaway Greenplum cluster from GPHOME, with no extension, and the agent beside it",
+        );
+        Postgres::start_greenplum(&[
+            "statement_mem = 4MB",
+            "track_io_timing = on",
+            "gp_enable_global_deadlock_detector = on",
+        ])
+    } else {
+        step("Starting a throwaway PostgreSQL 15, with no extension, and the agent beside it");
+        Postgres::start(15, &["work_mem = 2MB", "track_io_timing = on", "shared_buffers = 32MB"])
+    };
     server.connect().run(SCHEMA);
     let agent = Launch::new(&server, "").start();
     let status = agent.status();

@@ -169,7 +169,7 @@ fn made_up_sessions() -> Result<()> {
 
 fn polling() -> Result<()> {
     let server = Postgres::start(15, &["max_connections = 600"]);
-    let agent = Launch::new(&server, "--collector procfs").unprivileged(&server).start();
+    let agent = Launch::new(&server, "--collector procfs").unprivileged().start();
     let measure = |what: &str| {
         sleep(Duration::from_secs(3));
         let (own, backends) = cpu_shares(&agent, &server, Duration::from_secs(10));

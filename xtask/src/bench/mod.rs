@@ -2,6 +2,7 @@
 
 mod api;
 mod footprint;
+mod greenplum;
 mod long_queries;
 mod made_up;
 mod short_queries;
@@ -22,6 +23,8 @@ pub enum Part {
     TpcB,
     Long,
     Footprint,
+    /// Needs GPHOME
+    Greenplum,
 }
 
 #[derive(Subcommand)]
@@ -59,6 +62,14 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
     }
     if wanted(Part::Footprint) {
         footprint::run(agent, &stop)?;
+    }
+    match yagpcc_tests::greenplum::home() {
+        Some(_) if wanted(Part::Greenplum) => greenplum::run(*rounds, agent, &stop)?,
+        None if only.is_empty() => eprintln!("SKIPPED: Greenplum, since GPHOME is not set"),
+        home => anyhow::ensure!(
+            home.is_some() || !wanted(Part::Greenplum),
+            "set GPHOME to a Greenplum 6 installation"
+        ),
     }
     Ok(())
 }

@@ -1,0 +1,210 @@
+//! Whatever segments do for a statement lands under its one key, which is the server's own.
+
+use yagpcc_proto::{QueryKey, QueryStat, QueryStatus};
+use yagpcc_tests::{
+    eventually,
+    greenplum::UTILITY_MODE,
+    greenplum_log::Logs,
+    message::{bind, copy_data, execute, extended, parse, query, sync},
+};
+
+use super::{JOIN, cluster_tests, costs::used, figure, start};
+use crate::rig::{Described, Figures, Level, assert_near};
+
+cluster_tests! {
+    together [every_kind_of_statement_has_its_segments, a_cursors_segments_work_on_under_its_key, statements_that_the_server_does_not_count_have_keys]
+    detail: Detail, lean: Lean,
+}
+
+cluster_tests! {
+    together [a_parent_includes_its_nested_statements_segments]
+    nested: Detail,
+}
+
+cluster_tests! {
+    together [titles_tell_whose_statement_a_process_runs]
+    procfs: Procfs,
+}
+
+fn every_kind_of_statement_has_its_segments(level: Level) {
+    let (rig, mut logs) = (start(level, &["log_statement = all"]), Logs::default());
+    let mut client = rig.server.connect();
+    client.run("create function total() returns bigint language plpgsql as $$ begin return (select sum(length(s)) from big); end $$");
+    client.exchange(&[parse("kept", "select count(*) from big where s like '%a%'"), sync()]);
+    let epoch: i32 = client.value("begin; select split_part(distributed_id, '-', 1) from gp_distributed_xacts where gp_session_id > 0 order by 1 desc");
+    client.run("rollback");
+    let rows = (0..50_000).map(|n| format!("{n}\t1\n")).collect::<Vec<_>>().concat();
+    let cases = [
+        ("a simple query", query(JOIN)),
+        ("an extended one", [extended(JOIN), sync()].concat()),
+        ("a prepared one", [bind("kept"), execute(0), sync()].concat()),
+        ("an extended write", [extended("update big set m = m where m < 100"), sync()].concat()),
+        ("a utility command", query("create index on big (s)")),
+        ("an extended one", [extended("create index on big (m)"), sync()].concat()),
+        ("CREATE TABLE AS", query("create table copied as select * from big distributed by (m)")),
+        ("COPY FROM", [query("copy small from stdin"), copy_data(rows.as_bytes())].concat()),
+        ("COPY TO", query("copy big to stdout")),
+        ("COPY of a query", query("copy (select s from big order by 1) to stdout")),
+        ("an init plan", query("select count(*) from big where m < (select count(*) from copied)")),
+        ("one that runs SQL", query("select count(*) from big where m < (select total())")),
+        ("nested SQL", query("do $$ begin for i in 1..3 loop perform total(); end loop; end $$")),
+        (
+            "an entry-db process",
+            query(
+                "insert into small select c.relpages, a.attnum from pg_class c, pg_attribute a where attnum = 1",
+            ),
+        ),
+        ("a two-phase commit", query("delete from copied where m < 500")),
+        ("several in one string", query("update small set m = 2; truncate copied; select count(*) from big")),
+    ];
+    for (kind, request) in cases {
+        rig.since(&mut client);
+        logs.new_lines(&rig.server);
+        let before = used(&rig, client.session)[0];
+        assert!(client.exchange(&[request]).error.is_none(), "{kind}");
+        let reference = used(&rig, client.session)[0] - before;
+        let lines = logs.new_lines(&rig.server);
+        let [stat] = &rig.since(&mut client)[..] else { panic!("{kind} is not one statement") };
+        assert_near(kind, stat.cpu(), reference, 0.03, 0.003);
+        assert_eq!((stat.key().tmid, stat.key().ssid), (epoch, client.session));
+
+        let dispatched: Vec<_> =
+            lines.iter().filter(|line| line.cell.0 >= 0 && line.ccnt > 0).map(|line| line.ccnt).collect();
+        for &ccnt in &dispatched {
+            let mut found = rig.stat(QueryKey { ccnt, ..stat.key() });
+            while let Some(parent) = found.parent_key {
+                found = rig.stat(parent);
+            }
+            assert_eq!(found.key(), stat.key(), "{kind}");
+        }
+        assert!(
+            kind.contains("SQL") || kind.starts_with("COPY") || dispatched.contains(&stat.key().ccnt),
+            "{kind}: {dispatched:?} for {stat:?}"
+        );
+        let cells = rig.slices(stat.key()).slices;
+        let is_on = |index| {
+            cells.iter().any(|cell| cell.segment_key.unwrap().segindex == index && cell.slice_id >= 0)
+        };
+        assert_eq!([is_on(-1), is_on(0), is_on(1)], [kind.contains("entry-db"), true, true], "{kind}");
+    }
+    // The entry-db process has a row in pg_stat_activity, and is no session.
+    let listed = rig.agent.list(yagpcc_proto::GetGpSessionsReq::default()).unwrap().sessions_state;
+    assert!(
+        listed.iter().map(|it| it.session_info.as_ref().unwrap().pid).eq([i64::from(client.pid)]),
+        "{listed:?}"
+    );
+}
+
+fn a_parent_includes_its_nested_statements_segments(level: Level) {
+    let (rig, mut logs) = (start(level, &["log_statement = all"]), Logs::default());
+    let mut client = rig.server.connect();
+    client.run("create function inner_part() returns void language plpgsql as $$ begin insert into small select n, m from big; end $$");
+    rig.since(&mut client);
+    logs.new_lines(&rig.server);
+    client.run("do $$ begin perform count(*) from big; perform inner_part(); for i in 1..300 loop perform 1 from small where n = -1; end loop; end $$");
+    let lines = logs.new_lines(&rig.server);
+    let all = rig.all_since(&mut client);
+    let [top, count, call, insert, looped @ ..] = &all[..] else { panic!("{all:?}") };
+    let on_segments = |stat: &QueryStat| {
+        let segments = rig.agent.query(stat.key()).unwrap().segment_query_metrics;
+        segments[1..].iter().map(|segment| segment.segment_metrics.cpu()).sum::<f64>()
+    };
+    assert_eq!(
+        (insert.rows(), insert.parent_key, insert.query_level, looped.len()),
+        (200_000, call.query_key, 2, 300)
+    );
+    assert!(lines.iter().any(|line| line.ccnt == insert.key().ccnt
+        && line.cell.0 == 0
+        && line.message.contains("insert into small")));
+    assert!(on_segments(insert) > 0.02 && insert.executor().total > on_segments(insert) / 4.0, "{insert:?}");
+    assert!(
+        on_segments(call) >= on_segments(insert) && figure(count.total_query_metrics, "received.chunks") > 0
+    );
+    let children: f64 = [count, call].into_iter().chain(looped).map(on_segments).sum();
+    assert_near("the segments' CPU", on_segments(top), children, 0.02, 0.005);
+}
+
+fn a_cursors_segments_work_on_under_its_key(level: Level) {
+    let rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    let before = used(&rig, client.session)[0];
+    client.run("begin");
+    client.run("declare c cursor for select md5(s) from big");
+    let key = rig.last(&mut client).key();
+    let segments = || rig.agent.query(key).unwrap().segment_query_metrics;
+    eventually("its segments to show as running", || {
+        segments().last().filter(|it| it.query_status() == QueryStatus::Start).cloned()
+    });
+    let early = rig.stat(key).cpu();
+    client.run("move all in c");
+    client.run("commit");
+    let reference = used(&rig, client.session)[0] - before;
+    let [.., moved, _] = &rig.since(&mut client)[..] else { panic!() };
+    assert!(moved.slices == 1 && moved.rows() == 200_000, "{moved:?}");
+    assert!(
+        segments().iter().all(|it| it.query_status() == QueryStatus::Done)
+            && rig.stat(key).cpu() > 2.0 * early
+    );
+    assert_near("CPU", rig.stat(key).cpu() + moved.cpu(), reference, 0.03, 0.01);
+}
+
+fn statements_that_the_server_does_not_count_have_keys(level: Level) {
+    let rig = start(level, &[]);
+    let (mut client, mut gate) = (rig.server.connect(), rig.server.connect());
+    rig.since(&mut client);
+    client.exchange(&[extended("selec 1"), sync()]);
+    gate.run("begin; lock table big");
+    client.send(&[extended("select count(*) from big"), sync()].concat());
+    let blocked = rig.running(&client).key();
+    gate.run("commit");
+    client.receive();
+    let [failed, counted] = &rig.since(&mut client)[..] else { panic!() };
+    let (failed, counted) = if failed.sqlstate.is_empty() { (counted, failed) } else { (failed, counted) };
+    assert!(failed.sqlstate == "42601" && failed.key().ccnt > 1 << 30, "{failed:?}");
+    assert!(counted.key() == blocked && blocked.ccnt < 100 && counted.slices >= 2, "{counted:?}");
+
+    for node in rig.server.cluster() {
+        let mut direct = node.connect_with(UTILITY_MODE).unwrap();
+        direct.session = direct.pid | 1 << 30;
+        direct.run("select count(*) from small");
+        assert_eq!(
+            (
+                rig.last(&mut direct).rows(),
+                rig.agent.session(direct.session).unwrap().session_info.unwrap().pid
+            ),
+            (1, direct.pid.into())
+        );
+    }
+}
+
+fn titles_tell_whose_statement_a_process_runs(level: Level) {
+    let rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    let epoch: i32 = client.value("begin; select split_part(distributed_id, '-', 1) from gp_distributed_xacts where gp_session_id > 0 order by 1 desc");
+    rig.finished(&mut client, "rollback");
+    let sql = "select count(*), count(case when a.n <= 8 then pg_sleep(0.4) end) from big a join big b on a.s = b.s";
+    for request in [
+        query(sql),
+        [extended(sql), sync()].concat(),
+        [extended(&format!("insert into small {sql}")), sync()].concat(),
+    ] {
+        let before = used(&rig, client.session)[0];
+        client.send(&request);
+        let key = rig.running(&client).key();
+        rig.stat_when(key, "its slices", |stat| stat.slices >= 2 && stat.cpu() > 0.0);
+        client.receive();
+        let reference = used(&rig, client.session)[0] - before;
+        let stat =
+            rig.stat_when(key, "all of its CPU", |stat| stat.completed && stat.cpu() > 0.3 * reference);
+        assert!(stat.cpu() < 1.03 * reference && key.tmid == epoch && key.ccnt < 100, "{stat:?}");
+        assert!(
+            stat.quality().collector_level == "procfs"
+                && stat.lacks("sent.chunks")
+                && stat.lacks("shared_blks_hit"),
+            "{stat:?}"
+        );
+    }
+    rig.session_when(&client, "its totals", |session| {
+        (session.total_metrics.cpu() / used(&rig, client.session)[0] - 1.0).abs() < 0.03
+    });
+}

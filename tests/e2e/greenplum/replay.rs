@@ -1,0 +1,101 @@
+//! Traces of a real cluster, through the code that reads a live one. These need no Greenplum;
+//! `cargo xtask record-traces` makes them, and the figures to expect from the server's own log.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use yagpcc_agent::{
+    collect::ebpf::trace::replay,
+    model::{Level, Metric, MetricSet, QueryKey, Report, Statement},
+    store::{Found, Store},
+};
+use yagpcc_tests::greenplum_log::tolerance;
+
+fn reports(name: &str) -> Vec<Report> {
+    let (all, trace) = (Arc::new(Mutex::new(Vec::new())), read(&format!("{name}.trace")));
+    let sink = Arc::clone(&all);
+    replay(&trace, Box::new(move |reports, _| sink.lock().unwrap().append(reports))).unwrap();
+    std::mem::take(&mut all.lock().unwrap())
+}
+
+fn read(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/traces/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn precise(store: &Store, key: QueryKey) -> Arc<Statement> {
+    let Some(Found::Precise(statement)) = store.query(key) else { panic!("no statement {key}") };
+    statement.parent.map_or(statement, |parent| precise(store, key.session.query(parent)))
+}
+
+/// Returns how many figures were compared.
+fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
+    let mut store = Store::new(Duration::ZERO);
+    for report in reports {
+        store.apply(report);
+    }
+    let (mut statement, mut compared) = (None, 0);
+    for line in read(&format!("{name}.expected")).lines() {
+        let words: Vec<_> = line.split('\t').collect();
+        if let ["statement", key, sqlstate, text] = words[..] {
+            let found = precise(&store, key.parse().unwrap());
+            let ours = found.failure.as_ref().map_or("", |failure| &failure.sqlstate);
+            assert_eq!((&*found.sql.text, ours, found.quality.level), (text, sqlstate, level));
+            statement = Some(found);
+            continue;
+        }
+        let statement = statement.as_ref().unwrap();
+        match words[..] {
+            ["count", key] => assert_eq!(precise(&store, key.parse().unwrap()).key, statement.key),
+            ["cpu", nanos] => {
+                let (ours, theirs): (_, u64) = (statement.total()[Metric::Cpu], nanos.parse().unwrap());
+                assert!(
+                    ours.abs_diff(theirs) < theirs * 3 / 100 + 3_000_000,
+                    "{ours} ns for {line} of {}",
+                    statement.sql.text
+                );
+            }
+            ["logged", segment, slice, name, number] => {
+                let metric = *Metric::ALL.iter().find(|metric| metric.name() == name).unwrap();
+                if level == Level::Lean && MetricSet::NETWORK.contains(metric) {
+                    assert!((statement.quality.missing | statement.quality.partial).contains(metric));
+                    continue;
+                }
+                let cells = statement.shares_by(|segment, slice| (segment.index, slice));
+                let (ours, logged) = (
+                    cells[&(segment.parse().unwrap(), slice.parse().unwrap())].metrics[metric],
+                    number.parse().unwrap(),
+                );
+                assert!(
+                    ours.abs_diff(logged) <= tolerance(name, logged),
+                    "{ours} for {line} of {}",
+                    statement.sql.text
+                );
+            }
+            _ => panic!("{line}"),
+        }
+        compared += 1;
+    }
+    compared
+}
+
+#[test]
+fn recorded_statements_have_the_figures_that_the_server_logged() {
+    assert!(check("greenplum-6-detail", Level::Detail, reports("greenplum-6-detail")) > 150);
+    assert!(check("greenplum-6-lean", Level::Lean, reports("greenplum-6-lean")) > 25);
+}
+
+#[test]
+fn it_makes_no_difference_whether_segments_or_coordinator_report_first() {
+    for segments_first in [false, true] {
+        let mut reports = reports("greenplum-6-detail");
+        reports.sort_by_key(|report| match report {
+            Report::Servers(_) | Report::SessionOpened(..) => 0,
+            Report::Work(_) | Report::ExecutorJoined(_) | Report::ExecutorLeft(_) => 2,
+            _ if segments_first => 3,
+            _ => 1,
+        });
+        check("greenplum-6-detail", Level::Detail, reports);
+    }
+}

@@ -1,0 +1,120 @@
+//! A throwaway Greenplum cluster on this host, from the installation that `GPHOME` names.
+
+use std::{env, fs, os::unix::fs::symlink, path::PathBuf, process::Command};
+
+use nix::sys::signal::Signal;
+
+use crate::{Postgres, eventually};
+
+pub const UTILITY_MODE: &str = "-c gp_session_role=utility";
+pub const SEGMENTS: i32 = 2;
+
+const SETTINGS: [&str; 5] = [
+    "logging_collector = off",
+    "max_connections = 150",
+    "max_prepared_transactions = 150",
+    "shared_buffers = 64MB",
+    "optimizer = off",
+];
+
+pub fn home() -> Option<PathBuf> {
+    env::var_os("GPHOME").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+fn succeed(command: &mut Command) {
+    let output = command.output().expect("the program runs");
+    assert!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn node(dbid: i32, index: i32, settings: &[&str]) -> Postgres {
+    let binaries = home().expect("GPHOME names a Greenplum installation").join("bin");
+    assert!(binaries.join("postgres").exists(), "GPHOME has no bin/postgres");
+    let content = format!("gp_contentid = {index}");
+    let node =
+        Postgres::create_with(binaries, "greenplum", &[&SETTINGS, &[&*content][..], settings].concat());
+    fs::write(node.data().join("internal.auto.conf"), format!("gp_dbid = {dbid}\n")).expect("it is writable");
+    crate::give_away(&node.data().join("internal.auto.conf"));
+    node
+}
+
+impl Postgres {
+    /// A coordinator that owns two segments, none of them started.
+    pub fn create_greenplum(settings: &[&str]) -> Self {
+        let mut coordinator = node(1, -1, settings);
+        coordinator.segments = (0..SEGMENTS).map(|index| node(index + 2, index, settings)).collect();
+        coordinator.launch();
+        let mut client = coordinator.connect_with(UTILITY_MODE).expect("it takes connections");
+        for (dbid, node) in (1..).zip(coordinator.cluster()) {
+            let (index, port, data) = (dbid - 2, node.port, node.data());
+            client.run(&format!(
+                "select gp_add_segment({dbid}::int2, ({index})::int2, 'p', 'p', 'n', 'u', {port}, 'localhost', '127.0.0.1', '{}')",
+                data.display()
+            ));
+        }
+        coordinator.stop(Signal::SIGINT);
+        // This is what makes it dispatch.
+        coordinator.arguments = &["-E"];
+        coordinator
+    }
+
+    pub fn start_greenplum(settings: &[&str]) -> Self {
+        let mut cluster = Self::create_greenplum(settings);
+        cluster.launch_cluster();
+        cluster
+    }
+
+    pub fn launch_cluster(&mut self) {
+        self.segments.iter_mut().for_each(Self::launch);
+        self.launch();
+    }
+
+    /// Itself, and then its segments.
+    pub fn cluster(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.segments)
+    }
+
+    /// Makes the cluster run from its own copy of the executable, with no symbol table, which
+    /// uprobes on the original do not reach.
+    pub fn strip_executable(&mut self) {
+        let copy = self.directory().join("bin/postgres");
+        fs::create_dir(self.directory().join("bin")).expect("it is ours");
+        for name in ["lib", "share"] {
+            symlink(self.binaries.join("..").join(name), self.directory().join(name)).expect("it is ours");
+        }
+        succeed(Command::new("strip").arg("-o").arg(&copy).arg(self.binaries.join("postgres")));
+        self.segments.iter_mut().for_each(|segment| segment.executable.clone_from(&copy));
+        self.executable = copy;
+    }
+
+    /// Gives segment 0 a mirror, the last of `segments`, and waits until it is in step.
+    pub fn add_mirror(&mut self) {
+        let (dbid, mut mirror) = (SEGMENTS + 2, node(SEGMENTS + 2, 0, &[]));
+        let primary = &self.segments[0];
+        fs::write(
+            primary.data().join("pg_hba.conf"),
+            "host replication all samehost trust\nlocal all all trust\nhost all all samehost trust\n",
+        )
+        .expect("it is writable");
+        succeed(primary.tool("pg_ctl").args(["reload", "-D"]).arg(primary.data()));
+        let settings = fs::read(mirror.data().join("postgresql.conf")).expect("it exists");
+        fs::remove_dir_all(mirror.data()).expect("it is ours");
+        let options = format!(
+            "-h 127.0.0.1 -R -c fast --xlog-method=stream --slot=internal_wal_replication_slot --target-gp-dbid {dbid} -D"
+        );
+        succeed(primary.tool("pg_basebackup").args(options.split(' ')).arg(mirror.data()));
+        fs::write(mirror.data().join("postgresql.conf"), settings).expect("it is writable");
+        let mut client = self.connect();
+        client.run(&format!(
+            "select gp_add_segment_mirror(0::int2, 'localhost', '127.0.0.1', {}, '{}')",
+            mirror.port,
+            mirror.data().display()
+        ));
+        mirror.spawn();
+        self.segments.push(mirror);
+        eventually("the mirror to be in step", || {
+            client.run("select gp_request_fts_probe_scan()");
+            let in_step = "select count(*) from gp_segment_configuration where content = 0 and mode = 's' and status = 'u'";
+            (client.value::<u32>(in_step) == 2).then_some(())
+        });
+    }
+}

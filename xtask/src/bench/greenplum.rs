@@ -1,0 +1,149 @@
+//! What monitoring costs a Greenplum cluster.
+//!
+//! Windows with the agent take turns with windows in which it is suspended, and each is compared
+//! with those on its two sides. The cluster keeps every CPU busy, so the agent's own CPU time is
+//! part of the loss.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
+
+use super::{
+    go_on,
+    statistics::{median, percent_with_interval},
+};
+
+const TABLES: &str = "\
+    create table big as select n, md5(n::text) as s from generate_series(1, 400000) n distributed by (n); \
+    create table small as select n, n as m from generate_series(1, 100) n distributed by (n); analyze";
+
+const LONG: [(&str, &str, &str); 2] = [
+    ("Redistributing join", "125MB", "select count(*) from big a join big b on a.s = b.s"),
+    ("Spilling aggregate", "2MB", "select count(*) from (select s, count(*) from big group by 1) x"),
+];
+
+const CLIENTS: u64 = 4;
+const WINDOW: Duration = Duration::from_millis(200);
+const SETTLE: Duration = Duration::from_millis(30);
+
+/// The unmonitored measures, and each monitored one over the mean of its neighbours.
+fn take_turns(
+    agent: &Agent,
+    rounds: usize,
+    stop: &AtomicBool,
+    mut measure: impl FnMut() -> f64,
+) -> Result<(Vec<f64>, Vec<f64>)> {
+    agent.suspend();
+    let (mut plain, mut ratios) = (vec![measure()], Vec::new());
+    for round in 0..rounds {
+        go_on(stop)?;
+        agent.resume();
+        let monitored = measure();
+        agent.suspend();
+        plain.push(measure());
+        ratios.push(monitored / plain[round].midpoint(plain[round + 1]));
+    }
+    agent.resume();
+    Ok((plain, ratios))
+}
+
+fn hits(agent: &Agent) -> u64 {
+    // The counts are published once a second.
+    sleep(Duration::from_millis(1600));
+    agent.status().probes.iter().map(|probe| probe.hits).sum()
+}
+
+fn timed(client: &mut Client, sql: &str) -> f64 {
+    // The first statement after a resume finds the agent catching up.
+    client.run("select count(*) from small");
+    sleep(SETTLE);
+    let started = Instant::now();
+    client.run(sql);
+    started.elapsed().as_secs_f64()
+}
+
+fn long_statements(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &AtomicBool) -> Result<()> {
+    let mut client = cluster.connect();
+    for (name, memory, sql) in LONG {
+        client.run(&format!("set statement_mem = '{memory}'; {sql}"));
+        let (before, cpu, started) = (hits(agent), cpu_seconds(agent.pid()), Instant::now());
+        (0..10).for_each(|_| _ = client.run(sql));
+        let own = (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64();
+        let (hits, level) = ((hits(agent) - before) / 10, agent.status().collector_level);
+        let (plain, ratios) = take_turns(agent, rounds, stop, || timed(&mut client, sql))?;
+        let added = percent_with_interval(&ratios.iter().map(|ratio| ratio - 1.0).collect::<Vec<_>>());
+        println!(
+            "| {name} | {:.0} ms | {added} | {level} | {hits} | {:.1}% of a core |",
+            median(&plain) * 1000.0,
+            own * 100.0
+        );
+    }
+    Ok(())
+}
+
+fn single_rows(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &AtomicBool) -> Result<()> {
+    let (done, over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let rate = |window| {
+        sleep(SETTLE);
+        let (before, started) = (done.load(Ordering::Relaxed), Instant::now());
+        sleep(window);
+        (done.load(Ordering::Relaxed) - before) as f64 / started.elapsed().as_secs_f64()
+    };
+    let measure = || {
+        // The governor needs a moment to settle.
+        sleep(Duration::from_secs(3));
+        let (before, cpu, started) = (agent.status(), cpu_seconds(agent.pid()), Instant::now());
+        sleep(Duration::from_secs(8));
+        let (after, own) =
+            (agent.status(), (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64());
+        let hits = after
+            .probes
+            .iter()
+            .zip(&before.probes)
+            .map(|(after, before)| after.hits - before.hits)
+            .sum::<u64>();
+        let (plain, ratios) = take_turns(agent, rounds, stop, || rate(WINDOW))?;
+        ensure!(agent.status().dropped_records == 0, "the agent did not keep up");
+        println!(
+            "| Single rows, {CLIENTS} clients | {:.0} TPS | {} | {} | {} | {:.1}% of a core |",
+            median(&plain),
+            percent_with_interval(&ratios.iter().map(|ratio| 1.0 - ratio).collect::<Vec<_>>()),
+            after.collector_level,
+            hits / (after.statements - before.statements),
+            own * 100.0
+        );
+        Ok(())
+    };
+    thread::scope(|scope| {
+        for _ in 0..CLIENTS {
+            let (mut client, done, over) = (cluster.connect(), &done, &over);
+            scope.spawn(move || {
+                while !over.load(Ordering::Relaxed) {
+                    client.run(&format!(
+                        "select m from small where n = {}",
+                        1 + done.fetch_add(1, Ordering::Relaxed) % 100
+                    ));
+                }
+            });
+        }
+        let measured = measure();
+        over.store(true, Ordering::Relaxed);
+        measured
+    })
+}
+
+pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
+    let cluster = Postgres::start_greenplum(&["shared_buffers = 256MB"]);
+    cluster.connect().run(TABLES);
+    let agent = Launch::new(&cluster, arguments).start();
+    println!(
+        "\n| Workload | Unmonitored | yagpcc costs | Level | Hits per statement | Agent's CPU |\n|---|---|---|---|---|---|"
+    );
+    long_statements(&cluster, &agent, rounds, stop)?;
+    single_rows(&cluster, &agent, rounds, stop)
+}

@@ -1,0 +1,107 @@
+//! `cargo xtask record-traces`: what the probes report of a real Greenplum cluster, and beside it
+//! what the server's log and the kernel's clocks say of the same statements.
+
+use std::{fmt::Write, fs, thread::sleep, time::Duration};
+
+use anyhow::{Context, Result};
+use procfs::process::Process;
+use yagpcc_agent::{
+    collect::{Choice, Collector, Settings},
+    target::Layouts,
+};
+use yagpcc_tests::{
+    Postgres, cpu_seconds, greenplum,
+    greenplum_log::{LOG_FIGURES, Logs, sums},
+    message::{extended, query, sync},
+};
+
+use crate::shell::{continue_as_root, step, workspace};
+
+const TABLES: &str = "\
+    create table big as select n, n % 1000 as m, md5(n::text) as s from generate_series(1, 100000) n distributed by (n); \
+    create table small (n int, m int) distributed by (n); insert into small select n, n from generate_series(1, 100) n; \
+    create function total() returns bigint language plpgsql as $$ begin return (select sum(m) from big); end $$; analyze";
+
+/// Each with whether it is sent in the extended protocol.
+const STATEMENTS: [(&str, bool); 8] = [
+    ("select count(*) from big a join big b on a.s = b.s", false),
+    ("select count(*) from big where m < (select count(*) from small)", true),
+    ("create table copied as select * from big distributed by (m)", false),
+    ("create index on copied (n)", true),
+    ("do $$ begin perform total(); update small set m = 0; end $$", false),
+    ("insert into small select relpages, 1 from pg_class", false),
+    ("select 1 / (a.n - 70001) from big a join big b on a.m = b.n order by 1", false),
+    ("select count(*) from small", false),
+];
+
+/// Of every process whose title names the session.
+fn cpu_of(cluster: &Postgres, session: i32) -> Result<f64> {
+    let mut seconds = 0.0;
+    for node in cluster.cluster() {
+        for pid in Process::new(node.pid())?.task_main_thread()?.children()?.into_iter().map(u32::cast_signed)
+        {
+            if Process::new(pid)?.cmdline()?.join(" ").contains(&format!(" con{session} ")) {
+                seconds += cpu_seconds(pid);
+            }
+        }
+    }
+    Ok(seconds)
+}
+
+fn record(name: &str, choice: Choice) -> Result<()> {
+    let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-6-{name}.{ending}"));
+    let cluster = Postgres::start_greenplum(&["log_statement = all", "statement_mem = 2MB"]);
+    cluster.connect().run(TABLES);
+    let settings = Settings {
+        choice,
+        budget: 1.0,
+        data_directories: cluster.cluster().map(Postgres::data).collect(),
+        layouts: Layouts::load(&[])?,
+        ledger_directory: None,
+        redact_constants: false,
+        portable: false,
+        count_packets: false,
+        trace: Some(path("trace")),
+    };
+    // The last session's processes must be gone, since a trace holds none that it did not see log in.
+    sleep(Duration::from_secs(1));
+    let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
+    let (mut client, mut logs, mut expected) = (cluster.connect(), Logs::default(), String::new());
+    let epoch: i32 =
+        client.value("begin; select max(split_part(distributed_id, '-', 1)) from gp_distributed_xacts");
+    client.run(&format!("rollback; {LOG_FIGURES}"));
+    for (sql, is_extended) in STATEMENTS {
+        logs.new_lines(&cluster);
+        let before = cpu_of(&cluster, client.session)?;
+        let reply =
+            client.exchange(&[if is_extended { [extended(sql), sync()].concat() } else { query(sql) }]);
+        let (cpu, mut lines) = (cpu_of(&cluster, client.session)? - before, logs.new_lines(&cluster));
+        lines.retain(|line| line.session == client.session && line.ccnt > 0);
+        let mut counts: Vec<_> = lines.iter().filter(|line| line.cell.0 >= 0).map(|line| line.ccnt).collect();
+        counts.sort_unstable();
+        counts.dedup();
+        let key = |ccnt| format!("{epoch}-{}-{ccnt}", client.session);
+        let first = counts.first().context("no segment logged the statement")?;
+        writeln!(expected, "statement\t{}\t{}\t{sql}", key(first), reply.error.unwrap_or_default().0)?;
+        writeln!(expected, "cpu\t{:.0}", cpu * 1e9)?;
+        counts.iter().try_for_each(|ccnt| writeln!(expected, "count\t{}", key(ccnt)))?;
+        for (((segment, slice), name), number) in sums(&lines).into_iter().filter(|(_, number)| *number > 0) {
+            writeln!(expected, "logged\t{segment}\t{slice}\t{name}\t{number}")?;
+        }
+    }
+    drop(client);
+    sleep(Duration::from_millis(300));
+    drop(collector);
+    Ok(fs::write(path("expected"), expected)?)
+}
+
+pub fn run() -> Result<()> {
+    greenplum::home().context("set GPHOME to a Greenplum 6 installation")?;
+    continue_as_root(|| Ok(std::env::current_exe()?))?;
+    fs::create_dir_all(workspace().join("tests/traces"))?;
+    for (name, choice) in [("detail", Choice::Detail), ("lean", Choice::Lean)] {
+        step(&format!("Recording a throwaway cluster at {name}"));
+        record(name, choice)?;
+    }
+    Ok(())
+}
