@@ -10,6 +10,8 @@ mod postgres;
 pub mod tools;
 
 use std::{
+    net::TcpListener,
+    sync::atomic::{AtomicU32, Ordering},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -34,6 +36,16 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
         sleep(Duration::from_millis(10));
     }
+}
+
+/// Never the same one twice, and below those that the kernel hands out, so that it is still free
+/// when its server starts or restarts.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next =
+        || 10_000 + (std::process::id() % 20_000 * 997 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000;
+    let mut ports = std::iter::repeat_with(next).filter_map(|port| u16::try_from(port).ok());
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).expect("the search is endless")
 }
 
 pub fn signal(pid: i32, signal: nix::sys::signal::Signal) {

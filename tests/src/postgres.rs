@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File, Permissions},
     io::Write,
-    net::TcpListener,
     os::unix::{
         fs::{MetadataExt, PermissionsExt},
         process::CommandExt,
@@ -19,7 +18,7 @@ use nix::{
 use tempfile::TempDir;
 
 use crate::{
-    Client, eventually,
+    Client, eventually, free_port,
     greenplum::UTILITY_MODE,
     signal,
     tools::{self, postgres_prefix},
@@ -69,8 +68,7 @@ impl Postgres {
     pub(crate) fn create_with(binaries: PathBuf, name: &str, settings: &[&str]) -> Self {
         let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("it is ours");
-        let port =
-            TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).expect("a free port").port();
+        let port = free_port();
         let server = Self {
             binaries,
             executable: "postgres".into(),

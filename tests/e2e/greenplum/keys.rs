@@ -165,7 +165,9 @@ fn statements_that_the_server_does_not_count_have_keys(level: Level) {
 
     for node in rig.server.cluster() {
         let mut direct = node.connect_with(UTILITY_MODE).unwrap();
-        direct.session = direct.pid | 1 << 30;
+        let own_id: i32 = direct.value("show gp_session_id");
+        assert_eq!(own_id > 0, node.port == rig.server.port, "only the coordinator gives it one");
+        direct.session = if own_id > 0 { own_id } else { direct.pid | 1 << 30 };
         direct.run("select count(*) from small");
         assert_eq!(
             (

@@ -1,6 +1,6 @@
 use std::{fmt, str::FromStr};
 
-/// Greenplum gives no id to a connection in utility mode, and no count to some statements. Ours
+/// Greenplum gives no id to a connection straight to a segment, and no count to some statements. Ours
 /// for those start here, far above the server's own.
 pub const UNNUMBERED: i32 = 1 << 30;
 
