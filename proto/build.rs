@@ -4,13 +4,15 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 6] = [
+const FILES: [&str; 8] = [
     "agent_master/yagpcc_action_service.proto",
     "agent_master/yagpcc_get_service.proto",
     "agent_segment/yagpcc_control_service.proto",
     "agent_segment/yagpcc_get_service.proto",
     "agent_segment/yagpcc_set_service.proto",
+    "cluster/v1/master.proto",
     "ext/v1/agent.proto",
+    "ext/v1/cluster.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

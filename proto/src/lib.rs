@@ -16,5 +16,12 @@ pub mod ext {
     }
 }
 
+/// What agents say to each other.
+pub mod cluster {
+    pub mod v1 {
+        tonic::include_proto!("yagpcc.cluster.v1");
+    }
+}
+
 /// Every file of the API as an encoded `FileDescriptorSet`, for reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");

@@ -1,4 +1,5 @@
-//! The yagpcc agent. Data flows one way, from [`collect`] and [`catalog`] through [`store`] to
+//! The yagpcc agent. Data flows one way, from [`collect`] and [`catalog`] through [`store`], or to
+//! another host's through [`cluster`], to
 //! [`api`] and [`cli`], and imports point the other way, towards [`model`].
 //!
 //! The library exists for the binary, its tests and its benchmarks; programs use the gRPC API.
@@ -6,7 +7,9 @@
 pub mod api;
 pub mod catalog;
 pub mod cli;
+pub mod cluster;
 pub mod collect;
 pub mod model;
+pub mod net;
 pub mod store;
 pub mod target;

@@ -89,6 +89,12 @@ pub struct Interconnect {
 }
 
 impl Interconnect {
+    /// Where a node of the list of open ones keeps the next. The struct is private, so no header can
+    /// tell; a wrong place leads to nothing that passes for an interconnect.
+    pub const NEXT: u32 = 16;
+    /// A coordinator's backend has one for each open cursor.
+    pub const MOST_OPEN: usize = 16;
+
     /// Reads what a `ChunkTransportState` leads to.
     #[inline]
     pub fn read(&mut self, memory: &impl Memory, layout: &GreenplumLayout, transport: u64) {

@@ -54,6 +54,7 @@ fn error(context: ProbeContext) {
     if error.fatal {
         debug!(&context, "backend {} is ending on a fatal error", backend.pid);
     }
+    executors::note_count(&mut backend);
     executors::note_slice(&mut backend);
     with_draft(&mut backend, |backend, draft| {
         if error.fatal {

@@ -1,7 +1,7 @@
 //! What the hooks of both levels do in a Greenplum executor. Each message from the coordinator
 //! makes one record, at its end, so nothing that the process does falls between two records.
 
-use yagpcc_common::{Memory, kind};
+use yagpcc_common::{Memory, kind, role};
 
 use crate::{backend::Backend, emit::Draft, interconnect, memory::User, task};
 
@@ -28,6 +28,17 @@ pub fn run(backend: &mut Backend) {
 #[inline(always)]
 fn begin(backend: &mut Backend, ccnt: i32) {
     (backend.process.ccnt, backend.process.slice, backend.process.slice_wanted) = (ccnt, 0, 1);
+}
+
+/// A message can fail before the executor reports that it is running.
+#[inline(always)]
+pub fn note_count(backend: &mut Backend) {
+    if backend.process.role == role::EXECUTOR {
+        let ccnt = User.value(backend.server.greenplum.command_count).unwrap_or(0);
+        if ccnt != 0 && ccnt != backend.process.ccnt {
+            begin(backend, ccnt);
+        }
+    }
 }
 
 /// The slice is there only from when the plan is unpacked until just before the executor is idle.

@@ -11,7 +11,7 @@ use crate::{
     backend::Backend,
     emit::{Draft, with_draft},
     executors,
-    memory::User,
+    memory::{User, field},
 };
 
 #[uprobe]
@@ -33,9 +33,16 @@ pub fn report_open(backend: &mut Backend, draft: &mut Draft) {
         return;
     }
     let is_client = backend.process.role == role::CLIENT;
-    let newest = if is_client { User.pointer(layout.open_interconnects) } else { 0 };
-    if newest != 0 || layout.counted_header != 0 {
-        report(backend, draft, User.pointer(newest), false);
+    let mut node = if is_client { User.pointer(layout.open_interconnects) } else { 0 };
+    if node == 0 && layout.counted_header == 0 {
+        return;
+    }
+    for _ in 0..Interconnect::MOST_OPEN {
+        report(backend, draft, User.pointer(node), false);
+        node = User.pointer(field(node, Interconnect::NEXT));
+        if node == 0 {
+            break;
+        }
     }
 }
 

@@ -25,13 +25,13 @@ const DISORDER: u32 = 32;
 const DUPLICATE: u32 = 64;
 const CAPACITY: u32 = 128;
 
-/// The highest sequence number sent, by pid, interconnect, motion and receiver. A packet has no
-/// mark that says it is sent again.
+/// The highest sequence number sent, by pid, interconnect, motion, receiver and session, which tells
+/// a reused pid apart. A packet has no mark that says it is sent again.
 #[map]
-static SEQUENCES: LruHashMap<[u32; 4], u32> = LruHashMap::with_max_entries(32_768, 0);
+static SEQUENCES: LruHashMap<[u32; 5], u32> = LruHashMap::with_max_entries(32_768, 0);
 
 struct Header {
-    connection: [u32; 4],
+    connection: [u32; 5],
     flags: u32,
     len: u32,
     sequence: u32,
@@ -48,8 +48,8 @@ fn header(backend: &Backend, registers: u64) -> Option<Header> {
         return None;
     }
     let words = User.value::<[u32; 16]>(kernel_field(registers, kernel(|k| &k.regs_buffer))?)?;
-    let [motion, _, _, _, _, _, instance, _, _, _, receiver, _, flags, len, sequence, _] = words;
-    Some(Header { connection: [backend.pid, instance, motion, receiver], flags, len, sequence })
+    let [motion, _, _, _, _, session, instance, _, _, _, receiver, _, flags, len, sequence, _] = words;
+    Some(Header { connection: [backend.pid, instance, motion, receiver, session], flags, len, sequence })
 }
 
 #[inline(always)]

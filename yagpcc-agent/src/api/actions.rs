@@ -15,7 +15,7 @@ use super::{
 use crate::{
     catalog::{Action, ActionError, Backend},
     model::{Login, QueryKey, Report, SessionKey, Timestamp},
-    store::{Found, Session, Store},
+    store::{Session, Store},
 };
 
 /// The server's longest name.
@@ -86,8 +86,7 @@ impl Api {
         self.collector.refresh().await;
         let store = self.store.read();
         let session = store.session(key.session).ok_or(NO_SUCH_SESSION)?;
-        let is_running = matches!(store.query(key), Some(Found::Precise(it)) if !it.status.is_final());
-        let top = session.stack.first().filter(|_| is_running);
+        let top = session.stack.first().filter(|_| store.is_running(key));
         let top = top.ok_or_else(|| format!("query {key} is not running"))?;
         let start = top
             .activity_start

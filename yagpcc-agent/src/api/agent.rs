@@ -17,13 +17,13 @@ use super::{
 };
 use crate::{
     model::Metric,
-    store::{self, Found},
+    store::{self, Coverage, Found},
 };
 
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 10_000;
 
-fn server(server: &store::Server) -> Server {
+fn server(server: &store::Server, coverage: &Coverage) -> Server {
     let info = &server.info;
     Server {
         tm_id: info.epoch.unwrap_or(0).into(),
@@ -41,13 +41,13 @@ fn server(server: &store::Server) -> Server {
         segments: server
             .segments
             .iter()
-            .map(|(segment, watched)| Segment {
+            .map(|segment| Segment {
                 segment_key: Some(segments::key(segment.key)),
                 primary: segment.is_primary,
                 up: segment.is_up,
                 hostname: segment.host.clone(),
                 port: segment.port.into(),
-                watched: *watched,
+                watched: coverage.follower(segment).is_some(),
             })
             .collect(),
     }
@@ -75,7 +75,7 @@ impl Agent for Api {
                 dropped_records: collector.dropped,
                 untracked_processes: collector.untracked,
                 probes: probes.collect(),
-                servers: view.store.servers.iter().map(server).collect(),
+                servers: view.store.servers.iter().map(|it| server(it, &view.store.coverage)).collect(),
                 page_size_bytes: procfs::page_size(),
             })
         })

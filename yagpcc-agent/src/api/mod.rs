@@ -3,30 +3,36 @@
 mod access;
 mod actions;
 mod agent;
+mod cluster;
 mod errors;
 mod fields;
 mod filter;
 mod info;
+mod join;
 mod listing;
 mod page_token;
 mod rows;
 mod segments;
 mod server;
+mod tcp;
 pub mod wire;
 
 use std::sync::Arc;
 
-pub use access::{Tokens, read_token};
+pub use access::Tokens;
+pub use join::JoinListener;
 use parking_lot::RwLock;
-pub use server::{ListenError, Listeners, SOCKET_NAME, Tls, read_pem};
+pub use server::{Listeners, SOCKET_NAME};
+pub use tcp::ListenError;
 
-use crate::{catalog::Catalog, collect::Handle, store::Store};
+use crate::{catalog::Catalog, cluster::Node, collect::Handle, store::Store};
 
 /// What the services answer from.
 pub struct Api {
     pub store: Arc<RwLock<Store>>,
     pub collector: Handle,
     pub catalog: Arc<Catalog>,
+    pub node: Node,
     pub place: Place,
     pub hidden_users: Vec<String>,
     /// `None` lets anyone do anything.

@@ -103,37 +103,53 @@ fn names(metrics: MetricSet, prefix: &str) -> impl Iterator<Item = String> {
     metrics.iter().map(move |metric| [prefix, metric.name()].concat())
 }
 
+fn span(statement: &Statement) -> Option<(Timestamp, Option<Timestamp>)> {
+    let distribution = statement.distribution.as_ref()?;
+    // A cursor's segments work on after its end.
+    let is_at_work = distribution.lingers && distribution.shares.is_running();
+    Some((statement.submitted, statement.ended().filter(|_| !is_at_work)))
+}
+
 fn error_message(statement: &Statement) -> String {
     statement.failure.as_ref().map(|failure| failure.message.clone()).unwrap_or_default()
 }
 
 impl View<'_> {
-    /// `observed` is `None` for figures that are final.
+    /// `observed` is `None` for figures that are final. `span` is when segments may have worked for
+    /// them: from when, and unless they still do, until when.
     fn quality(
         &self,
         quality: &Quality,
         sql: Option<&SqlText>,
         session: SessionKey,
         observed: Option<Timestamp>,
+        span: Option<(Timestamp, Option<Timestamp>)>,
     ) -> proto::DataQuality {
         let others =
             [("status", quality.outcome_missing), ("query_text", sql.is_some_and(SqlText::is_missing))];
         let server = observed.and_then(|_| self.store.server(self.store.session(session)?));
-        let (hosts, watched) =
-            self.store.coordinator(session).map_or((1, 1), |coordinator| coordinator.hosts);
+        let hosts = span.map(|(began, ended)| self.store.coverage.completeness(began, ended, self.now));
+        let missing = hosts.iter().flat_map(|hosts| &hosts.missing);
+        let missing_hosts: Vec<String> =
+            missing.map(|host| host.unwrap_or(&self.place.hostname).into()).collect();
+        let expected = hosts.as_ref().map_or(1, |hosts| hosts.hosts);
+        let oldest = observed.into_iter().chain(hosts.and_then(|hosts| hosts.oldest)).min();
         proto::DataQuality {
-            segments_expected: count(hosts),
-            segments_received: count(watched),
-            is_partial: !quality.partial.is_empty() || watched < hosts,
-            freshness_ms: observed.map_or(0, |observed| count(self.now.since(observed).as_millis())),
+            segments_expected: count(expected),
+            segments_received: count(expected - missing_hosts.len()),
+            is_partial: !quality.partial.is_empty() || !missing_hosts.is_empty(),
+            freshness_ms: oldest.map_or(0, |oldest| count(self.now.since(oldest).as_millis())),
             collector_level: quality.level.name().into(),
             missing: names(quality.missing, "")
                 .chain(others.iter().filter(|other| other.1).map(|other| other.0.into()))
                 .collect(),
             sampled: names(quality.sampled, "").collect(),
-            partial: names(quality.partial, "").chain((watched < hosts).then(|| "segments".into())).collect(),
+            partial: names(quality.partial, "")
+                .chain(missing_hosts.first().map(|_| "segments".into()))
+                .collect(),
             batch: quality.batch,
             lost_records: 0,
+            missing_hosts,
             stale: server.iter().flat_map(|server| server.stale_sources(self.now)).map(Into::into).collect(),
         }
     }
@@ -144,7 +160,13 @@ impl View<'_> {
         let (totals, own) = (&session.quality, shown.map_or(&session.quality, |shown| &shown.quality));
         // An idle session's figures are as fresh as the news that it is still idle.
         let observed = session.stack.first().map_or(self.now, |running| running.observed);
-        let mut quality = self.quality(own, shown.map(|shown| &shown.sql), session.key, Some(observed));
+        let mut quality = self.quality(
+            own,
+            shown.map(|shown| &shown.sql),
+            session.key,
+            Some(observed),
+            shown.and_then(span),
+        );
         quality.missing.extend(names(totals.missing.without(own.missing), "total_metrics."));
         quality.sampled.extend(names(totals.sampled.without(own.sampled), "total_metrics."));
         quality.partial.extend(names(totals.partial.without(own.partial), "total_metrics."));
@@ -276,6 +298,7 @@ impl View<'_> {
                 Some(&statement.sql),
                 statement.key.session,
                 observed,
+                span(statement),
             )),
             sqlstate: statement.failure.as_ref().map(|failure| failure.sqlstate.clone()).unwrap_or_default(),
             query_level: statement.depth.into(),
@@ -299,7 +322,13 @@ impl View<'_> {
             total_query_metrics: Some(to_wire(&bucket.metrics)),
             aggregated_metrics: Some(timing(&bucket.timing)),
             slices: count(bucket.slices),
-            data_quality: Some(self.quality(&bucket.quality, Some(&bucket.sql), query.session, None)),
+            data_quality: Some(self.quality(
+                &bucket.quality,
+                Some(&bucket.sql),
+                query.session,
+                None,
+                bucket.is_distributed.then_some((bucket.first, Some(bucket.last))),
+            )),
             query_level: bucket.nested.into(),
             ..self.stat(query)
         }

@@ -10,7 +10,7 @@ use super::{
     rows::{self, View},
     wire::{time, to_wire},
 };
-use crate::model::{Metric, SegmentKey, SessionKey, Shares, Statement};
+use crate::model::{ExecutorId, Metric, SegmentKey, SessionKey, Shares, Statement};
 
 /// Room for the rest of a reply.
 const LIST_BYTES: usize = MAX_REPLY_BYTES - (256 << 10);
@@ -54,13 +54,15 @@ impl View<'_> {
     /// As `gp_segment_configuration` names it.
     fn host(&self, session: SessionKey, segment: SegmentKey) -> &str {
         let named = self.store.coordinator(session).and_then(|coordinator| coordinator.host_of(segment));
-        named.unwrap_or(&self.place.hostname)
+        named.or_else(|| self.store.coverage.host_of(segment)).unwrap_or(&self.place.hostname)
     }
 
-    /// This one, and those of the session's executors.
+    /// This one, and those of the session's executors, by the cluster's names and by their agents'.
     pub fn hosts_of(&self, session: SessionKey) -> impl Iterator<Item = &str> {
-        let others = self.store.segments_of(session).map(move |segment| self.host(session, segment));
-        [&*self.place.hostname].into_iter().chain(others)
+        let names = move |ExecutorId { segment, .. }| {
+            [Some(self.host(session, segment)), self.store.coverage.host_of(segment)]
+        };
+        [&*self.place.hostname].into_iter().chain(self.store.places_of(session).flat_map(names).flatten())
     }
 
     /// Each segment's part of `whole`.
@@ -98,7 +100,8 @@ impl View<'_> {
 
         let mut hosts = BTreeMap::<_, u64>::new();
         let own = (statement.coordinator(), statement.metrics[Metric::PrivateBytes]);
-        for (segment, bytes) in statement.shares().into_iter().flat_map(Shares::private_bytes).chain([own]) {
+        let peaks = statement.shares().into_iter().flat_map(Shares::private_bytes);
+        for (segment, bytes) in peaks.map(|(executor, bytes)| (executor.segment, bytes)).chain([own]) {
             let sum = hosts.entry(self.host(session, segment)).or_default();
             *sum = sum.saturating_add(bytes);
         }
@@ -119,16 +122,18 @@ impl View<'_> {
         let is_wanted = |session: SessionKey| {
             [0, session.id.into()].contains(&request.sess_id) && (!request.only_orphans || is_orphan(session))
         };
-        let mut members: Vec<_> = self.store.executors().filter(|(session, _)| is_wanted(*session)).collect();
-        members.sort_unstable_by_key(|(session, member)| (*session, member.executor.id));
-        let (executors, truncated) = fitting(members.into_iter().map(|(session, member)| ext::Executor {
-            session_key: Some(proto::SessionKey { sess_id: session.id.into(), tm_id: session.epoch.into() }),
-            segment_key: Some(key(member.executor.id.segment)),
-            hostname: self.host(session, member.executor.id.segment).into(),
-            pid: member.executor.id.pid.into(),
-            ccnt: member.running.as_ref().map_or(0, |running| running.0),
-            orphan: is_orphan(session),
-        }));
+        let (executors, truncated) =
+            fitting(self.store.executors(is_wanted).into_iter().map(|(session, id, ccnt)| ext::Executor {
+                session_key: Some(proto::SessionKey {
+                    sess_id: session.id.into(),
+                    tm_id: session.epoch.into(),
+                }),
+                segment_key: Some(key(id.segment)),
+                hostname: self.host(session, id.segment).into(),
+                pid: id.pid.into(),
+                ccnt,
+                orphan: is_orphan(session),
+            }));
         ext::ListExecutorsResponse { executors, truncated }
     }
 }

@@ -193,6 +193,7 @@ async fn read(
     Ok(LockSnapshot {
         postmaster: activity.postmaster,
         taken,
+        lacks_segments: false,
         waits: waits.into_iter().map(|(id, wait)| (SessionKey { id, epoch }, wait)).collect(),
     })
 }
@@ -207,7 +208,8 @@ pub async fn poll(
     while activity.changed().await.is_ok() {
         let Some(snapshot) = activity.borrow_and_update().clone() else { continue };
         let (taken, mut with_segments) = (Timestamp::now(), None);
-        if link.connector.is_greenplum() && waits_on_segments(snapshot.postmaster) {
+        let needs_segments = link.connector.is_greenplum() && waits_on_segments(snapshot.postmaster);
+        if needs_segments {
             with_segments = segments.locks(&link.connector).await;
         } else {
             segments.idle = None;
@@ -217,14 +219,15 @@ pub async fn poll(
             names.0.clear();
             continue;
         }
-        let (snapshot, names) = (&snapshot, &mut names);
+        let (snapshot, names, lacks_segments) =
+            (&snapshot, &mut names, needs_segments && with_segments.is_none());
         match link
             .run(|connection| async move {
                 read(link, &connection, snapshot, (taken, with_segments), names).await
             })
             .await
         {
-            Ok(locks) => forward(Report::Locks(locks)),
+            Ok(locks) => forward(Report::Locks(LockSnapshot { lacks_segments, ..locks })),
             Err(error) => tracing::warn!("cannot read pg_locks: {error}"),
         }
     }

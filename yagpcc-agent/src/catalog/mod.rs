@@ -41,6 +41,7 @@ pub type WaitsOnSegments = Arc<dyn Fn(i32) -> bool + Send + Sync>;
 struct Connected {
     actions: Arc<Link>,
     task: AbortHandle,
+    probed: bool,
 }
 
 #[derive(Default)]
@@ -65,7 +66,9 @@ impl Catalog {
             {
                 let mut known = self.servers.lock();
                 known
-                    .extract_if(|pid, _| running.iter().all(|info| info.pid != *pid))
+                    .extract_if(|pid, it| {
+                        running.iter().all(|info| (info.pid, info.probed) != (*pid, it.probed))
+                    })
                     .for_each(|(_, gone)| gone.task.abort());
                 for info in running.iter().filter(|info| !known.contains_key(&info.pid)).collect::<Vec<_>>() {
                     let Ok(Some(postmaster)) = Postmaster::at(info.pid, &[]) else { continue };
@@ -78,7 +81,7 @@ impl Catalog {
                         Arc::clone(&forward),
                         Arc::clone(&waits),
                     ));
-                    known.insert(info.pid, Connected { actions, task });
+                    known.insert(info.pid, Connected { actions, task, probed: info.probed });
                 }
             }
             while tasks.try_join_next().is_some() {}
@@ -95,7 +98,17 @@ impl Catalog {
         backend: &Backend,
         action: &Action,
     ) -> Result<bool, ActionError> {
-        actions::perform(&*self.action_link(postmaster)?, backend, action).await
+        let link = self.action_link(postmaster)?;
+        if !matches!(action, Action::Move(..)) {
+            return actions::perform(&link, backend, action).await;
+        }
+        // A move waits for a place in the group and for every segment, and no cancel must wait with it.
+        actions::move_function(&link).await?;
+        let own = Link::new(Arc::clone(&link.connector), Purpose::default());
+        tokio::select! {
+            moved = actions::perform(&own, backend, action) => moved,
+            () = own.keep_open() => Ok(false),
+        }
     }
 
     /// Fails unless the server can move statements between resource groups.

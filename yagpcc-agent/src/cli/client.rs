@@ -5,57 +5,40 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, anyhow};
 use clap::Args;
 use tonic::{
-    Request, Status,
-    metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+    Status,
+    service::interceptor::InterceptedService,
+    transport::{Channel, Endpoint},
 };
 
 use super::{StateDirectory, output::Format};
-use crate::api::{read_pem, read_token};
+use crate::net::{Bearer, TlsFiles, root_cause};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct ClientOptions {
     /// The agent: HOST:PORT, https://HOST:PORT, or a socket's path [default: the socket in the state directory]
-    #[arg(long, env = "YAGPCC_ADDR")]
+    #[arg(long, global = true, env = "YAGPCC_ADDR")]
     addr: Option<String>,
     /// File with the read or admin token; root and the server's owner need none on the socket
-    #[arg(long, env = "YAGPCC_TOKEN_FILE", value_name = "FILE")]
+    #[arg(long, global = true, env = "YAGPCC_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Authority that signed the agent's certificate; implies TLS
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
     /// Our certificate, for an agent that asks for one
-    #[arg(long, requires = "tls_key", value_name = "FILE")]
+    #[arg(long, global = true, requires = "tls_key", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// Its private key
-    #[arg(long, requires = "tls_cert", value_name = "FILE")]
+    #[arg(long, global = true, requires = "tls_cert", value_name = "FILE")]
     tls_key: Option<PathBuf>,
-    #[arg(long, default_value = "table", ignore_case = true)]
+    #[arg(long, global = true, default_value = "table", ignore_case = true)]
     pub format: Format,
     #[command(flatten)]
     state: StateDirectory,
 }
 
-#[derive(Clone)]
-pub struct Bearer(Option<AsciiMetadataValue>);
-
-impl Interceptor for Bearer {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(header) = &self.0 {
-            request.metadata_mut().insert("authorization", header.clone());
-        }
-        Ok(request)
-    }
-}
-
 pub type Connection = InterceptedService<Channel, Bearer>;
-
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
-}
 
 /// A failed call, as one line.
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
@@ -86,37 +69,20 @@ impl ClientOptions {
     }
 
     fn endpoint(&self, address: &str) -> Result<Endpoint> {
-        let encrypted = self.tls_ca.is_some() || self.tls_cert.is_some() || address.starts_with("https://");
-        let url = match address.trim_start_matches("unix:") {
-            path if path.starts_with(['/', '.']) => {
-                return Ok(Endpoint::from_shared(format!("unix:{}", path.trim_start_matches("//")))?);
-            }
-            _ if address.contains("://") => address.to_owned(),
-            _ => format!("{}://{address}", if encrypted { "https" } else { "http" }),
-        };
-        let endpoint = Endpoint::from_shared(url)
-            .map_err(|_| anyhow!("--addr is HOST:PORT, https://HOST:PORT or a socket's path"))?;
-        if !encrypted {
-            return Ok(endpoint);
+        let path = address.trim_start_matches("unix:");
+        if path.starts_with(['/', '.']) {
+            return Ok(Endpoint::from_shared(format!("unix:{}", path.trim_start_matches("//")))?);
         }
-        let mut tls = match &self.tls_ca {
-            Some(authority) => {
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_pem(authority)?))
-            }
-            None => ClientTlsConfig::new().with_native_roots(),
+        let tls = TlsFiles {
+            identity: self.tls_cert.clone().zip(self.tls_key.clone()),
+            authority: self.tls_ca.clone(),
         };
-        if let (Some(certificate), Some(key)) = (&self.tls_cert, &self.tls_key) {
-            tls = tls.identity(Identity::from_pem(read_pem(certificate)?, read_pem(key)?));
-        }
-        endpoint.tls_config(tls).map_err(|error| anyhow!("cannot use the TLS files: {}", root_cause(&error)))
+        tls.endpoint(address)?
+            .ok_or_else(|| anyhow!("--addr is HOST:PORT, https://HOST:PORT or a socket's path"))
     }
 
     pub async fn connect(&self) -> Result<Connection> {
-        let token = self
-            .token_file
-            .as_ref()
-            .map(|path| read_token(path).map_err(|error| anyhow!("cannot use {}: {error}", path.display())));
-        let header = token.transpose()?.map(|token| format!("Bearer {token}").parse()).transpose()?;
+        let bearer = Bearer::read(self.token_file.as_deref())?;
         let address = match &self.addr {
             Some(address) => address.clone(),
             None => std::path::absolute(self.state.socket())?.display().to_string(),
@@ -133,6 +99,6 @@ impl ClientOptions {
                     root_cause(&error)
                 )
             })?;
-        Ok(InterceptedService::new(channel, Bearer(header)))
+        Ok(InterceptedService::new(channel, bearer))
     }
 }

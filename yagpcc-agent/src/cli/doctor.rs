@@ -206,7 +206,7 @@ impl Findings {
             self.add(
                 Off,
                 format!(
-                    "segment {index} on {} is not watched, so queries' figures lack its part",
+                    "segment {index} on {} is not watched, so queries' figures lack its part; start an agent there, as `yagpcc cluster init` says",
                     segment.hostname
                 ),
             );

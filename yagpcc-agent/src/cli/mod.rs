@@ -1,6 +1,7 @@
 //! The command line. Apart from `serve` and `doctor`, each command is a client of the API.
 
 mod client;
+mod cluster;
 mod doctor;
 mod output;
 mod query;
@@ -18,7 +19,7 @@ use std::{
 use clap::{Args, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-/// Shows what every query costs on an unmodified PostgreSQL server
+/// Shows what every query costs on an unmodified PostgreSQL or Greenplum server
 #[derive(Parser)]
 #[command(name = "yagpcc", version)]
 struct Cli {
@@ -29,7 +30,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Watch this host's servers and serve the gRPC API
-    Serve(serve::Options),
+    Serve(Box<serve::Options>),
     /// Check what can be measured on this host, and say how to get the rest
     Doctor(doctor::Options),
     /// List sessions, each with its running or last statement
@@ -38,6 +39,8 @@ enum Command {
     Queries(sessions::QueriesOptions),
     /// Show one statement's text, status and figures
     Query(query::Options),
+    /// Show the agents of a cluster, set one up, change its settings or stop an agent
+    Cluster(cluster::Options),
 }
 
 const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
@@ -45,7 +48,7 @@ const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
 #[derive(Args, Clone)]
 struct StateDirectory {
     /// Holds the agent's socket, tokens and lock [default: /var/lib/yagpcc, or ~/.local/state/yagpcc without root]
-    #[arg(long, env = "YAGPCC_STATE_DIR", value_name = "DIR")]
+    #[arg(long, global = true, env = "YAGPCC_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
 
@@ -95,10 +98,11 @@ pub fn main() -> ExitCode {
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
         runtime.block_on(async {
             match command {
-                Command::Serve(options) => serve::run(options).await,
+                Command::Serve(options) => serve::run(*options).await,
                 Command::Doctor(options) => doctor::run(options).await,
                 Command::Sessions(options) => sessions::sessions(options).await,
                 Command::Queries(options) => sessions::queries(options).await,
+                Command::Cluster(options) => cluster::run(options).await,
                 Command::Query(options) => query::run(options).await,
             }
         })

@@ -30,6 +30,18 @@ impl Cell {
         Self { readable: text.clone(), exact: text, is_figure: false }
     }
 
+    pub fn figure(readable: impl Into<String>, exact: impl std::fmt::Display) -> Self {
+        Self { readable: readable.into(), exact: exact.to_string(), is_figure: true }
+    }
+
+    pub fn count(count: impl std::fmt::Display) -> Self {
+        Self::figure(count.to_string(), count)
+    }
+
+    pub fn bytes(bytes: u64) -> Self {
+        Self::figure(if bytes == 0 { "0".into() } else { bytesize::ByteSize(bytes).to_string() }, bytes)
+    }
+
     /// On a terminal, the text in one line of at most this many characters.
     pub fn shortened(text: &str, width: usize) -> Self {
         let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -64,6 +76,11 @@ fn csv_cell(cell: &Cell) -> String {
     } else {
         text
     }
+}
+
+/// Unlike `println!`, it does not panic on a closed pipe.
+pub fn print_line(line: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
 }
 
 pub fn print_rows(format: Format, header: &[&str], rows: &[Vec<Cell>]) -> Result<()> {

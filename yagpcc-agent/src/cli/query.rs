@@ -110,7 +110,7 @@ pub struct Options {
 }
 
 /// The facts that are not metrics, by name; empty where they do not apply.
-fn facts(stat: &QueryStat) -> [(&'static str, String); 14] {
+fn facts(stat: &QueryStat) -> [(&'static str, String); 15] {
     let (info, quality) =
         (stat.query_info.clone().unwrap_or_default(), stat.data_quality.clone().unwrap_or_default());
     let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
@@ -132,11 +132,7 @@ fn facts(stat: &QueryStat) -> [(&'static str, String); 14] {
         "session {} holds {} on {}; wanted {}",
         stat.blocked_by_sess_id, stat.locked_mode, stat.locked_item, stat.wait_mode
     );
-    let notes = [
-        (quality.batch, ", several statements in one record"),
-        (info.query_text_cut, ", text cut"),
-        (quality.segments_received < quality.segments_expected, ", some segments are not watched"),
-    ];
+    let notes = [(quality.batch, ", several statements in one record"), (info.query_text_cut, ", text cut")];
     [
         ("key", units::key(stat.query_key)),
         ("status", units::status(stat.query_status(), Some(&quality)).into()),
@@ -160,6 +156,7 @@ fn facts(stat: &QueryStat) -> [(&'static str, String); 14] {
                 })
                 .unwrap_or_default(),
         ),
+        ("missing", quality.missing_hosts.join(", ")),
         ("calls", calls.unwrap_or_default()),
         (
             "level",

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use crate::{
     catalog::{Connector, Dsn, Purpose},
     collect::{Collector, Settings, ebpf::Kernel},
-    model::{CollectorStatus, ServerInfo},
+    model::{CollectorStatus, Metric, ServerInfo},
     store::Store,
     target::Postmaster,
 };
@@ -96,8 +96,9 @@ pub async fn run(settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
             if info.takes_clients() {
                 Some(seen.key.session.epoch) == info.epoch
             } else {
-                seen.shares()
-                    .is_some_and(|shares| shares.iter().any(|(segment, _)| Some(segment) == info.segment))
+                seen.shares().is_some_and(|shares| {
+                    shares.iter_up_to(Metric::Cpu).any(|(executor, _)| Some(executor.segment) == info.segment)
+                })
             }
         }),
         info,

@@ -19,6 +19,7 @@ use std::{
 use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use output::Sink;
 use tokio::sync::{oneshot, watch};
+use yagpcc_common::Tier;
 
 use crate::{
     model::{Report, ServerInfo},
@@ -38,9 +39,25 @@ pub enum Choice {
     Procfs,
 }
 
+const SET_BY_HAND: &str = "set with --collector or `cluster set`";
+
+impl Choice {
+    /// `None` leaves it to the governor.
+    const fn tier(self) -> Option<Tier> {
+        match self {
+            Self::Detail => Some(Tier::Nested),
+            Self::Lean => Some(Tier::Lean),
+            Self::Auto | Self::Procfs => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
 pub struct Settings {
     pub choice: Choice,
+    /// Go on at procfs if eBPF does not load, whatever the choice.
+    pub may_fall_back: bool,
     /// A fraction of the host's CPU.
     pub budget: f64,
     /// Empty means every server on the host.
@@ -70,6 +87,9 @@ enum Command {
     Refresh(oneshot::Sender<()>),
     /// Says when it has done so, and goes on when the second channel closes.
     Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
+    Configure(Choice, f64),
+    /// Reports what is left, says so, and does nothing more until it is stopped.
+    Finish(oneshot::Sender<()>),
     Stop,
 }
 
@@ -86,11 +106,16 @@ pub struct Handle {
 }
 
 impl Handle {
-    fn command(&self, command: Command) {
-        if self.commands.try_send(command).is_ok() {
-            // It fails only when the counter is full, which wakes the thread just as well.
-            let _ = self.wake.write(1);
-        }
+    fn command(&self, command: Command) -> bool {
+        let is_taken = self.commands.try_send(command).is_ok();
+        // It fails only when the counter is full, which wakes the thread just as well.
+        let _ = self.wake.write(1);
+        is_taken
+    }
+
+    /// `budget` is a fraction of the host's CPU. False if the collector is too far behind to be told.
+    pub fn configure(&self, choice: Choice, budget: f64) -> bool {
+        self.command(Command::Configure(choice, budget))
     }
 
     /// Passes a report from another source to the store, in order with the collector's own.
@@ -105,6 +130,14 @@ impl Handle {
         // A collector that has stopped has nothing attached.
         let _ = wait.await;
         meanwhile();
+    }
+
+    /// Ends collecting, and returns once the last reports have been passed on.
+    pub async fn finish(&self) {
+        let (done, wait) = oneshot::channel();
+        self.command(Command::Finish(done));
+        // A collector that has stopped has finished too.
+        let _ = wait.await;
     }
 
     /// Returns once the store reflects everything that had happened before the call.

@@ -1,22 +1,27 @@
 //! The collector's loop: what it does, and how often.
 
-use std::{io, os::fd::AsFd, sync::mpsc::Receiver, thread, time::Duration};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::mpsc::Receiver,
+    thread,
+    time::Duration,
+};
 
 use nix::sys::{
     epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
     eventfd::EventFd,
 };
 use tokio::sync::{oneshot, watch};
-use yagpcc_common::Tier;
 
 use super::{
-    Choice, Command, Settings, Sink, StartError,
-    ebpf::{Kernel, Source, trace::Recorder},
+    Choice, Command, SET_BY_HAND, Settings, Sink, StartError,
+    ebpf::{EbpfError, Kernel, Source, trace::Recorder},
     ledger::Ledger,
     output::{Output, WallClock, monotonic},
     servers::Servers,
 };
-use crate::model::{CollectorStatus, Level, Report, ServerInfo, sql::Analyzer};
+use crate::model::{CollectorStatus, Level, Progress, Report, ServerInfo, sql::Analyzer};
 
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MILLISECOND;
@@ -54,10 +59,32 @@ pub struct Run {
     servers: Servers,
     out: Output,
     announce: watch::Sender<Vec<ServerInfo>>,
-    budget: f64,
+    settings: Settings,
+    /// When the ring was last found empty.
+    through: u64,
+    /// Since when work has gone unseen that no report has owned up to yet.
+    blind_since: Option<u64>,
+    dropped: u64,
     sampling: Timer,
     chores: Timer,
     searching: Timer,
+}
+
+/// `None` if procfs is what was asked for.
+fn load(settings: &Settings) -> Result<Option<Source>, EbpfError> {
+    let wanted = settings.choice != Choice::Procfs;
+    wanted.then(|| Source::start(settings.choice.tier(), settings.budget, settings.portable)).transpose()
+}
+
+fn or_procfs(loaded: Result<Option<Source>, EbpfError>) -> Result<Source, String> {
+    let loaded = loaded
+        .inspect_err(|error| tracing::warn!("falling back to procfs, whose figures are sampled: {error}"));
+    loaded.map_err(|error| error.to_string())?.ok_or_else(|| SET_BY_HAND.into())
+}
+
+/// Edge-triggered, so that records can gather in the ring until a program asks for a wake-up.
+fn wake_on(wakeups: &Epoll, fd: BorrowedFd) -> io::Result<()> {
+    Ok(wakeups.add(fd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?)
 }
 
 impl Run {
@@ -67,48 +94,68 @@ impl Run {
         wake: &EventFd,
         announce: watch::Sender<Vec<ServerInfo>>,
     ) -> Result<Self, StartError> {
-        let load = |tier| Source::start(tier, settings.budget, settings.portable);
-        let mut source = match settings.choice {
-            Choice::Detail => Ok(load(Some(Tier::Nested))?),
-            Choice::Lean => Ok(load(Some(Tier::Lean))?),
-            Choice::Procfs => Err("set with --collector".to_owned()),
-            Choice::Auto => load(None).map_err(|error| {
-                tracing::warn!("falling back to procfs, whose figures are sampled: {error}");
-                error.to_string()
-            }),
+        let source = match load(&settings) {
+            Err(error) if settings.choice != Choice::Auto && !settings.may_fall_back => {
+                return Err(error.into());
+            }
+            loaded => or_procfs(loaded),
         };
-        if let Ok(source) = &mut source {
-            source.recorder = settings.trace.as_deref().map(Recorder::create).transpose()?;
-        }
-        // Edge-triggered, so that records can gather in the ring until a program asks for a wake-up.
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(io::Error::from)?;
-        for fd in source.as_ref().ok().map(Source::ring).into_iter().chain([wake.as_fd()]) {
-            wakeups
-                .add(fd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))
-                .map_err(io::Error::from)?;
-        }
+        wake_on(&wakeups, wake.as_fd())?;
         let ledger =
             settings.ledger_directory.as_deref().map_or_else(|| Ok(Ledger::default()), Ledger::open)?;
-        let now = monotonic();
         let mut run = Self {
-            servers: Servers::new(settings.data_directories, settings.layouts, settings.count_packets),
+            servers: Servers::new(&settings),
             out: Output::new(Analyzer::new(settings.redact_constants), ledger, sink),
             source,
             wakeups,
             announce,
-            budget: settings.budget,
+            settings,
+            through: monotonic(),
+            blind_since: None,
+            dropped: 0,
             sampling: Timer::default(),
             chores: Timer::default(),
-            searching: Timer { last: now },
+            searching: Timer::default(),
         };
-        run.servers.search(run.source.is_ok(), now);
-        run.turn(false);
-        while run.servers.is_any_starting(monotonic()) && monotonic() - now < SECOND {
+        if let Ok(source) = &mut run.source {
+            source.recorder = run.settings.trace.as_deref().map(Recorder::create).transpose()?;
+        }
+        run.begin()?;
+        Ok(run)
+    }
+
+    /// Finds the servers for a new source.
+    fn begin(&mut self) -> io::Result<()> {
+        let now = monotonic();
+        self.source.iter().try_for_each(|source| wake_on(&self.wakeups, source.ring()))?;
+        (self.searching.last, self.chores.last, self.dropped) = (now, 0, 0);
+        self.servers.search(self.source.is_ok(), now);
+        self.turn(false);
+        while self.servers.is_any_starting(monotonic()) && monotonic() - now < SECOND {
             thread::sleep(Duration::from_nanos(WHILE_STARTING));
-            run.turn(false);
+            self.turn(false);
         }
         release_start_up_memory();
-        Ok(run)
+        Ok(())
+    }
+
+    /// A change between eBPF and procfs starts over, as a restart of the agent would.
+    fn configure(&mut self, choice: Choice, budget: f64) {
+        let was = std::mem::replace(&mut self.settings.choice, choice);
+        self.settings.budget = budget;
+        self.chores.last = 0;
+        match &mut self.source {
+            Ok(source) if choice != Choice::Procfs => return source.configure(choice.tier(), budget),
+            Err(_) if choice == was => return,
+            _ => {}
+        }
+        self.close();
+        (self.source, self.servers) = (or_procfs(load(&self.settings)), Servers::new(&self.settings));
+        self.publish();
+        if let Err(error) = self.begin() {
+            tracing::error!("collecting has stopped: {error}");
+        }
     }
 
     pub fn kernel(&self) -> Option<Kernel> {
@@ -124,6 +171,15 @@ impl Run {
                     Command::Forward(report) => forwarded.push(report),
                     Command::Refresh(done) => waiting.push(done),
                     Command::Suspend(done, until) => self.suspend(done, until),
+                    Command::Configure(choice, budget) => self.configure(choice, budget),
+                    Command::Finish(done) => {
+                        self.close();
+                        drop(done);
+                        // The probes go with it.
+                        self.source = Err(String::new());
+                        inbox.iter().find(|command| matches!(command, Command::Stop));
+                        return;
+                    }
                     Command::Stop => return self.close(),
                 }
             }
@@ -148,6 +204,7 @@ impl Run {
         drop(done);
         let _ = until.blocking_recv();
         source.resume(&mut self.out);
+        self.blind_since.get_or_insert(self.through);
     }
 
     fn wait(&self) {
@@ -172,6 +229,7 @@ impl Run {
             out.clock = WallClock::now();
             self.servers.prune(self.source.as_mut().ok(), out);
             self.servers.review(self.source.as_ref().ok(), now);
+            self.servers.poll_executors(now.saturating_sub(SECOND / 2), now, out);
             self.servers.poll_silent(now.saturating_sub(SILENT_AFTER), out);
         }
         let blind = self.source.is_err() && self.servers.is_empty();
@@ -183,7 +241,12 @@ impl Run {
             Ok(source) => {
                 // First, because it does not need the records and a burst of them takes a while.
                 let changed = source.govern(now);
-                source.drain(out);
+                if std::mem::replace(&mut self.dropped, source.dropped()) != self.dropped {
+                    self.blind_since.get_or_insert(self.through);
+                }
+                if source.drain(out) {
+                    self.through = now;
+                }
                 self.servers.advance(source, now, out);
                 if search {
                     source.adopt(out);
@@ -199,14 +262,27 @@ impl Run {
             Err(reason) => chores.then(|| CollectorStatus {
                 level: Level::Procfs,
                 reason: reason.clone(),
-                budget: self.budget,
+                budget: self.settings.budget,
                 ..CollectorStatus::default()
             }),
         };
         if let Some(status) = status {
-            out.send(Report::Collector(Box::new(status)));
+            out.send(Report::Collector(Box::new(CollectorStatus {
+                has_standby: self.servers.has_standby(),
+                ..status
+            })));
         }
+        if self.source.is_err() {
+            self.through = now;
+        }
+        self.report_progress();
         self.publish();
+    }
+
+    fn report_progress(&mut self) {
+        let (clock, polled) = (self.out.clock, self.servers.polled_through().unwrap_or(u64::MAX));
+        let missed = self.blind_since.take().map(|since| clock.wall(since)..clock.wall(monotonic()));
+        self.out.send(Report::Progress(Progress { through: clock.wall(self.through.min(polled)), missed }));
     }
 
     fn publish(&mut self) {
@@ -220,11 +296,14 @@ impl Run {
         }
     }
 
-    fn close(mut self) {
+    fn close(&mut self) {
+        let now = monotonic();
         if let Ok(source) = &mut self.source {
             source.close(&mut self.out);
         }
         self.servers.close(&mut self.out);
+        self.through = now;
+        self.report_progress();
         self.out.flush();
     }
 }

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use super::{
+    Settings,
     ebpf::{self, probed_functions},
     output::Output,
     procfs::{Executors, Poller},
 };
 use crate::{
-    model::{ActivitySnapshot, Gap, Report, ServerInfo, describe_server},
+    model::{ActivitySnapshot, Gap, Report, SegmentKey, ServerInfo, Timestamp, describe_server},
     target::{InspectError, Inspector, Layouts, Postmaster, Search, works_in},
 };
 
@@ -28,6 +29,7 @@ struct Watched {
     poller: Poller,
     executors: Executors,
     polled_at: u64,
+    executors_polled_at: u64,
 }
 
 pub struct Servers {
@@ -51,16 +53,14 @@ impl Watched {
         );
         let (why, remedy) = why.split_once("; ").unwrap_or((&why, ""));
         self.info.gaps = vec![Gap::new("everything that needs eBPF", why, remedy)];
-        self.inspector = None;
+        (self.inspector, self.info.watched_since) = (None, Timestamp::now());
     }
 
     fn poll_executors(&mut self, now: u64, out: &mut Output) {
         if !self.info.probed && self.inspector.is_none() {
             self.executors.poll(&self.postmaster, out);
         }
-        if !self.info.takes_clients() {
-            self.polled_at = now;
-        }
+        self.executors_polled_at = now;
     }
 
     /// Hands the server to the probes if it is ready. True once it is settled either way.
@@ -84,6 +84,7 @@ impl Watched {
                     Ok(()) => (self.info.probed, self.inspector) = (true, None),
                     Err(error) => self.fall_back(&error),
                 }
+                self.info.watched_since = Timestamp::now();
             }
         }
         true
@@ -91,11 +92,11 @@ impl Watched {
 }
 
 impl Servers {
-    pub const fn new(data_directories: Vec<PathBuf>, layouts: Layouts, count_packets: bool) -> Self {
+    pub fn new(settings: &Settings) -> Self {
         Self {
-            data_directories,
-            layouts,
-            count_packets,
+            data_directories: settings.data_directories.clone(),
+            layouts: settings.layouts.clone(),
+            count_packets: settings.count_packets,
             mirrors: Vec::new(),
             watched: Vec::new(),
             candidates: Vec::new(),
@@ -126,6 +127,7 @@ impl Servers {
             port: postmaster.port,
             segment: postmaster.segment,
             started: None,
+            watched_since: Timestamp::now(),
         };
         tracing::info!(
             "found {} in {:?}, pid {}",
@@ -141,6 +143,7 @@ impl Servers {
             poller: Poller::default(),
             executors: Executors::default(),
             polled_at: now,
+            executors_polled_at: 0,
         };
         if with_ebpf {
             match Inspector::new(&watched.postmaster, &self.layouts, &probed_functions()) {
@@ -254,10 +257,30 @@ impl Servers {
         watched.polled_at = now;
     }
 
+    /// Polls the executors that no coordinator's snapshot has led to since `since`.
+    pub fn poll_executors(&mut self, since: u64, now: u64, out: &mut Output) {
+        self.watched
+            .iter_mut()
+            .filter(|it| it.executors_polled_at < since)
+            .for_each(|it| it.poll_executors(now, out));
+    }
+
+    /// When the polled segment that is furthest behind was last polled.
+    pub fn polled_through(&self) -> Option<u64> {
+        let polled = self
+            .watched
+            .iter()
+            .filter(|it| it.info.segment.is_some() && !it.info.probed && it.inspector.is_none());
+        polled.map(|watched| watched.executors_polled_at).min()
+    }
+
+    pub fn has_standby(&self) -> bool {
+        self.mirrors.iter().any(|mirror| mirror.segment.is_some_and(SegmentKey::is_coordinator))
+    }
+
     /// Polls `/proc` alone for the servers that have sent no snapshot since `since`.
     pub fn poll_silent(&mut self, since: u64, out: &mut Output) {
         for watched in self.watched.iter_mut().filter(|watched| watched.polled_at < since) {
-            watched.poll_executors(watched.polled_at, out);
             watched.poller.refresh(&watched.postmaster, out);
         }
     }

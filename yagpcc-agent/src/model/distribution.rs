@@ -1,8 +1,10 @@
 //! What a statement on Greenplum has beyond one on PostgreSQL.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::{ExecutorId, Metric, Metrics, Quality, SegmentKey, Share, Work};
+use smallvec::SmallVec;
+
+use super::{Block, Change, ExecutorId, Metric, Metrics, Quality, SegmentKey, Share, Source};
 
 /// The values that `gp_command_count` took while a statement ran. The server counts a simple query
 /// twice and each nested statement once more, and segments get whichever value is current.
@@ -56,44 +58,43 @@ pub struct Skew {
     pub busiest: SegmentKey,
 }
 
-/// Executors' work, by segment and slice.
+/// Executors' work. A clone shares the blocks.
 #[derive(Clone, Debug, Default)]
 pub struct Shares {
-    finished: BTreeMap<(SegmentKey, i32), Share>,
-    finished_total: Metrics,
-    running: BTreeMap<ExecutorId, Share>,
-    /// By process, since one can run several slices in turn.
-    private_bytes: BTreeMap<ExecutorId, u64>,
+    finished: Option<Arc<Block>>,
+    /// By count, since one host can run several of a statement's.
+    running: BTreeMap<(i32, Source), Arc<Block>>,
     pub quality: Option<Quality>,
 }
 
 impl Shares {
-    pub fn absorb(&mut self, work: &Work) {
-        self.note_memory(work.executor, work.share.metrics[Metric::PrivateBytes]);
-        self.quality.get_or_insert(work.quality).merge(&work.quality);
-        if work.share.status.is_final() {
-            self.running.remove(&work.executor);
-            self.add_finished(work.executor.segment, &work.share);
-        } else {
-            self.running.insert(work.executor, work.share.clone());
+    /// Returns the block that the change replaces.
+    pub fn apply(&mut self, ccnt: i32, change: &Change) -> Option<Arc<Block>> {
+        if let Some(quality) = change.quality() {
+            self.quality.get_or_insert(quality).merge(&quality);
+        }
+        match change {
+            Change::Finished(block) => {
+                self.add_finished(block);
+                None
+            }
+            Change::Running(source, Some(block)) => {
+                self.running.insert((ccnt, source.clone()), Arc::clone(block))
+            }
+            Change::Running(source, None) => self.running.remove(&(ccnt, source.clone())),
         }
     }
 
-    fn note_memory(&mut self, executor: ExecutorId, bytes: u64) {
-        let most = self.private_bytes.entry(executor).or_default();
-        *most = bytes.max(*most);
-    }
-
-    fn add_finished(&mut self, segment: SegmentKey, share: &Share) {
-        self.finished_total.merge(&share.metrics);
-        let cell = self.finished.entry((segment, share.slice));
-        cell.and_modify(|sum| sum.merge(share)).or_insert_with(|| share.clone());
+    fn add_finished(&mut self, block: &Arc<Block>) {
+        match &mut self.finished {
+            Some(sum) => Arc::make_mut(sum).merge(block),
+            none => *none = Some(Arc::clone(block)),
+        }
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.finished.iter().for_each(|(&(segment, _), share)| self.add_finished(segment, share));
-        self.running.extend(other.running.iter().map(|(&executor, share)| (executor, share.clone())));
-        other.private_bytes.iter().for_each(|(&executor, &bytes)| self.note_memory(executor, bytes));
+        other.finished.iter().for_each(|block| self.add_finished(block));
+        self.running.extend(other.running.iter().map(|(key, block)| (key.clone(), Arc::clone(block))));
         if let Some(quality) = &other.quality {
             self.quality.get_or_insert(*quality).merge(quality);
         }
@@ -103,35 +104,55 @@ impl Shares {
         !self.running.is_empty()
     }
 
-    /// A slice and segment can come twice: what it has finished, and what it is running.
-    pub fn iter(&self) -> impl Iterator<Item = (SegmentKey, &Share)> {
-        let finished = self.finished.iter().map(|(&(segment, _), share)| (segment, share));
-        finished.chain(self.running.iter().map(|(executor, share)| (executor.segment, share)))
+    /// Each with its count.
+    pub fn running(&self) -> impl Iterator<Item = (i32, &Block)> {
+        self.running.iter().map(|((ccnt, _), block)| (*ccnt, &**block))
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.finished.iter().chain(self.running.values()).map(|block| &**block)
+    }
+
+    /// A process can come several times: with each slice that it has run, and with what it is running.
+    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, Share)> {
+        self.blocks().flat_map(move |block| block.iter_up_to(last))
     }
 
     pub fn add_to(&self, total: &mut Metrics) {
-        total.merge(&self.finished_total);
-        self.running.values().for_each(|share| total.merge(&share.metrics));
+        self.blocks().for_each(|block| total.merge(&block.total));
+    }
+
+    pub fn slices(&self) -> usize {
+        let mut slices = SmallVec::<[i32; 8]>::new();
+        for slice in self.blocks().flat_map(|block| &block.slices) {
+            if let Err(place) = slices.binary_search(slice) {
+                slices.insert(place, *slice);
+            }
+        }
+        slices.len()
     }
 
     /// The most private memory that each process had.
-    pub fn private_bytes(&self) -> impl Iterator<Item = (SegmentKey, u64)> {
-        self.private_bytes.iter().map(|(executor, &bytes)| (executor.segment, bytes))
+    pub fn private_bytes(&self) -> BTreeMap<ExecutorId, u64> {
+        let mut peaks = BTreeMap::new();
+        for (executor, share) in self.iter_up_to(Metric::PrivateBytes) {
+            let most = peaks.entry(executor).or_default();
+            *most = share.metrics[Metric::PrivateBytes].max(*most);
+        }
+        peaks
     }
 
     /// Roughly what it takes in memory.
     pub fn bytes(&self) -> usize {
-        // A tree's nodes are allocated whole, with room for eleven.
-        (self.finished.len().next_multiple_of(11) + self.running.len().next_multiple_of(11))
-            * size_of::<Share>()
+        self.blocks().map(|block| size_of::<Block>() + block.packed.capacity()).sum()
     }
 
     /// That of the slice in which the busiest segment is the most CPU time above the mean. By the
     /// ratio alone, a slice that does next to nothing would often win.
     pub fn skew(&self) -> Option<Skew> {
         let mut slices = BTreeMap::<_, BTreeMap<_, u64>>::new();
-        for (segment, share) in self.iter() {
-            let cpu = slices.entry(share.slice).or_default().entry(segment).or_default();
+        for (executor, share) in self.iter_up_to(Metric::Cpu) {
+            let cpu = slices.entry(share.slice).or_default().entry(executor.segment).or_default();
             *cpu = cpu.saturating_add(share.metrics[Metric::Cpu]);
         }
         let skews = slices.into_iter().filter(|(_, times)| times.len() > 1).filter_map(|(slice, times)| {
@@ -145,7 +166,7 @@ impl Shares {
 }
 
 #[cfg(test)]
-impl Work {
+impl super::Work {
     /// By the one process of that segment that runs that slice.
     pub fn example(index: i32, slice: i32, ccnt: i32, status: super::Status, cpu: u64) -> Self {
         let mut metrics = Metrics::default();
@@ -164,14 +185,14 @@ impl Work {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Status;
+    use crate::model::{Status, Work};
 
     #[test]
     fn skew_is_that_of_the_slice_where_it_costs_most() {
         let mut shares = Shares::default();
         assert_eq!(shares.skew(), None);
         for (index, slice, cpu) in [(0, 1, 9), (1, 1, 0), (0, 2, 200), (1, 2, 600), (0, 3, 5000)] {
-            shares.absorb(&Work::example(index, slice, 1, Status::Done, cpu));
+            shares.apply(1, &Change::from(&Work::example(index, slice, 1, Status::Done, cpu)));
         }
         let skew = shares.skew().unwrap();
         assert_eq!((skew.slice, skew.busiest.index), (2, 1));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Metrics, Owner, Quality, SegmentKey, Status, Timestamp};
+use super::{Block, Metrics, Owner, Quality, SegmentKey, Status, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ExecutorId {
@@ -11,17 +11,62 @@ pub struct ExecutorId {
     pub pid: i32,
 }
 
+/// How an executor knows its session. Only the coordinator's agent can tell the key from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SessionRef {
+    pub id: i32,
+    /// When its coordinator's postmaster started, which tells clusters apart.
+    pub cluster_start: Option<Timestamp>,
+    /// Known only for a process that was found running.
+    pub epoch: Option<i32>,
+    /// When the process was first seen, which otherwise tells the epoch.
+    pub seen: Timestamp,
+}
+
 /// A process on a segment, or an entry-db one on the coordinator.
 #[derive(Clone, Debug)]
 pub struct Executor {
     pub id: ExecutorId,
-    pub session: i32,
-    /// When its coordinator's postmaster started, which tells clusters apart.
-    pub cluster_start: Option<Timestamp>,
-    /// Its session's. It is known only for a process that was found running; any other is taken
-    /// to belong to the coordinator's present epoch.
-    pub epoch: Option<i32>,
+    pub session: SessionRef,
     pub owner: Arc<Owner>,
+}
+
+/// Whose running figures replace each other.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// One on this host.
+    Executor(ExecutorId),
+    /// All those on another.
+    Host(Arc<str>),
+}
+
+/// News of one count of one session.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// To be added, once.
+    Finished(Arc<Block>),
+    /// All that the source is running now.
+    Running(Source, Option<Arc<Block>>),
+}
+
+impl Change {
+    pub fn quality(&self) -> Option<Quality> {
+        match self {
+            Self::Finished(block) | Self::Running(_, Some(block)) => block.quality,
+            Self::Running(_, None) => None,
+        }
+    }
+}
+
+impl From<&Work> for Change {
+    fn from(work: &Work) -> Self {
+        let block = Arc::new(Block::of(work));
+        if work.share.status.is_final() {
+            Self::Finished(block)
+        } else {
+            Self::Running(Source::Executor(work.executor), Some(block))
+        }
+    }
 }
 
 /// What one slice of a statement cost on one segment.

@@ -4,6 +4,8 @@ use std::ops::{BitOr, BitOrAssign};
 
 /// Hands the table of metrics to another macro. A row is the variant, the public name, the unit,
 /// the merge rule and the wire field. Merging, sorting, selecting and printing all follow from it.
+///
+/// Agents tell each other metrics by their places here, so new ones go at the end.
 macro_rules! for_each_metric {
     ($consumer:ident) => {
         $consumer! {
@@ -168,6 +170,15 @@ impl MetricSet {
 
     const fn range(first: Metric, last: Metric) -> Self {
         Self((2 << last as u32) - (1 << first as u32))
+    }
+
+    /// Bits past the metrics that we know are dropped.
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits & Self::ALL.0)
+    }
+
+    pub const fn bits(self) -> u64 {
+        self.0
     }
 
     pub const fn of(metrics: &[Metric]) -> Self {

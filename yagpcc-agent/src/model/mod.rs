@@ -1,7 +1,9 @@
 //! Keys, metrics and their merge rules, statements and sessions. Nothing here does I/O.
 
+mod block;
 mod distribution;
 mod executor;
+mod host;
 mod key;
 mod metric;
 mod metrics;
@@ -14,8 +16,10 @@ mod statement;
 mod time;
 mod timing;
 
+pub use block::{Block, pack_metrics, unpack_metrics};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
-pub use executor::{Executor, ExecutorId, Share, Work};
+pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};
+pub use host::{HostReport, HostWork, Progress, Roster, Watched};
 pub use key::{QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub(crate) use metric::for_each_metric;
 pub use metric::{Merge, Metric, MetricSet, Unit};

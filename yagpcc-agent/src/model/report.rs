@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use super::{
-    ActivitySnapshot, CollectorStatus, Executor, ExecutorId, LockSnapshot, Login, Metrics, Quality, QueryKey,
-    Segment, ServerInfo, SessionKey, Statement, Timestamp, Work,
+    ActivitySnapshot, CollectorStatus, Executor, ExecutorId, HostReport, LockSnapshot, Login, Metrics,
+    Progress, Quality, QueryKey, Segment, ServerInfo, SessionKey, Statement, Timestamp, Work,
 };
 
 /// All that a session has used since it began, its running statement included.
@@ -33,6 +33,11 @@ pub enum Report {
     ExecutorJoined(Arc<Executor>),
     Work(Box<Work>),
     ExecutorLeft(ExecutorId),
+    /// This host's collector's, after each of its turns.
+    Progress(Progress),
+    Host(Box<HostReport>),
+    /// That host's agent has stopped or failed, so its executors are no longer known.
+    HostGone(Arc<str>),
     /// That coordinator's `gp_segment_configuration`.
     Topology(i32, Vec<Segment>),
     /// The agent has signalled this statement to stop.

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::{Level, SegmentKey, Timestamp};
+use super::{Level, SegmentKey, Timestamp, Watched};
 
 /// A running postmaster, as far as others need to know it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,9 +19,14 @@ pub struct ServerInfo {
     pub segment: Option<SegmentKey>,
     /// When the postmaster started, if its memory can be read.
     pub started: Option<Timestamp>,
+    pub watched_since: Timestamp,
 }
 
 impl ServerInfo {
+    pub fn watched(&self) -> Option<Watched> {
+        Some(Watched { segment: self.segment?, port: self.port, since: self.watched_since })
+    }
+
     pub fn is_coordinator(&self) -> bool {
         self.segment.is_some_and(SegmentKey::is_coordinator)
     }
@@ -87,4 +92,6 @@ pub struct CollectorStatus {
     pub dropped: u64,
     pub untracked: u64,
     pub probes: Vec<ProbeStatus>,
+    /// A Greenplum standby coordinator runs on this host.
+    pub has_standby: bool,
 }

@@ -102,4 +102,6 @@ pub struct LockSnapshot {
     pub postmaster: i32,
     pub taken: Timestamp,
     pub waits: Vec<(SessionKey, LockWait)>,
+    /// Some process on a segment waits, and the segments have not answered.
+    pub lacks_segments: bool,
 }

@@ -1,10 +1,8 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
-use smallvec::SmallVec;
-
 use super::{
-    Distribution, Generator, Metrics, Owner, Quality, QueryKey, SegmentKey, Share, Shares, Timestamp, Work,
-    sql::SqlText,
+    Change, Distribution, Generator, Metric, Metrics, Owner, Quality, QueryKey, SegmentKey, Share, Shares,
+    Timestamp, sql::SqlText,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,33 +97,30 @@ impl Statement {
         self.distribution.as_ref().map_or(SegmentKey::COORDINATOR, |distribution| distribution.coordinator)
     }
 
-    /// Takes in work that was reported after the statement's own end.
-    pub fn amend(&mut self, work: &Work) {
+    /// Takes in news of its segments that has come after its own.
+    pub fn amend(&mut self, ccnt: i32, change: &Change) {
         if let Some(distribution) = &mut self.distribution {
-            distribution.shares.absorb(work);
-            self.quality.add_segments(&work.quality);
+            distribution.shares.apply(ccnt, change);
+            change.quality().iter().for_each(|quality| self.quality.add_segments(quality));
         }
     }
 
     /// Its shares, the backend's own among them, merged into one for each value of `group`.
-    pub fn shares_by<K: Ord>(&self, group: impl Fn(SegmentKey, i32) -> K) -> BTreeMap<K, Share> {
+    pub fn shares_by<K: Ord>(&self, group: impl Fn(SegmentKey, i32) -> K) -> BTreeMap<K, Box<Share>> {
         let (status, began, observed) = (self.status, self.submitted, self.observed);
         let own = Share { slice: -1, status, began, observed, metrics: self.metrics.clone() };
-        let mut merged = BTreeMap::from([(group(self.coordinator(), own.slice), own)]);
-        for (segment, share) in self.shares().into_iter().flat_map(Shares::iter) {
-            let entry = merged.entry(group(segment, share.slice));
-            entry.and_modify(|sum| sum.merge(share)).or_insert_with(|| share.clone());
+        let mut merged = BTreeMap::from([(group(self.coordinator(), own.slice), Box::new(own))]);
+        for (executor, share) in self.shares().into_iter().flat_map(|shares| shares.iter_up_to(Metric::LAST))
+        {
+            let entry = merged.entry(group(executor.segment, share.slice));
+            entry.and_modify(|sum| sum.merge(&share)).or_insert_with(|| Box::new(share));
         }
         merged
     }
 
     /// The backend's own counts as one.
     pub fn slices(&self) -> usize {
-        let shares = self.shares().into_iter().flat_map(Shares::iter);
-        let mut slices: SmallVec<[i32; 8]> = shares.map(|(_, share)| share.slice).collect();
-        slices.sort_unstable();
-        slices.dedup();
-        1 + slices.len()
+        1 + self.shares().map_or(0, Shares::slices)
     }
 }
 
@@ -134,7 +129,7 @@ impl Statement {
     /// A statement that succeeded `nanos` after `submitted`.
     pub fn example(key: QueryKey, text: &str, submitted: Timestamp, nanos: u64) -> Self {
         let mut metrics = Metrics::default();
-        metrics[super::Metric::Elapsed] = nanos;
+        metrics[Metric::Elapsed] = nanos;
         Self {
             key,
             parent: None,
@@ -158,19 +153,19 @@ impl Statement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Counts, Metric, SessionKey};
+    use crate::model::{Counts, SessionKey, Work};
 
     #[test]
     fn slices_merge_into_segments_and_segments_into_the_total() {
         let mut statement = Statement::example(SessionKey { id: 1, epoch: 1 }.query(1), "", Timestamp(0), 0);
         statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts::NONE));
         for (index, slice, status, cpu) in [
-            (1, 1, Status::Started, 3),
-            (1, 1, Status::Failed, 10),
+            (1, 1, Status::Done, 3),
+            (1, 1, Status::Failed, 7),
             (0, 1, Status::Done, 20),
             (0, 2, Status::Started, 40),
         ] {
-            statement.amend(&Work::example(index, slice, 1, status, cpu));
+            statement.amend(1, &(&Work::example(index, slice, 1, status, cpu)).into());
         }
         let segments: Vec<_> = statement
             .shares_by(|segment, _| segment.index)
@@ -181,7 +176,7 @@ mod tests {
             .collect();
         assert_eq!(
             segments,
-            [(-1, Status::Done, 0, 0), (0, Status::Started, 60, 40), (1, Status::Failed, 10, 10)]
+            [(-1, Status::Done, 0, 0), (0, Status::Started, 60, 40), (1, Status::Failed, 10, 7)]
         );
         assert_eq!((statement.total()[Metric::Cpu], statement.total()[Metric::Rss]), (70, 40));
         assert_eq!(statement.slices(), 3);

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
 use foldhash::HashMap;
 
 use crate::model::{
-    Generator, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement, Timestamp, Timing, Work,
+    Block, Generator, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement, Timestamp, Timing,
     sql::{Shape, SqlText},
 };
 
@@ -36,6 +36,9 @@ pub struct Bucket<M = Metrics> {
     /// The most that any of its statements had.
     pub slices: usize,
     pub is_distributed: bool,
+    /// When its first statement began, and its last ended.
+    pub first: Timestamp,
+    pub last: Timestamp,
     pub metrics: M,
 }
 
@@ -51,6 +54,8 @@ impl<M> Bucket<M> {
             generator,
             slices,
             is_distributed,
+            first,
+            last,
             ..
         } = *self;
         let (sql, owner) = (self.sql.clone(), Arc::clone(&self.owner));
@@ -66,6 +71,8 @@ impl<M> Bucket<M> {
             generator,
             slices,
             is_distributed,
+            first,
+            last,
             metrics,
         }
     }
@@ -93,8 +100,9 @@ pub struct Buckets {
 }
 
 impl Buckets {
+    /// Returns the statement's number among all that were folded.
     #[inline]
-    pub fn fold(&mut self, statement: &Statement) {
+    pub fn fold(&mut self, statement: &Statement) -> u64 {
         let minute = statement.observed.minute();
         // Statements arrive slightly out of order, but a step of the clock must not freeze the minute.
         if minute > self.minute || minute < self.minute - 1 {
@@ -118,6 +126,8 @@ impl Buckets {
         bucket.metrics.merge(&metrics);
         bucket.quality.merge(&statement.quality);
         if bucket.is_distributed {
+            (bucket.first, bucket.last) =
+                (bucket.first.min(statement.submitted), bucket.last.max(statement.observed));
             bucket.slices = bucket.slices.max(statement.slices());
             bucket.generator = bucket.generator.or(statement.generator());
         }
@@ -126,6 +136,7 @@ impl Buckets {
         }
         self.recent.push_back((statement.key, place.try_into().unwrap_or(u32::MAX)));
         self.folded += 1;
+        self.folded - 1
     }
 
     fn open_bucket(&mut self, key: (u64, u64, bool), first: &Statement, sql: SqlText) -> usize {
@@ -142,6 +153,8 @@ impl Buckets {
             quality: first.quality,
             generator: first.generator(),
             slices: 1,
+            first: first.submitted,
+            last: first.observed,
             is_distributed: first.distribution.is_some(),
             metrics: Metrics::default(),
         });
@@ -174,17 +187,17 @@ impl Buckets {
     }
 
     /// The closed minute that a statement's bucket is in, or one past those, and its place there.
-    fn locate(&self, key: QueryKey) -> Option<(usize, usize)> {
-        let position = self.recent.iter().rposition(|(remembered, _)| *remembered == key)?;
-        let sequence = self.folded - (self.recent.len() - position) as u64;
+    fn locate(&self, number: u64) -> Option<(usize, usize)> {
+        let position = self.recent.len().checked_sub((self.folded - number).try_into().ok()?)?;
         Some((
-            self.closed.partition_point(|minute| minute.folded_by_end <= sequence),
+            self.closed.partition_point(|minute| minute.folded_by_end <= number),
             self.recent[position].1 as usize,
         ))
     }
 
     pub fn find(&self, key: QueryKey) -> Option<Bucket> {
-        let (minute, place) = self.locate(key)?;
+        let newer = self.recent.iter().rev().position(|(remembered, _)| *remembered == key)?;
+        let (minute, place) = self.locate(self.folded - 1 - newer as u64)?;
         match self.closed.get(minute) {
             Some(minute) => minute.buckets.get(place).map(|bucket| bucket.with(bucket.metrics.unpack())),
             None => self.open.get(place).cloned(),
@@ -192,11 +205,12 @@ impl Buckets {
     }
 
     /// Adds finished work to the bucket that its statement was folded into.
-    pub fn amend(&mut self, key: QueryKey, work: &Work) {
-        let Some((minute, place)) = self.locate(key) else { return };
+    pub fn amend(&mut self, number: u64, work: &Block) {
+        let Some((minute, place)) = self.locate(number) else { return };
         let add = |bucket: &mut Bucket| {
-            bucket.metrics.merge(&work.share.metrics);
-            bucket.quality.add_segments(&work.quality);
+            bucket.metrics.merge(&work.total);
+            bucket.slices = bucket.slices.max(1 + work.slices.len());
+            work.quality.iter().for_each(|quality| bucket.quality.add_segments(quality));
         };
         if let Some(minute) = self.closed.get_mut(minute) {
             let packed = &mut minute.buckets[place];

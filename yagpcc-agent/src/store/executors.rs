@@ -1,37 +1,64 @@
-//! Which session each executor belongs to, and which executors have outlived theirs.
+//! Which session each executor and its work belong to, on this host and on others.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{Server, Session, Store, gang::Member};
-use crate::model::{Executor, ExecutorId, Login, QueryKey, SegmentKey, SessionKey, Timestamp, Work};
+use super::{Server, Store, finished::Finished};
+use crate::model::{
+    Change, Executor, ExecutorId, HostReport, Progress, QueryKey, Roster, SessionKey, SessionRef, Source,
+    Work,
+};
 
-/// Executors exit a moment after their coordinator's backend does.
-const ORPHANED_AFTER: Duration = Duration::from_secs(2);
-/// How long a gang with no session and no executors waits for late reports.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(10);
+/// What the store holds from another host, so that its next report can replace it.
+#[derive(Debug, Default)]
+pub struct Remote {
+    running: Vec<QueryKey>,
+    rosters: Vec<SessionKey>,
+}
+
+/// An executor on this host.
+#[derive(Debug)]
+pub struct Placed {
+    session: SessionKey,
+    /// The count that it was last reported to be running.
+    running: Option<i32>,
+}
 
 impl Store {
     /// Polling cannot tell which cluster a process belongs to, and so needs there to be only one.
-    fn coordinator_of(&self, executor: &Executor) -> Option<&Server> {
+    fn coordinator_of(&self, session: &SessionRef) -> Option<&Server> {
         let may_be =
-            |server: &&Server| server.info.started.zip(executor.cluster_start).is_none_or(|(a, b)| a == b);
+            |server: &&Server| server.info.started.zip(session.cluster_start).is_none_or(|(a, b)| a == b);
         let mut candidates = self.servers.iter().filter(|server| server.info.is_coordinator()).filter(may_be);
         candidates.next().filter(|_| candidates.next().is_none())
     }
 
+    /// Also makes sure that the session has a gang.
+    fn key_of(&mut self, session: &SessionRef) -> Option<SessionKey> {
+        let coordinator = self.coordinator_of(session)?;
+        let (epoch, postmaster) =
+            (session.epoch.or(coordinator.epoch_at(session.seen))?, coordinator.info.pid);
+        let key = SessionKey { id: session.id, epoch };
+        self.gangs.entry(key).or_default().postmaster = postmaster;
+        Some(key)
+    }
+
+    fn enrol(&mut self, session: SessionKey, source: Source, roster: Option<Roster>) {
+        if let Some(gang) = self.gangs.get_mut(&session) {
+            match roster {
+                Some(roster) => gang.rosters.insert(source, roster),
+                None => gang.rosters.remove(&source),
+            };
+        }
+    }
+
     pub(super) fn place(&mut self, executor: Arc<Executor>) {
-        let found = self
-            .coordinator_of(&executor)
-            .and_then(|it| Some((it.info.pid, executor.epoch.or(it.info.epoch)?)));
-        let Some((postmaster, epoch)) = found else {
+        let Some(session) = self.key_of(&executor.session) else {
             self.unplaced.insert(executor.id, executor);
             return;
         };
-        let key = SessionKey { id: executor.session, epoch };
-        self.placed.insert(executor.id, key);
-        let gang = self.gangs.entry(key).or_default();
-        gang.postmaster = postmaster;
-        gang.join(executor);
+        self.placed.insert(executor.id, Placed { session, running: None });
+        let roster = Roster { owner: Arc::clone(&executor.owner), executors: vec![executor.id] };
+        self.enrol(session, Source::Executor(executor.id), Some(roster));
     }
 
     pub(super) fn place_the_rest(&mut self) {
@@ -42,91 +69,132 @@ impl Store {
 
     pub(super) fn dismiss(&mut self, executor: ExecutorId) {
         self.unplaced.remove(&executor);
-        if let Some(gang) = self.placed.remove(&executor).and_then(|key| self.gangs.get_mut(&key)) {
-            gang.leave(executor);
+        if let Some(placed) = self.placed.remove(&executor) {
+            self.enrol(placed.session, Source::Executor(executor), None);
         }
     }
 
     pub(super) fn take_work(&mut self, work: &Work) {
-        let Some(&key) = self.placed.get(&work.executor) else { return };
-        let Some(gang) = self.gangs.get_mut(&key) else { return };
-        let Some((amount, finished)) = gang.take(work) else { return };
-        let waits = gang.waits_for_lock();
-        if let Some(session) = self.sessions.get_mut(&key).or(gang.departed.as_mut()) {
-            session.take_work(&amount, &work.quality, waits);
+        let Some(placed) = self.placed.get_mut(&work.executor) else { return };
+        let (session, running) = (placed.session, Some(work.ccnt).filter(|_| !work.share.status.is_final()));
+        if let Some(before) =
+            std::mem::replace(&mut placed.running, running).filter(|&before| Some(before) != running)
+        {
+            self.change(session.query(before), &Change::Running(Source::Executor(work.executor), None));
         }
-        finished.into_iter().for_each(|ccnt| self.amend(key.query(ccnt), work));
+        self.change(session.query(work.ccnt), &work.into());
     }
 
-    /// Adds work to every copy of a finished statement.
-    fn amend(&mut self, key: QueryKey, work: &Work) {
-        let departed = self.gangs.get_mut(&key.session).and_then(|gang| gang.departed.as_mut());
-        let session = self.sessions.get_mut(&key.session).or(departed);
-        let is_own = session.as_ref().is_some_and(|session| session.is_own());
-        let latest = session
-            .map(|session| &mut session.latest)
-            .filter(|it| it.as_ref().is_some_and(|it| it.key == key));
+    pub(super) fn take_host_report(&mut self, report: HostReport) {
+        let (host, source) = (Some(Arc::clone(&report.host)), Source::Host(Arc::clone(&report.host)));
+        let mut remote = self.remotes.remove(&report.host).unwrap_or_default();
+        for work in report.finished {
+            let Some(session) = self.key_of(&work.session) else { continue };
+            if work.ccnt > 0
+                && self.gangs.get(&session).is_some_and(|gang| work.ccnt <= gang.finished.crowded_out)
+            {
+                let spans = work.block.iter().map(|(_, share)| share.began..share.observed);
+                spans.for_each(|span| {
+                    self.coverage
+                        .add_gap(&host, self.coverage.through(&host).unwrap_or(span.start)..span.end);
+                });
+            }
+            self.change(session.query(work.ccnt), &Change::Finished(work.block));
+        }
+        if let Some(running) = report.running {
+            let before = std::mem::take(&mut remote.running);
+            for work in running {
+                let Some(key) = self.key_of(&work.session).map(|session| session.query(work.ccnt)) else {
+                    continue;
+                };
+                self.change(key, &Change::Running(source.clone(), Some(work.block)));
+                remote.running.push(key);
+            }
+            remote.running.sort_unstable();
+            for key in before.into_iter().filter(|key| remote.running.binary_search(key).is_err()) {
+                self.change(key, &Change::Running(source.clone(), None));
+            }
+        }
+        if let Some(rosters) = report.rosters {
+            remote.rosters.drain(..).for_each(|session| self.enrol(session, source.clone(), None));
+            for (session, roster) in rosters {
+                let Some(session) = self.key_of(&session) else { continue };
+                self.enrol(session, source.clone(), Some(roster));
+                remote.rosters.push(session);
+            }
+        }
+        self.remotes.insert(report.host, remote);
+        if report.segments.is_some_and(|segments| self.coverage.follow(&host, &segments)) {
+            self.compare_coverage();
+        }
+        report.missed.into_iter().for_each(|gap| self.coverage.add_gap(&host, gap));
+        self.coverage.advance(&host, &Progress { through: report.through, missed: None });
+    }
+
+    /// What it was running stays as last reported, marked by the coverage, until it comes back.
+    pub(super) fn forget_host(&mut self, host: &Arc<str>) {
+        let rosters = self.remotes.get_mut(host).map(|remote| std::mem::take(&mut remote.rosters));
+        rosters
+            .into_iter()
+            .flatten()
+            .for_each(|session| self.enrol(session, Source::Host(Arc::clone(host)), None));
+    }
+
+    /// `key` has the count that the executors were sent.
+    fn change(&mut self, key: QueryKey, change: &Change) {
+        let Some(gang) = self.gangs.get_mut(&key.session) else { return };
+        gang.take(key.ccnt, change);
+        let (waits, finished) = (gang.waits_for_lock(), gang.finished.with(key.ccnt));
+        if let Some(session) = self.sessions.get_mut(&key.session) {
+            session.take_change(key.ccnt, change, waits);
+        }
+        finished
+            .iter()
+            .filter(|finished| finished.may_own(change))
+            .for_each(|finished| self.amend(key, finished, change));
+    }
+
+    /// Applies a change to every copy of a finished statement.
+    fn amend(&mut self, QueryKey { session, ccnt }: QueryKey, finished: &Finished, change: &Change) {
+        let key = session.query(finished.ccnt);
+        let departed = self.gangs.get_mut(&session).and_then(|gang| gang.departed.as_mut());
+        let latest = self.sessions.get_mut(&session).or(departed).map(|session| &mut session.latest);
+        let latest = latest.filter(|latest| latest.as_ref().is_some_and(|latest| latest.key == key));
         let kept = [&mut self.slow, &mut self.failed].into_iter().find(|kept| kept.get(key).is_some());
         match (kept, latest) {
             (Some(kept), Some(latest)) => {
                 // With no second owner it is changed in place.
                 *latest = None;
-                *latest = kept.amend(key, work);
+                *latest = kept.amend(key, |statement| statement.amend(ccnt, change));
             }
-            (Some(kept), None) => _ = kept.amend(key, work),
-            (None, latest) => {
-                latest.into_iter().flatten().for_each(|latest| Arc::make_mut(latest).amend(work));
-                if work.share.status.is_final() && !is_own {
-                    self.buckets.amend(key, work);
-                }
-            }
+            (Some(kept), None) => _ = kept.amend(key, |statement| statement.amend(ccnt, change)),
+            (None, Some(Some(latest))) => Arc::make_mut(latest).amend(ccnt, change),
+            (None, _) => {}
+        }
+        if let (Some(folded), Change::Finished(block)) = (finished.folded, change) {
+            self.buckets.amend(folded, block);
         }
     }
 
-    /// Lists the gangs that have outlived their sessions, and forgets those that are over.
-    pub(super) fn review_gangs(&mut self, now: Timestamp) {
-        let (sessions, servers) = (&mut self.sessions, &self.servers);
-        self.gangs.retain(|&key, gang| {
-            if sessions.get(&key).is_some_and(|session| !session.is_orphaned) {
-                gang.alone_since = None;
-                return true;
-            }
-            let since = *gang.alone_since.get_or_insert(now);
-            let Some(member) = gang.members.values().next() else {
-                sessions.remove(&key);
-                return now.since(since) < FORGOTTEN_AFTER;
-            };
-            let may_be_unseen =
-                |it: &Server| it.info.pid == gang.postmaster && !it.info.probed && it.activity_at < since;
-            if now.since(since) >= ORPHANED_AFTER
-                && !sessions.contains_key(&key)
-                && !servers.iter().any(may_be_unseen)
-            {
-                let login = Login {
-                    postmaster: gang.postmaster,
-                    owner: Arc::clone(&member.executor.owner),
-                    backend_type: Login::CLIENT.into(),
-                    ..Login::default()
-                };
-                let mut session = gang.departed.take().unwrap_or_else(|| Box::new(Session::new(key, login)));
-                session.orphan();
-                sessions.insert(key, session);
-            }
-            true
-        });
+    /// Every executor whose coordinator is watched, with the count that it is running or 0.
+    pub fn executors(&self, is_wanted: impl Fn(SessionKey) -> bool) -> Vec<(SessionKey, ExecutorId, i32)> {
+        let mut all = Vec::new();
+        for (&key, gang) in self.gangs.iter().filter(|(key, _)| is_wanted(**key)) {
+            let counts = gang.running.running().flat_map(|(ccnt, block)| {
+                block.iter_up_to(crate::model::Metric::Cpu).map(move |(id, _)| (id, ccnt))
+            });
+            let counts: foldhash::HashMap<_, _> = counts.collect();
+            let members = gang.rosters.values().flat_map(|roster| &roster.executors);
+            all.extend(members.map(|id| (key, *id, counts.get(id).copied().unwrap_or(0))));
+        }
+        all.sort_unstable();
+        all
     }
 
-    /// Every executor whose coordinator is watched, with its session's key.
-    pub fn executors(&self) -> impl Iterator<Item = (SessionKey, &Member)> {
-        self.gangs.iter().flat_map(|(&key, gang)| gang.members.values().map(move |member| (key, member)))
-    }
-
-    pub fn segments_of(&self, session: SessionKey) -> impl Iterator<Item = SegmentKey> {
-        self.gangs
-            .get(&session)
-            .into_iter()
-            .flat_map(|gang| gang.members.keys())
-            .map(|executor| executor.segment)
+    /// One executor of the session for each host that it has any on, and each of those on this one.
+    pub fn places_of(&self, session: SessionKey) -> impl Iterator<Item = ExecutorId> {
+        let rosters = self.gangs.get(&session).into_iter().flat_map(|gang| gang.rosters.values());
+        rosters.filter_map(|roster| roster.executors.first().copied())
     }
 
     /// Whether an executor of that coordinator waits for a lock, which its own views do not show.

@@ -3,109 +3,97 @@
 //! Either may come first. Work waits here under its `gp_command_count` until a statement claims
 //! that count, and work for a statement that has ended is sent after it.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use super::{Session, finished::FinishedLists, window::increase};
+use crate::model::{
+    Change, Counts, Metric, MetricSet, Metrics, Quality, Roster, Shares, Source, Statement, Timestamp,
 };
-
-use smallvec::SmallVec;
-
-use super::{Session, window::increase};
-use crate::model::{Counts, Executor, ExecutorId, Metrics, Shares, Statement, Timestamp, Work};
 
 /// Past this many counts, those that only running statements can still claim are merged.
 const MERGE_ABOVE: usize = 64;
 /// Past this many, the oldest are left to the session's totals.
 const MAX_UNCLAIMED: usize = 4096;
-/// How many finished statements, and how many cursors, late work can still find.
-const MAX_FINISHED: usize = 1024;
 
-#[derive(Clone, Copy, Debug)]
-struct Finished {
-    ccnt: i32,
-    counts: Counts,
-    is_top_level: bool,
-}
-
-#[derive(Debug)]
-pub struct Member {
-    pub executor: Arc<Executor>,
-    /// What it is running: the count, and the figures that the session's totals already hold.
-    pub running: Option<Box<(i32, Metrics)>>,
-    waits_for_lock: bool,
-}
+const SPILL_SETTLES: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
 pub struct Gang {
     /// The pid of its coordinator's postmaster.
     pub postmaster: i32,
-    pub members: BTreeMap<ExecutorId, Member>,
+    pub rosters: BTreeMap<Source, Roster>,
     /// Since when it has had no session.
     pub alone_since: Option<Timestamp>,
     /// Its session, from its end until its executors count as orphans.
     pub departed: Option<Box<Session>>,
+    pub finished: FinishedLists,
+    /// What its executors are running, whoever has claimed it.
+    pub running: Shares,
+    finished_total: Metrics,
+    quality: Option<Quality>,
+    /// The id that its session has now, if it has lost this gang.
+    pub heir: Option<i32>,
+    /// What its session's totals have of its work, and whether there is more.
+    credited: Metrics,
+    has_news: bool,
+    /// When files were last reported as finished. The figures of a process that was seen with its
+    /// gang's shared files have them too, until it is next read.
+    spilled_at: Timestamp,
     waiting: usize,
     unclaimed: BTreeMap<i32, Shares>,
     /// The last count of the last top-level statement that ended.
     closed_through: i32,
     /// The highest count whose statement was left without some of its work.
     dropped_through: i32,
-    /// In the order that they ended.
-    finished: VecDeque<Finished>,
-    /// Apart from those, since a cursor can outlast any number of statements.
-    lingering: VecDeque<Finished>,
-}
-
-fn push_bounded(list: &mut VecDeque<Finished>, finished: Finished) {
-    if list.len() == MAX_FINISHED {
-        list.pop_front();
-    }
-    list.push_back(finished);
 }
 
 impl Gang {
-    pub fn join(&mut self, executor: Arc<Executor>) {
-        self.members.insert(executor.id, Member { executor, running: None, waits_for_lock: false });
-    }
-
-    pub fn leave(&mut self, executor: ExecutorId) {
-        self.waiting -= self.members.remove(&executor).map_or(0, |member| member.waits_for_lock.into());
-    }
-
     pub const fn waits_for_lock(&self) -> bool {
         self.waiting != 0
     }
 
-    /// Returns what the work adds to the session's totals, and the finished statements to amend.
-    pub fn take(&mut self, work: &Work) -> Option<(Metrics, SmallVec<[i32; 2]>)> {
-        let member = self.members.get_mut(&work.executor)?;
-        let mut counted = member.running.take().unwrap_or_default();
-        let amount = increase(&mut counted.1, &work.share.metrics);
-        counted.0 = work.ccnt;
-        member.running = Some(counted).filter(|_| !work.share.status.is_final());
-        self.waiting -= usize::from(std::mem::replace(&mut member.waits_for_lock, work.waits_for_lock));
-        self.waiting += usize::from(work.waits_for_lock);
+    /// Adds what its executors have used since the last call.
+    pub fn credit(&mut self, session: &mut Session, now: Timestamp) {
+        let Some(quality) = self.quality.filter(|_| self.has_news) else { return };
+        let mut total = self.finished_total.clone();
+        self.running.add_to(&mut total);
+        self.has_news = self.running.is_running() && now.since(self.spilled_at) < SPILL_SETTLES;
+        if self.has_news {
+            MetricSet::SPILL.iter().for_each(|metric| total[metric] = self.finished_total[metric]);
+        }
+        session.add_segments(&increase(&mut self.credited, &total), quality, now);
+    }
 
-        if work.ccnt > self.closed_through {
-            self.unclaimed.entry(work.ccnt).or_default().absorb(work);
+    /// For a session that a new collector has found: its running statement has not ended after all.
+    pub fn reopen(&mut self) {
+        (self.closed_through, self.finished) = (0, FinishedLists::default());
+        (self.credited, self.has_news) = (Metrics::default(), true);
+    }
+
+    pub fn take(&mut self, ccnt: i32, change: &Change) {
+        match change {
+            Change::Finished(block) => {
+                self.finished_total.merge(&block.total);
+                if block.total[Metric::SpillFiles] != 0 {
+                    self.spilled_at = Timestamp::now();
+                }
+            }
+            Change::Running(_, block) => {
+                self.waiting += usize::from(block.as_ref().is_some_and(|block| block.waits_for_lock));
+                self.waiting -=
+                    usize::from(self.running.apply(ccnt, change).is_some_and(|old| old.waits_for_lock));
+            }
+        }
+        if let Some(quality) = change.quality() {
+            self.quality.get_or_insert(quality).merge(&quality);
+        }
+        self.has_news = true;
+        if ccnt > self.closed_through {
+            self.unclaimed.entry(ccnt).or_default().apply(ccnt, change);
             if self.unclaimed.len() > MAX_UNCLAIMED {
                 self.dropped_through = self.unclaimed.pop_first().map_or(0, |(ccnt, _)| ccnt);
             }
         }
-        Some((amount, self.finished_with(work.ccnt).map(|finished| finished.ccnt).collect()))
-    }
-
-    fn finished_with(&self, ccnt: i32) -> impl Iterator<Item = &Finished> {
-        // Whatever ended before a top-level statement that ended too early did so too.
-        let recent =
-            self.finished.iter().rev().take_while(move |it| !it.is_top_level || it.counts.last >= ccnt);
-        let cursors = self.lingering.iter().rev().take_while(move |it| it.counts.last >= ccnt);
-        recent.chain(cursors).filter(move |finished| finished.counts.contains(ccnt))
-    }
-
-    /// The key of the finished top-level statement that had this count.
-    pub fn key_of(&self, ccnt: i32) -> Option<i32> {
-        self.finished_with(ccnt).find(|finished| finished.is_top_level).map(|finished| finished.ccnt)
     }
 
     /// Gives a statement its executors' work. `stack` is what the session is known to be running.
@@ -120,30 +108,18 @@ impl Gang {
         if counts.first > counts.last {
             return;
         }
-        if is_final && is_top_level {
-            while let Some(entry) = self.unclaimed.first_entry().filter(|entry| *entry.key() <= counts.last) {
-                match entry.remove_entry() {
-                    (ccnt, _) if ccnt < counts.first => {}
-                    (_, shares) if distribution.shares.quality.is_none() => distribution.shares = shares,
-                    (_, shares) => distribution.shares.merge(&shares),
-                }
-            }
-            self.closed_through = self.closed_through.max(counts.last);
-        } else {
-            self.unclaimed
-                .range(counts.first..=counts.last)
-                .for_each(|(_, shares)| distribution.shares.merge(shares));
-        }
+        self.unclaimed
+            .range(counts.first..=counts.last)
+            .for_each(|(_, shares)| distribution.shares.merge(shares));
         if let Some(quality) = &distribution.shares.quality {
             statement.quality.add_segments(quality);
         }
         if counts.first <= self.dropped_through {
-            statement.quality.partial |=
-                crate::model::MetricSet::PER_PROCESS.without(statement.quality.missing);
+            statement.quality.partial |= MetricSet::PER_PROCESS.without(statement.quality.missing);
         }
-        if is_final {
-            let list = if distribution.lingers { &mut self.lingering } else { &mut self.finished };
-            push_bounded(list, Finished { ccnt: statement.key.ccnt, counts, is_top_level });
+        if is_top_level && is_final {
+            self.unclaimed = self.unclaimed.split_off(&counts.last.saturating_add(1));
+            self.closed_through = self.closed_through.max(counts.last);
         } else if is_top_level && self.unclaimed.len() > MERGE_ABOVE {
             self.merge_claimed(stack);
         }

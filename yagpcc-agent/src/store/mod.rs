@@ -1,8 +1,11 @@
 //! Live sessions and recent statements, in bounded memory. Reports are its only way in.
 
 mod buckets;
+mod coverage;
 mod executors;
+mod finished;
 mod gang;
+mod orphans;
 mod retained;
 mod server;
 mod session;
@@ -12,6 +15,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub use buckets::Bucket;
 use buckets::Buckets;
+pub use coverage::Coverage;
+use executors::{Placed, Remote};
+use finished::Finished;
 use foldhash::HashMap;
 use gang::Gang;
 use retained::Retained;
@@ -19,8 +25,8 @@ pub use server::Server;
 pub use session::{Session, State, Summary};
 
 use crate::model::{
-    ActivitySnapshot, CollectorStatus, Executor, ExecutorId, LockSnapshot, Login, Metric, QueryKey, Report,
-    ServerInfo, SessionKey, Shares, Statement, Status, Timestamp, UNNUMBERED,
+    ActivitySnapshot, CollectorStatus, Distribution, Executor, ExecutorId, LockSnapshot, Login, Metric,
+    QueryKey, Report, ServerInfo, SessionKey, Statement, Status, Timestamp, UNNUMBERED,
 };
 
 pub enum Found {
@@ -30,7 +36,7 @@ pub enum Found {
 }
 
 pub struct Store {
-    min_precise_nanos: u64,
+    pub min_precise: Duration,
     pub servers: Vec<Server>,
     /// Of every server that has been seen.
     pub server_owners: BTreeSet<u32>,
@@ -39,7 +45,11 @@ pub struct Store {
     pub statements: u64,
     sessions: HashMap<SessionKey, Box<Session>>,
     gangs: HashMap<SessionKey, Box<Gang>>,
-    placed: HashMap<ExecutorId, SessionKey>,
+    pub coverage: Coverage,
+    /// As [`Coverage::settled`] last had it.
+    settled: Timestamp,
+    remotes: HashMap<Arc<str>, Remote>,
+    placed: HashMap<ExecutorId, Placed>,
     /// Executors whose coordinator is not known yet, or is not watched.
     unplaced: HashMap<ExecutorId, Arc<Executor>>,
     slow: Retained,
@@ -52,13 +62,16 @@ pub struct Store {
 impl Store {
     pub fn new(min_precise: Duration) -> Self {
         Self {
-            min_precise_nanos: min_precise.as_nanos().try_into().unwrap_or(u64::MAX),
+            min_precise,
             servers: Vec::new(),
             server_owners: BTreeSet::new(),
             collector: CollectorStatus::default(),
             statements: 0,
             sessions: HashMap::default(),
             gangs: HashMap::default(),
+            coverage: Coverage::default(),
+            settled: Timestamp(0),
+            remotes: HashMap::default(),
             placed: HashMap::default(),
             unplaced: HashMap::default(),
             slow: Retained::new(10_000, 12 << 20, 96 << 20),
@@ -73,19 +86,27 @@ impl Store {
             Report::Statement(statement) => self.take_statement(statement),
             Report::Usage(usage) => {
                 if let Some(session) = self.sessions.get_mut(&usage.session) {
+                    if let Some(gang) = self.gangs.get_mut(&usage.session) {
+                        gang.credit(session, usage.observed);
+                    }
                     session.take_usage(&usage);
                 }
             }
             Report::SessionOpened(key, login) => self.open_session(key, *login),
             Report::SessionClosed(key) => {
                 let session = self.sessions.remove(&key);
-                if let Some(gang) = self.gangs.get_mut(&key).filter(|gang| !gang.members.is_empty()) {
+                if let Some(gang) = self.gangs.get_mut(&key).filter(|gang| !gang.rosters.is_empty()) {
                     gang.departed = session;
                 }
             }
             Report::SessionRenamed(key, id) => {
                 if let Some(mut session) = self.sessions.remove(&key) {
-                    session.key.id = id;
+                    for (lost, gang) in self.gangs.iter_mut().filter(|(lost, _)| lost.epoch == key.epoch) {
+                        if gang.heir.unwrap_or(lost.id) == key.id {
+                            gang.heir = Some(id);
+                        }
+                    }
+                    session.rename(id);
                     self.sessions.insert(session.key, session);
                 }
             }
@@ -95,10 +116,13 @@ impl Store {
             Report::Topology(pid, mut segments) => {
                 segments.sort_by_key(|segment| segment.key);
                 if let Some(server) = self.servers.iter_mut().find(|server| server.info.pid == pid) {
-                    server.segments = segments.into_iter().map(|segment| (segment, false)).collect();
+                    server.segments = segments;
                 }
-                self.match_segments();
+                self.compare_coverage();
             }
+            Report::Progress(progress) => self.coverage.advance(&None, &progress),
+            Report::Host(report) => self.take_host_report(*report),
+            Report::HostGone(host) => self.forget_host(&host),
             Report::CancelSent(key) => {
                 if let Some(session) = self.sessions.get_mut(&key.session) {
                     session.note_cancel(key.ccnt);
@@ -116,6 +140,7 @@ impl Store {
             Report::Collector(status) => {
                 self.collector = *status;
                 self.advance(Timestamp::now());
+                self.settled = self.coverage.settled(Timestamp::now());
                 self.review_gangs(Timestamp::now());
             }
         }
@@ -126,7 +151,10 @@ impl Store {
         let is_its =
             |server: &&mut Server| server.info.pid == login.postmaster && server.info.is_coordinator();
         if let Some(server) = self.servers.iter_mut().find(is_its) {
-            server.info.epoch = server.info.epoch.max(Some(key.epoch));
+            server.note_epoch(key.epoch, login.started);
+        }
+        if let Some(gang) = self.gangs.get_mut(&key) {
+            gang.reopen();
         }
         self.sessions.insert(key, Box::new(Session::new(key, login)));
     }
@@ -144,27 +172,34 @@ impl Store {
         if let Some(session) = &session {
             session.apply_cancel(&mut statement);
         }
-        let mut lingers = false;
-        if let Some(distribution) = &statement.distribution {
-            lingers = distribution.lingers;
+        let mut gang = None;
+        if statement.distribution.is_some() {
             let statement = Arc::make_mut(&mut statement);
             let stack = session.as_ref().map_or(&[][..], |session| &session.stack);
-            self.gangs.entry(statement.key.session).or_default().claim(statement, stack);
+            gang.insert(self.gangs.entry(statement.key.session).or_default()).claim(statement, stack);
             if let Some(session) = &session {
                 session.apply_resource_group(statement);
             }
-            // A bucket could not take back the figures that the executors' next reports replace.
-            lingers |= statement.shares().is_some_and(Shares::is_running);
         }
+        let (distribution, mut folded) = (statement.distribution.as_deref(), None);
         if statement.status.is_final() && !session.as_ref().is_some_and(|session| session.is_own()) {
             self.statements += u64::from(statement.depth == 0);
-            if statement.metrics[Metric::Elapsed] >= self.min_precise_nanos || lingers {
+            // A bucket could not take back the figures that the executors' next reports replace.
+            let lingers = distribution.is_some_and(|it| it.lingers || it.shares.is_running());
+            if Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= self.min_precise || lingers {
                 self.slow.push(Arc::clone(&statement));
             } else if statement.status == Status::Done {
-                self.buckets.fold(&statement);
+                folded = Some(self.buckets.fold(&statement));
             } else {
                 self.failed.push(Arc::clone(&statement));
             }
+        }
+        if let Some((gang, &Distribution { counts, lingers, .. })) = gang.zip(distribution)
+            && let Some(ended) = statement.ended().filter(|_| counts.first <= counts.last)
+        {
+            let finished =
+                Finished { ccnt: statement.key.ccnt, counts, depth: statement.depth, ended, lingers, folded };
+            gang.finished.push(finished, self.settled);
         }
         if let Some(session) = session {
             session.take_statement(statement);
@@ -173,24 +208,19 @@ impl Store {
 
     fn take_servers(&mut self, servers: Vec<ServerInfo>) {
         self.server_owners.extend(servers.iter().map(|info| info.uid));
-        let known = std::mem::take(&mut self.servers);
-        self.servers.extend(servers.into_iter().map(|info| {
-            match known.iter().find(|old| old.info.pid == info.pid) {
-                Some(old) => Server {
-                    info: ServerInfo { epoch: info.epoch.max(old.info.epoch), ..info },
-                    ..old.clone()
-                },
-                None => Server::new(info),
-            }
-        }));
-        self.match_segments();
+        self.coverage.follow(&None, &servers.iter().filter_map(ServerInfo::watched).collect::<Vec<_>>());
+        let mut known = std::mem::take(&mut self.servers);
+        for info in servers {
+            let old =
+                known.iter().position(|old| old.info.pid == info.pid).map(|place| known.swap_remove(place));
+            self.servers.push_mut(old.unwrap_or_else(|| Server::new(info.clone()))).update(info);
+        }
+        self.compare_coverage();
         self.place_the_rest();
     }
 
-    fn match_segments(&mut self) {
-        let watched: Vec<_> =
-            self.servers.iter().filter_map(|it| Some((it.info.segment?, it.info.port))).collect();
-        self.servers.iter_mut().for_each(|server| server.match_segments(&watched));
+    fn compare_coverage(&mut self) {
+        self.coverage.compare(self.servers.iter().flat_map(|server| &server.segments));
     }
 
     fn take_activity(&mut self, snapshot: &ActivitySnapshot) {
@@ -216,11 +246,13 @@ impl Store {
         for (key, session) in
             self.sessions.iter_mut().filter(|(_, session)| session.login.postmaster == snapshot.postmaster)
         {
-            session.take_lock_wait(waits.remove(key), snapshot.taken);
+            if !(snapshot.lacks_segments && session.waits_on_segment) {
+                session.take_lock_wait(waits.remove(key), snapshot.taken);
+            }
         }
         self.servers
             .iter_mut()
-            .filter(|server| server.info.pid == snapshot.postmaster)
+            .filter(|server| server.info.pid == snapshot.postmaster && !snapshot.lacks_segments)
             .for_each(|s| s.locks_at = snapshot.taken);
     }
 
@@ -253,7 +285,7 @@ impl Store {
     }
 
     fn exactly(&self, key: QueryKey) -> Option<Found> {
-        let live = self.sessions.get(&key.session).and_then(|session| session.statement(key.ccnt));
+        let live = self.sessions.get(&key.session).and_then(|session| session.statement(key));
         let precise = live.or_else(|| self.slow.get(key)).or_else(|| self.failed.get(key));
         let folded = || self.buckets.find(key).map(|bucket| Found::Aggregated(key, Box::new(bucket)));
         precise.cloned().map(Found::Precise).or_else(folded)
@@ -263,7 +295,24 @@ impl Store {
         let running = self.sessions.get(&key.session).and_then(|session| session.stack.first());
         let running =
             running.filter(|it| it.distribution.as_ref().is_some_and(|it| it.counts.contains(key.ccnt)));
-        running.map(|running| running.key.ccnt).or_else(|| self.gangs.get(&key.session)?.key_of(key.ccnt))
+        running
+            .map(|running| running.key.ccnt)
+            .or_else(|| Some(self.gangs.get(&key.session)?.finished.top_level(key.ccnt)?.ccnt))
+    }
+
+    /// Whether the key names a running statement, or the count that its segments are running.
+    pub fn is_running(&self, key: QueryKey) -> bool {
+        let on_segments = |session: &Session| {
+            let top = session.stack.first()?.distribution.as_ref()?;
+            Some(top.shares.running().any(|(ccnt, _)| ccnt == key.ccnt))
+        };
+        matches!(self.query(key), Some(Found::Precise(it)) if !it.status.is_final())
+            || self.session(key.session).and_then(on_segments) == Some(true)
+    }
+
+    /// Until it has one, what other hosts report cannot be placed.
+    pub fn has_coordinator(&self) -> bool {
+        self.servers.iter().any(|server| server.info.is_coordinator() && server.info.epoch.is_some())
     }
 
     /// The coordinator that a key's statement ran on, even after its session has ended.

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
-use crate::model::{QueryKey, Shares, Statement, Work};
+use crate::model::{QueryKey, Shares, Statement};
 
 pub struct Retained {
     by_key: HashMap<QueryKey, Arc<Statement>>,
@@ -39,9 +39,9 @@ impl Retained {
     }
 
     /// `None` if the statement is not here.
-    pub fn amend(&mut self, key: QueryKey, work: &Work) -> Option<Arc<Statement>> {
+    pub fn amend(&mut self, key: QueryKey, change: impl FnOnce(&mut Statement)) -> Option<Arc<Statement>> {
         let mut statement = self.remove(key)?;
-        Arc::make_mut(&mut statement).amend(work);
+        change(Arc::make_mut(&mut statement));
         self.insert(Arc::clone(&statement));
         Some(statement)
     }

@@ -1,11 +1,14 @@
 //! A server, with what its SQL connections have said of it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use crate::model::{Segment, SegmentKey, ServerInfo, Timestamp};
 
 /// A source that has been silent for this long is stale.
 const STALE_AFTER: Duration = Duration::from_secs(4);
+
+/// More than another host's times are off once they are converted, and less than a recovery takes.
+const CLOCK_ERROR_NANOS: i64 = 20_000_000;
 
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -15,10 +18,11 @@ pub struct Server {
     pub(super) locks_at: Timestamp,
     /// Since when some session has been waiting for a lock.
     pub(super) waiting_since: Option<Timestamp>,
-    /// For a Greenplum coordinator, its cluster in order, each with whether it is watched.
-    pub segments: Vec<(Segment, bool)>,
-    /// How many hosts run a primary, and on how many of those every primary is watched.
-    pub hosts: (usize, usize),
+    /// For a Greenplum coordinator, its cluster in order.
+    pub segments: Vec<Segment>,
+    /// The epoch before its last crash recovery, and when the present one began.
+    earlier_epoch: Option<(i32, Timestamp)>,
+    has_had_session: bool,
 }
 
 impl Server {
@@ -31,27 +35,41 @@ impl Server {
             locks_at: never,
             waiting_since: None,
             segments: Vec::new(),
-            hosts: (1, 1),
+            earlier_epoch: None,
+            has_had_session: false,
         }
     }
 
-    /// Compares its cluster with the servers that are watched.
-    pub(super) fn match_segments(&mut self, watched: &[(SegmentKey, u16)]) {
-        let mut hosts = BTreeMap::new();
-        for (segment, is_watched) in &mut self.segments {
-            *is_watched = watched.contains(&(segment.key, segment.port));
-            if segment.is_primary {
-                *hosts.entry(&segment.host).or_insert(true) &= *is_watched;
-            }
+    pub(super) fn update(&mut self, info: ServerInfo) {
+        info.epoch.into_iter().for_each(|epoch| self.note_epoch(epoch, None));
+        self.info = ServerInfo { epoch: self.info.epoch, ..info };
+    }
+
+    /// An epoch counts whole seconds. If probes see every login, the first one's time says better
+    /// which executors are from before it.
+    pub(super) fn note_epoch(&mut self, epoch: i32, login: Option<Timestamp>) {
+        if self.info.epoch < Some(epoch) {
+            let began = Timestamp(i64::from(epoch) * 1_000_000_000);
+            self.earlier_epoch = self.info.epoch.replace(epoch).map(|earlier| (earlier, began));
+            self.has_had_session = false;
         }
-        if !hosts.is_empty() {
-            self.hosts = (hosts.len(), hosts.values().filter(|&&whole| whole).count());
+        if let Some(login) =
+            login.filter(|_| self.info.probed && self.info.epoch == Some(epoch) && !self.has_had_session)
+        {
+            self.earlier_epoch
+                .iter_mut()
+                .for_each(|(_, began)| *began = Timestamp(login.0 - CLOCK_ERROR_NANOS));
+            self.has_had_session = true;
         }
+    }
+
+    pub(super) fn epoch_at(&self, time: Timestamp) -> Option<i32> {
+        self.earlier_epoch.filter(|(_, began)| time < *began).map(|(earlier, _)| earlier).or(self.info.epoch)
     }
 
     pub fn host_of(&self, key: SegmentKey) -> Option<&str> {
-        let place = self.segments.binary_search_by_key(&key, |(segment, _)| segment.key).ok()?;
-        Some(&self.segments[place].0.host)
+        let place = self.segments.binary_search_by_key(&key, |segment| segment.key).ok()?;
+        Some(&self.segments[place].host)
     }
 
     /// The names of the SQL sources that have stopped answering.

@@ -4,8 +4,8 @@ use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use super::window::{Window, increase};
 use crate::model::{
-    Activity, LockWait, Login, Metric, MetricSet, Metrics, Quality, SessionKey, Statement, Status, Timestamp,
-    Timing, Usage, sql::SqlText,
+    Activity, Change, LockWait, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionKey, Statement,
+    Status, Timestamp, Timing, Usage, sql::SqlText,
 };
 
 /// A session first heard of later than this after its start was there before we watched.
@@ -70,17 +70,26 @@ pub struct Session {
     pub total: Metrics,
     window: Window,
     /// `None` until an executor has reported.
-    segments: Option<Box<SegmentWork>>,
+    parts: Option<Box<Parts>>,
+    pub(super) waits_on_segment: bool,
     /// Its backend is gone, and some of its executors are not.
     pub is_orphaned: bool,
 }
 
-#[derive(Debug)]
-struct SegmentWork {
-    /// The backend's part of the session's totals.
-    own_total: Metrics,
+/// What the totals are made of.
+#[derive(Debug, Default)]
+struct Parts {
+    own: Metrics,
+    segments: Metrics,
     quality: Quality,
-    waits_for_lock: bool,
+}
+
+impl Parts {
+    fn sum(&self) -> Metrics {
+        let mut sum = self.own.clone();
+        sum.merge(&self.segments);
+        sum
+    }
 }
 
 impl Session {
@@ -110,7 +119,8 @@ impl Session {
             window_partial_until: Timestamp(0),
             total: Metrics::default(),
             window: Window::default(),
-            segments: None,
+            parts: None,
+            waits_on_segment: false,
             is_orphaned: false,
         }
     }
@@ -126,11 +136,10 @@ impl Session {
             self.window_partial_until = usage.observed.plus_nanos(WINDOW_NANOS);
         }
         (self.quality, self.lost_records) = (usage.quality, usage.lost_records);
-        let amount = if let Some(segments) = &mut self.segments {
-            let amount = increase(&mut segments.own_total, &usage.metrics);
-            self.total.merge(&amount);
-            self.quality.add_segments(&segments.quality);
-            amount
+        let amount = if let Some(parts) = &mut self.parts {
+            parts.own.clone_from(&usage.metrics);
+            self.quality.add_segments(&parts.quality);
+            increase(&mut self.total, &parts.sum())
         } else {
             increase(&mut self.total, &usage.metrics)
         };
@@ -140,23 +149,31 @@ impl Session {
         self.summarize_state();
     }
 
+    pub(super) fn add_segments(&mut self, amount: &Metrics, quality: Quality, now: Timestamp) {
+        let parts =
+            self.parts.get_or_insert_with(|| Box::new(Parts { own: self.total.clone(), ..Parts::default() }));
+        parts.segments.merge(amount);
+        parts.quality = quality;
+        self.quality.add_segments(&quality);
+        self.window.add(now.minute(), &increase(&mut self.total, &parts.sum()));
+    }
+
+    pub(super) fn rename(&mut self, id: i32) {
+        (self.key.id, self.waits_on_segment, self.cancelled) = (id, false, None);
+    }
+
     /// `waits_for_lock` is about any of its executors.
-    pub(super) fn take_work(&mut self, amount: &Metrics, quality: &Quality, waits_for_lock: bool) {
-        let first = || {
-            Box::new(SegmentWork { own_total: self.total.clone(), quality: *quality, waits_for_lock: false })
-        };
-        let segments = self.segments.get_or_insert_with(first);
-        segments.quality.merge(quality);
-        if std::mem::replace(&mut segments.waits_for_lock, waits_for_lock) != waits_for_lock {
+    pub(super) fn take_change(&mut self, ccnt: i32, change: &Change, waits_for_lock: bool) {
+        let has_count =
+            |it: &&mut Arc<Statement>| it.distribution.as_ref().is_some_and(|it| it.counts.contains(ccnt));
+        self.stack
+            .iter_mut()
+            .filter(has_count)
+            .for_each(|running| Arc::make_mut(running).amend(ccnt, change));
+        if std::mem::replace(&mut self.waits_on_segment, waits_for_lock) != waits_for_lock {
             self.lock_wait = None;
             self.summarize_state();
         }
-        self.total.merge(amount);
-        self.window.add(Timestamp::now().minute(), amount);
-    }
-
-    fn waits_on_segment(&self) -> bool {
-        self.segments.as_ref().is_some_and(|segments| segments.waits_for_lock)
     }
 
     pub(super) fn orphan(&mut self) {
@@ -227,7 +244,7 @@ impl Session {
             self.activity_at = taken;
             return;
         }
-        if !row.waits_for_lock() && !self.waits_on_segment() {
+        if !row.waits_for_lock() && !self.waits_on_segment {
             self.lock_wait = None;
         }
         (self.summary.application, self.summary.is_own) = (Summary::hash(&row.login.application), row.own);
@@ -250,8 +267,8 @@ impl Session {
         self.summary.state.map_or_else(|| Summary::hash(self.state().name), NonZeroU64::get)
     }
 
-    pub fn statement(&self, ccnt: i32) -> Option<&Arc<Statement>> {
-        self.stack.iter().chain(&self.latest).find(|statement| statement.key.ccnt == ccnt)
+    pub fn statement(&self, key: QueryKey) -> Option<&Arc<Statement>> {
+        self.stack.iter().chain(&self.latest).find(|statement| statement.key == key)
     }
 
     /// The outermost or innermost running statement, or else the last one.
@@ -305,7 +322,7 @@ impl Session {
         let failed = || self.latest.as_ref().is_some_and(|last| last.status != Status::Done);
         let reason = match lock {
             Some(lock) if lock.in_queue => "resqueue",
-            _ if lock.is_some() || self.waits_on_segment() => "lock",
+            _ if lock.is_some() || self.waits_on_segment => "lock",
             _ => row.map_or("", |row| &row.waiting_reason),
         };
         let name = match row {

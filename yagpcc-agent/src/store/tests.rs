@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::{Counts, Distribution, Login, Metrics, Quality, SegmentKey, Usage, Work};
+use crate::model::{Counts, Login, Metrics, Quality, SegmentKey, SessionRef, Usage, Work};
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const MILLISECOND: u64 = 1_000_000;
@@ -137,8 +137,11 @@ fn cluster() -> Store {
         ..ServerInfo::default()
     };
     let id = Work::example(0, 1, 0, Status::Done, 0).executor;
-    let executor =
-        Executor { id, session: SESSION.id, cluster_start: None, epoch: None, owner: Arc::default() };
+    let executor = Executor {
+        id,
+        session: SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) },
+        owner: Arc::default(),
+    };
     store.apply(Report::ExecutorJoined(Arc::new(executor)));
     store.apply(Report::Servers(vec![coordinator]));
     store
@@ -178,6 +181,7 @@ fn late_work_reaches_a_bucket_and_a_kept_statement_once() {
     work(&mut store, 4, Status::Done, 300);
     work(&mut store, 2, Status::Done, 1);
     assert_eq!([1, 2, 3, 4, 5].map(|ccnt| cpu(&store, ccnt)), [11, 11, 300, 300, 0]);
+    store.apply(Report::Collector(Box::default()));
     assert_eq!(store.session(SESSION).unwrap().total[Metric::Cpu], 311);
 }
 
@@ -195,4 +199,27 @@ fn a_long_loop_of_dispatches_loses_none_and_keeps_its_open_frames_apart() {
     }
     assert_eq!(report(&mut store, 1, [10_101, 20_000], Status::Done, long), 9_900);
     assert_eq!(report(&mut store, 0, [1, 20_000], Status::Done, long), 19_999);
+}
+
+#[test]
+fn a_plan_that_is_sent_under_a_nested_statements_count_is_not_that_statements() {
+    let (mut store, long) = (cluster(), 200 * MILLISECOND);
+    report(&mut store, 1, [3, 3], Status::Done, long);
+    report(&mut store, 0, [1, 3], Status::Started, long);
+    let mut later = Work::example(0, 1, 3, Status::Started, 50);
+    (later.share.began, later.share.observed) = (Timestamp::at_minute(101), Timestamp::at_minute(101));
+    store.apply(Report::Work(Box::new(later)));
+    assert_eq!([1, 3].map(|ccnt| cpu(&store, ccnt)), [50, 0]);
+    assert!(store.is_running(SESSION.query(3)) && !store.is_running(SESSION.query(4)));
+}
+
+#[test]
+fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys() {
+    let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
+    report(&mut store, 0, [1, 2], Status::Done, 1);
+    store.apply(Report::SessionRenamed(SESSION, renamed.id));
+    work(&mut store, 2, Status::Failed, 10);
+    store.apply(Report::Collector(Box::default()));
+    assert_eq!(store.session(renamed).unwrap().total[Metric::Cpu], 10);
+    assert!(store.query(renamed.query(1)).is_none());
 }

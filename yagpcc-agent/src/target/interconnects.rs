@@ -4,16 +4,11 @@ use yagpcc_common::{GreenplumLayout, Interconnect, Memory};
 
 use super::ProcessMemory;
 
-/// Where a node of the list keeps the next. The struct is private, so no header can tell; a wrong
-/// place leads to nothing that passes for an interconnect.
-const NEXT: u32 = 16;
-/// A coordinator's backend has one for each open cursor.
-const MOST: usize = 16;
-
 /// Oldest first. `None` if they cannot be found, or changed while they were read.
 pub fn open_interconnects(memory: ProcessMemory, layout: &GreenplumLayout) -> Option<Vec<Interconnect>> {
     let newest = Some(memory.value::<u64>(layout.open_interconnects)?).filter(|&node| node != 0);
-    let nodes = std::iter::successors(newest, |&node| memory.follow(node, NEXT)).take(MOST);
+    let nodes = std::iter::successors(newest, |&node| memory.follow(node, Interconnect::NEXT))
+        .take(Interconnect::MOST_OPEN);
     let read = |node| {
         let [mut first, mut second] = [Interconnect::default(); 2];
         first.read(&memory, layout, memory.pointer(node));
@@ -23,6 +18,8 @@ pub fn open_interconnects(memory: ProcessMemory, layout: &GreenplumLayout) -> Op
             .then_some(first)
     };
     let mut open: Vec<_> = nodes.map(read).collect::<Option<_>>()?;
+    // They share these counters, and an earlier reading after a later one would pass for a reset.
+    open.iter_mut().skip(1).for_each(|older| older.has_statistics = 0);
     open.reverse();
     Some(open)
 }

@@ -93,7 +93,7 @@ fn store() -> Store {
             for slice in 0..draw() % 5 {
                 let mut work = Work::example(0, slice.try_into().unwrap(), 1, Status::Done, 0);
                 work.share.metrics = any!(metrics);
-                distribution.shares.absorb(&work);
+                distribution.shares.apply(1, &(&work).into());
             }
             statement.distribution = Some(distribution);
             statement.owner = owner([any!(text), any!(text), any!(text)]);
@@ -135,7 +135,7 @@ fn store() -> Store {
         text_limit: 0,
         rows,
     })));
-    store.apply(Report::Locks(LockSnapshot { postmaster: 1, taken: now, waits }));
+    store.apply(Report::Locks(LockSnapshot { lacks_segments: false, postmaster: 1, taken: now, waits }));
     store
 }
 

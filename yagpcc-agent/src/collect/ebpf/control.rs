@@ -9,7 +9,7 @@ use super::{
     probes::Probes,
 };
 use crate::{
-    collect::output::nanos,
+    collect::{SET_BY_HAND, output::nanos},
     model::{CollectorStatus, Level},
 };
 
@@ -100,6 +100,18 @@ impl Control {
         }
     }
 
+    /// With no `tier`, a governor starts from the top.
+    pub fn configure(&mut self, tier: Option<Tier>, budget: f64, probes: &mut Probes) {
+        (self.governor, self.budget) = (tier.is_none().then(|| Governor::new(budget, self.cpus)), budget);
+        let tier = tier.unwrap_or(Tier::Nested);
+        if tier != probes.mode().tier() {
+            match probes.set_tier(tier) {
+                Ok(()) => self.level_changes += 1,
+                Err(error) => tracing::warn!("the collector level stays as it is: {error}"),
+            }
+        }
+    }
+
     /// As of the last step.
     pub const fn stats(&self) -> &Stats {
         &self.last.1
@@ -167,8 +179,7 @@ impl Control {
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
         let (tier, stats) = (probes.mode().tier(), *self.stats());
-        let mut reason =
-            if self.governor.is_some() { describe(tier) } else { "set with --collector" }.to_owned();
+        let mut reason = if self.governor.is_some() { describe(tier) } else { SET_BY_HAND }.to_owned();
         if self.floor_is_too_dear {
             reason.push_str("; even lean passes the budget, and nothing cheaper is exact");
         }
@@ -182,6 +193,7 @@ impl Control {
             dropped: stats.dropped + self.skipped_hits,
             untracked: stats.untracked,
             probes: probes.status(&stats),
+            has_standby: false,
         }
     }
 }

@@ -225,6 +225,15 @@ impl Source {
         true
     }
 
+    pub fn configure(&mut self, tier: Option<Tier>, budget: f64) {
+        self.control.configure(tier, budget, &mut self.probes);
+    }
+
+    /// Records that did not fit in the ring, as of the governor's last step.
+    pub const fn dropped(&self) -> u64 {
+        self.control.stats().dropped
+    }
+
     /// Lets the governor act; true if it changed the level.
     pub fn govern(&mut self, now: u64) -> bool {
         self.control.step(&mut self.probes, now)

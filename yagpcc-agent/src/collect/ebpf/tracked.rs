@@ -14,7 +14,7 @@ use crate::{
         reading::Reading,
         tracker::{Backend, Executor, Mark, RawText},
     },
-    model::{self, ExecutorId, MetricSet, SessionKey, Timestamp, UNNUMBERED},
+    model::{self, ExecutorId, MetricSet, SessionKey, SessionRef, Timestamp, UNNUMBERED},
     target::ProcessMemory,
 };
 
@@ -119,9 +119,12 @@ impl Tracked {
             (arrival, decode::login(arrival.identity, dialect.postmaster));
         let description = model::Executor {
             id: ExecutorId { segment: greenplum.segment, pid },
-            session: identity.session,
-            cluster_start: Timestamp::from_server(identity.cluster_start),
-            epoch: found_running.filter(|&epoch| epoch != 0),
+            session: SessionRef {
+                id: identity.session,
+                cluster_start: Timestamp::from_server(identity.cluster_start),
+                epoch: found_running.filter(|&epoch| epoch != 0),
+                seen: out.clock.wall(now.at),
+            },
             owner: login.owner,
         };
         let executor =

@@ -14,7 +14,7 @@ use crate::{
         reading::Reading,
         tracker::{Event, Executor, GreenplumTraits, Mark, Progress, Traits},
     },
-    model::{self, ExecutorId, Metric, MetricSet, SegmentKey},
+    model::{self, ExecutorId, Metric, MetricSet, SegmentKey, SessionRef, Timestamp},
     target::{Postmaster, Title},
 };
 
@@ -26,6 +26,8 @@ struct Polled {
     session: i32,
     own_pid: i32,
     files: SpillTally,
+    /// The count and the bytes of its gangs' shared files that it has shown.
+    shared: [u64; 2],
 }
 
 #[derive(Default)]
@@ -33,6 +35,8 @@ pub struct Executors {
     polled: HashMap<i32, Box<Polled>>,
     /// Backends of clients. Processes with no session in their titles are read again each time.
     others: HashSet<i32>,
+    /// The files of shared scans, which name no process, and how much of them has been shown.
+    shared: HashMap<Owner, (SpillTally, [u64; 2])>,
     has_polled: bool,
 }
 
@@ -54,9 +58,12 @@ impl Polled {
         let id = ExecutorId { segment, pid };
         let description = model::Executor {
             id,
-            session: title.session,
-            cluster_start: None,
-            epoch: None,
+            session: SessionRef {
+                id: title.session,
+                cluster_start: None,
+                epoch: None,
+                seen: Timestamp::now(),
+            },
             owner: Arc::default(),
         };
         let boundary = Mark {
@@ -76,15 +83,16 @@ impl Polled {
             session: title.session,
             own_pid: postmaster.own_pid_of(pid)?,
             files: SpillTally::default(),
+            shared: [0; 2],
         })
     }
 
-    /// `shared` are files of its gang that it is to show. `None` if it is gone.
+    /// `shared` is the growth of its gang's files that it is to show. `None` if it is gone.
     fn poll(
         &mut self,
         pid: i32,
         title: Title,
-        shared: Option<Owner>,
+        shared: [u64; 2],
         spill: &SpillFiles,
         out: &mut Output,
     ) -> Option<()> {
@@ -100,8 +108,9 @@ impl Polled {
         if is_idle || (running.is_some() && running != title.ccnt) {
             self.executor.apply(&Event::DispatchDone { received: None, slice: 0 }, &mut mark, out);
         }
-        let owners = [Owner::Process(self.own_pid)].into_iter().chain(shared);
-        *mark.reading.run(Metric::SpillFiles) = self.files.update(owners.flat_map(|owner| spill.of(owner)));
+        let own = self.files.update(spill.of(Owner::Process(self.own_pid)).iter());
+        self.shared = [0, 1].map(|place| self.shared[place] + shared[place]);
+        *mark.reading.run(Metric::SpillFiles) = [0, 1].map(|place| own[place] + self.shared[place]);
         if let Some(ccnt) = title.ccnt {
             let Title { slice, waits_for_lock, .. } = title;
             let (mark, in_flight) = (Mark { ccnt, ..mark }, Reading::default());
@@ -139,11 +148,17 @@ impl Executors {
             });
             let new = || Polled::new(pid, title, (postmaster, segment), self.has_polled, out).map(Box::new);
             let Some(mut polled) = known.or_else(new) else { continue };
-            // A shared scan's files name no process, so the first in its gang shows them.
-            let shared = title
+            let gang = title
                 .ccnt
                 .map(|ccnt| Owner::Statement(title.session, ccnt))
                 .filter(|&owner| gangs.insert(owner));
+            let shared = gang.map_or([0; 2], |gang| {
+                let (tally, shown) = self.shared.entry(gang).or_default();
+                let now = tally.update(spill.of(gang).iter());
+                let growth = [0, 1].map(|place| now[place].saturating_sub(shown[place]));
+                *shown = [0, 1].map(|place| shown[place] + growth[place]);
+                growth
+            });
             match polled.poll(pid, title, shared, &spill, out) {
                 Some(()) => _ = self.polled.insert(pid, polled),
                 None => polled.executor.close(out),
@@ -152,6 +167,7 @@ impl Executors {
         for gone in before.into_values() {
             gone.executor.close(out);
         }
+        self.shared.retain(|gang, _| gangs.contains(gang));
         self.has_polled = true;
     }
 

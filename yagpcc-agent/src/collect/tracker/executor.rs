@@ -150,7 +150,7 @@ impl Executor {
         let received = received.unwrap_or(now.at);
         let mut run = self.run.take().unwrap_or(Run { ccnt: now.ccnt, slice, received, peaks: now.reading });
         run.slice = run.slice.max(slice);
-        let is_whole = self.traffic.has_closed() || (now.mode.tier() != Tier::Lean && !self.is_polled);
+        let is_whole = self.traffic.is_whole(now.mode.tier() != Tier::Lean && !self.is_polled);
         let status = std::mem::replace(&mut self.status, Status::Done);
         out.send(Report::Work(Box::new(self.work(&run, now, status, is_whole, out))));
         self.traffic.restart();

@@ -151,9 +151,12 @@ impl Traffic {
         let (instance, address, motion) =
             (interconnect.instance, interconnect.layer, self.motion(interconnect));
         // A plan's init plans each have an interconnect of their own, and share its motion counters.
-        // Another plan could be at the same address only under a later count.
-        let is_same =
-            |known: &Layer| known.address == address && (known.instance == instance || known.ccnt == ccnt);
+        // Another plan at the same address has a later count, or, if that was read too early, fewer chunks.
+        let has_only_grown = |known: &Layer| known.motion[0] <= motion[0] && known.motion[3] <= motion[3];
+        let is_same = |known: &Layer| {
+            known.address == address
+                && (known.instance == instance || (known.ccnt == ccnt && has_only_grown(known)))
+        };
         let before = self
             .layers
             .iter()
@@ -210,9 +213,10 @@ impl Traffic {
         }
     }
 
-    /// Whether a teardown was seen, which makes an executor's figures whole.
-    pub const fn has_closed(&self) -> bool {
-        self.has_closed
+    /// For an executor's finished message. `is_hooked` says that teardowns are being reported now,
+    /// which they may not have been when the one of a known interconnect came.
+    pub const fn is_whole(&self, is_hooked: bool) -> bool {
+        self.has_closed || (is_hooked && !self.has_layer)
     }
 
     /// Puts the sum in `metrics`. `is_whole` says that no teardown can have gone unseen.

@@ -35,7 +35,6 @@ pub struct SqlText {
 }
 
 impl SqlText {
-    /// Whether the text could not be read at all.
     pub fn declares_cursor(&self) -> bool {
         let mut statements = self.shape.template.split(';');
         statements.any(|text| {
@@ -43,6 +42,7 @@ impl SqlText {
         })
     }
 
+    /// Whether the text could not be read at all.
     pub fn is_missing(&self) -> bool {
         self.text.is_empty()
     }

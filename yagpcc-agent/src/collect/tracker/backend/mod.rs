@@ -68,6 +68,11 @@ impl Backend {
         let counted = at_login.then_some(now.ccnt);
         let dispatch =
             traits.greenplum.filter(|_| key.id < UNNUMBERED).map(|it| Box::new(Dispatch::new(it, counted)));
+        let mut totals = Totals::new(now, at_login);
+        if dispatch.is_some() && !at_login {
+            // Its executors count only from now, and earlier ones are gone.
+            totals.partial |= MetricSet::COUNTERS;
+        }
         let session =
             Session { numbers: out.ledger.begin(key), owner: Arc::clone(&login.owner), traits, dispatch };
         out.send(Report::SessionOpened(key, Box::new(login)));
@@ -84,7 +89,7 @@ impl Backend {
             lost: Lost::default(),
             generation: 0,
             interconnect_generation: 0,
-            totals: Totals::new(now, at_login),
+            totals,
         }
     }
 

@@ -1,0 +1,79 @@
+//! What the API's port and the cluster's have in common.
+
+use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
+
+use nix::sys::resource::{Resource, getrlimit};
+use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
+
+use crate::net::{TlsFiles, read_pem};
+
+const MAX_API_DESCRIPTORS: u64 = 1024;
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A client that stops reading misses the pings, and is dropped with the replies queued for it.
+const PING_EVERY: Duration = Duration::from_secs(10);
+/// With the reply limit, this bounds the memory that one connection can hold.
+const CALLS_PER_CONNECTION: u32 = 32;
+
+/// Where a variant has a `&str`, that is the flag that gave the address.
+#[derive(Debug, thiserror::Error)]
+pub enum ListenError {
+    #[error("{0} is in use; stop what listens there, or choose another address with {1}")]
+    InUse(SocketAddr, &'static str),
+    #[error("cannot listen on {0}: {1}; choose another address with {2}")]
+    Address(SocketAddr, io::Error, &'static str),
+    #[error("{0} can be reached from other hosts, which needs TLS; {1}, or --insecure")]
+    NeedsTls(SocketAddr, &'static str),
+    #[error("cannot listen on {0}: {1}; choose another --state-dir")]
+    Socket(PathBuf, io::Error),
+    #[error(transparent)]
+    File(#[from] io::Error),
+    #[error("the TLS files are no matching PEM certificate and key: {0}")]
+    Tls(String),
+}
+
+pub fn most_descriptors() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
+}
+
+/// The API's connections have descriptors below this.
+pub fn api_descriptors() -> u64 {
+    MAX_API_DESCRIPTORS.min(most_descriptors() / 2)
+}
+
+pub fn builder() -> Server {
+    Server::builder()
+        .timeout(CALL_TIMEOUT)
+        .http2_keepalive_interval(Some(PING_EVERY))
+        .http2_keepalive_timeout(Some(PING_EVERY))
+        .max_concurrent_streams(CALLS_PER_CONNECTION)
+}
+
+/// With an authority, a client's certificate must be from it; and unless `is_optional`, there must be one.
+pub fn with_tls(tls: &TlsFiles, is_optional: bool) -> Result<Server, ListenError> {
+    let Some((certificate, key)) = &tls.identity else { return Ok(builder()) };
+    let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
+    let mut config = ServerTlsConfig::new().identity(identity).timeout(PING_EVERY);
+    if let Some(authority) = &tls.authority {
+        config = config
+            .client_ca_root(Certificate::from_pem(read_pem(authority)?))
+            .client_auth_optional(is_optional);
+    }
+    builder()
+        .tls_config(config)
+        .map_err(|error| ListenError::Tls(std::error::Error::source(&error).unwrap_or(&error).to_string()))
+}
+
+pub const fn is_local(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+/// Also returns the address, with the port that was chosen for port 0.
+pub fn bind(address: SocketAddr, flag: &'static str) -> Result<(TcpIncoming, SocketAddr), ListenError> {
+    let failed = |error: io::Error| match error.kind() {
+        io::ErrorKind::AddrInUse => ListenError::InUse(address, flag),
+        _ => ListenError::Address(address, error, flag),
+    };
+    let incoming = TcpIncoming::bind(address).map_err(failed)?.with_nodelay(Some(true));
+    let bound = incoming.local_addr().map_err(failed)?;
+    Ok((incoming, bound))
+}

@@ -1,0 +1,200 @@
+//! `yagpcc serve`: puts the collector, the catalog, the store and the API together.
+
+mod options;
+mod roles;
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    net::SocketAddr,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub use options::{Options, ServerOptions};
+use parking_lot::RwLock;
+pub use roles::CLUSTER_PORT;
+use roles::Role;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::{
+    api::{Api, JoinListener, Listeners, PageKey, Place, Tokens},
+    catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
+    cluster::{Identity, Overrides, Tuner, Tuning},
+    collect::{Collector, Handle, Settings, Sink},
+    model::SegmentKey,
+    store::Store,
+    target::{Postmaster, Search},
+};
+
+const API_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1432);
+
+/// The lock lasts as long as the returned file is open.
+fn lock_state_directory(path: &Path) -> Result<File> {
+    // Others may enter, to reach the socket, but not list it.
+    let lock = DirBuilder::new()
+        .recursive(true)
+        .mode(0o711)
+        .create(path)
+        .and_then(|()| File::options().create(true).append(true).mode(0o600).open(path.join("yagpcc.lock")))
+        .map_err(|error| {
+            anyhow!("cannot use {}: {error}; run as root, or pass another --state-dir", path.display())
+        })?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another agent uses {}; stop it, or pass another --state-dir", path.display())
+        }
+        Err(TryLockError::Error(error)) => {
+            bail!("cannot lock {}: {error}; pass another --state-dir", path.display())
+        }
+    }
+}
+
+/// A DSN that fails while a server is up is wrong, and worth stopping for. With none up, nobody can tell.
+async fn check_dsn(dsn: &Dsn, running: Vec<Postmaster>) -> Result<()> {
+    let mut verdict = Ok(());
+    for postmaster in
+        running.into_iter().filter(|it| it.segment.is_none_or(SegmentKey::is_coordinator) && !it.is_mirror())
+    {
+        match Connector::new(postmaster, Some(dsn.clone())).by_dsn(Purpose::default()).await {
+            Ok(_) | Err(ConnectError::Busy(_)) => return Ok(()),
+            Err(error) => verdict = Err(error.into()),
+        }
+    }
+    verdict
+}
+
+pub fn into_store(store: &Arc<RwLock<Store>>) -> Sink {
+    let store = Arc::clone(store);
+    Box::new(move |reports, insist| {
+        if let Some(mut store) = if insist { Some(store.write()) } else { store.try_write() } {
+            reports.drain(..).for_each(|report| store.apply(report));
+        }
+    })
+}
+
+/// On Ctrl-Z, detaches before it stops: probes that nobody reads would go on costing the database.
+async fn suspend_on_request(mut requests: Signal, collector: &Handle) {
+    while requests.recv().await.is_some() {
+        collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
+    }
+}
+
+async fn check_servers(settings: &Settings, dsn: Option<&Dsn>) -> Result<()> {
+    let search = Search::run(&settings.data_directories);
+    if let (Some(pid), true) = (search.forbidden.first(), search.found.is_empty()) {
+        bail!("the server with pid {pid} belongs to another user; run as root, or as that user");
+    }
+    let Some(dsn) = dsn else { return Ok(()) };
+    check_dsn(dsn, search.found).await
+}
+
+fn announce(options: &Options, store: &Store, listeners: &Listeners, joining: Option<&JoinListener>) {
+    if store.servers.is_empty() && !store.collector.has_standby {
+        tracing::warn!(
+            "no running PostgreSQL or Greenplum server found; waiting for one to start (if one is up, check --data-dir)"
+        );
+    }
+    if options.cluster.role == Role::Segment && store.servers.iter().any(|server| server.info.takes_clients())
+    {
+        tracing::warn!(
+            "a segment's agent reports only segments' work; the agent beside the coordinator must be the master"
+        );
+    }
+    if let Some(address) = listeners.address.filter(|_| options.insecure) {
+        tracing::warn!("--insecure: whoever reaches {address} can read all SQL and end any session");
+    }
+    if let Some(joining) = joining {
+        tracing::info!("agents may join on {}", joining.address);
+    }
+    let tcp = listeners.address.map(|address| format!("{address} and ")).unwrap_or_default();
+    tracing::info!(
+        "collecting at {}; listening on {tcp}{}",
+        store.collector.level.name(),
+        listeners.socket.display()
+    );
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
+    let (dsn, state, tls) = (options.servers.dsn()?, options.state.own(), options.tls());
+    let address = options.listen.or((options.cluster.role == Role::Master).then_some(API_ADDRESS));
+    ensure!(
+        options.cluster.role == Role::Segment || tls.authority.is_none() || tls.identity.is_some(),
+        "--tls-ca needs --tls-cert and --tls-key"
+    );
+    let settings = options.servers.settings(options.collector)?;
+    check_servers(&settings, dsn.as_ref()).await?;
+    // The API's clients may take up to half of these.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+    let _lock = lock_state_directory(&state)?;
+    let tokens = (!options.insecure).then(|| Tokens::load(&state)).transpose()?;
+    let role = options.cluster.prepare(&tls, options.insecure, &state)?;
+    let listeners = Listeners::bind(address, &tls, options.insecure, &state)?;
+    let socket = listeners.socket.clone();
+
+    let own = Tuning {
+        choice: options.collector,
+        budget: options.overhead_budget,
+        min_precise: options.min_precise_duration,
+    };
+    let (overrides, group) = (Overrides::load(&state)?, options.cluster.host_group.clone());
+    let tuning = overrides.over(own, &group);
+    if tuning != own {
+        tracing::info!("`yagpcc cluster set` overrides some flags: {overrides}");
+    }
+    let settings = Settings {
+        choice: tuning.choice,
+        may_fall_back: tuning.choice != own.choice,
+        budget: tuning.budget,
+        ledger_directory: Some(state.join("keys")),
+        redact_constants: options.redact_constants,
+        ..settings
+    };
+    let store = Arc::new(RwLock::new(Store::new(tuning.min_precise)));
+    let collector = Collector::start(settings, role.sink(into_store(&store)))?;
+
+    let (catalog, handle) = (Arc::new(Catalog::default()), collector.handle.clone());
+    let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
+    let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
+    let identity = Identity { host: hostname.clone(), group: group.clone() };
+    let tuner = Tuner {
+        own,
+        group,
+        state_directory: state,
+        store: Arc::clone(&store),
+        collector: handle.clone(),
+        in_force: overrides.into(),
+    };
+    let (node, joining) = role.start(identity, tuner)?;
+    announce(&options, &store.read(), &listeners, joining.as_deref());
+    let api = Api {
+        store: Arc::clone(&store),
+        collector: handle.clone(),
+        catalog: Arc::clone(&catalog),
+        node: node.clone(),
+        place: Place { cluster_id: options.cluster_id, hostname },
+        hidden_users: options.hidden_users,
+        tokens,
+        page_key: PageKey::generate()?,
+    };
+    let (servers, waits) = (handle.servers.clone(), Arc::new(move |pid| store.read().waits_on_segments(pid)));
+    let stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let outcome = tokio::select! {
+        played = roles::play(&node, joining, stop_signal, async || collector.handle.finish().await) => played,
+        () = suspend_on_request(suspend, &collector.handle) => Ok(()),
+        served = listeners.serve(api) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
+        () = catalog.follow(dsn, servers, Arc::new(move |report| handle.forward(report)), waits) => {
+            Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
+        }
+    };
+    // One that stays is replaced at the next start.
+    let _ = std::fs::remove_file(socket);
+    outcome
+}

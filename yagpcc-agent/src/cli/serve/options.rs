@@ -1,0 +1,129 @@
+//! The flags of `serve`, and those that `doctor` shares.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use clap::{Args, builder::BoolishValueParser};
+
+use super::roles::ClusterOptions;
+use crate::{
+    catalog::Dsn,
+    cli::StateDirectory,
+    cluster::percentage,
+    collect::{Choice, Settings},
+    net::TlsFiles,
+    target::Layouts,
+};
+
+/// Which servers, and how to reach them.
+#[derive(Args)]
+pub struct ServerOptions {
+    /// Connection for sessions, locks and actions, as a libpq URL or key=value pairs [default: the PG* variables, or else the server's socket as its owner]
+    #[arg(long, env = "YAGPCC_DSN", hide_env_values = true, value_name = "URL")]
+    dsn: Option<String>,
+    /// Watch only the server with this data directory; repeatable [default: every server on the host]
+    #[arg(long = "data-dir", env = "YAGPCC_DATA_DIR", value_name = "DIR")]
+    pub data_directories: Vec<PathBuf>,
+    /// Struct layout of a server that is not built in, from `cargo xtask layout`; repeatable
+    #[arg(long = "layout", env = "YAGPCC_LAYOUT", value_name = "FILE")]
+    layouts: Vec<PathBuf>,
+    /// Use only what Linux 5.8 has, whatever this kernel offers
+    #[arg(long, env = "YAGPCC_PORTABLE_PROBES", value_parser = BoolishValueParser::new())]
+    portable_probes: bool,
+    /// On Greenplum, count interconnect packets from system calls, even where the server's own counters can be found
+    #[arg(long, env = "YAGPCC_COUNT_PACKETS", value_parser = BoolishValueParser::new())]
+    count_packets: bool,
+}
+
+impl ServerOptions {
+    pub fn dsn(&self) -> Result<Option<Dsn>> {
+        Ok(Dsn::new(self.dsn.as_deref(), |name| std::env::var(name).ok())?)
+    }
+
+    /// For a collector that keeps no state.
+    pub fn settings(&self, choice: Choice) -> Result<Settings> {
+        if let Some(missing) =
+            self.data_directories.iter().find(|path| matches!(path.try_exists(), Ok(false)))
+        {
+            bail!(
+                "--data-dir {} does not exist; `show data_directory` in psql prints the right one",
+                missing.display()
+            );
+        }
+        Ok(Settings {
+            choice,
+            budget: 1.0,
+            data_directories: self.data_directories.clone(),
+            layouts: Layouts::load(&self.layouts)?,
+            may_fall_back: false,
+            ledger_directory: None,
+            redact_constants: false,
+            portable: self.portable_probes,
+            count_packets: self.count_packets,
+            trace: None,
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    pub servers: ServerOptions,
+    /// Address of the gRPC API; any but loopback needs TLS [default: 127.0.0.1:1432, and none on a segment's host]
+    #[arg(long, env = "YAGPCC_LISTEN", value_name = "ADDR", value_parser = address)]
+    pub listen: Option<SocketAddr>,
+    /// How statements are captured
+    #[arg(long, env = "YAGPCC_COLLECTOR", default_value = "auto", ignore_case = true)]
+    pub collector: Choice,
+    /// Share of the host's CPU that `auto` lets the probes use
+    #[arg(long, env = "YAGPCC_OVERHEAD_BUDGET", default_value = "1%", value_name = "PERCENT", value_parser = percentage)]
+    pub overhead_budget: f64,
+    /// Statements that succeed faster than this are folded into per-minute buckets
+    #[arg(long, env = "YAGPCC_MIN_PRECISE_DURATION", default_value = "100ms", value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub min_precise_duration: Duration,
+    /// Serve every statement's template in place of its text
+    #[arg(long, env = "YAGPCC_REDACT_CONSTANTS", value_parser = BoolishValueParser::new())]
+    pub redact_constants: bool,
+    /// Users whose sessions are listed only with show_system, separated by commas
+    #[arg(long, env = "YAGPCC_HIDDEN_USERS", value_delimiter = ',', value_name = "USERS")]
+    pub hidden_users: Vec<String>,
+    /// The `cluster_id` in replies
+    #[arg(long, env = "YAGPCC_CLUSTER_ID", default_value = "unknown", value_name = "ID")]
+    pub cluster_id: String,
+    /// This host's name in replies and among the cluster's agents [default: this host's]
+    #[arg(long, env = "YAGPCC_HOSTNAME", value_name = "NAME")]
+    pub hostname: Option<String>,
+    /// Certificate chain for the API, in PEM
+    #[arg(long, env = "YAGPCC_TLS_CERT", requires = "tls_key", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, env = "YAGPCC_TLS_KEY", requires = "tls_cert", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Accept only clients with a certificate from this authority
+    #[arg(long, env = "YAGPCC_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Ask for no token and no TLS: whoever reaches the port reads all SQL and can end any session
+    #[arg(long, env = "YAGPCC_INSECURE", value_parser = BoolishValueParser::new())]
+    pub insecure: bool,
+    #[command(flatten)]
+    pub state: StateDirectory,
+    #[command(flatten)]
+    pub cluster: ClusterOptions,
+}
+
+impl Options {
+    pub fn tls(&self) -> TlsFiles {
+        TlsFiles { identity: self.tls_cert.clone().zip(self.tls_key.clone()), authority: self.tls_ca.clone() }
+    }
+}
+
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.to_socket_addrs()
+        .ok()
+        .and_then(|mut found| found.next())
+        .ok_or("write it as HOST:PORT, such as 127.0.0.1:1432")
+}

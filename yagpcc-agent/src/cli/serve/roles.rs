@@ -1,0 +1,213 @@
+//! The flags that give an agent its part in a cluster, and what each part runs.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+use parking_lot::Mutex;
+
+use super::options::address;
+use crate::{
+    api::JoinListener,
+    cluster::{
+        Identity, Link, Master, MasterAddress, Node, Outbox, SegmentHost, Shutdown, Tuner, check_name,
+        into_outbox,
+    },
+    collect::Sink,
+    net::{Bearer, Secret, TlsFiles},
+};
+
+pub const CLUSTER_PORT: u16 = 1434;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    /// Beside the coordinator or its standby, or on a lone server
+    Master,
+    /// Reports to a master, and opens no port
+    Segment,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Many hosts")]
+pub struct ClusterOptions {
+    /// This agent's part in a cluster
+    #[arg(long, env = "YAGPCC_ROLE", default_value = "master", ignore_case = true)]
+    pub role: Role,
+    /// On a master: where other agents join, such as 0.0.0.0:1434 [default: none may]
+    #[arg(long, env = "YAGPCC_CLUSTER_LISTEN", value_name = "ADDR", value_parser = address)]
+    cluster_listen: Option<SocketAddr>,
+    /// On a segment's host: the master, as HOST or HOST:PORT; repeat it for the standby's
+    #[arg(long = "master", env = "YAGPCC_MASTER", value_delimiter = ',', value_name = "ADDR")]
+    masters: Vec<String>,
+    /// The token that agents join with [default on a master with no authority: cluster.token in the state directory]
+    #[arg(long, env = "YAGPCC_CLUSTER_TOKEN_FILE", value_name = "FILE")]
+    cluster_token_file: Option<PathBuf>,
+    /// This agent's certificate chain, in PEM [default: the --tls-* files, if no --cluster-tls-* flag is given]
+    #[arg(long, env = "YAGPCC_CLUSTER_TLS_CERT", requires = "cluster_tls_key", value_name = "FILE")]
+    cluster_tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "YAGPCC_CLUSTER_TLS_KEY", requires = "cluster_tls_cert", value_name = "FILE")]
+    cluster_tls_key: Option<PathBuf>,
+    /// Who signs the other agents' certificates; with one from it, an agent needs no token
+    #[arg(long, env = "YAGPCC_CLUSTER_TLS_CA", value_name = "FILE")]
+    cluster_tls_ca: Option<PathBuf>,
+    /// This host's group, for `cluster set --group`
+    #[arg(long, env = "YAGPCC_HOST_GROUP", default_value = "default", value_name = "NAME", value_parser = check_name)]
+    pub host_group: String,
+    /// Finished work that is kept while no master takes it; past this, the oldest is dropped and marked
+    #[arg(long, env = "YAGPCC_REPORT_BUFFER", default_value = "64MiB", value_name = "SIZE")]
+    report_buffer: ByteSize,
+    /// When asked to stop, how long a segment's agent goes on following running statements
+    #[arg(long, env = "YAGPCC_SHUTDOWN_GRACE", default_value = "10s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    shutdown_grace: Duration,
+    /// After this it exits, whatever is undelivered
+    #[arg(long, env = "YAGPCC_SHUTDOWN_DEADLINE", default_value = "30s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    shutdown_deadline: Duration,
+}
+
+/// A role whose flags have been checked and whose port is bound, before anything attaches.
+pub enum Prepared {
+    Master(Option<Box<JoinListener>>),
+    Segment(Vec<MasterAddress>, Arc<Mutex<Outbox>>, Shutdown),
+}
+
+impl ClusterOptions {
+    fn master_address(&self, name: &str, tls: &TlsFiles, insecure: bool) -> Result<MasterAddress> {
+        let name = name.trim();
+        let has_port = name.rsplit_once(':').is_some_and(|(_, port)| !port.contains(['/', ']']));
+        let address = if has_port { name.into() } else { format!("{name}:{CLUSTER_PORT}") };
+        let endpoint = tls
+            .endpoint(&address)?
+            .filter(|it| it.uri().port().is_some() && it.uri().host().is_some_and(|host| !host.is_empty()));
+        let endpoint = endpoint.with_context(|| format!("--master {name:?} is not HOST or HOST:PORT"))?;
+        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+        ensure!(
+            insecure
+                || tls.applies_to(&address)
+                || host == "localhost"
+                || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()),
+            "{name} is another host, which needs TLS; use what `yagpcc cluster init` makes, or pass --cluster-tls-ca, or --insecure"
+        );
+        Ok(MasterAddress {
+            name: address,
+            endpoint,
+            bearer: Bearer::read(self.cluster_token_file.as_deref())?,
+        })
+    }
+
+    /// `api_tls` stands in where the cluster has no TLS files of its own.
+    pub fn prepare(&self, api_tls: &TlsFiles, insecure: bool, state: &Path) -> Result<Prepared> {
+        let own = TlsFiles {
+            identity: self.cluster_tls_cert.clone().zip(self.cluster_tls_key.clone()),
+            authority: self.cluster_tls_ca.clone(),
+        };
+        let tls = if own.identity.is_some() || own.authority.is_some() { &own } else { api_tls };
+        if self.role == Role::Segment {
+            ensure!(!self.masters.is_empty(), "--role segment needs --master ADDR");
+            ensure!(
+                self.cluster_listen.is_none(),
+                "--cluster-listen is for a master; a segment's agent opens no port"
+            );
+            ensure!(
+                insecure || self.cluster_token_file.is_some() || tls.identity.is_some(),
+                "a master takes no agent without --cluster-token-file or a client certificate; `yagpcc cluster init` makes a token"
+            );
+            let masters = self
+                .masters
+                .iter()
+                .map(|name| self.master_address(name, tls, insecure))
+                .collect::<Result<_>>()?;
+            let outbox = Outbox::new(self.report_buffer.as_u64().try_into().unwrap_or(usize::MAX));
+            return Ok(Prepared::Segment(
+                masters,
+                Arc::new(outbox.into()),
+                Shutdown::new(self.shutdown_grace, self.shutdown_deadline),
+            ));
+        }
+        ensure!(self.masters.is_empty(), "--master is for --role segment");
+        let Some(address) = self.cluster_listen else { return Ok(Prepared::Master(None)) };
+        ensure!(
+            tls.authority.is_none() || tls.identity.is_some(),
+            "on a master, --cluster-tls-ca needs --cluster-tls-cert and --cluster-tls-key"
+        );
+        let token = match &self.cluster_token_file {
+            Some(path) => Some(Secret::read(path)?),
+            None if insecure || tls.authority.is_some() => None,
+            None => Some(Secret::read_or_make(&state.join("cluster.token"))?),
+        };
+        Ok(Prepared::Master(Some(Box::new(JoinListener::bind(address, tls, token, insecure)?))))
+    }
+}
+
+impl Prepared {
+    /// `local` leads to this host's store.
+    pub fn sink(&self, local: Sink) -> Sink {
+        match self {
+            Self::Master(_) => local,
+            Self::Segment(_, outbox, _) => into_outbox(outbox, local),
+        }
+    }
+
+    pub fn start(self, identity: Identity, tuner: Tuner) -> Result<(Node, Option<Box<JoinListener>>)> {
+        if !matches!(self, Self::Master(None)) {
+            check_name(&identity.host).map_err(|why| anyhow!("pass another --hostname: {why}"))?;
+        }
+        Ok(match self {
+            Self::Master(listener) => (Node::Master(Master::start(identity, tuner)?), listener),
+            Self::Segment(masters, outbox, shutdown) => {
+                (Node::Segment(Link::new(identity, masters, SegmentHost { outbox, tuner, shutdown })), None)
+            }
+        })
+    }
+}
+
+/// Plays the part until the agent is asked to stop, by `signal` or through the API, and has wound down.
+pub async fn play(
+    node: &Node,
+    listener: Option<Box<JoinListener>>,
+    mut signal: impl AsyncFnMut(),
+    stop_collecting: impl AsyncFnOnce(),
+) -> Result<()> {
+    match node {
+        Node::Master(master) => {
+            let joining = async {
+                let Some(listener) = listener else { return std::future::pending().await };
+                listener.serve(Arc::clone(master)).await
+            };
+            tokio::select! {
+                () = signal() => {}
+                // The call that asked for it needs a moment to be answered.
+                () = master.run() => tokio::time::sleep(Duration::from_millis(100)).await,
+                served = joining => served.context("cannot go on taking agents")?,
+            }
+        }
+        Node::Segment(link) => {
+            let shutdown = &link.local.shutdown;
+            let signals = async {
+                signal().await;
+                shutdown.begin(None);
+                loop {
+                    signal().await;
+                    shutdown.begin(Some(Duration::ZERO));
+                }
+            };
+            let winding_down = async {
+                shutdown.begun().await;
+                link.wind_down(stop_collecting).await;
+            };
+            tokio::select! {
+                () = signals => {}
+                () = winding_down => {}
+                never = link.run() => match never {},
+            }
+            link.leave().await;
+        }
+    }
+    Ok(())
+}

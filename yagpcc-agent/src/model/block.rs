@@ -1,0 +1,191 @@
+//! Executors' shares, packed. A query on a large cluster has thousands, which are replaced every
+//! second and seldom read, so they stay in the form that they travel in.
+//!
+//! A share is its length and then varints: segment index + 1, dbid, pid, slice, status, the start
+//! in microseconds since 1970, the microseconds from there to the reading, a bit for each metric that
+//! is not zero, and those metrics in the order of their table.
+
+use std::collections::BTreeMap;
+
+use prost::encoding::{decode_varint, encode_varint};
+use smallvec::SmallVec;
+
+use super::{ExecutorId, Metric, Metrics, Quality, SegmentKey, Share, Status, Timestamp, Work};
+
+const STATUSES: [Status; 4] = [Status::Started, Status::Done, Status::Failed, Status::Canceled];
+
+/// Below this size, shares of one process and slice are not worth merging.
+const SMALL_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    pub total: Metrics,
+    pub slices: SmallVec<[i32; 4]>,
+    /// `None` while it is empty.
+    pub quality: Option<Quality>,
+    pub waits_for_lock: bool,
+    pub packed: Vec<u8>,
+    /// Nanoseconds to add to the times in `packed`, which are by their host's clock.
+    pub clock_offset: i64,
+    /// Its size when it was last compacted.
+    pub compacted: usize,
+}
+
+/// Appends a bit for each metric that is not zero, and then those.
+pub fn pack_metrics(metrics: &Metrics, into: &mut Vec<u8>) {
+    let present = || Metric::ALL.iter().filter(|&&metric| metrics[metric] != 0);
+    encode_varint(present().fold(0, |bits, &metric| bits | 1 << metric as u32), into);
+    present().for_each(|&metric| encode_varint(metrics[metric], into));
+}
+
+/// Up to and including `last`. Metrics that a newer agent has added come after ours, and are left.
+pub fn unpack_metrics(mut bytes: &[u8], last: Metric) -> Option<Metrics> {
+    let (mut metrics, present) = (Metrics::default(), decode_varint(&mut bytes).ok()?);
+    for metric in super::MetricSet::from_bits(present & ((2 << last as u32) - 1)).iter() {
+        metrics[metric] = decode_varint(&mut bytes).ok()?;
+    }
+    Some(metrics)
+}
+
+impl Metric {
+    pub const LAST: Self = Self::ALL[Self::COUNT - 1];
+}
+
+fn unpack(mut bytes: &[u8], clock_offset: i64, last: Metric) -> Option<(ExecutorId, Share)> {
+    let mut next = || decode_varint(&mut bytes).ok();
+    let mut small = || i32::try_from(next()?).ok();
+    let (segment, pid, slice) = (SegmentKey { index: small()? - 1, dbid: small()? }, small()?, small()?);
+    let status = *STATUSES.get(usize::try_from(next()?).ok()?)?;
+    let began = Timestamp(clock_offset).plus_nanos(next()?.saturating_mul(1000));
+    let observed = began.plus_nanos(next()?.saturating_mul(1000));
+    Some((
+        ExecutorId { segment, pid },
+        Share { slice, status, began, observed, metrics: unpack_metrics(bytes, last)? },
+    ))
+}
+
+impl Block {
+    pub fn of(work: &Work) -> Self {
+        let mut block = Self::default();
+        block.add(work);
+        block
+    }
+
+    pub fn add(&mut self, work: &Work) {
+        self.push(work.executor, &work.share);
+        self.quality.get_or_insert(work.quality).merge(&work.quality);
+        self.waits_for_lock |= work.waits_for_lock;
+    }
+
+    fn push(&mut self, executor: ExecutorId, share: &Share) {
+        let mut bytes = Vec::with_capacity(128);
+        let ExecutorId { segment, pid } = executor;
+        for number in [segment.index.saturating_add(1), segment.dbid, pid, share.slice] {
+            encode_varint(number.try_into().unwrap_or(0), &mut bytes);
+        }
+        let status = STATUSES.iter().position(|&status| status == share.status).unwrap_or(0);
+        let began = share.began.nanos_since(Timestamp(self.clock_offset));
+        for number in [status as u64, began / 1000, share.observed.nanos_since(share.began) / 1000] {
+            encode_varint(number, &mut bytes);
+        }
+        pack_metrics(&share.metrics, &mut bytes);
+        encode_varint(bytes.len() as u64, &mut self.packed);
+        self.packed.append(&mut bytes);
+        self.total.merge(&share.metrics);
+        self.note_slice(share.slice);
+    }
+
+    fn note_slice(&mut self, slice: i32) {
+        if let Err(place) = self.slices.binary_search(&slice) {
+            self.slices.insert(place, slice);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        if self.clock_offset == other.clock_offset {
+            self.packed.extend_from_slice(&other.packed);
+            self.total.merge(&other.total);
+            other.slices.iter().for_each(|&slice| self.note_slice(slice));
+        } else {
+            other.iter().for_each(|(executor, share)| self.push(executor, &share));
+        }
+        if let Some(quality) = &other.quality {
+            self.quality.get_or_insert(*quality).merge(quality);
+        }
+        self.waits_for_lock |= other.waits_for_lock;
+        if self.packed.len() > SMALL_BYTES.max(2 * self.compacted) {
+            self.compact();
+        }
+    }
+
+    /// Merges the shares of one process and slice, of which a loop makes one in each round.
+    fn compact(&mut self) {
+        let mut merged = BTreeMap::<_, Box<Share>>::new();
+        for (executor, share) in self.iter() {
+            let entry = merged.entry((executor, share.slice));
+            entry.and_modify(|sum| sum.merge(&share)).or_insert_with(|| Box::new(share));
+        }
+        let total = std::mem::take(&mut self.total);
+        self.packed.clear();
+        for ((executor, _), share) in &merged {
+            self.push(*executor, share);
+        }
+        (self.total, self.compacted) = (total, self.packed.len());
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ExecutorId, Share)> {
+        self.iter_up_to(Metric::LAST)
+    }
+
+    /// With the metrics after `last` left at zero, which is quicker. It ends at a malformed share.
+    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, Share)> {
+        let mut rest = &self.packed[..];
+        std::iter::from_fn(move || {
+            let len = decode_varint(&mut rest).ok()?;
+            unpack(rest.split_off(..usize::try_from(len).ok()?)?, self.clock_offset, last)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn metrics_keep_their_places_between_releases() {
+        let names: Vec<_> = Metric::ALL[..61].iter().map(|metric| metric.name()).collect();
+        assert_eq!(
+            xxhash_rust::xxh3::xxh3_64(names.join(" ").as_bytes()),
+            5_783_232_977_749_286_776,
+            "add new metrics at the end"
+        );
+    }
+
+    #[test]
+    fn a_loop_takes_no_more_room_than_its_processes_and_loses_nothing() {
+        let mut sum = Block::default();
+        for round in 0..10_000 {
+            let clock_offset = i64::from(round % 2) * 5000;
+            sum.merge(&Block {
+                clock_offset,
+                ..Block::of(&Work::example(round % 3 - 1, 1, 1, Status::Done, 7))
+            });
+        }
+        let cpu = sum.iter().map(|(_, share)| share.metrics[Metric::Cpu]).sum::<u64>();
+        assert!(sum.packed.len() <= SMALL_BYTES && cpu == 70_000 && sum.total[Metric::Cpu] == cpu);
+        assert_eq!(sum.iter().map(|(executor, _)| executor.segment.index).min(), Some(-1));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_bytes_can_be_read(packed in vec(prop_oneof![0..40_u8, any::<u8>()], 0..300), clock_offset: i64) {
+            let (block, mut copy) = (Block { packed, clock_offset, ..Block::default() }, Block::default());
+            block.iter().for_each(|(executor, share)| copy.push(executor, &share));
+            prop_assert!(block.iter().map(|(_, share)| share.metrics).eq(copy.iter().map(|(_, share)| share.metrics)));
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Which agent follows which segment, how far each has got, and when any of them saw nothing.
+//! This is what says whether a statement's figures are complete.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::model::{Progress, Segment, SegmentKey, Timestamp, Watched};
+
+/// An executor's record can be a moment younger than its statement's end, and clocks are not exact.
+const SLACK_NANOS: u64 = 50_000_000;
+/// A running statement's figures count as complete while every host's are this fresh.
+const FRESH: Duration = Duration::from_secs(3);
+/// Nothing is kept longer than this for the sake of a host that is silent.
+const PATIENCE_NANOS: i64 = 300_000_000_000;
+/// Past this many gaps, the oldest two of any host become one.
+const MAX_GAPS: usize = 2048;
+
+/// `None` is this host.
+pub type Host = Option<Arc<str>>;
+
+#[derive(Debug)]
+struct Follower {
+    host: Host,
+    since: Timestamp,
+    /// `None` while it still follows the segment.
+    until: Option<Timestamp>,
+}
+
+#[derive(Debug, Default)]
+pub struct Coverage {
+    /// By segment and port, since two clusters on one host have the same keys.
+    followers: BTreeMap<(SegmentKey, u16), Follower>,
+    through: BTreeMap<Host, Timestamp>,
+    gaps: VecDeque<(Host, Range<Timestamp>)>,
+    /// The hosts that follow a segment that queries can run on.
+    awaited: BTreeSet<Host>,
+    /// Hosts with a primary that nobody follows, as the cluster names them, each with since when.
+    unwatched: BTreeMap<String, Timestamp>,
+}
+
+pub struct Completeness<'a> {
+    pub hosts: usize,
+    /// `None` is this host.
+    pub missing: BTreeSet<Option<&'a str>>,
+    /// How far the host that is furthest behind has got, if that is not past the statement's end.
+    pub oldest: Option<Timestamp>,
+}
+
+impl Coverage {
+    pub fn advance(&mut self, host: &Host, progress: &Progress) {
+        let through = self.through.entry(host.clone()).or_default();
+        *through = progress.through.max(*through);
+        if let Some(missed) = &progress.missed {
+            self.add_gap(host, missed.clone());
+        }
+    }
+
+    pub fn add_gap(&mut self, host: &Host, gap: Range<Timestamp>) {
+        let touches = |(of, known): &&mut (Host, Range<Timestamp>)| {
+            of == host && known.start <= gap.end && gap.start <= known.end
+        };
+        if let Some((_, known)) = self.gaps.iter_mut().rev().find(touches) {
+            *known = known.start.min(gap.start)..known.end.max(gap.end);
+            return;
+        }
+        self.gaps.push_back((host.clone(), gap));
+        if self.gaps.len() > MAX_GAPS {
+            let mut firsts = BTreeMap::new();
+            let pair = self
+                .gaps
+                .iter()
+                .enumerate()
+                .find_map(|(place, (host, _))| Some((firsts.insert(host, place)?, place)));
+            if let Some((_, older)) = self.gaps.remove(pair.map_or(0, |pair| pair.0))
+                && let Some((_, later)) = pair
+            {
+                let known = &mut self.gaps[later - 1].1;
+                *known = known.start.min(older.start)..known.end.max(older.end);
+            }
+        }
+    }
+
+    /// Takes in all that a host follows now, before its progress. True if that has changed.
+    pub fn follow(&mut self, host: &Host, segments: &[Watched]) -> bool {
+        let (through, mut changed) = (self.through.get(host).copied().unwrap_or_default(), false);
+        for (&(segment, port), follower) in
+            self.followers.iter_mut().filter(|(_, it)| it.host == *host && it.until.is_none())
+        {
+            if !segments.contains(&Watched { segment, port, since: follower.since }) {
+                (follower.until, changed) = (Some(through), true);
+            }
+        }
+        for watched in segments {
+            let key = (watched.segment, watched.port);
+            if self.followers.get(&key).is_some_and(|it| it.host == *host && it.until.is_none()) {
+                continue;
+            }
+            // A mirror takes over from its primary, and a restarted agent from itself.
+            let first = (SegmentKey { dbid: i32::MIN, ..watched.segment }, 0);
+            let earlier = self
+                .followers
+                .range(first..)
+                .take_while(|((segment, _), _)| segment.index == watched.segment.index);
+            let covered = earlier
+                .filter_map(|(_, it)| it.until.or(self.through.get(&it.host).copied()))
+                .max()
+                .unwrap_or_default();
+            if covered < watched.since && !watched.segment.is_coordinator() {
+                self.add_gap(host, covered..watched.since);
+            }
+            self.followers.insert(key, Follower { host: host.clone(), since: watched.since, until: None });
+            changed = true;
+        }
+        changed
+    }
+
+    /// Compares the followers with `gp_segment_configuration`. One that is not listed yet is awaited.
+    pub fn compare<'a>(&mut self, cluster: impl Iterator<Item = &'a Segment>) {
+        let listed: BTreeMap<_, _> = cluster.map(|segment| ((segment.key, segment.port), segment)).collect();
+        let is_awaited = |(key, it): &(_, &Follower)| {
+            it.until.is_none() && listed.get(*key).is_none_or(|it| it.is_primary)
+        };
+        self.awaited =
+            self.followers.iter().filter(is_awaited).map(|(_, follower)| follower.host.clone()).collect();
+        self.unwatched.clear();
+        for (key, segment) in listed.iter().filter(|(_, segment)| segment.is_primary) {
+            if let Some(since) = self.followers.get(key).map_or(Some(Timestamp(0)), |follower| follower.until)
+            {
+                let earliest = self.unwatched.entry(segment.host.clone()).or_insert(since);
+                *earliest = since.min(*earliest);
+            }
+        }
+    }
+
+    pub fn follower(&self, segment: &Segment) -> Option<&Host> {
+        self.followers.get(&(segment.key, segment.port)).filter(|it| it.until.is_none()).map(|it| &it.host)
+    }
+
+    /// The name of the other host that follows, or followed, a segment.
+    pub fn host_of(&self, segment: SegmentKey) -> Option<&str> {
+        self.followers.range((segment, 0)..=(segment, u16::MAX)).next()?.1.host.as_deref()
+    }
+
+    pub fn unwatched(&self) -> impl Iterator<Item = &str> {
+        self.unwatched.keys().map(String::as_str)
+    }
+
+    pub fn through(&self, host: &Host) -> Option<Timestamp> {
+        self.through.get(host).copied()
+    }
+
+    /// This host's reports come in order with its statements, and so are never waited for.
+    fn others(&self) -> impl Iterator<Item = (&str, Timestamp)> {
+        self.awaited
+            .iter()
+            .filter_map(|host| Some((host.as_deref()?, self.through(host).unwrap_or_default())))
+    }
+
+    /// No more is expected of what ended before this.
+    pub fn settled(&self, now: Timestamp) -> Timestamp {
+        self.others().map(|(_, through)| through).min().unwrap_or(now).max(Timestamp(now.0 - PATIENCE_NANOS))
+    }
+
+    /// Of a statement that began then, and with no `ended` is still at work.
+    pub fn completeness(
+        &self,
+        began: Timestamp,
+        ended: Option<Timestamp>,
+        now: Timestamp,
+    ) -> Completeness<'_> {
+        let end = ended.map_or(now, |ended| ended.plus_nanos(SLACK_NANOS));
+        let behind = || self.others().filter(|(_, through)| *through < end);
+        let late = behind()
+            .filter(|(_, through)| ended.is_some() || now.since(*through) > FRESH)
+            .map(|(host, _)| Some(host));
+        let gaps = self
+            .gaps
+            .iter()
+            .filter(|(_, gap)| gap.start <= end && began <= gap.end)
+            .map(|(host, _)| host.as_deref());
+        let unwatched =
+            self.unwatched.iter().filter(|(_, since)| **since <= end).map(|(host, _)| Some(&**host));
+        let missing: BTreeSet<_> = late.chain(gaps).chain(unwatched).collect();
+        let strangers = self.unwatched().filter(|host| !self.awaited.contains(&Some((*host).into()))).count();
+        let hosts = (1 + self.others().count() + strangers).max(missing.len());
+        Completeness { hosts, missing, oldest: behind().map(|(_, through)| through).min() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn at(seconds: i64) -> Timestamp {
+        Timestamp(seconds * 1_000_000_000)
+    }
+
+    fn segment(dbid: i32, host: &str, is_primary: bool) -> Segment {
+        Segment { key: SegmentKey { index: 0, dbid }, is_primary, is_up: true, host: host.into(), port: 1 }
+    }
+
+    fn report(coverage: &mut Coverage, cluster: &[Segment], place: usize, since: i64, through: i64) {
+        let host = Some(cluster[place].host.as_str().into());
+        coverage.follow(&host, &[Watched { segment: cluster[place].key, port: 1, since: at(since) }]);
+        coverage.advance(&host, &Progress { through: at(through), missed: None });
+        coverage.compare(cluster.iter());
+    }
+
+    fn missing(coverage: &Coverage, began: i64, ended: i64) -> Vec<&str> {
+        coverage.completeness(at(began), Some(at(ended)), at(100)).missing.into_iter().flatten().collect()
+    }
+
+    #[test]
+    fn a_statement_is_complete_only_if_its_whole_life_was_seen_and_reported() {
+        let (mut coverage, cluster) = (Coverage::default(), [segment(2, "a", true), segment(3, "b", false)]);
+        coverage.compare(cluster.iter());
+        assert_eq!(missing(&coverage, 11, 12), ["a"], "it has no agent");
+        report(&mut coverage, &cluster, 0, 10, 20);
+        assert_eq!(
+            [(9, 12), (11, 12), (11, 21)].map(|(began, ended)| missing(&coverage, began, ended).len()),
+            [1, 0, 1]
+        );
+
+        report(&mut coverage, &cluster, 0, 30, 40);
+        assert_eq!(
+            [(11, 12), (21, 22), (31, 32)].map(|(began, ended)| missing(&coverage, began, ended).len()),
+            [0, 1, 0],
+            "it restarted"
+        );
+
+        report(&mut coverage, &[segment(2, "a", false), segment(3, "b", true)], 1, 50, 60);
+        assert_eq!(
+            [(31, 32), (41, 42), (51, 52)].map(|(began, ended)| missing(&coverage, began, ended).len()),
+            [0, 1, 0],
+            "its mirror took over"
+        );
+    }
+
+    #[test]
+    fn no_gap_is_forgotten_however_many_there_are() {
+        let mut coverage = Coverage::default();
+        (0..3000).for_each(|place| {
+            coverage.add_gap(
+                &Some(["a", "b"][usize::from(place % 2 == 0)].into()),
+                at(10 * place)..at(10 * place + 1),
+            );
+        });
+        assert!(
+            coverage.gaps.len() == MAX_GAPS
+                && (0..3000).all(|place| !missing(&coverage, 10 * place, 10 * place).is_empty())
+        );
+        assert!(missing(&coverage, 29_985, 29_986).is_empty());
+    }
+}

@@ -1,0 +1,56 @@
+//! Gangs that have outlived their sessions.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Server, Session, Store};
+use crate::model::{Login, SessionKey, Source, Timestamp};
+
+/// Executors exit a moment after their coordinator's backend does.
+const ORPHANED_AFTER: Duration = Duration::from_secs(2);
+/// How long a gang with no session and no executors outlasts the last report that could be for it.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(10);
+
+impl Store {
+    /// Brings sessions' totals up to date, lists the orphans, and forgets the gangs that are over.
+    pub(super) fn review_gangs(&mut self, now: Timestamp) {
+        let (sessions, servers, coverage, settled) =
+            (&mut self.sessions, &self.servers, &self.coverage, self.settled);
+        self.gangs.retain(|&key, gang| {
+            if let Some(session) = sessions.get_mut(&SessionKey { id: gang.heir.unwrap_or(key.id), ..key }) {
+                gang.credit(session, now);
+            }
+            if sessions.get(&key).is_some_and(|session| !session.is_orphaned) {
+                gang.alone_since = None;
+                return true;
+            }
+            let since = *gang.alone_since.get_or_insert(now);
+            if gang.rosters.is_empty() {
+                sessions.remove(&key);
+                return settled.since(since) < FORGOTTEN_AFTER;
+            }
+            // A host that is silent may have seen its executors go.
+            let heard = |source: &Source| match source {
+                Source::Executor(_) => now,
+                Source::Host(host) => coverage.through(&Some(Arc::clone(host))).unwrap_or_default(),
+            };
+            let survivor =
+                gang.rosters.iter().find(|(source, _)| heard(source).since(since) >= ORPHANED_AFTER);
+            let may_be_unseen =
+                |it: &Server| it.info.pid == gang.postmaster && !it.info.probed && it.activity_at < since;
+            if let Some((_, roster)) =
+                survivor.filter(|_| !sessions.contains_key(&key) && !servers.iter().any(may_be_unseen))
+            {
+                let login = Login {
+                    postmaster: gang.postmaster,
+                    owner: Arc::clone(&roster.owner),
+                    backend_type: Login::CLIENT.into(),
+                    ..Login::default()
+                };
+                let mut session = gang.departed.take().unwrap_or_else(|| Box::new(Session::new(key, login)));
+                session.orphan();
+                sessions.insert(key, session);
+            }
+            true
+        });
+    }
+}
