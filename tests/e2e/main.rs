@@ -3,6 +3,7 @@
 mod access;
 mod accuracy;
 mod actions;
+mod cluster;
 mod command_line;
 mod connection;
 mod endings;

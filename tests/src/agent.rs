@@ -19,11 +19,19 @@ use tonic::{
 use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionReq, GetGpSessionsReq, GetGpSessionsResponse, QueryKey, QueryStat, SessionKey,
     SessionState, TotalQueryData,
-    ext::v1::{AgentStatus, GetStatusRequest, ListCostliestQueriesRequest, agent_client::AgentClient},
+    ext::v1::{
+        AgentStatus, ClusterStatus, GetClusterRequest, GetStatusRequest, Host, ListCostliestQueriesRequest,
+        agent_client::AgentClient, cluster_client::ClusterClient,
+    },
     get_gp_info_client::GetGpInfoClient,
 };
 
 use crate::{Postgres, eventually, signal, unprivileged_user};
+
+fn built_file(name: &str) -> PathBuf {
+    let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target");
+    env::var_os("CARGO_TARGET_DIR").map_or_else(default, PathBuf::from).join("debug").join(name)
+}
 
 /// `YAGPCC_TEST_BINARY`, or else a debug build, made now.
 pub fn agent_binary() -> &'static Path {
@@ -36,9 +44,7 @@ pub fn agent_binary() -> &'static Path {
                     .current_dir(&workspace)
                     .status();
                 assert!(built.is_ok_and(|status| status.success()), "the agent does not build");
-                env::var_os("CARGO_TARGET_DIR")
-                    .map_or_else(|| workspace.join("target"), PathBuf::from)
-                    .join("debug/yagpcc")
+                built_file("yagpcc")
             },
             PathBuf::from,
         )
@@ -54,19 +60,27 @@ pub struct Launch {
     pub environment: Vec<(String, String)>,
     data_directories: Vec<PathBuf>,
     unprivileged: bool,
+    /// Whether it is told to serve its API on TCP.
+    pub(crate) listens: bool,
     home: Arc<TempDir>,
 }
 
 impl Launch {
     /// `arguments` are those after `serve`, separated by spaces.
     pub fn new(server: &Postgres, arguments: &str) -> Self {
+        Self::watching(server.cluster(), arguments)
+    }
+
+    /// Only these postmasters, which may be none.
+    pub fn watching<'a>(servers: impl IntoIterator<Item = &'a Postgres>, arguments: &str) -> Self {
         let home = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
         fs::set_permissions(&home, Permissions::from_mode(0o755)).expect("it is ours");
         Self {
             binary: agent_binary().into(),
             arguments: arguments.split_whitespace().map(Into::into).collect(),
             environment: Vec::new(),
-            data_directories: server.cluster().map(Postgres::data).collect(),
+            data_directories: servers.into_iter().map(Postgres::data).collect(),
+            listens: true,
             unprivileged: false,
             home: Arc::new(home),
         }
@@ -87,6 +101,17 @@ impl Launch {
     #[must_use]
     pub fn with(mut self, flag: &str, value: impl AsRef<Path>) -> Self {
         self.arguments.extend([flag.into(), value.as_ref().display().to_string()]);
+        self
+    }
+
+    #[must_use]
+    pub fn with_clock_ahead(mut self, seconds: i64) -> Self {
+        let library = built_file("examples/libshifted_clock.so");
+        assert!(library.exists(), "{} is not built; `cargo xtask test` builds it", library.display());
+        self.environment.extend([
+            ("LD_PRELOAD".into(), library.display().to_string()),
+            ("CLOCK_SHIFT".into(), seconds.to_string()),
+        ]);
         self
     }
 
@@ -128,7 +153,13 @@ impl Launch {
     /// `serve` or `doctor`, with the arguments.
     pub fn subcommand(&self, name: &str) -> Command {
         let mut command = self.command();
-        command.arg(name).args(&self.arguments).env("YAGPCC_LISTEN", "127.0.0.1:0");
+        command
+            .arg(name)
+            .args(&self.arguments)
+            .envs(self.listens.then_some(("YAGPCC_LISTEN", "127.0.0.1:0")));
+        if self.data_directories.is_empty() {
+            command.arg("--data-dir").arg(self.home());
+        }
         self.data_directories.iter().for_each(|directory| _ = command.arg("--data-dir").arg(directory));
         command
     }
@@ -144,7 +175,8 @@ impl Launch {
         let address = eventually("the agent to listen", || {
             let log = fs::read_to_string(&log).ok()?;
             assert!(child.try_wait().ok()?.is_none(), "the agent did not start:\n{log}");
-            Some(log.split_once("listening on ")?.1.split_once(" and ")?.0.to_owned())
+            let places = log.split_once("listening on ")?.1.split_once('\n')?.0;
+            Some(places.split_once(" and ").map_or("", |(tcp, _)| tcp).to_owned())
         });
         // It has a thread of its own, to answer the agent's pings between calls.
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -161,7 +193,7 @@ impl Launch {
 
 pub struct Agent {
     pub launch: Launch,
-    /// Its TCP address.
+    /// Its TCP address, or else empty.
     pub address: String,
     child: Child,
     /// On the Unix socket.
@@ -198,6 +230,13 @@ impl Agent {
         self.launch.clone()
     }
 
+    /// Waits for it to end by itself, and returns its log.
+    pub fn ended(mut self) -> String {
+        let status = eventually("the agent to exit", || self.child.try_wait().ok()?);
+        assert!(status.success(), "the agent ended with {status}");
+        self.log()
+    }
+
     /// A client command, such as `sessions`.
     pub fn cli(&self, arguments: &[&str]) -> Output {
         self.launch.command().args(arguments).output().expect("yagpcc runs")
@@ -217,6 +256,18 @@ impl Agent {
 
     pub fn status(&self) -> AgentStatus {
         self.call(self.ext().get_status(GetStatusRequest {})).expect("the agent answers")
+    }
+
+    pub fn cluster(&self) -> ClusterStatus {
+        self.call(ClusterClient::new(self.channel.clone()).get_cluster(GetClusterRequest {}))
+            .expect("the agent answers")
+    }
+
+    /// Waits for it to see that host in one of these states.
+    #[track_caller]
+    pub fn host_when(&self, name: &str, states: &[&str]) -> Host {
+        let is_wanted = |host: &Host| host.name == name && states.contains(&&*host.state);
+        eventually(&format!("{name} to be {states:?}"), || self.cluster().hosts.into_iter().find(is_wanted))
     }
 
     pub fn list(&self, request: GetGpSessionsReq) -> Result<GetGpSessionsResponse, Status> {

@@ -86,24 +86,25 @@ impl Postgres {
         self.executable = copy;
     }
 
-    /// Gives segment 0 a mirror, the last of `segments`, and waits until it is in step.
-    pub fn add_mirror(&mut self) {
-        let (dbid, mut mirror) = (SEGMENTS + 2, node(SEGMENTS + 2, 0, &[]));
-        let primary = &self.segments[0];
-        fs::write(
-            primary.data().join("pg_hba.conf"),
-            "host replication all samehost trust\nlocal all all trust\nhost all all samehost trust\n",
-        )
-        .expect("it is writable");
-        succeed(primary.tool("pg_ctl").args(["reload", "-D"]).arg(primary.data()));
-        let settings = fs::read(mirror.data().join("postgresql.conf")).expect("it exists");
-        fs::remove_dir_all(mirror.data()).expect("it is ours");
+    /// A copy that follows it once it is started.
+    fn replica(&self, dbid: i32, index: i32) -> Self {
+        let replica = node(dbid, index, &[]);
+        let rules = "host replication all samehost trust\nlocal all all trust\nhost all all samehost trust\n";
+        fs::write(self.data().join("pg_hba.conf"), rules).expect("it is writable");
+        succeed(self.tool("pg_ctl").args(["reload", "-D"]).arg(self.data()));
+        let settings = fs::read(replica.data().join("postgresql.conf")).expect("it exists");
+        fs::remove_dir_all(replica.data()).expect("it is ours");
         let options = format!(
             "-h 127.0.0.1 -R -c fast --xlog-method=stream --slot=internal_wal_replication_slot --target-gp-dbid {dbid} -D"
         );
-        succeed(primary.tool("pg_basebackup").args(options.split(' ')).arg(mirror.data()));
-        fs::write(mirror.data().join("postgresql.conf"), settings).expect("it is writable");
-        let mut client = self.connect();
+        succeed(self.tool("pg_basebackup").args(options.split(' ')).arg(replica.data()));
+        fs::write(replica.data().join("postgresql.conf"), settings).expect("it is writable");
+        replica
+    }
+
+    /// Gives segment 0 a mirror, the last of `segments`, and waits until it is in step.
+    pub fn add_mirror(&mut self) {
+        let (mut mirror, mut client) = (self.segments[0].replica(SEGMENTS + 2, 0), self.connect());
         client.run(&format!(
             "select gp_add_segment_mirror(0::int2, 'localhost', '127.0.0.1', {}, '{}')",
             mirror.port,
@@ -116,5 +117,28 @@ impl Postgres {
             let in_step = "select count(*) from gp_segment_configuration where content = 0 and mode = 's' and status = 'u'";
             (client.value::<u32>(in_step) == 2).then_some(())
         });
+    }
+
+    /// A standby coordinator that is in step, with the next dbid.
+    #[must_use]
+    pub fn add_standby(&self) -> Self {
+        let mut standby = self.replica(i32::try_from(self.segments.len()).expect("there are few") + 2, -1);
+        let mut client = self.connect_with(UTILITY_MODE).expect("it takes connections");
+        client.run(&format!(
+            "select gp_add_master_standby('localhost', '127.0.0.1', '{}', {})",
+            standby.data().display(),
+            standby.port
+        ));
+        standby.arguments = self.arguments;
+        standby.spawn();
+        let in_step =
+            "select count(*) from pg_stat_replication where replay_location = pg_current_xlog_location()";
+        eventually("the standby to be in step", || (client.value::<u32>(in_step) == 1).then_some(()));
+        standby
+    }
+
+    pub fn promote(&self) {
+        succeed(self.tool("pg_ctl").args(["promote", "-D"]).arg(self.data()));
+        eventually("the promotion", || self.try_connect("postgres", "postgres").ok());
     }
 }

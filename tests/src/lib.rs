@@ -6,7 +6,9 @@ mod client;
 mod digest;
 pub mod greenplum;
 pub mod greenplum_log;
+pub mod network;
 mod postgres;
+mod rollout;
 pub mod tools;
 
 use std::{
@@ -21,6 +23,7 @@ pub use certificates::Certificates;
 pub use client::{Client, Reply, message};
 pub use digest::ebpf_sources_digest;
 pub use postgres::{Postgres, give_away, unprivileged_user};
+pub use rollout::Rollout;
 
 /// Far longer than anything takes, so that a slow machine fails no test.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -102,8 +102,9 @@ pub fn run(filters: &[String]) -> Result<()> {
         let downloads = scope.spawn(|| {
             TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
             tools::grpcurl()?;
+            tools::packages(&["iproute2"])?;
             if greenplum::home().is_some() {
-                tools::packages(&["binutils", "iproute2", "nftables"])?;
+                tools::packages(&["binutils", "nftables"])?;
             }
             filters.is_empty().then(tools::bpf_toolchain).transpose()
         });

@@ -57,6 +57,7 @@ fn record(name: &str, choice: Choice) -> Result<()> {
         budget: 1.0,
         data_directories: cluster.cluster().map(Postgres::data).collect(),
         layouts: Layouts::load(&[])?,
+        may_fall_back: false,
         ledger_directory: None,
         redact_constants: false,
         portable: false,

@@ -168,7 +168,8 @@ fn a_segment_that_is_not_watched_is_named(level: Level) {
     let rig = Rig { agent: launch.start(), server };
     let key = rig.finished(&mut rig.server.connect(), NAP).key();
     let stat = rig.stat_when(key, "the topology", |stat| stat.quality().partial.contains(&"segments".into()));
-    assert_eq!((stat.quality().segments_expected, stat.quality().segments_received), (1, 0));
+    assert_eq!((stat.quality().segments_expected, stat.quality().segments_received), (2, 1));
+    assert_eq!(stat.quality().missing_hosts, ["localhost"]);
     let status = rig.agent.status();
     let segments = status.servers.iter().flat_map(|server| &server.segments);
     assert!(

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod costs;
+mod hosts;
 mod keys;
 mod lifecycle;
 mod network;

@@ -1,17 +1,16 @@
 //! Interconnect and motion figures, against what the server logs of its own counters.
 
 use std::{
-    process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
 
-use nix::sched::{CloneFlags, unshare};
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{
     Postgres, eventually,
     greenplum_log::{LOG_FIGURES, Line, Logs, sums, tolerance},
     message::{extended, sync},
+    network::{isolate, run},
 };
 
 use super::{ENDLESS, JOIN, cluster_tests, figure, start, watch, with_tables};
@@ -229,19 +228,8 @@ fn a_long_query_keeps_its_traffic_while_short_ones_hold_the_host_at_lean(level: 
     eventually("detail", || (rig.agent.status().collector_level == "detail").then_some(()));
 }
 
-fn run(command: &str) {
-    let mut words = command.split(' ');
-    let status = Command::new(words.next().unwrap()).args(words).status();
-    assert!(
-        status.is_ok_and(|status| status.success()),
-        "`{command}` failed; are iproute2 and nftables installed?"
-    );
-}
-
 fn lost_packets_show_in_their_query_alone(_: Level) {
-    // Only this thread, and whatever it starts, is in the new namespace.
-    unshare(CloneFlags::CLONE_NEWNET).unwrap();
-    run("ip link set lo up");
+    isolate();
     let server = with_tables(Postgres::start_greenplum(&[]));
     let mut clients = [server.connect(), server.connect()];
     run("nft add table inet loss");

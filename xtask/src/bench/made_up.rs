@@ -2,16 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use yagpcc_agent::{
     api::{Api, Listeners, PageKey, Place},
+    cluster::{Identity, Master, Node, Overrides, Tuner, Tuning},
     collect::{Choice, Collector, Settings},
     model::{
         Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
         Statement, Status, Timestamp, Usage, sql::Analyzer,
     },
+    net::TlsFiles,
     store::Store,
     target::Layouts,
 };
@@ -93,6 +95,7 @@ impl Server {
             budget: 0.0,
             data_directories: vec![directory.path().into()],
             layouts: Layouts::load(&[])?,
+            may_fall_back: false,
             ledger_directory: None,
             redact_constants: false,
             portable: false,
@@ -100,8 +103,21 @@ impl Server {
             trace: None,
         };
         let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
+        let store = Arc::new(store(sessions).into());
+        let tuner = Tuner {
+            own: Tuning { choice: Choice::Procfs, budget: 0.0, min_precise: Duration::ZERO },
+            group: String::new(),
+            state_directory: directory.path().into(),
+            store: Arc::clone(&store),
+            collector: collector.handle.clone(),
+            in_force: Overrides::default().into(),
+        };
         let api = Api {
-            store: Arc::new(store(sessions).into()),
+            node: Node::Master(Master::start(
+                Identity { host: "made-up".into(), group: String::new() },
+                tuner,
+            )?),
+            store,
             collector: collector.handle.clone(),
             catalog: Arc::default(),
             place: Place::default(),
@@ -109,9 +125,10 @@ impl Server {
             tokens: None,
             page_key: PageKey::generate()?,
         };
-        let listeners = runtime
-            .block_on(async { Listeners::bind(([127, 0, 0, 1], 0).into(), None, true, directory.path()) })?;
-        let address = listeners.address.to_string();
+        let listeners = runtime.block_on(async {
+            Listeners::bind(Some(([127, 0, 0, 1], 0).into()), &TlsFiles::default(), true, directory.path())
+        })?;
+        let address = listeners.address.context("it listens on TCP")?.to_string();
         runtime.spawn(listeners.serve(api));
         Ok(Self { address, _running: (runtime, collector, directory) })
     }

@@ -1,11 +1,13 @@
 //! `cargo xtask bench`. Each benchmark prints a Markdown table for docs/performance.md.
 
 mod api;
+mod cluster;
 mod footprint;
 mod greenplum;
 mod long_queries;
 mod made_up;
 mod short_queries;
+mod simulated;
 mod statistics;
 
 use anyhow::Result;
@@ -43,6 +45,8 @@ pub enum Benchmark {
     },
     /// How fast listings are, and what polling costs
     Api,
+    /// What 25 and 250 simulated hosts cost a real master; needs GPHOME
+    Cluster,
 }
 
 pub fn run(benchmark: &Benchmark) -> Result<()> {
@@ -54,7 +58,11 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
         agent(true)
     })?;
     let stop = interrupted()?;
-    let Benchmark::Overhead { rounds, only, agent } = benchmark else { return api::run(&stop) };
+    let (rounds, only, agent) = match benchmark {
+        Benchmark::Overhead { rounds, only, agent } => (rounds, only, agent),
+        Benchmark::Api => return api::run(&stop),
+        Benchmark::Cluster => return cluster::run(&stop),
+    };
     let wanted = |part| only.is_empty() || only.contains(&part);
     short_queries::run(&wanted, *rounds, agent, &stop)?;
     if wanted(Part::Long) {
