@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 8] = [
+const FILES: [&str; 9] = [
     "agent_master/yagpcc_action_service.proto",
     "agent_master/yagpcc_get_service.proto",
     "agent_segment/yagpcc_control_service.proto",
@@ -13,6 +13,7 @@ const FILES: [&str; 8] = [
     "cluster/v1/master.proto",
     "ext/v1/agent.proto",
     "ext/v1/cluster.proto",
+    "ext/v1/history.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use yagpcc_proto::{GetGpQueriesReq, QueryKey, QueryStatus};
 use yagpcc_tests::{Postgres, cpu_seconds, eventually, signal};
 
-use crate::rig::{Described, Figures, Rig, Setup, assert_near, burn, calls, tests_for};
+use crate::rig::{Described, Figures, Rig, Setup, assert_near, burn, calls, seconds, tests_for};
 
 tests_for! {
     together [
@@ -94,8 +94,10 @@ fn a_restarted_agent_reuses_no_key(setup: Setup) {
         let rig = Rig { agent, server };
         client.run("select 1");
         let key = rig.last(&mut client).key();
+        // History may have the old ones, as what they were.
+        let began = |key| Some(seconds(rig.agent.query(key).ok()?.query_stat?.start_time));
         assert!(
-            used.iter().all(|old: &QueryKey| old.ccnt < key.ccnt && rig.agent.query(*old).is_err()),
+            used.iter().all(|old: &QueryKey| old.ccnt < key.ccnt && began(*old) < began(key)),
             "{key:?} after {used:?}"
         );
         used.push(key);

@@ -9,6 +9,7 @@ mod connection;
 mod endings;
 mod governor;
 mod greenplum;
+mod history;
 mod lifecycle;
 mod listing;
 mod nesting;

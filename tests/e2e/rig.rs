@@ -241,3 +241,9 @@ pub fn assert_near(what: &str, ours: f64, reference: f64, share: f64, slack: f64
 pub fn burn(rows: u32) -> String {
     format!("select count(*) from (select generate_series(1, {rows})) numbers")
 }
+
+/// What a command printed, on either stream, if it succeeded or else.
+pub fn printed(output: &std::process::Output) -> Result<String, String> {
+    let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
+    if output.status.success() { Ok(text) } else { Err(text) }
+}

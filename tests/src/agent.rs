@@ -20,8 +20,9 @@ use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionReq, GetGpSessionsReq, GetGpSessionsResponse, QueryKey, QueryStat, SessionKey,
     SessionState, TotalQueryData,
     ext::v1::{
-        AgentStatus, ClusterStatus, GetClusterRequest, GetStatusRequest, Host, ListCostliestQueriesRequest,
-        agent_client::AgentClient, cluster_client::ClusterClient,
+        AgentStatus, ClusterStatus, GetClusterRequest, GetHistoryStatusRequest, GetStatusRequest,
+        HistoryStatus, Host, ListCostliestQueriesRequest, agent_client::AgentClient,
+        cluster_client::ClusterClient, history_client::HistoryClient,
     },
     get_gp_info_client::GetGpInfoClient,
 };
@@ -256,6 +257,14 @@ impl Agent {
 
     pub fn status(&self) -> AgentStatus {
         self.call(self.ext().get_status(GetStatusRequest {})).expect("the agent answers")
+    }
+
+    pub fn history(&self) -> HistoryClient<Channel> {
+        HistoryClient::new(self.channel.clone())
+    }
+
+    pub fn history_status(&self) -> HistoryStatus {
+        self.call(self.history().get_history_status(GetHistoryStatusRequest {})).expect("the agent answers")
     }
 
     pub fn cluster(&self) -> ClusterStatus {

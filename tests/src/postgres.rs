@@ -204,6 +204,10 @@ impl Postgres {
         Client::connect(&self.socket(), "postgres", "postgres", options)
     }
 
+    pub fn url(&self) -> String {
+        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
+    }
+
     fn socket(&self) -> PathBuf {
         self.directory().join(format!(".s.PGSQL.{}", self.port))
     }

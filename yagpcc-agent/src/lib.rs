@@ -1,6 +1,5 @@
-//! The yagpcc agent. Data flows one way, from [`collect`] and [`catalog`] through [`store`], or to
-//! another host's through [`cluster`], to
-//! [`api`] and [`cli`], and imports point the other way, towards [`model`].
+//! The yagpcc agent. Data flows one way, from [`collect`], [`catalog`] and [`cluster`] through
+//! [`store`] to [`history`], [`api`] and [`cli`], and imports point the other way, towards [`model`].
 //!
 //! The library exists for the binary, its tests and its benchmarks; programs use the gRPC API.
 
@@ -9,6 +8,7 @@ pub mod catalog;
 pub mod cli;
 pub mod cluster;
 pub mod collect;
+pub mod history;
 pub mod model;
 pub mod net;
 pub mod store;

@@ -7,7 +7,7 @@ use yagpcc_tests::{
     network::{OURS, OtherHost},
 };
 
-use super::{PORT, idle, join, printed, rollout};
+use super::{JOINED, PORT, idle, join, printed, rollout};
 use crate::turns::together;
 
 #[test]
@@ -73,7 +73,7 @@ fn a_master_with_no_token_file_makes_one() {
     let _joined = segment("--hostname a")
         .with("--cluster-token-file", master.launch.state().join("cluster.token"))
         .start();
-    master.host_when("a", &["alive"]);
+    master.host_when("a", JOINED);
     eventually("its refusal", || refused.log().contains("token is wrong or missing").then_some(()));
 }
 

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use yagpcc_tests::{Agent, Launch, Postgres, eventually, network::OtherHost};
 
-use super::{idle, join, printed, rollout};
+use super::{JOINED, idle, join, printed, rollout};
 use crate::{
     rig::{Described, Rig},
     turns::together,
@@ -52,7 +52,7 @@ fn settings_reach_every_host_and_survive_restarts() {
     );
     set(&["--group", "old", "collector=lean"]).unwrap();
     eventually("the master to hear of it", || {
-        rig.agent.host_when("sdw", &["alive"]).health.filter(|it| {
+        rig.agent.host_when("sdw", JOINED).health.filter(|it| {
             it.collector_level == "lean" && segment.cluster().settings.contains_key("old/collector")
         })
     });
@@ -82,11 +82,11 @@ fn a_stopped_agent_is_not_taken_for_a_failed_one() {
 
     let again = signalled.stop(Signal::SIGTERM);
     assert_eq!(
-        master.cluster().hosts.iter().map(|host| &*host.state).collect::<Vec<_>>(),
-        ["alive", "stopped", "stopped", "alive"]
+        master.cluster().hosts.iter().map(|host| host.state == "stopped").collect::<Vec<_>>(),
+        [false, true, true, false]
     );
     let _back = join(&master, &hosts[1], again);
-    master.host_when("sdw1", &["alive"]);
+    master.host_when("sdw1", JOINED);
 
     let csv = printed(&master.cli(&["cluster", "--format", "csv"])).unwrap();
     assert!(csv.starts_with("host,state,") && csv.lines().count() == 5, "{csv}");

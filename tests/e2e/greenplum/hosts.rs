@@ -96,12 +96,26 @@ impl Spread {
     fn assert_same(&self, ours: &QueryStat, counters: &[&str]) {
         let [ours, theirs] = [&self.rig.agent, &self.reference].map(|agent| agent.query(ours.key()).unwrap());
         assert_eq!(ours.segment_query_metrics.len(), theirs.segment_query_metrics.len(), "{ours:?}");
+        // A probe cannot read a page that the kernel is moving, and then says so.
+        let is_unread = |name: &str| {
+            let mut marks = [&ours, &theirs]
+                .into_iter()
+                .flat_map(|it| &it.query_stat.as_ref().unwrap().quality().partial);
+            name == "shared_blks_hit" && marks.any(|it| it == name)
+        };
         for (a, b) in ours.segment_query_metrics.iter().zip(&theirs.segment_query_metrics) {
-            let exact = |metrics| counters.iter().map(|name| figure(metrics, name)).collect::<Vec<_>>();
+            let exact = |metrics| {
+                counters
+                    .iter()
+                    .filter(|name| !is_unread(name))
+                    .map(|name| figure(metrics, name))
+                    .collect::<Vec<_>>()
+            };
             assert_eq!(
                 (a.segment_key, a.query_status, exact(a.segment_metrics)),
                 (b.segment_key, b.query_status, exact(b.segment_metrics)),
-                "{ours:?}"
+                "{:?}",
+                [&ours, &theirs].map(|it| it.query_stat.as_ref().map(|it| (it.key(), it.quality())))
             );
             assert_near("CPU", a.segment_metrics.cpu(), b.segment_metrics.cpu(), 0.03, 0.002);
             assert_near("the start", seconds(a.start_time), seconds(b.start_time), 0.0, 0.1);
@@ -261,11 +275,18 @@ fn no_failure_loses_or_doubles_figures_unmarked(level: Level) {
         spread
     });
     assert!(whole > 200 && marked == 0, "cut off: {whole} and {marked}");
+    let so_far = spread.reference.statements(0).into_iter().filter(|it| it.text() == SHORT_JOIN);
+    let earlier: Vec<_> = so_far.map(|it| it.key()).collect();
 
     let (spread, [whole, marked]) = spread.under_load(|spread| spread.restart(0, Signal::SIGKILL));
     assert!(whole > 10 && marked > 0, "killed: {whole} and {marked}");
     let (spread, [whole, _]) = spread.under_load(|spread| spread.restart_master(Signal::SIGKILL));
     assert!(whole > 10, "the master killed: {whole}");
+    // What the master before it had, late parts too, it has from history.
+    assert!(earlier.len() > 300);
+    for key in earlier {
+        spread.assert_same(&complete(&spread.rig.agent, key), &EXACT);
+    }
     let (_, [whole, marked]) = spread.under_load(|spread| {
         let spread = spread.restart_master(Signal::SIGTERM);
         spread.settle();
@@ -303,7 +324,10 @@ fn a_stopping_agent_follows_what_runs_and_delivers_it(level: Level) {
     });
 
     let said = rig.agent.cli(&["cluster", "stop-agent", "sdw1", "--deadline", "6s"]);
-    assert!(String::from_utf8_lossy(&said.stdout).contains("1 executors running"), "{said:?}");
+    assert!(
+        String::from_utf8_lossy(&said.stdout).contains("1 executors running") && !said.status.success(),
+        "{said:?}"
+    );
     assert!(hurried.ended().contains("stopping with 1 executors still running"));
     signal(patient.pid(), Signal::SIGTERM);
     assert_eq!(

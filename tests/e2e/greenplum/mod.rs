@@ -2,6 +2,7 @@
 
 mod catalog;
 mod costs;
+mod history;
 mod hosts;
 mod keys;
 mod lifecycle;

@@ -132,10 +132,11 @@ fn real_sessions(stop: &AtomicBool) -> Result<()> {
         })?;
         let (after, seconds) = (agent.status(), STORM.as_secs_f64());
         println!(
-            "| {listers} clients listing without pause beside pgbench | {:.0} pages/s, {:.0} statements/s, {} drops, {:.1} SQL polls/s |",
+            "| {listers} clients listing without pause beside pgbench | {:.0} pages/s, {:.0} statements/s, {} drops ({} of them skipped hits), {:.1} SQL polls/s |",
             pages as f64 / seconds,
             (after.statements - before.statements) as f64 / seconds,
             after.dropped_records - before.dropped_records,
+            after.skipped_hits - before.skipped_hits,
             (own_statements()? - polls) as f64 / seconds,
         );
     }

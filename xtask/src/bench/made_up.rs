@@ -9,6 +9,7 @@ use yagpcc_agent::{
     api::{Api, Listeners, PageKey, Place},
     cluster::{Identity, Master, Node, Overrides, Tuner, Tuning},
     collect::{Choice, Collector, Settings},
+    history,
     model::{
         Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
         Statement, Status, Timestamp, Usage, sql::Analyzer,
@@ -112,7 +113,16 @@ impl Server {
             collector: collector.handle.clone(),
             in_force: Overrides::default().into(),
         };
+        let keeping = history::Settings {
+            location: history::Location::Off,
+            retention: Duration::MAX,
+            max_bytes: 0,
+            min_free_bytes: None,
+            snapshot_every: Duration::ZERO,
+            hostname: String::new(),
+        };
         let api = Api {
+            history: Arc::new(runtime.block_on(async { history::History::start(keeping, &store) })?),
             node: Node::Master(Master::start(
                 Identity { host: "made-up".into(), group: String::new() },
                 tuner,

@@ -4,6 +4,7 @@ mod api;
 mod cluster;
 mod footprint;
 mod greenplum;
+mod history;
 mod long_queries;
 mod made_up;
 mod short_queries;
@@ -47,6 +48,8 @@ pub enum Benchmark {
     Api,
     /// What 25 and 250 simulated hosts cost a real master; needs GPHOME
     Cluster,
+    /// How fast history is written and read; needs 5 GB of disk
+    History,
 }
 
 pub fn run(benchmark: &Benchmark) -> Result<()> {
@@ -61,6 +64,7 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
     let (rounds, only, agent) = match benchmark {
         Benchmark::Overhead { rounds, only, agent } => (rounds, only, agent),
         Benchmark::Api => return api::run(&stop),
+        Benchmark::History => return history::run(&stop),
         Benchmark::Cluster => return cluster::run(&stop),
     };
     let wanted = |part| only.is_empty() || only.contains(&part);

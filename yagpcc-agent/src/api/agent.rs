@@ -9,12 +9,7 @@ use yagpcc_proto::ext::v1::{
     Server, agent_server::Agent,
 };
 
-use super::{
-    Api,
-    errors::{no_such_query, query_key},
-    info::Reply,
-    segments,
-};
+use super::{Api, errors::query_key, info::Reply, rows::View, segments};
 use crate::{
     model::Metric,
     store::{self, Coverage, Found},
@@ -73,6 +68,7 @@ impl Agent for Api {
                 overhead: collector.overhead,
                 statements: view.store.statements,
                 dropped_records: collector.dropped,
+                skipped_hits: collector.skipped_hits,
                 untracked_processes: collector.untracked,
                 probes: probes.collect(),
                 servers: view.store.servers.iter().map(|it| server(it, &view.store.coverage)).collect(),
@@ -112,8 +108,17 @@ impl Agent for Api {
 
     async fn get_query_slices(&self, request: Request<GetQuerySlicesRequest>) -> Reply<QuerySlices> {
         let key = query_key(request.get_ref().query_key)?;
-        self.answer(false, |view| match view.store.query(key).ok_or_else(|| no_such_query(key))? {
-            Found::Precise(statement) => Ok(view.slices(&statement, &request.get_ref().slice_ids)),
+        let live = self.store.read().query(key);
+        let (found, stored) = if let Some(found) = live {
+            (found, None)
+        } else {
+            let stored = self.recall(key).await?;
+            (stored.in_parts(), Some(stored))
+        };
+        self.answer(false, |view| match found {
+            Found::Precise(statement) => {
+                Ok(View { stored: stored.as_ref(), ..*view }.slices(&statement, &request.get_ref().slice_ids))
+            }
             Found::Aggregated(..) => Err(Status::failed_precondition(format!(
                 "query {key} was short, and only its bucket's total is kept; lower --min-precise-duration"
             ))),

@@ -6,17 +6,16 @@ use tonic::{Request, Response, Status};
 use yagpcc_proto::{
     GetGpQueriesReq, GetGpQueryReq, GetGpQueryResponse, GetGpSessionReq, GetGpSessionResponse,
     GetGpSessionsReq, GetGpSessionsResponse, GetTotalSessionsReq, GetTotalSessionsResponse, SessionStat,
-    TotalQueryData, get_gp_info_server::GetGpInfo,
+    get_gp_info_server::GetGpInfo,
 };
 
 use super::{
     Api,
-    errors::{NO_SUCH_SESSION, no_such_query, query_key, session_key},
+    errors::{NO_SUCH_SESSION, query_key, session_key},
     listing::Listing,
     rows::View,
-    segments::whole_as_segment,
 };
-use crate::{model::Timestamp, store::Found};
+use crate::model::Timestamp;
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -28,7 +27,7 @@ impl Api {
         build: impl FnOnce(&View) -> Result<T, Status>,
     ) -> Reply<T> {
         let store = self.store.read();
-        build(&View { store: &store, place: &self.place, now: Timestamp::now(), innermost })
+        build(&View { store: &store, place: &self.place, now: Timestamp::now(), innermost, stored: None })
             .map(Response::new)
     }
 
@@ -68,23 +67,14 @@ impl GetGpInfo for Api {
 
     async fn get_gp_query(&self, request: Request<GetGpQueryReq>) -> Reply<GetGpQueryResponse> {
         let key = query_key(request.get_ref().query_key)?;
-        self.answer(false, |view| {
-            let (segment_query_metrics, stat) =
-                match view.store.query(key).ok_or_else(|| no_such_query(key))? {
-                    Found::Precise(statement) => {
-                        let stat = view.precise(&statement);
-                        (view.segments(&statement, &stat), stat)
-                    }
-                    // A bucket keeps only its total.
-                    Found::Aggregated(key, bucket) => {
-                        let stat = view.aggregated(key, &bucket);
-                        (Vec::from_iter((!bucket.is_distributed).then(|| whole_as_segment(&stat))), stat)
-                    }
-                };
-            Ok(GetGpQueryResponse {
-                queries_data: Some(TotalQueryData { query_stat: Some(stat), segment_query_metrics }),
-            })
-        })
+        let live = self.answer(false, |view| {
+            Ok(view.store.query(key).map(|found| view.with_segments(&found, view.stat_of(&found))))
+        })?;
+        if let queries_data @ Some(_) = live.into_inner() {
+            return Ok(Response::new(GetGpQueryResponse { queries_data }));
+        }
+        let stored = self.recall(key).await?;
+        self.answer(false, |view| Ok(GetGpQueryResponse { queries_data: Some(view.stored_query(&stored)) }))
     }
 
     async fn get_total_sessions_stat(

@@ -7,6 +7,8 @@ mod cluster;
 mod errors;
 mod fields;
 mod filter;
+mod history;
+mod history_requests;
 mod info;
 mod join;
 mod listing;
@@ -14,6 +16,7 @@ mod page_token;
 mod rows;
 mod segments;
 mod server;
+mod stored;
 mod tcp;
 pub mod wire;
 
@@ -25,7 +28,7 @@ use parking_lot::RwLock;
 pub use server::{Listeners, SOCKET_NAME};
 pub use tcp::ListenError;
 
-use crate::{catalog::Catalog, cluster::Node, collect::Handle, store::Store};
+use crate::{catalog::Catalog, cluster::Node, collect::Handle, history::History, store::Store};
 
 /// What the services answer from.
 pub struct Api {
@@ -33,6 +36,7 @@ pub struct Api {
     pub collector: Handle,
     pub catalog: Arc<Catalog>,
     pub node: Node,
+    pub history: Arc<History>,
     pub place: Place,
     pub hidden_users: Vec<String>,
     /// `None` lets anyone do anything.

@@ -7,11 +7,12 @@ use super::{
     wire::{time, to_wire},
 };
 use crate::{
+    history::Stored,
     model::{
         Activity, Generator, Level, Metric, MetricSet, Owner, Quality, QueryKey, SessionKey, Statement,
         Status, Timestamp, Timing, sql::SqlText,
     },
-    store::{Bucket, Session, Store},
+    store::{Bucket, Found, Session, Store},
 };
 
 /// Past this much text in one stack, its statements are cut short so that the row still fits.
@@ -28,6 +29,8 @@ pub struct View<'a> {
     pub now: Timestamp,
     /// Show the innermost statement of a stack, not the outermost.
     pub innermost: bool,
+    /// What the messages are about, if it comes from history.
+    pub stored: Option<&'a Stored>,
 }
 
 pub const fn key(key: QueryKey) -> proto::QueryKey {
@@ -62,7 +65,7 @@ pub fn query_start(session: &Session, innermost: bool) -> Option<Timestamp> {
     session.shown(innermost).map(|shown| shown.submitted).or_else(|| session.activity.as_ref()?.query_start)
 }
 
-fn describe(sql: &SqlText, owner: &Owner, text_limit: usize) -> proto::QueryInfo {
+pub fn describe(sql: &SqlText, owner: &Owner, text_limit: usize) -> proto::QueryInfo {
     let within_limit = |text: &str| text[..text.floor_char_boundary(text_limit)].to_owned();
     proto::QueryInfo {
         query_id: sql.shape.id,
@@ -128,15 +131,21 @@ impl View<'_> {
         let others =
             [("status", quality.outcome_missing), ("query_text", sql.is_some_and(SqlText::is_missing))];
         let server = observed.and_then(|_| self.store.server(self.store.session(session)?));
-        let hosts = span.map(|(began, ended)| self.store.coverage.completeness(began, ended, self.now));
+        let hosts = span
+            .filter(|_| self.stored.is_none())
+            .map(|(began, ended)| self.store.coverage.completeness(began, ended, self.now));
         let missing = hosts.iter().flat_map(|hosts| &hosts.missing);
-        let missing_hosts: Vec<String> =
-            missing.map(|host| host.unwrap_or(&self.place.hostname).into()).collect();
-        let expected = hosts.as_ref().map_or(1, |hosts| hosts.hosts);
+        let (expected, missing_hosts) = match self.stored {
+            Some(Stored { attendance, .. }) => (attendance.expected, attendance.missing.clone()),
+            None => (
+                hosts.as_ref().map_or(1, |hosts| hosts.hosts),
+                missing.map(|host| host.unwrap_or(&self.place.hostname).into()).collect(),
+            ),
+        };
         let oldest = observed.into_iter().chain(hosts.and_then(|hosts| hosts.oldest)).min();
         proto::DataQuality {
             segments_expected: count(expected),
-            segments_received: count(expected - missing_hosts.len()),
+            segments_received: count(expected.saturating_sub(missing_hosts.len())),
             is_partial: !quality.partial.is_empty() || !missing_hosts.is_empty(),
             freshness_ms: oldest.map_or(0, |oldest| count(self.now.since(oldest).as_millis())),
             collector_level: quality.level.name().into(),
@@ -269,6 +278,13 @@ impl View<'_> {
                 .map(|session| session.state().name.into())
                 .unwrap_or_default(),
             ..proto::QueryStat::default()
+        }
+    }
+
+    pub fn stat_of(&self, found: &Found) -> proto::QueryStat {
+        match found {
+            Found::Precise(statement) => self.precise(statement),
+            Found::Aggregated(key, bucket) => self.aggregated(*key, bucket),
         }
     }
 

@@ -10,7 +10,8 @@ use super::{
     rows::{self, View},
     wire::{time, to_wire},
 };
-use crate::model::{ExecutorId, Metric, SegmentKey, SessionKey, Shares, Statement};
+use crate::model::{ExecutorId, Metric, SegmentKey, SessionKey, Shares, Skew, Statement};
+use crate::store::Found;
 
 /// Room for the rest of a reply.
 const LIST_BYTES: usize = MAX_REPLY_BYTES - (256 << 10);
@@ -19,9 +20,12 @@ pub const fn key(segment: SegmentKey) -> proto::SegmentKey {
     proto::SegmentKey { dbid: segment.dbid, segindex: segment.index }
 }
 
+pub fn skew_message(skew: Skew) -> proto::Skew {
+    proto::Skew { skew: skew.ratio, segindex: skew.busiest, slice_id: skew.slice.into() }
+}
+
 pub fn skew(statement: &Statement) -> Option<proto::Skew> {
-    let skew = statement.shares()?.skew()?;
-    Some(proto::Skew { skew: skew.ratio, segindex: skew.busiest.index, slice_id: skew.slice.into() })
+    statement.shares()?.skew().map(skew_message)
 }
 
 /// As many as fit in a reply, and whether there were more.
@@ -35,7 +39,7 @@ pub fn fitting<M: Message>(messages: impl Iterator<Item = M>) -> (Vec<M>, bool) 
 }
 
 /// The only entry that a server with no segments has.
-pub fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
+fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
     proto::SegmentMetrics {
         cluster_id: whole.cluster_id.clone(),
         hostname: whole.hostname.clone(),
@@ -53,6 +57,9 @@ pub fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
 impl View<'_> {
     /// As `gp_segment_configuration` names it.
     fn host(&self, session: SessionKey, segment: SegmentKey) -> &str {
+        if let Some(host) = self.stored.and_then(|stored| stored.hosts.get(&segment)) {
+            return host;
+        }
         let named = self.store.coordinator(session).and_then(|coordinator| coordinator.host_of(segment));
         named.or_else(|| self.store.coverage.host_of(segment)).unwrap_or(&self.place.hostname)
     }
@@ -65,8 +72,19 @@ impl View<'_> {
         [&*self.place.hostname].into_iter().chain(self.store.places_of(session).flat_map(names).flatten())
     }
 
+    pub fn with_segments(&self, found: &Found, stat: proto::QueryStat) -> proto::TotalQueryData {
+        let segment_query_metrics = match found {
+            Found::Precise(statement) => self.segments(statement, &stat),
+            // A bucket keeps only its total.
+            Found::Aggregated(_, bucket) => {
+                Vec::from_iter((!bucket.is_distributed).then(|| whole_as_segment(&stat)))
+            }
+        };
+        proto::TotalQueryData { query_stat: Some(stat), segment_query_metrics }
+    }
+
     /// Each segment's part of `whole`.
-    pub fn segments(&self, statement: &Statement, whole: &proto::QueryStat) -> Vec<proto::SegmentMetrics> {
+    fn segments(&self, statement: &Statement, whole: &proto::QueryStat) -> Vec<proto::SegmentMetrics> {
         let shares = statement.shares_by(|segment, _| segment).into_iter();
         shares
             .map(|(segment, share)| proto::SegmentMetrics {

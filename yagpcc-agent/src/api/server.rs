@@ -18,6 +18,7 @@ use yagpcc_proto::{
     action_service_server::ActionServiceServer,
     ext::v1::{
         agent_server::AgentServer, cluster_admin_server::ClusterAdminServer, cluster_server::ClusterServer,
+        history_server::HistoryServer,
     },
     get_gp_info_server::GetGpInfoServer,
 };
@@ -91,6 +92,7 @@ impl Listeners {
                 "yagpcc.ext.v1.Agent",
                 "yagpcc.ext.v1.Cluster",
                 "yagpcc.ext.v1.ClusterAdmin",
+                "yagpcc.ext.v1.History",
                 "grpc.health.v1.Health",
             ];
             let builder = tonic_reflection::server::Builder::configure()
@@ -113,6 +115,7 @@ impl Listeners {
             .add_service(guarded!(GetGpInfoServer, Right::Read))
             .add_service(guarded!(AgentServer, Right::Read))
             .add_service(guarded!(ClusterServer, Right::Read))
+            .add_service(guarded!(HistoryServer, Right::Read))
             .add_service(guarded!(ClusterAdminServer, Right::Admin))
             .add_service(guarded!(ActionServiceServer, Right::Admin));
 

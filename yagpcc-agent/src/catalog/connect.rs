@@ -1,25 +1,20 @@
 //! Opens a connection to one particular server: by the user's DSN, or else as the server's owner.
 
-use std::{error::Error, io, os::unix::net::UnixStream, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, os::unix::net::UnixStream, path::PathBuf, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
-use nix::unistd::{Uid, User, geteuid};
+use nix::unistd::geteuid;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config, error::SqlState};
+use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, error::SqlState};
 
 use super::{
-    Dsn,
-    dsn::Host,
-    passfile,
-    tls::{self, SslMode},
+    Claim, Dsn,
+    dial::{APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, classify, describe, open, user_name},
 };
 use crate::{model::Timestamp, target::Postmaster};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const STOPPING_KNOWN_FOR: Duration = Duration::from_millis(500);
-const DEFAULT_DATABASE: &str = "postgres";
-const APPLICATION: &str = "yagpcc";
 
 /// `SQL_ASCII` stops the server from converting other databases' texts as if they were in ours.
 /// The search path keeps a user's objects from standing in for the catalog's.
@@ -31,7 +26,8 @@ const SET_UP: &str = "\
         (select setting from pg_settings where name = 'track_activity_query_size'), \
         exists (select 1 from pg_roles where (rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) \
             or (rolname = current_user and rolsuper)), \
-        current_setting('is_superuser')";
+        current_setting('is_superuser'), \
+        (select (extract(epoch from backend_start) * 1000000)::int8 from pg_stat_get_activity(pg_backend_pid()))";
 
 /// On Greenplum SET starts a process on every segment, and hangs if one of them does, so there the
 /// settings go with the login. A full resource group must not hold up a poll or a cancel.
@@ -67,24 +63,6 @@ pub enum ConnectError {
     AsOwner(String),
 }
 
-/// An error with its causes, in one line.
-pub fn describe(error: &tokio_postgres::Error) -> String {
-    if let Some(from_server) = error.as_db_error() {
-        return from_server.message().to_owned();
-    }
-    let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}
-
-fn classify(error: &tokio_postgres::Error, otherwise: fn(String) -> ConnectError) -> ConnectError {
-    let busy = [SqlState::CANNOT_CONNECT_NOW, SqlState::TOO_MANY_CONNECTIONS, SqlState::ADMIN_SHUTDOWN];
-    if error.code().is_some_and(|code| busy.contains(code)) {
-        ConnectError::Busy(describe(error))
-    } else {
-        otherwise(describe(error))
-    }
-}
-
 pub struct Connection {
     pub client: Client,
     pub epoch: i32,
@@ -106,14 +84,11 @@ impl Drop for Connection {
 pub struct Connector {
     pub postmaster: Postmaster,
     dsn: Option<Dsn>,
+    pub claim: Option<Claim>,
     own_pids: Arc<Mutex<HashSet<i32>>>,
     origin: Instant,
     /// The last answer, and when it was had.
     stopping: Mutex<(bool, Instant)>,
-}
-
-fn user_name(uid: Uid) -> Option<String> {
-    User::from_uid(uid).ok().flatten().map(|user| user.name)
 }
 
 /// Connects with that user's identity and no more than that user's rights. The kernel takes them
@@ -144,6 +119,7 @@ impl Connector {
             stopping: Mutex::new((postmaster.is_stopping(), origin)),
             postmaster,
             dsn,
+            claim: None,
             own_pids: Arc::default(),
             origin,
         }
@@ -194,7 +170,13 @@ impl Connector {
         let Some(dsn) = &self.dsn else { return Err(ConnectError::Elsewhere) };
         let mut failure = None;
         for host in &dsn.hosts {
-            let attempt = async { self.identify(self.open(dsn, host, purpose).await?, purpose).await };
+            let attempt = async {
+                self.identify(
+                    open(dsn, host, purpose.database, self.options(dsn.get("options"), purpose)).await?,
+                    purpose,
+                )
+                .await
+            };
             let timed_out = |_| Err(ConnectError::Dsn(format!("{} did not answer in time", host.name)));
             match tokio::time::timeout(dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT), attempt)
                 .await
@@ -206,57 +188,6 @@ impl Connector {
             }
         }
         Err(failure.unwrap_or(ConnectError::Elsewhere))
-    }
-
-    async fn open(&self, dsn: &Dsn, host: &Host, purpose: Purpose<'_>) -> Result<Client, ConnectError> {
-        let user = dsn.get("user").map(str::to_owned).or_else(|| user_name(geteuid())).unwrap_or_default();
-        let database = purpose.database.or(dsn.get("dbname")).unwrap_or(DEFAULT_DATABASE);
-        let (name, port, on_socket) = (&*host.name, host.port, host.name.starts_with('/'));
-
-        let mut config = Config::new();
-        config
-            .host(name)
-            .port(port)
-            .user(&user)
-            .dbname(database)
-            .application_name(dsn.get("application_name").unwrap_or(APPLICATION));
-        if let Some(address) = host.address {
-            config.hostaddr(address);
-        }
-        if let Some(options) = self.options(dsn.get("options"), purpose) {
-            config.options(options);
-        }
-        let from_file = || {
-            let (path, port) = (dsn.file("passfile", ".pgpass")?, port.to_string());
-            let mut names = [name].into_iter().chain(on_socket.then_some("localhost"));
-            names.find_map(|name| passfile::look_up(&path, [name, &port, database, &user]))
-        };
-        if let Some(password) = dsn.get("password").map(str::to_owned).or_else(from_file) {
-            config.password(password);
-        }
-
-        let (plain, encrypted) = (config::SslMode::Disable, config::SslMode::Require);
-        let modes: &[_] = match dsn.ssl_mode {
-            _ if on_socket => &[plain],
-            SslMode::Disable => &[plain],
-            SslMode::Allow => &[plain, encrypted],
-            SslMode::Prefer => &[encrypted, plain],
-            _ => &[encrypted],
-        };
-        let tls = tls::connector(dsn).map_err(ConnectError::Dsn)?;
-        let mut failures = Vec::new();
-        for &mode in modes {
-            match config.ssl_mode(mode).connect(tls.clone()).await {
-                Ok((client, connection)) => {
-                    tokio::spawn(connection);
-                    return Ok(client);
-                }
-                Err(error) => failures.push(error),
-            }
-        }
-        // The server's own word says more than a refused handshake does.
-        let telling = failures.iter().find(|error| error.as_db_error().is_some()).or(failures.last());
-        Err(telling.map_or(ConnectError::Elsewhere, |error| classify(error, ConnectError::Dsn)))
     }
 
     /// Sends no password: anyone can pose as a server, and would then receive it.
@@ -307,11 +238,14 @@ impl Connector {
         let busy = |error| classify(&error, ConnectError::Busy);
         let set_up = if self.is_greenplum() { SET_UP.into() } else { [SETTINGS, SET_UP].concat() };
         let facts = last_row(&client, &set_up).await.map_err(busy)?;
-        let [pid, started, text_limit, sees_everyone, is_superuser] = &facts[..] else {
+        let [pid, started, text_limit, sees_everyone, is_superuser, born] = &facts[..] else {
             return Err(ConnectError::Elsewhere);
         };
         let pid =
             pid.parse().ok().filter(|&pid| self.postmaster.has_child(pid)).ok_or(ConnectError::Elsewhere)?;
+        if let Some((claim, micros)) = self.claim.as_ref().zip(born.parse::<i64>().ok()) {
+            claim(pid, Timestamp(micros.saturating_mul(1000)));
+        }
         let mut started = started.clone();
         if self.is_greenplum() && !purpose.coordinator_only && self.postmaster.major == "9.4" {
             started = last_row(&client, GREENPLUM_EPOCH).await.map_err(busy)?.concat();

@@ -72,6 +72,19 @@ impl fmt::Debug for Dsn {
     }
 }
 
+/// Without its password.
+impl fmt::Display for Dsn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hosts: Vec<_> = self.hosts.iter().map(|host| format!("{}:{}", host.name, host.port)).collect();
+        write!(
+            f,
+            "database {} on {}",
+            self.get("dbname").unwrap_or(super::dial::DEFAULT_DATABASE),
+            hosts.join(", ")
+        )
+    }
+}
+
 fn url_pairs(url: &str) -> Option<Vec<(String, String)>> {
     let (url, query) = url.split_once('?').unwrap_or((url, ""));
     let (authority, database) = url.split_once('/').unwrap_or((url, ""));

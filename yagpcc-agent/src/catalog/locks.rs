@@ -14,10 +14,10 @@ use tokio::{sync::watch, task::JoinSet, time::timeout};
 use tokio_postgres::Row;
 
 use super::{
-    Forward, WaitsOnSegments,
+    Connection, Connector, Forward, Purpose, WaitsOnSegments,
     activity::{Raw, columns_of},
     blocking::{self, Lock},
-    connect::{Connection, Connector, Purpose, describe},
+    describe,
     link::Link,
 };
 use crate::model::{ActivitySnapshot, LockSnapshot, LockWait, Report, SessionKey, Timestamp, sql::Encoding};

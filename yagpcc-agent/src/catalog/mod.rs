@@ -7,6 +7,7 @@ mod actions;
 mod activity;
 mod blocking;
 mod connect;
+mod dial;
 mod dsn;
 mod link;
 mod locks;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 pub use actions::{Action, ActionError, Backend};
 pub use connect::{ConnectError, Connection, Connector, Purpose};
+pub use dial::{connect_anywhere, describe};
 pub use dsn::{Dsn, DsnError};
 use foldhash::HashMap;
 use link::Link;
@@ -28,7 +30,7 @@ use tokio::{
 };
 
 use crate::{
-    model::{Report, ServerInfo},
+    model::{Report, ServerInfo, Timestamp},
     target::Postmaster,
 };
 
@@ -37,6 +39,9 @@ pub type Forward = Arc<dyn Fn(Report) + Send + Sync>;
 
 /// Whether an executor of that coordinator waits for a lock.
 pub type WaitsOnSegments = Arc<dyn Fn(i32) -> bool + Send + Sync>;
+
+/// Gets the pid and the start of each backend that the agent has opened, at once.
+pub type Claim = Arc<dyn Fn(i32, Timestamp) + Send + Sync>;
 
 struct Connected {
     actions: Arc<Link>,
@@ -58,6 +63,7 @@ impl Catalog {
         mut servers: watch::Receiver<Vec<ServerInfo>>,
         forward: Forward,
         waits: WaitsOnSegments,
+        claim: Claim,
     ) {
         let mut tasks = JoinSet::new();
         loop {
@@ -72,7 +78,9 @@ impl Catalog {
                     .for_each(|(_, gone)| gone.task.abort());
                 for info in running.iter().filter(|info| !known.contains_key(&info.pid)).collect::<Vec<_>>() {
                     let Ok(Some(postmaster)) = Postmaster::at(info.pid, &[]) else { continue };
-                    let connector = Arc::new(Connector::new(postmaster, dsn.clone()));
+                    let mut connector = Connector::new(postmaster, dsn.clone());
+                    connector.claim = Some(Arc::clone(&claim));
+                    let connector = Arc::new(connector);
                     let actions = Arc::new(Link::new(Arc::clone(&connector), Purpose::default()));
                     let task = tasks.spawn(poll(
                         connector,

@@ -82,6 +82,11 @@ impl ClientOptions {
     }
 
     pub async fn connect(&self) -> Result<Connection> {
+        self.connect_for(TIMEOUT).await
+    }
+
+    /// `patience` is how long each call may take.
+    pub async fn connect_for(&self, patience: Duration) -> Result<Connection> {
         let bearer = Bearer::read(self.token_file.as_deref())?;
         let address = match &self.addr {
             Some(address) => address.clone(),
@@ -90,7 +95,7 @@ impl ClientOptions {
         let channel = self
             .endpoint(&address)?
             .connect_timeout(TIMEOUT)
-            .timeout(TIMEOUT)
+            .timeout(patience)
             .connect()
             .await
             .map_err(|error| {

@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use yagpcc_proto::ext::v1::{GetStatusRequest, agent_client::AgentClient};
+use yagpcc_proto::ext::v1::{
+    GetHistoryStatusRequest, GetStatusRequest, agent_client::AgentClient, history_client::HistoryClient,
+};
 
 use super::{
     StateDirectory,
@@ -178,7 +180,7 @@ impl Findings {
 
     async fn agent(&mut self, state: StateDirectory) {
         let Ok(connection) = ClientOptions::local(state).connect().await else { return };
-        let Ok(status) = AgentClient::new(connection)
+        let Ok(status) = AgentClient::new(connection.clone())
             .get_status(GetStatusRequest {})
             .await
             .map(tonic::Response::into_inner)
@@ -200,6 +202,16 @@ impl Findings {
             status.dropped_records
         );
         self.either(status.dropped_records == 0, "no records dropped", Off, &dropped);
+        let history = HistoryClient::new(connection).get_history_status(GetHistoryStatusRequest {}).await;
+        if let Some(history) = history.ok().map(tonic::Response::into_inner).filter(|it| it.location != "off")
+        {
+            self.either(
+                history.error.is_empty(),
+                &format!("history is kept in {}", history.location),
+                Off,
+                &format!("history: {}", history.error),
+            );
+        }
         let segments = status.servers.iter().flat_map(|server| &server.segments);
         for segment in segments.filter(|segment| segment.primary && !segment.watched) {
             let index = segment.segment_key.unwrap_or_default().segindex;

@@ -3,6 +3,8 @@
 mod client;
 mod cluster;
 mod doctor;
+mod history;
+mod moment;
 mod output;
 mod query;
 mod self_test;
@@ -39,6 +41,8 @@ enum Command {
     Queries(sessions::QueriesOptions),
     /// Show one statement's text, status and figures
     Query(query::Options),
+    /// Search, rank and compare the statements that have been stored
+    History(Box<history::Options>),
     /// Show the agents of a cluster, set one up, change its settings or stop an agent
     Cluster(cluster::Options),
 }
@@ -96,16 +100,20 @@ pub fn main() -> ExitCode {
     let run = || {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-        runtime.block_on(async {
+        let outcome = runtime.block_on(async {
             match command {
                 Command::Serve(options) => serve::run(*options).await,
                 Command::Doctor(options) => doctor::run(options).await,
                 Command::Sessions(options) => sessions::sessions(options).await,
                 Command::Queries(options) => sessions::queries(options).await,
+                Command::History(options) => history::run(*options).await,
                 Command::Cluster(options) => cluster::run(options).await,
                 Command::Query(options) => query::run(options).await,
             }
-        })
+        });
+        // A scan of history that nobody waits for must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
     };
     match run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -18,15 +18,6 @@ use crate::model::Metric;
 
 const TEXT_WIDTH: usize = 60;
 
-const COSTS: [(&str, Metric); 6] = [
-    ("time", Metric::Elapsed),
-    ("cpu", Metric::Cpu),
-    ("read", Metric::Rchar),
-    ("written", Metric::Wchar),
-    ("spill", Metric::SpillBytes),
-    ("rows", Metric::Rows),
-];
-
 #[derive(Args)]
 pub struct SessionsOptions {
     /// Also list background processes, hidden users and the agent's own connections
@@ -64,12 +55,12 @@ async fn list(
     }
 }
 
-fn costs(figures: Option<&Figures>) -> [Cell; COSTS.len()] {
-    COSTS.map(|(_, metric)| figures.map(|figures| figures.cell(metric)).unwrap_or_default())
+fn costs(figures: Option<&Figures>) -> [Cell; Metric::COMMON.len()] {
+    Metric::COMMON.map(|(_, metric)| figures.map(|figures| figures.cell(metric)).unwrap_or_default())
 }
 
 fn header<'a>(before: &[&'a str]) -> Vec<&'a str> {
-    [before, &COSTS.map(|(name, _)| name), &["query"]].concat()
+    [before, &Metric::COMMON.map(|(name, _)| name), &["query"]].concat()
 }
 
 fn session_row(session: &SessionState) -> Vec<Cell> {

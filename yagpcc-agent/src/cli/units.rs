@@ -42,6 +42,26 @@ pub fn status(status: QueryStatus, quality: Option<&DataQuality>) -> &'static st
     }
 }
 
+/// A sum or a mean as the API gives it, with times in seconds.
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "it is only shown, and the cast saturates"
+)]
+pub fn real(metric: Metric, value: f64, page_size: u64) -> Cell {
+    let bytes = |size: u64| Cell {
+        exact: (value * size as f64).to_string(),
+        ..Cell::bytes((value * size as f64) as u64)
+    };
+    match metric.unit() {
+        Unit::Nanoseconds => Cell::figure(duration((value * 1e9) as u64), value),
+        Unit::Bytes => bytes(1),
+        Unit::Kibibytes => bytes(1024),
+        Unit::Pages => bytes(page_size),
+        Unit::Count => Cell::figure(((value * 10.0).round() / 10.0).to_string(), value),
+    }
+}
+
 /// A set of figures, with what is known of their quality.
 pub struct Figures<'a> {
     pub metrics: Metrics,

@@ -25,8 +25,10 @@ use super::{
 };
 use crate::{
     model::{HostReport, Report, Timestamp},
-    store::Store,
+    store::{Coverage, Store},
 };
+
+const LAST_REPORTS_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
@@ -138,6 +140,16 @@ impl Master {
                 () = self.stop.notified() => return,
                 () = tokio::time::sleep(HEARTBEAT_EVERY) => self.tick(),
             }
+        }
+    }
+
+    /// Gives the hosts a moment to report their parts of the last statements, which history then has whole.
+    pub async fn await_last_reports(&self) {
+        let (began, wanted) = (Instant::now(), Coverage::last_work(Timestamp::now()));
+        while began.elapsed() < LAST_REPORTS_WITHIN
+            && self.tuner.store.read().coverage.settled(wanted) < wanted
+        {
+            tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 

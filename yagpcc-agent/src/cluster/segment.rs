@@ -1,6 +1,9 @@
 //! What an agent on a segment's host puts behind its link, and how it winds down.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
@@ -19,6 +22,8 @@ pub struct SegmentHost {
     pub outbox: Arc<Mutex<Outbox>>,
     pub tuner: Tuner,
     pub shutdown: Shutdown,
+    /// The executors that were still running when it stopped collecting.
+    pub abandoned: OnceLock<usize>,
 }
 
 /// Executors' work goes to the master, and the `rest` stays on this host.
@@ -53,7 +58,8 @@ impl Local for SegmentHost {
         let shutdown = self.shutdown.schedule().map(|schedule| ShutdownStatus {
             grace_remaining_ms: left(schedule.grace),
             deadline_remaining_ms: left(schedule.deadline),
-            running_executors: outbox.running_executors() as u64,
+            running_executors: self.abandoned.get().copied().unwrap_or_else(|| outbox.running_executors())
+                as u64,
         });
         HostHealth {
             buffered_bytes: outbox.buffered_bytes as u64,
@@ -91,7 +97,7 @@ impl Link<SegmentHost> {
         {
             sleep(LOOK_EVERY).await;
         }
-        let running = outbox.lock().running_executors();
+        let running = *self.local.abandoned.get_or_init(|| outbox.lock().running_executors());
         stop_collecting().await;
         self.hurry();
         // With no work left, an absent master is not worth waiting for.

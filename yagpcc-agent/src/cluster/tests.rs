@@ -10,8 +10,8 @@ use yagpcc_proto::cluster::v1 as proto;
 use super::{Outbox, inbox::Inbox};
 use crate::{
     model::{
-        Counts, Distribution, Executor, Metric, Progress, Report, SegmentKey, ServerInfo, SessionKey,
-        SessionRef, Statement, Status, Timestamp, Work,
+        Counts, Distribution, Executor, Metric, Progress, Report, Segment, SegmentKey, ServerInfo,
+        SessionKey, SessionRef, Statement, Status, Timestamp, Work,
     },
     store::{Found, Store},
 };
@@ -20,7 +20,7 @@ const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const SECOND: i64 = 1_000_000_000;
 const SEGMENTS: [i32; 2] = [0, 1];
 
-/// Statement `n` runs from second `10 n` for 5 s, by the master's clock.
+/// Statement `n` runs from second `n` for half of one, by the master's clock.
 struct World {
     outbox: Outbox,
     inbox: Inbox,
@@ -34,12 +34,23 @@ struct World {
     receipts: Vec<proto::Receipt>,
 }
 
-fn time(ccnt: i32, seconds: i64) -> Timestamp {
-    Timestamp((1_000_000 + 10 * i64::from(ccnt) + seconds) * SECOND)
+fn time(ccnt: i32, tenths: i64) -> Timestamp {
+    Timestamp((1_000_000 + 10 * i64::from(ccnt) + tenths) * SECOND / 10)
 }
 
 fn cost(ccnt: i32, index: i32) -> u64 {
     (1000 * ccnt + index).try_into().unwrap()
+}
+
+fn topology() -> Report {
+    let segment = |index| Segment {
+        key: Work::example(index, 1, 0, Status::Done, 0).executor.segment,
+        is_primary: true,
+        is_up: true,
+        host: "a".into(),
+        port: 0,
+    };
+    Report::Topology(0, SEGMENTS.map(segment).into())
 }
 
 impl World {
@@ -51,6 +62,7 @@ impl World {
             ..ServerInfo::default()
         };
         store.apply(Report::Servers(vec![coordinator]));
+        store.apply(topology());
         let (outbox, inbox, store, reports, receipts) =
             (Outbox::new(limit), Inbox::default(), store.into(), Vec::new(), Vec::new());
         let mut world = Self {
@@ -69,8 +81,8 @@ impl World {
         world
     }
 
-    fn theirs(&self, ccnt: i32, seconds: i64) -> Timestamp {
-        Timestamp(time(ccnt, seconds).0 - self.offset)
+    fn theirs(&self, ccnt: i32, tenths: i64) -> Timestamp {
+        Timestamp(time(ccnt, tenths).0 - self.offset)
     }
 
     /// What is on its way was sent under the old registration, and so goes nowhere.
@@ -271,5 +283,6 @@ fn work_waits_on_its_host_while_the_master_has_no_coordinator() {
     world.deliver(world.reports[0].clone());
     world.outbox.acknowledge(&world.receipts[0]);
     world.store.write().apply(Report::Servers(servers));
+    world.store.write().apply(topology());
     assert_eq!(world.finish(), [true]);
 }

@@ -13,7 +13,6 @@ use crate::model::{
 const FEW_SHARES_BYTES: usize = 512;
 /// No plan has more, and each costs its reader a search.
 const MOST_SLICES: usize = 4096;
-const LEVELS: [Level; 3] = [Level::Procfs, Level::Lean, Level::Detail];
 
 fn session(session: &SessionRef) -> proto::Session {
     let SessionRef { id, cluster_start, epoch, seen } = *session;
@@ -83,7 +82,7 @@ impl Reader {
         message.works.into_iter().map(move |mut work| {
             if let Some(proto::Quality { level, missing, sampled, partial }) = work.quality {
                 let [missing, sampled, partial] = [missing, sampled, partial].map(MetricSet::from_bits);
-                let level = LEVELS.get(level as usize).copied().unwrap_or_default();
+                let level = Level::ALL.get(level as usize).copied().unwrap_or_default();
                 quality = Quality { level, missing, sampled, partial, ..Quality::default() };
             }
             let empty = Block {

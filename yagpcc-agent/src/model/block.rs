@@ -77,7 +77,7 @@ impl Block {
         self.waits_for_lock |= work.waits_for_lock;
     }
 
-    fn push(&mut self, executor: ExecutorId, share: &Share) {
+    pub fn push(&mut self, executor: ExecutorId, share: &Share) {
         let mut bytes = Vec::with_capacity(128);
         let ExecutorId { segment, pid } = executor;
         for number in [segment.index.saturating_add(1), segment.dbid, pid, share.slice] {

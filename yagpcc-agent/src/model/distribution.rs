@@ -55,7 +55,8 @@ pub struct Skew {
     /// One minus the mean over the maximum: 0 if even, and near 1 if one of many does it all.
     pub ratio: f64,
     pub slice: i32,
-    pub busiest: SegmentKey,
+    /// That segment's index.
+    pub busiest: i32,
 }
 
 /// Executors' work. A clone shares the blocks.
@@ -159,7 +160,7 @@ impl Shares {
             let (&busiest, &most) = times.iter().max_by_key(|(_, cpu)| **cpu).filter(|(_, cpu)| **cpu > 0)?;
             let excess =
                 most as f64 - times.values().map(|&cpu| cpu as f64).sum::<f64>() / times.len() as f64;
-            Some((excess, Skew { ratio: excess / most as f64, slice, busiest }))
+            Some((excess, Skew { ratio: excess / most as f64, slice, busiest: busiest.index }))
         });
         skews.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, skew)| skew)
     }
@@ -195,7 +196,7 @@ mod tests {
             shares.apply(1, &Change::from(&Work::example(index, slice, 1, Status::Done, cpu)));
         }
         let skew = shares.skew().unwrap();
-        assert_eq!((skew.slice, skew.busiest.index), (2, 1));
+        assert_eq!((skew.slice, skew.busiest), (2, 1));
         assert!((skew.ratio - 1.0 / 3.0).abs() < 1e-9);
     }
 }

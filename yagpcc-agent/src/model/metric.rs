@@ -1,11 +1,17 @@
 //! The one declaration of every metric.
 
-use std::ops::{BitOr, BitOrAssign};
+use std::{
+    ops::{BitOr, BitOrAssign},
+    sync::LazyLock,
+};
+
+use heck::ToSnakeCase;
 
 /// Hands the table of metrics to another macro. A row is the variant, the public name, the unit,
 /// the merge rule and the wire field. Merging, sorting, selecting and printing all follow from it.
 ///
-/// Agents tell each other metrics by their places here, so new ones go at the end.
+/// Agents tell each other metrics by their places here, and history's columns have the variants'
+/// names. So none is renamed, and new ones go at the end.
 macro_rules! for_each_metric {
     ($consumer:ident) => {
         $consumer! {
@@ -74,6 +80,41 @@ macro_rules! for_each_metric {
     };
 }
 pub(crate) use for_each_metric;
+
+impl Metric {
+    /// Those that people are shown first, with their short names.
+    pub const COMMON: [(&str, Self); 6] = [
+        ("time", Self::Elapsed),
+        ("cpu", Self::Cpu),
+        ("read", Self::Rchar),
+        ("written", Self::Wchar),
+        ("spill", Self::SpillBytes),
+        ("rows", Self::Rows),
+    ];
+
+    /// Its name in history's tables: the variant's and the unit's, as in `user_cpu_ns`.
+    pub fn column(self) -> &'static str {
+        static COLUMNS: LazyLock<Vec<String>> = LazyLock::new(|| {
+            let column = |metric: &Metric| {
+                let words = format!("{metric:?}").to_snake_case();
+                let unit = ["ns", "bytes", "kb", "pages", "count"][metric.unit() as usize];
+                if words.ends_with(&format!("_{unit}")) { words } else { format!("{words}_{unit}") }
+            };
+            Metric::ALL.iter().map(column).collect()
+        });
+        &COLUMNS[self as usize]
+    }
+
+    /// By its short name, its public one or its column's, in any case.
+    pub fn named(name: &str) -> Option<Self> {
+        let long = Self::ALL.iter().flat_map(|&metric| [(metric.name(), metric), (metric.column(), metric)]);
+        Self::COMMON
+            .into_iter()
+            .chain(long)
+            .find(|known| known.0.eq_ignore_ascii_case(name.trim()))
+            .map(|known| known.1)
+    }
+}
 
 /// What a metric counts. On the wire, nanoseconds become seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 mod block;
 mod distribution;
 mod executor;
+mod histogram;
 mod host;
 mod key;
 mod metric;
@@ -19,6 +20,7 @@ mod timing;
 pub use block::{Block, pack_metrics, unpack_metrics};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
 pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};
+pub use histogram::Histogram;
 pub use host::{HostReport, HostWork, Progress, Roster, Watched};
 pub use key::{QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub(crate) use metric::for_each_metric;

@@ -10,6 +10,8 @@ pub enum Level {
 }
 
 impl Level {
+    pub const ALL: [Self; 3] = [Self::Procfs, Self::Lean, Self::Detail];
+
     pub const fn name(self) -> &'static str {
         match self {
             Self::Procfs => "procfs",

@@ -90,6 +90,8 @@ pub struct CollectorStatus {
     pub budget: f64,
     pub overhead: f64,
     pub dropped: u64,
+    /// Of those.
+    pub skipped_hits: u64,
     pub untracked: u64,
     pub probes: Vec<ProbeStatus>,
     /// A Greenplum standby coordinator runs on this host.

@@ -1,8 +1,8 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use super::{
-    Change, Distribution, Generator, Metric, Metrics, Owner, Quality, QueryKey, SegmentKey, Share, Shares,
-    Timestamp, sql::SqlText,
+    Change, Distribution, ExecutorId, Generator, Metric, Metrics, Owner, Quality, QueryKey, SegmentKey,
+    Share, Shares, Timestamp, sql::SqlText,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,11 @@ impl Statement {
         self.distribution.as_ref().map(|distribution| &distribution.shares)
     }
 
+    /// The memory that its texts and its error take.
+    pub fn text_bytes(&self) -> usize {
+        self.sql.bytes() + self.failure.as_ref().map_or(0, |failure| failure.message.len())
+    }
+
     pub fn total(&self) -> Cow<'_, Metrics> {
         let mut total = Cow::Borrowed(&self.metrics);
         if let Some(shares) = self.shares() {
@@ -107,12 +112,20 @@ impl Statement {
 
     /// Its shares, the backend's own among them, merged into one for each value of `group`.
     pub fn shares_by<K: Ord>(&self, group: impl Fn(SegmentKey, i32) -> K) -> BTreeMap<K, Box<Share>> {
+        self.shares_by_process(|executor, slice| group(executor.segment, slice))
+    }
+
+    /// The backend has pid 0 here.
+    pub fn shares_by_process<K: Ord>(&self, group: impl Fn(ExecutorId, i32) -> K) -> BTreeMap<K, Box<Share>> {
         let (status, began, observed) = (self.status, self.submitted, self.observed);
         let own = Share { slice: -1, status, began, observed, metrics: self.metrics.clone() };
-        let mut merged = BTreeMap::from([(group(self.coordinator(), own.slice), Box::new(own))]);
+        let mut merged = BTreeMap::from([(
+            group(ExecutorId { segment: self.coordinator(), pid: 0 }, own.slice),
+            Box::new(own),
+        )]);
         for (executor, share) in self.shares().into_iter().flat_map(|shares| shares.iter_up_to(Metric::LAST))
         {
-            let entry = merged.entry(group(executor.segment, share.slice));
+            let entry = merged.entry(group(executor, share.slice));
             entry.and_modify(|sum| sum.merge(&share)).or_insert_with(|| Box::new(share));
         }
         merged

@@ -11,6 +11,10 @@ pub struct Timing {
 }
 
 impl Timing {
+    pub fn restore(calls: u64, total: u64, [min, max]: [u64; 2], standard_deviation: f64) -> Self {
+        Self { calls, min, max, total, spread: standard_deviation.powi(2) * calls as f64 }
+    }
+
     pub fn add(&mut self, nanos: u64) {
         let mean_before = self.mean();
         self.min = if self.calls == 0 { nanos } else { self.min.min(nanos) };

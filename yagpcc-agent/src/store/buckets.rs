@@ -5,7 +5,8 @@ use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
 use foldhash::HashMap;
 
 use crate::model::{
-    Block, Generator, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement, Timestamp, Timing,
+    Block, Generator, Histogram, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement,
+    Timestamp, Timing,
     sql::{Shape, SqlText},
 };
 
@@ -29,8 +30,11 @@ pub struct Bucket<M = Metrics> {
     pub owner: Arc<Owner>,
     pub server_query_id: i64,
     pub nested: bool,
+    /// Its first statement, and the end of that, which history knows it by.
+    pub earliest: (QueryKey, Timestamp),
     pub latest: QueryKey,
     pub timing: Timing,
+    pub histogram: Histogram,
     pub quality: Quality,
     pub generator: Option<Generator>,
     /// The most that any of its statements had.
@@ -39,40 +43,30 @@ pub struct Bucket<M = Metrics> {
     /// When its first statement began, and its last ended.
     pub first: Timestamp,
     pub last: Timestamp,
+    /// History does not have it as it is now.
+    pub has_news: bool,
     pub metrics: M,
 }
 
 impl<M> Bucket<M> {
     fn with<N>(&self, metrics: N) -> Bucket<N> {
-        let Self {
-            start,
-            server_query_id,
-            nested,
-            latest,
-            timing,
-            quality,
-            generator,
-            slices,
-            is_distributed,
-            first,
-            last,
-            ..
-        } = *self;
-        let (sql, owner) = (self.sql.clone(), Arc::clone(&self.owner));
         Bucket {
-            start,
-            sql,
-            owner,
-            server_query_id,
-            nested,
-            latest,
-            timing,
-            quality,
-            generator,
-            slices,
-            is_distributed,
-            first,
-            last,
+            start: self.start,
+            sql: self.sql.clone(),
+            owner: Arc::clone(&self.owner),
+            server_query_id: self.server_query_id,
+            nested: self.nested,
+            earliest: self.earliest,
+            latest: self.latest,
+            timing: self.timing,
+            histogram: self.histogram.clone(),
+            quality: self.quality,
+            generator: self.generator,
+            slices: self.slices,
+            is_distributed: self.is_distributed,
+            first: self.first,
+            last: self.last,
+            has_news: self.has_news,
             metrics,
         }
     }
@@ -83,6 +77,7 @@ struct ClosedMinute {
     /// How many statements had ever been folded when it closed.
     folded_by_end: u64,
     text_bytes: usize,
+    has_news: bool,
 }
 
 #[derive(Default)]
@@ -121,7 +116,8 @@ impl Buckets {
         };
 
         let (bucket, metrics) = (&mut self.open[place], statement.total());
-        bucket.latest = statement.key;
+        (bucket.latest, bucket.has_news) = (statement.key, true);
+        bucket.histogram.add(metrics[Metric::Elapsed], 1);
         bucket.timing.add(metrics[Metric::Elapsed]);
         bucket.metrics.merge(&metrics);
         bucket.quality.merge(&statement.quality);
@@ -148,7 +144,10 @@ impl Buckets {
             sql,
             owner: Arc::clone(&first.owner),
             nested: key.2,
+            earliest: (first.key, first.observed),
             latest: first.key,
+            histogram: Histogram::default(),
+            has_news: true,
             timing: Timing::default(),
             quality: first.quality,
             generator: first.generator(),
@@ -169,6 +168,7 @@ impl Buckets {
             buckets: self.open.drain(..).map(|bucket| bucket.with(bucket.metrics.pack())).collect(),
             folded_by_end: self.folded,
             text_bytes: std::mem::take(&mut self.text_bytes),
+            has_news: true,
         });
         let forgotten = self.folded - self.recent.len() as u64;
         while self.closed.pop_front_if(|minute| minute.folded_by_end <= forgotten).is_some() {}
@@ -204,10 +204,11 @@ impl Buckets {
         }
     }
 
-    /// Adds finished work to the bucket that its statement was folded into.
-    pub fn amend(&mut self, number: u64, work: &Block) {
-        let Some((minute, place)) = self.locate(number) else { return };
+    /// Adds finished work to the bucket that its statement was folded into. False if that is forgotten.
+    pub fn amend(&mut self, number: u64, work: &Block) -> bool {
+        let Some((minute, place)) = self.locate(number) else { return false };
         let add = |bucket: &mut Bucket| {
+            bucket.has_news = true;
             bucket.metrics.merge(&work.total);
             bucket.slices = bucket.slices.max(1 + work.slices.len());
             work.quality.iter().for_each(|quality| bucket.quality.add_segments(quality));
@@ -216,9 +217,25 @@ impl Buckets {
             let packed = &mut minute.buckets[place];
             let mut bucket = packed.with(packed.metrics.unpack());
             add(&mut bucket);
-            *packed = bucket.with(bucket.metrics.pack());
+            (*packed, minute.has_news) = (bucket.with(bucket.metrics.pack()), true);
         } else {
             add(&mut self.open[place]);
+        }
+        true
+    }
+
+    /// Gives a copy of each that has changed since the last call.
+    pub fn take_changed(&mut self, mut take: impl FnMut(Bucket)) {
+        for minute in self.closed.iter_mut().filter(|minute| minute.has_news) {
+            minute.has_news = false;
+            for bucket in minute.buckets.iter_mut().filter(|bucket| bucket.has_news) {
+                bucket.has_news = false;
+                take(bucket.with(bucket.metrics.unpack()));
+            }
+        }
+        for bucket in self.open.iter_mut().filter(|bucket| bucket.has_news) {
+            bucket.has_news = false;
+            take(bucket.clone());
         }
     }
 

@@ -16,6 +16,11 @@ const SLACK_NANOS: u64 = 50_000_000;
 const FRESH: Duration = Duration::from_secs(3);
 /// Nothing is kept longer than this for the sake of a host that is silent.
 const PATIENCE_NANOS: i64 = 300_000_000_000;
+const STEP_NANOS: u64 = 100_000_000;
+/// A promoted mirror runs statements for less than this before its agent follows it.
+const PROMOTION_NANOS: i64 = 3_000_000_000;
+/// Stands for the hosts of a cluster whose list of them has not been read.
+const UNKNOWN_HOSTS: &str = "(unknown)";
 /// Past this many gaps, the oldest two of any host become one.
 const MAX_GAPS: usize = 2048;
 
@@ -40,6 +45,8 @@ pub struct Coverage {
     awaited: BTreeSet<Host>,
     /// Hosts with a primary that nobody follows, as the cluster names them, each with since when.
     unwatched: BTreeMap<String, Timestamp>,
+    /// Work for what ended before this may no longer find its statement.
+    forgotten: Timestamp,
 }
 
 pub struct Completeness<'a> {
@@ -53,9 +60,31 @@ pub struct Completeness<'a> {
 impl Coverage {
     pub fn advance(&mut self, host: &Host, progress: &Progress) {
         let through = self.through.entry(host.clone()).or_default();
-        *through = progress.through.max(*through);
+        let before = std::mem::replace(through, progress.through.max(*through));
+        if host.is_some() && before < self.forgotten {
+            self.add_gap(host, before..self.forgotten);
+        }
         if let Some(missed) = &progress.missed {
             self.add_gap(host, missed.clone());
+        }
+    }
+
+    pub fn forget(&mut self, ended: Timestamp) {
+        self.forgotten = self.forgotten.max(ended);
+    }
+
+    /// After a step back of our clock, nobody has got as far as the old times say.
+    pub fn check_clock(&mut self, now: Timestamp) {
+        let step = self.through(&None).map_or(0, |ours| ours.nanos_since(now));
+        if step > STEP_NANOS {
+            let untils = self.followers.values_mut().filter_map(|follower| follower.until.as_mut());
+            let times = self
+                .through
+                .values_mut()
+                .chain(untils)
+                .chain(self.unwatched.values_mut())
+                .chain([&mut self.forgotten]);
+            times.for_each(|time| time.0 = time.0.saturating_sub_unsigned(step).max(0));
         }
     }
 
@@ -105,10 +134,13 @@ impl Coverage {
                 .followers
                 .range(first..)
                 .take_while(|((segment, _), _)| segment.index == watched.segment.index);
-            let covered = earlier
-                .filter_map(|(_, it)| it.until.or(self.through.get(&it.host).copied()))
-                .max()
-                .unwrap_or_default();
+            let covered = earlier.filter_map(|((segment, _), it)| {
+                let through = it.until.or(self.through.get(&it.host).copied())?;
+                // A primary that hangs is still reported on.
+                let promoted = Timestamp(watched.since.0.saturating_sub(PROMOTION_NANOS));
+                Some(if *segment == watched.segment { through } else { through.min(promoted) })
+            });
+            let covered = covered.max().unwrap_or_default();
             if covered < watched.since && !watched.segment.is_coordinator() {
                 self.add_gap(host, covered..watched.since);
             }
@@ -119,14 +151,15 @@ impl Coverage {
     }
 
     /// Compares the followers with `gp_segment_configuration`. One that is not listed yet is awaited.
-    pub fn compare<'a>(&mut self, cluster: impl Iterator<Item = &'a Segment>) {
+    pub fn compare<'a>(&mut self, cluster: impl Iterator<Item = &'a Segment>, is_unread: bool) {
         let listed: BTreeMap<_, _> = cluster.map(|segment| ((segment.key, segment.port), segment)).collect();
-        let is_awaited = |(key, it): &(_, &Follower)| {
-            it.until.is_none() && listed.get(*key).is_none_or(|it| it.is_primary)
+        let is_awaited = |(key, it): &(&(SegmentKey, u16), &Follower)| {
+            let has_moved = || listed.range((key.0, 0)..=(key.0, u16::MAX)).next().is_some();
+            it.until.is_none() && listed.get(*key).map_or_else(|| !has_moved(), |it| it.is_primary)
         };
         self.awaited =
             self.followers.iter().filter(is_awaited).map(|(_, follower)| follower.host.clone()).collect();
-        self.unwatched.clear();
+        self.unwatched = is_unread.then(|| (UNKNOWN_HOSTS.into(), Timestamp(0))).into_iter().collect();
         for (key, segment) in listed.iter().filter(|(_, segment)| segment.is_primary) {
             if let Some(since) = self.followers.get(key).map_or(Some(Timestamp(0)), |follower| follower.until)
             {
@@ -165,6 +198,11 @@ impl Coverage {
         self.others().map(|(_, through)| through).min().unwrap_or(now).max(Timestamp(now.0 - PATIENCE_NANOS))
     }
 
+    /// The latest that a host can have worked for a statement that ended then.
+    pub const fn last_work(ended: Timestamp) -> Timestamp {
+        ended.plus_nanos(SLACK_NANOS)
+    }
+
     /// Of a statement that began then, and with no `ended` is still at work.
     pub fn completeness(
         &self,
@@ -172,7 +210,7 @@ impl Coverage {
         ended: Option<Timestamp>,
         now: Timestamp,
     ) -> Completeness<'_> {
-        let end = ended.map_or(now, |ended| ended.plus_nanos(SLACK_NANOS));
+        let end = ended.map_or(now, Self::last_work);
         let behind = || self.others().filter(|(_, through)| *through < end);
         let late = behind()
             .filter(|(_, through)| ended.is_some() || now.since(*through) > FRESH)
@@ -205,9 +243,12 @@ mod tests {
 
     fn report(coverage: &mut Coverage, cluster: &[Segment], place: usize, since: i64, through: i64) {
         let host = Some(cluster[place].host.as_str().into());
-        coverage.follow(&host, &[Watched { segment: cluster[place].key, port: 1, since: at(since) }]);
+        coverage.follow(
+            &host,
+            &[Watched { segment: cluster[place].key, port: cluster[place].port, since: at(since) }],
+        );
         coverage.advance(&host, &Progress { through: at(through), missed: None });
-        coverage.compare(cluster.iter());
+        coverage.compare(cluster.iter(), false);
     }
 
     fn missing(coverage: &Coverage, began: i64, ended: i64) -> Vec<&str> {
@@ -217,7 +258,7 @@ mod tests {
     #[test]
     fn a_statement_is_complete_only_if_its_whole_life_was_seen_and_reported() {
         let (mut coverage, cluster) = (Coverage::default(), [segment(2, "a", true), segment(3, "b", false)]);
-        coverage.compare(cluster.iter());
+        coverage.compare(cluster.iter(), false);
         assert_eq!(missing(&coverage, 11, 12), ["a"], "it has no agent");
         report(&mut coverage, &cluster, 0, 10, 20);
         assert_eq!(
@@ -238,6 +279,23 @@ mod tests {
             [0, 1, 0],
             "its mirror took over"
         );
+    }
+
+    #[test]
+    fn a_host_that_is_late_for_what_is_forgotten_stays_missing() {
+        let (mut coverage, cluster) = (Coverage::default(), [segment(2, "a", true)]);
+        coverage.compare([].iter(), true);
+        assert_eq!(missing(&coverage, 11, 12), [UNKNOWN_HOSTS]);
+        coverage.forget(at(12));
+        report(&mut coverage, &cluster, 0, 1, 40);
+        assert_eq!([missing(&coverage, 11, 12).len(), missing(&coverage, 13, 14).len()], [1, 0]);
+
+        coverage.advance(&None, &Progress { through: at(41), missed: None });
+        coverage.check_clock(at(21));
+        assert_eq!(missing(&coverage, 22, 23), ["a"], "our clock has stepped back");
+
+        report(&mut coverage, &[Segment { port: 2, ..segment(2, "b", true) }], 0, 30, 60);
+        assert!(missing(&coverage, 50, 51).is_empty(), "its segment has been recovered elsewhere");
     }
 
     #[test]

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Server, Store, finished::Finished};
+use super::{Found, Journal, Server, Store, finished::Finished};
 use crate::model::{
-    Change, Executor, ExecutorId, HostReport, Progress, QueryKey, Roster, SessionKey, SessionRef, Source,
-    Work,
+    Change, Executor, ExecutorId, HostReport, Metric, Progress, QueryKey, Roster, SessionKey, SessionRef,
+    Source, Work,
 };
 
 /// What the store holds from another host, so that its next report can replace it.
@@ -90,16 +90,16 @@ impl Store {
         let mut remote = self.remotes.remove(&report.host).unwrap_or_default();
         for work in report.finished {
             let Some(session) = self.key_of(&work.session) else { continue };
-            if work.ccnt > 0
-                && self.gangs.get(&session).is_some_and(|gang| work.ccnt <= gang.finished.crowded_out)
-            {
-                let spans = work.block.iter().map(|(_, share)| share.began..share.observed);
-                spans.for_each(|span| {
-                    self.coverage
-                        .add_gap(&host, self.coverage.through(&host).unwrap_or(span.start)..span.end);
-                });
+            if report.running.is_none() && remote.running.binary_search(&session.query(work.ccnt)).is_ok() {
+                // In a backlog, no newer running figures come with it.
+                self.change(session.query(work.ccnt), &Change::Running(source.clone(), None));
             }
-            self.change(session.query(work.ccnt), &Change::Finished(work.block));
+            if !self.change(session.query(work.ccnt), &Change::Finished(Arc::clone(&work.block))) {
+                for (_, share) in work.block.iter_up_to(Metric::Cpu) {
+                    self.coverage
+                        .add_gap(&host, self.coverage.through(&host).unwrap_or(share.began)..share.observed);
+                }
+            }
         }
         if let Some(running) = report.running {
             let before = std::mem::take(&mut remote.running);
@@ -140,39 +140,56 @@ impl Store {
             .for_each(|session| self.enrol(session, Source::Host(Arc::clone(host)), None));
     }
 
-    /// `key` has the count that the executors were sent.
-    fn change(&mut self, key: QueryKey, change: &Change) {
-        let Some(gang) = self.gangs.get_mut(&key.session) else { return };
+    /// `key` has the count that the executors were sent. False if it has come too late for its bucket.
+    fn change(&mut self, key: QueryKey, change: &Change) -> bool {
+        let Some(gang) = self.gangs.get_mut(&key.session) else { return true };
+        let mut is_in_time = true;
         gang.take(key.ccnt, change);
         let (waits, finished) = (gang.waits_for_lock(), gang.finished.with(key.ccnt));
         if let Some(session) = self.sessions.get_mut(&key.session) {
             session.take_change(key.ccnt, change, waits);
         }
-        finished
-            .iter()
-            .filter(|finished| finished.may_own(change))
-            .for_each(|finished| self.amend(key, finished, change));
+        for finished in finished.iter().filter(|finished| finished.may_own(change)) {
+            is_in_time &= self.amend(key, finished, change);
+        }
+        is_in_time
     }
 
-    /// Applies a change to every copy of a finished statement.
-    fn amend(&mut self, QueryKey { session, ccnt }: QueryKey, finished: &Finished, change: &Change) {
+    /// Applies a change to every copy of a finished statement. False if its bucket is forgotten.
+    fn amend(&mut self, QueryKey { session, ccnt }: QueryKey, finished: &Finished, change: &Change) -> bool {
         let key = session.query(finished.ccnt);
         let departed = self.gangs.get_mut(&session).and_then(|gang| gang.departed.as_mut());
         let latest = self.sessions.get_mut(&session).or(departed).map(|session| &mut session.latest);
-        let latest = latest.filter(|latest| latest.as_ref().is_some_and(|latest| latest.key == key));
-        let kept = [&mut self.slow, &mut self.failed].into_iter().find(|kept| kept.get(key).is_some());
-        match (kept, latest) {
-            (Some(kept), Some(latest)) => {
-                // With no second owner it is changed in place.
-                *latest = None;
-                *latest = kept.amend(key, |statement| statement.amend(ccnt, change));
+        let mut latest = latest.filter(|latest| latest.as_ref().is_some_and(|latest| latest.key == key));
+        let mut journal = self.journal.as_mut().filter(|_| finished.is_kept);
+        let journaled =
+            journal.as_mut().and_then(|journal| journal.remove(key)).and_then(|found| match found {
+                Found::Precise(statement) => Some(statement),
+                Found::Aggregated(..) => None,
+            });
+        let add = if journaled.is_some() { Journal::put } else { Journal::add };
+        // With every other copy let go, it is changed in place.
+        let mut loose = latest.as_mut().and_then(|latest| latest.take()).or(journaled);
+        let amended = if let Some(kept) =
+            [&mut self.slow, &mut self.failed].into_iter().find(|kept| kept.get(key).is_some())
+        {
+            drop(loose);
+            kept.amend(key, |statement| statement.amend(ccnt, change))
+        } else {
+            if let Some(statement) = &mut loose {
+                Arc::make_mut(statement).amend(ccnt, change);
             }
-            (Some(kept), None) => _ = kept.amend(key, |statement| statement.amend(ccnt, change)),
-            (None, Some(Some(latest))) => Arc::make_mut(latest).amend(ccnt, change),
-            (None, _) => {}
+            loose
+        };
+        if let Some((journal, statement)) = journal.zip(amended.clone()) {
+            add(journal, Found::Precise(statement));
         }
-        if let (Some(folded), Change::Finished(block)) = (finished.folded, change) {
-            self.buckets.amend(folded, block);
+        if let Some(latest) = latest {
+            latest.clone_from(&amended);
+        }
+        match (finished.folded, change) {
+            (Some(folded), Change::Finished(block)) => self.buckets.amend(folded, block),
+            _ => true,
         }
     }
 
@@ -180,9 +197,10 @@ impl Store {
     pub fn executors(&self, is_wanted: impl Fn(SessionKey) -> bool) -> Vec<(SessionKey, ExecutorId, i32)> {
         let mut all = Vec::new();
         for (&key, gang) in self.gangs.iter().filter(|(key, _)| is_wanted(**key)) {
-            let counts = gang.running.running().flat_map(|(ccnt, block)| {
-                block.iter_up_to(crate::model::Metric::Cpu).map(move |(id, _)| (id, ccnt))
-            });
+            let counts = gang
+                .running
+                .running()
+                .flat_map(|(ccnt, block)| block.iter_up_to(Metric::Cpu).map(move |(id, _)| (id, ccnt)));
             let counts: foldhash::HashMap<_, _> = counts.collect();
             let members = gang.rosters.values().flat_map(|roster| &roster.executors);
             all.extend(members.map(|id| (key, *id, counts.get(id).copied().unwrap_or(0))));

@@ -20,6 +20,8 @@ pub struct Finished {
     pub depth: u32,
     pub ended: Timestamp,
     pub lingers: bool,
+    /// It is kept one by one, and not only as its session's latest.
+    pub is_kept: bool,
     /// Its number among all that were folded into buckets.
     pub folded: Option<u64>,
 }
@@ -44,30 +46,31 @@ pub struct FinishedLists {
     nested: VecDeque<(i32, Finished)>,
     /// Apart from the others, since a cursor can outlast any number of them.
     lingering: VecDeque<Finished>,
-    /// The last count of the last top-level statement that had to make room too soon.
-    pub crowded_out: i32,
 }
 
 impl FinishedLists {
-    /// Every host has reported what ended before `settled`.
-    pub fn push(&mut self, finished: Finished, settled: Timestamp) {
+    /// Every host has reported what ended before `settled`. Returns the end of the last that made room.
+    pub fn push(&mut self, finished: Finished, settled: Timestamp) -> Timestamp {
+        let must_go = |len, oldest: &Finished| len > AT_MOST || (len > USUALLY && oldest.ended < settled);
+        let mut forgotten = Timestamp(0);
         if finished.depth > 0 {
             let highest = self.nested.back().map_or(0, |(highest, _)| *highest).max(finished.counts.last);
             self.nested.push_back((highest, finished));
-            while self.nested.len() > USUALLY
-                && (self.nested.len() > AT_MOST || self.nested[0].1.ended < settled)
+            while must_go(self.nested.len(), &self.nested[0].1)
+                && let Some((_, oldest)) = self.nested.pop_front()
             {
-                self.nested.pop_front();
+                forgotten = oldest.ended;
             }
-            return;
-        }
-        let list = if finished.lingers { &mut self.lingering } else { &mut self.top_level };
-        list.push_back(finished);
-        while list.len() > USUALLY && (list.len() > AT_MOST || list[0].ended < settled) {
-            if let Some(early) = list.pop_front().filter(|oldest| oldest.ended >= settled) {
-                self.crowded_out = self.crowded_out.max(early.counts.last);
+        } else {
+            let list = if finished.lingers { &mut self.lingering } else { &mut self.top_level };
+            list.push_back(finished);
+            while must_go(list.len(), &list[0])
+                && let Some(oldest) = list.pop_front()
+            {
+                forgotten = oldest.ended;
             }
         }
+        forgotten
     }
 
     pub fn top_level(&self, ccnt: i32) -> Option<&Finished> {

@@ -5,13 +5,18 @@ mod coverage;
 mod executors;
 mod finished;
 mod gang;
+mod journal;
 mod orphans;
 mod retained;
 mod server;
 mod session;
 mod window;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 pub use buckets::Bucket;
 use buckets::Buckets;
@@ -20,6 +25,7 @@ use executors::{Placed, Remote};
 use finished::Finished;
 use foldhash::HashMap;
 use gang::Gang;
+pub use journal::{Attendance, Journal};
 use retained::Retained;
 pub use server::Server;
 pub use session::{Session, State, Summary};
@@ -29,6 +35,10 @@ use crate::model::{
     QueryKey, Report, ServerInfo, SessionKey, Statement, Status, Timestamp, UNNUMBERED,
 };
 
+/// The newest of the agent's own backends are remembered, for sessions that are reported after the claim.
+const OWN_BACKENDS: usize = 256;
+
+#[derive(Clone)]
 pub enum Found {
     Precise(Arc<Statement>),
     /// With the key in full.
@@ -56,6 +66,9 @@ pub struct Store {
     /// Apart from the slow ones, so that a storm of errors cannot push those out.
     failed: Retained,
     buckets: Buckets,
+    /// `None` while there is no history.
+    pub journal: Option<Journal>,
+    own_backends: VecDeque<(i32, Timestamp)>,
     minute: i64,
 }
 
@@ -77,6 +90,8 @@ impl Store {
             slow: Retained::new(10_000, 12 << 20, 96 << 20),
             failed: Retained::new(5_000, 4 << 20, 32 << 20),
             buckets: Buckets::default(),
+            journal: None,
+            own_backends: VecDeque::new(),
             minute: 0,
         }
     }
@@ -140,6 +155,7 @@ impl Store {
             Report::Collector(status) => {
                 self.collector = *status;
                 self.advance(Timestamp::now());
+                self.coverage.check_clock(Timestamp::now());
                 self.settled = self.coverage.settled(Timestamp::now());
                 self.review_gangs(Timestamp::now());
             }
@@ -156,13 +172,25 @@ impl Store {
         if let Some(gang) = self.gangs.get_mut(&key) {
             gang.reopen();
         }
-        self.sessions.insert(key, Box::new(Session::new(key, login)));
+        let mut session = Box::new(Session::new(key, login));
+        self.own_backends.iter().for_each(|&(pid, started)| session.claim_if_it_is(pid, started));
+        self.sessions.insert(key, session);
+    }
+
+    /// Takes in that a backend is one of the agent's own, whose statements are not kept. It goes by
+    /// pid and start, since anyone can take an application name.
+    pub fn claim_backend(&mut self, pid: i32, started: Timestamp) {
+        self.own_backends.truncate(OWN_BACKENDS);
+        self.own_backends.push_front((pid, started));
+        self.sessions.values_mut().for_each(|session| session.claim_if_it_is(pid, started));
     }
 
     /// Slides the sessions' windows, which must move even for a session that does nothing.
     fn advance(&mut self, now: Timestamp) {
         if std::mem::replace(&mut self.minute, now.minute()) != now.minute() {
             self.sessions.values_mut().for_each(|session| session.advance(now));
+            // While history is stuck, its buckets wait in the journal, or are counted as dropped.
+            self.journal_buckets(Journal::add);
         }
     }
 
@@ -181,7 +209,7 @@ impl Store {
                 session.apply_resource_group(statement);
             }
         }
-        let (distribution, mut folded) = (statement.distribution.as_deref(), None);
+        let (distribution, mut folded, mut is_kept) = (statement.distribution.as_deref(), None, false);
         if statement.status.is_final() && !session.as_ref().is_some_and(|session| session.is_own()) {
             self.statements += u64::from(statement.depth == 0);
             // A bucket could not take back the figures that the executors' next reports replace.
@@ -193,13 +221,24 @@ impl Store {
             } else {
                 self.failed.push(Arc::clone(&statement));
             }
+            is_kept = folded.is_none();
+            if is_kept && let Some(journal) = &mut self.journal {
+                journal.add(Found::Precise(Arc::clone(&statement)));
+            }
         }
         if let Some((gang, &Distribution { counts, lingers, .. })) = gang.zip(distribution)
             && let Some(ended) = statement.ended().filter(|_| counts.first <= counts.last)
         {
-            let finished =
-                Finished { ccnt: statement.key.ccnt, counts, depth: statement.depth, ended, lingers, folded };
-            gang.finished.push(finished, self.settled);
+            let finished = Finished {
+                ccnt: statement.key.ccnt,
+                counts,
+                depth: statement.depth,
+                ended,
+                lingers,
+                is_kept,
+                folded,
+            };
+            self.coverage.forget(gang.finished.push(finished, self.settled));
         }
         if let Some(session) = session {
             session.take_statement(statement);
@@ -213,6 +252,10 @@ impl Store {
         for info in servers {
             let old =
                 known.iter().position(|old| old.info.pid == info.pid).map(|place| known.swap_remove(place));
+            if old.is_none() && info.is_coordinator() {
+                // Work for its predecessor's sessions cannot be placed.
+                self.coverage.forget(info.watched_since);
+            }
             self.servers.push_mut(old.unwrap_or_else(|| Server::new(info.clone()))).update(info);
         }
         self.compare_coverage();
@@ -220,7 +263,9 @@ impl Store {
     }
 
     fn compare_coverage(&mut self) {
-        self.coverage.compare(self.servers.iter().flat_map(|server| &server.segments));
+        let is_unread =
+            self.servers.iter().any(|server| server.info.is_coordinator() && server.segments.is_empty());
+        self.coverage.compare(self.servers.iter().flat_map(|server| &server.segments), is_unread);
     }
 
     fn take_activity(&mut self, snapshot: &ActivitySnapshot) {
@@ -261,7 +306,7 @@ impl Store {
     }
 
     /// The keys that a request can mean: epoch 0 stands for that of any running server.
-    fn meanings(&self, key: SessionKey) -> Vec<SessionKey> {
+    pub fn meanings(&self, key: SessionKey) -> Vec<SessionKey> {
         let servers =
             self.servers.iter().filter(|server| server.info.takes_clients() || key.id >= UNNUMBERED);
         let present = servers.filter_map(|server| server.info.epoch);

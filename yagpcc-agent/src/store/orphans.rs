@@ -14,7 +14,7 @@ impl Store {
     /// Brings sessions' totals up to date, lists the orphans, and forgets the gangs that are over.
     pub(super) fn review_gangs(&mut self, now: Timestamp) {
         let (sessions, servers, coverage, settled) =
-            (&mut self.sessions, &self.servers, &self.coverage, self.settled);
+            (&mut self.sessions, &self.servers, &mut self.coverage, self.settled);
         self.gangs.retain(|&key, gang| {
             if let Some(session) = sessions.get_mut(&SessionKey { id: gang.heir.unwrap_or(key.id), ..key }) {
                 gang.credit(session, now);
@@ -26,7 +26,11 @@ impl Store {
             let since = *gang.alone_since.get_or_insert(now);
             if gang.rosters.is_empty() {
                 sessions.remove(&key);
-                return settled.since(since) < FORGOTTEN_AFTER;
+                let is_over = settled.since(since) >= FORGOTTEN_AFTER;
+                if is_over {
+                    coverage.forget(since);
+                }
+                return !is_over;
             }
             // A host that is silent may have seen its executors go.
             let heard = |source: &Source| match source {

@@ -16,8 +16,7 @@ pub struct Retained {
 }
 
 fn bytes(statement: &Statement) -> [usize; 2] {
-    let text = statement.sql.bytes() + statement.failure.as_ref().map_or(0, |failure| failure.message.len());
-    [text, statement.shares().map_or(0, Shares::bytes)]
+    [statement.text_bytes(), statement.shares().map_or(0, Shares::bytes)]
 }
 
 impl Retained {

@@ -158,6 +158,11 @@ impl Session {
         self.window.add(now.minute(), &increase(&mut self.total, &parts.sum()));
     }
 
+    #[inline]
+    pub(super) fn claim_if_it_is(&mut self, pid: i32, started: Timestamp) {
+        self.summary.is_own |= self.login.pid == pid && self.login.started == Some(started);
+    }
+
     pub(super) fn rename(&mut self, id: i32) {
         (self.key.id, self.waits_on_segment, self.cancelled) = (id, false, None);
     }
@@ -247,7 +252,8 @@ impl Session {
         if !row.waits_for_lock() && !self.waits_on_segment {
             self.lock_wait = None;
         }
-        (self.summary.application, self.summary.is_own) = (Summary::hash(&row.login.application), row.own);
+        self.summary.application = Summary::hash(&row.login.application);
+        self.summary.is_own |= row.own;
         (self.activity, self.activity_at) = (Some(Arc::clone(row)), taken);
         self.summarize_state();
     }

@@ -202,7 +202,7 @@ fn value_at(row: &SessionState, path: &[FieldDescriptor]) -> Vec<(f64, String)> 
 fn every_field_sorts_by_and_selects_its_own_value() {
     let (store, key, place) =
         (store(), PageKey::generate().unwrap(), Place { hostname: "host".into(), ..Place::default() });
-    let view = View { store: &store, place: &place, now: Timestamp::now(), innermost: false };
+    let view = View { store: &store, place: &place, now: Timestamp::now(), innermost: false, stored: None };
     let list = |field: &[(i32, SortOrder)]| {
         let field = field
             .iter()

@@ -94,21 +94,23 @@ async fn stop_agent(client: &ClientOptions, host: String, deadline: Option<Durat
         let found =
             status(&connection).await?.hosts.into_iter().find(|it| it.name == host).unwrap_or_default();
         let health = found.health.unwrap_or_default();
-        let buffered = ByteSize(health.buffered_bytes);
+        let (buffered, running) =
+            (ByteSize(health.buffered_bytes), health.shutdown.map_or(0, |it| it.running_executors));
         let line = match (&*found.state, health.shutdown) {
-            ("stopped", _) if health.buffered_bytes == 0 => {
+            ("stopped", _) if health.buffered_bytes == 0 && running == 0 => {
                 return print_line(&format!("{shown} has stopped, and has delivered everything"));
             }
             ("stopped", _) => {
-                bail!("{shown} has stopped with {buffered} undelivered; those queries are marked incomplete")
+                bail!(
+                    "{shown} has stopped with {running} executors running and {buffered} undelivered; those queries are marked incomplete"
+                )
             }
             ("failed" | "", _) => {
                 bail!("{shown} fell silent before it had stopped; its last queries are marked incomplete")
             }
             (_, None) => format!("{shown} is being asked to stop"),
             (_, Some(it)) => format!(
-                "{shown} is quiescing: {} executors running, {buffered} buffered; {} s of grace and {} s in all are left",
-                it.running_executors,
+                "{shown} is quiescing: {running} executors running, {buffered} buffered; {} s of grace and {} s in all are left",
                 it.grace_remaining_ms.div_ceil(1000),
                 it.deadline_remaining_ms.div_ceil(1000)
             ),

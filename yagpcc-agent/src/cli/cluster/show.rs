@@ -80,6 +80,7 @@ pub fn cluster(format: Format, status: ClusterStatus) -> Result<()> {
     if format == Format::Json {
         return print_json("yagpcc.ext.v1.ClusterStatus", &status);
     }
+    let is_lone = status.role == "master" && status.hosts.len() == 1;
     let hosts: Vec<_> = status.hosts.into_iter().map(host).collect();
     if format == Format::Csv {
         return print_rows(format, &HOSTS, &hosts);
@@ -92,7 +93,8 @@ pub fn cluster(format: Format, status: ClusterStatus) -> Result<()> {
         "standby" => "A master beside a standby coordinator, waiting for its promotion".into(),
         _ => "The master".into(),
     };
-    let recovering = if status.recovering { ", with hosts still finding their new master" } else { "" };
+    let recovering =
+        if status.recovering && !is_lone { ", with hosts still finding their new master" } else { "" };
     print_line(&format!(
         "{}; membership version {}{recovering}\n",
         one_line(&role),

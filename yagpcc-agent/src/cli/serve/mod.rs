@@ -1,5 +1,6 @@
 //! `yagpcc serve`: puts the collector, the catalog, the store and the API together.
 
+mod keeping;
 mod options;
 mod roles;
 
@@ -24,6 +25,7 @@ use crate::{
     catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
     cluster::{Identity, Overrides, Tuner, Tuning},
     collect::{Collector, Handle, Settings, Sink},
+    history::History,
     model::SegmentKey,
     store::Store,
     target::{Postmaster, Search},
@@ -118,6 +120,24 @@ fn announce(options: &Options, store: &Store, listeners: &Listeners, joining: Op
     );
 }
 
+/// Keeps the catalog's connections to the servers that the collector finds.
+async fn follow(catalog: &Catalog, dsn: Option<Dsn>, collector: Handle, store: Arc<RwLock<Store>>) {
+    let (servers, claimed) = (collector.servers.clone(), Arc::clone(&store));
+    let (forward, waits) = (
+        Arc::new(move |report| collector.forward(report)),
+        Arc::new(move |pid| store.read().waits_on_segments(pid)),
+    );
+    catalog
+        .follow(
+            dsn,
+            servers,
+            forward,
+            waits,
+            Arc::new(move |pid, started| claimed.write().claim_backend(pid, started)),
+        )
+        .await;
+}
+
 pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
@@ -127,6 +147,9 @@ pub async fn run(options: Options) -> Result<()> {
         options.cluster.role == Role::Segment || tls.authority.is_none() || tls.identity.is_some(),
         "--tls-ca needs --tls-cert and --tls-key"
     );
+    let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
+    let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
+    let keeping = options.history.settings(options.cluster.role == Role::Master, &state, &hostname)?;
     let settings = options.servers.settings(options.collector)?;
     check_servers(&settings, dsn.as_ref()).await?;
     // The API's clients may take up to half of these.
@@ -158,11 +181,10 @@ pub async fn run(options: Options) -> Result<()> {
         ..settings
     };
     let store = Arc::new(RwLock::new(Store::new(tuning.min_precise)));
+    let history = Arc::new(History::start(keeping, &store)?);
     let collector = Collector::start(settings, role.sink(into_store(&store)))?;
 
     let (catalog, handle) = (Arc::new(Catalog::default()), collector.handle.clone());
-    let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
-    let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
     let identity = Identity { host: hostname.clone(), group: group.clone() };
     let tuner = Tuner {
         own,
@@ -179,21 +201,23 @@ pub async fn run(options: Options) -> Result<()> {
         collector: handle.clone(),
         catalog: Arc::clone(&catalog),
         node: node.clone(),
+        history: Arc::clone(&history),
         place: Place { cluster_id: options.cluster_id, hostname },
         hidden_users: options.hidden_users,
         tokens,
         page_key: PageKey::generate()?,
     };
-    let (servers, waits) = (handle.servers.clone(), Arc::new(move |pid| store.read().waits_on_segments(pid)));
+    let following = follow(&catalog, dsn, handle, store);
     let stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let outcome = tokio::select! {
         played = roles::play(&node, joining, stop_signal, async || collector.handle.finish().await) => played,
         () = suspend_on_request(suspend, &collector.handle) => Ok(()),
         served = listeners.serve(api) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
-        () = catalog.follow(dsn, servers, Arc::new(move |report| handle.forward(report)), waits) => {
+        () = following => {
             Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
         }
     };
+    history.close().await;
     // One that stays is replaced at the next start.
     let _ = std::fs::remove_file(socket);
     outcome

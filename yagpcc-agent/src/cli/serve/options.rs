@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail};
 use clap::{Args, builder::BoolishValueParser};
 
-use super::roles::ClusterOptions;
+use super::{keeping::HistoryOptions, roles::ClusterOptions};
 use crate::{
     catalog::Dsn,
     cli::StateDirectory,
@@ -113,6 +113,8 @@ pub struct Options {
     pub state: StateDirectory,
     #[command(flatten)]
     pub cluster: ClusterOptions,
+    #[command(flatten)]
+    pub history: HistoryOptions,
 }
 
 impl Options {

@@ -3,7 +3,7 @@
 use std::{
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -160,9 +160,14 @@ impl Prepared {
         }
         Ok(match self {
             Self::Master(listener) => (Node::Master(Master::start(identity, tuner)?), listener),
-            Self::Segment(masters, outbox, shutdown) => {
-                (Node::Segment(Link::new(identity, masters, SegmentHost { outbox, tuner, shutdown })), None)
-            }
+            Self::Segment(masters, outbox, shutdown) => (
+                Node::Segment(Link::new(
+                    identity,
+                    masters,
+                    SegmentHost { outbox, tuner, shutdown, abandoned: OnceLock::new() },
+                )),
+                None,
+            ),
         })
     }
 }
@@ -180,10 +185,17 @@ pub async fn play(
                 let Some(listener) = listener else { return std::future::pending().await };
                 listener.serve(Arc::clone(master)).await
             };
+            let winding_down = async {
+                tokio::select! {
+                    () = signal() => {}
+                    // The call that asked for it needs a moment to be answered.
+                    () = master.run() => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+                stop_collecting().await;
+                master.await_last_reports().await;
+            };
             tokio::select! {
-                () = signal() => {}
-                // The call that asked for it needs a moment to be answered.
-                () = master.run() => tokio::time::sleep(Duration::from_millis(100)).await,
+                () = winding_down => {}
                 served = joining => served.context("cannot go on taking agents")?,
             }
         }

@@ -191,6 +191,7 @@ impl Control {
             budget: self.budget,
             overhead: self.overhead,
             dropped: stats.dropped + self.skipped_hits,
+            skipped_hits: self.skipped_hits,
             untracked: stats.untracked,
             probes: probes.status(&stats),
             has_standby: false,

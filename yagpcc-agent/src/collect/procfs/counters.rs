@@ -1,11 +1,11 @@
 //! A process's counters, from its CPU clocks and from `/proc`. All of its threads count.
 
-use std::sync::LazyLock;
+use std::{fs::File, io::Read, sync::LazyLock};
 
 use nix::time::ClockId;
 use procfs::{
     FromRead,
-    process::{Io, StatM, Status},
+    process::{StatM, Status},
 };
 
 use crate::{collect::reading::Reading, model::Metric};
@@ -51,7 +51,6 @@ pub fn read(pid: i32) -> Option<Counters> {
 /// At a third of the cost, without the signals, and with the present size for the peak.
 pub fn read_briefly(pid: i32) -> Option<Counters> {
     let memory = StatM::from_file(format!("/proc/{pid}/statm")).ok()?;
-    let io = Io::from_file(format!("/proc/{pid}/io")).ok();
     let (user, vsize) = (nanos(pid, Clock::User)?, memory.size * *PAGE_SIZE);
 
     let mut reading = Reading::default();
@@ -64,9 +63,25 @@ pub fn read_briefly(pid: i32) -> Option<Counters> {
         vsize >> 10,
         memory.resident.saturating_sub(memory.shared) * *PAGE_SIZE,
     ];
-    if let Some(Io { rchar, wchar, syscr, syscw, read_bytes, write_bytes, cancelled_write_bytes }) = io {
-        *reading.run(Metric::Rchar) =
-            [rchar, wchar, syscr, syscw, read_bytes, write_bytes, cancelled_write_bytes];
+    Some(Counters { has_io: read_io(pid, &mut reading).is_some(), reading, interrupt_pending: false })
+}
+
+/// Its seven lines are in the order of our metrics. The crate's parser costs more than the file does.
+fn read_io(pid: i32, reading: &mut Reading) -> Option<()> {
+    let mut buffer = [0; 512];
+    let len = File::open(format!("/proc/{pid}/io")).and_then(|mut file| file.read(&mut buffer)).ok()?;
+    let (mut numbers, mut all) =
+        (str::from_utf8(&buffer[..len]).ok()?.split_ascii_whitespace().skip(1).step_by(2), [0; 7]);
+    for number in &mut all {
+        *number = numbers.next()?.parse().ok()?;
     }
-    Some(Counters { reading, interrupt_pending: false, has_io: io.is_some() })
+    *reading.run(Metric::Rchar) = all;
+    Some(())
+}
+
+/// For a process that has done little since `known`: its memory and its split of CPU time stay as they were.
+pub fn read_again(pid: i32, known: &Reading, cpu: u64) -> Counters {
+    let mut reading = *known;
+    reading[Metric::Cpu] = cpu;
+    Counters { has_io: read_io(pid, &mut reading).is_some(), reading, interrupt_pending: false }
 }

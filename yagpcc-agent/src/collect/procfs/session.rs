@@ -21,7 +21,7 @@ use crate::{
 /// CPU time beyond a statement's elapsed time by more than this belongs to its neighbours.
 const CPU_SLACK_NANOS: u64 = 1_000_000;
 
-/// Between statements, peak memory is read again only after this much work.
+/// Between statements, memory is read again only after this much work.
 const PEAK_EVERY_CPU_NANOS: u64 = 5_000_000;
 
 /// A multi-byte character is dropped whole when `pg_stat_activity` cuts a text.
@@ -50,7 +50,7 @@ pub struct Session {
     pids: (i32, i32),
     /// The process's own counters.
     own: Reading,
-    /// Its CPU time when its peak memory was last read.
+    /// Its CPU time when its memory was last read.
     peak_read_at: u64,
     /// Those, with its workers and its spill.
     total: Reading,
@@ -139,12 +139,17 @@ impl Session {
         let cpu = counters::cpu_time(self.pids.0)?;
         // Most have not run at all.
         if cpu != self.own[Metric::Cpu] {
-            let in_full = self.open.is_some() || cpu.saturating_sub(self.peak_read_at) > PEAK_EVERY_CPU_NANOS;
-            let mut counters = if in_full { counters::read } else { counters::read_briefly }(self.pids.0)?;
+            let in_full = self.open.is_some()
+                || self.peak_read_at == 0
+                || cpu.saturating_sub(self.peak_read_at) > PEAK_EVERY_CPU_NANOS;
+            let counters = if in_full {
+                counters::read(self.pids.0)?
+            } else {
+                counters::read_again(self.pids.0, &self.own, cpu)
+            };
             if in_full {
                 self.peak_read_at = cpu;
             }
-            counters.reading[Metric::VmPeak] = counters.reading[Metric::VmPeak].max(self.own[Metric::VmPeak]);
             (self.own, self.interrupt_pending) = (counters.reading, counters.interrupt_pending);
         } else if self.workers.is_empty() && !self.files.has_files() {
             return Some(false);

@@ -171,6 +171,9 @@ impl Executor {
         if self.is_partial {
             quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK;
         }
+        if self.boundary.buffers_stale || now.buffers_stale {
+            quality.partial |= MetricSet::BUFFERS;
+        }
         self.traffic.report(is_whole, &mut metrics, &mut quality);
         quality.settle(&mut metrics);
         let (began, observed) = (out.clock.wall(run.received), out.clock.wall(now.at));

@@ -1,0 +1,61 @@
+//! Greenplum's statements in history, and history in Greenplum.
+
+use nix::sys::signal::Signal;
+use yagpcc_proto::ext::v1::QuerySlices;
+use yagpcc_tests::{Postgres, eventually};
+
+use super::{JOIN, cluster_tests, watch, with_tables};
+use crate::{
+    history::{faults, lasting, questions},
+    rig::{Described, Level},
+};
+
+cluster_tests! {
+    together [segments_and_slices_survive_a_restart, greenplum_answers_as_a_warehouse]
+    at_detail: Detail,
+}
+
+cluster_tests! {
+    alone [greenplum_loses_as_little_as_a_file]
+    as_warehouse: Detail,
+}
+
+fn segments_and_slices_survive_a_restart(level: Level) {
+    let mut server = with_tables(Postgres::start_greenplum(&[]));
+    for arguments in [String::new(), format!("--history {}", server.url())] {
+        let mut rig = watch(level, server, &arguments);
+        let mut client = rig.server.connect();
+        let keys = [JOIN, "select 1 / (n - 150001) from big"].map(|sql| rig.finished(&mut client, sql).key());
+        rig.finished(&mut client, "select 1");
+        let without_times = |mut it: QuerySlices| {
+            it.slices.iter_mut().for_each(|it| (it.start_time, it.end_time) = (None, None));
+            it
+        };
+        let answers = |rig: &crate::rig::Rig| {
+            keys.map(|key| (lasting(rig.agent.query(key).unwrap()), without_times(rig.slices(key))))
+        };
+        let live = answers(&rig);
+        rig.agent = rig.agent.stop(Signal::SIGTERM).start();
+        assert!(live[0].1.slices.len() >= 7);
+        assert_eq!(answers(&rig), live);
+        server = rig.server;
+    }
+    let mut client = server.connect();
+    assert_eq!(client.value::<u32>("select count(distinct gp_segment_id) from yagpcc.statements"), 2);
+    let days = "select count(*) from pg_partitions where tablename = 'slices' and partitionname like 'd2%'";
+    eventually("a partition for the day", || (client.value::<u32>(days) > 0).then_some(()));
+    questions::check_no_feedback(&Postgres::start_greenplum(&[]), "detail");
+}
+
+fn greenplum_answers_as_a_warehouse(_: Level) {
+    let warehouse = Postgres::start_greenplum(&[]);
+    questions::statements_are_listed_ranked_and_grouped(Some(&warehouse));
+    warehouse.connect().run("drop schema yagpcc cascade");
+    questions::a_key_answers_the_same_after_restarts(Some(&warehouse));
+    warehouse.connect().run("drop schema yagpcc cascade");
+    questions::what_got_slower_is_found_and_what_is_old_goes(Some(&warehouse));
+}
+
+fn greenplum_loses_as_little_as_a_file(_: Level) {
+    faults::a_kill_loses_two_seconds_at_most_and_a_stop_nothing(Some(&Postgres::start_greenplum(&[])));
+}

@@ -1,0 +1,416 @@
+//! Statements, buckets and snapshots as rows, and back. Each pair follows the order in `schema`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::value::{Row, Value};
+use crate::{
+    model::{
+        Block, Change, Counts, Distribution, ExecutorId, Failure, Generator, Histogram, Level, Metric,
+        MetricSet, Metrics, Owner, Quality, QueryKey, SegmentKey, Share, Skew, Statement, Status, Timestamp,
+        Timing,
+        sql::{Shape, SqlText},
+    },
+    store::{Attendance, Bucket, Found, Session},
+};
+
+const STATUSES: [(Status, &str); 4] = [
+    (Status::Done, "done"),
+    (Status::Failed, "error"),
+    (Status::Canceled, "canceled"),
+    (Status::Started, "running"),
+];
+const GENERATORS: [(Generator, &str); 2] =
+    [(Generator::Planner, "planner"), (Generator::Optimizer, "optimizer")];
+
+pub fn status_name(status: Status) -> &'static str {
+    STATUSES.iter().find(|it| it.0 == status).map_or("running", |it| it.1)
+}
+
+fn named<T: Copy>(names: &[(T, &str)], name: &str) -> Option<T> {
+    names.iter().find(|it| it.1 == name).map(|it| it.0)
+}
+
+/// The texts that rows refer to, by id.
+#[derive(Default)]
+pub struct Texts<'a>(pub BTreeMap<i64, &'a str>);
+
+impl<'a> Texts<'a> {
+    /// Not the hash that shapes have, with which a user could hide one statement behind another.
+    fn add(&mut self, text: &'a str) -> Option<i64> {
+        let hash = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+        let id = hash
+            .as_ref()
+            .first_chunk()
+            .map(|bytes| i64::from_be_bytes(*bytes))
+            .filter(|_| !text.is_empty())?;
+        self.0.insert(id, text);
+        Some(id)
+    }
+
+    /// Returns the values of `query_id` and `text_id`. A template is stored under its `query_id`.
+    fn add_sql(&mut self, sql: &'a SqlText, only_template: bool) -> [Value<'a>; 2] {
+        let (id, template) = (sql.shape.id.cast_signed(), &*sql.shape.template);
+        if !template.is_empty() {
+            self.0.insert(id, template);
+        }
+        let is_template = id != 0 && (only_template || *sql.text == *template);
+        [id.into(), if is_template { id.into() } else { self.add(&sql.text).into() }]
+    }
+}
+
+fn start(time: Timestamp, key: QueryKey) -> Vec<Value<'static>> {
+    let mut row = Vec::with_capacity(super::schema::STATEMENTS.width());
+    row.extend([time.into(), key.session.epoch.into(), key.session.id.into(), key.ccnt.into()]);
+    row
+}
+
+fn figures<'a>(metrics: &Metrics) -> impl Iterator<Item = Value<'a>> {
+    Metric::ALL.iter().map(|&metric| metrics[metric].into())
+}
+
+/// The time that it is stored under.
+pub fn time_of(found: &Found) -> Timestamp {
+    match found {
+        Found::Precise(statement) => statement.observed,
+        Found::Aggregated(_, bucket) => bucket.earliest.1,
+    }
+}
+
+pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
+    let mut row = start(time_of(found), found.key());
+    let (sql, owner, quality, total, submitted, server_query_id, generator, slices, is_distributed) =
+        match found {
+            Found::Precise(it) => {
+                row.extend([u64::from(it.depth).into(), 1.into(), status_name(it.status).into()]);
+                (
+                    &it.sql,
+                    &it.owner,
+                    it.quality,
+                    it.total(),
+                    it.submitted,
+                    it.server_query_id,
+                    it.generator(),
+                    it.slices(),
+                    it.distribution.is_some(),
+                )
+            }
+            Found::Aggregated(_, it) => {
+                row.extend([it.nested.into(), it.timing.calls.into(), status_name(Status::Done).into()]);
+                let total = std::borrow::Cow::Borrowed(&it.metrics);
+                (
+                    &it.sql,
+                    &it.owner,
+                    it.quality,
+                    total,
+                    it.start,
+                    it.server_query_id,
+                    it.generator,
+                    it.slices,
+                    it.is_distributed,
+                )
+            }
+        };
+    row.extend(texts.add_sql(sql, matches!(found, Found::Aggregated(..))));
+    row.extend([&*owner.user, &*owner.database].map(Value::from).into_iter().chain(figures(&total)));
+    let generator = GENERATORS.iter().find(|it| Some(it.0) == generator).map(|it| it.1);
+    row.extend([
+        (&*owner.resource_group).into(),
+        submitted.into(),
+        server_query_id.into(),
+        generator.into(),
+        slices.into(),
+        quality.level.name().into(),
+    ]);
+    row.extend(
+        [quality.missing, quality.sampled, quality.partial].map(|set| set.bits().cast_signed().into()),
+    );
+    row.extend([quality.batch, quality.outcome_missing, sql.cut, is_distributed].map(Value::from));
+    row.extend([hosts.expected.into(), hosts.missing.join(" ").into()]);
+    match found {
+        Found::Aggregated(_, it) => {
+            let histogram = serde_json::to_string(it.histogram.bins()).unwrap_or_default();
+            row.extend([
+                histogram.into(),
+                it.timing.min.into(),
+                it.timing.max.into(),
+                it.timing.standard_deviation().into(),
+            ]);
+        }
+        Found::Precise(it) => {
+            let (failure, skew) = (it.failure.as_deref(), it.shares().and_then(crate::model::Shares::skew));
+            row.extend([
+                Value::Null,
+                Value::Null,
+                Value::Null,
+                Value::Null,
+                it.started.into(),
+                it.parent.into(),
+            ]);
+            row.extend([
+                failure.map(|it| &*it.sqlstate).into(),
+                failure.and_then(|it| texts.add(&it.message)).into(),
+            ]);
+            row.extend(skew.into_iter().flat_map(|it| [it.ratio.into(), it.slice.into(), it.busiest.into()]));
+        }
+    }
+    row.resize(super::schema::STATEMENTS.width(), Value::Null);
+    row
+}
+
+pub fn histogram(json: &str) -> Histogram {
+    let mut histogram = Histogram::default();
+    for (nanos, count) in serde_json::from_str::<Vec<(u64, u64)>>(json).unwrap_or_default() {
+        histogram.add(nanos, count);
+    }
+    histogram
+}
+
+/// A statement here has its total as its own figures, and no segments.
+#[derive(Clone)]
+pub struct Stored {
+    pub found: Found,
+    pub generator: Option<Generator>,
+    pub slices: usize,
+    pub skew: Option<Skew>,
+    pub is_distributed: bool,
+    pub attendance: Attendance,
+    /// These two only from a look-up: the same statement with its segments, and their hosts.
+    in_parts: Option<Arc<Statement>>,
+    pub hosts: BTreeMap<SegmentKey, String>,
+}
+
+impl Stored {
+    pub fn in_parts(&self) -> Found {
+        self.in_parts.clone().map_or_else(|| self.found.clone(), Found::Precise)
+    }
+}
+
+/// The text and the template, of which a row has at most `limit` characters and one more.
+fn read_sql(row: &mut Row, limit: usize) -> (String, String, bool) {
+    let [mut text, mut template] = [row.text(), row.text()];
+    let cut = |text: &mut String| text.char_indices().nth(limit).map(|(end, _)| text.truncate(end)).is_some();
+    let is_cut = cut(&mut text);
+    cut(&mut template);
+    (text, template, is_cut)
+}
+
+fn sql_text((text, template, cut): (String, String, bool), id: u64, was_cut: bool) -> SqlText {
+    SqlText {
+        text: text.into(),
+        shape: Arc::new(Shape { id, template: template.into() }),
+        cut: cut || was_cut,
+        ..SqlText::default()
+    }
+}
+
+/// The row starts with its text, its template and its message.
+pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
+    let (texts, message) = (read_sql(&mut row, text_limit), row.text());
+    let (ended, key, depth, calls) = (row.time(), row.key(), row.number::<u32>(), row.number());
+    let (status, query_id, _text_id) =
+        (named(&STATUSES, &row.text()).unwrap_or(Status::Done), row.id(), row.id());
+    let (user, database, metrics) = (row.text(), row.text(), row.metrics());
+    let owner = Arc::new(Owner { user, database, resource_group: row.text() });
+    let (submitted, server_query_id, generator, slices) =
+        (row.time(), row.number(), named(&GENERATORS, &row.text()), row.number());
+    let level = named(&Level::ALL.map(|level| (level, level.name())), &row.text()).unwrap_or_default();
+    let [missing, sampled, partial] = [(); 3].map(|()| MetricSet::from_bits(row.id()));
+    let [batch, outcome_missing, is_cut, is_distributed] = [(); 4].map(|()| row.flag());
+    let (quality, sql) = (
+        Quality { level, missing, sampled, partial, batch, outcome_missing },
+        sql_text(texts, query_id, is_cut),
+    );
+    let attendance = Attendance {
+        expected: row.number(),
+        missing: row.text().split_whitespace().map(Into::into).collect(),
+    };
+    let (bins, timing) = (
+        row.text(),
+        Timing::restore(calls, metrics[Metric::Elapsed], [row.number(), row.number()], row.real()),
+    );
+    let (started, parent, sqlstate, _message_id) =
+        (row.optional_time(), row.optional(), row.text(), row.id());
+    let (ratio, slice, busiest) = (row.real(), row.optional(), row.optional());
+    let found = if bins.is_empty() {
+        let failure =
+            (!message.is_empty() || !sqlstate.is_empty()).then(|| Box::new(Failure { sqlstate, message }));
+        Found::Precise(Arc::new(Statement {
+            key,
+            parent,
+            depth,
+            owner,
+            sql,
+            server_query_id,
+            status,
+            failure,
+            submitted,
+            started,
+            observed: ended,
+            activity_start: None,
+            quality,
+            metrics,
+            distribution: None,
+        }))
+    } else {
+        let bucket = Bucket {
+            start: submitted,
+            sql,
+            owner,
+            server_query_id,
+            nested: depth > 0,
+            earliest: (key, ended),
+            latest: key,
+            timing,
+            histogram: histogram(&bins),
+            quality,
+            generator,
+            slices,
+            is_distributed,
+            first: ended,
+            last: ended,
+            has_news: false,
+            metrics,
+        };
+        Found::Aggregated(key, Box::new(bucket))
+    };
+    let skew = slice.zip(busiest).map(|(slice, busiest)| Skew { ratio, slice, busiest });
+    Stored {
+        found,
+        generator,
+        slices,
+        skew,
+        is_distributed,
+        attendance,
+        in_parts: None,
+        hosts: BTreeMap::new(),
+    }
+}
+
+/// One for each process and slice; the client's backend is slice -1, with pid 0.
+pub fn slice_rows<'a>(
+    statement: &Statement,
+    host: impl Fn(SegmentKey) -> &'a str,
+) -> impl Iterator<Item = Vec<Value<'a>>> {
+    let shares = statement.shares_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
+    shares.into_iter().map(move |((dbid, pid, slice, index), share)| {
+        let mut row = start(statement.observed, statement.key);
+        row.extend([dbid, pid, slice, index].map(Value::from));
+        row.extend([
+            host(SegmentKey { index, dbid }).into(),
+            status_name(share.status).into(),
+            share.began.into(),
+            share.observed.into(),
+        ]);
+        row.extend(figures(&share.metrics));
+        row
+    })
+}
+
+/// Puts a statement's rows in `slices` back together.
+#[derive(Default)]
+pub struct Parts {
+    own: Option<(SegmentKey, Metrics)>,
+    block: Block,
+    hosts: BTreeMap<SegmentKey, String>,
+}
+
+impl Parts {
+    pub fn read(&mut self, mut row: Row) {
+        let (_ended, _key, [dbid, pid, slice, index]) =
+            (row.time(), row.key(), [(); 4].map(|()| row.number()));
+        let segment = SegmentKey { index, dbid };
+        self.hosts.insert(segment, row.text());
+        let status = named(&STATUSES, &row.text()).unwrap_or(Status::Done);
+        let share = Share { slice, status, began: row.time(), observed: row.time(), metrics: row.metrics() };
+        if slice < 0 {
+            self.own = Some((segment, share.metrics));
+        } else {
+            self.block.push(ExecutorId { segment, pid }, &share);
+        }
+    }
+
+    pub fn complete(self, stored: &mut Stored) {
+        let (Found::Precise(whole), Some((coordinator, metrics))) = (&stored.found, self.own) else { return };
+        let mut statement = Statement {
+            metrics,
+            distribution: Some(Distribution::new(coordinator, Counts::NONE)),
+            ..Statement::clone(whole)
+        };
+        statement.amend(0, &Change::Finished(Arc::new(self.block)));
+        (stored.in_parts, stored.hosts) = (Some(Arc::new(statement)), self.hosts);
+    }
+}
+
+/// A session at one time.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub taken: Timestamp,
+    /// With the count of its running or last statement, or 0.
+    pub key: QueryKey,
+    pub pid: i32,
+    pub owner: Arc<Owner>,
+    pub application: String,
+    pub client_address: String,
+    pub started: Option<Timestamp>,
+    pub state: String,
+    pub waiting_reason: String,
+    pub wait_event: String,
+    pub blocked_by: Option<i32>,
+    pub sql: SqlText,
+    pub total: Metrics,
+}
+
+impl Snapshot {
+    pub(super) fn of(session: &Session, taken: Timestamp) -> Self {
+        let state = session.state();
+        Self {
+            taken,
+            key: session.key.query(session.shown(false).map_or(0, |shown| shown.key.ccnt)),
+            pid: session.login.pid,
+            owner: Arc::clone(&session.login.owner),
+            application: session.application().into(),
+            client_address: session.client_address().into(),
+            started: session.login.started,
+            state: state.name.into(),
+            waiting_reason: state.reason.into(),
+            wait_event: state.waits.map(|row| row.wait_event.clone()).unwrap_or_default(),
+            blocked_by: state.lock.map(|lock| lock.blocker),
+            sql: session.shown_sql(false).cloned().unwrap_or_default(),
+            total: session.total.clone(),
+        }
+    }
+
+    pub(super) fn row<'a>(&'a self, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
+        let mut row = start(self.taken, self.key);
+        row.push(self.pid.into());
+        row.extend(
+            [&self.owner.user, &self.owner.database, &self.application, &self.client_address]
+                .map(|it| it.as_str().into()),
+        );
+        row.push(self.started.into());
+        row.extend([&self.state, &self.waiting_reason, &self.wait_event].map(|it| it.as_str().into()));
+        row.push(self.blocked_by.into());
+        row.extend(texts.add_sql(&self.sql, false).into_iter().chain(figures(&self.total)));
+        row
+    }
+
+    /// The row starts with its text and its template.
+    pub(super) fn read(mut row: Row, text_limit: usize) -> Self {
+        let texts = read_sql(&mut row, text_limit);
+        Self {
+            taken: row.time(),
+            key: row.key(),
+            pid: row.number(),
+            owner: Arc::new(Owner { user: row.text(), database: row.text(), ..Owner::default() }),
+            application: row.text(),
+            client_address: row.text(),
+            started: row.optional_time(),
+            state: row.text(),
+            waiting_reason: row.text(),
+            wait_event: row.text(),
+            blocked_by: row.optional(),
+            sql: sql_text(texts, (row.id(), row.id()).0, false),
+            total: row.metrics(),
+        }
+    }
+}

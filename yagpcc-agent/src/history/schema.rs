@@ -1,0 +1,234 @@
+//! The tables, and the steps from one version of them to the next. docs/history.md describes them.
+//!
+//! A released step never changes. A new metric or column is a new step.
+
+use crate::model::Metric;
+
+/// A column's name and its type, with `time` for the one that differs between the databases.
+type Column = (&'static str, &'static str);
+
+const TIME: &str = "time";
+const INTEGER: &str = "bigint";
+const REAL: &str = "double precision";
+const TEXT: &str = "text";
+
+/// Every table but `texts`. Its first column is a time, by which it is ordered, partitioned and trimmed.
+pub struct Table {
+    pub name: &'static str,
+    /// Those before the metrics, of which the first `key_len` tell rows apart.
+    head: &'static [Column],
+    key_len: usize,
+    /// Those after them. `SQLite` reads a row only as far as it is asked to.
+    tail: &'static [Column],
+}
+
+pub const STATEMENTS: Table = Table {
+    name: "statements",
+    head: &[
+        ("ended", TIME),
+        ("tmid", INTEGER),
+        ("ssid", INTEGER),
+        ("ccnt", INTEGER),
+        ("depth", INTEGER),
+        ("calls", INTEGER),
+        ("status", TEXT),
+        ("query_id", INTEGER),
+        ("text_id", INTEGER),
+        ("user_name", TEXT),
+        ("database_name", TEXT),
+    ],
+    key_len: 4,
+    tail: &[
+        ("resource_group", TEXT),
+        ("submitted", TIME),
+        ("server_query_id", INTEGER),
+        ("generator", TEXT),
+        ("slices", INTEGER),
+        ("collector_level", TEXT),
+        ("missing", INTEGER),
+        ("sampled", INTEGER),
+        ("partial", INTEGER),
+        ("is_batch", INTEGER),
+        ("is_outcome_missing", INTEGER),
+        ("is_text_cut", INTEGER),
+        ("is_distributed", INTEGER),
+        ("expected_hosts", INTEGER),
+        ("missing_hosts", TEXT),
+        ("histogram", TEXT),
+        ("min_ns", INTEGER),
+        ("max_ns", INTEGER),
+        ("stddev_ns", REAL),
+        ("started", TIME),
+        ("parent_ccnt", INTEGER),
+        ("sqlstate", TEXT),
+        ("message_id", INTEGER),
+        ("skew", REAL),
+        ("skew_slice", INTEGER),
+        ("skew_segindex", INTEGER),
+    ],
+};
+
+pub const SLICES: Table = Table {
+    name: "slices",
+    head: &[
+        ("ended", TIME),
+        ("tmid", INTEGER),
+        ("ssid", INTEGER),
+        ("ccnt", INTEGER),
+        ("dbid", INTEGER),
+        ("pid", INTEGER),
+        ("slice", INTEGER),
+        ("segindex", INTEGER),
+        ("host", TEXT),
+        ("status", TEXT),
+        ("began", TIME),
+        ("observed", TIME),
+    ],
+    key_len: 7,
+    tail: &[],
+};
+
+pub const SESSIONS: Table = Table {
+    name: "sessions",
+    head: &[
+        ("taken", TIME),
+        ("tmid", INTEGER),
+        ("ssid", INTEGER),
+        ("ccnt", INTEGER),
+        ("pid", INTEGER),
+        ("user_name", TEXT),
+        ("database_name", TEXT),
+        ("application", TEXT),
+        ("client_address", TEXT),
+        ("started", TIME),
+        ("state", TEXT),
+        ("waiting_reason", TEXT),
+        ("wait_event", TEXT),
+        ("blocked_by", INTEGER),
+        ("query_id", INTEGER),
+        ("text_id", INTEGER),
+    ],
+    key_len: 3,
+    tail: &[],
+};
+
+pub const TABLES: [&Table; 3] = [&STATEMENTS, &SLICES, &SESSIONS];
+
+/// What `SQLite`'s `hours` adds up, and by what.
+pub const HOURLY: [Metric; 6] =
+    [Metric::Elapsed, Metric::Cpu, Metric::Rchar, Metric::Wchar, Metric::SpillBytes, Metric::Rows];
+const HOURLY_KEY: [&str; 5] = ["query_id", "user_name", "database_name", "status", "depth"];
+pub const HOUR_MICROS: i64 = 3_600_000_000;
+
+const METRICS_IN_VERSION_1: usize = 61;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
+    Greenplum,
+}
+
+impl Table {
+    fn columns(&self, metrics: &'static [Metric]) -> impl Iterator<Item = Column> {
+        let metrics = metrics.iter().map(|metric| (metric.column(), INTEGER));
+        self.head.iter().copied().chain(metrics).chain(self.tail.iter().copied())
+    }
+
+    /// In the order that rows are written and read in, separated by commas.
+    pub fn list(&self, prefix: &str) -> String {
+        self.columns(Metric::ALL).map(|(name, _)| [prefix, name].concat()).collect::<Vec<_>>().join(", ")
+    }
+
+    pub const fn width(&self) -> usize {
+        self.head.len() + Metric::COUNT + self.tail.len()
+    }
+
+    pub const fn time(&self) -> &'static str {
+        self.head[0].0
+    }
+
+    pub fn key(&self) -> impl Iterator<Item = &'static str> {
+        self.head[..self.key_len].iter().map(|column| column.0)
+    }
+
+    fn create(&self, dialect: Dialect) -> String {
+        let (name, time, time_type) =
+            (self.name, self.time(), if dialect == Dialect::Sqlite { INTEGER } else { "timestamptz" });
+        let declare =
+            |(name, kind): Column| format!("{name} {}", if kind == TIME { time_type } else { kind });
+        let columns =
+            self.columns(&Metric::ALL[..METRICS_IN_VERSION_1]).map(declare).collect::<Vec<_>>().join(", ");
+        let key = self.key().collect::<Vec<_>>().join(", ");
+        let partitioning = match dialect {
+            Dialect::Sqlite => {
+                return format!("create table {name} ({columns}, primary key ({key})) without rowid;");
+            }
+            Dialect::Postgres => format!("partition by range ({time})"),
+            // It cannot have none, so it starts with one that stays empty.
+            Dialect::Greenplum => format!(
+                "distributed by (ssid, ccnt) partition by range ({time}) (partition empty start ('1969-01-01+00') end ('1969-01-02+00'))"
+            ),
+        };
+        format!(
+            "create table {name} ({columns}) {partitioning}; create index {name}_by_time on {name} ({key});"
+        )
+    }
+}
+
+/// Triggers keep `hours` exact through every insert, rewrite and deletion.
+fn hours() -> String {
+    let figures: Vec<_> = ["calls"].into_iter().chain(HOURLY.map(Metric::column)).collect();
+    let each = |names: &[&str], form: &dyn Fn(&str) -> String, between| {
+        names.iter().map(|name| form(name)).collect::<Vec<_>>().join(between)
+    };
+    let its_hour = format!(
+        "ended = old.ended / {HOUR_MICROS} * {HOUR_MICROS} and {}",
+        each(&HOURLY_KEY, &|it| format!("{it} = old.{it}"), " and ")
+    );
+    format!(
+        "create table hours (ended bigint, query_id bigint, user_name text, database_name text, status text, depth bigint, {}, \
+         primary key (ended, {})) without rowid; \
+         create trigger statement_added after insert on statements begin \
+         insert into hours values (new.ended / {HOUR_MICROS} * {HOUR_MICROS}, {}) on conflict do update set {}; end; \
+         create trigger statement_removed after delete on statements begin \
+         update hours set {} where {its_hour}; delete from hours where {its_hour} and calls = 0; \
+         delete from slices where (ended, tmid, ssid, ccnt) = (old.ended, old.tmid, old.ssid, old.ccnt); end;",
+        each(&figures, &|it| format!("{it} bigint"), ", "),
+        HOURLY_KEY.join(", "),
+        each(&[&HOURLY_KEY[..], &figures].concat(), &|it| format!("new.{it}"), ", "),
+        each(&figures, &|it| format!("{it} = {it} + new.{it}"), ", "),
+        each(&figures, &|it| format!("{it} = {it} - old.{it}"), ", "),
+    )
+}
+
+fn version_1(dialect: Dialect) -> String {
+    let own = match dialect {
+        Dialect::Sqlite => format!("create table texts (id integer primary key, needed_until bigint, text text); {}", hours()),
+        Dialect::Postgres => "create table texts (id bigint primary key, needed_until timestamptz, text text);".into(),
+        Dialect::Greenplum => "create table texts (id bigint primary key, needed_until timestamptz, text text) distributed by (id);".into(),
+    };
+    // On a partitioned table an index can be unique only with the time in it.
+    let unique = if dialect == Dialect::Sqlite { "unique " } else { "" };
+    format!(
+        "{} {own} create index texts_by_need on texts (needed_until); \
+         create {unique}index statements_by_key on statements (tmid, ssid, ccnt); \
+         create index statements_by_shape on statements (query_id, ended);",
+        TABLES.map(|table| table.create(dialect)).join(" ")
+    )
+}
+
+/// The one at place `n` leads from version `n` to the next.
+const STEPS: [fn(Dialect) -> String; 1] = [version_1];
+pub const VERSION: usize = STEPS.len();
+
+pub fn migration(from: usize, dialect: Dialect) -> String {
+    STEPS[from..].iter().map(|step| step(dialect)).collect()
+}
+
+pub fn too_new(place: &dyn std::fmt::Display, version: i64) -> super::HistoryError {
+    super::HistoryError::Refused(format!(
+        "{place} has history of version {version}, and this agent knows only up to {VERSION}; it is left untouched. \
+         Upgrade the agent, or pass another --history"
+    ))
+}

@@ -1,0 +1,326 @@
+//! History in a file.
+
+use std::{
+    fs, io,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use bytesize::ByteSize;
+use rusqlite::{
+    Connection, ErrorCode, OpenFlags, ToSql,
+    config::DbConfig,
+    params, params_from_iter,
+    types::{Assign, ValueRef},
+};
+
+use super::{
+    Batch, Database, Extent, HistoryError, READ_WITHIN, Result, Settings,
+    records::Texts,
+    schema::{self, Dialect, SESSIONS, SLICES, STATEMENTS, Table},
+    value::{Row, Sql, Value},
+};
+use crate::model::Timestamp;
+
+/// "YAGP".
+const APPLICATION_ID: i64 = 0x5941_4750;
+/// The first two count only for a new file. A commit waits for no disk: it survives a kill of the
+/// agent, and a loss of power leaves the file whole, without its last moments.
+const SET_UP: &str = "pragma page_size = 8192; pragma auto_vacuum = incremental; pragma journal_mode = wal; \
+    pragma synchronous = normal; pragma journal_size_limit = 16777216; pragma cache_size = -4096;";
+
+const MOST_ROWS_PER_DELETION: i64 = 1024;
+/// Free pages past the limit that are left for the next second's rows.
+const SPARE_BYTES: u64 = 256 << 10;
+/// So that a large deletion does not hold up the writes.
+const TRIM_FOR: Duration = Duration::from_millis(400);
+
+impl ToSql for Value<'_> {
+    fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
+        let value = match self {
+            Self::Null => ValueRef::Null,
+            Self::Integer(number) | Self::Time(number) => ValueRef::Integer(*number),
+            Self::Real(number) => ValueRef::Real(*number),
+            Self::Text(text) => ValueRef::Text(text.as_bytes()),
+        };
+        value.to_sql(assign)
+    }
+}
+
+fn value(cell: ValueRef<'_>) -> Value<'_> {
+    match cell {
+        ValueRef::Integer(number) => Value::Integer(number),
+        ValueRef::Real(number) => Value::Real(number),
+        ValueRef::Text(text) => Value::Text(String::from_utf8_lossy(text)),
+        ValueRef::Null | ValueRef::Blob(_) => Value::Null,
+    }
+}
+
+fn refused(path: &Path, why: &str) -> HistoryError {
+    HistoryError::Refused(format!(
+        "{} {why}; it is left untouched. Move it away and restart, or pass another --history",
+        path.display()
+    ))
+}
+
+fn unavailable(path: &Path, why: &dyn std::fmt::Display) -> HistoryError {
+    HistoryError::Unavailable(format!("cannot use {}: {why}", path.display()))
+}
+
+fn classify(path: &Path, error: &rusqlite::Error) -> HistoryError {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
+            refused(path, &format!("is damaged ({error})"))
+        }
+        Some(ErrorCode::OperationInterrupted) => HistoryError::TooSlow,
+        _ => unavailable(path, error),
+    }
+}
+
+fn unless(expected: io::ErrorKind, outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == expected { Ok(()) } else { Err(error) })
+}
+
+fn pragma<T: rusqlite::types::FromSql>(connection: &Connection, name: &str) -> rusqlite::Result<T> {
+    connection.query_row(&format!("pragma {name}"), [], |row| row.get(0))
+}
+
+/// Opens it without changing it, and says which version it has.
+fn inspect(path: &Path) -> Result<(Connection, usize)> {
+    let read = || {
+        let connection = Connection::open_with_flags(
+            path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
+        let facts = "select application_id, user_version, (select count(*) from sqlite_schema) from pragma_application_id, pragma_user_version";
+        let facts = connection.query_row(facts, [], |row| <(i64, i64, i64)>::try_from(row))?;
+        Ok((connection, facts))
+    };
+    let (connection, (application, version, tables)) = read().map_err(|error| classify(path, &error))?;
+    if application != APPLICATION_ID && (application, version, tables) != (0, 0, 0) {
+        return Err(refused(path, "is not this agent's history"));
+    }
+    let known = usize::try_from(version).ok().filter(|&version| version <= schema::VERSION);
+    Ok((connection, known.ok_or_else(|| schema::too_new(&path.display(), version))?))
+}
+
+pub struct File {
+    connection: Connection,
+    path: PathBuf,
+    settings: Settings,
+}
+
+impl File {
+    pub fn open(path: &Path, settings: &Settings, for_writing: bool) -> Result<Self> {
+        let connection = if for_writing { Self::open_to_write(path)? } else { Self::open_to_read(path)? };
+        Ok(Self { connection, path: path.into(), settings: settings.clone() })
+    }
+
+    fn open_to_read(path: &Path) -> Result<Connection> {
+        let (mut connection, version) =
+            if path.exists() { inspect(path)? } else { return Err(HistoryError::Empty) };
+        match version {
+            0 => return Err(HistoryError::Empty),
+            schema::VERSION => {}
+            _ => return Err(unavailable(path, &"it is being upgraded")),
+        }
+        let began = Instant::now();
+        connection
+            .progress_handler(100_000, Some(move || began.elapsed() > READ_WITHIN))
+            .map_err(|error| classify(path, &error))?;
+        Ok(connection)
+    }
+
+    fn open_to_write(path: &Path) -> Result<Connection> {
+        // SQLite gives its other two files the mode of this one.
+        let made = fs::File::options().write(true).create_new(true).mode(0o600).open(path);
+        unless(io::ErrorKind::AlreadyExists, made.map(drop)).map_err(|error| unavailable(path, &error))?;
+        let (failed, (inspected, version)) = (|error| classify(path, &error), inspect(path)?);
+        let verdict: String = pragma(&inspected, "quick_check(1)").map_err(failed)?;
+        if verdict != "ok" {
+            return Err(refused(
+                path,
+                &format!("is damaged ({})", verdict.lines().last().unwrap_or_default()),
+            ));
+        }
+        drop(inspected);
+        for ending in ["", "-wal", "-shm"] {
+            let mut name = path.as_os_str().to_owned();
+            name.push(ending);
+            unless(io::ErrorKind::NotFound, fs::set_permissions(name, fs::Permissions::from_mode(0o600)))
+                .map_err(|error| unavailable(path, &error))?;
+        }
+        let set_up = || {
+            let connection = Connection::open_with_flags(
+                path,
+                OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+            )?;
+            connection.execute_batch(SET_UP)?;
+            if version < schema::VERSION {
+                let (steps, version) = (schema::migration(version, Dialect::Sqlite), schema::VERSION);
+                connection.execute_batch(&format!("begin; {steps} pragma application_id = {APPLICATION_ID}; pragma user_version = {version}; commit;"))?;
+            }
+            Ok(connection)
+        };
+        set_up().map_err(failed)
+    }
+
+    fn checked<T>(&self, result: rusqlite::Result<T>) -> Result<T> {
+        result.map_err(|error| classify(&self.path, &error)).inspect_err(|error| {
+            if matches!(error, HistoryError::Refused(_)) {
+                // Closing would otherwise copy the log into the damaged file. If this fails, it does.
+                let _ = self.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+            }
+        })
+    }
+
+    /// What its disk has free, and what must stay so: the disk may be the database's own.
+    fn room(&self) -> Result<(u64, u64)> {
+        let disk = nix::sys::statvfs::statvfs(&self.path).map_err(|error| unavailable(&self.path, &error))?;
+        let [size, free] = [disk.blocks(), disk.blocks_available()]
+            .map(|blocks| blocks.saturating_mul(disk.fragment_size()));
+        Ok((free, self.settings.min_free_bytes.unwrap_or((size / 20).min(1 << 30))))
+    }
+
+    fn insert<'a>(&self, table: &Table, rows: impl Iterator<Item = Vec<Value<'a>>>) -> rusqlite::Result<()> {
+        let mut rows = rows.peekable();
+        if rows.peek().is_none() {
+            return Ok(());
+        }
+        let (name, columns, places) = (table.name, table.list(""), vec!["?"; table.width()].join(", "));
+        let mut insert =
+            self.connection.prepare_cached(&format!("insert into {name} ({columns}) values ({places})"))?;
+        rows.try_for_each(|row| insert.execute(params_from_iter(row)).map(drop))
+    }
+
+    fn write_all(&self, batch: &Batch) -> rusqlite::Result<()> {
+        let (transaction, mut texts) = (self.connection.unchecked_transaction()?, Texts::default());
+        let mut delete =
+            self.connection.prepare_cached("delete from statements where (tmid, ssid, ccnt) = (?, ?, ?)")?;
+        for key in batch.finished.iter().map(|(found, _)| found.key()) {
+            delete.execute([key.session.epoch, key.session.id, key.ccnt])?;
+        }
+        let mut delete = self.connection.prepare_cached("delete from sessions where taken = ?")?;
+        for snapshot in batch.snapshots.chunk_by(|a, b| a.taken == b.taken) {
+            delete.execute([Value::from(snapshot[0].taken)])?;
+        }
+        self.insert(&STATEMENTS, batch.statement_rows(&mut texts))?;
+        self.insert(&SLICES, batch.slice_rows())?;
+        self.insert(&SESSIONS, batch.session_rows(&mut texts))?;
+        let mut keep = self.connection.prepare_cached(
+            "insert into texts values (?1, ?2, ?3) on conflict do update set needed_until = ?2 where needed_until < ?2",
+        )?;
+        let until = Value::from(batch.texts_needed_until(1));
+        texts.0.iter().try_for_each(|(id, text)| keep.execute(params![id, until, text]).map(drop))?;
+        transaction.commit()
+    }
+
+    /// The bytes that the file has, and those of them that are in use.
+    fn sizes(&self) -> rusqlite::Result<(u64, u64)> {
+        let sql = "select page_count * page_size, (page_count - freelist_count) * page_size from pragma_page_count, pragma_freelist_count, pragma_page_size";
+        let (all, used): (i64, i64) =
+            self.connection.prepare_cached(sql)?.query_row([], |row| row.try_into())?;
+        Ok((all.unsigned_abs(), used.unsigned_abs()))
+    }
+
+    /// The time of the row that has `skipped` before it.
+    fn nth(&self, table: &Table, skipped: i64) -> rusqlite::Result<Option<i64>> {
+        let sql =
+            format!("select (select {0} from {1} order by {0} limit 1 offset ?)", table.time(), table.name);
+        self.connection.prepare_cached(&sql)?.query_row([skipped], |row| row.get(0))
+    }
+
+    /// That of the two tables.
+    fn earliest(&self, skipped: i64) -> rusqlite::Result<Option<i64>> {
+        Ok([self.nth(&STATEMENTS, skipped)?, self.nth(&SESSIONS, skipped)?].into_iter().flatten().min())
+    }
+
+    fn delete_before(&self, micros: i64) -> rusqlite::Result<()> {
+        let transaction = self.connection.unchecked_transaction()?;
+        for (table, time) in [("statements", "ended"), ("sessions", "taken"), ("texts", "needed_until")] {
+            self.connection
+                .prepare_cached(&format!("delete from {table} where {time} < ?"))?
+                .execute([micros])?;
+        }
+        transaction.commit()
+    }
+
+    fn delete_oldest(&self, now: Timestamp, (free, reserve): (u64, u64)) -> rusqlite::Result<Extent> {
+        let (began, too_old, max_bytes) =
+            (Instant::now(), self.settings.cutoff(now).0 / 1000, self.settings.max_bytes);
+        // Close to the reserve it stops growing. Past it, someone else has filled the disk, and
+        // history may be what tells who.
+        let is_close = free.checked_sub(reserve).is_some_and(|spare| spare < reserve / 10);
+        let most_used = if is_close { max_bytes.min(self.sizes()?.0 / 10 * 9) } else { max_bytes };
+        // One row can be megabytes, so deleting starts with few.
+        let mut rows = 1;
+        while began.elapsed() < TRIM_FOR {
+            let (is_too_large, oldest) = (self.sizes()?.1 > most_used, self.earliest(0)?);
+            if !is_too_large && oldest.is_none_or(|oldest| oldest >= too_old) {
+                break;
+            }
+            let before = self.earliest(rows)?.map_or(i64::MAX, |time| time.saturating_add(1));
+            self.delete_before(if is_too_large { before } else { before.min(too_old) })?;
+            if oldest.is_none() {
+                break;
+            }
+            rows = MOST_ROWS_PER_DELETION.min(2 * rows);
+        }
+        let (all, used) = self.sizes()?;
+        if all > used + SPARE_BYTES && (all - SPARE_BYTES > max_bytes || free < reserve) {
+            self.connection
+                .prepare("pragma incremental_vacuum(4096)")?
+                .query([])?
+                .mapped(|_| Ok(()))
+                .try_for_each(|step| step)?;
+        }
+        Ok(Extent {
+            bytes: self.sizes()?.0,
+            oldest: self.nth(&STATEMENTS, 0)?.map(|micros| Timestamp(micros.saturating_mul(1000))),
+        })
+    }
+}
+
+impl Database for File {
+    fn has_hours(&self) -> bool {
+        true
+    }
+
+    fn is_gone(&self) -> bool {
+        !self.path.exists()
+    }
+
+    fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()> {
+        let mut read = || {
+            let mut statement = self.connection.prepare(&sql.text)?;
+            for (place, value) in sql.parameters.iter().enumerate() {
+                statement.raw_bind_parameter(&*format!("${}", place + 1), value)?;
+            }
+            let mut rows = statement.raw_query();
+            while let Some(row) = rows.next()? {
+                each(Row(&mut (0..).map_while(|column| row.get_ref(column).ok().map(value))));
+            }
+            Ok(())
+        };
+        let outcome = read();
+        self.checked(outcome)
+    }
+
+    fn write(&mut self, batch: &Batch) -> Result<()> {
+        let (free, reserve) = self.room()?;
+        if free < reserve {
+            let why = format!(
+                "its disk has {} free, and --history-min-free is {}",
+                ByteSize(free),
+                ByteSize(reserve)
+            );
+            return Err(unavailable(&self.path, &why));
+        }
+        self.checked(self.write_all(batch))
+    }
+
+    fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
+        self.checked(self.delete_oldest(now, self.room()?)).map(Some)
+    }
+}

@@ -1,0 +1,125 @@
+//! A real file, with rows whose times are made up.
+
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use tempfile::TempDir;
+
+use super::{sqlite::File, *};
+use crate::{
+    model::{Metric, SessionKey, Statement, Status},
+    store::{Attendance, Found},
+};
+
+fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> Reader {
+    let path = directory.path().join("history.db");
+    let settings = Settings {
+        location: Location::Off,
+        retention,
+        max_bytes,
+        min_free_bytes: Some(0),
+        snapshot_every: Duration::ZERO,
+        hostname: String::new(),
+    };
+    Reader(Box::new(File::open(&path, &settings, true).unwrap()))
+}
+
+fn statement(ccnt: i32, text: &str, minute: i64, cpu: u64) -> Statement {
+    let mut statement =
+        Statement::example(SessionKey { id: 1, epoch: 1 }.query(ccnt), text, Timestamp::at_minute(minute), 0);
+    (statement.metrics[Metric::Cpu], statement.metrics[Metric::Rss]) = (cpu, cpu);
+    statement
+}
+
+impl Reader {
+    fn put(&mut self, statements: impl IntoIterator<Item = Statement>) {
+        let mut batch = Batch::default();
+        batch
+            .finished
+            .extend(statements.into_iter().map(|it| (Found::Precise(Arc::new(it)), Attendance::default())));
+        self.0.write(&batch).unwrap();
+    }
+
+    fn count(&mut self, rows: &str) -> u64 {
+        self.all(&Sql::default().with(format!("select count(*) from {rows}")), |mut row| row.number())
+            .unwrap()[0]
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn totals_and_pages_match_the_rows_through_rewrites_and_deletions(
+        rows in vec((0..40_i32, 0..3_usize, 0..300_i64, 0..9_u64, any::<bool>()), 0..60),
+        (since, length, deleted) in (0..200_i64, 1..300_i64, 0..100_i64),
+    ) {
+        let (directory, mut kept) = (tempfile::tempdir().unwrap(), std::collections::BTreeMap::new());
+        let mut file = open(&directory, Duration::ZERO, u64::MAX);
+        for (ccnt, shape, minute, cpu, failed) in rows {
+            let status = if failed { Status::Failed } else { Status::Done };
+            kept.insert(ccnt, Statement { status, ..statement(ccnt, ["select a", "select b", "select 1"][shape], minute, cpu) });
+            file.put([kept[&ccnt].clone()]);
+        }
+        file.0.trim(Timestamp::at_minute(deleted)).unwrap();
+        let filter = Filter { period: Timestamp::at_minute(since)..Timestamp::at_minute(since + length), ..Filter::default() };
+        kept.retain(|_, it| it.observed.minute() >= deleted && filter.period.contains(&it.observed));
+
+        for metric in [Metric::Cpu, Metric::Rss] {
+            let groups = file.groups(&filter, Grouping::Shape, Ranking::Metric(metric), 10).unwrap();
+            prop_assert_eq!(groups.iter().map(|it| it.totals.calls).sum::<u64>(), kept.len() as u64);
+            for Group { name, totals, .. } in groups {
+                let its = || kept.values().filter(|it| *it.sql.shape.template == name);
+                let right = its().fold(0, |sum, it| metric.merge().apply(sum, it.metrics[metric]));
+                prop_assert!(totals.figures.contains(&(metric, right as f64)));
+                prop_assert_eq!(totals.failures, its().filter(|it| it.status == Status::Failed).count() as u64);
+            }
+        }
+        let (mut listed, mut right) = (Vec::<Stored>::new(), kept.values().collect::<Vec<_>>());
+        while let page = file.list(&filter, Some(Metric::Cpu), listed.last().map(|it| Position::of(it, Some(Metric::Cpu))), 7).unwrap() && !page.is_empty() {
+            listed.extend(page);
+        }
+        right.sort_by_key(|it| std::cmp::Reverse((it.metrics[Metric::Cpu], it.observed, it.key)));
+        prop_assert!(listed.iter().map(|it| it.found.key()).eq(right.iter().map(|it| it.key)));
+    }
+}
+
+#[test]
+fn a_text_is_stored_once_and_goes_with_its_last_statement() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::from_hours(1), u64::MAX);
+    file.put([statement(1, "select 1", 0, 0), statement(2, "select 2", 0, 0), statement(3, "commit", 0, 0)]);
+    file.put([statement(4, "select 1", 100, 0), statement(5, "select 1", 100, 0)]);
+    assert_eq!((file.count("texts where text = 'select 1'"), file.count("texts")), (1, 4));
+    assert_eq!(
+        file.0.trim(Timestamp::at_minute(120)).unwrap().unwrap().oldest,
+        Some(Timestamp::at_minute(100))
+    );
+    assert_eq!(["statements", "texts", "hours"].map(|table| file.count(table)), [2, 2, 1]);
+}
+
+#[test]
+fn a_lower_limit_shrinks_the_file_and_keeps_the_newest() {
+    let directory = tempfile::tempdir().unwrap();
+    let long = |ccnt: i32| statement(ccnt, &format!("select '{ccnt:010000}'"), (10 * ccnt).into(), 0);
+    open(&directory, Duration::MAX, u64::MAX).put((1..=600).map(long));
+    let mut file = open(&directory, Duration::MAX, 2 << 20);
+    assert!((0..100).any(|_| file.0.trim(Timestamp::now()).unwrap().unwrap().bytes < 5 << 19));
+    let left = file.count("statements");
+    assert!(left > 40 && file.count(&format!("statements where ccnt > 600 - {left}")) == left, "{left}");
+    drop(file);
+    assert!(directory.path().join("history.db").metadata().unwrap().len() < 5 << 19);
+}
+
+#[test]
+fn the_first_step_still_makes_the_tables_of_version_1() {
+    let tables = |directory: &TempDir| {
+        let sql = Sql::default().with("select sql from sqlite_schema order by name".into());
+        open(directory, Duration::MAX, u64::MAX).all(&sql, |mut row| row.text()).unwrap()
+    };
+    let [new, old] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    std::fs::copy(
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/history/version-1.db"),
+        old.path().join("history.db"),
+    )
+    .unwrap();
+    assert_eq!(tables(&new), tables(&old));
+}
