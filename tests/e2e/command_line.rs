@@ -20,7 +20,9 @@ pub fn refusal(command: &mut Command) -> String {
     let output = child.wait_with_output().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
     assert!(
-        output.status.code() == Some(1) && said.lines().count() == 1 && said.starts_with("yagpcc: "),
+        matches!(output.status.code(), Some(1 | 3..=6))
+            && said.lines().count() == 1
+            && said.starts_with("yagpcc: "),
         "{}: {said}",
         output.status
     );

@@ -17,5 +17,6 @@ mod polling;
 mod protocols;
 mod rig;
 mod sessions;
+mod terminal;
 mod texts;
 mod turns;

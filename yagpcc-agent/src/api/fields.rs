@@ -166,6 +166,12 @@ fn metric_field(name: &str) -> Option<Field> {
         .map(|&metric| Field::Metric(scope, metric))
 }
 
+/// The one for a metric of the shown statement. The few metrics that are our own have none.
+pub fn query_field(metric: Metric) -> Option<Name> {
+    let is_it = |name: &Name| matches!(metric_field(name.as_str_name()), Some(Field::Metric(Scope::Query, it)) if it == metric);
+    (0..u8::MAX.into()).filter_map(|value: i32| Name::try_from(value).ok()).find(is_it)
+}
+
 impl Field {
     pub fn from_wire(value: i32) -> Result<Self, Status> {
         let name: Name = known(value, "SessionField")?;

@@ -23,6 +23,7 @@ pub mod wire;
 use std::sync::Arc;
 
 pub use access::Tokens;
+pub use fields::query_field;
 pub use join::JoinListener;
 use parking_lot::RwLock;
 pub use server::{Listeners, SOCKET_NAME};

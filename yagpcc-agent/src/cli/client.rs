@@ -10,12 +10,13 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use super::{StateDirectory, output::Format};
+use super::{StateDirectory, exit::Exit, output::Format};
 use crate::net::{Bearer, TlsFiles, root_cause};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
+#[command(next_help_heading = "Reaching the agent, and output")]
 pub struct ClientOptions {
     /// The agent: HOST:PORT, https://HOST:PORT, or a socket's path [default: the socket in the state directory]
     #[arg(long, global = true, env = "YAGPCC_ADDR")]
@@ -44,9 +45,11 @@ pub type Connection = InterceptedService<Channel, Bearer>;
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
 pub fn failed(status: Status) -> anyhow::Error {
     match status.code() {
-        tonic::Code::Unauthenticated => anyhow!(
-            "the agent refused us: run with sudo on its host, or pass --token-file with its read.token"
+        tonic::Code::Unauthenticated => Exit::Denied.because(
+            "the agent refused us: run with sudo on its host, or pass --token-file with its read.token or admin.token",
         ),
+        tonic::Code::PermissionDenied => Exit::Denied.because(status.message()),
+        tonic::Code::NotFound => Exit::NoTarget.because(status.message()),
         _ if std::error::Error::source(&status).is_some() => {
             anyhow!("the call failed: {}; does the agent expect TLS?", root_cause(&status))
         }
@@ -92,18 +95,15 @@ impl ClientOptions {
             Some(address) => address.clone(),
             None => std::path::absolute(self.state.socket())?.display().to_string(),
         };
-        let channel = self
-            .endpoint(&address)?
-            .connect_timeout(TIMEOUT)
-            .timeout(patience)
-            .connect()
-            .await
-            .map_err(|error| {
-                anyhow!(
+        let channel =
+            self.endpoint(&address)?.connect_timeout(TIMEOUT).timeout(patience).connect().await.map_err(
+                |error| {
+                    Exit::NoAgent.because(format!(
                     "no agent answers at {address} ({}); start one with `sudo yagpcc serve`, or pass --addr",
                     root_cause(&error)
-                )
-            })?;
+                ))
+                },
+            )?;
         Ok(InterceptedService::new(channel, bearer))
     }
 }

@@ -1,15 +1,19 @@
 //! The command line. Apart from `serve` and `doctor`, each command is a client of the API.
 
+mod actions;
 mod client;
 mod cluster;
 mod doctor;
+mod exit;
 mod history;
+mod manual;
 mod moment;
 mod output;
 mod query;
 mod self_test;
 mod serve;
 mod sessions;
+mod table;
 mod units;
 
 use std::{
@@ -18,12 +22,12 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 /// Shows what every query costs on an unmodified PostgreSQL or Greenplum server
 #[derive(Parser)]
-#[command(name = "yagpcc", version)]
+#[command(name = "yagpcc", version, after_help = exit::CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -41,10 +45,25 @@ enum Command {
     Queries(sessions::QueriesOptions),
     /// Show one statement's text, status and figures
     Query(query::Options),
+    /// Cancel a running statement, and leave its session open
+    Cancel(actions::CancelOptions),
+    /// End a session, and roll back its transaction
+    Terminate(actions::TerminateOptions),
+    /// Move a running statement to another resource group, on Greenplum
+    Move(actions::MoveOptions),
     /// Search, rank and compare the statements that have been stored
     History(Box<history::Options>),
     /// Show the agents of a cluster, set one up, change its settings or stop an agent
     Cluster(cluster::Options),
+    /// Print a completion script
+    #[command(after_help = "Example:\n  yagpcc completions bash | sudo tee /etc/bash_completion.d/yagpcc")]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    #[command(after_help = "Example:\n  yagpcc man | man -l -")]
+    Man,
 }
 
 const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
@@ -106,6 +125,11 @@ pub fn main() -> ExitCode {
                 Command::Doctor(options) => doctor::run(options).await,
                 Command::Sessions(options) => sessions::sessions(options).await,
                 Command::Queries(options) => sessions::queries(options).await,
+                Command::Cancel(options) => actions::cancel(options).await,
+                Command::Terminate(options) => actions::terminate(options).await,
+                Command::Move(options) => actions::move_query(options).await,
+                Command::Completions { shell } => manual::completions(shell, Cli::command()),
+                Command::Man => manual::man(&Cli::command()),
                 Command::History(options) => history::run(*options).await,
                 Command::Cluster(options) => cluster::run(options).await,
                 Command::Query(options) => query::run(options).await,
@@ -125,7 +149,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             eprintln!("yagpcc: {}", output::one_line(&error.to_string()));
-            ExitCode::FAILURE
+            exit::code(&error).into()
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use comfy_table::{CellAlignment, Table, presets};
 use prost_reflect::{DescriptorPool, DynamicMessage};
+
+use super::table::{self, Screen};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -22,16 +23,18 @@ pub struct Cell {
     pub readable: String,
     pub exact: String,
     pub is_figure: bool,
+    /// In a table it takes the room that is left.
+    pub is_elastic: bool,
 }
 
 impl Cell {
     pub fn text(text: impl Into<String>) -> Self {
         let text = text.into();
-        Self { readable: text.clone(), exact: text, is_figure: false }
+        Self { readable: text.clone(), exact: text, ..Self::default() }
     }
 
     pub fn figure(readable: impl Into<String>, exact: impl std::fmt::Display) -> Self {
-        Self { readable: readable.into(), exact: exact.to_string(), is_figure: true }
+        Self { readable: readable.into(), exact: exact.to_string(), is_figure: true, is_elastic: false }
     }
 
     pub fn count(count: impl std::fmt::Display) -> Self {
@@ -42,12 +45,10 @@ impl Cell {
         Self::figure(if bytes == 0 { "0".into() } else { bytesize::ByteSize(bytes).to_string() }, bytes)
     }
 
-    /// On a terminal, the text in one line of at most this many characters.
-    pub fn shortened(text: &str, width: usize) -> Self {
-        let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        let end = line.char_indices().nth(width).map(|(end, _)| end);
+    pub fn elastic(text: &str) -> Self {
         Self {
-            readable: end.map_or_else(|| line.clone(), |end| format!("{}…", &line[..end])),
+            readable: text.split_whitespace().collect::<Vec<_>>().join(" "),
+            is_elastic: true,
             ..Self::text(text)
         }
     }
@@ -84,6 +85,11 @@ pub fn print_line(line: &str) -> Result<()> {
 }
 
 pub fn print_rows(format: Format, header: &[&str], rows: &[Vec<Cell>]) -> Result<()> {
+    print_sorted_rows(format, header, rows, "")
+}
+
+/// A narrow terminal keeps the column `sorted_by`.
+pub fn print_sorted_rows(format: Format, header: &[&str], rows: &[Vec<Cell>], sorted_by: &str) -> Result<()> {
     let mut out = io::stdout().lock();
     if format == Format::Csv {
         let mut csv = csv::Writer::from_writer(Vec::new());
@@ -91,16 +97,7 @@ pub fn print_rows(format: Format, header: &[&str], rows: &[Vec<Cell>]) -> Result
         rows.iter().try_for_each(|row| csv.write_record(row.iter().map(csv_cell)))?;
         return Ok(out.write_all(&csv.into_inner()?)?);
     }
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header.iter().map(|name| name.to_uppercase()));
-    table.add_rows(rows.iter().map(|row| row.iter().map(|cell| one_line(&cell.readable))));
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 1));
-        if rows.iter().any(|row| row[index].is_figure) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    Ok(writeln!(out, "{}", table.trim_fmt())?)
+    Ok(writeln!(out, "{}", table::render(Screen::of_stdout(), header, rows, sorted_by))?)
 }
 
 /// Prints a message in the standard JSON form of protobuf, as grpcurl does.

@@ -99,6 +99,9 @@ const SLICE_COSTS: [(&str, Metric); 8] = [
 ];
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  yagpcc query 1772400000-4242-7\n  yagpcc query 0-4242-7 --slices --format csv"
+)]
 pub struct Options {
     /// TMID-SSID-CCNT, as `yagpcc sessions` prints it; TMID may be 0
     key: QueryKey,

@@ -3,55 +3,130 @@
 use anyhow::Result;
 use clap::Args;
 use yagpcc_proto::{
-    GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionState,
-    SortOrder,
+    GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionFilter,
+    SessionFilterEnum, SessionState, SortOrder,
     ext::v1::{ListCostliestQueriesRequest, agent_client::AgentClient},
     get_gp_info_client::GetGpInfoClient,
 };
 
 use super::{
-    client::{ClientOptions, Connection, failed},
-    output::{Cell, Format, print_json, print_rows},
+    client::{ClientOptions, failed},
+    output::{Cell, Format, print_json, print_rows, print_sorted_rows},
     units::{self, Figures},
 };
 use crate::model::Metric;
 
-const TEXT_WIDTH: usize = 60;
+const PAGE: u32 = 1000;
+
+/// What `sessions` and `queries` share.
+#[derive(Args)]
+#[group(id = "selection")]
+struct Selection {
+    /// The highest of this first: time, cpu, read, written, spill, rows or any metric's name, of the statement; or `session_cpu`
+    #[arg(long, value_name = "METRIC", value_parser = order)]
+    sort: Option<(SessionField, &'static str)>,
+    /// Repeatable, as the next four are
+    #[arg(long, value_name = "NAME")]
+    user: Vec<String>,
+    #[arg(long, value_name = "NAME")]
+    database: Vec<String>,
+    #[arg(long, alias = "app", value_name = "NAME")]
+    application: Vec<String>,
+    /// active, idle, 'idle in transaction', blocked, waiting or orphaned
+    #[arg(long, value_delimiter = ',')]
+    state: Vec<String>,
+    /// A host that runs one of its processes
+    #[arg(long, value_name = "NAME")]
+    host: Vec<String>,
+    /// How many rows [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+}
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  yagpcc sessions --state blocked\n  yagpcc sessions --user etl --sort spill --limit 10\n  yagpcc sessions --format csv"
+)]
 pub struct SessionsOptions {
     /// Also list background processes, hidden users and the agent's own connections
     #[arg(long)]
     all: bool,
     #[command(flatten)]
-    client: ClientOptions,
-}
-
-#[derive(Args)]
-pub struct QueriesOptions {
-    /// List the N statements in the agent's memory that used the most CPU, finished ones too
-    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "20")]
-    costliest: Option<u32>,
+    selection: Selection,
     #[command(flatten)]
     client: ClientOptions,
 }
 
-/// Every page, with the most CPU first.
-async fn list(
-    connection: Connection,
-    mut request: GetGpSessionsReq,
-    by: SessionField,
-) -> Result<GetGpSessionsResponse> {
-    let (mut client, mut all) = (GetGpInfoClient::new(connection), GetGpSessionsResponse::default());
-    request.field = vec![SessionFieldWrapper { field_name: by.into(), order: SortOrder::SortDesc.into() }];
-    request.page_size = 1000;
-    loop {
-        let page = client.get_gp_sessions(request.clone()).await.map_err(failed)?.into_inner();
-        all.sessions_state.extend(page.sessions_state);
-        if page.next_page_token.is_empty() {
-            return Ok(all);
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  yagpcc queries --sort time --limit 5\n  yagpcc queries --database sales --sort read\n  yagpcc queries --costliest"
+)]
+pub struct QueriesOptions {
+    /// List the N statements in the agent's memory that used the most CPU, finished ones too
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "20", conflicts_with = "selection")]
+    costliest: Option<u32>,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    client: ClientOptions,
+}
+
+const BY_SESSION_CPU: (SessionField, &str) = (SessionField::TotalRunningtimeseconds, "session_cpu");
+
+/// The field, and the name of its column.
+fn order(name: &str) -> Result<(SessionField, &'static str), &'static str> {
+    if name.trim().eq_ignore_ascii_case(BY_SESSION_CPU.1) {
+        return Ok(BY_SESSION_CPU);
+    }
+    let metric = Metric::named(name)
+        .ok_or("it is time, cpu, read, written, spill, rows, session_cpu, or a name from docs/api.md")?;
+    let column = Metric::COMMON.iter().find(|common| common.1 == metric).map_or("", |common| common.0);
+    Ok((crate::api::query_field(metric).ok_or("the API cannot sort by that metric")?, column))
+}
+
+impl Selection {
+    async fn print(
+        self,
+        client: &ClientOptions,
+        mut request: GetGpSessionsReq,
+        usual: (SessionField, &'static str),
+    ) -> Result<()> {
+        let (field, column) = self.sort.unwrap_or(usual);
+        request.field =
+            vec![SessionFieldWrapper { field_name: field.into(), order: SortOrder::SortDesc.into() }];
+        for (kind, values) in [
+            (SessionFilterEnum::SessionFilterUser, self.user),
+            (SessionFilterEnum::SessionFilterDatabase, self.database),
+            (SessionFilterEnum::SessionFilterApplicationName, self.application),
+            (SessionFilterEnum::SessionFilterState, self.state),
+            (SessionFilterEnum::SessionFilterHost, self.host),
+        ] {
+            request
+                .filter
+                .extend(values.into_iter().map(|value| SessionFilter { field_name: kind.into(), value }));
         }
-        request.page_token = page.next_page_token;
+        let (limit, mut all) = (self.limit.unwrap_or(u32::MAX), GetGpSessionsResponse::default());
+        let mut agent = GetGpInfoClient::new(client.connect().await?);
+        request.page_size = PAGE.min(limit).into();
+        loop {
+            let page = agent.get_gp_sessions(request.clone()).await.map_err(failed)?.into_inner();
+            all.sessions_state.extend(page.sessions_state);
+            if page.next_page_token.is_empty() || all.sessions_state.len() >= limit as usize {
+                break;
+            }
+            request.page_token = page.next_page_token;
+        }
+        all.sessions_state.truncate(limit as usize);
+        if client.format == Format::Json {
+            return print_json("yagpcc.GetGPSessionsResponse", &all);
+        }
+        let header = header(&["session", "user", "database", "state", "session_cpu", "key", "status"]);
+        print_sorted_rows(
+            client.format,
+            &header,
+            &all.sessions_state.iter().map(session_row).collect::<Vec<_>>(),
+            column,
+        )
     }
 }
 
@@ -84,31 +159,13 @@ fn session_row(session: &SessionState) -> Vec<Cell> {
         Cell::text(units::status(session.running_query_status(), quality)),
     ];
     row.extend(costs(figures.as_ref()));
-    row.push(Cell::shortened(
-        session.running_query_info.as_ref().map_or("", |info| &info.query_text),
-        TEXT_WIDTH,
-    ));
+    row.push(Cell::elastic(session.running_query_info.as_ref().map_or("", |info| &info.query_text)));
     row
-}
-
-fn print_sessions(format: Format, listed: &GetGpSessionsResponse) -> Result<()> {
-    if format == Format::Json {
-        return print_json("yagpcc.GetGPSessionsResponse", listed);
-    }
-    let rows: Vec<_> = listed.sessions_state.iter().map(session_row).collect();
-    print_rows(
-        format,
-        &header(&["session", "user", "database", "state", "session_cpu", "key", "status"]),
-        &rows,
-    )
 }
 
 pub async fn sessions(options: SessionsOptions) -> Result<()> {
     let request = GetGpSessionsReq { show_system: options.all, ..GetGpSessionsReq::default() };
-    print_sessions(
-        options.client.format,
-        &list(options.client.connect().await?, request, SessionField::TotalRunningtimeseconds).await?,
-    )
+    options.selection.print(&options.client, request, BY_SESSION_CPU).await
 }
 
 fn costliest_row(stat: &QueryStat) -> Vec<Cell> {
@@ -117,26 +174,23 @@ fn costliest_row(stat: &QueryStat) -> Vec<Cell> {
     let mut row = vec![
         Cell::text(units::key(stat.query_key)),
         Cell::text(units::status(stat.query_status(), quality)),
-        Cell { is_figure: true, ..Cell::text(calls.to_string()) },
+        Cell::count(calls),
     ];
     row.extend(costs(Some(&Figures::new(stat.total_query_metrics.as_ref(), quality, 0))));
     let use_template = calls > 1 && !info.template_query_text.is_empty();
-    row.push(Cell::shortened(
-        if use_template { &info.template_query_text } else { &info.query_text },
-        TEXT_WIDTH,
-    ));
+    row.push(Cell::elastic(if use_template { &info.template_query_text } else { &info.query_text }));
     row
 }
 
 pub async fn queries(options: QueriesOptions) -> Result<()> {
-    let (connection, format) = (options.client.connect().await?, options.client.format);
     let Some(limit) = options.costliest else {
         let request = GetGpSessionsReq { hide_empty_queries: true, ..GetGpSessionsReq::default() };
-        return print_sessions(
-            format,
-            &list(connection, request, SessionField::QueryRunningtimeseconds).await?,
-        );
+        return options
+            .selection
+            .print(&options.client, request, (SessionField::QueryRunningtimeseconds, "cpu"))
+            .await;
     };
+    let (connection, format) = (options.client.connect().await?, options.client.format);
     let request =
         ListCostliestQueriesRequest { limit: limit.into(), ..ListCostliestQueriesRequest::default() };
     let listed =

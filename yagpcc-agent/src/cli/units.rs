@@ -100,6 +100,6 @@ impl<'a> Figures<'a> {
         };
         let sampled = if self.is_among(metric, |quality| &quality.sampled) { "~" } else { "" };
         let partial = if self.is_among(metric, |quality| &quality.partial) { "+" } else { "" };
-        Cell { readable: format!("{sampled}{readable}{partial}"), exact, is_figure: true }
+        Cell::figure(format!("{sampled}{readable}{partial}"), exact)
     }
 }

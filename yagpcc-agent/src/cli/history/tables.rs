@@ -9,13 +9,11 @@ use yagpcc_proto::{
 use crate::{
     cli::{
         moment,
-        output::{Cell, Format, one_line, print_line, print_rows},
+        output::{Cell, Format, one_line, print_line, print_rows, print_sorted_rows},
         units::{self, Figures},
     },
     model::Metric,
 };
-
-const TEXT_WIDTH: usize = 60;
 
 pub struct Tables {
     pub format: Format,
@@ -35,7 +33,8 @@ impl Tables {
         if rows.is_empty() && self.format == Format::Table {
             return print_line("Nothing in history matches. Without --since, only a day is looked at.");
         }
-        print_rows(self.format, header, &rows)
+        let sorted_by = self.metrics().find(|(_, metric)| Some(*metric) == self.sorted_by);
+        print_sorted_rows(self.format, header, &rows, sorted_by.map_or("", |(name, _)| name))
     }
 
     fn header<'a>(&self, before: &[&'a str], after: &[&'a str]) -> Vec<&'a str> {
@@ -78,7 +77,7 @@ impl Tables {
             row.extend(
                 self.metrics()
                     .map(|(_, metric)| figures.cell(metric))
-                    .chain([Cell::shortened(&info.query_text, TEXT_WIDTH)]),
+                    .chain([Cell::elastic(&info.query_text)]),
             );
             row
         };
@@ -91,9 +90,8 @@ impl Tables {
     /// `by` is what the names are of; only queries have ids.
     fn name(by: &'static str) -> (Vec<&'static str>, impl Fn(u64, &str) -> Vec<Cell>) {
         let skipped = usize::from(by != "query");
-        let cells = move |id: u64, name: &str| {
-            [Cell::text(id.to_string()), Cell::shortened(name, TEXT_WIDTH)][skipped..].to_vec()
-        };
+        let cells =
+            move |id: u64, name: &str| [Cell::text(id.to_string()), Cell::elastic(name)][skipped..].to_vec();
         (["query_id", by][skipped..].to_vec(), cells)
     }
 
@@ -169,10 +167,7 @@ impl Tables {
                 info.wait_event,
             ];
             let cpu = Figures::new(session.total_metrics.as_ref(), None, self.page_size).cell(Metric::Cpu);
-            let text = Cell::shortened(
-                session.running_query_info.as_ref().map_or("", |info| &info.query_text),
-                TEXT_WIDTH,
-            );
+            let text = Cell::elastic(session.running_query_info.as_ref().map_or("", |info| &info.query_text));
             [moment::cell(session.time)]
                 .into_iter()
                 .chain(texts.map(Cell::text))
