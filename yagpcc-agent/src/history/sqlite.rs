@@ -238,11 +238,13 @@ impl File {
 
     fn delete_before(&self, micros: i64) -> rusqlite::Result<()> {
         let transaction = self.connection.unchecked_transaction()?;
-        for (table, time) in [("statements", "ended"), ("sessions", "taken"), ("texts", "needed_until")] {
+        for (table, time) in [("statements", "ended"), ("sessions", "taken")] {
             self.connection
                 .prepare_cached(&format!("delete from {table} where {time} < ?"))?
                 .execute([micros])?;
         }
+        let oldest = self.earliest(0)?.unwrap_or(i64::MAX);
+        self.connection.prepare_cached("delete from texts where needed_until <= ?")?.execute([oldest])?;
         transaction.commit()
     }
 

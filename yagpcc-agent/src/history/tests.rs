@@ -100,7 +100,9 @@ fn a_text_is_stored_once_and_goes_with_its_last_statement() {
 fn a_lower_limit_shrinks_the_file_and_keeps_the_newest() {
     let directory = tempfile::tempdir().unwrap();
     let long = |ccnt: i32| statement(ccnt, &format!("select '{ccnt:010000}'"), (10 * ccnt).into(), 0);
-    open(&directory, Duration::MAX, u64::MAX).put((1..=600).map(long));
+    let mut roomy = open(&directory, Duration::MAX, u64::MAX);
+    (1..=600).for_each(|ccnt| roomy.put([long(ccnt)]));
+    drop(roomy);
     let mut file = open(&directory, Duration::MAX, 2 << 20);
     assert!((0..100).any(|_| file.0.trim(Timestamp::now()).unwrap().unwrap().bytes < 5 << 19));
     let left = file.count("statements");
