@@ -19,4 +19,6 @@ mod rig;
 mod sessions;
 mod terminal;
 mod texts;
+mod top;
 mod turns;
+mod web;

@@ -61,8 +61,8 @@ pub struct Launch {
     pub environment: Vec<(String, String)>,
     data_directories: Vec<PathBuf>,
     unprivileged: bool,
-    /// Whether it is told to serve its API on TCP.
-    pub(crate) listens: bool,
+    /// Whether it is told to take any free ports.
+    listens: bool,
     home: Arc<TempDir>,
 }
 
@@ -102,6 +102,13 @@ impl Launch {
     #[must_use]
     pub fn with(mut self, flag: &str, value: impl AsRef<Path>) -> Self {
         self.arguments.extend([flag.into(), value.as_ref().display().to_string()]);
+        self
+    }
+
+    /// Only for a segment's agent, which has none, or in a network namespace.
+    #[must_use]
+    pub const fn on_default_ports(mut self) -> Self {
+        self.listens = false;
         self
     }
 
@@ -154,10 +161,12 @@ impl Launch {
     /// `serve` or `doctor`, with the arguments.
     pub fn subcommand(&self, name: &str) -> Command {
         let mut command = self.command();
-        command
-            .arg(name)
-            .args(&self.arguments)
-            .envs(self.listens.then_some(("YAGPCC_LISTEN", "127.0.0.1:0")));
+        command.arg(name).args(&self.arguments).envs(
+            ["YAGPCC_LISTEN", "YAGPCC_HTTP"]
+                .map(|name| (name, "127.0.0.1:0"))
+                .into_iter()
+                .filter(|_| self.listens),
+        );
         if self.data_directories.is_empty() {
             command.arg("--data-dir").arg(self.home());
         }

@@ -1,11 +1,13 @@
 //! Throwaway servers and agents, for the end-to-end tests, the demo and the benchmarks.
 
 mod agent;
+mod browser;
 mod certificates;
 mod client;
 mod digest;
 pub mod greenplum;
 pub mod greenplum_log;
+mod http;
 pub mod network;
 mod postgres;
 mod rollout;
@@ -19,9 +21,11 @@ use std::{
 };
 
 pub use agent::{Agent, Launch, agent_binary};
+pub use browser::Browser;
 pub use certificates::Certificates;
 pub use client::{Client, Reply, message};
 pub use digest::ebpf_sources_digest;
+pub use http::HttpReply;
 pub use postgres::{Postgres, give_away, unprivileged_user};
 pub use rollout::Rollout;
 

@@ -43,8 +43,7 @@ impl Rollout {
         self.configure("master", launch, name)
     }
 
-    pub fn segment(&self, mut launch: Launch, name: &str) -> Launch {
-        launch.listens = false;
-        self.configure("segment", launch, name)
+    pub fn segment(&self, launch: Launch, name: &str) -> Launch {
+        self.configure("segment", launch.on_default_ports(), name)
     }
 }

@@ -20,3 +20,7 @@ pub fn postgres_prefix(major: u32) -> PathBuf {
 pub fn grpcurl() -> PathBuf {
     directory().join("grpcurl/bin/grpcurl")
 }
+
+pub fn promtool() -> PathBuf {
+    directory().join("prometheus/usr/bin/promtool")
+}

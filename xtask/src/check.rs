@@ -16,11 +16,29 @@ const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
 /// The end-to-end tests spend much of their time waiting, so this suits two cores too.
 const TEST_THREADS: &str = "--test-threads=4";
 
+/// For builds of the agent that meet no load, in a third of the time.
+const UNOPTIMIZED: [&str; 2] = ["--config", "profile.dev.package.yagpcc-agent.opt-level=0"];
+
 fn lint() -> Result<()> {
     step("Checking the format and the lints");
     tools::rust_components()?;
     shell::run(cargo().args(["fmt", "--all", "--check"]))?;
     shell::run(cargo().args(["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]))
+}
+
+fn lint_console() -> Result<()> {
+    step("Checking the console's script and styles");
+    let (deno, assets) = (tools::deno()?, workspace().join("yagpcc-agent/src/web/assets"));
+    for arguments in [
+        &["fmt", "--check", "--line-width=110", "console.js", "console.css"][..],
+        &["lint", "console.js"],
+        &["check", "--no-remote", "console.js"],
+    ] {
+        shell::run(
+            Command::new(&deno).args(arguments).current_dir(&assets).env("DENO_NO_UPDATE_CHECK", "1"),
+        )?;
+    }
+    Ok(())
 }
 
 /// The tests then run what was just built from the sources.
@@ -85,6 +103,8 @@ fn test_installed() -> Result<()> {
         cargo()
             .args(["install", "--quiet", "--locked", "--debug", "--git", &url, "yagpcc-agent", "--root"])
             .arg(root.path())
+            .args(UNOPTIMIZED)
+            .args(["--config", "profile.dev.package.yagpcc-proto.opt-level=0"])
             .arg("--target-dir")
             .arg(target_directory())
             .current_dir(env::temp_dir()),
@@ -102,7 +122,8 @@ pub fn run(filters: &[String]) -> Result<()> {
         let downloads = scope.spawn(|| {
             TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
             tools::grpcurl()?;
-            tools::packages(&["iproute2"])?;
+            tools::packages(&["chromium", "curl", "iproute2"])?;
+            tools::promtool()?;
             if greenplum::home().is_some() {
                 tools::packages(&["binutils", "nftables"])?;
             }
@@ -112,12 +133,25 @@ pub fn run(filters: &[String]) -> Result<()> {
         downloads.join().expect("installing does not panic").and(linted)
     })?;
     if filters.is_empty() {
+        lint_console()?;
         ebpf::lint()?;
         rebuild_ebpf()?;
         check_layouts()?;
     }
     step("Running the tests");
-    test(&agent(false)?, &[], filters)?;
+    let (agent, units) =
+        (agent(false)?, [&["--package", "yagpcc-agent", "--lib"][..], &UNOPTIMIZED].concat());
+    let others = [
+        "--package",
+        "yagpcc-tests",
+        "--package",
+        "yagpcc-proto",
+        "--package",
+        "yagpcc-common",
+        "--package",
+        "xtask",
+    ];
+    test(&agent, &units, filters).and(test(&agent, &others, filters))?;
     if filters.is_empty() {
         test_installed()?;
     }

@@ -68,9 +68,11 @@ fn show(agent: &Agent, arguments: &[&str]) -> Result<()> {
 fn invite(agent: &Agent) -> Result<()> {
     let token = std::fs::read_to_string(agent.launch.state().join("read.token"))?;
     println!(
-        "\nWhile it runs, try this in another terminal:\n\n  {} -plaintext -H 'authorization: Bearer {}' \
+        "\nThe web console, while this runs (--seconds 600 leaves time to look around):\n\n  {}\n\n\
+         Or try these in another terminal:\n\n  {} -plaintext -H 'authorization: Bearer {}' \
          -d '{{\"field\": [{{\"field_name\": \"TOTAL_RUNNINGTIMESECONDS\", \"order\": \"SORT_DESC\"}}], \"page_size\": 1}}' \
-         {} yagpcc.GetGPInfo/GetGPSessions\n\n  sudo {} sessions --state-dir {}\n",
+         {} yagpcc.GetGPInfo/GetGPSessions\n\n  sudo {} top --state-dir {}\n",
+        agent.console_link(&[]),
         if grpcurl().exists() { grpcurl().display().to_string() } else { "grpcurl".into() },
         token.trim(),
         agent.address,

@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use yagpcc_tests::tools::{directory, postgres_prefix};
 
 use crate::shell::{as_root, cargo, is_root, run};
@@ -119,6 +119,25 @@ pub fn grpcurl() -> Result<()> {
     conda(&directory().join("grpcurl"), &["grpcurl"])
 }
 
+/// The package is only unpacked, since installing it would start a Prometheus server.
+pub fn promtool() -> Result<()> {
+    if yagpcc_tests::tools::promtool().exists() {
+        return Ok(());
+    }
+    let (prefix, download) = (writable_directory()?.join("prometheus"), tempfile::tempdir()?);
+    announce(&format!("with apt-get, unpacked into {}: prometheus", prefix.display()));
+    run(as_root("apt-get").args(["update", "-qq"]))?;
+    run(Command::new("apt-get").args(["download", "-qq", "prometheus"]).current_dir(&download))?;
+    let package = fs::read_dir(&download)?.next().context("apt-get downloaded nothing")??;
+    run(Command::new("dpkg").arg("--extract").arg(package.path()).arg(prefix))
+}
+
+/// It checks the console's script and its styles.
+pub fn deno() -> Result<PathBuf> {
+    let prefix = directory().join("deno");
+    conda(&prefix, &["deno=2.8"]).map(|()| prefix.join("bin/deno"))
+}
+
 pub fn rust_components() -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !succeeds(env!("CARGO"), &[subcommand, "--version"]) {
@@ -136,7 +155,15 @@ pub fn bpf_toolchain() -> Result<[PathBuf; 2]> {
     if !linker.join("bin/bpf-linker").exists() {
         announce(&format!("with cargo into {}: bpf-linker {BPF_LINKER}", linker.display()));
         run(cargo()
-            .args(["install", "bpf-linker", "--version", BPF_LINKER, "--locked", "--no-default-features"])
+            .args([
+                "install",
+                "bpf-linker",
+                "--version",
+                BPF_LINKER,
+                "--locked",
+                "--debug",
+                "--no-default-features",
+            ])
             .args(["--features", "llvm-22", "--root"])
             .arg(&linker)
             .env("LLVM_PREFIX", &rust)

@@ -1,5 +1,6 @@
 //! The yagpcc agent. Data flows one way, from [`collect`], [`catalog`] and [`cluster`] through
-//! [`store`] to [`history`], [`api`] and [`cli`], and imports point the other way, towards [`model`].
+//! [`store`] to [`history`], [`api`], [`cli`] and [`web`], and
+//! imports point the other way, towards [`model`].
 //!
 //! The library exists for the binary, its tests and its benchmarks; programs use the gRPC API.
 
@@ -11,5 +12,7 @@ pub mod collect;
 pub mod history;
 pub mod model;
 pub mod net;
+pub mod present;
 pub mod store;
 pub mod target;
+pub mod web;

@@ -10,6 +10,7 @@ use std::{
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use ring::{
     digest::{Digest, SHA256, digest},
+    hmac,
     rand::{SystemRandom, generate},
 };
 use subtle::ConstantTimeEq;
@@ -51,12 +52,21 @@ pub fn new_token() -> io::Result<String> {
 pub struct Secret(Digest);
 
 impl Secret {
+    pub fn of(token: &str) -> Self {
+        Self(digest(&SHA256, token.as_bytes()))
+    }
+
+    pub fn sign(&self, message: &str) -> String {
+        BASE64_URL_SAFE_NO_PAD
+            .encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.0.as_ref()), message.as_bytes()))
+    }
+
     pub fn read(path: &Path) -> io::Result<Self> {
         let read = || {
             if fs::metadata(path)?.permissions().mode() & 0o007 != 0 {
                 return Err(io::Error::other("every user has access to it; chmod it to 0600"));
             }
-            Ok(Self(digest(&SHA256, read_token(path)?.as_bytes())))
+            Ok(Self::of(&read_token(path)?))
         };
         read().map_err(naming(path))
     }

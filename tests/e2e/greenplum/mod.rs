@@ -1,6 +1,7 @@
 //! A real Greenplum cluster. `cargo xtask test` runs these when `GPHOME` is set.
 
 mod catalog;
+mod console;
 mod costs;
 mod history;
 mod hosts;

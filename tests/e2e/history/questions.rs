@@ -237,20 +237,19 @@ fn sessions_are_kept(warehouse: Option<&Postgres>) {
     let of = |pid: i32| {
         snapshots().into_iter().filter(move |it| it.session_key.unwrap().sess_id == i64::from(pid))
     };
+    // The first can be older than the first report of the statement.
     let blocked = eventually("three snapshots of the wait", || {
-        of(waiter.pid)
-            .filter(|it| it.session_info.as_ref().unwrap().blocked_by_sess_id == i64::from(holder.pid))
-            .nth(2)
+        let mut blocked = of(waiter.pid)
+            .filter(|it| it.session_info.as_ref().unwrap().blocked_by_sess_id == i64::from(holder.pid));
+        blocked.next().filter(|_| blocked.count() >= 2)
     });
-    assert!(
-        blocked.text() == "select pg_advisory_lock(1)"
-            && blocked.key() == rig.running(&waiter).key()
-            && blocked.total_metrics.cpu() > 0.0
-    );
-    assert!(
-        of(idle.pid).count() <= 2
-            && snapshots().iter().all(|it| it.session_info.as_ref().unwrap().application_name != "yagpcc")
-    );
+    assert_eq!((blocked.text(), blocked.key()), ("select pg_advisory_lock(1)", rig.running(&waiter).key()));
+    assert!(blocked.total_metrics.cpu() > 0.0);
+    let before = of(idle.pid).count();
+    let seen = of(waiter.pid).count();
+    eventually("more snapshots", || of(waiter.pid).nth(seen + 1));
+    assert_eq!(of(idle.pid).count(), before, "an idle session is not stored again");
+    assert!(snapshots().iter().all(|it| it.session_info.as_ref().unwrap().application_name != "yagpcc"));
     assert!(
         printed(&rig.agent.cli(&["history", "sessions"]))
             .unwrap()

@@ -18,7 +18,7 @@ use tonic::transport::Endpoint;
 use yagpcc_proto::{
     GetGpSessionsReq, SessionField, SessionFieldWrapper, SessionFilter, SessionFilterEnum, SortOrder,
 };
-use yagpcc_tests::{Client, Launch, Postgres, eventually};
+use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds, eventually};
 
 use super::{Background, footprint::cpu_shares, go_on, made_up, statistics::percentile};
 
@@ -87,6 +87,37 @@ fn connect(server: &Postgres, count: usize) -> Vec<Client> {
     (0..count).map(connect).collect()
 }
 
+fn console(agent: &Agent) -> Result<()> {
+    let mut slowest = Vec::new();
+    for path in ["/", "/sessions", "/queries", "/blocking", "/history", "/hosts", "/metrics"] {
+        let timed = |_| {
+            let started = Instant::now();
+            ensure!(agent.http(&format!("GET {path}"), &[], "").code == 200, "{path} fails");
+            Ok(started.elapsed().as_secs_f64() * 1000.0)
+        };
+        slowest.push(format!(
+            "`{path}` {:.0} ms",
+            percentile(&(0..100).map(timed).collect::<Result<Vec<_>>>()?, 99)
+        ));
+    }
+    println!("| Pages beside them, 99th percentile | {} |", slowest.join(", "));
+
+    let pty =
+        nix::pty::openpty(&nix::pty::Winsize { ws_row: 50, ws_col: 160, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
+    let mut top = Background(
+        agent.launch.command().arg("top").stdin(pty.slave.try_clone()?).stdout(pty.slave).spawn()?,
+    );
+    thread::spawn(move || std::io::copy(&mut std::fs::File::from(pty.master), &mut std::io::sink()));
+    let used = || [top.0.id().cast_signed(), agent.pid()].map(cpu_seconds);
+    sleep(Duration::from_secs(1));
+    let before = used();
+    sleep(STORM);
+    let [own, agents] = [0, 1].map(|place| (used()[place] - before[place]) / STORM.as_secs_f64() * 100.0);
+    ensure!(top.0.try_wait()?.is_none(), "top has ended");
+    println!("| `top` beside them | {own:.2}% of a core, and the agent {agents:.1}% in all |");
+    Ok(())
+}
+
 fn real_sessions(stop: &AtomicBool) -> Result<()> {
     let server = Postgres::start(15, &["max_connections = 5100"]);
     server.pgbench("-i -q -s 1");
@@ -99,6 +130,7 @@ fn real_sessions(stop: &AtomicBool) -> Result<()> {
     println!(
         "| CPU beside 5,000 idle sessions | {own:.1}% of a core, and {backends:.1}% in its connections' backends |"
     );
+    console(&agent)?;
     go_on(stop)?;
 
     let _load = Background::spawn(

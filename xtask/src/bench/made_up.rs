@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use yagpcc_agent::{
-    api::{Api, Listeners, PageKey, Place},
+    api::{Api, Links, Listeners, PageKey, Place},
     cluster::{Identity, Master, Node, Overrides, Tuner, Tuning},
     collect::{Choice, Collector, Settings},
     history,
@@ -133,13 +133,14 @@ impl Server {
             place: Place::default(),
             hidden_users: Vec::new(),
             tokens: None,
+            links: Links::default(),
             page_key: PageKey::generate()?,
         };
         let listeners = runtime.block_on(async {
             Listeners::bind(Some(([127, 0, 0, 1], 0).into()), &TlsFiles::default(), true, directory.path())
         })?;
         let address = listeners.address.context("it listens on TCP")?.to_string();
-        runtime.spawn(listeners.serve(api));
+        runtime.spawn(listeners.serve(Arc::new(api)));
         Ok(Self { address, _running: (runtime, collector, directory) })
     }
 }

@@ -31,7 +31,14 @@ impl Tokens {
         Ok(Self { read: load("read.token")?, admin: load("admin.token")? })
     }
 
-    fn right_of(&self, presented: &str) -> Option<Right> {
+    pub(super) const fn secret(&self, right: Right) -> &Secret {
+        match right {
+            Right::Read => &self.read,
+            Right::Admin => &self.admin,
+        }
+    }
+
+    pub(super) fn right_of(&self, presented: &str) -> Option<Right> {
         let [admin, read] = [&self.admin, &self.read].map(|known| known.is(presented));
         admin.then_some(Right::Admin).or(read.then_some(Right::Read))
     }
@@ -46,8 +53,22 @@ impl Api {
             || self.store.read().server_owners.iter().eq([&uid])
     }
 
-    /// Lets a request through if it has the right, and notes its caller in it.
+    /// Lets a request through if it has the right, and notes in it its caller and the right that it has.
     pub(super) fn admit(&self, needed: Right, mut request: Request<()>) -> Result<Request<()>, Status> {
+        let (right, caller) = self.identify(needed, &request, None)?;
+        request.extensions_mut().insert(right);
+        request.extensions_mut().insert(caller);
+        Ok(request)
+    }
+
+    /// A browser's `cookie` stands in for a token.
+    pub fn identify(
+        &self,
+        needed: Right,
+        request: &Request<()>,
+        cookie: Option<&str>,
+    ) -> Result<(Right, Caller), Status> {
+        let mut granted = Right::Admin;
         let peer = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
         let mut caller = match (peer, request.remote_addr()) {
             (Some(peer), _) => format!("uid {} (pid {})", peer.uid(), peer.pid().unwrap_or(0)),
@@ -62,8 +83,12 @@ impl Api {
         if let Some(tokens) =
             self.tokens.as_ref().filter(|_| !peer.is_some_and(|peer| self.trusts(peer.uid())))
         {
-            let checked = match presented(&request).map(|token| tokens.right_of(token)) {
-                Some(Some(right)) if right >= needed => Ok(()),
+            let checked = match cookie
+                .and_then(|it| self.right_of_cookie(it))
+                .map(Some)
+                .or_else(|| presented(request).map(|token| tokens.right_of(token)))
+            {
+                Some(Some(right)) if right >= needed => Ok(right),
                 Some(Some(_)) => Err(Status::permission_denied(
                     "the read token changes nothing; send the one in admin.token",
                 )),
@@ -74,14 +99,13 @@ impl Api {
                     "send the header `authorization: Bearer TOKEN`, with read.token or admin.token from the agent's state directory",
                 )),
             };
-            checked.inspect_err(|refusal| {
+            granted = checked.inspect_err(|refusal| {
                 if needed == Right::Admin && refusal.code() == tonic::Code::PermissionDenied {
                     tracing::info!(target: "yagpcc::audit", "action by {caller} refused: {}", refusal.message());
                 }
             })?;
             caller.push_str(if needed == Right::Admin { " with the admin token" } else { " with a token" });
         }
-        request.extensions_mut().insert(Caller(caller));
-        Ok(request)
+        Ok((granted, Caller(caller)))
     }
 }

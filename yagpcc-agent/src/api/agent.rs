@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 
 use tonic::{Request, Status};
 use yagpcc_proto::ext::v1::{
-    AgentStatus, Gap, GetQuerySlicesRequest, GetStatusRequest, ListCostliestQueriesRequest,
-    ListCostliestQueriesResponse, ListExecutorsRequest, ListExecutorsResponse, Probe, QuerySlices, Segment,
-    Server, agent_server::Agent,
+    AgentStatus, ConsoleLink, CreateConsoleLinkRequest, Gap, GetLoadRequest, GetQuerySlicesRequest,
+    GetStatusRequest, GetTotalsRequest, ListCostliestQueriesRequest, ListCostliestQueriesResponse,
+    ListExecutorsRequest, ListExecutorsResponse, Load, Probe, QuerySlices, RunningTotals, Segment, Server,
+    agent_server::Agent,
 };
 
-use super::{Api, errors::query_key, info::Reply, rows::View, segments};
+use super::{Api, Right, errors::query_key, info::Reply, rows::View, segments, totals};
 use crate::{
     model::Metric,
     store::{self, Coverage, Found},
@@ -123,6 +124,19 @@ impl Agent for Api {
                 "query {key} was short, and only its bucket's total is kept; lower --min-precise-duration"
             ))),
         })
+    }
+
+    async fn get_totals(&self, _: Request<GetTotalsRequest>) -> Reply<RunningTotals> {
+        self.answer(false, |view| Ok(totals::totals(&view.store.tally)))
+    }
+
+    async fn get_load(&self, _: Request<GetLoadRequest>) -> Reply<Load> {
+        self.answer(false, |view| Ok(totals::load(&view.store.tally)))
+    }
+
+    async fn create_console_link(&self, request: Request<CreateConsoleLinkRequest>) -> Reply<ConsoleLink> {
+        let right = request.extensions().get::<Right>().filter(|_| !request.get_ref().read_only);
+        Ok(tonic::Response::new(ConsoleLink { url: self.links.make(right.copied().unwrap_or(Right::Read))? }))
     }
 
     async fn list_executors(&self, request: Request<ListExecutorsRequest>) -> Reply<ListExecutorsResponse> {

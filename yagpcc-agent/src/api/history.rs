@@ -12,11 +12,11 @@ use super::{
     info::Reply,
     segments::fitting,
     stored::snapshot,
-    wire::time,
+    wire::{real, time},
 };
 use crate::{
     history::{Effort, Grouping, HistoryError, Position, Ranking, Reader, Totals},
-    model::{Metric, Unit},
+    model::Metric,
 };
 
 pub fn refusal(error: &HistoryError) -> Status {
@@ -35,12 +35,8 @@ fn grouping(by: i32) -> Result<Grouping, Status> {
     })
 }
 
-fn on_wire(metric: Metric, value: f64) -> f64 {
-    if metric.unit() == Unit::Nanoseconds { value / 1e9 } else { value }
-}
-
 fn totals(Totals { calls, failures, figures }: Totals) -> ext::Totals {
-    let figures = figures.into_iter().map(|(metric, value)| (metric.name().into(), on_wire(metric, value)));
+    let figures = figures.into_iter().map(|(metric, value)| (metric.name().into(), real(metric, value)));
     ext::Totals { calls, failures, figures: figures.collect() }
 }
 
@@ -144,7 +140,7 @@ impl History for Api {
             .into_iter()
             .map(|it| {
                 let ([calls_before, calls_after], [before, after]) =
-                    (it.calls, it.per_call.map(|value| on_wire(metric, value)));
+                    (it.calls, it.per_call.map(|value| real(metric, value)));
                 ext::Regression {
                     query_id: it.query_id,
                     name: it.name,
@@ -152,7 +148,7 @@ impl History for Api {
                     calls_after,
                     before,
                     after,
-                    extra: on_wire(metric, it.extra),
+                    extra: real(metric, it.extra),
                 }
             });
         Ok(Response::new(ext::ComparePeriodsResponse { regressions: fitting(found).0 }))

@@ -16,17 +16,20 @@ mod page_token;
 mod rows;
 mod segments;
 mod server;
+mod sign_in;
 mod stored;
-mod tcp;
+pub(crate) mod tcp;
+mod totals;
 pub mod wire;
 
 use std::sync::Arc;
 
-pub use access::Tokens;
+pub use access::{Caller, Right, Tokens};
 pub use fields::query_field;
 pub use join::JoinListener;
 use parking_lot::RwLock;
 pub use server::{Listeners, SOCKET_NAME};
+pub use sign_in::{COOKIE_SECONDS, Links};
 pub use tcp::ListenError;
 
 use crate::{catalog::Catalog, cluster::Node, collect::Handle, history::History, store::Store};
@@ -43,6 +46,7 @@ pub struct Api {
     /// `None` lets anyone do anything.
     pub tokens: Option<Tokens>,
     pub page_key: PageKey,
+    pub links: Links,
 }
 
 pub use page_token::PageKey;

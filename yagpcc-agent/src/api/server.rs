@@ -1,9 +1,9 @@
 //! Listens on TCP and on the Unix socket, and serves the same services on both.
 
 use std::{
-    fs, io,
+    fs,
     net::SocketAddr,
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -26,7 +26,7 @@ use yagpcc_proto::{
 use super::{
     Api,
     access::Right,
-    tcp::{self, ListenError},
+    tcp::{self, ListenError, has_room},
 };
 use crate::net::TlsFiles;
 
@@ -34,14 +34,6 @@ pub const SOCKET_NAME: &str = "yagpcc.sock";
 
 /// Room for the longest page token.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
-
-/// Descriptors are handed out lowest first, so a connection with a high one is one too many. It is
-/// closed at once, which leaves collection the descriptors and the memory that it needs.
-fn has_room(accepted: &io::Result<impl AsRawFd>) -> bool {
-    accepted.as_ref().is_ok_and(|connection| {
-        u64::try_from(connection.as_raw_fd()).is_ok_and(|fd| fd < tcp::api_descriptors())
-    })
-}
 
 /// Sockets that are bound and not yet served, so that a bad address fails before anything attaches.
 pub struct Listeners {
@@ -79,8 +71,7 @@ impl Listeners {
     }
 
     /// Returns only if serving fails.
-    pub async fn serve(self, api: Api) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let api = Arc::new(api);
+    pub async fn serve(self, api: Arc<Api>) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_serving::<GetGpInfoServer<Api>>().await;
         health.set_serving::<ActionServiceServer<Api>>().await;

@@ -1,6 +1,6 @@
-//! What the API's port and the cluster's have in common.
+//! What the API's port, the console's and the cluster's have in common.
 
-use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{io, net::SocketAddr, os::fd::AsRawFd, path::PathBuf, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit};
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
@@ -38,6 +38,14 @@ pub fn most_descriptors() -> u64 {
 /// The API's connections have descriptors below this.
 pub fn api_descriptors() -> u64 {
     MAX_API_DESCRIPTORS.min(most_descriptors() / 2)
+}
+
+/// Descriptors are handed out lowest first, so a connection with a high one is one too many. It is
+/// closed at once, which leaves collection the descriptors and the memory that it needs.
+pub fn has_room(accepted: &io::Result<impl AsRawFd>) -> bool {
+    accepted
+        .as_ref()
+        .is_ok_and(|connection| u64::try_from(connection.as_raw_fd()).is_ok_and(|fd| fd < api_descriptors()))
 }
 
 pub fn builder() -> Server {

@@ -2,7 +2,7 @@
 
 use yagpcc_proto::{GpMetrics, InterconnectStat, MetricInstrumentation, NetworkStat, SpillInfo, SystemStat};
 
-use crate::model::{Metric, MetricSet, Metrics, Timestamp, for_each_metric};
+use crate::model::{Metric, MetricSet, Metrics, Timestamp, Unit, for_each_metric};
 
 /// A wire field's type. Floating-point ones are all seconds.
 trait Figure: Copy {
@@ -35,6 +35,11 @@ macro_rules! integer_figures {
     )*};
 }
 integer_figures!(u64, i64, i32);
+
+/// A sum, a mean or a rate, with a time in seconds.
+pub fn real(metric: Metric, value: f64) -> f64 {
+    if metric.unit() == Unit::Nanoseconds { value / 1e9 } else { value }
+}
 
 /// The messages of `GPMetrics`, side by side.
 #[derive(Default)]

@@ -3,18 +3,18 @@
 mod actions;
 mod client;
 mod cluster;
+mod console;
 mod doctor;
 mod exit;
 mod history;
 mod manual;
-mod moment;
 mod output;
 mod query;
 mod self_test;
 mod serve;
 mod sessions;
 mod table;
-mod units;
+mod top;
 
 use std::{
     io::{self, IsTerminal},
@@ -24,6 +24,8 @@ use std::{
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
+
+use crate::present::{moment, units};
 
 /// Shows what every query costs on an unmodified PostgreSQL or Greenplum server
 #[derive(Parser)]
@@ -45,6 +47,10 @@ enum Command {
     Queries(sessions::QueriesOptions),
     /// Show one statement's text, status and figures
     Query(query::Options),
+    /// Watch running statements live, with their rates, their segments and who blocks whom
+    Top(top::Options),
+    /// Print a link that signs a browser in to the web console
+    Console(console::Options),
     /// Cancel a running statement, and leave its session open
     Cancel(actions::CancelOptions),
     /// End a session, and roll back its transaction
@@ -121,10 +127,12 @@ pub fn main() -> ExitCode {
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
         let outcome = runtime.block_on(async {
             match command {
-                Command::Serve(options) => serve::run(*options).await,
+                Command::Serve(options) => Box::pin(serve::run(*options)).await,
                 Command::Doctor(options) => doctor::run(options).await,
                 Command::Sessions(options) => sessions::sessions(options).await,
                 Command::Queries(options) => sessions::queries(options).await,
+                Command::Top(options) => top::run(options).await,
+                Command::Console(options) => console::run(options).await,
                 Command::Cancel(options) => actions::cancel(options).await,
                 Command::Terminate(options) => actions::terminate(options).await,
                 Command::Move(options) => actions::move_query(options).await,

@@ -11,7 +11,7 @@ const PIPED_TEXT_WIDTH: usize = 60;
 /// Columns go before a text gets less than this.
 const LEAST_TEXT_WIDTH: usize = 24;
 /// In the order that they go. Those that commands take as arguments stay.
-const DISPENSABLE: [&str; 19] = [
+const DISPENSABLE: [&str; 23] = [
     "written",
     "session_cpu",
     "rows",
@@ -23,11 +23,15 @@ const DISPENSABLE: [&str; 19] = [
     "database",
     "clock",
     "group",
+    "write/s",
+    "net/s",
     "wait",
     "memory",
+    "spill/s",
     "read",
     "status",
     "user",
+    "read/s",
     "calls",
     "mean",
     "cpu",
@@ -46,6 +50,10 @@ pub struct Screen {
 }
 
 impl Screen {
+    pub const fn plain(width: usize) -> Self {
+        Self { width: Some(width), has_colour: false }
+    }
+
     pub fn of_stdout() -> Self {
         let size = rustix::termios::tcgetwinsize(io::stdout()).ok();
         let is_plain = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())

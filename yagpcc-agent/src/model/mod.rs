@@ -22,7 +22,7 @@ pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
 pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};
 pub use histogram::Histogram;
 pub use host::{HostReport, HostWork, Progress, Roster, Watched};
-pub use key::{QueryKey, SegmentKey, SessionKey, UNNUMBERED};
+pub use key::{BadQueryKey, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub(crate) use metric::for_each_metric;
 pub use metric::{Merge, Metric, MetricSet, Unit};
 pub use metrics::{Metrics, PackedMetrics};

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{Session, finished::FinishedLists, window::increase};
+use super::{Session, finished::FinishedLists, tally::TALLIED, window::increase};
 use crate::model::{
     Change, Counts, Metric, MetricSet, Metrics, Quality, Roster, Shares, Source, Statement, Timestamp,
 };
@@ -24,7 +24,7 @@ pub struct Gang {
     pub rosters: BTreeMap<Source, Roster>,
     /// Since when it has had no session.
     pub alone_since: Option<Timestamp>,
-    /// Its session, from its end until its executors count as orphans.
+    /// Its session, from its end until its executors count as orphans or it is forgotten.
     pub departed: Option<Box<Session>>,
     pub finished: FinishedLists,
     /// What its executors are running, whoever has claimed it.
@@ -65,8 +65,9 @@ impl Gang {
     }
 
     /// For a session that a new collector has found: its running statement has not ended after all.
-    pub fn reopen(&mut self) {
-        (self.closed_through, self.finished) = (0, FinishedLists::default());
+    pub fn reopen(&mut self, session: &mut Session) {
+        session.tallied = TALLIED.map(|metric| self.credited[metric]);
+        (self.closed_through, self.finished, self.departed) = (0, FinishedLists::default(), None);
         (self.credited, self.has_news) = (Metrics::default(), true);
     }
 

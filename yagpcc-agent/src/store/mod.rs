@@ -10,6 +10,7 @@ mod orphans;
 mod retained;
 mod server;
 mod session;
+mod tally;
 mod window;
 
 use std::{
@@ -29,6 +30,7 @@ pub use journal::{Attendance, Journal};
 use retained::Retained;
 pub use server::Server;
 pub use session::{Session, State, Summary};
+pub use tally::{DURATION_BOUNDS, TALLIED, Tally};
 
 use crate::model::{
     ActivitySnapshot, CollectorStatus, Distribution, Executor, ExecutorId, LockSnapshot, Login, Metric,
@@ -53,6 +55,7 @@ pub struct Store {
     pub collector: CollectorStatus,
     /// Top-level statements that have ended, not counting the agent's own.
     pub statements: u64,
+    pub tally: Tally,
     sessions: HashMap<SessionKey, Box<Session>>,
     gangs: HashMap<SessionKey, Box<Gang>>,
     pub coverage: Coverage,
@@ -80,6 +83,7 @@ impl Store {
             server_owners: BTreeSet::new(),
             collector: CollectorStatus::default(),
             statements: 0,
+            tally: Tally::default(),
             sessions: HashMap::default(),
             gangs: HashMap::default(),
             coverage: Coverage::default(),
@@ -109,8 +113,11 @@ impl Store {
             }
             Report::SessionOpened(key, login) => self.open_session(key, *login),
             Report::SessionClosed(key) => {
-                let session = self.sessions.remove(&key);
-                if let Some(gang) = self.gangs.get_mut(&key).filter(|gang| !gang.rosters.is_empty()) {
+                let mut session = self.sessions.remove(&key);
+                if let Some(session) = &mut session {
+                    self.tally.collect(session);
+                }
+                if let Some(gang) = self.gangs.get_mut(&key) {
                     gang.departed = session;
                 }
             }
@@ -158,6 +165,7 @@ impl Store {
                 self.coverage.check_clock(Timestamp::now());
                 self.settled = self.coverage.settled(Timestamp::now());
                 self.review_gangs(Timestamp::now());
+                self.tally.sample(self.sessions.values_mut().map(|session| &mut **session), Timestamp::now());
             }
         }
     }
@@ -169,10 +177,10 @@ impl Store {
         if let Some(server) = self.servers.iter_mut().find(is_its) {
             server.note_epoch(key.epoch, login.started);
         }
-        if let Some(gang) = self.gangs.get_mut(&key) {
-            gang.reopen();
-        }
         let mut session = Box::new(Session::new(key, login));
+        if let Some(gang) = self.gangs.get_mut(&key) {
+            gang.reopen(&mut session);
+        }
         self.own_backends.iter().for_each(|&(pid, started)| session.claim_if_it_is(pid, started));
         self.sessions.insert(key, session);
     }
@@ -211,7 +219,10 @@ impl Store {
         }
         let (distribution, mut folded, mut is_kept) = (statement.distribution.as_deref(), None, false);
         if statement.status.is_final() && !session.as_ref().is_some_and(|session| session.is_own()) {
-            self.statements += u64::from(statement.depth == 0);
+            if statement.depth == 0 {
+                self.statements += 1;
+                self.tally.count(&statement);
+            }
             // A bucket could not take back the figures that the executors' next reports replace.
             let lingers = distribution.is_some_and(|it| it.lingers || it.shares.is_running());
             if Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= self.min_precise || lingers {

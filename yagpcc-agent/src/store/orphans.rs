@@ -13,11 +13,16 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(10);
 impl Store {
     /// Brings sessions' totals up to date, lists the orphans, and forgets the gangs that are over.
     pub(super) fn review_gangs(&mut self, now: Timestamp) {
-        let (sessions, servers, coverage, settled) =
-            (&mut self.sessions, &self.servers, &mut self.coverage, self.settled);
+        let (sessions, servers, coverage, tally, settled) =
+            (&mut self.sessions, &self.servers, &mut self.coverage, &mut self.tally, self.settled);
         self.gangs.retain(|&key, gang| {
             if let Some(session) = sessions.get_mut(&SessionKey { id: gang.heir.unwrap_or(key.id), ..key }) {
                 gang.credit(session, now);
+            } else if let Some(mut session) = gang.departed.take() {
+                // Other hosts report its last statement after it has gone.
+                gang.credit(&mut session, now);
+                tally.collect(&mut session);
+                gang.departed = Some(session);
             }
             if sessions.get(&key).is_some_and(|session| !session.is_orphaned) {
                 gang.alone_since = None;
@@ -25,7 +30,9 @@ impl Store {
             }
             let since = *gang.alone_since.get_or_insert(now);
             if gang.rosters.is_empty() {
-                sessions.remove(&key);
+                if let Some(mut orphan) = sessions.remove(&key) {
+                    tally.collect(&mut orphan);
+                }
                 let is_over = settled.since(since) >= FORGOTTEN_AFTER;
                 if is_over {
                     coverage.forget(since);

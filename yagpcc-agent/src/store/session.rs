@@ -2,7 +2,10 @@
 
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
-use super::window::{Window, increase};
+use super::{
+    tally::{Amounts, TALLIED, add},
+    window::{Window, increase},
+};
 use crate::model::{
     Activity, Change, LockWait, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionKey, Statement,
     Status, Timestamp, Timing, Usage, sql::SqlText,
@@ -67,6 +70,8 @@ pub struct Session {
     pub observed: Timestamp,
     /// Until when the window reaches back to before we watched.
     window_partial_until: Timestamp,
+    /// What the tally has of its totals.
+    pub(super) tallied: Amounts,
     pub total: Metrics,
     window: Window,
     /// `None` until an executor has reported.
@@ -117,6 +122,7 @@ impl Session {
             lost_records: 0,
             observed: Timestamp(0),
             window_partial_until: Timestamp(0),
+            tallied: Amounts::default(),
             total: Metrics::default(),
             window: Window::default(),
             parts: None,
@@ -133,6 +139,7 @@ impl Session {
         {
             // Nobody knows when this work was done, so it leaves the window as early as it may.
             happened = started;
+            add(&mut self.tallied, &TALLIED.map(|metric| usage.metrics[metric]));
             self.window_partial_until = usage.observed.plus_nanos(WINDOW_NANOS);
         }
         (self.quality, self.lost_records) = (usage.quality, usage.lost_records);

@@ -21,7 +21,7 @@ use roles::Role;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
-    api::{Api, JoinListener, Listeners, PageKey, Place, Tokens},
+    api::{Api, JoinListener, Links, Listeners, PageKey, Place, Tokens},
     catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
     cluster::{Identity, Overrides, Tuner, Tuning},
     collect::{Collector, Handle, Settings, Sink},
@@ -29,9 +29,12 @@ use crate::{
     model::SegmentKey,
     store::Store,
     target::{Postmaster, Search},
+    web,
 };
 
 const API_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1432);
+
+const HTTP_ADDRESS: SocketAddr = SocketAddr::new(API_ADDRESS.ip(), 1433);
 
 /// The lock lasts as long as the returned file is open.
 fn lock_state_directory(path: &Path) -> Result<File> {
@@ -94,7 +97,25 @@ async fn check_servers(settings: &Settings, dsn: Option<&Dsn>) -> Result<()> {
     check_dsn(dsn, search.found).await
 }
 
-fn announce(options: &Options, store: &Store, listeners: &Listeners, joining: Option<&JoinListener>) {
+fn bind_console(options: &Options) -> Result<Option<web::Listener>> {
+    let bind = |address| web::Listener::bind(address, &options.tls(), options.insecure);
+    Ok(match (options.http, options.cluster.role) {
+        (Some(address), _) => Some(bind(address)?),
+        // Nobody asked for this port, which another product has for its own.
+        (None, Role::Master) => {
+            bind(HTTP_ADDRESS).inspect_err(|error| tracing::warn!("there is no console: {error}")).ok()
+        }
+        (None, Role::Segment) => None,
+    })
+}
+
+fn announce(
+    options: &Options,
+    store: &Store,
+    listeners: &Listeners,
+    joining: Option<&JoinListener>,
+    console: Option<&str>,
+) {
     if store.servers.is_empty() && !store.collector.has_standby {
         tracing::warn!(
             "no running PostgreSQL or Greenplum server found; waiting for one to start (if one is up, check --data-dir)"
@@ -111,6 +132,9 @@ fn announce(options: &Options, store: &Store, listeners: &Listeners, joining: Op
     }
     if let Some(joining) = joining {
         tracing::info!("agents may join on {}", joining.address);
+    }
+    if let Some(url) = console {
+        tracing::info!("the console is at {url}; `yagpcc console` prints a link that signs in");
     }
     let tcp = listeners.address.map(|address| format!("{address} and ")).unwrap_or_default();
     tracing::info!(
@@ -160,7 +184,8 @@ pub async fn run(options: Options) -> Result<()> {
     let tokens = (!options.insecure).then(|| Tokens::load(&state)).transpose()?;
     let role = options.cluster.prepare(&tls, options.insecure, &state)?;
     let listeners = Listeners::bind(address, &tls, options.insecure, &state)?;
-    let socket = listeners.socket.clone();
+    let (socket, console) = (listeners.socket.clone(), bind_console(&options)?);
+    let url = console.as_ref().map(|console| console.url(&hostname));
 
     let own = Tuning {
         choice: options.collector,
@@ -195,8 +220,8 @@ pub async fn run(options: Options) -> Result<()> {
         in_force: overrides.into(),
     };
     let (node, joining) = role.start(identity, tuner)?;
-    announce(&options, &store.read(), &listeners, joining.as_deref());
-    let api = Api {
+    announce(&options, &store.read(), &listeners, joining.as_deref(), url.as_deref());
+    let api = Arc::new(Api {
         store: Arc::clone(&store),
         collector: handle.clone(),
         catalog: Arc::clone(&catalog),
@@ -206,13 +231,19 @@ pub async fn run(options: Options) -> Result<()> {
         hidden_users: options.hidden_users,
         tokens,
         page_key: PageKey::generate()?,
+        links: Links::new(url),
+    });
+    let pages = async {
+        let Some(console) = console else { return std::future::pending().await };
+        console.serve(Arc::clone(&api), options.http_host).await
     };
     let following = follow(&catalog, dsn, handle, store);
     let stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let outcome = tokio::select! {
         played = roles::play(&node, joining, stop_signal, async || collector.handle.finish().await) => played,
         () = suspend_on_request(suspend, &collector.handle) => Ok(()),
-        served = listeners.serve(api) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
+        served = pages => served.map_err(|error| anyhow!("cannot go on serving the console: {error}")),
+        served = listeners.serve(Arc::clone(&api)) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
         () = following => {
             Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
         }

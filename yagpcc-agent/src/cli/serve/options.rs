@@ -76,6 +76,12 @@ pub struct Options {
     /// Address of the gRPC API; any but loopback needs TLS [default: 127.0.0.1:1432, and none on a segment's host]
     #[arg(long, env = "YAGPCC_LISTEN", value_name = "ADDR", value_parser = address)]
     pub listen: Option<SocketAddr>,
+    /// Address of the web console and /metrics; any but loopback needs TLS [default: 127.0.0.1:1433, and none on a segment's host]
+    #[arg(long, env = "YAGPCC_HTTP", value_name = "ADDR", value_parser = address)]
+    pub http: Option<SocketAddr>,
+    /// Further names by which browsers may reach the console without TLS, separated by commas
+    #[arg(long, env = "YAGPCC_HTTP_HOST", value_delimiter = ',', value_name = "NAMES")]
+    pub http_host: Vec<String>,
     /// How statements are captured
     #[arg(long, env = "YAGPCC_COLLECTOR", default_value = "auto", ignore_case = true)]
     pub collector: Choice,

@@ -246,6 +246,7 @@ impl Backend {
     pub fn close(mut self, out: &mut Output) {
         let last = self.totals.latest;
         self.conclude(Outcome::Unknown, &last, out);
+        self.report_usage(out);
         out.ledger.end(&self.session.numbers);
         out.send(Report::SessionClosed(self.key()));
     }

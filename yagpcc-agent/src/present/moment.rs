@@ -6,7 +6,7 @@ use jiff::{
     tz::TimeZone,
 };
 
-use super::output::Cell;
+use super::Cell;
 
 fn parse_at(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let (written, text) = (text.trim(), text.trim().to_lowercase());

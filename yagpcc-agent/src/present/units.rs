@@ -3,10 +3,10 @@
 use bytesize::ByteSize;
 use yagpcc_proto::{DataQuality, GpMetrics, QueryKey, QueryStatus};
 
-use super::output::Cell;
+use super::Cell;
 use crate::{
     api::wire::from_wire,
-    model::{Metric, Metrics, SessionKey, Unit},
+    model::{Metric, MetricSet, Metrics, SessionKey, Unit},
 };
 
 pub fn duration(nanos: u64) -> String {
@@ -98,8 +98,16 @@ impl<'a> Figures<'a> {
             Unit::Pages => bytes(value.saturating_mul(self.page_size)),
             Unit::Count => (value.to_string(), value.to_string()),
         };
+        self.marked(metric, Cell::figure(readable, exact))
+    }
+
+    /// For a figure that comes from this metric.
+    pub fn marked(&self, metric: Metric, cell: Cell) -> Cell {
+        let lacks_hosts = self.quality.is_some_and(|it| !it.missing_hosts.is_empty())
+            && MetricSet::PER_PROCESS.contains(metric)
+            && !cell.exact.is_empty();
         let sampled = if self.is_among(metric, |quality| &quality.sampled) { "~" } else { "" };
-        let partial = if self.is_among(metric, |quality| &quality.partial) { "+" } else { "" };
-        Cell::figure(format!("{sampled}{readable}{partial}"), exact)
+        let partial = if lacks_hosts || self.is_among(metric, |quality| &quality.partial) { "+" } else { "" };
+        Cell { readable: format!("{sampled}{}{partial}", cell.readable), ..cell }
     }
 }

@@ -1,0 +1,5 @@
+//! The web console and `/metrics`.
+
+mod browsing;
+mod guards;
+mod metrics;

@@ -1,0 +1,56 @@
+//! What keeps other sites from using a browser against the console.
+
+use std::net::IpAddr;
+
+use axum::http::{HeaderMap, HeaderValue, header, request::Parts, uri::Authority};
+
+const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self'; \
+    form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
+
+pub fn add_headers(headers: &mut HeaderMap) {
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        // With no referrer at all, browsers would send `Origin: null` to us too.
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        headers.insert(name, HeaderValue::from_static(value));
+    }
+}
+
+fn authority(request: &Parts) -> Option<Authority> {
+    request
+        .uri
+        .authority()
+        .cloned()
+        .or_else(|| request.headers.get(header::HOST)?.to_str().ok()?.parse().ok())
+}
+
+/// Any other name could be one that a stranger has pointed at this address.
+pub fn is_for_us(request: &Parts, names: &[String]) -> bool {
+    authority(request).is_some_and(|authority| {
+        let host = authority.host();
+        host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || names.iter().any(|name| name.eq_ignore_ascii_case(host))
+    })
+}
+
+/// Browsers name the origin of every POST.
+pub fn is_from_us(request: &Parts) -> bool {
+    let origin = request
+        .headers
+        .get(header::ORIGIN)
+        .and_then(|origin| origin.to_str().ok()?.split_once("://")?.1.parse::<Authority>().ok());
+    origin.is_some() && origin == authority(request)
+}
+
+pub fn cookie<'a>(request: &'a Parts, name: &str) -> Option<&'a str> {
+    let mut pairs = request
+        .headers
+        .get_all(header::COOKIE)
+        .iter()
+        .filter_map(|all| all.to_str().ok())
+        .flat_map(|all| all.split(';'));
+    pairs.find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix('='))
+}

@@ -1,0 +1,55 @@
+//! The HTTP port.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tokio_stream::StreamExt;
+use tonic::transport::{Server, server::TcpIncoming};
+
+use super::routes::Console;
+use crate::{
+    api::{Api, ListenError, tcp},
+    net::TlsFiles,
+};
+
+pub struct Listener {
+    pub address: SocketAddr,
+    is_tls: bool,
+    server: Server,
+    incoming: TcpIncoming,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, tls: &TlsFiles, insecure: bool) -> Result<Self, ListenError> {
+        if tls.identity.is_none() && !insecure && !tcp::is_local(address) {
+            return Err(ListenError::NeedsTls(address, "pass --tls-cert and --tls-key"));
+        }
+        let (server, (incoming, address)) =
+            (tcp::with_tls(tls, false)?.accept_http1(true), tcp::bind(address, "--http")?);
+        Ok(Self { address, is_tls: tls.identity.is_some(), server, incoming })
+    }
+
+    pub fn url(&self, hostname: &str) -> String {
+        let is_named = self.address.ip().is_unspecified() || (self.is_tls && !tcp::is_local(self.address));
+        let place =
+            if is_named { format!("{hostname}:{}", self.address.port()) } else { self.address.to_string() };
+        format!("{}://{place}", if self.is_tls { "https" } else { "http" })
+    }
+
+    /// `names` are further ones that browsers may know this host by. Returns only if serving fails.
+    pub async fn serve(
+        mut self,
+        api: Arc<Api>,
+        mut names: Vec<String>,
+    ) -> Result<(), tonic::transport::Error> {
+        names.extend(["localhost".into(), api.place.hostname.clone()]);
+        let console = Arc::new(Console {
+            api,
+            names,
+            is_tls: self.is_tls,
+            cookie: format!("yagpcc-{}", self.address.port()),
+        });
+        let router =
+            axum::Router::new().fallback(move |request| async move { console.answer(request).await });
+        self.server.add_routes(router.into()).serve_with_incoming(self.incoming.filter(tcp::has_room)).await
+    }
+}

@@ -1,0 +1,16 @@
+mod actions;
+mod blocking;
+mod history;
+mod hosts;
+mod overview;
+mod query;
+mod sessions;
+mod slices;
+
+pub use actions::{cancel, confirm_cancel, confirm_terminate, terminate};
+pub use blocking::blocking;
+pub use history::history;
+pub use hosts::hosts;
+pub use overview::overview;
+pub use query::query;
+pub use sessions::sessions;
