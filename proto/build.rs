@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 9] = [
+const FILES: [&str; 10] = [
     "agent_master/yagpcc_action_service.proto",
     "agent_master/yagpcc_get_service.proto",
     "agent_segment/yagpcc_control_service.proto",
@@ -14,6 +14,7 @@ const FILES: [&str; 9] = [
     "ext/v1/agent.proto",
     "ext/v1/cluster.proto",
     "ext/v1/history.proto",
+    "ext/v1/profile.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -10,6 +10,7 @@ mod endings;
 mod governor;
 mod greenplum;
 mod history;
+mod investigating;
 mod lifecycle;
 mod listing;
 mod nesting;

@@ -122,7 +122,7 @@ pub fn run(filters: &[String]) -> Result<()> {
         let downloads = scope.spawn(|| {
             TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
             tools::grpcurl()?;
-            tools::packages(&["chromium", "curl", "iproute2"])?;
+            tools::packages(&["chromium", "curl", "iproute2", "libc6-dbg"])?;
             tools::promtool()?;
             if greenplum::home().is_some() {
                 tools::packages(&["binutils", "nftables"])?;

@@ -35,13 +35,15 @@ fn cargo(subcommand: &str, architecture: &str) -> Result<Command> {
 }
 
 pub fn build() -> Result<()> {
-    let built = workspace().join("target/bpf/bpfel-unknown-none/ebpf/yagpcc-ebpf");
+    let built = |name| fs::read(workspace().join("target/bpf/bpfel-unknown-none/ebpf").join(name));
     let digest = ("sources.digest".to_owned(), yagpcc_tests::ebpf_sources_digest()?.into_bytes());
     let mut files = vec![digest];
     for architecture in ARCHITECTURES {
         run(&mut cargo("build", architecture)?)?;
-        files.push((format!("{architecture}.o"), fs::read(&built)?));
+        files.push((format!("{architecture}.o"), built("yagpcc-ebpf")?));
     }
+    // All that it knows of the architecture, the agent tells it.
+    files.push(("syscalls.o".into(), built("yagpcc-syscalls")?));
     for (name, contents) in files {
         let committed = workspace().join("yagpcc-agent/bpf").join(name);
         // Rewriting an unchanged object would make the agent build again.

@@ -58,6 +58,7 @@ fn record(name: &str, choice: Choice) -> Result<()> {
         data_directories: cluster.cluster().map(Postgres::data).collect(),
         layouts: Layouts::load(&[])?,
         may_fall_back: false,
+        plans_after: None,
         ledger_directory: None,
         redact_constants: false,
         portable: false,

@@ -10,6 +10,7 @@ pub mod cli;
 pub mod cluster;
 pub mod collect;
 pub mod history;
+pub mod inspect;
 pub mod model;
 pub mod net;
 pub mod present;

@@ -16,6 +16,8 @@ pub struct KernelLayout {
     pub task_cfs_rq: u32,
     pub task_utime: u32,
     pub task_stime: u32,
+    /// 0 without `CONFIG_SCHED_INFO`.
+    pub task_run_delay: u32,
     pub task_ioac: u32,
     pub task_signal: u32,
     pub task_mm: u32,

@@ -11,6 +11,7 @@ mod probe;
 mod process;
 mod record;
 mod server;
+mod syscalls;
 
 pub use greenplum::{GreenplumLayout, Interconnect, Packets};
 pub use identity::{Identity, Memory};
@@ -19,6 +20,7 @@ pub use probe::{Mode, Probe, Stats, Tier, setting};
 pub use process::{Lost, Process, role};
 pub use record::{Counters, Record, flag, kind, limit};
 pub use server::{Server, StatusLayout};
+pub use syscalls::{CallKey, CallStats, FileLayout, TracedThread, call_kind};
 
 #[cfg(feature = "user")]
 #[expect(unsafe_code, reason = "aya has its own marker for plain data")]
@@ -30,5 +32,5 @@ mod pod {
             unsafe impl aya::Pod for crate::$name {}
         )*};
     }
-    aya_pod!(KernelLayout, Process, Server, Stats);
+    aya_pod!(CallKey, CallStats, FileLayout, KernelLayout, Process, Server, Stats, TracedThread);
 }

@@ -87,6 +87,8 @@ pub struct Counters {
     /// These two move in timer ticks, and only give the ratio.
     pub user_ns: u64,
     pub kernel_ns: u64,
+    /// On a run queue, waiting for a CPU.
+    pub queued_ns: u64,
     /// In the order of `/proc/PID/io`.
     pub io: [u64; 7],
     /// These four are zero where they were not read, and then stand as in the record before.

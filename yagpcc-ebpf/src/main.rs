@@ -20,6 +20,7 @@ mod errors;
 mod executors;
 mod interconnect;
 mod lifecycle;
+mod loadable;
 mod maps;
 mod memory;
 mod nested;
@@ -29,13 +30,3 @@ mod sockets;
 mod spill;
 mod statements;
 mod task;
-
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier refuses this loop, so a program that could panic does not load.
-    loop {}
-}

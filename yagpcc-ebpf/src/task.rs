@@ -107,6 +107,7 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     counters.cpu_ns = cpu_time(task, now);
     counters.user_ns = task.get(|k| &k.task_utime);
     counters.kernel_ns = task.get(|k| &k.task_stime);
+    counters.queued_ns = if kernel(|k| &k.task_run_delay) == 0 { 0 } else { task.get(|k| &k.task_run_delay) };
 
     let own = kernel(|k| &k.task_ioac);
     for (offset, counter) in (0..).step_by(8).zip(&mut counters.io) {

@@ -6,7 +6,7 @@ use yagpcc_tests::{Postgres, eventually};
 
 use super::{JOIN, cluster_tests, watch, with_tables};
 use crate::{
-    history::{faults, lasting, questions},
+    history::{faults, files, lasting, questions},
     rig::{Described, Level},
 };
 
@@ -54,6 +54,10 @@ fn greenplum_answers_as_a_warehouse(_: Level) {
     questions::a_key_answers_the_same_after_restarts(Some(&warehouse));
     warehouse.connect().run("drop schema yagpcc cascade");
     questions::what_got_slower_is_found_and_what_is_old_goes(Some(&warehouse));
+    warehouse.connect().run("drop schema yagpcc cascade");
+    questions::a_change_of_plan_is_shown(Some(&warehouse));
+    warehouse.connect().run("drop schema yagpcc cascade");
+    files::check_upgrade(&warehouse);
 }
 
 fn greenplum_loses_as_little_as_a_file(_: Level) {

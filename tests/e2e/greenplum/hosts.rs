@@ -48,17 +48,17 @@ fn agent_for<'a>(servers: impl IntoIterator<Item = &'a Postgres>, level: Level) 
     Launch::watching(servers, &format!("--min-precise-duration 0s --collector {level:?}"))
 }
 
-struct Spread {
+pub struct Spread {
     /// Its agent is the master.
-    rig: Rig,
+    pub rig: Rig,
     hosts: [OtherHost; 2],
-    segments: Vec<Agent>,
+    pub segments: Vec<Agent>,
     reference: Agent,
     _files: Rollout,
 }
 
 /// `adapt` gets each segment's launch, and its number.
-fn spread(level: Level, adapt: impl Fn(Launch, usize) -> Launch) -> Spread {
+pub fn spread(level: Level, adapt: impl Fn(Launch, usize) -> Launch) -> Spread {
     let (hosts, rollout) = (OtherHost::connect(), Rollout::new(OURS[0], PORT));
     let Rig { agent: reference, server } = watch(level, with_tables(Postgres::start_greenplum(&[])), "");
     let master = rollout.master(agent_for([&server], level), "mdw").start();

@@ -5,6 +5,7 @@ mod console;
 mod costs;
 mod history;
 mod hosts;
+mod investigating;
 mod keys;
 mod lifecycle;
 mod network;

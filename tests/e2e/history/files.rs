@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use tonic::Code;
+use yagpcc_agent::model::Metric;
 use yagpcc_proto::{
     QueryKey, QueryStatus,
     ext::v1::{GetQuerySlicesRequest, HistoryFilter, ListQueriesRequest},
@@ -93,6 +94,35 @@ fn a_newer_damaged_or_foreign_file_is_left_untouched_and_monitoring_goes_on() {
         let _files = agent.stop(nix::sys::signal::Signal::SIGTERM);
         assert!(fs::read(path).unwrap() == bytes, "{cause}");
     }
+}
+
+pub fn check_upgrade(warehouse: &Postgres) {
+    let rig = start(Some(warehouse), "");
+    rig.server.connect().run("select pg_sleep(0.05), 'old'");
+    wait_for(&rig.agent, "'old'", 1);
+    let (launch, mut admin) = (rig.agent.stop(nix::sys::signal::Signal::SIGTERM), warehouse.connect());
+    let times =
+        Metric::ALL[Metric::ProcessTime as usize..].iter().map(|metric| format!("drop {}", metric.column()));
+    let times = times.collect::<Vec<_>>().join(", ");
+    admin.run(&format!(
+        "set search_path = yagpcc; alter table slices {times}; alter table sessions {times}; \
+         alter table statements {times}, drop plan_id, drop plan_text_id, drop analysis_id; update yagpcc_schema set version = 1"
+    ));
+    let agent = launch.start();
+    rig.server.connect().run("select pg_sleep(0.05), 'new'");
+    eventually("the new one", || printed(&agent.cli(&["history"])).ok().filter(|it| it.contains("'new'")));
+    let [old, new] = ["'old'", "'new'"].map(|text| list(&agent, with_text(text), "").remove(0));
+    assert!(
+        old.executor().total >= 0.05 && old.lacks("times.locks") && old.time_breakdown.is_none(),
+        "{old:?}"
+    );
+    assert!(new.time_breakdown.is_some() && admin.value::<u32>("select version from yagpcc_schema") == 2);
+}
+
+#[test]
+fn a_schema_of_version_1_is_upgraded() {
+    let _turn = together();
+    check_upgrade(&Postgres::start(12, &[]));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! History, in a file and in PostgreSQL. `greenplum::history` runs some of these with Greenplum.
 
 pub mod faults;
-mod files;
+pub mod files;
 pub mod questions;
 
 use yagpcc_proto::{

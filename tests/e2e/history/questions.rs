@@ -7,7 +7,7 @@ use tonic::Code;
 use yagpcc_proto::{
     QueryKey, QueryStatus, StatKind,
     ext::v1::{
-        GetSeriesRequest, GroupQueriesRequest, Grouping, HistoryFilter, ListQueriesRequest,
+        GetSeriesRequest, GroupQueriesRequest, Grouping, HistoryFilter, ListPlansRequest, ListQueriesRequest,
         ListSessionSnapshotsRequest,
     },
 };
@@ -15,12 +15,13 @@ use yagpcc_tests::{Launch, Postgres, eventually};
 
 use super::{calls, groups, history_tests, lasting, list, start, wait_for, with_text};
 use crate::{
+    investigating::plans::with_plan,
     rig::{Described, Figures, Rig, assert_near, printed},
     turns::together,
 };
 
 history_tests! {
-    together [a_key_answers_the_same_after_restarts, statements_are_listed_ranked_and_grouped, what_got_slower_is_found_and_what_is_old_goes, sessions_are_kept]
+    together [a_key_answers_the_same_after_restarts, statements_are_listed_ranked_and_grouped, what_got_slower_is_found_and_what_is_old_goes, sessions_are_kept, a_change_of_plan_is_shown]
 }
 
 pub fn a_key_answers_the_same_after_restarts(warehouse: Option<&Postgres>) {
@@ -217,6 +218,40 @@ pub fn what_got_slower_is_found_and_what_is_old_goes(warehouse: Option<&Postgres
         printed(&agent.cli(&["history", "series", row[6], "--since", "14d"])).unwrap().lines().count(),
         3
     );
+}
+
+pub fn a_change_of_plan_is_shown(warehouse: Option<&Postgres>) {
+    let rig = start(warehouse, "--plan-after 0s");
+    let (mut holder, mut client) = (rig.server.connect(), rig.server.connect());
+    holder.run("create table t as select generate_series(1, 10000) n; analyze t");
+    let ran = ["", "insert into t select * from t; analyze t", "create index on t (n)"].map(|before| {
+        holder.run(&format!("{before}; select pg_advisory_lock(1)"));
+        client.start("select * from t where n = 7 and pg_advisory_xact_lock(1) is not null");
+        let stat = rig.stat_when(with_plan(&rig, &client, "Scan").key(), "it to be slow", |it| {
+            it.executor().total > 0.05
+        });
+        holder.run("select pg_advisory_unlock(1)");
+        client.receive();
+        rig.stat_when(stat.key(), "its end", |it| it.completed).query_info.unwrap()
+    });
+    assert!(
+        ran[0].plan_id == ran[1].plan_id
+            && ran[0].plan_text != ran[1].plan_text
+            && ran[1].plan_id != ran[2].plan_id,
+        "{ran:#?}"
+    );
+    wait_for(&rig.agent, "where n = 7", 3);
+
+    let request = ListPlansRequest { only_changed: true, ..ListPlansRequest::default() };
+    let plans = rig.agent.call(rig.agent.history().list_plans(request)).unwrap().plans;
+    assert_eq!(
+        plans.iter().map(|it| (it.plan_id, &it.template_plan_text, it.calls)).collect::<Vec<_>>(),
+        [(ran[2].plan_id, &ran[2].template_plan_text, 1), (ran[0].plan_id, &"Seq Scan on t\n".into(), 2)]
+    );
+    let restarted = rig.agent.stop(Signal::SIGTERM).start();
+    let stored = restarted.query(plans[1].query_key.unwrap()).unwrap().query_stat.unwrap();
+    assert_eq!(stored.info().plan_text, ran[1].plan_text);
+    assert!(printed(&restarted.cli(&["history", "plans"])).unwrap().contains(&ran[2].template_plan_text));
 }
 
 fn sessions_are_kept(warehouse: Option<&Postgres>) {

@@ -29,7 +29,7 @@ const WORKLOADS: [(&str, &str); 4] = [
     ),
 ];
 
-fn timed(client: &mut Client, sql: &str) -> f64 {
+pub fn timed(client: &mut Client, sql: &str) -> f64 {
     let started = Instant::now();
     client.run(sql);
     started.elapsed().as_secs_f64()

@@ -59,6 +59,7 @@ fn store(sessions: i32) -> Store {
             quality,
             metrics: metrics.clone(),
             distribution: None,
+            plan: None,
         };
         rows.push(Arc::new(Activity {
             session: id,
@@ -97,6 +98,7 @@ impl Server {
             data_directories: vec![directory.path().into()],
             layouts: Layouts::load(&[])?,
             may_fall_back: false,
+            plans_after: None,
             ledger_directory: None,
             redact_constants: false,
             portable: false,

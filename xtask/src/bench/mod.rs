@@ -7,6 +7,7 @@ mod greenplum;
 mod history;
 mod long_queries;
 mod made_up;
+mod profile;
 mod short_queries;
 mod simulated;
 mod statistics;
@@ -25,6 +26,7 @@ pub enum Part {
     Prepared,
     TpcB,
     Long,
+    Profile,
     Footprint,
     /// Needs GPHOME
     Greenplum,
@@ -71,6 +73,9 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
     short_queries::run(&wanted, *rounds, agent, &stop)?;
     if wanted(Part::Long) {
         long_queries::run(*rounds, agent, &stop)?;
+    }
+    if wanted(Part::Profile) {
+        profile::run(*rounds, agent, &stop)?;
     }
     if wanted(Part::Footprint) {
         footprint::run(agent, &stop)?;

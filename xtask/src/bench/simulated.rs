@@ -62,6 +62,7 @@ impl Simulated {
                 share,
                 quality,
                 waits_for_lock: false,
+                nodes: yagpcc_agent::model::NodeCounts::default(),
             })));
         }
         let (present, shutdown) =

@@ -12,7 +12,7 @@ use super::{Api, access::Caller, info::Reply};
 use crate::cluster::{Master, Node, SettingsError};
 
 impl Api {
-    fn master(&self) -> Result<&Master, Status> {
+    pub(super) fn master(&self) -> Result<&std::sync::Arc<Master>, Status> {
         match &self.node {
             Node::Master(master) => Ok(master),
             Node::Segment(_) => Err(Status::failed_precondition("this is a segment's agent; ask the master")),
@@ -20,7 +20,7 @@ impl Api {
     }
 }
 
-fn audit<Q, A>(request: &Request<Q>, what: &str, outcome: Result<A, Status>) -> Reply<A> {
+pub(super) fn audit<Q, A>(request: &Request<Q>, what: &str, outcome: Result<A, Status>) -> Reply<A> {
     let caller = request.extensions().get::<Caller>().map_or("unknown", |caller| &caller.0);
     tracing::info!(target: "yagpcc::audit", "{what:.512} by {caller}: {}", outcome.as_ref().map_or_else(Status::message, |_| "done"));
     outcome.map(Response::new)

@@ -9,7 +9,7 @@ use super::{
     wire::{from_wire, to_wire},
 };
 use crate::{
-    model::{Activity, Metric, Statement, Timestamp, sql::SqlText},
+    model::{Activity, Metric, Plan, Statement, Timestamp, sql::SqlText},
     store::Session,
 };
 
@@ -54,6 +54,10 @@ fn xid<'a>(session: &Session, field: impl FnOnce(&Activity) -> &String) -> Value
 
 fn sql<'a>(view: &View, session: &'a Session) -> Option<&'a SqlText> {
     session.shown_sql(view.innermost)
+}
+
+fn plan<'a>(view: &View, session: &'a Session) -> Option<&'a Plan> {
+    session.shown(view.innermost)?.plan.as_deref()
 }
 
 /// The owner as the shown statement's `QueryInfo` has it.
@@ -125,10 +129,9 @@ attributes! {
     QueryQueryId => running_query_info.query_id, |view, s| Value::Number(sql(view, s).map_or(0, |sql| sql.shape.id));
     QueryQueryText => running_query_info.query_text, |view, s| text(sql(view, s), |sql| &sql.text);
     QueryTemplateQueryText => running_query_info.template_query_text, |view, s| text(sql(view, s), |sql| &sql.shape.template);
-    // Plans are not read, so these three tie in every row.
-    QueryPlanId => running_query_info.plan_id, |_, _| Value::Number(0);
-    QueryPlanText => running_query_info.plan_text, |_, _| Value::Text("");
-    QueryTemplatePlanText => running_query_info.template_plan_text, |_, _| Value::Text("");
+    QueryPlanId => running_query_info.plan_id, |view, s| Value::Number(plan(view, s).map_or(0, |plan| plan.id));
+    QueryPlanText => running_query_info.plan_text, |view, s| text(plan(view, s), |plan| &plan.text);
+    QueryTemplatePlanText => running_query_info.template_plan_text, |view, s| text(plan(view, s), |plan| &plan.template);
     QueryUsername => running_query_info.user_name, |view, s| text(owner(view, s), |owner| &owner.user);
     QueryDatabasename => running_query_info.database_name, |view, s| text(owner(view, s), |owner| &owner.database);
     QueryRsgname => running_query_info.rsgname, |view, s| text(owner(view, s), |owner| &owner.resource_group);

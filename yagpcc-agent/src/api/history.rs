@@ -10,6 +10,7 @@ use super::{
     errors::known,
     history_requests::{self as requests, bounded_filter, filter, limit, metric, position},
     info::Reply,
+    rows,
     segments::fitting,
     stored::snapshot,
     wire::{real, time},
@@ -152,6 +153,24 @@ impl History for Api {
                 }
             });
         Ok(Response::new(ext::ComparePeriodsResponse { regressions: fitting(found).0 }))
+    }
+
+    async fn list_plans(&self, request: Request<ext::ListPlansRequest>) -> Reply<ext::ListPlansResponse> {
+        let request = request.into_inner();
+        let (filter, limit) = (filter(request.filter)?, limit(request.limit)?);
+        let found = self.scan(move |reader| reader.plans(&filter, request.only_changed, limit)).await?;
+        let plans = found.into_iter().map(|it| ext::PlanUse {
+            query_id: it.query_id,
+            template_query_text: it.query_template,
+            plan_id: it.plan_id,
+            template_plan_text: it.plan_template,
+            first_seen: Some(time(it.first)),
+            last_seen: Some(time(it.last)),
+            calls: it.calls,
+            mean_seconds: real(Metric::Elapsed, it.mean_nanos),
+            query_key: Some(rows::key(it.latest)),
+        });
+        Ok(Response::new(ext::ListPlansResponse { plans: fitting(plans).0 }))
     }
 
     async fn list_session_snapshots(

@@ -13,6 +13,7 @@ mod info;
 mod join;
 mod listing;
 mod page_token;
+mod profiles;
 mod rows;
 mod segments;
 mod server;

@@ -4,13 +4,13 @@ use yagpcc_proto as proto;
 
 use super::{
     Place, segments,
-    wire::{time, to_wire},
+    wire::{breakdown, time, to_wire},
 };
 use crate::{
     history::Stored,
     model::{
-        Activity, Generator, Level, Metric, MetricSet, Owner, Quality, QueryKey, SessionKey, Statement,
-        Status, Timestamp, Timing, sql::SqlText,
+        Activity, Generator, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality, QueryKey, SessionKey,
+        Statement, Status, Timestamp, Timing, sql::SqlText,
     },
     store::{Bucket, Found, Session, Store},
 };
@@ -81,7 +81,14 @@ pub fn describe(sql: &SqlText, owner: &Owner, text_limit: usize) -> proto::Query
 }
 
 fn query_info(statement: &Statement, text_limit: usize) -> proto::QueryInfo {
+    let (no_plan, within_limit) =
+        (Plan::default(), |text: &str| text[..text.floor_char_boundary(text_limit)].to_owned());
+    let plan = statement.plan.as_deref().unwrap_or(&no_plan);
     proto::QueryInfo {
+        plan_id: plan.id,
+        plan_text: within_limit(&plan.text),
+        template_plan_text: within_limit(&plan.template),
+        analyze_text: within_limit(&statement.analysis()),
         submit_time: Some(time(statement.submitted)),
         start_time: statement.started.map(time),
         end_time: statement.ended().map(time),
@@ -111,6 +118,10 @@ fn span(statement: &Statement) -> Option<(Timestamp, Option<Timestamp>)> {
     // A cursor's segments work on after its end.
     let is_at_work = distribution.lingers && distribution.shares.is_running();
     Some((statement.submitted, statement.ended().filter(|_| !is_at_work)))
+}
+
+fn own_breakdown(metrics: &Metrics) -> Option<proto::TimeBreakdown> {
+    breakdown(metrics, metrics[Metric::Elapsed], (-1, -1))
 }
 
 fn error_message(statement: &Statement) -> String {
@@ -226,7 +237,7 @@ impl View<'_> {
 
     pub fn session(&self, session: &Session) -> proto::SessionState {
         let shown = session.shown(self.innermost);
-        let stack_bytes: usize = session.stack.iter().map(|running| running.sql.bytes()).sum();
+        let stack_bytes: usize = session.stack.iter().map(|running| running.text_bytes()).sum();
         let stack_limit = if stack_bytes > STACK_TEXT_BYTES { CUT_STACK_TEXT_BYTES } else { usize::MAX };
         let stack = session.stack.iter().map(|running| proto::QueryDesc {
             query_key: Some(key(running.key)),
@@ -318,6 +329,7 @@ impl View<'_> {
             )),
             sqlstate: statement.failure.as_ref().map(|failure| failure.sqlstate.clone()).unwrap_or_default(),
             query_level: statement.depth.into(),
+            time_breakdown: own_breakdown(&statement.metrics).filter(|_| statement.distribution.is_none()),
             parent_key: statement.parent.map(|ccnt| key(statement.key.session.query(ccnt))),
             ..self.stat(statement.key)
         }
@@ -346,6 +358,7 @@ impl View<'_> {
                 bucket.is_distributed.then_some((bucket.first, Some(bucket.last))),
             )),
             query_level: bucket.nested.into(),
+            time_breakdown: own_breakdown(&bucket.metrics).filter(|_| !bucket.is_distributed),
             ..self.stat(query)
         }
     }

@@ -8,9 +8,9 @@ use yagpcc_proto::{self as proto, ext::v1 as ext};
 use super::{
     MAX_REPLY_BYTES,
     rows::{self, View},
-    wire::{time, to_wire},
+    wire::{breakdown, time, to_wire},
 };
-use crate::model::{ExecutorId, Metric, SegmentKey, SessionKey, Shares, Skew, Statement};
+use crate::model::{ExecutorId, Metric, SegmentKey, SessionKey, Share, Shares, Skew, Statement};
 use crate::store::Found;
 
 /// Room for the rest of a reply.
@@ -51,6 +51,7 @@ fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
         segment_metrics: whole.total_query_metrics,
         query_key: whole.query_key,
         query_info: None,
+        time_breakdown: whole.time_breakdown,
     }
 }
 
@@ -72,9 +73,9 @@ impl View<'_> {
         [&*self.place.hostname].into_iter().chain(self.store.places_of(session).flat_map(names).flatten())
     }
 
-    pub fn with_segments(&self, found: &Found, stat: proto::QueryStat) -> proto::TotalQueryData {
+    pub fn with_segments(&self, found: &Found, mut stat: proto::QueryStat) -> proto::TotalQueryData {
         let segment_query_metrics = match found {
-            Found::Precise(statement) => self.segments(statement, &stat),
+            Found::Precise(statement) => self.segments(statement, &mut stat),
             // A bucket keeps only its total.
             Found::Aggregated(_, bucket) => {
                 Vec::from_iter((!bucket.is_distributed).then(|| whole_as_segment(&stat)))
@@ -83,19 +84,35 @@ impl View<'_> {
         proto::TotalQueryData { query_stat: Some(stat), segment_query_metrics }
     }
 
-    /// Each segment's part of `whole`.
-    fn segments(&self, statement: &Statement, whole: &proto::QueryStat) -> Vec<proto::SegmentMetrics> {
-        let shares = statement.shares_by(|segment, _| segment).into_iter();
-        shares
-            .map(|(segment, share)| proto::SegmentMetrics {
-                hostname: self.host(statement.key.session, segment).into(),
-                collect_time: Some(time(share.observed)),
-                segment_key: Some(key(segment)),
-                query_status: rows::status(share.status).into(),
-                start_time: Some(time(share.began)),
-                end_time: share.status.is_final().then(|| time(share.observed)),
-                segment_metrics: Some(to_wire(&share.metrics)),
-                ..whole_as_segment(whole)
+    /// Each segment's part of `whole`, which gets the breakdown that only those can give.
+    fn segments(&self, statement: &Statement, whole: &mut proto::QueryStat) -> Vec<proto::SegmentMetrics> {
+        let all: Vec<_> = statement.shares_by_process(|id, slice| (id, slice)).into_iter().collect();
+        let busiest = |processes: &[((ExecutorId, i32), Box<Share>)], elapsed| {
+            let ((id, slice), share) = processes.iter().max_by_key(|(_, share)| share.metrics.own_time())?;
+            breakdown(&share.metrics, elapsed, (id.segment.index, *slice))
+        };
+        let elapsed = statement.metrics[Metric::Elapsed];
+        whole.time_breakdown = busiest(&all, elapsed);
+        all.chunk_by(|a, b| a.0.0.segment == b.0.0.segment)
+            .map(|processes| {
+                let (segment, mut share) = (processes[0].0.0.segment, processes[0].1.clone());
+                processes[1..].iter().for_each(|(_, other)| share.merge(other));
+                let elapsed = if segment == statement.coordinator() {
+                    elapsed
+                } else {
+                    share.observed.nanos_since(share.began)
+                };
+                proto::SegmentMetrics {
+                    hostname: self.host(statement.key.session, segment).into(),
+                    collect_time: Some(time(share.observed)),
+                    segment_key: Some(key(segment)),
+                    query_status: rows::status(share.status).into(),
+                    start_time: Some(time(share.began)),
+                    end_time: share.status.is_final().then(|| time(share.observed)),
+                    segment_metrics: Some(to_wire(&share.metrics)),
+                    time_breakdown: busiest(processes, elapsed),
+                    ..whole_as_segment(whole)
+                }
             })
             .collect()
     }

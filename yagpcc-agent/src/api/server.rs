@@ -18,7 +18,7 @@ use yagpcc_proto::{
     action_service_server::ActionServiceServer,
     ext::v1::{
         agent_server::AgentServer, cluster_admin_server::ClusterAdminServer, cluster_server::ClusterServer,
-        history_server::HistoryServer,
+        history_server::HistoryServer, profiles_server::ProfilesServer,
     },
     get_gp_info_server::GetGpInfoServer,
 };
@@ -84,6 +84,7 @@ impl Listeners {
                 "yagpcc.ext.v1.Cluster",
                 "yagpcc.ext.v1.ClusterAdmin",
                 "yagpcc.ext.v1.History",
+                "yagpcc.ext.v1.Profiles",
                 "grpc.health.v1.Health",
             ];
             let builder = tonic_reflection::server::Builder::configure()
@@ -108,6 +109,7 @@ impl Listeners {
             .add_service(guarded!(ClusterServer, Right::Read))
             .add_service(guarded!(HistoryServer, Right::Read))
             .add_service(guarded!(ClusterAdminServer, Right::Admin))
+            .add_service(guarded!(ProfilesServer, Right::Admin))
             .add_service(guarded!(ActionServiceServer, Right::Admin));
 
         let on_tcp = async {

@@ -38,6 +38,7 @@ impl View<'_> {
     pub fn stored_stat(&self, stored: &Stored) -> proto::QueryStat {
         let mut stat = View { stored: Some(stored), ..*self }.stat_of(&stored.found);
         (stat.slices, stat.skew) = (rows::count(stored.slices), stored.skew.map(segments::skew_message));
+        stat.time_breakdown.take_if(|_| stored.is_distributed);
         stat.query_info.get_or_insert_default().generator = rows::generator(stored.generator).into();
         stat
     }

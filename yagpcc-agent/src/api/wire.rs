@@ -1,8 +1,11 @@
 //! Metrics to and from their wire form, as the table of metrics lays it out.
 
-use yagpcc_proto::{GpMetrics, InterconnectStat, MetricInstrumentation, NetworkStat, SpillInfo, SystemStat};
+use yagpcc_proto::{
+    GpMetrics, InterconnectStat, MetricInstrumentation, NetworkStat, ProcessTimes, SpillInfo, SystemStat,
+    TimeBreakdown,
+};
 
-use crate::model::{Metric, MetricSet, Metrics, Timestamp, Unit, for_each_metric};
+use crate::model::{Breakdown, Metric, MetricSet, Metrics, Timestamp, Unit, for_each_metric};
 
 /// A wire field's type. Floating-point ones are all seconds.
 trait Figure: Copy {
@@ -50,6 +53,7 @@ struct Groups {
     sent: NetworkStat,
     received: NetworkStat,
     interconnect: InterconnectStat,
+    times: ProcessTimes,
 }
 
 macro_rules! convert {
@@ -73,7 +77,7 @@ for_each_metric!(convert);
 
 /// Motion and interconnect are left out where nothing was sent, as on PostgreSQL.
 pub fn to_wire(metrics: &Metrics) -> GpMetrics {
-    let Groups { system, mut executor, spill, sent, received, interconnect } = Groups::new(metrics);
+    let Groups { system, mut executor, spill, sent, received, interconnect, times } = Groups::new(metrics);
     if MetricSet::NETWORK.iter().any(|metric| metrics[metric] != 0) {
         let twinned = |stat: NetworkStat| NetworkStat {
             total_bytes_long: stat.total_bytes,
@@ -84,7 +88,12 @@ pub fn to_wire(metrics: &Metrics) -> GpMetrics {
         (executor.sent, executor.received) = (Some(twinned(sent)), Some(twinned(received)));
         executor.interconnect = Some(interconnect);
     }
-    GpMetrics { system_stat: Some(system), instrumentation: Some(executor), spill: Some(spill) }
+    GpMetrics {
+        system_stat: Some(system),
+        instrumentation: Some(executor),
+        spill: Some(spill),
+        times: Some(times),
+    }
 }
 
 pub fn from_wire(wire: Option<&GpMetrics>) -> Metrics {
@@ -96,9 +105,30 @@ pub fn from_wire(wire: Option<&GpMetrics>) -> Metrics {
         sent: executor.sent.unwrap_or_default(),
         received: executor.received.unwrap_or_default(),
         interconnect: executor.interconnect.unwrap_or_default(),
+        times: wire.times.unwrap_or_default(),
         executor,
     };
     groups.metrics()
+}
+
+/// Of the process that ran that slice on that segment. `None` if its time is not known.
+pub fn breakdown(metrics: &Metrics, elapsed: u64, (segindex, slice): (i32, i32)) -> Option<TimeBreakdown> {
+    let Breakdown { parts, rest } = Breakdown::new(metrics, elapsed);
+    let [user_cpu, kernel_cpu, cpu_wait, disk, locks, interconnect, client] = parts.map(f64::from_metric);
+    let [elapsed, rest] = [elapsed, rest].map(f64::from_metric);
+    (metrics[Metric::ProcessTime] != 0).then_some(TimeBreakdown {
+        elapsed,
+        user_cpu,
+        kernel_cpu,
+        cpu_wait,
+        disk,
+        locks,
+        interconnect,
+        client,
+        rest,
+        segindex,
+        slice_id: slice.into(),
+    })
 }
 
 pub fn time(time: Timestamp) -> prost_types::Timestamp {

@@ -165,17 +165,14 @@ impl Findings {
         if with_ebpf {
             self.add(Off, "startup_time, inherited_calls and inherited_time while at lean: they need uprobes; raise --overhead-budget, or use --collector detail");
             self.add(Off, "rows of a running INSERT, UPDATE or DELETE at lean: they come when it ends");
+            self.add(Off, "rows of each plan node, nloops, tuplecount, firsttuple and startup, unless the server instruments the plan: use EXPLAIN ANALYZE, auto_explain.log_analyze or gp_enable_query_metrics");
         } else {
             self.add(Off, "CPU, I/O, memory and spill of statements are sampled, twice a second; session totals are exact");
             self.add(
                 Off,
-                "short statements, errors, rows, buffers, startup_time and nesting: they need eBPF",
+                "short statements, errors, rows, buffers, startup_time, nesting, plans and profiles: they need eBPF",
             );
         }
-        self.add(
-            Off,
-            "plans, nloops, tuplecount, firsttuple and startup: plan nodes are not read; use EXPLAIN ANALYZE",
-        );
     }
 
     async fn agent(&mut self, state: StateDirectory) {

@@ -9,6 +9,7 @@ mod exit;
 mod history;
 mod manual;
 mod output;
+mod profile;
 mod query;
 mod self_test;
 mod serve;
@@ -47,6 +48,8 @@ enum Command {
     Queries(sessions::QueriesOptions),
     /// Show one statement's text, status and figures
     Query(query::Options),
+    /// Sample a running statement's stacks on every host, and write a flame graph
+    Profile(profile::Options),
     /// Watch running statements live, with their rates, their segments and who blocks whom
     Top(top::Options),
     /// Print a link that signs a browser in to the web console
@@ -140,6 +143,7 @@ pub fn main() -> ExitCode {
                 Command::Man => manual::man(&Cli::command()),
                 Command::History(options) => history::run(*options).await,
                 Command::Cluster(options) => cluster::run(options).await,
+                Command::Profile(options) => profile::run(options).await,
                 Command::Query(options) => query::run(options).await,
             }
         });

@@ -5,19 +5,22 @@ use std::io::{self, Write};
 use anyhow::Result;
 use clap::Args;
 use yagpcc_proto::{
-    GetGpQueryReq,
+    GetGpQueryReq, SegmentMetrics, TimeBreakdown,
     ext::v1::{GetQuerySlicesRequest, GetStatusRequest, QuerySlices, agent_client::AgentClient},
     get_gp_info_client::GetGpInfoClient,
 };
 
 use super::{
     client::{ClientOptions, failed},
-    output::{Cell, Format, lines, one_line, print_json, print_rows},
+    output::{Cell, Format, lines, one_line, print_json, print_line, print_rows},
     units::{self, Figures},
 };
 use crate::{
     model::{MetricSet, QueryKey},
-    present::statement::{LINES, NETWORK_LINES, SLICE_COSTS, facts},
+    present::{
+        breakdown,
+        statement::{LINES, NETWORK_LINES, SLICE_COSTS, facts, shown_plan},
+    },
 };
 
 #[derive(Args)]
@@ -51,6 +54,28 @@ fn print_slices(format: Format, slices: &QuerySlices, whole: &Figures) -> Result
     print_rows(format, &header, &slices.slices.iter().map(row).collect::<Vec<_>>())
 }
 
+fn print_breakdown(whole: &TimeBreakdown, segments: &[SegmentMetrics], figures: &Figures) -> Result<()> {
+    if let [_, _, ..] = segments {
+        let row = |it: &TimeBreakdown| {
+            let place = [it.segindex.into(), it.slice_id].map(Cell::count);
+            place.into_iter().chain(breakdown::parts(it, figures).map(|part| part.time)).collect()
+        };
+        print_line("\nWhere the time went, in each segment's busiest process:")?;
+        let rows: Vec<_> = segments.iter().filter_map(|it| it.time_breakdown.as_ref()).map(row).collect();
+        print_rows(Format::Table, &[&["segment", "slice"][..], &breakdown::NAMES].concat(), &rows)?;
+        print_line(&format!("\nThe others wait for {}:", breakdown::process(whole)))?;
+    } else {
+        print_line("\nWhere the time went:")?;
+    }
+    breakdown::parts(whole, figures).iter().filter(|part| part.percent >= 0.5).try_for_each(|part| {
+        let bar: String =
+            (0..30).take_while(|&step| (f64::from(step) + 0.5) / 0.3 < part.percent).map(|_| '█').collect();
+        print_line(
+            format!("  {:<18}{:>10} {:>4.0}%  {bar}", part.name, part.time.readable, part.percent).trim_end(),
+        )
+    })
+}
+
 pub async fn run(options: Options) -> Result<()> {
     let (connection, QueryKey { session, ccnt }) = (options.client.connect().await?, options.key);
     let request = GetGpQueryReq {
@@ -63,7 +88,8 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let mut agent = AgentClient::new(connection);
     let status = agent.get_status(GetStatusRequest {}).await.map_err(failed)?;
-    let stat = reply.queries_data.and_then(|data| data.query_stat).unwrap_or_default();
+    let data = reply.queries_data.unwrap_or_default();
+    let stat = data.query_stat.unwrap_or_default();
     let figures = Figures::new(
         stat.total_query_metrics.as_ref(),
         stat.data_quality.as_ref(),
@@ -107,6 +133,12 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some(slices) = &slices {
         writeln!(out)?;
         print_slices(Format::Table, slices, &figures)?;
+    }
+    if let Some(whole) = &stat.time_breakdown {
+        print_breakdown(whole, &data.segment_query_metrics, &figures)?;
+    }
+    if let Some(info) = stat.query_info.as_ref().filter(|info| !info.plan_text.is_empty()) {
+        writeln!(out, "\n{}", lines(&shown_plan(info)))?;
     }
     Ok(writeln!(out, "\n? not measured, ~ sampled, + partial; `yagpcc doctor` says why")?)
 }

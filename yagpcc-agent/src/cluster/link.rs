@@ -1,4 +1,4 @@
-//! A segment host's side: finds the master, joins it, and keeps three conversations going with it.
+//! A segment host's side: finds the master, joins it, and keeps four conversations going with it.
 
 use std::{
     convert::Infallible,
@@ -26,7 +26,7 @@ use yagpcc_proto::{
 
 use super::{
     HEARTBEAT_EVERY, Identity, MAX_MESSAGE_BYTES, MEMBERSHIP, Overrides, PROTOCOLS, SETTINGS, Shutdown,
-    clock::MasterClock, membership::Membership, random_id, topic::Replica,
+    Station, clock::MasterClock, membership::Membership, random_id, topic::Replica,
 };
 use crate::{
     model::Timestamp,
@@ -55,6 +55,10 @@ pub trait Local: Send + Sync {
     fn settings(&self) -> Overrides;
     /// False if they are not in force, and should be offered again.
     fn adopt(&self, settings: Overrides) -> bool;
+    /// `None` takes no part in profiles.
+    fn station(&self) -> Option<&Station> {
+        None
+    }
 }
 
 #[derive(Clone)]
@@ -169,6 +173,7 @@ impl<L: Local> Link<L> {
                 .filter(|master| preferred.as_ref().is_none_or(|name| *name == master.name))
             {
                 let Err(Lost(why)) = self.attend(master).await;
+                self.local.station().inspect(|station| station.follow(Vec::new()));
                 reasons.push(format!("{}: {why}", master.name));
                 if self.state.lock().joined.take().is_some() {
                     pause = FIRST_RETRY;
@@ -230,6 +235,7 @@ impl<L: Local> Link<L> {
         tokio::select! {
             lost = self.beat(client, registration.id) => lost,
             lost = self.subscribe(bulk.clone(), registration.id) => lost,
+            lost = self.capture(bulk.clone(), registration.id) => lost,
             lost = self.report(bulk, registration.id) => lost,
             lost = self.watch_for_failover(master) => lost,
         }
@@ -313,6 +319,15 @@ impl<L: Local> Link<L> {
                 // Either way it is time for the next.
                 let _ = tokio::time::timeout_at((began + pause).into(), self.hurry.notified()).await;
             }
+        }
+    }
+
+    async fn capture(&self, mut client: Client, registration: u64) -> Result<Infallible, Lost> {
+        let Some(station) = self.local.station() else { return std::future::pending().await };
+        let mut conversation = Conversation::open(|stream| client.captures(stream)).await?;
+        loop {
+            let request = proto::CaptureRequest { registration, news: station.news() };
+            station.follow(conversation.ask(request, ANSWER_WITHIN).await?.orders);
         }
     }
 

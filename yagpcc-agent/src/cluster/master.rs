@@ -20,8 +20,13 @@ use tonic::Status;
 use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
 use super::{
-    HEARTBEAT_EVERY, Identity, MAX_HOSTS, Overrides, SettingsError, Tuner, inbox::Inbox,
-    membership::Membership, millis, random_id, statestore::Statestore,
+    HEARTBEAT_EVERY, Identity, MAX_HOSTS, Overrides, SettingsError, Tuner,
+    inbox::Inbox,
+    membership::{Membership, Snapshot},
+    millis,
+    profiles::{Board, Jobs, Station},
+    random_id,
+    statestore::Statestore,
 };
 use crate::{
     model::{HostReport, Report, Timestamp},
@@ -105,6 +110,8 @@ pub struct Master {
     /// As of the last tick, so that a heartbeat never waits for the store.
     has_coordinator: AtomicBool,
     stop: Notify,
+    pub(super) board: Board,
+    pub profiles: Jobs,
 }
 
 impl Master {
@@ -123,6 +130,8 @@ impl Master {
             jobs,
             has_coordinator,
             stop: Notify::new(),
+            board: Board::default(),
+            profiles: Jobs::default(),
         };
         master.publish_settings();
         Ok(Arc::new(master))
@@ -133,14 +142,42 @@ impl Master {
         let _ = self.jobs.send((host.into(), job));
     }
 
-    /// Runs the failure detector, until this agent is asked to stop.
+    /// Runs the failure detector and this host's captures, until this agent is asked to stop.
     pub async fn run(&self) {
+        let station = Station::new(self.tuner.collector.clone());
+        let mut captures = std::pin::pin!(self.board.serve(&self.identity.host, &station));
         loop {
             tokio::select! {
                 () = self.stop.notified() => return,
                 () = tokio::time::sleep(HEARTBEAT_EVERY) => self.tick(),
+                never = &mut captures => match never {},
             }
         }
+    }
+
+    /// The members, and the hosts that have segments and do not report.
+    pub(super) fn roll_call(&self) -> (Arc<Snapshot>, Vec<String>) {
+        let (store, now) = (self.tuner.store.read(), Timestamp::now());
+        let absent = store
+            .coverage
+            .completeness(now, None, now)
+            .missing
+            .into_iter()
+            .flatten()
+            .map(Into::into)
+            .collect();
+        drop(store);
+        let mut state = self.state.lock();
+        state.update_membership();
+        (state.membership.snapshot(Instant::now()), absent)
+    }
+
+    pub(super) async fn exchange_captures(
+        &self,
+        request: proto::CaptureRequest,
+    ) -> Result<proto::CaptureOrders, Status> {
+        let host = self.state.lock().statestore.subscriber(request.registration)?.host.clone();
+        Ok(proto::CaptureOrders { orders: self.board.exchange(&host, request.news).await })
     }
 
     /// Gives the hosts a moment to report their parts of the last statements, which history then has whole.

@@ -13,7 +13,7 @@ use yagpcc_proto::{
     ext::v1::{HostHealth, ShutdownStatus},
 };
 
-use super::{Link, Local, Outbox, Overrides, Shutdown, Tuner, millis, overview::collector_health};
+use super::{Link, Local, Outbox, Overrides, Shutdown, Station, Tuner, millis, overview::collector_health};
 use crate::collect::Sink;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -22,6 +22,7 @@ pub struct SegmentHost {
     pub outbox: Arc<Mutex<Outbox>>,
     pub tuner: Tuner,
     pub shutdown: Shutdown,
+    pub station: Station,
     /// The executors that were still running when it stopped collecting.
     pub abandoned: OnceLock<usize>,
 }
@@ -75,6 +76,10 @@ impl Local for SegmentHost {
 
     fn settings(&self) -> Overrides {
         self.tuner.in_force.lock().clone()
+    }
+
+    fn station(&self) -> Option<&Station> {
+        Some(&self.station)
     }
 
     fn adopt(&self, settings: Overrides) -> bool {

@@ -5,8 +5,8 @@ use std::{pin::Pin, sync::Arc};
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 use yagpcc_proto::cluster::v1::{
-    DescribeRequest, Description, Heartbeat, HeartbeatReply, Receipt, RegisterRequest, Registration, Report,
-    TopicRequest, TopicUpdate, master_server,
+    CaptureOrders, CaptureRequest, DescribeRequest, Description, Heartbeat, HeartbeatReply, Receipt,
+    RegisterRequest, Registration, Report, TopicRequest, TopicUpdate, master_server,
 };
 
 use super::Master;
@@ -39,6 +39,7 @@ impl master_server::Master for MasterService {
     type HeartbeatsStream = Answers<HeartbeatReply>;
     type TopicsStream = Answers<TopicUpdate>;
     type ReportsStream = Answers<Receipt>;
+    type CapturesStream = Answers<CaptureOrders>;
 
     async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Description> {
         Ok(Response::new(Description { has_coordinator: self.0.has_coordinator() }))
@@ -59,6 +60,11 @@ impl master_server::Master for MasterService {
 
     async fn reports(&self, request: Request<Streaming<Report>>) -> Reply<Self::ReportsStream> {
         Ok(self.answer_each(request, |master, report| async move { master.take_report(report).await }))
+    }
+
+    async fn captures(&self, request: Request<Streaming<CaptureRequest>>) -> Reply<Self::CapturesStream> {
+        Ok(self
+            .answer_each(request, |master, request| async move { master.exchange_captures(request).await }))
     }
 
     async fn unregister(&self, request: Request<Heartbeat>) -> Reply<HeartbeatReply> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use yagpcc_proto::cluster::v1 as proto;
 
 use crate::model::{
-    Block, ExecutorId, HostWork, Level, Metric, MetricSet, Metrics, Owner, Quality, Roster, SegmentKey,
-    SessionRef, Timestamp, Watched, pack_metrics, unpack_metrics,
+    Block, Counted, ExecutorId, HostWork, Level, Metric, MetricSet, Metrics, Owner, Quality, Roster,
+    SegmentKey, SessionRef, Timestamp, Watched, pack_metrics, unpack_metrics,
 };
 
 /// Up to this size, adding up the shares is cheaper than sending their sum.
@@ -14,7 +14,7 @@ const FEW_SHARES_BYTES: usize = 512;
 /// No plan has more, and each costs its reader a search.
 const MOST_SLICES: usize = 4096;
 
-fn session(session: &SessionRef) -> proto::Session {
+pub fn session(session: &SessionRef) -> proto::Session {
     let SessionRef { id, cluster_start, epoch, seen } = *session;
     proto::Session { id, cluster_start: cluster_start.map(|time| time.0), epoch, seen: seen.0 }
 }
@@ -29,6 +29,11 @@ pub fn session_work<'a>(
             ccnt,
             shares: block.packed.clone(),
             waits_for_lock: block.waits_for_lock,
+            nodes: block
+                .nodes
+                .iter()
+                .map(|((_, node), Counted { rows, loops })| proto::NodeCount { node, rows, loops })
+                .collect(),
             ..proto::Work::default()
         };
         if block.packed.len() > FEW_SHARES_BYTES {
@@ -72,7 +77,7 @@ impl Reader {
         Timestamp(theirs.saturating_add(self.0))
     }
 
-    fn session(self, session: Option<proto::Session>) -> SessionRef {
+    pub fn session(self, session: Option<proto::Session>) -> SessionRef {
         let proto::Session { id, cluster_start, epoch, seen } = session.unwrap_or_default();
         SessionRef { id, cluster_start: cluster_start.map(Timestamp), epoch, seen: self.time(seen) }
     }
@@ -89,6 +94,13 @@ impl Reader {
                 quality: Some(quality),
                 waits_for_lock: work.waits_for_lock,
                 clock_offset: self.0,
+                nodes: work
+                    .nodes
+                    .iter()
+                    .map(|&proto::NodeCount { node, rows, loops }| {
+                        ((work.ccnt, node), Counted { rows, loops })
+                    })
+                    .collect(),
                 ..Block::default()
             };
             let mut block = Block { packed: work.shares, ..empty };

@@ -8,21 +8,25 @@ mod reading;
 mod run;
 mod servers;
 mod tracker;
+mod waits;
 
 use std::{
     io,
     path::PathBuf,
     sync::{Arc, mpsc},
     thread,
+    time::Duration,
 };
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use output::Sink;
+pub use run::release_freed_memory;
 use tokio::sync::{oneshot, watch};
 use yagpcc_common::Tier;
 
 use crate::{
-    model::{Report, ServerInfo},
+    inspect::profile::Located,
+    model::{Report, ServerInfo, SessionRef},
     target::Layouts,
 };
 
@@ -66,6 +70,8 @@ pub struct Settings {
     /// Where statement numbers are kept; `None` keeps none.
     pub ledger_directory: Option<PathBuf>,
     pub redact_constants: bool,
+    /// How long a statement runs before its plan is read; `None` reads none.
+    pub plans_after: Option<Duration>,
     /// Use only what the oldest supported kernel has.
     pub portable: bool,
     /// Count Greenplum's datagrams even where its own counters can be found.
@@ -88,6 +94,7 @@ enum Command {
     /// Says when it has done so, and goes on when the second channel closes.
     Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
     Configure(Choice, f64),
+    Locate(Vec<SessionRef>, mpsc::SyncSender<Result<Located, String>>),
     /// Reports what is left, says so, and does nothing more until it is stopped.
     Finish(oneshot::Sender<()>),
     Stop,
@@ -96,6 +103,7 @@ enum Command {
 /// Reports that wait for the collector's thread. Each repeats what the one before said, so
 /// dropping one when it is this far behind loses nothing.
 const BACKLOG: usize = 1024;
+const LOCATE_WITHIN: Duration = Duration::from_secs(5);
 
 /// A way to reach the collector's thread.
 #[derive(Clone)]
@@ -121,6 +129,13 @@ impl Handle {
     /// Passes a report from another source to the store, in order with the collector's own.
     pub fn forward(&self, report: Report) {
         self.command(Command::Forward(report));
+    }
+
+    /// The processes of those sessions on this host, or why they cannot be profiled. It blocks.
+    pub fn locate(&self, sessions: Vec<SessionRef>) -> Result<Located, String> {
+        let (answer, wait) = mpsc::sync_channel(1);
+        self.command(Command::Locate(sessions, answer));
+        wait.recv_timeout(LOCATE_WITHIN).map_err(|_| "its collector does not answer")?
     }
 
     /// Runs `meanwhile` with the probes on statements detached.

@@ -12,19 +12,25 @@ pub const MEMORY: [Metric; 5] =
     [Metric::Vsize, Metric::Rss, Metric::VmSize, Metric::VmPeak, Metric::PrivateBytes];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reading([u64; COUNTED]);
+pub struct Reading {
+    counted: [u64; COUNTED],
+    /// Nanoseconds on a run queue.
+    pub queued: u64,
+    /// How long the parallel workers that are in the other figures have lived.
+    pub workers_lived: u64,
+}
 
 impl Index<Metric> for Reading {
     type Output = u64;
 
     fn index(&self, metric: Metric) -> &u64 {
-        &self.0[metric as usize]
+        &self.counted[metric as usize]
     }
 }
 
 impl IndexMut<Metric> for Reading {
     fn index_mut(&mut self, metric: Metric) -> &mut u64 {
-        &mut self.0[metric as usize]
+        &mut self.counted[metric as usize]
     }
 }
 
@@ -32,14 +38,16 @@ impl Reading {
     /// The `N` metrics from `first` on.
     #[inline]
     pub fn run<const N: usize>(&mut self, first: Metric) -> &mut [u64; N] {
-        self.0[first as usize..].first_chunk_mut().expect("the run lies within the counted metrics")
+        self.counted[first as usize..].first_chunk_mut().expect("the run lies within the counted metrics")
     }
 
     /// Adds a helper process's counters. Memory stays a maximum.
     pub fn absorb(&mut self, other: &Self) {
         for (index, metric) in Metric::ALL[..COUNTED].iter().enumerate() {
-            self.0[index] = metric.merge().apply(self.0[index], other.0[index]);
+            self.counted[index] = metric.merge().apply(self.counted[index], other.counted[index]);
         }
+        self.queued = self.queued.wrapping_add(other.queued);
+        self.workers_lived = self.workers_lived.wrapping_add(other.workers_lived);
     }
 
     /// Raises the memory figures to those of `other`.
@@ -51,7 +59,7 @@ impl Reading {
     pub fn since(&self, baseline: &Self) -> Metrics {
         let mut used = Metrics::default();
         for (used, (now, before)) in
-            used.first_mut::<COUNTED>().iter_mut().zip(self.0.iter().zip(&baseline.0))
+            used.first_mut::<COUNTED>().iter_mut().zip(self.counted.iter().zip(&baseline.counted))
         {
             *used = now.saturating_sub(*before);
         }
@@ -69,6 +77,18 @@ impl Reading {
             (u128::from(cpu) * u128::from(kernel)).checked_div(u128::from(user) + u128::from(kernel));
         used[Metric::KernelCpu] = in_kernel.map_or(0, |nanos| nanos.try_into().unwrap_or(cpu));
         used[Metric::UserCpu] = cpu - used[Metric::KernelCpu];
+        used
+    }
+
+    /// What was used since `baseline`, in `nanos` of the process's own time.
+    #[inline]
+    pub fn over(&self, baseline: &Self, nanos: u64) -> Metrics {
+        let mut used = self.since(baseline);
+        used[Metric::ProcessTime] =
+            nanos.saturating_add(self.workers_lived.saturating_sub(baseline.workers_lived));
+        // The wait to be woken for a statement comes before that statement is received.
+        let off_cpu = used[Metric::ProcessTime].saturating_sub(used[Metric::Cpu]);
+        used[Metric::CpuWait] = self.queued.saturating_sub(baseline.queued).min(off_cpu);
         used
     }
 }

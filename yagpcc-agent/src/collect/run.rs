@@ -21,7 +21,10 @@ use super::{
     output::{Output, WallClock, monotonic},
     servers::Servers,
 };
-use crate::model::{CollectorStatus, Level, Progress, Report, ServerInfo, sql::Analyzer};
+use crate::{
+    inspect::profile::Located,
+    model::{CollectorStatus, Level, Progress, Report, ServerInfo, SessionRef, sql::Analyzer},
+};
 
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MILLISECOND;
@@ -73,7 +76,13 @@ pub struct Run {
 /// `None` if procfs is what was asked for.
 fn load(settings: &Settings) -> Result<Option<Source>, EbpfError> {
     let wanted = settings.choice != Choice::Procfs;
-    wanted.then(|| Source::start(settings.choice.tier(), settings.budget, settings.portable)).transpose()
+    let mut source = wanted
+        .then(|| Source::start(settings.choice.tier(), settings.budget, settings.portable))
+        .transpose()?;
+    if let Some(source) = &mut source {
+        source.plans_after = settings.plans_after.and_then(|after| after.as_nanos().try_into().ok());
+    }
+    Ok(source)
 }
 
 fn or_procfs(loaded: Result<Option<Source>, EbpfError>) -> Result<Source, String> {
@@ -136,7 +145,7 @@ impl Run {
             thread::sleep(Duration::from_nanos(WHILE_STARTING));
             self.turn(false);
         }
-        release_start_up_memory();
+        release_freed_memory();
         Ok(())
     }
 
@@ -172,6 +181,8 @@ impl Run {
                     Command::Refresh(done) => waiting.push(done),
                     Command::Suspend(done, until) => self.suspend(done, until),
                     Command::Configure(choice, budget) => self.configure(choice, budget),
+                    // Whoever asked may have given up.
+                    Command::Locate(sessions, answer) => _ = answer.send(self.locate(&sessions)),
                     Command::Finish(done) => {
                         self.close();
                         drop(done);
@@ -196,6 +207,15 @@ impl Run {
                 let _ = done.send(());
             }
         }
+    }
+
+    fn locate(&mut self, sessions: &[SessionRef]) -> Result<Located, String> {
+        let source = self
+            .source
+            .as_mut()
+            .map_err(|why| format!("it collects at procfs, and profiles need eBPF: {why}"))?;
+        source.drain(&mut self.out);
+        Ok(source.locate(sessions))
     }
 
     fn suspend(&mut self, done: oneshot::Sender<()>, until: oneshot::Receiver<()>) {
@@ -308,8 +328,8 @@ impl Run {
     }
 }
 
-/// Reading the kernel's BTF takes tens of megabytes in small pieces, which glibc would keep.
-fn release_start_up_memory() {
+/// Reading the kernel's BTF, or a server's symbols, takes tens of megabytes in small pieces, which glibc would keep.
+pub fn release_freed_memory() {
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code, reason = "it has no safe wrapper")]
     // SAFETY: it takes no pointers, and frees only what is already unused.

@@ -84,7 +84,8 @@ fn with_texts(table: &Table, chosen: &str, text_ids: &[&str], characters: usize)
     )
 }
 
-const STATEMENT_TEXTS: [&str; 3] = ["text_id", "query_id", "message_id"];
+const STATEMENT_TEXTS: [&str; 6] =
+    ["text_id", "query_id", "message_id", "plan_id", "plan_text_id", "analysis_id"];
 
 /// `conditions` have been bound in `sql`.
 fn page(

@@ -1,13 +1,13 @@
 //! Statements, buckets and snapshots as rows, and back. Each pair follows the order in `schema`.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use super::value::{Row, Value};
 use crate::{
     model::{
-        Block, Change, Counts, Distribution, ExecutorId, Failure, Generator, Histogram, Level, Metric,
-        MetricSet, Metrics, Owner, Quality, QueryKey, SegmentKey, Share, Skew, Statement, Status, Timestamp,
-        Timing,
+        Analysis, Block, Change, Counts, Distribution, ExecutorId, Failure, Generator, Histogram, Level,
+        Metric, MetricSet, Metrics, Owner, Plan, Quality, QueryKey, SegmentKey, Share, Skew, Statement,
+        Status, Timestamp, Timing,
         sql::{Shape, SqlText},
     },
     store::{Attendance, Bucket, Found, Session},
@@ -32,11 +32,12 @@ fn named<T: Copy>(names: &[(T, &str)], name: &str) -> Option<T> {
 
 /// The texts that rows refer to, by id.
 #[derive(Default)]
-pub struct Texts<'a>(pub BTreeMap<i64, &'a str>);
+pub struct Texts<'a>(pub BTreeMap<i64, Cow<'a, str>>);
 
 impl<'a> Texts<'a> {
     /// Not the hash that shapes have, with which a user could hide one statement behind another.
-    fn add(&mut self, text: &'a str) -> Option<i64> {
+    fn add(&mut self, text: impl Into<Cow<'a, str>>) -> Option<i64> {
+        let text = text.into();
         let hash = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
         let id = hash
             .as_ref()
@@ -47,14 +48,22 @@ impl<'a> Texts<'a> {
         Some(id)
     }
 
+    /// Returns the values of `plan_id`, `plan_text_id` and `analysis_id`. A template is stored under its `plan_id`.
+    fn add_plan(&mut self, statement: &'a Statement) -> [Option<i64>; 3] {
+        let Some(plan) = &statement.plan else { return [None; 3] };
+        let id = Some(plan.id.cast_signed()).filter(|&id| id != 0);
+        self.0.extend(id.map(|id| (id, plan.template.as_str().into())));
+        [id, self.add(&*plan.text), self.add(statement.analysis())]
+    }
+
     /// Returns the values of `query_id` and `text_id`. A template is stored under its `query_id`.
     fn add_sql(&mut self, sql: &'a SqlText, only_template: bool) -> [Value<'a>; 2] {
         let (id, template) = (sql.shape.id.cast_signed(), &*sql.shape.template);
         if !template.is_empty() {
-            self.0.insert(id, template);
+            self.0.insert(id, template.into());
         }
         let is_template = id != 0 && (only_template || *sql.text == *template);
-        [id.into(), if is_template { id.into() } else { self.add(&sql.text).into() }]
+        [id.into(), if is_template { id.into() } else { self.add(&*sql.text).into() }]
     }
 }
 
@@ -96,7 +105,7 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
             }
             Found::Aggregated(_, it) => {
                 row.extend([it.nested.into(), it.timing.calls.into(), status_name(Status::Done).into()]);
-                let total = std::borrow::Cow::Borrowed(&it.metrics);
+                let total = Cow::Borrowed(&it.metrics);
                 (
                     &it.sql,
                     &it.owner,
@@ -148,12 +157,17 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
             ]);
             row.extend([
                 failure.map(|it| &*it.sqlstate).into(),
-                failure.and_then(|it| texts.add(&it.message)).into(),
+                failure.and_then(|it| texts.add(&*it.message)).into(),
             ]);
             row.extend(skew.into_iter().flat_map(|it| [it.ratio.into(), it.slice.into(), it.busiest.into()]));
         }
     }
-    row.resize(super::schema::STATEMENTS.width(), Value::Null);
+    let plan = match found {
+        Found::Precise(it) => texts.add_plan(it),
+        Found::Aggregated(..) => [None; 3],
+    };
+    row.resize(super::schema::STATEMENTS.width() - plan.len(), Value::Null);
+    row.extend(plan.map(Value::from));
     row
 }
 
@@ -203,9 +217,10 @@ fn sql_text((text, template, cut): (String, String, bool), id: u64, was_cut: boo
     }
 }
 
-/// The row starts with its text, its template and its message.
+/// The row starts with its text, its template, its message, and the three texts of its plan.
 pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
     let (texts, message) = (read_sql(&mut row, text_limit), row.text());
+    let [plan_template, plan_text, analysis] = [(); 3].map(|()| row.text());
     let (ended, key, depth, calls) = (row.time(), row.key(), row.number::<u32>(), row.number());
     let (status, query_id, _text_id) =
         (named(&STATUSES, &row.text()).unwrap_or(Status::Done), row.id(), row.id());
@@ -215,6 +230,8 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
         (row.time(), row.number(), named(&GENERATORS, &row.text()), row.number());
     let level = named(&Level::ALL.map(|level| (level, level.name())), &row.text()).unwrap_or_default();
     let [missing, sampled, partial] = [(); 3].map(|()| MetricSet::from_bits(row.id()));
+    // Rows from before version 2 have none of these.
+    let missing = if metrics[Metric::ProcessTime] == 0 { missing | MetricSet::TIMES } else { missing };
     let [batch, outcome_missing, is_cut, is_distributed] = [(); 4].map(|()| row.flag());
     let (quality, sql) = (
         Quality { level, missing, sampled, partial, batch, outcome_missing },
@@ -231,6 +248,8 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
     let (started, parent, sqlstate, _message_id) =
         (row.optional_time(), row.optional(), row.text(), row.id());
     let (ratio, slice, busiest) = (row.real(), row.optional(), row.optional());
+    let plan =
+        Plan { id: row.id(), template: plan_template, text: plan_text, analysis: Analysis::Stored(analysis) };
     let found = if bins.is_empty() {
         let failure =
             (!message.is_empty() || !sqlstate.is_empty()).then(|| Box::new(Failure { sqlstate, message }));
@@ -250,6 +269,7 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
             quality,
             metrics,
             distribution: None,
+            plan: (!plan.text.is_empty()).then(|| Arc::new(plan)),
         }))
     } else {
         let bucket = Bucket {

@@ -20,6 +20,8 @@ pub struct Table {
     key_len: usize,
     /// Those after them. `SQLite` reads a row only as far as it is asked to.
     tail: &'static [Column],
+    /// Those that came with version 2, after the others.
+    later: &'static [Column],
 }
 
 pub const STATEMENTS: Table = Table {
@@ -66,6 +68,7 @@ pub const STATEMENTS: Table = Table {
         ("skew_slice", INTEGER),
         ("skew_segindex", INTEGER),
     ],
+    later: &[("plan_id", INTEGER), ("plan_text_id", INTEGER), ("analysis_id", INTEGER)],
 };
 
 pub const SLICES: Table = Table {
@@ -86,6 +89,7 @@ pub const SLICES: Table = Table {
     ],
     key_len: 7,
     tail: &[],
+    later: &[],
 };
 
 pub const SESSIONS: Table = Table {
@@ -110,6 +114,7 @@ pub const SESSIONS: Table = Table {
     ],
     key_len: 3,
     tail: &[],
+    later: &[],
 };
 
 pub const TABLES: [&Table; 3] = [&STATEMENTS, &SLICES, &SESSIONS];
@@ -121,6 +126,7 @@ const HOURLY_KEY: [&str; 5] = ["query_id", "user_name", "database_name", "status
 pub const HOUR_MICROS: i64 = 3_600_000_000;
 
 const METRICS_IN_VERSION_1: usize = 61;
+const METRICS_IN_VERSION_2: usize = 67;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -137,11 +143,15 @@ impl Table {
 
     /// In the order that rows are written and read in, separated by commas.
     pub fn list(&self, prefix: &str) -> String {
-        self.columns(Metric::ALL).map(|(name, _)| [prefix, name].concat()).collect::<Vec<_>>().join(", ")
+        self.columns(Metric::ALL)
+            .chain(self.later.iter().copied())
+            .map(|(name, _)| [prefix, name].concat())
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     pub const fn width(&self) -> usize {
-        self.head.len() + Metric::COUNT + self.tail.len()
+        self.head.len() + Metric::COUNT + self.tail.len() + self.later.len()
     }
 
     pub const fn time(&self) -> &'static str {
@@ -218,8 +228,24 @@ fn version_1(dialect: Dialect) -> String {
     )
 }
 
+/// Plans, and the processes' times.
+fn version_2(dialect: Dialect) -> String {
+    let add = |table: &Table| {
+        let metrics = Metric::ALL[METRICS_IN_VERSION_1..METRICS_IN_VERSION_2].iter();
+        let metrics = metrics.map(|metric| format!("add column {} {INTEGER} default 0", metric.column()));
+        let columns: Vec<_> = metrics
+            .chain(table.later.iter().map(|(name, kind)| format!("add column {name} {kind}")))
+            .collect();
+        let alter = format!("alter table {} ", table.name);
+        // `SQLite` takes one at a time, and Greenplum 6 rewrites the table for each statement.
+        let between = if dialect == Dialect::Sqlite { format!("; {alter}") } else { ", ".into() };
+        format!("{alter}{};", columns.join(&between))
+    };
+    TABLES.map(add).concat()
+}
+
 /// The one at place `n` leads from version `n` to the next.
-const STEPS: [fn(Dialect) -> String; 1] = [version_1];
+const STEPS: [fn(Dialect) -> String; 2] = [version_1, version_2];
 pub const VERSION: usize = STEPS.len();
 
 pub fn migration(from: usize, dialect: Dialect) -> String {

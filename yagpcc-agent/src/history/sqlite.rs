@@ -212,7 +212,7 @@ impl File {
             "insert into texts values (?1, ?2, ?3) on conflict do update set needed_until = ?2 where needed_until < ?2",
         )?;
         let until = Value::from(batch.texts_needed_until(1));
-        texts.0.iter().try_for_each(|(id, text)| keep.execute(params![id, until, text]).map(drop))?;
+        texts.0.iter().try_for_each(|(id, text)| keep.execute(params![id, until, &**text]).map(drop))?;
         transaction.commit()
     }
 

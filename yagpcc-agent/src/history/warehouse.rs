@@ -259,7 +259,7 @@ impl Connection {
                 .execute("update texts set needed_until = $2 where id = any($1)", &[&stale, &until])
                 .await?;
         }
-        let rows = texts.0.into_iter().map(|(id, text)| vec![id.into(), until.clone(), text.into()]);
+        let rows = texts.0.into_iter().map(|(id, text)| vec![id.into(), until.clone(), Value::Text(text)]);
         self.copy("texts", "id, needed_until, text", rows).await
     }
 

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use prost::encoding::{decode_varint, encode_varint};
 use smallvec::SmallVec;
 
-use super::{ExecutorId, Metric, Metrics, Quality, SegmentKey, Share, Status, Timestamp, Work};
+use super::{ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Share, Status, Timestamp, Work};
 
 const STATUSES: [Status; 4] = [Status::Started, Status::Done, Status::Failed, Status::Canceled];
 
@@ -25,24 +25,42 @@ pub struct Block {
     pub quality: Option<Quality>,
     pub waits_for_lock: bool,
     pub packed: Vec<u8>,
+    /// What the plans' nodes have counted, where the server instruments them.
+    pub nodes: NodeCounts,
     /// Nanoseconds to add to the times in `packed`, which are by their host's clock.
     pub clock_offset: i64,
     /// Its size when it was last compacted.
     pub compacted: usize,
 }
 
+/// A word has bits for this many metrics. Its highest says that another word and its metrics follow.
+const PER_WORD: usize = 63;
+
 /// Appends a bit for each metric that is not zero, and then those.
 pub fn pack_metrics(metrics: &Metrics, into: &mut Vec<u8>) {
-    let present = || Metric::ALL.iter().filter(|&&metric| metrics[metric] != 0);
-    encode_varint(present().fold(0, |bits, &metric| bits | 1 << metric as u32), into);
-    present().for_each(|&metric| encode_varint(metrics[metric], into));
+    let count = Metric::ALL.iter().rposition(|&metric| metrics[metric] != 0).map_or(1, |last| last + 1);
+    let mut chunks = Metric::ALL[..count].chunks(PER_WORD).peekable();
+    while let Some(chunk) = chunks.next() {
+        let present = || chunk.iter().enumerate().filter(|(_, metric)| metrics[**metric] != 0);
+        let more = u64::from(chunks.peek().is_some()) << PER_WORD;
+        encode_varint(present().fold(more, |bits, (place, _)| bits | 1 << place), into);
+        present().for_each(|(_, &metric)| encode_varint(metrics[metric], into));
+    }
 }
 
 /// Up to and including `last`. Metrics that a newer agent has added come after ours, and are left.
 pub fn unpack_metrics(mut bytes: &[u8], last: Metric) -> Option<Metrics> {
-    let (mut metrics, present) = (Metrics::default(), decode_varint(&mut bytes).ok()?);
-    for metric in super::MetricSet::from_bits(present & ((2 << last as u32) - 1)).iter() {
-        metrics[metric] = decode_varint(&mut bytes).ok()?;
+    let mut metrics = Metrics::default();
+    for chunk in Metric::ALL[..=last as usize].chunks(PER_WORD) {
+        let word = decode_varint(&mut bytes).ok()?;
+        let mut present = word & ((1 << chunk.len()) - 1);
+        while let Some(&metric) = chunk.get(present.trailing_zeros() as usize) {
+            metrics[metric] = decode_varint(&mut bytes).ok()?;
+            present &= present - 1;
+        }
+        if word >> PER_WORD == 0 {
+            break;
+        }
     }
     Some(metrics)
 }
@@ -75,6 +93,7 @@ impl Block {
         self.push(work.executor, &work.share);
         self.quality.get_or_insert(work.quality).merge(&work.quality);
         self.waits_for_lock |= work.waits_for_lock;
+        self.nodes.add(&work.nodes);
     }
 
     pub fn push(&mut self, executor: ExecutorId, share: &Share) {
@@ -113,6 +132,7 @@ impl Block {
             self.quality.get_or_insert(*quality).merge(quality);
         }
         self.waits_for_lock |= other.waits_for_lock;
+        self.nodes.add(&other.nodes);
         if self.packed.len() > SMALL_BYTES.max(2 * self.compacted) {
             self.compact();
         }
@@ -161,6 +181,20 @@ mod tests {
             5_783_232_977_749_286_776,
             "add new metrics at the end"
         );
+    }
+
+    #[test]
+    fn every_metric_is_packed_alone_and_with_all_before_it() {
+        let mut all = Metrics::default();
+        for &metric in Metric::ALL {
+            let mut alone = Metrics::default();
+            (alone[metric], all[metric]) = (u64::MAX, 1 + metric as u64);
+            for metrics in [&alone, &all] {
+                let mut bytes = Vec::new();
+                pack_metrics(metrics, &mut bytes);
+                assert_eq!(unpack_metrics(&bytes, Metric::LAST).as_ref(), Some(metrics));
+            }
+        }
     }
 
     #[test]

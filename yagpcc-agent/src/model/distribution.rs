@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Block, Change, ExecutorId, Metric, Metrics, Quality, SegmentKey, Share, Source};
+use super::{Block, Change, ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Share, Source};
 
 /// The values that `gp_command_count` took while a statement ran. The server counts a simple query
 /// twice and each nested statement once more, and segments get whichever value is current.
@@ -123,6 +123,12 @@ impl Shares {
         self.blocks().for_each(|block| total.merge(&block.total));
     }
 
+    pub fn nodes(&self) -> NodeCounts {
+        let mut sum = NodeCounts::default();
+        self.blocks().for_each(|block| sum.add(&block.nodes));
+        sum
+    }
+
     pub fn slices(&self) -> usize {
         let mut slices = SmallVec::<[i32; 8]>::new();
         for slice in self.blocks().flat_map(|block| &block.slices) {
@@ -145,7 +151,7 @@ impl Shares {
 
     /// Roughly what it takes in memory.
     pub fn bytes(&self) -> usize {
-        self.blocks().map(|block| size_of::<Block>() + block.packed.capacity()).sum()
+        self.blocks().map(|block| size_of::<Block>() + block.packed.capacity() + block.nodes.bytes()).sum()
     }
 
     /// That of the slice in which the busiest segment is the most CPU time above the mean. By the
@@ -179,6 +185,7 @@ impl super::Work {
             share: Share { slice, status, began: at, observed: at, metrics },
             quality: Quality::default(),
             waits_for_lock: false,
+            nodes: NodeCounts::default(),
         }
     }
 }

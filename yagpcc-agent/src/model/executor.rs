@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Block, Metrics, Owner, Quality, SegmentKey, Status, Timestamp};
+use super::{Block, Metrics, NodeCounts, Owner, Quality, SegmentKey, Status, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ExecutorId {
@@ -106,4 +106,5 @@ pub struct Work {
     pub share: Share,
     pub quality: Quality,
     pub waits_for_lock: bool,
+    pub nodes: NodeCounts,
 }

@@ -76,6 +76,12 @@ macro_rules! for_each_metric {
             DuplicatedPkt "interconnect.duplicated_pkt_num" Count Sum interconnect.duplicated_pkt_num;
             RecvAck "interconnect.recv_ack_num" Count Sum interconnect.recv_ack_num;
             StatusQueryMsg "interconnect.status_query_msg_num" Count Sum interconnect.status_query_msg_num;
+            ProcessTime "times.total" Nanoseconds Sum times.total;
+            CpuWait "times.cpu_wait" Nanoseconds Sum times.cpu_wait;
+            DiskWait "times.disk" Nanoseconds Sum times.disk;
+            LockWait "times.locks" Nanoseconds Sum times.locks;
+            InterconnectWait "times.interconnect" Nanoseconds Sum times.interconnect;
+            ClientWait "times.client" Nanoseconds Sum times.client;
         }
     };
 }
@@ -184,9 +190,10 @@ impl Metric {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct MetricSet(u64);
+pub struct MetricSet(u128);
 
-const _: () = assert!(Metric::COUNT < u64::BITS as usize);
+// In 64 bits the last one stands for the sampled waits, which always have the same marks.
+const _: () = assert!(MetricSet::WAITS.0 == MetricSet::ALL.0 >> 63 << 63);
 
 impl MetricSet {
     pub const NONE: Self = Self(0);
@@ -204,8 +211,12 @@ impl MetricSet {
     pub const NETWORK: Self = Self::range(Metric::SentTotalBytes, Metric::StatusQueryMsg);
     pub const MOTION: Self = Self::range(Metric::SentTotalBytes, Metric::ReceivedChunks);
     pub const INTERCONNECT: Self = Self::NETWORK.without(Self::MOTION);
+    /// Where the processes' time went when they were not on a CPU.
+    pub const TIMES: Self = Self::range(Metric::ProcessTime, Metric::ClientWait);
+    /// The kernel knows how long a process has slept, and only samples tell what for.
+    pub const WAITS: Self = Self::range(Metric::DiskWait, Metric::ClientWait);
     /// What the processes on Greenplum's segments add to. Rows and times are the coordinator's alone.
-    pub const PER_PROCESS: Self = Self(Self::COUNTERS.0 | Self::MEMORY.0 | Self::NETWORK.0);
+    pub const PER_PROCESS: Self = Self(Self::COUNTERS.0 | Self::MEMORY.0 | Self::NETWORK.0 | Self::TIMES.0);
     /// Everything that is a difference between two readings of a process's counters.
     pub const COUNTERS: Self = Self(Self::CPU.0 | Self::IO.0 | Self::BUFFERS.0 | Self::SPILL.0);
 
@@ -213,13 +224,14 @@ impl MetricSet {
         Self((2 << last as u32) - (1 << first as u32))
     }
 
-    /// Bits past the metrics that we know are dropped.
     pub const fn from_bits(bits: u64) -> Self {
-        Self(bits & Self::ALL.0)
+        Self(bits as u128 | if bits >> 63 == 0 { 0 } else { Self::WAITS.0 })
     }
 
+    /// As it is stored and sent.
+    #[expect(clippy::cast_possible_truncation, reason = "bit 63 stands for those after it")]
     pub const fn bits(self) -> u64 {
-        self.0
+        self.0 as u64
     }
 
     pub const fn of(metrics: &[Metric]) -> Self {

@@ -1,6 +1,7 @@
 //! Keys, metrics and their merge rules, statements and sessions. Nothing here does I/O.
 
 mod block;
+mod breakdown;
 mod distribution;
 mod executor;
 mod histogram;
@@ -8,6 +9,7 @@ mod host;
 mod key;
 mod metric;
 mod metrics;
+mod plan;
 mod quality;
 mod report;
 mod server;
@@ -18,6 +20,7 @@ mod time;
 mod timing;
 
 pub use block::{Block, pack_metrics, unpack_metrics};
+pub use breakdown::{Breakdown, PARTS, Wait};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
 pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};
 pub use histogram::Histogram;
@@ -26,6 +29,7 @@ pub use key::{BadQueryKey, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub(crate) use metric::for_each_metric;
 pub use metric::{Merge, Metric, MetricSet, Unit};
 pub use metrics::{Metrics, PackedMetrics};
+pub use plan::{Analysis, Counted, NodeCounts, Plan};
 pub use quality::{Level, Quality};
 pub use report::{Report, Usage};
 pub use server::{CollectorStatus, Gap, ProbeStatus, Segment, ServerInfo, describe_server};

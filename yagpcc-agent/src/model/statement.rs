@@ -1,7 +1,7 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use super::{
-    Change, Distribution, ExecutorId, Generator, Metric, Metrics, Owner, Quality, QueryKey, SegmentKey,
+    Change, Distribution, ExecutorId, Generator, Metric, Metrics, Owner, Plan, Quality, QueryKey, SegmentKey,
     Share, Shares, Timestamp, sql::SqlText,
 };
 
@@ -70,6 +70,8 @@ pub struct Statement {
     /// Of the client's backend, its parallel workers included.
     pub metrics: Metrics,
     pub distribution: Option<Box<Distribution>>,
+    /// As last read, if it has run long enough for that.
+    pub plan: Option<Arc<Plan>>,
 }
 
 impl Statement {
@@ -83,7 +85,15 @@ impl Statement {
 
     /// The memory that its texts and its error take.
     pub fn text_bytes(&self) -> usize {
-        self.sql.bytes() + self.failure.as_ref().map_or(0, |failure| failure.message.len())
+        self.sql.bytes()
+            + self.failure.as_ref().map_or(0, |failure| failure.message.len())
+            + self.plan.as_deref().map_or(0, Plan::bytes)
+    }
+
+    /// Its plan with what each node has counted; empty unless the server instruments it.
+    pub fn analysis(&self) -> String {
+        let segments = || self.shares().map(Shares::nodes).unwrap_or_default();
+        self.plan.as_ref().map(|plan| plan.analyzed(segments, self.key.ccnt)).unwrap_or_default()
     }
 
     pub fn total(&self) -> Cow<'_, Metrics> {
@@ -159,6 +169,7 @@ impl Statement {
             quality: Quality::default(),
             metrics,
             distribution: None,
+            plan: None,
         }
     }
 }

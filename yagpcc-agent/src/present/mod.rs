@@ -1,7 +1,9 @@
 //! What the command line and the web console share in showing the API's messages to people.
 
+pub mod breakdown;
 mod cell;
 pub mod moment;
+pub mod profile;
 pub mod statement;
 pub mod tree;
 pub mod units;

@@ -1,6 +1,6 @@
 //! What is shown of one statement.
 
-use yagpcc_proto::QueryStat;
+use yagpcc_proto::{QueryInfo, QueryStat};
 
 use super::units;
 use crate::model::Metric;
@@ -86,8 +86,14 @@ pub const SLICE_COSTS: [(&str, Metric); 8] = [
     ("resent", Metric::Retransmits),
 ];
 
+/// Its plans, with the nodes' counts where there are any.
+pub fn shown_plan(info: &QueryInfo) -> String {
+    let counted = info.analyze_text.lines();
+    counted.clone().chain(info.plan_text.lines().skip(counted.count())).collect::<Vec<_>>().join("\n")
+}
+
 /// The facts that are not metrics, by name; empty where they do not apply.
-pub fn facts(stat: &QueryStat) -> [(&'static str, String); 15] {
+pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
     let (info, quality) =
         (stat.query_info.clone().unwrap_or_default(), stat.data_quality.clone().unwrap_or_default());
     let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
@@ -120,6 +126,7 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 15] {
         ("database", info.database_name),
         ("group", info.rsgname),
         ("query_id", info.query_id.to_string()),
+        ("plan_id", when(info.plan_id != 0, info.plan_id.to_string())),
         ("started", time(stat.start_time)),
         ("ended", time(stat.end_time)),
         (

@@ -7,7 +7,7 @@ use procfs::process::Process;
 use yagpcc_common::{Memory, Server, StatusLayout};
 
 use super::{
-    Binary, BufferLayout, Layouts, Postmaster, ProcessMemory, StatusEntry,
+    Binary, BufferLayout, Layouts, Postmaster, ProcessMemory, StatusEntry, WaitEvents,
     layout::{Lacking, Layout},
     statics::Statics,
 };
@@ -18,7 +18,7 @@ const SYMBOLS: &str = "ActivePortal DatabaseEncoding GetDatabaseEncoding MemoryC
     PgStartTime PqCommMethods PqRecvBuffer PqRecvPointer PqSendBuffer PqSendPointer QueryCancelPending am_walsender \
     debug_query_string errordata errordata_stack_depth geterrcode io_method pgBufferUsage \
     pgstat_report_xact_timestamp pgstat_track_activities pgstat_track_activity_query_size pq_getbyte pq_init \
-    pq_is_send_pending pq_peekbyte track_io_timing";
+    pq_is_send_pending pq_peekbyte track_io_timing MyProc my_wait_event_info TopMemoryContext WaitEventSetWait";
 
 const STATUS_MISMATCH: &str = "PgBackendStatus is not laid out as the layout says";
 const REGENERATE: &str = "make a layout with `cargo xtask layout PG_CONFIG` and pass it with --layout";
@@ -54,6 +54,11 @@ pub struct Target {
     pub estate_live_rows: u32,
     /// Other processes read for the backends, as PostgreSQL 18's I/O workers do.
     pub delegates_reads: bool,
+    /// `None` if the server has none, or they cannot be found.
+    pub wait_events: Option<WaitEvents>,
+    /// Where `TopMemoryContext` is; `None` if plans cannot be read.
+    pub top_context: Option<u64>,
+    pub layout: Layout,
     pub gaps: Vec<Gap>,
 }
 
@@ -149,6 +154,9 @@ impl Inspector {
         let encoding =
             self.statics().database_encoding().map(|found| server.database_encoding = self.loaded(found));
         optional("text in encodings other than UTF-8", UNSTRIPPED, encoding);
+        let (mut wait_events, mut top_context) = (None, None);
+        optional("what statements wait for", REGENERATE, self.wait_events().map(|found| wait_events = found));
+        optional("plans", REGENERATE, self.top_context().map(|found| top_context = Some(found)));
 
         let worker_method = self.layout.get("IOMETHOD_WORKER");
         let delegates_reads = worker_method.is_some() && self.global("io_method") == worker_method;
@@ -164,6 +172,9 @@ impl Inspector {
             portal_query_desc: self.layout.need("PortalData.queryDesc")?,
             estate_live_rows: self.layout.need("EState.es_processed")?,
             delegates_reads,
+            wait_events,
+            top_context,
+            layout: self.layout.clone(),
             gaps,
         })
     }
@@ -266,6 +277,33 @@ impl Inspector {
         let buffers = BufferLayout::new(&self.layout)?;
         (server.buffer_usage, server.buffer_usage_size) = (self.address("pgBufferUsage")?, expected);
         Ok(buffers)
+    }
+
+    fn wait_events(&self) -> Result<Option<WaitEvents>, Lacking> {
+        if let Ok(pointer) = self.address("my_wait_event_info") {
+            return Ok(Some(WaitEvents { pointer, offset: 0 }));
+        }
+        if self.binary.symbol("WaitEventSetWait").is_err() {
+            return Ok(None);
+        }
+        let offset = self.layout.need("PGPROC.wait_event_info")?;
+        if self.statics().uses_fields("WaitEventSetWait", &[offset]) == Some(false) {
+            return Err(Lacking("PGPROC is not laid out as the layout says".into()));
+        }
+        Ok(Some(WaitEvents { pointer: self.address("MyProc")?, offset }))
+    }
+
+    /// Plans check themselves as they are read, by their nodes' tags.
+    fn top_context(&self) -> Result<u64, Lacking> {
+        let (variable, name) =
+            (self.address("TopMemoryContext")?, self.layout.need("MemoryContextData.name")?);
+        let name = self
+            .memory
+            .follow(variable, 0)
+            .and_then(|top| self.memory.string(self.memory.follow(top, name)?, 32));
+        let fits = name.is_some_and(|(name, _)| name == b"TopMemoryContext");
+        fits.then_some(variable)
+            .ok_or_else(|| Lacking("MemoryContextData is not laid out as the layout says".into()))
     }
 
     fn errors(&self, server: &mut Server) -> Result<(), Lacking> {

@@ -20,7 +20,7 @@ const BUILT_IN: [&str; 8] = [
     include_str!("../../layouts/postgresql-18.toml"),
 ];
 
-/// Fifty times a generated file.
+/// Fifteen times a generated file.
 const MAX_FILE_BYTES: u64 = 128 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +50,11 @@ pub struct Lacking(pub String);
 impl Layout {
     pub fn get(&self, fact: &str) -> Option<u32> {
         self.facts.get(fact).copied()
+    }
+
+    /// The facts whose names start with `prefix`, without it.
+    pub fn starting_with<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, u32)> {
+        self.facts.iter().filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, *value)))
     }
 
     pub fn need(&self, fact: &str) -> Result<u32, Lacking> {

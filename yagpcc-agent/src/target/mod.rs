@@ -12,13 +12,15 @@ mod segment;
 mod statics;
 mod status;
 mod title;
+mod waiting;
 
 pub use binary::{Binary, BinaryId};
 pub use buffers::BufferLayout;
 pub use inspect::{InspectError, Inspector, Target};
 pub use interconnects::open_interconnects;
-pub use layout::{LayoutError, Layouts};
+pub use layout::{Layout, LayoutError, Layouts};
 pub use memory::{ProcessMemory, c_string};
 pub use postmaster::{Postmaster, Search, works_in};
 pub use status::StatusEntry;
 pub use title::Title;
+pub use waiting::{Asleep, Schedule, WaitEvents, wait_of};

@@ -90,7 +90,7 @@ impl Console {
             _ => match ASSETS.iter().find(|asset| asset.0 == path) {
                 Some(&(_, kind, text)) => ([(header::CONTENT_TYPE, kind)], text).into_response(),
                 None => self
-                    .page(request, parameters, is_post)
+                    .page(request, if is_post { form.clone() } else { parameters }, is_post)
                     .await
                     .unwrap_or_else(|status| self.failure(request, &status)),
             },
@@ -124,7 +124,8 @@ impl Console {
             request.extensions.clone(),
             (),
         );
-        let needed = if is_post { Right::Admin } else { Right::Read };
+        let parts: Vec<_> = request.uri.path().split('/').filter(|part| !part.is_empty()).collect();
+        let needed = if is_post || parts.first() == Some(&"profile") { Right::Admin } else { Right::Read };
         let (right, caller) =
             self.api.identify(needed, &credentials, guard::cookie(request, &self.cookie))?;
         let visit = Visit {
@@ -133,7 +134,6 @@ impl Console {
             caller: Caller(format!("{} through the console", caller.0)),
             parameters,
         };
-        let parts: Vec<_> = request.uri.path().split('/').filter(|part| !part.is_empty()).collect();
         let page = match (&parts[..], is_post) {
             ([], false) => pages::overview(&visit).await?,
             (["sessions"], false) => pages::sessions(&visit, false).await?,
@@ -146,6 +146,10 @@ impl Console {
             (["query", key, "cancel"], true) => {
                 return Ok(Redirect::to(&pages::cancel(&visit, key).await?).into_response());
             }
+            (["query", key, "profile"], true) => {
+                return Ok(Redirect::to(&pages::start_profile(&visit, key).await?).into_response());
+            }
+            (["profile", name], false) => return pages::download_profile(&visit, name).await,
             (["session", key, "terminate"], false) => pages::confirm_terminate(&visit, key).await?,
             (["session", key, "terminate"], true) => {
                 return Ok(Redirect::to(&pages::terminate(&visit, key).await?).into_response());

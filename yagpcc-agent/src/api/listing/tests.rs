@@ -11,7 +11,8 @@ use crate::{
     api::Place,
     model::{
         Activity, ActivitySnapshot, Counts, Distribution, Generator, LockSnapshot, LockWait, Login, Metric,
-        Metrics, Owner, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, Usage, Work,
+        Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, Usage,
+        Work,
     },
     store::Store,
 };
@@ -96,6 +97,8 @@ fn store() -> Store {
                 distribution.shares.apply(1, &(&work).into());
             }
             statement.distribution = Some(distribution);
+            let plan = Plan { id: draw(), template: any!(text), text: any!(text), ..Plan::default() };
+            statement.plan = Some(Arc::new(plan));
             statement.owner = owner([any!(text), any!(text), any!(text)]);
             if let Some(level) = ccnt.checked_sub(finished) {
                 (statement.depth, statement.status) = (

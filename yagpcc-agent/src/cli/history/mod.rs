@@ -30,6 +30,7 @@ Examples:
   yagpcc history top --since 2h --by user --sort cpu
   yagpcc history compare --since 7d                                            What is slower than the week before?
   yagpcc history series QUERY_ID --since 14d --step 1d                         Since when?
+  yagpcc history plans QUERY_ID --since 14d                                    Did its plan change?
   yagpcc history --status error --text orders --format csv";
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -111,6 +112,11 @@ enum Command {
         #[arg(long, value_name = "TIME", value_parser = moment::parse)]
         before_until: Option<Timestamp>,
     },
+    /// When plans changed: those of the shapes that had several, or all of one shape's
+    Plans {
+        #[arg(value_name = "QUERY_ID", allow_negative_numbers = true, value_parser = query_id)]
+        shape: Option<u64>,
+    },
     /// What sessions were doing
     Sessions,
     /// Where history is kept, its size, and whether it is being written
@@ -118,7 +124,7 @@ enum Command {
 }
 
 /// The tables have it as a signed number.
-fn query_id(text: &str) -> Result<u64, &'static str> {
+pub(super) fn query_id(text: &str) -> Result<u64, &'static str> {
     let text = text.trim();
     text.parse()
         .or_else(|_| text.parse().map(i64::cast_unsigned))
@@ -243,6 +249,19 @@ async fn ask(options: &Options, history: &mut HistoryClient<Connection>, tables:
             options.show("Series", history.get_series(request).await.map_err(failed)?.get_ref(), |it| {
                 tables.series(&it.points)
             })
+        }
+        Some(Command::Plans { shape }) => {
+            filter.query_ids.extend(shape);
+            let request = ext::ListPlansRequest {
+                only_changed: filter.query_ids.is_empty(),
+                filter: Some(filter),
+                limit,
+            };
+            options.show(
+                "ListPlansResponse",
+                history.list_plans(request).await.map_err(failed)?.get_ref(),
+                |it| tables.plans(&it.plans),
+            )
         }
         Some(Command::Sessions) => {
             let (sessions, next_page_token) = pages(limit, async |limit, page_token| {

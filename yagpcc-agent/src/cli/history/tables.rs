@@ -3,13 +3,13 @@
 use anyhow::Result;
 use yagpcc_proto::{
     QueryStat, SessionState,
-    ext::v1::{Group, HistoryStatus, Point, Regression, Totals},
+    ext::v1::{Group, HistoryStatus, PlanUse, Point, Regression, Totals},
 };
 
 use crate::{
     cli::{
         moment,
-        output::{Cell, Format, one_line, print_line, print_rows, print_sorted_rows},
+        output::{Cell, Format, lines, one_line, print_line, print_rows, print_sorted_rows},
         units::{self, Figures},
     },
     model::Metric,
@@ -53,6 +53,31 @@ impl Tables {
 
     fn cell(&self, metric: Metric, on_wire: f64) -> Cell {
         units::real(metric, on_wire, self.page_size)
+    }
+
+    pub fn plans(&self, plans: &[PlanUse]) -> Result<()> {
+        let is_table = self.format == Format::Table;
+        let row = |it: &PlanUse| {
+            let mut row = vec![moment::cell(it.first_seen), moment::cell(it.last_seen)];
+            row.extend([it.query_id.to_string(), it.plan_id.to_string()].map(Cell::text));
+            row.extend([
+                Cell::count(it.calls),
+                self.cell(Metric::Elapsed, it.mean_seconds),
+                Cell::elastic(&it.template_query_text),
+            ]);
+            row.extend((!is_table).then(|| Cell::text(&it.template_plan_text)));
+            row
+        };
+        let header = ["first", "last", "query_id", "plan_id", "calls", "mean", "query", "plan"];
+        self.print(&header[..header.len() - usize::from(is_table)], plans.iter().map(row))?;
+        plans.iter().filter(|_| is_table).try_for_each(|it| {
+            print_line(&format!(
+                "\nPlan {}, last in {}:\n{}",
+                it.plan_id,
+                units::key(it.query_key),
+                lines(&it.template_plan_text)
+            ))
+        })
     }
 
     pub fn queries(&self, queries: &[QueryStat]) -> Result<()> {

@@ -203,6 +203,7 @@ pub async fn run(options: Options) -> Result<()> {
         budget: tuning.budget,
         ledger_directory: Some(state.join("keys")),
         redact_constants: options.redact_constants,
+        plans_after: options.plan_after,
         ..settings
     };
     let store = Arc::new(RwLock::new(Store::new(tuning.min_precise)));

@@ -62,6 +62,7 @@ impl ServerOptions {
             may_fall_back: false,
             ledger_directory: None,
             redact_constants: false,
+            plans_after: None,
             portable: self.portable_probes,
             count_packets: self.count_packets,
             trace: None,
@@ -91,6 +92,9 @@ pub struct Options {
     /// Statements that succeed faster than this are folded into per-minute buckets
     #[arg(long, env = "YAGPCC_MIN_PRECISE_DURATION", default_value = "100ms", value_name = "TIME", value_parser = humantime::parse_duration)]
     pub min_precise_duration: Duration,
+    /// How long a statement runs before its plan is read from the backend's memory, or `off`
+    #[arg(long, env = "YAGPCC_PLAN_AFTER", default_value = "1s", value_name = "TIME", value_parser = time_or_off)]
+    pub plan_after: TimeOrOff,
     /// Serve every statement's template in place of its text
     #[arg(long, env = "YAGPCC_REDACT_CONSTANTS", value_parser = BoolishValueParser::new())]
     pub redact_constants: bool,
@@ -127,6 +131,13 @@ impl Options {
     pub fn tls(&self) -> TlsFiles {
         TlsFiles { identity: self.tls_cert.clone().zip(self.tls_key.clone()), authority: self.tls_ca.clone() }
     }
+}
+
+/// Under its own name, or clap would take it for a flag that may be left out.
+type TimeOrOff = Option<Duration>;
+
+fn time_or_off(text: &str) -> Result<TimeOrOff, humantime::DurationError> {
+    (!text.trim().eq_ignore_ascii_case("off")).then(|| humantime::parse_duration(text)).transpose()
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {

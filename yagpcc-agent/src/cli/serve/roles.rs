@@ -16,8 +16,8 @@ use super::options::address;
 use crate::{
     api::JoinListener,
     cluster::{
-        Identity, Link, Master, MasterAddress, Node, Outbox, SegmentHost, Shutdown, Tuner, check_name,
-        into_outbox,
+        Identity, Link, Master, MasterAddress, Node, Outbox, SegmentHost, Shutdown, Station, Tuner,
+        check_name, into_outbox,
     },
     collect::Sink,
     net::{Bearer, Secret, TlsFiles},
@@ -57,7 +57,7 @@ pub struct ClusterOptions {
     /// Who signs the other agents' certificates; with one from it, an agent needs no token
     #[arg(long, env = "YAGPCC_CLUSTER_TLS_CA", value_name = "FILE")]
     cluster_tls_ca: Option<PathBuf>,
-    /// This host's group, for `cluster set --group`
+    /// This host's group, for `cluster set --group` and `profile --group`
     #[arg(long, env = "YAGPCC_HOST_GROUP", default_value = "default", value_name = "NAME", value_parser = check_name)]
     pub host_group: String,
     /// Finished work that is kept while no master takes it; past this, the oldest is dropped and marked
@@ -164,7 +164,13 @@ impl Prepared {
                 Node::Segment(Link::new(
                     identity,
                     masters,
-                    SegmentHost { outbox, tuner, shutdown, abandoned: OnceLock::new() },
+                    SegmentHost {
+                        station: Station::new(tuner.collector.clone()),
+                        outbox,
+                        tuner,
+                        shutdown,
+                        abandoned: OnceLock::new(),
+                    },
                 )),
                 None,
             ),

@@ -44,6 +44,7 @@ impl<'a> Parsed<'a> {
         let (counters, page) = (&self.record.counters, *PAGE_SIZE);
         let mut reading = Reading::default();
         *reading.run(Metric::Cpu) = [counters.cpu_ns, counters.user_ns, counters.kernel_ns];
+        reading.queued = counters.queued_ns;
         *reading.run(Metric::Rchar) = counters.io;
         let (vsize, peak) = (counters.vsize_pages.wrapping_mul(page), counters.peak_pages.wrapping_mul(page));
         *reading.run(Metric::Vsize) =

@@ -1,8 +1,9 @@
 //! What must be known of a server in order to read its records.
 
+use super::Kernel;
 use crate::{
     collect::tracker::{GreenplumTraits, Traits},
-    model::MetricSet,
+    model::{Metric, MetricSet},
     target::{BufferLayout, Postmaster, Target},
 };
 
@@ -19,7 +20,7 @@ pub struct Dialect {
 }
 
 impl Dialect {
-    pub fn new(postmaster: &Postmaster, target: &Target, has_exact_cpu_time: bool) -> Self {
+    pub fn new(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Self {
         let layout = &target.server.greenplum;
         let greenplum = postmaster.segment.filter(|_| layout.is_present()).map(|segment| GreenplumTraits {
             segment,
@@ -29,6 +30,9 @@ impl Dialect {
         let mut missing = if target.buffers.is_some() { MetricSet::NONE } else { MetricSet::BUFFERS };
         if layout.is_present() && layout.statistics == 0 && layout.counted_header == 0 {
             missing |= MetricSet::INTERCONNECT;
+        }
+        if kernel.layout.task_run_delay == 0 {
+            missing |= Metric::CpuWait;
         }
         // Cloudberry tears its interconnects down in a library.
         if layout.is_present() && target.binary.function_offset("TeardownInterconnect").is_none() {
@@ -41,7 +45,7 @@ impl Dialect {
             text_limit: target.text_limit,
             traits: Traits {
                 missing,
-                sampled: if has_exact_cpu_time { MetricSet::NONE } else { MetricSet::CPU },
+                sampled: if kernel.has_exact_cpu_time() { MetricSet::NONE } else { MetricSet::CPU },
                 blind_to_errors: target.server.error_depth == 0,
                 delegates_reads: target.delegates_reads,
                 sums_fetches: target.server.estate_rows != target.estate_live_rows,

@@ -3,7 +3,7 @@
 use std::fs;
 
 use btfparse::{Offset, Readable, TypeInformation};
-use yagpcc_common::KernelLayout;
+use yagpcc_common::{FileLayout, KernelLayout};
 
 use super::EbpfError;
 
@@ -21,6 +21,8 @@ pub struct Kernel {
     pub layout: KernelLayout,
     /// `sock_send_length` and `sock_recv_length` came with Linux 6.3.
     pub has_socket_tracepoints: bool,
+    /// For tracing system calls.
+    pub files: Option<FileLayout>,
 }
 
 struct Bytes(Vec<u8>);
@@ -71,6 +73,7 @@ impl Kernel {
             task_cfs_rq,
             task_utime: task("utime")?,
             task_stime: task("stime")?,
+            task_run_delay: task("sched_info.run_delay").unwrap_or(0),
             task_ioac: task("ioac.rchar")?,
             task_signal: task("signal")?,
             task_mm: task("mm")?,
@@ -91,7 +94,22 @@ impl Kernel {
             syscall_sendto: libc::SYS_sendto.try_into().unwrap_or(u32::MAX),
             syscall_recvfrom: libc::SYS_recvfrom.try_into().unwrap_or(u32::MAX),
         };
-        Ok(Self { layout, has_socket_tracepoints: types.id_of("btf_trace_sock_send_length").is_some() })
+        let files = || {
+            Ok::<_, EbpfError>(FileLayout {
+                regs_first_argument: layout.regs_socket,
+                task_files: task("files")?,
+                files_table: offset("files_struct", "fdt")?,
+                table_size: offset("fdtable", "max_fds")?,
+                table_files: offset("fdtable", "fd")?,
+                file_inode: offset("file", "f_inode")?,
+                inode_number: offset("inode", "i_ino")?,
+            })
+        };
+        Ok(Self {
+            layout,
+            files: files().ok(),
+            has_socket_tracepoints: types.id_of("btf_trace_sock_send_length").is_some(),
+        })
     }
 
     /// Without the run queue's clocks, CPU time moves only when the scheduler runs.

@@ -8,9 +8,11 @@ mod governor;
 mod hooks;
 mod kernel;
 mod load;
+mod locate;
 mod probes;
 mod sample;
 mod sampling;
+mod surveys;
 mod table;
 pub mod trace;
 mod tracked;
@@ -68,6 +70,8 @@ pub struct Source {
     executors_sampled_at: u64,
     quiet: bool,
     pub recorder: Option<trace::Recorder>,
+    /// In nanoseconds; `None` reads no plans.
+    pub plans_after: Option<u64>,
 }
 
 impl Source {
@@ -89,6 +93,7 @@ impl Source {
             executors_sampled_at: 0,
             quiet: false,
             recorder: None,
+            plans_after: None,
         })
     }
 
@@ -109,7 +114,7 @@ impl Source {
         self.server_map
             .set(slot.into(), target.server, 0)
             .map_err(|error| EbpfError::refused("a server's entry", &error))?;
-        let dialect = Dialect::new(postmaster, &target, self.kernel.has_exact_cpu_time());
+        let dialect = Dialect::new(postmaster, &target, &self.kernel);
         if let Some(recorder) = &mut self.recorder {
             recorder.server(slot, postmaster, &target);
         }

@@ -6,6 +6,7 @@ use yagpcc_common::{Memory, Mode, Process, limit, role};
 
 use super::{
     Probed,
+    surveys::Surveyor,
     tracked::{Client, Dispatched},
 };
 use crate::{
@@ -17,9 +18,10 @@ use crate::{
         },
         reading::Reading,
         tracker::{Mark, Network, Progress, Running, Sample},
+        waits::Sleepers,
     },
     model::{Metric, Timestamp},
-    target::{ProcessMemory, StatusEntry, Title, open_interconnects},
+    target::{ProcessMemory, StatusEntry, Title, open_interconnects, wait_of},
 };
 
 /// A statement younger than this will most likely be over before anyone could see it.
@@ -78,6 +80,7 @@ pub struct Round<'a> {
     pub shown_shared: HashSet<(u8, i32, i32)>,
     pub mode: Mode,
     pub clock: WallClock,
+    pub surveyor: Surveyor,
 }
 
 impl Round<'_> {
@@ -108,6 +111,9 @@ impl Round<'_> {
             running.cancelling |= interrupt_pending;
             running.has_workers = self.workers.contains_key(&pid);
             running.network = read_network(memory, entry, probed);
+            let workers = self.workers.get(&pid).map_or(&[][..], Vec::as_slice);
+            running.sleepers = sleepers([pid].iter().chain(workers), probed);
+            running.survey = self.surveyor.backend(pid, workers, backend, began, probed);
             sample.in_flight = self.in_flight(pid, client, probed, began);
             sample.running = Some(running);
         }
@@ -124,6 +130,7 @@ impl Round<'_> {
         for worker in workers {
             if let (Some(mut counters), Some(entry)) = (counters::read(*worker), self.entries.get(worker)) {
                 *counters.reading.run(Metric::SpillFiles) = [entry.spill_files, entry.spill_bytes];
+                counters.reading.workers_lived = monotonic().saturating_sub(entry.born);
                 sum.absorb(&counters.reading);
             }
         }
@@ -183,8 +190,21 @@ impl Round<'_> {
             waits_for_lock: worked < WAITING_CPU_NANOS
                 && Title::of(pid).is_some_and(|title| title.waits_for_lock),
             network: read_network(memory, entry, probed),
+            sleepers: sleepers([&pid], probed),
+            nodes: it
+                .executor
+                .may_count_nodes()
+                .then(|| self.surveyor.executor(pid, entry, probed))
+                .flatten(),
         })
     }
+}
+
+fn sleepers<'a>(pids: impl IntoIterator<Item = &'a i32>, Probed { target, .. }: &Probed) -> Sleepers {
+    let event_type = |pid| target.wait_events.map_or("", |events| events.kind(ProcessMemory(pid)));
+    pids.into_iter()
+        .filter_map(|&pid| wait_of(pid, target.server.greenplum.is_present(), || event_type(pid)))
+        .collect()
 }
 
 fn read_network(memory: ProcessMemory, entry: &Process, probed: &Probed) -> Option<Network> {

@@ -6,6 +6,7 @@ use yagpcc_common::{Mode, Probe, Process, role};
 use super::{
     Source, adopt,
     sample::{Finding, Round},
+    surveys::Surveyor,
     tracked::Client,
 };
 use crate::collect::output::{Output, monotonic};
@@ -76,6 +77,7 @@ impl Source {
             shown_shared: HashSet::default(),
             mode: self.probes.mode(),
             clock: out.clock,
+            surveyor: Surveyor::new(self.plans_after),
         };
         self.tracked
             .workers

@@ -43,7 +43,11 @@ impl ProcessTable {
     }
 
     pub fn contains(&self, pid: i32) -> bool {
-        self.map.get(&pid.cast_unsigned(), 0).is_ok()
+        self.get(pid).is_some()
+    }
+
+    pub fn get(&self, pid: i32) -> Option<Process> {
+        self.map.get(&pid.cast_unsigned(), 0).ok()
     }
 
     pub fn remove(&mut self, pid: i32) {

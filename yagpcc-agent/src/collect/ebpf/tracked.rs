@@ -38,6 +38,7 @@ pub struct Dispatched {
     pub born: u64,
     pub own_pid: i32,
     pub session: i32,
+    pub cluster_start: Option<Timestamp>,
 }
 
 pub struct Worker {
@@ -127,9 +128,17 @@ impl Tracked {
             },
             owner: login.owner,
         };
+        let cluster_start = description.session.cluster_start;
         let executor =
             Executor::new(description, (dialect.traits, greenplum), now, found_running.is_some(), out);
-        let dispatched = Dispatched { executor, server, born, own_pid: login.pid, session: identity.session };
+        let dispatched = Dispatched {
+            executor,
+            server,
+            born,
+            own_pid: login.pid,
+            session: identity.session,
+            cluster_start,
+        };
         self.executors.insert(pid, Box::new(dispatched));
     }
 
@@ -220,6 +229,7 @@ impl Tracked {
                 if let Some(leader) = worker.and_then(|worker| self.clients.get_mut(&worker.leader)) {
                     // The server itself adds a worker's buffer counts to its leader's.
                     MetricSet::BUFFERS.iter().for_each(|metric| now.reading[metric] = 0);
+                    now.reading.workers_lived = now.at.saturating_sub(born);
                     leader.backend.add_worker(&now.reading);
                 } else if parsed.record.lost.top_level != 0 {
                     // It may be a worker whose first record was lost, and then anyone's.

@@ -8,7 +8,7 @@ use procfs::{
     process::{StatM, Status},
 };
 
-use crate::{collect::reading::Reading, model::Metric};
+use crate::{collect::reading::Reading, model::Metric, target::Schedule};
 
 static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
 
@@ -56,6 +56,7 @@ pub fn read_briefly(pid: i32) -> Option<Counters> {
     let mut reading = Reading::default();
     *reading.run(Metric::Cpu) =
         [cpu_time(pid)?, user, nanos(pid, Clock::UserAndKernel)?.saturating_sub(user)];
+    reading.queued = Schedule::of(pid).map_or(0, |schedule| schedule.queued);
     *reading.run(Metric::Vsize) = [
         vsize,
         memory.resident,
@@ -83,5 +84,6 @@ fn read_io(pid: i32, reading: &mut Reading) -> Option<()> {
 pub fn read_again(pid: i32, known: &Reading, cpu: u64) -> Counters {
     let mut reading = *known;
     reading[Metric::Cpu] = cpu;
+    reading.queued = Schedule::of(pid).map_or(0, |schedule| schedule.queued);
     Counters { has_io: read_io(pid, &mut reading).is_some(), reading, interrupt_pending: false }
 }

@@ -15,7 +15,7 @@ use crate::{
         tracker::{Event, Executor, GreenplumTraits, Mark, Progress, Traits},
     },
     model::{self, ExecutorId, Metric, MetricSet, SegmentKey, SessionRef, Timestamp},
-    target::{Postmaster, Title},
+    target::{Postmaster, Title, wait_of},
 };
 
 /// An idle executor's receive thread wakes now and then. Less than this is not worth a report.
@@ -52,8 +52,11 @@ impl Polled {
         let missing = MetricSet::BUFFERS
             | MetricSet::NETWORK
             | if counters.has_io { MetricSet::NONE } else { MetricSet::IO };
-        let traits =
-            Traits { missing, sampled: MetricSet::COUNTERS | MetricSet::MEMORY, ..Traits::default() };
+        let traits = Traits {
+            missing,
+            sampled: MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES,
+            ..Traits::default()
+        };
         let greenplum = GreenplumTraits { segment, has_wide_motion: false, counts_packets: false };
         let id = ExecutorId { segment, pid };
         let description = model::Executor {
@@ -113,9 +116,20 @@ impl Polled {
         *mark.reading.run(Metric::SpillFiles) = [0, 1].map(|place| own[place] + self.shared[place]);
         if let Some(ccnt) = title.ccnt {
             let Title { slice, waits_for_lock, .. } = title;
+            let sleepers =
+                wait_of(pid, true, || if waits_for_lock { "Lock" } else { "" }).into_iter().collect();
             let (mark, in_flight) = (Mark { ccnt, ..mark }, Reading::default());
             self.executor.observe(
-                Progress { mark, in_flight, received: mark.at, slice, waits_for_lock, network: None },
+                Progress {
+                    mark,
+                    in_flight,
+                    received: mark.at,
+                    slice,
+                    waits_for_lock,
+                    network: None,
+                    sleepers,
+                    nodes: None,
+                },
                 out,
             );
         }

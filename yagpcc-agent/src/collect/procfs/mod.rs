@@ -114,7 +114,7 @@ impl Poller {
             if let Some(leader) =
                 row.leader.or_else(|| leader_in_title(pid)).and_then(|id| self.sessions.get_mut(&id))
             {
-                leader.add_worker(pid, row.login.pid);
+                leader.add_worker(pid, row);
             }
         }
 

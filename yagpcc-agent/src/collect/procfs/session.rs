@@ -10,12 +10,18 @@ use super::{
     titles::TitleCounts,
 };
 use crate::{
-    collect::{ledger::Numbers, output::Output, reading::Reading},
+    collect::{
+        ledger::Numbers,
+        output::Output,
+        reading::Reading,
+        waits::{Sleepers, Waits},
+    },
     model::{
         Activity, ActivitySnapshot, Counts, Distribution, Failure, Level, Login, Metric, MetricSet, Owner,
         Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, UNNUMBERED, Usage,
         sql::SqlText,
     },
+    target::wait_of,
 };
 
 /// CPU time beyond a statement's elapsed time by more than this belongs to its neighbours.
@@ -39,6 +45,9 @@ struct Open {
     /// It was running before we began to poll.
     found_running: bool,
     had_workers: bool,
+    /// Since when its processes' time counts: not from before their counters do.
+    timed_from: Timestamp,
+    waits: Waits,
 }
 
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
@@ -55,6 +64,8 @@ pub struct Session {
     /// Those, with its workers and its spill.
     total: Reading,
     workers: HashMap<(i32, i32), Reading>,
+    /// What this poll found them waiting for.
+    sleeping_workers: Sleepers,
     /// Workers that are gone, as last seen.
     departed: Reading,
     files: SpillTally,
@@ -102,6 +113,7 @@ impl Session {
             peak_read_at: 0,
             total: if is_new { Reading::default() } else { counters.reading },
             workers: HashMap::default(),
+            sleeping_workers: Sleepers::new(),
             departed: Reading::default(),
             files: SpillTally::default(),
             titles: segment.filter(|_| key.id < UNNUMBERED).map(TitleCounts::new),
@@ -129,8 +141,10 @@ impl Session {
         self.open.is_some() || self.files.has_files()
     }
 
-    pub fn add_worker(&mut self, host_pid: i32, own_pid: i32) {
-        self.workers.entry((host_pid, own_pid)).or_default();
+    pub fn add_worker(&mut self, host_pid: i32, row: &Activity) {
+        let lived = row.login.started.map_or(0, |started| Timestamp::now().nanos_since(started));
+        self.workers.entry((host_pid, row.login.pid)).or_default().workers_lived = lived;
+        self.sleeping_workers.extend(wait_of(host_pid, false, || &row.wait_event_type));
         self.had_workers = true;
     }
 
@@ -158,7 +172,9 @@ impl Session {
         self.workers.retain(|&(pid, _), last| {
             let now = counters::read(pid).filter(|now| now.reading[Metric::Cpu] >= last[Metric::Cpu]);
             if let Some(now) = &now {
+                let lived = last.workers_lived;
                 *last = now.reading;
+                last.workers_lived = lived;
                 total.absorb(last);
             } else {
                 MetricSet::MEMORY.iter().for_each(|metric| last[metric] = 0);
@@ -189,12 +205,18 @@ impl Session {
             self.in_transaction = row.transaction_start.is_some();
             self.follow(row, snapshot, &before, out);
         }
+        let mut sleepers = std::mem::take(&mut self.sleeping_workers);
         if let Some(open) = &mut self.open {
+            if let Some((row, _)) = seen {
+                let event_type = || if row.waits_for_lock() { "Lock" } else { &row.wait_event_type };
+                sleepers.extend(wait_of(self.pids.0, self.titles.is_some(), event_type));
+            }
+            open.waits.observe(&self.total.over(&open.baseline, now.nanos_since(open.timed_from)), &sleepers);
             open.peaks.keep_peaks(&self.total);
             open.had_workers |= !self.workers.is_empty();
         }
         if let Some(open) = &self.open {
-            let mut statement = self.statement(open, &self.total, now);
+            let mut statement = self.statement(open, &self.total, now, false);
             statement.activity_start = self.last_query_start;
             if self.interrupt_pending {
                 statement.status = Status::Cancelling;
@@ -203,7 +225,7 @@ impl Session {
         }
         if moved {
             let mut quality = self.quality(self.had_workers);
-            quality.missing |= Metric::Elapsed;
+            quality.missing |= MetricSet::TIMES | Metric::Elapsed;
             out.send(Report::Usage(Box::new(Usage {
                 session: self.key(),
                 observed: now,
@@ -257,6 +279,8 @@ impl Session {
                 baseline,
                 peaks: self.total,
                 found_running: query_start < self.first_polled,
+                timed_from: query_start.max(self.first_polled),
+                waits: Waits::default(),
                 had_workers: false,
             });
         }
@@ -295,17 +319,19 @@ impl Session {
         }
     }
 
-    fn statement(&self, open: &Open, reading: &Reading, at: Timestamp) -> Statement {
+    fn statement(&self, open: &Open, reading: &Reading, at: Timestamp, is_over: bool) -> Statement {
         let mut reading = *reading;
         reading.keep_peaks(&open.peaks);
-        let mut metrics = reading.since(&open.baseline);
+        let mut metrics = reading.over(&open.baseline, at.nanos_since(open.timed_from));
+        open.waits.report(&mut metrics, is_over);
         metrics[Metric::Elapsed] = at.nanos_since(open.query_start);
         let mut quality = self.quality(open.had_workers);
         quality.batch = open.sql.several;
-        quality.sampled |= (MetricSet::COUNTERS | MetricSet::MEMORY).without(quality.missing);
+        quality.sampled |=
+            (MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES).without(quality.missing);
         // Without a title, its segments' work cannot be found.
         if open.found_running || (self.titles.is_some() && open.counts == Counts::NONE) {
-            quality.partial |= MetricSet::COUNTERS.without(quality.missing);
+            quality.partial |= (MetricSet::COUNTERS | MetricSet::TIMES).without(quality.missing);
         }
         Statement {
             key: self.key().query(open.ccnt),
@@ -326,16 +352,17 @@ impl Session {
                 .titles
                 .as_ref()
                 .map(|titles| Distribution::new(titles.coordinator, open.counts)),
+            plan: None,
         }
     }
 
     /// `state` is the session's after it, or `None` if its end was not seen.
     fn finish(&self, open: &Open, reading: &Reading, end: Timestamp, state: Option<&str>, out: &mut Output) {
-        let mut statement = self.statement(open, reading, end);
+        let mut statement = self.statement(open, reading, end, true);
         let (metrics, quality) = (&mut statement.metrics, &mut statement.quality);
         let brief = end.since(open.query_start).as_secs() == 0;
         if brief && !open.had_workers && metrics[Metric::Cpu] > metrics[Metric::Elapsed] + CPU_SLACK_NANOS {
-            quality.missing |= MetricSet::COUNTERS;
+            quality.missing |= MetricSet::COUNTERS | MetricSet::TIMES;
             quality.sampled = quality.sampled.without(quality.missing);
             metrics.clear(quality.missing);
         }

@@ -2,10 +2,13 @@
 
 use yagpcc_common::{Interconnect, Mode};
 
-use super::Exchange;
+use super::{Exchange, Survey};
 use crate::{
-    collect::reading::{MEMORY, Reading},
-    model::{Generator, Metric, MetricSet, SegmentKey, Timestamp},
+    collect::{
+        reading::{MEMORY, Reading},
+        waits::Sleepers,
+    },
+    model::{Generator, Metric, MetricSet, Metrics, SegmentKey, Timestamp},
 };
 
 /// What can be measured on a backend's server.
@@ -46,6 +49,11 @@ pub struct Mark {
 }
 
 impl Mark {
+    #[inline]
+    pub fn since(&self, begin: &Self) -> Metrics {
+        self.reading.over(&begin.reading, self.at.saturating_sub(begin.at))
+    }
+
     /// Takes from the mark before what was not read for this one.
     #[inline]
     pub fn complete_from(&mut self, before: &Self) {
@@ -164,6 +172,9 @@ pub struct Running {
     /// Its parallel workers' buffer counts are not in yet.
     pub has_workers: bool,
     pub network: Option<Network>,
+    pub sleepers: Sleepers,
+    /// `None` unless its plans were read this time.
+    pub survey: Option<Survey>,
 }
 
 /// A Greenplum process's interconnects, as read from outside.

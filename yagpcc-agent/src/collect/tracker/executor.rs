@@ -9,8 +9,12 @@ use yagpcc_common::{Interconnect, Lost, Tier};
 
 use super::{Event, GreenplumTraits, Mark, Network, Traits, publish::quality, traffic::Traffic};
 use crate::{
-    collect::{output::Output, reading::Reading},
-    model::{self, ExecutorId, Failure, Level, MetricSet, Report, Share, Status, Work},
+    collect::{
+        output::Output,
+        reading::Reading,
+        waits::{Sleepers, Waits},
+    },
+    model::{self, ExecutorId, Failure, Level, MetricSet, NodeCounts, Report, Share, Status, Work},
 };
 
 /// What a running executor was found doing.
@@ -25,6 +29,9 @@ pub struct Progress {
     pub waits_for_lock: bool,
     /// `None` at the procfs level.
     pub network: Option<Network>,
+    pub sleepers: Sleepers,
+    /// `None` unless its plan was read this time.
+    pub nodes: Option<NodeCounts>,
 }
 
 /// A message that has been reported as running.
@@ -34,6 +41,15 @@ struct Run {
     slice: i32,
     received: u64,
     peaks: Reading,
+    waits: Waits,
+    /// `None` until its plan has been read.
+    nodes: Option<NodeCounts>,
+}
+
+impl Run {
+    fn new(now: &Mark, slice: i32, received: u64) -> Self {
+        Self { ccnt: now.ccnt, slice, received, peaks: now.reading, waits: Waits::default(), nodes: None }
+    }
 }
 
 #[derive(Debug)]
@@ -92,6 +108,11 @@ impl Executor {
         self.run.as_ref().map(|run| run.ccnt)
     }
 
+    /// False once the present message's plan is known to have no instrumentation.
+    pub fn may_count_nodes(&self) -> bool {
+        self.run.as_ref().and_then(|run| run.nodes.as_ref()).is_none_or(|nodes| !nodes.is_empty())
+    }
+
     pub const fn latest(&self) -> &Mark {
         &self.latest
     }
@@ -135,10 +156,16 @@ impl Executor {
         }
         let Progress { mut mark, received, slice, .. } = progress;
         mark.reading.absorb(&progress.in_flight);
-        let mut run =
-            self.run.take().unwrap_or(Run { ccnt: mark.ccnt, slice, received, peaks: mark.reading });
+        let mut run = self.run.take().unwrap_or(Run::new(&mark, slice, received));
         run.slice = run.slice.max(slice);
         run.peaks.keep_peaks(&mark.reading);
+        run.waits.observe(
+            &mark.reading.over(&self.boundary.reading, mark.at.saturating_sub(run.received)),
+            &progress.sleepers,
+        );
+        if let Some(nodes) = &progress.nodes {
+            run.nodes.get_or_insert_default().keep_highest(nodes);
+        }
         let is_whole = progress.network.is_some_and(|network| network.open.is_some());
         let work = self.work(&run, &mark, Status::Started, is_whole, out);
         out.send(Report::Work(Box::new(Work { waits_for_lock: progress.waits_for_lock, ..work })));
@@ -148,7 +175,7 @@ impl Executor {
     /// Ends the present message at `now`, whose `ccnt` it had unless it was found running.
     fn finish(&mut self, now: &Mark, received: Option<u64>, slice: i32, out: &mut Output) {
         let received = received.unwrap_or(now.at);
-        let mut run = self.run.take().unwrap_or(Run { ccnt: now.ccnt, slice, received, peaks: now.reading });
+        let mut run = self.run.take().unwrap_or(Run::new(now, slice, received));
         run.slice = run.slice.max(slice);
         let is_whole = self.traffic.is_whole(now.mode.tier() != Tier::Lean && !self.is_polled);
         let status = std::mem::replace(&mut self.status, Status::Done);
@@ -161,7 +188,8 @@ impl Executor {
     fn work(&self, run: &Run, now: &Mark, status: Status, is_whole: bool, out: &Output) -> Work {
         let mut reading = now.reading;
         reading.keep_peaks(&run.peaks);
-        let mut metrics = reading.since(&self.boundary.reading);
+        let mut metrics = reading.over(&self.boundary.reading, now.at.saturating_sub(run.received));
+        run.waits.report(&mut metrics, status.is_final());
         let mut quality = quality(&self.traits, &metrics);
         quality.level = match now.mode.tier() {
             _ if self.is_polled => Level::Procfs,
@@ -169,7 +197,7 @@ impl Executor {
             _ => Level::Detail,
         };
         if self.is_partial {
-            quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK;
+            quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK | MetricSet::TIMES;
         }
         if self.boundary.buffers_stale || now.buffers_stale {
             quality.partial |= MetricSet::BUFFERS;
@@ -178,7 +206,14 @@ impl Executor {
         quality.settle(&mut metrics);
         let (began, observed) = (out.clock.wall(run.received), out.clock.wall(now.at));
         let share = Share { slice: run.slice, status, began, observed, metrics };
-        Work { executor: self.id, ccnt: run.ccnt, share, quality, waits_for_lock: false }
+        Work {
+            executor: self.id,
+            ccnt: run.ccnt,
+            share,
+            quality,
+            waits_for_lock: false,
+            nodes: run.nodes.clone().unwrap_or_default(),
+        }
     }
 
     /// Takes in the kernel's count of lost records.

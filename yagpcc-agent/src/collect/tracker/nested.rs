@@ -5,11 +5,15 @@
 
 use super::{
     Mark, Plan,
+    plans::{Plans, Survey},
     publish::{Outcome, Session, publish},
     traffic::accumulate,
 };
 use crate::{
-    collect::output::Output,
+    collect::{
+        output::Output,
+        waits::{Sleepers, Waits},
+    },
     model::{
         Counts, Distribution, Failure, Generator, Metric, MetricSet, Metrics, Statement, Status, sql::SqlText,
     },
@@ -37,6 +41,8 @@ struct Frame {
     /// The backend's own motion and interconnect while it was open.
     network: Option<Box<Metrics>>,
     inherited: Inherited,
+    waits: Waits,
+    plans: Option<Box<Plans>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -74,6 +80,9 @@ impl Frame {
             statement.distribution = Some(distribution);
             self.network.iter().for_each(|network| accumulate(&mut statement.metrics, network));
             dispatch.traffic.judge(true, &mut statement.quality);
+        }
+        if let Some(plans) = &self.plans {
+            plans.describe(&mut statement);
         }
         statement
     }
@@ -156,7 +165,24 @@ impl Nested {
             generator: plan.generator,
             network: None,
             inherited: Inherited::default(),
+            waits: Waits::default(),
+            plans: None,
         });
+    }
+
+    pub fn note_waits(&mut self, sleepers: &Sleepers, now: &Mark) {
+        for frame in self.frames.iter_mut().filter(|frame| frame.begin.at < now.at) {
+            frame.waits.observe(&now.since(&frame.begin), sleepers);
+        }
+    }
+
+    /// A later executor can have an earlier one's address, so only frames from before the survey count.
+    pub fn note_plans(&mut self, survey: &Survey) {
+        for frame in self.frames.iter_mut().filter(|frame| frame.begin.at < survey.began) {
+            if let Some(found) = survey.executing.iter().find(|it| Some(it.query_desc) == frame.query_desc) {
+                frame.plans.get_or_insert_default().take_own(&found.tree, survey);
+            }
+        }
     }
 
     pub fn add_network(&mut self, new: &Metrics) {
@@ -223,6 +249,7 @@ impl Nested {
         *parent.map_or(&mut self.inherited, |parent| &mut parent.inherited) += frame.legacy(now.at);
 
         let mut statement = frame.statement(frame.inherited, now, session, out);
+        frame.waits.report(&mut statement.metrics, true);
         outcome.settle(&mut statement);
         if let Some(rows) = rows {
             statement.metrics[Metric::Rows] = rows;
@@ -231,7 +258,7 @@ impl Nested {
             }
         } else if !matches!(outcome, Outcome::Failed(_)) {
             statement.quality.missing |= Metric::Rows;
-            statement.quality.partial |= MetricSet::COUNTERS | Metric::Elapsed;
+            statement.quality.partial |= MetricSet::COUNTERS | MetricSet::TIMES | Metric::Elapsed;
         }
         publish(statement, out);
     }
@@ -253,6 +280,7 @@ impl Nested {
             self.frames.iter().zip(inherited).filter(|(frame, _)| frame.begin.at < now.at)
         {
             let mut statement = frame.statement(inherited, now, session, out);
+            frame.waits.report(&mut statement.metrics, false);
             statement.status = status;
             statement.quality.missing |= Metric::Rows;
             publish(statement, out);

@@ -4,11 +4,15 @@ use std::{collections::VecDeque, ops::Range};
 
 use yagpcc_common::{Mode, Tier};
 
-use super::{Exchange, Mark, exchange::Ending, nested::Nested, publish::Session};
+use super::{Exchange, Mark, exchange::Ending, nested::Nested, plans::Plans, publish::Session};
 use crate::{
-    collect::{output::Output, reading::Reading},
+    collect::{
+        output::Output,
+        reading::Reading,
+        waits::{Sleepers, Waits},
+    },
     model::{
-        Level, Metric, MetricSet, Quality, Statement,
+        Level, Metric, MetricSet, Metrics, Quality, Statement,
         sql::{SqlText, statement_ranges},
     },
 };
@@ -71,6 +75,9 @@ pub struct Open {
     pub peaks: Option<Box<Reading>>,
     pub flaws: Quality,
     pub nested: Nested,
+    /// These two exist only once it has been sampled.
+    waits: Option<Box<Waits>>,
+    pub plans: Option<Box<Plans>>,
 }
 
 impl Open {
@@ -92,6 +99,8 @@ impl Open {
             peaks: None,
             flaws: Quality::default(),
             nested: Nested::default(),
+            waits: None,
+            plans: None,
         }
     }
 
@@ -180,6 +189,20 @@ impl Open {
         self.peaks.get_or_insert_default().keep_peaks(reading);
     }
 
+    /// The client's pauses between two fetches are no part of it.
+    fn leave_out_pauses(&self, used: &mut Metrics) {
+        for metric in [Metric::Elapsed, Metric::ProcessTime] {
+            used[metric] = used[metric].saturating_sub(self.idle_nanos);
+        }
+    }
+
+    pub fn note_waits(&mut self, sleepers: &Sleepers, now: &Mark) {
+        let mut used = now.since(&self.begin);
+        self.leave_out_pauses(&mut used);
+        self.waits.get_or_insert_default().observe(&used, sleepers);
+        self.nested.note_waits(sleepers, now);
+    }
+
     /// The statement as it stands at `now`, still marked as started.
     pub fn statement(
         &mut self,
@@ -196,7 +219,10 @@ impl Open {
         }
         statement.server_query_id = self.server_query_id;
         let (metrics, quality) = (&mut statement.metrics, &mut statement.quality);
-        metrics[Metric::Elapsed] = metrics[Metric::Elapsed].saturating_sub(self.idle_nanos);
+        self.leave_out_pauses(metrics);
+        if let Some(waits) = &self.waits {
+            waits.report(metrics, occasion == Occasion::End);
+        }
         metrics[Metric::Rows] = self.rows;
         if let Some(peaks) = &self.peaks {
             MetricSet::MEMORY.iter().for_each(|metric| metrics[metric] = metrics[metric].max(peaks[metric]));
@@ -231,6 +257,9 @@ impl Open {
                 &mut quality.partial
             };
             *marks |= MetricSet::INHERITED;
+        }
+        if let Some(plans) = &self.plans {
+            plans.describe(&mut statement);
         }
         statement
     }

@@ -36,7 +36,7 @@ impl Session {
     /// A statement that ran from `begin` to `now`, with what its counters say. It is the caller's
     /// to complete.
     pub fn statement(&self, ccnt: i32, sql: &SqlText, begin: &Mark, now: &Mark, out: &Output) -> Statement {
-        let mut metrics = now.reading.since(&begin.reading);
+        let mut metrics = now.since(begin);
         metrics[Metric::Elapsed] = now.at.saturating_sub(begin.at);
         let mut quality = quality(&self.traits, &metrics);
         if begin.buffers_stale || now.buffers_stale {
@@ -59,6 +59,7 @@ impl Session {
             quality,
             metrics,
             distribution: None,
+            plan: None,
         }
     }
 }
@@ -70,7 +71,7 @@ pub fn quality(traits: &Traits, metrics: &Metrics) -> Quality {
     Quality {
         level: Level::Detail,
         missing: traits.missing | MetricSet::PLAN_NODE | untimed(metrics),
-        sampled: traits.sampled | MetricSet::CPU_SPLIT,
+        sampled: traits.sampled | MetricSet::CPU_SPLIT | MetricSet::WAITS,
         partial: if delegated {
             MetricSet::from(Metric::Rchar) | Metric::Syscr | Metric::ReadBytes
         } else {
@@ -103,7 +104,7 @@ impl Outcome<'_> {
             Self::Unknown => {
                 statement.quality.outcome_missing = true;
                 statement.quality.missing |= Metric::Rows;
-                statement.quality.partial |= MetricSet::COUNTERS | Metric::Elapsed;
+                statement.quality.partial |= MetricSet::COUNTERS | MetricSet::TIMES | Metric::Elapsed;
             }
         }
     }

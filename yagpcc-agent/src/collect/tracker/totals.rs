@@ -21,8 +21,19 @@ use crate::{
 };
 
 /// The figures that exist only per statement.
-const SUMMED: [Metric; 5] =
-    [Metric::Rows, Metric::Elapsed, Metric::StartupTime, Metric::InheritedCalls, Metric::InheritedTime];
+const SUMMED: [Metric; 11] = [
+    Metric::Rows,
+    Metric::Elapsed,
+    Metric::StartupTime,
+    Metric::InheritedCalls,
+    Metric::InheritedTime,
+    Metric::ProcessTime,
+    Metric::CpuWait,
+    Metric::DiskWait,
+    Metric::LockWait,
+    Metric::InterconnectWait,
+    Metric::ClientWait,
+];
 
 #[derive(Debug)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]

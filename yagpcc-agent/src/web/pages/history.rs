@@ -98,6 +98,24 @@ fn statement_row(stat: &QueryStat) -> Markup {
     }
 }
 
+fn plan_changes(plans: &[ext::PlanUse]) -> Markup {
+    let row = |it: &ext::PlanUse| {
+        html! {
+            tr {
+                td { (moment::cell(it.first_seen).readable) } td { (moment::cell(it.last_seen).readable) }
+                td.n { (it.calls) } td.n { (real(Metric::Elapsed, it.mean_seconds)) }
+                td.sql { (sql_link(it.query_key, &it.template_query_text)) pre.plan { (it.template_plan_text) } }
+            }
+        }
+    };
+    table(
+        "Changes of plan",
+        &["First", "Last", "#Calls", "#Mean", "Plan"],
+        plans.iter().map(row),
+        "No slow statement had a change of plan.",
+    )
+}
+
 fn controls(visit: &Visit, sort: &str) -> Markup {
     let (given, since) = (&visit.parameters, or(visit.parameters.get("since"), PERIODS[1]));
     let choice = |name, value: &str, chosen: &str| html! { a href=(given.with(name, value)) aria-current=[(value == chosen).then_some("true")] { (value) } };
@@ -125,7 +143,7 @@ pub async fn history(visit: &Visit<'_>) -> Result<Page, Status> {
         .find(|(name, _)| *name == visit.parameters.get("sort"))
         .unwrap_or(Metric::COMMON[0]);
     let (asked, order_by) = (|| Some(filter.clone()), || sort.to_owned());
-    let (series, shapes, statements, worse) = tokio::try_join!(
+    let (series, shapes, statements, worse, plans) = tokio::try_join!(
         api.get_series(visit.request(ext::GetSeriesRequest { filter: asked(), step: None })),
         api.group_queries(visit.request(ext::GroupQueriesRequest {
             filter: asked(),
@@ -144,6 +162,11 @@ pub async fn history(visit: &Visit<'_>) -> Result<Page, Status> {
             metric: order_by(),
             limit: ROWS,
             ..Default::default()
+        })),
+        api.list_plans(visit.request(ext::ListPlansRequest {
+            filter: asked(),
+            only_changed: filter.query_ids.is_empty(),
+            limit: ROWS
         })),
     )?;
     let shape = |id: u64, template: &str| html! { td.sql { (link_to(&visit.parameters.with("query_id", &id.to_string()), template)) } };
@@ -171,6 +194,7 @@ pub async fn history(visit: &Visit<'_>) -> Result<Page, Status> {
         (table(&format!("Top shapes, by {sort}"), &headings(&["#Calls", "#Failed", "#Mean"], "Template"), shapes, "Nothing matches."))
         (table(&format!("Top statements, by {sort}"), &headings(&["Started", "User", "Status", "#Calls"], "Statement"), statements.get_ref().queries.iter().map(statement_row), "Nothing matches."))
         (table(&format!("More {sort} per call than in the period before"), &["#Extra", "#Before", "#Now", "#Calls", "Template"], worse, "Nothing that ran in both periods got worse."))
+        (plan_changes(&plans.get_ref().plans))
     };
     // Each of these is a scan, which a forgotten tab must not repeat all night.
     Ok(Page { title: "History".into(), tab: "/history", refresh: 0, body })

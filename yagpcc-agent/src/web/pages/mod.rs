@@ -1,8 +1,10 @@
 mod actions;
 mod blocking;
+mod breakdown;
 mod history;
 mod hosts;
 mod overview;
+mod profile;
 mod query;
 mod sessions;
 mod slices;
@@ -12,5 +14,6 @@ pub use blocking::blocking;
 pub use history::history;
 pub use hosts::hosts;
 pub use overview::overview;
+pub use profile::{download_profile, start_profile};
 pub use query::query;
 pub use sessions::sessions;

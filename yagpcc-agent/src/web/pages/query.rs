@@ -3,17 +3,17 @@
 use maud::{Markup, html};
 use tonic::Status;
 use yagpcc_proto::{
-    GetGpQueryReq, GetGpSessionReq, QueryDesc, QueryKey, QueryStat, SessionKey,
+    GetGpQueryReq, GetGpSessionReq, QueryDesc, QueryKey, QueryStat, SessionKey, TotalQueryData,
     ext::v1::{GetQuerySlicesRequest, agent_server::Agent},
     get_gp_info_server::GetGpInfo,
 };
 
-use super::slices;
+use super::{breakdown, profile, slices};
 use crate::{
     api::Right,
     model::{self, Metric},
     present::{
-        statement::{LINES, NETWORK_LINES, facts},
+        statement::{LINES, NETWORK_LINES, facts, shown_plan},
         units::{self, Figures},
     },
     web::{
@@ -29,10 +29,14 @@ pub fn parse_key(text: &str) -> Result<QueryKey, Status> {
     Ok(QueryKey { tmid: session.epoch, ssid: session.id, ccnt })
 }
 
-pub async fn stat(visit: &Visit<'_>, key: &str) -> Result<QueryStat, Status> {
+async fn data(visit: &Visit<'_>, key: &str) -> Result<TotalQueryData, Status> {
     let reply =
         visit.api.get_gp_query(visit.request(GetGpQueryReq { query_key: Some(parse_key(key)?) })).await?;
-    Ok(reply.into_inner().queries_data.and_then(|data| data.query_stat).unwrap_or_default())
+    Ok(reply.into_inner().queries_data.unwrap_or_default())
+}
+
+pub async fn stat(visit: &Visit<'_>, key: &str) -> Result<QueryStat, Status> {
+    Ok(data(visit, key).await?.query_stat.unwrap_or_default())
 }
 
 async fn stack(visit: &Visit<'_>, stat: &QueryStat) -> Vec<QueryDesc> {
@@ -78,7 +82,9 @@ fn about(stat: &QueryStat) -> Markup {
 }
 
 pub async fn query(visit: &Visit<'_>, key: &str) -> Result<Page, Status> {
-    let stat = stat(visit, key).await?;
+    let data = data(visit, key).await?;
+    let stat = data.query_stat.unwrap_or_default();
+    let (profile, is_profiling) = profile::render(visit, &stat).await;
     let (key, quality, stack) =
         (units::key(stat.query_key), stat.data_quality.as_ref(), stack(visit, &stat).await);
     let is_distributed = stat.slices > 1;
@@ -105,6 +111,9 @@ pub async fn query(visit: &Visit<'_>, key: &str) -> Result<Page, Status> {
         }
         div.tiles { @for (name, metric) in Metric::COMMON { (tile(name, &figure(&figures.cell(metric)), None)) } }
         section.card #text { pre tabindex="0" { (info.query_text) @if info.query_text_cut { "…" } } (about(&stat)) }
+        @if let Some(whole) = &stat.time_breakdown { (breakdown::render(whole, &data.segment_query_metrics, &figures)) }
+        @if !info.plan_text.is_empty() { section.card #plan { h2 { "Plan" } pre.plan tabindex="0" { (shown_plan(&info)) } } }
+        (profile)
         @if stack.len() > 1 { div #stack { (table("Nested statements", &["#Depth", "Status", "Statement"], stack.iter().map(frame), "")) } }
         @if let Some(parts) = &parts { div #slices { (slices::render(visit, parts.get_ref(), &figures)) } }
         div.groups #figures {
@@ -113,7 +122,9 @@ pub async fn query(visit: &Visit<'_>, key: &str) -> Result<Page, Status> {
             }
         }
     };
-    let is_settled =
-        stat.completed && stat.aggregated_metrics.is_none() && quality.is_none_or(|it| it.freshness_ms == 0);
+    let is_settled = !is_profiling
+        && stat.completed
+        && stat.aggregated_metrics.is_none()
+        && quality.is_none_or(|it| it.freshness_ms == 0);
     Ok(Page { title: format!("Query {key}"), tab: "/queries", refresh: if is_settled { 0 } else { 2 }, body })
 }

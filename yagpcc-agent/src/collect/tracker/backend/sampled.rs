@@ -6,7 +6,7 @@ use crate::{
         output::Output,
         tracker::{Mark, RawText, Running, Sample},
     },
-    model::{Metric, MetricSet, Status},
+    model::{Metric, MetricSet, Status, sql::Encoding},
 };
 
 /// A statement that is prepared or fetched from in one round trip and goes on in the next is one
@@ -37,6 +37,20 @@ impl Backend {
 
     pub fn own_plan(&self) -> Option<u64> {
         self.open.as_ref()?.nested.own_plan
+    }
+
+    /// The key of the statement that is running, if it has been given one.
+    pub fn running_ccnt(&self) -> Option<i32> {
+        self.open.as_ref().filter(|open| open.paused.is_none())?.ccnt
+    }
+
+    /// When the running statement's plans are next worth reading.
+    pub fn plans_due(&self) -> u64 {
+        self.open.as_ref().and_then(|open| open.plans.as_ref()).map_or(0, |plans| plans.due)
+    }
+
+    pub const fn encoding(&self) -> Encoding {
+        self.encoding
     }
 
     /// Ends a statement that the client has not gone on with.
@@ -82,6 +96,11 @@ impl Backend {
     fn publish_running(&mut self, running: &Running, now: &Mark, out: &mut Output) {
         let Some(open) = self.open.as_mut().filter(|open| open.paused.is_none()) else { return };
         open.note_memory(&now.reading);
+        open.note_waits(&running.sleepers, now);
+        if let Some(survey) = &running.survey {
+            open.nested.note_plans(survey);
+            open.plans.get_or_insert_default().take(survey, &open.sql, self.encoding, out);
+        }
         open.server_query_id = running.server_query_id;
         open.seen_executing |= running.executing;
         if now.mode != open.begin.mode {
@@ -100,7 +119,7 @@ impl Backend {
         } else if !open.seen_executing && matches!(open.stage, Stage::Preparing) {
             (statement.status, statement.started) = (Status::Submitted, None);
         }
-        match running.rows {
+        match running.rows.or_else(|| open.plans.as_ref()?.rows()) {
             Some(rows) => statement.metrics.add(Metric::Rows, rows),
             None => statement.quality.missing |= Metric::Rows,
         }

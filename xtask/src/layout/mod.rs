@@ -1,5 +1,7 @@
 //! Generates a layout file by compiling a small C program against a server's installed headers.
 
+mod plan_facts;
+
 use std::{fmt::Write, fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, bail};
@@ -32,6 +34,7 @@ const FIELDS: &[(&str, &str)] = &[
     ),
     ("EState", "es_processed es_total_processed"),
     ("ErrorData", "elevel sqlerrcode message"),
+    ("PGPROC", "wait_event_info"),
     ("PQcommMethods", "is_send_pending"),
     (
         "PgBackendStatus",
@@ -49,10 +52,10 @@ const FIELDS: &[(&str, &str)] = &[
 const GREENPLUM_FIELDS: &[(&str, &str)] = &[
     ("ChunkTransportState", "sliceTable estate"),
     ("DtxContextInfo", "distributedSnapshot.distribTransactionTimeStamp"),
-    ("EState", "es_plannedstmt interconnect_context motionlayer_context"),
+    ("EState", "interconnect_context motionlayer_context"),
     ("MotionLayerState", "stat_total_chunks_sent stat_total_bytes_sent stat_tuple_bytes_recvd"),
     ("PlannedStmt", "planGen"),
-    ("QueryDesc", "plannedstmt es_processed"),
+    ("QueryDesc", "es_processed"),
     ("SliceTable", "ic_instance_id"),
     ("icpkthdr", "icId dstContentId flags seq"),
 ];
@@ -74,7 +77,9 @@ const CONSTANTS: &[&str] = &[
 /// Each fact's name in the file, and the C expression that gives it.
 fn facts(is_greenplum: bool) -> Vec<(String, String)> {
     let mut facts = Vec::new();
-    for (owner, fields) in FIELDS.iter().chain(GREENPLUM_FIELDS.iter().filter(|_| is_greenplum)) {
+    for (owner, fields) in
+        FIELDS.iter().chain(GREENPLUM_FIELDS.iter().filter(|_| is_greenplum)).chain(plan_facts::FIELDS)
+    {
         for field in fields.split_whitespace() {
             facts.push((format!("{owner}.{field}"), format!("__builtin_offsetof({owner}, {field})")));
         }
@@ -82,6 +87,12 @@ fn facts(is_greenplum: bool) -> Vec<(String, String)> {
     facts.extend(SIZES.map(|owner| (format!("sizeof({owner})"), format!("sizeof({owner})"))));
     facts.extend(CONSTANTS.iter().map(|&name| (name.to_owned(), name.to_owned())));
     facts.push(("ProcessUtility.context".into(), "PG_VERSION_NUM >= 140000 ? 3 : 2".into()));
+    for (prefix, names) in plan_facts::CONSTANTS {
+        facts.extend(
+            names.split_whitespace().map(|name| [prefix, name].concat()).map(|name| (name.clone(), name)),
+        );
+    }
+    facts.extend(plan_facts::OTHERS.map(|(name, expression)| (name.into(), expression.into())));
     facts
 }
 
@@ -90,7 +101,7 @@ fn program(facts: &[(String, String)]) -> Result<String> {
     for header in HEADERS {
         writeln!(source, "#include \"{header}\"")?;
     }
-    for header in OPTIONAL_HEADERS {
+    for header in OPTIONAL_HEADERS.into_iter().chain(plan_facts::HEADERS) {
         writeln!(source, "#if __has_include(\"{header}\")\n#include \"{header}\"\n#endif")?;
     }
     source.push_str(

@@ -1,0 +1,5 @@
+//! Plans, the time breakdown and profiles. `greenplum::investigating` runs some of these with Greenplum.
+
+pub mod breakdown;
+pub mod plans;
+pub mod profiles;

@@ -1,0 +1,134 @@
+//! A statement's plan, and what its nodes have counted.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+/// No statement's plans have more nodes between them.
+const MOST_COUNTED: usize = 8192;
+
+/// One node's instrumentation, over all its loops and all the processes that run it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counted {
+    pub rows: u64,
+    pub loops: u64,
+}
+
+/// By the count that the plan was dispatched with, which is 0 for a backend's own, and by `plan_node_id`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeCounts(BTreeMap<(i32, i32), Counted>);
+
+impl NodeCounts {
+    fn combine(&mut self, other: impl Iterator<Item = ((i32, i32), Counted)>, rule: fn(u64, u64) -> u64) {
+        for (key, more) in other {
+            if self.0.len() < MOST_COUNTED || self.0.contains_key(&key) {
+                let it = self.0.entry(key).or_default();
+                *it = Counted { rows: rule(it.rows, more.rows), loops: rule(it.loops, more.loops) };
+            }
+        }
+    }
+
+    #[inline]
+    pub fn add(&mut self, other: &Self) {
+        self.combine(other.iter(), u64::saturating_add);
+    }
+
+    pub fn keep_highest(&mut self, other: &Self) {
+        self.combine(other.iter(), u64::max);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = ((i32, i32), Counted)> {
+        self.0.iter().map(|(key, counted)| (*key, *counted))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.len() * size_of::<((i32, i32), Counted)>()
+    }
+}
+
+impl FromIterator<((i32, i32), Counted)> for NodeCounts {
+    fn from_iter<T: IntoIterator<Item = ((i32, i32), Counted)>>(all: T) -> Self {
+        let mut counts = Self::default();
+        counts.combine(all.into_iter(), u64::saturating_add);
+        counts
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Analysis {
+    /// The server does not instrument this plan.
+    #[default]
+    None,
+    /// The node of each line of the plan's text, and what the backend and its workers have counted.
+    Live(Vec<Option<i32>>, NodeCounts),
+    Stored(String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The hash of `template`; 0 if the statement has no plan of its own.
+    pub id: u64,
+    pub template: String,
+    /// Its own plan, and after that those of statements that were found running inside it.
+    pub text: String,
+    pub analysis: Analysis,
+}
+
+impl Plan {
+    /// The plan with each node's counts, to which those that segments have under `ccnt` are added.
+    pub fn analyzed(&self, segments: impl FnOnce() -> NodeCounts, ccnt: i32) -> String {
+        let (nodes, own) = match &self.analysis {
+            Analysis::None => return String::new(),
+            Analysis::Stored(text) => return text.clone(),
+            Analysis::Live(nodes, own) => (nodes, own),
+        };
+        let theirs = segments();
+        // A key that was given out during planning is one below the count that segments got.
+        let dispatched =
+            theirs.iter().map(|(key, _)| key.0).find(|it| (0..=1).contains(&it.saturating_sub(ccnt)));
+        let theirs =
+            theirs.iter().filter(|(key, _)| Some(key.0) == dispatched).map(|(key, it)| ((0, key.1), it));
+        let counts: NodeCounts = own.iter().chain(theirs).collect();
+        let mut text = String::new();
+        for (line, node) in self.text.lines().zip(nodes) {
+            text += line;
+            // Writing to a string cannot fail.
+            let _ = match node.map(|node| counts.0.get(&(0, node)).copied().unwrap_or_default()) {
+                None => writeln!(text),
+                Some(Counted { loops: 0, .. }) => writeln!(text, " (no rows yet)"),
+                Some(Counted { rows, loops }) => writeln!(text, " (so far rows={rows} loops={loops})"),
+            };
+        }
+        text
+    }
+
+    /// Roughly what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        let analysis = match &self.analysis {
+            Analysis::None => 0,
+            Analysis::Live(_, counts) => counts.bytes(),
+            Analysis::Stored(text) => text.len(),
+        };
+        self.text.len() + self.template.len() + analysis
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_counts_join_only_the_plan_that_they_are_of() {
+        let rows = |rows| Counted { rows, loops: 1 };
+        let own = [((0, 1), rows(5))].into_iter().collect();
+        let analysis = Analysis::Live(vec![Some(1), None, Some(2), Some(3)], own);
+        let plan = Plan { text: "a\nb\nc\nd\nnested\n".into(), analysis, ..Plan::default() };
+        let theirs = || [((7, 2), rows(10)), ((7, 2), rows(20)), ((8, 2), rows(400))].into_iter().collect();
+        assert_eq!(
+            plan.analyzed(theirs, 7),
+            "a (so far rows=5 loops=1)\nb\nc (so far rows=30 loops=2)\nd (no rows yet)\n"
+        );
+    }
+}
