@@ -203,10 +203,8 @@ fn instrumented_nodes_show_their_rows(setup: Setup) {
     logged
         .run("load 'auto_explain'; set auto_explain.log_min_duration = 0; set auto_explain.log_analyze = on");
     logged.start(&format!("select n {stalls}"));
-    parallel.run(&format!(
-        "{PARALLEL} set parallel_leader_participation = off; set max_parallel_workers_per_gather = 1"
-    ));
-    parallel.start(&format!("explain analyze select count(*) from a where n < 20000 or {NAP}"));
+    parallel.run(&format!("{PARALLEL} set parallel_leader_participation = off"));
+    parallel.start(&format!("explain analyze select count(*) from a where n <= 5000 or {NAP}"));
 
     assert!(
         with_counts(&rig, &analyzer, "Seq Scan on b", "(so far rows=123 loops=1)")
@@ -221,7 +219,7 @@ fn instrumented_nodes_show_their_rows(setup: Setup) {
     let root = stat.executor();
     assert_eq!((root.ntuples, root.tuplecount, root.nloops), (123, 123, 0));
     assert!(root.firsttuple > 0.0 && root.firsttuple < root.total && !stat.lacks("tuplecount"), "{root:?}");
-    with_counts(&rig, &parallel, "Parallel Seq Scan on a", "rows=19999 loops=");
+    with_counts(&rig, &parallel, "Parallel Seq Scan on a", "rows=5000 loops=");
 }
 
 fn only_slow_statements_are_read(setup: Setup) {

@@ -29,7 +29,12 @@ use crate::{
 };
 
 tests_for! {
-    together [stacks_are_the_targets_alone_and_whole, a_sleep_is_sampled_where_it_began, system_calls_are_counted_by_file]
+    alone [stacks_are_the_targets_alone_and_whole]
+    stripped: 15 Detail, with_symbols: 18 Lean,
+}
+
+tests_for! {
+    together [a_sleep_is_sampled_where_it_began, system_calls_are_counted_by_file]
     detail: 15 Detail, lean_12: 12 Lean, lean_18: 18 Lean,
 }
 

@@ -63,14 +63,12 @@ impl Asleep {
     /// For a sleep that the server has no event for. Greenplum 6 has none at all.
     fn judge(self, pid: i32, is_greenplum: bool) -> Option<Wait> {
         let [first, _, third] = self.arguments;
-        let polls_socket = || {
-            let file =
-                fs::read_link(format!("/proc/{pid}/fd/{}", ProcessMemory(pid).value::<i32>(first)?)).ok()?;
-            Some(file.to_str()?.starts_with("socket:"))
-        };
+        let file = |descriptor: u64| fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok();
+        let polls_socket =
+            || Some(file(ProcessMemory(pid).value::<u32>(first)?.into())?.to_str()?.starts_with("socket:"));
         Some(match syscalls::Sysno::new(self.syscall.try_into().ok()?)?.name() {
-            // As in COPY, or on a file system that sleeps interruptibly.
-            "read" | "write" | "pread64" | "pwrite64" => Wait::Disk,
+            // A file system may sleep interruptibly. A pipe to a program has no path.
+            "read" | "write" | "pread64" | "pwrite64" if file(first)?.is_absolute() => Wait::Disk,
             _ if !is_greenplum => Wait::Other,
             "semop" | "semtimedop" => Wait::Lock,
             // Its other sockets do not block.

@@ -19,7 +19,7 @@ const FINISH_WITHIN: Duration = Duration::from_secs(20);
 
 pub enum Event {
     News(ProfileHost, CaptureNews),
-    /// The host has stopped answering.
+    /// The host has stopped answering, for good or for long enough to lose what it had.
     Lost(String),
 }
 
@@ -27,8 +27,8 @@ pub enum Event {
 pub struct Instance<'a> {
     board: &'a Board,
     order: CaptureOrder,
-    /// The hosts that have not ended, and when each was last heard from.
-    waiting: BTreeMap<String, Instant>,
+    /// The hosts that have not ended, with when each was last heard from and its samples then.
+    waiting: BTreeMap<String, (Instant, u64)>,
     finishing_since: Option<Instant>,
     sender: mpsc::UnboundedSender<(String, CaptureNews)>,
     news: mpsc::UnboundedReceiver<(String, CaptureNews)>,
@@ -40,7 +40,7 @@ impl<'a> Instance<'a> {
         Self {
             board,
             order,
-            waiting: hosts.map(|host| (host, Instant::now())).collect(),
+            waiting: hosts.map(|host| (host, (Instant::now(), 0))).collect(),
             finishing_since: None,
             sender,
             news,
@@ -64,10 +64,14 @@ impl<'a> Instance<'a> {
 
         let mut events = Vec::new();
         while let Ok((name, mut news)) = self.news.try_recv() {
-            if self.waiting.remove(&name).is_some() {
+            if let Some((_, samples)) = self.waiting.remove(&name) {
                 let host = ProfileHost { name, ..news.host.take().unwrap_or_default() };
+                if host.samples < samples {
+                    events.push(Event::Lost(host.name));
+                    continue;
+                }
                 if matches!(host.state(), ProfileState::Starting | ProfileState::Running) {
-                    self.waiting.insert(host.name.clone(), Instant::now());
+                    self.waiting.insert(host.name.clone(), (Instant::now(), host.samples));
                 }
                 events.push(Event::News(host, news));
             }
@@ -75,7 +79,7 @@ impl<'a> Instance<'a> {
         let is_late = self.finishing_since.is_some_and(|since| since.elapsed() > FINISH_WITHIN);
         events.extend(
             self.waiting
-                .extract_if(.., |_, heard| is_late || heard.elapsed() > SILENT_FOR)
+                .extract_if(.., |_, (heard, _)| is_late || heard.elapsed() > SILENT_FOR)
                 .map(|(host, _)| Event::Lost(host)),
         );
         events

@@ -45,9 +45,11 @@ fn query_desc(image: &Image, context: u64, parent: u64) -> Option<u64> {
         image.search(start..start.checked_add(NEAR)?, "EState.es_query_cxt", context, is_estate)
     })?;
     // Utility commands make executors with no plan.
-    let planned = image.follow(estate, "EState.es_plannedstmt")?;
+    image.follow(estate, "EState.es_plannedstmt")?;
+    // Its `plannedstmt` would not tell: Greenplum replaces that with a copy when it dispatches.
     search(image, parent, "QueryDesc.estate", estate, |it| {
-        image.follow(it, "QueryDesc.plannedstmt") == Some(planned)
+        image.follow(it, "QueryDesc.planstate").and_then(|root| image.follow(root, "PlanState.state"))
+            == Some(estate)
     })
 }
 

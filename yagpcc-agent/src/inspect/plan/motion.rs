@@ -5,8 +5,16 @@ use super::image::Image;
 pub struct Motion {
     pub title: String,
     pub slice: i32,
+    /// The segments that run that slice; `None` on the coordinator.
+    pub senders: Option<i32>,
     /// The segments that its rows arrive on.
     pub spread_over: i32,
+}
+
+/// What EXPLAIN puts after a motion or a subplan.
+pub fn slice_label(slice: i32, segments: Option<i32>) -> String {
+    segments
+        .map_or_else(|| format!("  (slice{slice})"), |count| format!("  (slice{slice}; segments: {count})"))
 }
 
 pub struct Slices<'a> {
@@ -89,8 +97,8 @@ impl<'a> Slices<'a> {
         let on_coordinator = ["GANGTYPE_UNALLOCATED", "GANGTYPE_ENTRYDB_READER"]
             .iter()
             .any(|kind| image.holds(sender, "Slice.gangType", kind));
-        let segments = if on_coordinator { String::new() } else { format!("; segments: {senders}") };
-        let title = format!("{name} Motion {senders}:{receivers}  (slice{slice}{segments})");
-        Some(Motion { title, slice, spread_over: if gathers { 1 } else { gang } })
+        let segments = (!on_coordinator).then_some(senders);
+        let title = format!("{name} Motion {senders}:{receivers}{}", slice_label(slice, segments));
+        Some(Motion { title, slice, senders: segments, spread_over: if gathers { 1 } else { gang } })
     }
 }

@@ -6,7 +6,7 @@ use foldhash::HashSet;
 
 use super::{
     image::Image,
-    motion::Slices,
+    motion::{Slices, slice_label},
     titles::Titles,
     tree::{Instruments, Line, Node, Tree},
 };
@@ -34,6 +34,7 @@ struct Place {
     depth: usize,
     column: usize,
     slice: i32,
+    segments: Option<i32>,
 }
 
 struct Walk<'a> {
@@ -103,16 +104,16 @@ impl Walk<'_> {
                 .follow(user, "SubPlanState.subplan")
                 .or_else(|| image.follow(user, "SubPlanState.xprstate.expr"))?;
             let name = image.name(image.follow(subplan, "SubPlan.plan_name")?)?;
-            let slice = image.get(subplan, "SubPlan.qDispSliceId").filter(|&slice: &i32| slice > 0);
-            self.push(
-                place.column,
-                &slice.map_or(name.clone(), |slice| format!("{name}  (slice{slice})")),
-                None,
-            );
-            self.node(
-                state,
-                Place { column: place.column + 2, slice: slice.unwrap_or(place.slice), ..place },
-            )?;
+            // An init plan has a slice of its own on the coordinator, and any other runs in its user's.
+            let own_slice = image.get(subplan, "SubPlan.qDispSliceId");
+            let inner = own_slice.filter(|&slice: &i32| slice > 0).map_or(place, |slice| Place {
+                slice,
+                segments: None,
+                ..place
+            });
+            let label = own_slice.map(|_| slice_label(inner.slice, inner.segments)).unwrap_or_default();
+            self.push(place.column, &(name + &label), None);
+            self.node(state, Place { column: place.column + 2, ..inner })?;
         }
         Some(())
     }
@@ -133,7 +134,8 @@ impl Walk<'_> {
         if kind == "Motion"
             && let Some(motion) = self.slices.motion(plan)
         {
-            (title, spread_over, place.slice) = (motion.title, Some(motion.spread_over), motion.slice);
+            (title, spread_over) = (motion.title, Some(motion.spread_over));
+            (place.slice, place.segments) = (motion.slice, motion.senders);
         }
         if let Some(segments) = spread_over {
             rows = f64::ceil(rows / f64::from(segments.max(1)));

@@ -141,7 +141,7 @@ impl Capture {
         for subject in new {
             anyhow::ensure!(
                 self.processes.len() < MOST_PROCESSES,
-                "the target has over {MOST_PROCESSES} processes here; profile one statement"
+                "the target has over {MOST_PROCESSES} processes here, which is more than a host samples"
             );
             let (space, off_cpu) = (Space::new(subject.pid, &mut self.libraries), OffCpu::new(subject.pid));
             self.processes.insert(

@@ -76,9 +76,14 @@ impl Stacks {
             .by_stack
             .iter()
             .flat_map(|(stack, places)| places.iter().map(move |(place, samples)| (stack, *place, *samples)));
-        sums(places.map(|(stack, place, samples)| {
+        let (mut places, mut bytes): (Vec<_>, _) = (places.collect(), 0);
+        places.sort_by_key(|(_, _, samples)| std::cmp::Reverse(*samples));
+        sums(places.into_iter().map(|(stack, place, samples)| {
+            // Each segment and slice has a copy, so the rarest give way.
+            bytes += BYTES_PER_STACK + stack.len();
+            let stack = if per_segment && bytes > MOST_BYTES { "[rare stacks]" } else { stack };
             let stack = match place {
-                _ if !per_segment => stack.clone(),
+                _ if !per_segment => stack.into(),
                 (_, ..0) => format!("backend;{stack}"),
                 (..0, slice) => format!("coordinator;slice {slice};{stack}"),
                 (segment, slice) => format!("segment {segment};slice {slice};{stack}"),

@@ -12,7 +12,14 @@ const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 
 const RING_SPAN: Duration = Duration::from_millis(300);
 const LARGEST_RING: u128 = 4 << 20;
 
-pub struct OnCpu(Sampler);
+pub struct OnCpu {
+    sampler: Sampler,
+    period_nanos: u128,
+    /// How many samples the ring holds, at least.
+    capacity: u128,
+    /// Those that have been read, or counted as lost.
+    accounted: u128,
+}
 
 impl OnCpu {
     pub fn open(thread: i32, period: Duration) -> io::Result<Self> {
@@ -30,30 +37,35 @@ impl OnCpu {
             .enabled(true)
             .build()?
             .sampled(ring.try_into().map_err(io::Error::other)?)
-            .map(Self)
+            .map(|sampler| Self {
+                sampler,
+                period_nanos: period.as_nanos(),
+                capacity: ring / u128::from(STACK_BYTES) * 3 / 4,
+                accounted: 0,
+            })
     }
 
     /// Gives `each` the registers, the stack and the kernel's call chain. Returns how many samples were lost.
     pub fn drain(&mut self, mut each: impl FnMut(Registers, &[u8], &[u64])) -> u64 {
-        let mut lost = 0;
-        while let Some(record) = self.0.next_record() {
-            match record.parse_record() {
-                Ok(Record::Lost(more)) => lost += more.lost,
-                Ok(Record::Sample(sample)) => {
-                    let at = match sample.regs_user().map(|it| &*it.regs) {
-                        Some(&[frame, stack, instruction]) => {
-                            Registers { instruction, stack, frame, link: 0 }
-                        }
-                        Some(&[frame, link, stack, instruction]) => {
-                            Registers { instruction, stack, frame, link }
-                        }
-                        _ => Registers::default(),
-                    };
-                    each(at, sample.stack_user().unwrap_or_default(), sample.callchain().unwrap_or_default());
-                }
-                _ => {}
+        let before = self.accounted;
+        while let Some(record) = self.sampler.next_record() {
+            if let Ok(Record::Sample(sample)) = record.parse_record() {
+                self.accounted += 1;
+                let at = match sample.regs_user().map(|it| &*it.regs) {
+                    Some(&[frame, stack, instruction]) => Registers { instruction, stack, frame, link: 0 },
+                    Some(&[frame, link, stack, instruction]) => Registers { instruction, stack, frame, link },
+                    _ => Registers::default(),
+                };
+                each(at, sample.stack_user().unwrap_or_default(), sample.callchain().unwrap_or_default());
             }
         }
-        lost
+        if self.accounted - before < self.capacity {
+            return 0;
+        }
+        // The kernel reports a loss only with the next sample, which may never come. The clock knows it now.
+        let lost =
+            (u128::from(self.sampler.read().unwrap_or(0)) / self.period_nanos).saturating_sub(self.accounted);
+        self.accounted += lost;
+        lost.try_into().unwrap_or(u64::MAX)
     }
 }
