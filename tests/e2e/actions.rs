@@ -3,7 +3,7 @@
 use tonic::{Code, Status};
 use yagpcc_proto::{
     MoveQueryToResourceGroupRequest, QueryKey, QueryStatus, SessionKey, TerminateQueryRequest,
-    TerminateResponse, TerminateResponseStatusCode, TerminateSessionRequest,
+    TerminateResponse, TerminateResponseStatusCode, TerminateSessionRequest, TerminateSessionsRequest,
     action_service_client::ActionServiceClient,
 };
 use yagpcc_tests::{
@@ -11,7 +11,12 @@ use yagpcc_tests::{
     message::{extended, sync},
 };
 
-use crate::rig::{Described, Setup, tests_for};
+use crate::rig::{Described, Setup, printed, tests_for};
+
+tests_for! {
+    together [sessions_are_terminated_by_all_that_is_asked_of_them]
+    in_bulk: 15 Lean, in_bulk_polled: 15 Procfs,
+}
 
 tests_for! {
     together [a_cancel_hits_only_the_statement_named, a_session_is_terminated_by_its_whole_key, a_full_server_can_still_be_acted_on]
@@ -124,6 +129,68 @@ fn a_session_is_terminated_by_its_whole_key(setup: Setup) {
     eventually("it to go", || rig.agent.session(client.pid).is_none().then_some(()));
     assert!(terminate(&rig.agent, sess_id, tm_id).unwrap_err().contains("no such session"));
     bystander.run("select 1");
+}
+
+fn sessions_are_terminated_by_all_that_is_asked_of_them(setup: Setup) {
+    let rig = setup.start_with(&[], "--hidden-users postgres");
+    let mut admin = rig.server.connect();
+    admin.run("create role ann login; create role bob login");
+    admin.run("create database other");
+    let logins =
+        [("ann", "postgres"), ("ann", "postgres"), ("ann", "other"), ("bob", "other"), ("bob", "postgres")];
+    let mut clients = logins.map(|(user, database)| rig.server.try_connect(user, database).unwrap());
+    clients[0].start("select pg_sleep(60)");
+    clients[4].start("select pg_sleep(61)");
+    let query_id = [0, 4].map(|n| rig.running(&clients[n]).info().query_id)[0];
+    for client in &clients {
+        rig.session_when(client, "its row", |_| true);
+    }
+    let mut assert_left = |left: &[usize]| {
+        let mut pids: Vec<_> = left.iter().map(|&n| clients[n].pid).collect();
+        pids.sort_unstable();
+        let sql = "select coalesce(array_agg(pid order by pid), '{}') from pg_stat_activity where usename in ('ann', 'bob')";
+        let expected = format!("{pids:?}").replace('[', "{").replace(']', "}").replace(' ', "");
+        eventually(&format!("only {left:?} to be left"), || {
+            (admin.value::<String>(sql) == expected).then_some(())
+        });
+    };
+    let call = |request| {
+        rig.agent.call(ActionServiceClient::new(rig.agent.channel.clone()).terminate_sessions(request))
+    };
+
+    assert_eq!(call(TerminateSessionsRequest::default()).unwrap_err().code(), Code::InvalidArgument);
+    let hidden =
+        TerminateSessionsRequest { username: "postgres".into(), ..TerminateSessionsRequest::default() };
+    assert!(
+        call(hidden).unwrap().terminate_response.is_empty(),
+        "neither a hidden user's sessions nor the agent's own"
+    );
+    let reply = call(TerminateSessionsRequest {
+        username: "ann".into(),
+        query_id,
+        ..TerminateSessionsRequest::default()
+    });
+    let [only] = &reply.unwrap().terminate_response[..] else { panic!("one session matches") };
+    assert_eq!(
+        (only.status_code(), only.session_key.unwrap().sess_id),
+        (TerminateResponseStatusCode::Success, clients[0].pid.into())
+    );
+    assert_left(&[1, 2, 3, 4]);
+
+    let cli = |arguments: &[&str]| rig.agent.cli(&[&["terminate"], arguments].concat());
+    for (arguments, code) in [
+        (&["--user", "ann"][..], 6),
+        (&["-y", "--user", "Ann"], 4),
+        (&["-y", "--user", "", "--database", "other"], 1),
+        (&["-y"], 2),
+        (&["1", "--user", "ann"], 2),
+    ] {
+        assert_eq!(cli(arguments).status.code(), Some(code), "{arguments:?}");
+    }
+    assert_left(&[1, 2, 3, 4]);
+    let shown = printed(&cli(&["--database", "other", "--yes"])).unwrap();
+    assert!(shown.contains("of bob in other") && shown.contains("told to end: 2."), "{shown}");
+    assert_left(&[1, 4]);
 }
 
 fn a_full_server_can_still_be_acted_on(setup: Setup) {

@@ -13,6 +13,7 @@ mod history;
 mod investigating;
 mod lifecycle;
 mod listing;
+mod migrating;
 mod nesting;
 mod polling;
 mod protocols;

@@ -175,9 +175,14 @@ impl Launch {
     }
 
     pub fn start(self) -> Agent {
+        let mut serve = self.subcommand("serve");
+        self.start_as(&mut serve)
+    }
+
+    /// `command` must confine it to the test's servers.
+    pub fn start_as(self, command: &mut Command) -> Agent {
         let log = self.home().join("log");
-        let mut child = self
-            .subcommand("serve")
+        let mut child = command
             .stderr(File::create(&log).expect("a log file"))
             .process_group(0)
             .spawn()

@@ -5,6 +5,7 @@ mod browser;
 mod certificates;
 mod client;
 mod digest;
+pub mod extension;
 pub mod greenplum;
 pub mod greenplum_log;
 mod http;

@@ -51,7 +51,7 @@ fn agent_for<'a>(servers: impl IntoIterator<Item = &'a Postgres>, level: Level) 
 pub struct Spread {
     /// Its agent is the master.
     pub rig: Rig,
-    hosts: [OtherHost; 2],
+    pub hosts: [OtherHost; 2],
     pub segments: Vec<Agent>,
     reference: Agent,
     _files: Rollout,

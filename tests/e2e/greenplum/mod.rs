@@ -8,6 +8,7 @@ mod hosts;
 mod investigating;
 mod keys;
 mod lifecycle;
+mod migrating;
 mod network;
 mod replay;
 

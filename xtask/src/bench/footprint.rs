@@ -14,7 +14,7 @@ use super::{Background, go_on};
 const IDLE: Duration = Duration::from_secs(20);
 const LOADED_SECONDS: u32 = 70;
 
-fn resident_mebibytes(agent: &Agent) -> Result<f64> {
+pub fn resident_mebibytes(agent: &Agent) -> Result<f64> {
     Ok(procfs::process::Process::new(agent.pid())?.status()?.vmrss.unwrap_or(0) as f64 / 1024.0)
 }
 

@@ -132,6 +132,8 @@ impl Server {
             store,
             collector: collector.handle.clone(),
             catalog: Arc::default(),
+            records: Arc::default(),
+            max_message_bytes: 0,
             place: Place::default(),
             hidden_users: Vec::new(),
             tokens: None,

@@ -2,6 +2,7 @@
 
 mod api;
 mod cluster;
+mod extension;
 mod footprint;
 mod greenplum;
 mod history;
@@ -52,6 +53,12 @@ pub enum Benchmark {
     Cluster,
     /// How fast history is written and read; needs 5 GB of disk
     History,
+    /// Whether every message of a simulated extension arrives, and what that costs
+    Extension {
+        /// Messages per second
+        #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(100..=1_000_000))]
+        rate: u32,
+    },
 }
 
 pub fn run(benchmark: &Benchmark) -> Result<()> {
@@ -65,6 +72,7 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
     let stop = interrupted()?;
     let (rounds, only, agent) = match benchmark {
         Benchmark::Overhead { rounds, only, agent } => (rounds, only, agent),
+        Benchmark::Extension { rate } => return extension::run(*rate, &stop),
         Benchmark::Api => return api::run(&stop),
         Benchmark::History => return history::run(&stop),
         Benchmark::Cluster => return cluster::run(&stop),

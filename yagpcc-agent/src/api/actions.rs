@@ -3,7 +3,8 @@
 use tonic::{Request, Response, Status};
 use yagpcc_proto::{
     MoveQueryToResourceGroupRequest, TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode,
-    TerminateSessionRequest, action_service_server::ActionService,
+    TerminateResponses, TerminateSessionRequest, TerminateSessionsRequest,
+    action_service_server::ActionService,
 };
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     catalog::{Action, ActionError, Backend},
-    model::{Login, QueryKey, Report, SessionKey, Timestamp},
+    model::{Level, Login, QueryKey, Report, SessionKey, Timestamp},
     store::{Session, Store},
 };
 
@@ -24,6 +25,9 @@ const MAX_GROUP_NAME_BYTES: usize = 63;
 /// A statement's `query_start` changes as it goes from Bind to Execute, which can happen between
 /// our look and our signal.
 const ATTEMPTS: usize = 3;
+
+/// At the `extension` level a statement's `query_start` comes with the next poll, which is within this.
+const NEXT_POLL: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// Why nothing was done, when it is the target's doing and not the request's.
 type Missed = String;
@@ -68,22 +72,43 @@ fn log<T>(request: &Request<T>, what: &str, outcome: &Result<Result<(), Missed>,
     tracing::info!(target: "yagpcc::audit", "{what} by {caller}: {outcome}");
 }
 
-fn respond(outcome: Result<(), Missed>) -> Response<TerminateResponse> {
+fn matches(request: &TerminateSessionsRequest, session: &Session) -> bool {
+    let (owner, id) = (&session.login.owner, request.query_id);
+    let mut statements = session.stack.iter().map(|it| &**it).chain(session.shown(false));
+    let has_query = id == 0
+        || statements.any(|it| it.sql.shape.id == id || it.server_query_id.cast_unsigned() == id)
+        || session.shown_sql(false).is_some_and(|sql| sql.shape.id == id);
+    has_query
+        && [(&request.database, &owner.database), (&request.username, &owner.user)]
+            .iter()
+            .all(|(wanted, own)| wanted.is_empty() || wanted == own)
+}
+
+fn respond(outcome: Result<(), Missed>) -> TerminateResponse {
     let code = if outcome.is_ok() {
         TerminateResponseStatusCode::Success
     } else {
         TerminateResponseStatusCode::Error
     };
-    Response::new(TerminateResponse {
+    TerminateResponse {
         status_code: code.into(),
         status_text: outcome.err().unwrap_or_default(),
-    })
+        session_key: None,
+    }
 }
 
 impl Api {
     /// The backend that is running `key` right now, and the statement's `query_start`.
     async fn running(&self, key: QueryKey) -> Result<(Target, Timestamp), Missed> {
         self.collector.refresh().await;
+        let is_unpolled = |it: &Session| {
+            it.stack
+                .first()
+                .is_some_and(|top| top.quality.level == Level::Extension && top.activity_start.is_none())
+        };
+        if self.store.read().session(key.session).is_some_and(is_unpolled) {
+            tokio::time::sleep(NEXT_POLL).await;
+        }
         let store = self.store.read();
         let session = store.session(key.session).ok_or(NO_SUCH_SESSION)?;
         let top = session.stack.first().filter(|_| store.is_running(key));
@@ -124,7 +149,6 @@ impl Api {
     }
 
     async fn terminate(&self, key: Option<SessionKey>) -> Result<Result<(), Missed>, Status> {
-        self.collector.refresh().await;
         let found = {
             let store = self.store.read();
             match key.and_then(|key| store.session(key)) {
@@ -176,14 +200,48 @@ impl ActionService for Api {
         let key = query_key(request.get_ref().query_key)?;
         let outcome = self.act_on_query(key, Action::Cancel).await;
         log(&request, &format!("cancel of query {key}"), &outcome);
-        outcome.map(respond)
+        outcome.map(respond).map(Response::new)
     }
 
     async fn terminate_session(&self, request: Request<TerminateSessionRequest>) -> Reply<TerminateResponse> {
         let given = request.get_ref().session_key;
+        self.collector.refresh().await;
         let outcome = self.terminate(session_key(given)?).await;
         log(&request, &format!("termination of session {}", given.unwrap_or_default().sess_id), &outcome);
-        outcome.map(respond)
+        outcome.map(respond).map(Response::new)
+    }
+
+    async fn terminate_sessions(
+        &self,
+        request: Request<TerminateSessionsRequest>,
+    ) -> Reply<TerminateResponses> {
+        let wanted = request.get_ref();
+        if wanted.database.is_empty() && wanted.username.is_empty() && wanted.query_id == 0 {
+            return Err(Status::invalid_argument("set at least one of database, username and query_id"));
+        }
+        self.collector.refresh().await;
+        let among: foldhash::HashSet<_> = wanted.among.iter().map(|key| (key.sess_id, key.tm_id)).collect();
+        let is_target = |it: &&Session| {
+            let is_among = among.is_empty()
+                || [0, it.key.epoch].iter().any(|&epoch| among.contains(&(it.key.id.into(), epoch.into())));
+            is_among && !it.is_system(&self.hidden_users) && matches(wanted, it)
+        };
+        let mut keys: Vec<_> = self.store.read().sessions().filter(is_target).map(|it| it.key).collect();
+        keys.sort_unstable();
+        let mut terminate_response = Vec::new();
+        for key in keys {
+            let mut response = TerminateResponse::default();
+            if !wanted.dry_run {
+                let outcome = self.terminate(Some(key)).await;
+                log(&request, &format!("termination of session {}", key.id), &outcome);
+                // One that the server refuses must not hide what has become of the others.
+                response = respond(outcome.unwrap_or_else(|status| Err(status.message().into())));
+            }
+            let session_key =
+                Some(yagpcc_proto::SessionKey { sess_id: key.id.into(), tm_id: key.epoch.into() });
+            terminate_response.push(TerminateResponse { session_key, ..response });
+        }
+        Ok(Response::new(TerminateResponses { terminate_response }))
     }
 
     async fn move_query_to_resource_group(

@@ -12,7 +12,7 @@ use yagpcc_proto::ext::v1::{
 
 use super::{Api, Right, errors::query_key, info::Reply, rows::View, segments, totals};
 use crate::{
-    model::Metric,
+    model::{ExtensionCounts, Metric},
     store::{self, Coverage, Found},
 };
 
@@ -54,6 +54,7 @@ impl Agent for Api {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<AgentStatus> {
         self.answer(false, |view| {
             let collector = &view.store.collector;
+            let ExtensionCounts { messages, dropped, skipped, refused } = self.collector.extension.counts();
             let probes = collector.probes.iter().map(|probe| Probe {
                 name: probe.name.into(),
                 attached: probe.attached,
@@ -74,6 +75,12 @@ impl Agent for Api {
                 probes: probes.collect(),
                 servers: view.store.servers.iter().map(|it| server(it, &view.store.coverage)).collect(),
                 page_size_bytes: procfs::page_size(),
+                extension: Some(yagpcc_proto::ext::v1::ExtensionCounts {
+                    messages,
+                    dropped,
+                    skipped,
+                    refused,
+                }),
             })
         })
     }

@@ -20,15 +20,23 @@ use crate::model::Timestamp;
 pub type Reply<T> = Result<Response<T>, Status>;
 
 impl Api {
-    /// Builds a reply from one consistent state of the store.
+    /// Builds something from one consistent state of the store.
+    pub(super) fn view<T>(&self, innermost: bool, build: impl FnOnce(&View) -> T) -> T {
+        build(&View {
+            store: &self.store.read(),
+            place: &self.place,
+            now: Timestamp::now(),
+            innermost,
+            stored: None,
+        })
+    }
+
     pub(super) fn answer<T>(
         &self,
         innermost: bool,
         build: impl FnOnce(&View) -> Result<T, Status>,
     ) -> Reply<T> {
-        let store = self.store.read();
-        build(&View { store: &store, place: &self.place, now: Timestamp::now(), innermost, stored: None })
-            .map(Response::new)
+        self.view(innermost, build).map(Response::new)
     }
 
     fn list(&self, request: GetGpSessionsReq) -> Reply<GetGpSessionsResponse> {

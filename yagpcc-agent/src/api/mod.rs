@@ -3,6 +3,7 @@
 mod access;
 mod actions;
 mod agent;
+mod archived;
 mod cluster;
 mod errors;
 mod fields;
@@ -13,6 +14,7 @@ mod info;
 mod join;
 mod listing;
 mod page_token;
+mod per_host;
 mod profiles;
 mod rows;
 mod segments;
@@ -21,19 +23,26 @@ mod sign_in;
 mod stored;
 pub(crate) mod tcp;
 mod totals;
-pub mod wire;
 
 use std::sync::Arc;
 
 pub use access::{Caller, Right, Tokens};
 pub use fields::query_field;
 pub use join::JoinListener;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+pub use per_host::PullListener;
 pub use server::{Listeners, SOCKET_NAME};
 pub use sign_in::{COOKIE_SECONDS, Links};
 pub use tcp::ListenError;
 
-use crate::{catalog::Catalog, cluster::Node, collect::Handle, history::History, store::Store};
+pub use crate::wire;
+use crate::{
+    catalog::Catalog,
+    cluster::{Node, Records},
+    collect::Handle,
+    history::History,
+    store::Store,
+};
 
 /// What the services answer from.
 pub struct Api {
@@ -42,6 +51,9 @@ pub struct Api {
     pub catalog: Arc<Catalog>,
     pub node: Node,
     pub history: Arc<History>,
+    pub records: Arc<Mutex<Records>>,
+    /// Of an extension's.
+    pub max_message_bytes: usize,
     pub place: Place,
     pub hidden_users: Vec<String>,
     /// `None` lets anyone do anything.

@@ -80,7 +80,7 @@ pub fn describe(sql: &SqlText, owner: &Owner, text_limit: usize) -> proto::Query
     }
 }
 
-fn query_info(statement: &Statement, text_limit: usize) -> proto::QueryInfo {
+pub fn query_info(statement: &Statement, text_limit: usize) -> proto::QueryInfo {
     let (no_plan, within_limit) =
         (Plan::default(), |text: &str| text[..text.floor_char_boundary(text_limit)].to_owned());
     let plan = statement.plan.as_deref().unwrap_or(&no_plan);
@@ -193,7 +193,7 @@ impl View<'_> {
         if session.is_last_hour_partial(self.now) {
             quality.partial.push("last_metrics".into());
         }
-        if totals.level == Level::Procfs || totals.partial.contains(Metric::Elapsed) {
+        if totals.level <= Level::Extension || totals.partial.contains(Metric::Elapsed) {
             quality.partial.push("aggregated_metrics".into());
         }
         quality.lost_records = session.lost_records;

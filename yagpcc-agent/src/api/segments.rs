@@ -165,7 +165,7 @@ impl View<'_> {
                 }),
                 segment_key: Some(key(id.segment)),
                 hostname: self.host(session, id.segment).into(),
-                pid: id.pid.into(),
+                pid: if id.pid < crate::model::UNNUMBERED { id.pid.into() } else { 0 },
                 ccnt,
                 orphan: is_orphan(session),
             }));

@@ -16,11 +16,14 @@ use tonic::{
 };
 use yagpcc_proto::{
     action_service_server::ActionServiceServer,
+    agent_control_server::AgentControlServer,
     ext::v1::{
         agent_server::AgentServer, cluster_admin_server::ClusterAdminServer, cluster_server::ClusterServer,
         history_server::HistoryServer, profiles_server::ProfilesServer,
     },
     get_gp_info_server::GetGpInfoServer,
+    get_query_info_server::GetQueryInfoServer,
+    set_query_info_server::SetQueryInfoServer,
 };
 
 use super::{
@@ -33,7 +36,7 @@ use crate::net::TlsFiles;
 pub const SOCKET_NAME: &str = "yagpcc.sock";
 
 /// Room for the longest page token.
-const MAX_REQUEST_BYTES: usize = 1 << 20;
+pub(super) const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 /// Sockets that are bound and not yet served, so that a bad address fails before anything attaches.
 pub struct Listeners {
@@ -41,6 +44,8 @@ pub struct Listeners {
     pub socket: PathBuf,
     tcp: Option<(Server, TcpIncoming)>,
     unix: UnixListener,
+    /// Another socket to serve on.
+    pub other: Option<std::os::unix::net::UnixListener>,
 }
 
 impl Listeners {
@@ -67,7 +72,7 @@ impl Listeners {
         let unix = UnixListener::bind(&socket)
             .and_then(|unix| fs::set_permissions(&socket, fs::Permissions::from_mode(0o666)).map(|()| unix))
             .map_err(|error| ListenError::Socket(socket.clone(), error))?;
-        Ok(Self { address, socket, tcp, unix })
+        Ok(Self { address, socket, tcp, unix, other: None })
     }
 
     /// Returns only if serving fails.
@@ -80,6 +85,9 @@ impl Listeners {
             let served = [
                 "yagpcc.GetGPInfo",
                 "yagpcc.ActionService",
+                "yagpcc.SetQueryInfo",
+                "yagpcc.GetQueryInfo",
+                "yagpcc.AgentControl",
                 "yagpcc.ext.v1.Agent",
                 "yagpcc.ext.v1.Cluster",
                 "yagpcc.ext.v1.ClusterAdmin",
@@ -93,12 +101,14 @@ impl Listeners {
             served.into_iter().fold(builder, tonic_reflection::server::Builder::with_service_name)
         };
         macro_rules! guarded {
-            ($server:ident, $right:expr) => {{
+            ($server:ident, $right:expr) => {
+                guarded!($server, $right, MAX_REQUEST_BYTES)
+            };
+            ($server:ident, $right:expr, $most_bytes:expr) => {{
                 let (service, api) = ($server::from_arc(Arc::clone(&api)), Arc::clone(&api));
-                InterceptedService::new(
-                    service.max_decoding_message_size(MAX_REQUEST_BYTES),
-                    move |request| api.admit($right, request),
-                )
+                InterceptedService::new(service.max_decoding_message_size($most_bytes), move |request| {
+                    api.admit($right, request)
+                })
             }};
         }
         let routes = Routes::new(health_service)
@@ -108,6 +118,9 @@ impl Listeners {
             .add_service(guarded!(AgentServer, Right::Read))
             .add_service(guarded!(ClusterServer, Right::Read))
             .add_service(guarded!(HistoryServer, Right::Read))
+            .add_service(guarded!(GetQueryInfoServer, Right::Read))
+            .add_service(guarded!(AgentControlServer, Right::Read))
+            .add_service(guarded!(SetQueryInfoServer, Right::Admin, api.max_message_bytes))
             .add_service(guarded!(ClusterAdminServer, Right::Admin))
             .add_service(guarded!(ProfilesServer, Right::Admin))
             .add_service(guarded!(ActionServiceServer, Right::Admin));
@@ -116,12 +129,12 @@ impl Listeners {
             let Some((mut server, incoming)) = self.tcp else { return Ok(()) };
             server.add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)).await
         };
-        tokio::try_join!(
-            on_tcp,
-            tcp::builder()
-                .add_routes(routes.clone())
-                .serve_with_incoming(UnixListenerStream::new(self.unix).filter(has_room)),
-        )?;
+        let on_socket = async |socket: Option<UnixListener>| {
+            let Some(incoming) = socket.map(UnixListenerStream::new) else { return Ok(()) };
+            tcp::builder().add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)).await
+        };
+        let other = self.other.map(UnixListener::from_std).transpose()?;
+        tokio::try_join!(on_tcp, on_socket(Some(self.unix)), on_socket(other))?;
         Ok(())
     }
 }

@@ -32,7 +32,7 @@ const fn interval(probed: bool, sessions: usize) -> Duration {
 }
 
 /// Each column, its type, and what stands in for it on a server that lacks it.
-const COLUMNS: [(&str, &str, &str); 24] = [
+const COLUMNS: [(&str, &str, &str); 26] = [
     ("sess_id", "int4", "pid"),
     ("pid", "int4", "null"),
     ("usename", "text", "null"),
@@ -61,6 +61,8 @@ const COLUMNS: [(&str, &str, &str); 24] = [
     ("rsgqueueduration", "text", "null"),
     ("leader_pid", "int4", "null"),
     ("query_id", "int8", "null"),
+    ("datid", "int8", "null"),
+    ("usesysid", "int8", "null"),
 ];
 
 /// Text as the server holds it, in its own database's encoding.
@@ -175,6 +177,8 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
         resource_group_queued: next.text(),
         leader: next.value(),
         server_query_id: next.value().unwrap_or(0),
+        database_oid: next.value().unwrap_or(0),
+        user_oid: next.value().unwrap_or(0),
         query: next.value::<Raw>().map(|raw| raw.0.to_vec()),
         charged_to: None,
         encoding,

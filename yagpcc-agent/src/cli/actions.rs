@@ -8,7 +8,8 @@ use clap::Args;
 use yagpcc_proto::{
     self as proto, GetGpQueryReq, GetGpSessionReq, MoveQueryToResourceGroupRequest, QueryInfo,
     TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode, TerminateSessionRequest,
-    action_service_client::ActionServiceClient, get_gp_info_client::GetGpInfoClient,
+    TerminateSessionsRequest, action_service_client::ActionServiceClient,
+    get_gp_info_client::GetGpInfoClient,
 };
 
 use super::{
@@ -41,10 +42,23 @@ pub struct CancelOptions {
 }
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  yagpcc terminate 4242 --yes")]
+#[command(
+    after_help = "Examples:\n  yagpcc terminate 4242 --yes\n  yagpcc terminate --database sales --user etl"
+)]
+#[command(group = clap::ArgGroup::new("target").args(["session", "database", "user", "query_id"]).multiple(true).required(true))]
 pub struct TerminateOptions {
     /// As `yagpcc sessions` prints it
-    session: i64,
+    #[arg(conflicts_with_all = ["database", "user", "query_id"])]
+    session: Option<i64>,
+    /// Every session in this database that matches the other two as well
+    #[arg(long, value_name = "NAME")]
+    database: Option<String>,
+    /// The same for this user
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// The same for a running or last statement of this shape
+    #[arg(long, value_name = "ID", allow_negative_numbers = true, value_parser = super::history::query_id)]
+    query_id: Option<u64>,
     #[command(flatten)]
     consent: Consent,
 }
@@ -145,30 +159,87 @@ pub async fn cancel(CancelOptions { key, consent }: CancelOptions) -> Result<()>
     consent.conclude(reply.get_ref(), "It has been told to stop.")
 }
 
-pub async fn terminate(TerminateOptions { session, consent }: TerminateOptions) -> Result<()> {
-    let (connection, request) = (
-        consent.client.connect().await?,
-        GetGpSessionReq { session_key: Some(proto::SessionKey { sess_id: session, tm_id: 0 }) },
-    );
+/// Returns its key in full.
+async fn show_session(
+    connection: &Connection,
+    key: proto::SessionKey,
+) -> Result<Option<proto::SessionKey>, tonic::Status> {
     let found = GetGpInfoClient::new(connection.clone())
-        .get_gp_session(request)
-        .await
-        .map_err(failed)?
+        .get_gp_session(GetGpSessionReq { session_key: Some(key) })
+        .await?
         .into_inner()
         .sessions_state
         .unwrap_or_default();
     let info = found.session_info.unwrap_or_default();
     show(
         &format!(
-            "Session {session} of {} in {}, from {:?}, is {}:",
-            info.user, info.database, info.application_name, info.state
+            "Session {} of {} in {}, from {:?}, is {}:",
+            key.sess_id, info.user, info.database, info.application_name, info.state
         ),
         found.running_query_info,
     );
+    Ok(found.session_key)
+}
+
+async fn terminate_all(consent: &Consent, mut request: TerminateSessionsRequest) -> Result<()> {
+    let connection = consent.client.connect_for(std::time::Duration::from_secs(35)).await?;
+    let mut actions = ActionServiceClient::new(connection.clone());
+    let found = actions
+        .terminate_sessions(TerminateSessionsRequest { dry_run: true, ..request.clone() })
+        .await
+        .map_err(failed)?;
+    for key in found.into_inner().terminate_response.into_iter().filter_map(|it| it.session_key) {
+        match show_session(&connection, key).await {
+            Err(status) if status.code() == tonic::Code::NotFound => {}
+            shown => request.among.extend(shown.map_err(failed)?),
+        }
+    }
+    if request.among.is_empty() {
+        return Err(Exit::NoTarget.because("no session matches; `yagpcc sessions` lists those that can"));
+    }
+    consent.ask(&format!("End these {}, and roll back their transactions?", request.among.len()))?;
+    let reply = actions.terminate_sessions(request).await.map_err(failed)?.into_inner();
+    let missed: Vec<_> = reply
+        .terminate_response
+        .iter()
+        .filter(|it| it.status_code() != TerminateResponseStatusCode::Success)
+        .collect();
+    if consent.client.format == Format::Json {
+        print_json("yagpcc.TerminateResponses", &reply)?;
+    } else {
+        print_line(&format!("Sessions told to end: {}.", reply.terminate_response.len() - missed.len()))?;
+    }
+    let why = |it: &&TerminateResponse| {
+        format!("session {}: {}", it.session_key.unwrap_or_default().sess_id, it.status_text)
+    };
+    anyhow::ensure!(missed.is_empty(), "{}", missed.iter().map(why).collect::<Vec<_>>().join("; "));
+    Ok(())
+}
+
+pub async fn terminate(
+    TerminateOptions { session, database, user, query_id, consent }: TerminateOptions,
+) -> Result<()> {
+    let Some(sess_id) = session else {
+        // As from a script's unset variable, which would otherwise widen the choice.
+        anyhow::ensure!(
+            [&database, &user].into_iter().flatten().all(|name| !name.is_empty()) && query_id != Some(0),
+            "a name is empty or the id is 0, so nothing was done"
+        );
+        let [database, username] = [database, user].map(Option::unwrap_or_default);
+        let request = TerminateSessionsRequest {
+            database,
+            username,
+            query_id: query_id.unwrap_or(0),
+            ..TerminateSessionsRequest::default()
+        };
+        return terminate_all(&consent, request).await;
+    };
+    let connection = consent.client.connect().await?;
+    let session_key =
+        show_session(&connection, proto::SessionKey { sess_id, tm_id: 0 }).await.map_err(failed)?;
     consent.ask("End it, and roll back its transaction?")?;
-    let reply = ActionServiceClient::new(connection)
-        .terminate_session(TerminateSessionRequest { session_key: found.session_key })
-        .await;
+    let reply =
+        ActionServiceClient::new(connection).terminate_session(TerminateSessionRequest { session_key }).await;
     consent.conclude(reply.map_err(failed)?.get_ref(), "It has been told to end.")
 }
 

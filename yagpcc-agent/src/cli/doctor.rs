@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use clap::Args;
 use yagpcc_proto::ext::v1::{
-    GetHistoryStatusRequest, GetStatusRequest, agent_client::AgentClient, history_client::HistoryClient,
+    ExtensionCounts, GetHistoryStatusRequest, GetStatusRequest, agent_client::AgentClient,
+    history_client::HistoryClient,
 };
 
 use super::{
     StateDirectory,
     client::ClientOptions,
+    config::Config,
     output::one_line,
     self_test::{self, Outcome, Tested},
     serve::ServerOptions,
@@ -27,6 +29,9 @@ pub struct Options {
     servers: ServerOptions,
     #[command(flatten)]
     state: StateDirectory,
+    /// Check this configuration file, and use what it says of the servers [default: ./yagpcc.yaml, if it is there]
+    #[arg(long, env = "YAGPCC_CONFIG", value_name = "FILE")]
+    config: Option<std::path::PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +66,24 @@ impl Findings {
 
     fn either(&mut self, fine: bool, if_fine: &str, verdict: Verdict, otherwise: &str) {
         if fine { self.add(Fine, if_fine) } else { self.add(verdict, otherwise) }
+    }
+
+    fn config(&mut self, config: &Config) {
+        self.heading("Configuration");
+        config.errors().into_iter().for_each(|error| self.add(Problem, error));
+        if self.problems == 0 {
+            match config.options().map_err(anyhow::Error::from).and_then(|options| options.check()) {
+                Ok(()) => self.add(Fine, format!("{} has no errors", config.path.display())),
+                Err(error) => self.add(Problem, format!("{}: {error}", config.path.display())),
+            }
+        }
+        config.warnings().into_iter().for_each(|warning| self.add(Off, warning));
+    }
+
+    fn print(&self) -> Result<()> {
+        writeln!(io::stdout(), "{}", self.text.join("\n").trim_start())?;
+        ensure!(self.problems == 0, "see the lines marked FAIL");
+        Ok(())
     }
 
     fn kernel(&mut self, kernel: &Kernel) {
@@ -199,6 +222,13 @@ impl Findings {
             status.dropped_records
         );
         self.either(status.dropped_records == 0, "no records dropped", Off, &dropped);
+        if let Some(counts) = status.extension.filter(|it| *it != ExtensionCounts::default()) {
+            let ExtensionCounts { messages, dropped, skipped, refused } = counts;
+            let text = format!(
+                "the extension has sent {messages} events, of which {dropped} were dropped; {skipped} frames were skipped and {refused} refused"
+            );
+            self.add(if dropped + refused == 0 { Fine } else { Off }, text);
+        }
         let history = HistoryClient::new(connection).get_history_status(GetHistoryStatusRequest {}).await;
         if let Some(history) = history.ok().map(tonic::Response::into_inner).filter(|it| it.location != "off")
         {
@@ -232,8 +262,7 @@ impl Findings {
     }
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    let (dsn, servers) = (options.servers.dsn()?, &options.servers);
+pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
     let mut findings = Findings::default();
     let system = nix::sys::utsname::uname()?;
     findings.heading(format!(
@@ -249,7 +278,15 @@ pub async fn run(options: Options) -> Result<()> {
         "not root: only your own servers can be watched; use sudo",
     );
 
-    let mut runs = Vec::new();
+    if let Some(config) = &config {
+        findings.config(config);
+        // Without the file, nothing says which servers may be probed.
+        if findings.problems != 0 {
+            return findings.print();
+        }
+    }
+
+    let (dsn, servers, mut runs) = (options.servers.dsn()?, &options.servers, Vec::new());
     for choice in [Choice::Detail, Choice::Lean] {
         match self_test::run(servers.settings(choice)?, dsn.as_ref()).await.map_err(anyhow::Error::downcast) {
             Ok(run) => runs.push(run),
@@ -285,8 +322,5 @@ pub async fn run(options: Options) -> Result<()> {
     findings
         .levels(runs[0].kernel.is_some(), runs[0].servers.iter().any(|tested| tested.info.segment.is_some()));
     findings.agent(options.state).await;
-
-    writeln!(io::stdout(), "{}", findings.text.join("\n").trim_start())?;
-    ensure!(findings.problems == 0, "see the lines marked FAIL");
-    Ok(())
+    findings.print()
 }

@@ -3,10 +3,12 @@
 mod actions;
 mod client;
 mod cluster;
+mod config;
 mod console;
 mod doctor;
 mod exit;
 mod history;
+mod logging;
 mod manual;
 mod output;
 mod profile;
@@ -17,18 +19,15 @@ mod sessions;
 mod table;
 mod top;
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 use crate::present::{moment, units};
 
 /// Shows what every query costs on an unmodified PostgreSQL or Greenplum server
+///
+/// With no command it serves from ./yagpcc.yaml, or from the file that --config names, with the defaults of open-gpdb/yagpcc.
 #[derive(Parser)]
 #[command(name = "yagpcc", version, after_help = exit::CODES)]
 struct Cli {
@@ -56,7 +55,7 @@ enum Command {
     Console(console::Options),
     /// Cancel a running statement, and leave its session open
     Cancel(actions::CancelOptions),
-    /// End a session, and roll back its transaction
+    /// End a session or all that match, and roll back their transactions
     Terminate(actions::TerminateOptions),
     /// Move a running statement to another resource group, on Greenplum
     Move(actions::MoveOptions),
@@ -107,31 +106,22 @@ impl StateDirectory {
     }
 }
 
-/// `YAGPCC_LOG` takes `tracing` directives. The probes' own messages come through `log`.
-fn start_logging(default: &str) {
-    let filter = EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| default.into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .init();
-}
-
 /// Listing is the only work that can keep a thread busy, and the database needs the CPUs more.
 const MAX_WORKER_THREADS: usize = 4;
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    start_logging(if matches!(command, Command::Serve(_)) { "warn,yagpcc=info,aya=off" } else { "off" });
+    let mut arguments = std::env::args_os().collect();
+    let config = config::complete(&Cli::command(), &mut arguments);
+    let command = Cli::parse_from(arguments).command;
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_WORKER_THREADS));
     let run = || {
+        logging::start(if let Command::Serve(options) = &command { Some(&options.log) } else { None })?;
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
         let outcome = runtime.block_on(async {
             match command {
-                Command::Serve(options) => Box::pin(serve::run(*options)).await,
-                Command::Doctor(options) => doctor::run(options).await,
+                Command::Serve(options) => Box::pin(serve::run(*options, config)).await,
+                Command::Doctor(options) => doctor::run(options, config).await,
                 Command::Sessions(options) => sessions::sessions(options).await,
                 Command::Queries(options) => sessions::queries(options).await,
                 Command::Top(options) => top::run(options).await,

@@ -163,6 +163,10 @@ impl<L: Local> Link<L> {
     }
 
     pub async fn run(&self) -> Infallible {
+        if self.masters.is_empty() {
+            self.state.lock().error = "none is set".into();
+            return std::future::pending().await;
+        }
         let mut pause = FIRST_RETRY;
         loop {
             let mut reasons = Vec::new();

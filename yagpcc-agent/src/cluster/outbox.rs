@@ -90,7 +90,9 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    /// `limit` is in bytes.
+    pub const NO_MASTER: usize = usize::MAX;
+
+    /// `limit` is in bytes. With [`Self::NO_MASTER`], work is not kept at all.
     pub fn new(limit: usize) -> Self {
         Self { limit, rosters: 1, ..Self::default() }
     }
@@ -98,6 +100,7 @@ impl Outbox {
     /// Returns the report unless only the master has any use for it.
     pub fn take(&mut self, report: Report) -> Option<Report> {
         match report {
+            Report::Work(_) if self.limit == Self::NO_MASTER => {}
             Report::Work(work) => self.take_work(work),
             Report::ExecutorJoined(executor) => {
                 self.executors.insert(executor.id, (executor, None));
@@ -106,7 +109,7 @@ impl Outbox {
             Report::ExecutorLeft(id) => self.rosters += u64::from(self.executors.remove(&id).is_some()),
             Report::Progress(progress) => {
                 self.through = progress.through;
-                widen(&mut self.open.missed, progress.missed);
+                widen(&mut self.open.missed, progress.missed.filter(|_| self.limit != Self::NO_MASTER));
             }
             Report::Servers(ref servers) => {
                 self.segments = servers.iter().filter_map(ServerInfo::watched).collect();

@@ -68,8 +68,8 @@ impl Tuning {
                 return Err(bad("it is too long"));
             }
             "collector" => {
-                self.choice =
-                    Choice::from_str(value, true).map_err(|_| bad("it is auto, detail, lean or procfs"))?;
+                self.choice = Choice::from_str(value, true)
+                    .map_err(|_| bad("it is auto, detail, lean, procfs or extension"))?;
             }
             "overhead-budget" => self.budget = percentage(value).map_err(bad)?,
             "min-precise-duration" => {

@@ -43,7 +43,7 @@ pub fn session_work<'a>(
         work.quality =
             block.quality.filter(|&quality| before.replace(quality) != Some(quality)).map(|quality| {
                 proto::Quality {
-                    level: quality.level as u32,
+                    level: (0..).zip(Level::ALL).find(|it| it.1 == quality.level).map_or(0, |it| it.0),
                     missing: quality.missing.bits(),
                     sampled: quality.sampled.bits(),
                     partial: quality.partial.bits(),

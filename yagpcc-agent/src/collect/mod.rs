@@ -1,6 +1,7 @@
 //! Turns what the kernel and the servers know into reports, on a thread of its own.
 
 pub mod ebpf;
+pub mod extension;
 mod ledger;
 mod output;
 mod procfs;
@@ -33,7 +34,7 @@ use crate::{
 /// What the user asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Choice {
-    /// The most detail that fits the overhead budget; procfs if eBPF does not load
+    /// The most detail that fits the overhead budget; without eBPF, procfs until an extension reports
     Auto,
     /// Uprobes on every statement, nested ones too, whatever that costs
     Detail,
@@ -41,6 +42,8 @@ pub enum Choice {
     Lean,
     /// Polling, with no eBPF and no root
     Procfs,
+    /// Only what upstream's extension, or Cloudberry's, sends
+    Extension,
 }
 
 const SET_BY_HAND: &str = "set with --collector or `cluster set`";
@@ -51,8 +54,12 @@ impl Choice {
         match self {
             Self::Detail => Some(Tier::Nested),
             Self::Lean => Some(Tier::Lean),
-            Self::Auto | Self::Procfs => None,
+            Self::Auto | Self::Procfs | Self::Extension => None,
         }
+    }
+
+    const fn wants_ebpf(self) -> bool {
+        !matches!(self, Self::Procfs | Self::Extension)
     }
 }
 
@@ -111,6 +118,7 @@ pub struct Handle {
     commands: mpsc::SyncSender<Command>,
     wake: Arc<EventFd>,
     pub servers: watch::Receiver<Vec<ServerInfo>>,
+    pub extension: Arc<extension::Inbox>,
 }
 
 impl Handle {
@@ -180,10 +188,17 @@ impl Collector {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(io::Error::from)?,
         );
         let (announce, servers) = watch::channel(Vec::new());
-        let run = run::Run::start(settings, sink, &wake, announce)?;
+        let extension = Arc::new(extension::Inbox::new(Arc::clone(&wake)));
+        let run = run::Run::start(
+            settings,
+            sink,
+            &wake,
+            announce,
+            extension::Extension::new(Arc::clone(&extension)),
+        )?;
         Ok(Self {
             kernel: run.kernel(),
-            handle: Handle { commands, wake, servers },
+            handle: Handle { commands, wake, servers, extension },
             thread: Some(thread::Builder::new().name("collector".into()).spawn(move || run.run(&inbox))?),
         })
     }

@@ -17,6 +17,7 @@ use tokio::sync::{oneshot, watch};
 use super::{
     Choice, Command, SET_BY_HAND, Settings, Sink, StartError,
     ebpf::{EbpfError, Kernel, Source, trace::Recorder},
+    extension::Extension,
     ledger::Ledger,
     output::{Output, WallClock, monotonic},
     servers::Servers,
@@ -34,6 +35,7 @@ const SAMPLE_EVERY: u64 = 200 * MILLISECOND;
 const SAMPLE_EVERY_WHILE_QUIET: u64 = 500 * MILLISECOND;
 /// A server that has sent no snapshot for this long is polled through `/proc` alone.
 const SILENT_AFTER: u64 = 2500 * MILLISECOND;
+const WHILE_EXTENSION_SENDS: u64 = 10 * MILLISECOND;
 const WHILE_STARTING: u64 = 2 * MILLISECOND;
 /// With eBPF a hook tells of new servers, and searching is only a safety net.
 const SEARCH_EVERY: u64 = 30 * SECOND;
@@ -58,6 +60,9 @@ impl Timer {
 pub struct Run {
     /// Without it, why not.
     source: Result<Source, String>,
+    extension: Extension,
+    /// It was `auto` that chose the extension.
+    has_switched: bool,
     wakeups: Epoll,
     servers: Servers,
     out: Output,
@@ -73,9 +78,9 @@ pub struct Run {
     searching: Timer,
 }
 
-/// `None` if procfs is what was asked for.
+/// `None` if no eBPF was asked for.
 fn load(settings: &Settings) -> Result<Option<Source>, EbpfError> {
-    let wanted = settings.choice != Choice::Procfs;
+    let wanted = settings.choice.wants_ebpf();
     let mut source = wanted
         .then(|| Source::start(settings.choice.tier(), settings.budget, settings.portable))
         .transpose()?;
@@ -102,6 +107,7 @@ impl Run {
         sink: Sink,
         wake: &EventFd,
         announce: watch::Sender<Vec<ServerInfo>>,
+        extension: Extension,
     ) -> Result<Self, StartError> {
         let source = match load(&settings) {
             Err(error) if settings.choice != Choice::Auto && !settings.may_fall_back => {
@@ -117,6 +123,8 @@ impl Run {
             servers: Servers::new(&settings),
             out: Output::new(Analyzer::new(settings.redact_constants), ledger, sink),
             source,
+            extension,
+            has_switched: false,
             wakeups,
             announce,
             settings,
@@ -149,13 +157,15 @@ impl Run {
         Ok(())
     }
 
-    /// A change between eBPF and procfs starts over, as a restart of the agent would.
+    /// A change between eBPF, procfs and an extension starts over, as a restart of the agent would.
     fn configure(&mut self, choice: Choice, budget: f64) {
+        self.has_switched &= choice == Choice::Auto;
+        let choice = if self.has_switched { Choice::Extension } else { choice };
         let was = std::mem::replace(&mut self.settings.choice, choice);
         self.settings.budget = budget;
         self.chores.last = 0;
         match &mut self.source {
-            Ok(source) if choice != Choice::Procfs => return source.configure(choice.tier(), budget),
+            Ok(source) if choice.wants_ebpf() => return source.configure(choice.tier(), budget),
             Err(_) if choice == was => return,
             _ => {}
         }
@@ -165,6 +175,31 @@ impl Run {
         if let Err(error) = self.begin() {
             tracing::error!("collecting has stopped: {error}");
         }
+    }
+
+    /// Returns what to drop once the store has the events.
+    fn take_events(&mut self) -> Vec<oneshot::Sender<()>> {
+        let delivery = self.extension.inbox.take();
+        let may_switch = !delivery.events.is_empty() && self.settings.choice == Choice::Auto;
+        if may_switch && !self.servers.may_be_probed() {
+            // The sender may be a standby that has just been promoted.
+            self.servers.review(self.source.as_ref().ok(), monotonic());
+        }
+        if may_switch && !self.servers.may_be_probed() {
+            tracing::info!("collecting at extension, since one reports and eBPF follows no server");
+            self.configure(Choice::Extension, self.settings.budget);
+            (self.source, self.has_switched) =
+                (Err("an extension reports, and eBPF follows no server".into()), true);
+        }
+        let servers = self.announce.borrow();
+        for event in delivery.events {
+            if self.settings.choice == Choice::Extension {
+                self.extension.follow(event, &servers, &mut self.out);
+            } else {
+                self.extension.annotate(&event, &servers, &mut self.out);
+            }
+        }
+        delivery.receipts
     }
 
     pub fn kernel(&self) -> Option<Kernel> {
@@ -184,6 +219,7 @@ impl Run {
                     // Whoever asked may have given up.
                     Command::Locate(sessions, answer) => _ = answer.send(self.locate(&sessions)),
                     Command::Finish(done) => {
+                        self.take_events();
                         self.close();
                         drop(done);
                         // The probes go with it.
@@ -194,14 +230,19 @@ impl Run {
                     Command::Stop => return self.close(),
                 }
             }
+            let receipts = self.take_events();
             self.turn(!waiting.is_empty());
             for report in forwarded {
                 if let Report::Activity(snapshot) = &report {
                     self.servers.poll(snapshot, self.source.as_mut().ok(), monotonic(), &mut self.out);
+                    if self.settings.choice == Choice::Extension {
+                        self.extension.take_snapshot(snapshot, &mut self.out);
+                    }
                 }
                 self.out.send(report);
             }
             self.publish();
+            drop(receipts);
             // Whoever asked may have given up.
             for done in waiting {
                 let _ = done.send(());
@@ -213,7 +254,7 @@ impl Run {
         let source = self
             .source
             .as_mut()
-            .map_err(|why| format!("it collects at procfs, and profiles need eBPF: {why}"))?;
+            .map_err(|why| format!("it has loaded no programs, and profiles need eBPF: {why}"))?;
         source.drain(&mut self.out);
         Ok(source.locate(sessions))
     }
@@ -231,6 +272,7 @@ impl Run {
         let now = monotonic();
         let until = match &self.source {
             Ok(_) if self.servers.is_any_starting(now) => now + WHILE_STARTING,
+            _ if self.extension.inbox.is_watched() => now + WHILE_EXTENSION_SENDS,
             Ok(source) if source.is_quiet() => self.sampling.last + SAMPLE_EVERY_WHILE_QUIET,
             Ok(_) => self.sampling.last + SAMPLE_EVERY,
             Err(_) => self.chores.last + SECOND,
@@ -250,6 +292,7 @@ impl Run {
             self.servers.prune(self.source.as_mut().ok(), out);
             self.servers.review(self.source.as_ref().ok(), now);
             self.servers.poll_executors(now.saturating_sub(SECOND / 2), now, out);
+            self.extension.review(&self.announce.borrow(), out);
             self.servers.poll_silent(now.saturating_sub(SILENT_AFTER), out);
         }
         let blind = self.source.is_err() && self.servers.is_empty();
@@ -280,7 +323,11 @@ impl Run {
                 (chores || changed || at_once).then(|| source.status())
             }
             Err(reason) => chores.then(|| CollectorStatus {
-                level: Level::Procfs,
+                level: if self.settings.choice == Choice::Extension {
+                    Level::Extension
+                } else {
+                    Level::Procfs
+                },
                 reason: reason.clone(),
                 budget: self.settings.budget,
                 ..CollectorStatus::default()
@@ -318,9 +365,11 @@ impl Run {
 
     fn close(&mut self) {
         let now = monotonic();
+        self.out.send(Report::CollectorClosing);
         if let Ok(source) = &mut self.source {
             source.close(&mut self.out);
         }
+        self.extension.close(&mut self.out);
         self.servers.close(&mut self.out);
         self.through = now;
         self.report_progress();

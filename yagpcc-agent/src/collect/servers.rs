@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{
-    Settings,
+    Choice, Settings,
     ebpf::{self, probed_functions},
     output::Output,
     procfs::{Executors, Poller},
@@ -37,6 +37,8 @@ pub struct Servers {
     layouts: Layouts,
     watched: Vec<Watched>,
     count_packets: bool,
+    /// False while an extension reports in place of the pollers.
+    are_polled: bool,
     /// Greenplum's mirrors, which run nothing until they are promoted.
     mirrors: Vec<Postmaster>,
     /// Processes that may become postmasters, and since when.
@@ -97,6 +99,7 @@ impl Servers {
             data_directories: settings.data_directories.clone(),
             layouts: settings.layouts.clone(),
             count_packets: settings.count_packets,
+            are_polled: settings.choice != Choice::Extension,
             mirrors: Vec::new(),
             watched: Vec::new(),
             candidates: Vec::new(),
@@ -187,6 +190,10 @@ impl Servers {
         !self.candidates.is_empty() || self.watched.iter().any(is_starting)
     }
 
+    pub fn may_be_probed(&self) -> bool {
+        !self.candidates.is_empty() || self.watched.iter().any(|it| it.info.probed || it.inspector.is_some())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.watched.is_empty()
     }
@@ -245,6 +252,9 @@ impl Servers {
             self.changed = true;
             out.send(Report::Servers(self.settled()));
         }
+        if !self.are_polled {
+            return;
+        }
         // First, so that each statement is reported with what its segments have done.
         let is_coordinator = |it: &Watched| it.info.pid == snapshot.postmaster && it.info.is_coordinator();
         if self.watched.iter().any(is_coordinator) {
@@ -261,7 +271,7 @@ impl Servers {
     pub fn poll_executors(&mut self, since: u64, now: u64, out: &mut Output) {
         self.watched
             .iter_mut()
-            .filter(|it| it.executors_polled_at < since)
+            .filter(|it| self.are_polled && it.executors_polled_at < since)
             .for_each(|it| it.poll_executors(now, out));
     }
 
@@ -271,7 +281,7 @@ impl Servers {
             .watched
             .iter()
             .filter(|it| it.info.segment.is_some() && !it.info.probed && it.inspector.is_none());
-        polled.map(|watched| watched.executors_polled_at).min()
+        polled.map(|watched| watched.executors_polled_at).min().filter(|_| self.are_polled)
     }
 
     pub fn has_standby(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Keys, metrics and their merge rules, statements and sessions. Nothing here does I/O.
 
+mod annotation;
 mod block;
 mod breakdown;
 mod distribution;
@@ -19,6 +20,7 @@ mod statement;
 mod time;
 mod timing;
 
+pub use annotation::Annotation;
 pub use block::{Block, pack_metrics, unpack_metrics};
 pub use breakdown::{Breakdown, PARTS, Wait};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
@@ -32,7 +34,7 @@ pub use metrics::{Metrics, PackedMetrics};
 pub use plan::{Analysis, Counted, NodeCounts, Plan};
 pub use quality::{Level, Quality};
 pub use report::{Report, Usage};
-pub use server::{CollectorStatus, Gap, ProbeStatus, Segment, ServerInfo, describe_server};
+pub use server::{CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, describe_server};
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
 pub use statement::{Failure, Statement, Status};
 pub use time::Timestamp;

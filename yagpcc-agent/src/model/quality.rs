@@ -5,16 +5,19 @@ use super::{MetricSet, Metrics};
 pub enum Level {
     #[default]
     Procfs,
+    Extension,
     Lean,
     Detail,
 }
 
 impl Level {
-    pub const ALL: [Self; 3] = [Self::Procfs, Self::Lean, Self::Detail];
+    /// Agents tell each other levels by their places here.
+    pub const ALL: [Self; 4] = [Self::Procfs, Self::Lean, Self::Detail, Self::Extension];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Procfs => "procfs",
+            Self::Extension => "extension",
             Self::Lean => "lean",
             Self::Detail => "detail",
         }

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use super::{
-    ActivitySnapshot, CollectorStatus, Executor, ExecutorId, HostReport, LockSnapshot, Login, Metrics,
-    Progress, Quality, QueryKey, Segment, ServerInfo, SessionKey, Statement, Timestamp, Work,
+    ActivitySnapshot, Annotation, CollectorStatus, Executor, ExecutorId, HostReport, LockSnapshot, Login,
+    Metrics, Progress, Quality, QueryKey, Segment, ServerInfo, SessionKey, Statement, Timestamp, Work,
 };
 
 /// All that a session has used since it began, its running statement included.
@@ -24,7 +24,13 @@ pub enum Report {
     /// The servers running now.
     Servers(Vec<ServerInfo>),
     Collector(Box<CollectorStatus>),
+    /// The collector is stopping, and ends the statements that it can no longer follow.
+    CollectorClosing,
     SessionOpened(SessionKey, Box<Login>),
+    /// The login of a session that only an extension's messages had told of.
+    SessionIdentified(SessionKey, Box<Login>),
+    /// Under the extension's own key.
+    Annotation(QueryKey, Box<Annotation>),
     Usage(Box<Usage>),
     Statement(Arc<Statement>),
     SessionClosed(SessionKey),

@@ -79,6 +79,16 @@ pub struct ProbeStatus {
     pub hits: u64,
 }
 
+/// What has become of the messages from a server's extension.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExtensionCounts {
+    pub messages: u64,
+    /// Of those.
+    pub dropped: u64,
+    pub skipped: u64,
+    pub refused: u64,
+}
+
 /// What the collector is doing, and what that has cost and lost.
 #[derive(Clone, Debug, Default)]
 pub struct CollectorStatus {

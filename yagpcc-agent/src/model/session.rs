@@ -57,6 +57,8 @@ pub struct Activity {
     pub charged_to: Option<Arc<Owner>>,
     pub leader: Option<i32>,
     pub server_query_id: i64,
+    pub database_oid: i64,
+    pub user_oid: i64,
     /// Fetched only for sessions that no probe watches.
     pub query: Option<Vec<u8>>,
     pub encoding: Encoding,

@@ -48,6 +48,58 @@ pub struct Bucket<M = Metrics> {
     pub metrics: M,
 }
 
+impl Bucket {
+    /// An empty one for statements like `first`, or unless `has_room`, for those of any shape.
+    pub(super) fn new(start: Timestamp, first: &Statement, has_room: bool) -> Self {
+        Self {
+            start,
+            server_query_id: if has_room { first.server_query_id } else { 0 },
+            sql: if has_room {
+                first.sql.clone()
+            } else {
+                SqlText { text: OVERFLOW_TEXT.into(), ..SqlText::default() }
+            },
+            owner: Arc::clone(&first.owner),
+            nested: first.depth > 0,
+            earliest: (first.key, first.observed),
+            latest: first.key,
+            histogram: Histogram::default(),
+            has_news: true,
+            timing: Timing::default(),
+            quality: first.quality,
+            generator: first.generator(),
+            slices: 1,
+            first: first.submitted,
+            last: first.observed,
+            is_distributed: first.distribution.is_some(),
+            metrics: Metrics::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, statement: &Statement) {
+        let metrics = statement.total();
+        (self.latest, self.has_news) = (statement.key, true);
+        self.histogram.add(metrics[Metric::Elapsed], 1);
+        self.timing.add(metrics[Metric::Elapsed]);
+        self.metrics.merge(&metrics);
+        self.quality.merge(&statement.quality);
+        if self.is_distributed {
+            (self.first, self.last) =
+                (self.first.min(statement.submitted), self.last.max(statement.observed));
+            self.slices = self.slices.max(statement.slices());
+            self.generator = self.generator.or(statement.generator());
+        }
+    }
+
+    pub(super) fn add_work(&mut self, work: &Block) {
+        self.has_news = true;
+        self.metrics.merge(&work.total);
+        self.slices = self.slices.max(1 + work.slices.len());
+        work.quality.iter().for_each(|quality| self.quality.add_segments(quality));
+    }
+}
+
 impl<M> Bucket<M> {
     fn with<N>(&self, metrics: N) -> Bucket<N> {
         Bucket {
@@ -108,25 +160,13 @@ impl Buckets {
         let place = if let Some(&place) = self.index.get(&key) {
             place
         } else if self.open.len() < MAX_BUCKETS_PER_MINUTE && self.text_bytes < MAX_TEXT_BYTES_PER_MINUTE {
-            self.open_bucket(key, statement, statement.sql.clone())
+            self.open_bucket(key, statement, true)
         } else {
             key.0 = 0;
-            let overflow = || SqlText { text: OVERFLOW_TEXT.into(), ..SqlText::default() };
-            self.index.get(&key).copied().unwrap_or_else(|| self.open_bucket(key, statement, overflow()))
+            self.index.get(&key).copied().unwrap_or_else(|| self.open_bucket(key, statement, false))
         };
 
-        let (bucket, metrics) = (&mut self.open[place], statement.total());
-        (bucket.latest, bucket.has_news) = (statement.key, true);
-        bucket.histogram.add(metrics[Metric::Elapsed], 1);
-        bucket.timing.add(metrics[Metric::Elapsed]);
-        bucket.metrics.merge(&metrics);
-        bucket.quality.merge(&statement.quality);
-        if bucket.is_distributed {
-            (bucket.first, bucket.last) =
-                (bucket.first.min(statement.submitted), bucket.last.max(statement.observed));
-            bucket.slices = bucket.slices.max(statement.slices());
-            bucket.generator = bucket.generator.or(statement.generator());
-        }
+        self.open[place].add(statement);
         if self.recent.len() == REMEMBERED {
             self.recent.pop_front();
         }
@@ -135,28 +175,13 @@ impl Buckets {
         self.folded - 1
     }
 
-    fn open_bucket(&mut self, key: (u64, u64, bool), first: &Statement, sql: SqlText) -> usize {
-        self.text_bytes += sql.bytes();
+    fn open_bucket(&mut self, key: (u64, u64, bool), first: &Statement, has_room: bool) -> usize {
         self.index.insert(key, self.open.len());
-        self.open.push(Bucket {
-            start: Timestamp::at_minute(self.minute),
-            server_query_id: if key.0 == 0 { 0 } else { first.server_query_id },
-            sql,
-            owner: Arc::clone(&first.owner),
-            nested: key.2,
-            earliest: (first.key, first.observed),
-            latest: first.key,
-            histogram: Histogram::default(),
-            has_news: true,
-            timing: Timing::default(),
-            quality: first.quality,
-            generator: first.generator(),
-            slices: 1,
-            first: first.submitted,
-            last: first.observed,
-            is_distributed: first.distribution.is_some(),
-            metrics: Metrics::default(),
-        });
+        let bucket = self.open.push_mut(Bucket::new(Timestamp::at_minute(self.minute), first, has_room));
+        if key.0 == 0 {
+            bucket.server_query_id = 0;
+        }
+        self.text_bytes += bucket.sql.bytes();
         self.open.len() - 1
     }
 
@@ -207,19 +232,13 @@ impl Buckets {
     /// Adds finished work to the bucket that its statement was folded into. False if that is forgotten.
     pub fn amend(&mut self, number: u64, work: &Block) -> bool {
         let Some((minute, place)) = self.locate(number) else { return false };
-        let add = |bucket: &mut Bucket| {
-            bucket.has_news = true;
-            bucket.metrics.merge(&work.total);
-            bucket.slices = bucket.slices.max(1 + work.slices.len());
-            work.quality.iter().for_each(|quality| bucket.quality.add_segments(quality));
-        };
         if let Some(minute) = self.closed.get_mut(minute) {
             let packed = &mut minute.buckets[place];
             let mut bucket = packed.with(packed.metrics.unpack());
-            add(&mut bucket);
+            bucket.add_work(work);
             (*packed, minute.has_news) = (bucket.with(bucket.metrics.pack()), true);
         } else {
-            add(&mut self.open[place]);
+            self.open[place].add_work(work);
         }
         true
     }

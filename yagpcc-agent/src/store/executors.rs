@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Found, Journal, Server, Store, finished::Finished};
+use super::{Server, Store, finished::Finished};
 use crate::model::{
-    Change, Executor, ExecutorId, HostReport, Metric, Progress, QueryKey, Roster, SessionKey, SessionRef,
-    Source, Work,
+    Change, Executor, ExecutorId, HostReport, Level, Metric, Progress, QueryKey, Roster, SessionKey,
+    SessionRef, Source, Work,
 };
 
 /// What the store holds from another host, so that its next report can replace it.
@@ -34,9 +34,13 @@ impl Store {
 
     /// Also makes sure that the session has a gang.
     fn key_of(&mut self, session: &SessionRef) -> Option<SessionKey> {
-        let coordinator = self.coordinator_of(session)?;
-        let (epoch, postmaster) =
-            (session.epoch.or(coordinator.epoch_at(session.seen))?, coordinator.info.pid);
+        let (epoch, postmaster) = match self.coordinator_of(session) {
+            Some(coordinator) => {
+                (session.epoch.or(coordinator.epoch_at(session.seen))?, coordinator.info.pid)
+            }
+            // An extension's messages need no server that we can see.
+            None => (session.epoch.filter(|_| self.collector.level == Level::Extension)?, 0),
+        };
         let key = SessionKey { id: session.id, epoch };
         self.gangs.entry(key).or_default().postmaster = postmaster;
         Some(key)
@@ -157,35 +161,13 @@ impl Store {
 
     /// Applies a change to every copy of a finished statement. False if its bucket is forgotten.
     fn amend(&mut self, QueryKey { session, ccnt }: QueryKey, finished: &Finished, change: &Change) -> bool {
-        let key = session.query(finished.ccnt);
-        let departed = self.gangs.get_mut(&session).and_then(|gang| gang.departed.as_mut());
-        let latest = self.sessions.get_mut(&session).or(departed).map(|session| &mut session.latest);
-        let mut latest = latest.filter(|latest| latest.as_ref().is_some_and(|latest| latest.key == key));
-        let mut journal = self.journal.as_mut().filter(|_| finished.is_kept);
-        let journaled =
-            journal.as_mut().and_then(|journal| journal.remove(key)).and_then(|found| match found {
-                Found::Precise(statement) => Some(statement),
-                Found::Aggregated(..) => None,
-            });
-        let add = if journaled.is_some() { Journal::put } else { Journal::add };
-        // With every other copy let go, it is changed in place.
-        let mut loose = latest.as_mut().and_then(|latest| latest.take()).or(journaled);
-        let amended = if let Some(kept) =
-            [&mut self.slow, &mut self.failed].into_iter().find(|kept| kept.get(key).is_some())
+        self.revise(session.query(finished.ccnt), finished.is_kept, |statement| {
+            statement.amend(ccnt, change);
+        });
+        if let (Some(archive), Some(sum), Change::Finished(block)) =
+            (&mut self.archive, finished.summed, change)
         {
-            drop(loose);
-            kept.amend(key, |statement| statement.amend(ccnt, change))
-        } else {
-            if let Some(statement) = &mut loose {
-                Arc::make_mut(statement).amend(ccnt, change);
-            }
-            loose
-        };
-        if let Some((journal, statement)) = journal.zip(amended.clone()) {
-            add(journal, Found::Precise(statement));
-        }
-        if let Some(latest) = latest {
-            latest.clone_from(&amended);
+            archive.add_work(sum, block);
         }
         match (finished.folded, change) {
             (Some(folded), Change::Finished(block)) => self.buckets.amend(folded, block),

@@ -24,6 +24,8 @@ pub struct Finished {
     pub is_kept: bool,
     /// Its number among all that were folded into buckets.
     pub folded: Option<u64>,
+    /// The archive's sum that it is in.
+    pub summed: Option<std::num::NonZeroU64>,
 }
 
 impl Finished {

@@ -1,5 +1,7 @@
 //! Live sessions and recent statements, in bounded memory. Reports are its only way in.
 
+mod annotations;
+mod archive;
 mod buckets;
 mod coverage;
 mod executors;
@@ -8,6 +10,7 @@ mod gang;
 mod journal;
 mod orphans;
 mod retained;
+mod revise;
 mod server;
 mod session;
 mod tally;
@@ -16,9 +19,11 @@ mod window;
 use std::{
     collections::{BTreeSet, VecDeque},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use annotations::Annotations;
+pub use archive::{Archive, ArchiveRules, Sum};
 pub use buckets::Bucket;
 use buckets::Buckets;
 pub use coverage::Coverage;
@@ -53,6 +58,7 @@ pub struct Store {
     /// Of every server that has been seen.
     pub server_owners: BTreeSet<u32>,
     pub collector: CollectorStatus,
+    pub collector_heard: Instant,
     /// Top-level statements that have ended, not counting the agent's own.
     pub statements: u64,
     pub tally: Tally,
@@ -71,6 +77,12 @@ pub struct Store {
     buckets: Buckets,
     /// `None` while there is no history.
     pub journal: Option<Journal>,
+    /// `None` while no statements are archived.
+    pub archive: Option<Archive>,
+    annotations: Annotations,
+    is_collector_closing: bool,
+    /// The epoch of an extension's sessions whose server is not watched.
+    unwatched_epoch: Option<i32>,
     own_backends: VecDeque<(i32, Timestamp)>,
     minute: i64,
 }
@@ -82,6 +94,7 @@ impl Store {
             servers: Vec::new(),
             server_owners: BTreeSet::new(),
             collector: CollectorStatus::default(),
+            collector_heard: Instant::now(),
             statements: 0,
             tally: Tally::default(),
             sessions: HashMap::default(),
@@ -95,6 +108,10 @@ impl Store {
             failed: Retained::new(5_000, 4 << 20, 32 << 20),
             buckets: Buckets::default(),
             journal: None,
+            archive: None,
+            annotations: Annotations::default(),
+            is_collector_closing: false,
+            unwatched_epoch: None,
             own_backends: VecDeque::new(),
             minute: 0,
         }
@@ -112,6 +129,13 @@ impl Store {
                 }
             }
             Report::SessionOpened(key, login) => self.open_session(key, *login),
+            Report::SessionIdentified(key, login) => {
+                if let Some(session) = self.sessions.get_mut(&key) {
+                    session.identify(*login);
+                    self.own_backends.iter().for_each(|&(pid, started)| session.claim_if_it_is(pid, started));
+                }
+            }
+            Report::Annotation(key, annotation) => self.take_annotation(key, *annotation),
             Report::SessionClosed(key) => {
                 let mut session = self.sessions.remove(&key);
                 if let Some(session) = &mut session {
@@ -159,8 +183,11 @@ impl Store {
                     .filter(|server| server.info.pid == pid)
                     .for_each(|s| s.connection_error = Some(why.clone()));
             }
+            Report::CollectorClosing => self.is_collector_closing = true,
             Report::Collector(status) => {
-                self.collector = *status;
+                self.is_collector_closing = false;
+                (self.collector, self.collector_heard) = (*status, Instant::now());
+                self.annotations.sweep(Timestamp::now());
                 self.advance(Timestamp::now());
                 self.coverage.check_clock(Timestamp::now());
                 self.settled = self.coverage.settled(Timestamp::now());
@@ -176,6 +203,9 @@ impl Store {
             |server: &&mut Server| server.info.pid == login.postmaster && server.info.is_coordinator();
         if let Some(server) = self.servers.iter_mut().find(is_its) {
             server.note_epoch(key.epoch, login.started);
+        }
+        if login.postmaster == 0 {
+            self.unwatched_epoch = Some(key.epoch);
         }
         let mut session = Box::new(Session::new(key, login));
         if let Some(gang) = self.gangs.get_mut(&key) {
@@ -217,7 +247,9 @@ impl Store {
                 session.apply_resource_group(statement);
             }
         }
-        let (distribution, mut folded, mut is_kept) = (statement.distribution.as_deref(), None, false);
+        self.annotations.apply(&mut statement);
+        let (distribution, mut folded, mut summed, mut is_kept) =
+            (statement.distribution.as_deref(), None, None, false);
         if statement.status.is_final() && !session.as_ref().is_some_and(|session| session.is_own()) {
             if statement.depth == 0 {
                 self.statements += 1;
@@ -225,7 +257,11 @@ impl Store {
             }
             // A bucket could not take back the figures that the executors' next reports replace.
             let lingers = distribution.is_some_and(|it| it.lingers || it.shares.is_running());
-            if Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= self.min_precise || lingers {
+            let min_precise = self
+                .archive
+                .as_ref()
+                .map_or(self.min_precise, |it| it.rules.min_duration.min(self.min_precise));
+            if Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= min_precise || lingers {
                 self.slow.push(Arc::clone(&statement));
             } else if statement.status == Status::Done {
                 folded = Some(self.buckets.fold(&statement));
@@ -233,6 +269,13 @@ impl Store {
                 self.failed.push(Arc::clone(&statement));
             }
             is_kept = folded.is_none();
+            // It is still running, and the next collector will see it end.
+            let is_cut_off = self.is_collector_closing && statement.quality.outcome_missing;
+            summed = self
+                .archive
+                .as_mut()
+                .filter(|_| !is_cut_off)
+                .and_then(|archive| archive.add(&statement, is_kept));
             if is_kept && let Some(journal) = &mut self.journal {
                 journal.add(Found::Precise(Arc::clone(&statement)));
             }
@@ -248,6 +291,7 @@ impl Store {
                 lingers,
                 is_kept,
                 folded,
+                summed,
             };
             self.coverage.forget(gang.finished.push(finished, self.settled));
         }
@@ -320,7 +364,7 @@ impl Store {
     pub fn meanings(&self, key: SessionKey) -> Vec<SessionKey> {
         let servers =
             self.servers.iter().filter(|server| server.info.takes_clients() || key.id >= UNNUMBERED);
-        let present = servers.filter_map(|server| server.info.epoch);
+        let present = servers.filter_map(|server| server.info.epoch).chain(self.unwatched_epoch);
         if key.epoch == 0 { present.map(|epoch| SessionKey { epoch, ..key }).collect() } else { vec![key] }
     }
 
@@ -340,11 +384,14 @@ impl Store {
         })
     }
 
-    fn exactly(&self, key: QueryKey) -> Option<Found> {
+    fn held(&self, key: QueryKey) -> Option<&Arc<Statement>> {
         let live = self.sessions.get(&key.session).and_then(|session| session.statement(key));
-        let precise = live.or_else(|| self.slow.get(key)).or_else(|| self.failed.get(key));
+        live.or_else(|| self.slow.get(key)).or_else(|| self.failed.get(key))
+    }
+
+    fn exactly(&self, key: QueryKey) -> Option<Found> {
         let folded = || self.buckets.find(key).map(|bucket| Found::Aggregated(key, Box::new(bucket)));
-        precise.cloned().map(Found::Precise).or_else(folded)
+        self.held(key).cloned().map(Found::Precise).or_else(folded)
     }
 
     fn counted_in(&self, key: QueryKey) -> Option<i32> {

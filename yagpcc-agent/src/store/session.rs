@@ -170,6 +170,17 @@ impl Session {
         self.summary.is_own |= self.login.pid == pid && self.login.started == Some(started);
     }
 
+    pub(super) fn identify(&mut self, login: Login) {
+        let Self { summary, login, .. } = Self::new(self.key, login);
+        (self.summary, self.login) = (summary, login);
+    }
+
+    /// Whether a listing shows it only with `show_system`.
+    #[inline]
+    pub fn is_system(&self, hidden_users: &[String]) -> bool {
+        !self.summary.is_client || self.is_own() || hidden_users.contains(&self.login.owner.user)
+    }
+
     pub(super) fn rename(&mut self, id: i32) {
         (self.key.id, self.waits_on_segment, self.cancelled) = (id, false, None);
     }

@@ -119,6 +119,20 @@ impl Exposition {
             "Records that the kernel side could not deliver",
             agent.dropped_records as f64,
         );
+        if let Some(counts) = agent.extension.filter(|it| *it != ext::ExtensionCounts::default()) {
+            let outcomes = [
+                ("taken", counts.messages - counts.dropped),
+                ("dropped", counts.dropped),
+                ("skipped", counts.skipped),
+                ("refused", counts.refused),
+            ];
+            self.by(
+                "extension_messages_total",
+                "Messages from a server's extension",
+                "outcome",
+                outcomes.map(|(name, count)| (name, count as f64)),
+            );
+        }
         self.one("servers", "Postmasters watched on this host", agent.servers.len() as f64);
         self.one(
             "disconnected_servers",

@@ -8,7 +8,9 @@ mod listener;
 mod metrics;
 mod pages;
 mod parts;
+mod ping;
 mod routes;
 mod visit;
 
 pub use listener::Listener;
+pub use ping::PingListener;

@@ -75,10 +75,7 @@ impl Listing {
         if self.only_running {
             return !session.stack.is_empty() && !session.is_own();
         }
-        self.show_system
-            || !(!session.summary.is_client
-                || session.is_own()
-                || hidden_users.contains(&session.login.owner.user))
+        self.show_system || !session.is_system(hidden_users)
     }
 
     /// By the sort fields, of which the first is at hand, and then by key.

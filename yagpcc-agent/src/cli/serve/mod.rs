@@ -1,8 +1,10 @@
 //! `yagpcc serve`: puts the collector, the catalog, the store and the API together.
 
+mod archiving;
 mod keeping;
 mod options;
 mod roles;
+mod standing_in;
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
@@ -20,14 +22,15 @@ pub use roles::CLUSTER_PORT;
 use roles::Role;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::config::Config;
 use crate::{
     api::{Api, JoinListener, Links, Listeners, PageKey, Place, Tokens},
     catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
-    cluster::{Identity, Overrides, Tuner, Tuning},
+    cluster::{Identity, Overrides, Records, Tuner, Tuning, with_records},
     collect::{Collector, Handle, Settings, Sink},
     history::History,
     model::SegmentKey,
-    store::Store,
+    store::{Archive, Store},
     target::{Postmaster, Search},
     web,
 };
@@ -162,18 +165,68 @@ async fn follow(catalog: &Catalog, dsn: Option<Dsn>, collector: Handle, store: A
         .await;
 }
 
-pub async fn run(options: Options) -> Result<()> {
+/// Says what there is to say of the file and the flags, and fails if they will not do.
+fn vet(options: &mut Options, config: Option<Config>) -> Result<()> {
+    if let Some(config) = config {
+        config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        let errors = config.errors();
+        for error in &errors {
+            eprintln!("{error}");
+        }
+        ensure!(errors.is_empty(), "cannot start with {}; mend what is listed above", config.path.display());
+        options.upstream.unasked = config.unasked;
+    }
+    if options.cluster.is_adrift() && !options.upstream.is_pulled() {
+        // Upstream's files name no master, and must not stop the agent.
+        ensure!(
+            !options.upstream.unasked.is_empty() || options.config.is_some(),
+            "--role segment needs --master ADDR"
+        );
+        if !options.insecure {
+            tracing::warn!(
+                "no master gets this host's figures; set `master` for ours, or `upstream_listen` for upstream's"
+            );
+        }
+    }
+    options.check()
+}
+
+/// With what the flags say, and what `yagpcc cluster set` has said over them.
+fn tune(options: &Options, settings: Settings, overrides: &Overrides) -> (Tuning, Settings, Store) {
+    let own = Tuning {
+        choice: options.collector,
+        budget: options.overhead_budget,
+        min_precise: options.min_precise_duration,
+    };
+    let tuning = overrides.over(own, &options.cluster.host_group);
+    if tuning != own {
+        tracing::info!("`yagpcc cluster set` overrides some flags: {overrides}");
+    }
+    let settings = Settings {
+        choice: tuning.choice,
+        may_fall_back: tuning.choice != own.choice,
+        budget: tuning.budget,
+        ledger_directory: Some(options.state.own().join("keys")),
+        redact_constants: options.redact_constants,
+        plans_after: options.plan_after,
+        ..settings
+    };
+    let mut store = Store::new(tuning.min_precise);
+    store.archive =
+        options.archive.rules().filter(|_| options.cluster.role == Role::Master).map(Archive::new);
+    (own, settings, store)
+}
+
+pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
+    vet(&mut options, config)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let (dsn, state, tls) = (options.servers.dsn()?, options.state.own(), options.tls());
-    let address = options.listen.or((options.cluster.role == Role::Master).then_some(API_ADDRESS));
-    ensure!(
-        options.cluster.role == Role::Segment || tls.authority.is_none() || tls.identity.is_some(),
-        "--tls-ca needs --tls-cert and --tls-key"
-    );
+    let is_master = options.cluster.role == Role::Master;
+    let address = options.listen.unwrap_or(is_master.then_some(API_ADDRESS));
     let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
     let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
-    let keeping = options.history.settings(options.cluster.role == Role::Master, &state, &hostname)?;
+    let keeping = options.history.settings(is_master, &state, &hostname)?;
     let settings = options.servers.settings(options.collector)?;
     check_servers(&settings, dsn.as_ref()).await?;
     // The API's clients may take up to half of these.
@@ -183,32 +236,19 @@ pub async fn run(options: Options) -> Result<()> {
     let _lock = lock_state_directory(&state)?;
     let tokens = (!options.insecure).then(|| Tokens::load(&state)).transpose()?;
     let role = options.cluster.prepare(&tls, options.insecure, &state)?;
-    let listeners = Listeners::bind(address, &tls, options.insecure, &state)?;
+    let mut stand_in = options.upstream.bind()?;
+    let mut listeners = Listeners::bind(address, &tls, options.insecure, &state)?;
+    listeners.other = stand_in.api_socket.take();
+    let archive = if is_master { options.archive.open()? } else { None };
     let (socket, console) = (listeners.socket.clone(), bind_console(&options)?);
     let url = console.as_ref().map(|console| console.url(&hostname));
 
-    let own = Tuning {
-        choice: options.collector,
-        budget: options.overhead_budget,
-        min_precise: options.min_precise_duration,
-    };
     let (overrides, group) = (Overrides::load(&state)?, options.cluster.host_group.clone());
-    let tuning = overrides.over(own, &group);
-    if tuning != own {
-        tracing::info!("`yagpcc cluster set` overrides some flags: {overrides}");
-    }
-    let settings = Settings {
-        choice: tuning.choice,
-        may_fall_back: tuning.choice != own.choice,
-        budget: tuning.budget,
-        ledger_directory: Some(state.join("keys")),
-        redact_constants: options.redact_constants,
-        plans_after: options.plan_after,
-        ..settings
-    };
-    let store = Arc::new(RwLock::new(Store::new(tuning.min_precise)));
+    let (own, settings, store) = tune(&options, settings, &overrides);
+    let store = Arc::new(RwLock::new(store));
+    let records = Arc::new(Records::new(options.upstream.records(options.cluster.is_adrift())).into());
     let history = Arc::new(History::start(keeping, &store)?);
-    let collector = Collector::start(settings, role.sink(into_store(&store)))?;
+    let collector = Collector::start(settings, with_records(&records, role.sink(into_store(&store))))?;
 
     let (catalog, handle) = (Arc::new(Catalog::default()), collector.handle.clone());
     let identity = Identity { host: hostname.clone(), group: group.clone() };
@@ -221,19 +261,23 @@ pub async fn run(options: Options) -> Result<()> {
         in_force: overrides.into(),
     };
     let (node, joining) = role.start(identity, tuner)?;
-    announce(&options, &store.read(), &listeners, joining.as_deref(), url.as_deref());
     let api = Arc::new(Api {
         store: Arc::clone(&store),
         collector: handle.clone(),
         catalog: Arc::clone(&catalog),
         node: node.clone(),
         history: Arc::clone(&history),
-        place: Place { cluster_id: options.cluster_id, hostname },
-        hidden_users: options.hidden_users,
+        records,
+        max_message_bytes: options.upstream.max_message_bytes(),
+        place: Place { cluster_id: options.cluster_id.clone(), hostname },
+        hidden_users: options.hidden_users.clone(),
         tokens,
         page_key: PageKey::generate()?,
-        links: Links::new(url),
+        links: Links::new(url.clone()),
     });
+    let standing_in = stand_in.start(&handle, Arc::clone(&api))?;
+    let closing_archive = archive.map(|files| files.start(Arc::clone(&api))).transpose()?;
+    announce(&options, &store.read(), &listeners, joining.as_deref(), url.as_deref());
     let pages = async {
         let Some(console) = console else { return std::future::pending().await };
         console.serve(Arc::clone(&api), options.http_host).await
@@ -243,12 +287,16 @@ pub async fn run(options: Options) -> Result<()> {
     let outcome = tokio::select! {
         played = roles::play(&node, joining, stop_signal, async || collector.handle.finish().await) => played,
         () = suspend_on_request(suspend, &collector.handle) => Ok(()),
+        served = standing_in => served,
         served = pages => served.map_err(|error| anyhow!("cannot go on serving the console: {error}")),
         served = listeners.serve(Arc::clone(&api)) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
         () = following => {
             Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
         }
     };
+    if let Some(closing) = closing_archive {
+        closing.await;
+    }
     history.close().await;
     // One that stays is replaced at the next start.
     let _ = std::fs::remove_file(socket);

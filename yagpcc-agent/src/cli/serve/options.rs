@@ -6,13 +6,19 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, builder::BoolishValueParser};
 
-use super::{keeping::HistoryOptions, roles::ClusterOptions};
+use super::{
+    archiving::ArchiveOptions,
+    keeping::HistoryOptions,
+    roles::{ClusterOptions, Role},
+    standing_in::UpstreamOptions,
+};
 use crate::{
+    api::{ListenError, tcp},
     catalog::Dsn,
-    cli::StateDirectory,
+    cli::{StateDirectory, logging::LogOptions},
     cluster::percentage,
     collect::{Choice, Settings},
     net::TlsFiles,
@@ -72,11 +78,14 @@ impl ServerOptions {
 
 #[derive(Args)]
 pub struct Options {
+    /// A YAML file whose keys are these flags' names, or those of open-gpdb/yagpcc; flags and variables beat it
+    #[arg(long, env = "YAGPCC_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
     #[command(flatten)]
     pub servers: ServerOptions,
-    /// Address of the gRPC API; any but loopback needs TLS [default: 127.0.0.1:1432, and none on a segment's host]
-    #[arg(long, env = "YAGPCC_LISTEN", value_name = "ADDR", value_parser = address)]
-    pub listen: Option<SocketAddr>,
+    /// Address of the gRPC API, or `off`; any but loopback needs TLS [default: 127.0.0.1:1432, and none on a segment's host]
+    #[arg(long, env = "YAGPCC_LISTEN", value_name = "ADDR", value_parser = address_or_off)]
+    pub listen: Option<AddressOrOff>,
     /// Address of the web console and /metrics; any but loopback needs TLS [default: 127.0.0.1:1433, and none on a segment's host]
     #[arg(long, env = "YAGPCC_HTTP", value_name = "ADDR", value_parser = address)]
     pub http: Option<SocketAddr>,
@@ -122,12 +131,48 @@ pub struct Options {
     #[command(flatten)]
     pub state: StateDirectory,
     #[command(flatten)]
+    pub log: LogOptions,
+    #[command(flatten)]
     pub cluster: ClusterOptions,
     #[command(flatten)]
     pub history: HistoryOptions,
+    #[command(flatten)]
+    pub upstream: UpstreamOptions,
+    #[command(flatten)]
+    pub archive: ArchiveOptions,
 }
 
 impl Options {
+    /// Finds what is wrong without binding or writing anything.
+    pub fn check(&self) -> Result<()> {
+        let (is_master, tls) = (self.cluster.role == Role::Master, self.tls());
+        ensure!(
+            !is_master || tls.authority.is_none() || tls.identity.is_some(),
+            "--tls-ca needs --tls-cert and --tls-key"
+        );
+        if !is_master {
+            self.cluster.prepare(&tls, self.insecure, &self.state.own())?;
+        }
+        let is_exposed =
+            |address: &SocketAddr| tls.identity.is_none() && !self.insecure && !tcp::is_local(*address);
+        if let Some(address) = self.listen.flatten().into_iter().chain(self.http).find(is_exposed) {
+            bail!(ListenError::NeedsTls(address, "pass --tls-cert and --tls-key"));
+        }
+        self.servers.settings(self.collector)?;
+        self.history.settings(is_master, &self.state.own(), "")?;
+        let mut archives = std::collections::BTreeSet::new();
+        for path in self.archive.paths().filter(|_| is_master) {
+            let path = std::path::absolute(path)?;
+            ensure!(
+                path.parent().is_some_and(|it| it.is_dir() || it == self.state.own()),
+                "the archive file {} is in no directory that exists",
+                path.display()
+            );
+            ensure!(archives.insert(path.clone()), "{} is named for two archive files", path.display());
+        }
+        Ok(())
+    }
+
     pub fn tls(&self) -> TlsFiles {
         TlsFiles { identity: self.tls_cert.clone().zip(self.tls_key.clone()), authority: self.tls_ca.clone() }
     }
@@ -135,6 +180,12 @@ impl Options {
 
 /// Under its own name, or clap would take it for a flag that may be left out.
 type TimeOrOff = Option<Duration>;
+
+type AddressOrOff = Option<SocketAddr>;
+
+fn address_or_off(text: &str) -> Result<AddressOrOff, &'static str> {
+    (!text.trim().eq_ignore_ascii_case("off")).then(|| address(text)).transpose()
+}
 
 fn time_or_off(text: &str) -> Result<TimeOrOff, humantime::DurationError> {
     (!text.trim().eq_ignore_ascii_case("off")).then(|| humantime::parse_duration(text)).transpose()

@@ -101,6 +101,10 @@ impl ClusterOptions {
         })
     }
 
+    pub fn is_adrift(&self) -> bool {
+        self.role == Role::Segment && self.masters.is_empty()
+    }
+
     /// `api_tls` stands in where the cluster has no TLS files of its own.
     pub fn prepare(&self, api_tls: &TlsFiles, insecure: bool, state: &Path) -> Result<Prepared> {
         let own = TlsFiles {
@@ -109,13 +113,12 @@ impl ClusterOptions {
         };
         let tls = if own.identity.is_some() || own.authority.is_some() { &own } else { api_tls };
         if self.role == Role::Segment {
-            ensure!(!self.masters.is_empty(), "--role segment needs --master ADDR");
             ensure!(
                 self.cluster_listen.is_none(),
                 "--cluster-listen is for a master; a segment's agent opens no port"
             );
             ensure!(
-                insecure || self.cluster_token_file.is_some() || tls.identity.is_some(),
+                insecure || self.is_adrift() || self.cluster_token_file.is_some() || tls.identity.is_some(),
                 "a master takes no agent without --cluster-token-file or a client certificate; `yagpcc cluster init` makes a token"
             );
             let masters = self
@@ -123,7 +126,9 @@ impl ClusterOptions {
                 .iter()
                 .map(|name| self.master_address(name, tls, insecure))
                 .collect::<Result<_>>()?;
-            let outbox = Outbox::new(self.report_buffer.as_u64().try_into().unwrap_or(usize::MAX));
+            let limit =
+                self.report_buffer.as_u64().try_into().unwrap_or(usize::MAX).min(Outbox::NO_MASTER - 1);
+            let outbox = Outbox::new(if self.is_adrift() { Outbox::NO_MASTER } else { limit });
             return Ok(Prepared::Segment(
                 masters,
                 Arc::new(outbox.into()),

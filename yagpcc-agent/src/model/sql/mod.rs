@@ -139,6 +139,11 @@ impl Analyzer {
         }
     }
 
+    /// Another's text that quotes SQL, such as a plan, with its passwords masked. `None` if no constant may show.
+    pub fn conceal<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
+        (!self.redact_constants).then(|| secrets::mask(text, false))
+    }
+
     fn shape(&mut self) -> Arc<Shape> {
         let id = if self.template.is_empty() { 0 } else { xxh3_64(self.template.as_bytes()) };
         if let Some(shape) = self.shapes.get(&id).filter(|shape| *shape.template == self.template) {

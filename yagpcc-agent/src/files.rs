@@ -1,0 +1,96 @@
+//! Files and sockets at paths that a configuration names. The agent is root, and their directories often are not.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::{
+            fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    fcntl::AtFlags,
+    sys::{
+        socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket},
+        stat::{Mode, fchmod},
+    },
+    unistd::{Uid, fchownat},
+};
+
+/// For appending, and never through a symbolic link. A new one can be read by its owner and group.
+pub fn open_log(path: &Path) -> io::Result<File> {
+    let opened = File::options()
+        .read(true)
+        .append(true)
+        .create(true)
+        .mode(0o640)
+        .custom_flags(libc::O_NOFOLLOW)
+        .open(path);
+    opened.map_err(|error| match error.raw_os_error() {
+        Some(libc::ELOOP) => io::Error::other("it is a symbolic link; name the file itself"),
+        _ => error,
+    })
+}
+
+/// A socket's name, which only its owner can connect to. It is removed when this is dropped.
+pub struct SocketFile {
+    path: PathBuf,
+    /// So that it is this file that is given away, whatever has its name by then.
+    inode: File,
+}
+
+impl SocketFile {
+    /// Replaces a socket that nothing listens on.
+    pub fn bind(path: &Path) -> io::Result<(Self, UnixListener)> {
+        if let Ok(old) = fs::symlink_metadata(path) {
+            if !old.file_type().is_socket() {
+                return Err(io::Error::other("something other than a socket is there"));
+            }
+            match UnixStream::connect(path) {
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+                Err(error) => return Err(error),
+                Ok(_) => return Err(io::Error::other("another agent listens there")),
+            }
+        }
+        let listener = socket(
+            AddressFamily::Unix,
+            SockType::Stream,
+            SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+            None,
+        )?;
+        // The file gets the socket's mode, and so is never open to anyone else.
+        fchmod(&listener, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
+        listen(&listener, Backlog::MAXALLOWABLE)?;
+        let inode = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
+        if !inode.metadata()?.file_type().is_socket() {
+            return Err(io::Error::other("something has replaced the socket"));
+        }
+        Ok((Self { path: path.into(), inode }, listener.into()))
+    }
+
+    pub fn give_to(&self, uid: u32) {
+        if let Err(error) = fchownat(&self.inode, "", Some(Uid::from_raw(uid)), None, AtFlags::AT_EMPTY_PATH)
+        {
+            tracing::warn!(
+                "the server cannot write to {}, which cannot be given to it: {error}",
+                self.path.display()
+            );
+        }
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let number = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|it| it.ino());
+        if number(fs::symlink_metadata(&self.path)) == number(self.inode.metadata()) {
+            // One that stays is replaced at the next start.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
