@@ -71,7 +71,10 @@ pub fn spread(level: Level, adapt: impl Fn(Launch, usize) -> Launch) -> Spread {
 
 fn complete(agent: &Agent, key: QueryKey) -> QueryStat {
     eventually("every host's part", || {
-        agent.query(key).ok()?.query_stat.filter(|it| it.completed && it.quality().missing_hosts.is_empty())
+        agent.query(key).ok()?.query_stat.filter(|it| {
+            // After an error, segments can still be at work.
+            it.completed && it.quality().missing_hosts.is_empty() && it.quality().freshness_ms == 0
+        })
     })
 }
 
@@ -237,14 +240,11 @@ fn figures_are_those_of_a_single_agent_whatever_the_clocks(level: Level) {
             && it.quality().missing_hosts.is_empty()
             && (1..2000).contains(&it.quality().freshness_ms)
     });
-    assert!(
-        rig.slices(live.key())
-            .slices
-            .iter()
-            .filter(|it| it.slice_id == 1 && it.status() == QueryStatus::Start)
-            .count()
-            == 2
-    );
+    eventually("both to run its slice", || {
+        let slices = rig.slices(live.key()).slices;
+        (slices.iter().filter(|it| it.slice_id == 1 && it.status() == QueryStatus::Start).count() == 2)
+            .then_some(())
+    });
     assert!(rig.executors(client.session).iter().filter(|it| it.ccnt == key.ccnt).count() == 2);
 }
 

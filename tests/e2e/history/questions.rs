@@ -67,10 +67,8 @@ pub fn a_key_answers_the_same_after_restarts(warehouse: Option<&Postgres>) {
         assert_eq!(stored, live);
     }
     assert_eq!(rig.agent.query(QueryKey { ccnt: 999, ..keys[0] }).unwrap_err().code(), Code::NotFound);
-    assert!(
-        list(&rig.agent, with_text("1 / 0"), "")[0].info().query_text_cut
-            && calls(&rig.agent, "pg_postmaster_start_time") == 0
-    );
+    assert!(list(&rig.agent, with_text("1 / 0"), "")[0].info().query_text_cut);
+    assert_eq!(calls(&rig.agent, "from pg_stat_activity"), 0, "the agent's own polls");
 }
 
 pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {

@@ -89,7 +89,19 @@ impl View<'_> {
         let all: Vec<_> = statement.shares_by_process(|id, slice| (id, slice)).into_iter().collect();
         let busiest = |processes: &[((ExecutorId, i32), Box<Share>)], elapsed| {
             let ((id, slice), share) = processes.iter().max_by_key(|(_, share)| share.metrics.own_time())?;
-            breakdown(&share.metrics, elapsed, (id.segment.index, *slice))
+            let mut metrics = share.metrics.clone();
+            // Once it has finished, the time goes on for as long as the others wait.
+            let waited = processes
+                .iter()
+                .filter(|it| it.0.0.segment == id.segment)
+                .map(|it| it.1.metrics[Metric::InterconnectWait])
+                .max()?;
+            let after = u64::saturating_sub(elapsed, metrics[Metric::ProcessTime]);
+            metrics.add(
+                Metric::InterconnectWait,
+                after.min(waited.saturating_sub(metrics[Metric::InterconnectWait])),
+            );
+            breakdown(&metrics, elapsed, (id.segment.index, *slice))
         };
         let elapsed = statement.metrics[Metric::Elapsed];
         whole.time_breakdown = busiest(&all, elapsed);

@@ -71,6 +71,7 @@ struct Sealed {
 #[derive(Debug, Default)]
 pub struct Outbox {
     limit: usize,
+    is_adrift: bool,
     executors: HashMap<ExecutorId, (Arc<Executor>, Option<Box<Work>>)>,
     segments: Vec<Watched>,
     through: Timestamp,
@@ -90,9 +91,12 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub const NO_MASTER: usize = usize::MAX;
+    /// For a host that has no master to tell, and so keeps no work.
+    pub fn adrift() -> Self {
+        Self { is_adrift: true, ..Self::new(0) }
+    }
 
-    /// `limit` is in bytes. With [`Self::NO_MASTER`], work is not kept at all.
+    /// `limit` is in bytes.
     pub fn new(limit: usize) -> Self {
         Self { limit, rosters: 1, ..Self::default() }
     }
@@ -100,7 +104,7 @@ impl Outbox {
     /// Returns the report unless only the master has any use for it.
     pub fn take(&mut self, report: Report) -> Option<Report> {
         match report {
-            Report::Work(_) if self.limit == Self::NO_MASTER => {}
+            Report::Work(_) if self.is_adrift => {}
             Report::Work(work) => self.take_work(work),
             Report::ExecutorJoined(executor) => {
                 self.executors.insert(executor.id, (executor, None));
@@ -109,7 +113,7 @@ impl Outbox {
             Report::ExecutorLeft(id) => self.rosters += u64::from(self.executors.remove(&id).is_some()),
             Report::Progress(progress) => {
                 self.through = progress.through;
-                widen(&mut self.open.missed, progress.missed.filter(|_| self.limit != Self::NO_MASTER));
+                widen(&mut self.open.missed, progress.missed.filter(|_| !self.is_adrift));
             }
             Report::Servers(ref servers) => {
                 self.segments = servers.iter().filter_map(ServerInfo::watched).collect();

@@ -85,7 +85,7 @@ impl Records {
             Report::Work(work) => self.take_work(work),
             // A connection straight to a segment is unknown to upstream, and its SQL must not reach an open port.
             Report::Statement(statement) if statement.key.session.id < UNNUMBERED => {
-                self.take_statement(statement)
+                self.take_statement(statement);
             }
             Report::SessionClosed(key) | Report::SessionRenamed(key, _) => _ = self.stacks.remove(key),
             Report::Collector(_) => {

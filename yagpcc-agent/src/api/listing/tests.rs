@@ -262,10 +262,7 @@ fn every_field_sorts_by_and_selects_its_own_value() {
             name.name()
         );
     }
-    assert_eq!(
-        constant,
-        ["SESSION_FIELD_HOST", "QUERY_PLAN_ID", "QUERY_PLAN_TEXT", "QUERY_TEMPLATE_PLAN_TEXT"]
-    );
+    assert_eq!(constant, ["SESSION_FIELD_HOST"]);
 
     let waiting_first = list(&[(15, SortOrder::SortDesc), (3, SortOrder::SortAsc)]);
     assert!(

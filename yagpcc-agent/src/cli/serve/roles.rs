@@ -126,9 +126,8 @@ impl ClusterOptions {
                 .iter()
                 .map(|name| self.master_address(name, tls, insecure))
                 .collect::<Result<_>>()?;
-            let limit =
-                self.report_buffer.as_u64().try_into().unwrap_or(usize::MAX).min(Outbox::NO_MASTER - 1);
-            let outbox = Outbox::new(if self.is_adrift() { Outbox::NO_MASTER } else { limit });
+            let limit = self.report_buffer.as_u64().try_into().unwrap_or(usize::MAX);
+            let outbox = if self.is_adrift() { Outbox::adrift() } else { Outbox::new(limit) };
             return Ok(Prepared::Segment(
                 masters,
                 Arc::new(outbox.into()),
