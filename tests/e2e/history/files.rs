@@ -27,6 +27,9 @@ fn start_on(bytes: &[u8], launch: Launch) -> (Agent, std::path::PathBuf) {
 #[test]
 fn a_file_of_version_1_opens_whole() {
     let (agent, path) = start_on(VERSION_1, Launch::watching([], "--collector procfs"));
+    eventually("it to be upgraded", || {
+        agent.call(agent.history().list_queries(ListQueriesRequest::default())).ok()
+    });
     let join = list(&agent, with_text("join"), "").remove(0);
     let (whole, request) = (
         agent.query(join.key()).unwrap(),
