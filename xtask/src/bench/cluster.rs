@@ -119,8 +119,11 @@ fn measure(master: &Agent, hosts: i32, keys: &[QueryKey]) -> Result<()> {
         let data = ask(master, key)?;
         times.push(started.elapsed().as_secs_f64() * 1000.0);
         let quality = data.stat.and_then(|stat| stat.data_quality).unwrap_or_default();
-        // A host that joins after a query began may be marked as missing from it, so its age is what tells.
-        ensure!(data.segments.len() == expected, "only {} segments are there", data.segments.len());
+        ensure!(
+            data.segments.len() == expected && quality.missing_hosts.is_empty(),
+            "{:?} are missing",
+            quality.missing_hosts
+        );
         age = age.max(quality.freshness_ms);
         sleep(Duration::from_millis(10));
     }
