@@ -12,7 +12,7 @@ use crate::{
         Activity, Generator, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality, QueryKey, SessionKey,
         Statement, Status, Timestamp, Timing, sql::SqlText,
     },
-    store::{Bucket, Found, Session, Store},
+    store::{Bucket, Found, Session, Span, Store},
 };
 
 /// Past this much text in one stack, its statements are cut short so that the row still fits.
@@ -113,13 +113,6 @@ fn names(metrics: MetricSet, prefix: &str) -> impl Iterator<Item = String> {
     metrics.iter().map(move |metric| [prefix, metric.name()].concat())
 }
 
-fn span(statement: &Statement) -> Option<(Timestamp, Option<Timestamp>)> {
-    let distribution = statement.distribution.as_ref()?;
-    // A cursor's segments work on after its end.
-    let is_at_work = distribution.lingers && distribution.shares.is_running();
-    Some((statement.submitted, statement.ended().filter(|_| !is_at_work)))
-}
-
 fn own_breakdown(metrics: &Metrics) -> Option<proto::TimeBreakdown> {
     breakdown(metrics, metrics[Metric::Elapsed], (-1, -1))
 }
@@ -129,22 +122,21 @@ fn error_message(statement: &Statement) -> String {
 }
 
 impl View<'_> {
-    /// `observed` is `None` for figures that are final. `span` is when segments may have worked for
-    /// them: from when, and unless they still do, until when.
+    /// `observed` is `None` for figures that are final.
     fn quality(
         &self,
         quality: &Quality,
         sql: Option<&SqlText>,
         session: SessionKey,
         observed: Option<Timestamp>,
-        span: Option<(Timestamp, Option<Timestamp>)>,
+        span: Option<Span>,
     ) -> proto::DataQuality {
         let others =
             [("status", quality.outcome_missing), ("query_text", sql.is_some_and(SqlText::is_missing))];
         let server = observed.and_then(|_| self.store.server(self.store.session(session)?));
         let hosts = span
             .filter(|_| self.stored.is_none())
-            .map(|(began, ended)| self.store.coverage.completeness(began, ended, self.now));
+            .map(|span| self.store.coverage.completeness_of(span, self.now));
         let missing = hosts.iter().flat_map(|hosts| &hosts.missing);
         let (expected, missing_hosts) = match self.stored {
             Some(Stored { attendance, .. }) => (attendance.expected, attendance.missing.clone()),
@@ -185,7 +177,7 @@ impl View<'_> {
             shown.map(|shown| &shown.sql),
             session.key,
             Some(observed),
-            shown.and_then(span),
+            shown.and_then(Span::of),
         );
         quality.missing.extend(names(totals.missing.without(own.missing), "total_metrics."));
         quality.sampled.extend(names(totals.sampled.without(own.sampled), "total_metrics."));
@@ -325,7 +317,7 @@ impl View<'_> {
                 Some(&statement.sql),
                 statement.key.session,
                 observed,
-                span(statement),
+                Span::of(statement),
             )),
             sqlstate: statement.failure.as_ref().map(|failure| failure.sqlstate.clone()).unwrap_or_default(),
             query_level: statement.depth.into(),
@@ -355,7 +347,7 @@ impl View<'_> {
                 Some(&bucket.sql),
                 query.session,
                 None,
-                bucket.is_distributed.then_some((bucket.first, Some(bucket.last))),
+                Span::of_bucket(bucket),
             )),
             query_level: bucket.nested.into(),
             time_breakdown: own_breakdown(&bucket.metrics).filter(|_| !bucket.is_distributed),

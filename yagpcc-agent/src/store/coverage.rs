@@ -2,13 +2,14 @@
 //! This is what says whether a statement's figures are complete.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::Arc,
     time::Duration,
 };
 
-use crate::model::{Progress, Segment, SegmentKey, Timestamp, Watched};
+use super::{Bucket, gaps::Gaps};
+use crate::model::{Progress, Segment, SegmentKey, Statement, Timestamp, Watched};
 
 /// An executor's record can be a moment younger than its statement's end, and clocks are not exact.
 const SLACK_NANOS: u64 = 50_000_000;
@@ -21,8 +22,6 @@ const STEP_NANOS: u64 = 100_000_000;
 const PROMOTION_NANOS: i64 = 3_000_000_000;
 /// Stands for the hosts of a cluster whose list of them has not been read.
 const UNKNOWN_HOSTS: &str = "(unknown)";
-/// Past this many gaps, the oldest two of any host become one.
-const MAX_GAPS: usize = 2048;
 
 /// `None` is this host.
 pub type Host = Option<Arc<str>>;
@@ -40,13 +39,43 @@ pub struct Coverage {
     /// By segment and port, since two clusters on one host have the same keys.
     followers: BTreeMap<(SegmentKey, u16), Follower>,
     through: BTreeMap<Host, Timestamp>,
-    gaps: VecDeque<(Host, Range<Timestamp>)>,
+    /// Whatever ran then lacks the host's part.
+    blind: Gaps,
+    /// Only what ended then does.
+    late: Gaps,
     /// The hosts that follow a segment that queries can run on.
     awaited: BTreeSet<Host>,
     /// Hosts with a primary that nobody follows, as the cluster names them, each with since when.
     unwatched: BTreeMap<String, Timestamp>,
     /// Work for what ended before this may no longer find its statement.
     forgotten: Timestamp,
+    /// Work from before this may have gone to the master before us.
+    began: Timestamp,
+}
+
+/// When segments may have worked for a statement, or for the many of a bucket.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub began: Timestamp,
+    /// None of them ended before this.
+    pub first_end: Timestamp,
+    /// `None` while it is still at work.
+    pub last_end: Option<Timestamp>,
+}
+
+impl Span {
+    pub fn of(statement: &Statement) -> Option<Self> {
+        let distribution = statement.distribution.as_ref()?;
+        // A cursor's segments work on after its end.
+        let is_at_work = distribution.lingers && distribution.shares.is_running();
+        let last_end = statement.ended().filter(|_| !is_at_work);
+        Some(Self { began: statement.submitted, first_end: statement.observed, last_end })
+    }
+
+    pub fn of_bucket(bucket: &Bucket) -> Option<Self> {
+        let (began, last_end) = (bucket.first, Some(bucket.last));
+        bucket.is_distributed.then_some(Self { began, first_end: began, last_end })
+    }
 }
 
 pub struct Completeness<'a> {
@@ -62,7 +91,10 @@ impl Coverage {
         let through = self.through.entry(host.clone()).or_default();
         let before = std::mem::replace(through, progress.through.max(*through));
         if host.is_some() && before < self.forgotten {
-            self.add_gap(host, before..self.forgotten);
+            self.late.add(host, before..self.forgotten);
+        }
+        if host.is_some() && before < self.began {
+            self.blind.add(host, before..self.began);
         }
         if let Some(missed) = &progress.missed {
             self.add_gap(host, missed.clone());
@@ -71,6 +103,11 @@ impl Coverage {
 
     pub fn forget(&mut self, ended: Timestamp) {
         self.forgotten = self.forgotten.max(ended);
+    }
+
+    /// Takes in since when a coordinator is watched.
+    pub fn begin(&mut self, since: Timestamp) {
+        self.began = self.began.max(since);
     }
 
     /// After a step back of our clock, nobody has got as far as the old times say.
@@ -83,34 +120,13 @@ impl Coverage {
                 .values_mut()
                 .chain(untils)
                 .chain(self.unwatched.values_mut())
-                .chain([&mut self.forgotten]);
+                .chain([&mut self.forgotten, &mut self.began]);
             times.for_each(|time| time.0 = time.0.saturating_sub_unsigned(step).max(0));
         }
     }
 
     pub fn add_gap(&mut self, host: &Host, gap: Range<Timestamp>) {
-        let touches = |(of, known): &&mut (Host, Range<Timestamp>)| {
-            of == host && known.start <= gap.end && gap.start <= known.end
-        };
-        if let Some((_, known)) = self.gaps.iter_mut().rev().find(touches) {
-            *known = known.start.min(gap.start)..known.end.max(gap.end);
-            return;
-        }
-        self.gaps.push_back((host.clone(), gap));
-        if self.gaps.len() > MAX_GAPS {
-            let mut firsts = BTreeMap::new();
-            let pair = self
-                .gaps
-                .iter()
-                .enumerate()
-                .find_map(|(place, (host, _))| Some((firsts.insert(host, place)?, place)));
-            if let Some((_, older)) = self.gaps.remove(pair.map_or(0, |pair| pair.0))
-                && let Some((_, later)) = pair
-            {
-                let known = &mut self.gaps[later - 1].1;
-                *known = known.start.min(older.start)..known.end.max(older.end);
-            }
-        }
+        self.blind.add(host, gap);
     }
 
     /// Takes in all that a host follows now, before its progress. True if that has changed.
@@ -178,6 +194,11 @@ impl Coverage {
         self.followers.range((segment, 0)..=(segment, u16::MAX)).next()?.1.host.as_deref()
     }
 
+    /// How many have been followed, mirrors too.
+    pub fn segments(&self) -> usize {
+        self.followers.len()
+    }
+
     pub fn unwatched(&self) -> impl Iterator<Item = &str> {
         self.unwatched.keys().map(String::as_str)
     }
@@ -210,16 +231,17 @@ impl Coverage {
         ended: Option<Timestamp>,
         now: Timestamp,
     ) -> Completeness<'_> {
+        self.completeness_of(Span { began, first_end: ended.unwrap_or(now), last_end: ended }, now)
+    }
+
+    pub fn completeness_of(&self, span: Span, now: Timestamp) -> Completeness<'_> {
+        let Span { began, first_end, last_end: ended } = span;
         let end = ended.map_or(now, Self::last_work);
         let behind = || self.others().filter(|(_, through)| *through < end);
         let late = behind()
             .filter(|(_, through)| ended.is_some() || now.since(*through) > FRESH)
             .map(|(host, _)| Some(host));
-        let gaps = self
-            .gaps
-            .iter()
-            .filter(|(_, gap)| gap.start <= end && began <= gap.end)
-            .map(|(host, _)| host.as_deref());
+        let gaps = self.blind.during(began, end).chain(self.late.during(first_end, end));
         let unwatched =
             self.unwatched.iter().filter(|(_, since)| **since <= end).map(|(host, _)| Some(&**host));
         let missing: BTreeSet<_> = late.chain(gaps).chain(unwatched).collect();
@@ -299,18 +321,20 @@ mod tests {
     }
 
     #[test]
-    fn no_gap_is_forgotten_however_many_there_are() {
-        let mut coverage = Coverage::default();
-        (0..3000).for_each(|place| {
-            coverage.add_gap(
-                &Some(["a", "b"][usize::from(place % 2 == 0)].into()),
-                at(10 * place)..at(10 * place + 1),
-            );
-        });
-        assert!(
-            coverage.gaps.len() == MAX_GAPS
-                && (0..3000).all(|place| !missing(&coverage, 10 * place, 10 * place).is_empty())
-        );
-        assert!(missing(&coverage, 29_985, 29_986).is_empty());
+    fn a_host_that_is_late_for_short_statements_is_in_time_for_a_long_one() {
+        let (mut coverage, cluster) = (Coverage::default(), [segment(2, "a", true)]);
+        coverage.forget(at(12));
+        report(&mut coverage, &cluster, 0, 1, 100);
+        let is_complete = |coverage: &Coverage, began, first_end, last_end: Option<i64>| {
+            let span = Span { began: at(began), first_end: at(first_end), last_end: last_end.map(at) };
+            coverage.completeness_of(span, at(100)).missing.is_empty()
+        };
+        assert!(is_complete(&coverage, 5, 20, Some(20)) && is_complete(&coverage, 5, 99, None));
+        assert!(!is_complete(&coverage, 5, 6, Some(20)), "a bucket with a forgotten statement");
+
+        let mut restarted = Coverage::default();
+        restarted.begin(at(12));
+        report(&mut restarted, &cluster, 0, 1, 100);
+        assert!(!is_complete(&restarted, 5, 99, None) && is_complete(&restarted, 13, 99, None));
     }
 }

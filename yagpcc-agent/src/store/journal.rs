@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::{Coverage, Found, Store, coverage::Completeness};
+use super::{Coverage, Found, Span, Store, coverage::Completeness};
 use crate::model::{QueryKey, Shares, Timestamp};
 
 /// While history is stuck, what passes either of these is dropped.
@@ -47,10 +47,10 @@ impl Found {
     }
 
     /// When segments worked for it, if it has any.
-    fn span(&self) -> Option<(Timestamp, Timestamp)> {
+    fn span(&self) -> Option<Span> {
         match self {
-            Self::Precise(it) => it.distribution.is_some().then_some((it.submitted, it.observed)),
-            Self::Aggregated(_, it) => it.is_distributed.then_some((it.first, it.last)),
+            Self::Precise(it) => Span::of(it).map(|span| Span { last_end: Some(it.observed), ..span }),
+            Self::Aggregated(_, it) => Span::of_bucket(it),
         }
     }
 }
@@ -96,10 +96,11 @@ impl Journal {
         let (settled, mut taken) = (coverage.settled(now), Vec::with_capacity(self.waiting()));
         self.entries.retain(|_, entry| {
             let span = entry.found.span();
-            let is_settled = span.is_none_or(|(_, ended)| Coverage::last_work(ended) <= settled);
+            let is_settled =
+                span.and_then(|span| span.last_end).is_none_or(|ended| Coverage::last_work(ended) <= settled);
             let mut is_awaited = !is_settled;
             if is_settled || !entry.is_handed_out {
-                let hosts = span.map(|(began, ended)| coverage.completeness(began, Some(ended), now));
+                let hosts = span.map(|span| coverage.completeness_of(span, now));
                 is_awaited &= hosts.as_ref().is_some_and(|hosts| hosts.oldest.is_some());
                 let attendance = |Completeness { hosts, missing, .. }| Attendance {
                     expected: hosts,

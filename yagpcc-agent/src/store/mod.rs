@@ -7,6 +7,7 @@ mod coverage;
 mod executors;
 mod finished;
 mod gang;
+mod gaps;
 mod journal;
 mod orphans;
 mod retained;
@@ -26,7 +27,7 @@ use annotations::Annotations;
 pub use archive::{Archive, ArchiveRules, Sum};
 pub use buckets::Bucket;
 use buckets::Buckets;
-pub use coverage::Coverage;
+pub use coverage::{Coverage, Span};
 use executors::{Placed, Remote};
 use finished::Finished;
 use foldhash::HashMap;
@@ -308,8 +309,7 @@ impl Store {
             let old =
                 known.iter().position(|old| old.info.pid == info.pid).map(|place| known.swap_remove(place));
             if old.is_none() && info.is_coordinator() {
-                // Work for its predecessor's sessions cannot be placed.
-                self.coverage.forget(info.watched_since);
+                self.coverage.begin(info.watched_since);
             }
             self.servers.push_mut(old.unwrap_or_else(|| Server::new(info.clone()))).update(info);
         }
