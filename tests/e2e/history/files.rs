@@ -18,6 +18,8 @@ use crate::{
 
 const VERSION_1: &[u8] = include_bytes!("../../history/version-1.db");
 
+const VERSION_2: &[u8] = include_bytes!("../../history/version-2.db");
+
 fn start_on(bytes: &[u8], launch: Launch) -> (Agent, std::path::PathBuf) {
     let path = launch.home().join("given.db");
     fs::write(&path, bytes).unwrap();
@@ -71,6 +73,23 @@ fn a_file_of_version_1_opens_whole() {
 }
 
 #[test]
+fn a_file_of_version_2_opens_whole() {
+    let (agent, _) = start_on(VERSION_2, Launch::watching([], "--collector procfs"));
+    let costliest = eventually("it to be upgraded", || {
+        let request = ListQueriesRequest {
+            filter: Some(with_text("")),
+            order_by: "cpu".into(),
+            ..ListQueriesRequest::default()
+        };
+        agent.call(agent.history().list_queries(request)).ok()
+    });
+    let whole = agent.query(costliest.queries[0].key()).unwrap().query_stat.unwrap();
+    assert_eq!((whole.text(), whole.rows()), ("select count(*) from generate_series(1, 8000000);", 1));
+    assert!(whole.info().plan_text.contains("Function Scan") && whole.time_breakdown.is_some(), "{whole:?}");
+    assert_eq!(calls(&agent, "as short"), 10);
+}
+
+#[test]
 fn a_newer_damaged_or_foreign_file_is_left_untouched_and_monitoring_goes_on() {
     let (_turn, server) = (together(), Postgres::start(15, &[]));
     let changed =
@@ -119,7 +138,7 @@ pub fn check_upgrade(warehouse: &Postgres) {
         old.executor().total >= 0.05 && old.lacks("times.locks") && old.time_breakdown.is_none(),
         "{old:?}"
     );
-    assert!(new.time_breakdown.is_some() && admin.value::<u32>("select version from yagpcc_schema") == 2);
+    assert!(new.time_breakdown.is_some() && admin.value::<u32>("select version from yagpcc_schema") == 3);
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub enum Part {
     Simple,
     Prepared,
     TpcB,
+    /// A new shape for every statement
+    Shapes,
     Long,
     Profile,
     Footprint,
@@ -49,7 +51,7 @@ pub enum Benchmark {
     },
     /// How fast listings are, and what polling costs
     Api,
-    /// What 25 and 250 simulated hosts cost a real master; needs GPHOME
+    /// What 25, 100 and 250 simulated hosts cost a real master; needs GPHOME
     Cluster,
     /// How fast history is written and read; needs 5 GB of disk
     History,

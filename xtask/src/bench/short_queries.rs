@@ -29,11 +29,16 @@ const WINDOW: Duration = Duration::from_millis(200);
 const SETTLE: Duration = Duration::from_millis(30);
 const STEADY: Duration = Duration::from_secs(8);
 
-const WORKLOADS: [(Part, &str, &str); 3] = [
+const WORKLOADS: [(Part, &str, &str); 4] = [
     (Part::Simple, "`pgbench -S`, simple", "-S -M simple"),
     (Part::Prepared, "`pgbench -S`, prepared", "-S -M prepared"),
     (Part::TpcB, "TPC-B, simple", "-M simple"),
+    (Part::Shapes, "`pgbench -S` with a new shape each", "-M simple -f shapes.sql"),
 ];
+
+/// The peer ignores aliases, and so has it easier.
+const SHAPES: &str = "\\set aid random(1, 1000000)\n\\set n random(1, 1000000000)\n\
+    select abalance as c:n from pgbench_accounts where aid = :aid;\n";
 
 /// In microseconds since 1970, as pgbench logs them.
 type Span = Range<u128>;
@@ -144,6 +149,7 @@ pub fn run(wanted: &dyn Fn(Part) -> bool, rounds: usize, arguments: &str, stop: 
         &[preload, "shared_buffers = 1GB", "max_wal_size = 20GB", "checkpoint_timeout = 1h"],
     );
     server.pgbench("-i -q -s 10");
+    fs::write(server.directory().join("shapes.sql"), SHAPES)?;
     let mut admin = server.connect();
     admin.run("create extension pg_stat_statements; create extension pg_stat_kcache");
     let launch = Launch::new(&server, arguments);

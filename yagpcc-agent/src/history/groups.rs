@@ -94,7 +94,7 @@ impl Grouping {
 impl Reader {
     /// A query with `name`, `calls`, `failures` and each metric's column.
     fn totals(&self, sql: &mut Sql, filter: &Filter, by: Grouping, metrics: &[Metric]) -> String {
-        let use_hours = self.0.has_hours()
+        let use_hours = self.0.has_summaries()
             && filter.text.is_empty()
             && metrics.iter().all(|metric| HOURLY.contains(metric));
         let (name, conditions) = (by.column(), filter.on_statements(sql));

@@ -1,12 +1,12 @@
 //! Reads rows one by one: a statement by its key, or a page of statements or of snapshots.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::Range, str::FromStr};
 
 use super::{
     Filter, Reader, Result, Snapshot, Stored,
     filter::during,
     records::{self, Parts},
-    schema::{SESSIONS, SLICES, STATEMENTS, Table},
+    schema::{HOURLY, SECOND_MICROS, SESSIONS, SLICES, STATEMENTS, Table},
     value::{Sql, Value},
 };
 use crate::{
@@ -87,11 +87,29 @@ fn with_texts(table: &Table, chosen: &str, text_ids: &[&str], characters: usize)
 const STATEMENT_TEXTS: [&str; 6] =
     ["text_id", "query_id", "message_id", "plan_id", "plan_text_id", "analysis_id"];
 
-/// `conditions` have been bound in `sql`.
+/// The rows that `wanted` picks, from only the seconds that can have one.
+///
+/// The seconds with the highest peaks give a first page. The true one ends no lower than that does, so
+/// a second whose peak is lower has no part in it.
+fn from_peaks(column: &str, seconds: &str, wanted: &str, limit: usize) -> String {
+    let join = format!("cross join statements on ended >= second and ended < second + {SECOND_MICROS}");
+    let peak = format!("most_{column}");
+    format!(
+        "with first_page as materialized (select {column} as figure, ended as time \
+         from (select second from peaks where {seconds} order by {peak} desc, second desc limit {}) {join} {wanted}), \
+         bar as materialized (select * from first_page order by figure desc, time desc limit 1 offset {}) \
+         select statements.* from (select second from peaks where {seconds} and ({peak}, second + {SECOND_MICROS}) > \
+         (coalesce((select figure from bar), -1), coalesce((select time from bar), 0))) {join} {wanted}",
+        2 * limit,
+        limit.saturating_sub(1),
+    )
+}
+
+/// `conditions` have been bound in `sql`, and so have `seconds`, which are those for `peaks` if it can help.
 fn page(
     mut sql: Sql,
     table: &Table,
-    conditions: &str,
+    (conditions, seconds): (&str, Option<String>),
     order: Option<Metric>,
     after: Option<Position>,
     limit: usize,
@@ -108,10 +126,10 @@ fn page(
         format!(" and ({}) < ({})", columns.join(", "), places.join(", "))
     });
     let order = format!("order by {} desc", columns.join(" desc, "));
-    let chosen = format!(
-        "select * from {} where {conditions}{} {order} limit {limit}",
-        table.name,
-        later.unwrap_or_default()
+    let wanted = format!("where {conditions}{} {order} limit {limit}", later.unwrap_or_default());
+    let chosen = seconds.map_or_else(
+        || format!("select * from {} {wanted}", table.name),
+        |seconds| from_peaks(columns[0], &seconds, &wanted, limit),
     );
     let text_ids = if table.name == STATEMENTS.name { &STATEMENT_TEXTS[..] } else { &STATEMENT_TEXTS[..2] };
     sql.with(format!("{} {order}", with_texts(table, &chosen, text_ids, LISTED_CHARACTERS)))
@@ -158,7 +176,15 @@ impl Reader {
         let mut sql = Sql::default();
         let conditions =
             during(&mut sql, STATEMENTS.time(), &filter.period) + &filter.on_statements(&mut sql);
-        self.all(&page(sql, &STATEMENTS, &conditions, order, after, limit), |row| {
+        // A shape has an index of its own.
+        let has_peaks = self.0.has_summaries()
+            && filter.query_ids.is_empty()
+            && order.is_some_and(|it| HOURLY.contains(&it));
+        let seconds = has_peaks.then(|| {
+            let Range { start, end } = filter.period;
+            during(&mut sql, "second", &(Timestamp(start.0.saturating_sub(SECOND_MICROS * 1000))..end))
+        });
+        self.all(&page(sql, &STATEMENTS, (&conditions, seconds), order, after, limit), |row| {
             records::read_statement(row, LISTED_CHARACTERS)
         })
     }
@@ -172,7 +198,7 @@ impl Reader {
         let mut sql = Sql::default();
         let conditions =
             during(&mut sql, SESSIONS.time(), &filter.period) + &filter.on_owner_and_text(&mut sql);
-        self.all(&page(sql, &SESSIONS, &conditions, None, after, limit), |row| {
+        self.all(&page(sql, &SESSIONS, (&conditions, None), None, after, limit), |row| {
             Snapshot::read(row, LISTED_CHARACTERS)
         })
     }

@@ -103,11 +103,15 @@ impl Settings {
 
 /// What differs between `SQLite` and a warehouse. Every call blocks.
 trait Database: Send {
-    /// Whether it has the table `hours`.
-    fn has_hours(&self) -> bool;
+    /// Whether it has the tables `hours` and `peaks`.
+    fn has_summaries(&self) -> bool;
     /// Someone has deleted it, so it must be opened afresh.
     fn is_gone(&self) -> bool {
         false
+    }
+    /// Starts the time that a reader has for one call.
+    fn begin_call(&mut self) -> Result<()> {
+        Ok(())
     }
     fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()>;
     /// All or nothing.
@@ -138,9 +142,22 @@ struct Shared {
     store: Arc<RwLock<Store>>,
     progress: Mutex<Progress>,
     runtime: tokio::runtime::Handle,
+    /// A file's reader, kept since opening one takes longer than a look-up. It holds no lock.
+    spare: Mutex<Option<Box<dyn Database>>>,
 }
 
 impl Shared {
+    fn ask<T>(self: &Arc<Self>, ask: impl FnOnce(&mut Reader) -> Result<T>) -> Result<T> {
+        let spare = self.spare.lock().take().filter(|spare| !spare.is_gone());
+        let mut reader = Reader(spare.map_or_else(|| self.open(false), Ok)?);
+        reader.0.begin_call()?;
+        let answer = ask(&mut reader)?;
+        if matches!(self.settings.location, Location::File(_)) {
+            *self.spare.lock() = Some(reader.0);
+        }
+        Ok(answer)
+    }
+
     fn open(self: &Arc<Self>, for_writing: bool) -> Result<Box<dyn Database>> {
         Ok(match &self.settings.location {
             Location::Off => return Err(off()),
@@ -193,6 +210,7 @@ impl History {
             store: Arc::clone(store),
             progress,
             runtime: tokio::runtime::Handle::current(),
+            spare: Mutex::default(),
         });
         let ((stop, stopped), (done, writing)) = (mpsc::channel(), watch::channel(()));
         if is_on {
@@ -239,10 +257,7 @@ impl History {
         let (turn, shared) =
             (Arc::clone(&self.readers[effort as usize]).acquire_owned().await, Arc::clone(&self.shared));
         // The turn lasts as long as the work does, which a caller's hanging up does not end.
-        let answer = tokio::task::spawn_blocking(move || {
-            (shared.open(false).and_then(|it| ask(&mut Reader(it))), turn).0
-        })
-        .await;
+        let answer = tokio::task::spawn_blocking(move || (shared.ask(ask), turn).0).await;
         match answer.map_err(|error| HistoryError::Unavailable(error.to_string()))? {
             Err(HistoryError::Empty) => Ok(T::default()),
             answer => answer,
@@ -251,6 +266,8 @@ impl History {
 
     /// Stores what is left, unless that takes too long.
     pub async fn close(&self) {
+        // The writer takes the file's log away only if it is the last to close.
+        drop(self.shared.spare.lock().take());
         // Both fail if the writer has ended already, and the second otherwise when it does.
         let _ = self.stop.send(());
         let _ = tokio::time::timeout(CLOSE_WITHIN, self.writing.clone().changed()).await;

@@ -124,6 +124,8 @@ pub const HOURLY: [Metric; 6] =
     [Metric::Elapsed, Metric::Cpu, Metric::Rchar, Metric::Wchar, Metric::SpillBytes, Metric::Rows];
 const HOURLY_KEY: [&str; 5] = ["query_id", "user_name", "database_name", "status", "depth"];
 pub const HOUR_MICROS: i64 = 3_600_000_000;
+/// What a row of `SQLite`'s `peaks` covers.
+pub const SECOND_MICROS: i64 = 1_000_000;
 
 const METRICS_IN_VERSION_1: usize = 61;
 const METRICS_IN_VERSION_2: usize = 67;
@@ -244,8 +246,29 @@ fn version_2(dialect: Dialect) -> String {
     TABLES.map(add).concat()
 }
 
+/// No statement that ended in a second has more than its row in `peaks`. A deletion lowers nothing.
+fn version_3(dialect: Dialect) -> String {
+    if dialect != Dialect::Sqlite {
+        return String::new();
+    }
+    let each = |form: &dyn Fn(&str) -> String| HOURLY.map(|metric| form(metric.column())).join(", ");
+    let second = |row| format!("{row}.ended / {SECOND_MICROS} * {SECOND_MICROS}");
+    format!(
+        "create table peaks (second integer primary key, {}); \
+         insert into peaks select {}, {} from statements group by 1; \
+         create trigger statement_peaked after insert on statements begin \
+         insert into peaks values ({}, {}) on conflict do update set {}; end;",
+        each(&|it| format!("most_{it} bigint")),
+        second("statements"),
+        each(&|it| format!("max({it})")),
+        second("new"),
+        each(&|it| format!("new.{it}")),
+        each(&|it| format!("most_{it} = max(most_{it}, new.{it})")),
+    )
+}
+
 /// The one at place `n` leads from version `n` to the next.
-const STEPS: [fn(Dialect) -> String; 2] = [version_1, version_2];
+const STEPS: [fn(Dialect) -> String; 3] = [version_1, version_2, version_3];
 pub const VERSION: usize = STEPS.len();
 
 pub fn migration(from: usize, dialect: Dialect) -> String {

@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -108,28 +108,25 @@ fn inspect(path: &Path) -> Result<(Connection, usize)> {
 pub struct File {
     connection: Connection,
     path: PathBuf,
+    inode: u64,
     settings: Settings,
 }
 
 impl File {
     pub fn open(path: &Path, settings: &Settings, for_writing: bool) -> Result<Self> {
         let connection = if for_writing { Self::open_to_write(path)? } else { Self::open_to_read(path)? };
-        Ok(Self { connection, path: path.into(), settings: settings.clone() })
+        let inode = path.metadata().map_err(|error| unavailable(path, &error))?.ino();
+        Ok(Self { connection, path: path.into(), inode, settings: settings.clone() })
     }
 
     fn open_to_read(path: &Path) -> Result<Connection> {
-        let (mut connection, version) =
+        let (connection, version) =
             if path.exists() { inspect(path)? } else { return Err(HistoryError::Empty) };
         match version {
-            0 => return Err(HistoryError::Empty),
-            schema::VERSION => {}
-            _ => return Err(unavailable(path, &"it is being upgraded")),
+            0 => Err(HistoryError::Empty),
+            schema::VERSION => Ok(connection),
+            _ => Err(unavailable(path, &"it is being upgraded")),
         }
-        let began = Instant::now();
-        connection
-            .progress_handler(100_000, Some(move || began.elapsed() > READ_WITHIN))
-            .map_err(|error| classify(path, &error))?;
-        Ok(connection)
     }
 
     fn open_to_write(path: &Path) -> Result<Connection> {
@@ -245,6 +242,9 @@ impl File {
         }
         let oldest = self.earliest(0)?.unwrap_or(i64::MAX);
         self.connection.prepare_cached("delete from texts where needed_until <= ?")?.execute([oldest])?;
+        self.connection
+            .prepare_cached("delete from peaks where second <= ?")?
+            .execute([oldest.saturating_sub(schema::SECOND_MICROS)])?;
         transaction.commit()
     }
 
@@ -285,17 +285,23 @@ impl File {
 }
 
 impl Database for File {
-    fn has_hours(&self) -> bool {
+    fn has_summaries(&self) -> bool {
         true
     }
 
     fn is_gone(&self) -> bool {
-        !self.path.exists()
+        !self.path.metadata().is_ok_and(|now| now.ino() == self.inode)
+    }
+
+    fn begin_call(&mut self) -> Result<()> {
+        let began = Instant::now();
+        let set = self.connection.progress_handler(100_000, Some(move || began.elapsed() > READ_WITHIN));
+        self.checked(set)
     }
 
     fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()> {
         let mut read = || {
-            let mut statement = self.connection.prepare(&sql.text)?;
+            let mut statement = self.connection.prepare_cached(&sql.text)?;
             for (place, value) in sql.parameters.iter().enumerate() {
                 statement.raw_bind_parameter(&*format!("${}", place + 1), value)?;
             }

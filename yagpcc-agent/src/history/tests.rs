@@ -74,7 +74,7 @@ proptest! {
             }
         }
         let (mut listed, mut right) = (Vec::<Stored>::new(), kept.values().collect::<Vec<_>>());
-        while let page = file.list(&filter, Some(Metric::Cpu), listed.last().map(|it| Position::of(it, Some(Metric::Cpu))), 7).unwrap() && !page.is_empty() {
+        while let page = file.list(&filter, Some(Metric::Cpu), listed.last().map(|it| Position::of(it, Some(Metric::Cpu))), 3).unwrap() && !page.is_empty() {
             listed.extend(page);
         }
         right.sort_by_key(|it| std::cmp::Reverse((it.metrics[Metric::Cpu], it.observed, it.key)));
@@ -93,7 +93,7 @@ fn a_text_is_stored_once_and_goes_with_its_last_statement() {
         file.0.trim(Timestamp::at_minute(120)).unwrap().unwrap().oldest,
         Some(Timestamp::at_minute(100))
     );
-    assert_eq!(["statements", "texts", "hours"].map(|table| file.count(table)), [2, 2, 1]);
+    assert_eq!(["statements", "texts", "hours", "peaks"].map(|table| file.count(table)), [2, 2, 1, 1]);
 }
 
 #[test]
@@ -112,16 +112,20 @@ fn a_lower_limit_shrinks_the_file_and_keeps_the_newest() {
 }
 
 #[test]
-fn the_first_step_still_makes_the_tables_of_version_1() {
+fn every_older_version_is_upgraded_to_the_tables_of_a_new_file() {
     let tables = |directory: &TempDir| {
         let sql = Sql::default().with("select sql from sqlite_schema order by name".into());
         open(directory, Duration::MAX, u64::MAX).all(&sql, |mut row| row.text()).unwrap()
     };
-    let [new, old] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    std::fs::copy(
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/history/version-1.db"),
-        old.path().join("history.db"),
-    )
-    .unwrap();
-    assert_eq!(tables(&new), tables(&old));
+    for version in 1..schema::VERSION {
+        let [new, old] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let file = format!("{}/../tests/history/version-{version}.db", env!("CARGO_MANIFEST_DIR"));
+        std::fs::copy(file, old.path().join("history.db")).unwrap();
+        assert_eq!(tables(&new), tables(&old));
+
+        let mut file = open(&old, Duration::MAX, u64::MAX);
+        let always = Filter { period: Timestamp(0)..Timestamp(i64::MAX), nested: true, ..Filter::default() };
+        let ranked = file.list(&always, Some(Metric::Cpu), None, 1000).unwrap().len() as u64;
+        assert!(ranked > 3 && ranked == file.count("statements"), "version {version}");
+    }
 }

@@ -436,7 +436,7 @@ impl Warehouse {
 }
 
 impl Database for Warehouse {
-    fn has_hours(&self) -> bool {
+    fn has_summaries(&self) -> bool {
         false
     }
 

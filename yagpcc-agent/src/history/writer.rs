@@ -92,6 +92,8 @@ impl Writer {
 
     fn turn(&mut self) -> Result<()> {
         self.take_snapshot();
+        // It would keep a deleted file's room.
+        self.shared.spare.lock().take_if(|spare| spare.is_gone());
         let mut database =
             self.database.take().filter(|it| !it.is_gone()).map_or_else(|| self.shared.open(true), Ok)?;
         if self.batch.finished.is_empty() {
