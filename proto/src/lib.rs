@@ -7,6 +7,8 @@
     reason = "generated code"
 )]
 
+mod codec;
+
 tonic::include_proto!("yagpcc");
 
 /// Services and messages that upstream does not have.

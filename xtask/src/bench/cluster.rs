@@ -4,6 +4,7 @@
 //! through TLS, that each of those statements is running on all of their segments.
 
 use std::{
+    process::Command,
     sync::atomic::AtomicBool,
     thread::sleep,
     time::{Duration, Instant},
@@ -25,6 +26,8 @@ use super::{
     simulated::{SEGMENTS, SLICES, Simulated},
     statistics::percentile,
 };
+
+use crate::shell;
 
 const HOSTS: [i32; 3] = [25, 100, 250];
 const QUERIES: usize = 100;
@@ -140,6 +143,15 @@ fn measure(master: &Agent, hosts: i32, keys: &[QueryKey]) -> Result<()> {
     Ok(())
 }
 
+/// Threads for the simulated hosts. They stand for other machines, and so give way to the master.
+fn other_machines() -> std::io::Result<Runtime> {
+    let give_way = || {
+        let thread = nix::unistd::gettid().to_string();
+        shell::run(Command::new("chrt").args(["--idle", "--pid", "0", &thread])).expect("chrt is installed");
+    };
+    tokio::runtime::Builder::new_multi_thread().on_thread_start(give_way).enable_all().build()
+}
+
 pub fn run(stop: &AtomicBool) -> Result<()> {
     ensure!(yagpcc_tests::greenplum::home().is_some(), "set GPHOME to a Greenplum 6 installation");
     let (cluster, port) = (Postgres::start_greenplum(&[]), free_port());
@@ -159,7 +171,7 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
     let keys = clients.iter().map(|client| key_of(&master, client, sql));
     let keys: Vec<_> = keys.map(|key| SessionKey { id: key.ssid, epoch: key.tmid }.query(key.ccnt)).collect();
 
-    let (files, runtime) = (rollout.directory("segment"), Runtime::new()?);
+    let (files, runtime) = (rollout.directory("segment"), other_machines()?);
     let endpoint = TlsFiles { identity: None, authority: Some(files.join("ca.crt")) }
         .endpoint(&name)?
         .context("a bad address")?;

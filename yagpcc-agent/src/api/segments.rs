@@ -10,7 +10,7 @@ use super::{
     rows::{self, View},
     wire::{breakdown, time, to_wire},
 };
-use crate::model::{ExecutorId, Metric, SegmentKey, SessionKey, Share, Shares, Skew, Statement};
+use crate::model::{ExecutorId, Metric, Metrics, SegmentKey, SessionKey, Share, Shares, Skew, Statement};
 use crate::store::Found;
 
 /// Room for the rest of a reply.
@@ -55,6 +55,35 @@ fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
     }
 }
 
+/// The process that holds a segment's others up.
+#[derive(Clone)]
+struct Busiest {
+    place: (i32, i32),
+    metrics: Metrics,
+    /// The longest that any of them has waited for the rest.
+    waited: u64,
+}
+
+impl Busiest {
+    fn among(segment: SegmentKey, processes: &[Share]) -> Option<Self> {
+        let share = processes.iter().max_by_key(|share| share.metrics.own_time())?;
+        let waited = processes.iter().map(|share| share.metrics[Metric::InterconnectWait]).max()?;
+        Some(Self { place: (segment.index, share.slice), metrics: share.metrics.clone(), waited })
+    }
+
+    fn is_past(&self, other: &Self) -> bool {
+        self.metrics.own_time() >= other.metrics.own_time()
+    }
+
+    fn breakdown(mut self, elapsed: u64) -> Option<proto::TimeBreakdown> {
+        // Once it has finished, the time goes on for as long as the others wait.
+        let after = elapsed.saturating_sub(self.metrics[Metric::ProcessTime]);
+        let longer = self.waited.saturating_sub(self.metrics[Metric::InterconnectWait]);
+        self.metrics.add(Metric::InterconnectWait, after.min(longer));
+        breakdown(&self.metrics, elapsed, self.place)
+    }
+}
+
 impl View<'_> {
     /// As `gp_segment_configuration` names it.
     fn host(&self, session: SessionKey, segment: SegmentKey) -> &str {
@@ -86,47 +115,40 @@ impl View<'_> {
 
     /// Each segment's part of `whole`, which gets the breakdown that only those can give.
     fn segments(&self, statement: &Statement, whole: &mut proto::QueryStat) -> Vec<proto::SegmentMetrics> {
-        let all: Vec<_> = statement.shares_by_process(|id, slice| (id, slice)).into_iter().collect();
-        let busiest = |processes: &[((ExecutorId, i32), Box<Share>)], elapsed| {
-            let ((id, slice), share) = processes.iter().max_by_key(|(_, share)| share.metrics.own_time())?;
-            let mut metrics = share.metrics.clone();
-            // Once it has finished, the time goes on for as long as the others wait.
-            let waited = processes
-                .iter()
-                .filter(|it| it.0.0.segment == id.segment)
-                .map(|it| it.1.metrics[Metric::InterconnectWait])
-                .max()?;
-            let after = u64::saturating_sub(elapsed, metrics[Metric::ProcessTime]);
-            metrics.add(
-                Metric::InterconnectWait,
-                after.min(waited.saturating_sub(metrics[Metric::InterconnectWait])),
-            );
-            breakdown(&metrics, elapsed, (id.segment.index, *slice))
-        };
-        let elapsed = statement.metrics[Metric::Elapsed];
-        whole.time_breakdown = busiest(&all, elapsed);
-        all.chunk_by(|a, b| a.0.0.segment == b.0.0.segment)
-            .map(|processes| {
-                let (segment, mut share) = (processes[0].0.0.segment, processes[0].1.clone());
-                processes[1..].iter().for_each(|(_, other)| share.merge(other));
-                let elapsed = if segment == statement.coordinator() {
-                    elapsed
-                } else {
-                    share.observed.nanos_since(share.began)
-                };
-                proto::SegmentMetrics {
-                    hostname: self.host(statement.key.session, segment).into(),
-                    collect_time: Some(time(share.observed)),
-                    segment_key: Some(key(segment)),
-                    query_status: rows::status(share.status).into(),
-                    start_time: Some(time(share.began)),
-                    end_time: share.status.is_final().then(|| time(share.observed)),
-                    segment_metrics: Some(to_wire(&share.metrics)),
-                    time_breakdown: busiest(processes, elapsed),
-                    ..whole_as_segment(whole)
-                }
-            })
-            .collect()
+        let (elapsed, mut busiest_of_all) = (statement.metrics[Metric::Elapsed], None::<Busiest>);
+        let mut parts = Vec::with_capacity(self.store.coverage.segments() + 1);
+        statement.for_each_segment(|segment, processes| {
+            let busiest = Busiest::among(segment, processes);
+            if let Some(busiest) =
+                busiest.as_ref().filter(|it| busiest_of_all.as_ref().is_none_or(|most| it.is_past(most)))
+            {
+                busiest_of_all = Some(busiest.clone());
+            }
+            let Some((share, others)) = processes.split_first_mut() else { return };
+            for other in others {
+                share.merge(other);
+            }
+            let elapsed = if segment == statement.coordinator() {
+                elapsed
+            } else {
+                share.observed.nanos_since(share.began)
+            };
+            parts.push(proto::SegmentMetrics {
+                cluster_id: whole.cluster_id.clone(),
+                hostname: self.host(statement.key.session, segment).into(),
+                collect_time: Some(time(share.observed)),
+                segment_key: Some(key(segment)),
+                query_status: rows::status(share.status).into(),
+                start_time: Some(time(share.began)),
+                end_time: share.status.is_final().then(|| time(share.observed)),
+                segment_metrics: Some(to_wire(&share.metrics)),
+                query_key: whole.query_key,
+                query_info: None,
+                time_breakdown: busiest.and_then(|busiest| busiest.breakdown(elapsed)),
+            });
+        });
+        whole.time_breakdown = busiest_of_all.and_then(|busiest| busiest.breakdown(elapsed));
+        parts
     }
 
     /// With no `wanted` ones, every slice.

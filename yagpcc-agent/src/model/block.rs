@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use prost::encoding::{decode_varint, encode_varint};
+use prost::encoding::encode_varint;
 use smallvec::SmallVec;
 
 use super::{ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Share, Status, Timestamp, Work};
@@ -48,38 +48,84 @@ pub fn pack_metrics(metrics: &Metrics, into: &mut Vec<u8>) {
     }
 }
 
-/// Up to and including `last`. Metrics that a newer agent has added come after ours, and are left.
-pub fn unpack_metrics(mut bytes: &[u8], last: Metric) -> Option<Metrics> {
-    let mut metrics = Metrics::default();
+/// Prost's is a call for each number that takes several bytes, and a reply can need 200,000.
+#[inline]
+fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    let mut number = 0;
+    for (place, &byte) in bytes.iter().take(10).enumerate() {
+        number |= u64::from(byte & 0x7f) << (7 * place);
+        if byte < 0x80 {
+            *bytes = &bytes[place + 1..];
+            return Some(number);
+        }
+    }
+    None
+}
+
+/// Gives `each` those up to and including `last` that are not zero. `None` if they are malformed.
+/// Metrics that a newer agent has added come after ours, and are left.
+#[inline]
+fn read_metrics(mut bytes: &[u8], last: Metric, mut each: impl FnMut(Metric, u64)) -> Option<()> {
     for chunk in Metric::ALL[..=last as usize].chunks(PER_WORD) {
-        let word = decode_varint(&mut bytes).ok()?;
+        let word = take_varint(&mut bytes)?;
         let mut present = word & ((1 << chunk.len()) - 1);
         while let Some(&metric) = chunk.get(present.trailing_zeros() as usize) {
-            metrics[metric] = decode_varint(&mut bytes).ok()?;
+            each(metric, take_varint(&mut bytes)?);
             present &= present - 1;
         }
         if word >> PER_WORD == 0 {
             break;
         }
     }
-    Some(metrics)
+    Some(())
+}
+
+/// Up to and including `last`.
+pub fn unpack_metrics(bytes: &[u8], last: Metric) -> Option<Metrics> {
+    let mut metrics = Metrics::default();
+    read_metrics(bytes, last, |metric, value| metrics[metric] = value).map(|()| metrics)
 }
 
 impl Metric {
     pub const LAST: Self = Self::ALL[Self::COUNT - 1];
 }
 
-fn unpack(mut bytes: &[u8], clock_offset: i64, last: Metric) -> Option<(ExecutorId, Share)> {
-    let mut next = || decode_varint(&mut bytes).ok();
-    let mut small = || i32::try_from(next()?).ok();
-    let (segment, pid, slice) = (SegmentKey { index: small()? - 1, dbid: small()? }, small()?, small()?);
-    let status = *STATUSES.get(usize::try_from(next()?).ok()?)?;
-    let began = Timestamp(clock_offset).plus_nanos(next()?.saturating_mul(1000));
-    let observed = began.plus_nanos(next()?.saturating_mul(1000));
-    Some((
-        ExecutorId { segment, pid },
-        Share { slice, status, began, observed, metrics: unpack_metrics(bytes, last)? },
-    ))
+/// A share whose figures are still packed, and so a tenth of the size.
+#[derive(Clone, Copy, Debug)]
+pub struct PackedShare<'a> {
+    pub executor: ExecutorId,
+    pub slice: i32,
+    status: Status,
+    began: Timestamp,
+    observed: Timestamp,
+    metrics: &'a [u8],
+}
+
+impl<'a> PackedShare<'a> {
+    #[inline]
+    fn read(mut bytes: &'a [u8], clock_offset: i64) -> Option<Self> {
+        let mut next = || take_varint(&mut bytes);
+        let mut small = || i32::try_from(next()?).ok();
+        let (segment, pid, slice) = (SegmentKey { index: small()? - 1, dbid: small()? }, small()?, small()?);
+        let status = *STATUSES.get(usize::try_from(next()?).ok()?)?;
+        let began = Timestamp(clock_offset).plus_nanos(next()?.saturating_mul(1000));
+        let observed = began.plus_nanos(next()?.saturating_mul(1000));
+        Some(Self { executor: ExecutorId { segment, pid }, slice, status, began, observed, metrics: bytes })
+    }
+
+    pub fn cpu(&self) -> u64 {
+        let mut cpu = 0;
+        read_metrics(self.metrics, Metric::Cpu, |_, value| cpu = value);
+        cpu
+    }
+
+    /// With the metrics after `last` left at zero, which is quicker. `None` if it is malformed.
+    #[inline]
+    pub fn unpack(&self, last: Metric) -> Option<Share> {
+        let Self { slice, status, began, observed, .. } = *self;
+        let mut share = Share { slice, status, began, observed, metrics: Metrics::default() };
+        read_metrics(self.metrics, last, |metric, value| share.metrics[metric] = value).map(|()| share)
+    }
 }
 
 impl Block {
@@ -159,10 +205,14 @@ impl Block {
 
     /// With the metrics after `last` left at zero, which is quicker. It ends at a malformed share.
     pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, Share)> {
+        self.packed_shares().map_while(move |packed| Some((packed.executor, packed.unpack(last)?)))
+    }
+
+    pub fn packed_shares(&self) -> impl Iterator<Item = PackedShare<'_>> {
         let mut rest = &self.packed[..];
         std::iter::from_fn(move || {
-            let len = decode_varint(&mut rest).ok()?;
-            unpack(rest.split_off(..usize::try_from(len).ok()?)?, self.clock_offset, last)
+            let len = take_varint(&mut rest)?;
+            PackedShare::read(rest.split_off(..usize::try_from(len).ok()?)?, self.clock_offset)
         })
     }
 }

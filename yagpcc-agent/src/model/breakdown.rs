@@ -40,7 +40,10 @@ impl Breakdown {
     pub fn new(metrics: &Metrics, elapsed: u64) -> Self {
         let parts = PARTS.map(|metric| u128::from(metrics[metric]));
         let whole = parts.iter().sum::<u128>().max(metrics[Metric::ProcessTime].max(elapsed).max(1).into());
-        let parts = parts.map(|part| u64::try_from(part * u128::from(elapsed) / whole).unwrap_or(0));
+        let scaled = |part| {
+            if part == 0 || whole == elapsed.into() { part } else { part * u128::from(elapsed) / whole }
+        };
+        let parts = parts.map(|part| u64::try_from(scaled(part)).unwrap_or(0));
         Self { parts, rest: elapsed - parts.iter().sum::<u64>() }
     }
 }

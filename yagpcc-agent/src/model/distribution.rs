@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Block, Change, ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Share, Source};
+use super::{
+    Block, Change, ExecutorId, Metric, Metrics, NodeCounts, PackedShare, Quality, SegmentKey, Share, Source,
+};
 
 /// The values that `gp_command_count` took while a statement ran. The server counts a simple query
 /// twice and each nested statement once more, and segments get whichever value is current.
@@ -119,6 +121,20 @@ impl Shares {
         self.blocks().flat_map(move |block| block.iter_up_to(last))
     }
 
+    /// In the order of their processes and slices.
+    pub fn sorted(&self) -> Vec<PackedShare<'_>> {
+        let (mut blocks, mut all) = (self.blocks().collect::<Vec<_>>(), Vec::new());
+        // A host's segments mostly lie side by side, which leaves the last sort little to do.
+        blocks.sort_by_cached_key(|block| block.packed_shares().next().map(|first| first.executor));
+        for block in blocks {
+            let start = all.len();
+            all.extend(block.packed_shares());
+            all[start..].sort_by_key(|share| (share.executor, share.slice));
+        }
+        all.sort_by_key(|share| (share.executor, share.slice));
+        all
+    }
+
     pub fn add_to(&self, total: &mut Metrics) {
         self.blocks().for_each(|block| total.merge(&block.total));
     }
@@ -157,15 +173,16 @@ impl Shares {
     /// That of the slice in which the busiest segment is the most CPU time above the mean. By the
     /// ratio alone, a slice that does next to nothing would often win.
     pub fn skew(&self) -> Option<Skew> {
-        let mut slices = BTreeMap::<_, BTreeMap<_, u64>>::new();
-        for (executor, share) in self.iter_up_to(Metric::Cpu) {
-            let cpu = slices.entry(share.slice).or_default().entry(executor.segment).or_default();
-            *cpu = cpu.saturating_add(share.metrics[Metric::Cpu]);
+        let mut slices = BTreeMap::<_, foldhash::HashMap<_, u64>>::new();
+        for share in self.blocks().flat_map(Block::packed_shares) {
+            let cpu = slices.entry(share.slice).or_default().entry(share.executor.segment).or_default();
+            *cpu = cpu.saturating_add(share.cpu());
         }
         let skews = slices.into_iter().filter(|(_, times)| times.len() > 1).filter_map(|(slice, times)| {
-            let (&busiest, &most) = times.iter().max_by_key(|(_, cpu)| **cpu).filter(|(_, cpu)| **cpu > 0)?;
-            let excess =
-                most as f64 - times.values().map(|&cpu| cpu as f64).sum::<f64>() / times.len() as f64;
+            let (&busiest, &most) =
+                times.iter().max_by_key(|(segment, cpu)| (**cpu, **segment)).filter(|(_, cpu)| **cpu > 0)?;
+            let sum: u128 = times.values().map(|&cpu| u128::from(cpu)).sum();
+            let excess = most as f64 - sum as f64 / times.len() as f64;
             Some((excess, Skew { ratio: excess / most as f64, slice, busiest: busiest.index }))
         });
         skews.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, skew)| skew)

@@ -21,7 +21,7 @@ mod time;
 mod timing;
 
 pub use annotation::Annotation;
-pub use block::{Block, pack_metrics, unpack_metrics};
+pub use block::{Block, PackedShare, pack_metrics, unpack_metrics};
 pub use breakdown::{Breakdown, PARTS, Wait};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
 pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};

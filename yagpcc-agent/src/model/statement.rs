@@ -127,8 +127,7 @@ impl Statement {
 
     /// The backend has pid 0 here.
     pub fn shares_by_process<K: Ord>(&self, group: impl Fn(ExecutorId, i32) -> K) -> BTreeMap<K, Box<Share>> {
-        let (status, began, observed) = (self.status, self.submitted, self.observed);
-        let own = Share { slice: -1, status, began, observed, metrics: self.metrics.clone() };
+        let own = self.own_share();
         let mut merged = BTreeMap::from([(
             group(ExecutorId { segment: self.coordinator(), pid: 0 }, own.slice),
             Box::new(own),
@@ -139,6 +138,33 @@ impl Statement {
             entry.and_modify(|sum| sum.merge(&share)).or_insert_with(|| Box::new(share));
         }
         merged
+    }
+
+    fn own_share(&self) -> Share {
+        let (status, began, observed) = (self.status, self.submitted, self.observed);
+        Share { slice: -1, status, began, observed, metrics: self.metrics.clone() }
+    }
+
+    /// Gives `each` a share for every process and slice of one segment after another, the coordinator
+    /// first. Thousands of segments are never unpacked all at once.
+    pub fn for_each_segment(&self, mut each: impl FnMut(SegmentKey, &mut [Share])) {
+        let (mut segment, mut processes, mut last) = (self.coordinator(), vec![self.own_share()], None);
+        let mut all = self.shares().map(Shares::sorted).unwrap_or_default();
+        all.sort_by_key(|share| share.executor.segment != segment);
+        for packed in all {
+            if packed.executor.segment != segment {
+                each(std::mem::replace(&mut segment, packed.executor.segment), &mut processes);
+                processes.clear();
+            }
+            let Some(share) = packed.unpack(Metric::LAST) else { continue };
+            let is_same =
+                last.replace((packed.executor, packed.slice)) == Some((packed.executor, packed.slice));
+            match processes.last_mut().filter(|_| is_same) {
+                Some(sum) => sum.merge(&share),
+                None => processes.push(share),
+            }
+        }
+        each(segment, &mut processes);
     }
 
     /// The backend's own counts as one.
@@ -202,6 +228,11 @@ mod tests {
             segments,
             [(-1, Status::Done, 0, 0), (0, Status::Started, 60, 40), (1, Status::Failed, 10, 7)]
         );
+        let mut processes = Vec::new();
+        statement.for_each_segment(|segment, shares| {
+            processes.extend(shares.iter().map(|it| (segment.index, it.slice, it.metrics[Metric::Cpu])));
+        });
+        assert_eq!(processes, [(-1, -1, 0), (0, 1, 20), (0, 2, 40), (1, 1, 10)]);
         assert_eq!((statement.total()[Metric::Cpu], statement.total()[Metric::Rss]), (70, 40));
         assert_eq!(statement.slices(), 3);
     }
