@@ -1,6 +1,6 @@
 //! Reads rows one by one: a statement by its key, or a page of statements or of snapshots.
 
-use std::{fmt, ops::Range, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use super::{
     Filter, Reader, Result, Snapshot, Stored,
@@ -91,8 +91,13 @@ const STATEMENT_TEXTS: [&str; 6] =
 ///
 /// The seconds with the highest peaks give a first page. The true one ends no lower than that does, so
 /// a second whose peak is lower has no part in it.
-fn from_peaks(column: &str, seconds: &str, wanted: &str, limit: usize) -> String {
-    let join = format!("cross join statements on ended >= second and ended < second + {SECOND_MICROS}");
+fn from_peaks(column: &str, [start, end]: &[String; 2], wanted: &str, limit: usize) -> String {
+    let seconds = format!("second > {start} - {SECOND_MICROS} and second < {end}");
+    // Given the period as a condition of its own, or a choice of index, `SQLite` would read every row.
+    let join = format!(
+        "cross join statements indexed by sqlite_autoindex_statements_1 \
+         on ended >= max(second, {start}) and ended < min(second + {SECOND_MICROS}, {end})"
+    );
     let peak = format!("most_{column}");
     format!(
         "with first_page as materialized (select {column} as figure, ended as time \
@@ -105,11 +110,11 @@ fn from_peaks(column: &str, seconds: &str, wanted: &str, limit: usize) -> String
     )
 }
 
-/// `conditions` have been bound in `sql`, and so have `seconds`, which are those for `peaks` if it can help.
+/// `conditions` have been bound in `sql`, and so has `period`. With that, `peaks` is used.
 fn page(
     mut sql: Sql,
     table: &Table,
-    (conditions, seconds): (&str, Option<String>),
+    (conditions, period): (&str, Option<[String; 2]>),
     order: Option<Metric>,
     after: Option<Position>,
     limit: usize,
@@ -127,9 +132,9 @@ fn page(
     });
     let order = format!("order by {} desc", columns.join(" desc, "));
     let wanted = format!("where {conditions}{} {order} limit {limit}", later.unwrap_or_default());
-    let chosen = seconds.map_or_else(
+    let chosen = period.map_or_else(
         || format!("select * from {} {wanted}", table.name),
-        |seconds| from_peaks(columns[0], &seconds, &wanted, limit),
+        |period| from_peaks(columns[0], &period, &wanted, limit),
     );
     let text_ids = if table.name == STATEMENTS.name { &STATEMENT_TEXTS[..] } else { &STATEMENT_TEXTS[..2] };
     sql.with(format!("{} {order}", with_texts(table, &chosen, text_ids, LISTED_CHARACTERS)))
@@ -174,17 +179,15 @@ impl Reader {
         limit: usize,
     ) -> Result<Vec<Stored>> {
         let mut sql = Sql::default();
-        let conditions =
-            during(&mut sql, STATEMENTS.time(), &filter.period) + &filter.on_statements(&mut sql);
         // A shape has an index of its own.
         let has_peaks = self.0.has_summaries()
             && filter.query_ids.is_empty()
             && order.is_some_and(|it| HOURLY.contains(&it));
-        let seconds = has_peaks.then(|| {
-            let Range { start, end } = filter.period;
-            during(&mut sql, "second", &(Timestamp(start.0.saturating_sub(SECOND_MICROS * 1000))..end))
-        });
-        self.all(&page(sql, &STATEMENTS, (&conditions, seconds), order, after, limit), |row| {
+        let period = has_peaks.then(|| [filter.period.start, filter.period.end].map(|time| sql.bind(time)));
+        let in_period =
+            if has_peaks { "true".into() } else { during(&mut sql, STATEMENTS.time(), &filter.period) };
+        let conditions = in_period + &filter.on_statements(&mut sql);
+        self.all(&page(sql, &STATEMENTS, (&conditions, period), order, after, limit), |row| {
             records::read_statement(row, LISTED_CHARACTERS)
         })
     }

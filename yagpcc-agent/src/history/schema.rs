@@ -270,14 +270,16 @@ fn version_3(dialect: Dialect) -> String {
 /// The one at place `n` leads from version `n` to the next.
 const STEPS: [fn(Dialect) -> String; 3] = [version_1, version_2, version_3];
 pub const VERSION: usize = STEPS.len();
+/// The later steps change only files.
+pub const WAREHOUSE_VERSION: usize = 2;
 
 pub fn migration(from: usize, dialect: Dialect) -> String {
     STEPS[from..].iter().map(|step| step(dialect)).collect()
 }
 
-pub fn too_new(place: &dyn std::fmt::Display, version: i64) -> super::HistoryError {
+pub fn too_new(place: &dyn std::fmt::Display, version: i64, known: usize) -> super::HistoryError {
     super::HistoryError::Refused(format!(
-        "{place} has history of version {version}, and this agent knows only up to {VERSION}; it is left untouched. \
+        "{place} has history of version {version}, and this agent knows only up to {known}; it is left untouched. \
          Upgrade the agent, or pass another --history"
     ))
 }

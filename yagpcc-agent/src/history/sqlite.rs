@@ -102,7 +102,7 @@ fn inspect(path: &Path) -> Result<(Connection, usize)> {
         return Err(refused(path, "is not this agent's history"));
     }
     let known = usize::try_from(version).ok().filter(|&version| version <= schema::VERSION);
-    Ok((connection, known.ok_or_else(|| schema::too_new(&path.display(), version))?))
+    Ok((connection, known.ok_or_else(|| schema::too_new(&path.display(), version, schema::VERSION))?))
 }
 
 pub struct File {
@@ -330,5 +330,17 @@ impl Database for File {
 
     fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
         self.checked(self.delete_oldest(now, self.room()?)).map(Some)
+    }
+}
+
+#[cfg(test)]
+impl File {
+    /// A measure of work that no other load on the machine changes.
+    pub fn count_steps(&mut self) -> std::sync::Arc<std::sync::atomic::AtomicU64> {
+        let steps = std::sync::Arc::<std::sync::atomic::AtomicU64>::default();
+        let counted = std::sync::Arc::clone(&steps);
+        let count = move || counted.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == u64::MAX;
+        self.connection.progress_handler(1, Some(count)).unwrap();
+        steps
     }
 }

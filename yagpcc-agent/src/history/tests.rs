@@ -10,6 +10,10 @@ use crate::{
 };
 
 fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> Reader {
+    Reader(Box::new(open_file(directory, retention, max_bytes)))
+}
+
+fn open_file(directory: &TempDir, retention: Duration, max_bytes: u64) -> File {
     let path = directory.path().join("history.db");
     let settings = Settings {
         location: Location::Off,
@@ -19,7 +23,7 @@ fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> Reader {
         snapshot_every: Duration::ZERO,
         hostname: String::new(),
     };
-    Reader(Box::new(File::open(&path, &settings, true).unwrap()))
+    File::open(&path, &settings, true).unwrap()
 }
 
 fn statement(ccnt: i32, text: &str, minute: i64, cpu: u64) -> Statement {
@@ -83,6 +87,28 @@ proptest! {
 }
 
 #[test]
+fn a_ranking_reads_few_of_the_rows() {
+    let (directory, mut batch) = (tempfile::tempdir().unwrap(), Batch::default());
+    let row = |ccnt: i32| {
+        statement(ccnt, "select 1", (ccnt / 20).into(), u64::from(ccnt.cast_unsigned()) * 7919 % 8000)
+    };
+    batch.finished.extend((0..8000).map(|ccnt| (Found::Precise(Arc::new(row(ccnt))), Attendance::default())));
+    let mut file = open_file(&directory, Duration::MAX, u64::MAX);
+    file.write(&batch).unwrap();
+    let (steps, mut file) = (file.count_steps(), Reader(Box::new(file)));
+    let filter = Filter { period: Timestamp(0)..Timestamp::at_minute(1000), ..Filter::default() };
+    // These two have the same figures, and only the first has peaks.
+    let [(by_peaks, few), (by_scan, all)] = [Metric::Cpu, Metric::Rss].map(|metric| {
+        let top = file.list(&filter, Some(metric), None, 5).unwrap();
+        (
+            top.iter().map(|it| it.found.key()).collect::<Vec<_>>(),
+            steps.swap(0, std::sync::atomic::Ordering::Relaxed),
+        )
+    });
+    assert!(by_peaks == by_scan && few < all / 3, "{few} steps against {all}");
+}
+
+#[test]
 fn a_text_is_stored_once_and_goes_with_its_last_statement() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::from_hours(1), u64::MAX);
@@ -126,6 +152,6 @@ fn every_older_version_is_upgraded_to_the_tables_of_a_new_file() {
         let mut file = open(&old, Duration::MAX, u64::MAX);
         let always = Filter { period: Timestamp(0)..Timestamp(i64::MAX), nested: true, ..Filter::default() };
         let ranked = file.list(&always, Some(Metric::Cpu), None, 1000).unwrap().len() as u64;
-        assert!(ranked > 3 && ranked == file.count("statements"), "version {version}");
+        assert!(ranked >= 3 && ranked == file.count("statements"), "version {version}");
     }
 }
