@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Write},
     os::{
         fd::AsRawFd,
         unix::{
@@ -35,6 +35,14 @@ pub fn open_log(path: &Path) -> io::Result<File> {
         Some(libc::ELOOP) => io::Error::other("it is a symbolic link; name the file itself"),
         _ => error,
     })
+}
+
+/// Under another name first, so that a crash leaves the old contents or the new. Only we can read it.
+pub fn write_whole(path: &Path, contents: &str) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(contents.as_bytes())?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 /// A socket's name, which only its owner can connect to. It is removed when this is dropped.

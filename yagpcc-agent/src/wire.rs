@@ -1,11 +1,13 @@
-//! Metrics to and from their wire form, as the table of metrics lays it out.
+//! The model's values to and from their wire form. The table of metrics lays theirs out.
 
 use yagpcc_proto::{
-    GpMetrics, InterconnectStat, MetricInstrumentation, NetworkStat, ProcessTimes, SpillInfo, SystemStat,
-    TimeBreakdown,
+    self as proto, GpMetrics, InterconnectStat, MetricInstrumentation, NetworkStat, ProcessTimes, SpillInfo,
+    SystemStat, TimeBreakdown,
 };
 
-use crate::model::{Breakdown, Metric, MetricSet, Metrics, Timestamp, Unit, for_each_metric};
+use crate::model::{
+    Breakdown, Generator, Metric, MetricSet, Metrics, QueryKey, Status, Timestamp, Unit, for_each_metric,
+};
 
 /// A wire field's type. Floating-point ones are all seconds.
 trait Figure: Copy {
@@ -133,4 +135,27 @@ pub fn breakdown(metrics: &Metrics, elapsed: u64, (segindex, slice): (i32, i32))
 
 pub fn time(time: Timestamp) -> prost_types::Timestamp {
     std::time::SystemTime::from(time).into()
+}
+
+pub const fn key(key: QueryKey) -> proto::QueryKey {
+    proto::QueryKey { tmid: key.session.epoch, ssid: key.session.id, ccnt: key.ccnt }
+}
+
+pub const fn status(status: Status) -> proto::QueryStatus {
+    match status {
+        Status::Submitted => proto::QueryStatus::Submit,
+        Status::Started => proto::QueryStatus::Start,
+        Status::Cancelling => proto::QueryStatus::Cancelling,
+        Status::Done => proto::QueryStatus::Done,
+        Status::Failed => proto::QueryStatus::Error,
+        Status::Canceled => proto::QueryStatus::Canceled,
+    }
+}
+
+pub const fn generator(generator: Option<Generator>) -> proto::PlanGenerator {
+    match generator {
+        None => proto::PlanGenerator::Unspecified,
+        Some(Generator::Planner) => proto::PlanGenerator::Planner,
+        Some(Generator::Optimizer) => proto::PlanGenerator::Optimizer,
+    }
 }

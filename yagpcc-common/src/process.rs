@@ -83,6 +83,6 @@ impl Lost {
 }
 
 impl Process {
-    /// How many processes can be watched at once.
+    /// How many processes can be watched at once, unless the agent says otherwise.
     pub const CAPACITY: u32 = 16_384;
 }

@@ -47,7 +47,7 @@ fn fork(context: RawTracePointContext) {
     if PROCESSES.insert(pid, child, 0).is_err() {
         parent.stats.untracked += 1;
         if parent.stats.untracked.is_power_of_two() {
-            warn!(&context, "no room to watch process {}: the limit is {}", pid, Process::CAPACITY);
+            warn!(&context, "no room to watch process {}, which is polled; raise --max-processes", pid);
         }
     }
 }

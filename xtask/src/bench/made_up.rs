@@ -16,7 +16,7 @@ use yagpcc_agent::{
     },
     net::TlsFiles,
     store::Store,
-    target::Layouts,
+    target::{Admission, Layouts},
 };
 
 pub struct Server {
@@ -92,19 +92,8 @@ impl Server {
     pub fn start(sessions: i32) -> Result<Self> {
         let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
         // The API wants a collector. This one watches a directory with no server in it.
-        let settings = Settings {
-            choice: Choice::Procfs,
-            budget: 0.0,
-            data_directories: vec![directory.path().into()],
-            layouts: Layouts::load(&[])?,
-            may_fall_back: false,
-            plans_after: None,
-            ledger_directory: None,
-            redact_constants: false,
-            portable: false,
-            count_packets: false,
-            trace: None,
-        };
+        let admission = Admission::new(vec![directory.path().into()], &[]);
+        let settings = Settings::new(Choice::Procfs, admission, Layouts::load(&[])?);
         let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
         let store = Arc::new(store(sessions).into());
         let tuner = Tuner {

@@ -45,8 +45,8 @@ impl Tokens {
 }
 
 impl Api {
-    /// Anyone can run something that looks like a server, so an owner is trusted only while every
-    /// server seen has been theirs.
+    /// One server's owner must not see another's SQL, so an owner is trusted only while every server
+    /// seen has been theirs.
     fn trusts(&self, uid: u32) -> bool {
         uid == 0
             || uid == nix::unistd::geteuid().as_raw()

@@ -122,10 +122,10 @@ attributes! {
         let (id, ccnt) = s.shown(view.innermost).map_or((0, 0), |shown| (s.key.id, shown.key.ccnt));
         Value::Pair(signed(id.into()), signed(ccnt.into()))
     };
-    RunningQueryStatus => running_query_status, |view, s| number(s.shown(view.innermost).map_or(0, |shown| rows::status(shown.status) as i32));
+    RunningQueryStatus => running_query_status, |view, s| number(s.shown(view.innermost).map_or(0, |shown| crate::wire::status(shown.status) as i32));
     RunningQueryLevel => running_query_level, |_, s| number(s.depth());
     RunningQuerySlices => running_query_slices, |view, s| number(s.shown(view.innermost).map_or(0, |shown| rows::count(shown.slices())));
-    QueryGenerator => running_query_info.generator, |view, s| number(rows::generator(s.shown(view.innermost).and_then(Statement::generator)) as i32);
+    QueryGenerator => running_query_info.generator, |view, s| number(crate::wire::generator(s.shown(view.innermost).and_then(Statement::generator)) as i32);
     QueryQueryId => running_query_info.query_id, |view, s| Value::Number(sql(view, s).map_or(0, |sql| sql.shape.id));
     QueryQueryText => running_query_info.query_text, |view, s| text(sql(view, s), |sql| &sql.text);
     QueryTemplateQueryText => running_query_info.template_query_text, |view, s| text(sql(view, s), |sql| &sql.shape.template);

@@ -10,7 +10,6 @@ use super::{
     errors::known,
     history_requests::{self as requests, bounded_filter, filter, limit, metric, position},
     info::Reply,
-    rows,
     segments::fitting,
     stored::snapshot,
     wire::{real, time},
@@ -168,7 +167,7 @@ impl History for Api {
             last_seen: Some(time(it.last)),
             calls: it.calls,
             mean_seconds: real(Metric::Elapsed, it.mean_nanos),
-            query_key: Some(rows::key(it.latest)),
+            query_key: Some(crate::wire::key(it.latest)),
         });
         Ok(Response::new(ext::ListPlansResponse { plans: fitting(plans).0 }))
     }

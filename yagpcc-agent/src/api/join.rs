@@ -11,10 +11,13 @@ use tonic::{
 };
 use yagpcc_proto::cluster::v1::master_server::MasterServer;
 
-use super::tcp::{self, ListenError};
 use crate::{
     cluster::{MAX_MESSAGE_BYTES, Master, MasterService},
-    net::{Secret, TlsFiles, presented},
+    net::{
+        Secret, TlsFiles,
+        listen::{self, Guard, ListenError},
+        presented,
+    },
 };
 
 /// Two for each host, and some that are about to be found dead.
@@ -31,8 +34,8 @@ pub struct JoinListener {
 
 /// Gives a connection a descriptor above the API's, so that hundreds of hosts shut no client out.
 fn move_up(accepted: io::Result<TcpStream>) -> Option<io::Result<TcpStream>> {
-    let first = tcp::api_descriptors();
-    let end = (first + MOST_CONNECTIONS).min(tcp::most_descriptors() / 4 * 3);
+    let first = listen::api_descriptors();
+    let end = (first + MOST_CONNECTIONS).min(listen::most_descriptors() / 4 * 3);
     let moved = rustix::io::fcntl_dupfd_cloexec(accepted.ok()?, first.try_into().ok()?).ok()?;
     u64::try_from(moved.as_raw_fd()).is_ok_and(|fd| fd < end).then(|| TcpStream::from_std(moved.into()))
 }
@@ -45,16 +48,12 @@ impl JoinListener {
         token: Option<Secret>,
         insecure: bool,
     ) -> Result<Self, ListenError> {
-        if tls.identity.is_none() && !insecure && !tcp::is_local(address) {
-            return Err(ListenError::NeedsTls(
-                address,
-                "use what `yagpcc cluster init` makes, or pass --cluster-tls-cert and --cluster-tls-key",
-            ));
-        }
-        let server = tcp::with_tls(tls, token.is_some())?
+        let remedy = "use what `yagpcc cluster init` makes, or pass --cluster-tls-cert and --cluster-tls-key";
+        let server = Guard { tls, insecure, remedy }
+            .server(address, token.is_some())?
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES);
-        let (incoming, address) = tcp::bind(address, "--cluster-listen")?;
+        let (incoming, address) = listen::bind(address, "--cluster-listen")?;
         Ok(Self { address, server, incoming, token })
     }
 

@@ -15,13 +15,14 @@ mod join;
 mod listing;
 mod page_token;
 mod per_host;
+mod ping;
 mod profiles;
+mod pull;
 mod rows;
 mod segments;
 mod server;
 mod sign_in;
 mod stored;
-pub(crate) mod tcp;
 mod totals;
 
 use std::sync::Arc;
@@ -30,12 +31,11 @@ pub use access::{Caller, Right, Tokens};
 pub use fields::query_field;
 pub use join::JoinListener;
 use parking_lot::{Mutex, RwLock};
-pub use per_host::PullListener;
-pub use server::{Listeners, SOCKET_NAME};
+pub use ping::PingListener;
+pub use pull::PullListener;
+pub use server::Listeners;
 pub use sign_in::{COOKIE_SECONDS, Links};
-pub use tcp::ListenError;
 
-pub use crate::wire;
 use crate::{
     catalog::Catalog,
     cluster::{Node, Records},
@@ -43,6 +43,7 @@ use crate::{
     history::History,
     store::Store,
 };
+pub use crate::{net::listen::ListenError, state_directory::SOCKET_NAME, wire};
 
 /// What the services answer from.
 pub struct Api {
@@ -62,7 +63,7 @@ pub struct Api {
     pub links: Links,
 }
 
-pub use page_token::PageKey;
+pub use page_token::{PageKey, Walk};
 
 /// Where the agent says that it is.
 #[derive(Clone, Debug, Default)]

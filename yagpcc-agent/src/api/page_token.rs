@@ -47,7 +47,7 @@ impl PageKey {
     }
 
     /// `request` is what must stay the same from page to page.
-    pub(super) fn issue(&self, walk: &Walk, request: &[u8], now: Timestamp) -> String {
+    pub fn issue(&self, walk: &Walk, request: &[u8], now: Timestamp) -> String {
         let before = [SessionKey { id: 0, epoch: 0 }].into_iter().chain(walk.returned.iter().copied());
         let steps = walk
             .returned
@@ -60,7 +60,7 @@ impl PageKey {
         BASE64_URL_SAFE_NO_PAD.encode([signature.as_ref(), &contents].concat())
     }
 
-    pub(super) fn redeem(&self, token: &str, request: &[u8], now: Timestamp) -> Result<Walk, Status> {
+    pub fn redeem(&self, token: &str, request: &[u8], now: Timestamp) -> Result<Walk, Status> {
         let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).unwrap_or_default();
         let contents = bytes
             .split_at_checked(SIGNATURE_BYTES)

@@ -1,25 +1,20 @@
 //! Upstream's services of one host: `SetQueryInfo`, `GetQueryInfo` and `AgentControl`.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+use std::collections::BTreeSet;
 
 use prost::Message;
-use tokio_stream::StreamExt;
-use tonic::{Request, Response, Status, transport::server::TcpIncoming};
+use tonic::{Request, Response, Status};
 use yagpcc_proto::{
     AdditionalQueryStat, ControlResponse, ControlResponseStatusCode, GetInfoReq, GetQueriesInfoReq,
     GetQueriesInfoResponse, InfoRepsonse, MetricResponse, MetricResponseStatusCode, QueryData, QueryInfo,
-    QueryKey, ResetStatReq, SetQueryReq,
-    agent_control_server::{AgentControl, AgentControlServer},
-    get_query_info_server::{GetQueryInfo, GetQueryInfoServer},
-    set_query_info_server::SetQueryInfo,
+    QueryKey, ResetStatReq, SetQueryReq, agent_control_server::AgentControl,
+    get_query_info_server::GetQueryInfo, set_query_info_server::SetQueryInfo,
 };
 
 use super::{
     Api, MAX_REPLY_BYTES, Right,
     info::Reply,
     rows, segments,
-    server::MAX_REQUEST_BYTES,
-    tcp::{self, ListenError},
     wire::{time, to_wire},
 };
 use crate::{
@@ -55,7 +50,7 @@ fn message(key: RecordKey, record: &Record) -> QueryData {
     };
     let error = failure.map_or("", |it| &it.message[..it.message.floor_char_boundary(TEXT_BYTES)]);
     QueryData {
-        query_status: rows::status(status).into(),
+        query_status: crate::wire::status(status).into(),
         query_start: info.start_time.or(info.end_time),
         query_end: info.end_time,
         query_key: Some(QueryKey { tmid, ssid: key.session, ccnt: key.ccnt }),
@@ -165,28 +160,5 @@ impl AgentControl for Api {
             heap_alloc: resident,
             ..InfoRepsonse::default()
         }))
-    }
-}
-
-/// The port that upstream's master pulls from. That has neither TLS nor a token to show.
-pub struct PullListener {
-    pub address: SocketAddr,
-    incoming: TcpIncoming,
-}
-
-impl PullListener {
-    pub fn bind(address: SocketAddr) -> Result<Self, ListenError> {
-        tcp::bind(address, "--upstream-listen").map(|(incoming, address)| Self { address, incoming })
-    }
-
-    /// Returns only if serving fails.
-    pub async fn serve(self, api: Arc<Api>) -> Result<(), tonic::transport::Error> {
-        tcp::builder()
-            .add_service(
-                GetQueryInfoServer::from_arc(Arc::clone(&api)).max_decoding_message_size(MAX_REQUEST_BYTES),
-            )
-            .add_service(AgentControlServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .serve_with_incoming(self.incoming.filter(tcp::has_room))
-            .await
     }
 }

@@ -13,7 +13,6 @@ use super::{
     cluster::audit,
     errors::{NO_SUCH_SESSION, known, query_key, session_key},
     info::Reply,
-    rows,
 };
 use crate::{
     cluster::{Job, Target},
@@ -61,7 +60,7 @@ impl Api {
         self.collector.refresh().await;
         let target = target.resolve(&self.store.read())?;
         request.target = Some(match target {
-            Target::Query(key) => Wanted::QueryKey(rows::key(key)),
+            Target::Query(key) => Wanted::QueryKey(crate::wire::key(key)),
             Target::Session(key) => {
                 Wanted::SessionKey(proto::SessionKey { sess_id: key.id.into(), tm_id: key.epoch.into() })
             }

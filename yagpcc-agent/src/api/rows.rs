@@ -4,13 +4,13 @@ use yagpcc_proto as proto;
 
 use super::{
     Place, segments,
-    wire::{breakdown, time, to_wire},
+    wire::{breakdown, generator, key, status, time, to_wire},
 };
 use crate::{
     history::Stored,
     model::{
-        Activity, Generator, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality, QueryKey, SessionKey,
-        Statement, Status, Timestamp, Timing, sql::SqlText,
+        Activity, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality, QueryKey, SessionKey, Statement,
+        Timestamp, Timing, sql::SqlText,
     },
     store::{Bucket, Found, Session, Span, Store},
 };
@@ -31,29 +31,6 @@ pub struct View<'a> {
     pub innermost: bool,
     /// What the messages are about, if it comes from history.
     pub stored: Option<&'a Stored>,
-}
-
-pub const fn key(key: QueryKey) -> proto::QueryKey {
-    proto::QueryKey { tmid: key.session.epoch, ssid: key.session.id, ccnt: key.ccnt }
-}
-
-pub const fn status(status: Status) -> proto::QueryStatus {
-    match status {
-        Status::Submitted => proto::QueryStatus::Submit,
-        Status::Started => proto::QueryStatus::Start,
-        Status::Cancelling => proto::QueryStatus::Cancelling,
-        Status::Done => proto::QueryStatus::Done,
-        Status::Failed => proto::QueryStatus::Error,
-        Status::Canceled => proto::QueryStatus::Canceled,
-    }
-}
-
-pub const fn generator(generator: Option<Generator>) -> proto::PlanGenerator {
-    match generator {
-        None => proto::PlanGenerator::Unspecified,
-        Some(Generator::Planner) => proto::PlanGenerator::Planner,
-        Some(Generator::Optimizer) => proto::PlanGenerator::Optimizer,
-    }
 }
 
 pub fn count(count: impl TryInto<i64>) -> i64 {

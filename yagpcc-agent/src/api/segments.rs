@@ -7,7 +7,7 @@ use yagpcc_proto::{self as proto, ext::v1 as ext};
 
 use super::{
     MAX_REPLY_BYTES,
-    rows::{self, View},
+    rows::View,
     wire::{breakdown, time, to_wire},
 };
 use crate::model::{ExecutorId, Metric, Metrics, SegmentKey, SessionKey, Share, Shares, Skew, Statement};
@@ -138,7 +138,7 @@ impl View<'_> {
                 hostname: self.host(statement.key.session, segment).into(),
                 collect_time: Some(time(share.observed)),
                 segment_key: Some(key(segment)),
-                query_status: rows::status(share.status).into(),
+                query_status: crate::wire::status(share.status).into(),
                 start_time: Some(time(share.began)),
                 end_time: share.status.is_final().then(|| time(share.observed)),
                 segment_metrics: Some(to_wire(&share.metrics)),
@@ -161,7 +161,7 @@ impl View<'_> {
             slice_id,
             segment_key: Some(key(segment)),
             hostname: self.host(session, segment).into(),
-            status: rows::status(share.status).into(),
+            status: crate::wire::status(share.status).into(),
             start_time: Some(time(share.began)),
             end_time: share.status.is_final().then(|| time(share.observed)),
             metrics: Some(to_wire(&share.metrics)),
@@ -178,7 +178,7 @@ impl View<'_> {
             .into_iter()
             .map(|(host, private_bytes)| ext::HostMemory { hostname: host.into(), private_bytes });
         ext::QuerySlices {
-            query_key: Some(rows::key(statement.key)),
+            query_key: Some(crate::wire::key(statement.key)),
             slices,
             truncated,
             skew: skew(statement),

@@ -26,14 +26,14 @@ use yagpcc_proto::{
     set_query_info_server::SetQueryInfoServer,
 };
 
-use super::{
-    Api,
-    access::Right,
-    tcp::{self, ListenError, has_room},
+use super::{Api, access::Right};
+use crate::{
+    net::{
+        TlsFiles,
+        listen::{self, Guard, ListenError, PASS_TLS, has_room},
+    },
+    state_directory::SOCKET_NAME,
 };
-use crate::net::TlsFiles;
-
-pub const SOCKET_NAME: &str = "yagpcc.sock";
 
 /// Room for the longest page token.
 pub(super) const MAX_REQUEST_BYTES: usize = 1 << 20;
@@ -57,11 +57,9 @@ impl Listeners {
         state_directory: &Path,
     ) -> Result<Self, ListenError> {
         let bind = |address| {
-            if tls.identity.is_none() && !insecure && !tcp::is_local(address) {
-                return Err(ListenError::NeedsTls(address, "pass --tls-cert and --tls-key"));
-            }
-            let (server, (incoming, address)) = (tcp::with_tls(tls, false)?, tcp::bind(address, "--listen")?);
-            Ok(((server, incoming), address))
+            let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address, false)?;
+            let (incoming, address) = listen::bind(address, "--listen")?;
+            Ok::<_, ListenError>(((server, incoming), address))
         };
         let (tcp, address) = address.map(bind).transpose()?.unzip();
 
@@ -131,7 +129,7 @@ impl Listeners {
         };
         let on_socket = async |socket: Option<UnixListener>| {
             let Some(incoming) = socket.map(UnixListenerStream::new) else { return Ok(()) };
-            tcp::builder().add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)).await
+            listen::builder().add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)).await
         };
         let other = self.other.map(UnixListener::from_std).transpose()?;
         tokio::try_join!(on_tcp, on_socket(Some(self.unix)), on_socket(other))?;

@@ -39,7 +39,7 @@ impl View<'_> {
         let mut stat = View { stored: Some(stored), ..*self }.stat_of(&stored.found);
         (stat.slices, stat.skew) = (rows::count(stored.slices), stored.skew.map(segments::skew_message));
         stat.time_breakdown.take_if(|_| stored.is_distributed);
-        stat.query_info.get_or_insert_default().generator = rows::generator(stored.generator).into();
+        stat.query_info.get_or_insert_default().generator = crate::wire::generator(stored.generator).into();
         stat
     }
 
@@ -69,7 +69,7 @@ pub fn snapshot(snapshot: &Snapshot, place: &Place) -> proto::SessionState {
             wait_event: snapshot.wait_event.clone(),
             ..proto::SessionInfo::default()
         }),
-        running_query: Some(rows::key(snapshot.key)),
+        running_query: Some(crate::wire::key(snapshot.key)),
         running_query_info: Some(rows::describe(&snapshot.sql, owner, usize::MAX)),
         total_metrics: Some(to_wire(&snapshot.total)),
         ..proto::SessionState::default()

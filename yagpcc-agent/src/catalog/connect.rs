@@ -8,11 +8,15 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, error::SqlState};
 
-use super::{
-    Claim, Dsn,
-    dial::{APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, classify, describe, open, user_name},
+use super::Claim;
+use crate::{
+    libpq::{
+        APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, is_busy, open,
+        user_name,
+    },
+    model::Timestamp,
+    target::Postmaster,
 };
-use crate::{model::Timestamp, target::Postmaster};
 
 const STOPPING_KNOWN_FOR: Duration = Duration::from_millis(500);
 
@@ -61,6 +65,10 @@ pub enum ConnectError {
         "cannot connect as the server's owner: {0}; pass --dsn with a role that has pg_monitor and pg_signal_backend"
     )]
     AsOwner(String),
+}
+
+fn classify(error: &tokio_postgres::Error, otherwise: fn(String) -> ConnectError) -> ConnectError {
+    if is_busy(error) { ConnectError::Busy(describe(error)) } else { otherwise(describe(error)) }
 }
 
 pub struct Connection {
@@ -171,11 +179,22 @@ impl Connector {
         let mut failure = None;
         for host in &dsn.hosts {
             let attempt = async {
-                self.identify(
-                    open(dsn, host, purpose.database, self.options(dsn.get("options"), purpose)).await?,
-                    purpose,
-                )
-                .await
+                let expected = Some(Expected {
+                    uid: self.postmaster.uid,
+                    port: self.postmaster.port,
+                    others: &dsn.trusted,
+                });
+                match open(dsn, host, purpose.database, self.options(dsn.get("options"), purpose), expected)
+                    .await
+                {
+                    Ok(client) => self.identify(client, purpose).await,
+                    Err(DialError::Postgres(error)) => Err(classify(&error, ConnectError::Dsn)),
+                    Err(error @ DialError::Stranger(_)) => {
+                        tracing::warn!("not logging in at {}, port {}: {error}", host.name, host.port);
+                        Err(ConnectError::Elsewhere)
+                    }
+                    Err(error) => Err(ConnectError::Dsn(error.to_string())),
+                }
             };
             let timed_out = |_| Err(ConnectError::Dsn(format!("{} did not answer in time", host.name)));
             match tokio::time::timeout(dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT), attempt)

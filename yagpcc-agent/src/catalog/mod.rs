@@ -7,20 +7,14 @@ mod actions;
 mod activity;
 mod blocking;
 mod connect;
-mod dial;
-mod dsn;
 mod link;
 mod locks;
-mod passfile;
-mod tls;
 mod topology;
 
 use std::sync::Arc;
 
 pub use actions::{Action, ActionError, Backend};
 pub use connect::{ConnectError, Connection, Connector, Purpose};
-pub use dial::{connect_anywhere, describe};
-pub use dsn::{Dsn, DsnError};
 use foldhash::HashMap;
 use link::Link;
 use parking_lot::Mutex;
@@ -29,6 +23,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
+pub use crate::libpq::{Dsn, DsnError, connect_anywhere, describe};
 use crate::{
     model::{Report, ServerInfo, Timestamp},
     target::Postmaster,

@@ -107,14 +107,13 @@ impl Consent {
         key: QueryKey,
         question: &str,
     ) -> Result<proto::QueryKey> {
-        let given = proto::QueryKey { tmid: key.session.epoch, ssid: key.session.id, ccnt: key.ccnt };
+        let given = crate::wire::key(key);
         let reply = GetGpInfoClient::new(connection.clone())
             .get_gp_query(GetGpQueryReq { query_key: Some(given) })
             .await
             .map_err(failed)?;
         let stat = reply.into_inner().queries_data.and_then(|data| data.query_stat).unwrap_or_default();
-        // Segments can still be running under the count of a nested one.
-        if stat.completed && stat.query_level == 0 {
+        if crate::present::statement::is_over(&stat) {
             return Err(Exit::NoTarget.because(format!("query {key} is not running")));
         }
         let (info, figures) = (

@@ -58,19 +58,6 @@ pub fn failed(status: Status) -> anyhow::Error {
 }
 
 impl ClientOptions {
-    /// The agent of that state directory.
-    pub const fn local(state: StateDirectory) -> Self {
-        Self {
-            addr: None,
-            token_file: None,
-            tls_ca: None,
-            tls_cert: None,
-            tls_key: None,
-            format: Format::Table,
-            state,
-        }
-    }
-
     fn endpoint(&self, address: &str) -> Result<Endpoint> {
         let path = address.trim_start_matches("unix:");
         if path.starts_with(['/', '.']) {

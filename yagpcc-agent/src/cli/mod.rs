@@ -1,36 +1,35 @@
-//! The command line. Apart from `serve` and `doctor`, each command is a client of the API.
+//! The command line. `serve` and `doctor` are in [`daemon`](crate::daemon); here are the clients of the API.
 
 mod actions;
 mod client;
 mod cluster;
-mod config;
 mod console;
-mod doctor;
 mod exit;
 mod history;
-mod logging;
 mod manual;
 mod output;
 mod profile;
 mod query;
-mod self_test;
-mod serve;
 mod sessions;
 mod table;
 mod top;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{io, process::ExitCode};
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::present::{moment, units};
+use crate::{
+    daemon::{config, doctor, logging, serve},
+    present::{moment, units},
+    state_directory::StateDirectory,
+};
 
 /// Shows what every query costs on an unmodified PostgreSQL or Greenplum server
 ///
 /// With no command it serves from ./yagpcc.yaml, or from the file that --config names, with the defaults of open-gpdb/yagpcc.
 #[derive(Parser)]
 #[command(name = "yagpcc", version, after_help = exit::CODES)]
-struct Cli {
+pub(crate) struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -72,38 +71,6 @@ enum Command {
     /// Print the man page
     #[command(after_help = "Example:\n  yagpcc man | man -l -")]
     Man,
-}
-
-const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
-
-#[derive(Args, Clone)]
-struct StateDirectory {
-    /// Holds the agent's socket, tokens and lock [default: /var/lib/yagpcc, or ~/.local/state/yagpcc without root]
-    #[arg(long, global = true, env = "YAGPCC_STATE_DIR", value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-}
-
-impl StateDirectory {
-    /// Where an agent run by this user keeps its state.
-    fn own(&self) -> PathBuf {
-        let personal = || {
-            let base = std::env::var_os("XDG_STATE_HOME")
-                .map(PathBuf::from)
-                .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-            base.filter(|_| !nix::unistd::geteuid().is_root()).map(|base| base.join("yagpcc"))
-        };
-        self.state_dir.clone().or_else(personal).unwrap_or_else(|| SYSTEM_STATE_DIRECTORY.into())
-    }
-
-    /// The socket of this user's agent, or else of the system's.
-    fn socket(&self) -> PathBuf {
-        let own = self.own().join(crate::api::SOCKET_NAME);
-        if self.state_dir.is_some() || own.exists() {
-            own
-        } else {
-            PathBuf::from(SYSTEM_STATE_DIRECTORY).join(crate::api::SOCKET_NAME)
-        }
-    }
 }
 
 /// Listing is the only work that can keep a thread busy, and the database needs the CPUs more.

@@ -6,7 +6,11 @@ use anyhow::{Context, Result};
 use prost_reflect::{DescriptorPool, DynamicMessage};
 
 use super::table::{self, Screen};
-pub use crate::present::Cell;
+use crate::present::text::is_unsafe;
+pub use crate::present::{
+    Cell,
+    text::{lines, one_line},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -16,20 +20,6 @@ pub enum Format {
     Json,
     /// Seconds and bytes, and an empty cell for what was not measured
     Csv,
-}
-
-/// Control characters could drive the terminal, and direction overrides could disguise a text.
-fn is_unsafe(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-pub fn one_line(text: &str) -> String {
-    text.chars().flat_map(|c| if is_unsafe(c) { c.escape_default().collect() } else { vec![c] }).collect()
-}
-
-/// The text with its own line breaks and tabs, and nothing else that a terminal would act on.
-pub fn lines(text: &str) -> String {
-    text.lines().map(|line| one_line(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
 }
 
 /// An apostrophe keeps a spreadsheet from running the cell as a formula.

@@ -140,9 +140,7 @@ fn show(status: &Profile, format: Format) -> Result<()> {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let key = options.key.map(|QueryKey { session, ccnt }| {
-        Target::QueryKey(yagpcc_proto::QueryKey { tmid: session.epoch, ssid: session.id, ccnt })
-    });
+    let key = options.key.map(|key| Target::QueryKey(crate::wire::key(key)));
     let session = options.session.map(|sess_id| Target::SessionKey(SessionKey { sess_id, tm_id: 0 }));
     let request = ext::StartProfileRequest {
         target: key.or(session).or(options.query_id.map(Target::QueryId)),

@@ -77,10 +77,8 @@ fn print_breakdown(whole: &TimeBreakdown, segments: &[SegmentMetrics], figures: 
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (connection, QueryKey { session, ccnt }) = (options.client.connect().await?, options.key);
-    let request = GetGpQueryReq {
-        query_key: Some(yagpcc_proto::QueryKey { tmid: session.epoch, ssid: session.id, ccnt }),
-    };
+    let connection = options.client.connect().await?;
+    let request = GetGpQueryReq { query_key: Some(crate::wire::key(options.key)) };
     let reply =
         GetGpInfoClient::new(connection.clone()).get_gp_query(request).await.map_err(failed)?.into_inner();
     if options.client.format == Format::Json && !options.slices {

@@ -21,6 +21,7 @@ mod statestore;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod tuner;
 mod wire;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
@@ -32,8 +33,9 @@ pub use profiles::{Job, Station, Target};
 pub use records::{Record, RecordKey, Records, with_records};
 pub use segment::{SegmentHost, into_outbox};
 pub use service::MasterService;
-pub use settings::{Overrides, SettingsError, Tuner, Tuning, percentage};
+pub use settings::{Overrides, SettingsError, Tuning, percentage};
 pub use shutdown::Shutdown;
+pub use tuner::Tuner;
 use yagpcc_proto::cluster::v1::Member;
 
 /// A release keeps speaking the version of the one before it, so hosts can be upgraded one by one.

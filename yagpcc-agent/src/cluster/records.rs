@@ -12,9 +12,8 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::{
-    collect::Sink,
-    model::{ExecutorId, Report, SegmentKey, SessionKey, Share, Statement, Timestamp, UNNUMBERED, Work},
+use crate::model::{
+    ExecutorId, Report, SegmentKey, SessionKey, Share, Sink, Statement, Timestamp, UNNUMBERED, Work,
 };
 
 const MOST_BYTES: usize = 32 << 20;

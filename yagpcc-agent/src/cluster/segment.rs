@@ -14,7 +14,7 @@ use yagpcc_proto::{
 };
 
 use super::{Link, Local, Outbox, Overrides, Shutdown, Station, Tuner, millis, overview::collector_health};
-use crate::collect::Sink;
+use crate::model::Sink;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 

@@ -2,24 +2,17 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use clap::ValueEnum;
-use parking_lot::{Mutex, RwLock};
 
 use super::check_name;
-use crate::{
-    collect::{Choice, Handle},
-    model::Timestamp,
-    store::Store,
-};
+use crate::{collect::Choice, model::Timestamp};
 
-const FILE_NAME: &str = "cluster-settings.toml";
+pub(super) const FILE_NAME: &str = "cluster-settings.toml";
 /// Of two sets of settings, the one where this is higher is the newer.
 const REVISION: &str = "revision";
 const MOST: usize = 1024;
@@ -169,52 +162,6 @@ impl Overrides {
 impl std::fmt::Display for Overrides {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_map().entries(self.shown()).finish()
-    }
-}
-
-/// Puts overrides in force on this host, and keeps them for its next start.
-pub struct Tuner {
-    pub own: Tuning,
-    pub group: String,
-    pub state_directory: PathBuf,
-    pub store: Arc<RwLock<Store>>,
-    pub collector: Handle,
-    pub in_force: Mutex<Overrides>,
-}
-
-impl Tuner {
-    fn save(&self, overrides: &Overrides) -> Result<(), SettingsError> {
-        let path = self.state_directory.join(FILE_NAME);
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(&self.state_directory)?;
-            file.write_all(toml::to_string(&overrides.0).map_err(io::Error::other)?.as_bytes())?;
-            file.as_file().sync_all()?;
-            Ok(file.persist(&path).map(drop)?)
-        };
-        write().map_err(|error| SettingsError::Write(path.clone(), error))
-    }
-
-    /// `change` gets those in force, and the result is in force unless this fails.
-    pub fn change(
-        &self,
-        change: impl FnOnce(&Overrides) -> Result<Overrides, SettingsError>,
-    ) -> Result<(), SettingsError> {
-        let mut in_force = self.in_force.lock();
-        let new = change(&in_force)?;
-        if new == *in_force {
-            return Ok(());
-        }
-        self.save(&new)?;
-        let [before, after] = [&*in_force, &new].map(|overrides| overrides.over(self.own, &self.group));
-        if (before.choice, before.budget) != (after.choice, after.budget)
-            && !self.collector.configure(after.choice, after.budget)
-        {
-            return self.save(&in_force).and(Err(SettingsError::Busy));
-        }
-        self.store.write().min_precise = after.min_precise;
-        tracing::info!("the cluster's settings are now {new}");
-        *in_force = new;
-        Ok(())
     }
 }
 

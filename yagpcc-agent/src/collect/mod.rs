@@ -20,15 +20,14 @@ use std::{
 };
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-pub use output::Sink;
-pub use run::release_freed_memory;
 use tokio::sync::{oneshot, watch};
 use yagpcc_common::Tier;
 
+pub use crate::model::Sink;
 use crate::{
     inspect::profile::Located,
     model::{Report, ServerInfo, SessionRef},
-    target::Layouts,
+    target::{Admission, Layouts},
 };
 
 /// What the user asked for.
@@ -71,8 +70,9 @@ pub struct Settings {
     pub may_fall_back: bool,
     /// A fraction of the host's CPU.
     pub budget: f64,
-    /// Empty means every server on the host.
-    pub data_directories: Vec<PathBuf>,
+    pub admission: Admission,
+    /// How many of the servers' processes the probes can follow at once.
+    pub most_processes: u32,
     pub layouts: Layouts,
     /// Where statement numbers are kept; `None` keeps none.
     pub ledger_directory: Option<PathBuf>,
@@ -85,6 +85,26 @@ pub struct Settings {
     pub count_packets: bool,
     /// Where to record a [trace](ebpf::trace).
     pub trace: Option<PathBuf>,
+}
+
+impl Settings {
+    /// For a collector that keeps no state, reads no plans, and has no budget to keep.
+    pub const fn new(choice: Choice, admission: Admission, layouts: Layouts) -> Self {
+        Self {
+            choice,
+            may_fall_back: false,
+            budget: 1.0,
+            admission,
+            most_processes: yagpcc_common::Process::CAPACITY,
+            layouts,
+            ledger_directory: None,
+            redact_constants: false,
+            plans_after: None,
+            portable: false,
+            count_packets: false,
+            trace: None,
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

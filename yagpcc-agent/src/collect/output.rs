@@ -3,16 +3,13 @@
 use nix::time::ClockId;
 
 use super::ledger::Ledger;
-use crate::model::{Report, Timestamp, sql::Analyzer};
+use crate::model::{Report, Sink, Timestamp, sql::Analyzer};
 
 /// Reports are offered to the store in batches of this many: few enough to still be in the CPU's
 /// cache, and enough to make taking its lock cheap.
 const BATCH: usize = 64;
 /// While readers hold the store, reports gather up to this many before the collector waits.
 const BACKLOG: usize = 64 * BATCH;
-
-/// Takes every report out of the vector. Unless told to insist, it may leave them if it is busy.
-pub type Sink = Box<dyn FnMut(&mut Vec<Report>, bool) + Send>;
 
 pub struct Output {
     pub analyzer: Analyzer,

@@ -23,6 +23,7 @@ use super::{
     servers::Servers,
 };
 use crate::{
+    heap::release_freed_memory,
     inspect::profile::Located,
     model::{CollectorStatus, Level, Progress, Report, ServerInfo, SessionRef, sql::Analyzer},
 };
@@ -81,13 +82,7 @@ pub struct Run {
 /// `None` if no eBPF was asked for.
 fn load(settings: &Settings) -> Result<Option<Source>, EbpfError> {
     let wanted = settings.choice.wants_ebpf();
-    let mut source = wanted
-        .then(|| Source::start(settings.choice.tier(), settings.budget, settings.portable))
-        .transpose()?;
-    if let Some(source) = &mut source {
-        source.plans_after = settings.plans_after.and_then(|after| after.as_nanos().try_into().ok());
-    }
-    Ok(source)
+    wanted.then(|| Source::start(settings)).transpose()
 }
 
 fn or_procfs(loaded: Result<Option<Source>, EbpfError>) -> Result<Source, String> {
@@ -374,15 +369,5 @@ impl Run {
         self.through = now;
         self.report_progress();
         self.out.flush();
-    }
-}
-
-/// Reading the kernel's BTF, or a server's symbols, takes tens of megabytes in small pieces, which glibc would keep.
-pub fn release_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    #[expect(unsafe_code, reason = "it has no safe wrapper")]
-    // SAFETY: it takes no pointers, and frees only what is already unused.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

@@ -1,6 +1,6 @@
 //! The servers on this host, as they come and go, and which source follows each.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::{
     Choice, Settings,
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{ActivitySnapshot, Gap, Report, SegmentKey, ServerInfo, Timestamp, describe_server},
-    target::{InspectError, Inspector, Layouts, Postmaster, Search, works_in},
+    target::{Admission, InspectError, Inspector, Layouts, Postmaster, Search, Stranger, owner_of, works_in},
 };
 
 /// For this long after it is first seen, a starting server is looked at every few milliseconds,
@@ -19,6 +19,8 @@ const EAGER_NANOS: u64 = 5_000_000_000;
 /// A layout that still does not fit after this long was not just caught in the middle of a change.
 const MISMATCH_PATIENCE_NANOS: u64 = 200_000_000;
 const MAX_CANDIDATES: usize = 64;
+/// Each is warned of once. A user with subordinate ids has thousands.
+const MOST_STRANGERS: usize = 64;
 
 struct Watched {
     postmaster: Postmaster,
@@ -33,7 +35,9 @@ struct Watched {
 }
 
 pub struct Servers {
-    data_directories: Vec<PathBuf>,
+    admission: Arc<Admission>,
+    /// The uids that have been warned of.
+    strangers: Vec<u32>,
     layouts: Layouts,
     watched: Vec<Watched>,
     count_packets: bool,
@@ -96,7 +100,8 @@ impl Watched {
 impl Servers {
     pub fn new(settings: &Settings) -> Self {
         Self {
-            data_directories: settings.data_directories.clone(),
+            admission: Arc::new(settings.admission.clone()),
+            strangers: Vec::new(),
             layouts: settings.layouts.clone(),
             count_packets: settings.count_packets,
             are_polled: settings.choice != Choice::Extension,
@@ -158,24 +163,38 @@ impl Servers {
         self.changed = true;
     }
 
+    fn warn_of(&mut self, stranger: Stranger) {
+        if self.strangers.len() < MOST_STRANGERS && !self.strangers.contains(&stranger.uid) {
+            self.strangers.push(stranger.uid);
+            tracing::warn!("{stranger}");
+        }
+    }
+
     /// Looks through every process on the host.
     pub fn search(&mut self, with_ebpf: bool, now: u64) {
-        let search = Search::run(&self.data_directories);
+        let search = Search::run(&self.admission);
+        search.strangers.iter().for_each(|&stranger| self.warn_of(stranger));
         search.found.into_iter().for_each(|postmaster| self.add(postmaster, with_ebpf, now));
     }
 
     /// Follows up on servers that are starting.
     pub fn advance(&mut self, source: &mut ebpf::Source, now: u64, out: &mut Output) {
         let room = MAX_CANDIDATES.saturating_sub(self.candidates.len());
-        self.candidates.extend(source.take_starting().into_iter().take(room).map(|pid| (pid, now)));
-        for (pid, since) in std::mem::take(&mut self.candidates) {
+        let admission = Arc::clone(&self.admission);
+        // Looking a user up can be slow. A stranger that has since been admitted is left to the next search.
+        let strangers = self.strangers.clone();
+        let is_admitted =
+            |&pid: &i32| owner_of(pid).is_some_and(|uid| !strangers.contains(&uid) && admission.admits(uid));
+        let starting = source.take_starting().into_iter().filter(is_admitted).take(room);
+        self.candidates.extend(starting.map(|pid| (pid, now)));
+        for (pid, since) in
+            std::mem::take(&mut self.candidates).into_iter().filter(|(pid, _)| is_admitted(pid))
+        {
             match Postmaster::at(pid, &[]) {
-                Ok(Some(_)) if !works_in(pid, &self.data_directories).unwrap_or(false) => {}
+                Ok(Some(_)) if !works_in(pid, &admission.data_directories).unwrap_or(false) => {}
                 Ok(Some(postmaster)) => self.add(postmaster, true, now),
                 // Its lock file may not be written yet.
-                _ if now - since < EAGER_NANOS && procfs::process::Process::new(pid).is_ok() => {
-                    self.candidates.push((pid, since));
-                }
+                _ if now - since < EAGER_NANOS => self.candidates.push((pid, since)),
                 _ => {}
             }
         }

@@ -38,7 +38,7 @@ use tokio::sync::{Semaphore, watch};
 use value::{Row, Sql};
 
 use crate::{
-    catalog::Dsn,
+    libpq::Dsn,
     model::Timestamp,
     store::{Journal, Store},
 };

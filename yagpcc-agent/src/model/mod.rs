@@ -33,7 +33,7 @@ pub use metric::{Merge, Metric, MetricSet, Unit};
 pub use metrics::{Metrics, PackedMetrics};
 pub use plan::{Analysis, Counted, NodeCounts, Plan};
 pub use quality::{Level, Quality};
-pub use report::{Report, Usage};
+pub use report::{Report, Sink, Usage};
 pub use server::{CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, describe_server};
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
 pub use statement::{Failure, Statement, Status};

@@ -53,3 +53,6 @@ pub enum Report {
     /// Why SQL to this postmaster fails.
     ConnectionLost(i32, String),
 }
+
+/// Takes every report out of the vector. Unless told to insist, it may leave them if it is busy.
+pub type Sink = Box<dyn FnMut(&mut Vec<Report>, bool) + Send>;

@@ -5,6 +5,7 @@ mod cell;
 pub mod moment;
 pub mod profile;
 pub mod statement;
+pub mod text;
 pub mod tree;
 pub mod units;
 

@@ -86,6 +86,11 @@ pub const SLICE_COSTS: [(&str, Metric); 8] = [
     ("resent", Metric::Retransmits),
 ];
 
+/// Whether nothing is left to cancel. Segments can still be running under the count of a nested one.
+pub const fn is_over(stat: &QueryStat) -> bool {
+    stat.completed && stat.query_level == 0
+}
+
 /// Its plans, with the nodes' counts where there are any.
 pub fn shown_plan(info: &QueryInfo) -> String {
     let counted = info.analyze_text.lines();

@@ -5,8 +5,8 @@ use yagpcc_proto::{DataQuality, GpMetrics, QueryKey, QueryStatus};
 
 use super::Cell;
 use crate::{
-    api::wire::from_wire,
     model::{Metric, MetricSet, Metrics, SessionKey, Unit},
+    wire::from_wire,
 };
 
 pub fn duration(nanos: u64) -> String {

@@ -1,5 +1,6 @@
 //! Finding servers, their symbols and their struct layouts.
 
+mod admission;
 mod binary;
 mod buffers;
 mod greenplum;
@@ -14,13 +15,14 @@ mod status;
 mod title;
 mod waiting;
 
+pub use admission::Admission;
 pub use binary::{Binary, BinaryId};
 pub use buffers::BufferLayout;
 pub use inspect::{InspectError, Inspector, Target};
 pub use interconnects::open_interconnects;
 pub use layout::{Layout, LayoutError, Layouts};
 pub use memory::{ProcessMemory, c_string};
-pub use postmaster::{Postmaster, Search, works_in};
+pub use postmaster::{Postmaster, Search, Stranger, owner_of, works_in};
 pub use status::StatusEntry;
 pub use title::Title;
 pub use waiting::{Asleep, Schedule, WaitEvents, wait_of};

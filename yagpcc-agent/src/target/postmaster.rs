@@ -11,7 +11,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use procfs::process::{Process, Stat};
 
-use super::segment::segment_in;
+use super::{Admission, segment::segment_in};
 use crate::model::SegmentKey;
 
 /// Ten times a `postgresql.conf` with all its comments.
@@ -41,11 +41,35 @@ pub struct Search {
     pub found: Vec<Postmaster>,
     /// Pids of those that we may not look into.
     pub forbidden: Vec<i32>,
+    pub strangers: Vec<Stranger>,
+}
+
+/// A process that is named like a server, and whose owner is not admitted.
+#[derive(Clone, Copy, Debug)]
+pub struct Stranger {
+    pub pid: i32,
+    pub uid: u32,
+}
+
+impl std::fmt::Display for Stranger {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { pid, uid } = self;
+        write!(
+            f,
+            "process {pid} is named like a server, and is left alone since it belongs to uid {uid}; \
+             if it is yours, pass --server-user {uid} or its --data-dir"
+        )
+    }
+}
+
+/// `None` if it has gone, or runs a set-id program, whose rights are not its user's.
+pub fn owner_of(pid: i32) -> Option<u32> {
+    let it = Process::new(pid).ok()?.status().ok()?;
+    ([it.ruid, it.suid, it.rgid, it.sgid] == [it.euid, it.euid, it.egid, it.egid]).then_some(it.euid)
 }
 
 impl Search {
-    /// Every postmaster, or with `data_directories` only theirs.
-    pub fn run(data_directories: &[PathBuf]) -> Self {
+    pub fn run(admission: &Admission) -> Self {
         let stats =
             procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok());
         let named: HashMap<i32, i32> = stats
@@ -54,7 +78,13 @@ impl Search {
             .collect();
         let mut search = Self::default();
         for (&pid, _) in named.iter().filter(|(_, parent)| !named.contains_key(parent)) {
-            match Postmaster::at(pid, data_directories) {
+            let Some(uid) = owner_of(pid) else { continue };
+            if !admission.admits(uid) {
+                let is_of_note = uid != 0 && admission.data_directories.is_empty();
+                search.strangers.extend(is_of_note.then_some(Stranger { pid, uid }));
+                continue;
+            }
+            match Postmaster::at(pid, &admission.data_directories) {
                 Ok(postmaster) => search.found.extend(postmaster),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => search.forbidden.push(pid),
                 Err(_) => {}
@@ -62,6 +92,12 @@ impl Search {
         }
         search.found.sort_by_key(|postmaster| postmaster.pid);
         search
+    }
+
+    /// The pid of a server that we lack the privileges to watch.
+    pub fn out_of_reach(&self) -> Option<i32> {
+        let stranger = self.strangers.first().filter(|_| !nix::unistd::geteuid().is_root());
+        self.forbidden.first().copied().or(stranger.map(|it| it.pid))
     }
 }
 
@@ -85,13 +121,17 @@ pub fn works_in(pid: i32, directories: &[PathBuf]) -> io::Result<bool> {
 }
 
 impl Postmaster {
-    /// `None` if the process is not, or not yet, a postmaster that we should watch.
+    /// `None` if the process is not, or not yet, a postmaster that we should watch. Its owner must have been admitted.
     pub fn at(pid: i32, data_directories: &[PathBuf]) -> io::Result<Option<Self>> {
         if !works_in(pid, data_directories)? {
             return Ok(None);
         }
         let process = Process::new(pid).map_err(io::Error::other)?;
         let status = process.status().map_err(io::Error::other)?;
+        // The server insists on this too.
+        if fs::metadata(format!("/proc/{pid}/cwd"))?.uid() != status.euid {
+            return Ok(None);
+        }
         let own_pid = status.nspid.and_then(|pids| pids.last().copied()).unwrap_or(pid);
         let lock_file = read_own_file(pid, status.euid, "postmaster.pid")?;
         // The sixth line is written once its sockets are open.

@@ -34,7 +34,7 @@ impl Title {
         Self::parse(super::c_string(&bytes[..len]))
     }
 
-    fn parse(title: &[u8]) -> Option<Self> {
+    pub fn parse(title: &[u8]) -> Option<Self> {
         let tokens = TOKENS.captures(title)?;
         let number = |index| str::from_utf8(tokens.get(index)?.as_bytes()).ok()?.parse().ok();
         Some(Self {

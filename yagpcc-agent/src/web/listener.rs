@@ -7,8 +7,11 @@ use tonic::transport::{Server, server::TcpIncoming};
 
 use super::routes::Console;
 use crate::{
-    api::{Api, ListenError, tcp},
-    net::TlsFiles,
+    api::Api,
+    net::{
+        TlsFiles,
+        listen::{self, Guard, ListenError, PASS_TLS},
+    },
 };
 
 pub struct Listener {
@@ -20,16 +23,13 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(address: SocketAddr, tls: &TlsFiles, insecure: bool) -> Result<Self, ListenError> {
-        if tls.identity.is_none() && !insecure && !tcp::is_local(address) {
-            return Err(ListenError::NeedsTls(address, "pass --tls-cert and --tls-key"));
-        }
-        let (server, (incoming, address)) =
-            (tcp::with_tls(tls, false)?.accept_http1(true), tcp::bind(address, "--http")?);
+        let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address, false)?.accept_http1(true);
+        let (incoming, address) = listen::bind(address, "--http")?;
         Ok(Self { address, is_tls: tls.identity.is_some(), server, incoming })
     }
 
     pub fn url(&self, hostname: &str) -> String {
-        let is_named = self.address.ip().is_unspecified() || (self.is_tls && !tcp::is_local(self.address));
+        let is_named = self.address.ip().is_unspecified() || (self.is_tls && !listen::is_local(self.address));
         let place =
             if is_named { format!("{hostname}:{}", self.address.port()) } else { self.address.to_string() };
         format!("{}://{place}", if self.is_tls { "https" } else { "http" })
@@ -50,6 +50,9 @@ impl Listener {
         });
         let router =
             axum::Router::new().fallback(move |request| async move { console.answer(request).await });
-        self.server.add_routes(router.into()).serve_with_incoming(self.incoming.filter(tcp::has_room)).await
+        self.server
+            .add_routes(router.into())
+            .serve_with_incoming(self.incoming.filter(listen::has_room))
+            .await
     }
 }

@@ -8,9 +8,7 @@ mod listener;
 mod metrics;
 mod pages;
 mod parts;
-mod ping;
 mod routes;
 mod visit;
 
 pub use listener::Listener;
-pub use ping::PingListener;

@@ -68,7 +68,7 @@ impl Console {
             _ if !is_post && ![Method::GET, Method::HEAD].contains(&request.method) => {
                 StatusCode::METHOD_NOT_ALLOWED.into_response()
             }
-            "/ping" => super::ping::answer(&self.api.store).await.into_response(),
+            "/ping" => self.api.ping().await.into_response(),
             // Under TLS the browser has checked the name against our certificate.
             _ if !self.is_tls && !guard::is_for_us(request, &self.names) => (
                 StatusCode::MISDIRECTED_REQUEST,

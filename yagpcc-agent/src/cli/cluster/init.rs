@@ -15,10 +15,7 @@ use rcgen::{
 };
 use rustls::pki_types::ServerName;
 
-use crate::{
-    cli::{output::print_line, serve::CLUSTER_PORT},
-    net::new_token,
-};
+use crate::{cli::output::print_line, daemon::serve::CLUSTER_PORT, net::new_token};
 
 #[derive(Args)]
 pub struct Options {
@@ -128,7 +125,9 @@ pub fn run(Options { masters, port, output, install_dir }: &Options) -> Result<(
          With the segments' hosts in the file `hosts`:\n\n  \
          gpscp -f hosts -r {here}/segment \"$(command -v yagpcc)\" =:\n  \
          gpssh -f hosts 'sudo install yagpcc /usr/local/bin && {} /usr/local/bin/yagpcc serve'\n\n\
-         On {}:\n\n  {} \"$(command -v yagpcc)\" serve",
+         On {}:\n\n  {} \"$(command -v yagpcc)\" serve\n\n\
+         Where the package is installed, leave the binary alone, and in place of systemd-run:\n\n  \
+         sudo systemctl enable yagpcc && sudo systemctl restart yagpcc",
         start("segment"),
         masters.join(" and "),
         start(&format!("{here}/master"))

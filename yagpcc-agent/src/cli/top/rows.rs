@@ -165,7 +165,7 @@ mod tests {
     use yagpcc_proto::{SessionInfo, SessionKey};
 
     use super::*;
-    use crate::api::wire::to_wire;
+    use crate::wire::to_wire;
 
     #[test]
     fn a_rate_is_over_the_last_interval_and_stands_while_nothing_is_new() {

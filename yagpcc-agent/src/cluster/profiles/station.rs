@@ -109,7 +109,7 @@ impl Station {
         let (shared, locate) = (Arc::downgrade(&slot), Arc::clone(&self.locate));
         let started = thread::Builder::new().name("capture".into()).spawn(move || {
             work(&shared, &locate);
-            crate::collect::release_freed_memory();
+            crate::heap::release_freed_memory();
         });
         if let Err(error) = started {
             fail(&mut slot.lock().host, format!("cannot start a thread: {error}"));

@@ -26,6 +26,10 @@ const SHORTEST_SPAN_NANOS: u64 = 1_000_000_000;
 /// More than the agent's own polls cost in a span.
 const BUSY_SPAN_COST: f64 = 50_000.0;
 
+/// Statements that have ended without a hit at their start, and for how long, before that probe counts as dead.
+const DEAD_AFTER: (u64, u64) = (10, 3_000_000_000);
+const DEAD_PROBE: &str = "the probe on pgstat_report_activity never fires; the compiler may have inlined it";
+
 /// The hits of a plain statement at full detail.
 const PER_STATEMENT: [Probe; 8] = [
     Probe::Activity,
@@ -57,6 +61,10 @@ pub struct Control {
     overhead: f64,
     skipped_hits: u64,
     floor_is_too_dear: bool,
+    /// Since when statements have been ending that no probe saw begin.
+    unseen_since: Option<u64>,
+    /// Why there is no governor.
+    fixed_because: &'static str,
     warning: std::sync::Once,
 }
 
@@ -96,6 +104,8 @@ impl Control {
             overhead: 0.0,
             skipped_hits: 0,
             floor_is_too_dear: false,
+            unseen_since: None,
+            fixed_because: SET_BY_HAND,
             warning: std::sync::Once::new(),
         }
     }
@@ -103,6 +113,7 @@ impl Control {
     /// With no `tier`, a governor starts from the top.
     pub fn configure(&mut self, tier: Option<Tier>, budget: f64, probes: &mut Probes) {
         (self.governor, self.budget) = (tier.is_none().then(|| Governor::new(budget, self.cpus)), budget);
+        self.fixed_because = SET_BY_HAND;
         let tier = tier.unwrap_or(Tier::Nested);
         if tier != probes.mode().tier() {
             match probes.set_tier(tier) {
@@ -139,6 +150,16 @@ impl Control {
             load.cost += round_trips * ROUND_TRIP_COST;
         }
         self.spent.probe_cost += load.cost;
+
+        let are_unseen =
+            stats.hits[Probe::Activity as usize] == 0 && stats.hits[Probe::Complete as usize] >= DEAD_AFTER.0;
+        self.unseen_since = self.unseen_since.or(Some(now)).filter(|_| are_unseen);
+        if self.governor.is_some() && self.unseen_since.is_some_and(|since| now - since > DEAD_AFTER.1) {
+            tracing::warn!("collecting at lean: {DEAD_PROBE}");
+            self.configure(Some(Tier::Lean), self.budget, probes);
+            self.fixed_because = DEAD_PROBE;
+            return true;
+        }
 
         let Some(tier) =
             self.governor.as_mut().map(|governor| governor.step(load)).filter(|&tier| tier != current)
@@ -179,7 +200,7 @@ impl Control {
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
         let (tier, stats) = (probes.mode().tier(), *self.stats());
-        let mut reason = if self.governor.is_some() { describe(tier) } else { SET_BY_HAND }.to_owned();
+        let mut reason = if self.governor.is_some() { describe(tier) } else { self.fixed_because }.to_owned();
         if self.floor_is_too_dear {
             reason.push_str("; even lean passes the budget, and nothing cheaper is exact");
         }

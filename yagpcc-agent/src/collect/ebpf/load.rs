@@ -49,7 +49,7 @@ impl EbpfError {
 }
 
 /// With `portable`, uses only what Linux 5.8 has, whatever this kernel offers.
-pub fn load(portable: bool) -> Result<(Ebpf, Kernel), EbpfError> {
+pub fn load(portable: bool, most_processes: u32) -> Result<(Ebpf, Kernel), EbpfError> {
     if std::fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() != HOST_PID_NAMESPACE) {
         return Err(EbpfError::PidNamespace);
     }
@@ -58,20 +58,21 @@ pub fn load(portable: bool) -> Result<(Ebpf, Kernel), EbpfError> {
     let mut kernel = Kernel::inspect()?;
     kernel.has_socket_tracepoints &= !portable;
     if !portable {
-        match load_for(&kernel) {
+        match load_for(&kernel, most_processes) {
             Ok(ebpf) => return Ok((ebpf, kernel)),
             Err(error) => tracing::debug!("without direct loads, since {error}"),
         }
     }
     kernel.layout.direct_loads = 0;
-    Ok((load_for(&kernel)?, kernel))
+    Ok((load_for(&kernel, most_processes)?, kernel))
 }
 
-fn load_for(kernel: &Kernel) -> Result<Ebpf, EbpfError> {
+fn load_for(kernel: &Kernel, most_processes: u32) -> Result<Ebpf, EbpfError> {
     let log_level =
         if tracing::enabled!(tracing::Level::DEBUG) { aya_log::Level::Debug } else { aya_log::Level::Warn };
     let mut ebpf = EbpfLoader::new()
         .btf(None)
+        .map_max_entries("PROCESSES", most_processes)
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("KERNEL", &kernel.layout, true)
         .override_global(aya_log::LEVEL, &(log_level as u8), true)

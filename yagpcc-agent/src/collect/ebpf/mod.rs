@@ -9,6 +9,8 @@ mod hooks;
 mod kernel;
 mod load;
 mod locate;
+#[cfg(test)]
+mod portability;
 mod probes;
 mod sample;
 mod sampling;
@@ -37,7 +39,10 @@ use table::ProcessTable;
 use tracked::Tracked;
 use yagpcc_common::{Process, Server, Tier, limit, role};
 
-use super::output::{Output, monotonic};
+use super::{
+    Settings,
+    output::{Output, monotonic},
+};
 use crate::{
     model::{ActivitySnapshot, CollectorStatus},
     target::{Postmaster, Target},
@@ -71,13 +76,13 @@ pub struct Source {
     quiet: bool,
     pub recorder: Option<trace::Recorder>,
     /// In nanoseconds; `None` reads no plans.
-    pub plans_after: Option<u64>,
+    plans_after: Option<u64>,
 }
 
 impl Source {
-    /// With no `tier`, the governor chooses.
-    pub fn start(tier: Option<Tier>, budget: f64, portable: bool) -> Result<Self, EbpfError> {
-        let (mut ebpf, kernel) = load::load(portable)?;
+    pub fn start(settings: &Settings) -> Result<Self, EbpfError> {
+        let (tier, budget) = (settings.choice.tier(), settings.budget);
+        let (mut ebpf, kernel) = load::load(settings.portable, settings.most_processes)?;
         Ok(Self {
             kernel,
             log: EbpfLogger::init(&mut ebpf).map_err(|error| EbpfError::refused("the log map", &error))?,
@@ -93,7 +98,7 @@ impl Source {
             executors_sampled_at: 0,
             quiet: false,
             recorder: None,
-            plans_after: None,
+            plans_after: settings.plans_after.and_then(|after| after.as_nanos().try_into().ok()),
         })
     }
 

@@ -7,6 +7,7 @@ use std::{
     fs::File,
     io::{self, Write},
     path::Path,
+    sync::LazyLock,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -62,14 +63,18 @@ impl Recorder {
     }
 }
 
+/// With a dbid of 0, it is a PostgreSQL.
 fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, Dialect, ServerInfo)> {
     let [slot, pid, index, dbid, epoch, started, text_limit, counted] = numbers else {
         bail!("a server has eight numbers")
     };
     let (pid, epoch, segment) =
         (pid.parse()?, epoch.parse()?, SegmentKey { index: index.parse()?, dbid: dbid.parse()? });
-    let greenplum =
-        Some(GreenplumTraits { segment, has_wide_motion: false, counts_packets: *counted != "0" });
+    let greenplum = (segment.dbid != 0).then_some(GreenplumTraits {
+        segment,
+        has_wide_motion: false,
+        counts_packets: *counted != "0",
+    });
     let traits = Traits { greenplum, ..Traits::default() };
     let dialect = Dialect {
         postmaster: pid,
@@ -82,7 +87,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, Dialect, Serv
         pid,
         epoch: Some(epoch),
         probed: true,
-        segment: Some(segment),
+        segment: greenplum.map(|it| it.segment),
         started: Some(Timestamp(started.parse()?)),
         ..ServerInfo::default()
     };
@@ -91,8 +96,9 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, Dialect, Serv
 
 /// Sends the sink the reports that the trace's records make.
 pub fn replay(trace: &str, sink: Sink) -> Result<()> {
-    let layouts = Layouts::load(&[])?;
-    let buffers = BufferLayout::new(layouts.find(LAYOUT.0, LAYOUT.1).context("the layout is not built in")?)?;
+    static BUFFERS: LazyLock<Option<BufferLayout>> =
+        LazyLock::new(|| BufferLayout::new(Layouts::load(&[]).ok()?.find(LAYOUT.0, LAYOUT.1)?).ok());
+    let buffers = BUFFERS.as_ref().context("the layout is not built in")?;
     let mut out = Output::new(Analyzer::new(false), Ledger::default(), sink);
     let (mut tracked, mut dialects, mut servers) = (Tracked::default(), HashMap::default(), Vec::new());
     for line in trace.lines() {
@@ -102,7 +108,7 @@ pub fn replay(trace: &str, sink: Sink) -> Result<()> {
                 "records have changed; run `cargo xtask record-traces`"
             ),
             ["server", ref numbers @ ..] => {
-                let (slot, dialect, info) = server(numbers, &buffers)?;
+                let (slot, dialect, info) = server(numbers, buffers)?;
                 dialects.insert(slot, dialect);
                 servers.push(info);
                 out.send(Report::Servers(servers.clone()));

@@ -6,6 +6,7 @@
 mod event;
 mod frames;
 mod inbox;
+mod replay;
 mod sessions;
 mod slices;
 mod socket;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use event::Event;
 use foldhash::HashSet;
 pub use inbox::{Inbox, OfferError};
+pub use replay::replay;
 use sessions::Sessions;
 use slices::Slices;
 pub use socket::listen;

@@ -44,8 +44,7 @@ fn outcome(reply: &TerminateResponse, next: String) -> Result<String, Status> {
 pub async fn confirm_cancel(visit: &Visit<'_>, key: &str) -> Result<Page, Status> {
     let stat = stat(visit, key).await?;
     let (key, info) = (units::key(stat.query_key), stat.query_info.clone().unwrap_or_default());
-    // Segments can still be running under the count of a nested one.
-    let is_over = stat.completed && stat.query_level == 0;
+    let is_over = crate::present::statement::is_over(&stat);
     let about = if is_over {
         "It has ended already.".into()
     } else {

@@ -24,9 +24,9 @@ use crate::{
 };
 
 pub fn parse_key(text: &str) -> Result<QueryKey, Status> {
-    let model::QueryKey { session, ccnt } =
-        text.parse().map_err(|why: model::BadQueryKey| Status::invalid_argument(why.to_string()))?;
-    Ok(QueryKey { tmid: session.epoch, ssid: session.id, ccnt })
+    text.parse()
+        .map(crate::wire::key)
+        .map_err(|why: model::BadQueryKey| Status::invalid_argument(why.to_string()))
 }
 
 async fn data(visit: &Visit<'_>, key: &str) -> Result<TotalQueryData, Status> {

@@ -11,15 +11,22 @@ use parking_lot::RwLock;
 use tokio_stream::StreamExt;
 use tonic::transport::server::TcpIncoming;
 
+use super::Api;
 use crate::{
-    api::{ListenError, tcp},
+    net::listen::{self, ListenError},
     store::Store,
 };
 
 const LOCKED_AT_MOST: Duration = Duration::from_secs(1);
 const SILENT_AT_MOST: Duration = Duration::from_secs(30);
 
-pub async fn answer(store: &RwLock<Store>) -> (StatusCode, String) {
+impl Api {
+    pub async fn ping(&self) -> (StatusCode, String) {
+        answer(&self.store).await
+    }
+}
+
+async fn answer(store: &RwLock<Store>) -> (StatusCode, String) {
     let began = Instant::now();
     let failure = loop {
         if let Some(silence) = store.try_read().map(|store| store.collector_heard.elapsed()) {
@@ -41,17 +48,17 @@ pub struct PingListener(TcpIncoming);
 
 impl PingListener {
     pub fn bind(address: SocketAddr) -> Result<Self, ListenError> {
-        tcp::bind(address, "--ping").map(|(incoming, _)| Self(incoming))
+        listen::bind(address, "--ping").map(|(incoming, _)| Self(incoming))
     }
 
     /// Returns only if serving fails.
-    pub async fn serve(self, store: Arc<RwLock<Store>>) -> Result<(), tonic::transport::Error> {
-        let router = axum::Router::new()
-            .route("/ping", axum::routing::any(move || async move { answer(&store).await }));
-        tcp::builder()
+    pub async fn serve(self, api: Arc<Api>) -> Result<(), tonic::transport::Error> {
+        let router =
+            axum::Router::new().route("/ping", axum::routing::any(move || async move { api.ping().await }));
+        listen::builder()
             .accept_http1(true)
             .add_routes(router.into())
-            .serve_with_incoming(self.0.filter(tcp::has_room))
+            .serve_with_incoming(self.0.filter(listen::has_room))
             .await
     }
 }

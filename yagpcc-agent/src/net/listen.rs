@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, os::fd::AsRawFd, path::PathBuf, time::Duration};
 use nix::sys::resource::{Resource, getrlimit};
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
-use crate::net::{TlsFiles, read_pem};
+use super::{TlsFiles, read_pem};
 
 const MAX_API_DESCRIPTORS: u64 = 1024;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -57,7 +57,7 @@ pub fn builder() -> Server {
 }
 
 /// With an authority, a client's certificate must be from it; and unless `is_optional`, there must be one.
-pub fn with_tls(tls: &TlsFiles, is_optional: bool) -> Result<Server, ListenError> {
+fn with_tls(tls: &TlsFiles, is_optional: bool) -> Result<Server, ListenError> {
     let Some((certificate, key)) = &tls.identity else { return Ok(builder()) };
     let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
     let mut config = ServerTlsConfig::new().identity(identity).timeout(PING_EVERY);
@@ -73,6 +73,30 @@ pub fn with_tls(tls: &TlsFiles, is_optional: bool) -> Result<Server, ListenError
 
 pub const fn is_local(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
+}
+
+/// The remedy for an address of the API or the console that has no TLS.
+pub const PASS_TLS: &str = "pass --tls-cert and --tls-key";
+
+/// Who may reach a port, and how.
+#[derive(Clone, Copy)]
+pub struct Guard<'a> {
+    pub tls: &'a TlsFiles,
+    pub insecure: bool,
+    pub remedy: &'static str,
+}
+
+impl Guard<'_> {
+    /// Fails if other hosts could reach the address without TLS.
+    pub fn check(self, address: SocketAddr) -> Result<(), ListenError> {
+        let is_exposed = self.tls.identity.is_none() && !self.insecure && !is_local(address);
+        if is_exposed { Err(ListenError::NeedsTls(address, self.remedy)) } else { Ok(()) }
+    }
+
+    /// With `has_other_proof`, a client needs no certificate.
+    pub fn server(self, address: SocketAddr, has_other_proof: bool) -> Result<Server, ListenError> {
+        self.check(address).and_then(|()| with_tls(self.tls, has_other_proof))
+    }
 }
 
 /// Also returns the address, with the port that was chosen for port 0.

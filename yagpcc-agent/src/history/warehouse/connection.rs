@@ -1,110 +1,44 @@
-//! History in PostgreSQL or Greenplum, with a partition for each day in UTC.
+//! What is done on one connection: making tables and partitions, copying rows in, and dropping days.
 
-use std::{
-    collections::BTreeSet,
-    error::Error,
-    pin::pin,
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{collections::BTreeSet, pin::pin, time::SystemTime};
 
 use jiff::{civil::Date, tz::TimeZone};
-use prost::bytes::BytesMut;
-use tokio_postgres::{
-    Client,
-    binary_copy::BinaryCopyInWriter,
-    error::SqlState,
-    types::{FromSql, IsNull, ToSql, Type, to_sql_checked},
-};
+use tokio_postgres::{Client, binary_copy::BinaryCopyInWriter, error::SqlState, types::Type};
 use tokio_stream::StreamExt;
 
-use super::{
-    Batch, Database, Extent, HistoryError, READ_WITHIN, Result, Shared,
+use super::encoding::type_of;
+use crate::history::{
+    Batch, Extent,
     records::Texts,
     schema::{self, Dialect, SESSIONS, SLICES, STATEMENTS, TABLES},
     value::{Row, Sql, Value},
 };
-use crate::{
-    catalog::{self, Dsn},
-    model::Timestamp,
-    store::Found,
-};
+use crate::{model::Timestamp, store::Found};
 
-/// A server or a network that says nothing for this long is given up.
-const SILENT_FOR: Duration = Duration::from_mins(1);
-const TRIM_EVERY: Duration = Duration::from_mins(1);
-/// Greenplum vacuums no table by itself, and a bucket leaves a dead row each second.
-const VACUUM_EVERY: Duration = Duration::from_mins(10);
 const MINUTES_PER_DAY: i64 = 1440;
-const MICROS_TO_2000: i64 = 946_684_800_000_000;
 
-type Failure = Box<dyn Error + Send + Sync>;
-
-impl ToSql for Value<'_> {
-    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> std::result::Result<IsNull, Failure> {
-        match self {
-            Self::Null => Ok(IsNull::Yes),
-            Self::Integer(number) => number.to_sql(kind, out),
-            Self::Real(number) => number.to_sql(kind, out),
-            Self::Text(text) => text.replace('\0', "").to_sql(kind, out),
-            Self::Time(micros) => micros.saturating_sub(MICROS_TO_2000).to_sql(kind, out),
-        }
-    }
-
-    fn accepts(_: &Type) -> bool {
-        true
-    }
-
-    to_sql_checked!();
-}
-
-impl<'a> FromSql<'a> for Value<'a> {
-    fn from_sql(kind: &Type, raw: &'a [u8]) -> std::result::Result<Self, Failure> {
-        Ok(match *kind {
-            Type::INT8 => i64::from_sql(kind, raw)?.into(),
-            Type::INT4 => i32::from_sql(kind, raw)?.into(),
-            Type::FLOAT8 => f64::from_sql(kind, raw)?.into(),
-            Type::TIMESTAMPTZ => Self::Time(i64::from_sql(kind, raw)?.saturating_add(MICROS_TO_2000)),
-            _ => Self::Text(String::from_utf8_lossy(raw)),
-        })
-    }
-
-    fn accepts(_: &Type) -> bool {
-        true
-    }
-}
-
-const fn type_of(value: &Value) -> Type {
-    match value {
-        Value::Integer(_) => Type::INT8,
-        Value::Real(_) => Type::FLOAT8,
-        Value::Time(_) => Type::TIMESTAMPTZ,
-        Value::Text(_) | Value::Null => Type::TEXT,
-    }
-}
-
-fn day_of(time: Timestamp) -> Date {
+pub(super) fn day_of(time: Timestamp) -> Date {
     jiff::Timestamp::from_second(time.seconds()).unwrap_or_default().to_zoned_datetime(TimeZone::UTC).date()
 }
 
 /// As Greenplum names it, with `TABLE_1_prt_` before it.
-fn partition(day: Date) -> String {
+pub(super) fn partition(day: Date) -> String {
     day.strftime("d%Y%m%d").to_string()
 }
 
-type Attempt<T> = std::result::Result<T, tokio_postgres::Error>;
+pub(super) type Attempt<T> = Result<T, tokio_postgres::Error>;
 
-struct Connection {
-    client: Client,
-    dialect: Dialect,
+pub(super) struct Connection {
+    pub client: Client,
+    pub dialect: Dialect,
     /// Its pid and its start.
-    backend: (i32, Timestamp),
+    pub backend: (i32, Timestamp),
     /// Those that have partitions.
-    days: BTreeSet<Date>,
+    pub days: BTreeSet<Date>,
 }
 
 impl Connection {
-    async fn read(&self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Attempt<()> {
+    pub(super) async fn read(&self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Attempt<()> {
         let mut rows = pin!(
             self.client.query_typed_raw(&sql.text, sql.parameters.iter().map(|it| (it, type_of(it)))).await?
         );
@@ -115,14 +49,14 @@ impl Connection {
     }
 
     /// `None` for a schema with none of our tables.
-    async fn version(&self) -> Attempt<Option<i64>> {
+    pub(super) async fn version(&self) -> Attempt<Option<i64>> {
         match self.client.query_opt("select version from yagpcc_schema", &[]).await {
             Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => Ok(None),
             row => row?.map(|row| row.try_get(0)).transpose(),
         }
     }
 
-    async fn migrate(&self, schema: &str, from: usize) -> Attempt<()> {
+    pub(super) async fn migrate(&self, schema: &str, from: usize) -> Attempt<()> {
         let mut first = String::new();
         if from == 0 {
             // Even "if not exists" needs the right to create one.
@@ -139,7 +73,7 @@ impl Connection {
                 "{first} create table yagpcc_schema (version bigint) {placed}; insert into yagpcc_schema values (0);"
             );
         }
-        let (steps, version) = (schema::migration(from, self.dialect), schema::VERSION);
+        let (steps, version) = (schema::migration(from, self.dialect), schema::WAREHOUSE_VERSION);
         self.client
             .batch_execute(&format!(
                 "begin; {first} {steps} update yagpcc_schema set version = {version}; commit"
@@ -147,7 +81,7 @@ impl Connection {
             .await
     }
 
-    async fn list_days(&mut self) -> Attempt<()> {
+    pub(super) async fn list_days(&mut self) -> Attempt<()> {
         let sql = "select relname::text from pg_inherits join pg_class on pg_class.oid = inhrelid where inhparent = 'statements'::regclass";
         let day = |row: &tokio_postgres::Row| {
             Date::strptime("statements_1_prt_d%Y%m%d", row.try_get::<_, &str>(0).ok()?).ok()
@@ -156,7 +90,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn add_day(&mut self, day: Date) -> Attempt<()> {
+    pub(super) async fn add_day(&mut self, day: Date) -> Attempt<()> {
         if self.days.contains(&day) {
             return Ok(());
         }
@@ -179,7 +113,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn drop_day(&mut self, day: Date) -> Attempt<()> {
+    pub(super) async fn drop_day(&mut self, day: Date) -> Attempt<()> {
         let drop = |table: &schema::Table| match self.dialect {
             Dialect::Greenplum => format!("alter table {} drop partition {};", table.name, partition(day)),
             _ => format!("drop table {}_1_prt_{};", table.name, partition(day)),
@@ -191,7 +125,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn copy(
+    pub(super) async fn copy(
         &self,
         table: &str,
         columns: &str,
@@ -209,7 +143,7 @@ impl Connection {
     }
 
     /// Greenplum 6 has no `on conflict`, and COPY has none anywhere.
-    async fn delete_replaced(&self, batch: &Batch) -> Attempt<()> {
+    pub(super) async fn delete_replaced(&self, batch: &Batch) -> Attempt<()> {
         let submitted = |found: &Found| match found {
             Found::Precise(statement) => statement.submitted.min(statement.observed),
             Found::Aggregated(_, bucket) => bucket.earliest.1,
@@ -243,7 +177,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn keep_texts(&self, mut texts: Texts<'_>, until: Value<'_>) -> Attempt<()> {
+    pub(super) async fn keep_texts(&self, mut texts: Texts<'_>, until: Value<'_>) -> Attempt<()> {
         let (ids, mut stale): (Vec<_>, Vec<i64>) = (texts.0.keys().copied().collect(), Vec::new());
         for row in self
             .client
@@ -263,7 +197,7 @@ impl Connection {
         self.copy("texts", "id, needed_until, text", rows).await
     }
 
-    async fn write(&mut self, batch: &Batch) -> Attempt<()> {
+    pub(super) async fn write(&mut self, batch: &Batch) -> Attempt<()> {
         for day in batch.times().map(day_of).collect::<BTreeSet<_>>() {
             self.add_day(day).await?;
         }
@@ -278,7 +212,7 @@ impl Connection {
         self.client.batch_execute("commit").await
     }
 
-    async fn bytes(&self, max_bytes: u64) -> Attempt<u64> {
+    pub(super) async fn bytes(&self, max_bytes: u64) -> Attempt<u64> {
         let number = async |sql| {
             Attempt::Ok(self.client.query_one(sql, &[]).await?.try_get::<_, i64>(0)?.unsigned_abs())
         };
@@ -295,7 +229,13 @@ impl Connection {
         Ok(days + number("select coalesce(sum(pg_column_size(text) + 100), 0)::int8 from texts").await?)
     }
 
-    async fn trim(&mut self, too_old: Date, today: Date, max_bytes: u64, vacuum: bool) -> Attempt<Extent> {
+    pub(super) async fn trim(
+        &mut self,
+        too_old: Date,
+        today: Date,
+        max_bytes: u64,
+        vacuum: bool,
+    ) -> Attempt<Extent> {
         while let Some(&oldest) = self.days.first().filter(|&&oldest| oldest < today) {
             if oldest >= too_old && self.bytes(max_bytes).await? <= max_bytes {
                 break;
@@ -329,147 +269,5 @@ impl Connection {
                 .map(Timestamp::from);
         }
         Ok(Extent { bytes: self.bytes(max_bytes).await?, oldest })
-    }
-}
-
-pub struct Warehouse {
-    shared: Arc<Shared>,
-    dsn: Dsn,
-    schema: String,
-    for_writing: bool,
-    /// Any failure ends it, and with it the transaction.
-    connection: Option<Connection>,
-    trimmed: Option<Instant>,
-    vacuumed: Instant,
-    is_full: bool,
-}
-
-fn failed(error: &tokio_postgres::Error) -> HistoryError {
-    match error.code() {
-        Some(&SqlState::QUERY_CANCELED) => HistoryError::TooSlow,
-        _ => HistoryError::Unavailable(format!("the history database fails: {}", catalog::describe(error))),
-    }
-}
-
-impl Warehouse {
-    pub(super) fn open(shared: &Arc<Shared>, dsn: &Dsn, schema: &str, for_writing: bool) -> Result<Self> {
-        let (shared, dsn, schema) = (Arc::clone(shared), dsn.clone(), schema.into());
-        let mut warehouse = Self {
-            shared,
-            dsn,
-            schema,
-            for_writing,
-            connection: None,
-            trimmed: None,
-            vacuumed: Instant::now(),
-            is_full: false,
-        };
-        warehouse.run(async |_| Ok(()))?;
-        Ok(warehouse)
-    }
-
-    async fn connect(&self) -> Result<Connection> {
-        let limit = if self.for_writing { 0 } else { READ_WITHIN.as_millis() };
-        // Greenplum prefers a scan of everything to an index, unless told otherwise.
-        let options = format!(
-            "-c search_path={} -c lock_timeout=5s -c statement_timeout={limit} -c enable_nestloop=on -c random_page_cost=4",
-            self.schema
-        );
-        let client = catalog::connect_anywhere(&self.dsn, &options).await.map_err(|why| {
-            HistoryError::Unavailable(format!("cannot connect to the history database: {why}"))
-        })?;
-        let facts = "select pid, backend_start, exists (select 1 from pg_settings where name = 'gp_session_id'), current_setting('server_encoding') \
-                     from pg_stat_get_activity(pg_backend_pid())";
-        let row = client.query_typed(facts, &[]).await.map_err(|error| failed(&error))?.pop();
-        let facts = row.and_then(|row| {
-            Some((
-                row.try_get(0).ok()?,
-                row.try_get::<_, SystemTime>(1).ok()?,
-                row.try_get(2).ok()?,
-                row.try_get::<_, String>(3).ok()?,
-            ))
-        });
-        let (pid, started, is_greenplum, encoding) = facts.ok_or_else(|| {
-            HistoryError::Unavailable("the history database does not describe itself".into())
-        })?;
-        self.shared.store.write().claim_backend(pid, started.into());
-        if encoding != "UTF8" {
-            return Err(HistoryError::Refused(format!(
-                "the history database's encoding, {encoding}, cannot hold every statement; use one in UTF8"
-            )));
-        }
-        let dialect = if is_greenplum { Dialect::Greenplum } else { Dialect::Postgres };
-        let mut connection =
-            Connection { client, dialect, backend: (pid, started.into()), days: BTreeSet::new() };
-        let found = connection.version().await.map_err(|error| failed(&error))?.unwrap_or(0);
-        let version = usize::try_from(found).ok().filter(|&version| version <= schema::VERSION);
-        match version.ok_or_else(|| schema::too_new(&self.shared.settings.location, found))? {
-            schema::VERSION => {}
-            older if self.for_writing => {
-                connection.migrate(&self.schema, older).await.map_err(|error| failed(&error))?;
-            }
-            0 => return Err(HistoryError::Empty),
-            _ => return Err(HistoryError::Unavailable("the history database is being upgraded".into())),
-        }
-        if self.for_writing {
-            connection.list_days().await.map_err(|error| failed(&error))?;
-        }
-        Ok(connection)
-    }
-
-    fn run<T>(&mut self, work: impl AsyncFnOnce(&mut Connection) -> Attempt<T>) -> Result<T> {
-        let (known, runtime) = (self.connection.take(), self.shared.runtime.clone());
-        let attempt = async {
-            let mut connection = match known {
-                Some(connection) if !connection.client.is_closed() => connection,
-                _ => self.connect().await?,
-            };
-            let outcome = work(&mut connection).await.map_err(|error| failed(&error))?;
-            Ok((connection, outcome))
-        };
-        let timed = runtime.block_on(async { tokio::time::timeout(SILENT_FOR, attempt).await });
-        let (connection, outcome) =
-            timed.map_err(|_| HistoryError::Unavailable("the history database does not answer".into()))??;
-        self.connection = Some(connection);
-        Ok(outcome)
-    }
-}
-
-impl Database for Warehouse {
-    fn has_summaries(&self) -> bool {
-        false
-    }
-
-    fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()> {
-        self.run(async |connection| connection.read(sql, each).await)
-    }
-
-    fn write(&mut self, batch: &Batch) -> Result<()> {
-        if self.is_full {
-            return Err(HistoryError::Unavailable("today's history alone passes --history-max-size".into()));
-        }
-        self.run(async |connection| connection.write(batch).await)
-    }
-
-    fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
-        if self.trimmed.is_some_and(|at| at.elapsed() < TRIM_EVERY) {
-            return Ok(None);
-        }
-        self.trimmed = Some(Instant::now());
-        let vacuum = self.vacuumed.elapsed() >= VACUUM_EVERY;
-        if vacuum {
-            self.vacuumed = Instant::now();
-        }
-        let shared = Arc::clone(&self.shared);
-        let extent = self.run(async |connection| {
-            // Readers' connections may have pushed the claim out.
-            shared.store.write().claim_backend(connection.backend.0, connection.backend.1);
-            let vacuum = vacuum && connection.dialect == Dialect::Greenplum;
-            connection
-                .trim(day_of(shared.settings.cutoff(now)), day_of(now), shared.settings.max_bytes, vacuum)
-                .await
-        })?;
-        self.is_full = extent.bytes > shared.settings.max_bytes;
-        Ok(Some(extent))
     }
 }

@@ -64,6 +64,8 @@ pub struct Dsn {
     pub hosts: Vec<Host>,
     pub ssl_mode: SslMode,
     pub connect_timeout: Option<Duration>,
+    /// Users on this host, beside the server's owner, who may be sent the password.
+    pub trusted: Vec<u32>,
 }
 
 impl fmt::Debug for Dsn {
@@ -155,7 +157,13 @@ impl Dsn {
         }
         settings.retain(|_, value| !value.is_empty());
 
-        let mut dsn = Self { settings, hosts: Vec::new(), ssl_mode: SslMode::Prefer, connect_timeout: None };
+        let mut dsn = Self {
+            settings,
+            hosts: Vec::new(),
+            ssl_mode: SslMode::Prefer,
+            connect_timeout: None,
+            trusted: Vec::new(),
+        };
         dsn.hosts = dsn.list_hosts()?;
         if let Some(mode) = dsn.get("sslmode") {
             let modes = "disable, allow, prefer, require, verify-ca or verify-full";

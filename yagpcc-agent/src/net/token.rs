@@ -1,10 +1,10 @@
-//! Tokens and TLS files, for both ends of the API and of the cluster's protocol.
+//! Bearer tokens, as they are made, presented and checked.
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, Read},
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
@@ -14,12 +14,7 @@ use ring::{
     rand::{SystemRandom, generate},
 };
 use subtle::ConstantTimeEq;
-use tonic::{
-    Request, Status,
-    metadata::AsciiMetadataValue,
-    service::Interceptor,
-    transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
-};
+use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
 const MAX_TOKEN_FILE_BYTES: u64 = 4096;
 
@@ -74,11 +69,7 @@ impl Secret {
     pub fn read_or_make(path: &Path) -> io::Result<Self> {
         let make = || {
             if !path.try_exists()? {
-                // Written whole and then named, so that a crash leaves no empty token behind.
-                let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-                writeln!(file, "{}", new_token()?)?;
-                file.as_file().sync_all()?;
-                file.persist(path)?;
+                crate::files::write_whole(path, &format!("{}\n", new_token()?))?;
             }
             Ok(())
         };
@@ -117,59 +108,5 @@ impl Bearer {
             format!("Bearer {token}").parse().map_err(io::Error::other)
         };
         path.map(header).transpose().map(Self)
-    }
-}
-
-/// A PEM file, without the byte order mark that would hide its first line.
-pub fn read_pem(path: &Path) -> io::Result<String> {
-    let bytes = fs::read(path)
-        .map_err(|error| io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display())))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
-
-pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
-}
-
-/// PEM files, of which a client needs none.
-#[derive(Clone, Debug, Default)]
-pub struct TlsFiles {
-    /// Our certificate chain, and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
-    /// Who signs the other end's certificate.
-    pub authority: Option<PathBuf>,
-}
-
-impl TlsFiles {
-    /// Whether `HOST:PORT` or a URL is reached through TLS.
-    pub fn applies_to(&self, address: &str) -> bool {
-        self.identity.is_some() || self.authority.is_some() || address.starts_with("https://")
-    }
-
-    /// `None` if the address is malformed.
-    pub fn endpoint(&self, address: &str) -> io::Result<Option<Endpoint>> {
-        let is_encrypted = self.applies_to(address);
-        let authority = address.split_once("://").map_or(address, |(_, rest)| rest);
-        let Ok(endpoint) =
-            Endpoint::from_shared(format!("{}://{authority}", if is_encrypted { "https" } else { "http" }))
-        else {
-            return Ok(None);
-        };
-        if !is_encrypted {
-            return Ok(Some(endpoint));
-        }
-        let mut tls = match &self.authority {
-            Some(authority) => {
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_pem(authority)?))
-            }
-            None => ClientTlsConfig::new().with_native_roots(),
-        };
-        if let Some((certificate, key)) = &self.identity {
-            tls = tls.identity(Identity::from_pem(read_pem(certificate)?, read_pem(key)?));
-        }
-        let configured = endpoint.tls_config(tls);
-        configured
-            .map(Some)
-            .map_err(|error| io::Error::other(format!("cannot use the TLS files: {}", root_cause(&error))))
     }
 }

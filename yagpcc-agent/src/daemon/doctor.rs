@@ -4,24 +4,26 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use tonic::transport::Endpoint;
 use yagpcc_proto::ext::v1::{
     ExtensionCounts, GetHistoryStatusRequest, GetStatusRequest, agent_client::AgentClient,
     history_client::HistoryClient,
 };
 
 use super::{
-    StateDirectory,
-    client::ClientOptions,
     config::Config,
-    output::one_line,
     self_test::{self, Outcome, Tested},
-    serve::ServerOptions,
+    serve::{self, ServerOptions},
 };
 use crate::{
-    collect::{Choice, StartError, ebpf::Kernel},
+    collect::{Choice, Settings, StartError, ebpf::Kernel},
     model::describe_server,
+    present::text::one_line,
+    state_directory::StateDirectory,
     target::Search,
 };
+
+const AGENT_ANSWERS_WITHIN: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Options {
@@ -72,7 +74,10 @@ impl Findings {
         self.heading("Configuration");
         config.errors().into_iter().for_each(|error| self.add(Problem, error));
         if self.problems == 0 {
-            match config.options().map_err(anyhow::Error::from).and_then(|options| options.check()) {
+            match serve::Options::from_file(config)
+                .map_err(anyhow::Error::from)
+                .and_then(|options| options.check())
+            {
                 Ok(()) => self.add(Fine, format!("{} has no errors", config.path.display())),
                 Err(error) => self.add(Problem, format!("{}: {error}", config.path.display())),
             }
@@ -199,7 +204,10 @@ impl Findings {
     }
 
     async fn agent(&mut self, state: StateDirectory) {
-        let Ok(connection) = ClientOptions::local(state).connect().await else { return };
+        let Ok(endpoint) = Endpoint::from_shared(format!("unix:{}", state.socket().display())) else {
+            return;
+        };
+        let Ok(connection) = endpoint.timeout(AGENT_ANSWERS_WITHIN).connect().await else { return };
         let Ok(status) = AgentClient::new(connection.clone())
             .get_status(GetStatusRequest {})
             .await
@@ -254,7 +262,7 @@ impl Findings {
             self.add(
                 Off,
                 format!(
-                    "{} processes found the table of 16,384 full, and are polled",
+                    "{} processes found the table full, and are polled; raise --max-processes",
                     status.untracked_processes
                 ),
             );
@@ -286,13 +294,18 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
         }
     }
 
-    let (dsn, servers, mut runs) = (options.servers.dsn()?, &options.servers, Vec::new());
+    let (dsn, mut runs) = (options.servers.dsn()?, Vec::new());
+    let mut settings = options.servers.settings(Choice::Procfs)?;
+    options.servers.recall_owner(&mut settings, &options.state.own(), false)?;
     for choice in [Choice::Detail, Choice::Lean] {
-        match self_test::run(servers.settings(choice)?, dsn.as_ref()).await.map_err(anyhow::Error::downcast) {
+        match self_test::run(Settings { choice, ..settings.clone() }, dsn.as_ref())
+            .await
+            .map_err(anyhow::Error::downcast)
+        {
             Ok(run) => runs.push(run),
             Err(Ok(StartError::Ebpf(why))) => {
                 findings.add(Off, format!("eBPF, so the agent falls back to procfs: {why}"));
-                runs = vec![self_test::run(servers.settings(Choice::Procfs)?, dsn.as_ref()).await?];
+                runs = vec![self_test::run(settings.clone(), dsn.as_ref()).await?];
                 break;
             }
             Err(other) => return Err(other.map_or_else(|error| error, Into::into)),
@@ -302,9 +315,14 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
         findings.kernel(kernel);
     }
     (0..runs[0].servers.len()).for_each(|index| findings.server(index, &runs));
+    let search = Search::run(&settings.admission);
+    if !search.strangers.is_empty() {
+        findings.heading("Not watched");
+        search.strangers.iter().for_each(|stranger| findings.add(Off, stranger.to_string()));
+    }
     if runs[0].servers.is_empty() {
         findings.heading("Servers");
-        match Search::run(&servers.data_directories).forbidden.first() {
+        match search.out_of_reach() {
             Some(pid) => findings.add(
                 Problem,
                 format!("the server with pid {pid} belongs to another user; run as root, or as that user"),

@@ -1,16 +1,20 @@
 //! Statements, buckets and snapshots as rows, and back. Each pair follows the order in `schema`.
 
+mod slices;
+mod snapshot;
+
+pub use slices::{Parts, slice_rows};
+pub use snapshot::Snapshot;
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use super::value::{Row, Value};
 use crate::{
     model::{
-        Analysis, Block, Change, Counts, Distribution, ExecutorId, Failure, Generator, Histogram, Level,
-        Metric, MetricSet, Metrics, Owner, Plan, Quality, QueryKey, SegmentKey, Share, Skew, Statement,
-        Status, Timestamp, Timing,
+        Analysis, Failure, Generator, Histogram, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality,
+        QueryKey, SegmentKey, Skew, Statement, Status, Timestamp, Timing,
         sql::{Shape, SqlText},
     },
-    store::{Attendance, Bucket, Found, Session},
+    store::{Attendance, Bucket, Found},
 };
 
 const STATUSES: [(Status, &str); 4] = [
@@ -303,134 +307,5 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
         attendance,
         in_parts: None,
         hosts: BTreeMap::new(),
-    }
-}
-
-/// One for each process and slice; the client's backend is slice -1, with pid 0.
-pub fn slice_rows<'a>(
-    statement: &Statement,
-    host: impl Fn(SegmentKey) -> &'a str,
-) -> impl Iterator<Item = Vec<Value<'a>>> {
-    let shares = statement.shares_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
-    shares.into_iter().map(move |((dbid, pid, slice, index), share)| {
-        let mut row = start(statement.observed, statement.key);
-        row.extend([dbid, pid, slice, index].map(Value::from));
-        row.extend([
-            host(SegmentKey { index, dbid }).into(),
-            status_name(share.status).into(),
-            share.began.into(),
-            share.observed.into(),
-        ]);
-        row.extend(figures(&share.metrics));
-        row
-    })
-}
-
-/// Puts a statement's rows in `slices` back together.
-#[derive(Default)]
-pub struct Parts {
-    own: Option<(SegmentKey, Metrics)>,
-    block: Block,
-    hosts: BTreeMap<SegmentKey, String>,
-}
-
-impl Parts {
-    pub fn read(&mut self, mut row: Row) {
-        let (_ended, _key, [dbid, pid, slice, index]) =
-            (row.time(), row.key(), [(); 4].map(|()| row.number()));
-        let segment = SegmentKey { index, dbid };
-        self.hosts.insert(segment, row.text());
-        let status = named(&STATUSES, &row.text()).unwrap_or(Status::Done);
-        let share = Share { slice, status, began: row.time(), observed: row.time(), metrics: row.metrics() };
-        if slice < 0 {
-            self.own = Some((segment, share.metrics));
-        } else {
-            self.block.push(ExecutorId { segment, pid }, &share);
-        }
-    }
-
-    pub fn complete(self, stored: &mut Stored) {
-        let (Found::Precise(whole), Some((coordinator, metrics))) = (&stored.found, self.own) else { return };
-        let mut statement = Statement {
-            metrics,
-            distribution: Some(Distribution::new(coordinator, Counts::NONE)),
-            ..Statement::clone(whole)
-        };
-        statement.amend(0, &Change::Finished(Arc::new(self.block)));
-        (stored.in_parts, stored.hosts) = (Some(Arc::new(statement)), self.hosts);
-    }
-}
-
-/// A session at one time.
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub taken: Timestamp,
-    /// With the count of its running or last statement, or 0.
-    pub key: QueryKey,
-    pub pid: i32,
-    pub owner: Arc<Owner>,
-    pub application: String,
-    pub client_address: String,
-    pub started: Option<Timestamp>,
-    pub state: String,
-    pub waiting_reason: String,
-    pub wait_event: String,
-    pub blocked_by: Option<i32>,
-    pub sql: SqlText,
-    pub total: Metrics,
-}
-
-impl Snapshot {
-    pub(super) fn of(session: &Session, taken: Timestamp) -> Self {
-        let state = session.state();
-        Self {
-            taken,
-            key: session.key.query(session.shown(false).map_or(0, |shown| shown.key.ccnt)),
-            pid: session.login.pid,
-            owner: Arc::clone(&session.login.owner),
-            application: session.application().into(),
-            client_address: session.client_address().into(),
-            started: session.login.started,
-            state: state.name.into(),
-            waiting_reason: state.reason.into(),
-            wait_event: state.waits.map(|row| row.wait_event.clone()).unwrap_or_default(),
-            blocked_by: state.lock.map(|lock| lock.blocker),
-            sql: session.shown_sql(false).cloned().unwrap_or_default(),
-            total: session.total.clone(),
-        }
-    }
-
-    pub(super) fn row<'a>(&'a self, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
-        let mut row = start(self.taken, self.key);
-        row.push(self.pid.into());
-        row.extend(
-            [&self.owner.user, &self.owner.database, &self.application, &self.client_address]
-                .map(|it| it.as_str().into()),
-        );
-        row.push(self.started.into());
-        row.extend([&self.state, &self.waiting_reason, &self.wait_event].map(|it| it.as_str().into()));
-        row.push(self.blocked_by.into());
-        row.extend(texts.add_sql(&self.sql, false).into_iter().chain(figures(&self.total)));
-        row
-    }
-
-    /// The row starts with its text and its template.
-    pub(super) fn read(mut row: Row, text_limit: usize) -> Self {
-        let texts = read_sql(&mut row, text_limit);
-        Self {
-            taken: row.time(),
-            key: row.key(),
-            pid: row.number(),
-            owner: Arc::new(Owner { user: row.text(), database: row.text(), ..Owner::default() }),
-            application: row.text(),
-            client_address: row.text(),
-            started: row.optional_time(),
-            state: row.text(),
-            waiting_reason: row.text(),
-            wait_event: row.text(),
-            blocked_by: row.optional(),
-            sql: sql_text(texts, (row.id(), row.id()).0, false),
-            total: row.metrics(),
-        }
     }
 }

@@ -92,8 +92,8 @@ async fn suspend_on_request(mut requests: Signal, collector: &Handle) {
 }
 
 async fn check_servers(settings: &Settings, dsn: Option<&Dsn>) -> Result<()> {
-    let search = Search::run(&settings.data_directories);
-    if let (Some(pid), true) = (search.forbidden.first(), search.found.is_empty()) {
+    let search = Search::run(&settings.admission);
+    if let (Some(pid), true) = (search.out_of_reach(), search.found.is_empty()) {
         bail!("the server with pid {pid} belongs to another user; run as root, or as that user");
     }
     let Some(dsn) = dsn else { return Ok(()) };
@@ -227,13 +227,14 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
     let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
     let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
     let keeping = options.history.settings(is_master, &state, &hostname)?;
-    let settings = options.servers.settings(options.collector)?;
-    check_servers(&settings, dsn.as_ref()).await?;
+    let mut settings = options.servers.settings(options.collector)?;
     // The API's clients may take up to half of these.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     let _lock = lock_state_directory(&state)?;
+    options.servers.recall_owner(&mut settings, &state, true)?;
+    check_servers(&settings, dsn.as_ref()).await?;
     let tokens = (!options.insecure).then(|| Tokens::load(&state)).transpose()?;
     let role = options.cluster.prepare(&tls, options.insecure, &state)?;
     let mut stand_in = options.upstream.bind()?;

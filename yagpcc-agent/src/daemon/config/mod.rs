@@ -16,7 +16,7 @@ use std::{
 use clap::{ArgAction, ArgMatches, Command, parser::ValueSource};
 use flags::Translation;
 
-use super::output::one_line;
+use crate::present::text::one_line;
 
 const DEFAULT_FILE: &str = "yagpcc.yaml";
 /// A file with more is some other kind of file.
@@ -94,14 +94,6 @@ impl Config {
 
     pub fn errors(&self) -> Vec<String> {
         self.lines(&self.errors)
-    }
-
-    /// The options of `serve` that the file alone gives.
-    pub fn options(&self) -> Result<super::serve::Options, clap::Error> {
-        use clap::{Args, FromArgMatches};
-        let serve = super::serve::Options::augment_args(Command::new("serve").no_binary_name(true));
-        let matches = serve.clone().try_get_matches_from(self.arguments(&serve))?;
-        super::serve::Options::from_arg_matches(&matches)
     }
 
     /// Those that `command` has a flag for.

@@ -2,12 +2,13 @@
 
 use std::{
     net::{SocketAddr, ToSocketAddrs},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Result, bail, ensure};
-use clap::{Args, builder::BoolishValueParser};
+use clap::{Args, Command, FromArgMatches, builder::BoolishValueParser};
+use nix::unistd::User;
 
 use super::{
     archiving::ArchiveOptions,
@@ -16,13 +17,16 @@ use super::{
     standing_in::UpstreamOptions,
 };
 use crate::{
-    api::{ListenError, tcp},
     catalog::Dsn,
-    cli::{StateDirectory, logging::LogOptions},
     cluster::percentage,
     collect::{Choice, Settings},
-    net::TlsFiles,
-    target::Layouts,
+    daemon::{config::Config, logging::LogOptions},
+    net::{
+        TlsFiles,
+        listen::{Guard, PASS_TLS},
+    },
+    state_directory::StateDirectory,
+    target::{Admission, Layouts},
 };
 
 /// Which servers, and how to reach them.
@@ -31,9 +35,15 @@ pub struct ServerOptions {
     /// Connection for sessions, locks and actions, as a libpq URL or key=value pairs [default: the PG* variables, or else the server's socket as its owner]
     #[arg(long, env = "YAGPCC_DSN", hide_env_values = true, value_name = "URL")]
     dsn: Option<String>,
-    /// Watch only the server with this data directory; repeatable [default: every server on the host]
+    /// Watch only the server with this data directory; repeatable [default: every server of a --server-user]
     #[arg(long = "data-dir", env = "YAGPCC_DATA_DIR", value_name = "DIR")]
-    pub data_directories: Vec<PathBuf>,
+    data_directories: Vec<PathBuf>,
+    /// Whose servers are watched, as names or uids separated by commas [default: postgres, gpadmin, whoever starts the agent, and the sole owner of the servers that ran at its first start]
+    #[arg(long, env = "YAGPCC_SERVER_USER", value_delimiter = ',', value_name = "USERS")]
+    server_user: Vec<String>,
+    /// How many of the servers' processes eBPF follows at once; further ones are polled
+    #[arg(long, env = "YAGPCC_MAX_PROCESSES", default_value_t = yagpcc_common::Process::CAPACITY, value_name = "N", value_parser = clap::value_parser!(u32).range(16..=1 << 20))]
+    max_processes: u32,
     /// Struct layout of a server that is not built in, from `cargo xtask layout`; repeatable
     #[arg(long = "layout", env = "YAGPCC_LAYOUT", value_name = "FILE")]
     layouts: Vec<PathBuf>,
@@ -47,7 +57,12 @@ pub struct ServerOptions {
 
 impl ServerOptions {
     pub fn dsn(&self) -> Result<Option<Dsn>> {
-        Ok(Dsn::new(self.dsn.as_deref(), |name| std::env::var(name).ok())?)
+        let mut dsn = Dsn::new(self.dsn.as_deref(), |name| std::env::var(name).ok())?;
+        let uid = |user: &str| user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
+        if let Some(dsn) = &mut dsn {
+            dsn.trusted = self.server_user.iter().filter_map(|user| uid(user.trim())).collect();
+        }
+        Ok(dsn)
     }
 
     /// For a collector that keeps no state.
@@ -61,18 +76,20 @@ impl ServerOptions {
             );
         }
         Ok(Settings {
-            choice,
-            budget: 1.0,
-            data_directories: self.data_directories.clone(),
-            layouts: Layouts::load(&self.layouts)?,
-            may_fall_back: false,
-            ledger_directory: None,
-            redact_constants: false,
-            plans_after: None,
+            most_processes: self.max_processes,
             portable: self.portable_probes,
             count_packets: self.count_packets,
-            trace: None,
+            ..Settings::new(
+                choice,
+                Admission::new(self.data_directories.clone(), &self.server_user),
+                Layouts::load(&self.layouts)?,
+            )
         })
+    }
+
+    /// Completes whose servers are watched, unless the flags have said.
+    pub fn recall_owner(&self, settings: &mut Settings, state: &Path, may_record: bool) -> Result<()> {
+        Ok(settings.admission.add_first_owners(state, !self.server_user.is_empty(), may_record)?)
     }
 }
 
@@ -143,6 +160,12 @@ pub struct Options {
 }
 
 impl Options {
+    /// Those that the file alone gives.
+    pub fn from_file(config: &Config) -> Result<Self, clap::Error> {
+        let serve = Self::augment_args(Command::new("serve").no_binary_name(true));
+        Self::from_arg_matches(&serve.clone().try_get_matches_from(config.arguments(&serve))?)
+    }
+
     /// Finds what is wrong without binding or writing anything.
     pub fn check(&self) -> Result<()> {
         let (is_master, tls) = (self.cluster.role == Role::Master, self.tls());
@@ -153,11 +176,8 @@ impl Options {
         if !is_master {
             self.cluster.prepare(&tls, self.insecure, &self.state.own())?;
         }
-        let is_exposed =
-            |address: &SocketAddr| tls.identity.is_none() && !self.insecure && !tcp::is_local(*address);
-        if let Some(address) = self.listen.flatten().into_iter().chain(self.http).find(is_exposed) {
-            bail!(ListenError::NeedsTls(address, "pass --tls-cert and --tls-key"));
-        }
+        let guard = Guard { tls: &tls, insecure: self.insecure, remedy: PASS_TLS };
+        self.listen.flatten().into_iter().chain(self.http).try_for_each(|address| guard.check(address))?;
         self.servers.settings(self.collector)?;
         self.history.settings(is_master, &self.state.own(), "")?;
         let mut archives = std::collections::BTreeSet::new();

@@ -1,0 +1,32 @@
+//! The port that upstream's master pulls from. That has neither TLS nor a token to show.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tokio_stream::StreamExt;
+use tonic::transport::server::TcpIncoming;
+use yagpcc_proto::{agent_control_server::AgentControlServer, get_query_info_server::GetQueryInfoServer};
+
+use super::{Api, server::MAX_REQUEST_BYTES};
+use crate::net::listen::{self, ListenError};
+
+pub struct PullListener {
+    pub address: SocketAddr,
+    incoming: TcpIncoming,
+}
+
+impl PullListener {
+    pub fn bind(address: SocketAddr) -> Result<Self, ListenError> {
+        listen::bind(address, "--upstream-listen").map(|(incoming, address)| Self { address, incoming })
+    }
+
+    /// Returns only if serving fails.
+    pub async fn serve(self, api: Arc<Api>) -> Result<(), tonic::transport::Error> {
+        listen::builder()
+            .add_service(
+                GetQueryInfoServer::from_arc(Arc::clone(&api)).max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
+            .add_service(AgentControlServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .serve_with_incoming(self.incoming.filter(listen::has_room))
+            .await
+    }
+}

@@ -1,0 +1,38 @@
+//! Where an agent keeps its state, and where clients look for its socket.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+pub const SOCKET_NAME: &str = "yagpcc.sock";
+const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
+
+#[derive(Args, Clone)]
+pub struct StateDirectory {
+    /// Holds the agent's socket, tokens and lock [default: /var/lib/yagpcc, or ~/.local/state/yagpcc without root]
+    #[arg(long, global = true, env = "YAGPCC_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl StateDirectory {
+    /// Where an agent run by this user keeps its state.
+    pub fn own(&self) -> PathBuf {
+        let personal = || {
+            let base = std::env::var_os("XDG_STATE_HOME")
+                .map(PathBuf::from)
+                .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+            base.filter(|_| !nix::unistd::geteuid().is_root()).map(|base| base.join("yagpcc"))
+        };
+        self.state_dir.clone().or_else(personal).unwrap_or_else(|| SYSTEM_STATE_DIRECTORY.into())
+    }
+
+    /// The socket of this user's agent, or else of the system's.
+    pub fn socket(&self) -> PathBuf {
+        let own = self.own().join(SOCKET_NAME);
+        if self.state_dir.is_some() || own.exists() {
+            own
+        } else {
+            PathBuf::from(SYSTEM_STATE_DIRECTORY).join(SOCKET_NAME)
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Finding sessions and statements by the keys that requests give.
+
+use std::sync::Arc;
+
+use super::{Bucket, Found, Server, Session, Store};
+use crate::model::{QueryKey, SessionKey, Statement, UNNUMBERED};
+
+impl Store {
+    pub fn server(&self, session: &Session) -> Option<&Server> {
+        self.servers.iter().find(|server| server.info.pid == session.login.postmaster)
+    }
+
+    /// The keys that a request can mean: epoch 0 stands for that of any running server.
+    pub fn meanings(&self, key: SessionKey) -> Vec<SessionKey> {
+        let servers =
+            self.servers.iter().filter(|server| server.info.takes_clients() || key.id >= UNNUMBERED);
+        let present = servers.filter_map(|server| server.info.epoch).chain(self.unwatched_epoch);
+        if key.epoch == 0 { present.map(|epoch| SessionKey { epoch, ..key }).collect() } else { vec![key] }
+    }
+
+    pub fn sessions(&self) -> impl Iterator<Item = &Session> {
+        self.sessions.values().map(|session| &**session)
+    }
+
+    pub fn session(&self, key: SessionKey) -> Option<&Session> {
+        self.meanings(key).iter().find_map(|key| self.sessions.get(key)).map(|session| &**session)
+    }
+
+    /// On Greenplum, any count that a statement took finds it, as the one in a log line may be.
+    pub fn query(&self, key: QueryKey) -> Option<Found> {
+        let mut keys = self.meanings(key.session).into_iter().map(|session| session.query(key.ccnt));
+        keys.find_map(|key| {
+            self.exactly(key).or_else(|| self.exactly(key.session.query(self.counted_in(key)?)))
+        })
+    }
+
+    pub(super) fn held(&self, key: QueryKey) -> Option<&Arc<Statement>> {
+        let live = self.sessions.get(&key.session).and_then(|session| session.statement(key));
+        live.or_else(|| self.slow.get(key)).or_else(|| self.failed.get(key))
+    }
+
+    fn exactly(&self, key: QueryKey) -> Option<Found> {
+        let folded = || self.buckets.find(key).map(|bucket| Found::Aggregated(key, Box::new(bucket)));
+        self.held(key).cloned().map(Found::Precise).or_else(folded)
+    }
+
+    fn counted_in(&self, key: QueryKey) -> Option<i32> {
+        let running = self.sessions.get(&key.session).and_then(|session| session.stack.first());
+        let running =
+            running.filter(|it| it.distribution.as_ref().is_some_and(|it| it.counts.contains(key.ccnt)));
+        running
+            .map(|running| running.key.ccnt)
+            .or_else(|| Some(self.gangs.get(&key.session)?.finished.top_level(key.ccnt)?.ccnt))
+    }
+
+    /// Whether the key names a running statement, or the count that its segments are running.
+    pub fn is_running(&self, key: QueryKey) -> bool {
+        let on_segments = |session: &Session| {
+            let top = session.stack.first()?.distribution.as_ref()?;
+            Some(top.shares.running().any(|(ccnt, _)| ccnt == key.ccnt))
+        };
+        matches!(self.query(key), Some(Found::Precise(it)) if !it.status.is_final())
+            || self.session(key.session).and_then(on_segments) == Some(true)
+    }
+
+    /// Until it has one, what other hosts report cannot be placed.
+    pub fn has_coordinator(&self) -> bool {
+        self.servers.iter().any(|server| server.info.is_coordinator() && server.info.epoch.is_some())
+    }
+
+    /// The coordinator that a key's statement ran on, even after its session has ended.
+    pub fn coordinator(&self, key: SessionKey) -> Option<&Server> {
+        self.servers
+            .iter()
+            .find(|server| server.info.is_coordinator() && server.info.epoch == Some(key.epoch))
+    }
+
+    /// Every statement that is held one by one, running or finished.
+    pub fn precise(&self) -> impl Iterator<Item = &Arc<Statement>> {
+        let running = self.sessions().filter(|session| !session.is_own()).flat_map(|session| &session.stack);
+        running.chain(self.slow.iter()).chain(self.failed.iter())
+    }
+
+    /// The `limit` buckets with the most CPU time.
+    pub fn costliest_buckets(&self, limit: usize, with_nested: bool) -> Vec<Bucket> {
+        self.buckets.costliest(limit, with_nested)
+    }
+}
