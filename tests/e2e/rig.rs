@@ -34,7 +34,7 @@ macro_rules! tests_for {
             #[test]
             fn $test() {
                 let _turn = $crate::turns::$turn();
-                super::$test($crate::rig::Setup { major: $major, level: $crate::rig::Level::$level });
+                super::$test($crate::rig::Setup { major: yagpcc_tests::tools::in_place_of($major), level: $crate::rig::Level::$level });
             }
         )+}
     };

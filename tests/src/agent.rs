@@ -87,6 +87,18 @@ impl Launch {
         }
     }
 
+    /// With no `--data-dir`, so the uid must be one that only the test's servers have.
+    pub fn watching_user(uid: u32, arguments: &str) -> Self {
+        Self::watching([], arguments).with("--server-user", uid.to_string())
+    }
+
+    /// For an agent that does not have the server's files at their own paths.
+    #[must_use]
+    pub fn watching_through_proc(mut self, server: &Postgres) -> Self {
+        self.data_directories.push(format!("/proc/{}/cwd", server.pid()).into());
+        self
+    }
+
     #[must_use]
     pub fn also_watching(mut self, server: &Postgres) -> Self {
         self.data_directories.push(server.data());
@@ -123,16 +135,22 @@ impl Launch {
         self
     }
 
-    /// As the server's own user, who may not be able to reach the checkout.
+    /// With a binary that users can run who cannot reach the checkout.
     #[must_use]
-    pub fn unprivileged(mut self) -> Self {
+    pub fn reachable(mut self) -> Self {
         let copy = self.home().join("yagpcc");
         fs::hard_link(&self.binary, &copy)
             .or_else(|_| fs::copy(&self.binary, &copy).map(drop))
             .expect("the binary can be copied");
-        crate::give_away(self.home());
-        (self.binary, self.unprivileged) = (copy, true);
+        self.binary = copy;
         self
+    }
+
+    /// As the server's own user.
+    #[must_use]
+    pub fn unprivileged(self) -> Self {
+        crate::give_away(self.home());
+        Self { unprivileged: true, ..self.reachable() }
     }
 
     pub fn home(&self) -> &Path {
@@ -167,7 +185,7 @@ impl Launch {
                 .into_iter()
                 .filter(|_| self.listens),
         );
-        if self.data_directories.is_empty() {
+        if self.data_directories.is_empty() && !self.arguments.iter().any(|it| it == "--server-user") {
             command.arg("--data-dir").arg(self.home());
         }
         self.data_directories.iter().for_each(|directory| _ = command.arg("--data-dir").arg(directory));
@@ -181,11 +199,16 @@ impl Launch {
 
     /// `command` must confine it to the test's servers.
     pub fn start_as(self, command: &mut Command) -> Agent {
+        self.start_by(command, Command::spawn)
+    }
+
+    pub fn start_by(
+        self,
+        command: &mut Command,
+        spawn: impl FnOnce(&mut Command) -> std::io::Result<Child>,
+    ) -> Agent {
         let log = self.home().join("log");
-        let mut child = command
-            .stderr(File::create(&log).expect("a log file"))
-            .process_group(0)
-            .spawn()
+        let mut child = spawn(command.stderr(File::create(&log).expect("a log file")).process_group(0))
             .expect("yagpcc runs");
         let address = eventually("the agent to listen", || {
             let log = fs::read_to_string(&log).ok()?;

@@ -4,6 +4,7 @@ mod agent;
 mod browser;
 mod certificates;
 mod client;
+mod container;
 mod digest;
 pub mod extension;
 pub mod greenplum;
@@ -25,13 +26,18 @@ pub use agent::{Agent, Launch, agent_binary};
 pub use browser::Browser;
 pub use certificates::Certificates;
 pub use client::{Client, Reply, message};
+pub use container::{Container, apart};
 pub use digest::ebpf_sources_digest;
 pub use http::HttpReply;
 pub use postgres::{Postgres, give_away, unprivileged_user};
 pub use rollout::Rollout;
 
 /// Far longer than anything takes, so that a slow machine fails no test.
-const PATIENCE: Duration = Duration::from_secs(30);
+fn patience() -> Duration {
+    Duration::from_secs(
+        std::env::var("YAGPCC_TEST_PATIENCE").map_or(30, |seconds| seconds.parse().expect("it is seconds")),
+    )
+}
 
 /// Asks until `probe` gives something.
 #[track_caller]
@@ -41,7 +47,7 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = probe() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < patience(), "gave up waiting for {what}");
         sleep(Duration::from_millis(10));
     }
 }

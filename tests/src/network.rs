@@ -60,11 +60,9 @@ impl OtherHost {
     }
 
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let entered = || {
+        crate::apart(|| {
             setns(&self.namespace, CloneFlags::CLONE_NEWNET).expect("we are root");
             work()
-        };
-        thread::scope(|scope| scope.spawn(entered).join())
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 }

@@ -38,9 +38,13 @@ pub fn give_away(path: &Path) {
 }
 
 pub struct Postgres {
-    pub(crate) binaries: PathBuf,
+    pub binaries: PathBuf,
+    /// The new cluster that its data directory is a copy of.
+    pub template: PathBuf,
+    /// The uid and the gid that it runs as.
+    owner: (u32, u32),
     /// The server's own executable, or its name among the other programs.
-    pub(crate) executable: PathBuf,
+    pub executable: PathBuf,
     pub(crate) arguments: &'static [&'static str],
     pub(crate) is_greenplum: bool,
     /// For a Greenplum coordinator, the rest of its cluster.
@@ -68,9 +72,12 @@ impl Postgres {
     pub(crate) fn create_with(binaries: PathBuf, name: &str, settings: &[&str]) -> Self {
         let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("it is ours");
-        let port = free_port();
+        let (port, user) = (free_port(), unprivileged_user());
+        let built = fs::metadata(binaries.join("postgres")).expect("it is installed").mtime();
         let server = Self {
             binaries,
+            template: tools::directory().join(format!("cluster-{name}-{built}")),
+            owner: (user.uid.as_raw(), user.gid.as_raw()),
             executable: "postgres".into(),
             arguments: &[],
             is_greenplum: name == "greenplum",
@@ -81,7 +88,7 @@ impl Postgres {
         };
         give_away(server.directory());
 
-        server.copy_template(name);
+        server.copy_template();
         let sockets = format!("unix_socket_directories = '{}'", server.directory().display());
         let fixed = [&format!("port = {port}"), &sockets, "listen_addresses = '127.0.0.1'", "fsync = off"];
         server.configure(&[&fixed, settings].concat());
@@ -89,14 +96,13 @@ impl Postgres {
     }
 
     /// `initdb` takes most of a second, so its result is kept for as long as the server is not upgraded.
-    fn copy_template(&self, name: &str) {
-        let built = fs::metadata(self.binaries.join("postgres")).expect("it is installed").mtime();
-        let template = tools::directory().join(format!("cluster-{name}-{built}"));
+    fn copy_template(&self) {
+        let template = &self.template;
         let copy = |from: &Path, to: &Path| {
             assert!(Command::new("cp").arg("-a").args([from, to]).status().is_ok_and(|s| s.success()));
         };
         if template.exists() {
-            return copy(&template, &self.data());
+            return copy(template, &self.data());
         }
         let options = ["-N", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
         let made = self.tool("initdb").args(options).arg(self.data()).output().expect("initdb runs");
@@ -120,6 +126,14 @@ impl Postgres {
         fs::copy(self.binaries.join("postgres"), &self.executable).expect("it can be copied");
     }
 
+    /// Makes it run as that uid, which needs no account.
+    pub fn give_to(&mut self, uid: u32) {
+        let given =
+            Command::new("chown").args(["-R", &format!("{uid}:{uid}")]).arg(self.directory()).status();
+        assert!(given.is_ok_and(|status| status.success()));
+        self.owner = (uid, uid);
+    }
+
     /// Appends to `postgresql.conf`.
     pub fn configure(&self, settings: &[&str]) {
         let mut file =
@@ -129,13 +143,14 @@ impl Postgres {
 
     /// One of the server's programs, as its user and pointed at it.
     pub fn tool(&self, name: impl AsRef<Path>) -> Command {
-        let (mut command, user) = (Command::new(self.binaries.join(name)), unprivileged_user());
-        command.uid(user.uid.as_raw()).gid(user.gid.as_raw()).current_dir(self.directory()).env_clear();
+        let mut command = Command::new(self.binaries.join(name));
+        command.uid(self.owner.0).gid(self.owner.1).current_dir(self.directory()).env_clear();
         command
             .env("PGHOST", self.directory())
             .env("PGPORT", self.port.to_string())
             .env("PGUSER", "postgres");
-        if self.is_greenplum {
+        // A copy of the executable does not find the libraries beside the original.
+        if self.is_greenplum || self.executable.is_absolute() {
             command.env("LD_LIBRARY_PATH", self.binaries.join("../lib"));
         }
         command

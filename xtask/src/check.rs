@@ -1,20 +1,38 @@
 //! `cargo xtask test`.
 
-use std::{env, fs, path::Path, process::Command, thread};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+    thread,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use yagpcc_tests::{greenplum, tools::postgres_prefix};
 
 use crate::{
     ebpf, layout,
-    shell::{self, agent, cargo, is_root, step, target_directory, workspace},
+    matrix::guest,
+    package,
+    shell::{self, AGENT, PACKAGE, PROGRAM, agent, cargo, is_root, step, target_directory, workspace},
     tools,
 };
 
 const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
 
 /// The end-to-end tests spend much of their time waiting, so this suits two cores too.
-const TEST_THREADS: &str = "--test-threads=4";
+pub const TEST_THREADS: &str = "--test-threads=4";
+
+/// The agent's own tests are built apart, and the eBPF crate has none. Optimizing these would take
+/// longer than it saves.
+const OTHER_PACKAGES: [&str; 6] = [
+    "--workspace",
+    "--exclude=yagpcc-agent",
+    "--exclude=yagpcc-ebpf",
+    "--config=profile.dev.package.yagpcc-tests.opt-level=0",
+    "--config=profile.dev.package.yagpcc-fuzz.opt-level=0",
+    "--config=profile.dev.package.xtask.opt-level=0",
+];
 
 /// For builds of the agent that meet no load, in a third of the time.
 const UNOPTIMIZED: [&str; 2] = ["--config", "profile.dev.package.yagpcc-agent.opt-level=0"];
@@ -69,91 +87,130 @@ fn check_layouts() -> Result<()> {
     Ok(())
 }
 
-fn test(binary: &Path, selection: &[&str], filters: &[String]) -> Result<()> {
+fn check_dependencies() -> Result<()> {
+    step("Checking the dependencies' licences and sources, and the shell scripts");
+    // Advisories need a database from the network, and would fail a commit for news that came after it.
+    let checks =
+        ["--locked", "--workspace", "check", "--hide-inclusion-graph", "licenses", "bans", "sources"];
+    shell::run(Command::new(tools::cargo_deny()?).args(checks).current_dir(workspace()))?;
+    let scripts = [".ci/run", "packaging/after-install.sh", "packaging/before-remove.sh"];
+    shell::run(Command::new("shellcheck").args(scripts).current_dir(workspace()))
+}
+
+/// What the end-to-end tests run.
+struct Built {
+    agent: PathBuf,
+    package: PathBuf,
+}
+
+fn test(built: &Built, selection: &[&str], filters: &[String]) -> Result<()> {
     let mut command = cargo();
-    command.args(["test", "--locked", "--no-fail-fast"]).env("YAGPCC_TEST_BINARY", binary);
+    command
+        .args(["test", "--locked", "--no-fail-fast"])
+        .envs([(AGENT, &built.agent), (PACKAGE, &built.package)]);
     if !is_root() {
         tools::explain_sudo();
         command.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
     }
+    let with_greenplum = ["--include-ignored", "--skip", "in_guest::", "--skip", "in_full::"];
     shell::run(
         command
             .args(selection)
             .args(["--", TEST_THREADS])
-            .args(greenplum::home().map(|_| "--include-ignored"))
+            .args(greenplum::home().map(|_| with_greenplum).into_iter().flatten())
             .args(filters),
     )
 }
 
-/// Installs as a user would: from a git URL, with stable Rust alone, to outside the checkout.
-/// It is a debug build, which shares the dependencies already compiled and saves CI six minutes.
-fn test_installed() -> Result<()> {
-    step("Installing the last commit with `cargo install`, and testing that binary");
-    let (root, repository) = (tempfile::tempdir()?, tempfile::tempdir()?);
-    // Cargo looks for a branch, which a checkout for CI may not be on.
-    shell::run(
-        Command::new("git")
-            .args(["init", "--quiet", "--bare", "--initial-branch=main"])
-            .arg(repository.path()),
-    )?;
-    let fetch = ["fetch", "--quiet", "--update-shallow"];
-    shell::run(Command::new("git").current_dir(&repository).args(fetch).arg(workspace()).arg("HEAD:main"))?;
-    let url = format!("file://{}", repository.path().display());
+/// Returns the test program.
+pub fn build_end_to_end_tests() -> Result<PathBuf> {
+    let options = ["test", "--locked", "--no-run", "--message-format=json-render-diagnostics"];
+    let messages = shell::output(cargo().args(options).args(OTHER_PACKAGES))?;
+    let program = |line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().filter(|_| message["target"]["name"] == "e2e").map(PathBuf::from)
+    };
+    messages.lines().find_map(program).context("cargo built no end-to-end tests")
+}
+
+/// Installs as a user would: with stable Rust alone, to outside the checkout. It is a debug build, which
+/// shares what has been compiled.
+fn test_installed(built: Built) -> Result<()> {
+    step("Installing with `cargo install`, and testing that binary");
+    let root = tempfile::tempdir()?;
     shell::run(
         cargo()
-            .args(["install", "--quiet", "--locked", "--debug", "--git", &url, "yagpcc-agent", "--root"])
+            .args(["install", "--quiet", "--locked", "--debug", "--path", "yagpcc-agent", "--root"])
             .arg(root.path())
-            .args(UNOPTIMIZED)
-            .args(["--config", "profile.dev.package.yagpcc-proto.opt-level=0"])
             .arg("--target-dir")
-            .arg(target_directory())
-            .current_dir(env::temp_dir()),
+            .arg(target_directory()),
     )?;
+    let installed = Built { agent: root.path().join("bin/yagpcc"), ..built };
     test(
-        &root.path().join("bin/yagpcc"),
-        &["--test", "e2e"],
-        &["cpu_matches_the_kernel".into(), "doctor".into()],
+        &installed,
+        &[&OTHER_PACKAGES[..], &["--test", "e2e"]].concat(),
+        &["accuracy::detail::cpu_matches".into()],
     )
 }
 
-pub fn run(filters: &[String]) -> Result<()> {
-    // Downloads and compilers leave each other room.
-    thread::scope(|scope| {
-        let downloads = scope.spawn(|| {
-            TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
-            tools::grpcurl()?;
-            tools::packages(&["chromium", "curl", "iproute2", "libc6-dbg"])?;
-            tools::promtool()?;
-            if greenplum::home().is_some() {
-                tools::packages(&["binutils", "nftables"])?;
-            }
-            filters.is_empty().then(tools::bpf_toolchain).transpose()
-        });
-        let linted = if filters.is_empty() { lint() } else { Ok(()) };
-        downloads.join().expect("installing does not panic").and(linted)
-    })?;
-    if filters.is_empty() {
-        lint_console()?;
-        ebpf::lint()?;
-        rebuild_ebpf()?;
-        check_layouts()?;
+fn test_in_guest(built: &Built, program: &Path) -> Result<()> {
+    step("Testing on Linux 6.1, in a virtual machine");
+    let mut matrix = shell::as_root(env::current_exe()?);
+    matrix.args(["matrix", "linux-6.1"]).envs([
+        (AGENT, &*built.agent),
+        (PACKAGE, &built.package),
+        (PROGRAM, program),
+    ]);
+    shell::run(&mut matrix)
+}
+
+pub fn install_test_tools() -> Result<()> {
+    TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
+    tools::grpcurl()?;
+    tools::packages(&["chromium", "curl", "iproute2", "libc6-dbg", "shellcheck"])?;
+    if greenplum::home().is_some() {
+        tools::packages(&["binutils", "nftables"])?;
     }
-    step("Running the tests");
-    let (agent, units) =
-        (agent(false)?, [&["--package", "yagpcc-agent", "--lib"][..], &UNOPTIMIZED].concat());
-    let others = [
-        "--package",
-        "yagpcc-tests",
-        "--package",
-        "yagpcc-proto",
-        "--package",
-        "yagpcc-common",
-        "--package",
-        "xtask",
-    ];
-    test(&agent, &units, filters).and(test(&agent, &others, filters))?;
+    tools::promtool()
+}
+
+/// Downloads and compilers leave each other room.
+fn side_by_side(
+    first: impl FnOnce() -> Result<()> + Send,
+    second: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        first.join().expect("a step does not panic").and(second)
+    })
+}
+
+pub fn run(filters: &[String]) -> Result<()> {
     if filters.is_empty() {
-        test_installed()?;
+        let rest = || {
+            ebpf::lint()?;
+            rebuild_ebpf()?;
+            install_test_tools()?;
+            guest::install("6.1")?;
+            lint_console()?;
+            check_layouts()?;
+            check_dependencies()
+        };
+        side_by_side(rest, lint)?;
+    } else {
+        install_test_tools()?;
+    }
+    step("Building the tests");
+    let (agent, program) = (agent(false)?, build_end_to_end_tests()?);
+    let built = Built { package: package::for_tests(&agent)?, agent };
+    let units =
+        || test(&built, &[&["--package", "yagpcc-agent", "--lib"][..], &UNOPTIMIZED].concat(), filters);
+    let units =
+        if filters.is_empty() { side_by_side(|| test_in_guest(&built, &program), units) } else { units() };
+    step("Running the end-to-end tests");
+    units.and(test(&built, &OTHER_PACKAGES, filters))?;
+    if filters.is_empty() {
+        test_installed(built)?;
     }
     if greenplum::home().is_none() {
         step(

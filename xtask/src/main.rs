@@ -4,7 +4,10 @@ mod bench;
 mod check;
 mod demo;
 mod ebpf;
+mod fuzz;
 mod layout;
+mod matrix;
+mod package;
 mod shell;
 mod tools;
 mod traces;
@@ -31,6 +34,23 @@ enum Task {
     /// Measure speed against the targets in docs/performance.md
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Build a .deb, an .rpm and a tarball
+    Package,
+    /// Test the packaged agent on PostgreSQL 12 to 18, and on Debian's kernels in virtual machines
+    Matrix {
+        /// Only these
+        #[arg(value_parser = matrix::ROWS)]
+        rows: Vec<String>,
+    },
+    /// Run libFuzzer on the agent's parsers
+    Fuzz {
+        /// For each parser
+        #[arg(long, default_value_t = 60)]
+        seconds: u64,
+        /// Only these
+        #[arg(value_parser = fuzz::TARGETS)]
+        parsers: Vec<String>,
+    },
     /// Rebuild the eBPF objects that are committed inside the agent
     BuildEbpf,
     /// Record afresh the traces of a real Greenplum that the tests replay; needs GPHOME
@@ -44,6 +64,9 @@ fn run(task: Task) -> Result<()> {
         Task::Demo { seconds } => demo::run(seconds),
         Task::Test { filters } => check::run(&filters),
         Task::Bench(benchmark) => bench::run(&benchmark),
+        Task::Package => package::run().map(drop),
+        Task::Matrix { rows } => matrix::run(&rows),
+        Task::Fuzz { seconds, parsers } => fuzz::run(seconds, &parsers),
         Task::BuildEbpf => ebpf::build(),
         Task::RecordTraces => traces::run(),
         Task::Layout { pg_config } => layout::generate(&pg_config).map(|file| print!("{file}")),

@@ -4,17 +4,20 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use anyhow::{Context, Result};
 use yagpcc_tests::tools::{directory, postgres_prefix};
 
-use crate::shell::{as_root, cargo, is_root, run};
+use crate::shell::{as_root, cargo, is_root, output, run};
 
 /// The Rust that compiles the eBPF crate, and the LLVM that reads its bitcode. They are pinned so
 /// that the committed objects are the same wherever they are rebuilt.
 const BPF_TOOLCHAIN: [&str; 3] = ["rust=1.95.0", "rust-src=1.95.0", "llvmdev=22"];
 const BPF_LINKER: &str = "0.13.0";
+/// Enterprise Linux 7's, and the oldest that Rust supports.
+pub const OLDEST_GLIBC: &str = "2.17";
 const MICROMAMBA: &str = "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0";
 
 fn announce(what: &str) {
@@ -30,6 +33,15 @@ fn succeeds(program: &str, args: &[&str]) -> bool {
         .is_ok_and(|s| s.success())
 }
 
+pub fn refresh_packages() -> Result<()> {
+    static IS_FRESH: AtomicBool = AtomicBool::new(false);
+    if IS_FRESH.swap(true, Ordering::Relaxed) {
+        Ok(())
+    } else {
+        run(as_root("apt-get").args(["update", "-qq"]))
+    }
+}
+
 /// Installs those of the Debian or Ubuntu packages that are missing.
 pub fn packages(names: &[&str]) -> Result<()> {
     let installed = |name: &str| {
@@ -42,7 +54,7 @@ pub fn packages(names: &[&str]) -> Result<()> {
         return Ok(());
     }
     announce(&format!("with apt-get: {}", missing.join(" ")));
-    run(as_root("apt-get").args(["update", "-qq"]))?;
+    refresh_packages()?;
     run(as_root("apt-get")
         .args(["install", "-qq", "--yes", "--no-install-recommends"])
         .args(missing)
@@ -105,7 +117,7 @@ fn is_packaged(major: u32) -> bool {
 pub fn postgres(major: u32, headers: bool) -> Result<()> {
     if major == 15 {
         if !is_packaged(major) && !postgres_prefix(major).exists() {
-            run(as_root("apt-get").args(["update", "-qq"]))?;
+            refresh_packages()?;
         }
         if is_packaged(major) {
             let wanted = ["postgresql-15", "postgresql-server-dev-15", "libkrb5-dev", "libssl-dev"];
@@ -119,17 +131,68 @@ pub fn grpcurl() -> Result<()> {
     conda(&directory().join("grpcurl"), &["grpcurl"])
 }
 
-/// The package is only unpacked, since installing it would start a Prometheus server.
-pub fn promtool() -> Result<()> {
-    if yagpcc_tests::tools::promtool().exists() {
+/// For a package whose installing would start a server, or change how this host boots.
+pub fn unpack(name: &str, prefix: &Path) -> Result<()> {
+    if prefix.exists() {
         return Ok(());
     }
-    let (prefix, download) = (writable_directory()?.join("prometheus"), tempfile::tempdir()?);
-    announce(&format!("with apt-get, unpacked into {}: prometheus", prefix.display()));
-    run(as_root("apt-get").args(["update", "-qq"]))?;
-    run(Command::new("apt-get").args(["download", "-qq", "prometheus"]).current_dir(&download))?;
-    let package = fs::read_dir(&download)?.next().context("apt-get downloaded nothing")??;
-    run(Command::new("dpkg").arg("--extract").arg(package.path()).arg(prefix))
+    let work = tempfile::tempdir_in(writable_directory()?)?;
+    announce(&format!("with apt-get, unpacked into {}: {name}", prefix.display()));
+    refresh_packages()?;
+    run(Command::new("apt-get")
+        .args(["download", "-qq", "-oAPT::Sandbox::User=root", name])
+        .current_dir(&work))?;
+    let package = fs::read_dir(&work)?.next().context("apt-get downloaded nothing")??;
+    run(Command::new("dpkg").arg("--extract").args([package.path(), work.path().join("files")]))?;
+    Ok(fs::rename(work.path().join("files"), prefix)?)
+}
+
+pub fn promtool() -> Result<()> {
+    unpack("prometheus", &directory().join("prometheus"))
+}
+
+/// A C compiler and linker that use nothing of glibc past [`OLDEST_GLIBC`].
+pub fn compiler_for_old_glibc() -> Result<PathBuf> {
+    let (prefix, architecture) = (directory().join("glibc"), std::env::consts::ARCH);
+    let platform = if architecture == "x86_64" { "linux-64" } else { "linux-aarch64" };
+    conda(&prefix, &[&format!("gcc_impl_{platform}=14"), &format!("sysroot_{platform}={OLDEST_GLIBC}")])?;
+    let compiler = prefix.join(format!("bin/{architecture}-conda-linux-gnu-gcc"));
+    // As it comes, it makes each program look for libraries in this directory first.
+    let specs = PathBuf::from(output(Command::new(&compiler).arg("-print-file-name=specs"))?.trim());
+    let kept =
+        fs::read_to_string(&specs)?.replace(&format!("%{{!static:-rpath {}/lib}}", prefix.display()), "");
+    // It may be a hard link into micromamba's cache.
+    fs::remove_file(&specs)?;
+    fs::write(specs, kept)?;
+    Ok(compiler)
+}
+
+/// The distribution's PostgreSQL 15, built from its source as Enterprise Linux's servers are: to load at a
+/// fixed address, and stripped.
+pub fn postgres_without_pie() -> Result<PathBuf> {
+    let prefix = directory().join("postgresql-without-pie");
+    if prefix.join("bin/pgbench").exists() {
+        return Ok(prefix);
+    }
+    packages(&["bison", "flex", "make", "bzip2"])?;
+    announce(&format!("from the source of postgresql-15 into {}", prefix.display()));
+    let work = tempfile::tempdir()?;
+    let script = r#"
+        apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Origin: Debian' > sources.list
+        mkdir lists
+        apt="apt-get -qq -oDir::Etc::SourceList=$PWD/sources.list -oDir::Etc::SourceParts=- -oDir::State::Lists=$PWD/lists -oAPT::Sandbox::User=root"
+        $apt update && $apt source --download-only postgresql-15
+        tar --extract --strip-components=1 --file postgresql-15_*.orig.tar.bz2
+        ./configure --quiet --prefix="$0" --without-readline --without-zlib CFLAGS='-O2 -fno-pie' LDFLAGS_EX=-no-pie
+        make --silent --jobs="$(nproc)" && make --silent --directory=contrib/auto_explain install && make --silent install
+        strip "$0/bin/postgres"
+        readelf --file-header "$0/bin/postgres" | grep --quiet 'Type: *EXEC'"#;
+    run(Command::new("sh").args(["-ec", script]).arg(&prefix).current_dir(&work)).map(|()| prefix)
+}
+
+pub fn cargo_deny() -> Result<PathBuf> {
+    let prefix = directory().join("cargo-deny");
+    conda(&prefix, &["cargo-deny=0.19"]).map(|()| prefix.join("bin/cargo-deny"))
 }
 
 /// It checks the console's script and its styles.

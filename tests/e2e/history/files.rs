@@ -138,7 +138,7 @@ pub fn check_upgrade(warehouse: &Postgres) {
         old.executor().total >= 0.05 && old.lacks("times.locks") && old.time_breakdown.is_none(),
         "{old:?}"
     );
-    assert!(new.time_breakdown.is_some() && admin.value::<u32>("select version from yagpcc_schema") == 3);
+    assert!(new.time_breakdown.is_some() && admin.value::<u32>("select version from yagpcc_schema") == 2);
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod made_up;
 mod profile;
 mod short_queries;
 mod simulated;
+mod soak;
 mod statistics;
 
 use anyhow::Result;
@@ -55,6 +56,11 @@ pub enum Benchmark {
     Cluster,
     /// How fast history is written and read; needs 5 GB of disk
     History,
+    /// Whether memory stays flat and totals match, through mixed load and faults
+    Soak {
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..=1440))]
+        minutes: u64,
+    },
     /// Whether every message of a simulated extension arrives, and what that costs
     Extension {
         /// Messages per second
@@ -75,6 +81,7 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
     let (rounds, only, agent) = match benchmark {
         Benchmark::Overhead { rounds, only, agent } => (rounds, only, agent),
         Benchmark::Extension { rate } => return extension::run(*rate, &stop),
+        Benchmark::Soak { minutes } => return soak::run(*minutes, &stop),
         Benchmark::Api => return api::run(&stop),
         Benchmark::History => return history::run(&stop),
         Benchmark::Cluster => return cluster::run(&stop),

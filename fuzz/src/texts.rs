@@ -1,0 +1,95 @@
+//! Parsers of text that users write.
+
+use std::sync::LazyLock;
+
+use yagpcc_agent::{
+    api::{PageKey, Walk},
+    history::Position,
+    libpq::Dsn,
+    model::{
+        QueryKey, SessionKey, Timestamp,
+        sql::{Analyzer, Encoding, statement_ranges},
+    },
+    target::Title,
+};
+
+fn bytes_of(texts: &[&str]) -> Vec<Vec<u8>> {
+    texts.iter().map(|text| text.as_bytes().into()).collect()
+}
+
+pub fn statements() -> Vec<Vec<u8>> {
+    bytes_of(&[
+        "select a, -1.5e3, x'ff' from t where b in (1, 2, 3) and c = $1 /* a /* nested */ note */; commit -- end",
+        "alter role \"é\"\"\" password E'it\\'s'\n'more'; select U&'\\0061' uescape '!'",
+        "do $f$ begin perform dblink('host=a password=b', $$postgres://u:p@h/d$$); end $f$",
+        "insert into t values (1, 'a'), (2, 'b'); declare c cursor for select array[1, 2]::int[]",
+    ])
+}
+
+pub fn check_sql(bytes: &[u8]) {
+    let is_cut = bytes.len() % 2 == 1;
+    let sql = Encoding::named(["UTF8", "EUC_JP", "WIN1251"][bytes.len() % 3]).decode(bytes, is_cut);
+    let mut analyzer = Analyzer::new(false);
+    let text = analyzer.analyze(&sql, is_cut);
+    assert!(text.masked || *text.text == *sql);
+    text.censor(&sql, is_cut);
+    analyzer.conceal(&sql);
+
+    let redacted = Analyzer::new(true).analyze(&sql, is_cut);
+    assert_eq!(*redacted.text, *text.shape.template);
+
+    // Shapes are cached by the text without its digits.
+    let other = sql.replace('1', "27");
+    let (warm, cold) = (analyzer.analyze(&other, is_cut), Analyzer::new(false).analyze(&other, is_cut));
+    assert_eq!((warm.shape, warm.text, warm.several), (cold.shape, cold.text, cold.several));
+
+    let ranges = statement_ranges(&sql);
+    assert!(ranges.iter().all(|range| sql.get(range.clone()).is_some_and(|piece| !piece.is_empty())));
+    assert!(ranges.windows(2).all(|pair| pair[0].end < pair[1].start));
+}
+
+pub fn titles() -> Vec<Vec<u8>> {
+    bytes_of(&[
+        "alice sales 10.0.0.1(42) con7 seg3 cmd12 slice2 MPPEXEC UPDATE waiting",
+        "a b [local] con1 idle",
+    ])
+}
+
+pub fn check_title(bytes: &[u8]) {
+    assert!(Title::parse(bytes).is_none_or(|title| title.session >= 0 && title.slice >= 0));
+    let named_so =
+        [b"postgres:  6000, ", bytes, b" 10.0.0.1(42) con7 seg3 cmd12 slice2 MPPEXEC SELECT"].concat();
+    let expected = Title { session: 7, is_executor: true, ccnt: Some(12), slice: 2, waits_for_lock: false };
+    assert_eq!(Title::parse(&named_so), Some(expected));
+}
+
+static PAGE_KEY: LazyLock<PageKey> = LazyLock::new(|| PageKey::generate().expect("there are random numbers"));
+
+fn walk() -> Walk {
+    Walk { began: Timestamp(1), returned: vec![SessionKey { id: 7, epoch: 5 }] }
+}
+
+pub fn tokens() -> Vec<Vec<u8>> {
+    bytes_of(&[
+        &PAGE_KEY.issue(&walk(), b"", Timestamp(0)),
+        "1798268992-4242-17",
+        "ff.65a1b2c3d4e5f.6b2f.1092.11",
+        "postgres://u:p%40@[::1]:5432,b:1/db?sslmode=require&connect_timeout=3",
+        "host=/tmp,a port=1,2 password='it\\'s' hostaddr=,127.0.0.1",
+    ])
+}
+
+/// Page tokens, query keys, places in history, and DSNs.
+pub fn check_token(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    assert!(PAGE_KEY.redeem(&text, b"", Timestamp(0)).ok().is_none_or(|redeemed| redeemed == walk()));
+    if let Ok(key) = text.parse::<QueryKey>() {
+        assert_eq!(key.to_string().parse().ok(), Some(key));
+    }
+    if let Ok(position) = text.parse::<Position>() {
+        assert_eq!(position.to_string().parse(), Ok(position));
+    }
+    if let Ok(Some(dsn)) = Dsn::new(Some(&text), |_| None) {
+        assert!(!dsn.hosts.is_empty(), "{dsn}");
+    }
+}

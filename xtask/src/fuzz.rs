@@ -1,0 +1,43 @@
+//! `cargo xtask fuzz`.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use anyhow::Result;
+
+use crate::shell::{self, cargo, step, target_directory};
+
+pub const TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "shares"];
+
+/// Stands in for rustc. Only the agent is instrumented, so that most crates are shared with the tests.
+const WRAPPER: &str = r#"#!/bin/sh
+[ "$CARGO_CRATE_NAME" = yagpcc_agent ] || exec "$@"
+coverage=-Cllvm-args=-sanitizer-coverage
+exec "$@" -Cpasses=sancov-module $coverage-level=3 $coverage-inline-8bit-counters $coverage-pc-table $coverage-trace-compares
+"#;
+
+pub fn run(seconds: u64, only: &[String]) -> Result<()> {
+    step("Building the fuzzer");
+    let wrapper = target_directory().join("fuzz/rustc");
+    fs::create_dir_all(target_directory().join("fuzz"))?;
+    fs::write(&wrapper, WRAPPER)?;
+    fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755))?;
+    shell::run(
+        cargo()
+            .args(["build", "--locked", "--bin", "yagpcc-fuzzer", "--features", "yagpcc-fuzz/engine"])
+            .arg("--config=profile.dev.package.yagpcc-agent.opt-level=0")
+            .env("RUSTC_WORKSPACE_WRAPPER", wrapper),
+    )?;
+    for target in TARGETS.into_iter().filter(|target| only.is_empty() || only.iter().any(|it| it == target)) {
+        let corpus = target_directory().join("fuzz").join(target);
+        step(&format!("Fuzzing {target} in {}", corpus.display()));
+        fs::create_dir_all(&corpus)?;
+        shell::run(
+            Command::new(target_directory().join("debug/yagpcc-fuzzer"))
+                .args([&format!("-max_total_time={seconds}"), "-timeout=10", "-artifact_prefix=../"])
+                .args(["-verbosity=0", "-print_final_stats=1", "."])
+                .current_dir(corpus)
+                .env("YAGPCC_FUZZ_TARGET", target),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! `cargo xtask matrix`: the packaged agent on every supported server, and on older kernels.
+
+pub mod guest;
+
+use std::{
+    env, fmt,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use yagpcc_tests::tools::postgres_prefix;
+
+use crate::{
+    check, package,
+    shell::{self, PACKAGE, PROGRAM, output, step},
+    tools,
+};
+
+pub const ROWS: [&str; 11] =
+    ["12", "13", "14", "15", "16", "17", "18", "non-pie", "crowds", "linux-6.1", "linux-6.12"];
+
+/// The modules of tests that are written for any version, at each level.
+const LEVELS: [&str; 4] = ["::detail::", "::lean::", "::portable::", "::procfs::"];
+
+/// What a run of the test program said.
+pub struct Outcome {
+    name: String,
+    passed: u32,
+    failed: Vec<String>,
+}
+
+impl Outcome {
+    fn of(name: String, command: &mut Command) -> Result<Self> {
+        let mut child = command.stdout(Stdio::piped()).spawn()?;
+        let (mut passed, mut failed, mut is_listing) = (None, Vec::new(), false);
+        for line in BufReader::new(child.stdout.take().context("it is piped")?).split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+            eprintln!("{line}");
+            if let Some((_, counts)) = line.split_once("test result: ") {
+                passed = counts.split(' ').nth(1).and_then(|count| count.parse().ok());
+            }
+            // The list of failures comes last, after each one's output.
+            is_listing = line == "failures:" || (is_listing && line.starts_with("    "));
+            failed.extend(line.strip_prefix("    ").filter(|_| is_listing).map(String::from));
+        }
+        child.wait()?;
+        let passed = passed.with_context(|| format!("the tests on {name} did not finish"))?;
+        Ok(Self { name, passed, failed })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.passed != 0 && self.failed.is_empty(), "not all is well: {self}");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let failed = if self.failed.is_empty() { "none".into() } else { self.failed.join(", ") };
+        write!(f, "| {} | {} | {failed} |", self.name, self.passed)
+    }
+}
+
+fn on_server(prefix: &Path, note: &str, tests: &Path) -> Result<Outcome> {
+    let version = output(Command::new(prefix.join("bin/postgres")).arg("--version"))?;
+    let name =
+        format!("PostgreSQL {}{note}", version.split_whitespace().nth(2).context("it has no version")?);
+    Outcome::of(
+        name,
+        Command::new(tests)
+            .arg(check::TEST_THREADS)
+            .args(LEVELS)
+            .args(["--skip", "greenplum::"])
+            .env("YAGPCC_TEST_POSTGRES", prefix),
+    )
+}
+
+fn row(name: &str, package: &Path, tests: &Path) -> Result<Outcome> {
+    step(&format!("Testing {name}"));
+    if let Some(series) = name.strip_prefix("linux-") {
+        return guest::run(series, package, tests);
+    }
+    match name {
+        "non-pie" => on_server(&tools::postgres_without_pie()?, ", not position-independent", tests),
+        "crowds" => Outcome::of(
+            "100,000 short connections and 5,000 idle ones".into(),
+            Command::new(tests).args(["--ignored", "in_full::"]),
+        ),
+        major => {
+            tools::postgres(major.parse()?, false)?;
+            on_server(&postgres_prefix(major.parse()?), "", tests)
+        }
+    }
+}
+
+pub fn run(only: &[String]) -> Result<()> {
+    shell::continue_as_root_with(|| {
+        check::install_test_tools()?;
+        let built = [(PACKAGE, package::run()?), (PROGRAM, check::build_end_to_end_tests()?)];
+        Ok(built.into_iter().chain([(shell::AGENT, shell::agent(true)?)]).collect())
+    })?;
+    let [package, tests] = [PACKAGE, PROGRAM].map(|name| env::var_os(name).map(PathBuf::from).context(name));
+    let (package, tests) = (package?, tests?);
+    let wanted = ROWS.into_iter().filter(|row| only.is_empty() || only.iter().any(|it| it == row));
+    let outcomes = wanted.map(|name| row(name, &package, &tests)).collect::<Result<Vec<_>>>()?;
+    println!("\n| Run on | Tests passed | Failed |\n|---|---|---|");
+    for outcome in &outcomes {
+        println!("{outcome}");
+    }
+    outcomes.iter().try_for_each(Outcome::check)
+}
