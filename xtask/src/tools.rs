@@ -178,7 +178,7 @@ pub fn postgres_without_pie() -> Result<PathBuf> {
     announce(&format!("from the source of postgresql-15 into {}", prefix.display()));
     let work = tempfile::tempdir()?;
     let script = r#"
-        apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Origin: Debian' > sources.list
+        apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Label: Debian' > sources.list
         mkdir lists
         apt="apt-get -qq -oDir::Etc::SourceList=$PWD/sources.list -oDir::Etc::SourceParts=- -oDir::State::Lists=$PWD/lists -oAPT::Sandbox::User=root"
         $apt update && $apt source --download-only postgresql-15
