@@ -181,10 +181,14 @@ pub fn postgres_without_pie() -> Result<PathBuf> {
         apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Label: Debian' > sources.list
         mkdir lists
         apt="apt-get -qq -oDir::Etc::SourceList=$PWD/sources.list -oDir::Etc::SourceParts=- -oDir::State::Lists=$PWD/lists -oAPT::Sandbox::User=root"
-        $apt update && $apt source --download-only postgresql-15
+        $apt update
+        $apt source --download-only postgresql-15
         tar --extract --strip-components=1 --file postgresql-15_*.orig.tar.bz2
-        ./configure --quiet --prefix="$0" --without-readline --without-zlib CFLAGS='-O2 -fno-pie' LDFLAGS_EX=-no-pie
-        make --silent --jobs="$(nproc)" && make --silent --directory=contrib/auto_explain install && make --silent install
+        ./configure --quiet --prefix="$0" --without-readline --without-zlib LDFLAGS_EX=-no-pie
+        export COPT=-fno-pie
+        make --silent --jobs="$(nproc)"
+        make --silent --directory=contrib/auto_explain install
+        make --silent install
         strip "$0/bin/postgres"
         readelf --file-header "$0/bin/postgres" | grep --quiet 'Type: *EXEC'"#;
     run(Command::new("sh").args(["-ec", script]).arg(&prefix).current_dir(&work)).map(|()| prefix)

@@ -46,9 +46,9 @@ pub fn install(series: &str) -> Result<PathBuf> {
     files.find(|path| path.to_string_lossy().contains("/vmlinuz-")).context("the package has no kernel")
 }
 
-/// Copies files to the same places under `root`, each program with its libraries.
+/// Copies files to the same places under `root`, with the libraries that the programs and the agent there need.
 fn copy_in(root: &Path, programs: &[PathBuf], data: &[PathBuf]) -> Result<()> {
-    let needs = output(Command::new("ldd").args(programs))?;
+    let needs = output(Command::new("ldd").args(programs).arg(root.join("usr/bin/yagpcc")))?;
     let libraries = needs.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));
     let mut all: Vec<_> = libraries.map(PathBuf::from).chain(programs.iter().chain(data).cloned()).collect();
     all.sort();
