@@ -174,7 +174,7 @@ pub fn postgres_without_pie() -> Result<PathBuf> {
     if prefix.join("bin/pgbench").exists() {
         return Ok(prefix);
     }
-    packages(&["bison", "flex", "make", "bzip2"])?;
+    packages(&["bison", "bzip2", "flex", "libssl-dev", "make"])?;
     announce(&format!("from the source of postgresql-15 into {}", prefix.display()));
     let work = tempfile::tempdir()?;
     let script = r#"
@@ -184,7 +184,7 @@ pub fn postgres_without_pie() -> Result<PathBuf> {
         $apt update
         $apt source --download-only postgresql-15
         tar --extract --strip-components=1 --file postgresql-15_*.orig.tar.bz2
-        ./configure --quiet --prefix="$0" --without-readline --without-zlib LDFLAGS_EX=-no-pie
+        ./configure --quiet --prefix="$0" --without-readline --without-zlib --with-ssl=openssl LDFLAGS_EX=-no-pie
         export COPT=-fno-pie
         make --silent --jobs="$(nproc)"
         make --silent --directory=contrib/auto_explain install
