@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::output::{Cell, one_line};
+use crate::present::Tone;
 
 /// Off a terminal, a text is cut here; CSV and JSON have it whole.
 const PIPED_TEXT_WIDTH: usize = 60;
@@ -87,12 +88,10 @@ fn cut(text: &str, width: usize) -> String {
 }
 
 fn colour(column: &str, text: &str) -> Option<&'static str> {
-    match text.split(' ').next().filter(|_| ["state", "status"].contains(&column))? {
-        "blocked" | "error" | "failed" | "orphaned" | "no" => Some(RED),
-        "waiting" | "cancelling" | "canceled" | "suspect" | "blacklisted" | "quiescing" | "stopped" => {
-            Some(YELLOW)
-        }
-        _ => None,
+    match ["state", "status"].contains(&column).then(|| Tone::of(text))? {
+        Tone::Bad => Some(RED),
+        Tone::Warning => Some(YELLOW),
+        Tone::Good | Tone::Quiet => None,
     }
 }
 

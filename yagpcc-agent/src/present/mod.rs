@@ -6,7 +6,9 @@ pub mod moment;
 pub mod profile;
 pub mod statement;
 pub mod text;
+mod tone;
 pub mod tree;
 pub mod units;
 
 pub use cell::Cell;
+pub use tone::Tone;

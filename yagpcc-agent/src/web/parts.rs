@@ -7,7 +7,7 @@ use super::visit::Visit;
 use crate::{
     api::Right,
     model::Metric,
-    present::{Cell, units},
+    present::{Cell, Tone, units},
 };
 
 const SHOWN_CHARACTERS: usize = 200;
@@ -29,11 +29,11 @@ pub fn real(metric: Metric, value: f64) -> Markup {
 }
 
 pub fn badge(state: &str) -> Markup {
-    let tone = match state {
-        "blocked" | "error" | "failed" | "orphaned" | "no agent" | "idle in transaction (aborted)" => "bad",
-        "active" | "running" | "alive" | "planning" => "good",
-        "idle" | "done" | "ended" => "quiet",
-        _ => "warn",
+    let tone = match Tone::of(state) {
+        Tone::Bad => "bad",
+        Tone::Warning => "warn",
+        Tone::Good => "good",
+        Tone::Quiet => "quiet",
     };
     html! { @if !state.is_empty() { span class={ "badge " (tone) } { (state) } } }
 }

@@ -9,7 +9,7 @@ use crate::{
         units::{self, Figures},
     },
     model::{Metric, Metrics},
-    present::tree,
+    present::{statement::SLICE_COSTS, tree},
 };
 
 /// Each can be sorted by. All but the first are rates.
@@ -20,16 +20,6 @@ pub const FIGURES: [(&str, Metric); 6] = [
     ("write/s", Metric::Wchar),
     ("spill/s", Metric::SpillBytes),
     ("net/s", Metric::SentTotalBytes),
-];
-
-const SEGMENT_FIGURES: [(&str, Metric); 7] = [
-    ("cpu", Metric::Cpu),
-    ("read", Metric::Rchar),
-    ("written", Metric::Wchar),
-    ("spill", Metric::SpillBytes),
-    ("memory", Metric::PrivateBytes),
-    ("sent", Metric::SentTotalBytes),
-    ("resent", Metric::Retransmits),
 ];
 
 const DEEPEST_INDENT: usize = 8;
@@ -146,7 +136,7 @@ pub fn segments(query: &TotalQueryData) -> Table {
             Cell::text(&segment.hostname),
             Cell::text(units::status(segment.query_status(), None)),
         ];
-        let cells = names.into_iter().chain(SEGMENT_FIGURES.map(|(_, metric)| known.cell(metric))).collect();
+        let cells = names.into_iter().chain(SLICE_COSTS.map(|(_, metric)| known.cell(metric))).collect();
         Row {
             id: index.into(),
             key: None,
@@ -156,7 +146,7 @@ pub fn segments(query: &TotalQueryData) -> Table {
             figures: FIGURES.map(|(_, metric)| known.metrics[metric] as f64),
         }
     };
-    let header = [&["segment", "host", "status"][..], &SEGMENT_FIGURES.map(|it| it.0)].concat();
+    let header = [&["segment", "host", "status"][..], &SLICE_COSTS.map(|it| it.0)].concat();
     Table { header, rows: query.segment_query_metrics.iter().map(one).collect() }
 }
 

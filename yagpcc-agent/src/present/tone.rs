@@ -1,0 +1,31 @@
+//! How much attention the state of a session, a statement or a host deserves.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Bad,
+    Warning,
+    Good,
+    Quiet,
+}
+
+impl Tone {
+    /// A state may go on to name its cause, as "blocked by 7" does.
+    pub fn of(state: &str) -> Self {
+        match state.split_once(" by ").map_or(state, |(state, _)| state) {
+            "blocked" | "error" | "failed" | "orphaned" | "no agent" | "idle in transaction (aborted)" => {
+                Self::Bad
+            }
+            "waiting"
+            | "idle in transaction"
+            | "cancelling"
+            | "canceled"
+            | "suspect"
+            | "blacklisted"
+            | "probation"
+            | "quiescing"
+            | "stopped" => Self::Warning,
+            "active" | "running" | "alive" | "planning" => Self::Good,
+            _ => Self::Quiet,
+        }
+    }
+}
