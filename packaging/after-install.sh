@@ -2,6 +2,7 @@
 # A new installation is left stopped, for its administrator to configure and enable.
 set -e
 if [ -d /run/systemd/system ]; then
-    systemctl daemon-reload
-    systemctl try-restart yagpcc.service
+    # A masked unit, or one that will not start, must not leave the package half installed.
+    systemctl daemon-reload || true
+    systemctl try-restart yagpcc.service || true
 fi
