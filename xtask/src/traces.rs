@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use procfs::process::Process;
 use yagpcc_agent::{
     collect::{Choice, Collector, Settings},
-    target::{Admission, Layouts},
+    target::Layouts,
 };
 use yagpcc_tests::{
     Postgres, cpu_seconds, greenplum,
@@ -52,9 +52,9 @@ fn record(name: &str, choice: Choice) -> Result<()> {
     let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-6-{name}.{ending}"));
     let cluster = Postgres::start_greenplum(&["log_statement = all", "statement_mem = 2MB"]);
     cluster.connect().run(TABLES);
-    let admission = Admission::new(cluster.cluster().map(Postgres::data).collect(), &[]);
+    let directories = cluster.cluster().map(Postgres::data).collect();
     let settings =
-        Settings { trace: Some(path("trace")), ..Settings::new(choice, admission, Layouts::load(&[])?) };
+        Settings { trace: Some(path("trace")), ..Settings::new(choice, directories, Layouts::load(&[])?) };
     // The last session's processes must be gone, since a trace holds none that it did not see log in.
     sleep(Duration::from_secs(1));
     let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;

@@ -60,7 +60,10 @@ fn misdirect(server: &Postgres, symbol: &str) {
     };
     let (from, to) = (address_at("pg_promote"), address_at(symbol));
     bytes.copy_within(from..from + 16, to);
-    fs::write(&server.executable, bytes).unwrap();
+    let replacement = server.directory().join("replacement");
+    fs::copy(&server.executable, &replacement).unwrap();
+    fs::write(&replacement, bytes).unwrap();
+    fs::rename(replacement, &server.executable).unwrap();
 }
 
 #[test]
@@ -74,10 +77,27 @@ fn a_probe_that_never_fires_is_named_and_done_without() {
         |line: &str| ["FAIL", "pgstat_report_activity", "never fired"].iter().all(|it| line.contains(it));
     assert!(said.lines().any(is_named) && said.contains("were captured at lean"), "{said}");
 
-    let rig = Rig { agent: Launch::new(&server, "--min-precise-duration 0s").start(), server };
+    check_drop_to_lean(&Rig { agent: Launch::new(&server, "--min-precise-duration 0s").start(), server });
+}
+
+#[test]
+fn a_probe_that_stops_firing_after_an_upgrade_is_done_without() {
+    let (_turn, mut server) = (together(), Postgres::create(15, &[]));
+    server.copy_executable();
+    server.launch();
+    let mut rig = Rig { agent: Launch::new(&server, "--min-precise-duration 0s").start(), server };
+    assert_eq!(check_main_job(&rig, &rig.server).quality().collector_level, "detail");
+
+    rig.server.stop(nix::sys::signal::Signal::SIGINT);
+    misdirect(&rig.server, "pgstat_report_activity");
+    rig.server.launch();
+    check_drop_to_lean(&rig);
+}
+
+fn check_drop_to_lean(rig: &Rig) {
     eventually("it to be noticed", || {
         rig.server.connect().run("select 1");
         rig.agent.status().level_reason.contains("never fires").then_some(())
     });
-    assert_eq!(check_main_job(&rig, &rig.server).quality().collector_level, "lean");
+    assert_eq!(check_main_job(rig, &rig.server).quality().collector_level, "lean");
 }

@@ -3,10 +3,12 @@
 use std::{
     fs::{self, File, FileTimes},
     os::unix::{fs::MetadataExt, process::CommandExt},
+    process::Command,
     time::SystemTime,
 };
 
-use yagpcc_tests::{Launch, Postgres, eventually};
+use nix::sys::signal::Signal;
+use yagpcc_tests::{Container, Launch, Postgres, eventually};
 
 use super::check_main_job;
 use crate::{
@@ -67,6 +69,47 @@ fn a_strangers_server_is_not_read_connected_to_or_believed() {
     assert_eq!([&rig.server, &early, &late].map(has_met_us), [true, false, false]);
 }
 
+/// The container keeps other tests' servers out of its sight.
+#[test]
+fn with_no_flags_only_the_owner_of_the_first_real_server_is_trusted() {
+    let (_turn, container) = (together(), Container::start());
+    let [mut real, mut late] = [OWNER, IMPOSTOR].map(|uid| owned_by(uid, &[]));
+    let decoy = late.directory().join("postgres");
+    std::os::unix::fs::symlink("/bin/sleep", &decoy).unwrap();
+    let mut decoy = container.inside(|| {
+        real.launch();
+        Command::new(decoy)
+            .arg("600")
+            .current_dir(late.directory())
+            .uid(IMPOSTOR)
+            .gid(IMPOSTOR)
+            .spawn()
+            .unwrap()
+    });
+
+    let start = |launch: Launch| {
+        let mut serve = launch.command();
+        serve.args(["serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0"]);
+        let agent = launch.start_by(&mut serve, |command| container.inside(|| command.spawn()));
+        let log = agent.log();
+        let is_trusted = |uid| log.contains(&format!("trusting the servers of uid {uid}"));
+        assert!(is_trusted(OWNER) && !is_trusted(IMPOSTOR) && log.contains("named like a server"), "{log}");
+        agent
+    };
+    let first = start(Launch::watching([], ""));
+    assert_eq!(first.status().servers.len(), 1);
+    decoy.kill().unwrap();
+    decoy.wait().unwrap();
+
+    real.stop(Signal::SIGINT);
+    container.inside(|| late.launch());
+    let second = start(first.stop(Signal::SIGTERM));
+    assert!(second.status().servers.is_empty());
+    container.inside(|| real.launch());
+    let watched = eventually("the real server", || second.status().servers.pop());
+    assert_eq!(watched.data_directory, real.data().display().to_string());
+}
+
 #[test]
 fn a_stranger_at_the_dsns_address_gets_no_password() {
     let (_turn, real) = (together(), Postgres::start(15, &["log_connections = on"]));
@@ -87,4 +130,10 @@ fn a_stranger_at_the_dsns_address_gets_no_password() {
     agent.wait_for_first_poll();
     assert!(real.log().contains("user=monitor") && !squatter.log().contains("monitor"), "{}", squatter.log());
     assert!(squatter.log().contains("host=127.0.0.1") && agent.log().contains("belongs to uid 61003"));
+
+    // With no other host to try, the agent starts all the same, and connects as the owner.
+    drop(agent);
+    let dsn = format!("host=127.0.0.2 port={} user=monitor password=hunter2", real.port);
+    Launch::new(&real, "--collector procfs").with("--dsn", dsn).start().wait_for_first_poll();
+    assert!(!squatter.log().contains("monitor"), "{}", squatter.log());
 }

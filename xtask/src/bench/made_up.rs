@@ -16,7 +16,7 @@ use yagpcc_agent::{
     },
     net::TlsFiles,
     store::Store,
-    target::{Admission, Layouts},
+    target::Layouts,
 };
 
 pub struct Server {
@@ -92,8 +92,7 @@ impl Server {
     pub fn start(sessions: i32) -> Result<Self> {
         let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
         // The API wants a collector. This one watches a directory with no server in it.
-        let admission = Admission::new(vec![directory.path().into()], &[]);
-        let settings = Settings::new(Choice::Procfs, admission, Layouts::load(&[])?);
+        let settings = Settings::new(Choice::Procfs, vec![directory.path().into()], Layouts::load(&[])?);
         let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
         let store = Arc::new(store(sessions).into());
         let tuner = Tuner {

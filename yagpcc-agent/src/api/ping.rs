@@ -52,9 +52,9 @@ impl PingListener {
     }
 
     /// Returns only if serving fails.
-    pub async fn serve(self, api: Arc<Api>) -> Result<(), tonic::transport::Error> {
-        let router =
-            axum::Router::new().route("/ping", axum::routing::any(move || async move { api.ping().await }));
+    pub async fn serve(self, store: Arc<RwLock<Store>>) -> Result<(), tonic::transport::Error> {
+        let router = axum::Router::new()
+            .route("/ping", axum::routing::any(move || async move { answer(&store).await }));
         listen::builder()
             .accept_http1(true)
             .add_routes(router.into())

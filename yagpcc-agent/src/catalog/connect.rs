@@ -61,6 +61,8 @@ pub enum ConnectError {
     Dsn(String),
     #[error("the DSN reaches no server that this agent watches; point --dsn at one on this host")]
     Elsewhere,
+    #[error("not logging in by the DSN {0}")]
+    Stranger(String),
     #[error(
         "cannot connect as the server's owner: {0}; pass --dsn with a role that has pg_monitor and pg_signal_backend"
     )]
@@ -169,6 +171,7 @@ impl Connector {
         match self.by_dsn(purpose).await {
             // One DSN can name only one of a host's servers.
             Err(ConnectError::Elsewhere) => self.as_owner(purpose).await,
+            Err(error @ ConnectError::Stranger(_)) => self.as_owner(purpose).await.or(Err(error)),
             connected => connected,
         }
     }
@@ -190,8 +193,10 @@ impl Connector {
                     Ok(client) => self.identify(client, purpose).await,
                     Err(DialError::Postgres(error)) => Err(classify(&error, ConnectError::Dsn)),
                     Err(error @ DialError::Stranger(_)) => {
-                        tracing::warn!("not logging in at {}, port {}: {error}", host.name, host.port);
-                        Err(ConnectError::Elsewhere)
+                        let error =
+                            ConnectError::Stranger(format!("at {}, port {}: {error}", host.name, host.port));
+                        tracing::warn!("{error}");
+                        Err(error)
                     }
                     Err(error) => Err(ConnectError::Dsn(error.to_string())),
                 }
@@ -203,6 +208,7 @@ impl Connector {
             {
                 Ok(connection) => return Ok(connection),
                 Err(ConnectError::Elsewhere) => {}
+                Err(error @ ConnectError::Stranger(_)) => failure = failure.or(Some(error)),
                 Err(error) => failure = Some(error),
             }
         }

@@ -23,7 +23,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use tokio::sync::{oneshot, watch};
 use yagpcc_common::Tier;
 
-pub use crate::model::Sink;
+pub use crate::{heap::release_freed_memory, model::Sink};
 use crate::{
     inspect::profile::Located,
     model::{Report, ServerInfo, SessionRef},
@@ -70,9 +70,8 @@ pub struct Settings {
     pub may_fall_back: bool,
     /// A fraction of the host's CPU.
     pub budget: f64,
-    pub admission: Admission,
-    /// How many of the servers' processes the probes can follow at once.
-    pub most_processes: u32,
+    /// Empty means every server whose owner the [`Bounds`] admit.
+    pub data_directories: Vec<PathBuf>,
     pub layouts: Layouts,
     /// Where statement numbers are kept; `None` keeps none.
     pub ledger_directory: Option<PathBuf>,
@@ -89,13 +88,12 @@ pub struct Settings {
 
 impl Settings {
     /// For a collector that keeps no state, reads no plans, and has no budget to keep.
-    pub const fn new(choice: Choice, admission: Admission, layouts: Layouts) -> Self {
+    pub const fn new(choice: Choice, data_directories: Vec<PathBuf>, layouts: Layouts) -> Self {
         Self {
             choice,
             may_fall_back: false,
             budget: 1.0,
-            admission,
-            most_processes: yagpcc_common::Process::CAPACITY,
+            data_directories,
             layouts,
             ledger_directory: None,
             redact_constants: false,
@@ -104,6 +102,27 @@ impl Settings {
             count_packets: false,
             trace: None,
         }
+    }
+}
+
+/// What keeps other users of the host from giving a collector work.
+#[derive(Clone, Debug)]
+pub struct Bounds {
+    /// Names and uids of those whose servers are watched.
+    pub owners: Vec<String>,
+    /// How many of the servers' processes the probes can follow at once.
+    pub most_processes: u32,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { owners: Admission::usual_owners(), most_processes: yagpcc_common::Process::CAPACITY }
+    }
+}
+
+impl Bounds {
+    pub fn admission(&self, settings: &Settings) -> Admission {
+        Admission::new(settings.data_directories.clone(), &self.owners)
     }
 }
 
@@ -201,8 +220,12 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// Returns once the running servers are being watched.
     pub fn start(settings: Settings, sink: Sink) -> Result<Self, StartError> {
+        Self::start_within(Bounds::default(), settings, sink)
+    }
+
+    /// Returns once the running servers are being watched.
+    pub fn start_within(bounds: Bounds, settings: Settings, sink: Sink) -> Result<Self, StartError> {
         let (commands, inbox) = mpsc::sync_channel(BACKLOG);
         let wake = Arc::new(
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(io::Error::from)?,
@@ -210,6 +233,7 @@ impl Collector {
         let (announce, servers) = watch::channel(Vec::new());
         let extension = Arc::new(extension::Inbox::new(Arc::clone(&wake)));
         let run = run::Run::start(
+            bounds,
             settings,
             sink,
             &wake,

@@ -15,7 +15,7 @@ use nix::sys::{
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Choice, Command, SET_BY_HAND, Settings, Sink, StartError,
+    Bounds, Choice, Command, SET_BY_HAND, Settings, Sink, StartError,
     ebpf::{EbpfError, Kernel, Source, trace::Recorder},
     extension::Extension,
     ledger::Ledger,
@@ -68,6 +68,7 @@ pub struct Run {
     servers: Servers,
     out: Output,
     announce: watch::Sender<Vec<ServerInfo>>,
+    bounds: Bounds,
     settings: Settings,
     /// When the ring was last found empty.
     through: u64,
@@ -80,9 +81,18 @@ pub struct Run {
 }
 
 /// `None` if no eBPF was asked for.
-fn load(settings: &Settings) -> Result<Option<Source>, EbpfError> {
-    let wanted = settings.choice.wants_ebpf();
-    wanted.then(|| Source::start(settings)).transpose()
+fn load(bounds: &Bounds, settings: &Settings) -> Result<Option<Source>, EbpfError> {
+    if !settings.choice.wants_ebpf() {
+        return Ok(None);
+    }
+    let mut source = Source::with_room_for(
+        bounds.most_processes,
+        settings.choice.tier(),
+        settings.budget,
+        settings.portable,
+    )?;
+    source.plans_after = settings.plans_after.and_then(|after| after.as_nanos().try_into().ok());
+    Ok(Some(source))
 }
 
 fn or_procfs(loaded: Result<Option<Source>, EbpfError>) -> Result<Source, String> {
@@ -98,13 +108,14 @@ fn wake_on(wakeups: &Epoll, fd: BorrowedFd) -> io::Result<()> {
 
 impl Run {
     pub fn start(
+        bounds: Bounds,
         settings: Settings,
         sink: Sink,
         wake: &EventFd,
         announce: watch::Sender<Vec<ServerInfo>>,
         extension: Extension,
     ) -> Result<Self, StartError> {
-        let source = match load(&settings) {
+        let source = match load(&bounds, &settings) {
             Err(error) if settings.choice != Choice::Auto && !settings.may_fall_back => {
                 return Err(error.into());
             }
@@ -115,13 +126,14 @@ impl Run {
         let ledger =
             settings.ledger_directory.as_deref().map_or_else(|| Ok(Ledger::default()), Ledger::open)?;
         let mut run = Self {
-            servers: Servers::new(&settings),
+            servers: Servers::new(&bounds, &settings),
             out: Output::new(Analyzer::new(settings.redact_constants), ledger, sink),
             source,
             extension,
             has_switched: false,
             wakeups,
             announce,
+            bounds,
             settings,
             through: monotonic(),
             blind_since: None,
@@ -165,7 +177,8 @@ impl Run {
             _ => {}
         }
         self.close();
-        (self.source, self.servers) = (or_procfs(load(&self.settings)), Servers::new(&self.settings));
+        (self.source, self.servers) =
+            (or_procfs(load(&self.bounds, &self.settings)), Servers::new(&self.bounds, &self.settings));
         self.publish();
         if let Err(error) = self.begin() {
             tracing::error!("collecting has stopped: {error}");

@@ -98,9 +98,9 @@ impl Watched {
 }
 
 impl Servers {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(bounds: &super::Bounds, settings: &Settings) -> Self {
         Self {
-            admission: Arc::new(settings.admission.clone()),
+            admission: Arc::new(bounds.admission(settings)),
             strangers: Vec::new(),
             layouts: settings.layouts.clone(),
             count_packets: settings.count_packets,
@@ -172,7 +172,7 @@ impl Servers {
 
     /// Looks through every process on the host.
     pub fn search(&mut self, with_ebpf: bool, now: u64) {
-        let search = Search::run(&self.admission);
+        let search = Search::among(&self.admission);
         search.strangers.iter().for_each(|&stranger| self.warn_of(stranger));
         search.found.into_iter().for_each(|postmaster| self.add(postmaster, with_ebpf, now));
     }

@@ -295,17 +295,17 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
     }
 
     let (dsn, mut runs) = (options.servers.dsn()?, Vec::new());
-    let mut settings = options.servers.settings(Choice::Procfs)?;
-    options.servers.recall_owner(&mut settings, &options.state.own(), false)?;
+    let settings = options.servers.settings(Choice::Procfs)?;
+    let bounds = options.servers.bounds(&options.state.own(), false)?;
     for choice in [Choice::Detail, Choice::Lean] {
-        match self_test::run(Settings { choice, ..settings.clone() }, dsn.as_ref())
+        match self_test::run(&bounds, Settings { choice, ..settings.clone() }, dsn.as_ref())
             .await
             .map_err(anyhow::Error::downcast)
         {
             Ok(run) => runs.push(run),
             Err(Ok(StartError::Ebpf(why))) => {
                 findings.add(Off, format!("eBPF, so the agent falls back to procfs: {why}"));
-                runs = vec![self_test::run(settings.clone(), dsn.as_ref()).await?];
+                runs = vec![self_test::run(&bounds, settings.clone(), dsn.as_ref()).await?];
                 break;
             }
             Err(other) => return Err(other.map_or_else(|error| error, Into::into)),
@@ -315,7 +315,7 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
         findings.kernel(kernel);
     }
     (0..runs[0].servers.len()).for_each(|index| findings.server(index, &runs));
-    let search = Search::run(&settings.admission);
+    let search = Search::among(&bounds.admission(&settings));
     if !search.strangers.is_empty() {
         findings.heading("Not watched");
         search.strangers.iter().for_each(|stranger| findings.add(Off, stranger.to_string()));

@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 
 use crate::{
     catalog::{Connector, Dsn, Purpose},
-    collect::{Collector, Settings, ebpf::Kernel},
+    collect::{Bounds, Collector, Settings, ebpf::Kernel},
     model::{CollectorStatus, Metric, ServerInfo},
     store::Store,
     target::Postmaster,
@@ -73,9 +73,9 @@ async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Res
     Ok(Rights { sees_everyone: connection.sees_everyone, is_superuser: connection.is_superuser })
 }
 
-pub async fn run(settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
+pub async fn run(bounds: &Bounds, settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
     let store = Arc::new(RwLock::new(Store::new(Duration::ZERO)));
-    let collector = Collector::start(settings, super::serve::into_store(&store))?;
+    let collector = Collector::start_within(bounds.clone(), settings, super::serve::into_store(&store))?;
     let running = collector.handle.servers.borrow().clone();
     let mut connections = Vec::new();
     for info in &running {

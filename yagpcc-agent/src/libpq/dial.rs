@@ -49,7 +49,7 @@ pub enum DialError {
     Tls(String),
     /// Nothing has been sent.
     #[error(
-        "what listens there belongs to uid {0}, and the server does not; if it is a pooler or a forwarder of yours, add that uid to --server-user"
+        "what listens there belongs to uid {0}, and the server does not; if it is a pooler or a forwarder of yours, pass --server-user for both uids"
     )]
     Stranger(u32),
 }

@@ -26,12 +26,19 @@ pub struct Admission {
 }
 
 impl Admission {
-    /// With no `users`: the usual accounts, our own, and the one that `sudo` was run from.
-    pub fn new(data_directories: Vec<PathBuf>, users: &[String]) -> Self {
+    /// The usual accounts, our own, and the one that `sudo` was run from.
+    pub fn usual_owners() -> Vec<String> {
         let ours = [Some(geteuid().to_string()), std::env::var("SUDO_UID").ok()].into_iter().flatten();
-        let usual = || USUAL_OWNERS.into_iter().map(String::from).chain(ours).collect();
-        let users =
-            if users.is_empty() { usual() } else { users.iter().map(|it| it.trim().into()).collect() };
+        USUAL_OWNERS.into_iter().map(String::from).chain(ours).collect()
+    }
+
+    /// With no `users`, the usual ones.
+    pub fn new(data_directories: Vec<PathBuf>, users: &[String]) -> Self {
+        let users = if users.is_empty() {
+            Self::usual_owners()
+        } else {
+            users.iter().map(|it| it.trim().into()).collect()
+        };
         Self { data_directories, users }
     }
 
@@ -46,12 +53,18 @@ impl Admission {
     ) -> io::Result<()> {
         let is_given = is_given || !self.data_directories.is_empty();
         let running = || {
-            let search = if is_given { Search::default() } else { Search::run(self) };
-            let owners = search.found.iter().map(|it| it.uid);
-            owners.chain(search.strangers.iter().map(|it| it.uid)).collect()
+            let search = if is_given { Search::default() } else { Search::among(self) };
+            let strangers = search.strangers.iter().filter(|it| it.has_data_directory()).map(|it| it.uid);
+            search.found.iter().map(|it| it.uid).chain(strangers).collect()
         };
-        let owners = first_owners(state_directory, may_record, running)?;
-        self.users.extend(owners.iter().filter(|_| !is_given).map(u32::to_string));
+        for uid in first_owners(state_directory, may_record, running)? {
+            if !is_given && !self.admits(uid) {
+                tracing::warn!(
+                    "trusting the servers of uid {uid}, since one ran at the agent's first start; --server-user says whose to watch instead"
+                );
+                self.users.push(uid.to_string());
+            }
+        }
         Ok(())
     }
 

@@ -51,13 +51,23 @@ pub struct Stranger {
     pub uid: u32,
 }
 
+impl Stranger {
+    /// Whether more than its name says that it is a server. It opens nothing.
+    pub fn has_data_directory(self) -> bool {
+        ["postmaster.pid", "PG_VERSION"].iter().all(|name| {
+            let file = fs::symlink_metadata(format!("/proc/{}/cwd/{name}", self.pid));
+            file.is_ok_and(|it| it.is_file() && it.uid() == self.uid)
+        })
+    }
+}
+
 impl std::fmt::Display for Stranger {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { pid, uid } = self;
         write!(
             f,
             "process {pid} is named like a server, and is left alone since it belongs to uid {uid}; \
-             if it is yours, pass --server-user {uid} or its --data-dir"
+             if it is yours, pass --server-user {uid}, and that flag for every other server's owner too"
         )
     }
 }
@@ -69,7 +79,12 @@ pub fn owner_of(pid: i32) -> Option<u32> {
 }
 
 impl Search {
-    pub fn run(admission: &Admission) -> Self {
+    /// With no directories, the usual owners' servers.
+    pub fn run(data_directories: &[PathBuf]) -> Self {
+        Self::among(&Admission::new(data_directories.into(), &[]))
+    }
+
+    pub fn among(admission: &Admission) -> Self {
         let stats =
             procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok());
         let named: HashMap<i32, i32> = stats

@@ -12,3 +12,5 @@ mod routes;
 mod visit;
 
 pub use listener::Listener;
+
+pub use crate::api::PingListener;

@@ -61,6 +61,8 @@ pub struct Control {
     overhead: f64,
     skipped_hits: u64,
     floor_is_too_dear: bool,
+    /// As of the newest server's arrival.
+    doubted: Stats,
     /// Since when statements have been ending that no probe saw begin.
     unseen_since: Option<u64>,
     /// Why there is no governor.
@@ -104,6 +106,7 @@ impl Control {
             overhead: 0.0,
             skipped_hits: 0,
             floor_is_too_dear: false,
+            doubted: Stats::default(),
             unseen_since: None,
             fixed_because: SET_BY_HAND,
             warning: std::sync::Once::new(),
@@ -121,6 +124,11 @@ impl Control {
                 Err(error) => tracing::warn!("the collector level stays as it is: {error}"),
             }
         }
+    }
+
+    /// A new server may run another executable, so earlier hits no longer show that the probes fire.
+    pub fn doubt(&mut self, probes: &Probes) {
+        self.doubted = probes.stats();
     }
 
     /// As of the last step.
@@ -151,8 +159,9 @@ impl Control {
         }
         self.spent.probe_cost += load.cost;
 
-        let are_unseen =
-            stats.hits[Probe::Activity as usize] == 0 && stats.hits[Probe::Complete as usize] >= DEAD_AFTER.0;
+        let hits =
+            |probe: Probe| stats.hits[probe as usize].saturating_sub(self.doubted.hits[probe as usize]);
+        let are_unseen = hits(Probe::Activity) == 0 && hits(Probe::Complete) >= DEAD_AFTER.0;
         self.unseen_since = self.unseen_since.or(Some(now)).filter(|_| are_unseen);
         if self.governor.is_some() && self.unseen_since.is_some_and(|since| now - since > DEAD_AFTER.1) {
             tracing::warn!("collecting at lean: {DEAD_PROBE}");

@@ -39,10 +39,7 @@ use table::ProcessTable;
 use tracked::Tracked;
 use yagpcc_common::{Process, Server, Tier, limit, role};
 
-use super::{
-    Settings,
-    output::{Output, monotonic},
-};
+use super::output::{Output, monotonic};
 use crate::{
     model::{ActivitySnapshot, CollectorStatus},
     target::{Postmaster, Target},
@@ -76,13 +73,22 @@ pub struct Source {
     quiet: bool,
     pub recorder: Option<trace::Recorder>,
     /// In nanoseconds; `None` reads no plans.
-    plans_after: Option<u64>,
+    pub plans_after: Option<u64>,
 }
 
 impl Source {
-    pub fn start(settings: &Settings) -> Result<Self, EbpfError> {
-        let (tier, budget) = (settings.choice.tier(), settings.budget);
-        let (mut ebpf, kernel) = load::load(settings.portable, settings.most_processes)?;
+    /// With no `tier`, the governor chooses.
+    pub fn start(tier: Option<Tier>, budget: f64, portable: bool) -> Result<Self, EbpfError> {
+        Self::with_room_for(Process::CAPACITY, tier, budget, portable)
+    }
+
+    pub fn with_room_for(
+        processes: u32,
+        tier: Option<Tier>,
+        budget: f64,
+        portable: bool,
+    ) -> Result<Self, EbpfError> {
+        let (mut ebpf, kernel) = load::load(portable, processes)?;
         Ok(Self {
             kernel,
             log: EbpfLogger::init(&mut ebpf).map_err(|error| EbpfError::refused("the log map", &error))?,
@@ -98,7 +104,7 @@ impl Source {
             executors_sampled_at: 0,
             quiet: false,
             recorder: None,
-            plans_after: settings.plans_after.and_then(|after| after.as_nanos().try_into().ok()),
+            plans_after: None,
         })
     }
 
@@ -135,6 +141,7 @@ impl Source {
                 .ok_or_else(|| refused("the postmaster", "the table is full"))
         });
         if watched.is_ok() {
+            self.control.doubt(&self.probes);
             self.adopt(out);
         } else {
             self.servers[index] = None;

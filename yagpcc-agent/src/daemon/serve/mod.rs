@@ -62,13 +62,14 @@ fn lock_state_directory(path: &Path) -> Result<File> {
 }
 
 /// A DSN that fails while a server is up is wrong, and worth stopping for. With none up, nobody can tell.
+/// A stranger at its address must not be able to keep the agent from starting.
 async fn check_dsn(dsn: &Dsn, running: Vec<Postmaster>) -> Result<()> {
     let mut verdict = Ok(());
     for postmaster in
         running.into_iter().filter(|it| it.segment.is_none_or(SegmentKey::is_coordinator) && !it.is_mirror())
     {
         match Connector::new(postmaster, Some(dsn.clone())).by_dsn(Purpose::default()).await {
-            Ok(_) | Err(ConnectError::Busy(_)) => return Ok(()),
+            Ok(_) | Err(ConnectError::Busy(_) | ConnectError::Stranger(_)) => return Ok(()),
             Err(error) => verdict = Err(error.into()),
         }
     }
@@ -91,8 +92,7 @@ async fn suspend_on_request(mut requests: Signal, collector: &Handle) {
     }
 }
 
-async fn check_servers(settings: &Settings, dsn: Option<&Dsn>) -> Result<()> {
-    let search = Search::run(&settings.admission);
+async fn check_servers(search: Search, dsn: Option<&Dsn>) -> Result<()> {
     if let (Some(pid), true) = (search.out_of_reach(), search.found.is_empty()) {
         bail!("the server with pid {pid} belongs to another user; run as root, or as that user");
     }
@@ -227,14 +227,14 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
     let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
     let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
     let keeping = options.history.settings(is_master, &state, &hostname)?;
-    let mut settings = options.servers.settings(options.collector)?;
+    let settings = options.servers.settings(options.collector)?;
     // The API's clients may take up to half of these.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     let _lock = lock_state_directory(&state)?;
-    options.servers.recall_owner(&mut settings, &state, true)?;
-    check_servers(&settings, dsn.as_ref()).await?;
+    let bounds = options.servers.bounds(&state, true)?;
+    check_servers(Search::among(&bounds.admission(&settings)), dsn.as_ref()).await?;
     let tokens = (!options.insecure).then(|| Tokens::load(&state)).transpose()?;
     let role = options.cluster.prepare(&tls, options.insecure, &state)?;
     let mut stand_in = options.upstream.bind()?;
@@ -249,7 +249,8 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
     let store = Arc::new(RwLock::new(store));
     let records = Arc::new(Records::new(options.upstream.records(options.cluster.is_adrift())).into());
     let history = Arc::new(History::start(keeping, &store)?);
-    let collector = Collector::start(settings, with_records(&records, role.sink(into_store(&store))))?;
+    let collector =
+        Collector::start_within(bounds, settings, with_records(&records, role.sink(into_store(&store))))?;
 
     let (catalog, handle) = (Arc::new(Catalog::default()), collector.handle.clone());
     let identity = Identity { host: hostname.clone(), group: group.clone() };

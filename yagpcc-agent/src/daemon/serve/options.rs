@@ -19,7 +19,7 @@ use super::{
 use crate::{
     catalog::Dsn,
     cluster::percentage,
-    collect::{Choice, Settings},
+    collect::{Bounds, Choice, Settings},
     daemon::{config::Config, logging::LogOptions},
     net::{
         TlsFiles,
@@ -76,20 +76,17 @@ impl ServerOptions {
             );
         }
         Ok(Settings {
-            most_processes: self.max_processes,
             portable: self.portable_probes,
             count_packets: self.count_packets,
-            ..Settings::new(
-                choice,
-                Admission::new(self.data_directories.clone(), &self.server_user),
-                Layouts::load(&self.layouts)?,
-            )
+            ..Settings::new(choice, self.data_directories.clone(), Layouts::load(&self.layouts)?)
         })
     }
 
-    /// Completes whose servers are watched, unless the flags have said.
-    pub fn recall_owner(&self, settings: &mut Settings, state: &Path, may_record: bool) -> Result<()> {
-        Ok(settings.admission.add_first_owners(state, !self.server_user.is_empty(), may_record)?)
+    /// The state directory has a say in whose servers are watched, unless the flags have said.
+    pub fn bounds(&self, state: &Path, may_record: bool) -> Result<Bounds> {
+        let mut admission = Admission::new(self.data_directories.clone(), &self.server_user);
+        admission.add_first_owners(state, !self.server_user.is_empty(), may_record)?;
+        Ok(Bounds { owners: admission.users, most_processes: self.max_processes })
     }
 }
 

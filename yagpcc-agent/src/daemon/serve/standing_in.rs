@@ -161,8 +161,9 @@ impl StandIn {
             let (pull, ping) = (self.pull.take(), self.ping.take());
             let pulling =
                 async { if let Some(pull) = pull { pull.serve(Arc::clone(&api)).await } else { Ok(()) } };
-            let pinging =
-                async { if let Some(ping) = ping { ping.serve(Arc::clone(&api)).await } else { Ok(()) } };
+            let pinging = async {
+                if let Some(ping) = ping { ping.serve(Arc::clone(&api.store)).await } else { Ok(()) }
+            };
             let awaiting_owner = async {
                 while !is_handed_over && servers.changed().await.is_ok() {
                     is_handed_over = self.hand_over(&servers.borrow_and_update());
