@@ -2,6 +2,7 @@
 //! fetches them again.
 
 mod chart;
+mod exposition;
 mod guard;
 mod layout;
 mod listener;
