@@ -72,8 +72,10 @@ fn a_strangers_server_is_not_read_connected_to_or_believed() {
 /// The container keeps other tests' servers out of its sight.
 #[test]
 fn with_no_flags_only_the_owner_of_the_first_real_server_is_trusted() {
+    // Not those above: the agent of that test would find these servers.
+    let (owner, impostor) = (61_011, 61_012);
     let (_turn, container) = (together(), Container::start());
-    let [mut real, mut late] = [OWNER, IMPOSTOR].map(|uid| owned_by(uid, &[]));
+    let [mut real, mut late] = [owner, impostor].map(|uid| owned_by(uid, &[]));
     let decoy = late.directory().join("postgres");
     std::os::unix::fs::symlink("/bin/sleep", &decoy).unwrap();
     let mut decoy = container.inside(|| {
@@ -81,8 +83,8 @@ fn with_no_flags_only_the_owner_of_the_first_real_server_is_trusted() {
         Command::new(decoy)
             .arg("600")
             .current_dir(late.directory())
-            .uid(IMPOSTOR)
-            .gid(IMPOSTOR)
+            .uid(impostor)
+            .gid(impostor)
             .spawn()
             .unwrap()
     });
@@ -93,7 +95,7 @@ fn with_no_flags_only_the_owner_of_the_first_real_server_is_trusted() {
         let agent = launch.start_by(&mut serve, |command| container.inside(|| command.spawn()));
         let log = agent.log();
         let is_trusted = |uid| log.contains(&format!("trusting the servers of uid {uid}"));
-        assert!(is_trusted(OWNER) && !is_trusted(IMPOSTOR) && log.contains("named like a server"), "{log}");
+        assert!(is_trusted(owner) && !is_trusted(impostor) && log.contains("named like a server"), "{log}");
         agent
     };
     let first = start(Launch::watching([], ""));

@@ -149,8 +149,14 @@ fn stacks_are_the_targets_alone_and_whole(setup: Setup) {
     folded.assert_share("on CPU", &[";md5_text"], 0.3);
     assert!(folded.with(&["numeric_sqrt"]) < 1.0);
     // `PortalRunSelect` is static, and follows an exported function in the file.
-    let between = folded.0.split(";PortalRun;").nth(1).unwrap().split(';').next().unwrap();
-    assert!(between == "PortalRunSelect" || between.starts_with("postgres+0x"), "{between}");
+    let callers = folded
+        .0
+        .lines()
+        .filter_map(|line| line.split_once(";standard_ExecutorRun;")?.0.split_once(";PortalRun;"));
+    for (_, inner) in callers {
+        let between = inner.split(';').next().unwrap();
+        assert!(between == "PortalRunSelect" || between.starts_with("postgres+0x"), "{between}");
+    }
     // So is this, which only the C library's debug symbols name.
     folded.assert_share("on CPU", &[";__libc_start_call_main;"], 0.9);
     eventually("the sampling to end", || (samplers(&rig.agent) == 0).then_some(()));
