@@ -12,6 +12,7 @@ use std::{
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::Path,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -28,6 +29,7 @@ use crate::{
     catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
     cluster::{Identity, Overrides, Records, Tuner, Tuning, with_records},
     collect::{Collector, Handle, Settings, Sink},
+    heap::release_freed_memory,
     history::History,
     model::SegmentKey,
     store::{Archive, Store},
@@ -38,6 +40,8 @@ use crate::{
 const API_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1432);
 
 const HTTP_ADDRESS: SocketAddr = SocketAddr::new(API_ADDRESS.ip(), 1433);
+
+const TRIM_EVERY: Duration = Duration::from_secs(20);
 
 /// The lock lasts as long as the returned file is open.
 fn lock_state_directory(path: &Path) -> Result<File> {
@@ -89,6 +93,14 @@ pub fn into_store(store: &Arc<RwLock<Store>>) -> Sink {
 async fn suspend_on_request(mut requests: Signal, collector: &Handle) {
     while requests.recv().await.is_some() {
         collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
+    }
+}
+
+/// What is kept for long is scattered among what is not, so glibc can rarely shrink a heap from its end.
+async fn trim_heaps() {
+    loop {
+        tokio::time::sleep(TRIM_EVERY).await;
+        release_freed_memory();
     }
 }
 
@@ -289,6 +301,7 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
     let outcome = tokio::select! {
         played = roles::play(&node, joining, stop_signal, async || collector.handle.finish().await) => played,
         () = suspend_on_request(suspend, &collector.handle) => Ok(()),
+        () = trim_heaps() => Ok(()),
         served = standing_in => served,
         served = pages => served.map_err(|error| anyhow!("cannot go on serving the console: {error}")),
         served = listeners.serve(Arc::clone(&api)) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
