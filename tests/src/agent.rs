@@ -139,9 +139,9 @@ impl Launch {
     #[must_use]
     pub fn reachable(mut self) -> Self {
         let copy = self.home().join("yagpcc");
-        fs::hard_link(&self.binary, &copy)
-            .or_else(|_| fs::copy(&self.binary, &copy).map(drop))
-            .expect("the binary can be copied");
+        if fs::hard_link(&self.binary, &copy).is_err() {
+            crate::copy_program(&self.binary, &copy);
+        }
         self.binary = copy;
         self
     }

@@ -73,3 +73,11 @@ pub fn cpu_seconds(pid: i32) -> f64 {
         nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).and_then(nix::time::ClockId::now);
     Duration::from(clock.expect("the process is alive")).as_secs_f64()
 }
+
+/// Puts a new file at `to`. Another process writes it: if this one did, a child that another test is starting
+/// could inherit the open file, and running it would fail with "Text file busy".
+pub fn copy_program(from: &std::path::Path, to: &std::path::Path) {
+    let options = ["--preserve=mode", "--remove-destination"];
+    let status = std::process::Command::new("cp").args(options).args([from, to]).status();
+    assert!(status.expect("cp runs").success(), "{} cannot be copied", from.display());
+}

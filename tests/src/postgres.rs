@@ -123,7 +123,7 @@ impl Postgres {
     /// Makes it run from a copy of the executable, which uprobes on the original do not reach.
     pub fn copy_executable(&mut self) {
         self.executable = self.directory().join("postgres");
-        fs::copy(self.binaries.join("postgres"), &self.executable).expect("it can be copied");
+        crate::copy_program(&self.binaries.join("postgres"), &self.executable);
     }
 
     /// Makes it run as that uid, which needs no account.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use object::{Object, ObjectSection, ObjectSymbol};
-use yagpcc_tests::{Launch, Postgres, eventually};
+use yagpcc_tests::{Launch, Postgres, copy_program, eventually};
 
 use super::check_main_job;
 use crate::{
@@ -24,9 +24,7 @@ fn an_upgrade_may_replace_the_executable_of_a_running_server(setup: Setup) {
     let launch = setup.launch(&old, "--min-precise-duration 0s").also_watching(&new);
     let mut rig = Rig { agent: launch.start(), server: old };
 
-    let replacement = rig.server.directory().join("replacement");
-    fs::copy(new.binaries.join("postgres"), &replacement).unwrap();
-    fs::rename(replacement, &rig.server.executable).unwrap();
+    copy_program(&new.binaries.join("postgres"), &rig.server.executable);
     assert!(
         fs::read_link(format!("/proc/{}/exe", rig.server.pid()))
             .unwrap()
@@ -63,7 +61,7 @@ fn misdirect(server: &Postgres, symbol: &str) {
     let replacement = server.directory().join("replacement");
     fs::copy(&server.executable, &replacement).unwrap();
     fs::write(&replacement, bytes).unwrap();
-    fs::rename(replacement, &server.executable).unwrap();
+    copy_program(&replacement, &server.executable);
 }
 
 #[test]
