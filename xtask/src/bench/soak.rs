@@ -4,6 +4,7 @@
 //! count what they send, and after each round history must have exactly that many.
 
 use std::{
+    iter::repeat_n,
     sync::atomic::{AtomicBool, AtomicU64, Ordering},
     thread::{self, sleep},
     time::{Duration, Instant},
@@ -17,12 +18,27 @@ use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds, eventually, mes
 use super::{Background, footprint::resident_mebibytes, go_on, statistics::median};
 
 const ROUND: Duration = Duration::from_secs(20);
-const ROWS: usize = 10;
-/// The last third's memory over the middle third's.
-const MOST_GROWTH: f64 = 1.1;
+const ROWS: u32 = 10;
+const SAMPLES_PER_ROUND: u32 = 20;
+/// From the middle third to the last, in mebibytes.
+const MOST_GROWTH: f64 = 1.0;
+/// The agent's lists and caches fill in the first third of this.
+const SHORTEST_TELLING_RUN: Duration = Duration::from_mins(30);
 
-fn statement(number: u64) -> Vec<Vec<u8>> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Habit {
+    Lasting,
+    /// Each statement has a connection of its own.
+    Brief,
+    /// Without these the store's list of slow statements would take hours to fill, and that would pass for a leak.
+    Slow,
+}
+
+const CLIENTS: [(Habit, usize); 3] = [(Habit::Lasting, 2), (Habit::Brief, 1), (Habit::Slow, 6)];
+
+fn statement(number: u64, habit: Habit) -> Vec<Vec<u8>> {
     let sql = match number % 1000 {
+        _ if habit == Habit::Slow => format!("select pg_sleep(0.1), {number}"),
         0 => "select count(*) from (select generate_series(1, 300000) order by 1 desc) spilled".into(),
         1 => {
             "do $$ begin for n in 1..50 loop perform 1 from pgbench_branches where bid = n; end loop; end $$"
@@ -55,6 +71,8 @@ struct Soak {
     sent: AtomicU64,
     /// The most that a session's CPU time has differed from the kernel's figure, as a fraction.
     worst_cpu: f64,
+    /// The agent's resident mebibytes, each second under load.
+    memory: Vec<f64>,
 }
 
 impl Soak {
@@ -62,17 +80,24 @@ impl Soak {
         eventually("a connection", || self.server.try_connect("counted", "postgres").ok())
     }
 
-    /// With `is_brief`, each statement has a connection of its own.
-    fn work(&self, until: Instant, is_brief: bool) -> Client {
+    fn work(&self, until: Instant, habit: Habit) -> Client {
         let mut client = self.connect();
         while Instant::now() < until {
-            client.exchange(&statement(self.sent.fetch_add(1, Ordering::Relaxed)));
-            sleep(Duration::from_millis(if is_brief { 50 } else { 2 }));
-            if is_brief {
+            client.exchange(&statement(self.sent.fetch_add(1, Ordering::Relaxed), habit));
+            sleep(Duration::from_millis(if habit == Habit::Brief { 50 } else { 2 }));
+            if habit == Habit::Brief {
                 client = self.connect();
             }
         }
         client
+    }
+
+    fn sample_memory(&self) -> Result<Vec<f64>> {
+        let sample = |_| {
+            sleep(ROUND / SAMPLES_PER_ROUND);
+            resident_mebibytes(&self.agent)
+        };
+        (0..SAMPLES_PER_ROUND).map(sample).collect()
     }
 
     fn disturb(&self, round: usize) -> Result<()> {
@@ -113,16 +138,21 @@ impl Soak {
             "-T86400",
         ]))?;
         let this = &*self;
-        let clients = thread::scope(|scope| {
-            let workers =
-                [false, false, true].map(|is_brief| scope.spawn(move || this.work(until, is_brief)));
+        let (clients, memory) = thread::scope(|scope| {
+            let habits = CLIENTS.into_iter().flat_map(|(habit, count)| repeat_n(habit, count));
+            let workers: Vec<_> =
+                habits.map(|habit| scope.spawn(move || (habit, this.work(until, habit)))).collect();
+            let sampler = scope.spawn(|| this.sample_memory());
             sleep(ROUND / 2);
             let listed = this.agent.cli(&["sessions"]).status.success();
             this.disturb(round)?;
             ensure!(listed, "the sessions cannot be listed");
-            Ok(workers.map(|worker| worker.join().expect("a client does not panic")))
+            let clients: Vec<_> =
+                workers.into_iter().map(|worker| worker.join().expect("a client does not panic")).collect();
+            Ok((clients, sampler.join().expect("sampling does not panic")?))
         })?;
         drop(load);
+        self.memory.extend(memory);
 
         let (sent, waited) = (self.sent.load(Ordering::Relaxed), Instant::now());
         while stored_calls(&self.agent) != Some(sent) {
@@ -134,7 +164,7 @@ impl Soak {
             );
             sleep(Duration::from_millis(200));
         }
-        for client in &clients[..2] {
+        for (_, client) in clients.iter().filter(|(habit, _)| *habit == Habit::Lasting) {
             let total = self.agent.session(client.pid).and_then(|it| it.total_metrics?.system_stat);
             let ours = total.context("a session is gone")?.running_time_seconds;
             self.worst_cpu = self.worst_cpu.max((ours / cpu_seconds(client.pid) - 1.0).abs());
@@ -161,36 +191,44 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
     server.launch();
     server.pgbench("-i -q");
     server.connect().run("create role counted superuser login");
-    let mut soak = Soak { agent: Launch::new(&server, "").start(), server, sent: 0.into(), worst_cpu: 0.0 };
+    let agent = Launch::new(&server, "").start();
+    let mut soak = Soak { agent, server, sent: 0.into(), worst_cpu: 0.0, memory: Vec::new() };
     println!(
-        "\n| Minute | Statements seen | Counted by their clients, and in history | Memory | Descriptors |\n|---|---|---|---|---|"
+        "\n| Minute | Statements seen | Counted by their clients, and in history | Memory, median and most | Descriptors |\n|---|---|---|---|---|"
     );
-    let (began, length, mut memory) = (Instant::now(), Duration::from_mins(minutes), Vec::new());
-    let rounds_per_row = usize::try_from(length.as_secs() / ROUND.as_secs())?.div_ceil(ROWS);
-    while began.elapsed() < length {
+    let (began, length) = (Instant::now(), Duration::from_mins(minutes));
+    let (mut rounds, mut rows, mut shown) = (0, 0, 0);
+    while rows < ROWS {
         go_on(stop)?;
-        soak.round(memory.len())?;
-        memory.push(resident_mebibytes(&soak.agent)?);
-        if memory.len() % rounds_per_row == 0 || began.elapsed() >= length {
+        soak.round(rounds)?;
+        rounds += 1;
+        if began.elapsed() >= length / ROWS * (rows + 1) {
+            let since_last_row = &soak.memory[shown..];
+            (rows, shown) = (rows + 1, soak.memory.len());
             println!(
-                "| {:.0} | {} | {} | {:.0} MiB | {} |",
+                "| {:.0} | {} | {} | {:.1} MiB, {:.1} MiB | {} |",
                 began.elapsed().as_secs_f64() / 60.0,
                 soak.agent.status().statements,
                 soak.sent.load(Ordering::Relaxed),
-                memory[memory.len() - 1],
+                median(since_last_row),
+                since_last_row.iter().copied().fold(0.0, f64::max),
                 procfs::process::Process::new(soak.agent.pid())?.fd_count()?
             );
         }
     }
-    let third = memory.len() / 3;
-    let (middle, last) = (median(&memory[third..2 * third]), median(&memory[2 * third..]));
+    let third = soak.memory.len() / 3;
+    let (middle, last) = (median(&soak.memory[third..2 * third]), median(&soak.memory[2 * third..]));
     println!(
-        "\n{} rounds. Memory was {middle:.1} MiB in the middle third and {last:.1} MiB in the last. \
+        "\n{rounds} rounds. Memory was {middle:.1} MiB in the middle third and {last:.1} MiB in the last. \
          Sessions' CPU was within {:.2}% of the kernel's, and {} records were dropped.",
-        memory.len(),
         soak.worst_cpu * 100.0,
         soak.agent.status().dropped_records
     );
-    ensure!(last <= middle * MOST_GROWTH && soak.worst_cpu < 0.02, "memory grows, or CPU times are off");
+    ensure!(soak.worst_cpu < 0.02, "CPU times are off");
+    if length < SHORTEST_TELLING_RUN {
+        eprintln!("SKIPPED: the check of memory, since the agent's caches were still filling");
+    } else {
+        ensure!(last - middle <= MOST_GROWTH, "memory grew by over {MOST_GROWTH} MiB");
+    }
     Ok(())
 }
