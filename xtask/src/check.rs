@@ -41,7 +41,8 @@ fn lint() -> Result<()> {
     step("Checking the format and the lints");
     tools::rust_components()?;
     shell::run(cargo().args(["fmt", "--all", "--check"]))?;
-    shell::run(cargo().args(["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]))
+    let everything = ["--all-targets", "--features=yagpcc-fuzz/entry"];
+    shell::run(cargo().args(["clippy", "--locked"]).args(everything).args(["--", "-D", "warnings"]))
 }
 
 fn lint_console() -> Result<()> {
