@@ -1,6 +1,7 @@
 //! What goes wrong on real hosts. Other faults are in `lifecycle`, `history::faults` and `greenplum::hosts`.
 
 mod binaries;
+mod bursts;
 mod containers;
 mod crashes;
 mod crowds;

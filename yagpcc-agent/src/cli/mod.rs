@@ -77,7 +77,7 @@ enum Command {
 const MAX_WORKER_THREADS: usize = 4;
 
 pub fn main() -> ExitCode {
-    crate::heap::share_heaps();
+    crate::heap::limit_heaps();
     let mut arguments = std::env::args_os().collect();
     let config = config::complete(&Cli::command(), &mut arguments);
     let command = Cli::parse_from(arguments).command;
