@@ -22,7 +22,7 @@ const ROWS: u32 = 10;
 const SAMPLES_PER_ROUND: u32 = 20;
 /// From the middle third to the last, in mebibytes.
 const MOST_GROWTH: f64 = 1.0;
-/// The agent's lists and caches fill in the first third of this.
+/// The agent's lists fill in the first third of this. History's caches take longer, and use most of the allowance.
 const SHORTEST_TELLING_RUN: Duration = Duration::from_mins(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
