@@ -14,7 +14,8 @@ pub fn release_freed_memory() {
 pub fn limit_heaps() {
     #[cfg(target_env = "gnu")]
     for (setting, value) in [
-        // Threads get heaps of their own, and history is read on threads that come and go.
+        // Threads get heaps of their own, and each keeps megabytes of what it has once needed. History is read
+        // on threads that come and go, so with no limit the agent would grow for hours.
         (libc::M_ARENA_MAX, 3),
         // This is the default, but unless it is set, freeing the kernel's BTF raises it to megabytes. Large buffers
         // then come from the heaps, and the end of a thread's heap stays, since `malloc_trim` leaves that alone.
