@@ -17,9 +17,11 @@ pub fn limit_heaps() {
         // Threads get heaps of their own, and each keeps megabytes of what it has once needed. History is read
         // on threads that come and go, so with no limit the agent would grow for hours.
         (libc::M_ARENA_MAX, 3),
-        // This is the default, but unless it is set, freeing the kernel's BTF raises it to megabytes. Large buffers
-        // then come from the heaps, and the end of a thread's heap stays, since `malloc_trim` leaves that alone.
-        (libc::M_MMAP_THRESHOLD, 128 << 10),
+        // Unless these are set, freeing the kernel's BTF raises them to many megabytes. Large buffers then come from
+        // the heaps, and the end of a thread's heap stays, since `malloc_trim` leaves that alone. At the default of
+        // 128 KiB, each page of a listing would fault its buffers in anew, which doubles its time.
+        (libc::M_MMAP_THRESHOLD, 1 << 20),
+        (libc::M_TRIM_THRESHOLD, 1 << 20),
     ] {
         #[expect(unsafe_code, reason = "it has no safe wrapper")]
         // SAFETY: it takes no pointers, and no other thread is allocating.

@@ -8,7 +8,8 @@ use crate::{rig::Described, turns::together};
 
 const SESSIONS: usize = 60;
 const TEXT_BYTES: usize = 60_000;
-const MOST_KEPT_KIBIBYTES: u64 = 1536;
+/// The two heaps beside the main one may each keep a free end of 1 MiB.
+const MOST_KEPT_KIBIBYTES: u64 = 2560;
 
 fn kibibytes(agent: &Agent) -> u64 {
     Process::new(agent.pid()).unwrap().status().unwrap().rssanon.unwrap()
