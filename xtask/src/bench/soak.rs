@@ -22,6 +22,8 @@ const ROWS: u32 = 10;
 const SAMPLES_PER_ROUND: u32 = 20;
 /// From the middle third to the last, in mebibytes.
 const MOST_GROWTH: f64 = 1.0;
+/// The same for descriptors. A median is steady, so little is allowed.
+const MOST_NEW_DESCRIPTORS: f64 = 1.0;
 /// The agent's lists fill in the first third of this. History's caches take longer, and use most of the allowance.
 const SHORTEST_TELLING_RUN: Duration = Duration::from_mins(30);
 
@@ -73,6 +75,7 @@ struct Soak {
     worst_cpu: f64,
     /// The agent's resident mebibytes, each second under load.
     memory: Vec<f64>,
+    descriptors: Vec<f64>,
 }
 
 impl Soak {
@@ -92,10 +95,11 @@ impl Soak {
         client
     }
 
-    fn sample_memory(&self) -> Result<Vec<f64>> {
+    fn sample_memory_and_descriptors(&self) -> Result<(Vec<f64>, Vec<f64>)> {
         let sample = |_| {
             sleep(ROUND / SAMPLES_PER_ROUND);
-            resident_mebibytes(&self.agent)
+            let descriptors = procfs::process::Process::new(self.agent.pid())?.fd_count()?;
+            Ok((resident_mebibytes(&self.agent)?, descriptors as f64))
         };
         (0..SAMPLES_PER_ROUND).map(sample).collect()
     }
@@ -138,11 +142,11 @@ impl Soak {
             "-T86400",
         ]))?;
         let this = &*self;
-        let (clients, memory) = thread::scope(|scope| {
+        let (clients, (memory, descriptors)) = thread::scope(|scope| {
             let habits = CLIENTS.into_iter().flat_map(|(habit, count)| repeat_n(habit, count));
             let workers: Vec<_> =
                 habits.map(|habit| scope.spawn(move || (habit, this.work(until, habit)))).collect();
-            let sampler = scope.spawn(|| this.sample_memory());
+            let sampler = scope.spawn(|| this.sample_memory_and_descriptors());
             sleep(ROUND / 2);
             let listed = this.agent.cli(&["sessions"]).status.success();
             this.disturb(round)?;
@@ -153,6 +157,7 @@ impl Soak {
         })?;
         drop(load);
         self.memory.extend(memory);
+        self.descriptors.extend(descriptors);
 
         let (sent, waited) = (self.sent.load(Ordering::Relaxed), Instant::now());
         while stored_calls(&self.agent) != Some(sent) {
@@ -192,9 +197,10 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
     server.pgbench("-i -q");
     server.connect().run("create role counted superuser login");
     let agent = Launch::new(&server, "").start();
-    let mut soak = Soak { agent, server, sent: 0.into(), worst_cpu: 0.0, memory: Vec::new() };
+    let mut soak =
+        Soak { agent, server, sent: 0.into(), worst_cpu: 0.0, memory: Vec::new(), descriptors: Vec::new() };
     println!(
-        "\n| Minute | Statements seen | Counted by their clients, and in history | Memory, median and most | Descriptors |\n|---|---|---|---|---|"
+        "\n| Minute | Statements seen | Counted by their clients, and in history | Memory, median and most | Descriptors, median |\n|---|---|---|---|---|"
     );
     let (began, length) = (Instant::now(), Duration::from_mins(minutes));
     let (mut rounds, mut rows, mut shown) = (0, 0, 0);
@@ -203,7 +209,7 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
         soak.round(rounds)?;
         rounds += 1;
         if began.elapsed() >= length / ROWS * (rows + 1) {
-            let since_last_row = &soak.memory[shown..];
+            let (since_last_row, descriptors) = (&soak.memory[shown..], &soak.descriptors[shown..]);
             (rows, shown) = (rows + 1, soak.memory.len());
             println!(
                 "| {:.0} | {} | {} | {:.1} MiB, {:.1} MiB | {} |",
@@ -212,12 +218,13 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
                 soak.sent.load(Ordering::Relaxed),
                 median(since_last_row),
                 since_last_row.iter().copied().fold(0.0, f64::max),
-                procfs::process::Process::new(soak.agent.pid())?.fd_count()?
+                median(descriptors)
             );
         }
     }
     let third = soak.memory.len() / 3;
-    let (middle, last) = (median(&soak.memory[third..2 * third]), median(&soak.memory[2 * third..]));
+    let [(middle, last), descriptors] =
+        [&soak.memory, &soak.descriptors].map(|it| (median(&it[third..2 * third]), median(&it[2 * third..])));
     println!(
         "\n{rounds} rounds. Memory was {middle:.1} MiB in the middle third and {last:.1} MiB in the last. \
          Sessions' CPU was within {:.2}% of the kernel's, and {} records were dropped.",
@@ -225,6 +232,7 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
         soak.agent.status().dropped_records
     );
     ensure!(soak.worst_cpu < 0.02, "CPU times are off");
+    ensure!(descriptors.1 - descriptors.0 <= MOST_NEW_DESCRIPTORS, "descriptors grew: {descriptors:?}");
     if length < SHORTEST_TELLING_RUN {
         eprintln!("SKIPPED: the check of memory, since the agent's caches were still filling");
     } else {

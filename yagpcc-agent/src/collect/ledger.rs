@@ -105,9 +105,16 @@ impl Ledger {
         }
     }
 
+    /// They are opened again as needed. An epoch's last session can outlive its server, and a Greenplum
+    /// epoch can end while its server runs on, so [`Self::forget`] alone would leave some open for good.
+    pub fn close_files(&mut self) {
+        self.files.clear();
+    }
+
     /// Deletes the file of a server that has stopped.
     pub fn forget(&mut self, epoch: i32) {
-        if let (Some(_), Some(directory)) = (self.files.remove(&epoch), &self.directory) {
+        self.files.remove(&epoch);
+        if let Some(directory) = &self.directory {
             // If it stays, the first start after the next boot removes it.
             let _ = fs::remove_file(directory.join(epoch.to_string()));
         }
@@ -137,6 +144,30 @@ mod tests {
         assert!(restarted.next(&mut resumed) > 1002);
         let mut other_epoch = restarted.begin(SessionKey { epoch: 8, ..SESSION });
         assert_eq!(restarted.next(&mut other_epoch), 1);
+    }
+
+    #[test]
+    fn a_session_that_outlives_its_server_leaves_no_file_open() {
+        let directory = tempfile::tempdir().unwrap();
+        let held = || {
+            let targets =
+                fs::read_dir("/proc/self/fd").unwrap().filter_map(|it| fs::read_link(it.ok()?.path()).ok());
+            targets.filter(|it| it.starts_with(directory.path())).count()
+        };
+        let mut ledger = Ledger::open(directory.path()).unwrap();
+        let (mut late, mut other) = (ledger.begin(SESSION), ledger.begin(SessionKey { epoch: 8, ..SESSION }));
+        assert_eq!([ledger.next(&mut late), ledger.next(&mut other)], [1, 1]);
+        ledger.close_files();
+        ledger.forget(SESSION.epoch);
+        assert!(!directory.path().join("7").exists());
+
+        ledger.end(&late);
+        ledger.end(&other);
+        assert_eq!(held(), 2);
+        ledger.close_files();
+        assert_eq!(held(), 0);
+        let mut reused = ledger.begin(other.session);
+        assert_eq!(ledger.next(&mut reused), 2);
     }
 
     #[test]

@@ -298,6 +298,7 @@ impl Run {
         if chores {
             out.clock = WallClock::now();
             self.servers.prune(self.source.as_mut().ok(), out);
+            out.ledger.close_files();
             self.servers.review(self.source.as_ref().ok(), now);
             self.servers.poll_executors(now.saturating_sub(SECOND / 2), now, out);
             self.extension.review(&self.announce.borrow(), out);
