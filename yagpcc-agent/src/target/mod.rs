@@ -3,6 +3,7 @@
 mod admission;
 mod binary;
 mod buffers;
+mod first_owners;
 mod greenplum;
 mod inspect;
 mod interconnects;
