@@ -16,7 +16,7 @@ cluster_tests! {
 }
 
 cluster_tests! {
-    together [a_mirror_is_watched_once_it_is_promoted, a_segment_that_is_not_watched_is_named]
+    together [a_mirror_is_watched_once_it_is_promoted, a_segment_that_is_not_watched_is_named, a_login_under_way_casts_no_doubt_on_the_layout]
     segments: Lean,
 }
 
@@ -180,4 +180,21 @@ fn a_segment_that_is_not_watched_is_named(level: Level) {
         ]),
         "{status:?}"
     );
+}
+
+fn a_login_under_way_casts_no_doubt_on_the_layout(level: Level) {
+    let server = Postgres::start_greenplum(&[]);
+    // The next backend gets this one's status entry, and leaves it as it is until it has logged in.
+    let gone = server.connect().pid;
+    eventually("the first backend to end", || ::procfs::process::Process::new(gone).is_err().then_some(()));
+    let agent = std::thread::scope(|scope| {
+        scope.spawn(|| server.connect_with("-c post_auth_delay=5").unwrap());
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        Setup { major: 0, level }.launch(&server, "--min-precise-duration 0s").start()
+    });
+    let rig = Rig { agent, server };
+    assert!(!rig.agent.log().contains("instead of probing"), "{}", rig.agent.log());
+    let mut client = rig.server.connect();
+    client.run("select 1");
+    assert_eq!(rig.last(&mut client).quality().collector_level, "lean");
 }

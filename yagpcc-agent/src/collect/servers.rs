@@ -28,6 +28,7 @@ struct Watched {
     /// Present until the server has started far enough to be inspected.
     inspector: Option<Inspector>,
     found_at: u64,
+    mismatched_at: Option<u64>,
     poller: Poller,
     executors: Executors,
     polled_at: u64,
@@ -80,7 +81,11 @@ impl Watched {
         let Some(inspector) = &self.inspector else { return false };
         match inspector.finish(&self.postmaster, count_packets) {
             Err(InspectError::Starting) => return false,
-            Err(InspectError::Mismatch(_)) if now - self.found_at < MISMATCH_PATIENCE_NANOS => return false,
+            Err(InspectError::Mismatch(_))
+                if now - *self.mismatched_at.get_or_insert(now) < MISMATCH_PATIENCE_NANOS =>
+            {
+                return false;
+            }
             Err(error) => self.fall_back(&error),
             Ok(target) => {
                 (self.info.epoch, self.info.started) =
@@ -148,6 +153,7 @@ impl Servers {
             info,
             inspector: None,
             found_at: now,
+            mismatched_at: None,
             poller: Poller::default(),
             executors: Executors::default(),
             polled_at: now,

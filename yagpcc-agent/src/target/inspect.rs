@@ -124,7 +124,7 @@ impl Inspector {
         self.memory.read(self.address("PgStartTime")?, &mut started).map_err(io::Error::from)?;
         let started = Timestamp::from_server(i64::from_ne_bytes(started)).ok_or(InspectError::Starting)?;
         let mut server = self.essentials()?;
-        match Self::check_status_entry(postmaster, &server, started) {
+        match self.check_status_entry(postmaster, &server, started) {
             Err(InspectError::Starting) if self.binary.is_greenplum() => {
                 self.check_status_code(&server.status)?;
             }
@@ -229,6 +229,7 @@ impl Inspector {
 
     /// Background processes have a status entry, whose contents we can foresee.
     fn check_status_entry(
+        &self,
         postmaster: &Postmaster,
         server: &Server,
         started: Timestamp,
@@ -238,7 +239,10 @@ impl Inspector {
             let memory = ProcessMemory(pid);
             let Some(address) = memory.follow(server.my_status_entry, 0) else { continue };
             match StatusEntry::read(memory, address, &server.status) {
-                Some(entry) if entry.pid == 0 && entry.backend_start == 0 => {}
+                // A backend that is logging in or out has no pid there, beside what was there before.
+                // On Greenplum 6 it may be the only process with an entry.
+                Some(entry) if entry.pid == 0 && (entry.backend_start == 0 || self.binary.is_greenplum()) => {
+                }
                 Some(entry)
                     if Some(entry.pid) == postmaster.own_pid_of(pid)
                         // Its clock may have been set back by as much as a day since.
