@@ -32,9 +32,10 @@ fn an_upgrade_may_replace_the_executable_of_a_running_server(setup: Setup) {
             .ends_with("(deleted)")
     );
     // Changing the level attaches the probes afresh.
-    for level in ["collector=lean", "collector=detail"] {
-        printed(&rig.agent.cli(&["cluster", "set", level])).unwrap();
-        check_main_job(&rig, &rig.server);
+    for level in ["lean", "detail"] {
+        printed(&rig.agent.cli(&["cluster", "set", &format!("collector={level}")])).unwrap();
+        eventually("that level", || (rig.agent.status().collector_level == level).then_some(()));
+        assert_eq!(check_main_job(&rig, &rig.server).quality().collector_level, level);
     }
 
     new.launch();
@@ -75,7 +76,15 @@ fn a_probe_that_never_fires_is_named_and_done_without() {
         |line: &str| ["FAIL", "pgstat_report_activity", "never fired"].iter().all(|it| line.contains(it));
     assert!(said.lines().any(is_named) && said.contains("were captured at lean"), "{said}");
 
-    check_drop_to_lean(&Rig { agent: Launch::new(&server, "--min-precise-duration 0s").start(), server });
+    let launch = Launch::new(&server, "--collector detail --min-precise-duration 0s");
+    let mut rig = Rig { agent: launch.start(), server };
+    await_dead_probe(&rig);
+    assert_eq!(rig.agent.status().collector_level, "detail", "a level set by hand stays");
+    assert_eq!(rig.agent.log().matches("statements are being missed").count(), 1);
+
+    rig.agent.stop(nix::sys::signal::Signal::SIGTERM);
+    rig.agent = Launch::new(&rig.server, "--min-precise-duration 0s").start();
+    check_drop_to_lean(&rig);
 }
 
 #[test]
@@ -92,10 +101,14 @@ fn a_probe_that_stops_firing_after_an_upgrade_is_done_without() {
     check_drop_to_lean(&rig);
 }
 
-fn check_drop_to_lean(rig: &Rig) {
+fn await_dead_probe(rig: &Rig) {
     eventually("it to be noticed", || {
         rig.server.connect().run("select 1");
         rig.agent.status().level_reason.contains("never fires").then_some(())
     });
+}
+
+fn check_drop_to_lean(rig: &Rig) {
+    await_dead_probe(rig);
     assert_eq!(check_main_job(rig, &rig.server).quality().collector_level, "lean");
 }

@@ -5,6 +5,7 @@ mod bursts;
 mod containers;
 mod crashes;
 mod crowds;
+mod descriptors;
 mod impostors;
 mod in_guest;
 

@@ -41,6 +41,12 @@ fn move_up(accepted: io::Result<TcpStream>) -> Option<io::Result<TcpStream>> {
 }
 
 impl JoinListener {
+    /// Who may reach the port, and how.
+    pub const fn guard(tls: &TlsFiles, insecure: bool) -> Guard<'_> {
+        let remedy = "use what `yagpcc cluster init` makes, or pass --cluster-tls-cert and --cluster-tls-key";
+        Guard { tls, insecure, remedy }
+    }
+
     /// With neither a token nor an authority in `tls`, anyone may join.
     pub fn bind(
         address: SocketAddr,
@@ -48,8 +54,7 @@ impl JoinListener {
         token: Option<Secret>,
         insecure: bool,
     ) -> Result<Self, ListenError> {
-        let remedy = "use what `yagpcc cluster init` makes, or pass --cluster-tls-cert and --cluster-tls-key";
-        let server = Guard { tls, insecure, remedy }
+        let server = Self::guard(tls, insecure)
             .server(address, token.is_some())?
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES);
@@ -74,7 +79,7 @@ impl JoinListener {
         let service = MasterServer::new(MasterService(master)).max_decoding_message_size(MAX_MESSAGE_BYTES);
         self.server
             .add_service(InterceptedService::new(service, admit))
-            .serve_with_incoming(self.incoming.filter_map(move_up))
+            .serve_with_incoming(listen::paced(self.incoming).filter_map(move_up))
             .await
     }
 }

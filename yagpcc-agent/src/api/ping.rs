@@ -8,7 +8,6 @@ use std::{
 
 use axum::http::StatusCode;
 use parking_lot::RwLock;
-use tokio_stream::StreamExt;
 use tonic::transport::server::TcpIncoming;
 
 use super::Api;
@@ -58,7 +57,7 @@ impl PingListener {
         listen::builder()
             .accept_http1(true)
             .add_routes(router.into())
-            .serve_with_incoming(self.0.filter(listen::has_room))
+            .serve_with_incoming(listen::admitted(self.0))
             .await
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use tokio_stream::StreamExt;
 use tonic::transport::server::TcpIncoming;
 use yagpcc_proto::{agent_control_server::AgentControlServer, get_query_info_server::GetQueryInfoServer};
 
@@ -26,7 +25,7 @@ impl PullListener {
                 GetQueryInfoServer::from_arc(Arc::clone(&api)).max_decoding_message_size(MAX_REQUEST_BYTES),
             )
             .add_service(AgentControlServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .serve_with_incoming(self.incoming.filter(listen::has_room))
+            .serve_with_incoming(listen::admitted(self.incoming))
             .await
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use tokio::net::UnixListener;
-use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
+use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{
     service::{Routes, interceptor::InterceptedService},
     transport::{Server, server::TcpIncoming},
@@ -30,7 +30,7 @@ use super::{Api, access::Right};
 use crate::{
     net::{
         TlsFiles,
-        listen::{self, Guard, ListenError, PASS_TLS, has_room},
+        listen::{self, Guard, ListenError, PASS_TLS, admitted},
     },
     state_directory::SOCKET_NAME,
 };
@@ -125,11 +125,11 @@ impl Listeners {
 
         let on_tcp = async {
             let Some((mut server, incoming)) = self.tcp else { return Ok(()) };
-            server.add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)).await
+            server.add_routes(routes.clone()).serve_with_incoming(admitted(incoming)).await
         };
         let on_socket = async |socket: Option<UnixListener>| {
             let Some(incoming) = socket.map(UnixListenerStream::new) else { return Ok(()) };
-            listen::builder().add_routes(routes.clone()).serve_with_incoming(incoming.filter(has_room)).await
+            listen::builder().add_routes(routes.clone()).serve_with_incoming(admitted(incoming)).await
         };
         let other = self.other.map(UnixListener::from_std).transpose()?;
         tokio::try_join!(on_tcp, on_socket(Some(self.unix)), on_socket(other))?;

@@ -102,7 +102,7 @@ pub struct Connector {
 }
 
 /// Connects with that user's identity and no more than that user's rights. The kernel takes them
-/// from the calling thread, so a short-lived one gives up root for good.
+/// from the calling thread, so a short-lived one takes that user's effective ids.
 fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> tokio::sync::oneshot::Receiver<io::Result<UnixStream>> {
     use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
     let (result, receiver) = tokio::sync::oneshot::channel();
@@ -266,6 +266,9 @@ impl Connector {
         let [pid, started, text_limit, sees_everyone, is_superuser, born] = &facts[..] else {
             return Err(ConnectError::Elsewhere);
         };
+        if self.postmaster.is_out_of_reach() {
+            return Err(ConnectError::Busy("the agent is short of open files or of memory".into()));
+        }
         let pid =
             pid.parse().ok().filter(|&pid| self.postmaster.has_child(pid)).ok_or(ConnectError::Elsewhere)?;
         if let Some((claim, micros)) = self.claim.as_ref().zip(born.parse::<i64>().ok()) {

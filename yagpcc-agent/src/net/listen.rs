@@ -3,6 +3,7 @@
 use std::{io, net::SocketAddr, os::fd::AsRawFd, path::PathBuf, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit};
+use tokio_stream::{Stream, StreamExt};
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
 use super::{TlsFiles, read_pem};
@@ -13,6 +14,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_secs(10);
 /// With the reply limit, this bounds the memory that one connection can hold.
 const CALLS_PER_CONNECTION: u32 = 32;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 /// Where a variant has a `&str`, that is the flag that gave the address.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +48,23 @@ pub fn has_room(accepted: &io::Result<impl AsRawFd>) -> bool {
     accepted
         .as_ref()
         .is_ok_and(|connection| u64::try_from(connection.as_raw_fd()).is_ok_and(|fd| fd < api_descriptors()))
+}
+
+/// A connection that finds no descriptor stays in the queue, so trying again at once would take a whole CPU.
+pub fn paced<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
+    incoming.then(|accepted| async move {
+        if accepted.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::ConnectionAborted) {
+            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+        }
+        accepted
+    })
+}
+
+/// The connections for which there is room.
+pub fn admitted<T: AsRawFd>(
+    incoming: impl Stream<Item = io::Result<T>>,
+) -> impl Stream<Item = io::Result<T>> {
+    paced(incoming).filter(has_room)
 }
 
 pub fn builder() -> Server {

@@ -9,7 +9,10 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-use procfs::process::{Process, Stat};
+use procfs::{
+    ProcError, ProcResult,
+    process::{Process, Stat},
+};
 
 use super::{Admission, segment::segment_in};
 use crate::model::SegmentKey;
@@ -78,6 +81,15 @@ pub fn owner_of(pid: i32) -> Option<u32> {
     ([it.ruid, it.suid, it.rgid, it.sgid] == [it.euid, it.euid, it.egid, it.egid]).then_some(it.euid)
 }
 
+/// Whether the agent or its host is short of descriptors or memory, which says nothing of the process asked about.
+fn is_shortage(error: &ProcError) -> bool {
+    matches!(error, ProcError::Io(cause, _) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)))
+}
+
+fn every_process() -> impl Iterator<Item = Stat> {
+    procfs::process::all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok())
+}
+
 impl Search {
     /// With no directories, the usual owners' servers.
     pub fn run(data_directories: &[PathBuf]) -> Self {
@@ -85,9 +97,7 @@ impl Search {
     }
 
     pub fn among(admission: &Admission) -> Self {
-        let stats =
-            procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok());
-        let named: HashMap<i32, i32> = stats
+        let named: HashMap<i32, i32> = every_process()
             .filter(|stat| matches!(&*stat.comm, "postgres" | "postmaster"))
             .map(|s| (s.pid, s.ppid))
             .collect();
@@ -113,6 +123,11 @@ impl Search {
     pub fn out_of_reach(&self) -> Option<i32> {
         let stranger = self.strangers.first().filter(|_| !nix::unistd::geteuid().is_root());
         self.forbidden.first().copied().or(stranger.map(|it| it.pid))
+    }
+
+    pub fn why_out_of_reach(&self) -> Option<String> {
+        let pid = self.out_of_reach()?;
+        Some(format!("the server with pid {pid} belongs to another user; run as root, or as that user"))
     }
 }
 
@@ -173,9 +188,18 @@ impl Postmaster {
         }))
     }
 
+    fn stat(&self) -> ProcResult<Stat> {
+        Process::new(self.pid)?.stat()
+    }
+
     pub fn is_alive(&self) -> bool {
         let is_same = |stat: Stat| stat.starttime == self.start_ticks && stat.state != 'Z';
-        Process::new(self.pid).and_then(|process| process.stat()).is_ok_and(is_same)
+        self.stat().map_or_else(|error| is_shortage(&error), is_same)
+    }
+
+    /// While this holds, all of its processes and files would seem to be gone.
+    pub fn is_out_of_reach(&self) -> bool {
+        self.stat().is_err_and(|error| is_shortage(&error))
     }
 
     /// Whether it is a Greenplum mirror or standby coordinator. Promotion takes the file away.
@@ -223,9 +247,7 @@ impl Postmaster {
         if let Ok(children) = listed {
             return children.into_iter().map(u32::cast_signed).collect();
         }
-        let stats =
-            procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok());
-        stats.filter(|stat| stat.ppid == self.pid).map(|stat| stat.pid).collect()
+        every_process().filter(|stat| stat.ppid == self.pid).map(|stat| stat.pid).collect()
     }
 
     /// What the server calls one of its processes.

@@ -2,7 +2,6 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use tokio_stream::StreamExt;
 use tonic::transport::{Server, server::TcpIncoming};
 
 use super::routes::Console;
@@ -50,9 +49,6 @@ impl Listener {
         });
         let router =
             axum::Router::new().fallback(move |request| async move { console.answer(request).await });
-        self.server
-            .add_routes(router.into())
-            .serve_with_incoming(self.incoming.filter(listen::has_room))
-            .await
+        self.server.add_routes(router.into()).serve_with_incoming(listen::admitted(self.incoming)).await
     }
 }

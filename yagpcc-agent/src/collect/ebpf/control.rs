@@ -29,6 +29,10 @@ const BUSY_SPAN_COST: f64 = 50_000.0;
 /// Statements that have ended without a hit at their start, and for how long, before that probe counts as dead.
 const DEAD_AFTER: (u64, u64) = (10, 3_000_000_000);
 const DEAD_PROBE: &str = "the probe on pgstat_report_activity never fires; the compiler may have inlined it";
+const BLIND: &str = "statements are being missed, and --collector lean would see them";
+const TIER_IS_STUCK: &str =
+    "the probes could not be changed, so the overhead budget is not kept; see the log";
+const RETRY_AFTER_NANOS: u64 = 2_000_000_000;
 
 /// The hits of a plain statement at full detail.
 const PER_STATEMENT: [Probe; 8] = [
@@ -65,6 +69,10 @@ pub struct Control {
     doubted: Stats,
     /// Since when statements have been ending that no probe saw begin.
     unseen_since: Option<u64>,
+    /// A level that was set by hand needs a probe that never fires.
+    is_blind: bool,
+    /// When the governor's choice last failed to attach, unless that is over.
+    stuck_at: Option<u64>,
     /// Why there is no governor.
     fixed_because: &'static str,
     warning: std::sync::Once,
@@ -108,6 +116,8 @@ impl Control {
             floor_is_too_dear: false,
             doubted: Stats::default(),
             unseen_since: None,
+            is_blind: false,
+            stuck_at: None,
             fixed_because: SET_BY_HAND,
             warning: std::sync::Once::new(),
         }
@@ -116,7 +126,7 @@ impl Control {
     /// With no `tier`, a governor starts from the top.
     pub fn configure(&mut self, tier: Option<Tier>, budget: f64, probes: &mut Probes) {
         (self.governor, self.budget) = (tier.is_none().then(|| Governor::new(budget, self.cpus)), budget);
-        self.fixed_because = SET_BY_HAND;
+        (self.fixed_because, self.stuck_at) = (SET_BY_HAND, None);
         let tier = tier.unwrap_or(Tier::Nested);
         if tier != probes.mode().tier() {
             match probes.set_tier(tier) {
@@ -136,7 +146,7 @@ impl Control {
         &self.last.1
     }
 
-    /// True if the tier changed.
+    /// True if the status may have changed.
     pub fn step(&mut self, probes: &mut Probes, now: u64) -> bool {
         let stats = probes.stats();
         let (then, before) = std::mem::replace(&mut self.last, (now, stats));
@@ -163,22 +173,35 @@ impl Control {
             |probe: Probe| stats.hits[probe as usize].saturating_sub(self.doubted.hits[probe as usize]);
         let are_unseen = hits(Probe::Activity) == 0 && hits(Probe::Complete) >= DEAD_AFTER.0;
         self.unseen_since = self.unseen_since.or(Some(now)).filter(|_| are_unseen);
-        if self.governor.is_some() && self.unseen_since.is_some_and(|since| now - since > DEAD_AFTER.1) {
+        let is_dead = self.unseen_since.is_some_and(|since| now - since > DEAD_AFTER.1);
+        if is_dead && self.governor.is_some() {
             tracing::warn!("collecting at lean: {DEAD_PROBE}");
             self.configure(Some(Tier::Lean), self.budget, probes);
             self.fixed_because = DEAD_PROBE;
             return true;
         }
+        let was_blind = std::mem::replace(&mut self.is_blind, is_dead && current != Tier::Lean);
+        if self.is_blind && !was_blind {
+            tracing::warn!("{BLIND}: {DEAD_PROBE}");
+        }
 
-        let Some(tier) =
-            self.governor.as_mut().map(|governor| governor.step(load)).filter(|&tier| tier != current)
-        else {
+        match self.governor.as_mut().map(|governor| governor.step(load)) {
+            Some(tier) if tier != current => self.move_to(tier, probes, now),
+            _ => self.stuck_at.take().is_some(),
+        }
+    }
+
+    /// What makes an attachment fail, such as a shortage of descriptors, can pass.
+    fn move_to(&mut self, tier: Tier, probes: &mut Probes, now: u64) -> bool {
+        if self.stuck_at.is_some_and(|at| now - at < RETRY_AFTER_NANOS) {
             return false;
-        };
+        }
         if let Err(error) = probes.set_tier(tier) {
-            tracing::warn!("the collector level stays as it is from now on: {error}");
-            self.governor = None;
+            if self.stuck_at.replace(now).is_none() {
+                tracing::warn!("the collector level stays as it is until another try succeeds: {error}");
+            }
         } else {
+            self.stuck_at = None;
             self.level_changes += 1;
             tracing::info!("collecting at {}: {}", level(tier).name(), describe(tier));
         }
@@ -203,13 +226,20 @@ impl Control {
         }
         // Reading it is dear, and a hit is skipped only when two come at once.
         if spent.probe_cost > BUSY_SPAN_COST {
-            self.skipped_hits = probes.skipped_hits();
+            self.skipped_hits = probes.skipped_hits().max(self.skipped_hits);
         }
     }
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
         let (tier, stats) = (probes.mode().tier(), *self.stats());
-        let mut reason = if self.governor.is_some() { describe(tier) } else { self.fixed_because }.to_owned();
+        let mut reason = String::from(match self.governor {
+            Some(_) if self.stuck_at.is_some() => TIER_IS_STUCK,
+            Some(_) => describe(tier),
+            None => self.fixed_because,
+        });
+        if self.is_blind {
+            reason = format!("{reason}; {BLIND}: {DEAD_PROBE}");
+        }
         if self.floor_is_too_dear {
             reason.push_str("; even lean passes the budget, and nothing cheaper is exact");
         }

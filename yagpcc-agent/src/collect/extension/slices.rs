@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
+use procfs::{ProcError, process::Process};
 
 use super::event::{Event, quality};
 use crate::{
@@ -122,7 +123,7 @@ impl Slices {
         for (&key, running) in
             self.running.iter_mut().filter(|(key, it)| it.pid > 0 && is_here(key.0.segment))
         {
-            let is_gone = procfs::process::Process::new(running.pid).is_err();
+            let is_gone = matches!(Process::new(running.pid), Err(ProcError::NotFound(_)));
             lost.extend((std::mem::replace(&mut running.was_gone, is_gone) && is_gone).then_some(key));
         }
         let now = Timestamp::now();

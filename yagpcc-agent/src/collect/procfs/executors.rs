@@ -139,7 +139,7 @@ impl Polled {
 
 impl Executors {
     pub fn poll(&mut self, postmaster: &Postmaster, out: &mut Output) {
-        let Some(segment) = postmaster.segment else { return };
+        let Some(segment) = postmaster.segment.filter(|_| !postmaster.is_out_of_reach()) else { return };
         let children = postmaster.children();
         self.others.retain(|pid| children.contains(pid));
         let unsorted = children.iter().filter(|pid| !self.others.contains(pid));

@@ -92,6 +92,9 @@ impl Poller {
                 return;
             }
         }
+        if postmaster.is_out_of_reach() {
+            return;
+        }
 
         let present: HashSet<_> = rows.iter().map(|row| (row.session, row.login.started)).collect();
         for (_, session) in self.sessions.extract_if(|&id, session| !present.contains(&(id, session.started)))
@@ -129,6 +132,9 @@ impl Poller {
 
     /// Keeps the figures moving while the database does not answer.
     pub fn refresh(&mut self, postmaster: &Postmaster, out: &mut Output) {
+        if postmaster.is_out_of_reach() {
+            return;
+        }
         let spill = self.spill(postmaster, false);
         for (_, session) in
             self.sessions.extract_if(|_, session| !session.poll(None, &spill, out)).collect::<Vec<_>>()
