@@ -1,6 +1,6 @@
 //! The commands as a person meets them: their output, `doctor`, and one clear line for each mistake.
 
-use std::{fs, net::TcpListener, process::Command};
+use std::{fs, net::TcpListener, os::unix::process::CommandExt, process::Command};
 
 use nix::sys::signal::Signal;
 use yagpcc_tests::{Launch, Postgres, eventually, message::query, signal};
@@ -132,6 +132,25 @@ fn doctor_fires_every_probe_and_names_what_is_off() {
     );
     let (healthy, report) = doctor(&Launch::new(&server, "").unprivileged());
     assert!(healthy && report.contains("falls back to procfs") && report.contains("are sampled"), "{report}");
+}
+
+#[test]
+fn doctor_tells_a_frozen_agent_from_one_that_will_not_answer_a_stranger() {
+    let _turn = crate::turns::together();
+    let server = Postgres::start(15, &[]);
+    let agent = Launch::new(&server, "").start();
+    let launch = &agent.launch;
+    let (healthy, report) = doctor(launch);
+    assert!(healthy && report.contains("The running agent, version"), "{report}");
+
+    let mut stranger = launch.clone().reachable().subcommand("doctor");
+    let report = String::from_utf8(stranger.uid(61_003).gid(61_003).output().unwrap().stdout).unwrap();
+    assert!(report.contains("off   not checked: ") && !report.contains("does not answer"), "{report}");
+
+    signal(agent.pid(), Signal::SIGSTOP);
+    let (healthy, report) = doctor(launch);
+    signal(agent.pid(), Signal::SIGCONT);
+    assert!(!healthy && report.contains("FAIL  it does not answer"), "{report}");
 }
 
 #[test]

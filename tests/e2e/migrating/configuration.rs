@@ -113,6 +113,33 @@ fn a_segments_file_needs_no_master_and_says_how_to_get_one() {
 }
 
 #[test]
+fn doctor_refuses_what_would_stop_the_agent_at_its_start() {
+    let _turn = together();
+    let launch = Launch::watching([], "");
+    write(&launch, "junk.pem", "junk");
+    for (file, cause) in [
+        ("tls_cert: absent.pem\ntls_key: junk.pem", "absent.pem"),
+        ("tls_cert: junk.pem\ntls_key: junk.pem", "no matching PEM"),
+        ("master: mdw", "--master is for --role segment"),
+        ("cluster_listen: 0.0.0.0:0", "needs TLS"),
+        ("cluster_listen: 127.0.0.1:0\ncluster_token_file: absent.token", "absent.token"),
+        ("cluster_listen: 127.0.0.1:0\ncluster_tls_ca: junk.pem", "needs --cluster-tls-cert"),
+        (
+            "cluster_listen: 127.0.0.1:0\ncluster_tls_cert: junk.pem\ncluster_tls_key: junk.pem",
+            "no matching PEM",
+        ),
+        ("cluster_listen: 127.0.0.1:0\nhostname: a/b c", "pass another --hostname"),
+    ] {
+        write(&launch, "ours.yaml", &format!("role: master\ndata_dir: .\n{file}\n"));
+        let report = printed(&launch.command().args(["doctor", "--config", "ours.yaml"]).output().unwrap());
+        assert!(report.as_ref().is_err_and(|said| said.contains(cause)), "{file}: {report:?}");
+        let said = crate::command_line::refusal(launch.command().args(["serve", "--config", "ours.yaml"]));
+        assert!(said.contains(cause), "{file}: {said}");
+    }
+    assert!(!launch.state().exists());
+}
+
+#[test]
 fn a_bad_file_starts_nothing_and_both_commands_list_its_errors() {
     let _turn = together();
     let launch = Launch::watching([], "");

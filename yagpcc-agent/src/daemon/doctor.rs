@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use tonic::transport::Endpoint;
+use tonic::{Code, Status, transport::Endpoint};
 use yagpcc_proto::ext::v1::{
     ExtensionCounts, GetHistoryStatusRequest, GetStatusRequest, agent_client::AgentClient,
     history_client::HistoryClient,
@@ -203,17 +203,24 @@ impl Findings {
         }
     }
 
+    fn silent_agent(&mut self, error: &Status) {
+        self.heading("The running agent");
+        let why = error.message();
+        if matches!(error.code(), Code::Unauthenticated | Code::PermissionDenied) {
+            self.add(Off, format!("not checked: {why}"));
+        } else {
+            self.add(Problem, format!("it does not answer ({why}); see its log, and restart it"));
+        }
+    }
+
     async fn agent(&mut self, state: StateDirectory) {
         let Ok(endpoint) = Endpoint::from_shared(format!("unix:{}", state.socket().display())) else {
             return;
         };
         let Ok(connection) = endpoint.timeout(AGENT_ANSWERS_WITHIN).connect().await else { return };
-        let Ok(status) = AgentClient::new(connection.clone())
-            .get_status(GetStatusRequest {})
-            .await
-            .map(tonic::Response::into_inner)
-        else {
-            return;
+        let status = match AgentClient::new(connection.clone()).get_status(GetStatusRequest {}).await {
+            Ok(reply) => reply.into_inner(),
+            Err(error) => return self.silent_agent(&error),
         };
         self.heading(format!("The running agent, version {}", status.version));
         self.add(Fine, format!("collecting at {}: {}", status.collector_level, status.level_reason));
@@ -292,6 +299,7 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
         if findings.problems != 0 {
             return findings.print();
         }
+        findings.heading("Kernel");
     }
 
     let (dsn, mut runs) = (options.servers.dsn()?, Vec::new());
@@ -322,18 +330,8 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
     }
     if runs[0].servers.is_empty() {
         findings.heading("Servers");
-        match search.out_of_reach() {
-            Some(pid) => findings.add(
-                Problem,
-                format!("the server with pid {pid} belongs to another user; run as root, or as that user"),
-            ),
-            None => {
-                findings.add(
-                    Problem,
-                    "no running PostgreSQL or Greenplum server found; start one, or check --data-dir",
-                );
-            }
-        }
+        let absent = "no running PostgreSQL or Greenplum server found; start one, or check --data-dir";
+        findings.add(Problem, search.why_out_of_reach().as_deref().unwrap_or(absent));
     } else if runs[0].kernel.is_some() {
         findings.probes(&runs);
     }

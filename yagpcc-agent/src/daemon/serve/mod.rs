@@ -8,7 +8,6 @@ mod standing_in;
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
-    net::SocketAddr,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::Path,
     sync::Arc,
@@ -17,6 +16,7 @@ use std::{
 
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use options::HTTP_ADDRESS;
 pub use options::{Options, ServerOptions};
 use parking_lot::RwLock;
 pub use roles::CLUSTER_PORT;
@@ -36,10 +36,6 @@ use crate::{
     target::{Postmaster, Search},
     web,
 };
-
-const API_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1432);
-
-const HTTP_ADDRESS: SocketAddr = SocketAddr::new(API_ADDRESS.ip(), 1433);
 
 const TRIM_EVERY: Duration = Duration::from_secs(20);
 
@@ -105,8 +101,8 @@ async fn trim_heaps() {
 }
 
 async fn check_servers(search: Search, dsn: Option<&Dsn>) -> Result<()> {
-    if let (Some(pid), true) = (search.out_of_reach(), search.found.is_empty()) {
-        bail!("the server with pid {pid} belongs to another user; run as root, or as that user");
+    if let (Some(why), true) = (search.why_out_of_reach(), search.found.is_empty()) {
+        bail!(why);
     }
     let Some(dsn) = dsn else { return Ok(()) };
     check_dsn(dsn, search.found).await
@@ -235,9 +231,7 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
     let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let (dsn, state, tls) = (options.servers.dsn()?, options.state.own(), options.tls());
     let is_master = options.cluster.role == Role::Master;
-    let address = options.listen.unwrap_or(is_master.then_some(API_ADDRESS));
-    let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
-    let hostname = options.hostname.clone().map_or_else(own_name, Ok)?;
+    let (address, hostname) = (options.api_address(), options.host()?);
     let keeping = options.history.settings(is_master, &state, &hostname)?;
     let settings = options.servers.settings(options.collector)?;
     // The API's clients may take up to half of these.

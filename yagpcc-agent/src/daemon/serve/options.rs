@@ -29,6 +29,10 @@ use crate::{
     target::{Admission, Layouts},
 };
 
+const API_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1432);
+
+pub const HTTP_ADDRESS: SocketAddr = SocketAddr::new(API_ADDRESS.ip(), 1433);
+
 /// Which servers, and how to reach them.
 #[derive(Args)]
 pub struct ServerOptions {
@@ -170,12 +174,11 @@ impl Options {
             !is_master || tls.authority.is_none() || tls.identity.is_some(),
             "--tls-ca needs --tls-cert and --tls-key"
         );
-        if !is_master {
-            self.cluster.prepare(&tls, self.insecure, &self.state.own())?;
-        }
-        let guard = Guard { tls: &tls, insecure: self.insecure, remedy: PASS_TLS };
-        self.listen.flatten().into_iter().chain(self.http).try_for_each(|address| guard.check(address))?;
         self.servers.settings(self.collector)?;
+        self.cluster.check(&tls, self.insecure, &self.host()?)?;
+        for address in self.api_address().into_iter().chain(self.http) {
+            Guard { tls: &tls, insecure: self.insecure, remedy: PASS_TLS }.server(address, false)?;
+        }
         self.history.settings(is_master, &self.state.own(), "")?;
         let mut archives = std::collections::BTreeSet::new();
         for path in self.archive.paths().filter(|_| is_master) {
@@ -188,6 +191,15 @@ impl Options {
             ensure!(archives.insert(path.clone()), "{} is named for two archive files", path.display());
         }
         Ok(())
+    }
+
+    pub fn api_address(&self) -> Option<SocketAddr> {
+        self.listen.unwrap_or((self.cluster.role == Role::Master).then_some(API_ADDRESS))
+    }
+
+    pub fn host(&self) -> nix::Result<String> {
+        let own_name = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
+        self.hostname.clone().map_or_else(own_name, Ok)
     }
 
     pub fn tls(&self) -> TlsFiles {

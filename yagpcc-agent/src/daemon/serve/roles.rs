@@ -106,12 +106,21 @@ impl ClusterOptions {
     }
 
     /// `api_tls` stands in where the cluster has no TLS files of its own.
-    pub fn prepare(&self, api_tls: &TlsFiles, insecure: bool, state: &Path) -> Result<Prepared> {
+    fn tls(&self, api_tls: &TlsFiles) -> TlsFiles {
         let own = TlsFiles {
             identity: self.cluster_tls_cert.clone().zip(self.cluster_tls_key.clone()),
             authority: self.cluster_tls_ca.clone(),
         };
-        let tls = if own.identity.is_some() || own.authority.is_some() { &own } else { api_tls };
+        if own.identity.is_some() || own.authority.is_some() { own } else { api_tls.clone() }
+    }
+
+    fn master_addresses(&self, tls: &TlsFiles, insecure: bool) -> Result<Vec<MasterAddress>> {
+        self.masters.iter().map(|name| self.master_address(name, tls, insecure)).collect()
+    }
+
+    /// Finds what is wrong without binding or writing anything.
+    pub fn check(&self, api_tls: &TlsFiles, insecure: bool, hostname: &str) -> Result<()> {
+        let tls = self.tls(api_tls);
         if self.role == Role::Segment {
             ensure!(
                 self.cluster_listen.is_none(),
@@ -121,31 +130,39 @@ impl ClusterOptions {
                 insecure || self.is_adrift() || self.cluster_token_file.is_some() || tls.identity.is_some(),
                 "a master takes no agent without --cluster-token-file or a client certificate; `yagpcc cluster init` makes a token"
             );
-            let masters = self
-                .masters
-                .iter()
-                .map(|name| self.master_address(name, tls, insecure))
-                .collect::<Result<_>>()?;
+            self.master_addresses(&tls, insecure)?;
+        } else {
+            ensure!(self.masters.is_empty(), "--master is for --role segment");
+            let Some(address) = self.cluster_listen else { return Ok(()) };
+            ensure!(
+                tls.authority.is_none() || tls.identity.is_some(),
+                "on a master, --cluster-tls-ca needs --cluster-tls-cert and --cluster-tls-key"
+            );
+            self.cluster_token_file.as_deref().map(Secret::read).transpose()?;
+            JoinListener::guard(&tls, insecure).server(address, false)?;
+        }
+        check_name(hostname).map(drop).map_err(|why| anyhow!("pass another --hostname: {why}"))
+    }
+
+    /// For flags that have passed [`Self::check`].
+    pub fn prepare(&self, api_tls: &TlsFiles, insecure: bool, state: &Path) -> Result<Prepared> {
+        let tls = self.tls(api_tls);
+        if self.role == Role::Segment {
             let limit = self.report_buffer.as_u64().try_into().unwrap_or(usize::MAX);
             let outbox = if self.is_adrift() { Outbox::adrift() } else { Outbox::new(limit) };
             return Ok(Prepared::Segment(
-                masters,
+                self.master_addresses(&tls, insecure)?,
                 Arc::new(outbox.into()),
                 Shutdown::new(self.shutdown_grace, self.shutdown_deadline),
             ));
         }
-        ensure!(self.masters.is_empty(), "--master is for --role segment");
         let Some(address) = self.cluster_listen else { return Ok(Prepared::Master(None)) };
-        ensure!(
-            tls.authority.is_none() || tls.identity.is_some(),
-            "on a master, --cluster-tls-ca needs --cluster-tls-cert and --cluster-tls-key"
-        );
         let token = match &self.cluster_token_file {
             Some(path) => Some(Secret::read(path)?),
             None if insecure || tls.authority.is_some() => None,
             None => Some(Secret::read_or_make(&state.join("cluster.token"))?),
         };
-        Ok(Prepared::Master(Some(Box::new(JoinListener::bind(address, tls, token, insecure)?))))
+        Ok(Prepared::Master(Some(Box::new(JoinListener::bind(address, &tls, token, insecure)?))))
     }
 }
 
@@ -159,9 +176,6 @@ impl Prepared {
     }
 
     pub fn start(self, identity: Identity, tuner: Tuner) -> Result<(Node, Option<Box<JoinListener>>)> {
-        if !matches!(self, Self::Master(None)) {
-            check_name(&identity.host).map_err(|why| anyhow!("pass another --hostname: {why}"))?;
-        }
         Ok(match self {
             Self::Master(listener) => (Node::Master(Master::start(identity, tuner)?), listener),
             Self::Segment(masters, outbox, shutdown) => (
