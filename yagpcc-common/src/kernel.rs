@@ -30,6 +30,10 @@ pub struct KernelLayout {
     pub cfs_rq_rq: u32,
     pub rq_clock: u32,
     pub rq_clock_task: u32,
+    /// How much stolen time the scheduler has taken off. 0 without `CONFIG_PARAVIRT_TIME_ACCOUNTING`.
+    pub rq_steal_seen: u32,
+    /// The signed distance from a CPU's run queue to KVM's count of its stolen time, or 0.
+    pub rq_to_steal: u32,
     pub mm_total_vm: u32,
     pub mm_hiwater_vm: u32,
     /// The counts of file, anonymous and shared pages.

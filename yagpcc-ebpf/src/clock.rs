@@ -7,17 +7,19 @@ use aya_ebpf::{
     programs::SkBuffContext,
 };
 
-use crate::task::{Object, now};
+use crate::task::{Object, now, stolen_time};
 
+/// The drift, and the CPU's stolen time.
 #[map]
-static CLOCK_READING: Array<u64> = Array::with_max_entries(1, 0);
+static CLOCK_READING: Array<[u64; 2]> = Array::with_max_entries(1, 0);
 
 #[socket_filter]
 fn read_clock_skew(_: SkBuffContext) -> i64 {
-    let scheduler = Object::current_task().run_queue().get(|k| &k.rq_clock);
+    let queue = Object::current_task().run_queue();
+    let scheduler = queue.get(|k| &k.rq_clock);
     if let Some(reading) = CLOCK_READING.get_ptr_mut(0) {
         // SAFETY: only this program writes it, and one thread runs this program.
-        unsafe { *reading = now().wrapping_sub(scheduler) };
+        unsafe { *reading = [now().wrapping_sub(scheduler), stolen_time(queue)] };
     }
     0
 }

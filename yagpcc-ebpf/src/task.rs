@@ -14,6 +14,9 @@ use crate::{
 /// A run queue's clock is updated at least this often while a task runs, even without a tick.
 const LONGEST_UNACCOUNTED_NS: i64 = 1_000_000_000;
 
+/// Stolen time costs a helper call and a cache miss, which the briefest statements are spared.
+const STEAL_MATTERS_NS: u64 = 100_000;
+
 /// A round trip shorter than this cannot run a program, and can hardly change the memory figures.
 /// Those lie in cache lines that nothing else has touched, so at most once in 2^24 ns is enough.
 const BRIEF_NANOS: u64 = 250_000;
@@ -71,6 +74,23 @@ impl Object {
     }
 }
 
+/// For how long in all the host has kept this run queue's virtual CPU waiting; 0 if it does not say.
+#[inline(always)]
+pub fn stolen_time(queue: Object) -> u64 {
+    match kernel(|k| &k.rq_to_steal).cast_signed() {
+        0 => 0,
+        distance => kernel_field((queue.0 as u64).wrapping_add_signed(distance.into()), 0).unwrap_or(0),
+    }
+}
+
+/// The part of that which the scheduler will take off when it next sets its clock.
+#[inline(always)]
+fn pending_steal(queue: Object) -> u64 {
+    let seen = if kernel(|k| &k.rq_steal_seen) == 0 { 0 } else { queue.get(|k| &k.rq_steal_seen) };
+    // It stays 0 in a kernel that was told to leave stolen time in.
+    if seen == 0 { 0 } else { stolen_time(queue).saturating_sub(seen) }
+}
+
 #[inline(always)]
 pub fn now() -> u64 {
     // SAFETY: takes no arguments.
@@ -81,7 +101,7 @@ pub fn now() -> u64 {
 ///
 /// `sum_exec_runtime` moves only when the scheduler runs, so by itself it would hand a short
 /// statement's time to the next one. The rest is what the run queue's clock has seen since, plus
-/// what has passed since that clock was last set.
+/// what has passed since that clock was last set, less what the host has stolen of that.
 #[inline(always)]
 fn cpu_time(task: Object, now: u64) -> u64 {
     let accounted = task.get(|k| &k.task_sum_exec_runtime);
@@ -89,15 +109,16 @@ fn cpu_time(task: Object, now: u64) -> u64 {
         return accounted;
     }
     let queue = task.run_queue();
-    let seen = queue.get(|k| &k.rq_clock_task).wrapping_sub(task.get(|k| &k.task_exec_start));
-    let unseen = now.wrapping_sub(clock_skew()).wrapping_sub(queue.get(|k| &k.rq_clock));
+    let bounded = |span: u64| span.cast_signed().clamp(0, LONGEST_UNACCOUNTED_NS).cast_unsigned();
+    let seen = bounded(queue.get(|k| &k.rq_clock_task).wrapping_sub(task.get(|k| &k.task_exec_start)));
+    let unseen = bounded(now.wrapping_sub(clock_skew()).wrapping_sub(queue.get(|k| &k.rq_clock)));
+    let stolen = if unseen < STEAL_MATTERS_NS { 0 } else { pending_steal(queue) };
     let latest = task.get(|k| &k.task_sum_exec_runtime);
     if latest != accounted {
         // A tick came between the reads, and left the field up to date.
         return latest;
     }
-    let bounded = |span: u64| span.cast_signed().clamp(0, LONGEST_UNACCOUNTED_NS).cast_unsigned();
-    accounted + bounded(seen) + bounded(unseen)
+    accounted + seen + unseen.saturating_sub(stolen)
 }
 
 /// Fills in everything that the kernel counts.

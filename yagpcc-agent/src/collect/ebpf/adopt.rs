@@ -69,8 +69,17 @@ pub fn adopt_children(
             tracked.close(pid, out);
         } else if !is_live_child(pid, probed.postmaster.pid) {
             table.remove(pid);
+        } else if logged_in.is_some_and(|before| has_moved_on(memory, address, &before, probed)) {
+            // No hook saw that, so the next statement would be charged with it.
+            tracked.note_gap(pid, out);
         }
     }
+}
+
+/// Whether a statement has begun or ended since `before` was read.
+fn has_moved_on(memory: ProcessMemory, address: u64, before: &StatusEntry, probed: &Probed) -> bool {
+    StatusEntry::read(memory, address, &probed.target.server.status)
+        .is_none_or(|now| (now.state, now.activity_start) != (before.state, before.activity_start))
 }
 
 /// Starts tracking a backend whose login was not seen. False if it is gone.
@@ -83,11 +92,13 @@ pub fn admit_running(
     out: &mut Output,
 ) -> bool {
     let (memory, layout) = (ProcessMemory(pid), &probed.target.server.status);
+    let before = StatusEntry::read(memory, entry.status_entry, layout);
     // A mode that no record has, since no hook saw this moment.
     let Some((now, _)) = read_mark(pid, entry, probed, Mode(mode.tier() as u32)) else { return false };
     let Some(identity) = read_identity(pid, probed) else { return false };
+    // The counters are an idle process's only if it was idle on both sides of their reading.
     let idle =
-        StatusEntry::read(memory, entry.status_entry, layout).filter(|status| layout.is_idle(status.state));
+        before.filter(|it| layout.is_idle(it.state) && !has_moved_on(memory, entry.status_entry, it, probed));
     let arrival = Arrival {
         pid,
         born: entry.born,

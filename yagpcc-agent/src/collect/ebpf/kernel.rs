@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use btfparse::{Offset, Readable, TypeInformation};
+use btfparse::{Offset, Readable, TypeInformation, TypeVariant};
 use yagpcc_common::{FileLayout, KernelLayout};
 
 use super::EbpfError;
@@ -37,6 +37,14 @@ impl Readable for Bytes {
     }
 }
 
+/// Where a per-CPU variable lies in each CPU's copy of them all.
+fn per_cpu_offset(types: &TypeInformation, name: &str) -> Option<u32> {
+    let TypeVariant::DataSec(section) = types.get().get(&types.id_of(".data..percpu")?)? else { return None };
+    let is_it =
+        |id| matches!(types.get().get(&id), Some(TypeVariant::Var(it)) if it.name().as_deref() == Some(name));
+    section.variable_list().iter().find(|it| is_it(it.var_decl_id)).map(|it| it.offset)
+}
+
 impl Kernel {
     pub fn inspect() -> Result<Self, EbpfError> {
         let bytes = Bytes(fs::read(BTF).map_err(|error| EbpfError::NoBtf(error.to_string()))?);
@@ -62,6 +70,10 @@ impl Kernel {
             ])
         };
         let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task] = run_queue().unwrap_or_default();
+        let rq_to_steal = || {
+            let steal = per_cpu_offset(&types, "steal_time")? + offset("kvm_steal_time", "steal").ok()?;
+            Some(steal.wrapping_sub(per_cpu_offset(&types, "runqueues")?))
+        };
         // The programs copy all seven I/O counters as one run.
         offset("task_io_accounting", "cancelled_write_bytes")?;
         let layout = KernelLayout {
@@ -84,6 +96,8 @@ impl Kernel {
             cfs_rq_rq,
             rq_clock,
             rq_clock_task,
+            rq_steal_seen: offset("rq", "prev_steal_time_rq").unwrap_or(0),
+            rq_to_steal: rq_to_steal().unwrap_or(0),
             mm_total_vm: offset("mm_struct", "total_vm")?,
             mm_hiwater_vm: offset("mm_struct", "hiwater_vm")?,
             mm_rss: [pages(0)?, pages(1)?, pages(3)?],

@@ -251,7 +251,7 @@ impl Source {
         self.control.stats().dropped
     }
 
-    /// Lets the governor act; true if it changed the level.
+    /// Lets the governor act; true if the status may have changed.
     pub fn govern(&mut self, now: u64) -> bool {
         self.control.step(&mut self.probes, now)
     }
@@ -279,6 +279,11 @@ impl Source {
         if let Err(error) = self.probes.calibrate_clock() {
             tracing::warn!("CPU times may drift: {error}");
         }
+    }
+
+    /// Lets a test hold the programs' idea of stolen time against the kernel's.
+    pub fn stolen_time(&self) -> u64 {
+        self.probes.stolen_time()
     }
 
     pub fn status(&self) -> CollectorStatus {

@@ -44,7 +44,7 @@ pub struct Probes {
     ebpf: Ebpf,
     kernel: Kernel,
     settings: Array<MapData, u64>,
-    clock_reading: Array<MapData, u64>,
+    clock_reading: Array<MapData, [u64; 2]>,
     stats: PerCpuArray<MapData, Stats>,
     binaries: Vec<Arc<Binary>>,
     links: HashMap<(Probe, Option<BinaryId>), Link>,
@@ -231,11 +231,16 @@ impl Probes {
                 ..TestRunOptions::default()
             });
             ran.map_err(|error| EbpfError::refused("a test run", &error))?;
-            least = least.min(self.clock_reading.get(&0, 0).map_or(least, u64::cast_signed));
+            least = least.min(self.clock_reading.get(&0, 0).map_or(least, |[drift, _]| drift.cast_signed()));
         }
         self.settings
             .set(setting::CLOCK_SKEW, least.cast_unsigned(), 0)
             .map_err(|error| EbpfError::refused("a setting", &error))
+    }
+
+    /// In nanoseconds, as the programs read it on the CPU that last calibrated the clock.
+    pub fn stolen_time(&self) -> u64 {
+        self.clock_reading.get(&0, 0).map_or(0, |[_, stolen]| stolen)
     }
 
     /// Summed over the CPUs.

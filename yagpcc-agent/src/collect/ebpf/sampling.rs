@@ -128,6 +128,9 @@ impl Source {
             match round.sample(pid, client, probed) {
                 Finding::Idle => (client.idle_at, all_idle) = (Some(generation), was_idle),
                 Finding::Inconclusive => {}
+                // A request that came after the table was read makes no record, and would be dated wrongly.
+                Finding::Sample(_)
+                    if self.table.get(pid).is_none_or(|now| now.received_at != entry.received_at) => {}
                 Finding::Sample(sample) => {
                     samples.push((pid, (generation, client.backend.interconnect_generation), sample));
                 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     collect::{
-        output::Output,
+        output::{Output, monotonic},
         reading::Reading,
         tracker::{Backend, Executor, Mark, RawText},
     },
@@ -148,6 +148,16 @@ impl Tracked {
         }
         if let Some(client) = self.clients.remove(&pid) {
             client.backend.close(out);
+        }
+    }
+
+    /// Takes in that some of a process's work until now has gone unseen.
+    pub fn note_gap(&mut self, pid: i32, out: &mut Output) {
+        if let Some(dispatched) = self.executors.get_mut(&pid) {
+            dispatched.executor.lose_track(out);
+        }
+        if let Some(client) = self.clients.get_mut(&pid) {
+            client.backend.note_gap(monotonic(), out);
         }
     }
 

@@ -1,5 +1,7 @@
 //! Each figure against an independent source: procfs, EXPLAIN or the server's log.
 
+mod boundaries;
+
 use std::fs::File;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
@@ -23,8 +25,8 @@ tests_for! {
 }
 
 tests_for! {
-    alone [a_millisecond_stays_with_its_statement]
-    brief_detail: 15 Detail, brief_lean: 15 Lean, brief_portable: 15 Portable,
+    together [reads_by_io_workers_are_marked_partial]
+    workers_detail_18: 18 Detail, workers_lean_18: 18 Lean,
 }
 
 /// A backend is still on its CPU when its client has the reply.
@@ -78,29 +80,6 @@ fn cpu_matches_the_kernel(setup: Setup) {
         .session_when(&client, "the totals", |session| session.total_metrics.executor().total >= 0.2)
         .total_metrics;
     assert_near("the session's CPU", total.cpu(), cpu_seconds(client.pid), 0.02, 0.002);
-}
-
-fn a_millisecond_stays_with_its_statement(setup: Setup) {
-    let rig = setup.start(&[]);
-    let mut client = rig.server.connect();
-    let pair = [burn(20_000), "select 1".into()];
-    for sql in &pair {
-        client.run(sql);
-    }
-    rig.since(&mut client);
-
-    // A host that takes the virtual CPU away disturbs some statements, and at times a whole round.
-    // Time that went to the neighbour would spoil most statements of every round.
-    let mut round = || {
-        let reference: Vec<_> =
-            pair.iter().cycle().take(200).map(|sql| kernel_cpu(&mut client, sql)).collect();
-        let statements = rig.since(&mut client);
-        assert_eq!(statements.len(), 200);
-        let tolerance = reference.iter().step_by(2).copied().fold(f64::INFINITY, f64::min) / 4.0;
-        let is_right = |(stat, reference): &(&QueryStat, f64)| (stat.cpu() - reference).abs() < tolerance;
-        statements.iter().zip(reference).filter(is_right).count()
-    };
-    assert!((0..5).any(|_| round() >= 180), "over a tenth were off by a quarter of the longer statement");
 }
 
 fn io_and_memory_match_procfs(setup: Setup) {
@@ -166,6 +145,21 @@ fn io_and_memory_match_procfs(setup: Setup) {
         );
     }
     assert!(seen[0] > 20 << 20 && seen[1] > 20 << 20, "{seen:?}");
+}
+
+fn reads_by_io_workers_are_marked_partial(setup: Setup) {
+    for (method, is_partial) in [("io_method = worker", true), ("io_method = sync", false)] {
+        let rig = setup.start(&["shared_buffers = 1MB", "max_parallel_workers_per_gather = 0", method]);
+        let mut client = rig.server.connect();
+        client.run("create table t as select n, repeat('x', 100) from generate_series(1, 50000) n");
+        client.run("select count(*) from t");
+        let partial = rig.last(&mut client).quality().partial.clone();
+        for name in ["rchar", "syscr", "read_bytes"] {
+            assert_eq!(partial.iter().any(|it| it == name), is_partial, "{method}: {partial:?}");
+        }
+        client.run("select 1");
+        assert!(rig.last(&mut client).quality().partial.is_empty(), "it read nothing");
+    }
 }
 
 /// Runs a statement under EXPLAIN, and returns the server's counts for it, planning included.

@@ -1,0 +1,144 @@
+//! A statement is charged with nothing from before its start, from after its end, or from the host.
+
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use nix::{
+    sched::{CpuSet, sched_getcpu, sched_setaffinity},
+    unistd::Pid,
+};
+use procfs::{CurrentSI, KernelStats};
+use yagpcc_agent::collect::ebpf::Source;
+use yagpcc_common::Tier;
+use yagpcc_proto::QueryStat;
+use yagpcc_tests::{Postgres, eventually};
+
+use super::{explained, kernel_cpu};
+use crate::{
+    rig::{Described, Figures, Rig, Setup, assert_near, burn, seconds, tests_for},
+    turns::together,
+};
+
+tests_for! {
+    alone [
+        a_millisecond_stays_with_its_statement,
+        no_statement_begins_before_it_is_sent,
+        a_start_under_load_adds_nothing_unmarked,
+    ]
+    detail: 15 Detail, lean: 15 Lean, portable: 15 Portable,
+}
+
+fn a_millisecond_stays_with_its_statement(setup: Setup) {
+    let rig = setup.start(&[]);
+    let mut client = rig.server.connect();
+    let pair = [burn(20_000), "select 1".into()];
+    for sql in &pair {
+        client.run(sql);
+    }
+    rig.since(&mut client);
+
+    // A busy host can disturb every round for seconds on end. Time that went to the neighbour would
+    // spoil most statements of every round for good.
+    eventually("nine in ten to be within a quarter of the longer statement", || {
+        let reference: Vec<_> =
+            pair.iter().cycle().take(200).map(|sql| kernel_cpu(&mut client, sql)).collect();
+        let statements = rig.since(&mut client);
+        assert_eq!(statements.len(), 200);
+        let tolerance = reference.iter().step_by(2).copied().fold(f64::INFINITY, f64::min) / 4.0;
+        let is_right = |(stat, reference): &(&QueryStat, f64)| (stat.cpu() - reference).abs() < tolerance;
+        let right = statements.iter().zip(reference).filter(is_right).count();
+        eprintln!("{right} of 200 were within {tolerance} s");
+        (right >= 180).then_some(())
+    });
+}
+
+/// No test can make the host steal, but it has surely done so since the boot.
+#[test]
+fn stolen_time_matches_the_kernel() {
+    let _turn = together();
+    let clocks = fs::read_to_string("/sys/devices/system/clocksource/clocksource0/available_clocksource");
+    let is_kvm = clocks.unwrap().contains("kvm-clock");
+    let (cpu, mut only_this) = (sched_getcpu().unwrap(), CpuSet::new());
+    only_this.set(cpu).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &only_this).unwrap();
+    let kernels = || {
+        let millis = KernelStats::current().unwrap().cpu_time[cpu].steal_ms().filter(|_| is_kvm);
+        Duration::from_millis(millis.unwrap_or(0))
+    };
+    for portable in [false, true] {
+        let before = kernels();
+        let ours =
+            Duration::from_nanos(Source::start(Some(Tier::Lean), 0.01, portable).unwrap().stolen_time());
+        // The file moves in hundredths of a second, and only at a timer tick.
+        let expected = before..kernels() + Duration::from_millis(30);
+        assert!(expected.contains(&ours), "we say {ours:?}, /proc/stat says {expected:?}");
+    }
+}
+
+/// With this many, some statement begins in the middle of most rounds of samples.
+fn no_statement_begins_before_it_is_sent(setup: Setup) {
+    let rig = &setup.start(&[]);
+    let work = |number: u64| {
+        let mut client = rig.server.connect();
+        let pause_and_send = |turn: u64| {
+            thread::sleep(Duration::from_millis(30 + (number * 37 + turn * 53) % 120));
+            let sent = seconds(Some(SystemTime::now().into()));
+            client.run("select pg_sleep(0.03)");
+            sent
+        };
+        let sent: Vec<_> = (0..25).map(pause_and_send).collect();
+        let seen = rig.since(&mut client);
+        assert_eq!(seen.len(), sent.len());
+        for (stat, sent) in seen.iter().zip(sent) {
+            let early = sent - seconds(stat.start_time);
+            assert!(early < 0.005, "it began {early} s before it was sent");
+        }
+    };
+    thread::scope(|scope| (0..80).for_each(|number| drop(scope.spawn(move || work(number)))));
+}
+
+/// With this many, some statement ends while its backend is being taken in.
+fn a_start_under_load_adds_nothing_unmarked(setup: Setup) {
+    const NAP_AND_SCAN: &str = "select pg_sleep(0.002), (select count(*) from t)";
+    let mut server = Postgres::start(setup.major, &["autovacuum = off"]);
+    let mut clients: Vec<_> = (0..40).map(|_| server.connect()).collect();
+    clients[0].run("create table t with (fillfactor = 10) as select generate_series(1, 200)");
+    for client in &mut clients {
+        client.run(&[NAP_AND_SCAN; 2].join(";"));
+    }
+    let expected = explained(&mut clients[0], NAP_AND_SCAN)(&["Shared Hit Blocks"]);
+    let mut checked = 0;
+    for _ in 0..2 {
+        let over = &AtomicBool::new(false);
+        let agent = thread::scope(|scope| {
+            for client in &mut clients {
+                scope.spawn(move || {
+                    while !over.load(Ordering::Relaxed) {
+                        client.run(NAP_AND_SCAN);
+                    }
+                    client.run(NAP_AND_SCAN);
+                });
+            }
+            let agent =
+                std::panic::catch_unwind(|| setup.launch(&server, "--min-precise-duration 0s").start());
+            over.store(true, Ordering::Relaxed);
+            agent.unwrap()
+        });
+        let rig = Rig { agent, server };
+        // Records arrive in order, so once a later session's are in, theirs are too.
+        rig.since(&mut rig.server.connect());
+        for stat in clients.iter().flat_map(|client| rig.agent.statements(client.session)) {
+            let mut marks = stat.quality().partial.iter().chain(&stat.quality().missing);
+            if !marks.any(|name| name == "shared_blks_hit") {
+                assert_near("hits", stat.executor().shared_blks_hit as f64, expected, 0.0, 0.0);
+                checked += 1;
+            }
+        }
+        server = rig.server;
+    }
+    assert!(checked > 40, "only {checked} statements were whole");
+}
