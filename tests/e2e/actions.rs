@@ -15,7 +15,7 @@ use crate::rig::{Described, Setup, printed, tests_for};
 
 tests_for! {
     together [sessions_are_terminated_by_all_that_is_asked_of_them]
-    in_bulk: 15 Lean, in_bulk_polled: 15 Procfs,
+    bulk_lean: 15 Lean, bulk_procfs: 15 Procfs,
 }
 
 tests_for! {

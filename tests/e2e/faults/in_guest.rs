@@ -68,7 +68,9 @@ fn the_packaged_service_counts_statements_at_both_levels() {
             costliest(&format!("long_{level}")).pop().filter(|it| it["status"] == "done")
         });
         assert_near("CPU", long["cpu"].parse().unwrap(), used, 0.1, 0.01);
-        assert!(run("yagpcc", &format!("query {}", long["key"])).unwrap().contains(level));
+        let shown = run("yagpcc", &format!("query {} --format json", long["key"])).unwrap();
+        let shown: serde_json::Value = serde_json::from_str(&shown).unwrap();
+        assert_eq!(shown["queriesData"]["queryStat"]["dataQuality"]["collectorLevel"], level, "{shown}");
         let short = costliest(&format!("short_{level}"));
         assert_eq!(short.iter().map(|it| it["calls"].parse::<u32>().unwrap()).sum::<u32>(), 50, "{short:?}");
     }
@@ -106,10 +108,9 @@ fn a_step_of_the_clock_or_a_reused_pid_changes_no_figure() {
         let key = rig.running(&client).key();
         step_clock(step);
         std::thread::sleep(Duration::from_secs(2));
-        assert!(
-            rig.running(&client).key() == key
-                && rig.stat(key).executor().total <= began.elapsed().as_secs_f64()
-        );
+        assert_eq!(rig.running(&client).key(), key);
+        let (so_far, at_most) = (rig.stat(key).executor().total, began.elapsed().as_secs_f64());
+        assert!(so_far <= at_most, "{so_far} s of {at_most} s, after a step of {step} s");
         gate.run(&format!("select pg_advisory_unlock({lock})"));
         client.receive();
         let (lasted, across) = (began.elapsed().as_secs_f64(), rig.last(&mut client));

@@ -24,7 +24,7 @@ tests_for! {
 
 tests_for! {
     alone [each_kind_of_running_dominates]
-    running: 15 Lean,
+    running_lean: 15 Lean,
 }
 
 fn parts(it: &TimeBreakdown) -> [(&'static str, f64); 8] {

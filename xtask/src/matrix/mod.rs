@@ -21,8 +21,8 @@ use crate::{
 pub const ROWS: [&str; 11] =
     ["12", "13", "14", "15", "16", "17", "18", "non-pie", "crowds", "linux-6.1", "linux-6.12"];
 
-/// The modules of tests that are written for any version, at each level.
-const LEVELS: [&str; 4] = ["::detail::", "::lean::", "::portable::", "::procfs::"];
+/// A module of tests that are written for any version has a name that ends in their level.
+const LEVELS: [&str; 4] = ["detail::", "lean::", "portable::", "procfs::"];
 
 /// What a run of the test program said.
 pub struct Outcome {
