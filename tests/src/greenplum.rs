@@ -9,13 +9,10 @@ use crate::{Postgres, eventually};
 pub const UTILITY_MODE: &str = "-c gp_session_role=utility";
 pub const SEGMENTS: i32 = 2;
 
-const SETTINGS: [&str; 5] = [
-    "logging_collector = off",
-    "max_connections = 150",
-    "max_prepared_transactions = 150",
-    "shared_buffers = 64MB",
-    "optimizer = off",
-];
+/// What `gpinitsystem` sets. The rest, GPORCA and the logging collector included, are the server's defaults.
+const COORDINATOR_SETTINGS: [&str; 4] =
+    ["max_connections = 250", "shared_buffers = 128000kB", "log_statement = all", "checkpoint_segments = 8"];
+const SEGMENT_SETTINGS: [&str; 2] = ["max_connections = 750", "shared_buffers = 128000kB"];
 
 pub fn home() -> Option<PathBuf> {
     env::var_os("GPHOME").filter(|path| !path.is_empty()).map(PathBuf::from)
@@ -30,8 +27,8 @@ fn node(dbid: i32, index: i32, settings: &[&str]) -> Postgres {
     let binaries = home().expect("GPHOME names a Greenplum installation").join("bin");
     assert!(binaries.join("postgres").exists(), "GPHOME has no bin/postgres");
     let content = format!("gp_contentid = {index}");
-    let node =
-        Postgres::create_with(binaries, "greenplum", &[&SETTINGS, &[&*content][..], settings].concat());
+    let usual: &[&str] = if index < 0 { &COORDINATOR_SETTINGS } else { &SEGMENT_SETTINGS };
+    let node = Postgres::create_with(binaries, "greenplum", &[usual, &[&*content], settings].concat());
     fs::write(node.data().join("internal.auto.conf"), format!("gp_dbid = {dbid}\n")).expect("it is writable");
     crate::give_away(&node.data().join("internal.auto.conf"));
     node
@@ -66,6 +63,13 @@ impl Postgres {
     pub fn launch_cluster(&mut self) {
         self.segments.iter_mut().for_each(Self::launch);
         self.launch();
+    }
+
+    /// Starts only the coordinator, as `gpstart -m` does.
+    pub fn launch_in_utility_mode(&mut self) {
+        let usual = std::mem::replace(&mut self.arguments, &["-c", "gp_role=utility"]);
+        self.launch();
+        self.arguments = usual;
     }
 
     /// Itself, and then its segments.

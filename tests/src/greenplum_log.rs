@@ -1,8 +1,11 @@
 //! The figures that Greenplum itself logs, under the names that the agent gives them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs};
 
-use crate::Postgres;
+use csv::StringRecord;
+use procfs::process::Process;
+
+use crate::{Postgres, eventually};
 
 /// What makes a session's processes log them.
 pub const LOG_FIGURES: &str =
@@ -24,6 +27,31 @@ const COUNTERS: [(&str, &str); 9] = [
 /// A segment's index and a slice; both are -1 for the client's own backend.
 pub type Cell = (i32, i64);
 
+/// The places of the columns in the logging collector's CSV files.
+mod column {
+    pub const SESSION: usize = 9;
+    pub const COMMAND: usize = 10;
+    pub const SEGMENT: usize = 11;
+    pub const SLICE: usize = 12;
+    pub const SEVERITY: usize = 16;
+    pub const MESSAGE: usize = 18;
+}
+
+/// All that the server's logging collector has written, once it has caught up.
+pub fn collected(server: &Postgres) -> Vec<u8> {
+    let Ok(entries) = fs::read_dir(server.data().join("pg_log")) else { return Vec::new() };
+    let children = if server.is_running() { server.children() } else { Vec::new() };
+    for (pid, _) in children.iter().filter(|(_, title)| title.contains("logger process")) {
+        // A line in its pipe makes it runnable at once, and it sleeps again only when that is written.
+        let is_at_work =
+            || Process::new(*pid).and_then(|it| it.stat()).is_ok_and(|it| "RD".contains(it.state));
+        eventually("the logging collector to catch up", || (!is_at_work()).then_some(()));
+    }
+    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths.iter().flat_map(|path| fs::read(path).unwrap_or_default()).collect()
+}
+
 /// One line that a process of a session wrote.
 pub struct Line {
     pub session: i32,
@@ -33,13 +61,22 @@ pub struct Line {
 }
 
 impl Line {
-    fn parse(line: &str) -> Option<Self> {
-        let (prefix, message) = line.split_once(":-LOG:  ")?;
-        let token = |name: &str| {
-            prefix.split([' ', '|']).find_map(|token| token.strip_prefix(name)?.parse::<i32>().ok())
+    fn parse(record: &StringRecord) -> Option<Self> {
+        let number = |column, prefix| record.get(column)?.strip_prefix(prefix)?.parse::<i32>().ok();
+        if record.get(column::SEVERITY)? != "LOG" {
+            return None;
+        }
+        // The client's backend and an entry-db process both have segment -1, and only the latter a slice.
+        let cell = match (number(column::SEGMENT, "seg")?, number(column::SLICE, "slice")) {
+            (-1, None) => (-1, -1),
+            (index, slice) => (index, slice.unwrap_or(0).into()),
         };
-        let cell = token("seg").map_or((-1, -1), |index| (index, token("slice").unwrap_or(0).into()));
-        Some(Self { session: token("con")?, ccnt: token("cmd").unwrap_or(0), cell, message: message.into() })
+        Some(Self {
+            session: number(column::SESSION, "con")?,
+            ccnt: number(column::COMMAND, "cmd").unwrap_or(0),
+            cell,
+            message: record.get(column::MESSAGE)?.lines().next()?.into(),
+        })
     }
 
     /// The number that follows a word.
@@ -91,9 +128,11 @@ impl Logs {
     pub fn new_lines(&mut self, cluster: &Postgres) -> Vec<Line> {
         let mut lines = Vec::new();
         for node in cluster.cluster() {
-            let log = node.log();
+            let log = collected(node);
             let from = self.0.insert(node.port, log.len()).unwrap_or(0);
-            lines.extend(log[from..].lines().filter_map(Line::parse));
+            let reader =
+                csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(&log[from..]);
+            lines.extend(reader.into_records().flatten().filter_map(|record| Line::parse(&record)));
         }
         lines
     }

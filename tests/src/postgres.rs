@@ -15,6 +15,7 @@ use nix::{
     sys::signal::Signal,
     unistd::{User, geteuid},
 };
+use procfs::process::Process;
 use tempfile::TempDir;
 
 use crate::{
@@ -105,7 +106,11 @@ impl Postgres {
             return copy(template, &self.data());
         }
         let options = ["-N", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", "-D"];
-        let made = self.tool("initdb").args(options).arg(self.data()).output().expect("initdb runs");
+        let mut initdb = self.tool("initdb");
+        if self.is_greenplum {
+            initdb.arg("--data-checksums");
+        }
+        let made = initdb.args(options).arg(self.data()).output().expect("initdb runs");
         assert!(made.status.success(), "initdb failed: {}", String::from_utf8_lossy(&made.stderr));
         if let Ok(staging) = tempfile::tempdir_in(tools::directory()) {
             copy(&self.data(), &staging.path().join("data"));
@@ -156,7 +161,8 @@ impl Postgres {
         command
     }
 
-    pub(crate) fn spawn(&mut self) {
+    /// Starts it, and does not wait for it.
+    pub fn spawn(&mut self) {
         let log =
             File::options().create(true).append(true).open(self.directory().join("log")).expect("a log file");
         // Its own process group keeps a Ctrl-C from reaching it before we do.
@@ -176,8 +182,8 @@ impl Postgres {
         eventually("the server to start", || {
             let exited = self.postmaster.as_mut()?.try_wait().ok()?;
             assert!(exited.is_none(), "the server did not start:\n{}", self.log());
-            self.connect_with(if self.is_greenplum && self.arguments.is_empty() { UTILITY_MODE } else { "" })
-                .ok()
+            let is_dispatcher = self.arguments.contains(&"-E");
+            self.connect_with(if self.is_greenplum && !is_dispatcher { UTILITY_MODE } else { "" }).ok()
         });
     }
 
@@ -202,8 +208,22 @@ impl Postgres {
         self.directory().join("data")
     }
 
+    /// What it has written to standard error, and then what Greenplum's logging collector has.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.directory().join("log")).unwrap_or_default()).into_owned()
+        let mut bytes = fs::read(self.directory().join("log")).unwrap_or_default();
+        bytes.extend(crate::greenplum_log::collected(self));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub const fn is_running(&self) -> bool {
+        self.postmaster.is_some()
+    }
+
+    /// The postmaster's children, each with its title.
+    pub fn children(&self) -> Vec<(i32, String)> {
+        let listed = Process::new(self.pid()).and_then(|it| it.task_main_thread()?.children());
+        let with_title = |pid: i32| Some((pid, Process::new(pid).ok()?.cmdline().ok()?.join(" ")));
+        listed.unwrap_or_default().into_iter().map(u32::cast_signed).filter_map(with_title).collect()
     }
 
     pub fn try_connect(&self, user: &str, database: &str) -> std::io::Result<Client> {
@@ -217,6 +237,13 @@ impl Postgres {
     /// With settings as in `PGOPTIONS`, and no statement run.
     pub fn connect_with(&self, options: &str) -> std::io::Result<Client> {
         Client::connect(&self.socket(), "postgres", "postgres", options)
+    }
+
+    /// A connection of which the server logs nothing, and which starts nothing on a segment.
+    pub fn connect_quietly(&self) -> Client {
+        let quiet = "-c log_statement=none -c log_duration=off -c log_min_duration_statement=-1";
+        let mode = if self.is_greenplum { UTILITY_MODE } else { "" };
+        self.connect_with(&format!("{quiet} {mode}")).expect("the server takes connections")
     }
 
     pub fn url(&self) -> String {
