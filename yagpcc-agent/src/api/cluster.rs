@@ -28,9 +28,7 @@ pub(super) fn audit<Q, A>(request: &Request<Q>, what: &str, outcome: Result<A, S
 
 fn refusal(error: &SettingsError) -> Status {
     match error {
-        SettingsError::Read(..) | SettingsError::Write(..) | SettingsError::Busy => {
-            Status::unavailable(error.to_string())
-        }
+        SettingsError::Read(..) | SettingsError::Write(..) => Status::unavailable(error.to_string()),
         _ => Status::invalid_argument(error.to_string()),
     }
 }

@@ -30,8 +30,6 @@ pub enum SettingsError {
     Read(PathBuf, String),
     #[error("cannot write {0}: {1}")]
     Write(PathBuf, io::Error),
-    #[error("the collector is too far behind to be told; try again")]
-    Busy,
 }
 
 pub fn percentage(text: &str) -> Result<f64, &'static str> {

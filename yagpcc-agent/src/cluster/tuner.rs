@@ -35,10 +35,8 @@ impl Tuner {
         }
         self.save(&new)?;
         let [before, after] = [&*in_force, &new].map(|overrides| overrides.over(self.own, &self.group));
-        if (before.choice, before.budget) != (after.choice, after.budget)
-            && !self.collector.configure(after.choice, after.budget)
-        {
-            return self.save(&in_force).and(Err(SettingsError::Busy));
+        if (before.choice, before.budget) != (after.choice, after.budget) {
+            self.collector.configure(after.choice, after.budget);
         }
         self.store.write().min_precise = after.min_precise;
         tracing::info!("the cluster's settings are now {new}");

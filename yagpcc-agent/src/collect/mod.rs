@@ -1,5 +1,6 @@
 //! Turns what the kernel and the servers know into reports, on a thread of its own.
 
+mod commands;
 pub mod ebpf;
 pub mod extension;
 mod ledger;
@@ -19,6 +20,7 @@ use std::{
     time::Duration,
 };
 
+use commands::{Command, CommandQueue};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tokio::sync::{oneshot, watch};
 use yagpcc_common::Tier;
@@ -134,43 +136,27 @@ pub enum StartError {
     Io(#[from] io::Error),
 }
 
-enum Command {
-    Forward(Report),
-    Refresh(oneshot::Sender<()>),
-    /// Says when it has done so, and goes on when the second channel closes.
-    Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
-    Configure(Choice, f64),
-    Locate(Vec<SessionRef>, mpsc::SyncSender<Result<Located, String>>),
-    /// Reports what is left, says so, and does nothing more until it is stopped.
-    Finish(oneshot::Sender<()>),
-    Stop,
-}
-
-/// Reports that wait for the collector's thread. Each repeats what the one before said, so
-/// dropping one when it is this far behind loses nothing.
-const BACKLOG: usize = 1024;
 const LOCATE_WITHIN: Duration = Duration::from_secs(5);
 
 /// A way to reach the collector's thread.
 #[derive(Clone)]
 pub struct Handle {
-    commands: mpsc::SyncSender<Command>,
+    commands: Arc<CommandQueue>,
     wake: Arc<EventFd>,
     pub servers: watch::Receiver<Vec<ServerInfo>>,
     pub extension: Arc<extension::Inbox>,
 }
 
 impl Handle {
-    fn command(&self, command: Command) -> bool {
-        let is_taken = self.commands.try_send(command).is_ok();
+    fn command(&self, command: Command) {
+        self.commands.push(command);
         // It fails only when the counter is full, which wakes the thread just as well.
         let _ = self.wake.write(1);
-        is_taken
     }
 
-    /// `budget` is a fraction of the host's CPU. False if the collector is too far behind to be told.
-    pub fn configure(&self, choice: Choice, budget: f64) -> bool {
-        self.command(Command::Configure(choice, budget))
+    /// `budget` is a fraction of the host's CPU.
+    pub fn configure(&self, choice: Choice, budget: f64) {
+        self.command(Command::Configure(choice, budget));
     }
 
     /// Passes a report from another source to the store, in order with the collector's own.
@@ -211,6 +197,15 @@ impl Handle {
     }
 }
 
+/// The collector's end of its queue, which it closes however its thread ends.
+struct Inbox(Arc<CommandQueue>);
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
 /// Collects until it is dropped.
 pub struct Collector {
     pub handle: Handle,
@@ -226,7 +221,8 @@ impl Collector {
 
     /// Returns once the running servers are being watched.
     pub fn start_within(bounds: Bounds, settings: Settings, sink: Sink) -> Result<Self, StartError> {
-        let (commands, inbox) = mpsc::sync_channel(BACKLOG);
+        let commands = Arc::new(CommandQueue::default());
+        let inbox = Inbox(Arc::clone(&commands));
         let wake = Arc::new(
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(io::Error::from)?,
         );
@@ -243,16 +239,14 @@ impl Collector {
         Ok(Self {
             kernel: run.kernel(),
             handle: Handle { commands, wake, servers, extension },
-            thread: Some(thread::Builder::new().name("collector".into()).spawn(move || run.run(&inbox))?),
+            thread: Some(thread::Builder::new().name("collector".into()).spawn(move || run.run(&inbox.0))?),
         })
     }
 }
 
 impl Drop for Collector {
     fn drop(&mut self) {
-        if self.handle.commands.send(Command::Stop).is_ok() {
-            let _ = self.handle.wake.write(1);
-        }
+        self.handle.command(Command::Stop);
         // A panic there has already been printed.
         let _ = self.thread.take().map(thread::JoinHandle::join);
     }

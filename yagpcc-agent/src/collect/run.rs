@@ -3,7 +3,6 @@
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
-    sync::mpsc::Receiver,
     thread,
     time::Duration,
 };
@@ -15,7 +14,7 @@ use nix::sys::{
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Bounds, Choice, Command, SET_BY_HAND, Settings, Sink, StartError,
+    Bounds, Choice, Command, CommandQueue, SET_BY_HAND, Settings, Sink, StartError,
     ebpf::{EbpfError, Kernel, Source, trace::Recorder},
     extension::Extension,
     ledger::Ledger,
@@ -214,11 +213,12 @@ impl Run {
         self.source.as_ref().ok().map(|source| source.kernel)
     }
 
-    pub fn run(mut self, inbox: &Receiver<Command>) {
+    pub fn run(mut self, inbox: &CommandQueue) {
         loop {
             self.wait();
             let (mut waiting, mut forwarded) = (Vec::new(), Vec::new());
-            for command in inbox.try_iter() {
+            let mut commands = inbox.drain().into_iter();
+            while let Some(command) = commands.next() {
                 match command {
                     Command::Forward(report) => forwarded.push(report),
                     Command::Refresh(done) => waiting.push(done),
@@ -228,33 +228,46 @@ impl Run {
                     Command::Locate(sessions, answer) => _ = answer.send(self.locate(&sessions)),
                     Command::Finish(done) => {
                         self.take_events();
+                        self.forward(forwarded);
                         self.close();
                         drop(done);
-                        // The probes go with it.
-                        self.source = Err(String::new());
-                        inbox.iter().find(|command| matches!(command, Command::Stop));
-                        return;
+                        return self.await_stop(commands.collect(), inbox);
                     }
                     Command::Stop => return self.close(),
                 }
             }
             let receipts = self.take_events();
             self.turn(!waiting.is_empty());
-            for report in forwarded {
-                if let Report::Activity(snapshot) = &report {
-                    self.servers.poll(snapshot, self.source.as_mut().ok(), monotonic(), &mut self.out);
-                    if self.settings.choice == Choice::Extension {
-                        self.extension.take_snapshot(snapshot, &mut self.out);
-                    }
-                }
-                self.out.send(report);
-            }
+            self.forward(forwarded);
             self.publish();
             drop(receipts);
             // Whoever asked may have given up.
             for done in waiting {
                 let _ = done.send(());
             }
+        }
+    }
+
+    /// Passes on what the catalog has read, after the pollers have had it.
+    fn forward(&mut self, reports: Vec<Report>) {
+        for report in reports {
+            if let Report::Activity(snapshot) = &report {
+                self.servers.poll(snapshot, self.source.as_mut().ok(), monotonic(), &mut self.out);
+                if self.settings.choice == Choice::Extension {
+                    self.extension.take_snapshot(snapshot, &mut self.out);
+                }
+            }
+            self.out.send(report);
+        }
+    }
+
+    /// Detaches the probes, and ignores every command but the last.
+    fn await_stop(mut self, mut commands: Vec<Command>, inbox: &CommandQueue) {
+        self.source = Err(String::new());
+        while !commands.into_iter().any(|command| matches!(command, Command::Stop)) {
+            // An interrupted wait means only that it is time to look.
+            let _ = self.wakeups.wait(&mut [EpollEvent::empty(); 2], EpollTimeout::NONE);
+            commands = inbox.drain();
         }
     }
 
