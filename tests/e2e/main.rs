@@ -17,6 +17,7 @@ mod listing;
 mod migrating;
 mod nesting;
 mod packaged;
+mod politeness;
 mod polling;
 mod protocols;
 mod rig;

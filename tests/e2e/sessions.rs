@@ -182,7 +182,7 @@ fn system_sessions_are_hidden_and_counted(setup: Setup) {
 }
 
 fn blockers_are_those_that_really_conflict(setup: Setup) {
-    let rig = setup.start_with(&["log_statement = all"], "");
+    let rig = setup.start_with(&[], "");
     let mut observer = rig.server.connect();
     observer.run("create database elsewhere");
     let [mut reader, mut writer, mut indexer, mut queued, mut rival] =
@@ -191,7 +191,9 @@ fn blockers_are_those_that_really_conflict(setup: Setup) {
     reader.run("begin; table s.\"Orders\"");
     writer.run("begin; update s.\"Orders\" set n = 2");
     info_when(&rig, &writer, "a poll", |info| !info.backend_xid.is_empty());
-    assert!(!rig.server.log().contains("from pg_locks"), "locks are read only while someone waits");
+    let readers =
+        "select count(*) from pg_stat_activity where application_name = 'yagpcc' and query like '%pg_locks%'";
+    assert_eq!(observer.value::<u32>(readers), 0, "locks are read only while someone waits");
 
     let mut wait = |client: &mut Client, sql: &str| {
         client.start(sql);

@@ -22,7 +22,7 @@ use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, 
 const CROWD_BESIDE_PROBES: usize = 1000;
 const CROWD_ALONE: usize = 200;
 
-const fn interval(probed: bool, sessions: usize) -> Duration {
+pub const fn interval(probed: bool, sessions: usize) -> Duration {
     Duration::from_millis(match probed {
         true if sessions > CROWD_BESIDE_PROBES => 2000,
         true => 1000,
@@ -42,7 +42,7 @@ const COLUMNS: [(&str, &str, &str); 26] = [
     ("client_addr", "inet", "null"),
     ("client_port", "int4", "null"),
     ("backend_start", "timestamptz", "null"),
-    ("backend_type", "text", "'client backend'"),
+    ("backend_type", "text", "null"),
     ("client_hostname", "text", "null"),
     ("xact_start", "timestamptz", "null"),
     ("query_start", "timestamptz", "null"),
@@ -93,9 +93,18 @@ async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tok
             "the agent's role cannot see other users' sessions; grant it pg_monitor, or on Greenplum 6 use a superuser"
         );
     }
+    connection.client.prepare(&statement(connection, probed).await?).await
+}
+
+/// The text of the poll.
+pub async fn statement(connection: &Connection, probed: bool) -> Result<String, tokio_postgres::Error> {
     let present = columns_of(connection, "pg_stat_activity").await?;
     let column = |(name, kind, substitute): (&str, &str, &str)| {
         let value = match name {
+            // Greenplum 6 lists the sender to its standby like any client.
+            "backend_type" if !present.contains(name) => {
+                "case when pid in (select pid from pg_stat_get_wal_senders()) then 'walsender' else 'client backend' end"
+            }
             _ if !present.contains(name) => substitute,
             "sess_id" => &format!("case when sess_id > 0 then sess_id else pid | {UNNUMBERED} end"),
             _ => name,
@@ -115,13 +124,8 @@ async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tok
         "null::text"
     };
     let encoding = "left join (select oid as datid, pg_encoding_to_char(encoding)::text as encoding from pg_database) d using (datid)";
-    connection
-        .client
-        .prepare(&format!(
-            "select encoding, {}, {query}, {group} from pg_stat_activity {encoding}",
-            COLUMNS.map(column).join(", ")
-        ))
-        .await
+    let columns = COLUMNS.map(column).join(", ");
+    Ok(format!("select encoding, {columns}, {query}, {group} from pg_stat_activity {encoding}"))
 }
 
 /// A row's columns, in order.
@@ -192,7 +196,19 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
     if activity.login.backend_type.is_empty() && !activity.login.owner.database.is_empty() {
         activity.login.backend_type = Login::CLIENT.into();
     }
+    if is_streaming(&activity) {
+        activity.query_start = None;
+    }
     activity
+}
+
+/// Whether it is a WAL sender that streams to a standby or a subscriber. The server shows that as a
+/// statement, but it is none: it lasts for as long as the connection does.
+fn is_streaming(activity: &Activity) -> bool {
+    const COMMAND: &[u8] = b"START_REPLICATION";
+    let start = activity.query.as_deref().and_then(|query| query.trim_ascii_start().get(..COMMAND.len()));
+    activity.login.backend_type != Login::CLIENT
+        && start.is_some_and(|start| start.eq_ignore_ascii_case(COMMAND))
 }
 
 /// Any column, as it came.

@@ -1,6 +1,15 @@
 //! Opens a connection to one particular server: by the user's DSN, or else as the server's owner.
 
-use std::{io, os::unix::net::UnixStream, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    os::unix::net::UnixStream,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use foldhash::HashSet;
 use nix::unistd::geteuid;
@@ -8,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, error::SqlState};
 
-use super::Claim;
+use super::{Claim, logging, shutdown::ShutdownWatch};
 use crate::{
     libpq::{
         APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, is_busy, open,
@@ -34,9 +43,10 @@ const SET_UP: &str = "\
         (select (extract(epoch from backend_start) * 1000000)::int8 from pg_stat_get_activity(pg_backend_pid()))";
 
 /// On Greenplum SET starts a process on every segment, and hangs if one of them does, so there the
-/// settings go with the login. A full resource group must not hold up a poll or a cancel.
+/// settings go with the login. A full resource group must not hold up a poll or a cancel. GPORCA
+/// cannot plan a query on the catalog, and would only try to.
 const GREENPLUM_OPTIONS: &str =
-    "-c search_path=pg_catalog -c statement_timeout=5s -c gp_resource_group_bypass=on";
+    "-c search_path=pg_catalog -c statement_timeout=5s -c gp_resource_group_bypass=on -c optimizer=off";
 
 /// Greenplum 6 shows its epoch only in the id of a transaction, which this one never takes to a segment.
 const GREENPLUM_EPOCH: &str = "\
@@ -50,6 +60,14 @@ pub struct Purpose<'a> {
     pub database: Option<&'a str>,
     /// On Greenplum, in utility mode, where `pg_locks` asks no segment.
     pub coordinator_only: bool,
+    /// The server logs its statements as it is set to. Otherwise the agent turns that off, if it may.
+    pub is_logged: bool,
+}
+
+impl Purpose<'_> {
+    /// A cancel belongs in the server's log, as anyone else's does.
+    pub const ACTIONS: Purpose<'static> =
+        Purpose { database: None, coordinator_only: false, is_logged: true };
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -97,8 +115,17 @@ pub struct Connector {
     pub claim: Option<Claim>,
     own_pids: Arc<Mutex<HashSet<i32>>>,
     origin: Instant,
-    /// The last answer, and when it was had.
-    stopping: Mutex<(bool, Instant)>,
+    shutdown: Mutex<Shutdown>,
+    /// Greenplum has refused a login that turned logging off, so later ones do not try.
+    must_be_logged: AtomicBool,
+}
+
+/// Whether the server is shutting down, as of the last look.
+#[derive(Default)]
+struct Shutdown {
+    watch: ShutdownWatch,
+    is_under_way: bool,
+    looked_at: Option<Instant>,
 }
 
 /// Connects with that user's identity and no more than that user's rights. The kernel takes them
@@ -124,14 +151,14 @@ fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> tokio::sync::oneshot::Rece
 
 impl Connector {
     pub fn new(postmaster: Postmaster, dsn: Option<Dsn>) -> Self {
-        let origin = Instant::now();
         Self {
-            stopping: Mutex::new((postmaster.is_stopping(), origin)),
             postmaster,
             dsn,
             claim: None,
             own_pids: Arc::default(),
-            origin,
+            origin: Instant::now(),
+            shutdown: Mutex::default(),
+            must_be_logged: AtomicBool::new(false),
         }
     }
 
@@ -143,11 +170,19 @@ impl Connector {
     }
 
     pub fn is_stopping(&self) -> bool {
-        let mut known = self.stopping.lock();
-        if known.1.elapsed() > STOPPING_KNOWN_FOR {
-            *known = (self.postmaster.is_stopping(), Instant::now());
+        let mut shutdown = self.shutdown.lock();
+        if shutdown.looked_at.is_none_or(|at| at.elapsed() > STOPPING_KNOWN_FOR) {
+            shutdown.is_under_way = shutdown.watch.is_stopping(&self.postmaster);
+            shutdown.looked_at = Some(Instant::now());
         }
-        known.0
+        shutdown.is_under_way
+    }
+
+    /// Returns once the server has begun to shut down.
+    pub async fn until_stopping(&self) {
+        while !self.is_stopping() {
+            self.next_beat(Duration::from_secs(1)).await;
+        }
     }
 
     /// The agent's own backends. They go by pid, since anyone can claim the application name.
@@ -159,12 +194,43 @@ impl Connector {
         self.postmaster.segment.is_some()
     }
 
+    const fn is_in_utility_mode(&self, purpose: Purpose) -> bool {
+        purpose.coordinator_only || self.postmaster.is_in_utility_mode
+    }
+
     /// The user's `options`, and ours after them.
     fn options(&self, given: Option<&str>, purpose: Purpose) -> Option<String> {
-        let role = if purpose.coordinator_only { " -c gp_session_role=utility" } else { "" };
-        let ours =
-            self.is_greenplum().then(|| format!("{} {GREENPLUM_OPTIONS}{role}", given.unwrap_or_default()));
-        ours.or(given.map(Into::into))
+        if !self.is_greenplum() {
+            return given.map(Into::into);
+        }
+        let mut options = format!("{} {GREENPLUM_OPTIONS}", given.unwrap_or_default());
+        if self.is_in_utility_mode(purpose) {
+            options.push_str(" -c gp_session_role=utility");
+        }
+        if !purpose.is_logged {
+            options.push_str(&logging::quiet_options());
+        }
+        Some(options)
+    }
+
+    /// Runs `log_in`, and runs it again with the server's logging left on if the role may not turn that off.
+    async fn quietly<'a, T, F: Future<Output = Result<T, DialError>>>(
+        &self,
+        purpose: Purpose<'a>,
+        log_in: impl Fn(Purpose<'a>) -> F,
+    ) -> Result<T, DialError> {
+        let logged = Purpose { is_logged: true, ..purpose };
+        if purpose.is_logged || !self.is_greenplum() || self.must_be_logged.load(Ordering::Relaxed) {
+            return log_in(logged).await;
+        }
+        match log_in(purpose).await {
+            Err(DialError::Postgres(error)) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                let client = log_in(logged).await?;
+                self.must_be_logged.store(true, Ordering::Relaxed);
+                Ok(client)
+            }
+            outcome => outcome,
+        }
     }
 
     pub async fn connect(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
@@ -177,7 +243,7 @@ impl Connector {
     }
 
     /// Tries the DSN's hosts in order, until one is this server.
-    pub async fn by_dsn(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
+    pub async fn by_dsn<'a>(&self, purpose: Purpose<'a>) -> Result<Connection, ConnectError> {
         let Some(dsn) = &self.dsn else { return Err(ConnectError::Elsewhere) };
         let mut failure = None;
         for host in &dsn.hosts {
@@ -187,9 +253,10 @@ impl Connector {
                     port: self.postmaster.port,
                     others: &dsn.trusted,
                 });
-                match open(dsn, host, purpose.database, self.options(dsn.get("options"), purpose), expected)
-                    .await
-                {
+                let log_in = |purpose: Purpose<'a>| {
+                    open(dsn, host, purpose.database, self.options(dsn.get("options"), purpose), expected)
+                };
+                match self.quietly(purpose, log_in).await {
                     Ok(client) => self.identify(client, purpose).await,
                     Err(DialError::Postgres(error)) => Err(classify(&error, ConnectError::Dsn)),
                     Err(error @ DialError::Stranger(_)) => {
@@ -216,8 +283,8 @@ impl Connector {
     }
 
     /// Sends no password: anyone can pose as a server, and would then receive it.
-    async fn as_owner(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
-        let Postmaster { uid, gid, port, .. } = self.postmaster;
+    async fn as_owner<'a>(&self, purpose: Purpose<'a>) -> Result<Connection, ConnectError> {
+        let Postmaster { uid, port, .. } = self.postmaster;
         let failed = |why: &dyn std::fmt::Display| ConnectError::AsOwner(why.to_string());
         let directory = self.postmaster.socket_directory().ok_or_else(|| failed(&"it has no Unix socket"))?;
         let attempt = async {
@@ -227,28 +294,17 @@ impl Connector {
             roles.dedup();
             let mut failure = None;
             for role in roles {
-                let stream = connect_as(uid, gid, directory.join(format!(".s.PGSQL.{port}")))
-                    .await
-                    .map_err(|e| failed(&e))?;
-                let stream =
-                    stream.and_then(tokio::net::UnixStream::from_std).map_err(|error| failed(&error))?;
-                let mut config = Config::new();
-                config
-                    .user(role)
-                    .dbname(purpose.database.unwrap_or(DEFAULT_DATABASE))
-                    .application_name(APPLICATION);
-                if let Some(options) = self.options(None, purpose) {
-                    config.options(options);
-                }
-                match config.connect_raw(stream, NoTls).await {
-                    Ok((client, connection)) => {
-                        tokio::spawn(connection);
-                        return self.identify(client, purpose).await;
-                    }
-                    Err(error) if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
+                let socket = directory.join(format!(".s.PGSQL.{port}"));
+                let log_in = |purpose: Purpose<'a>| self.log_in_as_owner(socket.clone(), &role, purpose);
+                match self.quietly(purpose, log_in).await {
+                    Ok(client) => return self.identify(client, purpose).await,
+                    Err(DialError::Postgres(error))
+                        if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) =>
+                    {
                         failure.get_or_insert(failed(&describe(&error)));
                     }
-                    Err(error) => return Err(classify(&error, ConnectError::AsOwner)),
+                    Err(DialError::Postgres(error)) => return Err(classify(&error, ConnectError::AsOwner)),
+                    Err(error) => return Err(failed(&error)),
                 }
             }
             Err(failure.unwrap_or(ConnectError::Elsewhere))
@@ -258,10 +314,37 @@ impl Connector {
             .map_err(|_| ConnectError::Busy("it did not answer in time".into()))?
     }
 
+    async fn log_in_as_owner(
+        &self,
+        socket: PathBuf,
+        role: &str,
+        purpose: Purpose<'_>,
+    ) -> Result<Client, DialError> {
+        let stream = connect_as(self.postmaster.uid, self.postmaster.gid, socket)
+            .await
+            .map_err(io::Error::other)??;
+        let mut config = Config::new();
+        config.user(role).dbname(purpose.database.unwrap_or(DEFAULT_DATABASE)).application_name(APPLICATION);
+        if let Some(options) = self.options(None, purpose) {
+            config.options(options);
+        }
+        let (client, connection) =
+            config.connect_raw(tokio::net::UnixStream::from_std(stream)?, NoTls).await?;
+        tokio::spawn(connection);
+        Ok(client)
+    }
+
     /// Sets the connection up, and makes sure that it leads to our postmaster.
     async fn identify(&self, client: Client, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
         let busy = |error| classify(&error, ConnectError::Busy);
-        let set_up = if self.is_greenplum() { SET_UP.into() } else { [SETTINGS, SET_UP].concat() };
+        let mut set_up = String::new();
+        if !self.is_greenplum() {
+            set_up.push_str(SETTINGS);
+            if !purpose.is_logged {
+                set_up.push_str(&logging::quiet_statement(&self.postmaster));
+            }
+        }
+        set_up.push_str(SET_UP);
         let facts = last_row(&client, &set_up).await.map_err(busy)?;
         let [pid, started, text_limit, sees_everyone, is_superuser, born] = &facts[..] else {
             return Err(ConnectError::Elsewhere);
@@ -275,7 +358,7 @@ impl Connector {
             claim(pid, Timestamp(micros.saturating_mul(1000)));
         }
         let mut started = started.clone();
-        if self.is_greenplum() && !purpose.coordinator_only && self.postmaster.major == "9.4" {
+        if self.is_greenplum() && !self.is_in_utility_mode(purpose) && self.postmaster.major == "9.4" {
             started = last_row(&client, GREENPLUM_EPOCH).await.map_err(busy)?.concat();
         }
         let (Ok(started), Ok(text_limit)) = (started.parse::<i64>(), text_limit.parse()) else {

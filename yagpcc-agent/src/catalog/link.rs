@@ -45,7 +45,7 @@ impl Link {
             let healthy =
                 matches!(&*self.state.borrow(), Some(Ok(connection)) if !connection.client.is_closed());
             if stopping {
-                self.state.send_replace(Some(Err("the server is shutting down".into())));
+                self.state.send_replace(Some(Err("the server is shutting down or recovering".into())));
             } else if !healthy {
                 let attempt = self
                     .connector

@@ -119,7 +119,11 @@ impl Names {
                 let other = match &database {
                     Some(name) => Some(
                         link.connector
-                            .connect(Purpose { database: Some(name), coordinator_only: true })
+                            .connect(Purpose {
+                                database: Some(name),
+                                coordinator_only: true,
+                                is_logged: false,
+                            })
                             .await
                             .ok()?,
                     ),
@@ -205,7 +209,16 @@ pub async fn poll(
     waits_on_segments: &WaitsOnSegments,
 ) {
     let (mut names, mut segments) = (Names::default(), Segments::default());
-    while activity.changed().await.is_ok() {
+    loop {
+        let has_connection = segments.idle.is_some() || !segments.reading.is_empty();
+        tokio::select! {
+            changed = activity.changed() => if changed.is_err() { return },
+            // No snapshot comes during a shutdown, which would wait for that connection.
+            () = link.connector.until_stopping(), if has_connection => {
+                segments = Segments::default();
+                continue;
+            }
+        }
         let Some(snapshot) = activity.borrow_and_update().clone() else { continue };
         let (taken, mut with_segments) = (Timestamp::now(), None);
         let needs_segments = link.connector.is_greenplum() && waits_on_segments(snapshot.postmaster);

@@ -9,14 +9,17 @@ mod blocking;
 mod connect;
 mod link;
 mod locks;
+mod logging;
+mod shutdown;
 mod topology;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub use actions::{Action, ActionError, Backend};
 pub use connect::{ConnectError, Connection, Connector, Purpose};
 use foldhash::HashMap;
 use link::Link;
+pub use logging::LoggedPolls;
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -28,6 +31,8 @@ use crate::{
     model::{Report, ServerInfo, Timestamp},
     target::Postmaster,
 };
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Where the pollers send what they read.
 pub type Forward = Arc<dyn Fn(Report) + Send + Sync>;
@@ -64,6 +69,7 @@ impl Catalog {
         loop {
             let running: Vec<_> =
                 servers.borrow_and_update().iter().filter(|info| info.takes_clients()).cloned().collect();
+            let mut is_any_unread = false;
             {
                 let mut known = self.servers.lock();
                 known
@@ -72,11 +78,14 @@ impl Catalog {
                     })
                     .for_each(|(_, gone)| gone.task.abort());
                 for info in running.iter().filter(|info| !known.contains_key(&info.pid)).collect::<Vec<_>>() {
-                    let Ok(Some(postmaster)) = Postmaster::at(info.pid, &[]) else { continue };
+                    let Ok(Some(postmaster)) = Postmaster::at(info.pid, &[]) else {
+                        is_any_unread = true;
+                        continue;
+                    };
                     let mut connector = Connector::new(postmaster, dsn.clone());
                     connector.claim = Some(Arc::clone(&claim));
                     let connector = Arc::new(connector);
-                    let actions = Arc::new(Link::new(Arc::clone(&connector), Purpose::default()));
+                    let actions = Arc::new(Link::new(Arc::clone(&connector), Purpose::ACTIONS));
                     let task = tasks.spawn(poll(
                         connector,
                         Arc::clone(&actions),
@@ -88,8 +97,10 @@ impl Catalog {
                 }
             }
             while tasks.try_join_next().is_some() {}
-            if servers.changed().await.is_err() {
-                return;
+            tokio::select! {
+                changed = servers.changed() => if changed.is_err() { return },
+                // A shortage of descriptors can hide a server's files for a while.
+                () = tokio::time::sleep(RETRY_AFTER), if is_any_unread => {}
             }
         }
     }
@@ -107,7 +118,7 @@ impl Catalog {
         }
         // A move waits for a place in the group and for every segment, and no cancel must wait with it.
         actions::move_function(&link).await?;
-        let own = Link::new(Arc::clone(&link.connector), Purpose::default());
+        let own = Link::new(Arc::clone(&link.connector), Purpose::ACTIONS);
         tokio::select! {
             moved = actions::perform(&own, backend, action) => moved,
             () = own.keep_open() => Ok(false),

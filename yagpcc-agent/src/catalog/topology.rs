@@ -8,6 +8,8 @@ use super::{Forward, link::Link};
 use crate::model::{Report, Segment, SegmentKey};
 
 const EVERY: Duration = Duration::from_secs(5);
+/// Until it has been read, every statement is marked as lacking hosts.
+const RETRY_EVERY: Duration = Duration::from_millis(500);
 const SEGMENTS: &str = "\
     select content::int4, dbid::int4, role = 'p', status = 'u', hostname::text, port::int4 from gp_segment_configuration";
 
@@ -27,10 +29,15 @@ pub async fn poll(link: &Link, forward: &Forward) {
             connection.client.query_typed(SEGMENTS, &[]).await?.iter().map(segment).collect()
         });
         match read.await {
-            Ok(segments) => forward(Report::Topology(link.connector.postmaster.pid, segments)),
+            Ok(segments) => {
+                forward(Report::Topology(link.connector.postmaster.pid, segments));
+                link.connector.next_beat(EVERY).await;
+            }
             // The poll of sessions on the same connection has said why.
-            Err(error) => tracing::debug!("cannot read gp_segment_configuration: {error}"),
+            Err(error) => {
+                tracing::debug!("cannot read gp_segment_configuration: {error}");
+                link.connector.next_beat(RETRY_EVERY).await;
+            }
         }
-        link.connector.next_beat(EVERY).await;
     }
 }

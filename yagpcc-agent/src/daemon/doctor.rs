@@ -12,10 +12,11 @@ use yagpcc_proto::ext::v1::{
 
 use super::{
     config::Config,
-    self_test::{self, Outcome, Tested},
+    self_test::{self, Outcome, Rights, Tested},
     serve::{self, ServerOptions},
 };
 use crate::{
+    catalog::LoggedPolls,
     collect::{Choice, Settings, StartError, ebpf::Kernel},
     model::describe_server,
     present::text::one_line,
@@ -128,6 +129,9 @@ impl Findings {
             Some(Ok(_)) => self.add(Fine, "SQL connection, for sessions, locks and actions"),
             Some(Err(why)) => self.add(Problem, format!("no sessions, locks or actions: {why}")),
         }
+        if let Some(Ok(Rights { logged_polls: Some(logged), .. })) = connection {
+            self.logged_polls(logged);
+        }
         let is_driven = |it: &Tested| it.info.is_coordinator() && it.is_exercised();
         let is_exercised = if connection.is_some() {
             runs[0].servers[index].is_exercised()
@@ -149,6 +153,22 @@ impl Findings {
         for gap in &info.gaps {
             self.add(Off, format!("{}: {}; {}", gap.what, gap.why, gap.remedy));
         }
+    }
+
+    fn logged_polls(&mut self, logged: &LoggedPolls) {
+        let megabytes = logged.bytes_a_day / 1_000_000;
+        let commands: Vec<_> = logged
+            .settings
+            .iter()
+            .map(|(name, value)| format!("alter role ROLE set {name} = '{value}'"))
+            .collect();
+        let commands = commands.join("; ");
+        self.add(
+            Off,
+            format!(
+                "quiet polls: the agent's role may not turn logging off, so its polls add about {megabytes} MB a day to the server's log; have a superuser run: {commands}"
+            ),
+        );
     }
 
     fn probes(&mut self, runs: &[Outcome]) {

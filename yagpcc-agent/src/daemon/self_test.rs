@@ -6,7 +6,7 @@ use anyhow::Result;
 use parking_lot::RwLock;
 
 use crate::{
-    catalog::{Connector, Dsn, Purpose},
+    catalog::{Connector, Dsn, LoggedPolls, Purpose, describe},
     collect::{Bounds, Collector, Settings, ebpf::Kernel},
     model::{CollectorStatus, Metric, ServerInfo},
     store::Store,
@@ -52,25 +52,31 @@ impl Tested {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Rights {
     pub sees_everyone: bool,
     pub is_superuser: bool,
+    /// `None` if the server's log gets no line for a poll.
+    pub logged_polls: Option<LoggedPolls>,
 }
 
 async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Result<Rights, String> {
     let distributed = postmaster.segment.map(|_| ON_GREENPLUM);
-    let connection = Connector::new(postmaster, dsn)
-        .connect(Purpose::default())
+    let connector = Connector::new(postmaster, dsn);
+    let connection = connector.connect(Purpose::default()).await.map_err(|error| error.to_string())?;
+    let logged_polls = LoggedPolls::on(&connection, &connector.postmaster, probed)
         .await
-        .map_err(|error| error.to_string())?;
+        .map_err(|error| describe(&error))?;
     for statement in distributed.into_iter().flatten().chain(STATEMENTS).filter(|_| probed) {
         // One that fails shows as a probe that did not fire.
         let _ =
             tokio::time::timeout(PATIENCE, connection.client.batch_execute(&format!("{MARKER} {statement}")))
                 .await;
     }
-    Ok(Rights { sees_everyone: connection.sees_everyone, is_superuser: connection.is_superuser })
+    Ok(Rights {
+        sees_everyone: connection.sees_everyone,
+        is_superuser: connection.is_superuser,
+        logged_polls,
+    })
 }
 
 pub async fn run(bounds: &Bounds, settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {

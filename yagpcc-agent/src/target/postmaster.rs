@@ -36,6 +36,8 @@ pub struct Postmaster {
     socket_directory: Option<PathBuf>,
     /// Its place in a Greenplum cluster; `None` for PostgreSQL.
     pub segment: Option<SegmentKey>,
+    /// Greenplum takes only connections in utility mode, as it does after `gpstart -m`.
+    pub is_in_utility_mode: bool,
 }
 
 /// What one look through `/proc` found.
@@ -82,8 +84,12 @@ pub fn owner_of(pid: i32) -> Option<u32> {
 }
 
 /// Whether the agent or its host is short of descriptors or memory, which says nothing of the process asked about.
-fn is_shortage(error: &ProcError) -> bool {
-    matches!(error, ProcError::Io(cause, _) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)))
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+}
+
+fn is_shortage_in_proc(error: &ProcError) -> bool {
+    matches!(error, ProcError::Io(cause, _) if is_shortage(cause))
 }
 
 fn every_process() -> impl Iterator<Item = Stat> {
@@ -173,9 +179,19 @@ impl Postmaster {
         }
         let major = read_own_file(pid, status.euid, "PG_VERSION")?;
         let files = ["postgresql.conf", "internal.auto.conf", "postgresql.auto.conf"];
-        let settings = files.map(|name| read_own_file(pid, status.euid, name).unwrap_or_default());
+        let mut settings = Vec::new();
+        for name in files {
+            match read_own_file(pid, status.euid, name) {
+                Ok(text) => settings.push(text),
+                // Without its settings, a Greenplum server would be taken for PostgreSQL for good.
+                Err(error) if is_shortage(&error) => return Err(error),
+                Err(_) => {}
+            }
+        }
+        let arguments = process.cmdline().map_err(io::Error::other)?;
         Ok(Some(Self {
-            segment: segment_in(&settings.join("\n"), &process.cmdline().unwrap_or_default()),
+            segment: segment_in(&settings.join("\n"), &arguments),
+            is_in_utility_mode: arguments.iter().any(|argument| argument.ends_with("gp_role=utility")),
             pid,
             own_pid,
             start_ticks: process.stat().map_err(io::Error::other)?.starttime,
@@ -194,12 +210,12 @@ impl Postmaster {
 
     pub fn is_alive(&self) -> bool {
         let is_same = |stat: Stat| stat.starttime == self.start_ticks && stat.state != 'Z';
-        self.stat().map_or_else(|error| is_shortage(&error), is_same)
+        self.stat().map_or_else(|error| is_shortage_in_proc(&error), is_same)
     }
 
     /// While this holds, all of its processes and files would seem to be gone.
     pub fn is_out_of_reach(&self) -> bool {
-        self.stat().is_err_and(|error| is_shortage(&error))
+        self.stat().is_err_and(|error| is_shortage_in_proc(&error))
     }
 
     /// Whether it is a Greenplum mirror or standby coordinator. Promotion takes the file away.
@@ -208,8 +224,8 @@ impl Postmaster {
             && ["recovery.conf", "standby.signal"].iter().any(|name| self.path(name).exists())
     }
 
-    /// A smart shutdown waits for every connection, so ours must go when one begins.
-    pub fn is_stopping(&self) -> bool {
+    /// Whether its lock file says that it is shutting down, as it does from PostgreSQL 10 on.
+    pub fn says_stopping(&self) -> bool {
         read_own_file(self.pid, self.uid, "postmaster.pid")
             .is_ok_and(|lock_file| lock_file.lines().nth(7) == Some("stopping"))
     }
@@ -248,6 +264,18 @@ impl Postmaster {
             return children.into_iter().map(u32::cast_signed).collect();
         }
         every_process().filter(|stat| stat.ppid == self.pid).map(|stat| stat.pid).collect()
+    }
+
+    /// Whether its `PgStartTime` can be read for good. Greenplum sets that twice, and tells its executors
+    /// the second value. Between the two it forks nothing but its logger.
+    pub fn has_final_start_time(&self) -> bool {
+        self.segment.is_none() || self.children().len() >= 2
+    }
+
+    /// The title of one of its processes, or `None` if that is gone.
+    pub fn title_of(pid: i32) -> Option<Vec<u8>> {
+        let arguments = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+        Some(super::c_string(&arguments).to_vec())
     }
 
     /// What the server calls one of its processes.
