@@ -10,7 +10,9 @@ mod keys;
 mod lifecycle;
 mod migrating;
 mod network;
+mod politeness;
 mod replay;
+mod restarts;
 
 use yagpcc_agent::{api::wire::from_wire, model::Metric};
 use yagpcc_proto::{

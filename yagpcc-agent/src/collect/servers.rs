@@ -79,6 +79,9 @@ impl Watched {
         out: &mut Output,
     ) -> bool {
         let Some(inspector) = &self.inspector else { return false };
+        if !self.postmaster.has_final_start_time() {
+            return false;
+        }
         match inspector.finish(&self.postmaster, count_packets) {
             Err(InspectError::Starting) => return false,
             Err(InspectError::Mismatch(_))

@@ -29,7 +29,15 @@ impl Store {
         let may_be =
             |server: &&Server| server.info.started.zip(session.cluster_start).is_none_or(|(a, b)| a == b);
         let mut candidates = self.servers.iter().filter(|server| server.info.is_coordinator()).filter(may_be);
-        candidates.next().filter(|_| candidates.next().is_none())
+        match (candidates.next(), candidates.next()) {
+            (Some(only), None) => Some(only),
+            (Some(_), Some(_)) => None,
+            // Executors outlive their coordinator, and other hosts report after it has stopped.
+            (None, _) => {
+                let start = session.cluster_start?;
+                self.stopped_coordinators.iter().find(|server| server.info.started == Some(start))
+            }
+        }
     }
 
     /// Also makes sure that the session has a gang.

@@ -47,6 +47,8 @@ use crate::model::{
 /// The newest of the agent's own backends are remembered, for sessions that are reported after the claim.
 const OWN_BACKENDS: usize = 256;
 
+const MAX_STOPPED_COORDINATORS: usize = 8;
+
 #[derive(Clone)]
 pub enum Found {
     Precise(Arc<Statement>),
@@ -57,6 +59,8 @@ pub enum Found {
 pub struct Store {
     pub min_precise: Duration,
     pub servers: Vec<Server>,
+    /// The last few coordinators that have stopped, the newest first.
+    stopped_coordinators: VecDeque<Server>,
     /// Of every server that has been seen.
     pub server_owners: BTreeSet<u32>,
     pub collector: CollectorStatus,
@@ -94,6 +98,7 @@ impl Store {
         Self {
             min_precise,
             servers: Vec::new(),
+            stopped_coordinators: VecDeque::new(),
             server_owners: BTreeSet::new(),
             collector: CollectorStatus::default(),
             collector_heard: Instant::now(),
@@ -306,16 +311,34 @@ impl Store {
         self.server_owners.extend(servers.iter().map(|info| info.uid));
         self.coverage.follow(&None, &servers.iter().filter_map(ServerInfo::watched).collect::<Vec<_>>());
         let mut known = std::mem::take(&mut self.servers);
+        for stopped in known.extract_if(.., |old| servers.iter().all(|info| info.pid != old.info.pid)) {
+            if stopped.info.is_coordinator() {
+                self.stopped_coordinators.push_front(stopped);
+                self.stopped_coordinators.truncate(MAX_STOPPED_COORDINATORS);
+            }
+        }
         for info in servers {
             let old =
                 known.iter().position(|old| old.info.pid == info.pid).map(|place| known.swap_remove(place));
-            if old.is_none() && info.is_coordinator() {
-                self.coverage.begin(info.watched_since);
-            }
-            self.servers.push_mut(old.unwrap_or_else(|| Server::new(info.clone()))).update(info);
+            let mut server = old.unwrap_or_else(|| self.new_server(&info));
+            server.update(info);
+            self.servers.push(server);
         }
         self.compare_coverage();
         self.place_the_rest();
+    }
+
+    fn new_server(&mut self, info: &ServerInfo) -> Server {
+        let mut server = Server::new(info.clone());
+        if info.is_coordinator() {
+            self.coverage.begin(info.watched_since);
+            // Its segments are most likely those that it had, and its first statements come before they are read.
+            let mut stopped = self.stopped_coordinators.iter();
+            if let Some(before) = stopped.find(|it| it.info.data_directory == info.data_directory) {
+                server.segments.clone_from(&before.segments);
+            }
+        }
+        server
     }
 
     fn compare_coverage(&mut self) {

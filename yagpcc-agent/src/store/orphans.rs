@@ -28,6 +28,13 @@ impl Store {
                 gang.alone_since = None;
                 return true;
             }
+            // The coordinator's own workers, such as the deadlock detector, keep idle gangs and show
+            // no session. So a gang whose session was never seen is an orphan only while it works.
+            let had_session = gang.departed.is_some() || gang.heir.is_some() || sessions.contains_key(&key);
+            if !had_session && !gang.rosters.is_empty() && !gang.running.is_running() {
+                gang.alone_since = None;
+                return true;
+            }
             let since = *gang.alone_since.get_or_insert(now);
             if gang.rosters.is_empty() {
                 if let Some(mut orphan) = sessions.remove(&key) {
