@@ -27,7 +27,7 @@ tests_for! {
     running_lean: 15 Lean,
 }
 
-fn parts(it: &TimeBreakdown) -> [(&'static str, f64); 8] {
+pub fn parts(it: &TimeBreakdown) -> [(&'static str, f64); 8] {
     [
         ("user", it.user_cpu),
         ("kernel", it.kernel_cpu),

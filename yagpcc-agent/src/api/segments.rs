@@ -10,7 +10,9 @@ use super::{
     rows::View,
     wire::{breakdown, time, to_wire},
 };
-use crate::model::{ExecutorId, Metric, Metrics, SegmentKey, SessionKey, Share, Shares, Skew, Statement};
+use crate::model::{
+    BusiestProcesses, ExecutorId, Metric, SegmentKey, SessionKey, Share, Shares, Skew, Statement,
+};
 use crate::store::Found;
 
 /// Room for the rest of a reply.
@@ -55,33 +57,18 @@ fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
     }
 }
 
-/// The process that holds a segment's others up.
-#[derive(Clone)]
-struct Busiest {
-    place: (i32, i32),
-    metrics: Metrics,
-    /// The longest that any of them has waited for the rest.
-    waited: u64,
-}
+/// The breakdown of the process that holds a segment's others up, over the time that the segment took part.
+fn segment_breakdown(segment: SegmentKey, processes: &[Share]) -> Option<proto::TimeBreakdown> {
+    let busiest = processes.iter().max_by_key(|share| share.own_time())?;
+    let began = processes.iter().map(|share| share.began).min()?;
+    let observed = processes.iter().map(|share| share.observed).max()?;
 
-impl Busiest {
-    fn among(segment: SegmentKey, processes: &[Share]) -> Option<Self> {
-        let share = processes.iter().max_by_key(|share| share.metrics.own_time())?;
-        let waited = processes.iter().map(|share| share.metrics[Metric::InterconnectWait]).max()?;
-        Some(Self { place: (segment.index, share.slice), metrics: share.metrics.clone(), waited })
-    }
-
-    fn is_past(&self, other: &Self) -> bool {
-        self.metrics.own_time() >= other.metrics.own_time()
-    }
-
-    fn breakdown(mut self, elapsed: u64) -> Option<proto::TimeBreakdown> {
-        // Once it has finished, the time goes on for as long as the others wait.
-        let after = elapsed.saturating_sub(self.metrics[Metric::ProcessTime]);
-        let longer = self.waited.saturating_sub(self.metrics[Metric::InterconnectWait]);
-        self.metrics.add(Metric::InterconnectWait, after.min(longer));
-        breakdown(&self.metrics, elapsed, self.place)
-    }
+    // Once it has finished, the segment's time goes on for as long as the others wait.
+    let longest_wait = processes.iter().map(|share| share.metrics[Metric::InterconnectWait]).max()?;
+    let longer = longest_wait.saturating_sub(busiest.metrics[Metric::InterconnectWait]);
+    let mut metrics = busiest.metrics.clone();
+    metrics.add(Metric::InterconnectWait, observed.nanos_since(busiest.observed).min(longer));
+    breakdown(&metrics, observed.nanos_since(began), (segment.index, busiest.slice))
 }
 
 impl View<'_> {
@@ -115,24 +102,23 @@ impl View<'_> {
 
     /// Each segment's part of `whole`, which gets the breakdown that only those can give.
     fn segments(&self, statement: &Statement, whole: &mut proto::QueryStat) -> Vec<proto::SegmentMetrics> {
-        let (elapsed, mut busiest_of_all) = (statement.metrics[Metric::Elapsed], None::<Busiest>);
+        let elapsed = statement.metrics[Metric::Elapsed];
+        let backend = (statement.coordinator().index, -1);
+        let mut busiest = BusiestProcesses::default();
         let mut parts = Vec::with_capacity(self.store.coverage.segments() + 1);
         statement.for_each_segment(|segment, processes| {
-            let busiest = Busiest::among(segment, processes);
-            if let Some(busiest) =
-                busiest.as_ref().filter(|it| busiest_of_all.as_ref().is_none_or(|most| it.is_past(most)))
-            {
-                busiest_of_all = Some(busiest.clone());
+            for executor in processes.iter().filter(|share| share.slice >= 0) {
+                busiest.add(segment, executor);
             }
+            let time_breakdown = if segment == statement.coordinator() {
+                breakdown(&statement.metrics, elapsed, backend)
+            } else {
+                segment_breakdown(segment, processes)
+            };
             let Some((share, others)) = processes.split_first_mut() else { return };
             for other in others {
                 share.merge(other);
             }
-            let elapsed = if segment == statement.coordinator() {
-                elapsed
-            } else {
-                share.observed.nanos_since(share.began)
-            };
             parts.push(proto::SegmentMetrics {
                 cluster_id: whole.cluster_id.clone(),
                 hostname: self.host(statement.key.session, segment).into(),
@@ -144,10 +130,12 @@ impl View<'_> {
                 segment_metrics: Some(to_wire(&share.metrics)),
                 query_key: whole.query_key,
                 query_info: None,
-                time_breakdown: busiest.and_then(|busiest| busiest.breakdown(elapsed)),
+                time_breakdown,
             });
         });
-        whole.time_breakdown = busiest_of_all.and_then(|busiest| busiest.breakdown(elapsed));
+        let time = busiest.divide(&statement.metrics);
+        let place = time.slowest.map_or(backend, |(segment, slice)| (segment.index, slice));
+        whole.time_breakdown = breakdown(&time.times, elapsed, place);
         parts
     }
 

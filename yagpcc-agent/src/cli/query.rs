@@ -63,7 +63,7 @@ fn print_breakdown(whole: &TimeBreakdown, segments: &[SegmentMetrics], figures: 
         print_line("\nWhere the time went, in each segment's busiest process:")?;
         let rows: Vec<_> = segments.iter().filter_map(|it| it.time_breakdown.as_ref()).map(row).collect();
         print_rows(Format::Table, &[&["segment", "slice"][..], &breakdown::NAMES].concat(), &rows)?;
-        print_line(&format!("\nThe others wait for {}:", breakdown::process(whole)))?;
+        print_line(&format!("\nIn the whole statement, most of it in {}:", breakdown::process(whole)))?;
     } else {
         print_line("\nWhere the time went:")?;
     }

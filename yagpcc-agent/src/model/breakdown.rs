@@ -1,11 +1,13 @@
 //! Where the time went.
 
-use super::{Metric, Metrics};
+use super::{Metric, Metrics, Share};
 
 /// What a sleeping process waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
+    /// For a file, or for a program or a server that supplies or takes an external table's rows.
     Disk,
+    /// For a lock, or for a place in a resource queue or group.
     Lock,
     /// On Greenplum, for the statement's other processes.
     Interconnect,
@@ -15,6 +17,17 @@ pub enum Wait {
 
 impl Wait {
     pub const ALL: [Self; 5] = [Self::Disk, Self::Lock, Self::Interconnect, Self::Client, Self::Other];
+}
+
+/// What a process does for its statement, which decides what some of its system calls wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProcessRole {
+    /// A PostgreSQL backend or parallel worker.
+    Standalone,
+    /// The client's backend on Greenplum.
+    Coordinator,
+    /// A process that runs what a Greenplum coordinator's backend sends it.
+    Executor,
 }
 
 /// The parts of a breakdown, before the rest.
@@ -48,11 +61,13 @@ impl Breakdown {
     }
 }
 
-impl Metrics {
-    /// The processes' time that was not spent waiting for each other. The one with the most of it
+impl Share {
+    /// The time that its process did not spend waiting for the others. The process with the most of it
     /// holds the others up.
     pub fn own_time(&self) -> u64 {
-        self[Metric::ProcessTime].saturating_sub(self[Metric::InterconnectWait])
+        let own = self.metrics[Metric::ProcessTime].saturating_sub(self.metrics[Metric::InterconnectWait]);
+        // The time of programs that it ran is in its figures, and overlaps its own.
+        own.min(self.observed.nanos_since(self.began))
     }
 }
 

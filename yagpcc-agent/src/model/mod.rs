@@ -1,6 +1,7 @@
 //! Keys, metrics and their merge rules, statements and sessions. Nothing here does I/O.
 
 mod annotation;
+mod backend_time;
 mod block;
 mod breakdown;
 mod distribution;
@@ -21,8 +22,9 @@ mod time;
 mod timing;
 
 pub use annotation::Annotation;
+pub use backend_time::{BusiestProcesses, StatementTime};
 pub use block::{Block, PackedShare, pack_metrics, unpack_metrics};
-pub use breakdown::{Breakdown, PARTS, Wait};
+pub use breakdown::{Breakdown, PARTS, ProcessRole, Wait};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
 pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};
 pub use histogram::Histogram;

@@ -8,8 +8,16 @@ use super::{
 };
 use crate::model::{Metric, PARTS};
 
-pub const NAMES: [&str; 8] =
-    ["user CPU", "kernel CPU", "waiting for a CPU", "disk", "locks", "interconnect", "client", "the rest"];
+pub const NAMES: [&str; 8] = [
+    "user CPU",
+    "kernel CPU",
+    "waiting for a CPU",
+    "disk, external",
+    "locks, queues",
+    "interconnect",
+    "client",
+    "the rest",
+];
 
 pub struct Part {
     pub name: &'static str,

@@ -20,7 +20,7 @@ use crate::{
         tracker::{Mark, Network, Progress, Running, Sample},
         waits::Sleepers,
     },
-    model::{Metric, Timestamp},
+    model::{Metric, ProcessRole, Timestamp},
     target::{ProcessMemory, StatusEntry, Title, open_interconnects, wait_of},
 };
 
@@ -112,7 +112,7 @@ impl Round<'_> {
             running.has_workers = self.workers.contains_key(&pid);
             running.network = read_network(memory, entry, probed);
             let workers = self.workers.get(&pid).map_or(&[][..], Vec::as_slice);
-            running.sleepers = sleepers([pid].iter().chain(workers), probed);
+            running.sleepers = sleepers([pid].iter().chain(workers), entry, probed);
             running.survey = self.surveyor.backend(pid, workers, backend, began, probed);
             sample.in_flight = self.in_flight(pid, client, probed, began);
             sample.running = Some(running);
@@ -190,7 +190,7 @@ impl Round<'_> {
             waits_for_lock: worked < WAITING_CPU_NANOS
                 && Title::of(pid).is_some_and(|title| title.waits_for_lock),
             network: read_network(memory, entry, probed),
-            sleepers: sleepers([&pid], probed),
+            sleepers: sleepers([&pid], entry, probed),
             nodes: it
                 .executor
                 .may_count_nodes()
@@ -200,11 +200,18 @@ impl Round<'_> {
     }
 }
 
-fn sleepers<'a>(pids: impl IntoIterator<Item = &'a i32>, Probed { target, .. }: &Probed) -> Sleepers {
+fn sleepers<'a>(
+    pids: impl IntoIterator<Item = &'a i32>,
+    entry: &Process,
+    Probed { target, .. }: &Probed,
+) -> Sleepers {
+    let role = match entry.role {
+        role::EXECUTOR => ProcessRole::Executor,
+        _ if target.server.greenplum.is_present() => ProcessRole::Coordinator,
+        _ => ProcessRole::Standalone,
+    };
     let event_type = |pid| target.wait_events.map_or("", |events| events.kind(ProcessMemory(pid)));
-    pids.into_iter()
-        .filter_map(|&pid| wait_of(pid, target.server.greenplum.is_present(), || event_type(pid)))
-        .collect()
+    pids.into_iter().filter_map(|&pid| wait_of(pid, role, || event_type(pid))).collect()
 }
 
 fn read_network(memory: ProcessMemory, entry: &Process, probed: &Probed) -> Option<Network> {

@@ -14,7 +14,7 @@ use crate::{
         reading::Reading,
         tracker::{Event, Executor, GreenplumTraits, Mark, Progress, Traits},
     },
-    model::{self, ExecutorId, Metric, MetricSet, SegmentKey, SessionRef, Timestamp},
+    model::{self, ExecutorId, Metric, MetricSet, ProcessRole, SegmentKey, SessionRef, Timestamp},
     target::{Postmaster, Title, wait_of},
 };
 
@@ -116,8 +116,9 @@ impl Polled {
         *mark.reading.run(Metric::SpillFiles) = [0, 1].map(|place| own[place] + self.shared[place]);
         if let Some(ccnt) = title.ccnt {
             let Title { slice, waits_for_lock, .. } = title;
-            let sleepers =
-                wait_of(pid, true, || if waits_for_lock { "Lock" } else { "" }).into_iter().collect();
+            let sleepers = wait_of(pid, ProcessRole::Executor, || if waits_for_lock { "Lock" } else { "" })
+                .into_iter()
+                .collect();
             let (mark, in_flight) = (Mark { ccnt, ..mark }, Reading::default());
             self.executor.observe(
                 Progress {

@@ -18,8 +18,8 @@ use crate::{
     },
     model::{
         Activity, ActivitySnapshot, Counts, Distribution, Failure, Level, Login, Metric, MetricSet, Owner,
-        Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, UNNUMBERED, Usage,
-        sql::SqlText,
+        ProcessRole, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, UNNUMBERED,
+        Usage, sql::SqlText,
     },
     target::wait_of,
 };
@@ -144,7 +144,7 @@ impl Session {
     pub fn add_worker(&mut self, host_pid: i32, row: &Activity) {
         let lived = row.login.started.map_or(0, |started| Timestamp::now().nanos_since(started));
         self.workers.entry((host_pid, row.login.pid)).or_default().workers_lived = lived;
-        self.sleeping_workers.extend(wait_of(host_pid, false, || &row.wait_event_type));
+        self.sleeping_workers.extend(wait_of(host_pid, ProcessRole::Standalone, || &row.wait_event_type));
         self.had_workers = true;
     }
 
@@ -209,7 +209,9 @@ impl Session {
         if let Some(open) = &mut self.open {
             if let Some((row, _)) = seen {
                 let event_type = || if row.waits_for_lock() { "Lock" } else { &row.wait_event_type };
-                sleepers.extend(wait_of(self.pids.0, self.titles.is_some(), event_type));
+                let role =
+                    if self.titles.is_some() { ProcessRole::Coordinator } else { ProcessRole::Standalone };
+                sleepers.extend(wait_of(self.pids.0, role, event_type));
             }
             open.waits.observe(&self.total.over(&open.baseline, now.nanos_since(open.timed_from)), &sleepers);
             open.peaks.keep_peaks(&self.total);

@@ -28,7 +28,7 @@ pub fn render(whole: &TimeBreakdown, segments: &[SegmentMetrics], figures: &Figu
     segments.sort_by(|a, b| (b.elapsed - b.interconnect).total_cmp(&(a.elapsed - a.interconnect)));
     html! {
         section.card #breakdown {
-            h2 { "Where the time went" @if segments.len() > 1 { ", in " (breakdown::process(whole)) ", which the others wait for" } }
+            h2 { "Where the time went" @if segments.len() > 1 { ", most of it in " (breakdown::process(whole)) } }
             (bar(whole, figures))
             dl.parts {
                 @for (place, part) in breakdown::parts(whole, figures).iter().enumerate() {
