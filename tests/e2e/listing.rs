@@ -210,15 +210,14 @@ fn bad_requests_get_their_status_and_harm_nobody() {
         Code::NotFound
     );
 
-    // The last of a flood of connections is closed unanswered, and established clients go on.
+    // Even root's own flood of connections shuts out neither established clients nor new ones.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let flood: Vec<_> =
-        (0..1100).map(|_| UnixStream::connect(agent.launch.state().join("yagpcc.sock")).unwrap()).collect();
-    assert_eq!((&flood[1099]).read(&mut [0]).unwrap(), 0);
+        (0..1200).map(|_| UnixStream::connect(agent.launch.state().join("yagpcc.sock")).unwrap()).collect();
+    assert!(agent.cli(&["sessions"]).status.success());
     assert_eq!(ids(agent, default()).len(), 2);
     drop(flood);
-    eventually("room again", || agent.cli(&["sessions"]).status.success().then_some(()));
 
     // An HTTP/2 client that greets, and then never reads or answers.
     let mut deaf = TcpStream::connect(&agent.address).unwrap();

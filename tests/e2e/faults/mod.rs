@@ -6,8 +6,10 @@ mod containers;
 mod crashes;
 mod crowds;
 mod descriptors;
+mod idle_connections;
 mod impostors;
 mod in_guest;
+mod signals;
 
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{Client, Postgres, cpu_seconds, eventually};

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use yagpcc_agent::{
-    api::{Api, Links, Listeners, PageKey, Place},
+    api::{Api, Health, Links, Listeners, PageKey, Place},
     cluster::{Identity, Master, Node, Overrides, Tuner, Tuning},
     collect::{Choice, Collector, Settings},
     history,
@@ -112,6 +112,7 @@ impl Server {
             hostname: String::new(),
         };
         let api = Api {
+            health: runtime.block_on(async { Health::start(Arc::clone(&store)) }),
             history: Arc::new(runtime.block_on(async { history::History::start(keeping, &store) })?),
             node: Node::Master(Master::start(
                 Identity { host: "made-up".into(), group: String::new() },

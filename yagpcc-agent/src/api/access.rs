@@ -4,10 +4,10 @@ use std::{io, path::Path};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use ring::digest::{SHA256, digest};
-use tonic::{Request, Status, transport::server::UdsConnectInfo};
+use tonic::{Request, Status};
 
-use super::Api;
-use crate::net::{Secret, presented};
+use super::{Api, console_sessions::ConsoleSessions};
+use crate::net::{Origin, Peer, Secret, presented};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Right {
@@ -22,13 +22,19 @@ pub struct Caller(pub String);
 pub struct Tokens {
     read: Secret,
     admin: Secret,
+    /// The browsers that have exchanged a token or a link for a cookie.
+    pub(super) sessions: ConsoleSessions,
 }
 
 impl Tokens {
     /// Makes the two files on first start.
     pub fn load(state_directory: &Path) -> io::Result<Self> {
         let load = |name| Secret::read_or_make(&state_directory.join(name));
-        Ok(Self { read: load("read.token")?, admin: load("admin.token")? })
+        Ok(Self {
+            read: load("read.token")?,
+            admin: load("admin.token")?,
+            sessions: ConsoleSessions::load(state_directory),
+        })
     }
 
     pub(super) const fn secret(&self, right: Right) -> &Secret {
@@ -69,19 +75,18 @@ impl Api {
         cookie: Option<&str>,
     ) -> Result<(Right, Caller), Status> {
         let mut granted = Right::Admin;
-        let peer = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
-        let mut caller = match (peer, request.remote_addr()) {
-            (Some(peer), _) => format!("uid {} (pid {})", peer.uid(), peer.pid().unwrap_or(0)),
-            (None, address) => address.map_or_else(|| "unknown".into(), |address| address.to_string()),
-        };
-        if let Some(certificate) = request.peer_certs().as_deref().and_then(|chain| chain.first()) {
+        let origin = Peer::origin(request);
+        let mut caller = origin.map_or_else(|| "unknown".into(), |origin| origin.to_string());
+        if let Some(certificate) = Peer::certificate(request) {
             caller = format!(
                 "{caller} with certificate sha256:{}",
-                BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, certificate))
+                BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, &certificate))
             );
         }
-        if let Some(tokens) =
-            self.tokens.as_ref().filter(|_| !peer.is_some_and(|peer| self.trusts(peer.uid())))
+        if let Some(tokens) = self
+            .tokens
+            .as_ref()
+            .filter(|_| !matches!(origin, Some(Origin::Local { uid, .. }) if self.trusts(uid)))
         {
             let checked = match cookie
                 .and_then(|it| self.right_of_cookie(it))
@@ -106,6 +111,7 @@ impl Api {
             })?;
             caller.push_str(if needed == Right::Admin { " with the admin token" } else { " with a token" });
         }
+        Peer::note_authenticated(request);
         Ok((granted, Caller(caller)))
     }
 }

@@ -1,12 +1,10 @@
 //! The port on which other agents join the master, and who may.
 
-use std::{io, net::SocketAddr, os::fd::AsRawFd, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
-use tokio::net::TcpStream;
-use tokio_stream::StreamExt;
 use tonic::{
     Request, Status,
-    service::interceptor::InterceptedService,
+    service::{Routes, interceptor::InterceptedService},
     transport::{Server, server::TcpIncoming},
 };
 use yagpcc_proto::cluster::v1::master_server::MasterServer;
@@ -14,14 +12,12 @@ use yagpcc_proto::cluster::v1::master_server::MasterServer;
 use crate::{
     cluster::{MAX_MESSAGE_BYTES, Master, MasterService},
     net::{
-        Secret, TlsFiles,
+        Peer, Quota, Secret, TlsFiles,
         listen::{self, Guard, ListenError},
         presented,
     },
 };
 
-/// Two for each host, and some that are about to be found dead.
-const MOST_CONNECTIONS: u64 = 12_288;
 /// Of a stream, so that a usual report needs one round trip.
 const WINDOW_BYTES: u32 = 2 << 20;
 
@@ -30,14 +26,6 @@ pub struct JoinListener {
     server: Server,
     incoming: TcpIncoming,
     token: Option<Secret>,
-}
-
-/// Gives a connection a descriptor above the API's, so that hundreds of hosts shut no client out.
-fn move_up(accepted: io::Result<TcpStream>) -> Option<io::Result<TcpStream>> {
-    let first = listen::api_descriptors();
-    let end = (first + MOST_CONNECTIONS).min(listen::most_descriptors() / 4 * 3);
-    let moved = rustix::io::fcntl_dupfd_cloexec(accepted.ok()?, first.try_into().ok()?).ok()?;
-    u64::try_from(moved.as_raw_fd()).is_ok_and(|fd| fd < end).then(|| TcpStream::from_std(moved.into()))
 }
 
 impl JoinListener {
@@ -63,13 +51,14 @@ impl JoinListener {
     }
 
     /// Returns only if serving fails.
-    pub async fn serve(mut self, master: Arc<Master>) -> Result<(), tonic::transport::Error> {
+    pub async fn serve(self, master: Arc<Master>) -> Result<(), tonic::transport::Error> {
         let token = self.token;
         let admit = move |request: Request<()>| {
             // TLS has checked any certificate, and with no token it has insisted on one.
-            let has_certificate = request.peer_certs().is_some_and(|chain| !chain.is_empty());
+            let has_certificate = Peer::certificate(&request).is_some();
             if has_certificate || token.is_none_or(|token| presented(&request).is_some_and(|it| token.is(it)))
             {
+                Peer::note_authenticated(&request);
                 return Ok(request);
             }
             Err(Status::unauthenticated(
@@ -77,9 +66,7 @@ impl JoinListener {
             ))
         };
         let service = MasterServer::new(MasterService(master)).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        self.server
-            .add_service(InterceptedService::new(service, admit))
-            .serve_with_incoming(listen::paced(self.incoming).filter_map(move_up))
-            .await
+        let routes = Routes::new(InterceptedService::new(service, admit));
+        listen::serve(self.server, routes, self.incoming, Quota::CLUSTER).await
     }
 }

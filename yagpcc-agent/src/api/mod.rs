@@ -5,9 +5,11 @@ mod actions;
 mod agent;
 mod archived;
 mod cluster;
+mod console_sessions;
 mod errors;
 mod fields;
 mod filter;
+mod health;
 mod history;
 mod history_requests;
 mod info;
@@ -29,12 +31,13 @@ use std::sync::Arc;
 
 pub use access::{Caller, Right, Tokens};
 pub use fields::query_field;
+pub use health::Health;
 pub use join::JoinListener;
 use parking_lot::{Mutex, RwLock};
 pub use ping::PingListener;
 pub use pull::PullListener;
 pub use server::Listeners;
-pub use sign_in::{COOKIE_SECONDS, Links};
+pub use sign_in::{COOKIE_SECONDS, ConsoleUrl, Links};
 
 use crate::{
     catalog::Catalog,
@@ -61,6 +64,7 @@ pub struct Api {
     pub tokens: Option<Tokens>,
     pub page_key: PageKey,
     pub links: Links,
+    pub health: Arc<Health>,
 }
 
 pub use page_token::{PageKey, Walk};

@@ -2,11 +2,14 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use tonic::transport::server::TcpIncoming;
+use tonic::{service::Routes, transport::server::TcpIncoming};
 use yagpcc_proto::{agent_control_server::AgentControlServer, get_query_info_server::GetQueryInfoServer};
 
 use super::{Api, server::MAX_REQUEST_BYTES};
-use crate::net::listen::{self, ListenError};
+use crate::net::{
+    Quota,
+    listen::{self, ListenError},
+};
 
 pub struct PullListener {
     pub address: SocketAddr,
@@ -20,12 +23,10 @@ impl PullListener {
 
     /// Returns only if serving fails.
     pub async fn serve(self, api: Arc<Api>) -> Result<(), tonic::transport::Error> {
-        listen::builder()
-            .add_service(
-                GetQueryInfoServer::from_arc(Arc::clone(&api)).max_decoding_message_size(MAX_REQUEST_BYTES),
-            )
-            .add_service(AgentControlServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .serve_with_incoming(listen::admitted(self.incoming))
-            .await
+        let queries =
+            GetQueryInfoServer::from_arc(Arc::clone(&api)).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let control = AgentControlServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let routes = Routes::new(queries).add_service(control);
+        listen::serve(listen::builder(), routes, self.incoming, Quota::UPSTREAM).await
     }
 }

@@ -11,9 +11,11 @@ use std::{
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{
+    server::NamedService,
     service::{Routes, interceptor::InterceptedService},
     transport::{Server, server::TcpIncoming},
 };
+use tonic_health::pb::health_server::HealthServer;
 use yagpcc_proto::{
     action_service_server::ActionServiceServer,
     agent_control_server::AgentControlServer,
@@ -26,17 +28,20 @@ use yagpcc_proto::{
     set_query_info_server::SetQueryInfoServer,
 };
 
-use super::{Api, access::Right};
+use super::{Api, access::Right, health::HealthService};
 use crate::{
     net::{
-        TlsFiles,
-        listen::{self, Guard, ListenError, PASS_TLS, admitted},
+        Quota, TlsFiles,
+        listen::{self, Guard, ListenError, PASS_TLS},
     },
     state_directory::SOCKET_NAME,
 };
 
 /// Room for the longest page token.
 pub(super) const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+/// The limit for health and reflection, which anyone may call. Their requests hold only a name.
+const MAX_OPEN_REQUEST_BYTES: usize = 4 << 10;
 
 /// Sockets that are bound and not yet served, so that a bad address fails before anything attaches.
 pub struct Listeners {
@@ -75,64 +80,67 @@ impl Listeners {
 
     /// Returns only if serving fails.
     pub async fn serve(self, api: Arc<Api>) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_serving::<GetGpInfoServer<Api>>().await;
-        health.set_serving::<ActionServiceServer<Api>>().await;
-        health.set_serving::<AgentServer<Api>>().await;
-        let reflection = || {
-            let served = [
-                "yagpcc.GetGPInfo",
-                "yagpcc.ActionService",
-                "yagpcc.SetQueryInfo",
-                "yagpcc.GetQueryInfo",
-                "yagpcc.AgentControl",
-                "yagpcc.ext.v1.Agent",
-                "yagpcc.ext.v1.Cluster",
-                "yagpcc.ext.v1.ClusterAdmin",
-                "yagpcc.ext.v1.History",
-                "yagpcc.ext.v1.Profiles",
-                "grpc.health.v1.Health",
-            ];
-            let builder = tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(yagpcc_proto::DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
-            served.into_iter().fold(builder, tonic_reflection::server::Builder::with_service_name)
-        };
-        macro_rules! guarded {
-            ($server:ident, $right:expr) => {
-                guarded!($server, $right, MAX_REQUEST_BYTES)
-            };
-            ($server:ident, $right:expr, $most_bytes:expr) => {{
-                let (service, api) = ($server::from_arc(Arc::clone(&api)), Arc::clone(&api));
-                InterceptedService::new(service.max_decoding_message_size($most_bytes), move |request| {
-                    api.admit($right, request)
-                })
-            }};
-        }
-        let routes = Routes::new(health_service)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?)
-            .add_service(guarded!(GetGpInfoServer, Right::Read))
-            .add_service(guarded!(AgentServer, Right::Read))
-            .add_service(guarded!(ClusterServer, Right::Read))
-            .add_service(guarded!(HistoryServer, Right::Read))
-            .add_service(guarded!(GetQueryInfoServer, Right::Read))
-            .add_service(guarded!(AgentControlServer, Right::Read))
-            .add_service(guarded!(SetQueryInfoServer, Right::Admin, api.max_message_bytes))
-            .add_service(guarded!(ClusterAdminServer, Right::Admin))
-            .add_service(guarded!(ProfilesServer, Right::Admin))
-            .add_service(guarded!(ActionServiceServer, Right::Admin));
-
+        let routes = routes(&api)?;
         let on_tcp = async {
-            let Some((mut server, incoming)) = self.tcp else { return Ok(()) };
-            server.add_routes(routes.clone()).serve_with_incoming(admitted(incoming)).await
+            let Some((server, incoming)) = self.tcp else { return Ok(()) };
+            listen::serve(server, routes.clone(), incoming, Quota::API).await
         };
-        let on_socket = async |socket: Option<UnixListener>| {
+        let on_socket = async |socket: Option<UnixListener>, quota| {
             let Some(incoming) = socket.map(UnixListenerStream::new) else { return Ok(()) };
-            listen::builder().add_routes(routes.clone()).serve_with_incoming(admitted(incoming)).await
+            listen::serve(listen::builder(), routes.clone(), incoming, quota).await
         };
         let other = self.other.map(UnixListener::from_std).transpose()?;
-        tokio::try_join!(on_tcp, on_socket(Some(self.unix)), on_socket(other))?;
+        tokio::try_join!(
+            on_tcp,
+            on_socket(Some(self.unix), Quota::SOCKET),
+            on_socket(other, Quota::SOCKET_FILE)
+        )?;
         Ok(())
     }
+}
+
+const fn name_of<S: NamedService>(_: &S) -> &'static str {
+    S::NAME
+}
+
+/// Every service. Reflection and health learn their names as they are added, so neither can miss one.
+fn routes(api: &Arc<Api>) -> Result<Routes, tonic_reflection::server::Error> {
+    let mut routes = Routes::builder();
+    let mut names = vec![HealthServer::<HealthService>::NAME];
+    macro_rules! add_guarded {
+        ($server:ident, $right:expr) => {
+            add_guarded!($server, $right, MAX_REQUEST_BYTES)
+        };
+        ($server:ident, $right:expr, $max_bytes:expr) => {{
+            let service = $server::from_arc(Arc::clone(api)).max_decoding_message_size($max_bytes);
+            let api = Arc::clone(api);
+            names.push(name_of(&service));
+            routes.add_service(InterceptedService::new(service, move |request| api.admit($right, request)));
+        }};
+    }
+    add_guarded!(GetGpInfoServer, Right::Read);
+    add_guarded!(AgentServer, Right::Read);
+    add_guarded!(ClusterServer, Right::Read);
+    add_guarded!(HistoryServer, Right::Read);
+    add_guarded!(GetQueryInfoServer, Right::Read);
+    add_guarded!(AgentControlServer, Right::Read);
+    add_guarded!(SetQueryInfoServer, Right::Admin, api.max_message_bytes);
+    add_guarded!(ClusterAdminServer, Right::Admin);
+    add_guarded!(ProfilesServer, Right::Admin);
+    add_guarded!(ActionServiceServer, Right::Admin);
+
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(yagpcc_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+        names.iter().copied().fold(builder, tonic_reflection::server::Builder::with_service_name)
+    };
+    let v1 = reflection().build_v1()?.max_decoding_message_size(MAX_OPEN_REQUEST_BYTES);
+    let v1alpha = reflection().build_v1alpha()?.max_decoding_message_size(MAX_OPEN_REQUEST_BYTES);
+    names.extend([name_of(&v1), name_of(&v1alpha)]);
+
+    let health = HealthServer::new(HealthService::new(Arc::clone(&api.health), names));
+    routes.add_service(v1).add_service(v1alpha);
+    routes.add_service(health.max_decoding_message_size(MAX_OPEN_REQUEST_BYTES));
+    Ok(routes.routes())
 }

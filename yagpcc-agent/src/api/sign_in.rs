@@ -1,11 +1,14 @@
 //! How a browser comes by a right: a link that works once, or a token, in exchange for a cookie.
 
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use tonic::Status;
 
-use super::{Api, Right};
+use super::{Api, Right, Tokens, console_sessions::Session};
 use crate::{
     model::Timestamp,
     net::{Secret, new_token},
@@ -15,22 +18,47 @@ const LINK_LASTS: Duration = Duration::from_mins(10);
 const MOST_LINKS: usize = 256;
 pub const COOKIE_SECONDS: i64 = 12 * 3600;
 
+/// Where the console is, or why there is none.
+#[derive(Clone, Debug, Default)]
+pub enum ConsoleUrl {
+    Served(String),
+    #[default]
+    TurnedOff,
+    /// A segment's agent has none unless it is asked to.
+    OnSegment,
+    /// The default address could not be had, for this reason.
+    Unavailable(String),
+}
+
+impl ConsoleUrl {
+    fn get(&self) -> Result<&str, Status> {
+        let why = match self {
+            Self::Served(url) => return Ok(url),
+            Self::TurnedOff => {
+                "it was started with --http off, or the same in YAGPCC_HTTP or its file".into()
+            }
+            Self::OnSegment => "it is a segment's agent, and the master has the console".into(),
+            Self::Unavailable(cause) => format!("its default address failed ({cause})"),
+        };
+        Err(Status::failed_precondition(format!(
+            "this agent serves no console, since {why}; to have one here, start it with --http ADDR"
+        )))
+    }
+}
+
 #[derive(Default)]
 pub struct Links {
-    /// The console's, if it is served.
-    url: Option<String>,
+    url: ConsoleUrl,
     open: Mutex<Vec<(Secret, Right, Instant)>>,
 }
 
 impl Links {
-    pub fn new(url: Option<String>) -> Self {
+    pub fn new(url: ConsoleUrl) -> Self {
         Self { url, ..Self::default() }
     }
 
     pub(super) fn make(&self, right: Right) -> Result<String, Status> {
-        let url = self.url.as_ref().ok_or_else(|| {
-            Status::failed_precondition("this agent serves no console; start it with --http ADDR")
-        })?;
+        let url = self.url.get()?;
         let (code, mut open) = (new_token()?, self.open.lock());
         open.retain(|(_, _, made)| made.elapsed() < LINK_LASTS);
         if open.len() == MOST_LINKS {
@@ -48,23 +76,37 @@ impl Links {
     }
 }
 
+/// What the agent keeps of a cookie. It is signed with the token of its right, so a change of that
+/// token ends the cookie, and the cookie cannot be had from it.
+fn session_id(tokens: &Tokens, right: Right, cookie: &str) -> String {
+    tokens.secret(right).sign(cookie)
+}
+
 impl Api {
-    /// For a link's code or a token. The cookie is signed with its right's token, so it outlasts a
-    /// restart and not a change of that token.
-    pub fn cookie_for(&self, code_or_token: &str) -> Option<String> {
+    /// Signs a browser in with a link's code or a token, and returns its cookie. It writes to the disk.
+    pub fn sign_in(&self, code_or_token: &str) -> Option<String> {
         let Some(tokens) = &self.tokens else { return Some(String::new()) };
         let right = self.links.redeem(code_or_token).or_else(|| tokens.right_of(code_or_token))?;
-        let expiry = (Timestamp::now().seconds() + COOKIE_SECONDS).to_string();
-        Some(format!("{expiry}.{}", tokens.secret(right).sign(&expiry)))
+        let cookie = new_token().ok()?;
+        let now = Timestamp::now().seconds();
+        let session =
+            Session { id: session_id(tokens, right, &cookie), right, expires: now + COOKIE_SECONDS };
+        tokens.sessions.add(session, now);
+        Some(cookie)
+    }
+
+    /// Ends a cookie, and every copy of it. It writes to the disk, and fails if a restart would
+    /// bring the cookie back.
+    pub fn sign_out(&self, cookie: &str) -> io::Result<()> {
+        let (Some(tokens), Some(right)) = (&self.tokens, self.right_of_cookie(cookie)) else { return Ok(()) };
+        tokens.sessions.remove(&session_id(tokens, right, cookie))
     }
 
     pub(super) fn right_of_cookie(&self, cookie: &str) -> Option<Right> {
-        let (expiry, signature) = cookie
-            .split_once('.')
-            .filter(|(expiry, _)| expiry.parse().is_ok_and(|it: i64| it > Timestamp::now().seconds()))?;
         let tokens = self.tokens.as_ref()?;
+        let now = Timestamp::now().seconds();
         [Right::Admin, Right::Read]
             .into_iter()
-            .find(|&right| Secret::of(&tokens.secret(right).sign(expiry)).is(signature))
+            .find(|&right| tokens.sessions.contains(&session_id(tokens, right, cookie), right, now))
     }
 }

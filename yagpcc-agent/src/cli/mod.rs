@@ -19,7 +19,7 @@ use std::{io, process::ExitCode};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    daemon::{config, doctor, logging, serve},
+    daemon::{config, doctor, logging, serve, signals::BlockedSignals},
     present::{moment, units},
     state_directory::StateDirectory,
 };
@@ -77,18 +77,26 @@ enum Command {
 const MAX_WORKER_THREADS: usize = 4;
 
 pub fn main() -> ExitCode {
+    let signals = BlockedSignals::block();
     crate::heap::limit_heaps();
     let mut arguments = std::env::args_os().collect();
     let config = config::complete(&Cli::command(), &mut arguments);
     let command = Cli::parse_from(arguments).command;
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_WORKER_THREADS));
     let run = || {
-        logging::start(if let Command::Serve(options) = &command { Some(&options.log) } else { None })?;
+        let mut log_file = None;
+        if let Command::Serve(options) = &command {
+            log_file = logging::start(Some(&options.log))?;
+            signals.handle(log_file.clone())?;
+        } else {
+            signals.unblock()?;
+            logging::start(None)?;
+        }
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
         let outcome = runtime.block_on(async {
             match command {
-                Command::Serve(options) => Box::pin(serve::run(*options, config)).await,
+                Command::Serve(options) => return Box::pin(serve::run(*options, config)).await,
                 Command::Doctor(options) => doctor::run(options, config).await,
                 Command::Sessions(options) => sessions::sessions(options).await,
                 Command::Queries(options) => sessions::queries(options).await,
@@ -103,14 +111,18 @@ pub fn main() -> ExitCode {
                 Command::Cluster(options) => cluster::run(options).await,
                 Command::Profile(options) => profile::run(options).await,
                 Command::Query(options) => query::run(options).await,
-            }
+            }?;
+            Ok(ExitCode::SUCCESS)
         });
         // A scan of history that nobody waits for must not hold up the exit.
         runtime.shutdown_background();
+        if let (Err(error), Some(_)) = (&outcome, log_file) {
+            tracing::error!("exiting: {}", output::one_line(&error.to_string()));
+        }
         outcome
     };
     match run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         // As when piped into `head`.
         Err(error)
             if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>

@@ -10,6 +10,7 @@ use yagpcc_proto::cluster::v1::{
 };
 
 use super::Master;
+use crate::net::Peer;
 
 pub struct MasterService(pub Arc<Master>);
 
@@ -46,7 +47,7 @@ impl master_server::Master for MasterService {
     }
 
     async fn register(&self, request: Request<RegisterRequest>) -> Reply<Registration> {
-        let address = request.remote_addr().map(|address| address.to_string()).unwrap_or_default();
+        let address = Peer::origin(&request).map(|origin| origin.to_string()).unwrap_or_default();
         self.0.register(request.into_inner(), &address).map(Response::new)
     }
 

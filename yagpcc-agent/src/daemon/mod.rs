@@ -5,3 +5,4 @@ pub mod doctor;
 pub mod logging;
 mod self_test;
 pub mod serve;
+pub mod signals;

@@ -1,14 +1,24 @@
 //! What the API's port, the console's and the cluster's have in common.
 
-use std::{io, net::SocketAddr, os::fd::AsRawFd, path::PathBuf, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
-use nix::sys::resource::{Resource, getrlimit};
+use axum::extract::Request;
+use tokio::net::TcpSocket;
 use tokio_stream::{Stream, StreamExt};
-use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
+use tonic::{
+    service::Routes,
+    transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming},
+};
 
-use super::{TlsFiles, read_pem};
+use super::{
+    Peer, Quota, TlsFiles,
+    connection::{Connection, Socket},
+    limit::Limit,
+    read_pem,
+};
 
-const MAX_API_DESCRIPTORS: u64 = 1024;
+/// How many connections may wait to be accepted. A client that finds the queue full waits a second or more.
+const BACKLOG: u32 = 1024;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that stops reading misses the pings, and is dropped with the replies queued for it.
 const PING_EVERY: Duration = Duration::from_secs(10);
@@ -33,25 +43,8 @@ pub enum ListenError {
     Tls(String),
 }
 
-pub fn most_descriptors() -> u64 {
-    getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
-}
-
-/// The API's connections have descriptors below this.
-pub fn api_descriptors() -> u64 {
-    MAX_API_DESCRIPTORS.min(most_descriptors() / 2)
-}
-
-/// Descriptors are handed out lowest first, so a connection with a high one is one too many. It is
-/// closed at once, which leaves collection the descriptors and the memory that it needs.
-pub fn has_room(accepted: &io::Result<impl AsRawFd>) -> bool {
-    accepted
-        .as_ref()
-        .is_ok_and(|connection| u64::try_from(connection.as_raw_fd()).is_ok_and(|fd| fd < api_descriptors()))
-}
-
 /// A connection that finds no descriptor stays in the queue, so trying again at once would take a whole CPU.
-pub fn paced<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
+fn paced<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
     incoming.then(|accepted| async move {
         if accepted.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::ConnectionAborted) {
             tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
@@ -60,11 +53,23 @@ pub fn paced<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item
     })
 }
 
-/// The connections for which there is room.
-pub fn admitted<T: AsRawFd>(
-    incoming: impl Stream<Item = io::Result<T>>,
-) -> impl Stream<Item = io::Result<T>> {
-    paced(incoming).filter(has_room)
+/// Serves a listener's connections, within its quota. Returns only if serving fails.
+pub async fn serve<S: Socket>(
+    mut server: Server,
+    routes: Routes,
+    incoming: impl Stream<Item = io::Result<S>>,
+    quota: Quota,
+) -> Result<(), tonic::transport::Error> {
+    let limit = Limit::new(quota);
+    let connections = paced(incoming).map(move |accepted| Connection::admit(accepted?, &limit));
+    let note_request = async |request: Request| {
+        if let Some(peer) = request.extensions().get::<Peer>() {
+            peer.note_request();
+        }
+        request
+    };
+    let router = routes.into_axum_router().layer(axum::middleware::map_request(note_request));
+    server.add_routes(router.into()).serve_with_incoming(connections).await
 }
 
 pub fn builder() -> Server {
@@ -124,7 +129,13 @@ pub fn bind(address: SocketAddr, flag: &'static str) -> Result<(TcpIncoming, Soc
         io::ErrorKind::AddrInUse => ListenError::InUse(address, flag),
         _ => ListenError::Address(address, error, flag),
     };
-    let incoming = TcpIncoming::bind(address).map_err(failed)?.with_nodelay(Some(true));
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    let incoming = TcpIncoming::from(listen().map_err(failed)?).with_nodelay(Some(true));
     let bound = incoming.local_addr().map_err(failed)?;
     Ok((incoming, bound))
 }

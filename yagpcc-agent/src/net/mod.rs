@@ -1,9 +1,15 @@
 //! What both ends of the API, the console and the cluster's protocol have in common.
 
+mod connection;
+mod limit;
 pub mod listen;
+mod throttle;
 mod tls;
 mod token;
 
+pub use connection::Peer;
+pub use limit::{Origin, Quota};
+pub use throttle::Throttle;
 pub use tls::{TlsFiles, read_pem};
 pub use token::{Bearer, Secret, new_token, presented};
 

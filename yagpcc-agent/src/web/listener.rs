@@ -8,7 +8,7 @@ use super::routes::Console;
 use crate::{
     api::Api,
     net::{
-        TlsFiles,
+        Quota, TlsFiles,
         listen::{self, Guard, ListenError, PASS_TLS},
     },
 };
@@ -35,11 +35,7 @@ impl Listener {
     }
 
     /// `names` are further ones that browsers may know this host by. Returns only if serving fails.
-    pub async fn serve(
-        mut self,
-        api: Arc<Api>,
-        mut names: Vec<String>,
-    ) -> Result<(), tonic::transport::Error> {
+    pub async fn serve(self, api: Arc<Api>, mut names: Vec<String>) -> Result<(), tonic::transport::Error> {
         names.extend(["localhost".into(), api.place.hostname.clone()]);
         let console = Arc::new(Console {
             api,
@@ -49,6 +45,6 @@ impl Listener {
         });
         let router =
             axum::Router::new().fallback(move |request| async move { console.answer(request).await });
-        self.server.add_routes(router.into()).serve_with_incoming(listen::admitted(self.incoming)).await
+        listen::serve(self.server, router.into(), self.incoming, Quota::CONSOLE).await
     }
 }

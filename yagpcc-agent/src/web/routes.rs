@@ -7,6 +7,7 @@ use axum::{
     http::{Method, StatusCode, header, request::Parts},
     response::{IntoResponse, Redirect, Response},
 };
+use tokio::task::block_in_place;
 use tonic::{Code, Status, metadata::MetadataMap};
 
 use super::{
@@ -85,8 +86,8 @@ impl Console {
                     (StatusCode::INTERNAL_SERVER_ERROR, status.message().to_owned()).into_response()
                 }
             },
-            "/sign-in" => self.sign_in(if is_post { form } else { &parameters }, is_post),
-            "/sign-out" if is_post => self.set_cookie("", 0, "/"),
+            "/sign-in" => self.sign_in(request, if is_post { form } else { &parameters }, is_post),
+            "/sign-out" if is_post => self.sign_out(request),
             _ => match ASSETS.iter().find(|asset| asset.0 == path) {
                 Some(&(_, kind, text)) => ([(header::CONTENT_TYPE, kind)], text).into_response(),
                 None => self
@@ -106,8 +107,25 @@ impl Console {
         ([(header::SET_COOKIE, cookie)], Redirect::to(local(next))).into_response()
     }
 
-    fn sign_in(&self, given: &Parameters, is_form: bool) -> Response {
-        if let Some(cookie) = self.api.cookie_for(given.get("code")) {
+    /// Ends the cookie that came with the request, if one did.
+    fn end_cookie(&self, request: &Parts) -> std::io::Result<()> {
+        let Some(cookie) = guard::cookie(request, &self.cookie) else { return Ok(()) };
+        block_in_place(|| self.api.sign_out(cookie))
+    }
+
+    fn sign_out(&self, request: &Parts) -> Response {
+        match self.end_cookie(request) {
+            Ok(()) => self.set_cookie("", 0, "/"),
+            Err(error) => {
+                self.failure(request, &Status::unavailable(format!("You are signed out, but {error}.")))
+            }
+        }
+    }
+
+    fn sign_in(&self, request: &Parts, given: &Parameters, is_form: bool) -> Response {
+        if let Some(cookie) = block_in_place(|| self.api.sign_in(given.get("code"))) {
+            // The browser forgets its old cookie now, and could never sign that one out. A failure is logged.
+            let _ = self.end_cookie(request);
             return self.set_cookie(&cookie, COOKIE_SECONDS, given.get("next"));
         }
         let why = if is_form {

@@ -22,6 +22,7 @@ use super::{
     Inbox,
     frames::{self, Frame},
 };
+use crate::net::Throttle;
 
 /// Of connections that have not ended. Past either limit, the one that has been silent longest is closed.
 const MOST_OPEN: usize = 256;
@@ -45,6 +46,7 @@ struct Reader {
     inbox: Arc<Inbox>,
     limit: usize,
     scratch: Vec<u8>,
+    evictions: Throttle,
 }
 
 impl Reader {
@@ -88,13 +90,19 @@ impl Reader {
         }
     }
 
-    fn make_room(&self, open: &mut Vec<Connection>) {
+    fn make_room(&mut self, open: &mut Vec<Connection>) {
         loop {
             open.retain(|it| it.stream.is_some());
             let bytes: usize = open.iter().map(|it| it.unread.len()).sum();
             let is_full = open.len() > MOST_OPEN || bytes > MOST_BUFFERED_BYTES.max(2 * self.limit);
             match open.iter_mut().min_by_key(|it| it.heard) {
                 Some(oldest) if is_full || oldest.heard.elapsed() > SILENT_AT_MOST => {
+                    if is_full && let Some(total) = self.evictions.count(Instant::now()) {
+                        tracing::warn!(
+                            "--extension-socket is at its limit, so each new connection displaces an idle one, such as that of pid {} ({total} so far)",
+                            oldest.pid
+                        );
+                    }
                     self.refuse(oldest, "its sender has stalled");
                 }
                 _ => return,
@@ -138,6 +146,6 @@ impl Reader {
 /// Reads until the agent exits. `limit` is the size of the largest message.
 pub fn listen(listener: UnixListener, inbox: Arc<Inbox>, limit: usize) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let reader = Reader { inbox, limit, scratch: vec![0; READ_BYTES] };
+    let reader = Reader { inbox, limit, scratch: vec![0; READ_BYTES], evictions: Throttle::default() };
     thread::Builder::new().name("extension".into()).spawn(move || reader.run(&listener)).map(drop)
 }

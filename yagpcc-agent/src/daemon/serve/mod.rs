@@ -7,9 +7,12 @@ mod roles;
 mod standing_in;
 
 use std::{
+    convert::Infallible,
+    fmt::Display,
     fs::{DirBuilder, File, TryLockError},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::Path,
+    process::ExitCode,
     sync::Arc,
     time::Duration,
 };
@@ -20,12 +23,12 @@ use options::HTTP_ADDRESS;
 pub use options::{Options, ServerOptions};
 use parking_lot::RwLock;
 pub use roles::CLUSTER_PORT;
-use roles::Role;
+use roles::{Role, StoppedBy};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::config::Config;
+use super::{config::Config, signals::StopSignals};
 use crate::{
-    api::{Api, JoinListener, Links, Listeners, PageKey, Place, Tokens},
+    api::{Api, ConsoleUrl, Health, JoinListener, Links, Listeners, PageKey, Place, Tokens},
     catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
     cluster::{Identity, Overrides, Records, Tuner, Tuning, with_records},
     collect::{Collector, Handle, Settings, Sink},
@@ -86,14 +89,15 @@ pub fn into_store(store: &Arc<RwLock<Store>>) -> Sink {
 }
 
 /// On Ctrl-Z, detaches before it stops: probes that nobody reads would go on costing the database.
-async fn suspend_on_request(mut requests: Signal, collector: &Handle) {
+async fn suspend_on_request(mut requests: Signal, collector: &Handle) -> Infallible {
     while requests.recv().await.is_some() {
         collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
     }
+    std::future::pending().await
 }
 
 /// What is kept for long is scattered among what is not, so glibc can rarely shrink a heap from its end.
-async fn trim_heaps() {
+async fn trim_heaps() -> Infallible {
     loop {
         tokio::time::sleep(TRIM_EVERY).await;
         release_freed_memory();
@@ -108,16 +112,24 @@ async fn check_servers(search: Search, dsn: Option<&Dsn>) -> Result<()> {
     check_dsn(dsn, search.found).await
 }
 
-fn bind_console(options: &Options) -> Result<Option<web::Listener>> {
+/// Returns the console's listener if there is one, and what `yagpcc console` is told.
+fn bind_console(options: &Options, hostname: &str) -> Result<(Option<web::Listener>, ConsoleUrl)> {
     let bind = |address| web::Listener::bind(address, &options.tls(), options.insecure);
-    Ok(match (options.http, options.cluster.role) {
-        (Some(address), _) => Some(bind(address)?),
-        // Nobody asked for this port, which another product has for its own.
-        (None, Role::Master) => {
-            bind(HTTP_ADDRESS).inspect_err(|error| tracing::warn!("there is no console: {error}")).ok()
-        }
-        (None, Role::Segment) => None,
-    })
+    let listener = match (options.http, options.cluster.role) {
+        (Some(Some(address)), _) => bind(address)?,
+        (Some(None), _) => return Ok((None, ConsoleUrl::TurnedOff)),
+        (None, Role::Segment) => return Ok((None, ConsoleUrl::OnSegment)),
+        (None, Role::Master) => match bind(HTTP_ADDRESS) {
+            Ok(listener) => listener,
+            // Nobody asked for this port, which another product has for its own.
+            Err(error) => {
+                tracing::warn!("there is no console: {error}");
+                return Ok((None, ConsoleUrl::Unavailable(error.to_string())));
+            }
+        },
+    };
+    let url = ConsoleUrl::Served(listener.url(hostname));
+    Ok((Some(listener), url))
 }
 
 fn announce(
@@ -125,7 +137,7 @@ fn announce(
     store: &Store,
     listeners: &Listeners,
     joining: Option<&JoinListener>,
-    console: Option<&str>,
+    console: &ConsoleUrl,
 ) {
     if store.servers.is_empty() && !store.collector.has_standby {
         tracing::warn!(
@@ -144,7 +156,7 @@ fn announce(
     if let Some(joining) = joining {
         tracing::info!("agents may join on {}", joining.address);
     }
-    if let Some(url) = console {
+    if let ConsoleUrl::Served(url) = console {
         tracing::info!("the console is at {url}; `yagpcc console` prints a link that signs in");
     }
     let tcp = listeners.address.map(|address| format!("{address} and ")).unwrap_or_default();
@@ -225,16 +237,24 @@ fn tune(options: &Options, settings: Settings, overrides: &Overrides) -> (Tuning
     (own, settings, store)
 }
 
-pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
+/// The error for a listener that has ended, which none does of its own accord.
+fn stopped_serving(what: &str, cause: Option<impl Display>) -> anyhow::Error {
+    match cause {
+        Some(cause) => anyhow!("cannot go on serving {what}: {cause:#}"),
+        None => anyhow!("cannot go on serving {what}"),
+    }
+}
+
+pub async fn run(mut options: Options, config: Option<Config>) -> Result<ExitCode> {
     vet(&mut options, config)?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signals = StopSignals::listen()?;
     let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let (dsn, state, tls) = (options.servers.dsn()?, options.state.own(), options.tls());
     let is_master = options.cluster.role == Role::Master;
     let (address, hostname) = (options.api_address(), options.host()?);
     let keeping = options.history.settings(is_master, &state, &hostname)?;
     let settings = options.servers.settings(options.collector)?;
-    // The API's clients may take up to half of these.
+    // The listeners' connections may take up to three quarters of these.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
@@ -247,8 +267,8 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
     let mut listeners = Listeners::bind(address, &tls, options.insecure, &state)?;
     listeners.other = stand_in.api_socket.take();
     let archive = if is_master { options.archive.open()? } else { None };
-    let (socket, console) = (listeners.socket.clone(), bind_console(&options)?);
-    let url = console.as_ref().map(|console| console.url(&hostname));
+    let socket = listeners.socket.clone();
+    let (console, url) = bind_console(&options, &hostname)?;
 
     let (overrides, group) = (Overrides::load(&state)?, options.cluster.host_group.clone());
     let (own, settings, store) = tune(&options, settings, &overrides);
@@ -282,32 +302,43 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<()> {
         tokens,
         page_key: PageKey::generate()?,
         links: Links::new(url.clone()),
+        health: Health::start(Arc::clone(&store)),
     });
     let standing_in = stand_in.start(&handle, Arc::clone(&api))?;
     let closing_archive = archive.map(|files| files.start(Arc::clone(&api))).transpose()?;
-    announce(&options, &store.read(), &listeners, joining.as_deref(), url.as_deref());
+    announce(&options, &store.read(), &listeners, joining.as_deref(), &url);
     let pages = async {
         let Some(console) = console else { return std::future::pending().await };
         console.serve(Arc::clone(&api), options.http_host).await
     };
     let following = follow(&catalog, dsn, handle, store);
-    let stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let playing = roles::play(
+        &node,
+        joining,
+        &api.health,
+        async || stop_signals.next().await,
+        async || collector.handle.finish().await,
+    );
     let outcome = tokio::select! {
-        played = roles::play(&node, joining, stop_signal, async || collector.handle.finish().await) => played,
-        () = suspend_on_request(suspend, &collector.handle) => Ok(()),
-        () = trim_heaps() => Ok(()),
-        served = standing_in => served,
-        served = pages => served.map_err(|error| anyhow!("cannot go on serving the console: {error}")),
-        served = listeners.serve(Arc::clone(&api)) => served.map_err(|error| anyhow!("cannot go on serving: {error}")),
+        played = playing => played,
+        never = suspend_on_request(suspend, &collector.handle) => match never {},
+        never = trim_heaps() => match never {},
+        served = standing_in => Err(stopped_serving("upstream's ports", served.err())),
+        served = pages => Err(stopped_serving("the console", served.err())),
+        served = listeners.serve(Arc::clone(&api)) => Err(stopped_serving("the API", served.err())),
         () = following => {
             Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
         }
     };
+    api.health.finish_shutdown().await;
     if let Some(closing) = closing_archive {
         closing.await;
     }
     history.close().await;
     // One that stays is replaced at the next start.
     let _ = std::fs::remove_file(socket);
-    outcome
+    Ok(match outcome? {
+        StoppedBy::Signal => ExitCode::SUCCESS,
+        StoppedBy::Request => options.cluster.stop_agent_exit_code.into(),
+    })
 }

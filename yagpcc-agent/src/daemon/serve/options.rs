@@ -104,9 +104,9 @@ pub struct Options {
     /// Address of the gRPC API, or `off`; any but loopback needs TLS [default: 127.0.0.1:1432, and none on a segment's host]
     #[arg(long, env = "YAGPCC_LISTEN", value_name = "ADDR", value_parser = address_or_off)]
     pub listen: Option<AddressOrOff>,
-    /// Address of the web console and /metrics; any but loopback needs TLS [default: 127.0.0.1:1433, and none on a segment's host]
-    #[arg(long, env = "YAGPCC_HTTP", value_name = "ADDR", value_parser = address)]
-    pub http: Option<SocketAddr>,
+    /// Address of the web console and /metrics, or `off`; any but loopback needs TLS [default: 127.0.0.1:1433, and none on a segment's host]
+    #[arg(long, env = "YAGPCC_HTTP", value_name = "ADDR", value_parser = address_or_off)]
+    pub http: Option<AddressOrOff>,
     /// Further names by which browsers may reach the console without TLS, separated by commas
     #[arg(long, env = "YAGPCC_HTTP_HOST", value_delimiter = ',', value_name = "NAMES")]
     pub http_host: Vec<String>,
@@ -176,7 +176,7 @@ impl Options {
         );
         self.servers.settings(self.collector)?;
         self.cluster.check(&tls, self.insecure, &self.host()?)?;
-        for address in self.api_address().into_iter().chain(self.http) {
+        for address in self.api_address().into_iter().chain(self.http.flatten()) {
             Guard { tls: &tls, insecure: self.insecure, remedy: PASS_TLS }.server(address, false)?;
         }
         self.history.settings(is_master, &self.state.own(), "")?;
@@ -210,9 +210,9 @@ impl Options {
 /// Under its own name, or clap would take it for a flag that may be left out.
 type TimeOrOff = Option<Duration>;
 
-type AddressOrOff = Option<SocketAddr>;
+pub type AddressOrOff = Option<SocketAddr>;
 
-fn address_or_off(text: &str) -> Result<AddressOrOff, &'static str> {
+pub fn address_or_off(text: &str) -> Result<AddressOrOff, &'static str> {
     (!text.trim().eq_ignore_ascii_case("off")).then(|| address(text)).transpose()
 }
 
@@ -220,7 +220,7 @@ fn time_or_off(text: &str) -> Result<TimeOrOff, humantime::DurationError> {
     (!text.trim().eq_ignore_ascii_case("off")).then(|| humantime::parse_duration(text)).transpose()
 }
 
-pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
     text.to_socket_addrs()
         .ok()
         .and_then(|mut found| found.next())

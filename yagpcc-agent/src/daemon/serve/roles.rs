@@ -1,7 +1,7 @@
 //! The flags that give an agent its part in a cluster, and what each part runs.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
     time::Duration,
@@ -12,9 +12,9 @@ use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use parking_lot::Mutex;
 
-use super::options::address;
+use super::options::{AddressOrOff, address_or_off};
 use crate::{
-    api::JoinListener,
+    api::{Health, JoinListener},
     cluster::{
         Identity, Link, Master, MasterAddress, Node, Outbox, SegmentHost, Shutdown, Station, Tuner,
         check_name, into_outbox,
@@ -39,9 +39,9 @@ pub struct ClusterOptions {
     /// This agent's part in a cluster
     #[arg(long, env = "YAGPCC_ROLE", default_value = "master", ignore_case = true)]
     pub role: Role,
-    /// On a master: where other agents join, such as 0.0.0.0:1434 [default: none may]
-    #[arg(long, env = "YAGPCC_CLUSTER_LISTEN", value_name = "ADDR", value_parser = address)]
-    cluster_listen: Option<SocketAddr>,
+    /// On a master: where other agents join, such as 0.0.0.0:1434, or `off` [default: off]
+    #[arg(long, env = "YAGPCC_CLUSTER_LISTEN", value_name = "ADDR", value_parser = address_or_off)]
+    cluster_listen: Option<AddressOrOff>,
     /// On a segment's host: the master, as HOST or HOST:PORT; repeat it for the standby's
     #[arg(long = "master", env = "YAGPCC_MASTER", value_delimiter = ',', value_name = "ADDR")]
     masters: Vec<String>,
@@ -69,6 +69,9 @@ pub struct ClusterOptions {
     /// After this it exits, whatever is undelivered
     #[arg(long, env = "YAGPCC_SHUTDOWN_DEADLINE", default_value = "30s", value_name = "TIME", value_parser = humantime::parse_duration)]
     shutdown_deadline: Duration,
+    /// The exit code after `yagpcc cluster stop-agent`, by which a supervisor can tell not to restart it
+    #[arg(long, env = "YAGPCC_STOP_AGENT_EXIT_CODE", default_value_t = 0, value_name = "CODE")]
+    pub stop_agent_exit_code: u8,
 }
 
 /// A role whose flags have been checked and whose port is bound, before anything attaches.
@@ -123,7 +126,7 @@ impl ClusterOptions {
         let tls = self.tls(api_tls);
         if self.role == Role::Segment {
             ensure!(
-                self.cluster_listen.is_none(),
+                self.cluster_listen.flatten().is_none(),
                 "--cluster-listen is for a master; a segment's agent opens no port"
             );
             ensure!(
@@ -133,7 +136,7 @@ impl ClusterOptions {
             self.master_addresses(&tls, insecure)?;
         } else {
             ensure!(self.masters.is_empty(), "--master is for --role segment");
-            let Some(address) = self.cluster_listen else { return Ok(()) };
+            let Some(address) = self.cluster_listen.flatten() else { return Ok(()) };
             ensure!(
                 tls.authority.is_none() || tls.identity.is_some(),
                 "on a master, --cluster-tls-ca needs --cluster-tls-cert and --cluster-tls-key"
@@ -156,7 +159,7 @@ impl ClusterOptions {
                 Shutdown::new(self.shutdown_grace, self.shutdown_deadline),
             ));
         }
-        let Some(address) = self.cluster_listen else { return Ok(Prepared::Master(None)) };
+        let Some(address) = self.cluster_listen.flatten() else { return Ok(Prepared::Master(None)) };
         let token = match &self.cluster_token_file {
             Some(path) => Some(Secret::read(path)?),
             None if insecure || tls.authority.is_some() => None,
@@ -196,13 +199,23 @@ impl Prepared {
     }
 }
 
+/// What asked the agent to stop.
+#[derive(Clone, Copy)]
+pub enum StoppedBy {
+    Signal,
+    /// `yagpcc cluster stop-agent`, or the same call from another client.
+    Request,
+}
+
 /// Plays the part until the agent is asked to stop, by `signal` or through the API, and has wound down.
 pub async fn play(
     node: &Node,
     listener: Option<Box<JoinListener>>,
+    health: &Health,
     mut signal: impl AsyncFnMut(),
     stop_collecting: impl AsyncFnOnce(),
-) -> Result<()> {
+) -> Result<StoppedBy> {
+    let mut stopped_by = StoppedBy::Request;
     match node {
         Node::Master(master) => {
             let joining = async {
@@ -211,10 +224,11 @@ pub async fn play(
             };
             let winding_down = async {
                 tokio::select! {
-                    () = signal() => {}
+                    () = signal() => stopped_by = StoppedBy::Signal,
                     // The call that asked for it needs a moment to be answered.
                     () = master.run() => tokio::time::sleep(Duration::from_millis(100)).await,
                 }
+                health.begin_shutdown();
                 stop_collecting().await;
                 master.await_last_reports().await;
             };
@@ -227,6 +241,9 @@ pub async fn play(
             let shutdown = &link.local.shutdown;
             let signals = async {
                 signal().await;
+                if shutdown.schedule().is_none() {
+                    stopped_by = StoppedBy::Signal;
+                }
                 shutdown.begin(None);
                 loop {
                     signal().await;
@@ -235,6 +252,7 @@ pub async fn play(
             };
             let winding_down = async {
                 shutdown.begun().await;
+                health.begin_shutdown();
                 link.wind_down(stop_collecting).await;
             };
             tokio::select! {
@@ -245,5 +263,5 @@ pub async fn play(
             link.leave().await;
         }
     }
-    Ok(())
+    Ok(stopped_by)
 }

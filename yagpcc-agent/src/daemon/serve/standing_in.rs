@@ -4,17 +4,16 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io,
-    net::SocketAddr,
     os::unix::net::UnixListener,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 use clap::Args;
 
-use super::options::address;
+use super::options::{AddressOrOff, address_or_off};
 use crate::{
     api::{Api, PingListener, PullListener},
     collect::{Handle, extension},
@@ -34,15 +33,15 @@ pub struct UpstreamOptions {
     /// The largest message that the extension may send
     #[arg(long, env = "YAGPCC_MAX_MESSAGE_SIZE", default_value = "12MiB", value_name = "SIZE")]
     max_message_size: ByteSize,
-    /// Let upstream's master pull this host's figures from here, with no token and no TLS
-    #[arg(long, env = "YAGPCC_UPSTREAM_LISTEN", value_name = "ADDR", value_parser = address)]
-    upstream_listen: Option<SocketAddr>,
+    /// Let upstream's master pull this host's figures from here, with no token and no TLS; or `off`
+    #[arg(long, env = "YAGPCC_UPSTREAM_LISTEN", value_name = "ADDR", value_parser = address_or_off)]
+    upstream_listen: Option<AddressOrOff>,
     /// How many finished records wait to be pulled
     #[arg(long, env = "YAGPCC_MAXIMUM_STORED_QUERIES", default_value_t = 50_000, value_name = "COUNT")]
     maximum_stored_queries: usize,
-    /// Answer /ping here too, without TLS
-    #[arg(long, env = "YAGPCC_PING", value_name = "ADDR", value_parser = address)]
-    ping: Option<SocketAddr>,
+    /// Answer /ping here too, without TLS; or `off`
+    #[arg(long, env = "YAGPCC_PING", value_name = "ADDR", value_parser = address_or_off)]
+    ping: Option<AddressOrOff>,
     /// Hold a lock on this file, as upstream's agent does
     #[arg(long, env = "YAGPCC_LOCKFILE", value_name = "FILE")]
     lockfile: Option<PathBuf>,
@@ -74,7 +73,7 @@ impl UpstreamOptions {
     }
 
     pub const fn is_pulled(&self) -> bool {
-        self.upstream_listen.is_some()
+        self.upstream_listen.flatten().is_some()
     }
 
     /// Keeping them costs memory, so that is done only where something of upstream's is in use.
@@ -106,14 +105,15 @@ impl UpstreamOptions {
         };
         let ((first, frames), (second, api_socket)) =
             (bind("extension-socket", &self.extension_socket)?, bind("socket-file", &self.socket_file)?);
-        let pull = self.upstream_listen.map(PullListener::bind).transpose()?;
+        let pull = self.upstream_listen.flatten().map(PullListener::bind).transpose()?;
         if let Some(pull) = &pull {
             tracing::warn!(
                 "upstream's master may pull from {}, and so may whoever else reaches it: this host's figures, and a coordinator's SQL",
                 pull.address
             );
         }
-        let ping = self.unless_unasked("ping", self.ping.map(|address| Ok(PingListener::bind(address)?)))?;
+        let ping =
+            self.unless_unasked("ping", self.ping.flatten().map(|address| Ok(PingListener::bind(address)?)))?;
         Ok(StandIn {
             api_socket,
             frames,
@@ -162,7 +162,7 @@ impl StandIn {
             let pulling =
                 async { if let Some(pull) = pull { pull.serve(Arc::clone(&api)).await } else { Ok(()) } };
             let pinging = async {
-                if let Some(ping) = ping { ping.serve(Arc::clone(&api.store)).await } else { Ok(()) }
+                if let Some(ping) = ping { ping.serve(Arc::clone(&api.health)).await } else { Ok(()) }
             };
             let awaiting_owner = async {
                 while !is_handed_over && servers.changed().await.is_ok() {
@@ -170,7 +170,8 @@ impl StandIn {
                 }
                 std::future::pending::<Result<(), _>>().await
             };
-            tokio::try_join!(pulling, pinging, awaiting_owner).map(drop).context("cannot go on serving")
+            tokio::try_join!(pulling, pinging, awaiting_owner)?;
+            Ok(())
         })
     }
 }
