@@ -8,7 +8,10 @@ use yagpcc_agent::{
     libpq::Dsn,
     model::{
         QueryKey, SessionKey, Timestamp,
-        sql::{Analyzer, Encoding, statement_ranges},
+        sql::{
+            Analyzer, Encoding, mask_label, mask_stored_message, mask_stored_plan, mask_stored_template,
+            mask_stored_text, statement_ranges,
+        },
     },
     target::Title,
 };
@@ -23,6 +26,9 @@ pub fn statements() -> Vec<Vec<u8>> {
         "alter role \"é\"\"\" password E'it\\'s'\n'more'; select U&'\\0061' uescape '!'",
         "do $f$ begin perform dblink('host=a password=b', $$postgres://u:p@h/d$$); end $f$",
         "insert into t values (1, 'a'), (2, 'b'); declare c cursor for select array[1, 2]::int[]",
+        "copy t to program 'API_KEY=a curl -H \"X-Id: b\" h?%73ig=c'; set app.token to d; select 'it\\'s' || e",
+        "insert into u (a, pwd) values (1, crypt('a', s)); select case when token::text = '{\"key\": 1}' then 2 end",
+        "Result\n  Output: hmac(a, 'b'::text)\n  Foreign Program: sshpass -p c\nNested: select f(pass => 'd",
     ])
 }
 
@@ -35,6 +41,10 @@ pub fn check_sql(bytes: &[u8]) {
     text.censor(&sql, is_cut);
     analyzer.conceal(&sql);
 
+    mask_label(sql.to_string());
+    check_stored(&sql);
+    check_secret(&sql);
+
     let redacted = Analyzer::new(true).analyze(&sql, is_cut);
     assert_eq!(*redacted.text, *text.shape.template);
 
@@ -46,6 +56,33 @@ pub fn check_sql(bytes: &[u8]) {
     let ranges = statement_ranges(&sql);
     assert!(ranges.iter().all(|range| sql.get(range.clone()).is_some_and(|piece| !piece.is_empty())));
     assert!(ranges.windows(2).all(|pair| pair[0].end < pair[1].start));
+}
+
+/// Masking what is stored a second time changes nothing.
+fn check_stored(stored: &str) {
+    let text = mask_stored_text(stored);
+    assert_eq!(mask_stored_text(&text), text);
+    let template = mask_stored_template(stored);
+    assert_eq!(mask_stored_template(&template), template);
+    let message = mask_stored_message(stored, stored);
+    assert_eq!(mask_stored_message(stored, &message), message);
+    let plan = mask_stored_plan("", stored);
+    assert_eq!(mask_stored_plan("", &plan), plan);
+}
+
+/// Whatever a credential holds, none of it shows.
+fn check_secret(filling: &str) {
+    const CANARY: &str = "canary";
+    let secret = format!("{CANARY}{}{CANARY}", filling.replace('\'', "''"));
+    let sql = match filling.len() % 4 {
+        0 => format!("select pgp_sym_encrypt(a, '{secret}') from t"),
+        1 => format!("copy t to program 'TOKEN={secret} cat'"),
+        2 => format!("alter server s options (add pass '{secret}')"),
+        _ => format!("insert into u (a, pwd) values (1, '{secret}')"),
+    };
+    let masked = Analyzer::new(false).analyze(&sql, false);
+    assert!(!masked.text.contains(CANARY) && !masked.shape.template.contains(CANARY), "{sql}");
+    assert!(!masked.censor(&format!("{CANARY}: not found"), false).contains(CANARY), "{sql}");
 }
 
 pub fn titles() -> Vec<Vec<u8>> {

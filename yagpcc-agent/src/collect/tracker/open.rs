@@ -48,7 +48,7 @@ impl Script {
     fn piece(&self, range: Range<usize>, out: &mut Output) -> SqlText {
         let cut = self.whole.cut && range.end >= self.whole.text.trim_end().len();
         let piece = out.analyzer.analyze(&self.whole.text[range], cut);
-        SqlText { masked: self.whole.masked, ..piece }
+        SqlText { masked: self.whole.masked, hidden: self.whole.hidden.clone(), ..piece }
     }
 }
 

@@ -18,6 +18,17 @@ pub enum Kind {
     Punctuation,
 }
 
+/// What a backslash means in a string without the prefix `E`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backslash {
+    /// It is a character like any other, as with `standard_conforming_strings` on.
+    Plain,
+    /// It escapes the next character, as with that setting off.
+    Escapes,
+    /// A string whose end depends on the setting runs to the end of the text.
+    Unknown,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Token<'a> {
     pub kind: Kind,
@@ -30,17 +41,31 @@ impl Token<'_> {
         self.kind == Kind::Word && self.text.eq_ignore_ascii_case(word)
     }
 
+    pub fn is_any_word(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.is_word(word))
+    }
+
+    pub const fn is_string(&self) -> bool {
+        matches!(self.kind, Kind::Text | Kind::DollarText)
+    }
+
     pub const fn end(&self) -> usize {
         self.start + self.text.len()
     }
+
+    /// Whether it is a string, a quoted name or a comment that would take in whatever came next.
+    pub fn is_unterminated(&self, backslash: Backslash) -> bool {
+        let longer = [self.text.as_bytes(), b" "].concat();
+        token(&longer, backslash).1 > self.text.len()
+    }
 }
 
-pub fn tokens(sql: &str) -> impl Iterator<Item = Token<'_>> + Clone {
+pub fn tokens(sql: &str, backslash: Backslash) -> impl Iterator<Item = Token<'_>> + Clone {
     let bytes = sql.as_bytes();
     let mut next = 0;
     std::iter::from_fn(move || {
         let start = next + bytes[next..].iter().position(|byte| !matches!(byte, b' ' | b'\t'..=b'\r'))?;
-        let (kind, len) = token(&bytes[start..]);
+        let (kind, len) = token(&bytes[start..], backslash);
         next = start + len;
         Some(Token { kind, start, text: &sql[start..next] })
     })
@@ -48,11 +73,12 @@ pub fn tokens(sql: &str) -> impl Iterator<Item = Token<'_>> + Clone {
 
 /// The first token of `rest`. It ends at an ASCII byte or at the end, so on a character boundary.
 #[inline]
-fn token(rest: &[u8]) -> (Kind, usize) {
+fn token(rest: &[u8], backslash: Backslash) -> (Kind, usize) {
     match rest {
-        [b'\'', ..] => (Kind::Text, quoted(rest, 0, false)),
+        [b'\'', ..] => (Kind::Text, plain_string(rest, 0, backslash)),
+        [b'n' | b'N', b'\'', ..] => (Kind::Text, plain_string(rest, 1, backslash)),
         [b'e' | b'E', b'\'', ..] => (Kind::Text, quoted(rest, 1, true)),
-        [b'b' | b'B' | b'x' | b'X' | b'n' | b'N', b'\'', ..] => (Kind::Text, quoted(rest, 1, false)),
+        [b'b' | b'B' | b'x' | b'X', b'\'', ..] => (Kind::Text, quoted(rest, 1, false)),
         [b'u' | b'U', b'&', b'\'', ..] => (Kind::Text, quoted(rest, 2, false)),
         [b'"', ..] => (Kind::QuotedName, quoted(rest, 0, false)),
         [b'u' | b'U', b'&', b'"', ..] => (Kind::QuotedName, quoted(rest, 2, false)),
@@ -86,6 +112,15 @@ const fn is_rare_operator_byte(byte: u8) -> bool {
 #[inline]
 fn run(rest: &[u8], from: usize, wanted: impl Fn(u8) -> bool) -> usize {
     from + rest[from..].iter().take_while(|&&byte| wanted(byte)).count()
+}
+
+#[inline]
+fn plain_string(rest: &[u8], opening: usize, backslash: Backslash) -> usize {
+    let end = quoted(rest, opening, backslash == Backslash::Escapes);
+    if backslash == Backslash::Unknown && end != quoted(rest, opening, true) {
+        return rest.len();
+    }
+    end
 }
 
 fn quoted(rest: &[u8], opening: usize, backslash_escapes: bool) -> usize {

@@ -1,18 +1,31 @@
 //! A statement's text: decoding it, hiding its secrets, and reducing it to a shape.
 
+mod backslash;
 mod encoding;
 mod lexer;
 mod secrets;
 mod skeleton;
 mod split;
+mod stored;
 mod template;
 
 use std::{borrow::Cow, sync::Arc};
 
 pub use encoding::Encoding;
 use foldhash::HashMap;
+use secrets::HiddenWords;
+pub use secrets::{mask_label, mask_plan};
 pub use split::statement_ranges;
+pub use stored::{mask_stored_message, mask_stored_plan, mask_stored_template, mask_stored_text};
 use xxhash_rust::xxh3::xxh3_64;
+
+/// Whether a text is all of its statement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ending {
+    Whole,
+    /// The statement goes on past the end of the text, or may do so.
+    Cut,
+}
 
 /// What statements that differ only in constants and layout have in common.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -30,6 +43,8 @@ pub struct SqlText {
     pub cut: bool,
     /// Something in it was hidden.
     pub masked: bool,
+    /// The words of its credentials, by which an error message that repeats one is recognised.
+    pub hidden: HiddenWords,
     /// It holds more than one statement.
     pub several: bool,
 }
@@ -49,25 +64,47 @@ impl SqlText {
 
     /// The memory that its texts take.
     pub fn bytes(&self) -> usize {
-        self.text.len() + self.shape.template.len()
+        self.text.len() + self.shape.template.len() + self.hidden.bytes()
     }
 
     /// Whether both can be the same statement, allowing for either being cut.
     pub fn matches(&self, other: &Self) -> bool {
-        let is_start_of = |part: &Self, whole: &Self| part.cut && whole.text.starts_with(&*part.text);
-        self.text == other.text || is_start_of(self, other) || is_start_of(other, self)
+        self.text == other.text || self.is_start_of(other) || other.is_start_of(self)
     }
 
-    /// An error message about this statement, without the quoted values that the text hides. A
-    /// syntax error can also quote a password from beyond a cut, or from SQL that a function built.
-    pub fn censor<'a>(&self, message: &'a str, is_syntax_error: bool) -> Cow<'a, str> {
-        let Some((before, rest)) = message.split_once('"') else { return message.into() };
-        let (quoted, after) = rest.rsplit_once('"').unwrap_or((rest, ""));
-        if self.masked || self.is_missing() || (is_syntax_error && !self.text.contains(quoted)) {
-            return format!("{before}\"********\"{after}").into();
+    fn is_start_of(&self, whole: &Self) -> bool {
+        if !self.cut {
+            return false;
         }
-        message.into()
+        // What lies past the cut can decide whether a string is masked, so both are compared up to the first mask.
+        let first_mask = |sql: &Self| if sql.masked { sql.text.find(secrets::MASK) } else { None };
+        let compared =
+            [first_mask(self), first_mask(whole)].into_iter().flatten().fold(self.text.len(), usize::min);
+        whole.text.as_bytes().starts_with(&self.text.as_bytes()[..compared])
     }
+
+    /// An error message about this statement, without credentials and without the quoted values that
+    /// the text hides. A syntax error can also quote a password from beyond a cut, or from SQL that a
+    /// function built.
+    pub fn censor<'a>(&self, message: &'a str, is_syntax_error: bool) -> Cow<'a, str> {
+        let quotes_other_text =
+            || secrets::quoted_part(message).is_some_and(|part| !self.text.contains(&message[part]));
+        let quotes = if self.masked
+            || self.is_missing()
+            || (is_syntax_error && quotes_other_text())
+            || secrets::may_quote_secret_parameter(&self.text, message)
+        {
+            secrets::Quotes::Hide
+        } else {
+            secrets::Quotes::Keep
+        };
+        secrets::mask_message(message, quotes, &self.hidden)
+    }
+}
+
+/// Whether masking would take anything out of a statement's text.
+pub fn holds_credential(sql: &str) -> bool {
+    secrets::is_suspect(sql) && !secrets::find(sql, Ending::Whole).is_empty()
 }
 
 /// Shapes are shared through a cache, which starts over when its templates pass this size.
@@ -106,6 +143,7 @@ impl Analyzer {
                 shape: Arc::clone(shape),
                 cut,
                 masked: false,
+                hidden: HiddenWords::default(),
                 several: false,
             };
         }
@@ -114,34 +152,33 @@ impl Analyzer {
             self.familiar.clear();
             self.cached_bytes = 0;
         }
-        let findings = template::write(sql, &mut self.template);
-        let mut text = if findings.may_hold_secret { secrets::mask(sql, cut) } else { Cow::Borrowed(sql) };
-        if let Cow::Owned(masked) = &text {
-            // A password in the wrong quotes looks like a name, which a template would keep.
-            template::write(masked, &mut self.template);
-        }
-        if self.redact_constants {
-            text = Cow::Owned(self.template.clone());
-        }
+        let ending = if cut { Ending::Cut } else { Ending::Whole };
+        let is_suspect = secrets::is_suspect(sql);
+        let secrets = if is_suspect { secrets::find(sql, ending) } else { Vec::new() };
+        let text = secrets::replace(sql, &secrets);
+        // The template is made of the masked text, since a password without the right quotes looks like a name.
+        let findings = template::write(&text, ending, &mut self.template);
         let shape = self.shape();
-        if let Some(fingerprint) =
-            fingerprint.filter(|_| !findings.may_hold_secret && !findings.inner_semicolon)
+        if let Some(fingerprint) = fingerprint
+            && !is_suspect
+            && !findings.inner_semicolon
         {
             self.familiar.insert(fingerprint, Arc::clone(&shape));
             self.cached_bytes += BYTES_PER_ENTRY;
         }
         SqlText {
-            masked: matches!(text, Cow::Owned(_)),
-            text: text.into(),
+            several: findings.inner_semicolon && statement_ranges(&text).len() > 1,
+            text: if self.redact_constants { self.template.as_str().into() } else { text.into() },
             shape,
             cut,
-            several: findings.inner_semicolon && statement_ranges(sql).len() > 1,
+            masked: self.redact_constants || !secrets.is_empty(),
+            hidden: HiddenWords::of(sql, &secrets),
         }
     }
 
-    /// Another's text that quotes SQL, such as a plan, with its passwords masked. `None` if no constant may show.
-    pub fn conceal<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
-        (!self.redact_constants).then(|| secrets::mask(text, false))
+    /// A plan as EXPLAIN prints it, with its credentials masked. `None` if no constant may show.
+    pub fn conceal<'a>(&self, plan: &'a str) -> Option<Cow<'a, str>> {
+        (!self.redact_constants).then(|| mask_plan(plan))
     }
 
     fn shape(&mut self) -> Arc<Shape> {

@@ -13,8 +13,8 @@ const fn joins_a_word(byte: u8) -> bool {
 /// Texts with one fingerprint have one template. `None` where that cannot be promised.
 pub fn fingerprint(sql: &str, buffer: &mut Vec<u8>) -> Option<u128> {
     let bytes = sql.as_bytes();
-    // Digits in a quoted name are part of the template.
-    if bytes.len() > LONGEST || memchr::memchr(b'"', bytes).is_some() {
+    // Digits in a quoted name are part of the template, and a backslash is read differently in a cut text.
+    if bytes.len() > LONGEST || memchr::memchr2(b'"', b'\\', bytes).is_some() {
         return None;
     }
     buffer.clear();

@@ -1,6 +1,9 @@
 use std::ops::Range;
 
-use super::lexer::{Kind, tokens};
+use super::{
+    Ending,
+    lexer::{Backslash, Kind, tokens},
+};
 
 /// Where each statement of a string lies, without its semicolon. Empty ones are left out, as the
 /// server leaves them out.
@@ -11,7 +14,7 @@ pub fn statement_ranges(sql: &str) -> Vec<Range<usize>> {
     let (mut parentheses, mut blocks) = (0_usize, 0_usize);
     let mut after_begin = false;
     let mut leading_comment = None;
-    for token in tokens(sql) {
+    for token in tokens(sql, Backslash::infer(sql, Ending::Whole)) {
         match token.text {
             _ if token.kind == Kind::Comment => {
                 leading_comment.get_or_insert(token.start);

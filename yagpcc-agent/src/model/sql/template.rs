@@ -6,8 +6,8 @@
 use std::fmt::Write;
 
 use super::{
-    lexer::{Kind, Token, tokens},
-    secrets,
+    Ending,
+    lexer::{Backslash, Kind, Token, tokens},
 };
 
 /// Words after which a parenthesis opens no call, and a sign belongs to the number that follows.
@@ -51,18 +51,16 @@ const KEYWORDS: [&str; 34] = [
 /// What the one pass over the text noticed on the way, so that most texts need no second one.
 #[derive(Default)]
 pub struct Findings {
-    pub may_hold_secret: bool,
     /// A semicolon with something after it.
     pub inner_semicolon: bool,
 }
 
-pub fn write(sql: &str, out: &mut String) -> Findings {
+pub fn write(sql: &str, ending: Ending, out: &mut String) -> Findings {
     out.clear();
     let mut findings = Findings::default();
     let mut writer = Writer { out, previous: None, sign: None, placeholders: 0, list: None };
     let mut semicolon = false;
-    for token in tokens(sql) {
-        findings.may_hold_secret |= secrets::is_suspect(&token);
+    for token in tokens(sql, Backslash::infer(sql, ending)) {
         if token.kind == Kind::Comment {
             continue;
         }
@@ -177,6 +175,6 @@ impl<'sql> Writer<'_, 'sql> {
     }
 }
 
-fn is_keyword(token: &Token) -> bool {
+pub fn is_keyword(token: &Token) -> bool {
     KEYWORDS.iter().any(|keyword| token.is_word(keyword))
 }
