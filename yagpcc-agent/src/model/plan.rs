@@ -104,6 +104,27 @@ impl Plan {
         text
     }
 
+    /// Its live counts for the lines of `text`, which is the same plan as EXPLAIN prints it, with more lines
+    /// for each node. `None` if it has no such counts, or if the nodes differ, as when `text` was cut.
+    pub fn counts_for(&self, text: &str) -> Option<Analysis> {
+        let Analysis::Live(nodes, counts) = &self.analysis else { return None };
+        let mut own_nodes =
+            self.text.lines().zip(nodes).filter_map(|(line, node)| Some((first_word(line), (*node)?)));
+        let mut nodes = Vec::new();
+        for line in text.lines() {
+            if !line.contains("(cost=") {
+                nodes.push(None);
+                continue;
+            }
+            let (word, node) = own_nodes.next()?;
+            if word != first_word(line) {
+                return None;
+            }
+            nodes.push(Some(node));
+        }
+        own_nodes.next().is_none().then(|| Analysis::Live(nodes, counts.clone()))
+    }
+
     /// Roughly what it takes in memory.
     pub fn bytes(&self) -> usize {
         let analysis = match &self.analysis {
@@ -113,6 +134,11 @@ impl Plan {
         };
         self.text.len() + self.template.len() + analysis
     }
+}
+
+/// The first word of a node's title.
+fn first_word(line: &str) -> Option<&str> {
+    line.split_whitespace().find(|word| *word != "->")
 }
 
 #[cfg(test)]

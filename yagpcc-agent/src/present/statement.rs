@@ -91,10 +91,13 @@ pub const fn is_over(stat: &QueryStat) -> bool {
     stat.completed && stat.query_level == 0
 }
 
-/// Its plans, with the nodes' counts where there are any.
+/// Its own plan, with the nodes' counts where there are any, and then those of its nested statements.
+///
+/// The analysis and the plan's text can come from different sources, so their lines need not correspond.
 pub fn shown_plan(info: &QueryInfo) -> String {
-    let counted = info.analyze_text.lines();
-    counted.clone().chain(info.plan_text.lines().skip(counted.count())).collect::<Vec<_>>().join("\n")
+    let replaced_by_analysis = |line: &&str| !info.analyze_text.is_empty() && !line.starts_with("Nested:");
+    let rest = info.plan_text.lines().skip_while(replaced_by_analysis);
+    info.analyze_text.lines().chain(rest).collect::<Vec<_>>().join("\n")
 }
 
 /// The facts that are not metrics, by name; empty where they do not apply.
@@ -152,4 +155,28 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
             notes.iter().filter(|note| note.0).fold(quality.collector_level, |level, note| level + note.1),
         ),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shown_plan_is_never_pieced_together_from_two() {
+        let shown = |plan: &str, analysis: &str| {
+            shown_plan(&QueryInfo {
+                plan_text: plan.into(),
+                analyze_text: analysis.into(),
+                ..QueryInfo::default()
+            })
+        };
+        let verbose = "Limit\n  Output: n\n  ->  Seq Scan on public.t\n        Output: n";
+        let counted = "Limit (no rows yet)\n  ->  Seq Scan on t (no rows yet)";
+        assert_eq!(shown(verbose, ""), verbose);
+        assert_eq!(shown(verbose, counted), counted);
+        assert_eq!(
+            shown("Result\nNested: select 1\n  Result\n", "Result (no rows yet)\n"),
+            "Result (no rows yet)\nNested: select 1\n  Result"
+        );
+    }
 }

@@ -1,11 +1,13 @@
 //! One message, checked, with the figures that mean what they say.
 
+use std::ops::RangeInclusive;
+
 use yagpcc_proto::{GpMetrics, PlanGenerator, QueryInfo, QueryStatus, SetQueryReq};
 
 use crate::{
     model::{
         Annotation, Generator, Level, Metric, MetricSet, Metrics, Quality, SegmentKey, Status, Timestamp,
-        sql::Analyzer,
+        sql::{Analyzer, holds_credential, mask_plan},
     },
     wire::from_wire,
 };
@@ -13,6 +15,13 @@ use crate::{
 /// The extension subtracts its baseline from the time of day, so without one this field is a date.
 const LIFETIME_SECONDS: f64 = 1e9;
 const MOST_AHEAD_SECONDS: i64 = 86_400;
+
+/// The extension cuts a text at its `max_text_size`, between two characters, and does not say so.
+const DEFAULT_CUT_LENGTHS: RangeInclusive<usize> = (1 << 20) - 3..=1 << 20;
+
+pub fn is_cut(query_text: &str) -> bool {
+    DEFAULT_CUT_LENGTHS.contains(&query_text.len())
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum BadEvent {
@@ -158,12 +167,14 @@ impl Event {
         let none = QueryInfo::default();
         let info = self.info.as_ref().unwrap_or(&none);
         let conceal = |text| analyzer.conceal(text).map(String::from);
+        // The extension takes only constants out of a template, and a foreign table's program is none.
+        let template = mask_plan(&info.template_plan_text);
         let figures =
             self.figures.as_ref().filter(|(_, quality)| !quality.missing.contains(Metric::NodeLoops));
         Annotation {
             plan_id: info.plan_id,
-            plan: conceal(&info.plan_text).unwrap_or_else(|| info.template_plan_text.clone()),
-            template: info.template_plan_text.clone(),
+            plan: conceal(&info.plan_text).unwrap_or_else(|| template.to_string()),
+            template: template.into(),
             analysis: conceal(&info.analyze_text).unwrap_or_default(),
             generator: match info.generator() {
                 PlanGenerator::Unspecified => None,
@@ -176,6 +187,7 @@ impl Event {
                     .map(|it| metrics[it])
             }),
             is_top_level: self.level.is_none_or(|level| level == 0),
+            holds_credential: holds_credential(&info.query_text),
             shape: 0,
         }
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 
-use super::event::{Event, quality};
+use super::event::{Event, is_cut, quality};
 use crate::{
     collect::output::Output,
     model::{
@@ -85,7 +85,7 @@ impl Open {
         self.heard = event.received;
         if let Some(info) = event.info {
             if !info.query_text.is_empty() {
-                statement.sql = out.analyzer.analyze(&info.query_text, false);
+                statement.sql = out.analyzer.analyze(&info.query_text, is_cut(&info.query_text));
             }
             if statement.owner.user.is_empty() {
                 statement.owner = Arc::new(Owner {
