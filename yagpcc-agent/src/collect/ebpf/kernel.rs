@@ -1,8 +1,10 @@
 //! What the programs need to know about the running kernel, from its BTF.
 
+mod btf;
+
 use std::fs;
 
-use btfparse::{Offset, Readable, TypeInformation, TypeVariant};
+use btf::Btf;
 use yagpcc_common::{FileLayout, KernelLayout};
 
 use super::EbpfError;
@@ -25,35 +27,10 @@ pub struct Kernel {
     pub files: Option<FileLayout>,
 }
 
-struct Bytes(Vec<u8>);
-
-impl Readable for Bytes {
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
-        let source =
-            usize::try_from(offset).ok().and_then(|offset| self.0.get(offset..)?.get(..buffer.len()));
-        source
-            .map(|source| buffer.copy_from_slice(source))
-            .ok_or_else(|| btfparse::Error::new(btfparse::ErrorKind::EOF, BTF))
-    }
-}
-
-/// Where a per-CPU variable lies in each CPU's copy of them all.
-fn per_cpu_offset(types: &TypeInformation, name: &str) -> Option<u32> {
-    let TypeVariant::DataSec(section) = types.get().get(&types.id_of(".data..percpu")?)? else { return None };
-    let is_it =
-        |id| matches!(types.get().get(&id), Some(TypeVariant::Var(it)) if it.name().as_deref() == Some(name));
-    section.variable_list().iter().find(|it| is_it(it.var_decl_id)).map(|it| it.offset)
-}
-
 impl Kernel {
     pub fn inspect() -> Result<Self, EbpfError> {
-        let bytes = Bytes(fs::read(BTF).map_err(|error| EbpfError::NoBtf(error.to_string()))?);
-        let types =
-            TypeInformation::new(&bytes).map_err(|error| EbpfError::NoBtf(error.message().to_owned()))?;
-        let offset = |owner: &str, path: &str| match types.id_of(owner).map(|id| types.offset_of(id, path)) {
-            Some(Ok((_, Offset::ByteOffset(offset)))) => Ok(offset),
-            _ => Err(EbpfError::KernelField(format!("{owner}.{path}"))),
-        };
+        let btf = Btf::parse(&fs::read(BTF).map_err(|error| EbpfError::NoBtf(error.to_string()))?)?;
+        let offset = |owner: &str, path: &str| btf.offset(owner, path);
         let task = |path| offset("task_struct", path);
         let signal = |path| offset("signal_struct", path);
         // They became per-CPU counters in Linux 6.2.
@@ -71,10 +48,11 @@ impl Kernel {
         };
         let [task_cfs_rq, cfs_rq_rq, rq_clock, rq_clock_task] = run_queue().unwrap_or_default();
         let rq_to_steal = || {
-            let steal = per_cpu_offset(&types, "steal_time")? + offset("kvm_steal_time", "steal").ok()?;
-            Some(steal.wrapping_sub(per_cpu_offset(&types, "runqueues")?))
+            let steal = btf.per_cpu_offset("steal_time")? + offset("kvm_steal_time", "steal").ok()?;
+            Some(steal.wrapping_sub(btf.per_cpu_offset("runqueues")?))
         };
-        // The programs copy all seven I/O counters as one run.
+        // The programs copy all seven I/O counters as one run. The option for the last needs that for the first.
+        let task_ioac = task("ioac.rchar")?;
         offset("task_io_accounting", "cancelled_write_bytes")?;
         let layout = KernelLayout {
             direct_loads: 1,
@@ -86,7 +64,7 @@ impl Kernel {
             task_utime: task("utime")?,
             task_stime: task("stime")?,
             task_run_delay: task("sched_info.run_delay").unwrap_or(0),
-            task_ioac: task("ioac.rchar")?,
+            task_ioac,
             task_signal: task("signal")?,
             task_mm: task("mm")?,
             task_thread_node: task("thread_node")?,
@@ -122,7 +100,7 @@ impl Kernel {
         Ok(Self {
             layout,
             files: files().ok(),
-            has_socket_tracepoints: types.id_of("btf_trace_sock_send_length").is_some(),
+            has_socket_tracepoints: btf.has_tracepoint("sock_send_length"),
         })
     }
 

@@ -30,8 +30,10 @@ pub enum EbpfError {
     PidNamespace,
     #[error("the kernel's BTF cannot be read ({0}); use a kernel built with CONFIG_DEBUG_INFO_BTF")]
     NoBtf(String),
-    #[error("the kernel has no {0}; use one built with CONFIG_TASK_XACCT and CONFIG_TASK_IO_ACCOUNTING")]
-    KernelField(String),
+    #[error("the kernel's BTF is not understood ({0}); try a newer version of yagpcc")]
+    UnknownBtf(String),
+    #[error("the kernel has {problem}; {remedy}")]
+    KernelField { problem: String, remedy: &'static str },
     #[error("the kernel refused {what} ({cause}); eBPF needs Linux 5.8 or later with CONFIG_UPROBE_EVENTS")]
     Refused { what: String, cause: String },
 }
