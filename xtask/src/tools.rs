@@ -1,13 +1,15 @@
 //! Installs what the other tasks need, saying so first.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
 use yagpcc_tests::tools::{directory, postgres_prefix};
 
 use crate::shell::{as_root, cargo, is_root, output, run};
@@ -131,24 +133,72 @@ pub fn grpcurl() -> Result<()> {
     conda(&directory().join("grpcurl"), &["grpcurl"])
 }
 
-/// For a package whose installing would start a server, or change how this host boots.
-pub fn unpack(name: &str, prefix: &Path) -> Result<()> {
-    if prefix.exists() {
-        return Ok(());
+/// Where apt looks for packages.
+pub enum Archive {
+    /// The sources that this host is set up with.
+    Host,
+    /// Other sources on this host's Debian mirror, with their lists in a directory of their own.
+    Private(TempDir),
+}
+
+impl Archive {
+    pub fn host() -> Result<Self> {
+        refresh_packages().map(|()| Self::Host)
     }
+
+    /// `source` is a line of sources.list, in which `$(REPO_URI)` and `$(RELEASE)` stand for the host's own.
+    pub fn on_debian_mirror(source: &str) -> Result<Self> {
+        refresh_packages()?;
+        let lines = output(Command::new("apt-get").args([
+            "indextargets",
+            "--format",
+            source,
+            "Identifier: Packages",
+            "Label: Debian",
+        ]))?;
+        let lines: BTreeSet<_> = lines.split_inclusive('\n').collect();
+        ensure!(!lines.is_empty(), "apt on this host has no Debian mirror");
+        let state = tempfile::tempdir()?;
+        fs::write(state.path().join("sources.list"), lines.into_iter().collect::<String>())?;
+        fs::create_dir(state.path().join("lists"))?;
+        let archive = Self::Private(state);
+        run(archive.command("apt-get").args(["update", "-qq"]))?;
+        Ok(archive)
+    }
+
+    /// `program` is apt-get or apt-cache.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.arg("-oAPT::Sandbox::User=root");
+        if let Self::Private(state) = self {
+            let state = state.path().display();
+            command.args([
+                format!("-oDir::Etc::SourceList={state}/sources.list"),
+                "-oDir::Etc::SourceParts=-".into(),
+                format!("-oDir::State::Lists={state}/lists"),
+                format!("-oDir::Cache={state}"),
+            ]);
+        }
+        command
+    }
+}
+
+/// For a package whose installing would start a server, or change how this host boots.
+pub fn unpack(archive: &Archive, name: &str, prefix: &Path) -> Result<()> {
     let work = tempfile::tempdir_in(writable_directory()?)?;
     announce(&format!("with apt-get, unpacked into {}: {name}", prefix.display()));
-    refresh_packages()?;
-    run(Command::new("apt-get")
-        .args(["download", "-qq", "-oAPT::Sandbox::User=root", name])
-        .current_dir(&work))?;
+    run(archive.command("apt-get").args(["download", "-qq", name]).current_dir(&work))?;
     let package = fs::read_dir(&work)?.next().context("apt-get downloaded nothing")??;
     run(Command::new("dpkg").arg("--extract").args([package.path(), work.path().join("files")]))?;
     Ok(fs::rename(work.path().join("files"), prefix)?)
 }
 
 pub fn promtool() -> Result<()> {
-    unpack("prometheus", &directory().join("prometheus"))
+    let prefix = directory().join("prometheus");
+    if prefix.exists() {
+        return Ok(());
+    }
+    unpack(&Archive::host()?, "prometheus", &prefix)
 }
 
 /// A C compiler and linker that use nothing of glibc past [`OLDEST_GLIBC`].
@@ -167,31 +217,65 @@ pub fn compiler_for_old_glibc() -> Result<PathBuf> {
     Ok(compiler)
 }
 
-/// The distribution's PostgreSQL 15, built from its source as Enterprise Linux's servers are: to load at a
-/// fixed address, and stripped.
+/// A way to build the distribution's PostgreSQL 15 from its source. The server is stripped afterwards.
+struct Recipe {
+    /// The installation's name in the tools directory.
+    name: &'static str,
+    compiler_flags: &'static str,
+    linker_flags: &'static str,
+    /// A shell command that fails unless the flags took effect on `$server`, which still has its symbols.
+    proof: &'static str,
+}
+
+/// PostgreSQL 15 that loads at a fixed address, as Enterprise Linux's servers do.
 pub fn postgres_without_pie() -> Result<PathBuf> {
-    let prefix = directory().join("postgresql-without-pie");
+    build_postgres(&Recipe {
+        name: "postgresql-without-pie",
+        compiler_flags: "-fno-pie",
+        linker_flags: "-no-pie",
+        proof: r#"readelf --file-header "$server" | grep --quiet 'Type: *EXEC'"#,
+    })
+}
+
+/// PostgreSQL 15 with link-time optimization and branch protection, as Ubuntu and Enterprise Linux 9 build it.
+pub fn postgres_with_lto() -> Result<PathBuf> {
+    build_postgres(&Recipe {
+        name: "postgresql-with-lto",
+        compiler_flags: "-O2 -flto -fcf-protection",
+        linker_flags: "",
+        proof: r#"nm "$server" | grep --quiet '[.]lto_priv[.]'"#,
+    })
+}
+
+fn build_postgres(recipe: &Recipe) -> Result<PathBuf> {
+    let prefix = directory().join(recipe.name);
     if prefix.join("bin/pgbench").exists() {
         return Ok(prefix);
     }
     packages(&["bison", "bzip2", "flex", "libssl-dev", "make"])?;
     announce(&format!("from the source of postgresql-15 into {}", prefix.display()));
     let work = tempfile::tempdir()?;
+    let sources = Archive::on_debian_mirror("deb-src $(REPO_URI) $(RELEASE) main")?;
+    run(sources
+        .command("apt-get")
+        .args(["source", "-qq", "--download-only", "postgresql-15"])
+        .current_dir(&work))?;
     let script = r#"
-        apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Label: Debian' > sources.list
-        mkdir lists
-        apt="apt-get -qq -oDir::Etc::SourceList=$PWD/sources.list -oDir::Etc::SourceParts=- -oDir::State::Lists=$PWD/lists -oAPT::Sandbox::User=root"
-        $apt update
-        $apt source --download-only postgresql-15
         tar --extract --strip-components=1 --file postgresql-15_*.orig.tar.bz2
-        ./configure --quiet --prefix="$0" --without-readline --without-zlib --with-ssl=openssl LDFLAGS_EX=-no-pie
-        export COPT=-fno-pie
+        ./configure --quiet --prefix="$0" --without-readline --without-zlib --with-ssl=openssl LDFLAGS_EX="$2"
+        export COPT="$1"
         make --silent --jobs="$(nproc)"
+        server=src/backend/postgres
+        eval "$3"
         make --silent --directory=contrib/auto_explain install
         make --silent install
-        strip "$0/bin/postgres"
-        readelf --file-header "$0/bin/postgres" | grep --quiet 'Type: *EXEC'"#;
-    run(Command::new("sh").args(["-ec", script]).arg(&prefix).current_dir(&work)).map(|()| prefix)
+        strip "$0/bin/postgres""#;
+    run(Command::new("sh")
+        .args(["-ec", script])
+        .arg(&prefix)
+        .args([recipe.compiler_flags, recipe.linker_flags, recipe.proof])
+        .current_dir(&work))?;
+    Ok(prefix)
 }
 
 pub fn cargo_deny() -> Result<PathBuf> {

@@ -14,7 +14,7 @@ use yagpcc_tests::{Postgres, tools::directory};
 use super::Outcome;
 use crate::{
     shell::{self, output, workspace},
-    tools,
+    tools::{self, Archive},
 };
 
 /// Without KVM everything takes ten times as long, or more.
@@ -31,16 +31,23 @@ const PROGRAMS: [&str; 5] = [
 pub fn install(series: &str) -> Result<PathBuf> {
     ensure!(cfg!(target_arch = "x86_64"), "the virtual machines need an x86-64 host");
     tools::packages(&["qemu-system-x86", "e2fsprogs", "systemd"])?;
-    let (package, prefix) = match series {
-        "6.1" => ("linux-image-cloud-amd64".into(), directory().join("linux-6.1")),
-        _ => (format!("linux-image-{series}-cloud-amd64"), directory().join(format!("linux-{series}"))),
-    };
+    let prefix = directory().join(format!("linux-{series}"));
     if !prefix.exists() {
-        tools::refresh_packages()?;
-        let depends = output(Command::new("apt-cache").args(["depends", &package]))?;
-        let image =
-            depends.split_whitespace().find(|word| word.starts_with(&format!("linux-image-{series}.")));
-        tools::unpack(image.with_context(|| format!("apt has no Linux {series}; Debian 12 has"))?, &prefix)?;
+        let archive = match series {
+            "5.10" => Archive::on_debian_mirror("deb $(REPO_URI) bullseye main")?,
+            _ => Archive::host()?,
+        };
+        // The package without a series in its name is that of the release's own kernel.
+        let package = match series {
+            "5.10" | "6.1" => "linux-image-cloud-amd64".into(),
+            _ => format!("linux-image-{series}-cloud-amd64"),
+        };
+        let depends = output(archive.command("apt-cache").args(["depends", &package]))?;
+        let image = depends
+            .split_whitespace()
+            .find(|word| word.starts_with(&format!("linux-image-{series}.")))
+            .with_context(|| format!("apt has no Linux {series}; it has on Debian 12"))?;
+        tools::unpack(&archive, image, &prefix)?;
     }
     let mut files = fs::read_dir(prefix.join("boot"))?.flatten().map(|entry| entry.path());
     files.find(|path| path.to_string_lossy().contains("/vmlinuz-")).context("the package has no kernel")

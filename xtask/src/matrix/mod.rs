@@ -18,8 +18,21 @@ use crate::{
     tools,
 };
 
-pub const ROWS: [&str; 11] =
-    ["12", "13", "14", "15", "16", "17", "18", "non-pie", "crowds", "linux-6.1", "linux-6.12"];
+pub const ROWS: [&str; 13] = [
+    "12",
+    "13",
+    "14",
+    "15",
+    "16",
+    "17",
+    "18",
+    "non-pie",
+    "lto",
+    "crowds",
+    "linux-5.10",
+    "linux-6.1",
+    "linux-6.12",
+];
 
 /// A module of tests that are written for any version has a name that ends in their level.
 const LEVELS: [&str; 4] = ["detail::", "lean::", "portable::", "procfs::"];
@@ -84,6 +97,7 @@ fn row(name: &str, package: &Path, tests: &Path) -> Result<Outcome> {
     }
     match name {
         "non-pie" => on_server(&tools::postgres_without_pie()?, ", not position-independent", tests),
+        "lto" => on_server(&tools::postgres_with_lto()?, ", with link-time optimization", tests),
         "crowds" => Outcome::of(
             "100,000 short connections and 5,000 idle ones".into(),
             Command::new(tests).args(["--ignored", "in_full::"]),
