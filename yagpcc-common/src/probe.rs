@@ -31,6 +31,19 @@ impl Probe {
     pub const COUNT: usize = Self::PacketReceive as usize + 1;
 }
 
+/// What the registers hold where a uprobe is placed, and so which program reads them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SiteKind {
+    /// The arguments of the probed function.
+    Entry,
+    /// The arguments with which a command's tag is sent to the client.
+    CommandTag,
+    /// The arguments of the C library's `stat`.
+    Stat,
+    /// The argument of the C library's `unlink`.
+    Unlink,
+}
+
 /// How much is being captured, cheapest first.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +69,12 @@ impl Mode {
             1 => Tier::Statements,
             _ => Tier::Nested,
         }
+    }
+
+    /// The mode as it applies to a server in which no tier above `top` can be probed.
+    #[must_use]
+    pub const fn capped_at(self, top: Tier) -> Self {
+        if self.tier() as u32 > top as u32 { Self(self.0 & !3 | top as u32) } else { self }
     }
 
     #[must_use]

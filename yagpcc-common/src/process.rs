@@ -35,6 +35,7 @@ pub struct Process {
     pub born: u64,
     pub spill_files: u64,
     pub spill_bytes: u64,
+    pub stat: PendingStat,
     pub lost: Lost,
     /// Index into the `SERVERS` array.
     pub server: u8,
@@ -53,6 +54,18 @@ pub struct Process {
     pub ccnt: i32,
     pub slice: i32,
     pub packets: Packets,
+}
+
+/// A process's last call of `stat`, in a server whose temporary files are counted by such calls.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct PendingStat {
+    /// The address of the path; 0 once an `unlink` has followed.
+    pub path: u64,
+    /// The address of the buffer that the call fills.
+    pub buffer: u64,
+    /// A hash of what the buffer held before the call.
+    pub digest: u64,
 }
 
 /// How many of a process's records did not fit in the ring.

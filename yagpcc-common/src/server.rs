@@ -11,7 +11,7 @@ pub struct Server {
     /// The lower of `PqSendStart` and `PqSendPointer`. A stripped binary does not say which is
     /// which, but the pointer never holds the smaller value.
     pub send_marks: u64,
-    /// Distance from there to the other one: 0, 4 or 8.
+    /// Distance from there to the other one; 0 if the first is known to be the pointer.
     pub send_mark_gap: u32,
     pub buffer_usage_size: u32,
     pub status: StatusLayout,

@@ -4,7 +4,12 @@
 
 use yagpcc_common::{Memory, Server, flag, kind, limit};
 
-use crate::{backend::Backend, emit::Draft, interconnect, memory::User};
+use crate::{
+    backend::Backend,
+    emit::Draft,
+    interconnect,
+    memory::{User, field},
+};
 
 /// The size of `PqSendBuffer` and of `PqRecvBuffer`.
 const SOCKET_BUFFER: u64 = 8192;
@@ -49,9 +54,11 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32) {
 fn unsent_end(server: &Server) -> Option<u64> {
     let marks = User.value::<[u32; 3]>(server.send_marks)?;
     let other = match server.send_mark_gap {
+        0 => 0,
         4 => marks[1],
         8 => marks[2],
-        _ => 0,
+        // Link-time optimization may put one file's variables far apart.
+        gap => User.value(field(server.send_marks, gap))?,
     };
     Some(marks[0].max(other).into())
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `pgstat_report_activity` | `LOGIN`, `BEGIN`, `ROUND_TRIP`, `DISPATCH_DONE` |
 //! | `PortalRun` | `EXECUTE` |
-//! | `EndCommand` | `COMPLETE` |
+//! | `EndCommand`; where the compiler has copied it, each place that sends a tag | `COMPLETE` |
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use yagpcc_common::{Memory, Probe, Tier, kind, role};
@@ -83,4 +83,12 @@ fn complete(context: ProbeContext) {
         0 => draft.read_text(backend, completion),
         offset => draft.record.args[0] = User.value(field(completion, offset)).unwrap_or(0),
     });
+}
+
+/// The arguments are those of `pq_putmessage('C', tag, length)`.
+#[uprobe]
+fn command_tag(context: ProbeContext) {
+    let Some(mut backend) = Backend::traced(Probe::Complete) else { return };
+    let tag = context.arg(1).unwrap_or(0);
+    emit(&mut backend, kind::COMPLETE, |backend, draft| draft.read_text(backend, tag));
 }

@@ -7,7 +7,7 @@ use yagpcc_tests::{Launch, Postgres, copy_program, eventually};
 
 use super::check_main_job;
 use crate::{
-    rig::{Described, Rig, Setup, printed, tests_for},
+    rig::{Described, Figures, Rig, Setup, printed, tests_for},
     turns::together,
 };
 
@@ -48,8 +48,13 @@ fn an_upgrade_may_replace_the_executable_of_a_running_server(setup: Setup) {
     }
 }
 
-/// Makes the symbol name a function that is never called, as if the compiler had inlined the real one.
-fn misdirect(server: &Postgres, symbol: &str) {
+/// No code calls this function by name. A symbol that leads to it looks like one that the compiler has inlined.
+const NEVER_CALLED: &str = "pg_promote";
+/// The main loop has calls of this function, which it makes only to log statements.
+const NEVER_REACHED: &str = "errhidestmt";
+
+/// Makes `symbol` name the code of `decoy`.
+fn misdirect(server: &Postgres, symbol: &str, decoy: &str) {
     const ENTRY_BYTES: usize = 24;
     let mut bytes = fs::read(&server.executable).unwrap();
     let elf = object::File::parse(&*bytes).unwrap();
@@ -57,7 +62,7 @@ fn misdirect(server: &Postgres, symbol: &str) {
     let address_at = |name| {
         table + elf.dynamic_symbols().find(|it| it.name() == Ok(name)).unwrap().index().0 * ENTRY_BYTES + 8
     };
-    let (from, to) = (address_at("pg_promote"), address_at(symbol));
+    let (from, to) = (address_at(decoy), address_at(symbol));
     bytes.copy_within(from..from + 16, to);
     let replacement = server.directory().join("replacement");
     fs::copy(&server.executable, &replacement).unwrap();
@@ -65,11 +70,88 @@ fn misdirect(server: &Postgres, symbol: &str) {
     copy_program(&replacement, &server.executable);
 }
 
+/// The number and the total size of the temporary files in a server's log.
+fn logged_spill(server: &Postgres) -> (i32, i64) {
+    let log = server.log();
+    let lines = log.lines().filter(|line| line.contains("temporary file: "));
+    let sizes: Vec<i64> = lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+    (sizes.len().try_into().unwrap(), sizes.iter().sum())
+}
+
+#[test]
+fn rows_and_spill_are_exact_where_their_functions_are_inlined() {
+    let settings = [
+        "work_mem = 64kB",
+        "log_temp_files = 0",
+        "parallel_setup_cost = 0",
+        "min_parallel_table_scan_size = 0",
+    ];
+    let _turn = together();
+    let mut server = Postgres::create(15, &settings);
+    server.copy_executable();
+    misdirect(&server, "EndCommand", NEVER_CALLED);
+    misdirect(&server, "pgstat_report_tempfile", NEVER_CALLED);
+    server.launch();
+    let agent = Launch::new(&server, "--collector detail --min-precise-duration 0s").start();
+    let rig = Rig { agent, server };
+    let mut client = rig.server.connect();
+    client.run("create table t as select n, md5(n::text) from generate_series(1, 20000) n; analyze t");
+    rig.since(&mut client);
+
+    client.run("select 1 union select 2; update t set n = n where n <= 3");
+    let rows: Vec<_> = rig.since(&mut client).iter().map(Figures::rows).collect();
+    assert_eq!(rows, [2, 3]);
+
+    // The join's workers share their files, of which the server also tries to delete some that are not there.
+    for sql in ["select * from t order by md5 offset 19993", "select count(*) from t a join t b using (md5)"]
+    {
+        let before = logged_spill(&rig.server);
+        client.run(sql);
+        let stat = rig.last(&mut client);
+        let after = logged_spill(&rig.server);
+        assert!(after.0 > before.0, "{sql} did not spill");
+        let spill = stat.spill();
+        assert_eq!((spill.file_count, spill.total_bytes), (after.0 - before.0, after.1 - before.1), "{sql}");
+        assert_eq!(stat.quality().collector_level, "detail");
+    }
+    client.run("drop table t");
+    assert_eq!(rig.last(&mut client).spill().file_count, 0);
+}
+
+#[test]
+fn a_probe_that_cannot_fire_limits_only_its_own_server() {
+    let _turn = together();
+    let mut server = Postgres::create(15, &["work_mem = 64kB"]);
+    server.copy_executable();
+    misdirect(&server, "PortalRun", NEVER_CALLED);
+    misdirect(&server, "FileClose", NEVER_CALLED);
+    misdirect(&server, "BecomeLockGroupMember", NEVER_CALLED);
+    server.launch();
+    let ordinary = Postgres::start(15, &[]);
+    let launch = Launch::new(&server, "--collector detail --min-precise-duration 0s");
+    let rig = Rig { agent: launch.also_watching(&ordinary).start(), server };
+
+    let limited = check_main_job(&rig, &rig.server);
+    assert_eq!(limited.quality().collector_level, "lean");
+    assert!(limited.lacks("startup_time") && limited.lacks("spill.totalBytes"), "{limited:?}");
+    assert!(limited.quality().partial.iter().any(|name| name == "rchar"), "{limited:?}");
+    let whole = check_main_job(&rig, &ordinary);
+    assert_eq!(whole.quality().collector_level, "detail");
+    assert!(!whole.lacks("startup_time") && !whole.lacks("spill.totalBytes"), "{whole:?}");
+
+    let status = format!("{:?}", rig.agent.status().servers);
+    for function in ["PortalRun", "pgstat_report_tempfile", "BecomeLockGroupMember"] {
+        let named = format!("the probe on {function} cannot fire");
+        assert_eq!(status.matches(&named).count(), 1, "{status}");
+        assert_eq!(rig.agent.log().matches(&named).count(), 1);
+    }
+}
+
 #[test]
 fn a_probe_that_never_fires_is_named_and_done_without() {
     let (_turn, mut server) = (together(), Postgres::create(15, &[]));
     server.copy_executable();
-    misdirect(&server, "pgstat_report_activity");
+    misdirect(&server, "pgstat_report_activity", NEVER_REACHED);
     server.launch();
     let said = printed(&Launch::new(&server, "").subcommand("doctor").output().unwrap()).unwrap_err();
     let is_named =
@@ -96,7 +178,7 @@ fn a_probe_that_stops_firing_after_an_upgrade_is_done_without() {
     assert_eq!(check_main_job(&rig, &rig.server).quality().collector_level, "detail");
 
     rig.server.stop(nix::sys::signal::Signal::SIGINT);
-    misdirect(&rig.server, "pgstat_report_activity");
+    misdirect(&rig.server, "pgstat_report_activity", NEVER_REACHED);
     rig.server.launch();
     check_drop_to_lean(&rig);
 }

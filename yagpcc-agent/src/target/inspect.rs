@@ -87,7 +87,7 @@ impl Inspector {
             .chain(super::greenplum::SYMBOLS.split_whitespace())
             .chain(functions.iter().copied())
             .collect();
-        let binary = Binary::open(&File::open(format!("/proc/{}/exe", postmaster.pid))?, |name| {
+        let binary = Binary::shared(&File::open(format!("/proc/{}/exe", postmaster.pid))?, |name| {
             wanted.contains(name)
         })?;
         let product = if binary.is_greenplum() { "greenplum" } else { "postgresql" };
@@ -97,7 +97,7 @@ impl Inspector {
         Ok(Self {
             layout: layout.ok_or_else(|| InspectError::NoLayout(product, postmaster.major.clone()))?.clone(),
             load_address: auxiliary.get(&libc::AT_ENTRY).map_or(0, |entry| entry.wrapping_sub(binary.entry)),
-            binary: Arc::new(binary),
+            binary,
             memory: ProcessMemory(postmaster.pid),
         })
     }
@@ -131,7 +131,7 @@ impl Inspector {
             verdict => verdict?,
         }
 
-        let mut gaps = Vec::new();
+        let mut gaps: Vec<_> = self.binary.gaps().collect();
         if self.binary.is_greenplum() {
             server.greenplum = self.greenplum(postmaster, count_packets, &mut gaps)?;
         }

@@ -2,16 +2,17 @@
 //! taken from the machine code of a small exported function that uses it. A function that does not
 //! look as expected yields nothing, never a guess.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::{
-    binary::Binary,
+    binary::{Binary, writes_any},
     layout::{Lacking, Layout},
 };
 
 const LONGEST_FUNCTION: u64 = 4096;
 /// `socket_is_send_pending` is one comparison, and has no symbol to give its size.
 const ACCESSOR_SIZE: u64 = 48;
+const SEND_BUFFER_SIZE: u32 = 8192;
 
 /// Where an executable that is not position independent has its variables.
 const FIXED_ADDRESSES: std::ops::Range<u64> = 0x40_0000..1 << 31;
@@ -33,16 +34,45 @@ fn first_read(code: &[Instruction], width: usize) -> Option<u64> {
     reads(code).find(|&(_, size)| size == width).map(|(address, _)| address)
 }
 
-/// The first array that the code indexes, with or without position independence.
-fn first_array(code: &[Instruction]) -> Option<u64> {
-    code.iter().find_map(|i| {
+/// The one address among these, however often it comes. With two, another function has been inlined.
+fn only(mut addresses: impl Iterator<Item = u64>) -> Option<u64> {
+    let first = addresses.next()?;
+    addresses.all(|other| other == first).then_some(first)
+}
+
+/// The arrays that the code indexes, with or without position independence. Those that are looked
+/// for start out as zeros, which tells them from the strings of an inlined error report.
+fn arrays(binary: &Binary, code: &[Instruction]) -> impl Iterator<Item = u64> {
+    let addresses = code.iter().filter_map(|i| {
         if i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand() {
             return Some(i.ip_rel_memory_address());
         }
         // The decoder keeps a jump's target where it keeps a displacement.
         let is_absolute = i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand();
         Some(i.memory_displacement64()).filter(|address| is_absolute && FIXED_ADDRESSES.contains(address))
-    })
+    });
+    addresses.filter(|&address| binary.is_zeroed(address))
+}
+
+/// The variable in which the code after a call stores the pointer that the call returned.
+fn result_stored_in(after_call: &[Instruction]) -> Option<u64> {
+    let mut holders = vec![Register::RAX];
+    for instruction in after_call {
+        if !matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch) {
+            return None;
+        }
+        let moves_result = instruction.mnemonic() == Mnemonic::Mov
+            && instruction.op1_kind() == OpKind::Register
+            && holders.contains(&instruction.op1_register());
+        if moves_result && instruction.is_ip_rel_memory_operand() {
+            return Some(instruction.ip_rel_memory_address());
+        }
+        holders.retain(|&holder| !writes_any(instruction, &[holder]));
+        if moves_result && instruction.op0_kind() == OpKind::Register {
+            holders.push(instruction.op0_register());
+        }
+    }
+    None
 }
 
 impl Statics<'_> {
@@ -90,7 +120,7 @@ impl Statics<'_> {
             let displacement = loads
                 .rfind(|i| i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand())?
                 .memory_displacement64();
-            let array = first_array(code)?;
+            let array = arrays(self.binary, code).next()?;
             // Without position independence the field's offset is part of the address. With it,
             // seeing the offset proves both the array's start and the layout.
             if displacement == array {
@@ -105,15 +135,13 @@ impl Statics<'_> {
         // It is the one variable that the function advances.
         self.find("PqRecvPointer", "pq_getbyte", |code| {
             let stores = |i: &&Instruction| i.mnemonic() == Mnemonic::Mov && i.op0_kind() == OpKind::Memory;
-            code.iter()
-                .filter(stores)
-                .find(|i| i.is_ip_rel_memory_operand())
-                .map(Instruction::ip_rel_memory_address)
+            let stores = code.iter().filter(stores).filter(|i| i.is_ip_rel_memory_operand());
+            only(stores.map(Instruction::ip_rel_memory_address))
         })
     }
 
     pub fn receive_buffer(&self) -> Result<u64, Lacking> {
-        self.find("PqRecvBuffer", "pq_peekbyte", first_array)
+        self.find("PqRecvBuffer", "pq_peekbyte", |code| only(arrays(self.binary, code)))
     }
 
     /// The function returns the struct's seventh field, after six of 64 bits, and does nothing else.
@@ -145,11 +173,19 @@ impl Statics<'_> {
     pub fn send_buffer(&self) -> Result<u64, Lacking> {
         let allocate = self.binary.symbol("MemoryContextAlloc")?.address;
         self.find("PqSendBuffer", "pq_init", |code| {
-            let mut after = code.iter().skip_while(|i| i.near_branch_target() != allocate).skip(1);
-            let store =
-                after.find(|i| i.mnemonic() == Mnemonic::Call || i.op1_register() == Register::RAX)?;
-            (store.mnemonic() == Mnemonic::Mov && store.is_ip_rel_memory_operand())
-                .then(|| store.ip_rel_memory_address())
+            // Where that function is inlined, the call of the allocator is told by the size it asks for.
+            let asks_for_buffer = |i: &Instruction| {
+                i.mnemonic() == Mnemonic::Mov
+                    && i.op0_register() == Register::ESI
+                    && i.op1_kind() == OpKind::Immediate32
+                    && i.immediate32() == SEND_BUFFER_SIZE
+            };
+            let start = code
+                .iter()
+                .position(|i| i.near_branch_target() == allocate)
+                .or_else(|| code.iter().position(asks_for_buffer))?;
+            let call = start + code[start..].iter().position(|i| i.mnemonic() == Mnemonic::Call)?;
+            result_stored_in(&code[call + 1..])
         })
     }
 
@@ -168,8 +204,8 @@ impl Statics<'_> {
                 method().or_else(|| Some(self.binary.symbol("pq_is_send_pending").ok()?.address))?;
             let code = self.decode(function, ACCESSOR_SIZE)?;
             let body = code.split(|i| i.mnemonic() == Mnemonic::Ret).next()?;
-            let [(first, _), (second, _)] = reads(body).collect::<Vec<_>>()[..] else { return None };
-            let gap = u32::try_from(first.abs_diff(second)).ok().filter(|gap| matches!(gap, 4 | 8))?;
+            let [(first, 4 | 8), (second, 4 | 8)] = reads(body).collect::<Vec<_>>()[..] else { return None };
+            let gap = u32::try_from(first.abs_diff(second)).ok().filter(|&gap| gap >= 4)?;
             Some((first.min(second), gap))
         };
         compared()
@@ -219,5 +255,36 @@ mod tests {
             // It is exported since PostgreSQL 14.
             assert!(major >= 14 || statics.my_status_entry().unwrap() == named("MyBEEntry"));
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn inlined_code_leads_to_the_right_variable_or_to_none() {
+        let source = r#"
+            variable PqSendStart, 8; variable PqRecvBuffer, 8192; variable PqSendPointer, 8
+            variable PqSendBuffer, 8; variable PqRecvPointer, 4; variable PqRecvLength, 4; variable other, 8
+            .pushsection .rodata; message: .string "unexpected EOF"; .popsection
+            exported MemoryContextAlloc; ret; end MemoryContextAlloc
+            exported pq_init
+                call [rbx]; mov [rip + other], rax
+                mov esi, 8192; call [rax]; mov rbx, rax; xor eax, eax; mov [rip + other], rax
+                test rbx, rbx; jz 1f; mov [rip + PqSendBuffer], rbx; 1: ret
+            end pq_init
+            exported pq_is_send_pending
+                endbr64; mov rax, [rip + PqSendPointer]; cmp [rip + PqSendStart], rax; setb al; ret
+            end pq_is_send_pending
+            exported pq_peekbyte; lea rdi, [rip + message]; lea rdx, [rip + PqRecvBuffer]; ret; end pq_peekbyte
+            exported pq_getbyte; mov [rip + PqRecvLength], eax; mov [rip + PqRecvPointer], edx; ret; end pq_getbyte"#;
+        let assemble = crate::target::binary::tests::assemble;
+        let whole = assemble(source, &[]);
+        let named = |name| whole.symbol(name).unwrap().address;
+        let stripped = assemble(source, &["PqSendBuffer", "PqSendPointer", "PqRecvBuffer", "PqRecvPointer"]);
+        let layouts = Layouts::load(&[]).unwrap();
+        let statics = Statics { binary: &stripped, layout: layouts.find("postgresql", "18").unwrap() };
+
+        assert_eq!(statics.send_buffer().unwrap(), named("PqSendBuffer"));
+        assert_eq!(statics.send_marks().unwrap(), (named("PqSendStart"), 8200));
+        assert_eq!(statics.receive_buffer().unwrap(), named("PqRecvBuffer"));
+        assert!(statics.receive_pointer().is_err());
     }
 }

@@ -1,5 +1,7 @@
 //! What must be known of a server in order to read its records.
 
+use yagpcc_common::{Probe, Tier};
+
 use super::Kernel;
 use crate::{
     collect::tracker::{GreenplumTraits, Traits},
@@ -16,6 +18,8 @@ pub struct Dialect {
     pub buffers: Option<BufferLayout>,
     /// `track_activity_query_size`.
     pub text_limit: usize,
+    /// The most detailed tier whose probes can all fire in it.
+    pub top_tier: Tier,
     pub traits: Traits,
 }
 
@@ -35,18 +39,29 @@ impl Dialect {
             missing |= Metric::CpuWait;
         }
         // Cloudberry tears its interconnects down in a library.
-        if layout.is_present() && target.binary.function_offset("TeardownInterconnect").is_none() {
+        if layout.is_present() && !target.binary.exports("TeardownInterconnect") {
             missing |= MetricSet::MOTION;
         }
+        if target.binary.cannot_fire(Probe::TempFile) {
+            missing |= MetricSet::SPILL;
+        }
+        // The server itself adds its parallel workers' buffer counts to their leader's.
+        let partial = if target.binary.cannot_fire(Probe::Worker) {
+            MetricSet::COUNTERS.without(MetricSet::BUFFERS)
+        } else {
+            MetricSet::NONE
+        };
         Self {
             postmaster: postmaster.pid,
             epoch: target.started.epoch(),
             buffers: target.buffers.clone(),
             text_limit: target.text_limit,
+            top_tier: target.binary.top_tier(),
             traits: Traits {
                 missing,
+                partial,
                 sampled: if kernel.has_exact_cpu_time() { MetricSet::NONE } else { MetricSet::CPU },
-                blind_to_errors: target.server.error_depth == 0,
+                blind_to_errors: target.server.error_depth == 0 || target.binary.cannot_fire(Probe::Error),
                 delegates_reads: target.delegates_reads,
                 sums_fetches: target.server.estate_rows != target.estate_live_rows,
                 greenplum,

@@ -1,8 +1,15 @@
 //! Every probe: its program, what it attaches to, and when it is wanted.
 
-use yagpcc_common::{Probe, Tier};
+use yagpcc_common::{Probe, SiteKind, Tier};
 
 use crate::target::Binary;
+
+const COMMAND_TAG: &str = "command_tag";
+const FILE_STAT: &str = "file_stat";
+const FILE_UNLINK: &str = "file_unlink";
+
+/// The programs that stand in for a hook's own, in a server whose compiler has inlined its function.
+pub const SUBSTITUTES: [&str; 3] = [COMMAND_TAG, FILE_STAT, FILE_UNLINK];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
@@ -36,14 +43,19 @@ impl Hook {
         matches!(self.group, Group::Rare | Group::Detail(_))
     }
 
-    /// Whether a uprobe belongs in that server. The others must find their functions in any.
+    /// Whether a uprobe is of use in that server. It is not if another one of its tier cannot fire.
     pub fn applies_to(&self, binary: &Binary) -> bool {
-        let is_there = binary.function_offset(self.point).is_some();
-        match self.probe {
-            Probe::NestedEnd => !binary.is_greenplum(),
-            Probe::DistributedEnd => binary.is_greenplum(),
-            Probe::Worker | Probe::Teardown => is_there,
-            _ => self.is_uprobe(),
+        let is_out_of_reach = matches!(self.group, Group::Detail(tier) if tier > binary.top_tier());
+        !is_out_of_reach && !binary.sites(self.probe).is_empty()
+    }
+
+    /// The program that reads the registers at that kind of site.
+    pub const fn program_at(&self, site: SiteKind) -> &'static str {
+        match site {
+            SiteKind::Entry => self.program,
+            SiteKind::CommandTag => COMMAND_TAG,
+            SiteKind::Stat => FILE_STAT,
+            SiteKind::Unlink => FILE_UNLINK,
         }
     }
 }

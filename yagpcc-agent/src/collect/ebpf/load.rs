@@ -8,7 +8,7 @@ use aya::{
 };
 
 use super::{
-    hooks::{Group, HOOKS},
+    hooks::{Group, HOOKS, SUBSTITUTES},
     kernel::Kernel,
 };
 
@@ -83,7 +83,7 @@ fn load_for(kernel: &Kernel, most_processes: u32) -> Result<Ebpf, EbpfError> {
 
     let unused = if kernel.has_socket_tracepoints { Group::Syscalls } else { Group::Sockets };
     let hooks = HOOKS.iter().filter(|hook| hook.group != unused).map(|hook| hook.program);
-    for name in hooks.chain(kernel.has_exact_cpu_time().then_some(CLOCK_PROGRAM)) {
+    for name in hooks.chain(SUBSTITUTES).chain(kernel.has_exact_cpu_time().then_some(CLOCK_PROGRAM)) {
         let loaded = match ebpf.program_mut(name) {
             Some(Program::RawTracePoint(program)) => program.load(),
             Some(Program::UProbe(program)) => program.load(),

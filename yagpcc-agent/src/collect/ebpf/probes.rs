@@ -107,7 +107,8 @@ impl Probes {
         counts_packets: bool,
     ) -> Result<(), EbpfError> {
         self.single_stepped = HOOKS.map(|hook| {
-            binaries.iter().any(|binary| hook.applies_to(binary) && binary.is_slow_to_probe(hook.point))
+            let probed = binaries.iter().filter(|binary| hook.applies_to(binary));
+            probed.flat_map(|binary| binary.sites(hook.probe)).any(|site| site.is_single_stepped)
         });
         (self.binaries, self.counts_packets) = (binaries, counts_packets);
         self.attach_wanted(self.mode.tier())?;
@@ -143,7 +144,9 @@ impl Probes {
     }
 
     fn wanted(&self, tier: Tier) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
-        let sockets = !self.binaries.is_empty() && (tier == Tier::Lean || monotonic() < self.sockets_until);
+        let is_lean = |binary: &Arc<Binary>| tier.min(binary.top_tier()) == Tier::Lean;
+        let sockets = self.binaries.iter().any(is_lean)
+            || (!self.binaries.is_empty() && monotonic() < self.sockets_until);
         let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
             Group::Lifecycle | Group::Rare => true,
             _ if self.suspended => false,
@@ -182,24 +185,25 @@ impl Probes {
     }
 
     fn attach(&mut self, hook: &Hook, binary: Option<&Binary>) -> Result<Link, ProgramError> {
-        match (
-            self.ebpf.program_mut(hook.program),
-            binary.and_then(|b| Some((b.function_offset(hook.point)?, b.path()))),
-        ) {
-            (Some(Program::UProbe(program)), Some((offset, path))) => {
-                let id = program.attach(
-                    UProbeAttachLocation::AbsoluteOffset(offset),
-                    path,
-                    UProbeScope::AllProcesses,
-                )?;
-                Ok(Box::new(program.take_link(id)?))
-            }
-            (Some(Program::RawTracePoint(program)), None) => {
-                let id = program.attach(hook.point)?;
-                Ok(Box::new(program.take_link(id)?))
-            }
-            _ => Err(ProgramError::UnexpectedProgramType),
+        if let Some(binary) = binary {
+            let sites = binary.sites(hook.probe).iter();
+            let links = sites.map(|site| self.attach_uprobe(hook.program_at(site.kind), binary, site.offset));
+            return Ok(Box::new(links.collect::<Result<Vec<_>, _>>()?));
         }
+        let Some(Program::RawTracePoint(program)) = self.ebpf.program_mut(hook.program) else {
+            return Err(ProgramError::UnexpectedProgramType);
+        };
+        let id = program.attach(hook.point)?;
+        Ok(Box::new(program.take_link(id)?))
+    }
+
+    fn attach_uprobe(&mut self, name: &str, binary: &Binary, offset: u64) -> Result<Link, ProgramError> {
+        let Some(Program::UProbe(program)) = self.ebpf.program_mut(name) else {
+            return Err(ProgramError::UnexpectedProgramType);
+        };
+        let location = UProbeAttachLocation::AbsoluteOffset(offset);
+        let id = program.attach(location, binary.path(), UProbeScope::AllProcesses)?;
+        Ok(Box::new(program.take_link(id)?))
     }
 
     pub fn detach_unwanted(&mut self) {

@@ -38,6 +38,7 @@ pub fn read_mark(pid: i32, entry: &Process, probed: &Probed, mode: Mode) -> Opti
     // Cancel requests are the coordinator's to show.
     let counters =
         if entry.role == role::EXECUTOR { counters::read_briefly(pid)? } else { counters::read(pid)? };
+    let mode = mode.capped_at(probed.dialect.top_tier);
     let mut mark = Mark { at: monotonic(), mode, reading: counters.reading, ..Mark::default() };
     let greenplum = &probed.target.server.greenplum;
     if greenplum.is_present() {

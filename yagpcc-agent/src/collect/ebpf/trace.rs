@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use foldhash::HashMap;
-use yagpcc_common::Record;
+use yagpcc_common::{Record, Tier};
 
 use super::{Dialect, decode::Parsed, tracked::Tracked};
 use crate::{
@@ -81,6 +81,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, Dialect, Serv
         epoch,
         buffers: Some(buffers.clone()),
         text_limit: text_limit.parse()?,
+        top_tier: Tier::Nested,
         traits,
     };
     let info = ServerInfo {

@@ -195,6 +195,7 @@ impl Tracked {
             self.forget_workers(|_, worker| worker.leader == pid);
         }
         let mut now = parsed.mark(dialect.buffers.as_ref());
+        now.mode = now.mode.capped_at(dialect.top_tier);
         if let Some(client) = self.clients.get_mut(&pid).filter(|client| client.born == record.born) {
             client.take(&parsed, &mut now, dialect, out);
         } else if let Some(it) = self.executors.get_mut(&pid).filter(|it| it.born == record.born) {

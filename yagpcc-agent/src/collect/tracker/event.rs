@@ -16,6 +16,8 @@ use crate::{
 pub struct Traits {
     pub missing: MetricSet,
     pub sampled: MetricSet,
+    /// These may lack some process's share in any statement.
+    pub partial: MetricSet,
     /// Errors go unseen, so a failure looks like a success.
     pub blind_to_errors: bool,
     /// Other processes read tables for the backends.

@@ -73,9 +73,9 @@ pub fn quality(traits: &Traits, metrics: &Metrics) -> Quality {
         missing: traits.missing | MetricSet::PLAN_NODE | untimed(metrics),
         sampled: traits.sampled | MetricSet::CPU_SPLIT | MetricSet::WAITS,
         partial: if delegated {
-            MetricSet::from(Metric::Rchar) | Metric::Syscr | Metric::ReadBytes
+            traits.partial | Metric::Rchar | Metric::Syscr | Metric::ReadBytes
         } else {
-            MetricSet::NONE
+            traits.partial
         },
         ..Quality::default()
     }

@@ -1,0 +1,185 @@
+//! Executables that are assembled to look as other compilers and versions make them.
+
+use std::{fs, process::Command};
+
+use yagpcc_common::SiteKind;
+
+use super::*;
+
+const MACROS: &str = "
+    .intel_syntax noprefix
+    .macro private name
+        .type \\name, @function
+        \\name: .cfi_startproc
+    .endm
+    .macro exported name
+        .globl \\name
+        private \\name
+    .endm
+    .macro end name
+        .cfi_endproc
+        .size \\name, . - \\name
+    .endm
+    .macro variable name, bytes
+        .pushsection .bss
+        .type \\name, @object
+        \\name: .zero \\bytes
+        .popsection
+    .endm
+";
+
+/// Assembles and links `source`. Its labels stay as symbols, unless `hidden` names them.
+pub fn assemble(source: &str, hidden: &[&str]) -> Binary {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("server.s"), format!("{MACROS}{source}\n")).unwrap();
+    let options = "-shared -nostdlib -Wl,-Bsymbolic,--eh-frame-hdr -o server server.s";
+    let linked = Command::new("cc").args(options.split(' ')).current_dir(&directory).output().unwrap();
+    assert!(linked.status.success(), "{}", String::from_utf8_lossy(&linked.stderr));
+    Binary::open(&File::open(directory.path().join("server")).unwrap(), |name| !hidden.contains(&name))
+        .unwrap()
+}
+
+#[track_caller]
+fn assert_sites(binary: &Binary, probe: Probe, kind: SiteKind, labels: &[&str]) {
+    let offset = |label: &&str| binary.file_offset(binary.symbol(label).unwrap().address).unwrap();
+    let expected: Vec<_> = labels.iter().map(|label| (kind, offset(label))).collect();
+    let found: Vec<_> = binary.sites(probe).iter().map(|site| (site.kind, site.offset)).collect();
+    assert_eq!(found, expected);
+}
+
+/// A main loop that ends a simple query as `simple` does, and an Execute message as `extended` does.
+fn with_main_loop(simple: &str, extended: &str, rest: &str) -> Binary {
+    let source = format!(
+        "variable PqCommMethods, 8
+         exported PostgresMain; call exec_simple_query; {extended}; ret; end PostgresMain
+         private exec_simple_query; {simple}; ret; end exec_simple_query
+         {rest}"
+    );
+    assemble(&source, &[])
+}
+
+/// Sends a tag, with `label` on the last instruction before the call.
+fn send_tag(label: &str) -> String {
+    format!(
+        "mov rsi, rsp; mov edi, 67; .type {label}, @object; {label}: mov rax, [rip + PqCommMethods]; call [rax + 32]"
+    )
+}
+
+#[test]
+fn ordinary_builds_are_probed_at_their_functions_entries() {
+    let prefixes = [12, 15, 18].map(yagpcc_tests::tools::postgres_prefix);
+    for prefix in prefixes.into_iter().chain(yagpcc_tests::greenplum::home()) {
+        let file = File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server");
+        let binary = Binary::shared(&file, |_| false).unwrap();
+        assert_eq!(binary.gaps().collect::<Vec<_>>(), [], "{}", prefix.display());
+        assert_eq!(binary.placements.len(), 10);
+        for (point, _) in &binary.placements {
+            assert_sites(&binary, point.probe, SiteKind::Entry, &[point.function]);
+        }
+        assert!(Arc::ptr_eq(&binary, &Binary::shared(&file, |_| false).unwrap()), "it was read twice");
+    }
+}
+
+#[test]
+fn a_probe_moves_past_endbr64_only_to_a_push() {
+    let binary = assemble(
+        "exported PortalRun; endbr64; .type pushes, @object; pushes: push r15; pop r15; ret; end PortalRun
+         exported EndCommand; endbr64; 1: dec esi; jnz 1b; ret; end EndCommand",
+        &[],
+    );
+    assert_sites(&binary, Probe::Execute, SiteKind::Entry, &["pushes"]);
+    assert_sites(&binary, Probe::Complete, SiteKind::Entry, &["EndCommand"]);
+    assert!(!binary.sites(Probe::Execute)[0].is_single_stepped);
+    assert!(binary.sites(Probe::Complete)[0].is_single_stepped);
+}
+
+#[test]
+fn a_split_function_is_probed_in_its_body_if_the_arguments_get_there() {
+    let split = |header: &str, extended: &str| {
+        let rest = format!(
+            "exported EndCommand; cmp esi, 2; jb 1f; {header}; 1: ret; end EndCommand
+             private body; {}; ret; end body",
+            send_tag("sends")
+        );
+        with_main_loop("call body", extended, &rest)
+    };
+    for header in ["mov esi, edx; jmp body", "push rax; call body; pop rax"] {
+        for extended in ["call body", "call EndCommand"] {
+            assert_sites(&split(header, extended), Probe::Complete, SiteKind::Entry, &["body"]);
+        }
+    }
+    for header in ["mov edi, [rdi]; jmp body", "mov [rdx], esi; jmp body"] {
+        assert_sites(&split(header, "call body"), Probe::Complete, SiteKind::CommandTag, &["sends"]);
+    }
+}
+
+#[test]
+fn every_copy_of_end_command_is_probed_where_it_sends_the_tag() {
+    let rest = format!(
+        "exported EndCommand; {}; ret; end EndCommand
+         private clone; {}; ret; end clone",
+        send_tag("original"),
+        send_tag("cloned")
+    );
+    let partly_inlined = with_main_loop(&send_tag("inlined"), "call EndCommand", &rest);
+    assert_sites(&partly_inlined, Probe::Complete, SiteKind::CommandTag, &["inlined", "original"]);
+    let cloned = with_main_loop("jmp clone", "call clone", &rest);
+    assert_sites(&cloned, Probe::Complete, SiteKind::CommandTag, &["cloned"]);
+
+    let sets_tag_last = "mov rax, [rip + PqCommMethods]; mov edi, 67; mov rsi, rsp; call [rax + 32]";
+    let shares_call = "jz 1f; mov edi, 67; 1: mov rax, [rip + PqCommMethods]; call [rax + 32]";
+    for unsafe_copy in [sets_tag_last, shares_call] {
+        assert!(with_main_loop(unsafe_copy, "call EndCommand", &rest).cannot_fire(Probe::Complete));
+    }
+}
+
+#[test]
+fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_tier() {
+    let binary = |in_functions: &str| {
+        let called = PROBE_POINTS.iter().filter(|point| point.probe != Probe::NestedStart);
+        let others: Vec<_> = called
+            .filter(|point| matches!(point.servers, Servers::All | Servers::Postgres))
+            .map(|point| format!("exported {0}; ret; end {0}", point.function))
+            .collect();
+        let source = format!(
+            "{}
+             exported standard_ExecutorStart; push rbx; call other; pop rbx; jmp clone; end standard_ExecutorStart
+             exported ExecutorStart; jmp standard_ExecutorStart; end ExecutorStart
+             exported other; ret; end other
+             private clone; ret; end clone
+             exported PortalStart; call ExecutorStart; ret; end PortalStart
+             exported fmgr_sql; call standard_ExecutorEnd; call standard_ProcessUtility; call {in_functions}; ret
+             end fmgr_sql",
+            others.join("\n")
+        );
+        assemble(&source, &[])
+    };
+    for sound in ["ExecutorStart", "standard_ExecutorStart"] {
+        assert_eq!(binary(sound).top_tier(), Tier::Nested);
+    }
+    let cloned = binary("clone");
+    assert_eq!(cloned.top_tier(), Tier::Statements);
+    let [gap] = &cloned.gaps().collect::<Vec<_>>()[..] else { panic!("one probe cannot fire") };
+    assert_eq!(gap.what, "nested statements");
+    assert!(gap.why.contains("standard_ExecutorStart") && gap.why.contains("fmgr_sql"), "{gap:?}");
+}
+
+#[test]
+fn spill_is_taken_from_library_calls_only_where_they_go_through_stubs() {
+    let binary = |calls: &str| {
+        let source = format!(
+            "exported pgstat_report_tempfile; ret; end pgstat_report_tempfile
+             exported elsewhere; call stat@PLT; call unlink@PLT; ret; end elsewhere
+             exported FileClose; {calls}; ret; end FileClose"
+        );
+        assemble(&source, &[])
+    };
+    for stat in ["stat", "__xstat"] {
+        let binary = binary(&format!("call {stat}@PLT; call unlink@PLT"));
+        let mut kinds: Vec<_> = binary.sites(Probe::TempFile).iter().map(|site| site.kind).collect();
+        kinds.dedup();
+        assert_eq!(kinds, [SiteKind::Stat, SiteKind::Unlink]);
+    }
+    let without_stubs = binary("call [rip + stat@GOTPCREL]; call [rip + unlink@GOTPCREL]");
+    assert!(without_stubs.cannot_fire(Probe::TempFile));
+}
