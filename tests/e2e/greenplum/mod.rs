@@ -13,6 +13,7 @@ mod network;
 mod politeness;
 mod replay;
 mod restarts;
+mod waits;
 
 use yagpcc_agent::{api::wire::from_wire, model::Metric};
 use yagpcc_proto::{
