@@ -16,7 +16,10 @@ use tokio_postgres::{
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Forward, connect::Connection, link::Link};
-use crate::model::{Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, UNNUMBERED, sql::Encoding};
+use crate::model::{
+    Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, UNNUMBERED,
+    sql::{Encoding, mask_label},
+};
 
 /// With more sessions than these, polls come less often: alone, still more than once a second.
 const CROWD_BESIDE_PROBES: usize = 1000;
@@ -160,7 +163,7 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
             pid,
             postmaster,
             owner: Arc::new(Owner { user: next.text(), database: next.text(), resource_group: next.text() }),
-            application: next.text(),
+            application: mask_label(next.text()),
             client_address: next.value::<IpAddr>().map(|address| address.to_string()).unwrap_or_default(),
             client_port: next.value().unwrap_or(0),
             started: next.time(),

@@ -9,7 +9,10 @@ use crate::{
         reading::Reading,
         tracker::{Event, Exchange, Mark, Plan, RawText, RoundTrip, rows_in_tag},
     },
-    model::{Generator, Login, Metric, Owner, Timestamp, sql::Encoding},
+    model::{
+        Generator, Login, Metric, Owner, Timestamp,
+        sql::{Encoding, mask_label},
+    },
     target::{BufferLayout, c_string},
 };
 
@@ -133,7 +136,7 @@ pub fn login(identity: &Identity, postmaster: i32) -> (Login, Encoding) {
             database: text(&identity.database),
             ..Owner::default()
         }),
-        application: text(&identity.application),
+        application: mask_label(text(&identity.application)),
         client_address: Some(text(&identity.client_host))
             .filter(|host| host != "[local]")
             .unwrap_or_default(),
