@@ -29,6 +29,16 @@ groups:
         for: 5m
         annotations:
           summary: The agent is down, or cannot see its server; see `yagpcc doctor`
+      - alert: YagpccServerDown
+        expr: yagpcc_server_up == 0
+        for: 2m
+        annotations:
+          summary: "{{ $labels.server }} in {{ $labels.data_directory }} on {{ $labels.host }} is down"
+      - alert: YagpccFiguresIncomplete
+        expr: max_over_time(yagpcc_server_problem{kind!="down"}[5m]) == 1
+        for: 10m
+        annotations:
+          summary: "The figures of {{ $labels.server }} on {{ $labels.host }} are incomplete ({{ $labels.kind }}); see `yagpcc doctor`"
       - alert: YagpccHostMissing
         expr: yagpcc_host_up == 0 or yagpcc_host_lag_seconds > 30
         for: 2m

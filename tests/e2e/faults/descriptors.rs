@@ -11,11 +11,11 @@ use std::{
 };
 
 use procfs::process::{FDTarget, LimitValue, Process};
-use yagpcc_tests::{Agent, cpu_seconds, eventually};
+use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds, eventually};
 
-use super::check_main_job;
+use super::{audit::await_problem, check_main_job};
 use crate::{
-    rig::{Described, Figures, Level, Setup, calls, printed, tests_for},
+    rig::{Described, Figures, Level, Rig, Setup, calls, printed, tests_for},
     turns::{alone, together},
 };
 
@@ -25,6 +25,10 @@ tests_for! {
 }
 
 fn without_descriptors<T>(agent: &Agent, meanwhile: impl FnOnce() -> T) -> T {
+    with_file_limit(agent, 0, meanwhile)
+}
+
+fn with_file_limit<T>(agent: &Agent, files: u64, meanwhile: impl FnOnce() -> T) -> T {
     let process = Process::new(agent.pid()).unwrap();
     // Root may lack the capability to change another user's limits.
     let owner = process.status().unwrap();
@@ -39,7 +43,7 @@ fn without_descriptors<T>(agent: &Agent, meanwhile: impl FnOnce() -> T) -> T {
     };
     // A call over a connection that it had yet to accept would wait for good.
     agent.status();
-    limit(0);
+    limit(files);
     let result = meanwhile();
     limit(most);
     result
@@ -68,6 +72,42 @@ fn nothing_seems_to_have_ended(setup: Setup) {
         assert_eq!(seen.iter().map(|it| (it.text(), it.rows())).collect::<Vec<_>>(), [("select 1", 1); 25]);
         check_main_job(&rig, &rig.server);
     }
+}
+
+/// The limit that leaves the agent that many descriptors to open.
+fn limit_sparing(agent: &Agent, spare: usize) -> u64 {
+    let open: Vec<_> = Process::new(agent.pid()).unwrap().fd().unwrap().flatten().map(|it| it.fd).collect();
+    (0..).filter(|fd| !open.contains(fd)).nth(spare).unwrap().cast_unsigned().into()
+}
+
+#[test]
+fn a_server_that_starts_during_a_shortage_is_probed_after_it() {
+    let (_turn, server) = (together(), Postgres::create(15, &[]));
+    let agent = Launch::new(&server, "--collector detail --min-precise-duration 0s").start();
+    let mut rig = Rig { agent, server };
+    let level = |agent: &Agent| agent.status().servers.pop().map(|server| server.collector_level);
+
+    rig.agent.status();
+    with_file_limit(&rig.agent, limit_sparing(&rig.agent, 4), || {
+        rig.server.launch();
+        let problem = await_problem(&rig.agent, "polled", || ());
+        assert!(
+            problem.message.contains("Too many open files") && !problem.message.contains("root"),
+            "{problem:?}"
+        );
+        assert_eq!(level(&rig.agent).unwrap(), "procfs");
+        assert_eq!(rig.agent.status().collector_level, "procfs");
+    });
+    eventually("the probes to be tried again", || level(&rig.agent).filter(|level| level == "detail"));
+    assert_eq!(check_main_job(&rig, &rig.server).quality().collector_level, "detail");
+    assert_eq!(rig.agent.status().problems, []);
+
+    // With none to spare, it cannot even see that a server has started.
+    rig.server.stop(nix::sys::signal::Signal::SIGINT);
+    eventually("it to be gone", || level(&rig.agent).is_none().then_some(()));
+    without_descriptors(&rig.agent, || rig.server.launch());
+    eventually("it to be found", || level(&rig.agent).filter(|level| level == "detail"));
+    check_main_job(&rig, &rig.server);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What goes wrong on real hosts. Other faults are in `lifecycle`, `history::faults` and `greenplum::hosts`.
 
+pub mod audit;
 mod binaries;
 mod bursts;
 mod containers;

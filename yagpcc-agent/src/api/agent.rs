@@ -1,6 +1,6 @@
 //! The `yagpcc.ext.v1.Agent` service.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use tonic::{Request, Status};
 use yagpcc_proto::ext::v1::{
@@ -13,15 +13,20 @@ use yagpcc_proto::ext::v1::{
 use super::{Api, Right, errors::query_key, info::Reply, rows::View, segments, totals};
 use crate::{
     model::{ExtensionCounts, Metric},
-    store::{self, Coverage, Found},
+    store::{self, Found, Store},
 };
 
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 10_000;
 
-fn server(server: &store::Server, coverage: &Coverage) -> Server {
+fn server(server: &store::Server, store: &Store) -> Server {
     let info = &server.info;
+    let status = store.collector.servers.iter().find(|status| status.pid == info.pid);
+    let audited = status.map(|status| status.audited).unwrap_or_default();
     Server {
+        collector_level: store.level_of(info).name().into(),
+        audited_cpu_seconds: Duration::from_nanos(audited.used).as_secs_f64(),
+        unattributed_cpu_seconds: Duration::from_nanos(audited.unattributed).as_secs_f64(),
         tm_id: info.epoch.unwrap_or(0).into(),
         pid: info.pid.into(),
         data_directory: info.data_directory.display().to_string(),
@@ -43,7 +48,7 @@ fn server(server: &store::Server, coverage: &Coverage) -> Server {
                 up: segment.is_up,
                 hostname: segment.host.clone(),
                 port: segment.port.into(),
-                watched: coverage.follower(segment).is_some(),
+                watched: store.coverage.follower(segment).is_some(),
             })
             .collect(),
     }
@@ -52,6 +57,7 @@ fn server(server: &store::Server, coverage: &Coverage) -> Server {
 #[tonic::async_trait]
 impl Agent for Api {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<AgentStatus> {
+        let problems = self.node.status().problems;
         self.answer(false, |view| {
             let collector = &view.store.collector;
             let ExtensionCounts { messages, dropped, skipped, refused } = self.collector.extension.counts();
@@ -62,9 +68,10 @@ impl Agent for Api {
             });
             Ok(AgentStatus {
                 version: env!("CARGO_PKG_VERSION").into(),
-                collector_level: collector.level.name().into(),
+                problems,
+                collector_level: view.store.level().name().into(),
                 nested_statements: collector.nested,
-                level_reason: collector.reason.clone(),
+                level_reason: view.store.level_reason(),
                 level_changes: collector.level_changes,
                 overhead_budget: collector.budget,
                 overhead: collector.overhead,
@@ -73,7 +80,7 @@ impl Agent for Api {
                 skipped_hits: collector.skipped_hits,
                 untracked_processes: collector.untracked,
                 probes: probes.collect(),
-                servers: view.store.servers.iter().map(|it| server(it, &view.store.coverage)).collect(),
+                servers: view.store.servers.iter().map(|it| server(it, view.store)).collect(),
                 page_size_bytes: procfs::page_size(),
                 extension: Some(yagpcc_proto::ext::v1::ExtensionCounts {
                     messages,

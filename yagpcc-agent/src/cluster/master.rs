@@ -193,6 +193,9 @@ impl Master {
     fn tick(&self) {
         if let Some(store) = self.tuner.store.try_read_for(Duration::from_millis(10)) {
             self.has_coordinator.store(store.has_coordinator(), Ordering::Relaxed);
+            if store.unplaced_work().is_some() {
+                self.tuner.collector.reinspect_greenplum();
+            }
         }
         let mut state = self.state.lock();
         let (suspects, failed) = state.statestore.tick();

@@ -11,6 +11,7 @@ mod master;
 mod membership;
 mod outbox;
 mod overview;
+mod problems;
 mod profiles;
 mod records;
 mod segment;

@@ -4,20 +4,21 @@ use std::{collections::BTreeMap, time::Instant};
 
 use yagpcc_proto::{
     SegmentKey,
-    ext::v1::{ClusterStatus, Host, HostGroup, HostHealth},
+    ext::v1::{ClusterStatus, Host, HostGroup, HostHealth, Problem},
 };
 
 use super::{
     Link, Local, Master, Node, SegmentHost, blacklist::Standing, master::Fate, membership::Membership,
-    millis, statestore::SUSPECT_AFTER,
+    millis, problems, statestore::SUSPECT_AFTER,
 };
-use crate::model::{CollectorStatus, Timestamp};
+use crate::{model::Timestamp, store::Store};
 
-pub fn collector_health(collector: &CollectorStatus) -> HostHealth {
+pub fn collector_health(store: &Store) -> HostHealth {
     HostHealth {
-        collector_level: collector.level.name().into(),
-        overhead_budget: collector.budget,
-        dropped_records: collector.dropped,
+        collector_level: store.level().name().into(),
+        overhead_budget: store.collector.budget,
+        dropped_records: store.collector.dropped,
+        problems: problems::own(store),
         ..HostHealth::default()
     }
 }
@@ -81,7 +82,7 @@ fn of_master(master: &Master) -> (ClusterStatus, Hosts) {
     status.settings = master.tuner.in_force.lock().shown().collect();
 
     let (store, now) = (master.tuner.store.read(), Timestamp::now());
-    entry(&mut hosts, &master.identity.host, "").health = Some(collector_health(&store.collector));
+    entry(&mut hosts, &master.identity.host, "").health = Some(collector_health(&store));
     for (name, host) in &mut hosts {
         let key = (*name != master.identity.host).then(|| name.as_str().into());
         host.lag_ms = store
@@ -90,18 +91,50 @@ fn of_master(master: &Master) -> (ClusterStatus, Hosts) {
             .filter(|through| through.0 > 0)
             .map(|through| millis(now.since(through)));
     }
-    let absent = if status.recovering { "awaited" } else { "no agent" };
-    for segment in
-        store.servers.iter().flat_map(|server| &server.segments).filter(|segment| segment.is_primary)
-    {
-        let name = store
-            .coverage
-            .follower(segment)
-            .map_or(&*segment.host, |host| host.as_deref().unwrap_or(&master.identity.host));
-        let key = SegmentKey { dbid: segment.key.dbid, segindex: segment.key.index };
-        entry(&mut hosts, name, absent).segments.push(key);
+    status.problems = problems::reported(hosts.values());
+    place_segments(&store, &master.identity.host, &mut status, &mut hosts);
+    let has_segments = store.servers.iter().any(|server| server.info.segment.is_some()) || hosts.len() > 1;
+    let has_coordinator = store.servers.iter().any(|server| server.info.is_coordinator());
+    if has_segments && !has_coordinator && !store.collector.has_standby {
+        problems::add_absent_coordinator(&mut status.problems, &master.identity.host);
     }
     (status, hosts)
+}
+
+/// Gives each segment of `gp_segment_configuration` to its host, and names those that are down.
+fn place_segments(store: &Store, own_name: &str, status: &mut ClusterStatus, hosts: &mut Hosts) {
+    let absent = if status.recovering { "awaited" } else { "no agent" };
+    for segment in store.servers.iter().flat_map(|server| &server.segments) {
+        let is_followed = store.coverage.follower(segment).is_some();
+        let last_follower =
+            store.coverage.last_follower(segment).map(|host| host.as_deref().unwrap_or(own_name));
+        let is_reporting =
+            |name: &str| hosts.get(name).is_some_and(|host| problems::REPORTING.contains(&&*host.state));
+        let name = match last_follower {
+            Some(name) if is_followed || is_reporting(name) => name,
+            _ if segment.is_stopped_here => own_name,
+            _ => &segment.host,
+        };
+        if !segment.is_up && !is_followed {
+            problems::add_down_segment(
+                &mut status.problems,
+                segment,
+                name,
+                "is marked down in gp_segment_configuration",
+            );
+        } else if segment.is_primary && !is_followed && is_reporting(name) {
+            let what = if segment.is_stopped_here {
+                "is down"
+            } else {
+                "is down, or its host's agent does not watch it"
+            };
+            problems::add_down_segment(&mut status.problems, segment, name, what);
+        }
+        if segment.is_primary {
+            let key = SegmentKey { dbid: segment.key.dbid, segindex: segment.key.index };
+            entry(hosts, name, absent).segments.push(key);
+        }
+    }
 }
 
 fn of_segment(link: &Link<SegmentHost>) -> (ClusterStatus, Hosts) {
@@ -110,6 +143,8 @@ fn of_segment(link: &Link<SegmentHost>) -> (ClusterStatus, Hosts) {
     (status.role, status.master, status.master_error) =
         ("segment".into(), state.master().unwrap_or_default().into(), state.error.clone());
     status.settings = settings.shown().collect();
+    let with_host = |problem: &Problem| Problem { host: link.identity.host.clone(), ..problem.clone() };
+    status.problems = health.problems.iter().map(with_host).collect();
     entry(&mut hosts, &link.identity.host, "awaited").health = Some(health);
     (status, hosts)
 }

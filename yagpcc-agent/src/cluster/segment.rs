@@ -54,7 +54,7 @@ impl Local for SegmentHost {
     }
 
     fn health(&self) -> HostHealth {
-        let collector = collector_health(&self.tuner.store.read().collector);
+        let collector = collector_health(&self.tuner.store.read());
         let (outbox, left) = (self.outbox.lock(), |until: Instant| millis(until - Instant::now()));
         let shutdown = self.shutdown.schedule().map(|schedule| ShutdownStatus {
             grace_remaining_ms: left(schedule.grace),

@@ -44,6 +44,8 @@ fn cost(ccnt: i32, index: i32) -> u64 {
 
 fn topology() -> Report {
     let segment = |index| Segment {
+        data_directory: "".into(),
+        is_stopped_here: false,
         key: Work::example(index, 1, 0, Status::Done, 0).executor.segment,
         is_primary: true,
         is_up: true,

@@ -17,6 +17,7 @@ pub enum Command {
     /// Says when it has done so, and goes on when the second channel closes.
     Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
     Configure(Choice, f64),
+    ReinspectGreenplum,
     Locate(Vec<SessionRef>, mpsc::SyncSender<Result<Located, String>>),
     /// Reports what is left, says so, and does nothing more until it is stopped.
     Finish(oneshot::Sender<()>),
@@ -35,9 +36,16 @@ fn polled_server(report: &Report) -> Option<i32> {
 
 impl Command {
     fn replaces(&self, older: &Self) -> bool {
-        let (Self::Forward(newer), Self::Forward(older)) = (self, older) else { return false };
-        let server = polled_server(newer);
-        server.is_some() && server == polled_server(older) && discriminant(newer) == discriminant(older)
+        match (self, older) {
+            (Self::Forward(newer), Self::Forward(older)) => {
+                let server = polled_server(newer);
+                server.is_some()
+                    && server == polled_server(older)
+                    && discriminant(newer) == discriminant(older)
+            }
+            (Self::ReinspectGreenplum, Self::ReinspectGreenplum) => true,
+            _ => false,
+        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! Turns what the kernel and the servers know into reports, on a thread of its own.
 
+mod audit;
 mod commands;
 pub mod ebpf;
 pub mod extension;
 mod ledger;
+mod outages;
 mod output;
 mod procfs;
 mod reading;
@@ -11,6 +13,7 @@ mod run;
 mod servers;
 mod tracker;
 mod waits;
+mod watched;
 
 use std::{
     io,
@@ -157,6 +160,11 @@ impl Handle {
     /// `budget` is a fraction of the host's CPU.
     pub fn configure(&self, choice: Choice, budget: f64) {
         self.command(Command::Configure(choice, budget));
+    }
+
+    /// Has the Greenplum servers inspected again, unless that has just been done.
+    pub fn reinspect_greenplum(&self) {
+        self.command(Command::ReinspectGreenplum);
     }
 
     /// Passes a report from another source to the store, in order with the collector's own.

@@ -2,7 +2,7 @@
 
 use nix::time::ClockId;
 
-use super::ledger::Ledger;
+use super::{audit::Attribution, ledger::Ledger};
 use crate::model::{Report, Sink, Timestamp, sql::Analyzer};
 
 /// Reports are offered to the store in batches of this many: few enough to still be in the CPU's
@@ -15,21 +15,40 @@ pub struct Output {
     pub analyzer: Analyzer,
     pub ledger: Ledger,
     pub clock: WallClock,
+    /// `None` while nothing is audited.
+    pub attribution: Option<Attribution>,
     pending: Vec<Report>,
     sink: Sink,
 }
 
 impl Output {
     pub fn new(analyzer: Analyzer, ledger: Ledger, sink: Sink) -> Self {
-        Self { analyzer, ledger, clock: WallClock::now(), pending: Vec::with_capacity(BATCH), sink }
+        Self {
+            analyzer,
+            ledger,
+            clock: WallClock::now(),
+            attribution: None,
+            pending: Vec::with_capacity(BATCH),
+            sink,
+        }
     }
 
     pub fn send(&mut self, report: Report) {
+        if let Some(attribution) = &mut self.attribution {
+            attribution.observe(&report);
+        }
         self.pending.push(report);
         if self.pending.len().is_multiple_of(BATCH) {
             let insist = self.pending.len() >= BACKLOG;
             (self.sink)(&mut self.pending, insist);
         }
+    }
+
+    /// Runs `close`, whose sessions and statements go on, and are for another source to follow.
+    pub fn hand_over(&mut self, close: impl FnOnce(&mut Self)) {
+        self.send(Report::HandoverBegun);
+        close(self);
+        self.send(Report::HandoverEnded);
     }
 
     pub fn flush(&mut self) {

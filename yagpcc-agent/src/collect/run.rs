@@ -15,6 +15,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::{
     Bounds, Choice, Command, CommandQueue, SET_BY_HAND, Settings, Sink, StartError,
+    audit::Attribution,
     ebpf::{EbpfError, Kernel, Source, trace::Recorder},
     extension::Extension,
     ledger::Ledger,
@@ -40,6 +41,9 @@ const WHILE_STARTING: u64 = 2 * MILLISECOND;
 /// With eBPF a hook tells of new servers, and searching is only a safety net.
 const SEARCH_EVERY: u64 = 30 * SECOND;
 const SEARCH_EVERY_WHILE_BLIND: u64 = SECOND;
+
+/// A running statement must have been sampled in each round, whose reports are checked in the next.
+const AUDIT_EVERY: u64 = 2 * SECOND;
 
 /// Something to do at an interval.
 #[derive(Default)]
@@ -77,6 +81,7 @@ pub struct Run {
     sampling: Timer,
     chores: Timer,
     searching: Timer,
+    auditing: Timer,
 }
 
 /// `None` if no eBPF was asked for.
@@ -140,6 +145,7 @@ impl Run {
             sampling: Timer::default(),
             chores: Timer::default(),
             searching: Timer::default(),
+            auditing: Timer::default(),
         };
         if let Ok(source) = &mut run.source {
             source.recorder = run.settings.trace.as_deref().map(Recorder::create).transpose()?;
@@ -153,6 +159,8 @@ impl Run {
         let now = monotonic();
         self.source.iter().try_for_each(|source| wake_on(&self.wakeups, source.ring()))?;
         (self.searching.last, self.chores.last, self.dropped) = (now, 0, 0);
+        // Polling misses short statements by its nature, so only eBPF can be held to the kernel's count.
+        self.out.attribution = self.source.is_ok().then(Attribution::default);
         self.servers.search(self.source.is_ok(), now);
         self.turn(false);
         while self.servers.is_any_starting(monotonic()) && monotonic() - now < SECOND {
@@ -224,6 +232,11 @@ impl Run {
                     Command::Refresh(done) => waiting.push(done),
                     Command::Suspend(done, until) => self.suspend(done, until),
                     Command::Configure(choice, budget) => self.configure(choice, budget),
+                    Command::ReinspectGreenplum => {
+                        if let Ok(source) = &mut self.source {
+                            self.servers.reinspect_greenplum(source, monotonic(), &mut self.out);
+                        }
+                    }
                     // Whoever asked may have given up.
                     Command::Locate(sessions, answer) => _ = answer.send(self.locate(&sessions)),
                     Command::Finish(done) => {
@@ -252,6 +265,7 @@ impl Run {
     fn forward(&mut self, reports: Vec<Report>) {
         for report in reports {
             if let Report::Activity(snapshot) = &report {
+                self.servers.audit.on_activity(snapshot);
                 self.servers.poll(snapshot, self.source.as_mut().ok(), monotonic(), &mut self.out);
                 if self.settings.choice == Choice::Extension {
                     self.extension.take_snapshot(snapshot, &mut self.out);
@@ -286,6 +300,7 @@ impl Run {
         drop(done);
         let _ = until.blocking_recv();
         source.resume(&mut self.out);
+        self.servers.audit.skip_to_now();
         self.blind_since.get_or_insert(self.through);
     }
 
@@ -317,7 +332,8 @@ impl Run {
             self.extension.review(&self.announce.borrow(), out);
             self.servers.poll_silent(now.saturating_sub(SILENT_AFTER), out);
         }
-        let blind = self.source.is_err() && self.servers.is_empty();
+        let blind =
+            (self.source.is_err() && self.servers.awaits_one(now)) || (chores && self.servers.needs_search());
         let search = self.searching.is_due(now, if blind { SEARCH_EVERY_WHILE_BLIND } else { SEARCH_EVERY });
         if search {
             self.servers.search(self.source.is_ok(), now);
@@ -342,9 +358,15 @@ impl Run {
                 if chores {
                     source.maintain(now);
                 }
-                (chores || changed || at_once).then(|| source.status())
+                if self.auditing.is_due(now, AUDIT_EVERY)
+                    && let Some(doubted) = self.servers.run_audit(source, now, out)
+                {
+                    let since = out.clock.monotonic(doubted.start);
+                    self.blind_since = Some(self.blind_since.map_or(since, |known| known.min(since)));
+                }
+                (chores || changed || at_once || self.servers.has_changes()).then(|| source.status())
             }
-            Err(reason) => chores.then(|| CollectorStatus {
+            Err(reason) => (chores || self.servers.has_changes()).then(|| CollectorStatus {
                 level: if self.settings.choice == Choice::Extension {
                     Level::Extension
                 } else {
@@ -355,11 +377,9 @@ impl Run {
                 ..CollectorStatus::default()
             }),
         };
-        if let Some(status) = status {
-            out.send(Report::Collector(Box::new(CollectorStatus {
-                has_standby: self.servers.has_standby(),
-                ..status
-            })));
+        if let Some(mut status) = status {
+            self.servers.describe(&mut status, self.source.as_ref().ok());
+            out.send(Report::Collector(Box::new(status)));
         }
         if self.source.is_err() {
             self.through = now;
@@ -387,12 +407,13 @@ impl Run {
 
     fn close(&mut self) {
         let now = monotonic();
-        self.out.send(Report::CollectorClosing);
-        if let Ok(source) = &mut self.source {
-            source.close(&mut self.out);
-        }
-        self.extension.close(&mut self.out);
-        self.servers.close(&mut self.out);
+        self.out.hand_over(|out| {
+            if let Ok(source) = &mut self.source {
+                source.close(out);
+            }
+            self.extension.close(out);
+            self.servers.close(out);
+        });
         self.through = now;
         self.report_progress();
         self.out.flush();

@@ -1,47 +1,40 @@
 //! The servers on this host, as they come and go, and which source follows each.
 
-use std::sync::Arc;
+use std::{fs::File, ops::Range, sync::Arc};
 
 use super::{
     Choice, Settings,
-    ebpf::{self, probed_functions},
+    audit::Audit,
+    ebpf,
+    outages::Outages,
     output::Output,
-    procfs::{Executors, Poller},
+    watched::{EAGER_NANOS, InspectOptions, Watched},
 };
 use crate::{
-    model::{ActivitySnapshot, Gap, Report, SegmentKey, ServerInfo, Timestamp, describe_server},
-    target::{Admission, InspectError, Inspector, Layouts, Postmaster, Search, Stranger, owner_of, works_in},
+    model::{
+        ActivitySnapshot, CollectorStatus, Level, Report, SegmentKey, ServerInfo, ServerStatus, Timestamp,
+    },
+    target::{Admission, Postmaster, Search, Stranger, owner_of, works_in},
 };
 
-/// For this long after it is first seen, a starting server is looked at every few milliseconds,
-/// so that its first statement is not missed.
-const EAGER_NANOS: u64 = 5_000_000_000;
-/// A layout that still does not fit after this long was not just caught in the middle of a change.
-const MISMATCH_PATIENCE_NANOS: u64 = 200_000_000;
+/// The rest of a Greenplum cluster is expected for this long after one of its servers has been found.
+const CLUSTER_STARTS_WITHIN_NANOS: u64 = 60_000_000_000;
 const MAX_CANDIDATES: usize = 64;
+/// Finding a server and taking in its processes needs no more open files than this at once.
+const SPARE_FILES: usize = 4;
 /// Each is warned of once. A user with subordinate ids has thousands.
 const MOST_STRANGERS: usize = 64;
-
-struct Watched {
-    postmaster: Postmaster,
-    info: ServerInfo,
-    /// Present until the server has started far enough to be inspected.
-    inspector: Option<Inspector>,
-    found_at: u64,
-    mismatched_at: Option<u64>,
-    poller: Poller,
-    executors: Executors,
-    polled_at: u64,
-    executors_polled_at: u64,
-}
 
 pub struct Servers {
     admission: Arc<Admission>,
     /// The uids that have been warned of.
     strangers: Vec<u32>,
-    layouts: Layouts,
+    options: InspectOptions,
     watched: Vec<Watched>,
-    count_packets: bool,
+    outages: Outages,
+    pub audit: Audit,
+    /// A shortage of open files may have hidden a server, or some processes of one.
+    may_have_missed_one: bool,
     /// False while an extension reports in place of the pollers.
     are_polled: bool,
     /// Greenplum's mirrors, which run nothing until they are promoted.
@@ -51,58 +44,8 @@ pub struct Servers {
     changed: bool,
 }
 
-impl Watched {
-    fn fall_back(&mut self, why: &dyn std::fmt::Display) {
-        let why = why.to_string();
-        tracing::warn!(
-            "polling the server in {} instead of probing it: {why}",
-            self.info.data_directory.display()
-        );
-        let (why, remedy) = why.split_once("; ").unwrap_or((&why, ""));
-        self.info.gaps = vec![Gap::new("everything that needs eBPF", why, remedy)];
-        (self.inspector, self.info.watched_since) = (None, Timestamp::now());
-    }
-
-    fn poll_executors(&mut self, now: u64, out: &mut Output) {
-        if !self.info.probed && self.inspector.is_none() {
-            self.executors.poll(&self.postmaster, out);
-        }
-        self.executors_polled_at = now;
-    }
-
-    /// Hands the server to the probes if it is ready. True once it is settled either way.
-    fn inspect(
-        &mut self,
-        source: &mut ebpf::Source,
-        count_packets: bool,
-        now: u64,
-        out: &mut Output,
-    ) -> bool {
-        let Some(inspector) = &self.inspector else { return false };
-        if !self.postmaster.has_final_start_time() {
-            return false;
-        }
-        match inspector.finish(&self.postmaster, count_packets) {
-            Err(InspectError::Starting) => return false,
-            Err(InspectError::Mismatch(_))
-                if now - *self.mismatched_at.get_or_insert(now) < MISMATCH_PATIENCE_NANOS =>
-            {
-                return false;
-            }
-            Err(error) => self.fall_back(&error),
-            Ok(target) => {
-                (self.info.epoch, self.info.started) =
-                    (Some(target.epoch(&self.postmaster)), Some(target.started));
-                self.info.gaps.clone_from(&target.gaps);
-                match source.watch(&self.postmaster, target, out) {
-                    Ok(()) => (self.info.probed, self.inspector) = (true, None),
-                    Err(error) => self.fall_back(&error),
-                }
-                self.info.watched_since = Timestamp::now();
-            }
-        }
-        true
-    }
+fn is_short_of_files() -> bool {
+    (0..SPARE_FILES).map(|_| File::open("/")).collect::<Result<Vec<_>, _>>().is_err()
 }
 
 impl Servers {
@@ -110,8 +53,13 @@ impl Servers {
         Self {
             admission: Arc::new(bounds.admission(settings)),
             strangers: Vec::new(),
-            layouts: settings.layouts.clone(),
-            count_packets: settings.count_packets,
+            options: InspectOptions {
+                layouts: settings.layouts.clone(),
+                count_packets: settings.count_packets,
+            },
+            outages: Outages::expecting(&settings.data_directories),
+            audit: Audit::default(),
+            may_have_missed_one: false,
             are_polled: settings.choice != Choice::Extension,
             mirrors: Vec::new(),
             watched: Vec::new(),
@@ -125,6 +73,7 @@ impl Servers {
         if known.any(|known| known.pid == postmaster.pid) {
             return;
         }
+        self.outages.on_start(&postmaster);
         if postmaster.is_mirror() {
             tracing::info!(
                 "the server in {:?} is a mirror, and is left alone until it is promoted",
@@ -132,41 +81,10 @@ impl Servers {
             );
             return self.mirrors.push(postmaster);
         }
-        let info = ServerInfo {
-            pid: postmaster.pid,
-            epoch: None,
-            version: postmaster.major.clone(),
-            data_directory: postmaster.data_directory.clone(),
-            uid: postmaster.uid,
-            probed: false,
-            gaps: Vec::new(),
-            port: postmaster.port,
-            segment: postmaster.segment,
-            started: None,
-            watched_since: Timestamp::now(),
-        };
-        tracing::info!(
-            "found {} in {:?}, pid {}",
-            describe_server(&info.version, info.segment),
-            info.data_directory,
-            info.pid
-        );
-        let mut watched = Watched {
-            postmaster,
-            info,
-            inspector: None,
-            found_at: now,
-            mismatched_at: None,
-            poller: Poller::default(),
-            executors: Executors::default(),
-            polled_at: now,
-            executors_polled_at: 0,
-        };
+        let mut watched = Watched::new(postmaster, now);
+        tracing::info!("found {}, pid {}", watched.info.name(), watched.info.pid);
         if with_ebpf {
-            match Inspector::new(&watched.postmaster, &self.layouts, &probed_functions()) {
-                Ok(inspector) => watched.inspector = Some(inspector),
-                Err(error) => watched.fall_back(&error),
-            }
+            watched.begin_inspection(&self.options, now);
         }
         self.watched.push(watched);
         self.changed = true;
@@ -181,9 +99,15 @@ impl Servers {
 
     /// Looks through every process on the host.
     pub fn search(&mut self, with_ebpf: bool, now: u64) {
+        self.may_have_missed_one = is_short_of_files();
         let search = Search::among(&self.admission);
         search.strangers.iter().for_each(|&stranger| self.warn_of(stranger));
         search.found.into_iter().for_each(|postmaster| self.add(postmaster, with_ebpf, now));
+    }
+
+    /// Whether a shortage of open files has passed, so that a search may find what it hid.
+    pub fn needs_search(&self) -> bool {
+        self.may_have_missed_one && !is_short_of_files()
     }
 
     /// Follows up on servers that are starting.
@@ -194,7 +118,11 @@ impl Servers {
         let strangers = self.strangers.clone();
         let is_admitted =
             |&pid: &i32| owner_of(pid).is_some_and(|uid| !strangers.contains(&uid) && admission.admits(uid));
-        let starting = source.take_starting().into_iter().filter(is_admitted).take(room);
+        let starting = source.take_starting();
+        if !starting.is_empty() || self.is_any_starting(now) {
+            self.may_have_missed_one |= is_short_of_files();
+        }
+        let starting = starting.into_iter().filter(is_admitted).take(room);
         self.candidates.extend(starting.map(|pid| (pid, now)));
         for (pid, since) in
             std::mem::take(&mut self.candidates).into_iter().filter(|(pid, _)| is_admitted(pid))
@@ -208,27 +136,33 @@ impl Servers {
             }
         }
         for watched in &mut self.watched {
-            self.changed |= watched.inspect(source, self.count_packets, now, out);
+            self.changed |= watched.advance(source, &self.options, now, out);
         }
     }
 
     pub fn is_any_starting(&self, now: u64) -> bool {
-        let is_starting =
-            |watched: &Watched| watched.inspector.is_some() && now - watched.found_at < EAGER_NANOS;
+        let is_starting = |watched: &Watched| !watched.is_settled() && now - watched.found_at < EAGER_NANOS;
         !self.candidates.is_empty() || self.watched.iter().any(is_starting)
     }
 
     pub fn may_be_probed(&self) -> bool {
-        !self.candidates.is_empty() || self.watched.iter().any(|it| it.info.probed || it.inspector.is_some())
+        !self.candidates.is_empty() || self.watched.iter().any(|it| !it.is_polled())
     }
 
-    pub fn is_empty(&self) -> bool {
+    /// Whether a server is likely to start: there is none, one is down, or one has just started.
+    pub fn awaits_one(&self, now: u64) -> bool {
+        let is_new = |watched: &Watched| now - watched.found_at < CLUSTER_STARTS_WITHIN_NANOS;
         self.watched.is_empty()
+            || self.outages.has_recent_one()
+            || self.watched.iter().any(|it| it.info.segment.is_some() && is_new(it))
     }
 
     /// Catches up with mirrors that have been promoted, and with crash recoveries.
     pub fn review(&mut self, source: Option<&ebpf::Source>, now: u64) {
-        self.mirrors.retain(Postmaster::is_alive);
+        for stopped in self.mirrors.extract_if(.., |mirror| !mirror.is_alive()).collect::<Vec<_>>() {
+            self.on_stop(&stopped);
+        }
+        self.outages.review();
         for promoted in self.mirrors.extract_if(.., |mirror| !mirror.is_mirror()).collect::<Vec<_>>() {
             self.add(promoted, source.is_some(), now);
         }
@@ -239,14 +173,61 @@ impl Servers {
         }
     }
 
+    fn on_stop(&mut self, postmaster: &Postmaster) {
+        self.outages.on_stop(postmaster);
+        // It may have been started again, and found, before its end was noticed.
+        let running = self.watched.iter().map(|watched| &watched.postmaster).chain(&self.mirrors);
+        running.filter(|running| running.is_alive()).for_each(|running| self.outages.on_start(running));
+    }
+
+    /// Runs a round of the audit, and acts on its findings. Returns when segments' figures are in doubt.
+    pub fn run_audit(
+        &mut self,
+        source: &mut ebpf::Source,
+        now: u64,
+        out: &mut Output,
+    ) -> Option<Range<Timestamp>> {
+        self.audit.run(&self.watched, source, out.attribution.as_mut()?);
+        let findings = &self.audit.findings;
+        if findings.is_statement_probe_silent {
+            source.on_silent_statement_probe();
+        }
+        for watched in self.watched.iter_mut().filter(|watched| findings.suspects.contains(&watched.info.pid))
+        {
+            self.changed |= watched.reinspect(source, &self.options, now, out);
+        }
+        findings.segments_in_doubt.clone()
+    }
+
+    pub fn reinspect_greenplum(&mut self, source: &mut ebpf::Source, now: u64, out: &mut Output) {
+        for watched in self.watched.iter_mut().filter(|watched| watched.info.segment.is_some()) {
+            self.changed |= watched.reinspect(source, &self.options, now, out);
+        }
+    }
+
+    /// Adds to the source's status what is known of each server.
+    pub fn describe(&self, status: &mut CollectorStatus, source: Option<&ebpf::Source>) {
+        for watched in self.watched.iter().filter(|watched| watched.is_settled()) {
+            let pid = watched.info.pid;
+            let level =
+                source.map_or(status.level, |source| source.tier_of(pid).map_or(Level::Procfs, ebpf::level));
+            status.servers.push(ServerStatus { pid, level, audited: self.audit.audited(pid) });
+        }
+        status.has_standby =
+            self.mirrors.iter().any(|mirror| mirror.segment.is_some_and(SegmentKey::is_coordinator));
+        status.problems.extend(self.outages.problems());
+        status.problems.extend(self.watched.iter().filter_map(Watched::problem));
+        status.problems.extend_from_slice(&self.audit.findings.problems);
+        status.doubts.clone_from(&self.audit.findings.doubts);
+    }
+
     /// Lets go of the servers that have stopped.
     pub fn prune(&mut self, mut source: Option<&mut ebpf::Source>, out: &mut Output) {
         for mut stopped in
             self.watched.extract_if(.., |watched| !watched.postmaster.is_alive()).collect::<Vec<_>>()
         {
-            tracing::info!("the server in {:?} has stopped", stopped.info.data_directory);
-            stopped.executors.close(out);
-            stopped.poller.close(out);
+            self.on_stop(&stopped.postmaster);
+            stopped.close_pollers(out);
             if let Some(source) = &mut source {
                 source.server_stopped(stopped.info.pid);
             }
@@ -272,10 +253,11 @@ impl Servers {
         if let Some(source) = &mut source {
             source.note_ids(snapshot, out);
         }
-        let is_its =
-            |watched: &&mut Watched| watched.info.pid == snapshot.postmaster && watched.inspector.is_none();
+        let is_its = |watched: &&mut Watched| watched.info.pid == snapshot.postmaster && watched.is_settled();
         let Some(watched) = self.watched.iter_mut().find(is_its) else { return };
-        if watched.info.epoch.replace(snapshot.epoch) != Some(snapshot.epoch) {
+        // In utility mode SQL cannot tell the epoch, and the probes can.
+        let knows_better = watched.info.probed && watched.postmaster.is_in_utility_mode;
+        if !knows_better && watched.info.epoch.replace(snapshot.epoch) != Some(snapshot.epoch) {
             // The store must know the epoch before it hears of executors.
             self.changed = true;
             out.send(Report::Servers(self.settled()));
@@ -305,15 +287,8 @@ impl Servers {
 
     /// When the polled segment that is furthest behind was last polled.
     pub fn polled_through(&self) -> Option<u64> {
-        let polled = self
-            .watched
-            .iter()
-            .filter(|it| it.info.segment.is_some() && !it.info.probed && it.inspector.is_none());
+        let polled = self.watched.iter().filter(|it| it.info.segment.is_some() && it.is_polled());
         polled.map(|watched| watched.executors_polled_at).min().filter(|_| self.are_polled)
-    }
-
-    pub fn has_standby(&self) -> bool {
-        self.mirrors.iter().any(|mirror| mirror.segment.is_some_and(SegmentKey::is_coordinator))
     }
 
     /// Polls `/proc` alone for the servers that have sent no snapshot since `since`.
@@ -328,15 +303,20 @@ impl Servers {
         std::mem::take(&mut self.changed).then(|| self.settled())
     }
 
+    pub const fn has_changes(&self) -> bool {
+        self.changed
+    }
+
     fn settled(&self) -> Vec<ServerInfo> {
         self.watched
             .iter()
-            .filter(|watched| watched.inspector.is_none())
+            .filter(|watched| watched.is_settled())
             .map(|watched| watched.info.clone())
             .collect()
     }
 
     pub fn close(&mut self, out: &mut Output) {
+        // Executors come first, so that each statement is reported with what its segments have done.
         self.watched.iter_mut().for_each(|watched| watched.executors.close(out));
         self.watched.iter_mut().for_each(|watched| watched.poller.close(out));
     }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     catalog::LoggedPolls,
     collect::{Choice, Settings, StartError, ebpf::Kernel},
-    model::describe_server,
+    model::{ProblemKind, describe_server},
     present::text::one_line,
     state_directory::StateDirectory,
     target::Search,
@@ -244,6 +244,20 @@ impl Findings {
         };
         self.heading(format!("The running agent, version {}", status.version));
         self.add(Fine, format!("collecting at {}: {}", status.collector_level, status.level_reason));
+        for problem in &status.problems {
+            self.add(Problem, format!("on {}: {}", problem.host, problem.message));
+        }
+        if status.servers.iter().any(|server| server.audited_cpu_seconds > 0.0) && status.problems.is_empty()
+        {
+            let audited: f64 = status.servers.iter().map(|server| server.audited_cpu_seconds).sum();
+            let lost: f64 = status.servers.iter().map(|server| server.unattributed_cpu_seconds).sum();
+            self.add(
+                Fine,
+                format!(
+                    "the audit has no findings; of {audited:.1} s of CPU, {lost:.1} s was in no statement"
+                ),
+            );
+        }
         let [spent, budget] = [status.overhead, status.overhead_budget].map(|share| share * 100.0);
         self.add(
             Fine,
@@ -275,7 +289,15 @@ impl Findings {
             );
         }
         let segments = status.servers.iter().flat_map(|server| &server.segments);
-        for segment in segments.filter(|segment| segment.primary && !segment.watched) {
+        let is_down = |key| {
+            status
+                .problems
+                .iter()
+                .any(|problem| problem.kind == ProblemKind::Down.name() && problem.segment_key == key)
+        };
+        for segment in
+            segments.filter(|segment| segment.primary && !segment.watched && !is_down(segment.segment_key))
+        {
             let index = segment.segment_key.unwrap_or_default().segindex;
             self.add(
                 Off,
@@ -347,6 +369,14 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
     if !search.strangers.is_empty() {
         findings.heading("Not watched");
         search.strangers.iter().for_each(|stranger| findings.add(Off, stranger.to_string()));
+    }
+    let down: Vec<_> =
+        runs[0].status.problems.iter().filter(|problem| problem.kind == ProblemKind::Down).collect();
+    if !down.is_empty() && !runs[0].servers.is_empty() {
+        findings.heading("Not running");
+        for problem in down {
+            findings.add(Problem, &problem.message);
+        }
     }
     if runs[0].servers.is_empty() {
         findings.heading("Servers");

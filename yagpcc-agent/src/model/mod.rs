@@ -2,6 +2,7 @@
 
 mod annotation;
 mod backend_time;
+mod balance;
 mod block;
 mod breakdown;
 mod distribution;
@@ -12,6 +13,7 @@ mod key;
 mod metric;
 mod metrics;
 mod plan;
+mod problem;
 mod quality;
 mod report;
 mod server;
@@ -23,6 +25,7 @@ mod timing;
 
 pub use annotation::Annotation;
 pub use backend_time::{BusiestProcesses, StatementTime};
+pub use balance::{AUDIT_PATIENCE, CpuBalance, CpuSpent};
 pub use block::{Block, PackedShare, pack_metrics, unpack_metrics};
 pub use breakdown::{Breakdown, PARTS, ProcessRole, Wait};
 pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
@@ -34,9 +37,12 @@ pub(crate) use metric::for_each_metric;
 pub use metric::{Merge, Metric, MetricSet, Unit};
 pub use metrics::{Metrics, PackedMetrics};
 pub use plan::{Analysis, Counted, NodeCounts, Plan};
+pub use problem::{Doubt, Problem, ProblemKind, ServerName};
 pub use quality::{Level, Quality};
 pub use report::{Report, Sink, Usage};
-pub use server::{CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, describe_server};
+pub use server::{
+    CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, ServerStatus, describe_server,
+};
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
 pub use statement::{Failure, Statement, Status};
 pub use time::Timestamp;

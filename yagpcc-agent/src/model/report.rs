@@ -24,8 +24,9 @@ pub enum Report {
     /// The servers running now.
     Servers(Vec<ServerInfo>),
     Collector(Box<CollectorStatus>),
-    /// The collector is stopping, and ends the statements that it can no longer follow.
-    CollectorClosing,
+    /// Between these two, a source ends the statements that it can no longer follow, though they go on.
+    HandoverBegun,
+    HandoverEnded,
     SessionOpened(SessionKey, Box<Login>),
     /// The login of a session that only an extension's messages had told of.
     SessionIdentified(SessionKey, Box<Login>),

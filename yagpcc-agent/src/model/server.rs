@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::{Level, SegmentKey, Timestamp, Watched};
+use super::{CpuSpent, Doubt, Level, Problem, SegmentKey, ServerName, Timestamp, Watched};
 
 /// A running postmaster, as far as others need to know it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -25,6 +25,14 @@ pub struct ServerInfo {
 impl ServerInfo {
     pub fn watched(&self) -> Option<Watched> {
         Some(Watched { segment: self.segment?, port: self.port, since: self.watched_since })
+    }
+
+    pub fn name(&self) -> ServerName {
+        ServerName {
+            title: describe_server(&self.version, self.segment),
+            data_directory: self.data_directory.clone(),
+            segment: self.segment,
+        }
     }
 
     pub fn is_coordinator(&self) -> bool {
@@ -54,6 +62,9 @@ pub struct Segment {
     pub is_up: bool,
     pub host: String,
     pub port: u16,
+    pub data_directory: PathBuf,
+    /// Its data directory is on the coordinator's host, and no postmaster runs in it.
+    pub is_stopped_here: bool,
 }
 
 /// Something that is not measured.
@@ -89,6 +100,16 @@ pub struct ExtensionCounts {
     pub refused: u64,
 }
 
+/// How one server is being followed.
+#[derive(Clone, Copy, Debug)]
+pub struct ServerStatus {
+    pub pid: i32,
+    /// It is below the collector's level if the server is polled, or some of its probes cannot fire.
+    pub level: Level,
+    /// All that the audit has checked.
+    pub audited: CpuSpent,
+}
+
 /// What the collector is doing, and what that has cost and lost.
 #[derive(Clone, Debug, Default)]
 pub struct CollectorStatus {
@@ -106,4 +127,7 @@ pub struct CollectorStatus {
     pub probes: Vec<ProbeStatus>,
     /// A Greenplum standby coordinator runs on this host.
     pub has_standby: bool,
+    pub servers: Vec<ServerStatus>,
+    pub problems: Vec<Problem>,
+    pub doubts: Vec<Doubt>,
 }

@@ -189,6 +189,11 @@ impl Coverage {
         self.followers.get(&(segment.key, segment.port)).filter(|it| it.until.is_none()).map(|it| &it.host)
     }
 
+    /// The host that follows a segment, or that followed it last.
+    pub fn last_follower(&self, segment: &Segment) -> Option<&Host> {
+        self.followers.get(&(segment.key, segment.port)).map(|it| &it.host)
+    }
+
     /// The name of the other host that follows, or followed, a segment.
     pub fn host_of(&self, segment: SegmentKey) -> Option<&str> {
         self.followers.range((segment, 0)..=(segment, u16::MAX)).next()?.1.host.as_deref()
@@ -260,7 +265,15 @@ mod tests {
     }
 
     fn segment(dbid: i32, host: &str, is_primary: bool) -> Segment {
-        Segment { key: SegmentKey { index: 0, dbid }, is_primary, is_up: true, host: host.into(), port: 1 }
+        Segment {
+            key: SegmentKey { index: 0, dbid },
+            is_primary,
+            is_up: true,
+            host: host.into(),
+            port: 1,
+            data_directory: "".into(),
+            is_stopped_here: false,
+        }
     }
 
     fn report(coverage: &mut Coverage, cluster: &[Segment], place: usize, since: i64, through: i64) {

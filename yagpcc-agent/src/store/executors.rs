@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Server, Store, finished::Finished};
+use super::{Server, Store, audit::Placement, finished::Finished};
 use crate::model::{
     Change, Executor, ExecutorId, HostReport, Level, Metric, Progress, QueryKey, Roster, SessionKey,
     SessionRef, Source, Work,
@@ -19,6 +19,8 @@ pub struct Remote {
 #[derive(Debug)]
 pub struct Placed {
     session: SessionKey,
+    /// How the executor itself knows that session.
+    reference: SessionRef,
     /// The count that it was last reported to be running.
     running: Option<i32>,
 }
@@ -68,7 +70,7 @@ impl Store {
             self.unplaced.insert(executor.id, executor);
             return;
         };
-        self.placed.insert(executor.id, Placed { session, running: None });
+        self.placed.insert(executor.id, Placed { session, reference: executor.session, running: None });
         let roster = Roster { owner: Arc::clone(&executor.owner), executors: vec![executor.id] };
         self.enrol(session, Source::Executor(executor.id), Some(roster));
     }
@@ -81,12 +83,15 @@ impl Store {
 
     pub(super) fn dismiss(&mut self, executor: ExecutorId) {
         self.unplaced.remove(&executor);
+        self.work_audit.forget_running(&Source::Executor(executor));
         if let Some(placed) = self.placed.remove(&executor) {
             self.enrol(placed.session, Source::Executor(executor), None);
         }
     }
 
     pub(super) fn take_work(&mut self, work: &Work) {
+        let change = Change::from(work);
+        self.audit_own_work(work.executor, &change);
         let Some(placed) = self.placed.get_mut(&work.executor) else { return };
         let (session, running) = (placed.session, Some(work.ccnt).filter(|_| !work.share.status.is_final()));
         if let Some(before) =
@@ -94,14 +99,40 @@ impl Store {
         {
             self.change(session.query(before), &Change::Running(Source::Executor(work.executor), None));
         }
-        self.change(session.query(work.ccnt), &work.into());
+        self.change(session.query(work.ccnt), &change);
+    }
+
+    fn audit_own_work(&mut self, executor: ExecutorId, change: &Change) {
+        let (session, key) = match (self.placed.get(&executor), self.unplaced.get(&executor)) {
+            (Some(placed), _) => (placed.reference, Some(placed.session)),
+            (None, Some(unplaced)) => (unplaced.session, None),
+            (None, None) => return,
+        };
+        let source = &Source::Executor(executor);
+        self.work_audit.forget_running(source);
+        match change {
+            Change::Finished(block) => {
+                self.audit_finished_work(&Placement { source, block, session: &session, key });
+            }
+            Change::Running(_, Some(block)) => {
+                self.audit_running_work(&Placement { source, block, session: &session, key });
+            }
+            Change::Running(_, None) => {}
+        }
     }
 
     pub(super) fn take_host_report(&mut self, report: HostReport) {
         let (host, source) = (Some(Arc::clone(&report.host)), Source::Host(Arc::clone(&report.host)));
         let mut remote = self.remotes.remove(&report.host).unwrap_or_default();
         for work in report.finished {
-            let Some(session) = self.key_of(&work.session) else { continue };
+            let key = self.key_of(&work.session);
+            self.audit_finished_work(&Placement {
+                source: &source,
+                block: &work.block,
+                session: &work.session,
+                key,
+            });
+            let Some(session) = key else { continue };
             if report.running.is_none() && remote.running.binary_search(&session.query(work.ccnt)).is_ok() {
                 // In a backlog, no newer running figures come with it.
                 self.change(session.query(work.ccnt), &Change::Running(source.clone(), None));
@@ -115,10 +146,16 @@ impl Store {
         }
         if let Some(running) = report.running {
             let before = std::mem::take(&mut remote.running);
+            self.work_audit.forget_running(&source);
             for work in running {
-                let Some(key) = self.key_of(&work.session).map(|session| session.query(work.ccnt)) else {
-                    continue;
-                };
+                let key = self.key_of(&work.session);
+                self.audit_running_work(&Placement {
+                    source: &source,
+                    block: &work.block,
+                    session: &work.session,
+                    key,
+                });
+                let Some(key) = key.map(|session| session.query(work.ccnt)) else { continue };
                 self.change(key, &Change::Running(source.clone(), Some(work.block)));
                 remote.running.push(key);
             }

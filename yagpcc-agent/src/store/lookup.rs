@@ -3,11 +3,39 @@
 use std::sync::Arc;
 
 use super::{Bucket, Found, Server, Session, Store};
-use crate::model::{QueryKey, SessionKey, Statement, UNNUMBERED};
+use crate::model::{Level, QueryKey, ServerInfo, SessionKey, Statement, UNNUMBERED};
 
 impl Store {
     pub fn server(&self, session: &Session) -> Option<&Server> {
         self.servers.iter().find(|server| server.info.pid == session.login.postmaster)
+    }
+
+    /// The level at which that server is followed.
+    pub fn level_of(&self, info: &ServerInfo) -> Level {
+        let status = self.collector.servers.iter().find(|status| status.pid == info.pid);
+        status.map_or(self.collector.level, |status| status.level)
+    }
+
+    /// The lowest level that any server has, which is the collector's own unless one cannot have that.
+    pub fn level(&self) -> Level {
+        self.collector.servers.iter().map(|status| status.level).min().unwrap_or(self.collector.level)
+    }
+
+    /// Why the host is at [`Self::level`].
+    pub fn level_reason(&self) -> String {
+        let (own, lowest) = (self.collector.level, self.level());
+        let lowered = self.servers.iter().find(|server| self.level_of(&server.info) == lowest);
+        match lowered {
+            Some(server) if lowest != own => {
+                format!(
+                    "{} cannot be followed at {}; {}",
+                    server.info.name(),
+                    own.name(),
+                    self.collector.reason
+                )
+            }
+            _ => self.collector.reason.clone(),
+        }
     }
 
     /// The keys that a request can mean: epoch 0 stands for that of any running server.

@@ -2,6 +2,7 @@
 
 mod annotations;
 mod archive;
+mod audit;
 mod buckets;
 mod coverage;
 mod executors;
@@ -26,6 +27,7 @@ use std::{
 
 use annotations::Annotations;
 pub use archive::{Archive, ArchiveRules, Sum};
+use audit::WorkAudit;
 pub use buckets::Bucket;
 use buckets::Buckets;
 pub use coverage::{Coverage, Span};
@@ -77,6 +79,7 @@ pub struct Store {
     placed: HashMap<ExecutorId, Placed>,
     /// Executors whose coordinator is not known yet, or is not watched.
     unplaced: HashMap<ExecutorId, Arc<Executor>>,
+    work_audit: WorkAudit,
     slow: Retained,
     /// Apart from the slow ones, so that a storm of errors cannot push those out.
     failed: Retained,
@@ -86,7 +89,7 @@ pub struct Store {
     /// `None` while no statements are archived.
     pub archive: Option<Archive>,
     annotations: Annotations,
-    is_collector_closing: bool,
+    is_handing_over: bool,
     /// The epoch of an extension's sessions whose server is not watched.
     unwatched_epoch: Option<i32>,
     own_backends: VecDeque<(i32, Timestamp)>,
@@ -111,13 +114,14 @@ impl Store {
             remotes: HashMap::default(),
             placed: HashMap::default(),
             unplaced: HashMap::default(),
+            work_audit: WorkAudit::default(),
             slow: Retained::new(10_000, 12 << 20, 96 << 20),
             failed: Retained::new(5_000, 4 << 20, 32 << 20),
             buckets: Buckets::default(),
             journal: None,
             archive: None,
             annotations: Annotations::default(),
-            is_collector_closing: false,
+            is_handing_over: false,
             unwatched_epoch: None,
             own_backends: VecDeque::new(),
             minute: 0,
@@ -133,6 +137,8 @@ impl Store {
                         gang.credit(session, usage.observed);
                     }
                     session.take_usage(&usage);
+                    let doubts = self.collector.doubts.iter().filter(|doubt| doubt.covers(usage.session));
+                    doubts.for_each(|doubt| doubt.mark(&mut session.quality));
                 }
             }
             Report::SessionOpened(key, login) => self.open_session(key, *login),
@@ -190,15 +196,17 @@ impl Store {
                     .filter(|server| server.info.pid == pid)
                     .for_each(|s| s.connection_error = Some(why.clone()));
             }
-            Report::CollectorClosing => self.is_collector_closing = true,
+            Report::HandoverBegun => self.is_handing_over = true,
+            Report::HandoverEnded => self.is_handing_over = false,
             Report::Collector(status) => {
-                self.is_collector_closing = false;
+                self.mark_earlier_statements(&status.doubts);
                 (self.collector, self.collector_heard) = (*status, Instant::now());
                 self.annotations.sweep(Timestamp::now());
                 self.advance(Timestamp::now());
                 self.coverage.check_clock(Timestamp::now());
                 self.settled = self.coverage.settled(Timestamp::now());
                 self.review_gangs(Timestamp::now());
+                self.review_work(Timestamp::now());
                 self.tally.sample(self.sessions.values_mut().map(|session| &mut **session), Timestamp::now());
             }
         }
@@ -241,6 +249,7 @@ impl Store {
 
     #[inline]
     fn take_statement(&mut self, mut statement: Arc<Statement>) {
+        self.mark_if_in_doubt(&mut statement);
         let session = self.sessions.get_mut(&statement.key.session);
         if let Some(session) = &session {
             session.apply_cancel(&mut statement);
@@ -277,7 +286,7 @@ impl Store {
             }
             is_kept = folded.is_none();
             // It is still running, and the next collector will see it end.
-            let is_cut_off = self.is_collector_closing && statement.quality.outcome_missing;
+            let is_cut_off = self.is_handing_over && statement.quality.outcome_missing;
             summed = self
                 .archive
                 .as_mut()

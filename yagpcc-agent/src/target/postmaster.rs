@@ -248,6 +248,13 @@ impl Postmaster {
         }
     }
 
+    /// Whether that data directory, as this server's host sees it, exists and has been shut down. A
+    /// server that was killed leaves its lock file, and so passes for running.
+    pub fn sees_stopped_server_in(&self, data_directory: &Path) -> bool {
+        let directory = self.path(data_directory);
+        directory.join("PG_VERSION").exists() && !directory.join("postmaster.pid").exists()
+    }
+
     /// The directory of its Unix socket, by a path that works from our side of any container.
     pub fn socket_directory(&self) -> Option<PathBuf> {
         let (through_proc, plain) =

@@ -1,8 +1,11 @@
 //! What every page has around its own part.
 
 use maud::{DOCTYPE, Markup, html};
+use yagpcc_proto::ext::v1::Problem;
 
-use crate::api::Place;
+use crate::api::Api;
+
+const MAX_SHOWN_PROBLEMS: usize = 5;
 
 const TABS: [(&str, &str); 6] = [
     ("/", "Overview"),
@@ -22,8 +25,24 @@ pub struct Page {
     pub body: Markup,
 }
 
-/// With no `place`, the visitor is not signed in.
-pub fn render(page: &Page, place: Option<&Place>) -> Markup {
+/// Every page begins with what is wrong, since its figures may be incomplete for that.
+fn banner(problems: &[Problem]) -> Markup {
+    html! {
+        div #agent-problems {
+            @for problem in problems.iter().take(MAX_SHOWN_PROBLEMS) {
+                p.alert { (problem.host) ": " (problem.message) }
+            }
+            @if problems.len() > MAX_SHOWN_PROBLEMS {
+                p.alert { "There are " (problems.len() - MAX_SHOWN_PROBLEMS) " more; " code { "yagpcc cluster" } " lists them all." }
+            }
+        }
+    }
+}
+
+/// With no `api`, the visitor is not signed in.
+pub fn render(page: &Page, api: Option<&Api>) -> Markup {
+    let place = api.map(|api| &api.place);
+    let problems = api.map(|api| api.node.status().problems).unwrap_or_default();
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -48,7 +67,7 @@ pub fn render(page: &Page, place: Option<&Place>) -> Markup {
                     button #theme type="button" title="Switch between light and dark" { "Theme" }
                     @if place.is_some() { form method="post" action="/sign-out" { button { "Sign out" } } }
                 }
-                main #main data-refresh=(page.refresh) { (page.body) }
+                main #main data-refresh=(page.refresh) { (banner(&problems)) (page.body) }
                 @if place.is_some() {
                     footer {
                         span.missing { "n/a" } " not measured · " span.sampled { "~" } " sampled · " span.partial { "+" } " partial · times in "

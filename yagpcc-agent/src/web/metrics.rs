@@ -9,7 +9,7 @@ use yagpcc_proto::{
     get_gp_info_server::GetGpInfo,
 };
 
-use super::exposition::Exposition;
+use super::{exposition::Exposition, server_metrics::add_servers};
 use crate::{
     api::Api,
     model::{Level, Metric},
@@ -56,7 +56,7 @@ fn add_agent(out: &mut Exposition, agent: &ext::AgentStatus, history: &ext::Hist
     out.by("build_info", "Always 1", "version", [(&*agent.version, 1.0)]);
     out.by(
         "collector_level",
-        "1 for the level that this agent collects at",
+        "1 for the lowest level of any server on this host",
         "level",
         Level::ALL.map(|it| (it.name(), (it.name() == agent.collector_level).into())),
     );
@@ -150,6 +150,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
         agent.get_ref(),
         api.get_history_status(Request::new(ext::GetHistoryStatusRequest {})).await?.get_ref(),
     );
+    add_servers(&mut out, agent.get_ref(), &api.place.hostname);
     add_hosts(&mut out, &api.get_cluster(Request::new(ext::GetClusterRequest {})).await?.get_ref().hosts);
     out.text().map_err(|error| Status::internal(error.to_string()))
 }

@@ -10,6 +10,7 @@ mod metrics;
 mod pages;
 mod parts;
 mod routes;
+mod server_metrics;
 mod visit;
 
 pub use listener::Listener;

@@ -35,11 +35,7 @@ pub struct Console {
 }
 
 fn html(code: StatusCode, page: &Page, api: Option<&Api>) -> Response {
-    (
-        code,
-        [(header::CONTENT_TYPE, "text/html; charset=utf-8")],
-        layout::render(page, api.map(|api| &api.place)).into_string(),
-    )
+    (code, [(header::CONTENT_TYPE, "text/html; charset=utf-8")], layout::render(page, api).into_string())
         .into_response()
 }
 

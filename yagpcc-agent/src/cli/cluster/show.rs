@@ -101,6 +101,12 @@ pub fn cluster(format: Format, status: ClusterStatus) -> Result<()> {
         status.membership_version
     ))?;
     print_rows(format, &HOSTS, &hosts)?;
+    if !status.problems.is_empty() {
+        print_line("")?;
+    }
+    for problem in &status.problems {
+        print_line(&one_line(&format!("{}: {}", problem.host, problem.message)))?;
+    }
     if !status.topics.is_empty() {
         print_line("")?;
         print_rows(

@@ -73,6 +73,8 @@ pub struct Control {
     is_blind: bool,
     /// When the governor's choice last failed to attach, unless that is over.
     stuck_at: Option<u64>,
+    /// A tier that is owed whatever the load, and has failed to attach.
+    pending_tier: Option<Tier>,
     /// Why there is no governor.
     fixed_because: &'static str,
     warning: std::sync::Once,
@@ -118,6 +120,7 @@ impl Control {
             unseen_since: None,
             is_blind: false,
             stuck_at: None,
+            pending_tier: None,
             fixed_because: SET_BY_HAND,
             warning: std::sync::Once::new(),
         }
@@ -127,12 +130,31 @@ impl Control {
     pub fn configure(&mut self, tier: Option<Tier>, budget: f64, probes: &mut Probes) {
         (self.governor, self.budget) = (tier.is_none().then(|| Governor::new(budget, self.cpus)), budget);
         (self.fixed_because, self.stuck_at) = (SET_BY_HAND, None);
+        self.pending_tier = None;
         let tier = tier.unwrap_or(Tier::Nested);
         if tier != probes.mode().tier() {
             match probes.set_tier(tier) {
                 Ok(()) => self.level_changes += 1,
-                Err(error) => tracing::warn!("the collector level stays as it is: {error}"),
+                Err(error) => {
+                    tracing::warn!("the collector level stays as it is until another try succeeds: {error}");
+                    self.retry_tier(tier, self.last.0);
+                }
             }
+        }
+    }
+
+    /// Has that tier's probes attached as soon as they can be.
+    pub const fn retry_tier(&mut self, tier: Tier, now: u64) {
+        self.pending_tier = Some(tier);
+        self.stuck_at = Some(now);
+    }
+
+    /// Moves to `lean` for good, unless the level was set by hand.
+    pub fn do_without_statement_probe(&mut self, probes: &mut Probes) {
+        if self.governor.is_some() {
+            tracing::warn!("collecting at lean: {DEAD_PROBE}");
+            self.configure(Some(Tier::Lean), self.budget, probes);
+            self.fixed_because = DEAD_PROBE;
         }
     }
 
@@ -175,9 +197,7 @@ impl Control {
         self.unseen_since = self.unseen_since.or(Some(now)).filter(|_| are_unseen);
         let is_dead = self.unseen_since.is_some_and(|since| now - since > DEAD_AFTER.1);
         if is_dead && self.governor.is_some() {
-            tracing::warn!("collecting at lean: {DEAD_PROBE}");
-            self.configure(Some(Tier::Lean), self.budget, probes);
-            self.fixed_because = DEAD_PROBE;
+            self.do_without_statement_probe(probes);
             return true;
         }
         let was_blind = std::mem::replace(&mut self.is_blind, is_dead && current != Tier::Lean);
@@ -185,6 +205,9 @@ impl Control {
             tracing::warn!("{BLIND}: {DEAD_PROBE}");
         }
 
+        if let Some(tier) = self.pending_tier {
+            return self.move_to(tier, probes, now);
+        }
         match self.governor.as_mut().map(|governor| governor.step(load)) {
             Some(tier) if tier != current => self.move_to(tier, probes, now),
             _ => self.stuck_at.take().is_some(),
@@ -203,7 +226,9 @@ impl Control {
         } else {
             self.stuck_at = None;
             self.level_changes += 1;
-            tracing::info!("collecting at {}: {}", level(tier).name(), describe(tier));
+            let why =
+                if self.pending_tier.take().is_some() { "its probes are attached" } else { describe(tier) };
+            tracing::info!("collecting at {}: {why}", level(tier).name());
         }
         true
     }
@@ -254,11 +279,11 @@ impl Control {
             skipped_hits: self.skipped_hits,
             untracked: stats.untracked,
             probes: probes.status(&stats),
-            has_standby: false,
+            ..CollectorStatus::default()
         }
     }
 }
 
-const fn level(tier: Tier) -> Level {
+pub const fn level(tier: Tier) -> Level {
     if matches!(tier, Tier::Lean) { Level::Lean } else { Level::Detail }
 }

@@ -4,6 +4,7 @@ mod adopt;
 mod control;
 mod decode;
 mod dialect;
+mod firings;
 mod governor;
 mod hooks;
 mod kernel;
@@ -27,7 +28,11 @@ use std::{
 use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use control::Control;
+pub use control::level;
+use decode::Parsed;
 use dialect::Dialect;
+use firings::RecordCounts;
+pub use firings::{Firings, describe_probe};
 use foldhash::HashMap;
 pub use hooks::probed_functions;
 pub use kernel::Kernel;
@@ -50,6 +55,7 @@ pub struct Probed {
     postmaster: Postmaster,
     target: Target,
     dialect: Dialect,
+    records: RecordCounts,
     /// It has stopped, and only its last backends are awaited.
     stopped: bool,
 }
@@ -113,14 +119,13 @@ impl Source {
         self.ring.as_fd()
     }
 
-    pub fn watch(
-        &mut self,
-        postmaster: &Postmaster,
-        target: Target,
-        out: &mut Output,
-    ) -> Result<(), EbpfError> {
+    /// Has the programs follow a server, or renews what they know of one that they follow. The
+    /// processes that it has already need [`Self::adopt`].
+    pub fn watch(&mut self, postmaster: &Postmaster, target: Target) -> Result<(), EbpfError> {
         let refused = |what: &str, cause: &str| EbpfError::Refused { what: what.into(), cause: cause.into() };
-        let index = self.servers.iter().position(Option::is_none).unwrap_or(self.servers.len());
+        let known = self.probed(postmaster.pid).map(|(slot, _)| usize::from(slot));
+        let index =
+            known.or_else(|| self.servers.iter().position(Option::is_none)).unwrap_or(self.servers.len());
         let slot = u8::try_from(index).map_err(|_| refused("another server", "256 are watched already"))?;
         self.server_map
             .set(slot.into(), target.server, 0)
@@ -130,20 +135,18 @@ impl Source {
             recorder.server(slot, postmaster, &target);
         }
         self.servers.resize_with(self.servers.len().max(index + 1), || None);
+        let records = self.servers[index].take().map(|before| before.records).unwrap_or_default();
         self.servers[index] =
-            Some(Probed { postmaster: postmaster.clone(), target, dialect, stopped: false });
+            Some(Probed { postmaster: postmaster.clone(), target, dialect, records, stopped: false });
 
         let entry = Process { born: monotonic(), server: slot, role: role::POSTMASTER, ..Process::default() };
-        let watched = self.sync_binaries().and_then(|()| {
-            self.table
-                .add(postmaster.pid, entry)
-                .then_some(())
-                .ok_or_else(|| refused("the postmaster", "the table is full"))
-        });
-        if watched.is_ok() {
+        let mut watched = self.sync_binaries();
+        if watched.is_ok() && !self.table.add(postmaster.pid, entry) && known.is_none() {
+            watched = Err(refused("the postmaster", "the table is full"));
+        }
+        if known.is_none() && watched.is_ok() {
             self.control.doubt(&self.probes);
-            self.adopt(out);
-        } else {
+        } else if known.is_none() {
             self.servers[index] = None;
             self.sync_binaries()?;
         }
@@ -232,6 +235,11 @@ impl Source {
             if let Some(recorder) = &mut self.recorder {
                 recorder.record(&record);
             }
+            if let Some(Parsed { record, .. }) = Parsed::new(&record)
+                && let Some(Some(probed)) = self.servers.get_mut(usize::from(record.server))
+            {
+                probed.records.add(record);
+            }
             let dialect = |slot: u8| Some(&self.servers.get(usize::from(slot))?.as_ref()?.dialect);
             self.tracked.take(&record, dialect, out);
             taken += record.len();
@@ -267,8 +275,14 @@ impl Source {
         self.tracked.clients.values_mut().for_each(|client| client.backend.note_gap(now, out));
         self.tracked.executors.values_mut().for_each(|it| it.executor.lose_track(out));
         if let Err(error) = self.probes.resume() {
-            tracing::error!("statements go unseen from now on: {error}");
+            tracing::error!("statements go unseen until the probes can be attached again: {error}");
+            self.control.retry_tier(self.probes.mode().tier(), now);
         }
+    }
+
+    /// Takes in that some server's statements do not fire the probe on their starts.
+    pub fn on_silent_statement_probe(&mut self) {
+        self.control.do_without_statement_probe(&mut self.probes);
     }
 
     /// The chores of once a second.

@@ -103,6 +103,10 @@ impl SpillFiles {
         listed
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn of(&self, owner: Owner) -> &[SpillFile] {
         self.0.get(&owner).map_or(&[], Vec::as_slice)
     }

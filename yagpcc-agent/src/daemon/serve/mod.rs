@@ -162,7 +162,7 @@ fn announce(
     let tcp = listeners.address.map(|address| format!("{address} and ")).unwrap_or_default();
     tracing::info!(
         "collecting at {}; listening on {tcp}{}",
-        store.collector.level.name(),
+        store.level().name(),
         listeners.socket.display()
     );
 }

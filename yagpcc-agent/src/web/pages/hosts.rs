@@ -7,11 +7,12 @@ use yagpcc_proto::ext::v1::{
 };
 
 use crate::{
-    model::{Metric, SegmentKey, describe_server},
+    model::Metric,
     present::{Cell, moment},
     web::{
         layout::Page,
         parts::{badge, figure, real, table, tile},
+        server_metrics::title,
         visit::Visit,
     },
 };
@@ -35,10 +36,11 @@ fn host_row(host: &ext::Host) -> Markup {
 }
 
 fn server_row(server: &ext::Server) -> Markup {
-    let segment = server.segment_key.map(|key| SegmentKey { index: key.segindex, dbid: key.dbid });
     html! {
         tr {
-            td { (describe_server(&server.version, segment)) } td { (server.pid) } td { (server.data_directory) }
+            td { (title(server)) } td { (server.pid) } td { (server.data_directory) } td { (server.collector_level) }
+            td.n { (real(Metric::Cpu, server.audited_cpu_seconds)) }
+            td.n { (real(Metric::Cpu, server.unattributed_cpu_seconds)) }
             td.wrap {
                 @if !server.connection_error.is_empty() { div.urgent { (server.connection_error) } }
                 @for gap in &server.gaps { div { (gap.what) ": " (gap.why) @if !gap.remedy.is_empty() { "; " (gap.remedy) } } }
@@ -74,7 +76,7 @@ pub async fn hosts(visit: &Visit<'_>) -> Result<Page, Status> {
             (tile("Level changes", &html! { (agent.level_changes) }, None))
         }
         (table("Agents", &["Host", "State", "Group", "Level", "Version", "#Primaries", "#Lag", "#Drops", "#Overflow", "#Buffered"], cluster.hosts.iter().map(host_row), ""))
-        (table("Servers on this host", &["Server", "Pid", "Data directory", "Not measured"], agent.servers.iter().map(server_row), "None is running."))
+        (table("Servers on this host", &["Server", "Pid", "Data directory", "Level", "#CPU audited", "#In no statement", "Not measured"], agent.servers.iter().map(server_row), "None is running."))
         section.card {
             h2 { "History" }
             @if history.location == "off" { p.empty { "It is off." } } @else {
