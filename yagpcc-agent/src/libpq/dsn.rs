@@ -1,37 +1,35 @@
-//! Connection settings, by libpq's conventions: a URL or `key=value` pairs, then `PG*` variables.
-//!
-//! tokio-postgres has a parser too, but it refuses the TLS keys and hides which keys were given.
+//! Connection settings, by libpq's conventions: the DSN first, then its service, then the `PG*` variables.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::PathBuf,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
-use percent_encoding::percent_decode_str;
+use super::{
+    conninfo,
+    keys::{self, KEYS, Key, Support},
+    require_auth::AllowedAuth,
+    service,
+    tls::{self, SslMode},
+};
 
-use super::tls::SslMode;
+/// Setting one of these variables amounts to giving a DSN.
+const ADDRESSING_VARIABLES: [&str; 6] =
+    ["PGHOST", "PGHOSTADDR", "PGPORT", "PGUSER", "PGPASSWORD", "PGSERVICE"];
 
-/// Each key, and the variable that stands in for it.
-const KEYS: [(&str, &str); 15] = [
-    ("host", "PGHOST"),
-    ("hostaddr", "PGHOSTADDR"),
-    ("port", "PGPORT"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("dbname", "PGDATABASE"),
-    ("passfile", "PGPASSFILE"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    // Accepted and not needed: the host to use is the one that we watch.
-    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-];
+/// The variables that say where files are. A warehouse's URL takes no others.
+const FILE_VARIABLES: [&str; 3] = ["PGPASSFILE", "PGSERVICEFILE", "PGSYSCONFDIR"];
 
-/// Setting one of the first this many keys in the environment amounts to giving a DSN.
-const ADDRESSING_KEYS: usize = 5;
+/// These variables have no key. libpq sends them to the server as settings.
+const SESSION_VARIABLES: [&str; 3] = ["PGDATESTYLE", "PGTZ", "PGGEQO"];
 
 const DEFAULT_PORT: u16 = 5432;
+
+/// Looks up an environment variable.
+pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Where distributions' builds of libpq look, and where the project's own does.
 fn default_socket_directory() -> String {
@@ -43,19 +41,34 @@ fn default_socket_directory() -> String {
 pub enum DsnError {
     #[error("the DSN is neither postgres://user@host:port/database nor key=value pairs")]
     Syntax,
-    #[error("the DSN's setting number {0} is unknown; the keys are {keys}", keys = KEYS.map(|key| key.0).join(", "))]
+    #[error("the DSN's setting number {0} is unknown; the keys are those of libpq")]
     UnknownKey(usize),
-    #[error("the DSN's {0} is not valid: it must be {1}")]
-    Value(&'static str, &'static str),
+    #[error("the DSN's {name} is not valid: it must be {1}", name = keys::describe(.0))]
+    Value(&'static str, String),
+    #[error("the DSN's {name} is not supported: {1}", name = keys::describe(.0))]
+    Unsupported(&'static str, &'static str),
+    #[error("the DSN's service (PGSERVICE) cannot be used: {0}")]
+    Service(String),
+    #[error(
+        "{0} is set, and a connection as the server's owner cannot meet it; unset it, or pass --dsn with a role that can"
+    )]
+    NeedsDsn(&'static str),
 }
 
 /// One place to try.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Host {
     /// A name, an address or a socket directory.
     pub name: String,
     pub address: Option<std::net::IpAddr>,
     pub port: u16,
+}
+
+impl Host {
+    /// Whether it is reached by a Unix socket. An address beats the name, whatever that is.
+    pub fn is_socket(&self) -> bool {
+        self.name.starts_with('/') && self.address.is_none()
+    }
 }
 
 #[derive(Clone)]
@@ -64,8 +77,12 @@ pub struct Dsn {
     pub hosts: Vec<Host>,
     pub ssl_mode: SslMode,
     pub connect_timeout: Option<Duration>,
+    pub(super) allowed_auth: AllowedAuth,
     /// Users on this host, beside the server's owner, who may be sent the password.
     pub trusted: Vec<u32>,
+    /// A sentence for each setting that was given and has no effect.
+    pub(super) warnings: Vec<String>,
+    has_warned: Arc<Once>,
 }
 
 impl fmt::Debug for Dsn {
@@ -87,94 +104,175 @@ impl fmt::Display for Dsn {
     }
 }
 
-fn url_pairs(url: &str) -> Option<Vec<(String, String)>> {
-    let (url, query) = url.split_once('?').unwrap_or((url, ""));
-    let (authority, database) = url.split_once('/').unwrap_or((url, ""));
-    let (login, places) = authority.rsplit_once('@').unwrap_or(("", authority));
-    let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = places
-        .split(',')
-        .map(|place| match place.strip_prefix('[').and_then(|place| place.split_once(']')) {
-            Some((address, port)) => (address, port.trim_start_matches(':')),
-            None => place.split_once(':').unwrap_or((place, "")),
-        })
-        .unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
-    let fixed =
-        [("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
-    let fixed = fixed.into_iter().filter(|(_, value)| !value.is_empty()).map(Some);
-    let pairs =
-        fixed.chain(query.split('&').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('=')));
-    pairs
-        .map(|pair| Some((pair?.0.to_owned(), percent_decode_str(pair?.1).decode_utf8().ok()?.into_owned())))
-        .collect()
+/// The DSN's own settings, with libpq's older spellings translated.
+fn written_settings(text: &str) -> Result<BTreeMap<&'static str, String>, DsnError> {
+    let mut settings = BTreeMap::new();
+    for (index, (name, value)) in conninfo::parse(text).ok_or(DsnError::Syntax)?.into_iter().enumerate() {
+        match (&*name, &*value) {
+            ("ssl", "true") => settings.insert("sslmode", "require".into()),
+            ("requiressl", value) if value.starts_with('1') => settings.insert("sslmode", "require".into()),
+            ("requiressl", _) => settings.insert("sslmode", "prefer".into()),
+            _ => settings.insert(keys::find(&name).ok_or(DsnError::UnknownKey(index + 1))?.name, value),
+        };
+    }
+    Ok(settings)
 }
 
-fn keyword_pairs(mut rest: &str) -> Option<Vec<(String, String)>> {
-    let mut pairs = Vec::new();
-    while !rest.trim().is_empty() {
-        let (key, after) = rest.split_once('=')?;
-        let mut characters = after.trim_start().chars();
-        let quoted = characters.as_str().starts_with('\'') && characters.next().is_some();
-        let mut value = String::new();
-        loop {
-            match characters.next() {
-                None if quoted => return None,
-                Some('\\') => value.extend(characters.next()),
-                Some(next) if if quoted { next != '\'' } else { !next.is_whitespace() } => value.push(next),
-                _ => break,
-            }
+/// Every setting that has a value, from the strongest source that has its key.
+fn merged_settings(text: &str, environment: Environment) -> Result<BTreeMap<&'static str, String>, DsnError> {
+    let mut settings = written_settings(text)?;
+    let service = settings.get("service").cloned().or_else(|| environment("PGSERVICE"));
+    if let Some(name) = service.filter(|name| !name.is_empty()) {
+        for (key, value) in service::look_up(&name, environment).map_err(DsnError::Service)? {
+            settings.entry(key).or_insert(value);
         }
-        pairs.push((key.trim().to_owned(), value));
-        rest = characters.as_str();
     }
-    Some(pairs)
+    for key in KEYS {
+        if let Some(value) = key.variable.and_then(environment) {
+            settings.entry(key.name).or_insert(value);
+        }
+    }
+    settings.retain(|_, value| !value.is_empty());
+    if environment("PGREQUIRESSL").is_some_and(|value| value.starts_with('1')) {
+        settings.entry("sslmode").or_insert_with(|| "require".into());
+    }
+    Ok(settings)
+}
+
+/// Checks the variables when there is no DSN, and so the agent connects as each server's owner.
+fn check_variables_without_dsn(environment: Environment) -> Result<(), DsnError> {
+    let mut unused = Vec::new();
+    for variable in keys::variables().chain(SESSION_VARIABLES) {
+        let Some(value) = environment(variable) else { continue };
+        let is_demand = matches!(variable, "PGREQUIREAUTH" | "PGREQUIREPEER")
+            || (matches!(variable, "PGCHANNELBINDING" | "PGGSSENCMODE" | "PGSSLCERTMODE")
+                && value.eq_ignore_ascii_case("require"));
+        if is_demand {
+            return Err(DsnError::NeedsDsn(variable));
+        }
+        unused.push(variable);
+    }
+    if !unused.is_empty() {
+        tracing::info!(
+            "no DSN is given, so each server is reached by its socket as its owner, without {}",
+            unused.join(", ")
+        );
+    }
+    Ok(())
 }
 
 impl Dsn {
-    /// `None` if neither `text` nor the environment says where or as whom to connect.
+    /// The settings for the watched servers, or `None` if neither `text` nor the environment says
+    /// where or as whom to connect.
     pub fn new(
         text: Option<&str>,
         environment: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>, DsnError> {
-        if text.is_none()
-            && KEYS[..ADDRESSING_KEYS].iter().all(|(_, variable)| environment(variable).is_none())
-        {
+        let non_empty = |name: &str| environment(name).filter(|value| !value.is_empty());
+        if text.is_none() && ADDRESSING_VARIABLES.iter().all(|name| non_empty(name).is_none()) {
+            check_variables_without_dsn(&non_empty)?;
             return Ok(None);
         }
-        let text = text.unwrap_or_default().trim();
-        let url = text.strip_prefix("postgres://").or_else(|| text.strip_prefix("postgresql://"));
-        let mut settings: BTreeMap<_, _> =
-            KEYS.iter().filter_map(|&(key, variable)| Some((key, environment(variable)?))).collect();
-        for (index, (key, value)) in url
-            .map_or_else(|| keyword_pairs(text), url_pairs)
-            .ok_or(DsnError::Syntax)?
-            .into_iter()
-            .enumerate()
-        {
-            let known = KEYS.iter().find(|known| known.0.eq_ignore_ascii_case(&key));
-            settings.insert(known.ok_or(DsnError::UnknownKey(index + 1))?.0, value);
+        let mut dsn = Self::resolve(text.unwrap_or_default(), &non_empty)?;
+        for (key, default) in [("target_session_attrs", "any"), ("load_balance_hosts", "disable")] {
+            if dsn.get(key).is_some_and(|value| value != default) {
+                dsn.note_no_effect(key, "the agent uses the first host that is a server it watches");
+            }
         }
-        settings.retain(|_, value| !value.is_empty());
+        for variable in SESSION_VARIABLES.into_iter().filter(|name| non_empty(name).is_some()) {
+            dsn.warnings.push(format!("{variable} has no effect: the agent chooses its sessions' settings"));
+        }
+        Ok(Some(dsn))
+    }
 
+    /// The settings for the history database. The variables describe the watched servers, whose
+    /// password must go nowhere else, so it takes only those that say where files are.
+    pub fn for_warehouse(url: &str, environment: impl Fn(&str) -> Option<String>) -> Result<Self, DsnError> {
+        let non_empty = |name: &str| environment(name).filter(|value| !value.is_empty());
+        let files_only = |name: &str| if FILE_VARIABLES.contains(&name) { non_empty(name) } else { None };
+        let mut dsn = Self::resolve(url, &files_only)?;
+        let is_given = |variable: &str| {
+            KEYS.iter().any(|key| key.variable == Some(variable) && dsn.get(key.name).is_some())
+        };
+        let unused: Vec<_> = keys::variables()
+            .filter(|name| !FILE_VARIABLES.contains(name) && !ADDRESSING_VARIABLES.contains(name))
+            .filter(|name| non_empty(name).is_some() && !is_given(name))
+            .collect();
+        if !unused.is_empty() {
+            let unused = unused.join(", ");
+            dsn.warnings.push(format!("--history does not take {unused}; put what it needs in its URL"));
+        }
+        Ok(dsn)
+    }
+
+    fn resolve(text: &str, environment: Environment) -> Result<Self, DsnError> {
         let mut dsn = Self {
-            settings,
+            settings: merged_settings(text, environment)?,
             hosts: Vec::new(),
             ssl_mode: SslMode::Prefer,
             connect_timeout: None,
+            allowed_auth: AllowedAuth::ANY,
             trusted: Vec::new(),
+            warnings: Vec::new(),
+            has_warned: Arc::new(Once::new()),
         };
+        for key in KEYS {
+            dsn.validate(key)?;
+        }
         dsn.hosts = dsn.list_hosts()?;
-        if let Some(mode) = dsn.get("sslmode") {
-            let modes = "disable, allow, prefer, require, verify-ca or verify-full";
-            dsn.ssl_mode = SslMode::named(mode).ok_or(DsnError::Value("sslmode", modes))?;
+        dsn.ssl_mode = tls::mode(&dsn)?;
+        tls::versions(&dsn)?;
+        dsn.connect_timeout =
+            dsn.positive("connect_timeout").map(|seconds| Duration::from_secs(seconds.into()));
+        if let Some(list) = dsn.get("require_auth") {
+            dsn.allowed_auth = AllowedAuth::parse(list)?;
         }
-        if let Some(seconds) = dsn.get("connect_timeout") {
-            let seconds: u32 =
-                seconds.parse().map_err(|_| DsnError::Value("connect_timeout", "whole seconds"))?;
-            dsn.connect_timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
+        if dsn.get("requirepeer").is_some() && !dsn.hosts.iter().all(Host::is_socket) {
+            dsn.note_no_effect("requirepeer", "as in libpq, a host that is reached by TCP is not checked");
         }
-        Ok(Some(dsn))
+        Ok(dsn)
+    }
+
+    /// Checks one key's value, if it has one. A choice is then spelled as libpq spells it.
+    fn validate(&mut self, key: &Key) -> Result<(), DsnError> {
+        let Some(value) = self.settings.get_mut(key.name) else { return Ok(()) };
+        match key.support {
+            Support::Text => {}
+            Support::Number => {
+                if value.trim().parse::<u32>().is_err() {
+                    return Err(DsnError::Value(key.name, "a whole number".into()));
+                }
+            }
+            Support::Choice(choices) => match keys::choose(choices, value) {
+                Some(choice) => *value = choice.into(),
+                None => return Err(DsnError::Value(key.name, format!("one of {}", choices.join(", ")))),
+            },
+            Support::Limited(choices, why) => match keys::choose(choices, value) {
+                Some(choice) => *value = choice.into(),
+                None => return Err(DsnError::Unsupported(key.name, why)),
+            },
+            Support::NoEffect(why) => self.note_no_effect(key.name, why),
+            Support::Refused(why) => return Err(DsnError::Unsupported(key.name, why)),
+        }
+        Ok(())
+    }
+
+    fn note_no_effect(&mut self, key: &str, why: &str) {
+        self.warnings.push(format!("the DSN's {} has no effect: {why}", keys::describe(key)));
+    }
+
+    /// Logs the settings that have no effect, the first time that this or a clone of it is used.
+    pub(super) fn warn_once(&self) {
+        self.has_warned.call_once(|| {
+            for warning in &self.warnings {
+                tracing::warn!("{warning}");
+            }
+        });
+    }
+
+    /// A numeric setting, unless it is absent or 0. To libpq both mean the default.
+    pub(super) fn positive(&self, key: &str) -> Option<u32> {
+        self.get(key)?.trim().parse().ok().filter(|&number| number > 0)
     }
 
     fn list_hosts(&self) -> Result<Vec<Host>, DsnError> {
@@ -182,7 +280,7 @@ impl Dsn {
         let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
         let count = names.len().max(addresses.len()).max(1);
         if ports.len() > 1 && ports.len() != count {
-            return Err(DsnError::Value("port", "one port, or one for each host"));
+            return Err(DsnError::Value("port", "one port, or one for each host".into()));
         }
         let host = |index: usize| {
             let given = |list: &[&str], index: usize| {
@@ -194,10 +292,12 @@ impl Dsn {
                 name: given(&names, index)
                     .or_else(|| given(&addresses, index))
                     .unwrap_or_else(default_socket_directory),
-                address: address.transpose().map_err(|_| DsnError::Value("hostaddr", "a numeric address"))?,
+                address: address
+                    .transpose()
+                    .map_err(|_| DsnError::Value("hostaddr", "a numeric address".into()))?,
                 port: port
                     .transpose()
-                    .map_err(|_| DsnError::Value("port", "a number up to 65535"))?
+                    .map_err(|_| DsnError::Value("port", "a number up to 65535".into()))?
                     .unwrap_or(DEFAULT_PORT),
             })
         };
@@ -213,47 +313,5 @@ impl Dsn {
         self.get(key)
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(default)).filter(|path| path.exists()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(text: &str) -> Result<Dsn, DsnError> {
-        let environment = |name: &str| (name == "PGUSER").then(|| "from_environment".to_owned());
-        Dsn::new(Some(text), environment).map(Option::unwrap)
-    }
-
-    #[test]
-    fn both_forms_give_the_same_settings() {
-        for text in [
-            "postgresql://:p%40%20'x@a:1,[::1],%2Ftmp:3/d?sslmode=VERIFY-FULL",
-            "host=a,::1,/tmp port = 1,,3 password='p@ \\'x' DBNAME=d sslmode=verify-full\r\n",
-        ] {
-            let dsn = parse(text).unwrap();
-            let hosts: Vec<_> = dsn.hosts.iter().map(|host| (&*host.name, host.port)).collect();
-            assert_eq!(hosts, [("a", 1), ("::1", 5432), ("/tmp", 3)]);
-            let settings = ["user", "password", "dbname"].map(|key| dsn.get(key).unwrap());
-            assert_eq!((settings, dsn.ssl_mode), (["from_environment", "p@ 'x", "d"], SslMode::VerifyFull));
-            assert!(!format!("{dsn:?}").contains("p@"));
-        }
-        assert!(Dsn::new(None, |_| None).unwrap().is_none());
-    }
-
-    #[test]
-    fn errors_name_the_cause_and_never_the_text() {
-        for (text, expected) in [
-            ("hunter2", "neither"),
-            ("mysql://u:hunter2@h", "neither"),
-            ("password='hunter2", "neither"),
-            ("password=a hunter2=b", "number 2 is unknown"),
-            ("postgres://u:hunter2/d", "port"),
-            ("host=a,b,c port=1,2", "one for each host"),
-            ("sslmode=hunter2", "verify-full"),
-        ] {
-            let error = parse(text).unwrap_err().to_string();
-            assert!(error.contains(expected) && !error.contains("hunter2"), "{text}: {error}");
-        }
     }
 }

@@ -1,9 +1,16 @@
-//! Connecting to PostgreSQL by libpq's conventions: DSNs, variables, `.pgpass` and `sslmode`.
+//! Connecting to PostgreSQL by libpq's conventions: DSNs, services, variables, `.pgpass` and `sslmode`.
 
+mod conninfo;
 mod dial;
 mod dsn;
+mod keys;
 mod listener;
 mod passfile;
+mod require_auth;
+mod service;
+mod session_attrs;
+#[cfg(test)]
+mod tests;
 mod tls;
 
 pub use dial::{

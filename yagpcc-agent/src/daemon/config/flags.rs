@@ -121,7 +121,8 @@ impl<'a> Translation<'a> {
             );
         }
         if let Some(Setting { key, line, values }) = self.settings.get("dsn")
-            && let Some(Err(error)) = values.first().map(|dsn| Dsn::new(Some(dsn), |_| None))
+            && let Some(Err(error)) =
+                values.first().map(|dsn| Dsn::new(Some(dsn), |name| std::env::var(name).ok()))
         {
             self.keys.errors.push(Finding::at(*line, format!("{key}: {error}")));
         }

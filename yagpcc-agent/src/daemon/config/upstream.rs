@@ -168,7 +168,10 @@ pub fn dsn<'a>(given: impl Fn(&str) -> Option<&'a [String]>) -> String {
     let pair =
         |key: &str, value: &str| format!("{key}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'"));
     let mut dsn = String::new();
+    let has_system_roots = given("master_connection.sslrootcert").is_some_and(|values| values == ["system"]);
     for (path, key, default) in CONNECTION {
+        // No weaker mode may be used with the system's roots.
+        let default = if key == "sslmode" && has_system_roots { "verify-full" } else { default };
         let values: Vec<_> = given(path)
             .filter(|it| it.iter().any(|it| !it.is_empty()))
             .map_or(vec![default], |it| it.iter().map(|it| &**it).collect());

@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 
@@ -52,16 +52,9 @@ impl HistoryOptions {
             None => Location::File(state.join(FILE_NAME)),
             Some(off) if off.eq_ignore_ascii_case("off") => Location::Off,
             Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
-                // The other variables are for the monitored server, whose password must go nowhere else.
-                let dsn =
-                    Dsn::new(Some(url), |name| std::env::var(name).ok().filter(|_| name == "PGPASSFILE"));
-                Location::Warehouse(
-                    Box::new(
-                        dsn.map_err(|why| anyhow::anyhow!("--history: {why}"))?
-                            .context("--history is empty")?,
-                    ),
-                    self.history_schema.clone(),
-                )
+                let dsn = Dsn::for_warehouse(url, |name| std::env::var(name).ok())
+                    .map_err(|why| anyhow::anyhow!("--history: {why}"))?;
+                Location::Warehouse(Box::new(dsn), self.history_schema.clone())
             }
             Some(path) if path.starts_with(['/', '.']) => {
                 let path = std::path::absolute(path)?;
