@@ -83,11 +83,29 @@ fn the_packaged_service_counts_statements_at_both_levels() {
     run("yagpcc", &format!("cancel --yes {key}")).unwrap();
     assert_eq!(client.receive().error.unwrap().0, "57014");
     assert!(run("yagpcc", "history --text long_lean").unwrap().contains("done"));
-    run("systemctl", "stop yagpcc").unwrap();
-    assert_eq!(
-        run("systemctl", "show yagpcc -p Result -p NRestarts").unwrap(),
-        "Result=success\nNRestarts=0\n"
-    );
+    check_reload_and_restart();
+}
+
+/// The running unit reloads, comes back after a stray SIGTERM, and stays down after `stop-agent`.
+fn check_reload_and_restart() {
+    let property = |name: &str| run("systemctl", &format!("show yagpcc --value -p {name}")).unwrap();
+    let wait_for_lines = |text: &str, count: usize| {
+        eventually(text, || {
+            (fs::read_to_string("/tmp/log").ok()?.matches(text).count() == count).then_some(())
+        });
+    };
+    run("systemctl", "reload yagpcc").unwrap();
+    wait_for_lines("SIGHUP", 1);
+    assert_eq!(property("NRestarts"), "0\n");
+
+    yagpcc_tests::signal(property("MainPID").trim().parse().unwrap(), nix::sys::signal::Signal::SIGTERM);
+    wait_for_lines("listening on", 2);
+
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    run("yagpcc", &format!("cluster stop-agent {}", host.trim())).unwrap();
+    // A unit that waits to be restarted is `activating`.
+    eventually("the unit to stop", || (property("ActiveState") == "inactive\n").then_some(()));
+    assert_eq!(property("Result"), "success\n");
 }
 
 fn step_clock(by_seconds: i64) {
