@@ -64,8 +64,8 @@ impl Tuning {
             }
             "overhead-budget" => self.budget = percentage(value).map_err(bad)?,
             "min-precise-duration" => {
-                self.min_precise = humantime::parse_duration(value)
-                    .map_err(|_| bad("write it with a unit, such as 100ms"))?;
+                self.min_precise = crate::model::duration::parse(value)
+                    .map_err(|_| bad("write it with a unit, such as 100ms or 2min"))?;
             }
             _ => return Err(SettingsError::Unknown(name.chars().take(LONGEST_VALUE).collect())),
         }

@@ -6,6 +6,7 @@ mod balance;
 mod block;
 mod breakdown;
 mod distribution;
+pub mod duration;
 mod executor;
 mod histogram;
 mod host;

@@ -7,25 +7,35 @@ use jiff::{
 };
 
 use super::Cell;
+use crate::model::duration::{self, DurationError};
 
-fn parse_at(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
-    let (written, text) = (text.trim(), text.trim().to_lowercase());
-    let (word, rest) = text.split_once(' ').unwrap_or((&text, "00:00"));
+const HOW_TO_WRITE: &str = "write it as 2h, 7d, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00'";
+
+/// Reads a date or a time of day.
+fn parse_absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+    let lowercase = text.to_lowercase();
+    let (word, rest) = lowercase.split_once(' ').unwrap_or((&lowercase, "00:00"));
     let local = |time: DateTime| Some(time.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp());
     match word {
-        "now" if text == word => Some(now.timestamp()),
+        "now" if lowercase == word => Some(now.timestamp()),
         "today" => local(now.date().to_datetime(rest.trim().parse::<Time>().ok()?)),
         "yesterday" => local(now.date().yesterday().ok()?.to_datetime(rest.trim().parse::<Time>().ok()?)),
-        _ => match humantime::parse_duration(text.trim_end_matches("ago").trim()) {
-            Ok(ago) => Some(now.timestamp().checked_sub(ago).unwrap_or(Timestamp::UNIX_EPOCH)),
-            Err(_) => written.parse().ok().or_else(|| local(written.parse().ok()?)),
-        },
+        _ => text.parse().ok().or_else(|| local(text.parse().ok()?)),
     }
 }
 
-pub fn parse(text: &str) -> Result<prost_types::Timestamp, &'static str> {
-    let time = parse_at(text, &ZonedDateTime::now())
-        .ok_or("write it as 2h, 7d, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00'")?;
+fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
+    let text = text.trim();
+    let length = text.to_ascii_lowercase().strip_suffix("ago").map_or(text, |rest| &text[..rest.len()]);
+    match duration::parse(length) {
+        Ok(ago) => Ok(now.timestamp().checked_sub(ago).unwrap_or(Timestamp::UNIX_EPOCH)),
+        Err(DurationError::Malformed) => parse_absolute(text, now).ok_or_else(|| HOW_TO_WRITE.into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+pub fn parse(text: &str) -> Result<prost_types::Timestamp, String> {
+    let time = parse_at(text, &ZonedDateTime::now())?;
     Ok(prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() })
 }
 
@@ -58,10 +68,11 @@ mod tests {
             ("2026-03-01T22:00:00Z", "2026-03-01T22:00:00Z"),
             ("2026-03-01 22:00-01:00", "2026-03-01T23:00:00Z"),
         ] {
-            assert_eq!(parse_at(text, &now).map(|time| time.to_string()).as_deref(), Some(utc), "{text}");
+            assert_eq!(parse_at(text, &now).map(|time| time.to_string()).as_deref(), Ok(utc), "{text}");
         }
         for bad in ["", "2", "2026-02-30", "yesterday noon", "now 5", "soon"] {
-            assert_eq!(parse_at(bad, &now), None, "{bad}");
+            assert_eq!(parse_at(bad, &now), Err(HOW_TO_WRITE.into()), "{bad}");
         }
+        assert!(parse_at("6M ago", &now).unwrap_err().contains("6min or 6months"));
     }
 }

@@ -46,7 +46,7 @@ enum Command {
     StopAgent {
         host: String,
         /// It exits after this long, whatever is undelivered [default: its --shutdown-deadline]
-        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "TIME", value_parser = crate::model::duration::parse)]
         deadline: Option<Duration>,
     },
 }

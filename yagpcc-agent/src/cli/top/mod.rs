@@ -32,7 +32,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(200);
 #[command(after_help = "Example:\n  yagpcc top --interval 2s\n\nThe keys are on the screen's last line.")]
 pub struct Options {
     /// How often the screen is brought up to date
-    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = crate::model::duration::parse)]
     interval: Duration,
     #[command(flatten)]
     client: ClientOptions,

@@ -8,6 +8,7 @@ use clap::Args;
 
 use crate::{
     archive::{Files, Rotating},
+    model::duration,
     store::ArchiveRules,
 };
 
@@ -31,7 +32,7 @@ pub struct ArchiveOptions {
     #[arg(long, env = "YAGPCC_ARCHIVE_MAX_SIZE", default_value = "400MiB", value_name = "SIZE")]
     archive_max_size: ByteSize,
     /// Statements that succeed faster than this are summed
-    #[arg(long, env = "YAGPCC_ARCHIVE_MIN_DURATION", default_value = "10m", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "YAGPCC_ARCHIVE_MIN_DURATION", default_value = "10m", value_name = "TIME", value_parser = duration::parse)]
     archive_min_duration: Duration,
     /// The time that each sum covers
     #[arg(long, env = "YAGPCC_ARCHIVE_WINDOW", default_value = "10m", value_name = "TIME", value_parser = interval)]
@@ -40,12 +41,12 @@ pub struct ArchiveOptions {
     #[arg(long, env = "YAGPCC_ARCHIVE_SHAPES_PER_USER", default_value_t = 2000, value_name = "COUNT")]
     archive_shapes_per_user: usize,
     /// How long a statement waits for its segments' reports before it is written
-    #[arg(long, env = "YAGPCC_ARCHIVE_DELAY", default_value = "10s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "YAGPCC_ARCHIVE_DELAY", default_value = "10s", value_name = "TIME", value_parser = duration::parse)]
     archive_delay: Duration,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let time = duration::parse(text).map_err(|error| error.to_string())?;
     Some(time).filter(|time| time.as_secs() > 0).ok_or_else(|| "it is 1s at least".into())
 }
 

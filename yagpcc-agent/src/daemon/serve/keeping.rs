@@ -9,6 +9,7 @@ use clap::Args;
 use crate::{
     catalog::Dsn,
     history::{Location, Settings},
+    model::duration,
 };
 
 const FILE_NAME: &str = "history.db";
@@ -24,8 +25,8 @@ pub struct HistoryOptions {
     /// In a database, the schema for this cluster's tables
     #[arg(long, env = "YAGPCC_HISTORY_SCHEMA", default_value = "yagpcc", value_name = "NAME", value_parser = schema)]
     history_schema: String,
-    /// What is older is deleted
-    #[arg(long, env = "YAGPCC_HISTORY_RETENTION", default_value = "30d", value_name = "TIME", value_parser = humantime::parse_duration)]
+    /// What is older is deleted: 12h, 30d or 6months, for example
+    #[arg(long, env = "YAGPCC_HISTORY_RETENTION", default_value = "30d", value_name = "TIME", value_parser = retention)]
     history_retention: Duration,
     /// Past this, the oldest is deleted [default: 1GiB in a file, 100GiB in a database]
     #[arg(long, env = "YAGPCC_HISTORY_MAX_SIZE", value_name = "SIZE")]
@@ -34,8 +35,20 @@ pub struct HistoryOptions {
     #[arg(long, env = "YAGPCC_HISTORY_MIN_FREE", value_name = "SIZE")]
     history_min_free: Option<ByteSize>,
     /// How often the sessions that are in use are stored; 0s for never
-    #[arg(long, env = "YAGPCC_HISTORY_SESSIONS_EVERY", default_value = "1m", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "YAGPCC_HISTORY_SESSIONS_EVERY", default_value = "1m", value_name = "TIME", value_parser = duration::parse)]
     history_sessions_every: Duration,
+}
+
+/// A slip here would delete everything, as `6m` or `6ms` for six months would.
+fn retention(text: &str) -> Result<Duration, String> {
+    let retention = duration::parse_long(text).map_err(|error| error.to_string())?;
+    if retention < Duration::from_secs(1) {
+        return Err(
+            "it is 1s at least; write months in full, as in 6months, or to store nothing, pass --history off"
+                .into(),
+        );
+    }
+    Ok(retention)
 }
 
 fn schema(name: &str) -> Result<String, &'static str> {
@@ -80,10 +93,6 @@ impl HistoryOptions {
         ensure!(
             max_size >= ByteSize::mb(1),
             "--history-max-size is 1MB at least, with its unit; to store nothing, pass --history off"
-        );
-        ensure!(
-            !self.history_retention.is_zero(),
-            "--history-retention is above 0; to store nothing, pass --history off"
         );
         Ok(Settings {
             location,

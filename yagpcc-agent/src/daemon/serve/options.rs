@@ -21,6 +21,7 @@ use crate::{
     cluster::percentage,
     collect::{Bounds, Choice, Settings},
     daemon::{config::Config, logging::LogOptions},
+    model::duration,
     net::{
         TlsFiles,
         listen::{Guard, PASS_TLS},
@@ -117,7 +118,7 @@ pub struct Options {
     #[arg(long, env = "YAGPCC_OVERHEAD_BUDGET", default_value = "1%", value_name = "PERCENT", value_parser = percentage)]
     pub overhead_budget: f64,
     /// Statements that succeed faster than this are folded into per-minute buckets
-    #[arg(long, env = "YAGPCC_MIN_PRECISE_DURATION", default_value = "100ms", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "YAGPCC_MIN_PRECISE_DURATION", default_value = "100ms", value_name = "TIME", value_parser = duration::parse)]
     pub min_precise_duration: Duration,
     /// How long a statement runs before its plan is read from the backend's memory, or `off`
     #[arg(long, env = "YAGPCC_PLAN_AFTER", default_value = "1s", value_name = "TIME", value_parser = time_or_off)]
@@ -216,8 +217,8 @@ pub fn address_or_off(text: &str) -> Result<AddressOrOff, &'static str> {
     (!text.trim().eq_ignore_ascii_case("off")).then(|| address(text)).transpose()
 }
 
-fn time_or_off(text: &str) -> Result<TimeOrOff, humantime::DurationError> {
-    (!text.trim().eq_ignore_ascii_case("off")).then(|| humantime::parse_duration(text)).transpose()
+fn time_or_off(text: &str) -> Result<TimeOrOff, duration::DurationError> {
+    (!text.trim().eq_ignore_ascii_case("off")).then(|| duration::parse(text)).transpose()
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -64,10 +64,10 @@ pub struct ClusterOptions {
     #[arg(long, env = "YAGPCC_REPORT_BUFFER", default_value = "64MiB", value_name = "SIZE")]
     report_buffer: ByteSize,
     /// When asked to stop, how long a segment's agent goes on following running statements
-    #[arg(long, env = "YAGPCC_SHUTDOWN_GRACE", default_value = "10s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "YAGPCC_SHUTDOWN_GRACE", default_value = "10s", value_name = "TIME", value_parser = crate::model::duration::parse)]
     shutdown_grace: Duration,
     /// After this it exits, whatever is undelivered
-    #[arg(long, env = "YAGPCC_SHUTDOWN_DEADLINE", default_value = "30s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "YAGPCC_SHUTDOWN_DEADLINE", default_value = "30s", value_name = "TIME", value_parser = crate::model::duration::parse)]
     shutdown_deadline: Duration,
     /// The exit code after `yagpcc cluster stop-agent`, by which a supervisor can tell not to restart it
     #[arg(long, env = "YAGPCC_STOP_AGENT_EXIT_CODE", default_value_t = 0, value_name = "CODE")]
