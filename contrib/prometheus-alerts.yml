@@ -49,6 +49,10 @@ groups:
         for: 20m
         annotations:
           summary: "The agent on {{ $labels.host }} keeps dropping records"
+      - alert: YagpccHistoryLosingRecords
+        expr: increase(yagpcc_history_dropped_records_total[1h]) + increase(yagpcc_history_rejected_records_total[1h]) > 0
+        annotations:
+          summary: History has dropped records, or its database has refused some; see `yagpcc history status`
       - alert: YagpccHistoryFailing
         expr: yagpcc_history_failing == 1
         for: 5m

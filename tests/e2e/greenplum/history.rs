@@ -6,7 +6,7 @@ use yagpcc_tests::{Postgres, eventually};
 
 use super::{JOIN, cluster_tests, watch, with_tables};
 use crate::{
-    history::{faults, files, lasting, questions},
+    history::{faults, floods, lasting, questions, upgrades},
     rig::{Described, Level},
 };
 
@@ -57,7 +57,11 @@ fn greenplum_answers_as_a_warehouse(_: Level) {
     warehouse.connect().run("drop schema yagpcc cascade");
     questions::a_change_of_plan_is_shown(Some(&warehouse));
     warehouse.connect().run("drop schema yagpcc cascade");
-    files::check_upgrade(&warehouse);
+    upgrades::check_warehouse_upgrades(&warehouse);
+    warehouse.connect().run("drop schema yagpcc cascade");
+    floods::check_bad_rows(&warehouse);
+    warehouse.connect().run("drop schema yagpcc cascade");
+    floods::a_flood_is_counted_exactly_and_erases_no_slow_statement(Some(&warehouse));
 }
 
 fn greenplum_loses_as_little_as_a_file(_: Level) {

@@ -11,7 +11,7 @@ use nix::{
     sys::signal::Signal,
 };
 use yagpcc_proto::ext::v1::HistoryStatus;
-use yagpcc_tests::{Agent, Client, Postgres, eventually};
+use yagpcc_tests::{Agent, Client, Launch, Postgres, eventually};
 
 use super::{calls, history_tests, start, wait_for};
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
 
 history_tests! { alone [a_kill_loses_two_seconds_at_most_and_a_stop_nothing] }
 
-/// One statement that goes into a bucket, and one that is kept by itself.
+/// One statement that succeeds and one that fails. Each goes into a bucket, apart from the first errors.
 fn run_pair(client: &mut Client) {
     client.run("select 1 as short");
     client.start("select 1 / 0 as failed");
@@ -66,7 +66,7 @@ fn run_while_failing(rig: &Rig, cause: &str) -> HistoryStatus {
     (0..300).for_each(|_| run_pair(&mut client));
     eventually("collection to go on", || (rig.agent.status().statements >= before + 600).then_some(()));
     let status = eventually(cause, || {
-        Some(rig.agent.history_status()).filter(|it| it.error.contains(cause) && it.waiting >= 300)
+        Some(rig.agent.history_status()).filter(|it| it.error.contains(cause) && it.waiting > 0)
     });
     assert!(
         status.failed_writes > 0 && printed(&rig.agent.cli(&["history", "status"])).unwrap().contains(cause)
@@ -100,7 +100,8 @@ fn a_full_disk_is_shown_and_writing_resumes() {
         run_while_failing(&rig, cause);
         assert!(printed(&rig.agent.cli(&["history"])).unwrap().contains("this may be incomplete"));
         fs::remove_file(disk.path().join("filler")).unwrap();
-        assert_eq!(wait_for_recovery(&rig.agent, 301).dropped, 0);
+        let status = wait_for_recovery(&rig.agent, 301);
+        assert_eq!([status.dropped, status.rejected], [0, 0]);
     }
     umount2(disk.path(), MntFlags::MNT_DETACH).unwrap();
 }
@@ -108,7 +109,12 @@ fn a_full_disk_is_shown_and_writing_resumes() {
 #[test]
 fn an_unreachable_warehouse_is_shown_and_what_does_not_fit_is_counted() {
     let (_turn, mut warehouse) = (together(), Postgres::create(15, &[]));
-    let rig = start(None, &format!("--history {}?password=hunter2", warehouse.url()));
+    let server = Postgres::start(15, &[]);
+    let launch = Launch::new(&server, "--collector detail --min-precise-duration 0s");
+    let rig = Rig {
+        agent: launch.with("--history", format!("{}?password=hunter2", warehouse.url())).start(),
+        server,
+    };
     run_while_failing(&rig, "cannot connect");
     warehouse.launch();
     assert_eq!(wait_for_recovery(&rig.agent, 300).dropped, 0);
@@ -116,6 +122,7 @@ fn an_unreachable_warehouse_is_shown_and_what_does_not_fit_is_counted() {
     warehouse.stop(Signal::SIGQUIT);
     let mut client = rig.server.connect();
     let (long, mut sent) = (format!("select 1 / 0 as long, '{}'", "x".repeat(60_000)), 0);
+    client.run("select pg_sleep(0.3) as early_report");
     run_while_failing(&rig, "history database");
     let (before, mut status) = (rig.agent.status().statements, rig.agent.history_status());
     while status.dropped == 0 {
@@ -131,11 +138,21 @@ fn an_unreachable_warehouse_is_shown_and_what_does_not_fit_is_counted() {
         status = rig.agent.history_status();
         assert!(sent < 4000, "{status:?}");
     }
+    client.run("select pg_sleep(0.3) as late_report");
+    eventually("the drops to be logged", || rig.agent.log().contains("history dropped").then_some(()));
     assert!(!status.location.contains("hunter2") && !rig.agent.log().contains("hunter2"));
+
     warehouse.launch();
-    eventually("each to be stored or counted", || {
-        (wait_for_recovery(&rig.agent, 600).dropped + calls(&rig.agent, "as long") >= sent).then_some(())
+    wait_for(&rig.agent, "_report", 2);
+    let status = eventually("writing to resume", || {
+        Some(rig.agent.history_status()).filter(|it| it.error.is_empty() && it.waiting == 0)
     });
+    let stored = stored(&rig.agent).iter().sum::<u64>() + calls(&rig.agent, "as long");
+    assert_eq!([stored + status.dropped, status.rejected], [1200 + sent, 0]);
+    // The queue was 64 MiB, and a transaction takes a sixteenth of that.
+    let largest = "select max(n) from (select count(*) as n from yagpcc.statements s join yagpcc.texts t on t.id = text_id \
+        where t.text like '%as long%' group by s.xmin::text) transactions";
+    assert!(warehouse.connect().value::<u32>(largest) < 100);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use tonic::Code;
-use yagpcc_agent::model::Metric;
 use yagpcc_proto::{
     QueryKey, QueryStatus,
     ext::v1::{GetQuerySlicesRequest, HistoryFilter, ListQueriesRequest},
@@ -118,35 +117,6 @@ fn a_newer_damaged_or_foreign_file_is_left_untouched_and_monitoring_goes_on() {
     }
 }
 
-pub fn check_upgrade(warehouse: &Postgres) {
-    let rig = start(Some(warehouse), "");
-    rig.server.connect().run("select pg_sleep(0.05), 'old'");
-    wait_for(&rig.agent, "'old'", 1);
-    let (launch, mut admin) = (rig.agent.stop(nix::sys::signal::Signal::SIGTERM), warehouse.connect());
-    let times =
-        Metric::ALL[Metric::ProcessTime as usize..].iter().map(|metric| format!("drop {}", metric.column()));
-    let times = times.collect::<Vec<_>>().join(", ");
-    admin.run(&format!(
-        "set search_path = yagpcc; alter table slices {times}; alter table sessions {times}; \
-         alter table statements {times}, drop plan_id, drop plan_text_id, drop analysis_id; update yagpcc_schema set version = 1"
-    ));
-    let agent = launch.start();
-    rig.server.connect().run("select pg_sleep(0.05), 'new'");
-    eventually("the new one", || printed(&agent.cli(&["history"])).ok().filter(|it| it.contains("'new'")));
-    let [old, new] = ["'old'", "'new'"].map(|text| list(&agent, with_text(text), "").remove(0));
-    assert!(
-        old.executor().total >= 0.05 && old.lacks("times.locks") && old.time_breakdown.is_none(),
-        "{old:?}"
-    );
-    assert!(new.time_breakdown.is_some() && admin.value::<u32>("select version from yagpcc_schema") == 2);
-}
-
-#[test]
-fn a_schema_of_version_1_is_upgraded() {
-    let _turn = together();
-    check_upgrade(&Postgres::start(12, &[]));
-}
-
 #[test]
 fn a_newer_schema_is_left_untouched() {
     let (_turn, warehouse) = (together(), Postgres::start(15, &[]));
@@ -199,4 +169,31 @@ fn files_are_private_and_off_makes_none() {
         let said = printed(&Launch::watching([], flags).subcommand("serve").output().unwrap()).unwrap_err();
         assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
     }
+}
+
+#[test]
+fn a_retention_that_could_be_minutes_or_months_is_refused_before_anything_is_deleted() {
+    let launch = Launch::watching([], "--collector procfs");
+    let path = launch.home().join("given.db");
+    let config = launch.home().join("yagpcc.yaml");
+    fs::write(&path, VERSION_2).unwrap();
+    fs::write(&config, "history_retention: 6m\n").unwrap();
+    let launch = launch.with("--history", &path);
+    let mut from_variable = launch.clone();
+    from_variable.environment.push(("YAGPCC_HISTORY_RETENTION".into(), "6m".into()));
+
+    for (launch, advice) in [
+        (launch.clone().with("--history-retention", "6m"), "write 6min or 6months"),
+        (launch.clone().with("--history-retention", "6M"), "write 6min or 6months"),
+        (launch.clone().with("--history-retention", "6ms"), "as in 6months"),
+        (from_variable, "write 6min or 6months"),
+        (launch.clone().with("--config", &config), "write 6min or 6months"),
+        (launch.clone().with("--history-sessions-every", "1M"), "write 1min or 1months"),
+    ] {
+        // If the value were taken, this missing file would stop the agent for another reason.
+        let launch = launch.with("--tls-ca", "absent.pem");
+        let said = printed(&launch.subcommand("serve").output().unwrap()).unwrap_err();
+        assert!(said.contains(advice), "{said}");
+    }
+    assert!(fs::read(path).unwrap() == VERSION_2);
 }

@@ -2,7 +2,9 @@
 
 pub mod faults;
 pub mod files;
+pub mod floods;
 pub mod questions;
+pub mod upgrades;
 
 use yagpcc_proto::{
     QueryStat, TotalQueryData,

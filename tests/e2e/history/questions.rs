@@ -78,7 +78,9 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
     admin.run("create database other");
     let mut client = server.try_connect(formula, "other").unwrap();
     (1..=50).for_each(|n| _ = client.run(&format!("select {n} as short")));
-    (1..=25).for_each(|n| _ = client.exchange(&[yagpcc_tests::message::query(format!("select {n} / 0"))]));
+    // Each has a shape of its own, so that none is folded.
+    (1..=25)
+        .for_each(|n| _ = client.exchange(&[yagpcc_tests::message::query(format!("select 1 / 0 as c{n}"))]));
     client.run("select length(pg_read_binary_file('/proc/self/exe', 0, 7000000)), pg_sleep(0.05), '100%_!'");
     wait_for(&agent, "'100%_!'", 1);
     assert_eq!(
@@ -105,7 +107,7 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
     }
     assert!(
         request.page_token.is_empty()
-            && walked.into_iter().eq((1..=25).rev().map(|n| format!("select {n} / 0")))
+            && walked.into_iter().eq((1..=25).rev().map(|n| format!("select 1 / 0 as c{n}")))
     );
     let after = HistoryFilter { since: reader.start_time, ..its.clone() };
     assert_eq!(

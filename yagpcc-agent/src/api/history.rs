@@ -201,6 +201,8 @@ impl History for Api {
             max_bytes: settings.max_bytes,
             retention: settings.retention.try_into().ok(),
             oldest: progress.oldest.map(time),
+            rejected: progress.rejected,
+            complete_since: progress.complete_since.map(time),
         }))
     }
 }

@@ -312,7 +312,9 @@ impl View<'_> {
                 ..describe(&bucket.sql, &bucket.owner, usize::MAX)
             }),
             stat_kind: proto::StatKind::SkAggregated.into(),
-            query_status: proto::QueryStatus::Done.into(),
+            query_status: status(bucket.status).into(),
+            message: bucket.failure.as_ref().map(|failure| failure.message.clone()).unwrap_or_default(),
+            sqlstate: bucket.failure.as_ref().map(|failure| failure.sqlstate.clone()).unwrap_or_default(),
             start_time: Some(time(bucket.start)),
             end_time: Some(time(Timestamp::at_minute(bucket.start.minute() + 1))),
             completed: true,

@@ -1,6 +1,6 @@
 //! What one transaction writes.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     records::{self, Snapshot, Texts},
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{SegmentKey, Timestamp},
-    store::{Attendance, Found, Store},
+    store::{Attendance, BatchLimit, Found, Store},
 };
 
 #[derive(Default)]
@@ -16,21 +16,31 @@ pub struct Batch {
     /// By time, which is the order of the table.
     pub finished: Vec<(Found, Attendance)>,
     pub snapshots: Vec<Snapshot>,
-    hosts: BTreeMap<SegmentKey, String>,
+    hosts: Arc<BTreeMap<SegmentKey, String>>,
     own_name: String,
 }
 
 impl Batch {
-    pub fn take_from(&mut self, store: &parking_lot::RwLock<Store>, own_name: &str) {
+    pub fn take_from(store: &parking_lot::RwLock<Store>, own_name: &str, limit: BatchLimit) -> Self {
         let mut store = store.write();
-        self.finished = store.take_journal(own_name);
-        if !self.finished.is_empty() {
-            let segments = store.servers.iter().flat_map(|server| &server.segments);
-            (self.hosts, self.own_name) =
-                (segments.map(|it| (it.key, it.host.clone())).collect(), own_name.into());
-        }
+        let mut finished = store.take_journal(own_name, limit);
+        let segments = store.servers.iter().flat_map(|server| &server.segments);
+        let hosts = Arc::new(segments.map(|segment| (segment.key, segment.host.clone())).collect());
         drop(store);
-        self.finished.sort_by_key(|(found, _)| records::time_of(found));
+        finished.sort_by_key(|(found, _)| records::time_of(found));
+        Self { finished, snapshots: Vec::new(), hosts, own_name: own_name.into() }
+    }
+
+    /// Takes the later half of its records out of it.
+    pub fn split_off_half(&mut self) -> Self {
+        let kept = self.len() / 2;
+        let kept_finished = kept.min(self.finished.len());
+        Self {
+            finished: self.finished.split_off(kept_finished),
+            snapshots: self.snapshots.split_off(kept - kept_finished),
+            hosts: Arc::clone(&self.hosts),
+            own_name: self.own_name.clone(),
+        }
     }
 
     pub const fn len(&self) -> usize {

@@ -1,19 +1,24 @@
 //! Finished statements, buckets and snapshots of sessions, in `SQLite` or in a warehouse.
 //!
-//! One thread takes the store's journal each second and writes it. A row replaces any that has its
-//! key, so a write whose outcome is unknown is simply made again. Nothing here is in collection's way.
+//! One thread takes the store's journal each second and writes it in batches. A row replaces any that has
+//! its key, so a write whose outcome is unknown is simply made again. Nothing here is in collection's way.
 
 mod batch;
 mod filter;
 mod groups;
 mod lists;
+mod loss_log;
+mod pending;
 mod plans;
 mod records;
+mod rejected;
+mod remask;
 mod schema;
 mod series;
 mod sqlite;
 #[cfg(test)]
 mod tests;
+mod tier;
 mod value;
 mod warehouse;
 mod writer;
@@ -56,6 +61,11 @@ pub enum HistoryError {
     Refused(String),
     #[error("{0}")]
     Unavailable(String),
+    /// The database works, and refuses the values in some row.
+    #[error("{0}")]
+    BadRow(String),
+    #[error("the history database does not answer")]
+    NoAnswer,
     #[error("history took over {} s to answer; ask about a shorter time", READ_WITHIN.as_secs())]
     TooSlow,
     /// Only the writer makes the tables.
@@ -114,6 +124,10 @@ trait Database: Send {
         Ok(())
     }
     fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()>;
+    /// Runs a statement that gives no rows.
+    fn execute(&mut self, sql: &Sql) -> Result<()> {
+        self.read(sql, &mut |_| {})
+    }
     /// All or nothing.
     fn write(&mut self, batch: &Batch) -> Result<()>;
     /// Deletes some of what is too old or too much, and says what is left. `None` if it is too soon to look again.
@@ -123,6 +137,18 @@ trait Database: Send {
 struct Extent {
     bytes: u64,
     oldest: Option<Timestamp>,
+    /// Before this, the size limit has deleted the rows of some tiers.
+    thinned_before: Option<Timestamp>,
+    /// There is more to do, so `trim` should be called again soon.
+    is_unfinished: bool,
+}
+
+impl Extent {
+    /// The time before which only slow statements are left, if any are.
+    fn complete_since(&self) -> Option<Timestamp> {
+        let oldest = self.oldest?;
+        self.thinned_before.filter(|&thinned_before| oldest < thinned_before)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -131,9 +157,13 @@ pub struct Progress {
     pub written: u64,
     pub waiting: u64,
     pub dropped: u64,
+    /// The records that the database refused, and that were set aside.
+    pub rejected: u64,
     pub failed_writes: u64,
     pub bytes: u64,
     pub oldest: Option<Timestamp>,
+    /// Before this, the size limit has left only slow statements.
+    pub complete_since: Option<Timestamp>,
 }
 
 /// What the writer and the readers share.
@@ -147,6 +177,16 @@ struct Shared {
 }
 
 impl Shared {
+    /// The writer's progress, with the journal's counts added.
+    fn progress(&self) -> Progress {
+        let mut progress = self.progress.lock().clone();
+        if let Some(journal) = &self.store.read().journal {
+            progress.waiting += journal.waiting() as u64;
+            progress.dropped += journal.dropped;
+        }
+        progress
+    }
+
     fn ask<T>(self: &Arc<Self>, ask: impl FnOnce(&mut Reader) -> Result<T>) -> Result<T> {
         let spare = self.spare.lock().take().filter(|spare| !spare.is_gone());
         let mut reader = Reader(spare.map_or_else(|| self.open(false), Ok)?);
@@ -229,12 +269,7 @@ impl History {
     }
 
     pub fn progress(&self) -> Progress {
-        let mut progress = self.shared.progress.lock().clone();
-        if let Some(journal) = &self.shared.store.read().journal {
-            (progress.waiting, progress.dropped) =
-                (progress.waiting + journal.waiting() as u64, progress.dropped + journal.dropped);
-        }
-        progress
+        self.shared.progress()
     }
 
     /// With nothing stored yet, the answer is the default.

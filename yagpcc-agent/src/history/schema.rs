@@ -2,6 +2,9 @@
 //!
 //! A released step never changes. A new metric or column is a new step.
 
+use std::ops::Range;
+
+use super::tier::Tier;
 use crate::model::Metric;
 
 /// A column's name and its type, with `time` for the one that differs between the databases.
@@ -12,7 +15,7 @@ const INTEGER: &str = "bigint";
 const REAL: &str = "double precision";
 const TEXT: &str = "text";
 
-/// Every table but `texts`. Its first column is a time, by which it is ordered, partitioned and trimmed.
+/// A table of records. Its first column is a time, by which it is ordered, partitioned and trimmed.
 pub struct Table {
     pub name: &'static str,
     /// Those before the metrics, of which the first `key_len` tell rows apart.
@@ -137,19 +140,27 @@ pub enum Dialect {
     Greenplum,
 }
 
+impl Dialect {
+    /// The clause that ends `create table`, for a table whose rows can be on any segment.
+    pub fn any_distribution(self) -> &'static str {
+        if self == Self::Greenplum { "distributed randomly" } else { "" }
+    }
+}
+
 impl Table {
     fn columns(&self, metrics: &'static [Metric]) -> impl Iterator<Item = Column> {
         let metrics = metrics.iter().map(|metric| (metric.column(), INTEGER));
         self.head.iter().copied().chain(metrics).chain(self.tail.iter().copied())
     }
 
-    /// In the order that rows are written and read in, separated by commas.
+    /// The columns' names, in the order that rows are written and read in.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.columns(Metric::ALL).chain(self.later.iter().copied()).map(|(name, _)| name)
+    }
+
+    /// The same, separated by commas.
     pub fn list(&self, prefix: &str) -> String {
-        self.columns(Metric::ALL)
-            .chain(self.later.iter().copied())
-            .map(|(name, _)| [prefix, name].concat())
-            .collect::<Vec<_>>()
-            .join(", ")
+        self.names().map(|name| [prefix, name].concat()).collect::<Vec<_>>().join(", ")
     }
 
     pub const fn width(&self) -> usize {
@@ -247,10 +258,7 @@ fn version_2(dialect: Dialect) -> String {
 }
 
 /// No statement that ended in a second has more than its row in `peaks`. A deletion lowers nothing.
-fn version_3(dialect: Dialect) -> String {
-    if dialect != Dialect::Sqlite {
-        return String::new();
-    }
+fn version_3(_: Dialect) -> String {
     let each = |form: &dyn Fn(&str) -> String| HOURLY.map(|metric| form(metric.column())).join(", ");
     let second = |row| format!("{row}.ended / {SECOND_MICROS} * {SECOND_MICROS}");
     format!(
@@ -267,14 +275,82 @@ fn version_3(dialect: Dialect) -> String {
     )
 }
 
-/// The one at place `n` leads from version `n` to the next.
-const STEPS: [fn(Dialect) -> String; 3] = [version_1, version_2, version_3];
-pub const VERSION: usize = STEPS.len();
-/// The later steps change only files.
-pub const WAREHOUSE_VERSION: usize = 2;
+/// Roughly what a row takes in a file, with its indexes.
+pub const ROW_BYTES: usize = 350;
 
+/// In a file, triggers keep each tier's estimated size in `tiers`. A statement's slices are inserted
+/// before it, and deleted after it.
+fn tier_sizes() -> String {
+    let statement = |row| {
+        format!(
+            "{ROW_BYTES} * (1 + (select count(*) from slices \
+             where (ended, tmid, ssid, ccnt) = ({row}.ended, {row}.tmid, {row}.ssid, {row}.ccnt))) where tier = {row}.tier"
+        )
+    };
+    let session = format!("{ROW_BYTES} where tier = 0");
+    let text = |row| format!("(50 + coalesce(length(cast({row}.text as blob)), 0)) where tier = {row}.tier");
+    let add = |amount: &str| format!("update tiers set bytes = bytes + {amount};");
+    let subtract = |amount: &str| format!("update tiers set bytes = bytes - {amount};");
+    let triggers = [
+        ("statement_counted after insert on statements", add(&statement("new"))),
+        ("statement_uncounted before delete on statements", subtract(&statement("old"))),
+        ("session_counted after insert on sessions", add(&session)),
+        ("session_uncounted after delete on sessions", subtract(&session)),
+        ("text_counted after insert on texts", add(&text("new"))),
+        ("text_uncounted after delete on texts", subtract(&text("old"))),
+        (
+            "text_recounted after update on texts when new.tier <> old.tier",
+            subtract(&text("old")) + &add(&text("new")),
+        ),
+    ];
+    let triggers = triggers.map(|(head, body)| format!("create trigger {head} begin {body} end;")).concat();
+    format!(
+        "create table tiers (tier integer primary key, bytes bigint); insert into tiers values (0, 0), (1, 0), (2, 0); {triggers}"
+    )
+}
+
+/// Tiers, and the records that were set aside. It is only ever applied to a file's empty tables, since the
+/// upgrade that masks the old texts moves the rows to new ones.
+fn version_4(dialect: Dialect) -> String {
+    let (time, epoch) = if dialect == Dialect::Sqlite { (INTEGER, "0") } else { ("timestamptz", "'epoch'") };
+    let placed = dialect.any_distribution();
+    let common = format!(
+        "create table rejected (rejected_at {time}, table_name text, tmid bigint, ssid bigint, ccnt bigint, reason text, content text) {placed}; \
+         create table thinned (complete_since {time}) {placed}; insert into thinned values ({epoch}); \
+         alter table texts add column tier bigint not null default 2;"
+    );
+    if dialect != Dialect::Sqlite {
+        return common;
+    }
+    format!(
+        "{common} drop index texts_by_need; create index texts_by_tier on texts (tier, needed_until); \
+         alter table statements add column tier bigint generated always as ({}) virtual; \
+         create index statements_by_tier on statements (tier, ended) where tier < 2; {}",
+        Tier::expression(),
+        tier_sizes()
+    )
+}
+
+/// A file's steps. The one at place `n` leads from version `n` to the next.
+const FILE_STEPS: [fn(Dialect) -> String; 4] = [version_1, version_2, version_3, version_4];
+/// A warehouse has no `peaks`, so its version 3 is a file's version 4.
+const WAREHOUSE_STEPS: [fn(Dialect) -> String; 3] = [version_1, version_2, version_4];
+pub const VERSION: usize = FILE_STEPS.len();
+pub const WAREHOUSE_VERSION: usize = WAREHOUSE_STEPS.len();
+
+/// In the versions before these, texts may hold credentials that are masked today.
+pub const FIRST_MASKED_VERSION: usize = 4;
+pub const FIRST_MASKED_WAREHOUSE_VERSION: usize = 3;
+
+/// The statements that lead from the first of these versions to the last.
+pub fn steps(versions: Range<usize>, dialect: Dialect) -> String {
+    let all = if dialect == Dialect::Sqlite { &FILE_STEPS[..] } else { &WAREHOUSE_STEPS[..] };
+    all[versions].iter().map(|step| step(dialect)).collect()
+}
+
+/// The statements that lead from this version to the newest.
 pub fn migration(from: usize, dialect: Dialect) -> String {
-    STEPS[from..].iter().map(|step| step(dialect)).collect()
+    steps(from..if dialect == Dialect::Sqlite { VERSION } else { WAREHOUSE_VERSION }, dialect)
 }
 
 pub fn too_new(place: &dyn std::fmt::Display, version: i64, known: usize) -> super::HistoryError {

@@ -1,12 +1,18 @@
 //! The thread that writes.
 
 use std::{
+    collections::VecDeque,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
-use super::{Batch, Database, Extent, HistoryError, Result, Shared, Snapshot};
-use crate::model::Timestamp;
+use super::{
+    Batch, Database, HistoryError, Result, Shared, Snapshot,
+    loss_log::LossLog,
+    pending::{PendingWrites, Step},
+    rejected,
+};
+use crate::{model::Timestamp, store::Journal};
 
 /// With the half second that a statement's record can wait in the ring, a kill loses under 2 s.
 const WRITE_EVERY: Duration = Duration::from_secs(1);
@@ -17,8 +23,10 @@ const MOST_WAITING_SNAPSHOTS: usize = 20_000;
 pub struct Writer {
     shared: Arc<Shared>,
     database: Option<Box<dyn Database>>,
-    /// It is tried until it goes in, and meanwhile the journal fills.
-    batch: Batch,
+    /// These are tried until they go in, and meanwhile the journal fills.
+    pending: PendingWrites,
+    snapshots: VecDeque<Snapshot>,
+    losses: LossLog,
     trimmed: Option<Instant>,
     is_trimming: bool,
     snapshot_at: (Instant, Timestamp),
@@ -30,7 +38,9 @@ impl Writer {
         Self {
             shared,
             database: None,
-            batch: Batch::default(),
+            pending: PendingWrites::default(),
+            snapshots: VecDeque::new(),
+            losses: LossLog::default(),
             trimmed: None,
             is_trimming: false,
             snapshot_at,
@@ -40,27 +50,33 @@ impl Writer {
     pub fn run(mut self, stop: &mpsc::Receiver<()>) {
         let mut is_last = false;
         loop {
-            let (began, is_retry) = (Instant::now(), self.batch.len() != 0);
+            let began = Instant::now();
             let outcome = self.turn();
             self.note(outcome.as_ref().err());
-            match outcome {
-                Err(HistoryError::Refused(_)) => return self.shared.store.write().journal = None,
-                // The journal has filled meanwhile.
-                Ok(()) if is_retry => {}
-                _ if is_last => return,
-                _ => {
-                    is_last = stop.recv_timeout(WRITE_EVERY.saturating_sub(began.elapsed()))
-                        != Err(mpsc::RecvTimeoutError::Timeout);
+            let is_refused = matches!(outcome, Err(HistoryError::Refused(_)));
+            if is_last || is_refused {
+                self.losses.log(&self.shared.progress());
+                if is_refused {
+                    self.shared.store.write().journal = None;
                 }
+                return;
             }
+            self.losses.log_if_due(&self.shared.progress());
+            let pause = WRITE_EVERY.saturating_sub(began.elapsed());
+            is_last = stop.recv_timeout(pause) != Err(mpsc::RecvTimeoutError::Timeout);
         }
+    }
+
+    /// How many records wait here, apart from those in the journal.
+    fn waiting(&self) -> usize {
+        self.pending.records() + self.snapshots.len()
     }
 
     fn note(&self, error: Option<&HistoryError>) {
         let mut progress = self.shared.progress.lock();
         progress.failed_writes += u64::from(error.is_some());
         progress.waiting =
-            if matches!(error, Some(HistoryError::Refused(_))) { 0 } else { self.batch.len() as u64 };
+            if matches!(error, Some(HistoryError::Refused(_))) { 0 } else { self.waiting() as u64 };
         match (std::mem::replace(&mut progress.error, error.cloned()), error) {
             (_, Some(error @ HistoryError::Refused(_))) => {
                 tracing::error!("history is off, and live monitoring goes on: {error}");
@@ -85,8 +101,8 @@ impl Writer {
         let store = self.shared.store.read();
         let clients = store.sessions().filter(|session| session.summary.is_client && !session.is_own());
         let mut busy = clients.filter(|session| session.observed > last || session.state().name != "idle");
-        let room = MOST_WAITING_SNAPSHOTS.saturating_sub(self.batch.snapshots.len());
-        self.batch.snapshots.extend(busy.by_ref().take(room).map(|session| Snapshot::of(session, now)));
+        let room = MOST_WAITING_SNAPSHOTS.saturating_sub(self.snapshots.len());
+        self.snapshots.extend(busy.by_ref().take(room).map(|session| Snapshot::of(session, now)));
         self.shared.progress.lock().dropped += busy.count() as u64;
     }
 
@@ -96,36 +112,69 @@ impl Writer {
         self.shared.spare.lock().take_if(|spare| spare.is_gone());
         let mut database =
             self.database.take().filter(|it| !it.is_gone()).map_or_else(|| self.shared.open(true), Ok)?;
-        if self.batch.finished.is_empty() {
-            self.batch.take_from(&self.shared.store, &self.shared.settings.hostname);
-        }
-        let has_rows = self.batch.len() != 0;
-        self.shared.progress.lock().waiting = self.batch.len() as u64;
-        let written = if has_rows { database.write(&self.batch) } else { Ok(()) };
-        if written.is_ok() {
-            let mut progress = self.shared.progress.lock();
-            (progress.written, progress.waiting) =
-                (progress.written + std::mem::take(&mut self.batch).len() as u64, 0);
-        }
+        let written = self.write_waiting(&mut *database);
         // Also after a failure, which it may be the cure for.
-        let is_due = has_rows || self.is_trimming || self.trimmed.is_none_or(|at| at.elapsed() >= TRIM_EVERY);
-        let trimmed = if is_due && !matches!(written, Err(HistoryError::Refused(_))) {
-            self.trim(&mut *database)
-        } else {
-            Ok(())
+        let is_due = match &written {
+            Ok(0) => self.is_trimming || self.trimmed.is_none_or(|at| at.elapsed() >= TRIM_EVERY),
+            Err(HistoryError::Refused(_)) => false,
+            _ => true,
         };
+        let trimmed = if is_due { self.trim(&mut *database) } else { Ok(()) };
         self.database = Some(database);
         written.and(trimmed)
     }
 
+    /// Writes as many records as wait now, a batch at a time, and returns how many that was.
+    fn write_waiting(&mut self, database: &mut dyn Database) -> Result<usize> {
+        let mut taken = self.pending.records();
+        self.write_pending(database)?;
+
+        let mut store = self.shared.store.write();
+        store.journal_buckets();
+        let due = taken + self.snapshots.len() + store.journal.as_ref().map_or(0, Journal::waiting);
+        drop(store);
+        while taken < due {
+            let limit = self.pending.limit();
+            let mut batch = Batch::take_from(&self.shared.store, &self.shared.settings.hostname, limit);
+            let room = limit.records.saturating_sub(batch.len());
+            batch.snapshots.extend(self.snapshots.drain(..room.min(self.snapshots.len())));
+            if batch.len() == 0 {
+                break;
+            }
+            taken += batch.len();
+            self.pending.push(batch);
+            self.write_pending(database)?;
+        }
+        Ok(taken)
+    }
+
+    fn write_pending(&mut self, database: &mut dyn Database) -> Result<()> {
+        self.shared.progress.lock().waiting = self.waiting() as u64;
+        while let Some(step) = self.pending.write_next(database)? {
+            let mut progress = self.shared.progress.lock();
+            progress.waiting = self.waiting() as u64;
+            match step {
+                Step::Written(records) => progress.written += records as u64,
+                Step::Split => {}
+                Step::Rejected(rejected) => {
+                    progress.rejected += 1;
+                    self.losses.last_rejected = Some(rejected);
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn trim(&mut self, database: &mut dyn Database) -> Result<()> {
-        let (now, settings) = (Timestamp::now(), &self.shared.settings);
-        let Some(Extent { bytes, oldest }) = database.trim(now)? else { return Ok(()) };
-        self.is_trimming =
-            bytes > settings.max_bytes || oldest.is_some_and(|oldest| oldest < settings.cutoff(now));
+        let now = Timestamp::now();
+        let Some(extent) = database.trim(now)? else { return Ok(()) };
+        self.is_trimming = extent.is_unfinished;
         self.trimmed = Some(Instant::now());
         let mut progress = self.shared.progress.lock();
-        (progress.bytes, progress.oldest) = (bytes, oldest);
-        Ok(())
+        progress.bytes = extent.bytes;
+        progress.oldest = extent.oldest;
+        progress.complete_since = extent.complete_since();
+        drop(progress);
+        rejected::delete_before(database, self.shared.settings.cutoff(now))
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod breakdown;
 mod cell;
+pub mod history_gap;
 pub mod moment;
 pub mod profile;
 pub mod statement;

@@ -11,12 +11,15 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::Bucket;
+use super::{Bucket, SLOW_NANOS};
 use crate::model::{Block, Metric, Plan, QueryKey, Shares, Statement, Status, Timestamp};
 
 /// Past either, a short statement is summed at once, and any other is dropped.
 const MOST_WAITING: usize = 30_000;
 const MOST_WAITING_BYTES: usize = 64 << 20;
+/// A quarter of each limit is kept for slow statements, so that a flood of quick errors cannot crowd them out.
+const MAX_WAITING_BRIEF: usize = MOST_WAITING / 4 * 3;
+const MAX_WAITING_BRIEF_BYTES: usize = MOST_WAITING_BYTES / 4 * 3;
 /// Past this, new shapes share one sum per owner.
 const MOST_SUM_BYTES: usize = 64 << 20;
 
@@ -82,7 +85,11 @@ impl Archive {
 
     /// One that the store does not keep is summed at once, and the number of its sum returned.
     pub(super) fn add(&mut self, statement: &Arc<Statement>, is_kept: bool) -> Option<NonZeroU64> {
-        let is_full = self.waiting.len() >= MOST_WAITING || self.waiting_bytes >= MOST_WAITING_BYTES;
+        let is_full = if statement.metrics[Metric::Elapsed] >= SLOW_NANOS {
+            self.waiting.len() >= MOST_WAITING || self.waiting_bytes >= MOST_WAITING_BYTES
+        } else {
+            self.waiting.len() >= MAX_WAITING_BRIEF || self.waiting_bytes >= MAX_WAITING_BRIEF_BYTES
+        };
         if (is_full || !is_kept) && self.is_short(statement) {
             // The last figures of executors that are still running would count on top of their present ones.
             return Some(self.sum(statement)).filter(|_| !statement.shares().is_some_and(Shares::is_running));
@@ -175,6 +182,25 @@ impl Archive {
 mod tests {
     use super::*;
     use crate::model::{SessionKey, Work};
+
+    #[test]
+    fn a_flood_of_quick_errors_leaves_room_for_a_slow_statement() {
+        let [min_duration, window, delay] = [1, 600, 10].map(Duration::from_secs);
+        let mut archive = Archive::new(ArchiveRules { min_duration, window, delay, shapes_per_user: 2 });
+        let session = SessionKey { id: 1, epoch: 1 };
+        let error =
+            Statement { status: Status::Failed, ..Statement::example(session.query(0), "", Timestamp(0), 5) };
+        for ccnt in 1..=31_000 {
+            archive.add(&Arc::new(Statement { key: session.query(ccnt), ..error.clone() }), true);
+        }
+        archive.add(
+            &Arc::new(Statement::example(session.query(0), "vacuum", Timestamp(0), 2_000_000_000)),
+            true,
+        );
+        let (statements, _) = archive.take(None);
+        assert_eq!(&*statements.last().unwrap().sql.text, "vacuum");
+        assert_eq!(statements.len() as u64 + archive.dropped, 31_001);
+    }
 
     #[test]
     fn each_statement_leaves_once_alone_or_in_the_sum_of_its_window() {

@@ -1,12 +1,12 @@
-//! Short statements, folded into a bucket per minute, shape and owner.
+//! Short statements, folded into a bucket per minute, shape, owner and outcome.
 
 use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
 
 use foldhash::HashMap;
 
 use crate::model::{
-    Block, Generator, Histogram, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey, Statement,
-    Timestamp, Timing,
+    Block, Failure, Generator, Histogram, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey,
+    Statement, Status, Timestamp, Timing,
     sql::{Shape, SqlText},
 };
 
@@ -30,6 +30,9 @@ pub struct Bucket<M = Metrics> {
     pub owner: Arc<Owner>,
     pub server_query_id: i64,
     pub nested: bool,
+    pub status: Status,
+    /// The error of its first statement. The others have the same SQLSTATE.
+    pub failure: Option<Arc<Failure>>,
     /// Its first statement, and the end of that, which history knows it by.
     pub earliest: (QueryKey, Timestamp),
     pub latest: QueryKey,
@@ -61,6 +64,8 @@ impl Bucket {
             },
             owner: Arc::clone(&first.owner),
             nested: first.depth > 0,
+            status: first.status,
+            failure: if has_room { first.failure.clone().map(Arc::from) } else { None },
             earliest: (first.key, first.observed),
             latest: first.key,
             histogram: Histogram::default(),
@@ -101,6 +106,11 @@ impl Bucket {
 }
 
 impl<M> Bucket<M> {
+    /// The memory that its texts and its error take.
+    pub(super) fn text_bytes(&self) -> usize {
+        self.sql.bytes() + self.failure.as_ref().map_or(0, |failure| failure.message.len())
+    }
+
     fn with<N>(&self, metrics: N) -> Bucket<N> {
         Bucket {
             start: self.start,
@@ -108,6 +118,8 @@ impl<M> Bucket<M> {
             owner: Arc::clone(&self.owner),
             server_query_id: self.server_query_id,
             nested: self.nested,
+            status: self.status,
+            failure: self.failure.clone(),
             earliest: self.earliest,
             latest: self.latest,
             timing: self.timing,
@@ -132,12 +144,22 @@ struct ClosedMinute {
     has_news: bool,
 }
 
+/// What the statements in one bucket of a minute have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct BucketKey {
+    shape: u64,
+    owner_hash: u64,
+    nested: bool,
+    status: u8,
+    /// 0 without an error.
+    sqlstate_hash: u64,
+}
+
 #[derive(Default)]
 pub struct Buckets {
     minute: i64,
     open: Vec<Bucket>,
-    /// By shape, the hash of the owner, and whether it is nested.
-    index: HashMap<(u64, u64, bool), usize>,
+    index: HashMap<BucketKey, usize>,
     text_bytes: usize,
     closed: VecDeque<ClosedMinute>,
     /// The newest statements and their buckets' places in their minutes. Scanning it takes a
@@ -155,14 +177,20 @@ impl Buckets {
         if minute > self.minute || minute < self.minute - 1 {
             self.close_minute(minute);
         }
-        let mut key =
-            (statement.sql.shape.id, self.index.hasher().hash_one(&*statement.owner), statement.depth > 0);
+        let hasher = self.index.hasher();
+        let key = BucketKey {
+            shape: statement.sql.shape.id,
+            owner_hash: hasher.hash_one(&*statement.owner),
+            nested: statement.depth > 0,
+            status: statement.status as u8,
+            sqlstate_hash: statement.failure.as_ref().map_or(0, |failure| hasher.hash_one(&failure.sqlstate)),
+        };
         let place = if let Some(&place) = self.index.get(&key) {
             place
         } else if self.open.len() < MAX_BUCKETS_PER_MINUTE && self.text_bytes < MAX_TEXT_BYTES_PER_MINUTE {
             self.open_bucket(key, statement, true)
         } else {
-            key.0 = 0;
+            let key = BucketKey { shape: 0, sqlstate_hash: 0, ..key };
             self.index.get(&key).copied().unwrap_or_else(|| self.open_bucket(key, statement, false))
         };
 
@@ -175,13 +203,13 @@ impl Buckets {
         self.folded - 1
     }
 
-    fn open_bucket(&mut self, key: (u64, u64, bool), first: &Statement, has_room: bool) -> usize {
+    fn open_bucket(&mut self, key: BucketKey, first: &Statement, has_room: bool) -> usize {
         self.index.insert(key, self.open.len());
         let bucket = self.open.push_mut(Bucket::new(Timestamp::at_minute(self.minute), first, has_room));
-        if key.0 == 0 {
+        if key.shape == 0 {
             bucket.server_query_id = 0;
         }
-        self.text_bytes += bucket.sql.bytes();
+        self.text_bytes += bucket.text_bytes();
         self.open.len() - 1
     }
 
@@ -206,6 +234,9 @@ impl Buckets {
                 for bucket in &mut minute.buckets {
                     let shape = Arc::new(Shape { id: bucket.sql.shape.id, ..Shape::default() });
                     bucket.sql = SqlText { shape, ..SqlText::default() };
+                    if let Some(failure) = &mut bucket.failure {
+                        Arc::make_mut(failure).message = String::new();
+                    }
                 }
             }
         }

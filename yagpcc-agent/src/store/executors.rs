@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::finished::Folded;
 use super::{Server, Store, audit::Placement, finished::Finished};
 use crate::model::{
     Change, Executor, ExecutorId, HostReport, Level, Metric, Progress, QueryKey, Roster, SessionKey,
@@ -215,7 +216,8 @@ impl Store {
             archive.add_work(sum, block);
         }
         match (finished.folded, change) {
-            (Some(folded), Change::Finished(block)) => self.buckets.amend(folded, block),
+            (Some(Folded::Success(number)), Change::Finished(block)) => self.buckets.amend(number, block),
+            (Some(Folded::Error(number)), Change::Finished(block)) => self.error_buckets.amend(number, block),
             _ => true,
         }
     }

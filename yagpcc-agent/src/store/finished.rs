@@ -12,6 +12,13 @@ const AT_MOST: usize = 16_384;
 
 const CLOCKS_AGREE: Duration = Duration::from_millis(50);
 
+/// Which buckets a statement was folded into, with its number among all that were folded into those.
+#[derive(Clone, Copy, Debug)]
+pub enum Folded {
+    Success(u64),
+    Error(u64),
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Finished {
     /// Its key's.
@@ -22,8 +29,7 @@ pub struct Finished {
     pub lingers: bool,
     /// It is kept one by one, and not only as its session's latest.
     pub is_kept: bool,
-    /// Its number among all that were folded into buckets.
-    pub folded: Option<u64>,
+    pub folded: Option<Folded>,
     /// The archive's sum that it is in.
     pub summed: Option<std::num::NonZeroU64>,
 }

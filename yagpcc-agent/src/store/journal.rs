@@ -1,26 +1,37 @@
 //! Finished statements and buckets that history has yet to store, or to store again.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 
 use super::{Coverage, Found, Span, Store, coverage::Completeness};
-use crate::model::{QueryKey, Shares, Timestamp};
+use crate::model::{Metric, QueryKey, Shares, Timestamp};
 
-/// While history is stuck, what passes either of these is dropped.
-const MOST_ENTRIES: usize = 30_000;
-const MOST_BYTES: usize = 64 << 20;
+/// While history is stuck, the least valuable records are dropped to stay within both of these.
+const MAX_ENTRIES: usize = 30_000;
+const MAX_BYTES: usize = 64 << 20;
 
-struct Entry {
-    found: Found,
-    /// It has been handed out without some host's part, and will be again when that is in.
-    is_handed_out: bool,
+/// History counts a statement as slow from this elapsed time. Its files depend on the value.
+pub const SLOW_NANOS: u64 = 100_000_000;
+
+/// Orders records from the least valuable to the most: slow statements after all else, and otherwise
+/// by the time that they stand for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Priority {
+    is_slow: bool,
+    elapsed_nanos: u64,
+    key: QueryKey,
 }
 
 #[derive(Default)]
 pub struct Journal {
     /// A bucket is under the key of its first statement.
-    entries: HashMap<QueryKey, Entry>,
+    waiting: HashMap<QueryKey, Found>,
+    by_priority: BTreeSet<Priority>,
+    /// These were handed out without some host's part, and will be again when that is in.
+    incomplete: HashMap<QueryKey, Found>,
+    /// The size of the records in both maps.
     bytes: usize,
-    handed_out: usize,
     pub dropped: u64,
 }
 
@@ -31,11 +42,11 @@ pub struct Attendance {
     pub missing: Vec<String>,
 }
 
-fn bytes(found: &Found) -> usize {
-    match found {
-        Found::Precise(statement) => statement.text_bytes() + statement.shares().map_or(0, Shares::bytes),
-        Found::Aggregated(_, bucket) => bucket.sql.bytes(),
-    }
+/// How much is handed out at once. One record is handed out whatever its size.
+#[derive(Clone, Copy)]
+pub struct BatchLimit {
+    pub records: usize,
+    pub bytes: usize,
 }
 
 impl Found {
@@ -46,6 +57,26 @@ impl Found {
         }
     }
 
+    /// Whether it is a single statement that took [`SLOW_NANOS`] or longer.
+    pub fn is_slow(&self) -> bool {
+        matches!(self, Self::Precise(statement) if statement.metrics[Metric::Elapsed] >= SLOW_NANOS)
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Precise(statement) => statement.text_bytes() + statement.shares().map_or(0, Shares::bytes),
+            Self::Aggregated(_, bucket) => bucket.text_bytes(),
+        }
+    }
+
+    fn priority(&self) -> Priority {
+        let metrics = match self {
+            Self::Precise(statement) => &statement.metrics,
+            Self::Aggregated(_, bucket) => &bucket.metrics,
+        };
+        Priority { is_slow: self.is_slow(), elapsed_nanos: metrics[Metric::Elapsed], key: self.key() }
+    }
+
     /// When segments worked for it, if it has any.
     fn span(&self) -> Option<Span> {
         match self {
@@ -53,87 +84,102 @@ impl Found {
             Self::Aggregated(_, it) => Span::of_bucket(it),
         }
     }
+
+    /// Whether no more of its work can come, given that every host has reported up to `settled`.
+    fn is_settled(&self, settled: Timestamp) -> bool {
+        self.span().and_then(|span| span.last_end).is_none_or(|ended| Coverage::last_work(ended) <= settled)
+    }
 }
 
 impl Journal {
     pub fn waiting(&self) -> usize {
-        self.entries.len() - self.handed_out
+        self.waiting.len()
+    }
+
+    fn is_over_limit(&self) -> bool {
+        self.waiting.len() + self.incomplete.len() > MAX_ENTRIES || self.bytes > MAX_BYTES
     }
 
     pub(super) fn remove(&mut self, key: QueryKey) -> Option<Found> {
-        let old = self.entries.remove(&key)?;
-        self.bytes -= bytes(&old.found);
-        self.handed_out -= usize::from(old.is_handed_out);
-        Some(old.found)
+        let old = self.waiting.remove(&key).or_else(|| self.incomplete.remove(&key))?;
+        self.by_priority.remove(&old.priority());
+        self.bytes -= old.bytes();
+        Some(old)
     }
 
+    /// Adds a record, in place of any with its key.
     pub(super) fn add(&mut self, found: Found) {
-        let is_new = !self.entries.contains_key(&found.key());
-        let is_full = |journal: &Self| journal.entries.len() >= MOST_ENTRIES || journal.bytes >= MOST_BYTES;
-        if is_full(self) && std::mem::take(&mut self.handed_out) != 0 {
-            // These are stored, and only stay marked as incomplete.
-            self.bytes -= self
-                .entries
-                .extract_if(|_, it| it.is_handed_out)
-                .map(|(_, it)| bytes(&it.found))
-                .sum::<usize>();
-        }
-        if is_new && is_full(self) {
-            self.dropped += 1;
-        } else {
-            self.put(found);
-        }
-    }
-
-    /// However full it is.
-    pub(super) fn put(&mut self, found: Found) {
         self.remove(found.key());
-        self.bytes += bytes(&found);
-        self.entries.insert(found.key(), Entry { found, is_handed_out: false });
+        self.bytes += found.bytes();
+        self.by_priority.insert(found.priority());
+        self.waiting.insert(found.key(), found);
+
+        if self.is_over_limit() && !self.incomplete.is_empty() {
+            // These are stored, and only stay marked as incomplete.
+            self.bytes -= self.incomplete.drain().map(|(_, found)| found.bytes()).sum::<usize>();
+        }
+        while self.is_over_limit()
+            && let Some(least) = self.by_priority.pop_first()
+        {
+            self.remove(least.key);
+            self.dropped += 1;
+        }
     }
 
-    fn take(&mut self, coverage: &Coverage, own_name: &str, now: Timestamp) -> Vec<(Found, Attendance)> {
-        let (settled, mut taken) = (coverage.settled(now), Vec::with_capacity(self.waiting()));
-        self.entries.retain(|_, entry| {
-            let span = entry.found.span();
-            let is_settled =
-                span.and_then(|span| span.last_end).is_none_or(|ended| Coverage::last_work(ended) <= settled);
-            let mut is_awaited = !is_settled;
-            if is_settled || !entry.is_handed_out {
-                let hosts = span.map(|span| coverage.completeness_of(span, now));
-                is_awaited &= hosts.as_ref().is_some_and(|hosts| hosts.oldest.is_some());
-                let attendance = |Completeness { hosts, missing, .. }| Attendance {
+    /// Makes the incomplete records whose hosts have all reported wait again.
+    fn requeue_settled(&mut self, settled: Timestamp) {
+        for (key, found) in self.incomplete.extract_if(|_, found| found.is_settled(settled)) {
+            self.by_priority.insert(found.priority());
+            self.waiting.insert(key, found);
+        }
+    }
+
+    fn take(&mut self, coverage: &Coverage, own_name: &str, limit: BatchLimit) -> Vec<(Found, Attendance)> {
+        let now = Timestamp::now();
+        let settled = coverage.settled(now);
+        self.requeue_settled(settled);
+
+        let mut taken = Vec::new();
+        let mut taken_bytes = 0;
+        while taken.len() < limit.records
+            && taken_bytes < limit.bytes
+            && let Some(most) = self.by_priority.pop_last()
+            && let Some(found) = self.remove(most.key)
+        {
+            let hosts = found.span().map(|span| coverage.completeness_of(span, now));
+            if !found.is_settled(settled) && hosts.as_ref().is_some_and(|hosts| hosts.oldest.is_some()) {
+                self.bytes += found.bytes();
+                self.incomplete.insert(most.key, found.clone());
+            }
+            let attendance = match hosts {
+                Some(Completeness { hosts, missing, .. }) => Attendance {
                     expected: hosts,
                     missing: missing.into_iter().map(|host| host.unwrap_or(own_name).into()).collect(),
-                };
-                taken.push((
-                    entry.found.clone(),
-                    hosts.map_or(Attendance { expected: 1, missing: Vec::new() }, attendance),
-                ));
-            }
-            entry.is_handed_out = true;
-            is_awaited
-        });
-        (self.handed_out, self.bytes) =
-            (self.entries.len(), self.entries.values().map(|it| bytes(&it.found)).sum());
+                },
+                None => Attendance { expected: 1, missing: Vec::new() },
+            };
+            taken_bytes += found.bytes();
+            taken.push((found, attendance));
+        }
         taken
     }
 }
 
 impl Store {
-    pub(super) fn journal_buckets(&mut self, add: fn(&mut Journal, Found)) {
-        if let Some(journal) = &mut self.journal {
-            self.buckets
-                .take_changed(|bucket| add(journal, Found::Aggregated(bucket.earliest.0, Box::new(bucket))));
+    /// Puts the buckets that have changed in the journal.
+    pub fn journal_buckets(&mut self) {
+        let Some(journal) = &mut self.journal else { return };
+        for buckets in [&mut self.buckets, &mut self.error_buckets] {
+            buckets
+                .take_changed(|bucket| journal.add(Found::Aggregated(bucket.earliest.0, Box::new(bucket))));
         }
     }
 
-    /// What has finished or changed since the last call.
-    pub fn take_journal(&mut self, own_name: &str) -> Vec<(Found, Attendance)> {
-        self.journal_buckets(Journal::put);
-        self.journal
-            .as_mut()
-            .map(|journal| journal.take(&self.coverage, own_name, Timestamp::now()))
-            .unwrap_or_default()
+    /// Takes the most valuable of the records that wait.
+    pub fn take_journal(&mut self, own_name: &str, limit: BatchLimit) -> Vec<(Found, Attendance)> {
+        match &mut self.journal {
+            Some(journal) => journal.take(&self.coverage, own_name, limit),
+            None => Vec::new(),
+        }
     }
 }

@@ -64,11 +64,14 @@ impl Store {
 
     pub(super) fn held(&self, key: QueryKey) -> Option<&Arc<Statement>> {
         let live = self.sessions.get(&key.session).and_then(|session| session.statement(key));
-        live.or_else(|| self.slow.get(key)).or_else(|| self.failed.get(key))
+        live.or_else(|| self.slow.get(key))
+            .or_else(|| self.failed.get(key))
+            .or_else(|| self.folded_errors.get(key))
     }
 
     fn exactly(&self, key: QueryKey) -> Option<Found> {
-        let folded = || self.buckets.find(key).map(|bucket| Found::Aggregated(key, Box::new(bucket)));
+        let bucket = || self.buckets.find(key).or_else(|| self.error_buckets.find(key));
+        let folded = || bucket().map(|bucket| Found::Aggregated(key, Box::new(bucket)));
         self.held(key).cloned().map(Found::Precise).or_else(folded)
     }
 
@@ -106,7 +109,7 @@ impl Store {
     /// Every statement that is held one by one, running or finished.
     pub fn precise(&self) -> impl Iterator<Item = &Arc<Statement>> {
         let running = self.sessions().filter(|session| !session.is_own()).flat_map(|session| &session.stack);
-        running.chain(self.slow.iter()).chain(self.failed.iter())
+        running.chain(self.slow.iter()).chain(self.failed.iter()).chain(self.folded_errors.iter())
     }
 
     /// The `limit` buckets with the most CPU time.

@@ -7,11 +7,14 @@ mod buckets;
 mod coverage;
 mod executors;
 mod finished;
+#[cfg(test)]
+mod flood_tests;
 mod gang;
 mod gaps;
 mod journal;
 mod lookup;
 mod orphans;
+mod repeats;
 mod retained;
 mod revise;
 mod server;
@@ -32,10 +35,11 @@ pub use buckets::Bucket;
 use buckets::Buckets;
 pub use coverage::{Coverage, Span};
 use executors::{Placed, Remote};
-use finished::Finished;
+use finished::{Finished, Folded};
 use foldhash::HashMap;
 use gang::Gang;
-pub use journal::{Attendance, Journal};
+pub use journal::{Attendance, BatchLimit, Journal, SLOW_NANOS};
+use repeats::{Occurrence, Repeats};
 use retained::Retained;
 pub use server::Server;
 pub use session::{Session, State, Summary};
@@ -83,7 +87,11 @@ pub struct Store {
     slow: Retained,
     /// Apart from the slow ones, so that a storm of errors cannot push those out.
     failed: Retained,
+    repeats: Repeats,
+    /// The newest of the errors that history has only in `error_buckets`.
+    folded_errors: Retained,
     buckets: Buckets,
+    error_buckets: Buckets,
     /// `None` while there is no history.
     pub journal: Option<Journal>,
     /// `None` while no statements are archived.
@@ -117,7 +125,10 @@ impl Store {
             work_audit: WorkAudit::default(),
             slow: Retained::new(10_000, 12 << 20, 96 << 20),
             failed: Retained::new(5_000, 4 << 20, 32 << 20),
+            repeats: Repeats::default(),
+            folded_errors: Retained::new(5_000, 4 << 20, 32 << 20),
             buckets: Buckets::default(),
+            error_buckets: Buckets::default(),
             journal: None,
             archive: None,
             annotations: Annotations::default(),
@@ -243,7 +254,7 @@ impl Store {
         if std::mem::replace(&mut self.minute, now.minute()) != now.minute() {
             self.sessions.values_mut().for_each(|session| session.advance(now));
             // While history is stuck, its buckets wait in the journal, or are counted as dropped.
-            self.journal_buckets(Journal::add);
+            self.journal_buckets();
         }
     }
 
@@ -277,12 +288,23 @@ impl Store {
                 .archive
                 .as_ref()
                 .map_or(self.min_precise, |it| it.rules.min_duration.min(self.min_precise));
-            if Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= min_precise || lingers {
-                self.slow.push(Arc::clone(&statement));
-            } else if statement.status == Status::Done {
-                folded = Some(self.buckets.fold(&statement));
+            let is_slow = Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= min_precise;
+            let can_fold = !is_slow && !lingers;
+            if statement.status == Status::Done {
+                if can_fold {
+                    folded = Some(Folded::Success(self.buckets.fold(&statement)));
+                } else {
+                    self.slow.push(Arc::clone(&statement));
+                }
             } else {
-                self.failed.push(Arc::clone(&statement));
+                match self.repeats.classify(&statement) {
+                    Occurrence::Repeat if can_fold => {
+                        folded = Some(Folded::Error(self.error_buckets.fold(&statement)));
+                        self.folded_errors.push(Arc::clone(&statement));
+                    }
+                    Occurrence::Example if !can_fold => self.slow.push(Arc::clone(&statement)),
+                    Occurrence::Example | Occurrence::Repeat => self.failed.push(Arc::clone(&statement)),
+                }
             }
             is_kept = folded.is_none();
             // It is still running, and the next collector will see it end.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Found, Journal, Store};
+use super::{Found, Store};
 use crate::model::{QueryKey, Statement};
 
 impl Store {
@@ -17,7 +17,6 @@ impl Store {
                 Found::Precise(statement) => Some(statement),
                 Found::Aggregated(..) => None,
             });
-        let add = if journaled.is_some() { Journal::put } else { Journal::add };
         let mut archived = self.archive.as_mut().and_then(|archive| archive.waiting(key));
         // With every other copy let go, it is changed in place.
         let mut loose = latest
@@ -25,8 +24,9 @@ impl Store {
             .and_then(|latest| latest.take())
             .or(journaled)
             .or(archived.as_mut().and_then(|it| it.take()));
-        let revised = if let Some(kept) =
-            [&mut self.slow, &mut self.failed].into_iter().find(|kept| kept.get(key).is_some())
+        let revised = if let Some(kept) = [&mut self.slow, &mut self.failed, &mut self.folded_errors]
+            .into_iter()
+            .find(|kept| kept.get(key).is_some())
         {
             drop(loose);
             kept.amend(key, change)
@@ -37,7 +37,7 @@ impl Store {
             loose
         };
         if let Some((journal, statement)) = journal.zip(revised.clone()) {
-            add(journal, Found::Precise(statement));
+            journal.add(Found::Precise(statement));
         }
         latest.into_iter().chain(archived).for_each(|copy| copy.clone_from(&revised));
     }

@@ -82,9 +82,10 @@ fn a_storm_of_errors_evicts_neither_a_running_statement_nor_a_slow_one() {
         let failed = Statement::example(other.query(ccnt), "bad", Timestamp(0), 5);
         store.apply(Report::Statement(Arc::new(Statement { status: Status::Failed, ..failed })));
     }
-    assert_eq!(store.precise().count(), 5_002);
+    // The first ten errors stay too, as examples.
+    assert_eq!(store.precise().count(), 5_012);
     assert!([1, 2].iter().all(|&ccnt| matches!(store.query(SESSION.query(ccnt)), Some(Found::Precise(_)))));
-    assert!(store.query(other.query(0)).is_none());
+    assert!(matches!(store.query(other.query(10)), Some(Found::Aggregated(..))));
 }
 
 fn report_usage(store: &mut Store, minute: i64, cpu: u64, rss: u64) {

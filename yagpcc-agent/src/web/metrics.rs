@@ -99,6 +99,11 @@ fn add_agent(out: &mut Exposition, agent: &ext::AgentStatus, history: &ext::Hist
         );
         out.one("history_waiting_records", "Records that wait to be stored", history.waiting as f64);
         out.one("history_dropped_records_total", "Records that could not wait", history.dropped as f64);
+        out.one(
+            "history_rejected_records_total",
+            "Records that history's database refused",
+            history.rejected as f64,
+        );
         out.one("history_size_bytes", "The size of history", history.bytes as f64);
     }
 }

@@ -17,7 +17,10 @@ use super::{
     moment,
     output::{Format, one_line, print_json},
 };
-use crate::model::Metric;
+use crate::{
+    model::{Metric, duration},
+    present::history_gap,
+};
 use tables::Tables;
 
 /// Past the agent's own limit, so that its reason is the one that is shown.
@@ -98,7 +101,7 @@ enum Command {
         #[arg(value_name = "QUERY_ID", allow_negative_numbers = true, value_parser = query_id)]
         shape: Option<u64>,
         /// A minute at least [default: a round one that gives up to 100 rows]
-        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "TIME", value_parser = duration::parse)]
         step: Option<Duration>,
     },
     /// What costs more per call than in another period
@@ -157,6 +160,16 @@ impl Options {
             text: self.text.clone().unwrap_or_default(),
             nested: self.nested,
         }
+    }
+
+    /// The first second that the answer depends on.
+    fn earliest_second(&self) -> i64 {
+        let filter = self.filter();
+        let since = filter.since.unwrap_or_default().seconds;
+        let Some(Command::Compare { before_since, before_until, .. }) = self.command else { return since };
+        let until = filter.until.unwrap_or_else(|| std::time::SystemTime::now().into()).seconds;
+        let before_until = before_until.map_or(since, |time| time.seconds);
+        before_since.map_or(before_until - (until - since), |time| time.seconds).min(since)
     }
 
     /// Prints a reply in the format that was asked for.
@@ -299,14 +312,23 @@ pub async fn run(options: Options) -> Result<()> {
     ask(&options, &mut history, &tables).await?;
     let status =
         history.get_history_status(ext::GetHistoryStatusRequest {}).await.map_err(failed)?.into_inner();
-    if !matches!(options.command, Some(Command::Status)) && (!status.error.is_empty() || status.dropped != 0)
-    {
+    if !matches!(options.command, Some(Command::Status)) {
+        warn_if_incomplete(&options, &status);
+    }
+    Ok(())
+}
+
+fn warn_if_incomplete(options: &Options, status: &ext::HistoryStatus) {
+    if !status.error.is_empty() || status.dropped != 0 || status.rejected != 0 {
         eprintln!(
-            "yagpcc: this may be incomplete: {} records wait and {} were dropped. {}",
+            "yagpcc: this may be incomplete: {} records wait, {} were dropped and {} were rejected. {}",
             status.waiting,
             status.dropped,
+            status.rejected,
             one_line(&status.error)
         );
     }
-    Ok(())
+    if let Some(warning) = history_gap::warning(status, options.earliest_second()) {
+        eprintln!("yagpcc: {warning}");
+    }
 }

@@ -234,6 +234,8 @@ impl Tables {
             ("waiting", Cell::count(status.waiting)),
             ("dropped", Cell::count(status.dropped)),
             ("failed_writes", Cell::count(status.failed_writes)),
+            ("rejected", Cell::count(status.rejected)),
+            ("complete_since", moment::cell(status.complete_since)),
         ];
         if self.format == Format::Csv {
             let (header, row): (Vec<_>, Vec<_>) = facts.into_iter().unzip();
@@ -242,6 +244,6 @@ impl Tables {
         facts
             .iter()
             .filter(|(_, cell)| !cell.readable.is_empty())
-            .try_for_each(|(name, cell)| print_line(&format!("{name:14}{}", one_line(&cell.readable))))
+            .try_for_each(|(name, cell)| print_line(&format!("{name:13} {}", one_line(&cell.readable))))
     }
 }

@@ -2,12 +2,17 @@
 
 mod slices;
 mod snapshot;
+mod texts;
 
 pub use slices::{Parts, slice_rows};
 pub use snapshot::Snapshot;
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+pub use texts::{Texts, text_id};
 
-use super::value::{Row, Value};
+use super::{
+    tier::Tier,
+    value::{Row, Value},
+};
 use crate::{
     model::{
         Analysis, Failure, Generator, Histogram, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality,
@@ -34,43 +39,6 @@ fn named<T: Copy>(names: &[(T, &str)], name: &str) -> Option<T> {
     names.iter().find(|it| it.1 == name).map(|it| it.0)
 }
 
-/// The texts that rows refer to, by id.
-#[derive(Default)]
-pub struct Texts<'a>(pub BTreeMap<i64, Cow<'a, str>>);
-
-impl<'a> Texts<'a> {
-    /// Not the hash that shapes have, with which a user could hide one statement behind another.
-    fn add(&mut self, text: impl Into<Cow<'a, str>>) -> Option<i64> {
-        let text = text.into();
-        let hash = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
-        let id = hash
-            .as_ref()
-            .first_chunk()
-            .map(|bytes| i64::from_be_bytes(*bytes))
-            .filter(|_| !text.is_empty())?;
-        self.0.insert(id, text);
-        Some(id)
-    }
-
-    /// Returns the values of `plan_id`, `plan_text_id` and `analysis_id`. A template is stored under its `plan_id`.
-    fn add_plan(&mut self, statement: &'a Statement) -> [Option<i64>; 3] {
-        let Some(plan) = &statement.plan else { return [None; 3] };
-        let id = Some(plan.id.cast_signed()).filter(|&id| id != 0);
-        self.0.extend(id.map(|id| (id, plan.template.as_str().into())));
-        [id, self.add(&*plan.text), self.add(statement.analysis())]
-    }
-
-    /// Returns the values of `query_id` and `text_id`. A template is stored under its `query_id`.
-    fn add_sql(&mut self, sql: &'a SqlText, only_template: bool) -> [Value<'a>; 2] {
-        let (id, template) = (sql.shape.id.cast_signed(), &*sql.shape.template);
-        if !template.is_empty() {
-            self.0.insert(id, template.into());
-        }
-        let is_template = id != 0 && (only_template || *sql.text == *template);
-        [id.into(), if is_template { id.into() } else { self.add(&*sql.text).into() }]
-    }
-}
-
 fn start(time: Timestamp, key: QueryKey) -> Vec<Value<'static>> {
     let mut row = Vec::with_capacity(super::schema::STATEMENTS.width());
     row.extend([time.into(), key.session.epoch.into(), key.session.id.into(), key.ccnt.into()]);
@@ -89,7 +57,16 @@ pub fn time_of(found: &Found) -> Timestamp {
     }
 }
 
+/// The values of `sqlstate` and `message_id`.
+fn failure_columns<'a>(failure: Option<&'a Failure>, texts: &mut Texts<'a>) -> [Value<'a>; 2] {
+    match failure {
+        Some(failure) => [failure.sqlstate.as_str().into(), texts.add(failure.message.as_str()).into()],
+        None => [Value::Null, Value::Null],
+    }
+}
+
 pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
+    texts.row_tier = Tier::of(found);
     let mut row = start(time_of(found), found.key());
     let (sql, owner, quality, total, submitted, server_query_id, generator, slices, is_distributed) =
         match found {
@@ -108,7 +85,7 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
                 )
             }
             Found::Aggregated(_, it) => {
-                row.extend([it.nested.into(), it.timing.calls.into(), status_name(Status::Done).into()]);
+                row.extend([it.nested.into(), it.timing.calls.into(), status_name(it.status).into()]);
                 let total = Cow::Borrowed(&it.metrics);
                 (
                     &it.sql,
@@ -148,6 +125,9 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
                 it.timing.max.into(),
                 it.timing.standard_deviation().into(),
             ]);
+            // It has no `started` and no `parent_ccnt`.
+            row.extend([Value::Null, Value::Null]);
+            row.extend(failure_columns(it.failure.as_deref(), texts));
         }
         Found::Precise(it) => {
             let (failure, skew) = (it.failure.as_deref(), it.shares().and_then(crate::model::Shares::skew));
@@ -159,10 +139,7 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
                 it.started.into(),
                 it.parent.into(),
             ]);
-            row.extend([
-                failure.map(|it| &*it.sqlstate).into(),
-                failure.and_then(|it| texts.add(&*it.message)).into(),
-            ]);
+            row.extend(failure_columns(failure, texts));
             row.extend(skew.into_iter().flat_map(|it| [it.ratio.into(), it.slice.into(), it.busiest.into()]));
         }
     }
@@ -254,9 +231,8 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
     let (ratio, slice, busiest) = (row.real(), row.optional(), row.optional());
     let plan =
         Plan { id: row.id(), template: plan_template, text: plan_text, analysis: Analysis::Stored(analysis) };
+    let failure = (!message.is_empty() || !sqlstate.is_empty()).then_some(Failure { sqlstate, message });
     let found = if bins.is_empty() {
-        let failure =
-            (!message.is_empty() || !sqlstate.is_empty()).then(|| Box::new(Failure { sqlstate, message }));
         Found::Precise(Arc::new(Statement {
             key,
             parent,
@@ -265,7 +241,7 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
             sql,
             server_query_id,
             status,
-            failure,
+            failure: failure.map(Box::new),
             submitted,
             started,
             observed: ended,
@@ -282,6 +258,8 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
             owner,
             server_query_id,
             nested: depth > 0,
+            status,
+            failure: failure.map(Arc::new),
             earliest: (key, ended),
             latest: key,
             timing,

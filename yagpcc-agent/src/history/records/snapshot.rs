@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::{Texts, figures, read_sql, sql_text, start};
-use crate::history::value::{Row, Value};
+use crate::history::{
+    tier::Tier,
+    value::{Row, Value},
+};
 use crate::{
     model::{Metrics, Owner, QueryKey, Timestamp, sql::SqlText},
     store::Session,
@@ -49,6 +52,7 @@ impl Snapshot {
     }
 
     pub(in crate::history) fn row<'a>(&'a self, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
+        texts.row_tier = Tier::Brief;
         let mut row = start(self.taken, self.key);
         row.push(self.pid.into());
         row.extend(

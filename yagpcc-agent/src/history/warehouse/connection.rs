@@ -1,6 +1,10 @@
-//! What is done on one connection: making tables and partitions, copying rows in, and dropping days.
+//! What is done on one connection: adding and dropping days' partitions, and copying rows in.
 
-use std::{collections::BTreeSet, pin::pin, time::SystemTime};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    time::SystemTime,
+};
 
 use jiff::{civil::Date, tz::TimeZone};
 use tokio_postgres::{Client, binary_copy::BinaryCopyInWriter, error::SqlState, types::Type};
@@ -8,9 +12,10 @@ use tokio_stream::StreamExt;
 
 use super::encoding::type_of;
 use crate::history::{
-    Batch, Extent,
+    Batch,
     records::Texts,
     schema::{self, Dialect, SESSIONS, SLICES, STATEMENTS, TABLES},
+    tier::Usage,
     value::{Row, Sql, Value},
 };
 use crate::{model::Timestamp, store::Found};
@@ -35,6 +40,8 @@ pub(super) struct Connection {
     pub backend: (i32, Timestamp),
     /// Those that have partitions.
     pub days: BTreeSet<Date>,
+    /// The days that have been measured, and not written since.
+    pub usage: BTreeMap<Date, Usage>,
 }
 
 impl Connection {
@@ -56,29 +63,14 @@ impl Connection {
         }
     }
 
-    pub(super) async fn migrate(&self, schema: &str, from: usize) -> Attempt<()> {
-        let mut first = String::new();
-        if from == 0 {
-            // Even "if not exists" needs the right to create one.
-            if self
-                .client
-                .query_opt("select 1 from pg_namespace where nspname = $1", &[&schema])
-                .await?
-                .is_none()
-            {
-                first = format!("create schema \"{schema}\";");
-            }
-            let placed = if self.dialect == Dialect::Greenplum { "distributed randomly" } else { "" };
-            first = format!(
-                "{first} create table yagpcc_schema (version bigint) {placed}; insert into yagpcc_schema values (0);"
-            );
-        }
-        let (steps, version) = (schema::migration(from, self.dialect), schema::WAREHOUSE_VERSION);
-        self.client
-            .batch_execute(&format!(
-                "begin; {first} {steps} update yagpcc_schema set version = {version}; commit"
-            ))
-            .await
+    /// The statements that rewrite a table with only the rows that meet a condition. Unlike `delete`, they
+    /// give the room back at once and leave no dead tuples; unlike a new table, they keep its grants and views.
+    pub(super) fn keep_only(&self, table: &str, condition: &str) -> String {
+        format!(
+            "create table kept_rows as select * from {table} where {condition} {}; \
+             truncate {table}; insert into {table} select * from kept_rows; drop table kept_rows;",
+            self.dialect.any_distribution()
+        )
     }
 
     pub(super) async fn list_days(&mut self) -> Attempt<()> {
@@ -122,6 +114,7 @@ impl Connection {
             format!("delete from texts where needed_until <= '{} 00:00+00'", day.tomorrow().unwrap_or(day));
         self.client.batch_execute(&(TABLES.map(drop).concat() + &texts)).await?;
         self.days.remove(&day);
+        self.usage.remove(&day);
         Ok(())
     }
 
@@ -169,37 +162,42 @@ impl Connection {
                 }
             }
         }
-        for snapshot in batch.snapshots.chunk_by(|a, b| a.taken == b.taken) {
-            self.client
-                .execute("delete from sessions where taken = $1", &[&Value::from(snapshot[0].taken)])
-                .await?;
+        for snapshots in batch.snapshots.chunk_by(|a, b| a.taken == b.taken) {
+            let tmids: Vec<_> =
+                snapshots.iter().map(|snapshot| i64::from(snapshot.key.session.epoch)).collect();
+            let ssids: Vec<_> = snapshots.iter().map(|snapshot| i64::from(snapshot.key.session.id)).collect();
+            let sql = "delete from sessions where taken = $1 and (tmid, ssid) in (select unnest($2::int8[]), unnest($3::int8[]))";
+            self.client.execute(sql, &[&Value::from(snapshots[0].taken), &tmids, &ssids]).await?;
         }
         Ok(())
     }
 
     pub(super) async fn keep_texts(&self, mut texts: Texts<'_>, until: Value<'_>) -> Attempt<()> {
-        let (ids, mut stale): (Vec<_>, Vec<i64>) = (texts.0.keys().copied().collect(), Vec::new());
-        for row in self
-            .client
-            .query("select id, needed_until < $2 from texts where id = any($1)", &[&ids, &until])
-            .await?
-        {
+        let ids: Vec<_> = texts.by_id.keys().copied().collect();
+        let mut stale_by_tier = BTreeMap::<i64, Vec<i64>>::new();
+        let stored = "select id, needed_until < $2, tier from texts where id = any($1)";
+        for row in self.client.query(stored, &[&ids, &until]).await? {
             let id = row.try_get(0)?;
-            texts.0.remove(&id);
-            stale.extend(row.try_get::<_, bool>(1)?.then_some(id));
+            let Some(tier) = texts.by_id.remove(&id).map(|text| text.tier.number()) else { continue };
+            if row.try_get::<_, bool>(1)? || row.try_get::<_, i64>(2)? < tier {
+                stale_by_tier.entry(tier).or_default().push(id);
+            }
         }
-        if !stale.is_empty() {
-            self.client
-                .execute("update texts set needed_until = $2 where id = any($1)", &[&stale, &until])
-                .await?;
+        for (tier, stale) in stale_by_tier {
+            let sql = "update texts set needed_until = greatest(needed_until, $2), tier = greatest(tier, $3) where id = any($1)";
+            self.client.execute(sql, &[&stale, &until, &tier]).await?;
         }
-        let rows = texts.0.into_iter().map(|(id, text)| vec![id.into(), until.clone(), Value::Text(text)]);
-        self.copy("texts", "id, needed_until, text", rows).await
+        let rows = texts
+            .by_id
+            .into_iter()
+            .map(|(id, new)| vec![id.into(), until.clone(), Value::Text(new.text), new.tier.number().into()]);
+        self.copy("texts", "id, needed_until, text, tier", rows).await
     }
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Attempt<()> {
         for day in batch.times().map(day_of).collect::<BTreeSet<_>>() {
             self.add_day(day).await?;
+            self.usage.remove(&day);
         }
         // The lock makes a retry wait for a transaction that we gave up on, and that may yet commit.
         self.client.batch_execute("begin; lock table yagpcc_schema in exclusive mode").await?;
@@ -210,64 +208,5 @@ impl Connection {
         self.copy(SESSIONS.name, &SESSIONS.list(""), batch.session_rows(&mut texts)).await?;
         self.keep_texts(texts, batch.texts_needed_until(MINUTES_PER_DAY).into()).await?;
         self.client.batch_execute("commit").await
-    }
-
-    pub(super) async fn bytes(&self, max_bytes: u64) -> Attempt<u64> {
-        let number = async |sql| {
-            Attempt::Ok(self.client.query_one(sql, &[]).await?.try_get::<_, i64>(0)?.unsigned_abs())
-        };
-        let days = number(
-            "select coalesce(sum(pg_total_relation_size(inhrelid)), 0)::int8 from pg_inherits \
-             where inhparent in ('statements'::regclass, 'slices'::regclass, 'sessions'::regclass)",
-        )
-        .await?;
-        let all = days + number("select pg_total_relation_size('texts')").await?;
-        if all <= max_bytes {
-            return Ok(all);
-        }
-        // Deleted texts leave room that new ones take, and that dropping more days would not give back.
-        Ok(days + number("select coalesce(sum(pg_column_size(text) + 100), 0)::int8 from texts").await?)
-    }
-
-    pub(super) async fn trim(
-        &mut self,
-        too_old: Date,
-        today: Date,
-        max_bytes: u64,
-        vacuum: bool,
-    ) -> Attempt<Extent> {
-        while let Some(&oldest) = self.days.first().filter(|&&oldest| oldest < today) {
-            if oldest >= too_old && self.bytes(max_bytes).await? <= max_bytes {
-                break;
-            }
-            self.drop_day(oldest).await?;
-        }
-        // Adding one waits for everyone who reads the table, which midnight's writes must not.
-        if self.days.contains(&today)
-            && let Ok(tomorrow) = today.tomorrow()
-        {
-            self.add_day(tomorrow).await?;
-        }
-        if vacuum && self.days.contains(&today) {
-            for table in TABLES
-                .map(|table| format!("{}_1_prt_{}", table.name, partition(today)))
-                .iter()
-                .map(String::as_str)
-                .chain(["texts"])
-            {
-                self.client.batch_execute(&format!("vacuum analyze {table}")).await?;
-            }
-        }
-        let mut oldest = None;
-        if let Some(first) = self.days.first() {
-            let sql = format!("select min(ended) from statements_1_prt_{}", partition(*first));
-            oldest = self
-                .client
-                .query_one(&sql, &[])
-                .await?
-                .try_get::<_, Option<SystemTime>>(0)?
-                .map(Timestamp::from);
-        }
-        Ok(Extent { bytes: self.bytes(max_bytes).await?, oldest })
     }
 }

@@ -2,10 +2,13 @@
 
 mod connection;
 mod encoding;
+mod trim;
+mod upgrade;
+mod watchdog;
 
 use connection::{Attempt, Connection, day_of};
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -33,16 +36,36 @@ pub struct Warehouse {
     dsn: Dsn,
     schema: String,
     for_writing: bool,
-    /// Any failure ends it, and with it the transaction.
+    /// Any failure but a bad row ends it, and with it the transaction.
     connection: Option<Connection>,
     trimmed: Option<Instant>,
     vacuumed: Instant,
     is_full: bool,
 }
 
+/// How long some work is waited for.
+#[derive(Clone, Copy)]
+enum Patience {
+    /// For [`SILENT_FOR`].
+    Limited,
+    /// For as long as the server is seen to be at it, since the work grows with the tables.
+    WhileAtWork,
+}
+
+/// Whether the server refuses the values in a row. A full disk, a lock, a shutdown and a missing right,
+/// table or partition are no fault of any row.
+fn is_bad_row(error: &tokio_postgres::Error) -> bool {
+    let Some(error) = error.as_db_error() else { return false };
+    let code = error.code().code();
+    let lacks_partition = code == "22M01" || error.routine() == Some("ExecFindPartition");
+    // These classes are data exceptions, constraints, limits on size, and errors that a trigger raises.
+    ["22", "23", "54", "P0"].iter().any(|class| code.starts_with(class)) && !lacks_partition
+}
+
 fn failed(error: &tokio_postgres::Error) -> HistoryError {
     match error.code() {
         Some(&SqlState::QUERY_CANCELED) => HistoryError::TooSlow,
+        _ if is_bad_row(error) => HistoryError::BadRow(libpq::describe(error)),
         _ => HistoryError::Unavailable(format!("the history database fails: {}", libpq::describe(error))),
     }
 }
@@ -60,11 +83,12 @@ impl Warehouse {
             vacuumed: Instant::now(),
             is_full: false,
         };
-        warehouse.run(async |_| Ok(()))?;
+        warehouse.connection = Some(warehouse.ready_connection()?);
         Ok(warehouse)
     }
 
-    async fn connect(&self) -> Result<Connection> {
+    /// Returns a new connection, and the version of the tables.
+    async fn connect(&self) -> Result<(Connection, usize)> {
         let limit = if self.for_writing { 0 } else { READ_WITHIN.as_millis() };
         // Greenplum prefers a scan of everything to an index, unless told otherwise.
         let options = format!(
@@ -95,39 +119,71 @@ impl Warehouse {
             )));
         }
         let dialect = if is_greenplum { Dialect::Greenplum } else { Dialect::Postgres };
-        let mut connection =
-            Connection { client, dialect, backend: (pid, started.into()), days: BTreeSet::new() };
+        let backend = (pid, started.into());
+        let connection =
+            Connection { client, dialect, backend, days: BTreeSet::new(), usage: BTreeMap::new() };
         let found = connection.version().await.map_err(|error| failed(&error))?.unwrap_or(0);
-        let version = usize::try_from(found).ok().filter(|&version| version <= schema::WAREHOUSE_VERSION);
-        match version.ok_or_else(|| {
-            schema::too_new(&self.shared.settings.location, found, schema::WAREHOUSE_VERSION)
-        })? {
-            schema::WAREHOUSE_VERSION => {}
-            older if self.for_writing => {
-                connection.migrate(&self.schema, older).await.map_err(|error| failed(&error))?;
+        match usize::try_from(found) {
+            Ok(version @ ..=schema::WAREHOUSE_VERSION) => Ok((connection, version)),
+            _ => Err(schema::too_new(&self.shared.settings.location, found, schema::WAREHOUSE_VERSION)),
+        }
+    }
+
+    /// The connection that is open, or else a new one. The writer's brings the tables to the newest version.
+    fn ready_connection(&mut self) -> Result<Connection> {
+        if let Some(known) = self.connection.take().filter(|known| !known.client.is_closed()) {
+            return Ok(known);
+        }
+        let connected =
+            self.shared.runtime.block_on(async { tokio::time::timeout(SILENT_FOR, self.connect()).await });
+        let (mut connection, version) = connected.map_err(|_| HistoryError::NoAnswer)??;
+        if !self.for_writing {
+            return match version {
+                schema::WAREHOUSE_VERSION => Ok(connection),
+                0 => Err(HistoryError::Empty),
+                _ => Err(HistoryError::Unavailable("the history database is being upgraded".into())),
+            };
+        }
+        if version < schema::WAREHOUSE_VERSION {
+            let migrate = async |connection: &mut Connection| connection.migrate(&self.schema, version).await;
+            self.wait_for(&mut connection, Patience::WhileAtWork, migrate)?;
+            if version != 0 {
+                tracing::info!("history is upgraded, and its stored texts are masked");
             }
-            0 => return Err(HistoryError::Empty),
-            _ => return Err(HistoryError::Unavailable("the history database is being upgraded".into())),
         }
-        if self.for_writing {
-            connection.list_days().await.map_err(|error| failed(&error))?;
-        }
+        self.wait_for(&mut connection, Patience::Limited, Connection::list_days)?;
         Ok(connection)
     }
 
-    fn run<T>(&mut self, work: impl AsyncFnOnce(&mut Connection) -> Attempt<T>) -> Result<T> {
-        let (known, runtime) = (self.connection.take(), self.shared.runtime.clone());
-        let attempt = async {
-            let mut connection = match known {
-                Some(connection) if !connection.client.is_closed() => connection,
-                _ => self.connect().await?,
-            };
-            let outcome = work(&mut connection).await.map_err(|error| failed(&error))?;
-            Ok((connection, outcome))
+    fn wait_for<T>(
+        &self,
+        connection: &mut Connection,
+        patience: Patience,
+        work: impl AsyncFnOnce(&mut Connection) -> Attempt<T>,
+    ) -> Result<T> {
+        let backend = connection.backend;
+        let give_up = async {
+            match patience {
+                Patience::Limited => tokio::time::sleep(SILENT_FOR).await,
+                Patience::WhileAtWork => watchdog::until_lost(&self.dsn, backend).await,
+            }
         };
-        let timed = runtime.block_on(async { tokio::time::timeout(SILENT_FOR, attempt).await });
-        let (connection, outcome) =
-            timed.map_err(|_| HistoryError::Unavailable("the history database does not answer".into()))??;
+        self.shared.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                outcome = work(connection) => outcome.map_err(|error| failed(&error)),
+                () = give_up => Err(HistoryError::NoAnswer),
+            }
+        })
+    }
+
+    fn run<T>(
+        &mut self,
+        patience: Patience,
+        work: impl AsyncFnOnce(&mut Connection) -> Attempt<T>,
+    ) -> Result<T> {
+        let mut connection = self.ready_connection()?;
+        let outcome = self.wait_for(&mut connection, patience, work)?;
         self.connection = Some(connection);
         Ok(outcome)
     }
@@ -139,14 +195,22 @@ impl Database for Warehouse {
     }
 
     fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()> {
-        self.run(async |connection| connection.read(sql, each).await)
+        self.run(Patience::Limited, async |connection| connection.read(sql, each).await)
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
         if self.is_full {
             return Err(HistoryError::Unavailable("today's history alone passes --history-max-size".into()));
         }
-        self.run(async |connection| connection.write(batch).await)
+        let refusal =
+            self.run(Patience::Limited, async |connection| match connection.write(batch).await {
+                // Finding the row takes many more writes, which should not each need a new connection.
+                Err(error) if is_bad_row(&error) => {
+                    connection.client.batch_execute("rollback").await.map(|()| Some(error))
+                }
+                outcome => outcome.map(|()| None),
+            })?;
+        refusal.map_or(Ok(()), |error| Err(failed(&error)))
     }
 
     fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
@@ -159,15 +223,18 @@ impl Database for Warehouse {
             self.vacuumed = Instant::now();
         }
         let shared = Arc::clone(&self.shared);
-        let extent = self.run(async |connection| {
+        let extent = self.run(Patience::WhileAtWork, async |connection| {
             // Readers' connections may have pushed the claim out.
             shared.store.write().claim_backend(connection.backend.0, connection.backend.1);
-            let vacuum = vacuum && connection.dialect == Dialect::Greenplum;
-            connection
-                .trim(day_of(shared.settings.cutoff(now)), day_of(now), shared.settings.max_bytes, vacuum)
-                .await
+            if vacuum {
+                connection.vacuum(day_of(now)).await?;
+            }
+            connection.trim(now, &shared.settings).await
         })?;
-        self.is_full = extent.bytes > shared.settings.max_bytes;
+        if extent.is_unfinished {
+            self.trimmed = None;
+        }
+        self.is_full = !extent.is_unfinished && extent.bytes > shared.settings.max_bytes;
         Ok(Some(extent))
     }
 }

@@ -188,8 +188,13 @@ pub async fn history(visit: &Visit<'_>) -> Result<Page, Status> {
     let headings = |first: &[&'static str], last| {
         first.iter().copied().chain(costs.iter().map(String::as_str)).chain([last]).collect::<Vec<_>>()
     };
+    let status = api.get_history_status(visit.request(ext::GetHistoryStatusRequest {})).await?.into_inner();
+    // The comparison reaches as far back again as the period is long.
+    let [since, until] = [filter.since, filter.until].map(|time| time.unwrap_or_default().seconds);
+    let gap = crate::present::history_gap::warning(&status, since - (until - since));
     let body = html! {
         (controls(visit, sort))
+        @if let Some(gap) = gap { p.alert { "This is incomplete: " (gap) "." } }
         (charts(series.get_ref(), &filter, (sort, metric)))
         (table(&format!("Top shapes, by {sort}"), &headings(&["#Calls", "#Failed", "#Mean"], "Template"), shapes, "Nothing matches."))
         (table(&format!("Top statements, by {sort}"), &headings(&["Started", "User", "Status", "#Calls"], "Statement"), statements.get_ref().queries.iter().map(statement_row), "Nothing matches."))

@@ -64,6 +64,7 @@ pub async fn hosts(visit: &Visit<'_>) -> Result<Page, Status> {
         ),
         ("waiting", html! { (history.waiting) }),
         ("dropped", html! { (history.dropped) }),
+        ("rejected", html! { (history.rejected) }),
     ];
     let body = html! {
         div.heading { h1 { "Hosts and overhead" } p { "At " (agent.collector_level) ": " (agent.level_reason) } }

@@ -1,9 +1,13 @@
 //! A real file, with rows whose times are made up.
 
+mod bad_rows;
+mod floods;
+mod upgrades;
+
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 
-use super::{sqlite::File, *};
+use super::{sqlite::File, value::Value, *};
 use crate::{
     model::{Metric, SessionKey, Statement, Status},
     store::{Attendance, Found},
@@ -13,17 +17,27 @@ fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> Reader {
     Reader(Box::new(open_file(directory, retention, max_bytes)))
 }
 
-fn open_file(directory: &TempDir, retention: Duration, max_bytes: u64) -> File {
-    let path = directory.path().join("history.db");
-    let settings = Settings {
+fn settings(retention: Duration, max_bytes: u64) -> Settings {
+    Settings {
         location: Location::Off,
         retention,
         max_bytes,
         min_free_bytes: Some(0),
         snapshot_every: Duration::ZERO,
         hostname: String::new(),
-    };
-    File::open(&path, &settings, true).unwrap()
+    }
+}
+
+fn open_file(directory: &TempDir, retention: Duration, max_bytes: u64) -> File {
+    File::open(&directory.path().join("history.db"), &settings(retention, max_bytes), true).unwrap()
+}
+
+fn batch_of(statements: impl IntoIterator<Item = Statement>) -> Batch {
+    let mut batch = Batch::default();
+    batch
+        .finished
+        .extend(statements.into_iter().map(|it| (Found::Precise(Arc::new(it)), Attendance::default())));
+    batch
 }
 
 fn statement(ccnt: i32, text: &str, minute: i64, cpu: u64) -> Statement {
@@ -35,11 +49,7 @@ fn statement(ccnt: i32, text: &str, minute: i64, cpu: u64) -> Statement {
 
 impl Reader {
     fn put(&mut self, statements: impl IntoIterator<Item = Statement>) {
-        let mut batch = Batch::default();
-        batch
-            .finished
-            .extend(statements.into_iter().map(|it| (Found::Precise(Arc::new(it)), Attendance::default())));
-        self.0.write(&batch).unwrap();
+        self.0.write(&batch_of(statements)).unwrap();
     }
 
     fn count(&mut self, rows: &str) -> u64 {
@@ -135,23 +145,4 @@ fn a_lower_limit_shrinks_the_file_and_keeps_the_newest() {
     assert!(left > 40 && file.count(&format!("statements where ccnt > 600 - {left}")) == left, "{left}");
     drop(file);
     assert!(directory.path().join("history.db").metadata().unwrap().len() < 5 << 19);
-}
-
-#[test]
-fn every_older_version_is_upgraded_to_the_tables_of_a_new_file() {
-    let tables = |directory: &TempDir| {
-        let sql = Sql::default().with("select sql from sqlite_schema order by name".into());
-        open(directory, Duration::MAX, u64::MAX).all(&sql, |mut row| row.text()).unwrap()
-    };
-    for version in 1..schema::VERSION {
-        let [new, old] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let file = format!("{}/../tests/history/version-{version}.db", env!("CARGO_MANIFEST_DIR"));
-        std::fs::copy(file, old.path().join("history.db")).unwrap();
-        assert_eq!(tables(&new), tables(&old));
-
-        let mut file = open(&old, Duration::MAX, u64::MAX);
-        let always = Filter { period: Timestamp(0)..Timestamp(i64::MAX), nested: true, ..Filter::default() };
-        let ranked = file.list(&always, Some(Metric::Cpu), None, 1000).unwrap().len() as u64;
-        assert!(ranked >= 3 && ranked == file.count("statements"), "version {version}");
-    }
 }

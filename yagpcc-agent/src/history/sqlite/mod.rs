@@ -1,10 +1,13 @@
 //! History in a file.
 
+mod trim;
+mod upgrade;
+
 use std::{
     fs, io,
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use bytesize::ByteSize;
@@ -30,11 +33,8 @@ const APPLICATION_ID: i64 = 0x5941_4750;
 const SET_UP: &str = "pragma page_size = 8192; pragma auto_vacuum = incremental; pragma journal_mode = wal; \
     pragma synchronous = normal; pragma journal_size_limit = 16777216; pragma cache_size = -4096;";
 
-const MOST_ROWS_PER_DELETION: i64 = 1024;
-/// Free pages past the limit that are left for the next second's rows.
-const SPARE_BYTES: u64 = 256 << 10;
-/// So that a large deletion does not hold up the writes.
-const TRIM_FOR: Duration = Duration::from_millis(400);
+/// More than the writer has statements, so that none is prepared twice.
+const CACHED_STATEMENTS: usize = 64;
 
 impl ToSql for Value<'_> {
     fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
@@ -68,10 +68,17 @@ fn unavailable(path: &Path, why: &dyn std::fmt::Display) -> HistoryError {
     HistoryError::Unavailable(format!("cannot use {}: {why}", path.display()))
 }
 
+fn being_upgraded(path: &Path) -> HistoryError {
+    unavailable(path, &"it is being upgraded")
+}
+
 fn classify(path: &Path, error: &rusqlite::Error) -> HistoryError {
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
             refused(path, &format!("is damaged ({error})"))
+        }
+        Some(ErrorCode::ConstraintViolation | ErrorCode::TooBig | ErrorCode::TypeMismatch) => {
+            HistoryError::BadRow(error.to_string())
         }
         Some(ErrorCode::OperationInterrupted) => HistoryError::TooSlow,
         _ => unavailable(path, error),
@@ -84,6 +91,23 @@ fn unless(expected: io::ErrorKind, outcome: io::Result<()>) -> io::Result<()> {
 
 fn pragma<T: rusqlite::types::FromSql>(connection: &Connection, name: &str) -> rusqlite::Result<T> {
     connection.query_row(&format!("pragma {name}"), [], |row| row.get(0))
+}
+
+/// Gives up to this many free pages back to the file system.
+fn release_free_pages(connection: &Connection, pages: u32) -> rusqlite::Result<()> {
+    let mut vacuum = connection.prepare(&format!("pragma incremental_vacuum({pages})"))?;
+    vacuum.query([])?.mapped(|_| Ok(())).try_for_each(|step| step)
+}
+
+fn keep_texts(connection: &Connection, texts: &Texts, until: Timestamp) -> rusqlite::Result<()> {
+    let mut keep = connection.prepare_cached(
+        "insert into texts values (?1, ?2, ?3, ?4) on conflict do update \
+         set needed_until = max(needed_until, ?2), tier = max(tier, ?4) where needed_until < ?2 or tier < ?4",
+    )?;
+    for (id, stored) in &texts.by_id {
+        keep.execute(params![id, Value::from(until), &*stored.text, stored.tier.number()])?;
+    }
+    Ok(())
 }
 
 /// Opens it without changing it, and says which version it has.
@@ -110,13 +134,25 @@ pub struct File {
     path: PathBuf,
     inode: u64,
     settings: Settings,
+    /// Old rows remain to be masked, and `trim` goes on with that.
+    is_upgrading: bool,
 }
 
 impl File {
     pub fn open(path: &Path, settings: &Settings, for_writing: bool) -> Result<Self> {
         let connection = if for_writing { Self::open_to_write(path)? } else { Self::open_to_read(path)? };
         let inode = path.metadata().map_err(|error| unavailable(path, &error))?.ino();
-        Ok(Self { connection, path: path.into(), inode, settings: settings.clone() })
+        let is_upgrading = upgrade::is_unfinished(&connection).map_err(|error| classify(path, &error))?;
+        if is_upgrading && !for_writing {
+            return Err(being_upgraded(path));
+        }
+        if is_upgrading {
+            upgrade::resume(&connection).map_err(|error| classify(path, &error))?;
+            tracing::info!(
+                "history's stored texts are being masked; until then it is written, and cannot be read"
+            );
+        }
+        Ok(Self { connection, path: path.into(), inode, settings: settings.clone(), is_upgrading })
     }
 
     fn open_to_read(path: &Path) -> Result<Connection> {
@@ -125,7 +161,7 @@ impl File {
         match version {
             0 => Err(HistoryError::Empty),
             schema::VERSION => Ok(connection),
-            _ => Err(unavailable(path, &"it is being upgraded")),
+            _ => Err(being_upgraded(path)),
         }
     }
 
@@ -154,8 +190,13 @@ impl File {
                 OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
             )?;
             connection.execute_batch(SET_UP)?;
+            connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
             if version < schema::VERSION {
-                let (steps, version) = (schema::migration(version, Dialect::Sqlite), schema::VERSION);
+                let steps = match version {
+                    1..schema::FIRST_MASKED_VERSION => upgrade::preparation(version),
+                    _ => schema::migration(version, Dialect::Sqlite),
+                };
+                let version = schema::VERSION;
                 connection.execute_batch(&format!("begin; {steps} pragma application_id = {APPLICATION_ID}; pragma user_version = {version}; commit;"))?;
             }
             Ok(connection)
@@ -198,89 +239,18 @@ impl File {
         for key in batch.finished.iter().map(|(found, _)| found.key()) {
             delete.execute([key.session.epoch, key.session.id, key.ccnt])?;
         }
-        let mut delete = self.connection.prepare_cached("delete from sessions where taken = ?")?;
-        for snapshot in batch.snapshots.chunk_by(|a, b| a.taken == b.taken) {
-            delete.execute([Value::from(snapshot[0].taken)])?;
+        let mut delete =
+            self.connection.prepare_cached("delete from sessions where (taken, tmid, ssid) = (?, ?, ?)")?;
+        for snapshot in &batch.snapshots {
+            let session = snapshot.key.session;
+            delete.execute(params![Value::from(snapshot.taken), session.epoch, session.id])?;
         }
-        self.insert(&STATEMENTS, batch.statement_rows(&mut texts))?;
+        // Slices go first, since their statement's trigger counts them.
         self.insert(&SLICES, batch.slice_rows())?;
+        self.insert(&STATEMENTS, batch.statement_rows(&mut texts))?;
         self.insert(&SESSIONS, batch.session_rows(&mut texts))?;
-        let mut keep = self.connection.prepare_cached(
-            "insert into texts values (?1, ?2, ?3) on conflict do update set needed_until = ?2 where needed_until < ?2",
-        )?;
-        let until = Value::from(batch.texts_needed_until(1));
-        texts.0.iter().try_for_each(|(id, text)| keep.execute(params![id, until, &**text]).map(drop))?;
+        keep_texts(&self.connection, &texts, batch.texts_needed_until(1))?;
         transaction.commit()
-    }
-
-    /// The bytes that the file has, and those of them that are in use.
-    fn sizes(&self) -> rusqlite::Result<(u64, u64)> {
-        let sql = "select page_count * page_size, (page_count - freelist_count) * page_size from pragma_page_count, pragma_freelist_count, pragma_page_size";
-        let (all, used): (i64, i64) =
-            self.connection.prepare_cached(sql)?.query_row([], |row| row.try_into())?;
-        Ok((all.unsigned_abs(), used.unsigned_abs()))
-    }
-
-    /// The time of the row that has `skipped` before it.
-    fn nth(&self, table: &Table, skipped: i64) -> rusqlite::Result<Option<i64>> {
-        let sql =
-            format!("select (select {0} from {1} order by {0} limit 1 offset ?)", table.time(), table.name);
-        self.connection.prepare_cached(&sql)?.query_row([skipped], |row| row.get(0))
-    }
-
-    /// That of the two tables.
-    fn earliest(&self, skipped: i64) -> rusqlite::Result<Option<i64>> {
-        Ok([self.nth(&STATEMENTS, skipped)?, self.nth(&SESSIONS, skipped)?].into_iter().flatten().min())
-    }
-
-    fn delete_before(&self, micros: i64) -> rusqlite::Result<()> {
-        let transaction = self.connection.unchecked_transaction()?;
-        for (table, time) in [("statements", "ended"), ("sessions", "taken")] {
-            self.connection
-                .prepare_cached(&format!("delete from {table} where {time} < ?"))?
-                .execute([micros])?;
-        }
-        let oldest = self.earliest(0)?.unwrap_or(i64::MAX);
-        self.connection.prepare_cached("delete from texts where needed_until <= ?")?.execute([oldest])?;
-        self.connection
-            .prepare_cached("delete from peaks where second <= ?")?
-            .execute([oldest.saturating_sub(schema::SECOND_MICROS)])?;
-        transaction.commit()
-    }
-
-    fn delete_oldest(&self, now: Timestamp, (free, reserve): (u64, u64)) -> rusqlite::Result<Extent> {
-        let (began, too_old, max_bytes) =
-            (Instant::now(), self.settings.cutoff(now).0 / 1000, self.settings.max_bytes);
-        // Close to the reserve it stops growing. Past it, someone else has filled the disk, and
-        // history may be what tells who.
-        let is_close = free.checked_sub(reserve).is_some_and(|spare| spare < reserve / 10);
-        let most_used = if is_close { max_bytes.min(self.sizes()?.0 / 10 * 9) } else { max_bytes };
-        // One row can be megabytes, so deleting starts with few.
-        let mut rows = 1;
-        while began.elapsed() < TRIM_FOR {
-            let (is_too_large, oldest) = (self.sizes()?.1 > most_used, self.earliest(0)?);
-            if !is_too_large && oldest.is_none_or(|oldest| oldest >= too_old) {
-                break;
-            }
-            let before = self.earliest(rows)?.map_or(i64::MAX, |time| time.saturating_add(1));
-            self.delete_before(if is_too_large { before } else { before.min(too_old) })?;
-            if oldest.is_none() {
-                break;
-            }
-            rows = MOST_ROWS_PER_DELETION.min(2 * rows);
-        }
-        let (all, used) = self.sizes()?;
-        if all > used + SPARE_BYTES && (all - SPARE_BYTES > max_bytes || free < reserve) {
-            self.connection
-                .prepare("pragma incremental_vacuum(4096)")?
-                .query([])?
-                .mapped(|_| Ok(()))
-                .try_for_each(|step| step)?;
-        }
-        Ok(Extent {
-            bytes: self.sizes()?.0,
-            oldest: self.nth(&STATEMENTS, 0)?.map(|micros| Timestamp(micros.saturating_mul(1000))),
-        })
     }
 }
 
@@ -329,12 +299,25 @@ impl Database for File {
     }
 
     fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
+        if self.is_upgrading {
+            let (free, _) = self.room()?;
+            if !self.checked(upgrade::advance(&self.connection, free))? {
+                return Ok(Some(Extent { is_unfinished: true, ..self.checked(self.extent())? }));
+            }
+            self.is_upgrading = false;
+            tracing::info!("history is upgraded, and its stored texts are masked");
+        }
         self.checked(self.delete_oldest(now, self.room()?)).map(Some)
     }
 }
 
 #[cfg(test)]
 impl File {
+    /// Does one small transaction of an upgrade, and returns whether that is complete.
+    pub fn upgrade_step(&self) -> bool {
+        upgrade::step(&self.connection, 3).unwrap()
+    }
+
     /// A measure of work that no other load on the machine changes.
     pub fn count_steps(&mut self) -> std::sync::Arc<std::sync::atomic::AtomicU64> {
         let steps = std::sync::Arc::<std::sync::atomic::AtomicU64>::default();

@@ -1,0 +1,153 @@
+//! Upgrades that mask what an earlier release stored. Every credential here has the word `canary`.
+
+use std::{fs, path::Path};
+
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, unshare},
+    sys::signal::Signal,
+};
+use yagpcc_agent::model::Metric;
+use yagpcc_proto::ext::v1::{HistoryFilter, ListSessionSnapshotsRequest};
+use yagpcc_tests::{Agent, Launch, Postgres, eventually};
+
+use super::{calls, list, start, wait_for, with_text};
+use crate::{
+    rig::{Described, Figures},
+    turns::together,
+};
+
+const VERSION_3: &[u8] = include_bytes!("../../history/version-3.db");
+
+fn has_canary(directory: &Path) -> bool {
+    let mut files =
+        fs::read_dir(directory).unwrap().flatten().filter_map(|entry| fs::read(entry.path()).ok());
+    files.any(|bytes| bytes.windows(6).any(|window| window == b"canary"))
+}
+
+fn wait_for_upgrade(agent: &Agent) {
+    eventually("the upgrade", || agent.log().contains("history is upgraded").then_some(()));
+}
+
+#[test]
+fn a_file_of_version_3_opens_whole_and_masked_on_a_disk_with_no_room_for_a_copy() {
+    let _turn = together();
+    let disk = tempfile::tempdir().unwrap();
+    unshare(CloneFlags::CLONE_NEWNS).unwrap();
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+    mount(Some("tmpfs"), disk.path(), Some("tmpfs"), MsFlags::empty(), Some("size=3m")).unwrap();
+    // It gets 2 MiB more of texts that no row refers to.
+    let path = disk.path().join("history.db");
+    fs::write(&path, VERSION_3).unwrap();
+    let connection = rusqlite::Connection::open(&path).unwrap();
+    let grow = "pragma journal_mode = delete; \
+        with recursive numbers (n) as (select 1 union all select n + 1 from numbers where n < 200) \
+        insert into texts select n, 0, replace(hex(zeroblob(850)), '00', 'canary') from numbers; pragma journal_mode = wal";
+    connection.execute_batch(grow).unwrap();
+    drop(connection);
+    assert!(path.metadata().unwrap().len() > 3 << 19);
+    fs::write(disk.path().join("filler"), vec![0; 3 << 20]).unwrap_err();
+
+    // With no room at all it waits, and a kill then does no harm.
+    let launch = Launch::watching([], "--collector procfs --history-retention 200y").with("--history", &path);
+    let agent = launch.start();
+    eventually("the upgrade to fail", || (agent.history_status().failed_writes > 0).then_some(()));
+    let launch = agent.stop(Signal::SIGKILL);
+    fs::remove_file(disk.path().join("filler")).unwrap();
+    let agent = launch.start();
+    wait_for_upgrade(&agent);
+
+    assert!(!has_canary(disk.path()));
+    assert_eq!(
+        ["", "create external table", "pgp_sym_encrypt", "'readable'"].map(|text| calls(&agent, text)),
+        [13, 2, 1, 1]
+    );
+    let plain = agent.query(list(&agent, with_text("'readable'"), "")[0].key()).unwrap().query_stat.unwrap();
+    assert!(plain.info().plan_text.contains("Function Scan") && plain.rows() == 1, "{plain:?}");
+    let snapshots =
+        agent.call(agent.history().list_session_snapshots(ListSessionSnapshotsRequest::default()));
+    assert_eq!(snapshots.unwrap().sessions.len(), 3);
+    agent.stop(Signal::SIGTERM);
+    umount2(disk.path(), MntFlags::MNT_DETACH).unwrap();
+}
+
+/// Whether a data file of `texts`, or of its TOAST table, has a credential on any of the warehouse's servers.
+fn texts_hold_canary(warehouse: &Postgres) -> bool {
+    let files = "select pg_relation_filepath(oid) from pg_class \
+        where oid in (select unnest(array[oid, reltoastrelid]) from pg_class where oid = 'yagpcc.texts'::regclass)";
+    warehouse.connect().run("checkpoint");
+    warehouse.cluster().into_iter().any(|server| {
+        let options = if warehouse.segments.is_empty() { "" } else { "-c gp_session_role=utility" };
+        let paths = server.connect_with(options).unwrap().run(files).rows;
+        let mut contents = paths.iter().map(|row| fs::read(server.data().join(&row[0])).unwrap());
+        contents.any(|bytes| bytes.windows(6).any(|window| window == b"canary"))
+    })
+}
+
+/// Takes a new schema back to each released version, with credentials in it, and has the agent upgrade it.
+pub fn check_warehouse_upgrades(warehouse: &Postgres) {
+    let rig = start(Some(warehouse), "--history-sessions-every 1s");
+    let mut client = rig.server.connect();
+    let mut admin = warehouse.connect();
+    client.run("select pg_sleep(0.05), 'plain'");
+    client.run("select pg_sleep(0.05), 'old'");
+    client.start("select 'old'::int");
+    client.receive();
+    wait_for(&rig.agent, "'old'", 2);
+    admin.run("set search_path = yagpcc");
+    eventually("a snapshot", || (admin.value::<u32>("select count(*) from sessions") > 0).then_some(()));
+    admin.run("create view my_texts as select id, text from texts");
+    let mut launch = rig.agent.stop(Signal::SIGTERM);
+
+    for version in [2, 1] {
+        admin.run(
+            "drop table rejected, thinned; alter table texts drop tier; \
+             insert into texts values (1, '2200-01-01', 'select crypt(''canary'', ''old'')'), \
+               (2, '2200-01-01', 'invalid input: \"canary\"'), (3, '2200-01-01', 'select $1 s canary $2'), \
+               (4, '2200-01-01', 'an unused canary'), (5, '2200-01-01', 'a deleted canary'); \
+             delete from texts where id = 5; update statements set text_id = 1, message_id = 2 where status = 'error'; \
+             update sessions set text_id = 3, query_id = 3",
+        );
+        if version == 1 {
+            let times = Metric::ALL[Metric::ProcessTime as usize..].iter();
+            let times =
+                times.map(|metric| format!("drop {}", metric.column())).collect::<Vec<_>>().join(", ");
+            admin.run(&format!(
+                "alter table slices {times}; alter table sessions {times}; \
+                 alter table statements {times}, drop plan_id, drop plan_text_id, drop analysis_id"
+            ));
+        }
+        admin.run(&format!("update yagpcc_schema set version = {version}"));
+        assert!(texts_hold_canary(warehouse));
+
+        let agent = launch.start();
+        wait_for_upgrade(&agent);
+        assert!(!texts_hold_canary(warehouse), "version {version}");
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 3);
+        let old_ids = "select count(*) from (select id from my_texts union all select text_id from sessions \
+            union all select unnest(array[text_id, message_id]) from statements) ids where id between 1 and 5";
+        assert_eq!(admin.value::<u32>(old_ids), 0);
+        let all = list(&agent, HistoryFilter::default(), "");
+        let failed = all.iter().find(|stat| !stat.sqlstate.is_empty()).unwrap();
+        assert!(
+            failed.text().starts_with("select crypt('****") && failed.message.starts_with("invalid input: "),
+            "{failed:?}"
+        );
+        let plain = list(&agent, with_text("select pg_sleep(0.05), 'plain'"), "").remove(0);
+        assert!(
+            plain.executor().total >= 0.05 && plain.time_breakdown.is_none() == (version == 1),
+            "{plain:?}"
+        );
+        assert_eq!(plain.lacks("times.locks"), version == 1);
+
+        client.run(&format!("select pg_sleep(0.05), 'new {version}'"));
+        wait_for(&agent, &format!("'new {version}'"), 1);
+        launch = agent.stop(Signal::SIGTERM);
+    }
+}
+
+#[test]
+fn schemas_of_versions_1_and_2_are_upgraded_and_masked() {
+    let _turn = together();
+    check_warehouse_upgrades(&Postgres::start(12, &[]));
+}
