@@ -3,10 +3,15 @@
 //! A key must never name a second statement, even when its pid is reused or the agent is killed.
 //! So a file per server epoch holds, at each pid's place, a number that no statement of that pid
 //! has passed. It needs no `fsync`: whatever empties the page cache also starts a new epoch.
+//!
+//! While that file cannot be read or written, numbers come from a spare range far above those, through
+//! one counter for all sessions that starts at a random place.
 
 use std::{
     fs::{self, File, OpenOptions},
+    hash::{BuildHasher, RandomState},
     io,
+    ops::Range,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::UNIX_EPOCH,
@@ -14,26 +19,41 @@ use std::{
 
 use foldhash::HashMap;
 
-use crate::model::SessionKey;
+use crate::model::{SessionKey, UNNUMBERED};
 
 /// Numbers are reserved in steps that grow up to this, so that writes are rare.
 const LONGEST_LEASE: i32 = 1 << 16;
 const FIRST_LEASE: i32 = 64;
 
+/// The spare numbers. They end below those that stand for a statement that Greenplum has not counted.
+const SPARE: Range<i32> = UNNUMBERED / 2..UNNUMBERED;
+
 /// One session's place in the ledger.
 #[derive(Debug)]
 pub struct Numbers {
     pub session: SessionKey,
-    last: i32,
+    /// `None` until its place in the file has been read.
+    last: Option<i32>,
     leased: i32,
 }
 
-#[derive(Default)]
 pub struct Ledger {
     /// `None` keeps nothing, for a collector whose keys nobody sees.
     directory: Option<PathBuf>,
     files: HashMap<i32, File>,
+    /// The spare number that was given out last.
+    spare: i32,
+    /// A file has failed since [`Self::close_files`] was last called, and none is tried until the next call.
+    is_failing: bool,
     warned: bool,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        let random = RandomState::new().hash_one(()) % SPARE.len() as u64;
+        let spare = SPARE.start + i32::try_from(random).unwrap_or(0);
+        Self { directory: None, files: HashMap::default(), spare, is_failing: false, warned: false }
+    }
 }
 
 fn place(session: SessionKey) -> u64 {
@@ -53,10 +73,12 @@ impl Ledger {
         Ok(Self { directory: Some(directory.into()), ..Self::default() })
     }
 
-    /// Runs `access` on the session's file. Monitoring is worth more than the guarantee, so a
-    /// failure is only reported.
-    fn with_file(&mut self, session: SessionKey, access: impl FnOnce(&File) -> io::Result<()>) {
-        let Some(directory) = &self.directory else { return };
+    /// Runs `access` on the session's file, and says whether that has worked.
+    fn with_file(&mut self, session: SessionKey, access: impl FnOnce(&File) -> io::Result<()>) -> bool {
+        let Some(directory) = &self.directory else { return true };
+        if self.is_failing {
+            return false;
+        }
         let result = if let Some(file) = self.files.get(&session.epoch) {
             access(file)
         } else {
@@ -65,43 +87,67 @@ impl Ledger {
                 OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
             opened.and_then(|file| access(self.files.entry(session.epoch).or_insert(file)))
         };
-        if let Err(error) = result
-            && !std::mem::replace(&mut self.warned, true)
-        {
+        let Err(error) = result else { return true };
+        if !std::mem::replace(&mut self.warned, true) {
             tracing::warn!(
-                "cannot use {}: {error}; query keys may repeat after a restart",
+                "cannot use {}: {error}; statements get very high numbers meanwhile",
                 directory.display()
             );
         }
+        self.is_failing = true;
+        false
     }
 
-    fn record(&mut self, session: SessionKey, number: i32) {
-        self.with_file(session, |file| file.write_all_at(&number.to_le_bytes(), place(session)));
+    fn record(&mut self, session: SessionKey, number: i32) -> bool {
+        self.with_file(session, |file| file.write_all_at(&number.to_le_bytes(), place(session)))
+    }
+
+    /// A number that no statement of that session's id has passed.
+    fn read(&mut self, session: SessionKey) -> Option<i32> {
+        let mut bytes = [0; 4];
+        let is_read = self.with_file(session, |file| file.read_at(&mut bytes, place(session)).map(drop));
+        is_read.then(|| i32::from_le_bytes(bytes).max(0))
     }
 
     pub fn begin(&mut self, session: SessionKey) -> Numbers {
-        let mut bytes = [0; 4];
-        self.with_file(session, |file| file.read_at(&mut bytes, place(session)).map(drop));
-        let last = i32::from_le_bytes(bytes).max(0);
-        Numbers { session, last, leased: last }
+        let last = self.read(session);
+        Numbers { session, last, leased: last.unwrap_or(0) }
     }
 
     /// After 2^31 statements in one session the count starts over at 1.
     #[inline]
     pub fn next(&mut self, numbers: &mut Numbers) -> i32 {
-        if numbers.last == numbers.leased {
-            numbers.last %= i32::MAX;
-            numbers.leased = numbers.last.saturating_add(numbers.last.clamp(FIRST_LEASE, LONGEST_LEASE));
-            self.record(numbers.session, numbers.leased);
+        match &mut numbers.last {
+            Some(last) if *last != numbers.leased => {
+                *last += 1;
+                *last
+            }
+            _ => self.renew_lease(numbers).unwrap_or_else(|| self.next_spare()),
         }
-        numbers.last += 1;
+    }
+
+    /// Reserves more numbers in the file, and returns the first of them.
+    #[cold]
+    fn renew_lease(&mut self, numbers: &mut Numbers) -> Option<i32> {
+        let last = numbers.last.or_else(|| self.read(numbers.session))? % i32::MAX;
+        let leased = last.saturating_add(last.clamp(FIRST_LEASE, LONGEST_LEASE));
+        if !self.record(numbers.session, leased) {
+            return None;
+        }
+        numbers.last = Some(last + 1);
+        numbers.leased = leased;
         numbers.last
     }
 
-    /// Gives back the rest of the lease.
+    fn next_spare(&mut self) -> i32 {
+        self.spare = if SPARE.contains(&(self.spare + 1)) { self.spare + 1 } else { SPARE.start };
+        self.spare
+    }
+
+    /// Gives back the rest of the lease. If that fails, the next holder of the id starts after it.
     pub fn end(&mut self, numbers: &Numbers) {
-        if numbers.last != numbers.leased {
-            self.record(numbers.session, numbers.last);
+        if let Some(last) = numbers.last.filter(|&last| last != numbers.leased) {
+            self.record(numbers.session, last);
         }
     }
 
@@ -109,6 +155,7 @@ impl Ledger {
     /// epoch can end while its server runs on, so [`Self::forget`] alone would leave some open for good.
     pub fn close_files(&mut self) {
         self.files.clear();
+        self.is_failing = false;
     }
 
     /// Deletes the file of a server that has stopped.
@@ -171,9 +218,39 @@ mod tests {
     }
 
     #[test]
+    fn no_number_repeats_while_the_file_cannot_be_opened_or_after() {
+        let parent = tempfile::tempdir().unwrap();
+        let (directory, away) = (parent.path().join("keys"), parent.path().join("away"));
+        let mut issued = Vec::new();
+        let mut ledger = Ledger::open(&directory).unwrap();
+        let mut run = |ledger: &mut Ledger, numbers: &mut Numbers| {
+            issued.extend((0..100).map(|_| ledger.next(numbers)));
+        };
+
+        let mut first = ledger.begin(SESSION);
+        run(&mut ledger, &mut first);
+        ledger.close_files();
+        fs::rename(&directory, &away).unwrap();
+        run(&mut ledger, &mut first);
+        ledger.end(&first);
+        let mut second = ledger.begin(SESSION);
+        run(&mut ledger, &mut second);
+
+        fs::rename(&away, &directory).unwrap();
+        ledger.close_files();
+        run(&mut ledger, &mut second);
+        let mut restarted = Ledger::open(&directory).unwrap();
+        let mut third = restarted.begin(SESSION);
+        run(&mut restarted, &mut third);
+
+        assert!(issued[300] < SPARE.start, "it goes back to the usual numbers");
+        assert_eq!(issued.iter().collect::<std::collections::BTreeSet<_>>().len(), 500);
+    }
+
+    #[test]
     fn the_count_wraps_to_one() {
         let mut ledger = Ledger::default();
-        let mut numbers = Numbers { session: SESSION, last: i32::MAX - 1, leased: i32::MAX - 1 };
+        let mut numbers = Numbers { session: SESSION, last: Some(i32::MAX - 1), leased: i32::MAX - 1 };
         assert_eq!([(); 3].map(|()| ledger.next(&mut numbers)), [i32::MAX, 1, 2]);
     }
 }
