@@ -37,6 +37,10 @@ pub fn adopt_children(
         if table.contains(pid) {
             continue;
         }
+        // Opening its session and closing it again would end the one that its poller has.
+        if !table.has_room() {
+            break;
+        }
         let memory = ProcessMemory(pid);
         let mut entry = Process { born: monotonic(), server: slot, ..Process::default() };
         let address = memory.pointer(server.my_status_entry);

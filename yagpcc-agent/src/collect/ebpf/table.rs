@@ -42,6 +42,14 @@ impl ProcessTable {
         self.map.insert(pid.cast_unsigned(), process, BPF_NOEXIST).is_ok()
     }
 
+    /// The map does not say how full it is, so this tries an entry that no process can have.
+    pub fn has_room(&mut self) -> bool {
+        const NO_PROCESS: i32 = -1;
+        let has_room = self.add(NO_PROCESS, Process::default());
+        self.remove(NO_PROCESS);
+        has_room
+    }
+
     pub fn contains(&self, pid: i32) -> bool {
         self.get(pid).is_some()
     }
