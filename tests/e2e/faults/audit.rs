@@ -28,6 +28,8 @@ pub fn assert_told_everywhere(agent: &Agent, problem: &Problem, words: &str) {
     assert_eq!(metrics.contains(&format!("yagpcc_server_up{{{labels}}} 0")), kind == "down", "{metrics}");
 
     let is_told = |line: &str| line.contains(data_directory) && line.contains(words);
+    let page = agent.http("GET /sessions", &[&agent.bearer("read")], "").body;
+    assert!(page.split("<p").any(|paragraph| paragraph.contains("alert") && is_told(paragraph)), "{page}");
     let cluster = printed(&agent.cli(&["cluster"])).unwrap();
     assert!(cluster.lines().any(is_told), "{cluster}");
     let mut launch = agent.launch.clone();
@@ -70,9 +72,9 @@ fn cpu_that_is_in_no_statement_is_reported_and_marks_only_its_session() {
     let _crowd: Vec<_> = (0..16).map(|_| rig.server.connect()).collect();
     let mut unseen = rig.server.connect();
 
-    // The polls that see one of these charge it all since the last poll, and mark that as missing.
+    // Polling cannot tell what each of these has used.
     let problem = await_problem(&rig.agent, "unattributed_cpu", || {
-        unseen.run(&burn(50_000));
+        (0..5).for_each(|_| _ = unseen.run(&burn(40_000)));
         std::thread::sleep(std::time::Duration::from_millis(50));
     });
     assert_told_everywhere(&rig.agent, &problem, "in no statement");
@@ -83,7 +85,8 @@ fn cpu_that_is_in_no_statement_is_reported_and_marks_only_its_session() {
             && server.unattributed_cpu_seconds <= server.audited_cpu_seconds
     );
 
-    let is_partial = |name: &String| name.ends_with("runningTimeSeconds");
+    let is_partial = |name: &String| name == "runningTimeSeconds";
+    unseen.start("select pg_sleep(600)");
     rig.session_when(&unseen, "its marks", |session| session.quality().partial.iter().any(is_partial));
     followed.run("select 1");
     assert!(!rig.last(&mut followed).quality().partial.iter().any(is_partial));

@@ -5,7 +5,7 @@ use std::fs;
 use object::{Object, ObjectSection, ObjectSymbol};
 use yagpcc_tests::{Launch, Postgres, copy_program, eventually};
 
-use super::check_main_job;
+use super::{audit::assert_told_everywhere, check_main_job};
 use crate::{
     rig::{Described, Figures, Rig, Setup, printed, tests_for},
     turns::together,
@@ -145,6 +145,40 @@ fn a_probe_that_cannot_fire_limits_only_its_own_server() {
         assert_eq!(status.matches(&named).count(), 1, "{status}");
         assert_eq!(rig.agent.log().matches(&named).count(), 1);
     }
+}
+
+/// The code has calls of what the symbols lead to, so only the audit can tell that these probes are silent.
+#[test]
+fn silent_probes_are_reported_and_their_figures_marked() {
+    let _turn = together();
+    let mut server = Postgres::create(15, &["work_mem = 64kB"]);
+    server.copy_executable();
+    misdirect(&server, "EndCommand", NEVER_REACHED);
+    // The functions that delete files call this one only when that fails.
+    misdirect(&server, "pgstat_report_tempfile", "errcode_for_file_access");
+    server.launch();
+    // This one keeps hitting the same probes in its own executable.
+    let ordinary = Postgres::start(15, &[]);
+    let launch = Launch::new(&server, "--collector detail --min-precise-duration 0s");
+    let rig = Rig { agent: launch.also_watching(&ordinary).start(), server };
+    let mut client = rig.server.connect();
+    let sort = "select n from generate_series(1, 30000) n order by -n offset 29990";
+    // The first poll is the first statement by which a probe can be judged.
+    crate::politeness::await_polls(&rig.server, 2);
+    client.run(sort);
+    let early = rig.last(&mut client).key();
+
+    let problems =
+        eventually("both findings", || Some(rig.agent.status().problems).filter(|it| it.len() == 2));
+    for (problem, function) in problems.iter().zip(["pgstat_report_tempfile", "EndCommand"]) {
+        assert!(problem.kind == "silent_probe" && problem.message.contains(function), "{problems:?}");
+        assert_eq!(problem.data_directory, rig.server.data().display().to_string());
+    }
+    assert_told_everywhere(&rig.agent, &problems[0], "which has not fired");
+    client.run(sort);
+    let late = rig.last(&mut client);
+    assert!(late.lacks("spill.totalBytes") && late.lacks("ntuples"), "{late:?}");
+    assert!(rig.stat(early).lacks("spill.totalBytes"));
 }
 
 #[test]

@@ -55,7 +55,8 @@ pub const fn describe_probe(probe: Probe) -> (&'static str, &'static str) {
 impl Source {
     /// The tier at which that server is followed. `None` if the probes do not follow it.
     pub fn tier_of(&self, postmaster: i32) -> Option<Tier> {
-        self.probed(postmaster).map(|_| self.probes.mode().tier())
+        let (_, probed) = self.probed(postmaster)?;
+        Some(self.probes.mode().tier().min(probed.dialect.top_tier))
     }
 
     pub fn firings(&self, postmaster: i32) -> Firings {
