@@ -95,6 +95,9 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
     client.receive();
     wait_for(&rig.agent, "'old'", 2);
     admin.run("set search_path = yagpcc");
+    // An idle session is left out of snapshots.
+    let mut busy = rig.server.connect();
+    busy.start("select pg_sleep(600)");
     eventually("a snapshot", || (admin.value::<u32>("select count(*) from sessions") > 0).then_some(()));
     admin.run("create view my_texts as select id, text from texts");
     let mut launch = rig.agent.stop(Signal::SIGTERM);
@@ -128,7 +131,7 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
             union all select unnest(array[text_id, message_id]) from statements) ids where id between 1 and 5";
         assert_eq!(admin.value::<u32>(old_ids), 0);
         let all = list(&agent, HistoryFilter::default(), "");
-        let failed = all.iter().find(|stat| !stat.sqlstate.is_empty()).unwrap();
+        let failed = all.iter().find(|stat| stat.sqlstate == "22P02").unwrap();
         assert!(
             failed.text().starts_with("select crypt('****") && failed.message.starts_with("invalid input: "),
             "{failed:?}"

@@ -174,6 +174,8 @@ struct Shared {
     runtime: tokio::runtime::Handle,
     /// A file's reader, kept since opening one takes longer than a look-up. It holds no lock.
     spare: Mutex<Option<Box<dyn Database>>>,
+    /// It is kept here since a warehouse that fails to open is dropped.
+    failed_upgrade: Mutex<Option<warehouse::FailedUpgrade>>,
 }
 
 impl Shared {
@@ -251,6 +253,7 @@ impl History {
             progress,
             runtime: tokio::runtime::Handle::current(),
             spare: Mutex::default(),
+            failed_upgrade: Mutex::default(),
         });
         let ((stop, stopped), (done, writing)) = (mpsc::channel(), watch::channel(()));
         if is_on {

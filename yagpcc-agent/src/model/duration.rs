@@ -15,6 +15,8 @@ static TERM: LazyLock<Regex> =
 pub enum DurationError {
     #[error("{number}{unit} could mean minutes or months; write {number}min or {number}months")]
     Ambiguous { number: String, unit: String },
+    #[error("the point in {0} could mark decimals or thousands; write a whole number, without separators")]
+    AmbiguousPoint(String),
     #[error("write a number and its unit, such as 100ms, 1.5s, 30min, 12h, 30d or 6months")]
     Malformed,
     #[error("it is too long, or has too many decimals")]
@@ -74,13 +76,17 @@ pub fn parse(text: &str) -> Result<Duration, DurationError> {
     sum(&terms(text)?)
 }
 
-/// Reads a time that may well be months. `m` is accepted only straight after hours, as in `1h30m`.
+/// Reads a time that may well be months. `m` is accepted only straight after hours, as in `1h30m`,
+/// and `1.000d` is refused since it may mean a thousand days.
 pub fn parse_long(text: &str) -> Result<Duration, DurationError> {
     let terms = terms(text)?;
     let mut follows_hours = false;
     for term in &terms {
         if term.unit == "m" && !follows_hours {
             return Err(term.ambiguous());
+        }
+        if term.number.split_once('.').is_some_and(|(whole, decimals)| whole != "0" && decimals.len() == 3) {
+            return Err(DurationError::AmbiguousPoint(term.number.into()));
         }
         follows_hours = term.unit.starts_with(['h', 'H']);
     }
@@ -132,6 +138,8 @@ mod tests {
         {
             assert_eq!(parse(text), Err(DurationError::Malformed), "{text:?}");
         }
+        assert_eq!(parse_long("1.095d"), Err(DurationError::AmbiguousPoint("1.095".into())));
+        assert_eq!(parse("1.095s"), Ok(Duration::from_millis(1095)));
         assert_eq!(parse("99999999999999999999y"), Err(DurationError::OutOfRange));
     }
 }

@@ -1,7 +1,7 @@
 //! What a flood of errors leaves in the live lists and in the journal.
 
 use super::*;
-use crate::model::{Annotation, Failure};
+use crate::model::{Annotation, Counts, Failure, SegmentKey, SessionRef, Work};
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const MILLISECOND: u64 = 1_000_000;
@@ -97,6 +97,27 @@ fn news_of_a_folded_error_does_not_store_it_a_second_time() {
     }
     let stored_again: Vec<_> = take(&mut store, EVERYTHING).iter().map(|found| found.key().ccnt).collect();
     assert_eq!(stored_again, [10]);
+}
+
+#[test]
+fn a_segments_late_work_reaches_the_bucket_of_a_folded_error_once() {
+    let mut store = store();
+    let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
+    let id = Work::example(0, 1, 0, Status::Done, 0).executor;
+    let segment = Some(SegmentKey::COORDINATOR);
+    let coordinator = ServerInfo { epoch: Some(SESSION.epoch), segment, ..ServerInfo::default() };
+    store.apply(Report::SessionOpened(SESSION, Box::default()));
+    store.apply(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
+    store.apply(Report::Servers(vec![coordinator]));
+    for ccnt in 1..=13 {
+        let distribution =
+            Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first: ccnt, last: ccnt }));
+        report(&mut store, Statement { distribution, ..error(ccnt, "select 1 / n", "22012", "no", 7) });
+        store.apply(Report::Work(Box::new(Work::example(0, 1, ccnt, Status::Failed, 100))));
+    }
+    let records = take(&mut store, EVERYTHING);
+    assert_eq!(records.len(), 10 + 1);
+    assert_eq!(buckets(&records)[0].metrics[Metric::Cpu], 300);
 }
 
 #[test]

@@ -220,6 +220,8 @@ impl Tables {
         let seconds = status.retention.map_or(0, |it| it.seconds.unsigned_abs());
         let retention = if seconds.is_multiple_of(86_400) {
             format!("{} days", seconds / 86_400)
+        } else if seconds > 7 * 86_400 {
+            format!("{:.1} days", seconds as f64 / 86_400.0)
         } else {
             units::duration(seconds.saturating_mul(1_000_000_000))
         };

@@ -31,6 +31,15 @@ const TRIM_EVERY: Duration = Duration::from_mins(1);
 /// Greenplum vacuums no table by itself, and a bucket leaves a dead row each second.
 const VACUUM_EVERY: Duration = Duration::from_mins(10);
 
+/// An upgrade that failed waits this many times as long as it took, so that it cannot keep the server busy.
+const UPGRADE_BACK_OFF: u32 = 4;
+
+#[derive(Clone)]
+pub struct FailedUpgrade {
+    error: HistoryError,
+    retry_at: Instant,
+}
+
 pub struct Warehouse {
     shared: Arc<Shared>,
     dsn: Dsn,
@@ -145,14 +154,31 @@ impl Warehouse {
             };
         }
         if version < schema::WAREHOUSE_VERSION {
-            let migrate = async |connection: &mut Connection| connection.migrate(&self.schema, version).await;
-            self.wait_for(&mut connection, Patience::WhileAtWork, migrate)?;
-            if version != 0 {
-                tracing::info!("history is upgraded, and its stored texts are masked");
-            }
+            self.migrate(&mut connection, version)?;
         }
         self.wait_for(&mut connection, Patience::Limited, Connection::list_days)?;
         Ok(connection)
+    }
+
+    fn migrate(&self, connection: &mut Connection, from: usize) -> Result<()> {
+        let migrate = async |connection: &mut Connection| connection.migrate(&self.schema, from).await;
+        if from == 0 {
+            return self.wait_for(connection, Patience::Limited, migrate);
+        }
+        let earlier = self.shared.failed_upgrade.lock().clone();
+        match earlier {
+            Some(failed) if Instant::now() < failed.retry_at => return Err(failed.error),
+            Some(_) => {}
+            None => tracing::info!("history's stored texts are being masked; until then new records wait"),
+        }
+        let began = Instant::now();
+        if let Err(error) = self.wait_for(connection, Patience::WhileAtWork, migrate) {
+            let retry_at = Instant::now() + began.elapsed() * UPGRADE_BACK_OFF;
+            *self.shared.failed_upgrade.lock() = Some(FailedUpgrade { error: error.clone(), retry_at });
+            return Err(error);
+        }
+        tracing::info!("history is upgraded, and its stored texts are masked");
+        Ok(())
     }
 
     fn wait_for<T>(
