@@ -73,7 +73,7 @@ fn check_stored(stored: &str) {
 /// Whatever a credential holds, none of it shows.
 fn check_secret(filling: &str) {
     const CANARY: &str = "canary";
-    let secret = format!("{CANARY}{}{CANARY}", filling.replace('\'', "''"));
+    let secret = format!("{CANARY} {} {CANARY}", filling.replace('\'', "''"));
     let sql = match filling.len() % 4 {
         0 => format!("select pgp_sym_encrypt(a, '{secret}') from t"),
         1 => format!("copy t to program 'TOKEN={secret} cat'"),

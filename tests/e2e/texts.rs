@@ -1,5 +1,7 @@
 //! Statements' texts: long, cut, in other encodings, and secret.
 
+pub mod credentials;
+
 use yagpcc_tests::{eventually, message::query};
 
 use crate::rig::{Described, Level, Setup, tests_for};

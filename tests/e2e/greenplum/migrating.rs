@@ -1,5 +1,8 @@
 //! Upstream's master pulling from our agents, and an extension's events under the server's own counts.
 
+#[path = "credentials.rs"]
+mod credentials;
+
 use std::collections::BTreeMap;
 
 use yagpcc_proto::{QueryKey, QueryStatus};
@@ -15,12 +18,17 @@ use crate::{
         pulling::{OPEN, clearing, pull},
         send,
     },
-    rig::{Described, Figures, Level, Rig, Setup},
+    rig::{Described, Figures, Level, Rig, Setup, printed},
 };
 
 cluster_tests! {
     together [pulling_takes_nothing_from_our_master, an_extensions_count_finds_its_statement]
     detail: Detail, lean: Lean,
+}
+
+cluster_tests! {
+    together [beside_an_extension_one_plan_is_shown_with_its_counts]
+    at_detail: Detail,
 }
 
 fn pulling_takes_nothing_from_our_master(level: Level) {
@@ -90,4 +98,35 @@ fn an_extensions_count_finds_its_statement(level: Level) {
     let stat =
         rig.stat_when(key, "the extension's texts", |it| it.completed && it.info().analyze_text == ANALYSIS);
     assert!(stat.info().plan_text == PLAN && stat.cpu() < 1.0 && stat.spill().total_bytes == 0, "{stat:?}");
+}
+
+/// The extension has every plan instrumented, and sends what EXPLAIN VERBOSE prints for it.
+fn beside_an_extension_one_plan_is_shown_with_its_counts(level: Level) {
+    const SQL: &str =
+        "select count(*) from small a join small b on a.m = b.n where pg_sleep(600) is not null";
+    let server = with_tables(Postgres::start_greenplum(&["gp_enable_query_metrics = on"]));
+    let launch = Setup { major: 0, level }.launch(&server, "--min-precise-duration 0s --plan-after 0s");
+    let rig = Rig { agent: listening(launch), server };
+    let mut client = rig.server.connect();
+    let explained = client.run(&format!("explain verbose {SQL}")).rows.concat();
+    let verbose: Vec<String> =
+        explained.into_iter().take_while(|line| !line.starts_with("Optimizer")).collect();
+    client.start(SQL);
+    let key = eventually("its own plan with counts", || {
+        Some(rig.running(&client)).filter(|it| it.text() == SQL && !it.info().analyze_text.is_empty())
+    })
+    .key();
+    let [submit, mut start, ..] = Process::backend(key, SQL).events();
+    start.query_info.as_mut().unwrap().plan_text = verbose.join("\n") + "\n";
+    send(&rig.agent, &[submit, start]);
+    rig.stat_when(key, "the extension's plan", |it| it.info().plan_text.contains("Output: "));
+
+    let output = printed(&rig.agent.cli(&["query", &format!("0-{}-{}", key.ssid, key.ccnt)])).unwrap();
+    let shown: Vec<&str> =
+        output.split("\n\n").find(|part| part.contains("(cost=")).unwrap().lines().collect();
+    assert_eq!(shown.len(), verbose.len(), "{output}");
+    for (shown, explained) in shown.iter().zip(&verbose) {
+        let counts = shown.strip_prefix(explained).unwrap_or_else(|| panic!("no `{explained}` in\n{output}"));
+        assert_eq!(counts.contains("rows"), explained.contains("(cost="), "{output}");
+    }
 }

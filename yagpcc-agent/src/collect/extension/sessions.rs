@@ -79,13 +79,18 @@ impl Open {
         Self { statement, level, heard: event.received, ended: None, is_overtaken: false }
     }
 
-    fn take(&mut self, event: Event, out: &mut Output) {
+    /// `outer` is the text of the top-level statement, if this one runs inside it.
+    fn take(&mut self, event: Event, outer: Option<&SqlText>, out: &mut Output) {
         let statement = &mut self.statement;
         let annotation = event.annotation(&out.analyzer);
         self.heard = event.received;
         if let Some(info) = event.info {
             if !info.query_text.is_empty() {
-                statement.sql = out.analyzer.analyze(&info.query_text, is_cut(&info.query_text));
+                let sql = out.analyzer.analyze(&info.query_text, is_cut(&info.query_text));
+                statement.sql = match outer {
+                    Some(outer) => sql.inside(outer),
+                    None => sql,
+                };
             }
             if statement.owner.user.is_empty() {
                 statement.owner = Arc::new(Owner {
@@ -218,8 +223,10 @@ impl Sessions {
                 session.stack.len() - 1
             }
         };
-        let open = &mut session.stack[place];
-        open.take(event, out);
+        let (below, from_place) = session.stack.split_at_mut(place);
+        let open = &mut from_place[0];
+        let top = below.iter().rfind(|outer| outer.statement.depth == 0 && open.statement.depth > 0);
+        open.take(event, top.map(|top| &top.statement.sql), out);
         if !open.statement.status.is_final() {
             open.publish(now, out);
             return true;

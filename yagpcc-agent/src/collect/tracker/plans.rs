@@ -76,7 +76,8 @@ impl Plans {
         }
         for (_, inner) in all().filter(|(place, _)| own.is_none_or(|own| own.0 != *place)) {
             let (bytes, cut) = &inner.text;
-            self.add_nested(&out.analyzer.analyze(&encoding.decode(bytes, *cut), *cut), &inner.tree);
+            let inner_sql = out.analyzer.analyze(&encoding.decode(bytes, *cut), *cut);
+            self.add_nested(&inner_sql.inside(sql), &inner.tree);
         }
         let is_steady = own.is_some() && self.root.is_none() && self.nested.is_empty();
         self.due = survey.began + if is_steady { WHILE_STEADY_NANOS } else { WHILE_CHANGING_NANOS };

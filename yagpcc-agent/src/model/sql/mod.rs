@@ -83,6 +83,30 @@ impl SqlText {
         whole.text.as_bytes().starts_with(&self.text.as_bytes()[..compared])
     }
 
+    /// This text as that of a statement that runs inside `outer`.
+    ///
+    /// A function runs its expressions without the names that they are assigned to. So all strings are
+    /// masked if the outer statement has a credential, and so is a string that is selected by itself.
+    #[must_use]
+    pub fn inside(self, outer: &Self) -> Self {
+        let is_lone_constant = self
+            .shape
+            .template
+            .strip_prefix("select $1")
+            .is_some_and(|rest| rest.is_empty() || (rest.starts_with("::") && !rest.contains(" from ")));
+        if !outer.hidden.has_secrets() && !is_lone_constant {
+            return self;
+        }
+        let strings = secrets::all_strings(&self.text, if self.cut { Ending::Cut } else { Ending::Whole });
+        Self {
+            text: secrets::replace(&self.text, &strings).into(),
+            // The outer one's credentials can also come as parameters, and show in an error or a plan.
+            masked: self.masked || outer.masked || !strings.is_empty(),
+            hidden: self.hidden.union(&outer.hidden),
+            ..self
+        }
+    }
+
     /// An error message about this statement, without credentials and without the quoted values that
     /// the text hides. A syntax error can also quote a password from beyond a cut, or from SQL that a
     /// function built.

@@ -12,11 +12,15 @@ use super::{
 };
 
 /// Words besides the template's own keywords that stand next to a constant in well-formed SQL.
-const NEIGHBOURS: &str = "asc at cache collate cost csv date day delimiter desc distributed encoding end escape \
-    every exclusive execute fetch first following for format group header hour ilike immutable inclusive \
-    increment interval into is language like location log login maxvalue minute minvalue month no null nulls \
-    only options order partition password percent preceding program quote reject returning row rows second \
-    segment similar stable start strict time timestamp timestamptz to until valid volatile window year zone";
+const NEIGHBOURS: &str = "\
+    active after asc at before bigint box cache circle collate cost csv date day default delimiter desc \
+    distributed do encoding end escape every exclusive execute external fetch first following for foreign \
+    format group header hour ignore ilike immutable inclusive increment inet instead int integer interval \
+    into is json jsonb language like line location log login lseg maxvalue minute minvalue month name \
+    newline no null nulls numeric only options order partition passing password percent point polygon \
+    preceding program quote reject returning row rows second segment similar stable start strict text \
+    threshold time timestamp timestamptz to uescape until uuid valid value version volatile window year \
+    zone";
 
 /// A statement's text without its credentials. It may have been cut.
 pub fn mask_stored_text(text: &str) -> Cow<'_, str> {
@@ -66,9 +70,7 @@ fn find(text: &str) -> Vec<std::ops::Range<usize>> {
 fn is_inside_out(tokens: &[Token]) -> bool {
     let is_placeholder = |token: &Token| token.kind == Kind::Parameter;
     let is_name = |token: &Token| {
-        token.kind == Kind::Word
-            && !is_keyword(token)
-            && !NEIGHBOURS.split(' ').any(|word| word == token.text)
+        token.kind == Kind::Word && !is_keyword(token) && !secrets::is_among(token.text, NEIGHBOURS)
     };
     // A second escaped quote leaves its backslash outside any string.
     let has_backslash = tokens.iter().any(|token| token.text == "\\");

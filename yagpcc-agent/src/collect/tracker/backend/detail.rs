@@ -78,6 +78,7 @@ impl Backend {
         let Some(open) = self.open.as_mut().filter(|open| open.paused.is_none()) else { return };
         // Bind runs the top-level plan under a copy of its text.
         if let Some(sql) = sql.filter(|sql| open.nested.is_inside_one() || !sql.matches(open.source())) {
+            let sql = sql.inside(open.source());
             let top = open.ccnt(Occasion::NestedStart, now, &mut self.session, out);
             return open.nested.start(plan, sql, top, now, &mut self.session, out);
         }

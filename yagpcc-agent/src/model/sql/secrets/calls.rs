@@ -29,7 +29,7 @@ const FUNCTIONS: [(&str, Range<usize>); 32] = [
     // pgjwt
     ("algorithm_sign", 1..2),
     ("sign", 1..2),
-    ("verify", 0..2),
+    ("verify", 1..2),
     // pgsodium
     ("crypto_auth", 1..2),
     ("crypto_auth_verify", 2..3),

@@ -54,9 +54,26 @@ impl HiddenWords {
                 .filter(|word| word.len() >= MIN_WORD_BYTES && !is_among(word, CONNECTION_WORDS));
             hashes.extend(telling.map(hash));
         }
+        Self::from_hashes(hashes)
+    }
+
+    fn from_hashes(mut hashes: Vec<u64>) -> Self {
         hashes.sort_unstable();
         hashes.dedup();
         Self(Some(hashes.into()))
+    }
+
+    /// Whether anything was taken out, even if it had no word worth keeping.
+    pub const fn has_secrets(&self) -> bool {
+        self.0.is_some()
+    }
+
+    #[must_use]
+    pub fn union(&self, other: &Self) -> Self {
+        let (Some(own), Some(others)) = (&self.0, &other.0) else {
+            return Self(self.0.clone().or_else(|| other.0.clone()));
+        };
+        Self::from_hashes([&own[..], &others[..]].concat())
     }
 
     /// The memory that they take.

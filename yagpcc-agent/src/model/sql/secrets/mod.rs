@@ -19,7 +19,11 @@ pub use message::{HiddenWords, Quotes, mask_label, mask_message, may_quote_secre
 pub use plan::{mask_plan, mask_plan_strings};
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::{Ending, backslash::first_disputed_string, lexer::Backslash};
+use super::{
+    Ending,
+    backslash::first_disputed_string,
+    lexer::{Backslash, Token, tokens},
+};
 
 /// What stands for a secret in SQL. It is a string, so that the statement keeps its template.
 pub const MASK: &str = "'********'";
@@ -28,15 +32,18 @@ pub const MASK: &str = "'********'";
 const STARS: &str = "********";
 
 /// SQL inside strings and comments is searched to this depth. Below it, whatever is suspect is hidden.
-const MAX_DEPTH: u32 = 5;
+const MAX_DEPTH: u32 = 4;
+
+/// The same for SQL that can be read in two ways, which doubles the work at each depth.
+const MAX_DEPTH_OF_TWO_READINGS: u32 = 1;
 
 fn pattern(pattern: &str) -> Regex {
     RegexBuilder::new(pattern).case_insensitive(true).unicode(false).build().expect("the pattern is valid")
 }
 
 /// Whether `word` is in a list of words that spaces separate.
-fn is_among(word: &str, list: &str) -> bool {
-    list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
+pub fn is_among(word: &str, list: &str) -> bool {
+    list.as_bytes().split(|&byte| byte == b' ').any(|listed| listed.eq_ignore_ascii_case(word.as_bytes()))
 }
 
 /// Whether a text is worth searching. Most are not, and this is all that they cost.
@@ -77,15 +84,25 @@ fn find_in_sql(sql: &str, ending: Ending, depth: u32) -> Vec<Range<usize>> {
     if backslash != Backslash::Unknown {
         return statement::find(sql, backslash, ending, depth);
     }
+    let Some(disputed) = first_disputed_string(sql) else {
+        return statement::find(sql, Backslash::Plain, ending, depth);
+    };
+    if depth > MAX_DEPTH_OF_TWO_READINGS {
+        return std::iter::once(0..sql.len()).collect();
+    }
     let mut secrets = statement::find(sql, Backslash::Plain, ending, depth);
-    if let Some(disputed) = first_disputed_string(sql) {
-        secrets.extend(statement::find(sql, Backslash::Escapes, ending, depth));
-        // A mask put in under one reading would move the quotes under the other.
-        if secrets.iter().any(|secret| secret.end > disputed) {
-            secrets.push(disputed..sql.len());
-        }
+    secrets.extend(statement::find(sql, Backslash::Escapes, ending, depth));
+    // A mask put in under one reading would move the quotes under the other.
+    if secrets.iter().any(|secret| secret.end > disputed) {
+        secrets.push(disputed..sql.len());
     }
     secrets
+}
+
+/// Every string of a text, in order and apart from each other.
+pub fn all_strings(sql: &str, ending: Ending) -> Vec<Range<usize>> {
+    let strings = tokens(sql, Backslash::infer(sql, ending)).filter(Token::is_string);
+    merge(strings.map(|string| string.start..string.end()).collect())
 }
 
 /// Sorts ranges, and joins those that overlap or touch.

@@ -49,6 +49,8 @@ pub enum Secrecy {
 
 pub fn secrecy(name: &str) -> Option<Secrecy> {
     static HINTED: LazyLock<Regex> = LazyLock::new(|| pattern(HINT));
+    static PHRASE: LazyLock<Regex> = LazyLock::new(|| pattern(&PHRASES.replace(' ', "|")));
+    static ENDING: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("({})$", ENDINGS.replace(' ', "|"))));
     if !HINTED.is_match(name.as_bytes()) {
         return None;
     }
@@ -65,12 +67,10 @@ pub fn secrecy(name: &str) -> Option<Secrecy> {
     if is_flag || is_among(last, DESCRIPTORS) || letters == "sessionauthorization" {
         return None;
     }
-    let has_secret_ending = |word: &String| {
-        word == "pw"
-            || (ENDINGS.split(' ').any(|ending| word.ends_with(ending)) && !is_among(word, LOOKALIKES))
-    };
+    let has_secret_ending =
+        |word: &String| word == "pw" || (ENDING.is_match(word.as_bytes()) && !is_among(word, LOOKALIKES));
     if has_secret_ending(last)
-        || PHRASES.split(' ').any(|phrase| letters.contains(phrase))
+        || PHRASE.is_match(letters.as_bytes())
         || words.iter().any(|word| word.ends_with("secret"))
     {
         return Some(Secrecy::Certain);

@@ -5,13 +5,10 @@ use std::{borrow::Cow, ops::Range, sync::LazyLock};
 use regex::bytes::Regex;
 
 use super::{
-    find, find_in_sql, is_suspect, merge, pattern, replace,
+    all_strings, find, find_in_sql, is_suspect, merge, pattern, replace,
     text::{self, Usage},
 };
-use crate::model::sql::{
-    Ending,
-    lexer::{Backslash, Token, tokens},
-};
+use crate::model::sql::Ending;
 
 /// The agent's own plans have a line that begins with this for each nested statement.
 const NESTED: &str = "Nested: ";
@@ -27,11 +24,7 @@ pub fn mask_plan(plan: &str) -> Cow<'_, str> {
 /// The same with every string masked. A plan can show a statement's secret with nothing around it that says so.
 pub fn mask_plan_strings(plan: &str) -> Cow<'_, str> {
     mask(plan, |expressions| {
-        // The server doubles each quote that it prints, so either reading of a backslash will do.
-        let strings = tokens(expressions, Backslash::Plain).filter(Token::is_string);
-        let mut secrets = find_in_sql(expressions, Ending::Cut, 0);
-        secrets.extend(strings.map(|string| string.start..string.end()));
-        secrets
+        [find_in_sql(expressions, Ending::Cut, 0), all_strings(expressions, Ending::Cut)].concat()
     })
 }
 

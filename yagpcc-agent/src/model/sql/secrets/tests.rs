@@ -233,6 +233,21 @@ fn messages_lose_credentials_however_they_quote_them() {
 }
 
 #[test]
+fn nested_statements_do_not_show_what_their_function_was_given() {
+    let with_secret = analyze("do $$ declare pwd text := 'canary'; begin perform f(pwd || 'a'); end $$");
+    let nested = analyze("SELECT f(pwd || 'a')").inside(&with_secret);
+    assert_eq!(&*nested.text, "SELECT f(pwd || '********')");
+    assert_eq!(nested.censor("bad value canary", false), "bad value ********");
+
+    let plain = analyze("select f()");
+    assert_eq!(&*analyze("SELECT 'canary'::text").inside(&plain).text, "SELECT '********'::text");
+    for sql in ["SELECT 1", "SELECT 'a'::text FROM t", "SELECT 'a', b"] {
+        let nested = analyze(sql).inside(&plain);
+        assert!(*nested.text == *sql && !nested.masked, "{sql}");
+    }
+}
+
+#[test]
 fn plans_lose_credentials_and_keep_their_other_constants() {
     let plan = |secret: &str, program: &str| {
         format!(
