@@ -111,5 +111,31 @@ fn loops_utilities_and_caught_errors_keep_their_levels(setup: Setup) {
     assert_eq!(found, expected);
     assert_eq!((all[0].query_status(), all[0].executor().inherited_calls), (QueryStatus::Done, 10));
     assert_eq!((all[3].rows(), &*all[5].message), (2, "division by zero"));
-    assert!(all[9].quality().is_partial, "a utility command's end is not seen");
+    assert_eq!(all[1].rows(), 2);
+
+    // A step ends when it returns, and a cursor has none of what runs while it is open.
+    client.run("create function in_sql() returns void language sql as 'analyze t; analyze pg_am'");
+    rig.since(&mut client);
+    client.run(
+        "do $$ declare r record; slept text; begin
+            for r in select n from t loop
+                analyze t;
+                slept := pg_sleep(0.2);
+                perform pg_sleep(0.2);
+            end loop;
+            perform in_sql();
+            truncate t;
+            slept := pg_sleep(0.2);
+        end $$",
+    );
+    let all = rig.all_since(&mut client);
+    let levels: Vec<_> = all.iter().map(|stat| stat.query_level).collect();
+    assert_eq!(levels, [0, 1, 1, 1, 1, 1, 1, 2, 2, 1], "{all:?}");
+    assert!(all.iter().all(|stat| !stat.quality().partial.iter().any(|name| name == "total")), "{all:?}");
+    let steps: Vec<_> = all.iter().filter(|stat| stat.query_level == 1).collect();
+    let seconds: Vec<_> = steps.iter().map(|stat| stat.executor().total).collect();
+    // The cursor has the assignments in its loop, and no step has the last one.
+    assert!(seconds[1..].iter().sum::<f64>() <= all[0].executor().total - 0.6, "{seconds:?} of {:?}", all[0]);
+    assert!(seconds.iter().sum::<f64>() <= all[0].executor().total - 0.2, "{seconds:?} of {:?}", all[0]);
+    assert!(steps.iter().map(|stat| stat.cpu()).sum::<f64>() <= all[0].cpu());
 }

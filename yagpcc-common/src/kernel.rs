@@ -22,11 +22,17 @@ pub struct KernelLayout {
     pub task_signal: u32,
     pub task_mm: u32,
     pub task_thread_node: u32,
+    /// The head of the list of its children, the link to the last of those, and its own node in such a list.
+    pub task_children: u32,
+    pub task_last_child: u32,
+    pub task_sibling: u32,
 
     pub signal_ioac: u32,
     pub signal_thread_head: u32,
     /// The exact, user and kernel time of threads that have ended.
     pub signal_times: [u32; 3],
+    /// The user and kernel time of the children that it has waited for, which add up to their exact time.
+    pub signal_children_times: [u32; 2],
     pub cfs_rq_rq: u32,
     pub rq_clock: u32,
     pub rq_clock_task: u32,

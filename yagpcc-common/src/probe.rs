@@ -20,6 +20,7 @@ pub enum Probe {
     NestedStart,
     NestedEnd,
     NestedUtility,
+    UtilityReturn,
     NestedCatch,
     DistributedEnd,
     Teardown,
@@ -36,6 +37,8 @@ impl Probe {
 pub enum SiteKind {
     /// The arguments of the probed function.
     Entry,
+    /// The stack pointer of a function that the probed one has just returned to.
+    AfterCall,
     /// The arguments with which a command's tag is sent to the client.
     CommandTag,
     /// The arguments of the C library's `stat`.

@@ -46,7 +46,7 @@ pub struct Process {
     pub flushed: u8,
     /// When its memory figures were last read, in a coarse count that wraps.
     pub memory_read_at: u16,
-    /// Non-zero once it has waited for a child that did I/O.
+    /// Non-zero once it is known to have had a child.
     pub has_reaped: u8,
     /// Non-zero while an executor's `slice` has yet to be read.
     pub slice_wanted: u8,

@@ -42,6 +42,8 @@ pub mod kind {
     pub const DISPATCH_DONE: u8 = 16;
     /// Text: an `Interconnect`. No counters.
     pub const INTERCONNECT: u8 = 17;
+    /// A nested utility command has returned. Args: the stack pointer.
+    pub const UTILITY_RETURN: u8 = 18;
 }
 
 /// Bits of [`Record::flags`].
@@ -87,6 +89,10 @@ pub struct Counters {
     /// These two move in timer ticks, and only give the ratio.
     pub user_ns: u64,
     pub kernel_ns: u64,
+    /// The part of `cpu_ns` that programs used which it started and waited for.
+    pub programs_ns: u64,
+    /// The pid of the newest child that it has not waited for, or 0.
+    pub newest_child: u64,
     /// On a run queue, waiting for a CPU.
     pub queued_ns: u64,
     /// In the order of `/proc/PID/io`.

@@ -235,7 +235,8 @@ impl Draft {
                 backend,
                 matches!(
                     self.record.kind,
-                    kind::TEXT_PART | kind::NESTED_START..=kind::NESTED_CATCH | kind::INTERCONNECT
+                    kind::TEXT_PART | kind::NESTED_START
+                        ..=kind::NESTED_CATCH | kind::INTERCONNECT | kind::UTILITY_RETURN
                 ),
             );
         }

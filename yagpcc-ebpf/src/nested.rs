@@ -6,6 +6,7 @@
 //! | `standard_ExecutorEnd` | `NESTED_END` |
 //! | `FreeQueryDesc` | `NESTED_END` on Greenplum, which waits for its segments inside `ExecutorEnd` |
 //! | `standard_ProcessUtility` | `NESTED_UTILITY` |
+//! | The instruction after a function's call of `ProcessUtility` | `UTILITY_RETURN` |
 //! | `CopyErrorData` | `NESTED_CATCH` |
 //!
 //! The `standard_` functions open with an instruction that the kernel emulates, whereas their
@@ -82,6 +83,13 @@ fn nested_utility(context: ProbeContext) {
         draft.record.args = [0, stack, text];
         draft.read_text(backend, text);
     });
+}
+
+#[uprobe]
+fn utility_return(context: ProbeContext) {
+    let Some(mut backend) = following(Probe::UtilityReturn) else { return };
+    let stack = stack_pointer(&context);
+    emit(&mut backend, kind::UTILITY_RETURN, |_, draft| draft.record.args[0] = stack);
 }
 
 #[uprobe]

@@ -142,6 +142,8 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     {
         (counters.rss_pages, counters.vsize_pages, counters.peak_pages, counters.private_pages) =
             (0, 0, 0, 0);
+        counters.programs_ns = 0;
+        counters.newest_child = 0;
         return;
     }
     process.memory_read_at = period;
@@ -153,6 +155,14 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
         *counter += theirs;
         process.has_reaped |= u8::from(theirs != 0);
     }
+    let user = reaped.get(|k| &k.signal_children_times[0]);
+    let in_kernel = reaped.get(|k| &k.signal_children_times[1]);
+    counters.programs_ns = user + in_kernel;
+    counters.cpu_ns += user + in_kernel;
+    counters.user_ns += user;
+    counters.kernel_ns += in_kernel;
+    counters.newest_child = newest_child().unwrap_or(0).into();
+    process.has_reaped |= u8::from(counters.programs_ns | counters.newest_child != 0);
 
     let memory = task.follow(|k| &k.task_mm);
     let private = memory.get(|k| &k.mm_rss[1]);
@@ -163,6 +173,18 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     counters.private_pages = private.cast_signed().max(0).cast_unsigned();
     counters.vsize_pages = memory.get(|k| &k.mm_total_vm);
     counters.peak_pages = memory.get(|k| &k.mm_hiwater_vm).max(counters.vsize_pages);
+}
+
+/// The pid of the child that the current task has started last, among those that it has not waited for.
+#[inline(always)]
+fn newest_child() -> Option<u32> {
+    // SAFETY: takes no arguments.
+    let task = unsafe { bpf_get_current_task() };
+    let last = kernel_field::<u64>(task, kernel(|k| &k.task_last_child))?;
+    if last == field(task, kernel(|k| &k.task_children)) {
+        return None;
+    }
+    kernel_field(last.wrapping_sub(kernel(|k| &k.task_sibling).into()), kernel(|k| &k.task_pid))
 }
 
 /// Adds the process's other threads, as its CPU clock and `/proc/PID/io` do.

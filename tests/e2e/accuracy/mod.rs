@@ -1,6 +1,7 @@
 //! Each figure against an independent source: procfs, EXPLAIN or the server's log.
 
 mod boundaries;
+pub mod programs;
 
 use std::fs::File;
 

@@ -53,7 +53,7 @@ pub struct Spread {
     pub rig: Rig,
     pub hosts: [OtherHost; 2],
     pub segments: Vec<Agent>,
-    reference: Agent,
+    pub reference: Agent,
     _files: Rollout,
 }
 

@@ -11,8 +11,10 @@ mod lifecycle;
 mod migrating;
 mod network;
 mod politeness;
+mod programs;
 mod replay;
 mod restarts;
+mod steps;
 mod waits;
 
 use yagpcc_agent::{api::wire::from_wire, model::Metric};

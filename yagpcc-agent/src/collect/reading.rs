@@ -18,6 +18,23 @@ pub struct Reading {
     pub queued: u64,
     /// How long the parallel workers that are in the other figures have lived.
     pub workers_lived: u64,
+    /// The part of the CPU time that programs used which the process started.
+    pub programs_cpu: u64,
+}
+
+/// A program that a process has not waited for yet, with all that it has started.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub pid: i32,
+    pub used: Reading,
+}
+
+/// What the programs that a process has not waited for yet have used.
+#[derive(Clone, Debug, Default)]
+pub struct Programs {
+    pub all: Reading,
+    /// The one of them that was started last.
+    pub newest: Option<Box<Program>>,
 }
 
 impl Index<Metric> for Reading {
@@ -48,6 +65,31 @@ impl Reading {
         }
         self.queued = self.queued.wrapping_add(other.queued);
         self.workers_lived = self.workers_lived.wrapping_add(other.workers_lived);
+        self.programs_cpu = self.programs_cpu.wrapping_add(other.programs_cpu);
+    }
+
+    /// Adds the user and the kernel nanoseconds of programs that the process started.
+    pub fn add_programs(&mut self, user: u64, kernel: u64) {
+        let mut programs = Self { programs_cpu: user.wrapping_add(kernel), ..Self::default() };
+        *programs.run(Metric::Cpu) = [programs.programs_cpu, user, kernel];
+        self.absorb(&programs);
+    }
+
+    /// The CPU time without that of its programs, as the process's own clock has it.
+    pub fn own_cpu(&self) -> u64 {
+        self[Metric::Cpu].saturating_sub(self.programs_cpu)
+    }
+
+    /// Moves a baseline forward by what was used between two later readings, which so is left out.
+    pub fn skip(&mut self, from: &Self, to: &Self) {
+        let mut used = Self {
+            queued: to.queued.saturating_sub(from.queued),
+            workers_lived: to.workers_lived.saturating_sub(from.workers_lived),
+            programs_cpu: to.programs_cpu.saturating_sub(from.programs_cpu),
+            ..Self::default()
+        };
+        MetricSet::COUNTERS.iter().for_each(|metric| used[metric] = to[metric].saturating_sub(from[metric]));
+        self.absorb(&used);
     }
 
     /// Raises the memory figures to those of `other`.
@@ -84,8 +126,10 @@ impl Reading {
     #[inline]
     pub fn over(&self, baseline: &Self, nanos: u64) -> Metrics {
         let mut used = self.since(baseline);
-        used[Metric::ProcessTime] =
-            nanos.saturating_add(self.workers_lived.saturating_sub(baseline.workers_lived));
+        // Workers and programs run beside the process, so their time comes on top of its own.
+        let workers = self.workers_lived.saturating_sub(baseline.workers_lived);
+        let programs = self.programs_cpu.saturating_sub(baseline.programs_cpu);
+        used[Metric::ProcessTime] = nanos.saturating_add(workers).saturating_add(programs);
         // The wait to be woken for a statement comes before that statement is received.
         let off_cpu = used[Metric::ProcessTime].saturating_sub(used[Metric::Cpu]);
         used[Metric::CpuWait] = self.queued.saturating_sub(baseline.queued).min(off_cpu);

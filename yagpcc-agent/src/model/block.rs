@@ -96,8 +96,8 @@ pub struct PackedShare<'a> {
     pub executor: ExecutorId,
     pub slice: i32,
     status: Status,
-    began: Timestamp,
-    observed: Timestamp,
+    pub(super) began: Timestamp,
+    pub(super) observed: Timestamp,
     metrics: &'a [u8],
 }
 

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     Block, Change, ExecutorId, Metric, Metrics, NodeCounts, PackedShare, Quality, SegmentKey, Share, Source,
+    StepKind,
 };
 
 /// The values that `gp_command_count` took while a statement ran. The server counts a simple query
@@ -41,13 +42,22 @@ pub struct Distribution {
     pub generator: Option<Generator>,
     /// Its segments may work on after it has ended, as a cursor's do.
     pub lingers: bool,
+    /// This matters only for a nested statement.
+    pub step_kind: StepKind,
     /// Empty until the store joins the executors' reports to it.
     pub shares: Shares,
 }
 
 impl Distribution {
     pub fn new(coordinator: SegmentKey, counts: Counts) -> Box<Self> {
-        Box::new(Self { coordinator, counts, generator: None, lingers: false, shares: Shares::default() })
+        Box::new(Self {
+            coordinator,
+            counts,
+            generator: None,
+            lingers: false,
+            step_kind: StepKind::Plan,
+            shares: Shares::default(),
+        })
     }
 }
 
@@ -110,6 +120,13 @@ impl Shares {
     /// Each with its count.
     pub fn running(&self) -> impl Iterator<Item = (i32, &Block)> {
         self.running.iter().map(|((ccnt, _), block)| (*ccnt, &**block))
+    }
+
+    /// What is running under these counts, as the changes that reported it.
+    pub fn running_changes(&self, counts: Counts) -> impl Iterator<Item = (i32, Change)> {
+        let within = self.running.iter().filter(move |((ccnt, _), _)| counts.contains(*ccnt));
+        within
+            .map(|((ccnt, source), block)| (*ccnt, Change::Running(source.clone(), Some(Arc::clone(block)))))
     }
 
     fn blocks(&self) -> impl Iterator<Item = &Block> {

@@ -21,6 +21,7 @@ mod server;
 mod session;
 pub mod sql;
 mod statement;
+mod step;
 mod time;
 mod timing;
 
@@ -46,5 +47,6 @@ pub use server::{
 };
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
 pub use statement::{Failure, Statement, Status};
+pub use step::{Step, StepKind};
 pub use time::Timestamp;
 pub use timing::Timing;

@@ -6,7 +6,7 @@ use super::finished::Folded;
 use super::{Server, Store, audit::Placement, finished::Finished};
 use crate::model::{
     Change, Executor, ExecutorId, HostReport, Level, Metric, Progress, QueryKey, Roster, SessionKey,
-    SessionRef, Source, Work,
+    SessionRef, Shares, Source, Work,
 };
 
 /// What the store holds from another host, so that its next report can replace it.
@@ -199,10 +199,23 @@ impl Store {
         if let Some(session) = self.sessions.get_mut(&key.session) {
             session.take_change(key.ccnt, change, waits);
         }
-        for finished in finished.iter().filter(|finished| finished.may_own(change)) {
-            is_in_time &= self.amend(key, finished, change);
+        for finished in &finished {
+            let Some(step) = finished.step() else {
+                is_in_time &= self.amend(key, finished, change);
+                continue;
+            };
+            let Some(part) = step.part_of_change(key.ccnt, change) else { continue };
+            // Every step of a loop can have this count, and most of them have nothing to take back.
+            let takes_back = matches!(part, Change::Running(_, None));
+            if !takes_back || self.has_running_work(key.session.query(finished.ccnt)) {
+                is_in_time &= self.amend(key, finished, &part);
+            }
         }
         is_in_time
+    }
+
+    fn has_running_work(&self, key: QueryKey) -> bool {
+        self.held(key).and_then(|statement| statement.shares()).is_some_and(Shares::is_running)
     }
 
     /// Applies a change to every copy of a finished statement. False if its bucket is forgotten.

@@ -1,16 +1,14 @@
 //! A session's finished statements by their counts, for the work that is reported after them.
 
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
-use crate::model::{Change, Counts, Metric, Share, Timestamp};
+use crate::model::{Counts, Step, StepKind, Timestamp};
 
 /// This many are always kept, and up to the second number while some host's reports are late.
 const USUALLY: usize = 1024;
 const AT_MOST: usize = 16_384;
-
-const CLOCKS_AGREE: Duration = Duration::from_millis(50);
 
 /// Which buckets a statement was folded into, with its number among all that were folded into those.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +23,8 @@ pub struct Finished {
     pub ccnt: i32,
     pub counts: Counts,
     pub depth: u32,
+    pub step_kind: StepKind,
+    pub began: Timestamp,
     pub ended: Timestamp,
     pub lingers: bool,
     /// It is kept one by one, and not only as its session's latest.
@@ -35,14 +35,13 @@ pub struct Finished {
 }
 
 impl Finished {
-    /// A plan is dispatched under the count of the last statement that its planning ran, if any.
-    pub fn may_own(&self, change: &Change) -> bool {
-        let (Change::Finished(block) | Change::Running(_, Some(block))) = change else { return true };
-        let is_later = |(_, share): (_, Share)| {
-            let is_our_clock = block.clock_offset == 0;
-            (is_our_clock && share.began > self.ended) || share.observed.since(self.ended) > CLOCKS_AGREE
-        };
-        self.depth == 0 || self.lingers || !block.iter_up_to(Metric::Cpu).next().is_some_and(is_later)
+    /// `None` for a top-level statement, which owns all the work under its counts.
+    pub fn step(&self) -> Option<Step> {
+        if self.depth == 0 {
+            return None;
+        }
+        let ended = if self.lingers { None } else { Some(self.ended) };
+        Some(Step { kind: self.step_kind, counts: self.counts, began: self.began, ended })
     }
 }
 
@@ -50,8 +49,9 @@ impl Finished {
 #[derive(Debug, Default)]
 pub struct FinishedLists {
     top_level: VecDeque<Finished>,
-    /// Each with the highest count so far, since a cursor in a function ends long after its own.
-    nested: VecDeque<(i32, Finished)>,
+    nested: VecDeque<Finished>,
+    /// Cursors in functions, each with the highest count so far, since one ends long after its own.
+    cursors: VecDeque<(i32, Finished)>,
     /// Apart from the others, since a cursor can outlast any number of them.
     lingering: VecDeque<Finished>,
 }
@@ -61,16 +61,20 @@ impl FinishedLists {
     pub fn push(&mut self, finished: Finished, settled: Timestamp) -> Timestamp {
         let must_go = |len, oldest: &Finished| len > AT_MOST || (len > USUALLY && oldest.ended < settled);
         let mut forgotten = Timestamp(0);
-        if finished.depth > 0 {
-            let highest = self.nested.back().map_or(0, |(highest, _)| *highest).max(finished.counts.last);
-            self.nested.push_back((highest, finished));
-            while must_go(self.nested.len(), &self.nested[0].1)
-                && let Some((_, oldest)) = self.nested.pop_front()
+        if matches!(finished.step_kind, StepKind::Cursor { .. }) {
+            let highest = self.cursors.back().map_or(0, |(highest, _)| *highest).max(finished.counts.last);
+            self.cursors.push_back((highest, finished));
+            while must_go(self.cursors.len(), &self.cursors[0].1)
+                && let Some((_, oldest)) = self.cursors.pop_front()
             {
                 forgotten = oldest.ended;
             }
         } else {
-            let list = if finished.lingers { &mut self.lingering } else { &mut self.top_level };
+            let list = match finished {
+                Finished { depth: 1.., .. } => &mut self.nested,
+                Finished { lingers: true, .. } => &mut self.lingering,
+                _ => &mut self.top_level,
+            };
             list.push_back(finished);
             while must_go(list.len(), &list[0])
                 && let Some(oldest) = list.pop_front()
@@ -87,20 +91,25 @@ impl FinishedLists {
         nearest.find(|finished| finished.counts.contains(ccnt))
     }
 
-    /// Those that took this count, innermost first.
+    /// Those that ran under this count, the top-level one last.
     pub fn with(&self, ccnt: i32) -> SmallVec<[Finished; 2]> {
         let top = self.top_level(ccnt).copied();
-        let (start, last) = (
-            self.nested.partition_point(|(highest, _)| *highest < ccnt),
-            top.map_or(i32::MAX, |top| top.counts.last),
-        );
+        let last = top.map_or(i32::MAX, |top| top.counts.last);
         let mut found = SmallVec::<[Finished; 2]>::new();
-        for (_, nested) in self.nested.range(start..).take_while(|(highest, _)| *highest <= last) {
-            found.extend(nested.counts.contains(ccnt).then_some(*nested));
-            if found.last().is_some_and(|outermost| outermost.depth == 1) {
+
+        let start = self.nested.partition_point(|nested| nested.counts.last < ccnt);
+        for nested in self.nested.range(start..).take_while(|nested| nested.counts.last <= last) {
+            if nested.counts.contains(ccnt) {
+                found.push(*nested);
+            } else if nested.depth == 1 {
+                // It began under a later count, and so did all that ended after it.
                 break;
             }
         }
+
+        let start = self.cursors.partition_point(|(highest, _)| *highest < ccnt);
+        let mut cursors = self.cursors.range(start..).take_while(|(highest, _)| *highest <= last);
+        found.extend(cursors.find(|(_, cursor)| cursor.counts.contains(ccnt)).map(|(_, cursor)| *cursor));
         found.extend(top);
         found
     }

@@ -5,12 +5,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{Session, finished::FinishedLists, tally::TALLIED, window::increase};
+use super::{Session, finished::FinishedLists, steps::StepWork, tally::TALLIED, window::increase};
 use crate::model::{
-    Change, Counts, Metric, MetricSet, Metrics, Quality, Roster, Shares, Source, Statement, Timestamp,
+    Change, Counts, Metric, MetricSet, Metrics, Quality, Roster, Shares, Source, Statement, Step, Timestamp,
 };
 
-/// Past this many counts, those that only running statements can still claim are merged.
+/// Past this many counts, those of the running statement are merged.
 const MERGE_ABOVE: usize = 64;
 /// Past this many, the oldest are left to the session's totals.
 const MAX_UNCLAIMED: usize = 4096;
@@ -41,6 +41,8 @@ pub struct Gang {
     spilled_at: Timestamp,
     waiting: usize,
     unclaimed: BTreeMap<i32, Shares>,
+    /// The same work, kept apart for nested statements.
+    steps: StepWork,
     /// The last count of the last top-level statement that ended.
     closed_through: i32,
     /// The highest count whose statement was left without some of its work.
@@ -90,6 +92,9 @@ impl Gang {
         }
         self.has_news = true;
         if ccnt > self.closed_through {
+            if let Change::Finished(block) = change {
+                self.steps.add(ccnt, block);
+            }
             self.unclaimed.entry(ccnt).or_default().apply(ccnt, change);
             if self.unclaimed.len() > MAX_UNCLAIMED {
                 self.dropped_through = self.unclaimed.pop_first().map_or(0, |(ccnt, _)| ccnt);
@@ -99,7 +104,6 @@ impl Gang {
 
     /// Gives a statement its executors' work. `stack` is what the session is known to be running.
     pub fn claim(&mut self, statement: &mut Statement, stack: &[Arc<Statement>]) {
-        let (is_final, is_top_level) = (statement.status.is_final(), statement.depth == 0);
         let Some(distribution) = &mut statement.distribution else { return };
         let counts = &mut distribution.counts;
         if counts.last == Counts::OPEN {
@@ -109,34 +113,60 @@ impl Gang {
         if counts.first > counts.last {
             return;
         }
-        self.unclaimed
-            .range(counts.first..=counts.last)
-            .for_each(|(_, shares)| distribution.shares.merge(shares));
-        if let Some(quality) = &distribution.shares.quality {
-            statement.quality.add_segments(quality);
+        if let Some(step) = statement.step() {
+            self.give_to_step(statement, &step);
+            return;
         }
+        let mut shares = Shares::default();
+        self.unclaimed.range(counts.first..=counts.last).for_each(|(_, more)| shares.merge(more));
+        give(statement, shares);
         if counts.first <= self.dropped_through {
-            statement.quality.partial |= MetricSet::PER_PROCESS.without(statement.quality.missing);
+            mark_incomplete(statement);
         }
-        if is_top_level && is_final {
+        if statement.status.is_final() {
             self.unclaimed = self.unclaimed.split_off(&counts.last.saturating_add(1));
             self.closed_through = self.closed_through.max(counts.last);
-        } else if is_top_level && self.unclaimed.len() > MERGE_ABOVE {
-            self.merge_claimed(stack);
+            self.steps.close_through(counts.last);
+        } else {
+            self.steps.settle(stack);
+            self.merge_claimed(counts);
         }
     }
 
-    /// Keeps a loop of nested statements from taking memory without end. Whatever began before the
-    /// stack was seen has ended by now or is in it, so only the stack's own bounds still matter.
-    fn merge_claimed(&mut self, stack: &[Arc<Statement>]) {
-        let ranges: Vec<_> =
-            stack.iter().filter_map(|running| Some(running.distribution.as_ref()?.counts)).collect();
-        let Some(&top) = ranges.first().filter(|top| top.first < top.last) else { return };
-        let settled = self.unclaimed.extract_if(top.first..top.last, |_, shares| !shares.is_running());
-        for (ccnt, shares) in settled.collect::<Vec<_>>() {
-            let bounds = ranges.iter().flat_map(|counts| [counts.first, counts.last.saturating_add(1)]);
-            let place = bounds.filter(|&bound| bound <= ccnt).max().unwrap_or(ccnt);
-            self.unclaimed.entry(place).or_default().merge(&shares);
+    fn give_to_step(&self, statement: &mut Statement, step: &Step) {
+        let mut shares = self.steps.of(statement.key.ccnt, step);
+        for (ccnt, change) in self.running.running_changes(step.counts) {
+            if let Some(part) = step.part_of_change(ccnt, &change) {
+                shares.apply(ccnt, &part);
+            }
+        }
+        give(statement, shares);
+        if self.steps.may_have_dropped(step) {
+            mark_incomplete(statement);
         }
     }
+
+    /// Keeps a loop of nested statements from taking memory without end.
+    fn merge_claimed(&mut self, top: Counts) {
+        if self.unclaimed.len() <= MERGE_ABOVE {
+            return;
+        }
+        let settled = self.unclaimed.extract_if(top.first..top.last, |_, shares| !shares.is_running());
+        for (_, shares) in settled.collect::<Vec<_>>() {
+            self.unclaimed.entry(top.first).or_default().merge(&shares);
+        }
+    }
+}
+
+fn give(statement: &mut Statement, shares: Shares) {
+    if let Some(quality) = &shares.quality {
+        statement.quality.add_segments(quality);
+    }
+    if let Some(distribution) = &mut statement.distribution {
+        distribution.shares = shares;
+    }
+}
+
+fn mark_incomplete(statement: &mut Statement) {
+    statement.quality.partial |= MetricSet::PER_PROCESS.without(statement.quality.missing);
 }

@@ -19,6 +19,7 @@ mod retained;
 mod revise;
 mod server;
 mod session;
+mod steps;
 mod tally;
 mod window;
 
@@ -318,13 +319,15 @@ impl Store {
                 journal.add(Found::Precise(Arc::clone(&statement)));
             }
         }
-        if let Some((gang, &Distribution { counts, lingers, .. })) = gang.zip(distribution)
+        if let Some((gang, &Distribution { counts, lingers, step_kind, .. })) = gang.zip(distribution)
             && let Some(ended) = statement.ended().filter(|_| counts.first <= counts.last)
         {
             let finished = Finished {
                 ccnt: statement.key.ccnt,
                 counts,
                 depth: statement.depth,
+                step_kind,
+                began: statement.submitted,
                 ended,
                 lingers,
                 is_kept,

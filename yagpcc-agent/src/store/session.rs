@@ -189,10 +189,15 @@ impl Session {
     pub(super) fn take_change(&mut self, ccnt: i32, change: &Change, waits_for_lock: bool) {
         let has_count =
             |it: &&mut Arc<Statement>| it.distribution.as_ref().is_some_and(|it| it.counts.contains(ccnt));
-        self.stack
-            .iter_mut()
-            .filter(has_count)
-            .for_each(|running| Arc::make_mut(running).amend(ccnt, change));
+        for running in self.stack.iter_mut().filter(has_count) {
+            let part = match running.step() {
+                Some(step) => step.part_of_change(ccnt, change),
+                None => Some(change.clone()),
+            };
+            if let Some(part) = part {
+                Arc::make_mut(running).amend(ccnt, &part);
+            }
+        }
         if std::mem::replace(&mut self.waits_on_segment, waits_for_lock) != waits_for_lock {
             self.lock_wait = None;
             self.summarize_state();

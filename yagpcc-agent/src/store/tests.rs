@@ -1,5 +1,8 @@
 use super::*;
-use crate::model::{Counts, Login, Metrics, Quality, SegmentKey, SessionRef, Usage, Work};
+use crate::model::{
+    Block, Counts, HostReport, HostWork, Login, Metrics, Quality, SegmentKey, SessionRef, StepKind, Usage,
+    Work,
+};
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const MILLISECOND: u64 = 1_000_000;
@@ -212,6 +215,58 @@ fn a_plan_that_is_sent_under_a_nested_statements_count_is_not_that_statements() 
     store.apply(Report::Work(Box::new(later)));
     assert_eq!([1, 3].map(|ccnt| cpu(&store, ccnt)), [50, 0]);
     assert!(store.is_running(SESSION.query(3)) && !store.is_running(SESSION.query(4)));
+}
+
+/// This many milliseconds into the statements of these tests.
+fn at(millis: u64) -> Timestamp {
+    Timestamp::at_minute(100).plus_nanos(millis * MILLISECOND)
+}
+
+/// Reports a step that ran from one millisecond to another under count 3.
+fn report_step(store: &mut Store, key: i32, kind: StepKind, millis: std::ops::Range<u64>) {
+    let nanos = (millis.end - millis.start) * MILLISECOND;
+    let mut statement = Statement::example(SESSION.query(key), "step", at(millis.start), nanos);
+    statement.depth = 1;
+    let mut distribution = Distribution::new(SegmentKey::COORDINATOR, Counts { first: 3, last: 3 });
+    distribution.step_kind = kind;
+    statement.distribution = Some(distribution);
+    store.apply(Report::Statement(Arc::new(statement)));
+}
+
+/// Reports one block from another host, with a share under count 3 for each slice, span and CPU time.
+fn report_remote(store: &mut Store, shares: &[(i32, std::ops::Range<u64>, u64)]) {
+    let mut block = Block { clock_offset: 1000, ..Block::default() };
+    for (slice, millis, cpu) in shares {
+        let mut work = Work::example(0, *slice, 3, Status::Done, *cpu);
+        work.share.began = at(millis.start);
+        work.share.observed = at(millis.end);
+        block.add(&work);
+    }
+    let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
+    let finished = vec![HostWork { session, ccnt: 3, block: Arc::new(block) }];
+    store.apply(Report::Host(Box::new(HostReport { host: "sdw".into(), finished, ..HostReport::default() })));
+}
+
+#[test]
+fn steps_that_share_a_count_each_have_their_own_work_whenever_it_is_reported() {
+    for reported_after in 0..=4 {
+        let mut store = cluster();
+        for turn in 0..=4 {
+            if turn == reported_after {
+                // The host's clock is 2 ms early, and the last share is the commit's.
+                let shares = [(1, 0..598, 1), (0, 198..398, 20), (0, 398..598, 300), (0, 898..899, 4000)];
+                report_remote(&mut store, &shares);
+            }
+            match turn {
+                0 => report_step(&mut store, 101, StepKind::Utility, 200..400),
+                1 => report_step(&mut store, 102, StepKind::Utility, 400..600),
+                2 => report_step(&mut store, 103, StepKind::Cursor { interrupted: Some(at(200)) }, 0..800),
+                3 => _ = report(&mut store, 0, [1, 3], Status::Done, 900 * MILLISECOND),
+                _ => {}
+            }
+        }
+        assert_eq!([103, 101, 102, 1].map(|key| cpu(&store, key)), [1, 20, 300, 4321], "{reported_after}");
+    }
 }
 
 #[test]

@@ -47,6 +47,7 @@ impl<'a> Parsed<'a> {
         let (counters, page) = (&self.record.counters, *PAGE_SIZE);
         let mut reading = Reading::default();
         *reading.run(Metric::Cpu) = [counters.cpu_ns, counters.user_ns, counters.kernel_ns];
+        reading.programs_cpu = counters.programs_ns;
         reading.queued = counters.queued_ns;
         *reading.run(Metric::Rchar) = counters.io;
         let (vsize, peak) = (counters.vsize_pages.wrapping_mul(page), counters.peak_pages.wrapping_mul(page));
@@ -58,7 +59,8 @@ impl<'a> Parsed<'a> {
         }
         let buffers_stale = buffers.is_some() && self.has(flag::BUFFERS_UNREADABLE);
         let &Record { at, mode, session, ccnt, .. } = self.record;
-        Mark { at, mode, reading, buffers_stale, session, ccnt }
+        let newest_child = counters.newest_child.try_into().unwrap_or(0);
+        Mark { at, mode, reading, buffers_stale, session, ccnt, newest_child }
     }
 
     #[inline]
@@ -109,6 +111,7 @@ impl<'a> Parsed<'a> {
                 }),
             }),
             kind::NESTED_END => Event::NestedEnd { query_desc: first, rows: second },
+            kind::UTILITY_RETURN => Event::UtilityReturn { stack_pointer: first },
             kind::NESTED_CATCH => {
                 Event::NestedCatch { sqlstate: first, message: text, stack_pointer: second }
             }

@@ -52,7 +52,7 @@ impl Hook {
     /// The program that reads the registers at that kind of site.
     pub const fn program_at(&self, site: SiteKind) -> &'static str {
         match site {
-            SiteKind::Entry => self.program,
+            SiteKind::Entry | SiteKind::AfterCall => self.program,
             SiteKind::CommandTag => COMMAND_TAG,
             SiteKind::Stat => FILE_STAT,
             SiteKind::Unlink => FILE_UNLINK,
@@ -92,6 +92,7 @@ pub const HOOKS: [Hook; Probe::COUNT] = [
     hook(Probe::NestedStart, "nested_start", "standard_ExecutorStart", NESTED, "nested statements"),
     hook(Probe::NestedEnd, "nested_end", "standard_ExecutorEnd", NESTED, "ends of nested statements"),
     hook(Probe::NestedUtility, "nested_utility", "standard_ProcessUtility", NESTED, "nested utility commands"),
+    hook(Probe::UtilityReturn, "utility_return", "ProcessUtility", NESTED, "ends of nested utility commands"),
     hook(Probe::NestedCatch, "nested_catch", "CopyErrorData", NESTED, "errors caught in functions"),
     hook(Probe::DistributedEnd, "distributed_end", "FreeQueryDesc", NESTED, "ends of nested statements"),
     hook(Probe::Teardown, "teardown", "TeardownInterconnect", STATEMENTS, "final interconnect and motion counters"),

@@ -13,7 +13,7 @@ use crate::{
     collect::{
         output::{WallClock, monotonic},
         procfs::{
-            counters,
+            counters, programs,
             spill::{Owner, SpillFiles},
         },
         reading::Reading,
@@ -124,9 +124,9 @@ impl Round<'_> {
             .then(|| Finding::Sample(Box::new(sample)))
     }
 
-    /// The counters of a backend's live workers, and the files that it and they have on disk.
+    /// The counters of a backend's live workers and programs, and the files that it and they have on disk.
     fn in_flight(&mut self, pid: i32, client: &Client, probed: &Probed, began: u64) -> Reading {
-        let mut sum = Reading::default();
+        let mut sum = programs::started_since(pid, began).all;
         let workers = self.workers.get(&pid).map_or(&[][..], Vec::as_slice);
         for worker in workers {
             if let (Some(mut counters), Some(entry)) = (counters::read(*worker), self.entries.get(worker)) {
@@ -176,7 +176,8 @@ impl Round<'_> {
             .shown_shared
             .insert((it.server, it.session, mark.ccnt))
             .then_some(Owner::Statement(it.session, mark.ccnt));
-        let mut in_flight = Reading::default();
+        let programs = programs::started_since(pid, entry.received_at);
+        let mut in_flight = programs.all;
         self.add_files(
             [Owner::Process(it.own_pid)].into_iter().chain(shared),
             (it.server, probed),
@@ -186,6 +187,7 @@ impl Round<'_> {
         Some(Progress {
             mark,
             in_flight,
+            newest_program: programs.newest,
             received: entry.received_at,
             slice: memory.value::<i32>(probed.target.server.greenplum.slice)?.max(0),
             waits_for_lock: worked < WAITING_CPU_NANOS

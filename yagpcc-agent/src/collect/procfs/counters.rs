@@ -1,4 +1,5 @@
-//! A process's counters, from its CPU clocks and from `/proc`. All of its threads count.
+//! A process's counters, from its CPU clocks and from `/proc`. All of its threads count, and so do
+//! the programs that it has waited for.
 
 use std::{fs::File, io::Read, sync::LazyLock};
 
@@ -11,6 +12,9 @@ use procfs::{
 use crate::{collect::reading::Reading, model::Metric, target::Schedule};
 
 static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
+
+/// The unit of the times in `/proc/PID/stat`.
+pub(super) static TICK_NANOS: LazyLock<u64> = LazyLock::new(|| 1_000_000_000 / procfs::ticks_per_second());
 
 /// The clocks that the kernel keeps for each process. Reading one costs a tenth of opening a file.
 #[derive(Clone, Copy)]
@@ -26,7 +30,7 @@ fn nanos(pid: i32, clock: Clock) -> Option<u64> {
     std::time::Duration::from(time).as_nanos().try_into().ok()
 }
 
-/// Exact, except that a running process's may lag by one timer tick. `None` if it is gone.
+/// The process's own, without its programs'. Exact, except that a running process's may lag by one timer tick. `None` if it is gone.
 pub fn cpu_time(pid: i32) -> Option<u64> {
     nanos(pid, Clock::Exact)
 }
@@ -64,26 +68,49 @@ pub fn read_briefly(pid: i32) -> Option<Counters> {
         vsize >> 10,
         memory.resident.saturating_sub(memory.shared) * *PAGE_SIZE,
     ];
-    Some(Counters { has_io: read_io(pid, &mut reading).is_some(), reading, interrupt_pending: false })
+    let [user, kernel] = read_reaped(pid)?;
+    reading.add_programs(user, kernel);
+    Some(with_io(pid, reading))
+}
+
+fn with_io(pid: i32, mut reading: Reading) -> Counters {
+    let io = read_io(pid);
+    if let Some(io) = io {
+        *reading.run(Metric::Rchar) = io;
+    }
+    Counters { has_io: io.is_some(), reading, interrupt_pending: false }
+}
+
+/// The user and the kernel nanoseconds of the children that it has waited for, in whole ticks.
+fn read_reaped(pid: i32) -> Option<[u64; 2]> {
+    /// The place of `cutime` among the fields that follow the process's name.
+    const CHILDRENS_TIMES: usize = 13;
+    let mut buffer = [0; 512];
+    let len = File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut buffer)).ok()?;
+    let name_end = memchr::memrchr(b')', &buffer[..len])?;
+    let fields = str::from_utf8(&buffer[name_end + 1..len]).ok()?.split_ascii_whitespace();
+    let mut times =
+        fields.skip(CHILDRENS_TIMES).map(|ticks| ticks.parse::<u64>().ok()?.checked_mul(*TICK_NANOS));
+    Some([times.next()??, times.next()??])
 }
 
 /// Its seven lines are in the order of our metrics. The crate's parser costs more than the file does.
-fn read_io(pid: i32, reading: &mut Reading) -> Option<()> {
+pub(super) fn read_io(pid: i32) -> Option<[u64; 7]> {
     let mut buffer = [0; 512];
     let len = File::open(format!("/proc/{pid}/io")).and_then(|mut file| file.read(&mut buffer)).ok()?;
-    let (mut numbers, mut all) =
-        (str::from_utf8(&buffer[..len]).ok()?.split_ascii_whitespace().skip(1).step_by(2), [0; 7]);
+    let mut numbers = str::from_utf8(&buffer[..len]).ok()?.split_ascii_whitespace().skip(1).step_by(2);
+    let mut all = [0; 7];
     for number in &mut all {
         *number = numbers.next()?.parse().ok()?;
     }
-    *reading.run(Metric::Rchar) = all;
-    Some(())
+    Some(all)
 }
 
 /// For a process that has done little since `known`: its memory and its split of CPU time stay as they were.
 pub fn read_again(pid: i32, known: &Reading, cpu: u64) -> Counters {
     let mut reading = *known;
-    reading[Metric::Cpu] = cpu;
+    reading.programs_cpu = read_reaped(pid).map_or(known.programs_cpu, |[user, kernel]| user + kernel);
+    reading[Metric::Cpu] = cpu + reading.programs_cpu;
     reading.queued = Schedule::of(pid).map_or(0, |schedule| schedule.queued);
-    Counters { has_io: read_io(pid, &mut reading).is_some(), reading, interrupt_pending: false }
+    with_io(pid, reading)
 }

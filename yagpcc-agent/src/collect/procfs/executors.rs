@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    counters,
+    counters, programs,
     spill::{Owner, SpillFiles, SpillTally},
 };
 use crate::{
@@ -48,7 +48,8 @@ impl Polled {
         is_new: bool,
         out: &mut Output,
     ) -> Option<Self> {
-        let counters = counters::read_briefly(pid)?;
+        let mut counters = counters::read_briefly(pid)?;
+        counters.reading.absorb(&programs::started_since(pid, 0).all);
         let missing = MetricSet::BUFFERS
             | MetricSet::NETWORK
             | if counters.has_io { MetricSet::NONE } else { MetricSet::IO };
@@ -101,10 +102,11 @@ impl Polled {
     ) -> Option<()> {
         let (running, latest) = (self.executor.running(), *self.executor.latest());
         let is_idle = running.is_none() && title.ccnt.is_none();
-        if is_idle && counters::cpu_time(pid)?.saturating_sub(latest.reading[Metric::Cpu]) < IDLE_CPU_NANOS {
+        if is_idle && counters::cpu_time(pid)?.saturating_sub(latest.reading.own_cpu()) < IDLE_CPU_NANOS {
             return Some(());
         }
         let mut mark = Mark { at: monotonic(), reading: counters::read(pid)?.reading, ..Mark::default() };
+        mark.reading.absorb(&programs::started_since(pid, 0).all);
         // Files that are there now are the present statement's.
         *mark.reading.run(Metric::SpillFiles) =
             [latest.reading[Metric::SpillFiles], latest.reading[Metric::SpillBytes]];
@@ -124,6 +126,7 @@ impl Polled {
                 Progress {
                     mark,
                     in_flight,
+                    newest_program: None,
                     received: mark.at,
                     slice,
                     waits_for_lock,

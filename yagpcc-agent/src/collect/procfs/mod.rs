@@ -4,6 +4,7 @@
 
 pub mod counters;
 mod executors;
+pub mod programs;
 mod session;
 pub mod spill;
 mod titles;

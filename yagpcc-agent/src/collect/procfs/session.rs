@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{
-    counters,
+    counters, programs,
     spill::{self, SpillFiles, SpillTally},
     titles::TitleCounts,
 };
@@ -61,6 +61,8 @@ pub struct Session {
     own: Reading,
     /// Its CPU time when its memory was last read.
     peak_read_at: u64,
+    /// The programs that it has not waited for, as last read.
+    programs: Reading,
     /// Those, with its workers and its spill.
     total: Reading,
     workers: HashMap<(i32, i32), Reading>,
@@ -99,7 +101,9 @@ impl Session {
         previous: Option<Timestamp>,
         out: &mut Output,
     ) -> Option<Self> {
-        let counters = counters::read(host_pid)?;
+        let mut counters = counters::read(host_pid)?;
+        let programs = programs::started_since(host_pid, 0).all;
+        counters.reading.absorb(&programs);
         let is_new = previous.is_some() && row.login.started >= previous;
         let has_history = !is_new && row.state != "active" && row.query_start.is_some();
         let earlier_statement = has_history.then(|| text_of(row, snapshot, out));
@@ -111,6 +115,7 @@ impl Session {
             pids: (host_pid, row.login.pid),
             own: Reading::default(),
             peak_read_at: 0,
+            programs,
             total: if is_new { Reading::default() } else { counters.reading },
             workers: HashMap::default(),
             sleeping_workers: Sleepers::new(),
@@ -152,7 +157,8 @@ impl Session {
     fn measure(&mut self, spill: &SpillFiles) -> Option<bool> {
         let cpu = counters::cpu_time(self.pids.0)?;
         // Most have not run at all.
-        if cpu != self.own[Metric::Cpu] {
+        let has_run = cpu != self.own.own_cpu();
+        if has_run {
             let in_full = self.open.is_some()
                 || self.peak_read_at == 0
                 || cpu.saturating_sub(self.peak_read_at) > PEAK_EVERY_CPU_NANOS;
@@ -165,10 +171,17 @@ impl Session {
                 self.peak_read_at = cpu;
             }
             (self.own, self.interrupt_pending) = (counters.reading, counters.interrupt_pending);
-        } else if self.workers.is_empty() && !self.files.has_files() {
+        }
+        let programs_before = self.programs;
+        if self.open.is_some() || (has_run && self.programs != Reading::default()) {
+            self.programs = programs::started_since(self.pids.0, 0).all;
+        }
+        if !has_run && self.programs == programs_before && self.workers.is_empty() && !self.files.has_files()
+        {
             return Some(false);
         }
         let mut total = self.own;
+        total.absorb(&self.programs);
         self.workers.retain(|&(pid, _), last| {
             let now = counters::read(pid).filter(|now| now.reading[Metric::Cpu] >= last[Metric::Cpu]);
             if let Some(now) = &now {
@@ -363,7 +376,8 @@ impl Session {
         let mut statement = self.statement(open, reading, end, true);
         let (metrics, quality) = (&mut statement.metrics, &mut statement.quality);
         let brief = end.since(open.query_start).as_secs() == 0;
-        if brief && !open.had_workers && metrics[Metric::Cpu] > metrics[Metric::Elapsed] + CPU_SLACK_NANOS {
+        let own_cpu = reading.own_cpu().saturating_sub(open.baseline.own_cpu());
+        if brief && !open.had_workers && own_cpu > metrics[Metric::Elapsed] + CPU_SLACK_NANOS {
             quality.missing |= MetricSet::COUNTERS | MetricSet::TIMES;
             quality.sampled = quality.sampled.without(quality.missing);
             metrics.clear(quality.missing);

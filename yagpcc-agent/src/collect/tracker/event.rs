@@ -48,9 +48,17 @@ pub struct Mark {
     /// On Greenplum, `gp_session_id` and `gp_command_count`.
     pub session: i32,
     pub ccnt: i32,
+    /// The pid of the newest child that it has not waited for; 0 if there is none, or no probe made this mark.
+    pub newest_child: i32,
 }
 
 impl Mark {
+    /// Whether it has started a program since `begin` and has not waited for it. What that program
+    /// uses is in no counter of the process.
+    pub const fn has_left_program_since(&self, begin: &Self) -> bool {
+        self.newest_child != 0 && self.newest_child != begin.newest_child
+    }
+
     #[inline]
     pub fn since(&self, begin: &Self) -> Metrics {
         self.reading.over(&begin.reading, self.at.saturating_sub(begin.at))
@@ -63,6 +71,11 @@ impl Mark {
             for metric in MEMORY {
                 self.reading[metric] = before.reading[metric];
             }
+        }
+        // A probe reads the programs' time exactly, and `/proc` rounds it down.
+        if self.reading.programs_cpu < before.reading.programs_cpu {
+            self.reading[Metric::Cpu] = self.reading.own_cpu() + before.reading.programs_cpu;
+            self.reading.programs_cpu = before.reading.programs_cpu;
         }
         if self.buffers_stale {
             MetricSet::BUFFERS.iter().for_each(|metric| self.reading[metric] = before.reading[metric]);
@@ -132,6 +145,10 @@ pub enum Event<'a> {
         query_desc: u64,
         rows: u64,
     },
+    /// A nested utility command has returned to the function whose frame is at `stack_pointer`.
+    UtilityReturn {
+        stack_pointer: u64,
+    },
     NestedCatch {
         sqlstate: u64,
         message: RawText<'a>,
@@ -153,7 +170,7 @@ pub enum Event<'a> {
 #[derive(Clone, Debug)]
 pub struct Sample {
     pub mark: Mark,
-    /// Files on disk now, and parallel workers still alive: these end up in later marks.
+    /// Files on disk now, and parallel workers and programs still alive: these end up in later marks.
     pub in_flight: Reading,
     /// `None` if it is idle.
     pub running: Option<Running>,

@@ -11,7 +11,7 @@ use super::{Event, GreenplumTraits, Mark, Network, Traits, publish::quality, tra
 use crate::{
     collect::{
         output::Output,
-        reading::Reading,
+        reading::{Program, Reading},
         waits::{Sleepers, Waits},
     },
     model::{self, ExecutorId, Failure, Level, MetricSet, NodeCounts, Report, Share, Status, Work},
@@ -22,8 +22,10 @@ use crate::{
 pub struct Progress {
     /// Its `ccnt` is that of the message.
     pub mark: Mark,
-    /// Files on disk now, which end up in later marks.
+    /// Files on disk now and programs still alive, which end up in later marks.
     pub in_flight: Reading,
+    /// The newest of those programs.
+    pub newest_program: Option<Box<Program>>,
     pub received: u64,
     pub slice: i32,
     pub waits_for_lock: bool,
@@ -44,11 +46,21 @@ struct Run {
     waits: Waits,
     /// `None` until its plan has been read.
     nodes: Option<NodeCounts>,
+    /// As it was last read.
+    newest_program: Option<Box<Program>>,
 }
 
 impl Run {
     fn new(now: &Mark, slice: i32, received: u64) -> Self {
-        Self { ccnt: now.ccnt, slice, received, peaks: now.reading, waits: Waits::default(), nodes: None }
+        Self {
+            ccnt: now.ccnt,
+            slice,
+            received,
+            peaks: now.reading,
+            waits: Waits::default(),
+            nodes: None,
+            newest_program: None,
+        }
     }
 }
 
@@ -159,6 +171,7 @@ impl Executor {
         let mut run = self.run.take().unwrap_or(Run::new(&mark, slice, received));
         run.slice = run.slice.max(slice);
         run.peaks.keep_peaks(&mark.reading);
+        run.newest_program = progress.newest_program;
         run.waits.observe(
             &mark.reading.over(&self.boundary.reading, mark.at.saturating_sub(run.received)),
             &progress.sleepers,
@@ -188,6 +201,10 @@ impl Executor {
     fn work(&self, run: &Run, now: &Mark, status: Status, is_whole: bool, out: &Output) -> Work {
         let mut reading = now.reading;
         reading.keep_peaks(&run.peaks);
+        // The server does not wait for a program whose rows it has no more need of.
+        if let Some(program) = run.newest_program.as_ref().filter(|program| program.pid == now.newest_child) {
+            reading.absorb(&program.used);
+        }
         let mut metrics = reading.over(&self.boundary.reading, now.at.saturating_sub(run.received));
         run.waits.report(&mut metrics, status.is_final());
         let mut quality = quality(&self.traits, &metrics);
@@ -198,6 +215,9 @@ impl Executor {
         };
         if self.is_partial {
             quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK | MetricSet::TIMES;
+        }
+        if now.has_left_program_since(&self.boundary) {
+            quality.partial |= MetricSet::CPU | MetricSet::IO;
         }
         if self.boundary.buffers_stale || now.buffers_stale {
             quality.partial |= MetricSet::BUFFERS;

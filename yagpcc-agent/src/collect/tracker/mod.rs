@@ -1,6 +1,7 @@
 //! Turns one backend's events and samples into statements. Nothing here does I/O of its own.
 
 mod backend;
+mod cursor;
 mod dispatch;
 mod event;
 mod exchange;

@@ -42,6 +42,9 @@ impl Session {
         if begin.buffers_stale || now.buffers_stale {
             quality.partial |= MetricSet::BUFFERS.without(quality.missing);
         }
+        if now.has_left_program_since(begin) {
+            quality.partial |= MetricSet::CPU | MetricSet::IO;
+        }
         let submitted = out.clock.wall(begin.at);
         Statement {
             key: self.numbers.session.query(ccnt),

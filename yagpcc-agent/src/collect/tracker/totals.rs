@@ -152,6 +152,9 @@ impl Totals {
         if self.has_gaps {
             quality.partial |= summed | MetricSet::SPILL;
         }
+        if self.latest.newest_child != 0 {
+            quality.partial |= MetricSet::CPU | MetricSet::IO;
+        }
         if self.untracked {
             quality.missing |= summed;
         }

@@ -175,7 +175,40 @@ impl Placer<'_, '_> {
         Some(found)
     }
 
+    /// The instruction after each of the callers' calls of `function` or of its wrapper. A probe there
+    /// sees the return without touching the stack, as a return probe would. A call that is not found
+    /// costs only that: the tracker then infers the end, and marks it.
+    fn after_calls(&self, function: u64) -> Vec<Site> {
+        let wrapper = self.point.wrapper.and_then(|name| self.address(name));
+        let is_probed = |target: u64| target == function || Some(target) == wrapper;
+        let mut found = Vec::new();
+        for root in self.point.callers.iter().filter_map(|caller| self.address(caller.function)) {
+            for reached in self.code.walk(root, None) {
+                if !self.code.calls_from(reached).iter().copied().any(is_probed) {
+                    continue;
+                }
+                let code = self.code.function(reached).unwrap_or_default();
+                for (call, next) in code.iter().zip(code.iter().skip(1)) {
+                    let calls_it =
+                        call.flow_control() == FlowControl::Call && is_probed(call.near_branch_target());
+                    // A call takes no probe, since the kernel's stepping would leave a shadow stack behind.
+                    let takes_probe =
+                        matches!(next.flow_control(), FlowControl::Next | FlowControl::UnconditionalBranch);
+                    if calls_it && takes_probe {
+                        found.push(next.ip());
+                    }
+                }
+            }
+        }
+        found.sort_unstable();
+        found.dedup();
+        sites(self.binary, SiteKind::AfterCall, &found).unwrap_or_default()
+    }
+
     fn place(&self, function: u64) -> Placement {
+        if self.point.probe == Probe::UtilityReturn {
+            return Ok(self.after_calls(function));
+        }
         // The header of this one tests `track_counts`, and spill is measured whatever that says.
         let body = if self.point.probe == Probe::TempFile { None } else { self.split_body(function) };
         let entries: Vec<_> = body.into_iter().chain([function]).collect();
@@ -200,11 +233,12 @@ fn unreadable(point: &ProbePoint) -> String {
     format!("the code of {} cannot be read", point.function)
 }
 
-/// Without `code` nothing can be checked, and the probe goes on the function's entry.
+/// Without `code` nothing can be checked, and the probe goes on the function's entry, or for a return, nowhere.
 pub fn place(binary: &Binary, code: Option<&Code>, point: &ProbePoint) -> Placement {
     let function = binary.symbol(point.function).map_err(|lacking| lacking.0)?.address;
     match code {
         Some(code) => Placer { binary, code, point }.place(function),
+        None if point.probe == Probe::UtilityReturn => Ok(Vec::new()),
         None => entry(binary, function).ok_or_else(|| unreadable(point)),
     }
 }

@@ -56,7 +56,7 @@ const SQL_FUNCTIONS: Caller = caller("fmgr_sql", 1);
 const DETAIL: Loss = Loss::TiersAbove(Tier::Lean);
 const NESTING: Loss = Loss::TiersAbove(Tier::Statements);
 
-pub const PROBE_POINTS: [ProbePoint; 12] = [
+pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Error,
         function: "EmitErrorReport",
@@ -155,6 +155,16 @@ pub const PROBE_POINTS: [ProbePoint; 12] = [
         servers: Servers::All,
         arguments: &[Register::RSI, Register::RDX, Register::RCX],
         callers: &[SPI, SQL_FUNCTIONS],
+        wrapper: Some("ProcessUtility"),
+        loss: NESTING,
+    },
+    ProbePoint {
+        probe: Probe::UtilityReturn,
+        function: "standard_ProcessUtility",
+        servers: Servers::All,
+        arguments: &[],
+        // A compiler may give the entry points of SPI different copies of the function that they share.
+        callers: &[SPI, caller("SPI_execute_plan_with_paramlist", 1), SQL_FUNCTIONS],
         wrapper: Some("ProcessUtility"),
         loss: NESTING,
     },

@@ -72,12 +72,29 @@ fn ordinary_builds_are_probed_at_their_functions_entries() {
         let file = File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server");
         let binary = Binary::shared(&file, |_| false).unwrap();
         assert_eq!(binary.gaps().collect::<Vec<_>>(), [], "{}", prefix.display());
-        assert_eq!(binary.placements.len(), 10);
-        for (point, _) in &binary.placements {
+        assert_eq!(binary.placements.len(), 11);
+        assert_eq!(binary.sites(Probe::UtilityReturn).len(), 2, "one in SPI, and one for SQL functions");
+        for (point, _) in binary.placements.iter().filter(|(point, _)| point.probe != Probe::UtilityReturn) {
             assert_sites(&binary, point.probe, SiteKind::Entry, &[point.function]);
         }
         assert!(Arc::ptr_eq(&binary, &Binary::shared(&file, |_| false).unwrap()), "it was read twice");
     }
+}
+
+#[test]
+fn a_utility_commands_return_is_probed_only_in_functions_and_never_on_a_call() {
+    let binary = assemble(
+        "exported standard_ProcessUtility; ret; end standard_ProcessUtility
+         exported ProcessUtility; jmp standard_ProcessUtility; end ProcessUtility
+         exported PortalRun; call ProcessUtility; nop; ret; end PortalRun
+         exported SPI_execute; call execute_plan; ret; end SPI_execute
+         exported SPI_execute_plan_with_paramlist; jmp execute_plan; end SPI_execute_plan_with_paramlist
+         private execute_plan; call ProcessUtility; .type wrapped, @object; wrapped: pop rax
+             call ProcessUtility; call PortalRun; ret; end execute_plan
+         exported fmgr_sql; call standard_ProcessUtility; .type inlined, @object; inlined: pop rax; ret; end fmgr_sql",
+        &[],
+    );
+    assert_sites(&binary, Probe::UtilityReturn, SiteKind::AfterCall, &["wrapped", "inlined"]);
 }
 
 #[test]
@@ -136,7 +153,9 @@ fn every_copy_of_end_command_is_probed_where_it_sends_the_tag() {
 #[test]
 fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_tier() {
     let binary = |in_functions: &str| {
-        let called = PROBE_POINTS.iter().filter(|point| point.probe != Probe::NestedStart);
+        let called = PROBE_POINTS
+            .iter()
+            .filter(|point| ![Probe::NestedStart, Probe::UtilityReturn].contains(&point.probe));
         let others: Vec<_> = called
             .filter(|point| matches!(point.servers, Servers::All | Servers::Postgres))
             .map(|point| format!("exported {0}; ret; end {0}", point.function))

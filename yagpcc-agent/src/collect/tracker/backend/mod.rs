@@ -124,7 +124,13 @@ impl Backend {
         if !matches!(event, Event::Execute { .. }) {
             self.start_new_run(out);
         }
-        if !matches!(event, Event::NestedStart(_) | Event::NestedEnd { .. } | Event::NestedCatch { .. }) {
+        if !matches!(
+            event,
+            Event::NestedStart(_)
+                | Event::NestedEnd { .. }
+                | Event::UtilityReturn { .. }
+                | Event::NestedCatch { .. }
+        ) {
             self.generation += 1;
         }
         match *event {
@@ -148,6 +154,11 @@ impl Backend {
             Event::NestedEnd { query_desc, rows } => {
                 if let Some(open) = &mut self.open {
                     open.nested.end(query_desc, rows, now, &self.session, out);
+                }
+            }
+            Event::UtilityReturn { stack_pointer } => {
+                if let Some(open) = &mut self.open {
+                    open.nested.utility_returned(stack_pointer, now, &self.session, out);
                 }
             }
             Event::NestedCatch { sqlstate, message, stack_pointer } => {
