@@ -20,6 +20,7 @@ mod packaged;
 mod politeness;
 mod polling;
 mod protocols;
+mod resuming;
 mod rig;
 mod sessions;
 mod terminal;

@@ -1,11 +1,13 @@
-//! What the agent must not do to a PostgreSQL server: fill its log, or take its replication for a query.
+//! What the agent must not do to a PostgreSQL server: hold up its shutdown, fill its log, or take its replication for a query.
 
 use std::process::Stdio;
 
+use nix::sys::signal::Signal;
 use yagpcc_proto::GetGpSessionsReq;
 use yagpcc_tests::{Launch, Postgres, eventually};
 
 use crate::{
+    history::{storing_in, wait_for},
     rig::{Setup, assert_near, printed, tests_for},
     turns::together,
 };
@@ -84,4 +86,20 @@ fn a_stream_of_wal_is_no_query(setup: Setup) {
     await_polls(&rig.server, 2);
     let finished = printed(&rig.agent.cli(&["queries", "--costliest", "1000"])).unwrap();
     assert!(!finished.contains("START_REPLICATION"), "{finished}");
+}
+
+#[test]
+fn historys_connection_holds_up_no_smart_shutdown() {
+    let _turn = together();
+    let (mut server, mut elsewhere) = (Postgres::start(15, &[]), Postgres::start(15, &[]));
+    let agents =
+        [&server, &elsewhere].map(|warehouse| storing_in(Launch::new(&server, ""), Some(warehouse)).start());
+    server.connect().run("select 'stored', pg_sleep(0.2)");
+    for agent in &agents {
+        wait_for(agent, "'stored'", 1);
+    }
+    for warehouse in [&mut server, &mut elsewhere] {
+        yagpcc_tests::signal(warehouse.pid(), Signal::SIGTERM);
+        eventually("the shutdown", || warehouse.log().contains("database system is shut down").then_some(()));
+    }
 }

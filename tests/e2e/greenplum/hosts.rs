@@ -229,7 +229,9 @@ fn figures_are_those_of_a_single_agent_whatever_the_clocks(level: Level) {
     spread.settle();
     let [ours, theirs] = [&rig.agent, &spread.reference]
         .map(|agent| (agent.statements(client.session), agent.session(client.session).unwrap()));
-    assert!(ours.0.iter().map(Described::key).eq(theirs.0.iter().map(Described::key)));
+    // A key is one lower if its agent has seen the statement being planned, and either one finds it.
+    let found = ours.0.iter().map(|it| spread.reference.query(it.key()).unwrap().query_stat.unwrap().key());
+    assert_eq!(found.collect::<Vec<_>>(), theirs.0.iter().map(Described::key).collect::<Vec<_>>());
     ours.0.iter().filter(|it| it.query_level > 0).for_each(|nested| spread.assert_same(nested, counters));
     assert_near("the session's CPU", ours.1.total_metrics.cpu(), theirs.1.total_metrics.cpu(), 0.03, 0.01);
 

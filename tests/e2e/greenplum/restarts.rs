@@ -2,13 +2,23 @@
 
 use ::procfs::process::Process;
 use nix::sys::signal::Signal;
-use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds, eventually, message, signal};
+use yagpcc_proto::QueryKey;
+use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds, eventually, message, signal};
 
-use super::{cluster_tests, with_tables};
-use crate::rig::{Described, Figures, Level, Setup, assert_near};
+use super::{cluster_tests, hosts::spread, start, with_tables};
+use crate::{
+    cluster::{JOINED, join},
+    resuming::{assert_running, stored_once},
+    rig::{Described, Figures, Level, Rig, Setup, assert_near},
+};
 
 cluster_tests! {
-    together [figures_are_right_whatever_starts_first, figures_are_right_after_each_stop_and_crash]
+    together [a_statement_outlives_the_agents_of_all_hosts]
+    at_detail: Detail,
+}
+
+cluster_tests! {
+    together [figures_are_right_whatever_starts_first, figures_are_right_after_each_stop_and_crash, a_statement_outlives_the_agent]
     detail: Detail, lean: Lean, procfs: Procfs,
 }
 
@@ -170,4 +180,62 @@ fn figures_are_right_after_each_stop_and_crash(level: Level) {
             &format!("after {how} of the agent, and then a crash of the coordinator"),
         );
     }
+}
+
+/// Each segment works, and then sleeps until it is cancelled.
+const WORK_THEN_SLEEP: &str = "\
+    select 'outlives', count(*) from big \
+    where case when n < 199990 then md5(md5(md5(s)) || n) like '%aa%' else pg_sleep(600) is null end";
+
+/// Starts [`WORK_THEN_SLEEP`], and returns its key and the session's CPU time before it.
+fn start_and_await_sleep(rig: &Rig, client: &mut Client) -> (QueryKey, f64) {
+    client.run("select count(*) from big");
+    eventually("the gang", || (rig.executors(client.session).len() == 2).then_some(()));
+    let before = cpu_of(&rig.server, client.session);
+    client.start(WORK_THEN_SLEEP);
+    let key = rig
+        .session_when(client, "it to run", |it| {
+            it.running_query_info.as_ref().is_some_and(|it| it.query_text == WORK_THEN_SLEEP)
+        })
+        .key();
+    rig.stat_when(key, "both segments to sleep", |stat| {
+        stat.time_breakdown.as_ref().is_some_and(|it| it.rest > 2.0)
+    });
+    (key, before)
+}
+
+fn cancel_and_check(rig: &Rig, client: &mut Client, key: QueryKey, cpu_before: f64) {
+    assert_running(rig, client, key);
+    let used = cpu_of(&rig.server, client.session) - cpu_before;
+    rig.stat_when(key, "the segments' work", |stat| stat.cpu() >= used * 0.95 - 0.02);
+    rig.server.connect().run(&format!("select pg_cancel_backend({})", client.pid));
+    assert!(client.receive().error.is_some());
+    stored_once(&rig.agent, key);
+    let ended = rig.stat_when(key, "every host's part", |stat| stat.quality().freshness_ms == 0);
+    assert_near("CPU", ended.cpu(), used, 0.05, 0.03);
+    assert_eq!(rig.agent.query(key).unwrap().segment_query_metrics.len(), 3);
+}
+
+fn a_statement_outlives_the_agent(level: Level) {
+    let mut rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    let (key, cpu_before) = start_and_await_sleep(&rig, &mut client);
+    for how in [Signal::SIGKILL, Signal::SIGTERM] {
+        rig.agent = rig.agent.stop(how).start();
+        assert_running(&rig, &client, key);
+    }
+    cancel_and_check(&rig, &mut client, key, cpu_before);
+}
+
+fn a_statement_outlives_the_agents_of_all_hosts(level: Level) {
+    let mut cluster = spread(level, |launch, _| launch.with("--shutdown-grace", "0s"));
+    let mut client = cluster.rig.server.connect();
+    let (key, cpu_before) = start_and_await_sleep(&cluster.rig, &mut client);
+    cluster.rig.agent = cluster.rig.agent.stop(Signal::SIGKILL).start();
+    for (n, how) in [Signal::SIGKILL, Signal::SIGTERM].into_iter().enumerate() {
+        cluster.rig.agent.host_when(&format!("sdw{n}"), JOINED);
+        let launch = cluster.segments.remove(n).stop(how);
+        cluster.segments.insert(n, join(&cluster.rig.agent, &cluster.hosts[n], launch));
+    }
+    cancel_and_check(&cluster.rig, &mut client, key, cpu_before);
 }

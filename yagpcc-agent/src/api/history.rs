@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use tonic::{Request, Response, Status};
-use yagpcc_proto::ext::v1::{self as ext, history_server::History};
+use yagpcc_proto::{
+    QueryStat,
+    ext::v1::{self as ext, history_server::History},
+};
 
 use super::{
     Api,
-    errors::known,
+    errors::{known, query_key},
     history_requests::{self as requests, bounded_filter, filter, limit, metric, position},
     info::Reply,
+    rows::View,
     segments::fitting,
     stored::snapshot,
     wire::{real, time},
@@ -17,6 +21,7 @@ use super::{
 use crate::{
     history::{Effort, Grouping, HistoryError, Position, Ranking, Reader, Totals},
     model::Metric,
+    store::Found,
 };
 
 pub fn refusal(error: &HistoryError) -> Status {
@@ -76,8 +81,10 @@ impl History for Api {
         );
         let rows = self.scan(move |reader| reader.list(&filter, order, after, limit + 1)).await?;
         self.answer(false, |view| {
-            let (queries, next_page_token) =
+            let (mut queries, next_page_token) =
                 page(&rows, limit, |it| view.stored_stat(it), |it| Position::of(it, order));
+            // An earlier agent has stored these as they stood when it stopped.
+            queries.retain(|stat| !is_running(view, stat));
             Ok(ext::ListQueriesResponse { queries, next_page_token })
         })
     }
@@ -205,4 +212,9 @@ impl History for Api {
             complete_since: progress.complete_since.map(time),
         }))
     }
+}
+
+fn is_running(view: &View, stat: &QueryStat) -> bool {
+    let found = query_key(stat.query_key).ok().and_then(|key| view.store.query(key));
+    matches!(found, Some(Found::Precise(statement)) if !statement.status.is_final())
 }

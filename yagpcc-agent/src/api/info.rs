@@ -1,6 +1,9 @@
 //! The `GetGPInfo` service.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use tonic::{Request, Response, Status};
 use yagpcc_proto::{
@@ -16,6 +19,8 @@ use super::{
     rows::View,
 };
 use crate::model::Timestamp;
+
+const FIRST_POLL_WITHIN: Duration = Duration::from_secs(2);
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -37,6 +42,14 @@ impl Api {
         build: impl FnOnce(&View) -> Result<T, Status>,
     ) -> Reply<T> {
         self.view(innermost, build).map(Response::new)
+    }
+
+    /// A statement that has outlived the last agent must not pass for one that has ended.
+    async fn await_first_poll(&self) {
+        let began = Instant::now();
+        while self.store.read().awaits_first_poll() && began.elapsed() < FIRST_POLL_WITHIN {
+            tokio::time::sleep(FIRST_POLL_WITHIN / 100).await;
+        }
     }
 
     fn list(&self, request: GetGpSessionsReq) -> Reply<GetGpSessionsResponse> {
@@ -75,6 +88,7 @@ impl GetGpInfo for Api {
 
     async fn get_gp_query(&self, request: Request<GetGpQueryReq>) -> Reply<GetGpQueryResponse> {
         let key = query_key(request.get_ref().query_key)?;
+        self.await_first_poll().await;
         let live = self.answer(false, |view| {
             Ok(view.store.query(key).map(|found| view.with_segments(&found, view.stat_of(&found))))
         })?;

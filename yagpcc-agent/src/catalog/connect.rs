@@ -172,7 +172,8 @@ impl Connector {
     pub fn is_stopping(&self) -> bool {
         let mut shutdown = self.shutdown.lock();
         if shutdown.looked_at.is_none_or(|at| at.elapsed() > STOPPING_KNOWN_FOR) {
-            shutdown.is_under_way = shutdown.watch.is_stopping(&self.postmaster);
+            shutdown.is_under_way =
+                !self.postmaster.is_alive() || shutdown.watch.is_stopping(&self.postmaster);
             shutdown.looked_at = Some(Instant::now());
         }
         shutdown.is_under_way

@@ -8,6 +8,7 @@ use tokio::{
 };
 
 use super::{Connection, Connector, Purpose, describe};
+use crate::model::ServerInfo;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -45,7 +46,7 @@ impl Link {
             let healthy =
                 matches!(&*self.state.borrow(), Some(Ok(connection)) if !connection.client.is_closed());
             if stopping {
-                self.state.send_replace(Some(Err("the server is shutting down or recovering".into())));
+                self.state.send_replace(Some(Err(ServerInfo::SHUTTING_DOWN.into())));
             } else if !healthy {
                 let attempt = self
                     .connector

@@ -14,7 +14,7 @@ use std::{
     ops::Range,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    time::UNIX_EPOCH,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use foldhash::HashMap;
@@ -56,6 +56,10 @@ impl Default for Ledger {
     }
 }
 
+pub fn boot_time() -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(procfs::boot_time_secs().unwrap_or(0))
+}
+
 fn place(session: SessionKey) -> u64 {
     u64::from(session.id.cast_unsigned()) * size_of::<i32>() as u64
 }
@@ -63,7 +67,7 @@ fn place(session: SessionKey) -> u64 {
 impl Ledger {
     pub fn open(directory: &Path) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
-        let booted = UNIX_EPOCH + std::time::Duration::from_secs(procfs::boot_time_secs().unwrap_or(0));
+        let booted = boot_time();
         for entry in fs::read_dir(directory)? {
             let entry = entry?;
             if entry.metadata()?.modified()? < booted {

@@ -1,6 +1,7 @@
 //! Turns what the kernel and the servers know into reports, on a thread of its own.
 
 mod audit;
+mod checkpoints;
 mod commands;
 pub mod ebpf;
 pub mod extension;
@@ -25,6 +26,7 @@ use std::{
 
 use commands::{Command, CommandQueue};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+pub use output::UnfinishedWork;
 use tokio::sync::{oneshot, watch};
 use yagpcc_common::Tier;
 
@@ -78,8 +80,9 @@ pub struct Settings {
     /// Empty means every server whose owner the [`Bounds`] admit.
     pub data_directories: Vec<PathBuf>,
     pub layouts: Layouts,
-    /// Where statement numbers are kept; `None` keeps none.
-    pub ledger_directory: Option<PathBuf>,
+    /// Where statement numbers and checkpoints are kept; `None` keeps none.
+    pub state_directory: Option<PathBuf>,
+    pub work_at_exit: UnfinishedWork,
     pub redact_constants: bool,
     /// How long a statement runs before its plan is read; `None` reads none.
     pub plans_after: Option<Duration>,
@@ -100,7 +103,8 @@ impl Settings {
             budget: 1.0,
             data_directories,
             layouts,
-            ledger_directory: None,
+            state_directory: None,
+            work_at_exit: UnfinishedWork::Discarded,
             redact_constants: false,
             plans_after: None,
             portable: false,

@@ -2,7 +2,7 @@
 
 use nix::time::ClockId;
 
-use super::{audit::Attribution, ledger::Ledger};
+use super::{audit::Attribution, checkpoints::Checkpoints, ledger::Ledger};
 use crate::model::{Report, Sink, Timestamp, sql::Analyzer};
 
 /// Reports are offered to the store in batches of this many: few enough to still be in the CPU's
@@ -11,9 +11,21 @@ const BATCH: usize = 64;
 /// While readers hold the store, reports gather up to this many before the collector waits.
 const BACKLOG: usize = 64 * BATCH;
 
+/// What becomes of the work that a source reports for the executors that it leaves running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UnfinishedWork {
+    /// It reaches a store that lives on, so the next source must report only the rest.
+    Delivered,
+    /// Its store ends with this process, so the next source must report all of it again.
+    Discarded,
+}
+
 pub struct Output {
     pub analyzer: Analyzer,
     pub ledger: Ledger,
+    pub checkpoints: Checkpoints,
+    /// Present while a source lets go of processes that another one is to follow.
+    pub handover: Option<UnfinishedWork>,
     pub clock: WallClock,
     /// `None` while nothing is audited.
     pub attribution: Option<Attribution>,
@@ -26,6 +38,8 @@ impl Output {
         Self {
             analyzer,
             ledger,
+            checkpoints: Checkpoints::default(),
+            handover: None,
             clock: WallClock::now(),
             attribution: None,
             pending: Vec::with_capacity(BATCH),
@@ -45,9 +59,11 @@ impl Output {
     }
 
     /// Runs `close`, whose sessions and statements go on, and are for another source to follow.
-    pub fn hand_over(&mut self, close: impl FnOnce(&mut Self)) {
+    pub fn hand_over(&mut self, work: UnfinishedWork, close: impl FnOnce(&mut Self)) {
         self.send(Report::HandoverBegun);
+        self.handover = Some(work);
         close(self);
+        self.handover = None;
         self.send(Report::HandoverEnded);
     }
 

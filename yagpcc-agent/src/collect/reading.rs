@@ -11,6 +11,11 @@ const COUNTED: usize = Metric::SpillBytes as usize + 1;
 pub const MEMORY: [Metric; 5] =
     [Metric::Vsize, Metric::Rss, Metric::VmSize, Metric::VmPeak, Metric::PrivateBytes];
 
+/// The names under which checkpoints store the figures that are no metrics.
+const QUEUED: &str = "queued";
+const WORKERS_LIVED: &str = "workersLived";
+const PROGRAMS_CPU: &str = "programsCpu";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     counted: [u64; COUNTED],
@@ -82,6 +87,11 @@ impl Reading {
 
     /// Moves a baseline forward by what was used between two later readings, which so is left out.
     pub fn skip(&mut self, from: &Self, to: &Self) {
+        self.absorb(&Self::between(from, to));
+    }
+
+    /// What was used between two readings, with no memory.
+    pub fn between(from: &Self, to: &Self) -> Self {
         let mut used = Self {
             queued: to.queued.saturating_sub(from.queued),
             workers_lived: to.workers_lived.saturating_sub(from.workers_lived),
@@ -89,7 +99,28 @@ impl Reading {
             ..Self::default()
         };
         MetricSet::COUNTERS.iter().for_each(|metric| used[metric] = to[metric].saturating_sub(from[metric]));
-        self.absorb(&used);
+        used
+    }
+
+    /// These metrics and the three figures beside them, each under its name.
+    pub fn by_name(&self, metrics: MetricSet) -> impl Iterator<Item = (&'static str, u64)> {
+        let beside =
+            [(QUEUED, self.queued), (WORKERS_LIVED, self.workers_lived), (PROGRAMS_CPU, self.programs_cpu)];
+        metrics.iter().map(|metric| (metric.name(), self[metric])).chain(beside)
+    }
+
+    /// This reading, with each figure replaced that `find` has under its name.
+    pub fn with_named(&self, find: impl Fn(&str) -> Option<u64>) -> Self {
+        let mut reading = Self {
+            queued: find(QUEUED).unwrap_or(self.queued),
+            workers_lived: find(WORKERS_LIVED).unwrap_or(self.workers_lived),
+            programs_cpu: find(PROGRAMS_CPU).unwrap_or(self.programs_cpu),
+            ..*self
+        };
+        for metric in (MetricSet::COUNTERS | MetricSet::MEMORY).iter() {
+            reading[metric] = find(metric.name()).unwrap_or(self[metric]);
+        }
+        reading
     }
 
     /// Raises the memory figures to those of `other`.

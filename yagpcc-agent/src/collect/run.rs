@@ -16,10 +16,11 @@ use tokio::sync::{oneshot, watch};
 use super::{
     Bounds, Choice, Command, CommandQueue, SET_BY_HAND, Settings, Sink, StartError,
     audit::Attribution,
+    checkpoints::Checkpoints,
     ebpf::{EbpfError, Kernel, Source, trace::Recorder},
     extension::Extension,
     ledger::Ledger,
-    output::{Output, WallClock, monotonic},
+    output::{Output, UnfinishedWork, WallClock, monotonic},
     servers::Servers,
 };
 use crate::{
@@ -127,11 +128,14 @@ impl Run {
         };
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(io::Error::from)?;
         wake_on(&wakeups, wake.as_fd())?;
-        let ledger =
-            settings.ledger_directory.as_deref().map_or_else(|| Ok(Ledger::default()), Ledger::open)?;
+        let mut out = Output::new(Analyzer::new(settings.redact_constants), Ledger::default(), sink);
+        if let Some(directory) = &settings.state_directory {
+            out.ledger = Ledger::open(&directory.join("keys"))?;
+            out.checkpoints = Checkpoints::open(&directory.join("running"))?;
+        }
         let mut run = Self {
             servers: Servers::new(&bounds, &settings),
-            out: Output::new(Analyzer::new(settings.redact_constants), ledger, sink),
+            out,
             source,
             extension,
             has_switched: false,
@@ -183,7 +187,7 @@ impl Run {
             Err(_) if choice == was => return,
             _ => {}
         }
-        self.close();
+        self.close(UnfinishedWork::Delivered);
         (self.source, self.servers) =
             (or_procfs(load(&self.bounds, &self.settings)), Servers::new(&self.bounds, &self.settings));
         self.publish();
@@ -242,11 +246,11 @@ impl Run {
                     Command::Finish(done) => {
                         self.take_events();
                         self.forward(forwarded);
-                        self.close();
+                        self.close(self.settings.work_at_exit);
                         drop(done);
                         return self.await_stop(commands.collect(), inbox);
                     }
-                    Command::Stop => return self.close(),
+                    Command::Stop => return self.close(self.settings.work_at_exit),
                 }
             }
             let receipts = self.take_events();
@@ -327,6 +331,7 @@ impl Run {
             out.clock = WallClock::now();
             self.servers.prune(self.source.as_mut().ok(), out);
             out.ledger.close_files();
+            out.checkpoints.expire(now);
             self.servers.review(self.source.as_ref().ok(), now);
             self.servers.poll_executors(now.saturating_sub(SECOND / 2), now, out);
             self.extension.review(&self.announce.borrow(), out);
@@ -405,9 +410,13 @@ impl Run {
         }
     }
 
-    fn close(&mut self) {
+    fn close(&mut self, work: UnfinishedWork) {
         let now = monotonic();
-        self.out.hand_over(|out| {
+        if let Ok(source) = &mut self.source {
+            // A statement can be resumed only once a sample has shown its `query_start`.
+            source.sample(true, &mut self.out);
+        }
+        self.out.hand_over(work, |out| {
             if let Ok(source) = &mut self.source {
                 source.close(out);
             }

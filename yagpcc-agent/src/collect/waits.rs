@@ -15,6 +15,19 @@ pub struct Waits {
 }
 
 impl Waits {
+    pub fn by_name(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        MetricSet::WAITS.iter().map(Metric::name).zip(self.nanos)
+    }
+
+    pub fn from_named(find: impl Fn(&str) -> Option<u64>) -> Self {
+        let mut waits = Self::default();
+        for (metric, nanos) in MetricSet::WAITS.iter().zip(&mut waits.nanos) {
+            *nanos = find(metric.name()).unwrap_or(0);
+        }
+        waits.last = Wait::ALL.into_iter().find(|&wait| waits.nanos[wait as usize] != 0);
+        waits
+    }
+
     fn unexplained(&self, used: &Metrics) -> u64 {
         let known = [used[Metric::Cpu], used[Metric::CpuWait]].into_iter().chain(self.nanos);
         known.fold(used[Metric::ProcessTime], u64::saturating_sub)

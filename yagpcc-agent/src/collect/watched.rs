@@ -4,7 +4,7 @@ use std::{fmt::Display, io};
 
 use super::{
     ebpf::{self, probed_functions},
-    output::Output,
+    output::{Output, UnfinishedWork},
     procfs::{Executors, Poller},
 };
 use crate::{
@@ -170,7 +170,7 @@ impl Watched {
         }
         if self.fallback.take().is_some() {
             tracing::info!("{} is probed now, and no longer polled", self.info.name());
-            out.hand_over(|out| self.close_pollers(out));
+            out.hand_over(UnfinishedWork::Delivered, |out| self.close_pollers(out));
         }
         self.inspector = None;
         self.info.probed = true;

@@ -119,6 +119,8 @@ trait Database: Send {
     fn is_gone(&self) -> bool {
         false
     }
+    /// Closes a connection that a smart shutdown may be waiting for. It is opened again when needed.
+    fn make_way_for_shutdown(&mut self) {}
     /// Starts the time that a reader has for one call.
     fn begin_call(&mut self) -> Result<()> {
         Ok(())

@@ -112,6 +112,7 @@ impl Writer {
         self.shared.spare.lock().take_if(|spare| spare.is_gone());
         let mut database =
             self.database.take().filter(|it| !it.is_gone()).map_or_else(|| self.shared.open(true), Ok)?;
+        database.make_way_for_shutdown();
         let written = self.write_waiting(&mut *database);
         // Also after a failure, which it may be the cure for.
         let is_due = match &written {

@@ -23,6 +23,9 @@ pub struct ServerInfo {
 }
 
 impl ServerInfo {
+    /// Why the agent has no connection to a server that it has left so that it can stop.
+    pub const SHUTTING_DOWN: &str = "the server is shutting down or recovering";
+
     pub fn watched(&self) -> Option<Watched> {
         Some(Watched { segment: self.segment?, port: self.port, since: self.watched_since })
     }

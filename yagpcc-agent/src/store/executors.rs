@@ -20,8 +20,8 @@ pub struct Remote {
 #[derive(Debug)]
 pub struct Placed {
     session: SessionKey,
-    /// How the executor itself knows that session.
-    reference: SessionRef,
+    /// It has that session as the executor itself knows it.
+    executor: Arc<Executor>,
     /// The count that it was last reported to be running.
     running: Option<i32>,
 }
@@ -71,12 +71,34 @@ impl Store {
             self.unplaced.insert(executor.id, executor);
             return;
         };
-        self.placed.insert(executor.id, Placed { session, reference: executor.session, running: None });
+        self.placed.insert(executor.id, Placed { session, executor: Arc::clone(&executor), running: None });
         let roster = Roster { owner: Arc::clone(&executor.owner), executors: vec![executor.id] };
         self.enrol(session, Source::Executor(executor.id), Some(roster));
     }
 
+    /// Whether it has been put in an epoch that had ended by the time that it was first seen. Polling can
+    /// find a segment's new processes before it learns that their coordinator has restarted.
+    fn is_misplaced(&self, placed: &Placed) -> bool {
+        let session = &placed.executor.session;
+        let epoch = self.coordinator_of(session).and_then(|coordinator| coordinator.info.epoch);
+        let is_polled = session.cluster_start.is_none() && session.epoch.is_none();
+        is_polled
+            && epoch.is_some_and(|epoch| {
+                placed.session.epoch < epoch && i64::from(epoch) <= session.seen.seconds()
+            })
+    }
+
     pub(super) fn place_the_rest(&mut self) {
+        let misplaced = self.placed.values().filter(|placed| self.is_misplaced(placed));
+        let misplaced: Vec<_> =
+            misplaced.map(|it| (Arc::clone(&it.executor), it.session, it.running)).collect();
+        for (executor, session, running) in misplaced {
+            if let Some(ccnt) = running {
+                self.change(session.query(ccnt), &Change::Running(Source::Executor(executor.id), None));
+            }
+            self.dismiss(executor.id);
+            self.unplaced.insert(executor.id, executor);
+        }
         for executor in std::mem::take(&mut self.unplaced).into_values() {
             self.place(executor);
         }
@@ -105,7 +127,7 @@ impl Store {
 
     fn audit_own_work(&mut self, executor: ExecutorId, change: &Change) {
         let (session, key) = match (self.placed.get(&executor), self.unplaced.get(&executor)) {
-            (Some(placed), _) => (placed.reference, Some(placed.session)),
+            (Some(placed), _) => (placed.executor.session, Some(placed.session)),
             (None, Some(unplaced)) => (unplaced.session, None),
             (None, None) => return,
         };

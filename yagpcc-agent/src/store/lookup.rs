@@ -3,11 +3,16 @@
 use std::sync::Arc;
 
 use super::{Bucket, Found, Server, Session, Store};
-use crate::model::{Level, QueryKey, ServerInfo, SessionKey, Statement, UNNUMBERED};
+use crate::model::{Level, QueryKey, ServerInfo, SessionKey, Statement, Timestamp, UNNUMBERED};
 
 impl Store {
     pub fn server(&self, session: &Session) -> Option<&Server> {
         self.servers.iter().find(|server| server.info.pid == session.login.postmaster)
+    }
+
+    /// The watched server that has a backend with this pid and start.
+    pub fn server_of_backend(&self, pid: i32, started: Timestamp) -> Option<&Server> {
+        self.server(self.sessions().find(|it| it.login.pid == pid && it.login.started == Some(started))?)
     }
 
     /// The level at which that server is followed.
@@ -64,7 +69,8 @@ impl Store {
 
     pub(super) fn held(&self, key: QueryKey) -> Option<&Arc<Statement>> {
         let live = self.sessions.get(&key.session).and_then(|session| session.statement(key));
-        live.or_else(|| self.slow.get(key))
+        live.or_else(|| self.interrupted.get(&key).map(|interrupted| &interrupted.running))
+            .or_else(|| self.slow.get(key))
             .or_else(|| self.failed.get(key))
             .or_else(|| self.folded_errors.get(key))
     }

@@ -11,6 +11,7 @@ mod finished;
 mod flood_tests;
 mod gang;
 mod gaps;
+mod handover;
 mod journal;
 mod lookup;
 mod orphans;
@@ -39,6 +40,7 @@ use executors::{Placed, Remote};
 use finished::{Finished, Folded};
 use foldhash::HashMap;
 use gang::Gang;
+use handover::Interrupted;
 pub use journal::{Attendance, BatchLimit, Journal, SLOW_NANOS};
 use repeats::{Occurrence, Repeats};
 use retained::Retained;
@@ -99,6 +101,9 @@ pub struct Store {
     pub archive: Option<Archive>,
     annotations: Annotations,
     is_handing_over: bool,
+    interrupted: HashMap<QueryKey, Interrupted>,
+    /// When a source last began to follow a server. An earlier statement may be in history already.
+    newest_server_at: Timestamp,
     /// The epoch of an extension's sessions whose server is not watched.
     unwatched_epoch: Option<i32>,
     own_backends: VecDeque<(i32, Timestamp)>,
@@ -134,6 +139,8 @@ impl Store {
             archive: None,
             annotations: Annotations::default(),
             is_handing_over: false,
+            interrupted: HashMap::default(),
+            newest_server_at: Timestamp(0),
             unwatched_epoch: None,
             own_backends: VecDeque::new(),
             minute: 0,
@@ -142,6 +149,11 @@ impl Store {
 
     pub fn apply(&mut self, report: Report) {
         match report {
+            Report::Statement(statement)
+                if self.is_handing_over && statement.depth == 0 && statement.quality.outcome_missing =>
+            {
+                self.interrupt(statement);
+            }
             Report::Statement(statement) => self.take_statement(statement),
             Report::Usage(usage) => {
                 if let Some(session) = self.sessions.get_mut(&usage.session) {
@@ -214,6 +226,7 @@ impl Store {
                 self.mark_earlier_statements(&status.doubts);
                 (self.collector, self.collector_heard) = (*status, Instant::now());
                 self.annotations.sweep(Timestamp::now());
+                self.end_interrupted();
                 self.advance(Timestamp::now());
                 self.coverage.check_clock(Timestamp::now());
                 self.settled = self.coverage.settled(Timestamp::now());
@@ -261,6 +274,9 @@ impl Store {
 
     #[inline]
     fn take_statement(&mut self, mut statement: Arc<Statement>) {
+        if !self.interrupted.is_empty() {
+            self.interrupted.remove(&statement.key);
+        }
         self.mark_if_in_doubt(&mut statement);
         let session = self.sessions.get_mut(&statement.key.session);
         if let Some(session) = &session {
@@ -290,7 +306,7 @@ impl Store {
                 .as_ref()
                 .map_or(self.min_precise, |it| it.rules.min_duration.min(self.min_precise));
             let is_slow = Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= min_precise;
-            let can_fold = !is_slow && !lingers;
+            let can_fold = !is_slow && !lingers && statement.submitted >= self.newest_server_at;
             if statement.status == Status::Done {
                 if can_fold {
                     folded = Some(Folded::Success(self.buckets.fold(&statement)));
@@ -308,13 +324,7 @@ impl Store {
                 }
             }
             is_kept = folded.is_none();
-            // It is still running, and the next collector will see it end.
-            let is_cut_off = self.is_handing_over && statement.quality.outcome_missing;
-            summed = self
-                .archive
-                .as_mut()
-                .filter(|_| !is_cut_off)
-                .and_then(|archive| archive.add(&statement, is_kept));
+            summed = self.archive.as_mut().and_then(|archive| archive.add(&statement, is_kept));
             if is_kept && let Some(journal) = &mut self.journal {
                 journal.add(Found::Precise(Arc::clone(&statement)));
             }
@@ -342,6 +352,8 @@ impl Store {
     }
 
     fn take_servers(&mut self, servers: Vec<ServerInfo>) {
+        self.newest_server_at =
+            servers.iter().map(|info| info.watched_since).fold(self.newest_server_at, Ord::max);
         self.server_owners.extend(servers.iter().map(|info| info.uid));
         self.coverage.follow(&None, &servers.iter().filter_map(ServerInfo::watched).collect::<Vec<_>>());
         let mut known = std::mem::take(&mut self.servers);

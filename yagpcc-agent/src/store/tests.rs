@@ -279,3 +279,21 @@ fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys()
     assert_eq!(store.session(renamed).unwrap().total[Metric::Cpu], 10);
     assert!(store.query(renamed.query(1)).is_none());
 }
+
+#[test]
+fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new_epoch() {
+    let mut store = cluster();
+    let restarted = SessionKey { epoch: SESSION.epoch + 60, ..SESSION };
+    for (segment, seen) in [(5, SESSION.epoch + 1), (6, restarted.epoch)] {
+        let seen = Timestamp(i64::from(seen) * 1_000_000_000);
+        let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen };
+        let id = Work::example(segment, 1, 0, Status::Done, 0).executor;
+        store.apply(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
+    }
+    let segment = Some(SegmentKey::COORDINATOR);
+    let coordinator = ServerInfo { pid: 2, epoch: Some(restarted.epoch), segment, ..ServerInfo::default() };
+    store.apply(Report::Servers(vec![coordinator]));
+    let moved: Vec<_> =
+        store.executors(|key| key == restarted).iter().map(|(_, id, _)| id.segment.index).collect();
+    assert_eq!(moved, [6]);
+}

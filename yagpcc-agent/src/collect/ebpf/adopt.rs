@@ -8,13 +8,15 @@ use super::{
     Probed,
     sample::{read_mark, status_text},
     table::ProcessTable,
-    tracked::{Arrival, Tracked, read_identity},
+    tracked::{Arrival, Tracked, Worker, read_identity},
 };
 use crate::{
     collect::{
         output::{Output, monotonic},
+        procfs::{leader_in_title, programs::start_time},
         tracker::RawText,
     },
+    model::Timestamp,
     target::{ProcessMemory, StatusEntry},
 };
 
@@ -33,16 +35,30 @@ pub fn adopt_children(
     out: &mut Output,
 ) {
     let server = &probed.target.server;
-    for pid in probed.postmaster.children() {
-        if table.contains(pid) {
-            continue;
-        }
+    // Leaders come first, so that their workers find them.
+    let mut children: Vec<_> = probed
+        .postmaster
+        .children()
+        .into_iter()
+        .filter(|&pid| !table.contains(pid))
+        .map(|pid| (leader_in_title(pid), pid))
+        .collect();
+    children.sort_unstable();
+    for (leader, pid) in children {
         // Opening its session and closing it again would end the one that its poller has.
         if !table.has_room() {
             break;
         }
         let memory = ProcessMemory(pid);
         let mut entry = Process { born: monotonic(), server: slot, ..Process::default() };
+        // A client can choose a name that looks like a worker's title.
+        if memory.pointer(server.my_port) == 0
+            && let Some(leader) = leader.and_then(|leader| tracked.host_pid(slot, leader))
+        {
+            entry.role = role::PARALLEL_WORKER;
+            entry.born = start_time(pid).unwrap_or(entry.born);
+            tracked.workers.insert(pid, Worker { leader, seen: monotonic(), born: entry.born });
+        }
         let address = memory.pointer(server.my_status_entry);
         let role = server.role_of(&memory);
         // Anything else stays unknown, and its own hooks find out what it is.
@@ -114,12 +130,23 @@ pub fn admit_running(
     if entry.role == role::EXECUTOR {
         let epoch = memory.value(probed.target.dispatched_epoch).unwrap_or(0);
         tracked.admit_executor(arrival, idle.is_none().then_some(epoch), &probed.dialect, out);
+        if let Some(dispatched) = tracked.executors.get_mut(&pid)
+            && idle.is_none()
+        {
+            dispatched.executor.resume(now.ccnt, out);
+        }
         return true;
     }
     let (bytes, cut) = idle.and_then(|status| status_text(memory, &status, probed)).unwrap_or_default();
     tracked.admit(Arrival { earlier: Some(RawText { bytes: &bytes, cut }), ..arrival }, &probed.dialect, out);
-    if let Some(client) = tracked.clients.get_mut(&pid).filter(|_| idle.is_some()) {
+    let Some(client) = tracked.clients.get_mut(&pid) else { return true };
+    if idle.is_some() {
         client.backend.note_idle_after(entry.lost);
+    } else if let Some(status) = before.filter(|status| status.state == layout.running_state)
+        && let Some(query_start) = Timestamp::from_server(status.activity_start)
+    {
+        let (bytes, cut) = status_text(memory, &status, probed).unwrap_or_default();
+        client.backend.resume(query_start, RawText { bytes: &bytes, cut }, out);
     }
     true
 }

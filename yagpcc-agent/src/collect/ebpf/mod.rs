@@ -272,11 +272,23 @@ impl Source {
     pub fn resume(&mut self, out: &mut Output) {
         self.drain(out);
         let now = monotonic();
-        self.tracked.clients.values_mut().for_each(|client| client.backend.note_gap(now, out));
-        self.tracked.executors.values_mut().for_each(|it| it.executor.lose_track(out));
         if let Err(error) = self.probes.resume() {
             tracing::error!("statements go unseen until the probes can be attached again: {error}");
             self.control.retry_tier(self.probes.mode().tier(), now);
+        }
+        self.tracked.executors.values_mut().for_each(|it| it.executor.lose_track(out));
+        for (&pid, client) in &mut self.tracked.clients {
+            let probed = self.servers.get(usize::from(client.server)).and_then(Option::as_ref);
+            let running = self
+                .table
+                .get(pid)
+                .zip(probed)
+                .and_then(|(entry, probed)| sample::running_since(pid, &entry, probed));
+            if running.is_some_and(|query_start| client.backend.is_running_since(query_start)) {
+                client.backend.note_gap_in_statement(out);
+            } else {
+                client.backend.note_gap(now, out);
+            }
         }
     }
 

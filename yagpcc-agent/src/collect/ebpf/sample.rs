@@ -63,6 +63,16 @@ pub fn status_text(memory: ProcessMemory, status: &StatusEntry, probed: &Probed)
     Some((bytes, cut || full))
 }
 
+/// The `query_start` of the statement that a backend is running, if it is running one.
+pub fn running_since(pid: i32, entry: &Process, probed: &Probed) -> Option<Timestamp> {
+    let layout = &probed.target.server.status;
+    let status = StatusEntry::read(ProcessMemory(pid), entry.status_entry, layout)?;
+    if status.state != layout.running_state {
+        return None;
+    }
+    Timestamp::from_server(status.activity_start)
+}
+
 pub enum Finding {
     /// Nothing to report, and nothing can start without a receive.
     Idle,

@@ -75,15 +75,14 @@ impl Polled {
             reading: if is_new { Reading::default() } else { counters.reading },
             ..Mark::default()
         };
+        let found_running = if is_new { None } else { title.ccnt };
+        let mut executor =
+            Executor::new(description, (traits, greenplum), &boundary, found_running.is_some(), out).polled();
+        if let Some(ccnt) = found_running {
+            executor.resume(ccnt, out);
+        }
         Some(Self {
-            executor: Executor::new(
-                description,
-                (traits, greenplum),
-                &boundary,
-                !is_new && title.ccnt.is_some(),
-                out,
-            )
-            .polled(),
+            executor,
             session: title.session,
             own_pid: postmaster.own_pid_of(pid)?,
             files: SpillTally::default(),

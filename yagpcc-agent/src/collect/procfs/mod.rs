@@ -60,10 +60,11 @@ impl HostPids<'_> {
     }
 }
 
-/// Before PostgreSQL 13 only a worker's title names its leader.
-fn leader_in_title(host_pid: i32) -> Option<i32> {
+/// The pid of a parallel worker's leader, as its server sees it. Before PostgreSQL 13 only the title has it.
+pub fn leader_in_title(host_pid: i32) -> Option<i32> {
     let title = procfs::process::Process::new(host_pid).ok()?.cmdline().ok()?.join(" ");
-    title.rsplit_once("parallel worker for PID ")?.1.trim().parse().ok()
+    // A wait for a lock adds a word.
+    title.rsplit_once("parallel worker for PID ")?.1.split_whitespace().next()?.parse().ok()
 }
 
 impl Poller {

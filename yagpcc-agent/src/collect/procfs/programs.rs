@@ -26,9 +26,7 @@ pub fn started_since(pid: i32, since: u64) -> Programs {
     if children.is_empty() {
         return programs;
     }
-    // The kernel dates a process by the clock that goes on while the machine is suspended.
-    let suspended = nanos(ClockId::CLOCK_BOOTTIME).saturating_sub(monotonic());
-    let first_tick = since.saturating_add(suspended) / *TICK_NANOS;
+    let first_tick = since.saturating_add(time_suspended()) / *TICK_NANOS;
     let mut budget = MAX_PROCESSES;
     for &child in children.iter().rev() {
         let Ok(stat) = Process::new(child).and_then(|process| process.stat()) else { continue };
@@ -40,6 +38,17 @@ pub fn started_since(pid: i32, since: u64) -> Programs {
         programs.newest.get_or_insert_with(|| Box::new(Program { pid: child, used: tree }));
     }
     programs
+}
+
+/// The kernel dates a process by a clock that is ahead of the monotonic one by this much.
+fn time_suspended() -> u64 {
+    nanos(ClockId::CLOCK_BOOTTIME).saturating_sub(monotonic())
+}
+
+/// The monotonic time at which a process was forked, to a hundredth of a second.
+pub fn start_time(pid: i32) -> Option<u64> {
+    let ticks = Process::new(pid).ok()?.stat().ok()?.starttime;
+    ticks.checked_mul(*TICK_NANOS)?.checked_sub(time_suspended())
 }
 
 /// The children of one thread, oldest first.

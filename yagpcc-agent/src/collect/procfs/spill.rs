@@ -53,6 +53,10 @@ impl SpillTally {
         [self.gone[0] + self.present.len() as u64, self.gone[1] + self.present.values().sum::<u64>()]
     }
 
+    pub const fn gone(&self) -> [u64; 2] {
+        self.gone
+    }
+
     pub fn has_files(&self) -> bool {
         !self.present.is_empty()
     }

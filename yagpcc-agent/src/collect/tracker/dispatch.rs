@@ -4,7 +4,7 @@
 use yagpcc_common::{Interconnect, Mode, Tier};
 
 use super::{GreenplumTraits, Mark, Network, traffic::Traffic};
-use crate::model::{Counts, Distribution, Generator, Metrics, SegmentKey, Statement};
+use crate::model::{Counts, Distribution, Generator, Metrics, SegmentKey, Statement, UNNUMBERED};
 
 #[derive(Debug)]
 pub struct Dispatch {
@@ -45,6 +45,19 @@ impl Dispatch {
         // With no end seen before it, it is taken for a simple query that has counted twice.
         let before = self.counted.unwrap_or(now.saturating_sub(2).max(self.issued));
         *self.first.get_or_insert(before.saturating_add(1))
+    }
+
+    /// The first count of the open statement, once it has been needed.
+    pub const fn first_count(&self) -> Option<i32> {
+        self.first
+    }
+
+    /// Goes on with a statement to which an earlier collector gave the key `ccnt`.
+    pub fn resume(&mut self, first_count: Option<i32>, ccnt: i32) {
+        self.first = first_count;
+        if ccnt < UNNUMBERED {
+            self.issued = self.issued.max(ccnt);
+        }
     }
 
     /// `None` if an earlier statement has that key.

@@ -10,11 +10,14 @@ use yagpcc_common::{Interconnect, Lost, Tier};
 use super::{Event, GreenplumTraits, Mark, Network, Traits, publish::quality, traffic::Traffic};
 use crate::{
     collect::{
-        output::Output,
+        checkpoints::{Checkpoint, Holder, SavedCounters},
+        output::{Output, UnfinishedWork},
         reading::{Program, Reading},
         waits::{Sleepers, Waits},
     },
-    model::{self, ExecutorId, Failure, Level, MetricSet, NodeCounts, Report, Share, Status, Work},
+    model::{
+        self, ExecutorId, Failure, Level, Metric, MetricSet, Metrics, NodeCounts, Report, Share, Status, Work,
+    },
 };
 
 /// What a running executor was found doing.
@@ -48,6 +51,8 @@ struct Run {
     nodes: Option<NodeCounts>,
     /// As it was last read.
     newest_program: Option<Box<Program>>,
+    /// What it had used before the boundary's counters, under an earlier collector.
+    used_earlier: Option<Box<Reading>>,
 }
 
 impl Run {
@@ -60,6 +65,7 @@ impl Run {
             waits: Waits::default(),
             nodes: None,
             newest_program: None,
+            used_earlier: None,
         }
     }
 }
@@ -67,6 +73,7 @@ impl Run {
 #[derive(Debug)]
 pub struct Executor {
     id: ExecutorId,
+    holder: Holder,
     traits: Traits,
     is_polled: bool,
     boundary: Mark,
@@ -93,9 +100,11 @@ impl Executor {
         out: &mut Output,
     ) -> Self {
         let id = executor.id;
+        let holder = Holder::Executor { pid: id.pid, session: executor.session.id };
         out.send(Report::ExecutorJoined(Arc::new(executor)));
         Self {
             id,
+            holder,
             traits,
             is_polled: false,
             boundary: *boundary,
@@ -172,15 +181,15 @@ impl Executor {
         run.slice = run.slice.max(slice);
         run.peaks.keep_peaks(&mark.reading);
         run.newest_program = progress.newest_program;
-        run.waits.observe(
-            &mark.reading.over(&self.boundary.reading, mark.at.saturating_sub(run.received)),
-            &progress.sleepers,
-        );
+        run.waits.observe(&self.used(&run, &mark), &progress.sleepers);
         if let Some(nodes) = &progress.nodes {
             run.nodes.get_or_insert_default().keep_highest(nodes);
         }
         let is_whole = progress.network.is_some_and(|network| network.open.is_some());
         let work = self.work(&run, &mark, Status::Started, is_whole, out);
+        if out.checkpoints.is_due(self.holder, mark.at) {
+            out.checkpoints.save(self.holder, &self.checkpoint(&run));
+        }
         out.send(Report::Work(Box::new(Work { waits_for_lock: progress.waits_for_lock, ..work })));
         self.run = Some(run);
     }
@@ -188,6 +197,9 @@ impl Executor {
     /// Ends the present message at `now`, whose `ccnt` it had unless it was found running.
     fn finish(&mut self, now: &Mark, received: Option<u64>, slice: i32, out: &mut Output) {
         let received = received.unwrap_or(now.at);
+        if self.run.is_some() {
+            out.checkpoints.remove(self.holder);
+        }
         let mut run = self.run.take().unwrap_or(Run::new(now, slice, received));
         run.slice = run.slice.max(slice);
         let is_whole = self.traffic.is_whole(now.mode.tier() != Tier::Lean && !self.is_polled);
@@ -198,14 +210,21 @@ impl Executor {
         (self.boundary, self.is_partial) = (*now, false);
     }
 
-    fn work(&self, run: &Run, now: &Mark, status: Status, is_whole: bool, out: &Output) -> Work {
+    fn used(&self, run: &Run, now: &Mark) -> Metrics {
         let mut reading = now.reading;
         reading.keep_peaks(&run.peaks);
+        if let Some(earlier) = &run.used_earlier {
+            reading.absorb(earlier);
+        }
         // The server does not wait for a program whose rows it has no more need of.
         if let Some(program) = run.newest_program.as_ref().filter(|program| program.pid == now.newest_child) {
             reading.absorb(&program.used);
         }
-        let mut metrics = reading.over(&self.boundary.reading, now.at.saturating_sub(run.received));
+        reading.over(&self.boundary.reading, now.at.saturating_sub(run.received))
+    }
+
+    fn work(&self, run: &Run, now: &Mark, status: Status, is_whole: bool, out: &Output) -> Work {
+        let mut metrics = self.used(run, now);
         run.waits.report(&mut metrics, status.is_final());
         let mut quality = quality(&self.traits, &metrics);
         quality.level = match now.mode.tier() {
@@ -258,7 +277,57 @@ impl Executor {
         }
     }
 
+    fn checkpoint(&self, run: &Run) -> Checkpoint {
+        let mut used = Reading::between(&self.boundary.reading, &self.latest.reading);
+        if self.is_polled {
+            // Polling counts the files on disk, which the next source finds for itself.
+            *used.run(Metric::SpillFiles) = [0; 2];
+        }
+        used.keep_peaks(&run.peaks);
+        if let Some(earlier) = &run.used_earlier {
+            used.absorb(earlier);
+        }
+        let readable = MetricSet::ALL.without(self.traits.missing);
+        Checkpoint {
+            ccnt: run.ccnt,
+            began: run.received,
+            counted_from: run.received,
+            counters: SavedCounters::new(&self.latest.reading, readable, &used, &run.waits),
+            ..Checkpoint::default()
+        }
+    }
+
+    /// Goes on with the message that a new executor was found running, if it has a checkpoint.
+    pub fn resume(&mut self, ccnt: i32, out: &mut Output) {
+        let Some(checkpoint) = out.checkpoints.claim(self.holder, |it| it.ccnt == ccnt) else { return };
+        let resumed = checkpoint.counters.resume(&self.boundary.reading);
+        let mut run = Run::new(&Mark { ccnt, ..self.boundary }, 0, checkpoint.began);
+        run.waits = resumed.waits;
+        run.used_earlier = Some(Box::new(resumed.used));
+        self.boundary.reading = resumed.baseline;
+        self.run = Some(run);
+    }
+
+    /// Leaves the present message to the next collector.
+    fn hand_over(&mut self, work: UnfinishedWork, out: &mut Output) {
+        let Some(run) = &self.run else { return };
+        let mut checkpoint = self.checkpoint(run);
+        if work == UnfinishedWork::Delivered {
+            checkpoint.began = self.latest.at;
+            checkpoint.counted_from = self.latest.at;
+            checkpoint.counters.forget_use();
+            if self.is_polled {
+                *self.latest.reading.run::<2>(Metric::SpillFiles) =
+                    *self.boundary.reading.run(Metric::SpillFiles);
+            }
+        }
+        out.checkpoints.hand_over(self.holder, checkpoint);
+    }
+
     pub fn close(mut self, out: &mut Output) {
+        if let Some(work) = out.handover {
+            self.hand_over(work, out);
+        }
         self.abandon(out);
         out.send(Report::ExecutorLeft(self.id));
     }

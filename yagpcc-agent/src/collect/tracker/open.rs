@@ -1,6 +1,6 @@
 //! A top-level statement that has begun and not yet ended.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{borrow::Cow, collections::VecDeque, ops::Range};
 
 use yagpcc_common::{Mode, Tier};
 
@@ -12,7 +12,7 @@ use crate::{
         waits::{Sleepers, Waits},
     },
     model::{
-        Level, Metric, MetricSet, Metrics, Quality, Statement,
+        Level, Metric, MetricSet, Metrics, Quality, Statement, Timestamp,
         sql::{SqlText, statement_ranges},
     },
 };
@@ -76,8 +76,12 @@ pub struct Open {
     pub flaws: Quality,
     pub nested: Nested,
     /// These two exist only once it has been sampled.
-    waits: Option<Box<Waits>>,
+    pub waits: Option<Box<Waits>>,
     pub plans: Option<Box<Plans>>,
+    /// The server's own start time of it, as the last sample showed it.
+    pub query_start: Option<Timestamp>,
+    /// What it had used before `begin`'s counters, under an earlier collector.
+    pub used_earlier: Option<Box<Reading>>,
 }
 
 impl Open {
@@ -101,6 +105,8 @@ impl Open {
             nested: Nested::default(),
             waits: None,
             plans: None,
+            query_start: None,
+            used_earlier: None,
         }
     }
 
@@ -196,8 +202,17 @@ impl Open {
         }
     }
 
+    #[inline]
+    fn with_earlier_use<'a>(&self, now: &'a Mark) -> Cow<'a, Mark> {
+        let mut now = Cow::Borrowed(now);
+        if let Some(earlier) = &self.used_earlier {
+            now.to_mut().reading.absorb(earlier);
+        }
+        now
+    }
+
     pub fn note_waits(&mut self, sleepers: &Sleepers, now: &Mark) {
-        let mut used = now.since(&self.begin);
+        let mut used = self.with_earlier_use(now).since(&self.begin);
         self.leave_out_pauses(&mut used);
         self.waits.get_or_insert_default().observe(&used, sleepers);
         self.nested.note_waits(sleepers, now);
@@ -212,7 +227,7 @@ impl Open {
         out: &mut Output,
     ) -> Statement {
         let ccnt = self.ccnt(occasion, now, session, out);
-        let mut statement = session.statement(ccnt, &self.sql, &self.begin, now, out);
+        let mut statement = session.statement(ccnt, &self.sql, &self.begin, &self.with_earlier_use(now), out);
         if let Some(dispatch) = &mut session.dispatch {
             let began_in = if self.traced { self.begin.mode } else { Mode::default() };
             dispatch.describe(&mut statement, began_in, now, matches!(self.stage, Stage::Suspended));

@@ -90,6 +90,11 @@ impl Totals {
         self.changed = true;
     }
 
+    /// The latest counters without the finished workers.
+    pub fn own_reading(&self) -> Reading {
+        Reading::between(self.workers.as_deref().unwrap_or(&Reading::default()), &self.latest.reading)
+    }
+
     pub fn observe(&mut self, sample: &mut Sample) {
         self.advance(&mut sample.mark);
         self.untracked = sample.untracked;

@@ -31,7 +31,7 @@ use crate::{
     api::{Api, ConsoleUrl, Health, JoinListener, Links, Listeners, PageKey, Place, Tokens},
     catalog::{Catalog, ConnectError, Connector, Dsn, Purpose},
     cluster::{Identity, Overrides, Records, Tuner, Tuning, with_records},
-    collect::{Collector, Handle, Settings, Sink},
+    collect::{Collector, Handle, Settings, Sink, UnfinishedWork},
     heap::release_freed_memory,
     history::History,
     model::SegmentKey,
@@ -226,7 +226,11 @@ fn tune(options: &Options, settings: Settings, overrides: &Overrides) -> (Tuning
         choice: tuning.choice,
         may_fall_back: tuning.choice != own.choice,
         budget: tuning.budget,
-        ledger_directory: Some(options.state.own().join("keys")),
+        state_directory: Some(options.state.own()),
+        work_at_exit: match options.cluster.role {
+            Role::Master => UnfinishedWork::Discarded,
+            Role::Segment => UnfinishedWork::Delivered,
+        },
         redact_constants: options.redact_constants,
         plans_after: options.plan_after,
         ..settings

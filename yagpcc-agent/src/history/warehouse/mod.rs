@@ -6,23 +6,25 @@ mod trim;
 mod upgrade;
 mod watchdog;
 
-use connection::{Attempt, Connection, day_of};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
+use connection::{Attempt, Connection, day_of};
+use jiff::civil::Date;
 use tokio_postgres::error::SqlState;
 
 use super::{
     Batch, Database, Extent, HistoryError, READ_WITHIN, Result, Shared,
     schema::{self, Dialect},
+    tier::Usage,
     value::{Row, Sql},
 };
 use crate::{
     libpq::{self, Dsn},
-    model::Timestamp,
+    model::{ServerInfo, Timestamp},
 };
 
 /// A server or a network that says nothing for this long is given up.
@@ -30,6 +32,9 @@ const SILENT_FOR: Duration = Duration::from_mins(1);
 const TRIM_EVERY: Duration = Duration::from_mins(1);
 /// Greenplum vacuums no table by itself, and a bucket leaves a dead row each second.
 const VACUUM_EVERY: Duration = Duration::from_mins(10);
+
+/// Only a new connection can tell that a server elsewhere is shutting down, so one there lasts this long.
+const RECONNECT_EVERY: Duration = Duration::from_secs(20);
 
 /// An upgrade that failed waits this many times as long as it took, so that it cannot keep the server busy.
 const UPGRADE_BACK_OFF: u32 = 4;
@@ -47,6 +52,9 @@ pub struct Warehouse {
     for_writing: bool,
     /// Any failure but a bad row ends it, and with it the transaction.
     connection: Option<Connection>,
+    connected: Instant,
+    /// The sizes that the last connection had measured, if it was closed while all was well.
+    usage: BTreeMap<Date, Usage>,
     trimmed: Option<Instant>,
     vacuumed: Instant,
     is_full: bool,
@@ -88,6 +96,8 @@ impl Warehouse {
             schema,
             for_writing,
             connection: None,
+            connected: Instant::now(),
+            usage: BTreeMap::new(),
             trimmed: None,
             vacuumed: Instant::now(),
             is_full: false,
@@ -143,6 +153,7 @@ impl Warehouse {
         if let Some(known) = self.connection.take().filter(|known| !known.client.is_closed()) {
             return Ok(known);
         }
+        let usage = std::mem::take(&mut self.usage);
         let connected =
             self.shared.runtime.block_on(async { tokio::time::timeout(SILENT_FOR, self.connect()).await });
         let (mut connection, version) = connected.map_err(|_| HistoryError::NoAnswer)??;
@@ -157,6 +168,8 @@ impl Warehouse {
             self.migrate(&mut connection, version)?;
         }
         self.wait_for(&mut connection, Patience::Limited, Connection::list_days)?;
+        connection.usage = usage;
+        self.connected = Instant::now();
         Ok(connection)
     }
 
@@ -218,6 +231,17 @@ impl Warehouse {
 impl Database for Warehouse {
     fn has_summaries(&self) -> bool {
         false
+    }
+
+    fn make_way_for_shutdown(&mut self) {
+        let Some(Connection { backend: (pid, started), .. }) = self.connection else { return };
+        let must_go = match self.shared.store.read().server_of_backend(pid, started) {
+            Some(server) => server.connection_error.as_deref() == Some(ServerInfo::SHUTTING_DOWN),
+            None => self.connected.elapsed() >= RECONNECT_EVERY,
+        };
+        if let Some(connection) = self.connection.take_if(|_| must_go) {
+            self.usage = connection.usage;
+        }
     }
 
     fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()> {

@@ -3,6 +3,7 @@
 mod detail;
 mod greenplum;
 mod lean;
+mod resume;
 mod sampled;
 
 use std::sync::Arc;
@@ -205,6 +206,9 @@ impl Backend {
     /// Ends the open statement, if there is one: at `now`, or when it paused.
     fn conclude(&mut self, mut outcome: Outcome, now: &Mark, out: &mut Output) {
         let Some(open) = &mut self.open else { return };
+        if open.query_start.is_some() {
+            out.checkpoints.remove(self.session.numbers.session.into());
+        }
         let paused = open.paused.take();
         let end = paused.as_deref().unwrap_or(now);
         if paused.is_some() {
@@ -255,6 +259,9 @@ impl Backend {
 
     /// Reports the session's end, and that of any statement whose own was never seen.
     pub fn close(mut self, out: &mut Output) {
+        if out.handover.is_some() {
+            self.hand_over(out);
+        }
         let last = self.totals.latest;
         self.conclude(Outcome::Unknown, &last, out);
         self.report_usage(out);

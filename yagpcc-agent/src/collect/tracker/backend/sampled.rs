@@ -127,7 +127,10 @@ impl Backend {
             statement.quality.partial |= MetricSet::BUFFERS;
         }
         let inner = if statement.status == Status::Cancelling { Status::Cancelling } else { Status::Started };
+        self.save_checkpoint(running.activity_start, out);
         self.totals.running = Some(publish(statement, out));
-        open.nested.publish_running(inner, now, &self.session, out);
+        if let Some(open) = &mut self.open {
+            open.nested.publish_running(inner, now, &self.session, out);
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! One polled session.
 
+mod resume;
+
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -17,9 +19,9 @@ use crate::{
         waits::{Sleepers, Waits},
     },
     model::{
-        Activity, ActivitySnapshot, Counts, Distribution, Failure, Level, Login, Metric, MetricSet, Owner,
-        ProcessRole, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, UNNUMBERED,
-        Usage, sql::SqlText,
+        Activity, ActivitySnapshot, Counts, Distribution, Failure, Level, Login, Metric, MetricSet, Metrics,
+        Owner, ProcessRole, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp,
+        UNNUMBERED, Usage, sql::SqlText,
     },
     target::wait_of,
 };
@@ -48,6 +50,19 @@ struct Open {
     /// Since when its processes' time counts: not from before their counters do.
     timed_from: Timestamp,
     waits: Waits,
+    /// What it had used before the baseline, under an earlier collector.
+    used_earlier: Option<Box<Reading>>,
+}
+
+impl Open {
+    fn used(&self, reading: &Reading, at: Timestamp) -> Metrics {
+        let mut reading = *reading;
+        reading.keep_peaks(&self.peaks);
+        if let Some(earlier) = &self.used_earlier {
+            reading.absorb(earlier);
+        }
+        reading.over(&self.baseline, at.nanos_since(self.timed_from))
+    }
 }
 
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
@@ -226,13 +241,14 @@ impl Session {
                     if self.titles.is_some() { ProcessRole::Coordinator } else { ProcessRole::Standalone };
                 sleepers.extend(wait_of(self.pids.0, role, event_type));
             }
-            open.waits.observe(&self.total.over(&open.baseline, now.nanos_since(open.timed_from)), &sleepers);
+            open.waits.observe(&open.used(&self.total, now), &sleepers);
             open.peaks.keep_peaks(&self.total);
             open.had_workers |= !self.workers.is_empty();
         }
         if let Some(open) = &self.open {
             let mut statement = self.statement(open, &self.total, now, false);
             statement.activity_start = self.last_query_start;
+            self.save_checkpoint(now, out);
             if self.interrupt_pending {
                 statement.status = Status::Cancelling;
             }
@@ -297,7 +313,9 @@ impl Session {
                 timed_from: query_start.max(self.first_polled),
                 waits: Waits::default(),
                 had_workers: false,
+                used_earlier: None,
             });
+            self.resume(out);
         }
         if let Some(mut open) = self.open.take_if(|_| row.state != "active") {
             open.counts.last = open.counts.last.min(self.titles.as_mut().map_or(0, |it| it.end(self.pids.0)));
@@ -335,9 +353,7 @@ impl Session {
     }
 
     fn statement(&self, open: &Open, reading: &Reading, at: Timestamp, is_over: bool) -> Statement {
-        let mut reading = *reading;
-        reading.keep_peaks(&open.peaks);
-        let mut metrics = reading.over(&open.baseline, at.nanos_since(open.timed_from));
+        let mut metrics = open.used(reading, at);
         open.waits.report(&mut metrics, is_over);
         metrics[Metric::Elapsed] = at.nanos_since(open.query_start);
         let mut quality = self.quality(open.had_workers);
@@ -373,6 +389,7 @@ impl Session {
 
     /// `state` is the session's after it, or `None` if its end was not seen.
     fn finish(&self, open: &Open, reading: &Reading, end: Timestamp, state: Option<&str>, out: &mut Output) {
+        out.checkpoints.remove(self.key().into());
         let mut statement = self.statement(open, reading, end, true);
         let (metrics, quality) = (&mut statement.metrics, &mut statement.quality);
         let brief = end.since(open.query_start).as_secs() == 0;
@@ -401,6 +418,9 @@ impl Session {
 
     /// `taken_over` keeps the session in the store, for the probes to go on with.
     pub fn close(self, taken_over: bool, out: &mut Output) {
+        if out.handover.is_some() {
+            self.hand_over(out);
+        }
         if let Some(open) = &self.open {
             self.finish(open, &self.total, Timestamp::now(), None, out);
         }
