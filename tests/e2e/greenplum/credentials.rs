@@ -2,7 +2,7 @@
 
 use yagpcc_tests::Postgres;
 
-use crate::greenplum::cluster_tests;
+use super::cluster_tests;
 use crate::{
     rig::{Level, Setup},
     texts::credentials::assert_nothing_leaks,

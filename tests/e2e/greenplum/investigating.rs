@@ -43,7 +43,7 @@ fn plans_are_explains(level: Level) {
         "create table made as select m, n from b where NAP distributed by (m)",
     ];
     compare_with_explain(
-        &with_plans(level, &["max_connections = 250", "max_prepared_transactions = 250"]),
+        &with_plans(level, &["max_connections = 250", "max_prepared_transactions = 250", "optimizer = off"]),
         &more,
     );
 }

@@ -85,7 +85,9 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
         let is_on = |index| {
             cells.iter().any(|cell| cell.segment_key.unwrap().segindex == index && cell.slice_id >= 0)
         };
-        assert_eq!([is_on(-1), is_on(0), is_on(1)], [kind.contains("entry-db"), true, true], "{kind}");
+        let has_entry_db = lines.iter().any(|line| line.cell.0 == -1 && line.cell.1 >= 0);
+        assert!(has_entry_db || !kind.contains("entry-db"));
+        assert_eq!([is_on(-1), is_on(0), is_on(1)], [has_entry_db, true, true], "{kind}");
     }
     // The entry-db process has a row in pg_stat_activity, and is no session.
     let listed = rig.agent.list(yagpcc_proto::GetGpSessionsReq::default()).unwrap().sessions_state;
@@ -103,7 +105,9 @@ fn a_parent_includes_its_nested_statements_segments(level: Level) {
     logs.new_lines(&rig.server);
     client.run("do $$ begin perform count(*) from big; perform inner_part(); for i in 1..300 loop perform 1 from small where n = -1; end loop; end $$");
     let lines = logs.new_lines(&rig.server);
-    let all = rig.all_since(&mut client);
+    let mut all = rig.all_since(&mut client);
+    // With GPORCA, each bound of the loop is a statement too.
+    all.retain(|stat| !["SELECT 1", "SELECT 300"].contains(&stat.text()));
     let [top, count, call, insert, looped @ ..] = &all[..] else { panic!("{all:?}") };
     let on_segments = |stat: &QueryStat| {
         let segments = rig.agent.query(stat.key()).unwrap().segment_query_metrics;

@@ -1,8 +1,5 @@
 //! Upstream's master pulling from our agents, and an extension's events under the server's own counts.
 
-#[path = "credentials.rs"]
-mod credentials;
-
 use std::collections::BTreeMap;
 
 use yagpcc_proto::{QueryKey, QueryStatus};

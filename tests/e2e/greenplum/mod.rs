@@ -1,8 +1,10 @@
 //! A real Greenplum cluster. `cargo xtask test` runs these when `GPHOME` is set.
 
+mod audit;
 mod catalog;
 mod console;
 mod costs;
+mod credentials;
 mod history;
 mod hosts;
 mod investigating;

@@ -187,7 +187,7 @@ fn see_it_grow(rig: &Rig, client: &mut yagpcc_tests::Client) -> QueryStat {
     assert!(
         !later.completed
             && later.slices >= 2
-            && later.info().generator() == yagpcc_proto::PlanGenerator::Planner,
+            && later.info().generator() == yagpcc_proto::PlanGenerator::Optimizer,
         "{later:?}"
     );
 
