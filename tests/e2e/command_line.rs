@@ -113,7 +113,7 @@ fn doctor_fires_every_probe_and_names_what_is_off() {
     for (major, arguments) in [(12, ""), (15, ""), (15, "--portable-probes"), (18, "")] {
         let server = Postgres::start(major, &[]);
         let (healthy, report) = doctor(&Launch::new(&server, arguments));
-        assert!(healthy && report.matches(": fired (").count() == 15, "{report}");
+        assert!(healthy && report.matches(": fired (").count() == 16, "{report}");
         assert!(
             report.contains("captured at detail")
                 && report.contains("captured at lean")

@@ -204,7 +204,8 @@ fn start_and_await_sleep(rig: &Rig, client: &mut Client) -> (QueryKey, f64) {
     (key, before)
 }
 
-fn cancel_and_check(rig: &Rig, client: &mut Client, key: QueryKey, cpu_before: f64) {
+/// Returns the CPU seconds that the statement has used.
+fn cancel_and_check(rig: &Rig, client: &mut Client, key: QueryKey, cpu_before: f64) -> f64 {
     assert_running(rig, client, key);
     let used = cpu_of(&rig.server, client.session) - cpu_before;
     rig.stat_when(key, "the segments' work", |stat| stat.cpu() >= used * 0.95 - 0.02);
@@ -214,6 +215,7 @@ fn cancel_and_check(rig: &Rig, client: &mut Client, key: QueryKey, cpu_before: f
     let ended = rig.stat_when(key, "every host's part", |stat| stat.quality().freshness_ms == 0);
     assert_near("CPU", ended.cpu(), used, 0.05, 0.03);
     assert_eq!(rig.agent.query(key).unwrap().segment_query_metrics.len(), 3);
+    used
 }
 
 fn a_statement_outlives_the_agent(level: Level) {
@@ -224,7 +226,15 @@ fn a_statement_outlives_the_agent(level: Level) {
         rig.agent = rig.agent.stop(how).start();
         assert_running(&rig, &client, key);
     }
-    cancel_and_check(&rig, &mut client, key, cpu_before);
+    let used = cancel_and_check(&rig, &mut client, key, cpu_before);
+
+    // The first agent's counters have had that work, and Prometheus would add this one's to them.
+    drop(client);
+    eventually("the session to go", || rig.agent.session(key.ssid).is_none().then_some(()));
+    let metrics = rig.agent.http("GET /metrics", &[], "").body;
+    let counters = metrics.lines().filter(|line| line.starts_with("yagpcc_cpu_seconds_total{"));
+    let counted: f64 = counters.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum();
+    assert!(counted < used / 2.0, "{counted} s beside {used} s");
 }
 
 fn a_statement_outlives_the_agents_of_all_hosts(level: Level) {

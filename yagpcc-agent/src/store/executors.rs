@@ -216,7 +216,7 @@ impl Store {
     fn change(&mut self, key: QueryKey, change: &Change) -> bool {
         let Some(gang) = self.gangs.get_mut(&key.session) else { return true };
         let mut is_in_time = true;
-        gang.take(key.ccnt, change);
+        gang.take(key.ccnt, change, self.newest_server_at);
         let (waits, finished) = (gang.waits_for_lock(), gang.finished.with(key.ccnt));
         if let Some(session) = self.sessions.get_mut(&key.session) {
             session.take_change(key.ccnt, change, waits);

@@ -5,7 +5,13 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{Session, finished::FinishedLists, steps::StepWork, tally::TALLIED, window::increase};
+use super::{
+    Session,
+    finished::FinishedLists,
+    steps::StepWork,
+    tally::{Amounts, TALLIED, add},
+    window::increase,
+};
 use crate::model::{
     Change, Counts, Metric, MetricSet, Metrics, Quality, Roster, Shares, Source, Statement, Step, Timestamp,
 };
@@ -36,6 +42,8 @@ pub struct Gang {
     /// What its session's totals have of its work, and whether there is more.
     credited: Metrics,
     has_news: bool,
+    /// Work from before the agent began, which its counters must leave out, and its session has yet to be told of.
+    earlier_work: Amounts,
     /// When files were last reported as finished. The figures of a process that was seen with its
     /// gang's shared files have them too, until it is next read.
     spilled_at: Timestamp,
@@ -63,6 +71,7 @@ impl Gang {
         if self.has_news {
             MetricSet::SPILL.iter().for_each(|metric| total[metric] = self.finished_total[metric]);
         }
+        add(&mut session.tallied, &std::mem::take(&mut self.earlier_work));
         session.add_segments(&increase(&mut self.credited, &total), quality, now);
     }
 
@@ -73,7 +82,8 @@ impl Gang {
         (self.credited, self.has_news) = (Metrics::default(), true);
     }
 
-    pub fn take(&mut self, ccnt: i32, change: &Change) {
+    /// `watched_since` is when the agent began to follow the cluster.
+    pub fn take(&mut self, ccnt: i32, change: &Change, watched_since: Timestamp) {
         match change {
             Change::Finished(block) => {
                 self.finished_total.merge(&block.total);
@@ -83,8 +93,13 @@ impl Gang {
             }
             Change::Running(_, block) => {
                 self.waiting += usize::from(block.as_ref().is_some_and(|block| block.waits_for_lock));
-                self.waiting -=
-                    usize::from(self.running.apply(ccnt, change).is_some_and(|old| old.waits_for_lock));
+                let replaced = self.running.apply(ccnt, change);
+                self.waiting -= usize::from(replaced.as_ref().is_some_and(|old| old.waits_for_lock));
+                if let (Some(block), None) = (block, replaced)
+                    && block.iter_up_to(Metric::Cpu).any(|(_, share)| share.began < watched_since)
+                {
+                    add(&mut self.earlier_work, &TALLIED.map(|metric| block.total[metric]));
+                }
             }
         }
         if let Some(quality) = change.quality() {
