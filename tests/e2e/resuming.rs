@@ -21,6 +21,7 @@ tests_for! {
         a_statement_outlives_a_pause_and_changes_of_source,
         a_statement_that_ends_unseen_is_stored_as_it_stood,
         parallel_workers_are_followed_across_a_restart,
+        an_agent_starts_while_the_killed_one_is_still_exiting,
     ]
     at_detail: 15 Detail,
 }
@@ -184,4 +185,10 @@ fn parallel_workers_are_followed_across_a_restart(setup: Setup) {
     gated.open_next();
     assert_eq!(client.receive().error, None);
     assert_near("CPU", stored_once(&rig.agent, key).cpu(), used, 0.05, 0.05);
+}
+
+fn an_agent_starts_while_the_killed_one_is_still_exiting(setup: Setup) {
+    let rig = setup.start(&[]);
+    yagpcc_tests::signal(rig.agent.pid(), Signal::SIGKILL);
+    assert_eq!(rig.agent.launch.clone().start().status().collector_level, "detail");
 }

@@ -21,7 +21,7 @@ use crate::{
 const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
 
 /// The end-to-end tests spend much of their time waiting, so this suits two cores too.
-pub const TEST_THREADS: &str = "--test-threads=4";
+pub const TEST_THREADS: &str = "--test-threads=6";
 
 /// The agent's own tests are built apart, and the eBPF crate has none. Optimizing these would take
 /// longer than it saves.

@@ -82,7 +82,7 @@ pub enum ConnectError {
     #[error("not logging in by the DSN {0}")]
     Stranger(String),
     #[error(
-        "cannot connect as the server's owner: {0}; pass --dsn with a role that has pg_monitor and pg_signal_backend"
+        "cannot connect as the server's owner: {0}; pass --dsn with a role that has pg_monitor and pg_signal_backend, or on Greenplum with a superuser"
     )]
     AsOwner(String),
 }

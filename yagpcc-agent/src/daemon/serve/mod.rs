@@ -2,22 +2,15 @@
 
 mod archiving;
 mod keeping;
+mod lock;
 mod options;
 mod roles;
 mod standing_in;
 
-use std::{
-    convert::Infallible,
-    fmt::Display,
-    fs::{DirBuilder, File, TryLockError},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
-    path::Path,
-    process::ExitCode,
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, fmt::Display, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use lock::lock_state_directory;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use options::HTTP_ADDRESS;
 pub use options::{Options, ServerOptions};
@@ -41,28 +34,6 @@ use crate::{
 };
 
 const TRIM_EVERY: Duration = Duration::from_secs(20);
-
-/// The lock lasts as long as the returned file is open.
-fn lock_state_directory(path: &Path) -> Result<File> {
-    // Others may enter, to reach the socket, but not list it.
-    let lock = DirBuilder::new()
-        .recursive(true)
-        .mode(0o711)
-        .create(path)
-        .and_then(|()| File::options().create(true).append(true).mode(0o600).open(path.join("yagpcc.lock")))
-        .map_err(|error| {
-            anyhow!("cannot use {}: {error}; run as root, or pass another --state-dir", path.display())
-        })?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::WouldBlock) => {
-            bail!("another agent uses {}; stop it, or pass another --state-dir", path.display())
-        }
-        Err(TryLockError::Error(error)) => {
-            bail!("cannot lock {}: {error}; pass another --state-dir", path.display())
-        }
-    }
-}
 
 /// A DSN that fails while a server is up is wrong, and worth stopping for. With none up, nobody can tell.
 /// A stranger at its address must not be able to keep the agent from starting.

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use super::{
     Ending,
     lexer::{Backslash, Kind, Token, tokens},
-    secrets::{self, HiddenWords, MASK, Quotes},
+    secrets::{self, HiddenWords, MASK, Quotes, STARS},
     template::is_keyword,
 };
 
@@ -30,6 +30,11 @@ pub fn mask_stored_text(text: &str) -> Cow<'_, str> {
 /// An error message without credentials. `statement` is the text of the statement that failed, or empty
 /// if that is gone. Give it as it was stored, before it is masked: its secrets are looked for in the message.
 pub fn mask_stored_message<'a>(statement: &str, message: &'a str) -> Cow<'a, str> {
+    // The words of a password that was masked at the time are not known, and a function can raise them bare.
+    let is_block = statement.trim_start().get(..2).is_some_and(|start| start.eq_ignore_ascii_case("do"));
+    if statement.contains(MASK) && !message.is_empty() && (is_block || !message.contains(STARS)) {
+        return if message == STARS { message.into() } else { STARS.into() };
+    }
     let found = find(statement);
     let hidden = HiddenWords::of(statement, &found);
     let has_secret = !found.is_empty()

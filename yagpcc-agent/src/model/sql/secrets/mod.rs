@@ -29,7 +29,7 @@ use super::{
 pub const MASK: &str = "'********'";
 
 /// What stands for a secret in a message.
-const STARS: &str = "********";
+pub const STARS: &str = "********";
 
 /// SQL inside strings and comments is searched to this depth. Below it, whatever is suspect is hidden.
 const MAX_DEPTH: u32 = 4;

@@ -233,6 +233,21 @@ fn messages_lose_credentials_however_they_quote_them() {
 }
 
 #[test]
+fn a_stored_message_goes_whole_if_its_statements_password_is_no_longer_known() {
+    for (statement, message, expected) in [
+        ("do $$ declare password text := '********'; begin end $$", "bad \"********\": canary", "********"),
+        ("select login(password => '********')", "bad canary", "********"),
+        (
+            "create role r password '********'",
+            "role \"********\" already exists",
+            "role \"********\" already exists",
+        ),
+    ] {
+        assert_eq!(mask_stored_message(statement, message), expected);
+    }
+}
+
+#[test]
 fn nested_statements_do_not_show_what_their_function_was_given() {
     let with_secret = analyze("do $$ declare pwd text := 'canary'; begin perform f(pwd || 'a'); end $$");
     let nested = analyze("SELECT f(pwd || 'a')").inside(&with_secret);
