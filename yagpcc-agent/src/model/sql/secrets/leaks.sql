@@ -154,3 +154,7 @@ call set_password('bob', 'canary')
 # Comments
 select 1 -- pwd: canary
 select 1 /* was https://u:canary@h */
+
+# The name comes after the value
+do $$ declare v_password text; begin select 'canary' /*later*/ into v_password; end $$
+update settings set value = 'canary' /*later*/ where name = 'smtp_password'

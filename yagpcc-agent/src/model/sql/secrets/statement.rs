@@ -78,8 +78,8 @@ enum Seen {
     /// `CREATE ROLE`, `ALTER USER` or the like.
     Role,
     ExternalTable,
-    /// `UPDATE`, after which `SET` names columns.
-    Update,
+    /// `UPDATE` at that token, after which `SET` names columns.
+    Update(usize),
     /// A `SET` that names a setting.
     Setting,
 }
@@ -132,8 +132,8 @@ impl<'a> Search<'a> {
         } else if token.is_word("external") {
             self.seen = Seen::ExternalTable;
         } else if token.is_word("update") {
-            self.seen = Seen::Update;
-        } else if token.is_word("set") && self.seen != Seen::Update {
+            self.seen = Seen::Update(at);
+        } else if token.is_word("set") && !matches!(self.seen, Seen::Update(_)) {
             self.seen = Seen::Setting;
         }
     }
@@ -227,7 +227,7 @@ impl<'a> Search<'a> {
         }
         let first_part = self.outline.name_start(at);
         let previous = self.outline.before(first_part);
-        if first_part >= 2 && (previous.text == "=" || previous.is_word("as")) {
+        if first_part >= 2 && (previous.text == "=" || previous.is_any_word(&["as", "into"])) {
             self.hide_value(name, self.outline.expression_to(first_part - 2));
         }
     }
@@ -349,6 +349,14 @@ impl<'a> Search<'a> {
             return;
         }
         let Some(secrecy) = secrecy(&name) else { return };
+        if let Seen::Update(update) = self.seen
+            && secrecy == Secrecy::Certain
+            && outline.before(at).text == "="
+        {
+            // In a table of settings, the condition names the value that is set.
+            self.hide_strings(update..at);
+        }
+        let outline = &self.outline;
         let after = if outline.at(at + 1).text == "::" { at + 3 } else { at + 1 };
         let owner = outline.owner(at);
         let is_set_member = owner.is_word("in")
