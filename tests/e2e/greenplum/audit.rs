@@ -10,7 +10,7 @@ use yagpcc_tests::{Agent, Postgres, eventually};
 use super::{JOIN, cluster_tests, hosts::spread, start};
 use crate::{
     faults::audit::{assert_told_everywhere, await_problem},
-    rig::{Described, Level},
+    rig::{Described, Level, printed},
 };
 
 cluster_tests! {
@@ -49,6 +49,10 @@ fn each_server_that_is_down_is_named(level: Level) {
     assert_eq!(problem.server, "Greenplum segment 1");
     assert_told_everywhere(&rig.agent, &problem, "is down");
     assert_eq!(hosts(&rig.agent), [("alive".into(), 3)]);
+    let mut launch = rig.agent.launch.clone();
+    launch.arguments.clear();
+    let doctor = printed(&launch.subcommand("doctor").output().unwrap()).unwrap_err();
+    assert!(!doctor.contains("--collector procfs") && !doctor.contains("never fired"), "{doctor}");
 
     // An agent that has never seen the segment knows of it from the coordinator.
     rig.agent = rig.agent.stop(Signal::SIGTERM).not_watching(&rig.server.segments[1]).start();

@@ -129,6 +129,9 @@ impl Findings {
             Some(Ok(_)) => self.add(Fine, "SQL connection, for sessions, locks and actions"),
             Some(Err(why)) => self.add(Problem, format!("no sessions, locks or actions: {why}")),
         }
+        if let Some(Ok(Rights { dispatch_error: Some(why), .. })) = connection {
+            self.add(Problem, format!("the cluster runs no statement, so the probes are not tested: {why}"));
+        }
         if let Some(Ok(Rights { logged_polls: Some(logged), .. })) = connection {
             self.logged_polls(logged);
         }

@@ -48,7 +48,7 @@ pub struct Tested {
 
 impl Tested {
     pub const fn is_exercised(&self) -> bool {
-        self.info.probed && matches!(self.connection, Some(Ok(_)))
+        self.info.probed && matches!(self.connection, Some(Ok(Rights { dispatch_error: None, .. })))
     }
 }
 
@@ -57,6 +57,8 @@ pub struct Rights {
     pub is_superuser: bool,
     /// `None` if the server's log gets no line for a poll.
     pub logged_polls: Option<LoggedPolls>,
+    /// Why a Greenplum coordinator cannot run a statement on its segments, which leaves the probes untested.
+    pub dispatch_error: Option<String>,
 }
 
 async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Result<Rights, String> {
@@ -66,16 +68,24 @@ async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Res
     let logged_polls = LoggedPolls::on(&connection, &connector.postmaster, probed)
         .await
         .map_err(|error| describe(&error))?;
+    let mut dispatch_error = None;
     for statement in distributed.into_iter().flatten().chain(STATEMENTS).filter(|_| probed) {
-        // One that fails shows as a probe that did not fire.
-        let _ =
-            tokio::time::timeout(PATIENCE, connection.client.batch_execute(&format!("{MARKER} {statement}")))
-                .await;
+        let marked = format!("{MARKER} {statement}");
+        let error = match tokio::time::timeout(PATIENCE, connection.client.batch_execute(&marked)).await {
+            Ok(outcome) => outcome.err().map(|error| describe(&error)),
+            Err(_) => Some("a segment does not answer".into()),
+        };
+        // Any other that fails shows as a probe that did not fire.
+        if statement == ON_GREENPLUM[0] && error.is_some() {
+            dispatch_error = error;
+            break;
+        }
     }
     Ok(Rights {
         sees_everyone: connection.sees_everyone,
         is_superuser: connection.is_superuser,
         logged_polls,
+        dispatch_error,
     })
 }
 
