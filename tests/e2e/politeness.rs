@@ -103,3 +103,21 @@ fn historys_connection_holds_up_no_smart_shutdown() {
         eventually("the shutdown", || warehouse.log().contains("database system is shut down").then_some(()));
     }
 }
+
+#[test]
+fn a_suspended_agent_holds_up_no_smart_shutdown() {
+    let _turn = together();
+    let server = Postgres::start(15, &[]);
+    let agent = storing_in(Launch::new(&server, ""), Some(&server)).start();
+    for round in 1..=2 {
+        await_polls(&server, 1);
+        server.connect().run("select 'stored', pg_sleep(0.2)");
+        wait_for(&agent, "'stored'", round);
+        agent.suspend();
+        if round == 1 {
+            agent.resume();
+        }
+    }
+    yagpcc_tests::signal(server.pid(), Signal::SIGTERM);
+    eventually("the shutdown", || server.log().contains("database system is shut down").then_some(()));
+}

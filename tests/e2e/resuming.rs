@@ -21,6 +21,7 @@ tests_for! {
         a_statement_outlives_a_pause_and_changes_of_source,
         a_statement_that_ends_unseen_is_stored_as_it_stood,
         parallel_workers_are_followed_across_a_restart,
+        a_functions_later_steps_are_listed,
         an_agent_starts_while_the_killed_one_is_still_exiting,
     ]
     at_detail: 15 Detail,
@@ -191,4 +192,26 @@ fn an_agent_starts_while_the_killed_one_is_still_exiting(setup: Setup) {
     let rig = setup.start(&[]);
     yagpcc_tests::signal(rig.agent.pid(), Signal::SIGKILL);
     assert_eq!(rig.agent.launch.clone().start().status().collector_level, "detail");
+}
+
+fn a_functions_later_steps_are_listed(setup: Setup) {
+    let mut rig = setup.start(&[]);
+    let (mut gated, mut client) = (Gated::new(&rig.server, 1), rig.server.connect());
+    client.run(
+        "create function steps() returns setof int language plpgsql as $$ begin \
+            perform pg_advisory_xact_lock_shared(1); perform pg_sleep(0.5); return query select generate_series(1, 7); end $$",
+    );
+    client.start("select 'outlives', steps()");
+    let key = rig.running(&client).key();
+    gated.await_arrival();
+    rig.agent = rig.agent.stop(Signal::SIGKILL).start();
+    gated.open_next();
+    client.receive();
+
+    let all = rig.all_since(&mut client);
+    let [top, sleep, series] = &all[..] else { panic!("{all:?}") };
+    assert_eq!((top.key(), top.rows(), &*top.quality().collector_level), (key, 7, "detail"));
+    assert!(top.quality().partial.contains(&"inherited_calls".into()), "{top:?}");
+    assert_eq!([sleep.parent_key, series.parent_key], [Some(key); 2]);
+    assert!(sleep.executor().total >= 0.5 && series.rows() == 7, "{all:?}");
 }

@@ -1,6 +1,6 @@
 //! Whatever segments do for a statement lands under its one key, which is the server's own.
 
-use yagpcc_proto::{QueryKey, QueryStat, QueryStatus};
+use yagpcc_proto::{QueryKey, QueryStat, QueryStatus, ext::v1::HistoryFilter};
 use yagpcc_tests::{
     eventually,
     greenplum::UTILITY_MODE,
@@ -9,7 +9,10 @@ use yagpcc_tests::{
 };
 
 use super::{JOIN, cluster_tests, costs::used, figure, start};
-use crate::rig::{Described, Figures, Level, assert_near};
+use crate::{
+    history::list,
+    rig::{Described, Figures, Level, assert_near},
+};
 
 cluster_tests! {
     together [every_kind_of_statement_has_its_segments, a_cursors_segments_work_on_under_its_key, statements_that_the_server_does_not_count_have_keys]
@@ -140,6 +143,14 @@ fn a_cursors_segments_work_on_under_its_key(level: Level) {
         segments().last().filter(|it| it.query_status() == QueryStatus::Start).cloned()
     });
     let early = rig.stat(key).cpu();
+    let await_stored = |is_partial: bool| {
+        eventually("history to say whether its figures are final", || {
+            let stored =
+                list(&rig.agent, HistoryFilter::default(), "").into_iter().find(|it| it.key() == key)?;
+            (stored.quality().partial.contains(&"runningTimeSeconds".into()) == is_partial).then_some(())
+        });
+    };
+    await_stored(true);
     client.run("move all in c");
     client.run("commit");
     let reference = used(&rig, client.session)[0] - before;
@@ -150,6 +161,7 @@ fn a_cursors_segments_work_on_under_its_key(level: Level) {
             && rig.stat(key).cpu() > 2.0 * early
     );
     assert_near("CPU", rig.stat(key).cpu() + moved.cpu(), reference, 0.03, 0.01);
+    await_stored(false);
 }
 
 fn statements_that_the_server_does_not_count_have_keys(level: Level) {

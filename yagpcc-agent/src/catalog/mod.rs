@@ -105,6 +105,14 @@ impl Catalog {
         }
     }
 
+    /// Closes the connections that [`Self::follow`] has left behind, once its future has been dropped.
+    pub async fn disconnect(&self) {
+        /// Each connection has a task of its own, which closes the socket when it next runs.
+        const CLOSES_WITHIN: Duration = Duration::from_millis(200);
+        self.servers.lock().clear();
+        tokio::time::sleep(CLOSES_WITHIN).await;
+    }
+
     /// False if the target was no longer there, and so nothing was touched.
     pub async fn act(
         &self,

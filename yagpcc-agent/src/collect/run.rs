@@ -354,6 +354,10 @@ impl Run {
                     self.through = now;
                 }
                 self.servers.advance(source, now, out);
+                if self.servers.has_changes() {
+                    // The store must know a coordinator before it hears of its executors' work.
+                    out.send(Report::Servers(self.servers.settled()));
+                }
                 if search {
                     source.adopt(out);
                 }

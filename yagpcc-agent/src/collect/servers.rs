@@ -307,7 +307,7 @@ impl Servers {
         self.changed
     }
 
-    fn settled(&self) -> Vec<ServerInfo> {
+    pub fn settled(&self) -> Vec<ServerInfo> {
         self.watched
             .iter()
             .filter(|watched| watched.is_settled())

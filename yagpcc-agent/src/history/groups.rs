@@ -9,7 +9,10 @@ use super::{
     schema::{HOUR_MICROS, HOURLY},
     value::{Row, Sql},
 };
-use crate::model::{Merge, Metric, Timestamp};
+use crate::{
+    model::{Merge, Metric, Timestamp},
+    store::OVERFLOW_TEXT,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
@@ -82,9 +85,13 @@ impl Grouping {
     /// Puts an id and a name before the columns of `ranked`, of which `place` orders it.
     fn named(self, ranked: &str, columns: &str) -> String {
         let (id, name, join) = match self {
-            Self::Shape => {
-                ("name", &*format!("substr(text, 1, {LISTED_CHARACTERS})"), "left join texts on id = name")
-            }
+            Self::Shape => (
+                "name",
+                &*format!(
+                    "case when name = 0 then '{OVERFLOW_TEXT}' else substr(text, 1, {LISTED_CHARACTERS}) end"
+                ),
+                "left join texts on id = name",
+            ),
             _ => ("0", "name", ""),
         };
         format!("select {id}, {name}, {columns} from ({ranked}) ranked {join} order by place desc, name")

@@ -39,7 +39,7 @@ use parking_lot::{Mutex, RwLock};
 pub use plans::PlanUse;
 pub use records::{Snapshot, Stored};
 pub use series::Point;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use value::{Row, Sql};
 
 use crate::{
@@ -50,6 +50,7 @@ use crate::{
 
 /// A reader gives up after this, just before its caller's own limit.
 const READ_WITHIN: Duration = Duration::from_secs(25);
+const PAUSE_WITHIN: Duration = Duration::from_secs(2);
 const CLOSE_WITHIN: Duration = Duration::from_secs(15);
 /// Of each kind, so that long scans neither take the database's CPUs nor hold up a look-up.
 const READERS: usize = 2;
@@ -239,7 +240,7 @@ pub enum Effort {
 pub struct History {
     shared: Arc<Shared>,
     readers: [Arc<Semaphore>; 2],
-    stop: mpsc::Sender<()>,
+    requests: mpsc::Sender<writer::Request>,
     /// Its sender goes when the writer is done.
     writing: watch::Receiver<()>,
 }
@@ -257,16 +258,16 @@ impl History {
             spare: Mutex::default(),
             failed_upgrade: Mutex::default(),
         });
-        let ((stop, stopped), (done, writing)) = (mpsc::channel(), watch::channel(()));
+        let ((requests, requested), (done, writing)) = (mpsc::channel(), watch::channel(()));
         if is_on {
             store.write().journal = Some(Journal::default());
             let writer = writer::Writer::new(Arc::clone(&shared));
             thread::Builder::new().name("history".into()).spawn(move || {
-                writer.run(&stopped);
+                writer.run(&requested);
                 drop(done);
             })?;
         }
-        Ok(Self { shared, readers: [(); 2].map(|()| Arc::new(Semaphore::new(READERS))), stop, writing })
+        Ok(Self { shared, readers: [(); 2].map(|()| Arc::new(Semaphore::new(READERS))), requests, writing })
     }
 
     pub fn settings(&self) -> &Settings {
@@ -304,12 +305,22 @@ impl History {
         }
     }
 
+    /// Has the writer leave a warehouse, and do nothing until the result is dropped.
+    pub async fn pause(&self) -> oneshot::Sender<()> {
+        let (paused, is_paused) = oneshot::channel();
+        let (resume, until) = oneshot::channel();
+        // Both fail if there is no writer. One that is stuck in a write is not waited for.
+        let _ = self.requests.send(writer::Request::Pause { paused, until });
+        let _ = tokio::time::timeout(PAUSE_WITHIN, is_paused).await;
+        resume
+    }
+
     /// Stores what is left, unless that takes too long.
     pub async fn close(&self) {
         // The writer takes the file's log away only if it is the last to close.
         drop(self.shared.spare.lock().take());
         // Both fail if the writer has ended already, and the second otherwise when it does.
-        let _ = self.stop.send(());
+        let _ = self.requests.send(writer::Request::Stop);
         let _ = tokio::time::timeout(CLOSE_WITHIN, self.writing.clone().changed()).await;
         let Progress { waiting, error, .. } = self.progress();
         if waiting != 0 {

@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio::sync::oneshot;
+
 use super::{
-    Batch, Database, HistoryError, Result, Shared, Snapshot,
+    Batch, Database, HistoryError, Location, Result, Shared, Snapshot,
     loss_log::LossLog,
     pending::{PendingWrites, Step},
     rejected,
@@ -19,6 +21,15 @@ const WRITE_EVERY: Duration = Duration::from_secs(1);
 /// While nothing is written, only age makes rows go.
 const TRIM_EVERY: Duration = Duration::from_mins(1);
 const MOST_WAITING_SNAPSHOTS: usize = 20_000;
+
+pub enum Request {
+    Stop,
+    /// The writer drops `paused` once it has no connection, and goes on when the sender of `until` is dropped.
+    Pause {
+        paused: oneshot::Sender<()>,
+        until: oneshot::Receiver<()>,
+    },
+}
 
 pub struct Writer {
     shared: Arc<Shared>,
@@ -47,7 +58,7 @@ impl Writer {
         }
     }
 
-    pub fn run(mut self, stop: &mpsc::Receiver<()>) {
+    pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
         let mut is_last = false;
         loop {
             let began = Instant::now();
@@ -63,7 +74,17 @@ impl Writer {
             }
             self.losses.log_if_due(&self.shared.progress());
             let pause = WRITE_EVERY.saturating_sub(began.elapsed());
-            is_last = stop.recv_timeout(pause) != Err(mpsc::RecvTimeoutError::Timeout);
+            match requests.recv_timeout(pause) {
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Ok(Request::Stop) | Err(mpsc::RecvTimeoutError::Disconnected) => is_last = true,
+                Ok(Request::Pause { paused, until }) => {
+                    if matches!(self.shared.settings.location, Location::Warehouse(..)) {
+                        self.database = None;
+                    }
+                    drop(paused);
+                    let _ = until.blocking_recv();
+                }
+            }
         }
     }
 

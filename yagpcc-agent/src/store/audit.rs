@@ -63,11 +63,11 @@ impl Store {
         let is_excused = coordinators.any(|info| {
             let is_from_earlier_life =
                 work.session.cluster_start.is_some() && work.session.cluster_start < info.started;
-            let began_unwatched =
-                work.block.iter_up_to(Metric::Cpu).any(|(_, share)| share.began < info.watched_since);
-            is_from_earlier_life || began_unwatched || (work.key.is_some() && !info.probed)
+            is_from_earlier_life || (work.key.is_some() && !info.probed)
         });
-        !is_excused
+        let began_unwatched =
+            work.block.iter_up_to(Metric::Cpu).any(|(_, share)| share.began < self.newest_server_at);
+        !is_excused && !began_unwatched
     }
 
     pub(super) fn audit_finished_work(&mut self, work: &Placement) {

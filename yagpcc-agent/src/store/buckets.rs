@@ -20,7 +20,7 @@ const MAX_TEXT_BYTES_PER_MINUTE: usize = 4 << 20;
 /// Past this, the oldest minutes lose their texts and keep their ids and figures.
 const MAX_CLOSED_TEXT_BYTES: usize = 8 << 20;
 
-const OVERFLOW_TEXT: &str = "Other queries";
+pub const OVERFLOW_TEXT: &str = "Other queries";
 
 #[derive(Clone, Debug)]
 pub struct Bucket<M = Metrics> {

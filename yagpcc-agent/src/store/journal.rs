@@ -1,11 +1,11 @@
 //! Finished statements and buckets that history has yet to store, or to store again.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 
 use super::{Coverage, Found, Span, Store, coverage::Completeness};
-use crate::model::{Metric, QueryKey, Shares, Timestamp};
+use crate::model::{Metric, MetricSet, QueryKey, Shares, Timestamp};
 
 /// While history is stuck, the least valuable records are dropped to stay within both of these.
 const MAX_ENTRIES: usize = 30_000;
@@ -85,6 +85,17 @@ impl Found {
         }
     }
 
+    /// A cursor's segments work on after its end, and the agent may not live to store the rest.
+    fn marked_if_at_work(mut self) -> Self {
+        if let Self::Precise(statement) = &mut self
+            && statement.shares().is_some_and(Shares::is_running)
+        {
+            let quality = &mut Arc::make_mut(statement).quality;
+            quality.partial |= MetricSet::PER_PROCESS.without(quality.missing);
+        }
+        self
+    }
+
     /// Whether no more of its work can come, given that every host has reported up to `settled`.
     fn is_settled(&self, settled: Timestamp) -> bool {
         self.span().and_then(|span| span.last_end).is_none_or(|ended| Coverage::last_work(ended) <= settled)
@@ -159,7 +170,7 @@ impl Journal {
                 None => Attendance { expected: 1, missing: Vec::new() },
             };
             taken_bytes += found.bytes();
-            taken.push((found, attendance));
+            taken.push((found.marked_if_at_work(), attendance));
         }
         taken
     }

@@ -33,8 +33,8 @@ use std::{
 use annotations::Annotations;
 pub use archive::{Archive, ArchiveRules, Sum};
 use audit::WorkAudit;
-pub use buckets::Bucket;
 use buckets::Buckets;
+pub use buckets::{Bucket, OVERFLOW_TEXT};
 pub use coverage::{Coverage, Span};
 use executors::{Placed, Remote};
 use finished::{Finished, Folded};

@@ -297,3 +297,22 @@ fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new
         store.executors(|key| key == restarted).iter().map(|(_, id, _)| id.segment.index).collect();
     assert_eq!(moved, [6]);
 }
+
+#[test]
+fn work_that_began_before_the_agent_raises_no_finding_while_its_coordinator_is_unknown() {
+    for (watched_since, is_expected) in [(Timestamp::now(), false), (Timestamp(0), true)] {
+        let mut store = Store::new(Duration::ZERO);
+        let segment = Some(SegmentKey { index: 0, dbid: 2 });
+        store.apply(Report::Servers(vec![ServerInfo { segment, watched_since, ..ServerInfo::default() }]));
+        let work = Work::example(0, 1, 3, Status::Started, 5000 * MILLISECOND);
+        let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
+        store.apply(Report::ExecutorJoined(Arc::new(Executor {
+            id: work.executor,
+            session,
+            owner: Arc::default(),
+        })));
+        store.apply(Report::Work(Box::new(work)));
+        (0..20).for_each(|second| store.review_work(at(1000 * second)));
+        assert_eq!(store.unplaced_work().is_some(), is_expected);
+    }
+}

@@ -2,7 +2,7 @@
 //! which the table had no room.
 
 use procfs::process::StatFlags;
-use yagpcc_common::{Memory, Mode, Process, role};
+use yagpcc_common::{Memory, Mode, Process, limit, role};
 
 use super::{
     Probed,
@@ -83,6 +83,13 @@ pub fn adopt_children(
             // Its baseline is read first, so that no record can be older.
             if !admit_running(pid, &entry, probed, mode, tracked, out) {
                 continue;
+            }
+            if let Some(client) = tracked.clients.get_mut(&pid).filter(|client| client.backend.is_running())
+                && let Some(source) = memory.follow(server.debug_query_string, 0)
+                && let Some((bytes, cut)) = memory.string(source, limit::TEXT)
+            {
+                let mode = mode.capped_at(probed.dialect.top_tier);
+                entry.traced = client.backend.trace_resumed(RawText { bytes: &bytes, cut }, mode, out).into();
             }
         }
         if !table.add(pid, entry) {

@@ -28,7 +28,7 @@ pub struct HistoryOptions {
     /// What is older is deleted: 12h, 30d or 6months, for example
     #[arg(long, env = "YAGPCC_HISTORY_RETENTION", default_value = "30d", value_name = "TIME", value_parser = retention)]
     history_retention: Duration,
-    /// Past this, the oldest is deleted [default: 1GiB in a file, 100GiB in a database]
+    /// Past this, the least valuable records are deleted [default: 1GiB in a file, 100GiB in a database]
     #[arg(long, env = "YAGPCC_HISTORY_MAX_SIZE", value_name = "SIZE")]
     history_max_size: Option<ByteSize>,
     /// Nothing is written to a file whose disk has less than this free [default: a twentieth of it, 1GiB at most]

@@ -17,7 +17,7 @@ pub use options::{Options, ServerOptions};
 use parking_lot::RwLock;
 pub use roles::CLUSTER_PORT;
 use roles::{Role, StoppedBy};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{config::Config, signals::StopSignals};
 use crate::{
@@ -59,12 +59,12 @@ pub fn into_store(store: &Arc<RwLock<Store>>) -> Sink {
     })
 }
 
-/// On Ctrl-Z, detaches before it stops: probes that nobody reads would go on costing the database.
-async fn suspend_on_request(mut requests: Signal, collector: &Handle) -> Infallible {
-    while requests.recv().await.is_some() {
-        collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
-    }
-    std::future::pending().await
+/// Stops the process, as Ctrl-Z asks. Probes that nobody reads would go on costing the database, and a
+/// smart shutdown would wait for its connections, so both go first.
+async fn suspend(catalog: &Catalog, history: &History, collector: &Handle) {
+    let _paused = history.pause().await;
+    catalog.disconnect().await;
+    collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
 }
 
 /// What is kept for long is scattered among what is not, so glibc can rarely shrink a heap from its end.
@@ -223,7 +223,7 @@ fn stopped_serving(what: &str, cause: Option<impl Display>) -> anyhow::Error {
 pub async fn run(mut options: Options, config: Option<Config>) -> Result<ExitCode> {
     vet(&mut options, config)?;
     let mut stop_signals = StopSignals::listen()?;
-    let suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
+    let mut suspend_requests = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let (dsn, state, tls) = (options.servers.dsn()?, options.state.own(), options.tls());
     let is_master = options.cluster.role == Role::Master;
     let (address, hostname) = (options.api_address(), options.host()?);
@@ -286,7 +286,15 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<ExitCod
         let Some(console) = console else { return std::future::pending().await };
         console.serve(Arc::clone(&api), options.http_host).await
     };
-    let following = follow(&catalog, dsn, handle, store);
+    let following = async {
+        loop {
+            tokio::select! {
+                () = follow(&catalog, dsn.clone(), handle.clone(), Arc::clone(&store)) => return,
+                Some(()) = suspend_requests.recv() => {}
+            }
+            suspend(&catalog, &history, &handle).await;
+        }
+    };
     let playing = roles::play(
         &node,
         joining,
@@ -296,7 +304,6 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<ExitCod
     );
     let outcome = tokio::select! {
         played = playing => played,
-        never = suspend_on_request(suspend, &collector.handle) => match never {},
         never = trim_heaps() => match never {},
         served = standing_in => Err(stopped_serving("upstream's ports", served.err())),
         served = pages => Err(stopped_serving("the console", served.err())),

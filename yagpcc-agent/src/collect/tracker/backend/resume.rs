@@ -1,5 +1,7 @@
 //! Carries a running statement over from one collector to the next.
 
+use yagpcc_common::{Mode, Tier};
+
 use super::{Backend, Open, Outcome, Stage};
 use crate::{
     collect::{
@@ -80,6 +82,29 @@ impl Backend {
             dispatch.resume(checkpoint.first_count, checkpoint.ccnt);
         }
         self.open = Some(open);
+    }
+
+    /// Lets the uprobes follow the rest of a statement that has just been resumed, and says whether they
+    /// can. `text` is the whole of its message.
+    pub fn trace_resumed(&mut self, text: RawText, mode: Mode, out: &mut Output) -> bool {
+        // Only uprobes see an execution begin, so without that time the earlier collector had none either.
+        if mode.tier() == Tier::Lean || self.open.as_ref().is_none_or(|open| open.started.is_none()) {
+            return false;
+        }
+        let sql = self.analyze(text, out);
+        // Nothing tells which of several statements in one string is running.
+        let Some(open) = self.open.as_mut().filter(|open| !sql.several && open.sql.matches(&sql)) else {
+            return false;
+        };
+        open.sql = sql;
+        open.traced = true;
+        open.stage = Stage::Executing { row_limit: 0 };
+        open.begin.mode = mode;
+        open.flaws.partial |= MetricSet::INHERITED;
+        if let Some(dispatch) = &mut self.session.dispatch {
+            dispatch.traffic.has_gap = true;
+        }
+        true
     }
 
     /// Whether the statement that has this `query_start` is the one that it is known to be running.
