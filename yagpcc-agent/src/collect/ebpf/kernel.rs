@@ -1,6 +1,7 @@
 //! What the programs need to know about the running kernel, from its BTF.
 
 mod btf;
+mod types;
 
 use std::fs;
 
@@ -29,7 +30,8 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn inspect() -> Result<Self, EbpfError> {
-        let btf = Btf::parse(&fs::read(BTF).map_err(|error| EbpfError::NoBtf(error.to_string()))?)?;
+        let bytes = fs::read(BTF).map_err(|error| EbpfError::NoBtf(error.to_string()))?;
+        let btf = Btf::parse(&bytes)?;
         let offset = |owner: &str, path: &str| btf.offset(owner, path);
         let task = |path| offset("task_struct", path);
         let signal = |path| offset("signal_struct", path);
