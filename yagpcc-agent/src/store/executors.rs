@@ -22,6 +22,8 @@ pub struct Placed {
     session: SessionKey,
     /// It has that session as the executor itself knows it.
     executor: Arc<Executor>,
+    /// That session was listed when the executor was found.
+    found_session: bool,
     /// The count that it was last reported to be running.
     running: Option<i32>,
 }
@@ -71,7 +73,9 @@ impl Store {
             self.unplaced.insert(executor.id, executor);
             return;
         };
-        self.placed.insert(executor.id, Placed { session, executor: Arc::clone(&executor), running: None });
+        let found_session = self.sessions.get(&session).is_some_and(|it| !it.is_orphaned);
+        let placed = Placed { session, executor: Arc::clone(&executor), found_session, running: None };
+        self.placed.insert(executor.id, placed);
         let roster = Roster { owner: Arc::clone(&executor.owner), executors: vec![executor.id] };
         self.enrol(session, Source::Executor(executor.id), Some(roster));
     }
@@ -80,12 +84,17 @@ impl Store {
     /// find a segment's new processes before it learns that their coordinator has restarted.
     fn is_misplaced(&self, placed: &Placed) -> bool {
         let session = &placed.executor.session;
+        if session.cluster_start.is_some() || session.epoch.is_some() {
+            return false;
+        }
+        // An epoch counts whole seconds, so it cannot tell about one that was seen just before a crash.
+        let departed = || self.gangs.get(&placed.session)?.departed.as_ref();
+        let listed = self.sessions.get(&placed.session).or_else(departed);
+        if placed.found_session || listed.is_some_and(|it| it.first_seen >= session.seen) {
+            return false;
+        }
         let epoch = self.coordinator_of(session).and_then(|coordinator| coordinator.info.epoch);
-        let is_polled = session.cluster_start.is_none() && session.epoch.is_none();
-        is_polled
-            && epoch.is_some_and(|epoch| {
-                placed.session.epoch < epoch && i64::from(epoch) <= session.seen.seconds()
-            })
+        epoch.is_some_and(|epoch| placed.session.epoch < epoch && i64::from(epoch) <= session.seen.seconds())
     }
 
     pub(super) fn place_the_rest(&mut self) {

@@ -283,19 +283,19 @@ fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys()
 #[test]
 fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new_epoch() {
     let mut store = cluster();
-    let restarted = SessionKey { epoch: SESSION.epoch + 60, ..SESSION };
-    for (segment, seen) in [(5, SESSION.epoch + 1), (6, restarted.epoch)] {
+    let restarted = SESSION.epoch + 60;
+    // The first is older than the restart, and the second has a session that was still listed.
+    for (segment, id, seen) in [(4, 8, restarted - 1), (5, SESSION.id, restarted), (6, 9, restarted)] {
         let seen = Timestamp(i64::from(seen) * 1_000_000_000);
-        let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen };
+        let session = SessionRef { id, cluster_start: None, epoch: None, seen };
         let id = Work::example(segment, 1, 0, Status::Done, 0).executor;
         store.apply(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
     }
     let segment = Some(SegmentKey::COORDINATOR);
-    let coordinator = ServerInfo { pid: 2, epoch: Some(restarted.epoch), segment, ..ServerInfo::default() };
+    let coordinator = ServerInfo { pid: 2, epoch: Some(restarted), segment, ..ServerInfo::default() };
     store.apply(Report::Servers(vec![coordinator]));
-    let moved: Vec<_> =
-        store.executors(|key| key == restarted).iter().map(|(_, id, _)| id.segment.index).collect();
-    assert_eq!(moved, [6]);
+    let moved = store.executors(|key| key.epoch == restarted);
+    assert_eq!(moved.iter().map(|(_, id, _)| id.segment.index).collect::<Vec<_>>(), [6]);
 }
 
 #[test]
