@@ -268,6 +268,7 @@ fn build_postgres(recipe: &Recipe) -> Result<PathBuf> {
         server=src/backend/postgres
         eval "$3"
         make --silent --directory=contrib/auto_explain install
+        make --silent --directory=contrib/pgcrypto install
         make --silent install
         strip "$0/bin/postgres""#;
     run(Command::new("sh")
