@@ -16,7 +16,7 @@ const BACKLOG: usize = 64 * BATCH;
 pub enum UnfinishedWork {
     /// It reaches a store that lives on, so the next source must report only the rest.
     Delivered,
-    /// Its store ends with this process, so the next source must report all of it again.
+    /// The store ends with this process, so the next source must report all of it again.
     Discarded,
 }
 

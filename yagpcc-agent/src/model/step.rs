@@ -74,7 +74,7 @@ impl Step {
         }
     }
 
-    /// Its own shares among those that were dispatched under `ccnt`; `None` if there are none.
+    /// This step's shares among those that were dispatched under `ccnt`; `None` if there are none.
     pub fn part_of(&self, ccnt: i32, block: &Arc<Block>) -> Option<Arc<Block>> {
         if !self.counts.contains(ccnt) {
             return None;

@@ -59,12 +59,13 @@ impl Store {
         }
         let mut coordinators =
             self.servers.iter().map(|server| &server.info).filter(|info| info.is_coordinator());
-        // A session may have ended before its coordinator was watched, and polling misses short ones.
+        // Polling misses short sessions.
         let is_excused = coordinators.any(|info| {
             let is_from_earlier_life =
                 work.session.cluster_start.is_some() && work.session.cluster_start < info.started;
             is_from_earlier_life || (work.key.is_some() && !info.probed)
         });
+        // A session may have ended before its coordinator was watched.
         let began_unwatched =
             work.block.iter_up_to(Metric::Cpu).any(|(_, share)| share.began < self.newest_server_at);
         !is_excused && !began_unwatched

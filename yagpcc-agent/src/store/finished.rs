@@ -91,7 +91,7 @@ impl FinishedLists {
         nearest.find(|finished| finished.counts.contains(ccnt))
     }
 
-    /// Those that ran under this count, the top-level one last.
+    /// The statements that ran under this count, the top-level one last.
     pub fn with(&self, ccnt: i32) -> SmallVec<[Finished; 2]> {
         let top = self.top_level(ccnt).copied();
         let last = top.map_or(i32::MAX, |top| top.counts.last);

@@ -5,7 +5,7 @@ use super::Mark;
 
 #[derive(Debug)]
 pub struct Cursor {
-    /// Its beginning, moved forward by all that its siblings have used.
+    /// The cursor's beginning, moved forward by all that its siblings have used.
     origin: Mark,
     /// The moment at which the sibling that is running began.
     paused: Option<Mark>,

@@ -37,7 +37,7 @@ pub struct Type<'a> {
     pub kind: u32,
     /// In a struct, this says that each member's offset has the width of a bit field in its top byte.
     has_flag: bool,
-    /// Its size in bytes, or the id of the type that it refers to, as its kind has it.
+    /// The size in bytes of a struct or a number, or the id of the type that an alias stands for.
     size_or_id: u32,
     /// The words that follow, such as a struct's members.
     rest: &'a [Word],
