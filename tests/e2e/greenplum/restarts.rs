@@ -22,6 +22,11 @@ cluster_tests! {
     detail: Detail, lean: Lean, procfs: Procfs,
 }
 
+cluster_tests! {
+    together [a_segment_is_measured_from_the_moment_that_it_is_listed]
+    at_procfs: Procfs,
+}
+
 /// It works on both segments, and lasts long enough for a poll to see that.
 const SCAN: &str = "\
     select count(*) from big where case when n > 20 then md5(md5(s) || n) like '%aa%' else pg_sleep(0.12) is null end";
@@ -180,6 +185,28 @@ fn figures_are_right_after_each_stop_and_crash(level: Level) {
             &format!("after {how} of the agent, and then a crash of the coordinator"),
         );
     }
+}
+
+fn a_segment_is_measured_from_the_moment_that_it_is_listed(level: Level) {
+    // On a host of its own, no poll of the coordinator leads the agent to it any sooner.
+    let mut cluster = spread(level, |launch, _| launch);
+    let rig = &mut cluster.rig;
+    let mut client = rig.server.connect();
+    eventually("a poll to find the session", || rig.agent.session(client.session));
+    end(&mut rig.server.segments[0], Ending::Fast);
+    start_again(&mut rig.server.segments[0]);
+    let pid = i64::from(rig.server.segments[0].pid());
+    eventually("the segment", || cluster.segments[0].status().servers.into_iter().find(|it| it.pid == pid));
+
+    client.run(SCAN);
+    let ended = rig.session_when(&client, "the scan to end", |it| {
+        it.running_query_info.as_ref().is_some_and(|it| it.query_text == SCAN && it.end_time.is_some())
+    });
+    let stat = rig.stat_when(ended.key(), "every host's part", |stat| {
+        stat.quality().missing_hosts.is_empty() && stat.quality().freshness_ms == 0
+    });
+    assert_eq!(rig.agent.query(ended.key()).unwrap().segment_query_metrics.len(), 3);
+    assert_eq!(stat.quality().partial, [""; 0]);
 }
 
 /// Each segment works, and then sleeps until it is cancelled.

@@ -407,6 +407,7 @@ impl Run {
         let changes = self.servers.take_changes();
         if let Some(servers) = &changes {
             self.out.send(Report::Servers(servers.clone()));
+            self.servers.poll_new_executors(monotonic(), &mut self.out);
         }
         self.out.flush();
         if let Some(servers) = changes {

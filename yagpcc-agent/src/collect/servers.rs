@@ -285,6 +285,14 @@ impl Servers {
             .for_each(|it| it.poll_executors(now, out));
     }
 
+    /// Reads where a new server's executors stand, since whatever they begin before that is partial.
+    pub fn poll_new_executors(&mut self, now: u64, out: &mut Output) {
+        self.watched
+            .iter_mut()
+            .filter(|it| self.are_polled && it.is_polled() && !it.executors.has_polled)
+            .for_each(|it| it.poll_executors(now, out));
+    }
+
     /// When the polled segment that is furthest behind was last polled.
     pub fn polled_through(&self) -> Option<u64> {
         let polled = self.watched.iter().filter(|it| it.info.segment.is_some() && it.is_polled());

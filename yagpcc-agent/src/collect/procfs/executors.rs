@@ -37,7 +37,7 @@ pub struct Executors {
     others: HashSet<i32>,
     /// The files of shared scans, which name no process, and how much of them has been shown.
     shared: HashMap<Owner, (SpillTally, [u64; 2])>,
-    has_polled: bool,
+    pub has_polled: bool,
 }
 
 impl Polled {
