@@ -85,7 +85,7 @@ fn each_mistake_gets_one_line_that_says_what_to_do() {
         (launch(&format!("--listen {}", taken.local_addr().unwrap())), "is in use"),
         (launch("--listen 0.0.0.0:0"), "needs TLS"),
         (launch("--collector lean").unprivileged(), "run as root, or pass --collector procfs"),
-        (launch("--data-dir /nonexistent"), "does not exist"),
+        (launch("--data-dir /nonexistent").not_watching(&server), "does not exist"),
         (launch("--layout /etc/passwd"), "no layout file: line 1"),
         (launch("--tls-cert /etc/passwd --tls-key /etc/passwd"), "no matching PEM"),
         (launch("--state-dir /proc/yagpcc"), "another --state-dir"),

@@ -185,7 +185,8 @@ impl Launch {
                 .into_iter()
                 .filter(|_| self.listens),
         );
-        if self.data_directories.is_empty() && !self.arguments.iter().any(|it| it == "--server-user") {
+        let is_bounded = self.arguments.iter().any(|it| it == "--server-user" || it == "--data-dir");
+        if self.data_directories.is_empty() && !is_bounded {
             command.arg("--data-dir").arg(self.home());
         }
         self.data_directories.iter().for_each(|directory| _ = command.arg("--data-dir").arg(directory));

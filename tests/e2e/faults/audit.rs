@@ -44,12 +44,13 @@ pub fn assert_told_everywhere(agent: &Agent, problem: &Problem, words: &str) {
 }
 
 #[test]
-fn a_server_that_is_down_is_named_until_it_is_back_or_removed() {
+fn a_server_that_is_down_is_named_until_it_is_back() {
     let _turn = together();
     let (other, mut server) = (Postgres::start(15, &[]), Postgres::create(15, &[]));
     let agent = Launch::new(&other, "").also_watching(&server).start();
     let is_well = || agent.status().problems.is_empty().then_some(());
-    assert_eq!(await_problem(&agent, "down", || ()).data_directory, server.data().display().to_string());
+    let problem = await_problem(&agent, "down", || ());
+    assert_eq!(problem.message, format!("PostgreSQL 15 in {} is down", server.data().display()));
     server.launch();
     eventually("it to be found", is_well);
 
@@ -57,8 +58,21 @@ fn a_server_that_is_down_is_named_until_it_is_back_or_removed() {
     let problem = await_problem(&agent, "down", || ());
     assert_eq!((&*problem.server, problem.since.is_some()), ("PostgreSQL 15", true));
     assert_told_everywhere(&agent, &problem, "is down");
-    drop(server);
-    eventually("it to be forgotten", is_well);
+}
+
+#[test]
+fn a_lost_data_directory_stays_a_problem_and_the_other_servers_stay_watched() {
+    let _turn = together();
+    let (other, lost) = (Postgres::start(15, &[]), Postgres::start(15, &[]));
+    let mut agent = Launch::new(&other, "").also_watching(&lost).start();
+    drop(lost);
+    for _ in 0..2 {
+        let is_lost = |problem: &Problem| problem.message.contains("does not exist");
+        let problem = eventually("the loss", || agent.status().problems.into_iter().find(is_lost));
+        assert_told_everywhere(&agent, &problem, "does not exist");
+        assert_eq!(agent.status().servers.len(), 1);
+        agent = agent.stop(Signal::SIGTERM).start();
+    }
 }
 
 /// A session for which the kernel's table has no room is polled, on a server whose level is `detail`.

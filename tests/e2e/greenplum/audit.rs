@@ -10,7 +10,7 @@ use yagpcc_tests::{Agent, Postgres, eventually};
 use super::{JOIN, cluster_tests, hosts::spread, start};
 use crate::{
     faults::audit::{assert_told_everywhere, await_problem},
-    rig::{Described, Level, printed},
+    rig::{Described, Level, Setup, printed},
 };
 
 cluster_tests! {
@@ -19,7 +19,7 @@ cluster_tests! {
 }
 
 cluster_tests! {
-    together [work_that_reaches_no_statement_is_marked_reported_and_mended, the_master_names_a_segment_that_is_down_on_another_host]
+    together [a_mirror_and_a_standby_go_by_their_roles, work_that_reaches_no_statement_is_marked_reported_and_mended, the_master_names_a_segment_that_is_down_on_another_host]
     at_detail: Detail,
 }
 
@@ -64,6 +64,30 @@ fn each_server_that_is_down_is_named(level: Level) {
     rig.server.stop(Signal::SIGINT);
     rig.agent = rig.agent.stop(Signal::SIGTERM).not_watching(&rig.server).start();
     assert_eq!(await_problem(&rig.agent, "down", || ()).server, "Greenplum coordinator");
+}
+
+fn a_mirror_and_a_standby_go_by_their_roles(level: Level) {
+    let mut server = Postgres::start_greenplum(&[]);
+    server.add_mirror();
+    let mut standby = server.add_standby();
+    let mut agent = Setup { major: 0, level }.launch(&server, "").also_watching(&standby).start();
+    let await_both = |agent: &Agent, value: &str| {
+        eventually("both to be in /metrics", || {
+            let metrics = agent.http("GET /metrics", &[], "").body;
+            let up: Vec<_> = metrics.lines().filter(|line| line.starts_with("yagpcc_server_up{")).collect();
+            let has = |title| up.iter().any(|line| line.contains(title) && line.ends_with(value));
+            let titles = ["\"Greenplum segment 0's mirror\"", "\"Greenplum standby coordinator\""];
+            (up.len() == 5 && titles.into_iter().all(has)).then_some(())
+        });
+    };
+    await_both(&agent, " 1");
+    standby.stop(Signal::SIGINT);
+    server.segments[2].stop(Signal::SIGINT);
+    await_both(&agent, " 0");
+
+    // An agent that has never seen them run names them in the same way.
+    agent = agent.stop(Signal::SIGTERM).start();
+    await_both(&agent, " 0");
 }
 
 fn the_master_names_a_segment_that_is_down_on_another_host(level: Level) {

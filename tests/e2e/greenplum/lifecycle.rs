@@ -2,16 +2,16 @@
 
 use nix::sys::signal::Signal;
 use yagpcc_proto::{QueryKey, QueryStatus};
-use yagpcc_tests::{Postgres, eventually, signal};
+use yagpcc_tests::{Postgres, cpu_seconds, eventually, signal};
 
 use super::{ENDLESS, cluster_tests, costs::processes, figure, start, watch, with_tables};
 use crate::{
     actions::{cancel, terminate},
-    rig::{Described, Figures, Level, Rig, Setup},
+    rig::{Described, Figures, Level, Rig, Setup, assert_near},
 };
 
 cluster_tests! {
-    together [a_session_that_loses_its_gang_goes_on_under_its_new_id, after_a_crash_an_old_key_names_no_new_query, executors_that_outlive_their_session_are_orphans, a_query_older_than_the_agent_is_followed]
+    together [a_session_that_loses_its_gang_goes_on_under_its_new_id, after_a_crash_an_old_key_names_no_new_query, executors_that_outlive_their_session_are_orphans, an_executor_that_outlives_its_postmaster_is_shown_and_counted, a_query_older_than_the_agent_is_followed]
     detail: Detail, lean: Lean, procfs: Procfs,
 }
 
@@ -117,6 +117,49 @@ fn executors_that_outlive_their_session_are_orphans(level: Level) {
     eventually("it to go", || {
         (rig.agent.session(session).is_none() && rig.executors(session).is_empty()).then_some(())
     });
+}
+
+/// A process that no postmaster is left to end.
+struct KilledOnDrop(i32);
+
+impl Drop for KilledOnDrop {
+    fn drop(&mut self) {
+        signal(self.0, Signal::SIGKILL);
+    }
+}
+
+fn an_executor_that_outlives_its_postmaster_is_shown_and_counted(level: Level) {
+    const BUSY_ON_SEGMENT_0: &str = "select count(*) from \
+        (select generate_series(1, 1e10::int8 * (1 - gp_segment_id)) from gp_dist_random('gp_id')) x";
+    let mut server = Postgres::start_greenplum(&["gp_fts_probe_retries = 1"]);
+    server.add_mirror();
+    let mut rig = watch(level, server, "");
+    let mut client = rig.server.connect();
+    client.start(BUSY_ON_SEGMENT_0);
+    let (old_id, key) = (client.session, rig.running(&client).key());
+    rig.stat_when(key, "some work", |stat| stat.cpu() > 0.3);
+    let busy = KilledOnDrop(rig.executors(old_id)[0].pid.try_into().unwrap());
+
+    // The failover ends the statement, and gives its session a new id.
+    rig.server.segments[0].stop(Signal::SIGKILL);
+    rig.server.connect().run("select gp_request_fts_probe_scan()");
+    assert!(client.receive().error.is_some());
+    let orphan = eventually("an orphan", || {
+        rig.agent.session(old_id).filter(|it| it.session_info.as_ref().unwrap().state == "orphaned")
+    });
+    assert_eq!(orphan.text(), BUSY_ON_SEGMENT_0);
+
+    drop(client);
+    let at_the_close = cpu_seconds(busy.0);
+    eventually("more work", || (cpu_seconds(busy.0) > at_the_close + 2.0).then_some(()));
+    signal(busy.0, Signal::SIGSTOP);
+    let counted = eventually("/metrics to have it", || {
+        let metrics = rig.agent.http("GET /metrics", &[], "").body;
+        let lines = metrics.lines().filter(|line| line.starts_with("yagpcc_cpu_seconds_total{"));
+        let counted: f64 = lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum();
+        (counted > cpu_seconds(busy.0) - 0.1).then_some(counted)
+    });
+    assert_near("CPU in /metrics", counted, cpu_seconds(busy.0), 0.0, 0.5);
 }
 
 fn a_query_older_than_the_agent_is_followed(level: Level) {

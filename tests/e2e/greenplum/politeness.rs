@@ -91,6 +91,12 @@ fn a_coordinator_in_utility_mode_is_polled_and_can_stop(level: Level) {
     let mut rig = watch(level, server, "");
     await_polls(&rig.server, 2);
     assert!(!rig.server.log().contains("only utility mode connections"));
+
+    // Nothing is dispatched in this mode, whether or not the segments run.
+    rig.server.segments.iter_mut().for_each(Postgres::launch);
+    let doctor = printed(&Launch::new(&rig.server, "").subcommand("doctor").output().unwrap()).unwrap();
+    let teardown = doctor.lines().find(|line| line.contains("TeardownInterconnect")).unwrap();
+    assert!(teardown.contains("not tested"), "{doctor}");
     rig.server.stop(Signal::SIGTERM);
 }
 

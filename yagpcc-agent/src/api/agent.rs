@@ -6,13 +6,13 @@ use tonic::{Request, Status};
 use yagpcc_proto::ext::v1::{
     AgentStatus, ConsoleLink, CreateConsoleLinkRequest, Gap, GetLoadRequest, GetQuerySlicesRequest,
     GetStatusRequest, GetTotalsRequest, ListCostliestQueriesRequest, ListCostliestQueriesResponse,
-    ListExecutorsRequest, ListExecutorsResponse, Load, Probe, QuerySlices, RunningTotals, Segment, Server,
-    agent_server::Agent,
+    ListExecutorsRequest, ListExecutorsResponse, Load, Mirror, Probe, QuerySlices, RunningTotals, Segment,
+    Server, agent_server::Agent,
 };
 
 use super::{Api, Right, errors::query_key, info::Reply, rows::View, segments, totals};
 use crate::{
-    model::{ExtensionCounts, Metric},
+    model::{ExtensionCounts, Metric, ServerName},
     store::{self, Found, Store},
 };
 
@@ -54,6 +54,14 @@ fn server(server: &store::Server, store: &Store) -> Server {
     }
 }
 
+fn mirror(name: &ServerName) -> Mirror {
+    Mirror {
+        server: name.title.clone(),
+        data_directory: name.data_directory.display().to_string(),
+        segment_key: name.segment.map(segments::key),
+    }
+}
+
 #[tonic::async_trait]
 impl Agent for Api {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<AgentStatus> {
@@ -81,6 +89,7 @@ impl Agent for Api {
                 untracked_processes: collector.untracked,
                 probes: probes.collect(),
                 servers: view.store.servers.iter().map(|it| server(it, view.store)).collect(),
+                mirrors: collector.mirrors.iter().map(mirror).collect(),
                 page_size_bytes: procfs::page_size(),
                 extension: Some(yagpcc_proto::ext::v1::ExtensionCounts {
                     messages,

@@ -220,7 +220,7 @@ impl Master {
 
     pub(super) fn is_standby(&self) -> bool {
         let store = self.tuner.store.read();
-        store.collector.has_standby && !store.has_coordinator()
+        store.collector.has_standby() && !store.has_coordinator()
     }
 
     pub(super) fn register(

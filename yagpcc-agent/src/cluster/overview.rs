@@ -95,8 +95,12 @@ fn of_master(master: &Master) -> (ClusterStatus, Hosts) {
     place_segments(&store, &master.identity.host, &mut status, &mut hosts);
     let has_segments = store.servers.iter().any(|server| server.info.segment.is_some()) || hosts.len() > 1;
     let has_coordinator = store.servers.iter().any(|server| server.info.is_coordinator());
-    if has_segments && !has_coordinator && !store.collector.has_standby {
-        problems::add_absent_coordinator(&mut status.problems, &master.identity.host);
+    if has_segments && !has_coordinator && !store.collector.has_standby() {
+        problems::add_absent_coordinator(
+            &mut status.problems,
+            store.last_coordinator(),
+            &master.identity.host,
+        );
     }
     (status, hosts)
 }

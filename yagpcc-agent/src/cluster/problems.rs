@@ -6,7 +6,7 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    model::{Problem, ProblemKind, Segment, ServerName, describe_server},
+    model::{Problem, ProblemKind, Segment, ServerName, describe_mirror, describe_server},
     store::Store,
 };
 
@@ -51,10 +51,11 @@ fn is_down(problem: &ext::Problem) -> bool {
 
 /// Adds that a segment of `gp_segment_configuration` is down, in place of any vaguer word of that.
 pub fn add_down_segment(problems: &mut Vec<ext::Problem>, segment: &Segment, host: &str, what: &str) {
-    let mut title = describe_server("", Some(segment.key));
-    if !segment.is_primary {
-        title.push_str("'s mirror");
-    }
+    let title = if segment.is_primary {
+        describe_server("", Some(segment.key))
+    } else {
+        describe_mirror(segment.key)
+    };
     let server =
         ServerName { title, data_directory: segment.data_directory.clone(), segment: Some(segment.key) };
     let new = message(&Problem::new(ProblemKind::Down, server, what, None), host);
@@ -70,14 +71,11 @@ pub fn add_down_segment(problems: &mut Vec<ext::Problem>, segment: &Segment, hos
 }
 
 /// Adds that there is no coordinator, unless the one that has stopped is named already.
-pub fn add_absent_coordinator(problems: &mut Vec<ext::Problem>, host: &str) {
+pub fn add_absent_coordinator(problems: &mut Vec<ext::Problem>, server: ServerName, host: &str) {
     let is_named =
         |known: &ext::Problem| is_down(known) && known.segment_key.is_some_and(|key| key.segindex < 0);
     if !problems.iter().any(is_named) {
         let what = "is not running beside the master agent, so no statement is seen";
-        problems.push(message(
-            &Problem::new(ProblemKind::Down, ServerName::unknown_coordinator(), what, None),
-            host,
-        ));
+        problems.push(message(&Problem::new(ProblemKind::Down, server, what, None), host));
     }
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{
-        ActivitySnapshot, CollectorStatus, Level, Report, SegmentKey, ServerInfo, ServerStatus, Timestamp,
+        ActivitySnapshot, CollectorStatus, Level, Report, ServerInfo, ServerName, ServerStatus, Timestamp,
     },
     target::{Admission, Postmaster, Search, Stranger, owner_of, works_in},
 };
@@ -160,7 +160,7 @@ impl Servers {
     /// Catches up with mirrors that have been promoted, and with crash recoveries.
     pub fn review(&mut self, source: Option<&ebpf::Source>, now: u64) {
         for stopped in self.mirrors.extract_if(.., |mirror| !mirror.is_alive()).collect::<Vec<_>>() {
-            self.on_stop(&stopped);
+            self.on_stop(stopped.name_as_mirror(), stopped.port);
         }
         self.outages.review();
         for promoted in self.mirrors.extract_if(.., |mirror| !mirror.is_mirror()).collect::<Vec<_>>() {
@@ -173,8 +173,8 @@ impl Servers {
         }
     }
 
-    fn on_stop(&mut self, postmaster: &Postmaster) {
-        self.outages.on_stop(postmaster);
+    fn on_stop(&mut self, server: ServerName, port: u16) {
+        self.outages.on_stop(server, port);
         // It may have been started again, and found, before its end was noticed.
         let running = self.watched.iter().map(|watched| &watched.postmaster).chain(&self.mirrors);
         running.filter(|running| running.is_alive()).for_each(|running| self.outages.on_start(running));
@@ -213,8 +213,7 @@ impl Servers {
                 source.map_or(status.level, |source| source.tier_of(pid).map_or(Level::Procfs, ebpf::level));
             status.servers.push(ServerStatus { pid, level, audited: self.audit.audited(pid) });
         }
-        status.has_standby =
-            self.mirrors.iter().any(|mirror| mirror.segment.is_some_and(SegmentKey::is_coordinator));
+        status.mirrors = self.mirrors.iter().map(Postmaster::name_as_mirror).collect();
         status.problems.extend(self.outages.problems());
         status.problems.extend(self.watched.iter().filter_map(Watched::problem));
         status.problems.extend_from_slice(&self.audit.findings.problems);
@@ -226,7 +225,7 @@ impl Servers {
         for mut stopped in
             self.watched.extract_if(.., |watched| !watched.postmaster.is_alive()).collect::<Vec<_>>()
         {
-            self.on_stop(&stopped.postmaster);
+            self.on_stop(stopped.postmaster.name(), stopped.postmaster.port);
             stopped.close_pollers(out);
             if let Some(source) = &mut source {
                 source.server_stopped(stopped.info.pid);

@@ -135,11 +135,10 @@ impl Findings {
         if let Some(Ok(Rights { logged_polls: Some(logged), .. })) = connection {
             self.logged_polls(logged);
         }
-        let is_driven = |it: &Tested| it.info.is_coordinator() && it.is_exercised();
         let is_exercised = if connection.is_some() {
             runs[0].servers[index].is_exercised()
         } else {
-            info.probed && runs[0].servers.iter().any(is_driven)
+            info.probed && runs[0].servers.iter().any(Tested::has_dispatched)
         };
         if info.probed {
             self.add(Fine, "its layout matches its memory");
@@ -177,6 +176,7 @@ impl Findings {
     fn probes(&mut self, runs: &[Outcome]) {
         self.heading("Probes");
         let exercised = runs[0].servers.iter().any(Tested::is_exercised);
+        let dispatched = runs[0].servers.iter().any(Tested::has_dispatched);
         for (index, probe) in runs[0].status.probes.iter().enumerate() {
             let name = format!("{:<24} {}", probe.name, probe.yields);
             match runs
@@ -187,6 +187,9 @@ impl Findings {
             {
                 0 if !exercised => {
                     self.add(Off, format!("{name}: not tested, for want of a server to run statements on"));
+                }
+                0 if probe.is_for_clusters && !dispatched => {
+                    self.add(Off, format!("{name}: not tested, for want of a coordinator that dispatches"));
                 }
                 // A server may be set to start no parallel workers.
                 0 if probe.name == "BecomeLockGroupMember" => {

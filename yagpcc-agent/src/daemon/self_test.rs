@@ -50,11 +50,19 @@ impl Tested {
     pub const fn is_exercised(&self) -> bool {
         self.info.probed && matches!(self.connection, Some(Ok(Rights { dispatch_error: None, .. })))
     }
+
+    /// Whether it has sent our statements to its segments.
+    pub fn has_dispatched(&self) -> bool {
+        let is_in_utility_mode = matches!(self.connection, Some(Ok(Rights { is_in_utility_mode: true, .. })));
+        self.info.is_coordinator() && self.is_exercised() && !is_in_utility_mode
+    }
 }
 
 pub struct Rights {
     pub sees_everyone: bool,
     pub is_superuser: bool,
+    /// A Greenplum coordinator runs statements by itself, as after `gpstart -m`.
+    pub is_in_utility_mode: bool,
     /// `None` if the server's log gets no line for a poll.
     pub logged_polls: Option<LoggedPolls>,
     /// Why a Greenplum coordinator cannot run a statement on its segments, which leaves the probes untested.
@@ -84,6 +92,7 @@ async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Res
     Ok(Rights {
         sees_everyone: connection.sees_everyone,
         is_superuser: connection.is_superuser,
+        is_in_utility_mode: connector.postmaster.is_in_utility_mode,
         logged_polls,
         dispatch_error,
     })

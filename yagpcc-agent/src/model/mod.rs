@@ -43,7 +43,8 @@ pub use problem::{Doubt, Problem, ProblemKind, ServerName};
 pub use quality::{Level, Quality};
 pub use report::{Report, Sink, Usage};
 pub use server::{
-    CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, ServerStatus, describe_server,
+    CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, ServerStatus, describe_mirror,
+    describe_server,
 };
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
 pub use statement::{Failure, Statement, Status};

@@ -57,6 +57,15 @@ pub fn describe_server(version: &str, segment: Option<SegmentKey>) -> String {
     }
 }
 
+/// The role of a Greenplum server that follows another, in words.
+pub fn describe_mirror(key: SegmentKey) -> String {
+    if key.is_coordinator() {
+        "Greenplum standby coordinator".into()
+    } else {
+        format!("Greenplum segment {}'s mirror", key.index)
+    }
+}
+
 /// A row of `gp_segment_configuration`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -89,6 +98,8 @@ pub struct ProbeStatus {
     pub name: &'static str,
     /// What goes unmeasured without it.
     pub yields: &'static str,
+    /// It may stay silent until a Greenplum coordinator has dispatched a statement.
+    pub is_for_clusters: bool,
     pub attached: bool,
     pub hits: u64,
 }
@@ -128,9 +139,16 @@ pub struct CollectorStatus {
     pub skipped_hits: u64,
     pub untracked: u64,
     pub probes: Vec<ProbeStatus>,
-    /// A Greenplum standby coordinator runs on this host.
-    pub has_standby: bool,
+    /// The Greenplum mirrors and standby coordinators that run on this host.
+    pub mirrors: Vec<ServerName>,
     pub servers: Vec<ServerStatus>,
     pub problems: Vec<Problem>,
     pub doubts: Vec<Doubt>,
+}
+
+impl CollectorStatus {
+    /// Whether a Greenplum standby coordinator runs on this host.
+    pub fn has_standby(&self) -> bool {
+        self.mirrors.iter().any(|mirror| mirror.segment.is_some_and(SegmentKey::is_coordinator))
+    }
 }

@@ -30,14 +30,14 @@ pub struct Gang {
     pub rosters: BTreeMap<Source, Roster>,
     /// Since when it has had no session.
     pub alone_since: Option<Timestamp>,
-    /// Its session, from its end until its executors count as orphans or it is forgotten.
+    /// Its session, from its end or change of id until its executors count as orphans or it is forgotten.
     pub departed: Option<Box<Session>>,
     pub finished: FinishedLists,
     /// What its executors are running, whoever has claimed it.
     pub running: Shares,
     finished_total: Metrics,
     quality: Option<Quality>,
-    /// The id that its session has now, if it has lost this gang.
+    /// The id that its session has now, if it has lost this gang, until its executors count as orphans.
     pub heir: Option<i32>,
     /// What its session's totals have of its work, and whether there is more.
     credited: Metrics,

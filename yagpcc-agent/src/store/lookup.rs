@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Bucket, Found, Server, Session, Store};
-use crate::model::{Level, QueryKey, ServerInfo, SessionKey, Statement, Timestamp, UNNUMBERED};
+use crate::model::{Level, QueryKey, ServerInfo, ServerName, SessionKey, Statement, Timestamp, UNNUMBERED};
 
 impl Store {
     pub fn server(&self, session: &Session) -> Option<&Server> {
@@ -103,6 +103,11 @@ impl Store {
     /// Until it has one, what other hosts report cannot be placed.
     pub fn has_coordinator(&self) -> bool {
         self.servers.iter().any(|server| server.info.is_coordinator() && server.info.epoch.is_some())
+    }
+
+    /// The name of the coordinator that stopped last, as far as it is known.
+    pub fn last_coordinator(&self) -> ServerName {
+        self.stopped_coordinators.front().map_or_else(ServerName::unknown_coordinator, |it| it.info.name())
     }
 
     /// The coordinator that a key's statement ran on, even after its session has ended.

@@ -189,6 +189,9 @@ impl Store {
                             gang.heir = Some(id);
                         }
                     }
+                    if let Some(gang) = self.gangs.get_mut(&key) {
+                        gang.departed = Some(Box::new(session.remnant()));
+                    }
                     session.rename(id);
                     self.sessions.insert(session.key, session);
                 }

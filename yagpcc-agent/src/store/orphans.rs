@@ -30,7 +30,7 @@ impl Store {
             }
             // The coordinator's own workers, such as the deadlock detector, keep idle gangs and show
             // no session. So a gang whose session was never seen is an orphan only while it works.
-            let had_session = gang.departed.is_some() || gang.heir.is_some() || sessions.contains_key(&key);
+            let had_session = gang.departed.is_some() || sessions.contains_key(&key);
             if !had_session && !gang.rosters.is_empty() && !gang.running.is_running() {
                 gang.alone_since = None;
                 return true;
@@ -66,6 +66,7 @@ impl Store {
                 };
                 let mut session = gang.departed.take().unwrap_or_else(|| Box::new(Session::new(key, login)));
                 session.orphan();
+                gang.heir = None;
                 sessions.insert(key, session);
             }
             true

@@ -185,6 +185,18 @@ impl Session {
         (self.key.id, self.waits_on_segment, self.cancelled) = (id, false, None);
     }
 
+    /// What stands for it under its present id, once it has gone on under another and left its gang behind.
+    pub(super) fn remnant(&self) -> Self {
+        Self {
+            summary: self.summary,
+            first_seen: self.first_seen,
+            latest: self.latest.clone(),
+            quality: self.quality,
+            observed: self.observed,
+            ..Self::new(self.key, self.login.clone())
+        }
+    }
+
     /// `waits_for_lock` is about any of its executors.
     pub(super) fn take_change(&mut self, ccnt: i32, change: &Change, waits_for_lock: bool) {
         let has_count =

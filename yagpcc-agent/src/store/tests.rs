@@ -281,6 +281,32 @@ fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys()
 }
 
 #[test]
+fn a_lost_gang_that_runs_on_is_an_orphan_with_its_statement_and_its_work_is_counted_once() {
+    for is_closed in [false, true] {
+        let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
+        let now = Timestamp::now();
+        store.newest_server_at = Timestamp(0);
+        work(&mut store, 2, Status::Started, 10);
+        report(&mut store, 0, [1, 2], Status::Failed, 1);
+        store.apply(Report::SessionRenamed(SESSION, renamed.id));
+        store.review_gangs(now);
+        if is_closed {
+            store.apply(Report::SessionClosed(renamed));
+        }
+        for (seconds, cpu) in [(1, 20), (3, 30), (4, 40)] {
+            work(&mut store, 2, Status::Started, cpu);
+            store.review_gangs(now.plus_nanos(seconds * 1000 * MILLISECOND));
+        }
+        let orphan = store.session(SESSION).unwrap();
+        let statement = orphan.shown(false).map(|it| (it.key.ccnt, it.total()[Metric::Cpu]));
+        assert_eq!((orphan.state().name, statement), ("orphaned", Some((1, 40))), "{is_closed}");
+
+        store.tally.sample(store.sessions.values_mut().map(|session| &mut **session), now);
+        assert_eq!(store.tally.owners.values().map(|amounts| amounts[0]).sum::<u64>(), 40, "{is_closed}");
+    }
+}
+
+#[test]
 fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new_epoch() {
     let mut store = cluster();
     let restarted = SESSION.epoch + 60;

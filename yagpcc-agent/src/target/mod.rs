@@ -3,6 +3,7 @@
 mod admission;
 mod binary;
 mod buffers;
+mod data_directory;
 mod first_owners;
 mod greenplum;
 mod inspect;
@@ -19,6 +20,7 @@ mod waiting;
 pub use admission::Admission;
 pub use binary::{Binary, BinaryId};
 pub use buffers::BufferLayout;
+pub use data_directory::DataDirectory;
 pub use inspect::{InspectError, Inspector, Target};
 pub use interconnects::open_interconnects;
 pub use layout::{Layout, LayoutError, Layouts};

@@ -2,9 +2,8 @@
 //! what it reads or follows it anywhere with the agent's privileges.
 
 use std::{
-    fs::{self, OpenOptions},
-    io::{self, Read},
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -14,11 +13,8 @@ use procfs::{
     process::{Process, Stat},
 };
 
-use super::{Admission, segment::segment_in};
-use crate::model::SegmentKey;
-
-/// Ten times a `postgresql.conf` with all its comments.
-const MAX_FILE_BYTES: u64 = 256 << 10;
+use super::{Admission, DataDirectory, segment::segment_in};
+use crate::model::{SegmentKey, ServerName, describe_mirror, describe_server};
 
 #[derive(Clone, Debug)]
 pub struct Postmaster {
@@ -84,7 +80,7 @@ pub fn owner_of(pid: i32) -> Option<u32> {
 }
 
 /// Whether the agent or its host is short of descriptors or memory, which says nothing of the process asked about.
-fn is_shortage(error: &io::Error) -> bool {
+pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 
@@ -137,18 +133,6 @@ impl Search {
     }
 }
 
-/// The start of a file in the process's working directory, which must be a plain one of its own.
-fn read_own_file(pid: i32, uid: u32, name: &str) -> io::Result<String> {
-    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let file = OpenOptions::new().read(true).custom_flags(flags).open(format!("/proc/{pid}/cwd/{name}"))?;
-    let metadata = file.metadata()?;
-    let mut bytes = Vec::new();
-    if metadata.is_file() && metadata.uid() == uid {
-        file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
 /// Whether the process's working directory is one of these, or there are none.
 pub fn works_in(pid: i32, directories: &[PathBuf]) -> io::Result<bool> {
     let own = fs::metadata(format!("/proc/{pid}/cwd"))?;
@@ -169,7 +153,8 @@ impl Postmaster {
             return Ok(None);
         }
         let own_pid = status.nspid.and_then(|pids| pids.last().copied()).unwrap_or(pid);
-        let lock_file = read_own_file(pid, status.euid, "postmaster.pid")?;
+        let directory = DataDirectory::of_process(pid, status.euid);
+        let lock_file = directory.read("postmaster.pid")?;
         // The sixth line is written once its sockets are open.
         let [owner, _, _, port, socket_directory, _, ..] = lock_file.lines().collect::<Vec<_>>()[..] else {
             return Ok(None);
@@ -177,20 +162,11 @@ impl Postmaster {
         if owner.parse() != Ok(own_pid) {
             return Ok(None);
         }
-        let major = read_own_file(pid, status.euid, "PG_VERSION")?;
-        let files = ["postgresql.conf", "internal.auto.conf", "postgresql.auto.conf"];
-        let mut settings = Vec::new();
-        for name in files {
-            match read_own_file(pid, status.euid, name) {
-                Ok(text) => settings.push(text),
-                // Without its settings, a Greenplum server would be taken for PostgreSQL for good.
-                Err(error) if is_shortage(&error) => return Err(error),
-                Err(_) => {}
-            }
-        }
+        let major = directory.major()?;
+        let settings = directory.settings()?;
         let arguments = process.cmdline().map_err(io::Error::other)?;
         Ok(Some(Self {
-            segment: segment_in(&settings.join("\n"), &arguments),
+            segment: segment_in(&settings, &arguments),
             is_in_utility_mode: arguments.iter().any(|argument| argument.ends_with("gp_role=utility")),
             pid,
             own_pid,
@@ -198,7 +174,7 @@ impl Postmaster {
             uid: status.euid,
             gid: status.egid,
             data_directory: process.cwd().map_err(io::Error::other)?,
-            major: major.chars().take_while(|c| c.is_ascii_digit() || *c == '.').take(8).collect(),
+            major,
             port: port.parse().unwrap_or(0),
             socket_directory: Some(socket_directory).filter(|path| !path.is_empty()).map(PathBuf::from),
         }))
@@ -218,15 +194,26 @@ impl Postmaster {
         self.stat().is_err_and(|error| is_shortage_in_proc(&error))
     }
 
-    /// Whether it is a Greenplum mirror or standby coordinator. Promotion takes the file away.
+    /// Whether it is a Greenplum mirror or standby coordinator.
     pub fn is_mirror(&self) -> bool {
-        self.segment.is_some()
-            && ["recovery.conf", "standby.signal"].iter().any(|name| self.path(name).exists())
+        self.segment.is_some() && DataDirectory::of_process(self.pid, self.uid).is_standby()
+    }
+
+    pub fn name(&self) -> ServerName {
+        let title = describe_server(&self.major, self.segment);
+        ServerName { title, data_directory: self.data_directory.clone(), segment: self.segment }
+    }
+
+    /// Its name for as long as it is a mirror.
+    pub fn name_as_mirror(&self) -> ServerName {
+        let name = self.name();
+        ServerName { title: self.segment.map_or(name.title, describe_mirror), ..name }
     }
 
     /// Whether its lock file says that it is shutting down, as it does from PostgreSQL 10 on.
     pub fn says_stopping(&self) -> bool {
-        read_own_file(self.pid, self.uid, "postmaster.pid")
+        DataDirectory::of_process(self.pid, self.uid)
+            .read("postmaster.pid")
             .is_ok_and(|lock_file| lock_file.lines().nth(7) == Some("stopping"))
     }
 

@@ -24,9 +24,10 @@ pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
         .map(|(server, title)| ([host, &**title, &*server.data_directory], server))
         .collect();
 
-    let mut up: BTreeMap<_, _> = servers.keys().map(|labels| (*labels, 1.0)).collect();
+    let mirrors = agent.mirrors.iter().map(|mirror| [host, &*mirror.server, &*mirror.data_directory]);
+    let mut up: BTreeMap<_, _> = servers.keys().copied().chain(mirrors).map(|labels| (labels, 1.0)).collect();
     let mut problems = BTreeMap::new();
-    for &[host, server, directory] in servers.keys() {
+    for &[host, server, directory] in up.keys() {
         problems.extend(ProblemKind::ALL.map(|kind| ([host, server, directory, kind.name()], 0.0)));
     }
     for problem in &agent.problems {

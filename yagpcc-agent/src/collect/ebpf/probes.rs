@@ -274,6 +274,8 @@ impl Probes {
         let status = |hook: &Hook| ProbeStatus {
             name: hook.point,
             yields: hook.yields,
+            is_for_clusters: matches!(hook.probe, Probe::Teardown | Probe::DistributedEnd)
+                || hook.group == Group::Packets,
             attached: self.links.keys().any(|(probe, _)| *probe == hook.probe),
             hits: stats.hits[hook.probe as usize],
         };

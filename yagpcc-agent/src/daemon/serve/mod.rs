@@ -110,7 +110,7 @@ fn announce(
     joining: Option<&JoinListener>,
     console: &ConsoleUrl,
 ) {
-    if store.servers.is_empty() && !store.collector.has_standby {
+    if store.servers.is_empty() && !store.collector.has_standby() {
         tracing::warn!(
             "no running PostgreSQL or Greenplum server found; waiting for one to start (if one is up, check --data-dir)"
         );

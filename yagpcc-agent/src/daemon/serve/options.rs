@@ -72,9 +72,9 @@ impl ServerOptions {
 
     /// For a collector that keeps no state.
     pub fn settings(&self, choice: Choice) -> Result<Settings> {
-        if let Some(missing) =
-            self.data_directories.iter().find(|path| matches!(path.try_exists(), Ok(false)))
-        {
+        // The loss of one disk must not leave the servers on the others unwatched.
+        let are_all_missing = self.data_directories.iter().all(|path| matches!(path.try_exists(), Ok(false)));
+        if let Some(missing) = self.data_directories.first().filter(|_| are_all_missing) {
             bail!(
                 "--data-dir {} does not exist; `show data_directory` in psql prints the right one",
                 missing.display()
