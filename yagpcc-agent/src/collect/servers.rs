@@ -8,6 +8,7 @@ use super::{
     ebpf,
     outages::Outages,
     output::Output,
+    procfs::Executors,
     watched::{EAGER_NANOS, InspectOptions, Watched},
 };
 use crate::{
@@ -31,6 +32,8 @@ pub struct Servers {
     strangers: Vec<u32>,
     options: InspectOptions,
     watched: Vec<Watched>,
+    /// The polled executors that have outlived their postmasters.
+    survivors: Vec<(Postmaster, Executors)>,
     outages: Outages,
     pub audit: Audit,
     /// A shortage of open files may have hidden a server, or some processes of one.
@@ -63,6 +66,7 @@ impl Servers {
             are_polled: settings.choice != Choice::Extension,
             mirrors: Vec::new(),
             watched: Vec::new(),
+            survivors: Vec::new(),
             candidates: Vec::new(),
             changed: true,
         }
@@ -220,12 +224,13 @@ impl Servers {
         status.doubts.clone_from(&self.audit.findings.doubts);
     }
 
-    /// Lets go of the servers that have stopped.
+    /// Lets go of the servers that have stopped, and polls what is left of them.
     pub fn prune(&mut self, mut source: Option<&mut ebpf::Source>, out: &mut Output) {
         for mut stopped in
             self.watched.extract_if(.., |watched| !watched.postmaster.is_alive()).collect::<Vec<_>>()
         {
             self.on_stop(stopped.postmaster.name(), stopped.postmaster.port);
+            self.survivors.push((stopped.postmaster.clone(), std::mem::take(&mut stopped.executors)));
             stopped.close_pollers(out);
             if let Some(source) = &mut source {
                 source.server_stopped(stopped.info.pid);
@@ -239,6 +244,10 @@ impl Servers {
             }
             self.changed = true;
         }
+        self.survivors.retain_mut(|(postmaster, executors)| {
+            executors.poll(postmaster, out);
+            !executors.is_empty()
+        });
     }
 
     /// Gives a snapshot of `pg_stat_activity` to its server's poller.
@@ -325,6 +334,7 @@ impl Servers {
     pub fn close(&mut self, out: &mut Output) {
         // Executors come first, so that each statement is reported with what its segments have done.
         self.watched.iter_mut().for_each(|watched| watched.executors.close(out));
+        self.survivors.iter_mut().for_each(|(_, executors)| executors.close(out));
         self.watched.iter_mut().for_each(|watched| watched.poller.close(out));
     }
 }

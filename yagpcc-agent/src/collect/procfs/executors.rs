@@ -143,9 +143,11 @@ impl Polled {
 impl Executors {
     pub fn poll(&mut self, postmaster: &Postmaster, out: &mut Output) {
         let Some(segment) = postmaster.segment.filter(|_| !postmaster.is_out_of_reach()) else { return };
-        let children = postmaster.children();
+        let children = if postmaster.is_alive() { postmaster.children() } else { HashSet::default() };
         self.others.retain(|pid| children.contains(pid));
-        let unsorted = children.iter().filter(|pid| !self.others.contains(pid));
+        // An executor runs on when its postmaster is killed.
+        let survivors = self.polled.keys().filter(|pid| !children.contains(pid));
+        let unsorted = children.iter().filter(|pid| !self.others.contains(pid)).chain(survivors);
         let mut titles: Vec<_> = unsorted.filter_map(|&pid| Some((pid, Title::of(pid)?))).collect();
         self.others.extend(titles.extract_if(.., |(_, title)| !title.is_executor).map(|(pid, _)| pid));
         titles.sort_unstable_by_key(|(pid, _)| *pid);
@@ -163,6 +165,9 @@ impl Executors {
                     None
                 }
             });
+            if known.is_none() && !children.contains(&pid) {
+                continue;
+            }
             let new = || Polled::new(pid, title, (postmaster, segment), self.has_polled, out).map(Box::new);
             let Some(mut polled) = known.or_else(new) else { continue };
             let gang = title
@@ -186,6 +191,10 @@ impl Executors {
         }
         self.shared.retain(|gang, _| gangs.contains(gang));
         self.has_polled = true;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.polled.is_empty()
     }
 
     pub fn close(&mut self, out: &mut Output) {
