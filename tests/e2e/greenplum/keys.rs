@@ -1,21 +1,23 @@
 //! Whatever segments do for a statement lands under its one key, which is the server's own.
 
+use nix::sys::signal::Signal;
 use yagpcc_proto::{QueryKey, QueryStat, QueryStatus, ext::v1::HistoryFilter};
 use yagpcc_tests::{
-    eventually,
+    Postgres, eventually,
     greenplum::UTILITY_MODE,
     greenplum_log::Logs,
     message::{bind, copy_data, execute, extended, parse, query, sync},
+    signal,
 };
 
-use super::{JOIN, cluster_tests, costs::used, figure, start};
+use super::{JOIN, cluster_tests, costs::used, figure, start, watch};
 use crate::{
     history::list,
     rig::{Described, Figures, Level, assert_near},
 };
 
 cluster_tests! {
-    together [every_kind_of_statement_has_its_segments, a_cursors_segments_work_on_under_its_key, statements_that_the_server_does_not_count_have_keys]
+    together [every_kind_of_statement_has_its_segments, a_cursors_segments_work_on_under_its_key, statements_that_the_server_does_not_count_have_keys, a_session_in_utility_mode_has_its_servers_epoch]
     detail: Detail, lean: Lean,
 }
 
@@ -192,6 +194,30 @@ fn statements_that_the_server_does_not_count_have_keys(level: Level) {
             ),
             (1, direct.pid.into())
         );
+    }
+}
+
+fn a_session_in_utility_mode_has_its_servers_epoch(level: Level) {
+    for launch in [Postgres::launch_cluster, Postgres::launch_in_utility_mode] {
+        let mut server = Postgres::create_greenplum(&[]);
+        launch(&mut server);
+        let rig = watch(level, server, "");
+        // A crash recovery in a later second moves the epoch away from the postmaster's start.
+        let mut victim = rig.server.connect_with(UTILITY_MODE).unwrap();
+        victim.run("select pg_sleep(1)");
+        signal(victim.pid, Signal::SIGKILL);
+        eventually("the crash", || rig.server.log().contains("reinitializing").then_some(()));
+
+        let mut direct = eventually("the recovery", || rig.server.connect_with(UTILITY_MODE).ok());
+        let own_id: i32 = direct.value("show gp_session_id");
+        direct.session = if own_id > 0 { own_id } else { direct.pid | 1 << 30 };
+        direct.run("set application_name = 'told by a poll'");
+        let session = rig.session_when(&direct, "its row of pg_stat_activity", |session| {
+            session.session_info.as_ref().unwrap().application_name == "told by a poll"
+        });
+        let servers = rig.agent.status().servers;
+        let coordinator = servers.iter().find(|it| it.pid == i64::from(rig.server.pid())).unwrap();
+        assert_eq!(session.session_key.unwrap().tm_id, coordinator.tm_id);
     }
 }
 

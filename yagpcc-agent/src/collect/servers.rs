@@ -263,9 +263,7 @@ impl Servers {
         }
         let is_its = |watched: &&mut Watched| watched.info.pid == snapshot.postmaster && watched.is_settled();
         let Some(watched) = self.watched.iter_mut().find(is_its) else { return };
-        // In utility mode SQL cannot tell the epoch, and the probes can.
-        let knows_better = watched.info.probed && watched.postmaster.is_in_utility_mode;
-        if !knows_better && watched.info.epoch.replace(snapshot.epoch) != Some(snapshot.epoch) {
+        if watched.info.epoch.replace(snapshot.epoch) != Some(snapshot.epoch) {
             // The store must know the epoch before it hears of executors.
             self.changed = true;
             out.send(Report::Servers(self.settled()));

@@ -42,8 +42,12 @@ impl Inspector {
             command_count: self.address("gp_command_count")?,
             slice: self.address("currentSliceId")?,
             role: self.address("Gp_role")?,
-            // Later versions have none, and go by the postmaster's start.
-            epoch: self.address("shmDistribTimeStamp").unwrap_or(0),
+            // Later versions have none, and in utility mode SQL cannot tell it. Both go by the postmaster's start.
+            epoch: self
+                .address("shmDistribTimeStamp")
+                .ok()
+                .filter(|_| !postmaster.is_in_utility_mode)
+                .unwrap_or(0),
             start_time: self.address("PgStartTime")?,
             am_fts_handler: self.address("am_ftshandler")?,
             interconnect_type: self.address("Gp_interconnect_type")?,

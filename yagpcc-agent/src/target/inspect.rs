@@ -65,10 +65,17 @@ pub struct Target {
 impl Target {
     /// On Greenplum 6 it changes with each crash recovery, which starts session ids over.
     pub fn epoch(&self, postmaster: &Postmaster) -> i32 {
-        let memory = ProcessMemory(postmaster.pid);
-        let own = memory.follow(self.server.greenplum.epoch, 0).and_then(|address| memory.value(address));
-        own.filter(|&epoch| epoch != 0).unwrap_or(self.started.epoch())
+        epoch_behind(self.server.greenplum.epoch, postmaster.pid).unwrap_or(self.started.epoch())
     }
+}
+
+/// The epoch that a Greenplum 6 postmaster has now, by the address of its pointer to it.
+pub fn epoch_behind(pointer: u64, postmaster: i32) -> Option<i32> {
+    if pointer == 0 {
+        return None;
+    }
+    let memory = ProcessMemory(postmaster);
+    memory.value(memory.follow(pointer, 0)?).filter(|&epoch| epoch != 0)
 }
 
 /// One postmaster's inspection, which may take several tries while it starts.

@@ -21,7 +21,7 @@ pub use admission::Admission;
 pub use binary::{Binary, BinaryId};
 pub use buffers::BufferLayout;
 pub use data_directory::DataDirectory;
-pub use inspect::{InspectError, Inspector, Target};
+pub use inspect::{InspectError, Inspector, Target, epoch_behind};
 pub use interconnects::open_interconnects;
 pub use layout::{Layout, LayoutError, Layouts};
 pub use memory::{ProcessMemory, c_string};

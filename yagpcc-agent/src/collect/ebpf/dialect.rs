@@ -6,7 +6,7 @@ use super::Kernel;
 use crate::{
     collect::tracker::{GreenplumTraits, Traits},
     model::{Metric, MetricSet},
-    target::{BufferLayout, Postmaster, Target},
+    target::{BufferLayout, Postmaster, Target, epoch_behind},
 };
 
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct Dialect {
     pub postmaster: i32,
     /// For the sessions of a server that keeps none of its own.
     pub epoch: i32,
+    /// The address of the postmaster's pointer to its own epoch, or 0.
+    pub epoch_pointer: u64,
     /// `None` if the buffer counters cannot be read.
     pub buffers: Option<BufferLayout>,
     /// `track_activity_query_size`.
@@ -24,6 +26,12 @@ pub struct Dialect {
 }
 
 impl Dialect {
+    /// The epoch of a session that has not told its own. A probe cannot read a page of shared memory
+    /// that its process has yet to touch, and one in utility mode has no use for that page.
+    pub fn current_epoch(&self) -> i32 {
+        epoch_behind(self.epoch_pointer, self.postmaster).unwrap_or(self.epoch)
+    }
+
     pub fn new(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Self {
         let layout = &target.server.greenplum;
         let greenplum = postmaster.segment.filter(|_| layout.is_present()).map(|segment| GreenplumTraits {
@@ -54,6 +62,7 @@ impl Dialect {
         Self {
             postmaster: postmaster.pid,
             epoch: target.started.epoch(),
+            epoch_pointer: target.server.greenplum.epoch,
             buffers: target.buffers.clone(),
             text_limit: target.text_limit,
             top_tier: target.binary.top_tier(),

@@ -79,6 +79,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, Dialect, Serv
     let dialect = Dialect {
         postmaster: pid,
         epoch,
+        epoch_pointer: 0,
         buffers: Some(buffers.clone()),
         text_limit: text_limit.parse()?,
         top_tier: Tier::Nested,

@@ -91,7 +91,7 @@ impl Tracked {
             Some(_) if session > 0 => session,
             Some(_) => UNNUMBERED | own_pid,
         };
-        let key = SessionKey { id, epoch: if epoch == 0 { dialect.epoch } else { epoch } };
+        let key = SessionKey { id, epoch: if epoch == 0 { dialect.current_epoch() } else { epoch } };
         let backend =
             Backend::new(key, login, encoding, dialect.traits, arrival.now, arrival.earlier.is_none(), out);
         let client = Client {
