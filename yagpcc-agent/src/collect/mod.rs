@@ -183,13 +183,16 @@ impl Handle {
         wait.recv_timeout(LOCATE_WITHIN).map_err(|_| "its collector does not answer")?
     }
 
-    /// Runs `meanwhile` with the probes on statements detached.
+    /// Runs `meanwhile` with the probes on statements detached, and returns once they are attached again.
     pub async fn while_suspended(&self, meanwhile: impl FnOnce()) {
-        let ((done, wait), (_resume, until)) = (oneshot::channel(), oneshot::channel());
+        let (done, wait) = oneshot::channel();
+        let (resume, until) = oneshot::channel();
         self.command(Command::Suspend(done, until));
         // A collector that has stopped has nothing attached.
         let _ = wait.await;
         meanwhile();
+        drop(resume);
+        self.refresh().await;
     }
 
     /// Ends collecting, and returns once the last reports have been passed on.
