@@ -168,22 +168,31 @@ fn a_statement_that_ends_unseen_is_stored_as_it_stood(setup: Setup) {
 }
 
 fn parallel_workers_are_followed_across_a_restart(setup: Setup) {
-    let mut rig = setup.start(&["force_parallel_mode = on"]);
-    let (mut gated, mut client) = (Gated::new(&rig.server, 1), rig.server.connect());
+    let mut rig = setup.start(&[]);
+    // PostgreSQL 12 lets no worker take an advisory lock, so its gate is a table.
+    let (mut keeper, mut client) = (rig.server.connect(), rig.server.connect());
+    keeper.run("create table gate ()");
+    keeper.run("begin; lock table gate");
+    client.run(
+        "select set_config(name, 'on', false) from pg_settings \
+         where name in ('force_parallel_mode', 'debug_parallel_query')",
+    );
     client.run(&format!(
         "create function work() returns void language plpgsql parallel safe as $$ begin \
-            perform ({}); perform pg_advisory_xact_lock_shared(1); end $$",
+            perform ({}); perform from gate; end $$",
         burn(3_000_000)
     ));
     client.start("select 'outlives', work()");
     let key = rig.running(&client).key();
-    gated.await_arrival();
+    eventually("the worker to reach its gate", || {
+        (keeper.value::<u32>("select count(*) from pg_locks where not granted") > 0).then_some(())
+    });
     let children = rig.server.children();
     let (worker, _) = children.iter().find(|(_, title)| title.contains("parallel worker")).unwrap();
     let used = cpu_seconds(*worker);
 
     rig.agent = rig.agent.stop(Signal::SIGKILL).start();
-    gated.open_next();
+    keeper.run("commit");
     assert_eq!(client.receive().error, None);
     assert_near("CPU", stored_once(&rig.agent, key).cpu(), used, 0.05, 0.05);
 }
@@ -199,7 +208,8 @@ fn a_functions_later_steps_are_listed(setup: Setup) {
     let (mut gated, mut client) = (Gated::new(&rig.server, 1), rig.server.connect());
     client.run(
         "create function steps() returns setof int language plpgsql as $$ begin \
-            perform pg_advisory_xact_lock_shared(1); perform pg_sleep(0.5); return query select generate_series(1, 7); end $$",
+            perform pg_advisory_xact_lock_shared(1); perform pg_sleep(0.5); perform generate_series(1, 7); \
+            for n in 1..7 loop return next n; end loop; end $$",
     );
     client.start("select 'outlives', steps()");
     let key = rig.running(&client).key();
