@@ -70,7 +70,8 @@ pub fn spread(level: Level, adapt: impl Fn(Launch, usize) -> Launch) -> Spread {
 }
 
 fn complete(agent: &Agent, key: QueryKey) -> QueryStat {
-    eventually("every host's part", || {
+    let stat = eventually(&format!("{key:?} to be known"), || agent.query(key).ok()?.query_stat);
+    eventually(&format!("every host's part of {stat:?}"), || {
         agent.query(key).ok()?.query_stat.filter(|it| {
             // After an error, segments can still be at work.
             it.completed && it.quality().missing_hosts.is_empty() && it.quality().freshness_ms == 0
