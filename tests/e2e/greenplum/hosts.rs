@@ -279,7 +279,8 @@ fn no_failure_loses_or_doubles_figures_unmarked(level: Level) {
     });
     assert!(whole > 200 && marked == 0, "cut off: {whole} and {marked}");
     let so_far = spread.reference.statements(0).into_iter().filter(|it| it.text() == SHORT_JOIN);
-    let earlier: Vec<_> = so_far.map(|it| it.key()).collect();
+    // History knows only the master's own key, which is one lower if it saw the statement being planned.
+    let earlier: Vec<_> = so_far.map(|it| spread.rig.stat(it.key()).key()).collect();
 
     let (spread, [whole, marked]) = spread.under_load(|spread| spread.restart(0, Signal::SIGKILL));
     assert!(whole > 10 && marked > 0, "killed: {whole} and {marked}");
