@@ -278,9 +278,14 @@ fn no_failure_loses_or_doubles_figures_unmarked(level: Level) {
         spread
     });
     assert!(whole > 200 && marked == 0, "cut off: {whole} and {marked}");
-    let so_far = spread.reference.statements(0).into_iter().filter(|it| it.text() == SHORT_JOIN);
-    // History knows only the master's own key, which is one lower if it saw the statement being planned.
-    let earlier: Vec<_> = so_far.map(|it| spread.rig.stat(it.key()).key()).collect();
+    let [mut earlier, theirs] = [&spread.rig.agent, &spread.reference].map(|agent| {
+        let joins = agent.statements(0).into_iter().filter(|it| it.text() == SHORT_JOIN);
+        joins.map(|it| it.key()).collect::<Vec<_>>()
+    });
+    assert_eq!(earlier.len(), theirs.len());
+    // A key is one lower in an agent that saw the statement being planned, and history knows no other.
+    earlier.retain(|key| theirs.contains(key));
+    assert!(earlier.len() + 5 >= theirs.len(), "{} of {}", earlier.len(), theirs.len());
 
     let (spread, [whole, marked]) = spread.under_load(|spread| spread.restart(0, Signal::SIGKILL));
     assert!(whole > 10 && marked > 0, "killed: {whole} and {marked}");
