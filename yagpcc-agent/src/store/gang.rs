@@ -30,7 +30,8 @@ pub struct Gang {
     pub rosters: BTreeMap<Source, Roster>,
     /// Since when it has had no session.
     pub alone_since: Option<Timestamp>,
-    /// Its session, from its end or change of id until its executors count as orphans or it is forgotten.
+    /// The session that left this gang behind, by ending or by taking a new id. It is kept here until
+    /// the executors are listed as orphans or the gang is forgotten.
     pub departed: Option<Box<Session>>,
     pub finished: FinishedLists,
     /// What its executors are running, whoever has claimed it.

@@ -185,7 +185,8 @@ impl Session {
         (self.key.id, self.waits_on_segment, self.cancelled) = (id, false, None);
     }
 
-    /// What stands for it under its present id, once it has gone on under another and left its gang behind.
+    /// A copy of the session with its last statement and no totals, for the gang that it leaves behind
+    /// when it takes a new id.
     pub(super) fn remnant(&self) -> Self {
         Self {
             summary: self.summary,

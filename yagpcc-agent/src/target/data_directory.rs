@@ -42,7 +42,7 @@ impl DataDirectory {
         Ok(text.chars().take_while(|c| c.is_ascii_digit() || *c == '.').take(8).collect())
     }
 
-    /// Its configuration files, in the order in which the server reads them.
+    /// The text of the server's configuration files, joined in the order in which it reads them.
     pub(super) fn settings(&self) -> io::Result<String> {
         let mut settings = Vec::new();
         for name in ["postgresql.conf", "internal.auto.conf", "postgresql.auto.conf"] {

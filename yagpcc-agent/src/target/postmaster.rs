@@ -204,7 +204,7 @@ impl Postmaster {
         ServerName { title, data_directory: self.data_directory.clone(), segment: self.segment }
     }
 
-    /// Its name for as long as it is a mirror.
+    /// The name of this server as a Greenplum mirror or standby coordinator.
     pub fn name_as_mirror(&self) -> ServerName {
         let name = self.name();
         ServerName { title: self.segment.map_or(name.title, describe_mirror), ..name }
