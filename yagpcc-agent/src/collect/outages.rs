@@ -40,7 +40,7 @@ fn is_missing(path: &Path) -> bool {
 }
 
 impl Outage {
-    /// `None` if the directory is there, and no server has been made in it.
+    /// The outage of a server that `--data-dir` names. `None` if the directory exists and holds no server.
     fn of_named(directory: &Path) -> Option<Self> {
         let server = match DataDirectory::server_in(directory) {
             Ok(server) => server,
@@ -52,7 +52,7 @@ impl Outage {
         Some(Self { server, port: None, since: None, expected: Expected::Always })
     }
 
-    /// A disk that fails to answer has not been cleared by anyone.
+    /// Whether the server is no longer expected back. An I/O error does not count as a removal of its files.
     fn is_retired(&self) -> bool {
         match self.expected {
             Expected::Always => false,

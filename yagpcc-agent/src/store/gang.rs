@@ -38,7 +38,8 @@ pub struct Gang {
     pub running: Shares,
     finished_total: Metrics,
     quality: Option<Quality>,
-    /// The id that its session has now, if it has lost this gang, until its executors count as orphans.
+    /// The new id of the session that lost this gang. That session is charged with the gang's work until
+    /// the executors are listed as orphans.
     pub heir: Option<i32>,
     /// What its session's totals have of its work, and whether there is more.
     credited: Metrics,

@@ -13,6 +13,7 @@ use crate::model::{ServerName, describe_mirror, describe_server};
 /// Ten times a `postgresql.conf` with all its comments.
 const MAX_FILE_BYTES: u64 = 256 << 10;
 
+/// A server's data directory, of which only its owner's files are read.
 pub struct DataDirectory {
     path: PathBuf,
     owner: u32,
