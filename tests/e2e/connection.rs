@@ -146,7 +146,7 @@ fn log_in_like_libpq(dsn: &str) -> Result<String, String> {
     const SESSION: &str = "select concat_ws(' ', current_setting('port'), version) from pg_stat_ssl where pid = pg_backend_pid()";
     let ours = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let settings = Dsn::for_warehouse(dsn, |_| None).map_err(|error| error.to_string())?;
-        let client = connect_anywhere(&settings, "").await?;
+        let client = connect_anywhere(&settings, "", |_, _| {}).await?;
         Ok(client.query_one(SESSION, &[]).await.unwrap().get::<_, String>(0))
     });
     let mut psql = Command::new(tools::postgres_prefix(18).join("bin/psql"));

@@ -3,12 +3,12 @@
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
-use yagpcc_proto::GetGpSessionsReq;
+use yagpcc_proto::{GetGpSessionsReq, QueryStat, ext::v1::HistoryFilter};
 use yagpcc_tests::{Launch, Postgres, eventually};
 
 use crate::{
-    history::{storing_in, wait_for},
-    rig::{Setup, assert_near, printed, tests_for},
+    history::{list, storing_in, wait_for},
+    rig::{Described, Rig, Setup, assert_near, printed, tests_for},
     turns::together,
 };
 
@@ -86,6 +86,35 @@ fn a_stream_of_wal_is_no_query(setup: Setup) {
     await_polls(&rig.server, 2);
     let finished = printed(&rig.agent.cli(&["queries", "--costliest", "1000"])).unwrap();
     assert!(!finished.contains("START_REPLICATION"), "{finished}");
+}
+
+#[test]
+fn what_the_agent_runs_as_it_connects_is_not_recorded() {
+    let _turn = together();
+    let server = Postgres::start(15, &[]);
+    let warehouse = format!("{}?target_session_attrs=read-write", server.url());
+    let agent = Launch::new(&server, "--collector detail").with("--history", warehouse).start();
+    let rig = Rig { agent, server };
+    let mut admin = rig.server.connect();
+    admin.run("select 1 as at_first");
+    wait_for(&rig.agent, "as at_first", 1);
+
+    // The lock stops each new connection in the middle of its set-up, until the collector has seen the beginning.
+    admin.run("begin");
+    admin.run("lock table pg_settings");
+    admin.run("select pg_terminate_backend(pid) from pg_stat_activity where application_name = 'yagpcc'");
+    let stopped = "select count(*) from pg_locks where relation = 'pg_settings'::regclass and not granted";
+    eventually("the agent's connections to wait", || (admin.value::<u32>(stopped) >= 4).then_some(()));
+    admin.run("select 'held'");
+    rig.session_when(&admin, "the collector to catch up", |it| it.text().contains("'held'"));
+    admin.run("commit");
+
+    admin.run("select pg_sleep(0.2) as at_last");
+    wait_for(&rig.agent, "as at_last", 1);
+    let stored = list(&rig.agent, HistoryFilter::default(), "");
+    let is_admins = |row: &&QueryStat| row.key().ssid == admin.session;
+    let others: Vec<_> = stored.iter().filter(|row| !is_admins(row)).map(|row| row.text()).collect();
+    assert_eq!(others, [""; 0]);
 }
 
 #[test]

@@ -20,8 +20,8 @@ use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, error::SqlState}
 use super::{Claim, logging, shutdown::ShutdownWatch};
 use crate::{
     libpq::{
-        APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, is_busy, open,
-        user_name,
+        APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, identify_backend,
+        is_busy, open, user_name,
     },
     model::Timestamp,
     target::Postmaster,
@@ -35,12 +35,11 @@ const SETTINGS: &str = "set search_path = pg_catalog; set statement_timeout = '5
 const SET_UP: &str = "\
     set client_encoding = 'SQL_ASCII'; \
     select set_config(name, '0', false) from pg_settings where name = 'idle_session_timeout'; \
-    select pg_backend_pid(), floor(extract(epoch from pg_postmaster_start_time()))::int8, \
+    select floor(extract(epoch from pg_postmaster_start_time()))::int8, \
         (select setting from pg_settings where name = 'track_activity_query_size'), \
         exists (select 1 from pg_roles where (rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) \
             or (rolname = current_user and rolsuper)), \
-        current_setting('is_superuser'), \
-        (select (extract(epoch from backend_start) * 1000000)::int8 from pg_stat_get_activity(pg_backend_pid()))";
+        current_setting('is_superuser')";
 
 /// On Greenplum SET starts a process on every segment, and hangs if one of them does, so there the
 /// settings go with the login. A full resource group must not hold up a poll or a cancel. GPORCA
@@ -335,9 +334,20 @@ impl Connector {
         Ok(client)
     }
 
-    /// Sets the connection up, and makes sure that it leads to our postmaster.
+    /// Makes sure that the connection leads to our postmaster, claims its backend, and sets it up.
     async fn identify(&self, client: Client, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
         let busy = |error| classify(&error, ConnectError::Busy);
+        let (pid, backend_start) = identify_backend(&client).await.map_err(busy)?;
+        if self.postmaster.is_out_of_reach() {
+            return Err(ConnectError::Busy("the agent is short of open files or of memory".into()));
+        }
+        if !self.postmaster.has_child(pid) {
+            return Err(ConnectError::Elsewhere);
+        }
+        if let (Some(claim), Some(backend_start)) = (&self.claim, backend_start) {
+            claim(pid, backend_start);
+        }
+
         let mut set_up = String::new();
         if !self.is_greenplum() {
             set_up.push_str(SETTINGS);
@@ -347,17 +357,9 @@ impl Connector {
         }
         set_up.push_str(SET_UP);
         let facts = last_row(&client, &set_up).await.map_err(busy)?;
-        let [pid, started, text_limit, sees_everyone, is_superuser, born] = &facts[..] else {
+        let [started, text_limit, sees_everyone, is_superuser] = &facts[..] else {
             return Err(ConnectError::Elsewhere);
         };
-        if self.postmaster.is_out_of_reach() {
-            return Err(ConnectError::Busy("the agent is short of open files or of memory".into()));
-        }
-        let pid =
-            pid.parse().ok().filter(|&pid| self.postmaster.has_child(pid)).ok_or(ConnectError::Elsewhere)?;
-        if let Some((claim, micros)) = self.claim.as_ref().zip(born.parse::<i64>().ok()) {
-            claim(pid, Timestamp(micros.saturating_mul(1000)));
-        }
         let mut started = started.clone();
         if self.is_greenplum() && !self.is_in_utility_mode(purpose) && self.postmaster.major == "9.4" {
             started = last_row(&client, GREENPLUM_EPOCH).await.map_err(busy)?.concat();

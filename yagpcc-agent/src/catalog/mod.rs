@@ -26,7 +26,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-pub use crate::libpq::{Dsn, DsnError, connect_anywhere, describe};
+pub use crate::libpq::{Dsn, DsnError, describe};
 use crate::{
     model::{Report, ServerInfo, Timestamp},
     target::Postmaster,

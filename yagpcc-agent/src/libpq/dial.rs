@@ -24,11 +24,12 @@ use tokio_postgres::{
 use super::{
     Dsn, Expected,
     dsn::Host,
-    passfile,
+    identify_backend, passfile,
     require_auth::{self, CheckedStream, CheckedTls},
     session_attrs,
     tls::{self, SslMode},
 };
+use crate::model::Timestamp;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub const DEFAULT_DATABASE: &str = "postgres";
@@ -289,8 +290,13 @@ pub async fn open(
 }
 
 /// Connects to the first host that takes us and is what `target_session_attrs` asks for.
-/// `options` go after the DSN's own.
-pub async fn connect_anywhere(dsn: &Dsn, options: &str) -> Result<Client, String> {
+/// `options` go after the DSN's own. `claim` gets the pid and the start of each backend that is tried,
+/// before any other statement runs there.
+pub async fn connect_anywhere(
+    dsn: &Dsn,
+    options: &str,
+    claim: impl Fn(i32, Timestamp),
+) -> Result<Client, String> {
     let options = format!("{} {options}", dsn.get("options").unwrap_or_default());
     let time_limit = dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
     let hosts = in_trial_order(dsn, &dsn.hosts);
@@ -300,6 +306,9 @@ pub async fn connect_anywhere(dsn: &Dsn, options: &str) -> Result<Client, String
         for host in &hosts {
             let attempt = async {
                 let client = open(dsn, host, None, Some(options.clone()), None).await?;
+                if let (pid, Some(started)) = identify_backend(&client).await? {
+                    claim(pid, started);
+                }
                 wanted.check(&client).await?;
                 Ok::<_, DialError>(client)
             };

@@ -1,5 +1,6 @@
 //! Connecting to PostgreSQL by libpq's conventions: DSNs, services, variables, `.pgpass` and `sslmode`.
 
+mod backend;
 mod conninfo;
 mod dial;
 mod dsn;
@@ -13,6 +14,7 @@ mod session_attrs;
 mod tests;
 mod tls;
 
+pub use backend::identify_backend;
 pub use dial::{
     APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, connect_anywhere, describe, is_busy, open,
     user_name,

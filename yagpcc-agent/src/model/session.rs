@@ -33,6 +33,14 @@ pub struct Login {
 
 impl Login {
     pub const CLIENT: &str = "client backend";
+
+    /// The first statement on each of the agent's connections, which tells it the backend's pid and start.
+    ///
+    /// It can be reported before the agent has claimed that backend, so the store knows it by its text. Its
+    /// names are qualified, so that no user can hide work under that text. It is shorter than the least
+    /// `track_activity_query_size`, so it is never cut.
+    pub const IDENTIFYING_STATEMENT: &str =
+        "select pid, backend_start from pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())";
 }
 
 /// A row of `pg_stat_activity`.

@@ -297,7 +297,9 @@ impl Store {
         self.annotations.apply(&mut statement);
         let (distribution, mut folded, mut summed, mut is_kept) =
             (statement.distribution.as_deref(), None, None, false);
-        if statement.status.is_final() && !session.as_ref().is_some_and(|session| session.is_own()) {
+        let is_own = session.as_ref().is_some_and(|session| session.is_own())
+            || *statement.sql.text == *Login::IDENTIFYING_STATEMENT;
+        if statement.status.is_final() && !is_own {
             if statement.depth == 0 {
                 self.statements += 1;
                 self.tally.count(&statement);

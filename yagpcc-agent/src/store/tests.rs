@@ -342,3 +342,20 @@ fn work_that_began_before_the_agent_raises_no_finding_while_its_coordinator_is_u
         assert_eq!(store.unplaced_work().is_some(), is_expected);
     }
 }
+
+#[test]
+fn nothing_is_recorded_of_a_backend_that_is_claimed_after_its_first_statement() {
+    let mut store = store();
+    finish(&mut store, 1, Login::IDENTIFYING_STATEMENT, 100, 5);
+    store.claim_backend(0, Timestamp::at_minute(100));
+    finish(&mut store, 2, "set search_path = pg_catalog", 100, 5);
+    assert_eq!(store.statements, 0);
+
+    // The pid is the same, and the start is not.
+    let other = SessionKey { id: 8, ..SESSION };
+    let login = Login { started: Some(Timestamp::at_minute(101)), ..Login::default() };
+    store.apply(Report::SessionOpened(other, Box::new(login)));
+    let statement = Statement::example(other.query(1), "select 1", Timestamp::at_minute(101), 5);
+    store.apply(Report::Statement(Arc::new(statement)));
+    assert_eq!(store.statements, 1);
+}

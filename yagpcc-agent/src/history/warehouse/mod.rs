@@ -14,7 +14,7 @@ use std::{
 
 use connection::{Attempt, Connection, day_of};
 use jiff::civil::Date;
-use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, error::SqlState};
 
 use super::{
     Batch, Database, Extent, HistoryError, READ_WITHIN, Result, Shared,
@@ -106,6 +106,14 @@ impl Warehouse {
         Ok(warehouse)
     }
 
+    /// Opens a connection whose statements are not recorded, should the agent watch that server too.
+    async fn log_in(&self, options: &str) -> Result<Client> {
+        let claim = |pid, started| self.shared.store.write().claim_backend(pid, started);
+        libpq::connect_anywhere(&self.dsn, options, claim).await.map_err(|why| {
+            HistoryError::Unavailable(format!("cannot connect to the history database: {why}"))
+        })
+    }
+
     /// Returns a new connection, and the version of the tables.
     async fn connect(&self) -> Result<(Connection, usize)> {
         let limit = if self.for_writing { 0 } else { READ_WITHIN.as_millis() };
@@ -114,9 +122,7 @@ impl Warehouse {
             "-c search_path={} -c lock_timeout=5s -c statement_timeout={limit} -c enable_nestloop=on -c random_page_cost=4",
             self.schema
         );
-        let client = libpq::connect_anywhere(&self.dsn, &options).await.map_err(|why| {
-            HistoryError::Unavailable(format!("cannot connect to the history database: {why}"))
-        })?;
+        let client = self.log_in(&options).await?;
         let facts = "select pid, backend_start, exists (select 1 from pg_settings where name = 'gp_session_id'), current_setting('server_encoding') \
                      from pg_stat_get_activity(pg_backend_pid())";
         let row = client.query_typed(facts, &[]).await.map_err(|error| failed(&error))?.pop();
@@ -131,7 +137,6 @@ impl Warehouse {
         let (pid, started, is_greenplum, encoding) = facts.ok_or_else(|| {
             HistoryError::Unavailable("the history database does not describe itself".into())
         })?;
-        self.shared.store.write().claim_backend(pid, started.into());
         if encoding != "UTF8" {
             return Err(HistoryError::Refused(format!(
                 "the history database's encoding, {encoding}, cannot hold every statement; use one in UTF8"
@@ -204,7 +209,7 @@ impl Warehouse {
         let give_up = async {
             match patience {
                 Patience::Limited => tokio::time::sleep(SILENT_FOR).await,
-                Patience::WhileAtWork => watchdog::until_lost(&self.dsn, backend).await,
+                Patience::WhileAtWork => watchdog::until_lost(self, backend).await,
             }
         };
         self.shared.runtime.block_on(async {

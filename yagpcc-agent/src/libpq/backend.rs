@@ -1,0 +1,17 @@
+//! Asks a new connection which backend serves it.
+
+use std::time::SystemTime;
+
+use tokio_postgres::Client;
+
+use crate::model::{Login, Timestamp};
+
+/// Returns the backend's pid and start. The start is `None` if the role may not see it.
+///
+/// Call this before any other statement, and claim the backend with the answer. Until then the store
+/// takes the session for a user's, and records all that it runs but this.
+pub async fn identify_backend(client: &Client) -> Result<(i32, Option<Timestamp>), tokio_postgres::Error> {
+    let row = client.query_typed_one(Login::IDENTIFYING_STATEMENT, &[]).await?;
+    let started: Option<SystemTime> = row.try_get(1)?;
+    Ok((row.try_get(0)?, started.map(Timestamp::from)))
+}
