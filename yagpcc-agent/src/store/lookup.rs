@@ -88,6 +88,18 @@ impl Store {
         running
             .map(|running| running.key.ccnt)
             .or_else(|| Some(self.gangs.get(&key.session)?.finished.top_level(key.ccnt)?.ccnt))
+            .or_else(|| self.under_its_other_count(key))
+    }
+
+    /// Returns the `ccnt` of the simple query that took this count and has its other one for a key. A simple
+    /// query takes two counts in a row. This needs no gang, so it works after the session has ended.
+    fn under_its_other_count(&self, key: QueryKey) -> Option<i32> {
+        let took_it = |statement: &Arc<Statement>| {
+            let counts = statement.distribution.as_ref().map(|distribution| distribution.counts);
+            statement.depth == 0 && counts.is_some_and(|counts| counts.contains(key.ccnt))
+        };
+        let neighbours = [key.ccnt.saturating_sub(1), key.ccnt.saturating_add(1)];
+        neighbours.into_iter().find(|&ccnt| self.held(key.session.query(ccnt)).is_some_and(took_it))
     }
 
     /// Whether the key names a running statement, or the count that its segments are running.

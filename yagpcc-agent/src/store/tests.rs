@@ -190,6 +190,21 @@ fn late_work_reaches_a_bucket_and_a_kept_statement_once() {
 }
 
 #[test]
+fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
+    let mut store = cluster();
+    // The first was seen while it was being planned, and so has its first count for a key.
+    for (key, first, last) in [(2, 2, 3), (6, 5, 6)] {
+        let mut statement = Statement::example(SESSION.query(key), "select 1", at(0), 200 * MILLISECOND);
+        statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first, last }));
+        store.apply(Report::Statement(Arc::new(statement)));
+    }
+    store.apply(Report::SessionClosed(SESSION));
+    store.gangs.clear();
+    let found = [1, 2, 3, 4, 5, 6, 7].map(|ccnt| store.query(SESSION.query(ccnt)).map(|it| it.key().ccnt));
+    assert_eq!(found, [None, Some(2), Some(2), None, Some(6), Some(6), None]);
+}
+
+#[test]
 fn a_long_loop_of_dispatches_loses_none_and_keeps_its_open_frames_apart() {
     let (mut store, long) = (cluster(), 200 * MILLISECOND);
     for ccnt in 2..=20_000 {
