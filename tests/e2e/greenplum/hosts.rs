@@ -98,7 +98,14 @@ fn now() -> f64 {
 impl Spread {
     #[track_caller]
     fn assert_same(&self, ours: &QueryStat, counters: &[&str]) {
-        let [ours, theirs] = [&self.rig.agent, &self.reference].map(|agent| agent.query(ours.key()).unwrap());
+        self.assert_same_under([ours.key(); 2], counters);
+    }
+
+    /// Compares the master's statement under the first key with the reference's under the second.
+    #[track_caller]
+    fn assert_same_under(&self, [our_key, their_key]: [QueryKey; 2], counters: &[&str]) {
+        let ours = self.rig.agent.query(our_key).unwrap();
+        let theirs = self.reference.query(their_key).unwrap();
         assert_eq!(ours.segment_query_metrics.len(), theirs.segment_query_metrics.len(), "{ours:?}");
         // A probe cannot read a page that the kernel is moving, and then says so.
         let is_unread = |name: &str| {
@@ -278,14 +285,13 @@ fn no_failure_loses_or_doubles_figures_unmarked(level: Level) {
         spread
     });
     assert!(whole > 200 && marked == 0, "cut off: {whole} and {marked}");
-    let [mut earlier, theirs] = [&spread.rig.agent, &spread.reference].map(|agent| {
+    let [earlier, theirs] = [&spread.rig.agent, &spread.reference].map(|agent| {
         let joins = agent.statements(0).into_iter().filter(|it| it.text() == SHORT_JOIN);
-        joins.map(|it| it.key()).collect::<Vec<_>>()
+        let mut keys: Vec<_> = joins.map(|it| it.key()).collect();
+        keys.sort_by_key(|key| (key.ssid, key.ccnt));
+        keys
     });
     assert_eq!(earlier.len(), theirs.len());
-    // A key is one lower in an agent that saw the statement being planned, and history knows no other.
-    earlier.retain(|key| theirs.contains(key));
-    assert!(earlier.len() + 5 >= theirs.len(), "{} of {}", earlier.len(), theirs.len());
 
     let (spread, [whole, marked]) = spread.under_load(|spread| spread.restart(0, Signal::SIGKILL));
     assert!(whole > 10 && marked > 0, "killed: {whole} and {marked}");
@@ -293,8 +299,11 @@ fn no_failure_loses_or_doubles_figures_unmarked(level: Level) {
     assert!(whole > 10, "the master killed: {whole}");
     // What the master before it had, late parts too, it has from history.
     assert!(earlier.len() > 300);
-    for key in earlier {
-        spread.assert_same(&complete(&spread.rig.agent, key), &EXACT);
+    for (ours, theirs) in earlier.into_iter().zip(theirs) {
+        // A key is one lower in an agent that saw the statement being planned, and history knows no other.
+        assert!(ours.ssid == theirs.ssid && ours.ccnt.abs_diff(theirs.ccnt) <= 1, "{ours:?}, {theirs:?}");
+        complete(&spread.rig.agent, ours);
+        spread.assert_same_under([ours, theirs], &EXACT);
     }
     let (_, [whole, marked]) = spread.under_load(|spread| {
         let spread = spread.restart_master(Signal::SIGTERM);
