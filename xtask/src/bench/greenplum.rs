@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    go_on,
+    go_on, resume_and_reconnect,
     statistics::{median, percent_with_interval},
 };
 
@@ -33,16 +33,18 @@ const SETTLE: Duration = Duration::from_millis(30);
 
 /// The unmonitored measures, and each monitored one over the mean of its neighbours.
 fn take_turns(
+    cluster: &Postgres,
     agent: &Agent,
     rounds: usize,
     stop: &AtomicBool,
     mut measure: impl FnMut() -> f64,
 ) -> Result<(Vec<f64>, Vec<f64>)> {
+    let mut observer = cluster.connect();
     agent.suspend();
     let (mut plain, mut ratios) = (vec![measure()], Vec::new());
     for round in 0..rounds {
         go_on(stop)?;
-        agent.resume();
+        resume_and_reconnect(agent, &mut observer);
         let monitored = measure();
         agent.suspend();
         plain.push(measure());
@@ -75,7 +77,7 @@ fn long_statements(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &Atom
         (0..10).for_each(|_| _ = client.run(sql));
         let own = (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64();
         let (hits, level) = ((hits(agent) - before) / 10, agent.status().collector_level);
-        let (plain, ratios) = take_turns(agent, rounds, stop, || timed(&mut client, sql))?;
+        let (plain, ratios) = take_turns(cluster, agent, rounds, stop, || timed(&mut client, sql))?;
         let added = percent_with_interval(&ratios.iter().map(|ratio| ratio - 1.0).collect::<Vec<_>>());
         println!(
             "| {name} | {:.0} ms | {added} | {level} | {hits} | {:.1}% of a core |",
@@ -107,7 +109,7 @@ fn single_rows(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &AtomicBo
             .zip(&before.probes)
             .map(|(after, before)| after.hits - before.hits)
             .sum::<u64>();
-        let (plain, ratios) = take_turns(agent, rounds, stop, || rate(WINDOW))?;
+        let (plain, ratios) = take_turns(cluster, agent, rounds, stop, || rate(WINDOW))?;
         ensure!(agent.status().dropped_records == 0, "the agent did not keep up");
         println!(
             "| Single rows, {CLIENTS} clients | {:.0} TPS | {} | {} | {} | {:.1}% of a core |",

@@ -16,6 +16,7 @@ mod statistics;
 
 use anyhow::Result;
 use clap::{Subcommand, ValueEnum};
+use yagpcc_tests::{Agent, Client, eventually};
 
 use crate::{
     shell::{agent, continue_as_root, interrupted},
@@ -112,6 +113,15 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
 fn go_on(stop: &std::sync::atomic::AtomicBool) -> Result<()> {
     anyhow::ensure!(!stop.load(std::sync::atomic::Ordering::Relaxed), "interrupted");
     Ok(())
+}
+
+/// Resumes the agent, and waits until it has connected again and polled once. An agent that is left to run
+/// connects only once, so that cost must stay out of the windows.
+fn resume_and_reconnect(agent: &Agent, observer: &mut Client) {
+    let polled =
+        "select count(*) from pg_stat_activity where query like 'select encoding,%' and state = 'idle'";
+    agent.resume();
+    eventually("the agent's first poll", || (observer.value::<u32>(polled) > 0).then_some(()));
 }
 
 /// A child process that is killed when it goes out of scope.

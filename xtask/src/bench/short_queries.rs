@@ -20,7 +20,7 @@ use yagpcc_proto::ext::v1::AgentStatus;
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    Background, Part, go_on,
+    Background, Part, go_on, resume_and_reconnect,
     statistics::{median, percent_with_interval},
 };
 
@@ -96,7 +96,7 @@ fn take_turns(
     for _ in 0..rounds {
         go_on(stop)?;
         spans.push(unmonitored());
-        agent.resume();
+        resume_and_reconnect(agent, admin);
         sleep(SETTLE);
         spans.push(window(WINDOW));
         agent.suspend();
