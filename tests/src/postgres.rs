@@ -150,6 +150,8 @@ impl Postgres {
     pub fn tool(&self, name: impl AsRef<Path>) -> Command {
         let mut command = Command::new(self.binaries.join(name));
         command.uid(self.owner.0).gid(self.owner.1).current_dir(self.directory()).env_clear();
+        // With these, a benchmark can keep the cost of page faults out of a statement's time.
+        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("MALLOC_")));
         command
             .env("PGHOST", self.directory())
             .env("PGPORT", self.port.to_string())
