@@ -113,7 +113,7 @@ fn what_the_agent_runs_as_it_connects_is_not_recorded() {
     wait_for(&rig.agent, "as at_last", 1);
     let stored = list(&rig.agent, HistoryFilter::default(), "");
     let is_admins = |row: &&QueryStat| row.key().ssid == admin.session;
-    let others: Vec<_> = stored.iter().filter(|row| !is_admins(row)).map(|row| row.text()).collect();
+    let others: Vec<_> = stored.iter().filter(|row| !is_admins(row)).map(Described::text).collect();
     assert_eq!(others, [""; 0]);
 }
 
