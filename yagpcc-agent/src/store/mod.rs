@@ -297,8 +297,9 @@ impl Store {
         self.annotations.apply(&mut statement);
         let (distribution, mut folded, mut summed, mut is_kept) =
             (statement.distribution.as_deref(), None, None, false);
-        let is_own = session.as_ref().is_some_and(|session| session.is_own())
-            || *statement.sql.text == *Login::IDENTIFYING_STATEMENT;
+        // A batch has the text of only one of its statements, and the work of them all.
+        let is_identifying = *statement.sql.text == *Login::IDENTIFYING_STATEMENT && !statement.quality.batch;
+        let is_own = is_identifying || session.as_ref().is_some_and(|session| session.is_own());
         if statement.status.is_final() && !is_own {
             if statement.depth == 0 {
                 self.statements += 1;

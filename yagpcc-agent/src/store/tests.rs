@@ -193,15 +193,17 @@ fn late_work_reaches_a_bucket_and_a_kept_statement_once() {
 fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
     let mut store = cluster();
     // The first was seen while it was being planned, and so has its first count for a key.
-    for (key, first, last) in [(2, 2, 3), (6, 5, 6)] {
+    // The last is nested, and only its key finds it.
+    for (key, first, last, depth) in [(2, 2, 3, 0), (6, 5, 6, 0), (8, 7, 8, 1)] {
         let mut statement = Statement::example(SESSION.query(key), "select 1", at(0), 200 * MILLISECOND);
+        statement.depth = depth;
         statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first, last }));
         store.apply(Report::Statement(Arc::new(statement)));
     }
     store.apply(Report::SessionClosed(SESSION));
     store.gangs.clear();
-    let found = [1, 2, 3, 4, 5, 6, 7].map(|ccnt| store.query(SESSION.query(ccnt)).map(|it| it.key().ccnt));
-    assert_eq!(found, [None, Some(2), Some(2), None, Some(6), Some(6), None]);
+    let found = [1, 2, 3, 4, 5, 6, 7, 8].map(|ccnt| store.query(SESSION.query(ccnt)).map(|it| it.key().ccnt));
+    assert_eq!(found, [None, Some(2), Some(2), None, Some(6), Some(6), None, Some(8)]);
 }
 
 #[test]
@@ -372,5 +374,14 @@ fn nothing_is_recorded_of_a_backend_that_is_claimed_after_its_first_statement() 
     store.apply(Report::SessionOpened(other, Box::new(login)));
     let statement = Statement::example(other.query(1), "select 1", Timestamp::at_minute(101), 5);
     store.apply(Report::Statement(Arc::new(statement)));
+    assert_eq!(store.statements, 1);
+}
+
+#[test]
+fn a_users_batch_that_ends_with_the_identifying_statement_is_recorded() {
+    let mut store = store();
+    let mut batch = Statement::example(SESSION.query(1), Login::IDENTIFYING_STATEMENT, at(0), 5);
+    batch.quality.batch = true;
+    store.apply(Report::Statement(Arc::new(batch)));
     assert_eq!(store.statements, 1);
 }
