@@ -150,7 +150,7 @@ impl Postgres {
     pub fn tool(&self, name: impl AsRef<Path>) -> Command {
         let mut command = Command::new(self.binaries.join(name));
         command.uid(self.owner.0).gid(self.owner.1).current_dir(self.directory()).env_clear();
-        // With these, a benchmark can keep the cost of page faults out of a statement's time.
+        // glibc's malloc settings pass through, so that a benchmark can make the server keep the memory that it frees.
         command.envs(std::env::vars().filter(|(name, _)| name.starts_with("MALLOC_")));
         command
             .env("PGHOST", self.directory())

@@ -36,9 +36,9 @@ impl Login {
 
     /// The first statement on each of the agent's connections, which tells it the backend's pid and start.
     ///
-    /// It can be reported before the agent has claimed that backend, so the store knows it by its text. Its
-    /// names are qualified, so that no user can hide work under that text. It is shorter than the least
-    /// `track_activity_query_size`, so it is never cut.
+    /// The store can hear of it before it knows that the backend is the agent's, and so leaves it out by its
+    /// text. Its names are qualified, so that the same text cannot run a user's functions. It is shorter than
+    /// the lowest value of `track_activity_query_size`, so it is never cut.
     pub const IDENTIFYING_STATEMENT: &str =
         "select pid, backend_start from pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())";
 }

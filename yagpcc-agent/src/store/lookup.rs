@@ -91,8 +91,10 @@ impl Store {
             .or_else(|| self.under_its_other_count(key))
     }
 
-    /// Returns the `ccnt` of the simple query that took this count and has its other one for a key. A simple
-    /// query takes two counts in a row. This needs no gang, so it works after the session has ended.
+    /// Finds the top-level statement that took this count and whose key is one higher or lower, and returns
+    /// the `ccnt` of its key. A simple query takes two counts in a row, and either can be its key.
+    ///
+    /// It looks only at the statements that are held, so it works after their session has ended.
     fn under_its_other_count(&self, key: QueryKey) -> Option<i32> {
         let took_it = |statement: &Arc<Statement>| {
             let counts = statement.distribution.as_ref().map(|distribution| distribution.counts);
