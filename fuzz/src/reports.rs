@@ -8,17 +8,14 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
-use yagpcc_agent::{
-    collect::{ebpf::trace, extension},
-    model::{
-        Block, Breakdown, Change, ExecutorId, Metric, Metrics, SegmentKey, Share, Shares, Sink, Status,
-        Timestamp,
-    },
-    store::Store,
-    wire,
+use yagpcc_collector::{ebpf::trace, extension};
+use yagpcc_model::{
+    Block, Breakdown, Change, ExecutorId, Metric, Metrics, SegmentKey, Share, Shares, Sink, Status, Timestamp,
 };
 use yagpcc_proto::QueryKey;
+use yagpcc_store::Store;
 use yagpcc_tests::extension::{Process, frame};
+use yagpcc_wire as wire;
 
 const TRACES: [&str; 2] = [
     include_str!("../../tests/traces/greenplum-6-detail.trace"),

@@ -2,19 +2,17 @@
 
 use std::sync::LazyLock;
 
-use yagpcc_agent::{
-    api::{PageKey, Walk},
-    history::Position,
-    libpq::Dsn,
-    model::{
-        QueryKey, SessionKey, Timestamp,
-        sql::{
-            Analyzer, Encoding, mask_label, mask_stored_message, mask_stored_plan, mask_stored_template,
-            mask_stored_text, statement_ranges,
-        },
+use yagpcc_api::{PageKey, Walk};
+use yagpcc_history::Position;
+use yagpcc_model::{
+    QueryKey, SessionKey, Timestamp,
+    sql::{
+        Analyzer, Encoding, mask_label, mask_stored_message, mask_stored_plan, mask_stored_template,
+        mask_stored_text, statement_ranges,
     },
-    target::Title,
 };
+use yagpcc_pgconn::Dsn;
+use yagpcc_target::Title;
 
 fn bytes_of(texts: &[&str]) -> Vec<Vec<u8>> {
     texts.iter().map(|text| text.as_bytes().into()).collect()

@@ -158,7 +158,7 @@ fn a_layout_that_does_not_fit_turns_off_only_what_fails() {
     let _turn = crate::turns::together();
     let right = fs::read_to_string(concat!(
         env!("CARGO_MANIFEST_DIR"),
-        "/../yagpcc-agent/layouts/postgresql-15.toml"
+        "/../yagpcc-agent/crates/target/layouts/postgresql-15.toml"
     ))
     .unwrap();
     for (fact, wrong, gap, level, lacking) in [

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use nix::sys::signal::Signal;
 use tonic::Code;
-use yagpcc_agent::libpq::{Dsn, connect_anywhere};
+use yagpcc_pgconn::{Dsn, connect_anywhere};
 use yagpcc_tests::{Agent, Certificates, Launch, Postgres, eventually, tools, unprivileged_user};
 
 use crate::{

@@ -23,19 +23,14 @@ const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
 /// The end-to-end tests spend much of their time waiting, so this suits two cores too.
 pub const TEST_THREADS: &str = "--test-threads=6";
 
-/// The agent's own tests are built apart, and the eBPF crate has none. Optimizing these would take
-/// longer than it saves.
-const OTHER_PACKAGES: [&str; 6] = [
+/// The eBPF crate has no tests. Optimizing the three packages named here would take longer than it saves.
+const TESTED_PACKAGES: [&str; 5] = [
     "--workspace",
-    "--exclude=yagpcc-agent",
     "--exclude=yagpcc-ebpf",
     "--config=profile.dev.package.yagpcc-tests.opt-level=0",
     "--config=profile.dev.package.yagpcc-fuzz.opt-level=0",
     "--config=profile.dev.package.xtask.opt-level=0",
 ];
-
-/// For builds of the agent that meet no load, in a third of the time.
-const UNOPTIMIZED: [&str; 2] = ["--config", "profile.dev.package.yagpcc-agent.opt-level=0"];
 
 fn lint() -> Result<()> {
     step("Checking the format and the lints");
@@ -47,7 +42,7 @@ fn lint() -> Result<()> {
 
 fn lint_console() -> Result<()> {
     step("Checking the console's script and styles");
-    let (deno, assets) = (tools::deno()?, workspace().join("yagpcc-agent/src/web/assets"));
+    let (deno, assets) = (tools::deno()?, workspace().join("yagpcc-agent/crates/console/src/assets"));
     for arguments in [
         &["fmt", "--check", "--line-width=110", "console.js", "console.css"][..],
         &["lint", "console.js"],
@@ -77,7 +72,7 @@ fn check_layouts() -> Result<()> {
     for (name, prefix) in
         servers.into_iter().chain(greenplum::home().map(|home| ("greenplum-9.4".into(), home)))
     {
-        let file = workspace().join(format!("yagpcc-agent/layouts/{name}.toml"));
+        let file = workspace().join(format!("yagpcc-agent/crates/target/layouts/{name}.toml"));
         let generated = layout::generate(&prefix.join("bin/pg_config"))?;
         ensure!(
             fs::read_to_string(&file)? == generated,
@@ -126,7 +121,7 @@ fn test(built: &Built, selection: &[&str], filters: &[String]) -> Result<()> {
 /// Returns the test program.
 pub fn build_end_to_end_tests() -> Result<PathBuf> {
     let options = ["test", "--locked", "--no-run", "--message-format=json-render-diagnostics"];
-    let messages = shell::output(cargo().args(options).args(OTHER_PACKAGES))?;
+    let messages = shell::output(cargo().args(options).args(TESTED_PACKAGES))?;
     let program = |line| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;
         message["executable"].as_str().filter(|_| message["target"]["name"] == "e2e").map(PathBuf::from)
@@ -149,7 +144,7 @@ fn test_installed(built: Built) -> Result<()> {
     let installed = Built { agent: root.path().join("bin/yagpcc"), ..built };
     test(
         &installed,
-        &[&OTHER_PACKAGES[..], &["--test", "e2e"]].concat(),
+        &[&TESTED_PACKAGES[..], &["--test", "e2e"]].concat(),
         &["accuracy::detail::cpu_matches".into()],
     )
 }
@@ -204,13 +199,10 @@ pub fn run(filters: &[String]) -> Result<()> {
     step("Building the tests");
     let (agent, program) = (agent(false)?, build_end_to_end_tests()?);
     let built = Built { package: package::for_tests(&agent)?, agent };
-    let units =
-        || test(&built, &[&["--package", "yagpcc-agent", "--lib"][..], &UNOPTIMIZED].concat(), filters);
-    let units =
-        if filters.is_empty() { side_by_side(|| test_in_guest(&built, &program), units) } else { units() };
-    step("Running the end-to-end tests");
-    units.and(test(&built, &OTHER_PACKAGES, filters))?;
+    step("Running the tests");
+    test(&built, &TESTED_PACKAGES, filters)?;
     if filters.is_empty() {
+        test_in_guest(&built, &program)?;
         test_installed(built)?;
     }
     if greenplum::home().is_none() {

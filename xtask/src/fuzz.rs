@@ -10,7 +10,7 @@ pub const TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", 
 
 /// Stands in for rustc. Only the agent is instrumented, so that most crates are shared with the tests.
 const WRAPPER: &str = r#"#!/bin/sh
-[ "$CARGO_CRATE_NAME" = yagpcc_agent ] || exec "$@"
+case "$CARGO_MANIFEST_DIR" in */yagpcc-agent/crates/*) ;; *) exec "$@" ;; esac
 coverage=-Cllvm-args=-sanitizer-coverage
 exec "$@" -Cpasses=sancov-module $coverage-level=3 $coverage-inline-8bit-counters $coverage-pc-table $coverage-trace-compares
 "#;
@@ -24,7 +24,6 @@ pub fn run(seconds: u64, only: &[String]) -> Result<()> {
     shell::run(
         cargo()
             .args(["build", "--locked", "--bin", "yagpcc-fuzzer", "--features", "yagpcc-fuzz/engine"])
-            .arg("--config=profile.dev.package.yagpcc-agent.opt-level=0")
             .env("RUSTC_WORKSPACE_WRAPPER", wrapper),
     )?;
     for target in TARGETS.into_iter().filter(|target| only.is_empty() || only.iter().any(|it| it == target)) {

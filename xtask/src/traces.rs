@@ -5,10 +5,8 @@ use std::{fmt::Write, fs, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use procfs::process::Process;
-use yagpcc_agent::{
-    collect::{Choice, Collector, Settings},
-    target::Layouts,
-};
+use yagpcc_collector::{Choice, Collector, Settings};
+use yagpcc_target::Layouts;
 use yagpcc_tests::{
     Postgres, cpu_seconds, greenplum,
     greenplum_log::{LOG_FIGURES, Logs, sums},

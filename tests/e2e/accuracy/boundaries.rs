@@ -12,7 +12,7 @@ use nix::{
     unistd::Pid,
 };
 use procfs::{CurrentSI, KernelStats};
-use yagpcc_agent::collect::ebpf::Source;
+use yagpcc_collector::ebpf::Source;
 use yagpcc_common::Tier;
 use yagpcc_proto::QueryStat;
 use yagpcc_tests::{Postgres, eventually};

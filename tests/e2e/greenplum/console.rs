@@ -1,6 +1,6 @@
 //! The web console on Greenplum.
 
-use yagpcc_agent::present::units;
+use yagpcc_present::units;
 use yagpcc_proto::{QueryStat, ext::v1::HistoryFilter};
 use yagpcc_tests::{Browser, eventually, network::isolate};
 

@@ -3,15 +3,13 @@
 use std::thread;
 
 use procfs::process::Process;
-use yagpcc_agent::{
-    api::wire::from_wire,
-    model::{Metric, Metrics},
-};
+use yagpcc_model::{Metric, Metrics};
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{
     Postgres, cpu_seconds, eventually,
     greenplum_log::{Logs, sums},
 };
+use yagpcc_wire::from_wire;
 
 use super::{JOIN, cluster_tests, figure, start, with_tables};
 use crate::{

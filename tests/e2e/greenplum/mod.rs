@@ -19,12 +19,13 @@ mod restarts;
 mod steps;
 mod waits;
 
-use yagpcc_agent::{api::wire::from_wire, model::Metric};
+use yagpcc_model::Metric;
 use yagpcc_proto::{
     GpMetrics, QueryKey, QueryStat,
     ext::v1::{Executor, GetQuerySlicesRequest, ListExecutorsRequest, QuerySlices},
 };
 use yagpcc_tests::{Client, Postgres, eventually};
+use yagpcc_wire::from_wire;
 
 use crate::rig::{Described, Level, Rig, Setup};
 

@@ -6,11 +6,9 @@ use std::{
     time::Duration,
 };
 
-use yagpcc_agent::{
-    collect::ebpf::trace::replay,
-    model::{Level, Metric, MetricSet, QueryKey, Report, Statement},
-    store::{Found, Store},
-};
+use yagpcc_collector::ebpf::trace::replay;
+use yagpcc_model::{Level, Metric, MetricSet, QueryKey, Report, Statement};
+use yagpcc_store::{Found, Store};
 use yagpcc_tests::greenplum_log::tolerance;
 
 fn reports(name: &str) -> Vec<Report> {

@@ -7,7 +7,7 @@ use nix::{
     sched::{CloneFlags, unshare},
     sys::signal::Signal,
 };
-use yagpcc_agent::model::Metric;
+use yagpcc_model::Metric;
 use yagpcc_proto::ext::v1::{HistoryFilter, ListSessionSnapshotsRequest};
 use yagpcc_tests::{Agent, Launch, Postgres, eventually};
 

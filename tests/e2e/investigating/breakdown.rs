@@ -90,8 +90,7 @@ fn each_kind_of_sleep_dominates(setup: Setup) {
         (is_sampled("times.locks"), is_sampled("times.cpu_wait")),
         (true, setup.level == Level::Procfs)
     );
-    let shown =
-        printed(&rig.agent.cli(&["query", &yagpcc_agent::present::units::key(stat.query_key)])).unwrap();
+    let shown = printed(&rig.agent.cli(&["query", &yagpcc_present::units::key(stat.query_key)])).unwrap();
     assert!(
         shown.lines().any(|line| line.starts_with("  locks") && line.contains('~') && line.contains('█')),
         "{shown}"

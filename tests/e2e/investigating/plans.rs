@@ -179,7 +179,7 @@ pub fn check_nested(rig: &Rig, is_detail: bool) {
     rig.server.connect().run(&format!("select pg_cancel_backend({})", caller.pid));
     let ended = rig.stat_when(whole.key(), "its end", |it| it.query_status() == QueryStatus::Canceled);
     assert_eq!(ended.info().plan_text, whole.info().plan_text);
-    let key = yagpcc_agent::present::units::key(whole.query_key);
+    let key = yagpcc_present::units::key(whole.query_key);
     assert!(printed(&rig.agent.cli(&["query", &key])).unwrap().contains(&whole.info().plan_text));
 }
 

@@ -8,7 +8,7 @@ use std::{
 use nix::sys::signal::Signal;
 use prost::Message;
 use tonic::{Code, Status, transport::Channel};
-use yagpcc_agent::present::units;
+use yagpcc_present::units;
 use yagpcc_proto::{
     SessionKey,
     ext::v1::{

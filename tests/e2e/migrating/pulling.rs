@@ -120,7 +120,7 @@ fn the_open_port_has_nothing_else_and_the_apis_asks_for_tokens() {
         codes.map(|it| it.unwrap_err().code()),
         [Code::Unimplemented, Code::Unimplemented, Code::Unauthenticated]
     );
-    let reader = yagpcc_agent::net::Bearer::read(Some(&agent.launch.state().join("read.token"))).unwrap();
+    let reader = yagpcc_net::Bearer::read(Some(&agent.launch.state().join("read.token"))).unwrap();
     let records = || GetQueryInfoClient::with_interceptor(guarded.clone(), reader.clone());
     agent.call(records().get_metric_queries(GetQueriesInfoReq::default())).unwrap();
     for denied in [

@@ -61,7 +61,7 @@ fn the_guilty_query_is_found_and_cancelled_by_click() {
     let launch = rig.agent.stop(Signal::SIGKILL);
     browser.wait_for(&["The agent does not answer"]);
     rig.agent = launch.start();
-    let key = yagpcc_agent::present::units::key(rig.running(&guilty).query_key);
+    let key = yagpcc_present::units::key(rig.running(&guilty).query_key);
     browser.open(&url(&format!("/query/{key}")), &[HOSTILE, "running"]);
     browser.evaluate("getSelection().selectAllChildren(document.querySelector('pre')); document.body.style.height = '3000px'; scrollTo(0, 120)");
     let before = time(&mut browser);

@@ -3,7 +3,7 @@
 use std::{fs, net::TcpListener, process::Command};
 
 use nix::sys::signal::Signal;
-use yagpcc_agent::present::units;
+use yagpcc_present::units;
 use yagpcc_tests::{Agent, Certificates, Launch, free_port, network::isolate};
 
 use crate::{

@@ -12,21 +12,18 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tokio::runtime::Runtime;
-use yagpcc_agent::{
-    api::wire::from_wire,
-    cluster::{Identity, Link, MasterAddress},
-    model::{Metrics, QueryKey, SessionKey},
-    net::{Bearer, TlsFiles},
-};
+use yagpcc_cluster::{Identity, Link, MasterAddress};
+use yagpcc_model::{Metrics, QueryKey, SessionKey};
+use yagpcc_net::{Bearer, TlsFiles};
 use yagpcc_proto::{GetGpQueryReq, QueryStat, ext::v1::GetQuerySlicesRequest};
 use yagpcc_tests::{Agent, Client, Launch, Postgres, Rollout, cpu_seconds, eventually, free_port};
+use yagpcc_wire::from_wire;
 
 use super::{
     go_on,
     simulated::{SEGMENTS, SLICES, Simulated},
     statistics::percentile,
 };
-
 use crate::shell;
 
 const HOSTS: [i32; 3] = [25, 100, 250];

@@ -5,19 +5,17 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use yagpcc_agent::{
-    api::{Api, Health, Links, Listeners, PageKey, Place},
-    cluster::{Identity, Master, Node, Overrides, Tuner, Tuning},
-    collect::{Choice, Collector, Settings},
-    history,
-    model::{
-        Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
-        Statement, Status, Timestamp, Usage, sql::Analyzer,
-    },
-    net::TlsFiles,
-    store::Store,
-    target::Layouts,
+use yagpcc_api::{Api, Health, Links, Listeners, PageKey, Place};
+use yagpcc_cluster::{Identity, Master, Node, Overrides, Tuner, Tuning};
+use yagpcc_collector::{Choice, Collector, Settings};
+use yagpcc_history as history;
+use yagpcc_model::{
+    Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
+    Statement, Status, Timestamp, Usage, sql::Analyzer,
 };
+use yagpcc_net::TlsFiles;
+use yagpcc_store::Store;
+use yagpcc_target::Layouts;
 
 pub struct Server {
     pub address: String,

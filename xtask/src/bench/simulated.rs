@@ -9,12 +9,10 @@ use std::{
     time::Duration,
 };
 
-use yagpcc_agent::{
-    cluster::{Local, Outbox, Overrides, Shutdown},
-    model::{
-        Executor, ExecutorId, Level, Metrics, Quality, QueryKey, Report, SegmentKey, ServerInfo, SessionRef,
-        Share, Status, Timestamp, Work,
-    },
+use yagpcc_cluster::{Local, Outbox, Overrides, Shutdown};
+use yagpcc_model::{
+    Executor, ExecutorId, Level, Metrics, Quality, QueryKey, Report, SegmentKey, ServerInfo, SessionRef,
+    Share, Status, Timestamp, Work,
 };
 use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
@@ -62,7 +60,7 @@ impl Simulated {
                 share,
                 quality,
                 waits_for_lock: false,
-                nodes: yagpcc_agent::model::NodeCounts::default(),
+                nodes: yagpcc_model::NodeCounts::default(),
             })));
         }
         let (present, shutdown) =

@@ -1,0 +1,62 @@
+//! The `Cluster` and `ClusterAdmin` services.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tonic::{Request, Response, Status};
+use yagpcc_cluster::{Master, Node, SettingsError};
+use yagpcc_proto::ext::v1::{
+    ClusterStatus, GetClusterRequest, SetSettingsRequest, SetSettingsResponse, StopAgentRequest,
+    StopAgentResponse, cluster_admin_server::ClusterAdmin, cluster_server::Cluster,
+};
+
+use crate::{Api, access::Caller, info::Reply};
+
+impl Api {
+    pub(super) fn master(&self) -> Result<&std::sync::Arc<Master>, Status> {
+        match &self.node {
+            Node::Master(master) => Ok(master),
+            Node::Segment(_) => Err(Status::failed_precondition("this is a segment's agent; ask the master")),
+        }
+    }
+}
+
+pub(super) fn audit<Q, A>(request: &Request<Q>, what: &str, outcome: Result<A, Status>) -> Reply<A> {
+    let caller = request.extensions().get::<Caller>().map_or("unknown", |caller| &caller.0);
+    tracing::info!(target: "yagpcc::audit", "{what:.512} by {caller}: {}", outcome.as_ref().map_or_else(Status::message, |_| "done"));
+    outcome.map(Response::new)
+}
+
+fn refusal(error: &SettingsError) -> Status {
+    match error {
+        SettingsError::Read(..) | SettingsError::Write(..) => Status::unavailable(error.to_string()),
+        _ => Status::invalid_argument(error.to_string()),
+    }
+}
+
+#[tonic::async_trait]
+impl Cluster for Api {
+    async fn get_cluster(&self, _: Request<GetClusterRequest>) -> Reply<ClusterStatus> {
+        Ok(Response::new(self.node.status()))
+    }
+}
+
+#[tonic::async_trait]
+impl ClusterAdmin for Api {
+    async fn set_settings(&self, request: Request<SetSettingsRequest>) -> Reply<SetSettingsResponse> {
+        let SetSettingsRequest { settings, group } = request.get_ref();
+        let changed = self
+            .master()?
+            .change_settings(|old| old.changed(group, settings))
+            .map_err(|error| refusal(&error));
+        let what =
+            format!("setting {:?} for the group {group:?}", settings.iter().collect::<BTreeMap<_, _>>());
+        audit(&request, &what, changed.map(|all| SetSettingsResponse { settings: all.shown().collect() }))
+    }
+
+    async fn stop_agent(&self, request: Request<StopAgentRequest>) -> Reply<StopAgentResponse> {
+        let StopAgentRequest { host, deadline_ms } = request.get_ref();
+        let asked =
+            self.master()?.stop_agent(host, (*deadline_ms != 0).then(|| Duration::from_millis(*deadline_ms)));
+        audit(&request, &format!("stopping the agent on {host:?}"), asked.map(|()| StopAgentResponse {}))
+    }
+}

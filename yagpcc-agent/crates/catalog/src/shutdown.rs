@@ -1,0 +1,54 @@
+//! Tells when a server has begun to shut down. A smart shutdown waits for every connection, so the
+//! agent's must go then.
+
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+use yagpcc_target::Postmaster;
+
+/// A process of Greenplum 6 that serves no client. Its whole title is matched, so no user's name can pass for it.
+/// The server sets this much of a title even when `update_process_title` is off.
+static AUXILIARY: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?-u)^postgres: +[0-9]+, ([a-z ]+) process *$").expect("it is tested"));
+
+fn auxiliary_name(title: &[u8]) -> Option<&[u8]> {
+    Some(AUXILIARY.captures(title)?.get(1)?.as_bytes())
+}
+
+#[derive(Debug, Default)]
+pub struct ShutdownWatch {
+    /// The pid of Greenplum 6's WAL writer, as last seen.
+    wal_writer: Option<i32>,
+}
+
+impl ShutdownWatch {
+    /// On Greenplum 6 this also holds during a recovery, when it takes no connections either.
+    pub fn is_stopping(&mut self, postmaster: &Postmaster) -> bool {
+        if postmaster.major != "9.4" {
+            return postmaster.says_stopping();
+        }
+        // This version's lock file has no status. But its postmaster dismisses the WAL writer as soon
+        // as a shutdown is asked for, and the checkpointer only after the last client has left.
+        let is_named = |pid: i32, name: &[u8]| {
+            Postmaster::title_of(pid).is_some_and(|title| auxiliary_name(&title) == Some(name))
+        };
+        if self.wal_writer.is_some_and(|pid| is_named(pid, b"wal writer")) {
+            return false;
+        }
+        let children = postmaster.children();
+        self.wal_writer = children.iter().copied().find(|&pid| is_named(pid, b"wal writer"));
+        self.wal_writer.is_none() && children.iter().any(|&pid| is_named(pid, b"checkpointer"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_client_passes_for_an_auxiliary_process() {
+        assert_eq!(auxiliary_name(b"postgres:  6000, wal writer process   "), Some(&b"wal writer"[..]));
+        assert_eq!(auxiliary_name(b"postgres:  6000, wal writer process [local] con7 idle"), None);
+        assert_eq!(auxiliary_name(b"postgres:  6000, u d [local] con7, wal writer process"), None);
+    }
+}

@@ -1,0 +1,252 @@
+//! `yagpcc cancel`, `terminate` and `move`. Each acts on the full key of what it has shown, so a
+//! statement that ends while the question is open is left alone.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use clap::Args;
+use yagpcc_model::{Metric, QueryKey};
+use yagpcc_present::{units, units::Figures};
+use yagpcc_proto::{
+    self as proto, GetGpQueryReq, GetGpSessionReq, MoveQueryToResourceGroupRequest, QueryInfo,
+    TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode, TerminateSessionRequest,
+    TerminateSessionsRequest, action_service_client::ActionServiceClient,
+    get_gp_info_client::GetGpInfoClient,
+};
+
+use crate::{
+    client::{ClientOptions, Connection, failed},
+    exit::Exit,
+    output::{Format, lines, one_line, print_json, print_line},
+};
+
+/// So that the question stays on the screen with what it is about.
+const SHOWN_CHARACTERS: usize = 600;
+
+#[derive(Args)]
+struct Consent {
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    client: ClientOptions,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  yagpcc cancel 1772400000-4242-7")]
+pub struct CancelOptions {
+    /// TMID-SSID-CCNT, as `yagpcc queries` prints it; TMID may be 0
+    key: QueryKey,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  yagpcc terminate 4242 --yes\n  yagpcc terminate --database sales --user etl"
+)]
+#[command(group = clap::ArgGroup::new("target").args(["session", "database", "user", "query_id"]).multiple(true).required(true))]
+pub struct TerminateOptions {
+    /// As `yagpcc sessions` prints it
+    #[arg(conflicts_with_all = ["database", "user", "query_id"])]
+    session: Option<i64>,
+    /// Every session in this database that matches the other two as well
+    #[arg(long, value_name = "NAME")]
+    database: Option<String>,
+    /// The same for this user
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// The same for a running or last statement of this shape
+    #[arg(long, value_name = "ID", allow_negative_numbers = true, value_parser = super::history::query_id)]
+    query_id: Option<u64>,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  yagpcc move 1772400000-12-4 batch_group")]
+pub struct MoveOptions {
+    /// TMID-SSID-CCNT, as `yagpcc queries` prints it; TMID may be 0
+    key: QueryKey,
+    group: String,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+fn show(heading: &str, info: Option<QueryInfo>) {
+    let text = info.unwrap_or_default().query_text;
+    let shown: String = text.chars().take(SHOWN_CHARACTERS).collect();
+    eprintln!(
+        "{}\n  {}{}",
+        one_line(heading),
+        lines(&shown).replace('\n', "\n  "),
+        if shown == text { "" } else { "…" }
+    );
+}
+
+impl Consent {
+    fn ask(&self, question: &str) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        if !io::stdin().is_terminal() {
+            return Err(
+                Exit::Declined.because("there is no terminal to ask on, so nothing was done; pass --yes")
+            );
+        }
+        eprint!("{} [y/N] ", one_line(question));
+        let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+        let is_yes = ["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes));
+        if is_yes { Ok(()) } else { Err(Exit::Declined.because("nothing was done")) }
+    }
+
+    /// Shows the statement, asks, and returns its key in full.
+    async fn to_query(
+        &self,
+        connection: &Connection,
+        key: QueryKey,
+        question: &str,
+    ) -> Result<proto::QueryKey> {
+        let given = yagpcc_wire::key(key);
+        let reply = GetGpInfoClient::new(connection.clone())
+            .get_gp_query(GetGpQueryReq { query_key: Some(given) })
+            .await
+            .map_err(failed)?;
+        let stat = reply.into_inner().queries_data.and_then(|data| data.query_stat).unwrap_or_default();
+        if yagpcc_present::statement::is_over(&stat) {
+            return Err(Exit::NoTarget.because(format!("query {key} is not running")));
+        }
+        let (info, figures) = (
+            stat.query_info.clone().unwrap_or_default(),
+            Figures::new(stat.total_query_metrics.as_ref(), stat.data_quality.as_ref(), 0),
+        );
+        let [time, cpu] = [Metric::Elapsed, Metric::Cpu].map(|metric| figures.cell(metric).readable);
+        let nested =
+            if stat.query_level == 0 { "" } else { ", inside a statement that this acts on as a whole" };
+        show(
+            &format!(
+                "Query {} of {} in {}, after {time} and {cpu} of CPU{nested}:",
+                units::key(stat.query_key),
+                info.user_name,
+                info.database_name
+            ),
+            stat.query_info,
+        );
+        self.ask(question)?;
+        Ok(proto::QueryKey { tmid: stat.query_key.unwrap_or(given).tmid, ..given })
+    }
+
+    fn conclude(&self, reply: &TerminateResponse, done: &str) -> Result<()> {
+        if reply.status_code() != TerminateResponseStatusCode::Success {
+            return Err(Exit::NoTarget.because(&reply.status_text));
+        }
+        if self.client.format == Format::Json {
+            print_json("yagpcc.TerminateResponse", reply)
+        } else {
+            print_line(done)
+        }
+    }
+}
+
+pub async fn cancel(CancelOptions { key, consent }: CancelOptions) -> Result<()> {
+    let connection = consent.client.connect().await?;
+    let query_key = Some(consent.to_query(&connection, key, "Cancel it?").await?);
+    let reply = ActionServiceClient::new(connection)
+        .terminate_query(TerminateQueryRequest { query_key })
+        .await
+        .map_err(failed)?;
+    consent.conclude(reply.get_ref(), "It has been told to stop.")
+}
+
+/// Returns its key in full.
+async fn show_session(
+    connection: &Connection,
+    key: proto::SessionKey,
+) -> Result<Option<proto::SessionKey>, tonic::Status> {
+    let found = GetGpInfoClient::new(connection.clone())
+        .get_gp_session(GetGpSessionReq { session_key: Some(key) })
+        .await?
+        .into_inner()
+        .sessions_state
+        .unwrap_or_default();
+    let info = found.session_info.unwrap_or_default();
+    show(
+        &format!(
+            "Session {} of {} in {}, from {:?}, is {}:",
+            key.sess_id, info.user, info.database, info.application_name, info.state
+        ),
+        found.running_query_info,
+    );
+    Ok(found.session_key)
+}
+
+async fn terminate_all(consent: &Consent, mut request: TerminateSessionsRequest) -> Result<()> {
+    let connection = consent.client.connect_for(std::time::Duration::from_secs(35)).await?;
+    let mut actions = ActionServiceClient::new(connection.clone());
+    let found = actions
+        .terminate_sessions(TerminateSessionsRequest { dry_run: true, ..request.clone() })
+        .await
+        .map_err(failed)?;
+    for key in found.into_inner().terminate_response.into_iter().filter_map(|it| it.session_key) {
+        match show_session(&connection, key).await {
+            Err(status) if status.code() == tonic::Code::NotFound => {}
+            shown => request.among.extend(shown.map_err(failed)?),
+        }
+    }
+    if request.among.is_empty() {
+        return Err(Exit::NoTarget.because("no session matches; `yagpcc sessions` lists those that can"));
+    }
+    consent.ask(&format!("End these {}, and roll back their transactions?", request.among.len()))?;
+    let reply = actions.terminate_sessions(request).await.map_err(failed)?.into_inner();
+    let missed: Vec<_> = reply
+        .terminate_response
+        .iter()
+        .filter(|it| it.status_code() != TerminateResponseStatusCode::Success)
+        .collect();
+    if consent.client.format == Format::Json {
+        print_json("yagpcc.TerminateResponses", &reply)?;
+    } else {
+        print_line(&format!("Sessions told to end: {}.", reply.terminate_response.len() - missed.len()))?;
+    }
+    let why = |it: &&TerminateResponse| {
+        format!("session {}: {}", it.session_key.unwrap_or_default().sess_id, it.status_text)
+    };
+    anyhow::ensure!(missed.is_empty(), "{}", missed.iter().map(why).collect::<Vec<_>>().join("; "));
+    Ok(())
+}
+
+pub async fn terminate(
+    TerminateOptions { session, database, user, query_id, consent }: TerminateOptions,
+) -> Result<()> {
+    let Some(sess_id) = session else {
+        // As from a script's unset variable, which would otherwise widen the choice.
+        anyhow::ensure!(
+            [&database, &user].into_iter().flatten().all(|name| !name.is_empty()) && query_id != Some(0),
+            "a name is empty or the id is 0, so nothing was done"
+        );
+        let [database, username] = [database, user].map(Option::unwrap_or_default);
+        let request = TerminateSessionsRequest {
+            database,
+            username,
+            query_id: query_id.unwrap_or(0),
+            ..TerminateSessionsRequest::default()
+        };
+        return terminate_all(&consent, request).await;
+    };
+    let connection = consent.client.connect().await?;
+    let session_key =
+        show_session(&connection, proto::SessionKey { sess_id, tm_id: 0 }).await.map_err(failed)?;
+    consent.ask("End it, and roll back its transaction?")?;
+    let reply =
+        ActionServiceClient::new(connection).terminate_session(TerminateSessionRequest { session_key }).await;
+    consent.conclude(reply.map_err(failed)?.get_ref(), "It has been told to end.")
+}
+
+pub async fn move_query(MoveOptions { key, group, consent }: MoveOptions) -> Result<()> {
+    let connection = consent.client.connect_for(std::time::Duration::from_secs(35)).await?;
+    let query_key =
+        Some(consent.to_query(&connection, key, &format!("Move it to the resource group {group}?")).await?);
+    let request = MoveQueryToResourceGroupRequest { query_key, resource_group_name: group };
+    ActionServiceClient::new(connection).move_query_to_resource_group(request).await.map_err(failed)?;
+    print_line(if consent.client.format == Format::Json { "{}" } else { "It has been moved." })
+}

@@ -1,0 +1,97 @@
+//! How client commands reach the agent.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+use tonic::{
+    Status,
+    service::interceptor::InterceptedService,
+    transport::{Channel, Endpoint},
+};
+use yagpcc_net::{Bearer, TlsFiles, root_cause};
+use yagpcc_os::state_directory::StateDirectory;
+
+use crate::{exit::Exit, output::Format};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+#[command(next_help_heading = "Reaching the agent, and output")]
+pub struct ClientOptions {
+    /// The agent: HOST:PORT, https://HOST:PORT, or a socket's path [default: the socket in the state directory]
+    #[arg(long, global = true, env = "YAGPCC_ADDR")]
+    addr: Option<String>,
+    /// File with the read or admin token; root and the server's owner need none on the socket
+    #[arg(long, global = true, env = "YAGPCC_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Authority that signed the agent's certificate; implies TLS
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Our certificate, for an agent that asks for one
+    #[arg(long, global = true, requires = "tls_key", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, global = true, requires = "tls_cert", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    #[arg(long, global = true, default_value = "table", ignore_case = true)]
+    pub format: Format,
+    #[command(flatten)]
+    state: StateDirectory,
+}
+
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+/// A failed call, as one line.
+#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
+pub fn failed(status: Status) -> anyhow::Error {
+    match status.code() {
+        tonic::Code::Unauthenticated => Exit::Denied.because(
+            "the agent refused us: run with sudo on its host, or pass --token-file with its read.token or admin.token",
+        ),
+        tonic::Code::PermissionDenied => Exit::Denied.because(status.message()),
+        tonic::Code::NotFound => Exit::NoTarget.because(status.message()),
+        _ if std::error::Error::source(&status).is_some() => {
+            anyhow!("the call failed: {}; does the agent expect TLS?", root_cause(&status))
+        }
+        _ => anyhow!("{}", status.message()),
+    }
+}
+
+impl ClientOptions {
+    fn endpoint(&self, address: &str) -> Result<Endpoint> {
+        let path = address.trim_start_matches("unix:");
+        if path.starts_with(['/', '.']) {
+            return Ok(Endpoint::from_shared(format!("unix:{}", path.trim_start_matches("//")))?);
+        }
+        let tls = TlsFiles {
+            identity: self.tls_cert.clone().zip(self.tls_key.clone()),
+            authority: self.tls_ca.clone(),
+        };
+        tls.endpoint(address)?
+            .ok_or_else(|| anyhow!("--addr is HOST:PORT, https://HOST:PORT or a socket's path"))
+    }
+
+    pub async fn connect(&self) -> Result<Connection> {
+        self.connect_for(TIMEOUT).await
+    }
+
+    /// `patience` is how long each call may take.
+    pub async fn connect_for(&self, patience: Duration) -> Result<Connection> {
+        let bearer = Bearer::read(self.token_file.as_deref())?;
+        let address = match &self.addr {
+            Some(address) => address.clone(),
+            None => std::path::absolute(self.state.socket())?.display().to_string(),
+        };
+        let channel =
+            self.endpoint(&address)?.connect_timeout(TIMEOUT).timeout(patience).connect().await.map_err(
+                |error| {
+                    Exit::NoAgent.because(format!(
+                    "no agent answers at {address} ({}); start one with `sudo yagpcc serve`, or pass --addr",
+                    root_cause(&error)
+                ))
+                },
+            )?;
+        Ok(InterceptedService::new(channel, bearer))
+    }
+}

@@ -1,0 +1,62 @@
+//! The commands that are clients of the API: all but `serve` and `doctor`.
+
+mod actions;
+mod client;
+mod cluster;
+mod console;
+pub mod exit;
+mod history;
+pub mod manual;
+mod output;
+mod profile;
+mod query;
+mod sessions;
+mod table;
+mod top;
+
+use clap::Subcommand;
+
+/// The client commands, in the order in which `--help` lists them.
+#[derive(Subcommand)]
+pub enum Command {
+    /// List sessions, each with its running or last statement
+    Sessions(sessions::SessionsOptions),
+    /// List running statements, or the costliest recent ones
+    Queries(sessions::QueriesOptions),
+    /// Show one statement's text, status and figures
+    Query(query::Options),
+    /// Sample a running statement's stacks on every host, and write a flame graph
+    Profile(profile::Options),
+    /// Watch running statements live, with their rates, their segments and who blocks whom
+    Top(top::Options),
+    /// Print a link that signs a browser in to the web console
+    Console(console::Options),
+    /// Cancel a running statement, and leave its session open
+    Cancel(actions::CancelOptions),
+    /// End a session or all that match, and roll back their transactions
+    Terminate(actions::TerminateOptions),
+    /// Move a running statement to another resource group, on Greenplum
+    Move(actions::MoveOptions),
+    /// Search, rank and compare the statements that have been stored
+    History(Box<history::Options>),
+    /// Show the agents of a cluster, set one up, change its settings or stop an agent
+    Cluster(cluster::Options),
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Sessions(options) => sessions::sessions(options).await,
+            Self::Queries(options) => sessions::queries(options).await,
+            Self::Query(options) => query::run(options).await,
+            Self::Profile(options) => profile::run(options).await,
+            Self::Top(options) => top::run(options).await,
+            Self::Console(options) => console::run(options).await,
+            Self::Cancel(options) => actions::cancel(options).await,
+            Self::Terminate(options) => actions::terminate(options).await,
+            Self::Move(options) => actions::move_query(options).await,
+            Self::History(options) => history::run(*options).await,
+            Self::Cluster(options) => cluster::run(options).await,
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! `yagpcc profile`.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, bail};
+use clap::{ArgGroup, Args};
+use tempfile::NamedTempFile;
+use tokio::signal::unix::{SignalKind, signal};
+use yagpcc_model::QueryKey;
+use yagpcc_present::profile;
+use yagpcc_proto::{
+    SessionKey,
+    ext::v1::{
+        self as ext, Profile, ProfileFormat, ProfileRequest, ProfileState, profiles_client::ProfilesClient,
+        start_profile_request::Target,
+    },
+};
+
+use crate::{
+    client::{ClientOptions, Connection, failed},
+    exit::Exit,
+    output::{Format, one_line, print_json, print_line, print_rows},
+};
+
+const ASK_EVERY: Duration = Duration::from_millis(200);
+/// Making a large profile's file takes a while.
+const PATIENCE: Duration = Duration::from_mins(1);
+
+const EXAMPLES: &str = "\
+Examples:
+  yagpcc profile 1772400000-4242-7
+  yagpcc profile 0-4242-7 --seconds 30 --syscalls --per-segment --output slow.svg
+  yagpcc profile --query-id 8121740950219573 --output shape.pb.gz
+
+Ctrl-C ends it early, and still writes the file.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES, group = ArgGroup::new("target").required(true))]
+pub struct Options {
+    /// TMID-SSID-CCNT of a running statement, as `yagpcc queries` prints it; TMID may be 0
+    #[arg(group = "target")]
+    key: Option<QueryKey>,
+    /// Whatever this session runs
+    #[arg(long, group = "target", value_name = "ID")]
+    session: Option<i64>,
+    /// Every statement of this shape that is found running
+    #[arg(long, group = "target", value_name = "ID", allow_negative_numbers = true, value_parser = super::history::query_id)]
+    query_id: Option<u64>,
+    /// For this long, unless the statement ends first
+    #[arg(long, default_value_t = 10, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=300))]
+    seconds: u32,
+    /// Samples per second of each process
+    #[arg(long, default_value_t = 99, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=999))]
+    hertz: u32,
+    /// Also trace its system calls, which slows a statement that makes many
+    #[arg(long)]
+    syscalls: bool,
+    /// Only on this group's hosts [default: on all]
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+    /// Start each stack with its segment and slice
+    #[arg(long)]
+    per_segment: bool,
+    /// A flame graph (.svg), folded stacks (.folded) or pprof (.pb.gz) [default: profile-ID.svg]
+    #[arg(long, short, value_name = "FILE", value_parser = output)]
+    output: Option<(PathBuf, ProfileFormat)>,
+    #[command(flatten)]
+    client: ClientOptions,
+}
+
+fn output(name: &str) -> Result<(PathBuf, ProfileFormat), &'static str> {
+    let format = profile::FORMATS.into_iter().find(|(ending, _)| name.to_lowercase().ends_with(ending));
+    format
+        .map(|(_, format)| (name.into(), format))
+        .ok_or("its ending says what to write: .svg, .folded or .pb.gz")
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow!("cannot write {}: {}", path.display(), error.kind())
+}
+
+/// Shows its progress until it is over.
+async fn follow(
+    client: &mut ProfilesClient<Connection>,
+    request: ext::StartProfileRequest,
+) -> Result<Profile> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let started = client.start_profile(request).await.map_err(|status| match status.code() {
+        tonic::Code::FailedPrecondition => Exit::NoTarget.because(status.message()),
+        _ => failed(status),
+    });
+    let (mut status, mut is_stopping, is_terminal) =
+        (started?.into_inner(), false, io::stderr().is_terminal());
+    let (handle, mut shown) = (ProfileRequest { id: status.id }, String::new());
+    while !profile::is_over(&status) {
+        let line = profile::progress(&status);
+        if is_terminal {
+            eprint!("\r{line}\x1b[K");
+        } else if line.split_once("hosts").map(|it| it.1) != shown.split_once("hosts").map(|it| it.1) {
+            eprintln!("{line}");
+        }
+        shown = line;
+        let signalled = async {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        };
+        let reply = match tokio::time::timeout(ASK_EVERY, signalled).await {
+            Ok(()) if std::mem::replace(&mut is_stopping, true) => {
+                bail!("interrupted; the hosts have been told to stop")
+            }
+            Ok(()) => client.stop_profile(handle).await,
+            Err(_) => client.get_profile(handle).await,
+        };
+        status = reply.map_err(failed)?.into_inner();
+    }
+    if is_terminal {
+        eprint!("\r\x1b[K");
+    }
+    Ok(status)
+}
+
+fn show(status: &Profile, format: Format) -> Result<()> {
+    if format == Format::Json {
+        return print_json("yagpcc.ext.v1.Profile", status);
+    }
+    if format == Format::Table {
+        print_line(&profile::summary(status))?;
+    }
+    for (place, table) in profile::tables(status).enumerate() {
+        match format {
+            Format::Table => print_line(&format!("\n{}:", table.title))?,
+            _ if place != 0 => print_line("")?,
+            _ => {}
+        }
+        print_rows(format, &table.header, &table.rows)?;
+    }
+    Ok(())
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let key = options.key.map(|key| Target::QueryKey(yagpcc_wire::key(key)));
+    let session = options.session.map(|sess_id| Target::SessionKey(SessionKey { sess_id, tm_id: 0 }));
+    let request = ext::StartProfileRequest {
+        target: key.or(session).or(options.query_id.map(Target::QueryId)),
+        seconds: options.seconds,
+        hertz: options.hertz,
+        syscalls: options.syscalls,
+        host_group: options.group.unwrap_or_default(),
+    };
+    // A file that cannot be written should be refused before the wait, and an old one kept if the profile fails.
+    let wanted =
+        std::path::absolute(options.output.as_ref().map_or(Path::new("profile.svg"), |output| &output.0))?;
+    let mut file = tempfile::Builder::new()
+        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666))
+        .tempfile_in(wanted.parent().unwrap_or(&wanted))
+        .map_err(|error| cannot_write(&wanted, &error))?;
+    let mut client = ProfilesClient::new(options.client.connect_for(PATIENCE).await?);
+    let status = follow(&mut client, request).await?;
+    let problems: Vec<_> = profile::problems(&status).collect();
+    if status.state() == ProfileState::Failed {
+        bail!("no host could take the profile. {}", problems.join("; "));
+    }
+    for problem in &problems {
+        eprintln!("yagpcc: {}", one_line(problem));
+    }
+
+    let (path, format) =
+        options.output.unwrap_or_else(|| (format!("profile-{}.svg", status.id).into(), ProfileFormat::Svg));
+    let request =
+        ext::ExportProfileRequest { id: status.id, format: format.into(), per_segment: options.per_segment };
+    let mut pieces = client.export_profile(request).await.map_err(failed)?.into_inner();
+    while let Some(piece) = pieces.message().await.map_err(failed)? {
+        file.write_all(&piece.data).map_err(|error| cannot_write(&path, &error))?;
+    }
+    NamedTempFile::persist(file, &path).map_err(|failure| cannot_write(&path, &failure.error))?;
+    show(&status, options.client.format)?;
+    eprintln!("Wrote {}", one_line(&path.to_string_lossy()));
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! `yagpcc sessions` and `yagpcc queries`.
+
+use anyhow::Result;
+use clap::Args;
+use yagpcc_model::Metric;
+use yagpcc_present::{units, units::Figures};
+use yagpcc_proto::{
+    GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionFilter,
+    SessionFilterEnum, SessionState, SortOrder,
+    ext::v1::{ListCostliestQueriesRequest, agent_client::AgentClient},
+    get_gp_info_client::GetGpInfoClient,
+};
+
+use crate::{
+    client::{ClientOptions, failed},
+    output::{Cell, Format, print_json, print_rows, print_sorted_rows},
+};
+
+const PAGE: u32 = 1000;
+
+/// What `sessions` and `queries` share.
+#[derive(Args)]
+#[group(id = "selection")]
+struct Selection {
+    /// The highest of this first: time, cpu, read, written, spill, rows or any metric's name, of the statement; or `session_cpu`
+    #[arg(long, value_name = "METRIC", value_parser = order)]
+    sort: Option<(SessionField, &'static str)>,
+    /// Repeatable, as the next four are
+    #[arg(long, value_name = "NAME")]
+    user: Vec<String>,
+    #[arg(long, value_name = "NAME")]
+    database: Vec<String>,
+    #[arg(long, alias = "app", value_name = "NAME")]
+    application: Vec<String>,
+    /// active, idle, 'idle in transaction', blocked, waiting or orphaned
+    #[arg(long, value_delimiter = ',')]
+    state: Vec<String>,
+    /// A host that runs one of its processes
+    #[arg(long, value_name = "NAME")]
+    host: Vec<String>,
+    /// How many rows [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  yagpcc sessions --state blocked\n  yagpcc sessions --user etl --sort spill --limit 10\n  yagpcc sessions --format csv"
+)]
+pub struct SessionsOptions {
+    /// Also list background processes, hidden users and the agent's own connections
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    client: ClientOptions,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  yagpcc queries --sort time --limit 5\n  yagpcc queries --database sales --sort read\n  yagpcc queries --costliest"
+)]
+pub struct QueriesOptions {
+    /// List the N statements in the agent's memory that used the most CPU, finished ones too
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "20", conflicts_with = "selection")]
+    costliest: Option<u32>,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    client: ClientOptions,
+}
+
+const BY_SESSION_CPU: (SessionField, &str) = (SessionField::TotalRunningtimeseconds, "session_cpu");
+
+/// The field, and the name of its column.
+fn order(name: &str) -> Result<(SessionField, &'static str), &'static str> {
+    if name.trim().eq_ignore_ascii_case(BY_SESSION_CPU.1) {
+        return Ok(BY_SESSION_CPU);
+    }
+    let metric = Metric::named(name)
+        .ok_or("it is time, cpu, read, written, spill, rows, session_cpu, or a name from docs/api.md")?;
+    let column = Metric::COMMON.iter().find(|common| common.1 == metric).map_or("", |common| common.0);
+    Ok((yagpcc_wire::query_field(metric).ok_or("the API cannot sort by that metric")?, column))
+}
+
+impl Selection {
+    async fn print(
+        self,
+        client: &ClientOptions,
+        mut request: GetGpSessionsReq,
+        usual: (SessionField, &'static str),
+    ) -> Result<()> {
+        let (field, column) = self.sort.unwrap_or(usual);
+        request.field =
+            vec![SessionFieldWrapper { field_name: field.into(), order: SortOrder::SortDesc.into() }];
+        for (kind, values) in [
+            (SessionFilterEnum::SessionFilterUser, self.user),
+            (SessionFilterEnum::SessionFilterDatabase, self.database),
+            (SessionFilterEnum::SessionFilterApplicationName, self.application),
+            (SessionFilterEnum::SessionFilterState, self.state),
+            (SessionFilterEnum::SessionFilterHost, self.host),
+        ] {
+            request
+                .filter
+                .extend(values.into_iter().map(|value| SessionFilter { field_name: kind.into(), value }));
+        }
+        let (limit, mut all) = (self.limit.unwrap_or(u32::MAX), GetGpSessionsResponse::default());
+        let mut agent = GetGpInfoClient::new(client.connect().await?);
+        request.page_size = PAGE.min(limit).into();
+        loop {
+            let page = agent.get_gp_sessions(request.clone()).await.map_err(failed)?.into_inner();
+            all.sessions_state.extend(page.sessions_state);
+            if page.next_page_token.is_empty() || all.sessions_state.len() >= limit as usize {
+                break;
+            }
+            request.page_token = page.next_page_token;
+        }
+        all.sessions_state.truncate(limit as usize);
+        if client.format == Format::Json {
+            return print_json("yagpcc.GetGPSessionsResponse", &all);
+        }
+        let header = header(&["session", "user", "database", "state", "session_cpu", "key", "status"]);
+        print_sorted_rows(
+            client.format,
+            &header,
+            &all.sessions_state.iter().map(session_row).collect::<Vec<_>>(),
+            column,
+        )
+    }
+}
+
+fn costs(figures: Option<&Figures>) -> [Cell; Metric::COMMON.len()] {
+    Metric::COMMON.map(|(_, metric)| figures.map(|figures| figures.cell(metric)).unwrap_or_default())
+}
+
+fn header<'a>(before: &[&'a str]) -> Vec<&'a str> {
+    [before, &Metric::COMMON.map(|(name, _)| name), &["query"]].concat()
+}
+
+fn session_row(session: &SessionState) -> Vec<Cell> {
+    let (info, quality) = (session.session_info.clone().unwrap_or_default(), session.data_quality.as_ref());
+    let key = units::key(session.running_query);
+    let state = match (info.blocked_by_sess_id, &*info.state) {
+        (0, "") => info.backend_type,
+        (0, _) => info.state,
+        (blocker, _) => format!("blocked by {blocker}"),
+    };
+    let totals =
+        Figures { scope: "total_metrics.", ..Figures::new(session.total_metrics.as_ref(), quality, 0) };
+    let figures = (!key.is_empty()).then(|| Figures::new(session.query_metrics.as_ref(), quality, 0));
+    let mut row = vec![
+        Cell::text(session.session_key.unwrap_or_default().sess_id.to_string()),
+        Cell::text(info.user),
+        Cell::text(info.database),
+        Cell::text(state),
+        totals.cell(Metric::Cpu),
+        Cell::text(key),
+        Cell::text(units::status(session.running_query_status(), quality)),
+    ];
+    row.extend(costs(figures.as_ref()));
+    row.push(Cell::elastic(session.running_query_info.as_ref().map_or("", |info| &info.query_text)));
+    row
+}
+
+pub async fn sessions(options: SessionsOptions) -> Result<()> {
+    let request = GetGpSessionsReq { show_system: options.all, ..GetGpSessionsReq::default() };
+    options.selection.print(&options.client, request, BY_SESSION_CPU).await
+}
+
+fn costliest_row(stat: &QueryStat) -> Vec<Cell> {
+    let (info, quality) = (stat.query_info.clone().unwrap_or_default(), stat.data_quality.as_ref());
+    let calls = stat.aggregated_metrics.map_or(1, |aggregated| aggregated.calls);
+    let mut row = vec![
+        Cell::text(units::key(stat.query_key)),
+        Cell::text(units::status(stat.query_status(), quality)),
+        Cell::count(calls),
+    ];
+    row.extend(costs(Some(&Figures::new(stat.total_query_metrics.as_ref(), quality, 0))));
+    let use_template = calls > 1 && !info.template_query_text.is_empty();
+    row.push(Cell::elastic(if use_template { &info.template_query_text } else { &info.query_text }));
+    row
+}
+
+pub async fn queries(options: QueriesOptions) -> Result<()> {
+    let Some(limit) = options.costliest else {
+        let request = GetGpSessionsReq { hide_empty_queries: true, ..GetGpSessionsReq::default() };
+        return options
+            .selection
+            .print(&options.client, request, (SessionField::QueryRunningtimeseconds, "cpu"))
+            .await;
+    };
+    let (connection, format) = (options.client.connect().await?, options.client.format);
+    let request =
+        ListCostliestQueriesRequest { limit: limit.into(), ..ListCostliestQueriesRequest::default() };
+    let listed =
+        AgentClient::new(connection).list_costliest_queries(request).await.map_err(failed)?.into_inner();
+    if format == Format::Json {
+        return print_json("yagpcc.ext.v1.ListCostliestQueriesResponse", &listed);
+    }
+    print_rows(
+        format,
+        &header(&["key", "status", "calls"]),
+        &listed.queries.iter().map(costliest_row).collect::<Vec<_>>(),
+    )
+}

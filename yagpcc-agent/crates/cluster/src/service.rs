@@ -1,0 +1,74 @@
+//! The master as a gRPC service.
+
+use std::{pin::Pin, sync::Arc};
+
+use tokio_stream::{Stream, StreamExt};
+use tonic::{Request, Response, Status, Streaming};
+use yagpcc_net::Peer;
+use yagpcc_proto::cluster::v1::{
+    CaptureOrders, CaptureRequest, DescribeRequest, Description, Heartbeat, HeartbeatReply, Receipt,
+    RegisterRequest, Registration, Report, TopicRequest, TopicUpdate, master_server,
+};
+
+use crate::Master;
+
+pub struct MasterService(pub Arc<Master>);
+
+type Reply<T> = Result<Response<T>, Status>;
+type Answers<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+impl MasterService {
+    /// The next message is read only once the one before has its answer.
+    fn answer_each<Q: Send + 'static, A, F>(
+        &self,
+        request: Request<Streaming<Q>>,
+        answer: fn(Arc<Master>, Q) -> F,
+    ) -> Response<Answers<A>>
+    where
+        F: Future<Output = Result<A, Status>> + Send + 'static,
+    {
+        let master = Arc::clone(&self.0);
+        Response::new(Box::pin(request.into_inner().then(move |question| {
+            let answering = question.map(|question| answer(Arc::clone(&master), question));
+            async move { answering?.await }
+        })))
+    }
+}
+
+#[tonic::async_trait]
+impl master_server::Master for MasterService {
+    type HeartbeatsStream = Answers<HeartbeatReply>;
+    type TopicsStream = Answers<TopicUpdate>;
+    type ReportsStream = Answers<Receipt>;
+    type CapturesStream = Answers<CaptureOrders>;
+
+    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Description> {
+        Ok(Response::new(Description { has_coordinator: self.0.has_coordinator() }))
+    }
+
+    async fn register(&self, request: Request<RegisterRequest>) -> Reply<Registration> {
+        let address = Peer::origin(&request).map(|origin| origin.to_string()).unwrap_or_default();
+        self.0.register(request.into_inner(), &address).map(Response::new)
+    }
+
+    async fn heartbeats(&self, request: Request<Streaming<Heartbeat>>) -> Reply<Self::HeartbeatsStream> {
+        Ok(self.answer_each(request, |master, heartbeat| async move { master.heartbeat(heartbeat) }))
+    }
+
+    async fn topics(&self, request: Request<Streaming<TopicRequest>>) -> Reply<Self::TopicsStream> {
+        Ok(self.answer_each(request, |master, request| async move { master.exchange_topics(request).await }))
+    }
+
+    async fn reports(&self, request: Request<Streaming<Report>>) -> Reply<Self::ReportsStream> {
+        Ok(self.answer_each(request, |master, report| async move { master.take_report(report).await }))
+    }
+
+    async fn captures(&self, request: Request<Streaming<CaptureRequest>>) -> Reply<Self::CapturesStream> {
+        Ok(self
+            .answer_each(request, |master, request| async move { master.exchange_captures(request).await }))
+    }
+
+    async fn unregister(&self, request: Request<Heartbeat>) -> Reply<HeartbeatReply> {
+        self.0.unregister(request.into_inner()).map(Response::new)
+    }
+}

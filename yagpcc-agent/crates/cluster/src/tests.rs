@@ -1,0 +1,288 @@
+//! An outbox, a bad network, an inbox and a store.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::RwLock;
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use prost::Message;
+use yagpcc_model::{
+    Counts, Distribution, Executor, Metric, Progress, Report, Segment, SegmentKey, ServerInfo, SessionKey,
+    SessionRef, Statement, Status, Timestamp, Work,
+};
+use yagpcc_proto::cluster::v1 as proto;
+use yagpcc_store::{Found, Store};
+
+use crate::{Outbox, inbox::Inbox};
+
+const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
+const SECOND: i64 = 1_000_000_000;
+const SEGMENTS: [i32; 2] = [0, 1];
+
+/// Statement `n` runs from second `n` for half of one, by the master's clock.
+struct World {
+    outbox: Outbox,
+    inbox: Inbox,
+    store: RwLock<Store>,
+    /// How far the segments' clock is behind.
+    offset: i64,
+    incarnation: u64,
+    on_segments: i32,
+    on_coordinator: i32,
+    reports: Vec<proto::Report>,
+    receipts: Vec<proto::Receipt>,
+}
+
+fn time(ccnt: i32, tenths: i64) -> Timestamp {
+    Timestamp((1_000_000 + 10 * i64::from(ccnt) + tenths) * SECOND / 10)
+}
+
+fn cost(ccnt: i32, index: i32) -> u64 {
+    (1000 * ccnt + index).try_into().unwrap()
+}
+
+fn topology() -> Report {
+    let segment = |index| Segment {
+        data_directory: "".into(),
+        is_stopped_here: false,
+        key: Work::example(index, 1, 0, Status::Done, 0).executor.segment,
+        is_primary: true,
+        is_up: true,
+        host: "a".into(),
+        port: 0,
+    };
+    Report::Topology(0, SEGMENTS.map(segment).into())
+}
+
+impl World {
+    fn new(limit: usize, offset: i64) -> Self {
+        let mut store = Store::new(Duration::ZERO);
+        let coordinator = ServerInfo {
+            epoch: Some(SESSION.epoch),
+            segment: Some(SegmentKey::COORDINATOR),
+            ..ServerInfo::default()
+        };
+        store.apply(Report::Servers(vec![coordinator]));
+        store.apply(topology());
+        let (outbox, inbox, store, reports, receipts) =
+            (Outbox::new(limit), Inbox::default(), store.into(), Vec::new(), Vec::new());
+        let mut world = Self {
+            outbox,
+            inbox,
+            store,
+            offset,
+            incarnation: 0,
+            on_segments: 0,
+            on_coordinator: 0,
+            reports,
+            receipts,
+        };
+        world.restart_segments(limit);
+        world.settle();
+        world
+    }
+
+    fn theirs(&self, ccnt: i32, tenths: i64) -> Timestamp {
+        Timestamp(time(ccnt, tenths).0 - self.offset)
+    }
+
+    /// What is on its way was sent under the old registration, and so goes nowhere.
+    fn restart_segments(&mut self, limit: usize) {
+        (self.outbox, self.reports, self.receipts) = (Outbox::new(limit), Vec::new(), Vec::new());
+        self.incarnation += 1;
+        self.inbox.register(self.incarnation);
+        let (ids, since) = (
+            SEGMENTS.map(|index| Work::example(index, 1, 0, Status::Done, 0).executor),
+            self.theirs(self.on_segments, 8),
+        );
+        self.outbox.take(Report::Servers(
+            ids.map(|id| ServerInfo {
+                segment: Some(id.segment),
+                watched_since: since,
+                ..ServerInfo::default()
+            })
+            .into(),
+        ));
+        for id in ids {
+            let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: since };
+            self.outbox.take(Report::ExecutorJoined(Arc::new(Executor {
+                id,
+                session,
+                owner: Arc::default(),
+            })));
+        }
+        self.outbox.take(Report::Progress(Progress { through: since, missed: None }));
+    }
+
+    fn work(&mut self, ccnt: i32, index: i32, status: Status) {
+        let mut work =
+            Work::example(index, 1, ccnt, status, cost(ccnt, index) / if status.is_final() { 1 } else { 2 });
+        (work.share.began, work.share.observed) = (self.theirs(ccnt, 1), self.theirs(ccnt, 4));
+        self.outbox.take(Report::Work(Box::new(work)));
+    }
+
+    fn run_on_segments(&mut self, is_seen_running: bool) {
+        self.on_segments += 1;
+        let ccnt = self.on_segments;
+        for index in SEGMENTS {
+            if is_seen_running {
+                self.work(ccnt, index, Status::Started);
+                self.send();
+            }
+            self.work(ccnt, index, if ccnt % 3 == 0 { Status::Failed } else { Status::Done });
+        }
+        self.outbox.take(Report::Progress(Progress { through: self.theirs(ccnt, 7), missed: None }));
+    }
+
+    fn end_on_coordinator(&mut self) {
+        self.on_coordinator += 1;
+        let ccnt = self.on_coordinator;
+        let mut statement = Statement::example(SESSION.query(ccnt), "select 1", time(ccnt, 5), 1);
+        (statement.submitted, statement.observed) = (time(ccnt, 0), time(ccnt, 5));
+        statement.distribution =
+            Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first: ccnt, last: ccnt }));
+        self.store.write().apply(Report::Statement(Arc::new(statement)));
+    }
+
+    fn send(&mut self) {
+        self.reports.push(proto::Report { clock_offset: self.offset, ..self.outbox.report() });
+    }
+
+    fn deliver(&mut self, report: proto::Report) {
+        self.receipts.push(self.inbox.apply(&"a".into(), report, &self.store));
+    }
+
+    fn settle(&mut self) {
+        while !self.outbox.is_acknowledged() {
+            self.send();
+            let newest = self.reports.pop().unwrap();
+            self.deliver(newest);
+            self.outbox.acknowledge(&self.receipts.pop().unwrap());
+        }
+    }
+
+    /// For each statement that has ended, whether it says that it is complete. If so it must be right,
+    /// and otherwise it must not have too much.
+    fn check(&self) -> Vec<bool> {
+        let store = self.store.read();
+        let check = |ccnt| {
+            let Some(Found::Precise(statement)) = store.query(SESSION.query(ccnt)) else {
+                panic!("{ccnt} is gone")
+            };
+            let is_complete = store
+                .coverage
+                .completeness(statement.submitted, statement.ended(), Timestamp::now())
+                .missing
+                .is_empty();
+            let (ours, right) =
+                (statement.total()[Metric::Cpu], SEGMENTS.map(|index| cost(ccnt, index)).iter().sum());
+            assert!(
+                ours == right || (!is_complete && ours < right),
+                "statement {ccnt} has {ours} of {right}"
+            );
+            let shares = statement.shares_by(|segment, _| segment.index);
+            let status = if ccnt % 3 == 0 { Status::Failed } else { Status::Done };
+            let is_right =
+                |index: &i32| (shares[index].status, shares[index].began) == (status, time(ccnt, 1));
+            assert!(!is_complete || SEGMENTS.iter().all(is_right), "{shares:?}");
+            is_complete
+        };
+        (1..=self.on_coordinator).map(check).collect()
+    }
+
+    fn step(&mut self, step: u8, pick: usize) {
+        let (report, receipt) = (pick.checked_rem(self.reports.len()), pick.checked_rem(self.receipts.len()));
+        match (step, report, receipt) {
+            (0 | 1, ..) => self.run_on_segments(step == 1),
+            (2 | 3, ..) => self.end_on_coordinator(),
+            (4, ..) => self.send(),
+            (5, Some(place), _) => self.deliver(self.reports[place].clone()),
+            (6, Some(place), _) => _ = self.reports.remove(place),
+            (7, _, Some(place)) => self.outbox.acknowledge(&self.receipts[place]),
+            (8, ..) => {
+                self.outbox.start_over();
+                self.inbox.register(self.incarnation);
+            }
+            _ => {}
+        }
+        self.check();
+    }
+
+    fn finish(&mut self) -> Vec<bool> {
+        (self.on_segments..self.on_coordinator).for_each(|_| self.run_on_segments(false));
+        (self.on_coordinator..self.on_segments).for_each(|_| self.end_on_coordinator());
+        self.settle();
+        self.check()
+    }
+}
+
+fn steps() -> impl Strategy<Value = Vec<(u8, usize)>> {
+    vec((0..9_u8, 0..1000_usize), 0..80)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn duplicated_dropped_and_reordered_reports_count_once(steps in steps(), minutes in -10..10_i64) {
+        let mut world = World::new(usize::MAX, minutes * 60 * SECOND);
+        for (step, pick) in steps { world.step(step, pick); }
+        prop_assert!(world.finish().into_iter().all(|is_complete| is_complete));
+        prop_assert_eq!((world.outbox.buffered_bytes, world.store.read().executors(|_| true).len()), (0, SEGMENTS.len()));
+    }
+
+    #[test]
+    fn what_a_full_buffer_or_a_restart_loses_is_marked(steps in steps(), limit in 0..400_usize, restart in 0..120_usize) {
+        let mut world = World::new(limit, 0);
+        for (place, &(step, pick)) in steps.iter().enumerate() {
+            if place == restart {
+                world.restart_segments(limit);
+            }
+            world.step(step, pick);
+        }
+        let is_whole = world.finish().into_iter().all(|is_complete| is_complete);
+        prop_assert!(is_whole || world.outbox.overflowed > 0 || restart < steps.len());
+        world.run_on_segments(false);
+        prop_assert_eq!(world.finish().pop(), Some(true));
+    }
+
+    #[test]
+    fn a_damaged_report_harms_nothing(damage in vec((any::<usize>(), prop_oneof![Just(255), any::<u8>()]), 1..6), offset: i64) {
+        let mut world = World::new(usize::MAX, 0);
+        world.outbox.start_over();
+        world.end_on_coordinator();
+        world.run_on_segments(true);
+        let mut bytes = world.reports.pop().unwrap().encode_to_vec();
+        let len = bytes.len();
+        for (place, byte) in damage { bytes[place % len] = byte; }
+        if let Ok(report) = proto::Report::decode(&bytes[..]) {
+            world.deliver(proto::Report { clock_offset: offset, ..report });
+        }
+        let mut store = world.store.write();
+        store.apply(Report::Collector(Box::default()));
+        let Some(Found::Precise(statement)) = store.query(SESSION.query(1)) else { panic!() };
+        prop_assert!(statement.shares_by(|segment, _| segment).contains_key(&SegmentKey::COORDINATOR));
+    }
+}
+
+#[test]
+fn a_backlog_goes_in_pieces_and_a_short_statement_takes_few_bytes() {
+    let mut world = World::new(usize::MAX, 0);
+    (0..40_000).for_each(|_| world.run_on_segments(false));
+    let first = world.outbox.report();
+    assert!(first.present.is_none() && first.encoded_len() < (1 << 20) + (64 << 10));
+    assert!(world.outbox.buffered_bytes / 40_000 < 64, "{}", world.outbox.buffered_bytes);
+}
+
+#[test]
+fn work_waits_on_its_host_while_the_master_has_no_coordinator() {
+    let mut world = World::new(usize::MAX, 0);
+    let servers = world.store.read().servers.iter().map(|server| server.info.clone()).collect();
+    world.store.write().apply(Report::Servers(Vec::new()));
+    world.run_on_segments(false);
+    world.send();
+    world.deliver(world.reports[0].clone());
+    world.outbox.acknowledge(&world.receipts[0]);
+    world.store.write().apply(Report::Servers(servers));
+    world.store.write().apply(topology());
+    assert_eq!(world.finish(), [true]);
+}

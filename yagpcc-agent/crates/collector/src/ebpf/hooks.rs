@@ -1,0 +1,105 @@
+//! Every probe: its program, what it attaches to, and when it is wanted.
+
+use yagpcc_common::{Probe, SiteKind, Tier};
+use yagpcc_target::Binary;
+
+const COMMAND_TAG: &str = "command_tag";
+const FILE_STAT: &str = "file_stat";
+const FILE_UNLINK: &str = "file_unlink";
+
+/// The programs that stand in for a hook's own, in a server whose compiler has inlined its function.
+pub const SUBSTITUTES: [&str; 3] = [COMMAND_TAG, FILE_STAT, FILE_UNLINK];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Group {
+    /// Raw tracepoints on processes' lives, always attached.
+    Lifecycle,
+    /// Uprobes on rare events, at every level.
+    Rare,
+    /// The raw tracepoints of `lean`.
+    Sockets,
+    /// Their stand-ins on older kernels.
+    Syscalls,
+    /// The uprobes that a tier of `detail` adds.
+    Detail(Tier),
+    /// Raw tracepoints that count Greenplum's datagrams, while some server needs that.
+    Packets,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hook {
+    pub probe: Probe,
+    pub program: &'static str,
+    /// A tracepoint, or a function of the server.
+    pub point: &'static str,
+    pub group: Group,
+    /// What goes unmeasured without it.
+    pub yields: &'static str,
+}
+
+impl Hook {
+    pub const fn is_uprobe(&self) -> bool {
+        matches!(self.group, Group::Rare | Group::Detail(_))
+    }
+
+    /// Whether a uprobe is of use in that server. It is not if another one of its tier cannot fire.
+    pub fn applies_to(&self, binary: &Binary) -> bool {
+        let is_out_of_reach = matches!(self.group, Group::Detail(tier) if tier > binary.top_tier());
+        !is_out_of_reach && !binary.sites(self.probe).is_empty()
+    }
+
+    /// The program that reads the registers at that kind of site.
+    pub const fn program_at(&self, site: SiteKind) -> &'static str {
+        match site {
+            SiteKind::Entry | SiteKind::AfterCall => self.program,
+            SiteKind::CommandTag => COMMAND_TAG,
+            SiteKind::Stat => FILE_STAT,
+            SiteKind::Unlink => FILE_UNLINK,
+        }
+    }
+}
+
+const fn hook(
+    probe: Probe,
+    program: &'static str,
+    point: &'static str,
+    group: Group,
+    yields: &'static str,
+) -> Hook {
+    Hook { probe, program, point, group, yields }
+}
+
+const STATEMENTS: Group = Group::Detail(Tier::Statements);
+const NESTED: Group = Group::Detail(Tier::Nested);
+
+/// In the order of [`Probe`].
+#[rustfmt::skip]
+pub const HOOKS: [Hook; Probe::COUNT] = [
+    hook(Probe::Fork, "fork", "sched_process_fork", Group::Lifecycle, "new backends"),
+    hook(Probe::Exec, "exec", "sched_process_exec", Group::Lifecycle, "new servers"),
+    hook(Probe::Exit, "exit", "sched_process_exit", Group::Lifecycle, "ends of backends"),
+    hook(Probe::Error, "error", "EmitErrorReport", Group::Rare, "errors and cancels"),
+    hook(Probe::TempFile, "temp_file", "pgstat_report_tempfile", Group::Rare, "spill"),
+    hook(Probe::Worker, "worker", "BecomeLockGroupMember", Group::Rare, "parallel workers"),
+    hook(Probe::SocketSend, "socket_send", "sock_send_length", Group::Sockets, "ends of round trips"),
+    hook(Probe::SocketReceive, "socket_receive", "sock_recv_length", Group::Sockets, "starts of round trips"),
+    hook(Probe::SyscallEnter, "syscall_enter", "sys_enter", Group::Syscalls, "ends of round trips"),
+    hook(Probe::SyscallExit, "syscall_exit", "sys_exit", Group::Syscalls, "starts of round trips"),
+    hook(Probe::Activity, "activity", "pgstat_report_activity", STATEMENTS, "statements and their texts"),
+    hook(Probe::Execute, "execute", "PortalRun", STATEMENTS, "startup_time"),
+    hook(Probe::Complete, "complete", "EndCommand", STATEMENTS, "rows"),
+    hook(Probe::NestedStart, "nested_start", "standard_ExecutorStart", NESTED, "nested statements"),
+    hook(Probe::NestedEnd, "nested_end", "standard_ExecutorEnd", NESTED, "ends of nested statements"),
+    hook(Probe::NestedUtility, "nested_utility", "standard_ProcessUtility", NESTED, "nested utility commands"),
+    hook(Probe::UtilityReturn, "utility_return", "ProcessUtility", NESTED, "ends of nested utility commands"),
+    hook(Probe::NestedCatch, "nested_catch", "CopyErrorData", NESTED, "errors caught in functions"),
+    hook(Probe::DistributedEnd, "distributed_end", "FreeQueryDesc", NESTED, "ends of nested statements"),
+    hook(Probe::Teardown, "teardown", "TeardownInterconnect", STATEMENTS, "final interconnect and motion counters"),
+    hook(Probe::PacketSend, "packet_send", "sys_enter", Group::Packets, "packets sent"),
+    hook(Probe::PacketReceive, "packet_receive", "sys_exit", Group::Packets, "packets received"),
+];
+
+/// The functions that the uprobes attach to.
+pub fn probed_functions() -> Vec<&'static str> {
+    HOOKS.iter().filter(|hook| hook.is_uprobe()).map(|hook| hook.point).collect()
+}

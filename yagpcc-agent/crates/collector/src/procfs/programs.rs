@@ -1,0 +1,80 @@
+//! The programs that a server process has started and not yet waited for, as for `COPY ... PROGRAM`
+//! or an external table's `EXECUTE`. Once it has waited for one, its own counters include it.
+
+use nix::time::ClockId;
+use procfs::process::Process;
+use yagpcc_model::Metric;
+use yagpcc_tracker::{
+    output::{monotonic, nanos},
+    reading::{Program, Programs, Reading},
+};
+
+use super::counters::{self, TICK_NANOS};
+
+/// One reading takes in at most this many processes, the newest programs first.
+const MAX_PROCESSES: usize = 256;
+
+/// The programs that the process has started since the monotonic time `since`, with their descendants.
+///
+/// Read the process's own counters first. A program that ends between the two readings is then left
+/// out once, and never counted twice.
+pub fn started_since(pid: i32, since: u64) -> Programs {
+    let mut programs = Programs::default();
+    let children = children_of(pid, pid);
+    if children.is_empty() {
+        return programs;
+    }
+    let first_tick = since.saturating_add(time_suspended()) / *TICK_NANOS;
+    let mut budget = MAX_PROCESSES;
+    for &child in children.iter().rev() {
+        let Ok(stat) = Process::new(child).and_then(|process| process.stat()) else { continue };
+        if budget == 0 || stat.starttime < first_tick {
+            break;
+        }
+        let tree = read_tree(child, &mut budget);
+        programs.all.absorb(&tree);
+        programs.newest.get_or_insert_with(|| Box::new(Program { pid: child, used: tree }));
+    }
+    programs
+}
+
+/// The kernel dates a process by a clock that is ahead of the monotonic one by this much.
+fn time_suspended() -> u64 {
+    nanos(ClockId::CLOCK_BOOTTIME).saturating_sub(monotonic())
+}
+
+/// The monotonic time at which a process was forked, to a hundredth of a second.
+pub fn start_time(pid: i32) -> Option<u64> {
+    let ticks = Process::new(pid).ok()?.stat().ok()?.starttime;
+    ticks.checked_mul(*TICK_NANOS)?.checked_sub(time_suspended())
+}
+
+/// The children of one thread, oldest first.
+fn children_of(pid: i32, thread: i32) -> Vec<i32> {
+    let listed = std::fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).unwrap_or_default();
+    listed.split_ascii_whitespace().filter_map(|child| child.parse().ok()).collect()
+}
+
+/// Reads each process before its children, so that none is counted both alive and as waited for.
+fn read_tree(root: i32, budget: &mut usize) -> Reading {
+    let mut sum = Reading::default();
+    let mut unread = vec![root];
+    while *budget > 0
+        && let Some(pid) = unread.pop()
+    {
+        *budget -= 1;
+        let Ok(process) = Process::new(pid) else { continue };
+        let Ok(stat) = process.stat() else { continue };
+        let user = stat.utime.saturating_add_signed(stat.cutime);
+        let kernel = stat.stime.saturating_add_signed(stat.cstime);
+        let mut reading = Reading::default();
+        reading.add_programs(user.saturating_mul(*TICK_NANOS), kernel.saturating_mul(*TICK_NANOS));
+        // The I/O of a program that has changed its user cannot always be read.
+        *reading.run(Metric::Rchar) = counters::read_io(pid).unwrap_or_default();
+        sum.absorb(&reading);
+        for thread in process.tasks().into_iter().flatten().flatten() {
+            unread.extend(children_of(pid, thread.tid));
+        }
+    }
+    sum
+}

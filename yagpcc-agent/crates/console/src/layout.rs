@@ -1,0 +1,104 @@
+//! What every page has around its own part.
+
+use maud::{DOCTYPE, Markup, html};
+use yagpcc_api::Api;
+use yagpcc_proto::ext::v1::Problem;
+
+const MAX_SHOWN_PROBLEMS: usize = 5;
+
+const TABS: [(&str, &str); 6] = [
+    ("/", "Overview"),
+    ("/queries", "Queries"),
+    ("/sessions", "Sessions"),
+    ("/blocking", "Blocking"),
+    ("/history", "History"),
+    ("/hosts", "Hosts"),
+];
+
+pub struct Page {
+    pub title: String,
+    /// The path of the tab that it belongs under.
+    pub tab: &'static str,
+    /// Seconds between updates; 0 for none.
+    pub refresh: u32,
+    pub body: Markup,
+}
+
+/// Every page begins with what is wrong, since its figures may be incomplete for that.
+fn banner(problems: &[Problem]) -> Markup {
+    html! {
+        div #agent-problems {
+            @for problem in problems.iter().take(MAX_SHOWN_PROBLEMS) {
+                p.alert { (problem.host) ": " (problem.message) }
+            }
+            @if problems.len() > MAX_SHOWN_PROBLEMS {
+                p.alert { "There are " (problems.len() - MAX_SHOWN_PROBLEMS) " more; " code { "yagpcc cluster" } " lists them all." }
+            }
+        }
+    }
+}
+
+/// With no `api`, the visitor is not signed in.
+pub fn render(page: &Page, api: Option<&Api>) -> Markup {
+    let place = api.map(|api| &api.place);
+    let problems = api.map(|api| api.node.status().problems).unwrap_or_default();
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (page.title) " · yagpcc" }
+                link rel="icon" href="/icon.svg";
+                link rel="stylesheet" href="/console.css";
+                script src="/console.js" {}
+            }
+            body {
+                a.skip href="#main" { "Skip to the content" }
+                header {
+                    a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "yagpcc" }
+                    @if let Some(place) = place {
+                        nav { @for (path, name) in TABS { a href=(path) aria-current=[(path == page.tab).then_some("page")] { (name) } } }
+                        span.place { (place.hostname) }
+                    }
+                    span #lost role="status" hidden { "The agent does not answer" }
+                    @if page.refresh != 0 { button #pause type="button" aria-pressed="false" title="Pause updates (p)" { "Pause" } }
+                    button #theme type="button" title="Switch between light and dark" { "Theme" }
+                    @if place.is_some() { form method="post" action="/sign-out" { button { "Sign out" } } }
+                }
+                main #main data-refresh=(page.refresh) { (banner(&problems)) (page.body) }
+                @if place.is_some() {
+                    footer {
+                        span.missing { "n/a" } " not measured · " span.sampled { "~" } " sampled · " span.partial { "+" } " partial · times in "
+                        (jiff::ZonedDateTime::now().strftime("%Z")) " · keys: " kbd { "1" } "–" kbd { "6" } " pages, " kbd { "/" } " filter, " kbd { "p" } " pause"
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub fn sign_in(problem: &str, next: &str) -> Page {
+    let body = html! {
+        section.card.narrow {
+            h1 { "Sign in" }
+            @if !problem.is_empty() { p.alert role="alert" { (problem) } }
+            p { "Run " code { "sudo yagpcc console" } " on the agent's host and open the link that it prints, or paste the agent's read or admin token." }
+            form.filters method="post" action="/sign-in" {
+                input type="hidden" name="next" value=(next);
+                label.wide { "Token" input type="password" name="code" required autofocus; }
+                button.primary { "Sign in" }
+            }
+        }
+    };
+    Page { title: "Sign in".into(), tab: "", refresh: 0, body }
+}
+
+pub fn failure(title: &str, message: &str) -> Page {
+    Page {
+        title: title.into(),
+        tab: "",
+        refresh: 0,
+        body: html! { section.card.narrow { h1 { (title) } p role="alert" { (message) } } },
+    }
+}

@@ -1,0 +1,48 @@
+//! The HTTP port.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tonic::transport::{Server, server::TcpIncoming};
+use yagpcc_api::Api;
+use yagpcc_net::{
+    Quota, TlsFiles, listen,
+    listen::{Guard, ListenError, PASS_TLS},
+};
+
+use crate::routes::Console;
+
+pub struct Listener {
+    pub address: SocketAddr,
+    is_tls: bool,
+    server: Server,
+    incoming: TcpIncoming,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, tls: &TlsFiles, insecure: bool) -> Result<Self, ListenError> {
+        let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address, false)?.accept_http1(true);
+        let (incoming, address) = listen::bind(address, "--http")?;
+        Ok(Self { address, is_tls: tls.identity.is_some(), server, incoming })
+    }
+
+    pub fn url(&self, hostname: &str) -> String {
+        let is_named = self.address.ip().is_unspecified() || (self.is_tls && !listen::is_local(self.address));
+        let place =
+            if is_named { format!("{hostname}:{}", self.address.port()) } else { self.address.to_string() };
+        format!("{}://{place}", if self.is_tls { "https" } else { "http" })
+    }
+
+    /// `names` are further ones that browsers may know this host by. Returns only if serving fails.
+    pub async fn serve(self, api: Arc<Api>, mut names: Vec<String>) -> Result<(), tonic::transport::Error> {
+        names.extend(["localhost".into(), api.place.hostname.clone()]);
+        let console = Arc::new(Console {
+            api,
+            names,
+            is_tls: self.is_tls,
+            cookie: format!("yagpcc-{}", self.address.port()),
+        });
+        let router =
+            axum::Router::new().fallback(move |request| async move { console.answer(request).await });
+        listen::serve(self.server, router.into(), self.incoming, Quota::CONSOLE).await
+    }
+}

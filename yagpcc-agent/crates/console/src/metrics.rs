@@ -1,0 +1,159 @@
+//! What `/metrics` tells Prometheus.
+
+use std::collections::BTreeMap;
+
+use tonic::{Request, Status};
+use yagpcc_api::Api;
+use yagpcc_model::{Level, Metric};
+use yagpcc_proto::{
+    GetTotalSessionsReq,
+    ext::v1::{self as ext, agent_server::Agent, cluster_server::Cluster, history_server::History},
+    get_gp_info_server::GetGpInfo,
+};
+
+use crate::{exposition::Exposition, server_metrics::add_servers};
+
+const BY_OWNER: [(Metric, &str, &str); 8] = [
+    (Metric::Cpu, "cpu_seconds_total", "CPU time"),
+    (Metric::Rchar, "read_bytes_total", "Bytes read, from the page cache too"),
+    (Metric::Wchar, "written_bytes_total", "Bytes written"),
+    (Metric::ReadBytes, "storage_read_bytes_total", "Bytes read from storage"),
+    (Metric::WriteBytes, "storage_written_bytes_total", "Bytes written for storage"),
+    (Metric::SpillBytes, "spill_bytes_total", "Bytes in temporary files"),
+    (Metric::SentTotalBytes, "interconnect_sent_bytes_total", "Bytes sent by motions"),
+    (Metric::Retransmits, "interconnect_retransmits_total", "Interconnect packets sent again"),
+];
+
+/// These are there even at zero, so that a rule can compare them.
+const USUAL_STATES: [&str; 5] = ["active", "blocked", "idle", "idle in transaction", "waiting"];
+
+fn add_statements(out: &mut Exposition, totals: &ext::RunningTotals) {
+    let outcomes = [("done", totals.done), ("error", totals.failed), ("canceled", totals.canceled)];
+    out.by(
+        "statements_total",
+        "Top-level statements that have ended",
+        "status",
+        outcomes.map(|(name, count)| (name, count as f64)),
+    );
+    out.histogram(
+        "statement_duration_seconds",
+        "Their elapsed time",
+        totals.durations.iter().map(|it| (it.up_to_seconds, it.statements)),
+        outcomes.iter().map(|(_, count)| count).sum(),
+        totals.elapsed_seconds,
+    );
+    for (metric, name, help) in BY_OWNER {
+        let samples = totals.owners.iter().map(|owner| {
+            ([&*owner.database, &*owner.user], owner.figures.get(metric.name()).copied().unwrap_or(0.0))
+        });
+        out.labelled(name, help, ["database", "user"], samples);
+    }
+}
+
+fn add_agent(out: &mut Exposition, agent: &ext::AgentStatus, history: &ext::HistoryStatus) {
+    out.by("build_info", "Always 1", "version", [(&*agent.version, 1.0)]);
+    out.by(
+        "collector_level",
+        "1 for the lowest level of any server on this host",
+        "level",
+        Level::ALL.map(|it| (it.name(), (it.name() == agent.collector_level).into())),
+    );
+    out.one(
+        "overhead_ratio",
+        "The share of the host's CPU that monitoring takes, as estimated",
+        agent.overhead,
+    );
+    out.one("overhead_budget_ratio", "The share that the probes may take", agent.overhead_budget);
+    out.one(
+        "dropped_records_total",
+        "Records that the kernel side could not deliver",
+        agent.dropped_records as f64,
+    );
+    if let Some(counts) = agent.extension.filter(|it| *it != ext::ExtensionCounts::default()) {
+        let outcomes = [
+            ("taken", counts.messages - counts.dropped),
+            ("dropped", counts.dropped),
+            ("skipped", counts.skipped),
+            ("refused", counts.refused),
+        ];
+        out.by(
+            "extension_messages_total",
+            "Messages from a server's extension",
+            "outcome",
+            outcomes.map(|(name, count)| (name, count as f64)),
+        );
+    }
+    out.one("servers", "Postmasters watched on this host", agent.servers.len() as f64);
+    out.one(
+        "disconnected_servers",
+        "Those that SQL does not reach",
+        agent.servers.iter().filter(|it| !it.connection_error.is_empty()).count() as f64,
+    );
+    if history.location != "off" {
+        out.one(
+            "history_failing",
+            "1 while history is not being written",
+            (!history.error.is_empty()).into(),
+        );
+        out.one("history_waiting_records", "Records that wait to be stored", history.waiting as f64);
+        out.one("history_dropped_records_total", "Records that could not wait", history.dropped as f64);
+        out.one(
+            "history_rejected_records_total",
+            "Records that history's database refused",
+            history.rejected as f64,
+        );
+        out.one("history_size_bytes", "The size of history", history.bytes as f64);
+    }
+}
+
+fn add_hosts(out: &mut Exposition, hosts: &[ext::Host]) {
+    let each = |figure: fn(&ext::Host) -> Option<f64>| {
+        hosts.iter().filter_map(move |host| Some((&*host.name, figure(host)?)))
+    };
+    let is_up = |host: &ext::Host| {
+        Some(["alive", "quiescing", "blacklisted", "probation"].contains(&&*host.state).into())
+    };
+    out.by("host_up", "1 if the host's agent is reporting", "host", each(is_up));
+    out.by(
+        "host_lag_seconds",
+        "The age of the host's figures",
+        "host",
+        each(|host| Some(host.lag_ms? as f64 / 1000.0)),
+    );
+    out.by(
+        "host_dropped_records_total",
+        "Records that its kernel could not deliver",
+        "host",
+        each(|host| Some(host.health.as_ref()?.dropped_records as f64)),
+    );
+    out.by(
+        "host_overflowed_statements_total",
+        "Statements whose work left its full buffer",
+        "host",
+        each(|host| Some(host.health.as_ref()?.overflowed as f64)),
+    );
+}
+
+pub async fn render(api: &Api) -> Result<String, Status> {
+    let states = api
+        .get_total_sessions_stat(Request::new(GetTotalSessionsReq::default()))
+        .await?
+        .into_inner()
+        .sessions_stat;
+    let mut counts: BTreeMap<_, _> = USUAL_STATES.map(|state| (state, 0.0)).into();
+    counts.extend(
+        states.iter().map(|it| (if it.state == "Unknown" { "background" } else { &*it.state }, it.count)),
+    );
+    let mut out = Exposition::default();
+    out.by("sessions", "Sessions and background processes", "state", counts);
+    add_statements(&mut out, api.get_totals(Request::new(ext::GetTotalsRequest {})).await?.get_ref());
+    let agent = api.get_status(Request::new(ext::GetStatusRequest {})).await?;
+    add_agent(
+        &mut out,
+        agent.get_ref(),
+        api.get_history_status(Request::new(ext::GetHistoryStatusRequest {})).await?.get_ref(),
+    );
+    add_servers(&mut out, agent.get_ref(), &api.place.hostname);
+    add_hosts(&mut out, &api.get_cluster(Request::new(ext::GetClusterRequest {})).await?.get_ref().hosts);
+    out.text().map_err(|error| Status::internal(error.to_string()))
+}

@@ -1,0 +1,88 @@
+//! The cluster's agents, and what this one costs and lacks.
+
+use maud::{Markup, html};
+use tonic::Status;
+use yagpcc_model::Metric;
+use yagpcc_present::{Cell, moment};
+use yagpcc_proto::ext::v1::{
+    self as ext, agent_server::Agent, cluster_server::Cluster, history_server::History,
+};
+
+use crate::{
+    layout::Page,
+    parts::{badge, figure, real, table, tile},
+    server_metrics::title,
+    visit::Visit,
+};
+
+fn known(metric: Metric, value: Option<f64>) -> Markup {
+    html! { td.n { (value.map_or_else(|| figure(&Cell::figure("?", "")), |value| real(metric, value))) } }
+}
+
+fn host_row(host: &ext::Host) -> Markup {
+    let health = host.health.as_ref();
+    html! {
+        tr {
+            td.name { (host.name) } td { (badge(&host.state)) } td.name { (host.group) } td { (health.map_or("", |it| &it.collector_level)) } td { (host.version) }
+            td.n { (real(Metric::Rows, host.segments.len() as f64)) }
+            (known(Metric::Elapsed, host.lag_ms.map(|lag| lag as f64 / 1000.0)))
+            (known(Metric::Rows, health.map(|it| it.dropped_records as f64)))
+            (known(Metric::Rows, health.map(|it| it.overflowed as f64)))
+            (known(Metric::Rchar, health.map(|it| it.buffered_bytes as f64)))
+        }
+    }
+}
+
+fn server_row(server: &ext::Server) -> Markup {
+    html! {
+        tr {
+            td { (title(server)) } td { (server.pid) } td { (server.data_directory) } td { (server.collector_level) }
+            td.n { (real(Metric::Cpu, server.audited_cpu_seconds)) }
+            td.n { (real(Metric::Cpu, server.unattributed_cpu_seconds)) }
+            td.wrap {
+                @if !server.connection_error.is_empty() { div.urgent { (server.connection_error) } }
+                @for gap in &server.gaps { div { (gap.what) ": " (gap.why) @if !gap.remedy.is_empty() { "; " (gap.remedy) } } }
+            }
+        }
+    }
+}
+
+pub async fn hosts(visit: &Visit<'_>) -> Result<Page, Status> {
+    let agent = visit.api.get_status(visit.request(ext::GetStatusRequest {})).await?.into_inner();
+    let cluster = visit.api.get_cluster(visit.request(ext::GetClusterRequest {})).await?.into_inner();
+    let history =
+        visit.api.get_history_status(visit.request(ext::GetHistoryStatusRequest {})).await?.into_inner();
+    let percent = |share: f64| html! { (format!("{:.2}%", share * 100.0)) };
+    let kept = [
+        ("location", html! { (history.location) }),
+        ("oldest", html! { (moment::cell(history.oldest).readable) }),
+        (
+            "size",
+            html! { (real(Metric::Rchar, history.bytes as f64)) " of " (real(Metric::Rchar, history.max_bytes as f64)) },
+        ),
+        ("waiting", html! { (history.waiting) }),
+        ("dropped", html! { (history.dropped) }),
+        ("rejected", html! { (history.rejected) }),
+    ];
+    let body = html! {
+        div.heading { h1 { "Hosts and overhead" } p { "At " (agent.collector_level) ": " (agent.level_reason) } }
+        div.tiles {
+            (tile("Level", &html! { (agent.collector_level) }, None))
+            (tile("Of the host's CPU", &percent(agent.overhead), None))
+            (tile("Budget", &percent(agent.overhead_budget), None))
+            (tile("Statements seen", &html! { (agent.statements) }, None))
+            (tile("Dropped records", &html! { span.urgent[agent.dropped_records > 0] { (agent.dropped_records) } }, None))
+            (tile("Level changes", &html! { (agent.level_changes) }, None))
+        }
+        (table("Agents", &["Host", "State", "Group", "Level", "Version", "#Primaries", "#Lag", "#Drops", "#Overflow", "#Buffered"], cluster.hosts.iter().map(host_row), ""))
+        (table("Servers on this host", &["Server", "Pid", "Data directory", "Level", "#CPU audited", "#In no statement", "Not measured"], agent.servers.iter().map(server_row), "None is running."))
+        section.card {
+            h2 { "History" }
+            @if history.location == "off" { p.empty { "It is off." } } @else {
+                @if !history.error.is_empty() { p.alert { (history.error) } }
+                dl.facts { @for (name, value) in kept { div { dt { (name) } dd { (value) } } } }
+            }
+        }
+    };
+    Ok(Page { title: "Hosts".into(), tab: "/hosts", refresh: 2, body })
+}

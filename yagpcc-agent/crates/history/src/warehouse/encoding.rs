@@ -1,0 +1,55 @@
+//! Values in PostgreSQL's binary format.
+
+use std::error::Error;
+
+use prost::bytes::BytesMut;
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+
+use crate::value::Value;
+
+const MICROS_TO_2000: i64 = 946_684_800_000_000;
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+impl ToSql for Value<'_> {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, Failure> {
+        match self {
+            Self::Null => Ok(IsNull::Yes),
+            Self::Integer(number) => number.to_sql(kind, out),
+            Self::Real(number) => number.to_sql(kind, out),
+            Self::Text(text) => text.replace('\0', "").to_sql(kind, out),
+            Self::Time(micros) => micros.saturating_sub(MICROS_TO_2000).to_sql(kind, out),
+        }
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+impl<'a> FromSql<'a> for Value<'a> {
+    fn from_sql(kind: &Type, raw: &'a [u8]) -> Result<Self, Failure> {
+        Ok(match *kind {
+            Type::INT8 => i64::from_sql(kind, raw)?.into(),
+            Type::INT4 => i32::from_sql(kind, raw)?.into(),
+            Type::FLOAT8 => f64::from_sql(kind, raw)?.into(),
+            Type::TIMESTAMPTZ => Self::Time(i64::from_sql(kind, raw)?.saturating_add(MICROS_TO_2000)),
+            _ => Self::Text(String::from_utf8_lossy(raw)),
+        })
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+pub const fn type_of(value: &Value) -> Type {
+    match value {
+        Value::Integer(_) => Type::INT8,
+        Value::Real(_) => Type::FLOAT8,
+        Value::Time(_) => Type::TIMESTAMPTZ,
+        Value::Text(_) | Value::Null => Type::TEXT,
+    }
+}

@@ -1,0 +1,177 @@
+//! What a server's extension adds to a statement: texts and node counts, and no figure that is summed.
+
+use std::sync::Arc;
+
+use crate::{Analysis, Generator, MetricSet, Statement};
+
+/// An empty part leaves the statement's own as it is.
+#[derive(Clone, Debug, Default)]
+pub struct Annotation {
+    pub plan_id: u64,
+    pub plan: String,
+    pub template: String,
+    pub analysis: String,
+    pub generator: Option<Generator>,
+    pub server_query_id: i64,
+    /// The metrics of [`MetricSet::PLAN_NODE`].
+    pub root: Option<[u64; 4]>,
+    pub is_top_level: bool,
+    /// Its text has a credential. The statement's own copy of the text may be cut before that.
+    pub holds_credential: bool,
+    /// The `query_id` of its text, or 0.
+    pub shape: u64,
+}
+
+impl Annotation {
+    pub fn merge(&mut self, later: Self) {
+        // Several plans can run under one key, as those of a rule do.
+        if later.plan_id != 0 && later.plan_id != self.plan_id && !later.plan.is_empty() && self.plan_id != 0
+        {
+            self.analysis.clear();
+        }
+        if !later.plan.is_empty() {
+            self.plan = later.plan;
+        }
+        if !later.template.is_empty() || (later.plan_id != 0 && self.template.is_empty()) {
+            (self.plan_id, self.template) = (later.plan_id, later.template);
+        }
+        if !later.analysis.is_empty() {
+            self.analysis = later.analysis;
+        }
+        (self.generator, self.root) = (later.generator.or(self.generator), later.root.or(self.root));
+        if later.server_query_id != 0 {
+            self.server_query_id = later.server_query_id;
+        }
+        self.is_top_level |= later.is_top_level;
+        self.holds_credential |= later.holds_credential;
+        self.shape = self.shape.max(later.shape);
+    }
+
+    pub const fn bytes(&self) -> usize {
+        size_of::<Self>() + self.plan.len() + self.template.len() + self.analysis.len()
+    }
+
+    /// `ccnt` is the extension's. A key that was given out before the executor started is one below it.
+    pub fn is_about(&self, ccnt: i32, statement: &Statement) -> bool {
+        let is_its_own_plan = self.is_top_level || (self.shape != 0 && self.shape == statement.sql.shape.id);
+        let took_count = statement.distribution.as_ref().is_some_and(|it| it.counts.contains(ccnt));
+        statement.key.ccnt == ccnt
+            || (statement.key.ccnt == ccnt.wrapping_sub(1)
+                && statement.depth == 0
+                && took_count
+                && is_its_own_plan)
+    }
+
+    pub fn apply(&self, statement: &mut Statement) {
+        // A plan quotes a password with nothing around it that says so.
+        let (text, analysis) = if statement.sql.masked || self.holds_credential {
+            (&*self.template, "")
+        } else {
+            (&*self.plan, &*self.analysis)
+        };
+        if !text.is_empty() || !analysis.is_empty() {
+            let mut plan = statement.plan.as_deref().cloned().unwrap_or_default();
+            plan.analysis = if analysis.is_empty() {
+                // Counts that do not fit the new text are kept with the lines of the old.
+                plan.counts_for(text).unwrap_or_else(|| stored(statement.analysis()))
+            } else {
+                stored(analysis.into())
+            };
+            if !text.is_empty() {
+                plan.text = text.into();
+            }
+            if !self.template.is_empty() || (self.plan_id != 0 && !text.is_empty()) {
+                (plan.id, plan.template) = (self.plan_id, self.template.clone());
+            }
+            statement.plan = Some(Arc::new(plan));
+        }
+        if let Some(distribution) = &mut statement.distribution {
+            distribution.generator = self.generator.or(distribution.generator);
+        }
+        if self.server_query_id != 0 {
+            statement.server_query_id = self.server_query_id;
+        }
+        if let Some(root) = self.root {
+            MetricSet::PLAN_NODE
+                .iter()
+                .zip(root)
+                .for_each(|(metric, figure)| statement.metrics[metric] = figure);
+            let quality = &mut statement.quality;
+            for marks in [&mut quality.missing, &mut quality.sampled, &mut quality.partial] {
+                *marks = marks.without(MetricSet::PLAN_NODE);
+            }
+        }
+    }
+}
+
+fn stored(analysis: String) -> Analysis {
+    if analysis.is_empty() { Analysis::None } else { Analysis::Stored(analysis) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Counted, Plan, SessionKey, Timestamp};
+
+    const OWN: &str =
+        "Limit  (cost=0.00..1.00 rows=1 width=4)\n  ->  Seq Scan on t  (cost=0.00..9.00 rows=9 width=4)\n";
+    const VERBOSE: &str = "Limit  (cost=0.00..1.00 rows=1 width=4)\n  Output: 'hush'\n  \
+        ->  Seq Scan on public.t  (cost=0.00..9.00 rows=9 width=4)\n        Output: n\n";
+
+    fn annotated(annotation: &Annotation) -> Statement {
+        let counts = [((0, 2), Counted { rows: 7, loops: 1 })].into_iter().collect();
+        let plan = Plan {
+            text: OWN.into(),
+            analysis: Analysis::Live(vec![Some(1), Some(2)], counts),
+            ..Plan::default()
+        };
+        let key = SessionKey { id: 1, epoch: 1 }.query(1);
+        let mut statement = Statement::example(key, "select n from t limit 1", Timestamp(0), 1);
+        statement.plan = Some(Arc::new(plan));
+        // The store applies an annotation again whenever more of it comes.
+        annotation.apply(&mut statement);
+        annotation.apply(&mut statement);
+        statement
+    }
+
+    #[test]
+    fn live_counts_move_to_the_nodes_of_the_extensions_plan() {
+        let whole = Annotation { plan: VERBOSE.into(), ..Annotation::default() };
+        assert_eq!(
+            annotated(&whole).analysis(),
+            "Limit  (cost=0.00..1.00 rows=1 width=4) (no rows yet)\n  Output: 'hush'\n  \
+             ->  Seq Scan on public.t  (cost=0.00..9.00 rows=9 width=4) (so far rows=7 loops=1)\n        Output: n\n"
+        );
+        for other in [&VERBOSE[..60], &VERBOSE.replace("Seq Scan", "Sort")] {
+            let other = Annotation { plan: other.into(), ..Annotation::default() };
+            assert_eq!(annotated(&other).analysis(), annotated(&Annotation::default()).analysis());
+        }
+    }
+
+    #[test]
+    fn an_analysis_goes_with_the_plan_that_it_is_of() {
+        let mut annotation = Annotation { plan_id: 1, plan: "Insert".into(), ..Annotation::default() };
+        annotation.merge(Annotation {
+            plan_id: 1,
+            analysis: "Insert (actual)".into(),
+            ..Annotation::default()
+        });
+        assert_eq!(annotation.analysis, "Insert (actual)");
+        annotation.merge(Annotation { plan_id: 2, plan: "Update".into(), ..Annotation::default() });
+        assert_eq!((&*annotation.plan, &*annotation.analysis), ("Update", ""));
+    }
+
+    #[test]
+    fn a_credential_past_the_cut_of_the_statements_text_hides_the_plans_constants() {
+        let mut annotation = Annotation { holds_credential: true, ..Annotation::default() };
+        let template = VERBOSE.replace("'hush'", "$1");
+        annotation.merge(Annotation {
+            plan: VERBOSE.into(),
+            template: template.clone(),
+            ..Annotation::default()
+        });
+        let statement = annotated(&annotation);
+        assert!(!statement.analysis().contains("hush"));
+        assert_eq!(statement.plan.unwrap().text, template);
+    }
+}

@@ -1,0 +1,103 @@
+//! What is wrong with a server or with the agent's view of it, and which figures that puts in doubt.
+
+use std::path::PathBuf;
+
+use crate::{MetricSet, Quality, SegmentKey, SessionKey, Timestamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProblemKind {
+    /// The server is not running.
+    Down,
+    /// The agent has eBPF, and cannot use it on this server.
+    Polled,
+    /// The kernel has charged the server's processes CPU that is in no statement.
+    UnattributedCpu,
+    /// A probe has not fired, although the server did what it is there to see.
+    SilentProbe,
+    /// Segments have reported work that belongs to no known session.
+    UnplacedWork,
+}
+
+impl ProblemKind {
+    pub const ALL: [Self; 5] =
+        [Self::Down, Self::Polled, Self::UnattributedCpu, Self::SilentProbe, Self::UnplacedWork];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Down => "down",
+            Self::Polled => "polled",
+            Self::UnattributedCpu => "unattributed_cpu",
+            Self::SilentProbe => "silent_probe",
+            Self::UnplacedWork => "unplaced_work",
+        }
+    }
+}
+
+/// A server as an administrator knows it, whether or not it is running.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServerName {
+    /// Its product and role, such as "Greenplum segment 3".
+    pub title: String,
+    /// Empty if it is not known.
+    pub data_directory: PathBuf,
+    pub segment: Option<SegmentKey>,
+}
+
+impl ServerName {
+    pub fn unknown_coordinator() -> Self {
+        let segment = Some(SegmentKey::COORDINATOR);
+        Self { title: super::describe_server("", segment), data_directory: PathBuf::new(), segment }
+    }
+}
+
+impl std::fmt::Display for ServerName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.data_directory.as_os_str().is_empty() {
+            return f.write_str(&self.title);
+        }
+        write!(f, "{} in {}", self.title, self.data_directory.display())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub server: ServerName,
+    /// A whole sentence that names the server, and says what to do where that is known.
+    pub message: String,
+    /// `None` if it began before the agent could see it.
+    pub since: Option<Timestamp>,
+}
+
+impl Problem {
+    /// `what` goes on from the server's name, as "is down" does.
+    pub fn new(kind: ProblemKind, server: ServerName, what: &str, since: Option<Timestamp>) -> Self {
+        Self { kind, message: format!("{server} {what}"), server, since }
+    }
+}
+
+/// The marks that the audit puts on one server's statements.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Doubt {
+    /// The epoch in the server's keys.
+    pub epoch: i32,
+    /// The ids of the sessions in doubt, in order. `None` stands for all of the server's.
+    pub sessions: Option<Vec<i32>>,
+    /// Statements that ended before this are not in doubt.
+    pub since: Timestamp,
+    pub missing: MetricSet,
+    pub partial: MetricSet,
+    pub outcome_missing: bool,
+}
+
+impl Doubt {
+    pub fn covers(&self, session: SessionKey) -> bool {
+        session.epoch == self.epoch
+            && self.sessions.as_ref().is_none_or(|ids| ids.binary_search(&session.id).is_ok())
+    }
+
+    pub fn mark(&self, quality: &mut Quality) {
+        quality.missing |= self.missing;
+        quality.partial = (quality.partial | self.partial).without(quality.missing);
+    }
+}

@@ -1,0 +1,82 @@
+use crate::{MetricSet, Metrics};
+
+/// Where figures came from, least exact first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    #[default]
+    Procfs,
+    Extension,
+    Lean,
+    Detail,
+}
+
+impl Level {
+    /// Agents tell each other levels by their places here.
+    pub const ALL: [Self; 4] = [Self::Procfs, Self::Lean, Self::Detail, Self::Extension];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Procfs => "procfs",
+            Self::Extension => "extension",
+            Self::Lean => "lean",
+            Self::Detail => "detail",
+        }
+    }
+}
+
+/// How far a set of figures can be trusted. A metric in none of the sets is exact.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Quality {
+    pub level: Level,
+    pub missing: MetricSet,
+    pub sampled: MetricSet,
+    pub partial: MetricSet,
+    /// One record stands for several statements.
+    pub batch: bool,
+    /// The statement is over, but how it ended was not seen.
+    pub outcome_missing: bool,
+}
+
+impl Quality {
+    /// The quality of a sum: a metric that only some of its terms lack is partial.
+    pub fn merge(&mut self, other: &Self) {
+        let in_either = self.missing | other.missing;
+        self.missing = self.missing.within(other.missing);
+        self.partial = (self.partial | other.partial | in_either).without(self.missing);
+        self.sampled |= other.sampled;
+        self.level = self.level.min(other.level);
+        self.batch |= other.batch;
+        self.outcome_missing |= other.outcome_missing;
+    }
+
+    /// Leaves each metric one mark at most, and sets those that are missing to zero.
+    #[inline]
+    pub fn settle(&mut self, metrics: &mut Metrics) {
+        self.partial = self.partial.without(self.missing);
+        self.sampled = self.sampled.without(self.missing);
+        metrics.clear(self.missing.without(MetricSet::PLAN_NODE));
+    }
+
+    /// Merges that of work on segments, which has no say in the other metrics.
+    pub fn add_segments(&mut self, work: &Self) {
+        let missing =
+            work.missing.within(MetricSet::PER_PROCESS) | self.missing.without(MetricSet::PER_PROCESS);
+        self.merge(&Self { missing, ..*work });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Metric;
+
+    #[test]
+    fn a_metric_missing_from_one_term_makes_the_sum_partial() {
+        let mut sum = Quality { level: Level::Detail, missing: MetricSet::PLAN_NODE, ..Quality::default() };
+        sum.merge(&Quality { level: Level::Lean, missing: MetricSet::PLAN_NODE | Metric::Rows, ..sum });
+        assert_eq!(
+            (sum.level, sum.missing, sum.partial),
+            (Level::Lean, MetricSet::PLAN_NODE, Metric::Rows.into())
+        );
+    }
+}

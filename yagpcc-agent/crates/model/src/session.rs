@@ -1,0 +1,117 @@
+use std::sync::Arc;
+
+use crate::{
+    SessionKey, Timestamp,
+    sql::{Encoding, SqlText},
+};
+
+/// Whom a statement is charged to.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Owner {
+    pub user: String,
+    pub database: String,
+    pub resource_group: String,
+}
+
+/// What is fixed when a session begins.
+#[derive(Clone, Debug, Default)]
+pub struct Login {
+    pub pid: i32,
+    /// The host's pid of its server. The epoch will not do: two servers can start in one second.
+    pub postmaster: i32,
+    pub owner: Arc<Owner>,
+    pub application: String,
+    pub client_address: String,
+    /// -1 on a Unix socket, as in `pg_stat_activity`.
+    pub client_port: i32,
+    pub started: Option<Timestamp>,
+    /// As in `pg_stat_activity`.
+    pub backend_type: String,
+    /// What it ran last before it was watched, of which only the text is known.
+    pub earlier_statement: Option<SqlText>,
+}
+
+impl Login {
+    pub const CLIENT: &str = "client backend";
+
+    /// The first statement on each of the agent's connections, which tells it the backend's pid and start.
+    ///
+    /// The store can hear of it before it knows that the backend is the agent's, and so leaves it out by its
+    /// text. Its names are qualified, so that the same text cannot run a user's functions. It is shorter than
+    /// the lowest value of `track_activity_query_size`, so it is never cut.
+    pub const IDENTIFYING_STATEMENT: &str =
+        "select pid, backend_start from pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())";
+}
+
+/// A row of `pg_stat_activity`.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    pub session: i32,
+    pub login: Login,
+    pub client_hostname: String,
+    pub transaction_start: Option<Timestamp>,
+    pub query_start: Option<Timestamp>,
+    pub state_change: Option<Timestamp>,
+    pub state: String,
+    pub wait_event_type: String,
+    pub wait_event: String,
+    /// "lock", "replication", "resgroup" or empty.
+    pub waiting_reason: String,
+    pub xid: String,
+    pub xmin: String,
+    pub resource_group_id: i64,
+    pub resource_group_queued: String,
+    /// With resource groups on: the owner with the group that it is in, or else would be put in.
+    pub charged_to: Option<Arc<Owner>>,
+    pub leader: Option<i32>,
+    pub server_query_id: i64,
+    pub database_oid: i64,
+    pub user_oid: i64,
+    /// Fetched only for sessions that no probe watches.
+    pub query: Option<Vec<u8>>,
+    pub encoding: Encoding,
+    /// One of the agent's own connections.
+    pub own: bool,
+}
+
+impl Activity {
+    pub fn waits_for_lock(&self) -> bool {
+        self.waiting_reason == "lock"
+    }
+}
+
+/// One server's `pg_stat_activity` at one time.
+#[derive(Clone, Debug)]
+pub struct ActivitySnapshot {
+    pub postmaster: i32,
+    pub epoch: i32,
+    /// When the query was sent.
+    pub taken: Timestamp,
+    /// `track_activity_query_size`.
+    pub text_limit: usize,
+    pub rows: Vec<Arc<Activity>>,
+}
+
+/// A lock that a session waits for, and who is in its way.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LockWait {
+    /// 0 if the lock belongs to a prepared transaction, which has no session.
+    pub blocker: i32,
+    pub wanted_mode: String,
+    pub item: String,
+    pub blocker_mode: String,
+    /// Steps to a session that is not waiting; in a deadlock, until the chain meets itself.
+    pub depth: u32,
+    /// It waits for a place in a resource queue, which Greenplum implements as a lock.
+    pub in_queue: bool,
+}
+
+/// Every lock wait on one server at one time.
+#[derive(Clone, Debug)]
+pub struct LockSnapshot {
+    pub postmaster: i32,
+    pub taken: Timestamp,
+    pub waits: Vec<(SessionKey, LockWait)>,
+    /// Some process on a segment waits, and the segments have not answered.
+    pub lacks_segments: bool,
+}

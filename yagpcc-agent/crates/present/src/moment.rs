@@ -1,0 +1,78 @@
+//! Times as people write and read them, in the local zone.
+
+use jiff::{
+    Timestamp, ZonedDateTime,
+    civil::{DateTime, Time},
+    tz::TimeZone,
+};
+use yagpcc_model::{duration, duration::DurationError};
+
+use crate::Cell;
+
+const HOW_TO_WRITE: &str = "write it as 2h, 7d, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00'";
+
+/// Reads a date or a time of day.
+fn parse_absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+    let lowercase = text.to_lowercase();
+    let (word, rest) = lowercase.split_once(' ').unwrap_or((&lowercase, "00:00"));
+    let local = |time: DateTime| Some(time.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp());
+    match word {
+        "now" if lowercase == word => Some(now.timestamp()),
+        "today" => local(now.date().to_datetime(rest.trim().parse::<Time>().ok()?)),
+        "yesterday" => local(now.date().yesterday().ok()?.to_datetime(rest.trim().parse::<Time>().ok()?)),
+        _ => text.parse().ok().or_else(|| local(text.parse().ok()?)),
+    }
+}
+
+fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
+    let text = text.trim();
+    let length = text.to_ascii_lowercase().strip_suffix("ago").map_or(text, |rest| &text[..rest.len()]);
+    match duration::parse(length) {
+        Ok(ago) => Ok(now.timestamp().checked_sub(ago).unwrap_or(Timestamp::UNIX_EPOCH)),
+        Err(DurationError::Malformed) => parse_absolute(text, now).ok_or_else(|| HOW_TO_WRITE.into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+pub fn parse(text: &str) -> Result<prost_types::Timestamp, String> {
+    let time = parse_at(text, &ZonedDateTime::now())?;
+    Ok(prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() })
+}
+
+/// Programs get it in UTC.
+pub fn cell(time: Option<prost_types::Timestamp>) -> Cell {
+    let Some(time) = time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok()) else {
+        return Cell::default();
+    };
+    Cell {
+        readable: time.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string(),
+        ..Cell::text(time.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_local_unless_it_says_otherwise() {
+        let now: ZonedDateTime = "2026-03-02T10:00+03:00[+03:00]".parse().unwrap();
+        for (text, utc) in [
+            ("2h", "2026-03-02T05:00:00Z"),
+            (" 1d 30m AGO ", "2026-03-01T06:30:00Z"),
+            ("Now", "2026-03-02T07:00:00Z"),
+            ("today", "2026-03-01T21:00:00Z"),
+            ("Yesterday 22:00", "2026-03-01T19:00:00Z"),
+            ("2026-03-01", "2026-02-28T21:00:00Z"),
+            ("2026-03-01 22:00", "2026-03-01T19:00:00Z"),
+            ("2026-03-01T22:00:00Z", "2026-03-01T22:00:00Z"),
+            ("2026-03-01 22:00-01:00", "2026-03-01T23:00:00Z"),
+        ] {
+            assert_eq!(parse_at(text, &now).map(|time| time.to_string()).as_deref(), Ok(utc), "{text}");
+        }
+        for bad in ["", "2", "2026-02-30", "yesterday noon", "now 5", "soon"] {
+            assert_eq!(parse_at(bad, &now), Err(HOW_TO_WRITE.into()), "{bad}");
+        }
+        assert!(parse_at("6M ago", &now).unwrap_err().contains("6min or 6months"));
+    }
+}

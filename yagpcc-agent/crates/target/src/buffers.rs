@@ -1,0 +1,58 @@
+use yagpcc_common::limit;
+use yagpcc_model::{Metric, MetricSet};
+
+use crate::layout::{Lacking, Layout};
+
+/// How to read `pgBufferUsage`, whose times changed both place and format between versions.
+#[derive(Clone, Debug, Default)]
+pub struct BufferLayout {
+    /// In the order of [`MetricSet::BUFFERS`].
+    counts: [usize; 10],
+    /// Since PostgreSQL 17 each is kept apart for shared and for local buffers.
+    read_times: Vec<usize>,
+    write_times: Vec<usize>,
+    /// For a time in two words, the nanoseconds in a unit of the second one.
+    fraction: Option<u64>,
+}
+
+impl BufferLayout {
+    pub fn new(layout: &Layout) -> Result<Self, Lacking> {
+        if layout.need("sizeof(BufferUsage)")? as usize > limit::BUFFER_USAGE {
+            return Err(Lacking(format!("BufferUsage is larger than {} bytes", limit::BUFFER_USAGE)));
+        }
+        let mut counts = [0; 10];
+        for (offset, metric) in counts.iter_mut().zip(MetricSet::BUFFERS.iter()) {
+            *offset = layout.need(&format!("BufferUsage.{}", metric.name()))? as usize;
+        }
+        let times = |metric: Metric| {
+            let offset = |scope| layout.get(&format!("BufferUsage.{scope}{}", metric.name()));
+            ["", "shared_", "local_"].into_iter().filter_map(offset).map(|offset| offset as usize).collect()
+        };
+        Ok(Self {
+            counts,
+            read_times: times(Metric::BlockReadTime),
+            write_times: times(Metric::BlockWriteTime),
+            fraction: layout
+                .get("instr_time.tv_nsec")
+                .map(|_| 1)
+                .or(layout.get("instr_time.tv_usec").map(|_| 1000)),
+        })
+    }
+
+    /// The counters in the order of [`MetricSet::BUFFERS`].
+    #[inline]
+    pub fn decode(&self, bytes: &[u8; limit::BUFFER_USAGE]) -> [u64; 12] {
+        let word = |at: usize| {
+            bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_ne_bytes(*word))
+        };
+        let nanos = |&at: &usize| match self.fraction {
+            Some(unit) => word(at).wrapping_mul(1_000_000_000).wrapping_add(word(at + 8).wrapping_mul(unit)),
+            None => word(at),
+        };
+        let mut values = [0; 12];
+        values.iter_mut().zip(self.counts).for_each(|(value, at)| *value = word(at));
+        values[10] = self.read_times.iter().map(nanos).fold(0, u64::wrapping_add);
+        values[11] = self.write_times.iter().map(nanos).fold(0, u64::wrapping_add);
+        values
+    }
+}

@@ -1,0 +1,3 @@
+//! What only a replacement for the agent of open-gpdb/yagpcc ("upstream") needs.
+
+pub mod archive;

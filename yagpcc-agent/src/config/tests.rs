@@ -1,0 +1,194 @@
+use clap::{CommandFactory, Parser};
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::Cli;
+
+const MASTER: &str = "\
+role: master
+listen_port: 2432   # not the usual one
+segment_pull_rate_sec: 3
+minimum_query_duration_sec: 1.5
+max_short_queris_per_user: 7
+master_connection:
+  addrs:
+    - mdw:6432
+    - \"[::1]\"
+  password: 007 o'k
+arch_config:
+  max_file_size: 1024
+app:
+  logging: {level: debug}
+redact_constants: true
+hidden_users: [a, b]
+";
+
+fn serve() -> Command {
+    Cli::command().find_subcommand("serve").unwrap().clone()
+}
+
+fn read_with(bytes: impl AsRef<[u8]>, outside: &[(&str, &str)], is_upstream: bool) -> Config {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let outside = |long: &str| outside.iter().find(|it| it.0 == long).map(|it| it.1.to_owned());
+    Config { path: "f".into(), ..Config::read(file.path(), &serve(), &outside, is_upstream) }
+}
+
+fn read(bytes: impl AsRef<[u8]>) -> Config {
+    read_with(bytes, &[], false)
+}
+
+#[track_caller]
+fn flags(config: &Config) -> Vec<&str> {
+    assert_eq!(config.errors(), [""; 0]);
+    let mut flags: Vec<_> = config.flags.iter().map(|it| &*it.1).collect();
+    Cli::try_parse_from(["yagpcc", "serve"].iter().chain(&flags)).unwrap();
+    flags.sort_unstable();
+    flags
+}
+
+#[test]
+fn upstreams_keys_and_ours_become_flags() {
+    let config = read(MASTER);
+    assert_eq!(
+        flags(&config),
+        [
+            "--archive-max-size=1024",
+            "--archive-min-duration=1500ms",
+            "--archive-queries=queries.json",
+            "--archive-segments=segments.json",
+            "--archive-sessions=sessions.json",
+            "--archive-shapes-per-user=7",
+            "--dsn=host='mdw,::1' port='6432,5432' dbname='postgres' user='gpadmin' password='007 o\\'k' sslmode='require'",
+            "--hidden-users=a",
+            "--hidden-users=b",
+            "--listen=127.0.0.1:2432",
+            "--log-level=debug",
+            "--redact-constants",
+            "--role=master",
+        ]
+    );
+    let warnings = config.warnings();
+    assert!(
+        warnings.len() == 2 && warnings[0].contains("line 2") && warnings[0].contains("`insecure: true`"),
+        "{warnings:?}"
+    );
+    assert!(warnings[1].starts_with("f, line 3: segment_pull_rate_sec has no effect"));
+}
+
+#[test]
+fn a_file_reads_alike_however_it_was_saved() {
+    let windows = format!("\u{feff}{}", MASTER.replace('\n', "\r\n"));
+    for variant in [
+        windows.clone().into_bytes(),
+        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        [b"---\n# caf\xe9\n", MASTER.as_bytes(), b"...\n"].concat(),
+        MASTER.replace("2432", "\"2432\"").replace("1024", "'1024'").replace("true", "\"Yes\"").into(),
+        MASTER.replace("listen_port", "Listen-Port").replace("hidden_users", "HIDDEN_USERS").into(),
+        MASTER
+            .replace(
+                "  logging: {level: debug}",
+                "  logging:\n    <<: {level: info}\n    level: &it debug\n  app_name: *it",
+            )
+            .into(),
+    ] {
+        assert_eq!(flags(&read(&variant)), flags(&read(MASTER)), "{}", String::from_utf8_lossy(&variant));
+    }
+}
+
+#[test]
+fn every_error_comes_at_once_with_its_line() {
+    let text = "rol: master\nlisten_port: 70000\nmax_short_queries_per_user: 5\ninsecure: maybe\napp:\n  level: info\ncollector: fast\n\
+        collector: lean\narch_config: yes\nmaster_connection: {sslmode: always, password: hush}\ntls_cert: a.pem\nshort_agg_interval: 600\n\
+        cluster_id: [a, b]\n";
+    let expected = [
+        "line 1: rol is no key; the nearest is role",
+        "line 2: listen_port cannot be \"70000\": a port",
+        "line 3: max_short_queries_per_user is no key; the nearest is max_short_queris_per_user",
+        "line 4: insecure cannot be \"maybe\": it is true or false",
+        "line 6: app.level is no key; the nearest is app.logging.level",
+        "line 7: collector cannot be \"fast\": it is one of auto, detail",
+        "line 8: collector is also on line 7",
+        "line 9: arch_config is a section",
+        "line 10: master_connection: the DSN's sslmode",
+        "line 11: tls_cert needs tls_key",
+        "line 12: short_agg_interval cannot be \"600\": it is 1s at least",
+        "line 13: cluster_id takes one value",
+    ];
+    let errors = read(text).errors();
+    assert!(
+        errors.len() == expected.len()
+            && errors.iter().zip(expected).all(|(ours, part)| ours.contains(part) && !ours.contains("hush")),
+        "{errors:#?}"
+    );
+}
+
+#[test]
+fn what_is_no_configuration_is_refused() {
+    let laughs: String = (1..20)
+        .map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)))
+        .collect::<Vec<_>>()
+        .concat();
+    for (text, cause) in [
+        ("role: master\n\tlisten_port: [".into(), "not YAML"),
+        ("- role".into(), "lines such as"),
+        ("#".repeat(2 << 20), "over 1 MiB"),
+        (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "levels deep"),
+        (format!("a0: &a0 x\n{laughs}"), "values"),
+    ] {
+        assert!(read(&text).errors().concat().contains(cause), "{cause}");
+    }
+    assert!(read(b"cluster_id: caf\xe9").errors()[0].contains("not in UTF-8"));
+}
+
+#[test]
+fn started_as_upstream_it_has_upstreams_defaults_and_opens_only_what_it_is_told_to() {
+    let segment = |text: &str, outside: &[_]| flags(&read_with(text, outside, true)).join(" ");
+    assert_eq!(
+        segment("", &[]),
+        "--extension-socket=/tmp/yagpcc_agent_uds.sock --hidden-users=gpadmin,repl,monitor --listen=127.0.0.1:1432 --ping=[::1]:1435 \
+         --role=segment --socket-file=/tmp/yagpcc_agent.sock"
+    );
+    assert_eq!(
+        segment(
+            "{uds_file: '', socket_file: '', ping_port: 0, listen_port: 0, hidden_users: []}",
+            &[("role", "master")]
+        ),
+        "--listen=off"
+    );
+    let open = format!("--listen={}", upstream::every_interface(1432));
+    assert!(
+        segment("insecure: on", &[]).contains(&open) && segment("", &[("insecure", "true")]).contains(&open)
+    );
+    assert!(!segment("insecure: on", &[("insecure", "")]).contains(&open));
+    assert!(segment("{listen_port: 1432, upstream_listen: '0.0.0.0:1432'}", &[]).contains("--listen=off"));
+    assert!(segment("app: {instrumentation: {addr: ':1433'}}", &[]).contains("--http=127.0.0.1:1433"));
+    let writers = "arch_config: {queries_file: a}\nwriters:\n  targets:\n  - {type: clickhouse, addrs: [x]}\n  - {enabled: true, queries_file: b}";
+    assert!(segment(writers, &[]).contains("--archive-queries=b --archive-segments=segments.json"));
+}
+
+#[test]
+fn the_manual_has_every_key_of_upstreams() {
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/migrating.md")).unwrap();
+    let keys = upstream::TRANSLATED.map(|it| it.0).into_iter().chain(upstream::CONNECTION.map(|it| it.0));
+    for key in keys.chain(upstream::idle().map(|it| it.0)) {
+        assert!(manual.contains(&format!("{}`", key.rsplit('.').next().unwrap())), "{key}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), failure_persistence: None, cases: 64, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_mangled_file_gives_errors_or_flags_that_parse(cuts in vec((0..MASTER.len(), 0..9_usize, "[ \n:&*\\[{'\"#a-]{0,3}"), 1..4)) {
+        let mut text = MASTER.to_owned();
+        for (at, length, insert) in cuts {
+            text.replace_range(at.min(text.len())..(at + length).min(text.len()), &insert);
+        }
+        let config = read(text);
+        if config.errors.is_empty() {
+            flags(&config);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The signals that stop the agent, and those that would kill it though nobody sends them for that.
+
+use std::{io, sync::Arc, thread};
+
+use nix::sys::signal::{SigSet, Signal};
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::logging::LogFile;
+
+/// By default each of these kills a process without a word. Rust's runtime ignores SIGPIPE already.
+const STRAY_SIGNALS: [Signal; 7] = [
+    Signal::SIGHUP,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGIO,
+    Signal::SIGPWR,
+    // A write past `ulimit -f` then fails, as it does on a full disk.
+    Signal::SIGXFSZ,
+];
+
+/// The stray signals, while nothing takes them.
+///
+/// They are blocked in every thread, and later one thread waits for them. So they interrupt no system
+/// call, and one that arrives before the log is open waits until it is.
+pub struct BlockedSignals(SigSet);
+
+impl BlockedSignals {
+    /// Call it before any thread starts, so that each inherits the mask.
+    pub fn block() -> Self {
+        let signals = SigSet::from_iter(STRAY_SIGNALS);
+        signals.thread_block().expect("it fails only for an unknown operation");
+        Self(signals)
+    }
+
+    /// Gives them their default actions again. A client command must end when its terminal hangs up.
+    pub fn unblock(self) -> io::Result<()> {
+        Ok(self.0.thread_unblock()?)
+    }
+
+    /// Reopens the log file on SIGHUP, and logs and ignores the others, until the agent exits.
+    pub fn handle(self, log_file: Option<Arc<LogFile>>) -> io::Result<()> {
+        let wait = move || {
+            while let Ok(signal) = self.0.wait() {
+                match (signal, &log_file) {
+                    (Signal::SIGHUP, Some(log_file)) => log_file.reopen(),
+                    (Signal::SIGHUP, None) => tracing::info!(
+                        "SIGHUP: there is no --log-file to reopen; a change of the configuration needs a restart"
+                    ),
+                    _ => tracing::info!("ignoring {signal}"),
+                }
+            }
+        };
+        thread::Builder::new().name("signals".into()).spawn(wait).map(drop)
+    }
+}
+
+/// SIGTERM and SIGINT.
+pub struct StopSignals {
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+}
+
+impl StopSignals {
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self {
+            terminate: unix::signal(SignalKind::terminate())?,
+            interrupt: unix::signal(SignalKind::interrupt())?,
+        })
+    }
+
+    /// Waits for the next one, and logs it.
+    pub async fn next(&mut self) {
+        let signal = tokio::select! {
+            _ = self.terminate.recv() => Signal::SIGTERM,
+            _ = self.interrupt.recv() => Signal::SIGINT,
+        };
+        tracing::info!("stopping on {signal}");
+    }
+}
