@@ -10,7 +10,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
 use yagpcc_collector::{ebpf::trace, extension};
 use yagpcc_model::{
-    Block, Breakdown, Change, ExecutorId, Metric, Metrics, SegmentKey, Share, Shares, Sink, Status, Timestamp,
+    Breakdown, ExecutorId, Metric, Metrics, PackedSlices, SegmentKey, SegmentWork, Sink, SliceStats,
+    SliceUpdate, StatementStatus, Timestamp,
 };
 use yagpcc_proto::QueryKey;
 use yagpcc_store::Store;
@@ -91,26 +92,33 @@ pub fn check_records(mut bytes: &[u8]) {
 }
 
 pub fn shares() -> Vec<Vec<u8>> {
-    let (mut block, mut metrics) = (Block::default(), Metrics::default());
+    let (mut block, mut metrics) = (PackedSlices::default(), Metrics::default());
     for (index, &metric) in (0..).zip(Metric::ALL.iter().step_by(11)) {
         metrics[metric] = 1_000_000 << index;
         let (began, executor) =
             (Timestamp::at_minute(1), ExecutorId { segment: SegmentKey { index, dbid: 2 }, pid: 9 });
         block.push(
             executor,
-            &Share { slice: 1, status: Status::Done, began, observed: began, metrics: metrics.clone() },
+            &SliceStats {
+                slice: 1,
+                status: StatementStatus::Done,
+                began,
+                observed: began,
+                metrics: metrics.clone(),
+            },
         );
     }
     vec![block.packed]
 }
 
 pub fn check_shares(bytes: &[u8]) {
-    let (block, mut copy) = (Block { packed: bytes.into(), ..Block::default() }, Block::default());
+    let (block, mut copy) =
+        (PackedSlices { packed: bytes.into(), ..PackedSlices::default() }, PackedSlices::default());
     block.iter().for_each(|(executor, share)| copy.push(executor, &share));
-    let figures = |(executor, share): (_, Share)| (executor, share.slice, share.metrics);
+    let figures = |(executor, share): (_, SliceStats)| (executor, share.slice, share.metrics);
     assert!(block.iter().map(figures).eq(copy.iter().map(figures)));
-    let mut shares = Shares::default();
-    shares.apply(1, &Change::Finished(Arc::new(block)));
+    let mut shares = SegmentWork::default();
+    shares.apply(1, &SliceUpdate::Finished(Arc::new(block)));
     assert!(shares.skew().is_none_or(|skew| (-1e-9..1.0).contains(&skew.ratio)));
     assert!(shares.sorted().is_sorted_by_key(|share| share.executor));
 }

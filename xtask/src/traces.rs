@@ -5,7 +5,7 @@ use std::{fmt::Write, fs, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use procfs::process::Process;
-use yagpcc_collector::{Choice, Collector, Settings};
+use yagpcc_collector::{Collector, CollectorSettings, RequestedLevel};
 use yagpcc_target::Layouts;
 use yagpcc_tests::{
     Postgres, cpu_seconds, greenplum,
@@ -46,13 +46,15 @@ fn cpu_of(cluster: &Postgres, session: i32) -> Result<f64> {
     Ok(seconds)
 }
 
-fn record(name: &str, choice: Choice) -> Result<()> {
+fn record(name: &str, choice: RequestedLevel) -> Result<()> {
     let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-6-{name}.{ending}"));
     let cluster = Postgres::start_greenplum(&["log_statement = all", "statement_mem = 2MB"]);
     cluster.connect().run(TABLES);
     let directories = cluster.cluster().map(Postgres::data).collect();
-    let settings =
-        Settings { trace: Some(path("trace")), ..Settings::new(choice, directories, Layouts::load(&[])?) };
+    let settings = CollectorSettings {
+        trace: Some(path("trace")),
+        ..CollectorSettings::new(choice, directories, Layouts::load(&[])?)
+    };
     // The last session's processes must be gone, since a trace holds none that it did not see log in.
     sleep(Duration::from_secs(1));
     let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
@@ -89,7 +91,7 @@ pub fn run() -> Result<()> {
     greenplum::home().context("set GPHOME to a Greenplum 6 installation")?;
     continue_as_root(|| Ok(std::env::current_exe()?))?;
     fs::create_dir_all(workspace().join("tests/traces"))?;
-    for (name, choice) in [("detail", Choice::Detail), ("lean", Choice::Lean)] {
+    for (name, choice) in [("detail", RequestedLevel::Detail), ("lean", RequestedLevel::Lean)] {
         step(&format!("Recording a throwaway cluster at {name}"));
         record(name, choice)?;
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use tonic::{Code, Status, transport::Endpoint};
 use yagpcc_catalog::LoggedPolls;
-use yagpcc_collector::{Choice, Settings, StartError, ebpf::Kernel};
+use yagpcc_collector::{CollectorSettings, RequestedLevel, StartError, ebpf::Kernel};
 use yagpcc_model::{ProblemKind, describe_server};
 use yagpcc_os::state_directory::StateDirectory;
 use yagpcc_present::text::one_line;
@@ -152,7 +152,7 @@ impl Findings {
                 &format!("test statements were not captured at {level}; see the probes and the gaps below, or use --collector procfs"),
             );
         }
-        for gap in &info.gaps {
+        for gap in &info.limitations {
             self.add(Off, format!("{}: {}; {}", gap.what, gap.why, gap.remedy));
         }
     }
@@ -351,12 +351,16 @@ pub async fn run(options: Options, config: Option<Config>) -> Result<()> {
     }
 
     let (dsn, mut runs) = (options.servers.dsn()?, Vec::new());
-    let settings = options.servers.settings(Choice::Procfs)?;
+    let settings = options.servers.settings(RequestedLevel::Procfs)?;
     let bounds = options.servers.bounds(&options.state.own(), false)?;
-    for choice in [Choice::Detail, Choice::Lean] {
-        match self_test::run(&bounds, Settings { choice, ..settings.clone() }, dsn.as_ref())
-            .await
-            .map_err(anyhow::Error::downcast)
+    for choice in [RequestedLevel::Detail, RequestedLevel::Lean] {
+        match self_test::run(
+            &bounds,
+            CollectorSettings { requested_level: choice, ..settings.clone() },
+            dsn.as_ref(),
+        )
+        .await
+        .map_err(anyhow::Error::downcast)
         {
             Ok(run) => runs.push(run),
             Err(Ok(StartError::Ebpf(why))) => {

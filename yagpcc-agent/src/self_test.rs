@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use parking_lot::RwLock;
 use yagpcc_catalog::{Connector, LoggedPolls, Purpose};
-use yagpcc_collector::{Bounds, Collector, Settings, ebpf::Kernel};
+use yagpcc_collector::{Bounds, Collector, CollectorSettings, ebpf::Kernel};
 use yagpcc_model::{CollectorStatus, Metric, ServerInfo};
 use yagpcc_pgconn::{Dsn, describe};
 use yagpcc_store::Store;
@@ -96,7 +96,7 @@ async fn exercise(postmaster: Postmaster, dsn: Option<Dsn>, probed: bool) -> Res
     })
 }
 
-pub async fn run(bounds: &Bounds, settings: Settings, dsn: Option<&Dsn>) -> Result<Outcome> {
+pub async fn run(bounds: &Bounds, settings: CollectorSettings, dsn: Option<&Dsn>) -> Result<Outcome> {
     let store = Arc::new(RwLock::new(Store::new(Duration::ZERO)));
     let collector = Collector::start_within(bounds.clone(), settings, super::serve::into_store(&store))?;
     let running = collector.handle.servers.borrow().clone();
@@ -119,7 +119,7 @@ pub async fn run(bounds: &Bounds, settings: Settings, dsn: Option<&Dsn>) -> Resu
             if info.takes_clients() {
                 Some(seen.key.session.epoch) == info.epoch
             } else {
-                seen.shares().is_some_and(|shares| {
+                seen.segment_work().is_some_and(|shares| {
                     shares.iter_up_to(Metric::Cpu).any(|(executor, _)| Some(executor.segment) == info.segment)
                 })
             }

@@ -93,7 +93,7 @@ impl Interconnect {
     /// tell; a wrong place leads to nothing that passes for an interconnect.
     pub const NEXT: u32 = 16;
     /// A coordinator's backend has one for each open cursor.
-    pub const MOST_OPEN: usize = 16;
+    pub const MAX_OPEN: usize = 16;
 
     /// Reads what a `ChunkTransportState` leads to.
     #[inline]

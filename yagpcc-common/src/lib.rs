@@ -16,7 +16,7 @@ mod syscalls;
 pub use greenplum::{GreenplumLayout, Interconnect, Packets};
 pub use identity::{Identity, Memory};
 pub use kernel::KernelLayout;
-pub use probe::{Mode, Probe, SiteKind, Stats, Tier, setting};
+pub use probe::{Probe, ProbeGeneration, ProbeSet, SiteKind, Stats, setting};
 pub use process::{Lost, PendingStat, Process, role};
 pub use record::{Counters, Record, flag, kind, limit};
 pub use server::{Server, StatusLayout};

@@ -50,7 +50,7 @@ pub enum SiteKind {
 /// How much is being captured, cheapest first.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tier {
+pub enum ProbeSet {
     /// Round trips, from the backends' socket calls.
     Lean,
     /// Top-level statements, from uprobes.
@@ -59,37 +59,37 @@ pub enum Tier {
     Nested,
 }
 
-/// A tier and the number of changes that led to it. Equal modes at both ends of a statement
+/// A probe set and the number of changes that led to it. Equal generations at both ends of a statement
 /// prove that the same probes saw all of it.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Mode(pub u32);
+pub struct ProbeGeneration(pub u32);
 
-impl Mode {
-    pub const fn tier(self) -> Tier {
+impl ProbeGeneration {
+    pub const fn probe_set(self) -> ProbeSet {
         match self.0 & 3 {
-            0 => Tier::Lean,
-            1 => Tier::Statements,
-            _ => Tier::Nested,
+            0 => ProbeSet::Lean,
+            1 => ProbeSet::Statements,
+            _ => ProbeSet::Nested,
         }
     }
 
-    /// The mode as it applies to a server in which no tier above `top` can be probed.
+    /// The generation as it applies to a server in which no probe set above `top` can be probed.
     #[must_use]
-    pub const fn capped_at(self, top: Tier) -> Self {
-        if self.tier() as u32 > top as u32 { Self(self.0 & !3 | top as u32) } else { self }
+    pub const fn capped_at(self, top: ProbeSet) -> Self {
+        if self.probe_set() as u32 > top as u32 { Self(self.0 & !3 | top as u32) } else { self }
     }
 
     #[must_use]
-    pub const fn changed_to(self, tier: Tier) -> Self {
-        Self((self.0 & !3).wrapping_add(4) | tier as u32)
+    pub const fn changed_to(self, probe_set: ProbeSet) -> Self {
+        Self((self.0 & !3).wrapping_add(4) | probe_set as u32)
     }
 }
 
 /// Indexes into the `SETTINGS` array, which the agent writes while the programs run.
 pub mod setting {
-    /// The present [`Mode`](super::Mode).
-    pub const MODE: u32 = 0;
+    /// The present [`ProbeGeneration`](super::ProbeGeneration).
+    pub const GENERATION: u32 = 0;
     /// The monotonic clock minus the scheduler's, in nanoseconds.
     pub const CLOCK_SKEW: u32 = 1;
     pub const COUNT: u32 = 2;

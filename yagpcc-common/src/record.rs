@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Lost, Mode};
+use crate::{Lost, ProbeGeneration};
 
 /// Values of [`Record::kind`], each with what its text and `args` hold.
 pub mod kind {
@@ -121,7 +121,7 @@ pub struct Record {
     pub at: u64,
     /// As counted before this record.
     pub lost: Lost,
-    pub mode: Mode,
+    pub generation: ProbeGeneration,
     /// How much of the text went ahead in `TEXT_PART` records.
     pub text_offset: u32,
     pub text_len: u32,

@@ -9,7 +9,7 @@ use yagpcc_common::{Memory, Record, StatusLayout, flag, kind, limit, role};
 
 use crate::{
     backend::Backend,
-    maps::{RECORDS, mode},
+    maps::{RECORDS, generation},
     memory::{User, at_most},
     task,
 };
@@ -128,7 +128,7 @@ impl Draft {
         record.flags = 0;
         record.pid = backend.pid;
         record.born = backend.process.born;
-        record.mode = mode();
+        record.generation = generation();
         record.text_offset = 0;
         record.text_len = 0;
         record.reply_len = 0;

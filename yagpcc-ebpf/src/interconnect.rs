@@ -37,7 +37,7 @@ pub fn report_open(backend: &mut Backend, draft: &mut Draft) {
     if node == 0 && layout.counted_header == 0 {
         return;
     }
-    for _ in 0..Interconnect::MOST_OPEN {
+    for _ in 0..Interconnect::MAX_OPEN {
         report(backend, draft, User.pointer(node), false);
         node = User.pointer(field(node, Interconnect::NEXT));
         if node == 0 {

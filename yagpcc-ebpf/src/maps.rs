@@ -4,7 +4,7 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap, PerCpuArray, RingBuf},
 };
-use yagpcc_common::{KernelLayout, Mode, Probe, Process, Server, Stats, limit, setting};
+use yagpcc_common::{KernelLayout, Probe, ProbeGeneration, Process, Server, Stats, limit, setting};
 
 /// Read-only once loaded, so the verifier sees constants and drops the branches not taken.
 #[unsafe(no_mangle)]
@@ -34,8 +34,8 @@ pub fn kernel(field: impl FnOnce(&KernelLayout) -> &u32) -> u32 {
 }
 
 #[inline(always)]
-pub fn mode() -> Mode {
-    Mode(SETTINGS.get(setting::MODE).map_or(0, |mode| *mode as u32))
+pub fn generation() -> ProbeGeneration {
+    ProbeGeneration(SETTINGS.get(setting::GENERATION).map_or(0, |generation| *generation as u32))
 }
 
 #[inline(always)]

@@ -13,13 +13,13 @@
 //! wrappers open with one that it must single-step, at nearly four times the cost.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, Tier, flag, kind};
+use yagpcc_common::{Memory, Probe, ProbeSet, flag, kind};
 
 use crate::{
     backend::Backend,
     emit::emit,
     errors::PendingError,
-    maps::mode,
+    maps::generation,
     memory::{User, field},
 };
 
@@ -103,10 +103,10 @@ fn nested_catch(context: ProbeContext) {
     });
 }
 
-/// Detaching takes a while, and the mode spares the records until then.
+/// Detaching takes a while, and the generation spares the records until then.
 #[inline(always)]
 fn following(probe: Probe) -> Option<Backend> {
-    Backend::traced(probe).filter(|_| mode().tier() == Tier::Nested)
+    Backend::traced(probe).filter(|_| generation().probe_set() == ProbeSet::Nested)
 }
 
 /// With no return probes, this is how the agent tells a callee from a later sibling.

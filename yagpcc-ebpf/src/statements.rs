@@ -7,13 +7,13 @@
 //! | `EndCommand`; where the compiler has copied it, each place that sends a tag | `COMPLETE` |
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, Tier, kind, role};
+use yagpcc_common::{Memory, Probe, ProbeSet, kind, role};
 
 use crate::{
     backend::Backend,
     emit::{emit, with_draft},
     executors,
-    maps::mode,
+    maps::generation,
     memory::{User, field},
     round_trip,
 };
@@ -21,10 +21,10 @@ use crate::{
 #[uprobe]
 fn activity(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Activity) else { return };
-    // Probes attach one by one. The mode says when all are there, and a round trip that they
+    // Probes attach one by one. The generation says when all are there, and a round trip that they
     // began to follow stays theirs. For an executor this one is enough.
     let is_executor = backend.process.role == role::EXECUTOR;
-    if backend.process.traced == 0 && !is_executor && mode().tier() == Tier::Lean {
+    if backend.process.traced == 0 && !is_executor && generation().probe_set() == ProbeSet::Lean {
         return;
     }
     let logging_in = backend.process.role == role::UNKNOWN;

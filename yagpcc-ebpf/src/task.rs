@@ -23,7 +23,7 @@ const BRIEF_NANOS: u64 = 250_000;
 const MEMORY_PERIOD_BITS: u32 = 24;
 
 /// Greenplum's own processes have one. The rest is for what an extension may start.
-const MOST_OTHER_THREADS: usize = 8;
+const MAX_OTHER_THREADS: usize = 8;
 
 /// A pointer to a kernel struct that the current task leads to.
 #[derive(Clone, Copy)]
@@ -202,7 +202,7 @@ pub fn add_other_threads(counters: &mut Counters) {
     let head = field(word(main, kernel(|k| &k.task_signal)), kernel(|k| &k.signal_thread_head));
     let link = kernel(|k| &k.task_thread_node);
     let mut thread = main;
-    for _ in 0..MOST_OTHER_THREADS {
+    for _ in 0..MAX_OTHER_THREADS {
         let next = word(thread, link);
         if next == head || next == 0 {
             break;

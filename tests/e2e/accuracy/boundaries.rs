@@ -13,7 +13,7 @@ use nix::{
 };
 use procfs::{CurrentSI, KernelStats};
 use yagpcc_collector::ebpf::Source;
-use yagpcc_common::Tier;
+use yagpcc_common::ProbeSet;
 use yagpcc_proto::QueryStat;
 use yagpcc_tests::{Postgres, eventually};
 
@@ -72,7 +72,7 @@ fn stolen_time_matches_the_kernel() {
     for portable in [false, true] {
         let before = kernels();
         let ours =
-            Duration::from_nanos(Source::start(Some(Tier::Lean), 0.01, portable).unwrap().stolen_time());
+            Duration::from_nanos(Source::start(Some(ProbeSet::Lean), 0.01, portable).unwrap().stolen_time());
         // The file moves in hundredths of a second, and only at a timer tick.
         let expected = before..kernels() + Duration::from_millis(30);
         assert!(expected.contains(&ours), "we say {ours:?}, /proc/stat says {expected:?}");

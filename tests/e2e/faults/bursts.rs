@@ -9,7 +9,7 @@ use crate::{rig::Described, turns::together};
 const SESSIONS: usize = 60;
 const TEXT_BYTES: usize = 60_000;
 /// The two heaps beside the main one may each keep a free end of 1 MiB.
-const MOST_KEPT_KIBIBYTES: u64 = 2560;
+const MAX_KEPT_KIBIBYTES: u64 = 2560;
 
 fn kibibytes(agent: &Agent) -> u64 {
     Process::new(agent.pid()).unwrap().status().unwrap().rssanon.unwrap()
@@ -32,7 +32,7 @@ fn the_memory_of_long_texts_and_large_replies_is_given_back() {
     };
     eventually("the texts", || (long_texts() == SESSIONS).then_some(()));
     (0..20).for_each(|_| assert_eq!(long_texts(), SESSIONS));
-    let is_given_back = || kibibytes(&agent) < before + MOST_KEPT_KIBIBYTES;
+    let is_given_back = || kibibytes(&agent) < before + MAX_KEPT_KIBIBYTES;
     assert!(!is_given_back(), "the burst is too small to tell");
 
     // It is made after the texts and outlives them, so no heap can simply shrink past them.

@@ -8,7 +8,7 @@ use std::{
 
 use yagpcc_collector::ebpf::trace::replay;
 use yagpcc_model::{Level, Metric, MetricSet, QueryKey, Report, Statement};
-use yagpcc_store::{Found, Store};
+use yagpcc_store::{QueryRecord, Store};
 use yagpcc_tests::greenplum_log::tolerance;
 
 fn reports(name: &str) -> Vec<Report> {
@@ -23,7 +23,7 @@ fn read(name: &str) -> String {
 }
 
 fn precise(store: &Store, key: QueryKey) -> Arc<Statement> {
-    let Some(Found::Precise(statement)) = store.query(key) else { panic!("no statement {key}") };
+    let Some(QueryRecord::Precise(statement)) = store.query(key) else { panic!("no statement {key}") };
     statement.parent.map_or(statement, |parent| precise(store, key.session.query(parent)))
 }
 
@@ -60,7 +60,7 @@ fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
                     assert!((statement.quality.missing | statement.quality.partial).contains(metric));
                     continue;
                 }
-                let cells = statement.shares_by(|segment, slice| (segment.index, slice));
+                let cells = statement.slices_by(|segment, slice| (segment.index, slice));
                 let (ours, logged) = (
                     cells[&(segment.parse().unwrap(), slice.parse().unwrap())].metrics[metric],
                     number.parse().unwrap(),

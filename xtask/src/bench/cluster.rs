@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tokio::runtime::Runtime;
-use yagpcc_cluster::{Identity, Link, MasterAddress};
+use yagpcc_cluster::{Link, MasterAddress, MemberIdentity};
 use yagpcc_model::{Metrics, QueryKey, SessionKey};
 use yagpcc_net::{Bearer, TlsFiles};
 use yagpcc_proto::{GetGpQueryReq, QueryStat, ext::v1::GetQuerySlicesRequest};
@@ -180,7 +180,7 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
     let mut joined = 0;
     for hosts in HOSTS {
         for number in std::mem::replace(&mut joined, hosts)..hosts {
-            let identity = Identity { host: format!("sdw{number}"), group: "simulated".into() };
+            let identity = MemberIdentity { host: format!("sdw{number}"), group: "simulated".into() };
             let link = Link::new(identity, vec![address.clone()], Simulated::new(number, &keys, &metrics));
             runtime.spawn(async move { link.run().await });
         }

@@ -5,13 +5,13 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use yagpcc_api::{Api, Health, Links, Listeners, PageKey, Place};
-use yagpcc_cluster::{Identity, Master, Node, Overrides, Tuner, Tuning};
-use yagpcc_collector::{Choice, Collector, Settings};
+use yagpcc_api::{AgentIdentity, Api, Health, Links, Listeners, PageKey};
+use yagpcc_cluster::{ClusterNode, Master, MemberIdentity, Overrides, Tuner, Tuning};
+use yagpcc_collector::{Collector, CollectorSettings, RequestedLevel};
 use yagpcc_history as history;
 use yagpcc_model::{
     Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
-    Statement, Status, Timestamp, Usage, sql::Analyzer,
+    SessionUsage, Statement, StatementStatus, Timestamp, sql::Analyzer,
 };
 use yagpcc_net::TlsFiles;
 use yagpcc_store::Store;
@@ -48,7 +48,7 @@ fn store(sessions: i32) -> Store {
             owner,
             sql: analyzer.analyze(&format!("select count(*) from generate_series(1, {id})"), false),
             server_query_id: 0,
-            status: Status::Done,
+            status: StatementStatus::Done,
             failure: None,
             submitted: now,
             started: Some(now),
@@ -67,7 +67,7 @@ fn store(sessions: i32) -> Store {
         }));
         store.apply(Report::SessionOpened(session, Box::new(login)));
         store.apply(Report::Statement(Arc::new(statement)));
-        store.apply(Report::Usage(Box::new(Usage {
+        store.apply(Report::Usage(Box::new(SessionUsage {
             session,
             observed: now,
             metrics,
@@ -90,18 +90,22 @@ impl Server {
     pub fn start(sessions: i32) -> Result<Self> {
         let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
         // The API wants a collector. This one watches a directory with no server in it.
-        let settings = Settings::new(Choice::Procfs, vec![directory.path().into()], Layouts::load(&[])?);
+        let settings = CollectorSettings::new(
+            RequestedLevel::Procfs,
+            vec![directory.path().into()],
+            Layouts::load(&[])?,
+        );
         let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
         let store = Arc::new(store(sessions).into());
         let tuner = Tuner {
-            own: Tuning { choice: Choice::Procfs, budget: 0.0, min_precise: Duration::ZERO },
+            own: Tuning { requested_level: RequestedLevel::Procfs, budget: 0.0, min_precise: Duration::ZERO },
             group: String::new(),
             state_directory: directory.path().into(),
             store: Arc::clone(&store),
             collector: collector.handle.clone(),
             in_force: Overrides::default().into(),
         };
-        let keeping = history::Settings {
+        let keeping = history::HistorySettings {
             location: history::Location::Off,
             retention: Duration::MAX,
             max_bytes: 0,
@@ -112,8 +116,8 @@ impl Server {
         let api = Api {
             health: runtime.block_on(async { Health::start(Arc::clone(&store)) }),
             history: Arc::new(runtime.block_on(async { history::History::start(keeping, &store) })?),
-            node: Node::Master(Master::start(
-                Identity { host: "made-up".into(), group: String::new() },
+            node: ClusterNode::Master(Master::start(
+                MemberIdentity { host: "made-up".into(), group: String::new() },
                 tuner,
             )?),
             store,
@@ -121,7 +125,7 @@ impl Server {
             catalog: Arc::default(),
             records: Arc::default(),
             max_message_bytes: 0,
-            place: Place::default(),
+            identity: AgentIdentity::default(),
             hidden_users: Vec::new(),
             tokens: None,
             links: Links::default(),

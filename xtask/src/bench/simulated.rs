@@ -12,7 +12,7 @@ use std::{
 use yagpcc_cluster::{Local, Outbox, Overrides, Shutdown};
 use yagpcc_model::{
     Executor, ExecutorId, Level, Metrics, Quality, QueryKey, Report, SegmentKey, ServerInfo, SessionRef,
-    Share, Status, Timestamp, Work,
+    Slice, SliceStats, StatementStatus, Timestamp,
 };
 use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
@@ -46,18 +46,18 @@ impl Simulated {
             let session = SessionRef { id: query.session.id, cluster_start: None, epoch: None, seen: now };
             let (id, quality) =
                 (ExecutorId { segment, pid }, Quality { level: Level::Detail, ..Quality::default() });
-            let share = Share {
+            let share = SliceStats {
                 slice,
-                status: Status::Started,
+                status: StatementStatus::Started,
                 began: now,
                 observed: now.plus_nanos(60_000_000_000),
                 metrics: metrics.clone(),
             };
             outbox.take(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
-            outbox.take(Report::Work(Box::new(Work {
+            outbox.take(Report::Work(Box::new(Slice {
                 executor: id,
                 ccnt: query.ccnt,
-                share,
+                stats: share,
                 quality,
                 waits_for_lock: false,
                 nodes: yagpcc_model::NodeCounts::default(),

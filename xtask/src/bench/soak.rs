@@ -21,9 +21,9 @@ const ROUND: Duration = Duration::from_secs(20);
 const ROWS: u32 = 10;
 const SAMPLES_PER_ROUND: u32 = 20;
 /// From the middle third to the last, in mebibytes.
-const MOST_GROWTH: f64 = 1.0;
+const MAX_GROWTH: f64 = 1.0;
 /// The same for descriptors. A median is steady, so little is allowed.
-const MOST_NEW_DESCRIPTORS: f64 = 1.0;
+const MAX_NEW_DESCRIPTORS: f64 = 1.0;
 /// The agent's lists fill in the first third of this. History's caches take longer, and use most of the allowance.
 const SHORTEST_TELLING_RUN: Duration = Duration::from_mins(30);
 
@@ -232,11 +232,11 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
         soak.agent.status().dropped_records
     );
     ensure!(soak.worst_cpu < 0.02, "CPU times are off");
-    ensure!(descriptors.1 - descriptors.0 <= MOST_NEW_DESCRIPTORS, "descriptors grew: {descriptors:?}");
+    ensure!(descriptors.1 - descriptors.0 <= MAX_NEW_DESCRIPTORS, "descriptors grew: {descriptors:?}");
     if length < SHORTEST_TELLING_RUN {
         eprintln!("SKIPPED: the check of memory, since the agent's caches were still filling");
     } else {
-        ensure!(last - middle <= MOST_GROWTH, "memory grew by over {MOST_GROWTH} MiB");
+        ensure!(last - middle <= MAX_GROWTH, "memory grew by over {MAX_GROWTH} MiB");
     }
     Ok(())
 }

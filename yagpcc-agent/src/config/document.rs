@@ -7,10 +7,10 @@ use saphyr_parser::{Event, Parser, ScalarStyle, Span};
 
 use super::Finding;
 
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 /// Aliases count each time that they are used.
-const MOST_NODES: usize = 50_000;
-const MOST_DEPTH: usize = 16;
+const MAX_NODES: usize = 50_000;
+const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Node {
@@ -41,10 +41,10 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), Finding>>> Builder<I> {
         let Some((event, span)) = self.events.next().transpose()? else { return Ok(None) };
         let (line, before) = (span.start.line(), self.nodes);
         self.nodes += 1;
-        if depth > MOST_DEPTH || self.nodes > MOST_NODES {
+        if depth > MAX_DEPTH || self.nodes > MAX_NODES {
             return Err(Finding::at(
                 line,
-                format!("a file has at most {MOST_NODES} values, {MOST_DEPTH} levels deep"),
+                format!("a file has at most {MAX_NODES} values, {MAX_DEPTH} levels deep"),
             ));
         }
         let (node, anchor) = match event {
@@ -117,9 +117,9 @@ pub fn parse(text: &str) -> Result<Vec<Entry>, Finding> {
 pub fn read(path: &Path) -> Result<(Vec<Entry>, u32), Finding> {
     let mut bytes = Vec::new();
     let metadata = File::open(path)
-        .and_then(|file| (&file).take(MOST_BYTES + 1).read_to_end(&mut bytes).and_then(|_| file.metadata()))
+        .and_then(|file| (&file).take(MAX_BYTES + 1).read_to_end(&mut bytes).and_then(|_| file.metadata()))
         .map_err(|error| Finding::at(0, format!("it cannot be read: {error}")))?;
-    if bytes.len() as u64 > MOST_BYTES {
+    if bytes.len() as u64 > MAX_BYTES {
         return Err(Finding::at(0, "it is over 1 MiB"));
     }
     if metadata.is_file() && metadata.mode() & 0o002 != 0 {

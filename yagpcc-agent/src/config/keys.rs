@@ -71,7 +71,7 @@ impl Keys {
     fn walk(&mut self, section: &str, entries: &[Entry]) {
         for Entry { key, line, value } in entries {
             let path = if section.is_empty() { key.clone() } else { format!("{section}.{key}") };
-            if self.errors.len() > super::MOST_ERRORS {
+            if self.errors.len() > super::MAX_ERRORS {
                 return;
             }
             if let Err(why) = self.take(&path, *line, value) {

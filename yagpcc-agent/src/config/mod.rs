@@ -19,7 +19,7 @@ use yagpcc_present::text::one_line;
 
 const DEFAULT_FILE: &str = "yagpcc.yaml";
 /// A file with more is some other kind of file.
-const MOST_ERRORS: usize = 100;
+const MAX_ERRORS: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
@@ -84,7 +84,7 @@ impl Config {
             let place = if *line == 0 { String::new() } else { format!(", line {line}") };
             one_line(&format!("{}{place}: {text}", self.path.display()))
         };
-        findings.iter().collect::<BTreeSet<_>>().into_iter().take(MOST_ERRORS).map(line).collect()
+        findings.iter().collect::<BTreeSet<_>>().into_iter().take(MAX_ERRORS).map(line).collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
-use yagpcc_history::{Location, Settings};
+use yagpcc_history::{HistorySettings, Location};
 use yagpcc_model::duration;
 use yagpcc_pgconn::Dsn;
 
@@ -82,7 +82,7 @@ impl HistoryOptions {
     }
 
     /// Only a master has anything to store.
-    pub fn settings(&self, is_master: bool, state: &Path, hostname: &str) -> Result<Settings> {
+    pub fn settings(&self, is_master: bool, state: &Path, hostname: &str) -> Result<HistorySettings> {
         let location = if is_master { self.location(state)? } else { Location::Off };
         let usual = if matches!(location, Location::Warehouse(..)) { MAX_WAREHOUSE } else { MAX_FILE };
         let max_size = self.history_max_size.unwrap_or(usual);
@@ -91,7 +91,7 @@ impl HistoryOptions {
             max_size >= ByteSize::mb(1),
             "--history-max-size is 1MB at least, with its unit; to store nothing, pass --history off"
         );
-        Ok(Settings {
+        Ok(HistorySettings {
             location,
             retention: self.history_retention,
             max_bytes: max_size.as_u64(),

@@ -17,10 +17,10 @@ pub use options::{Options, ServerOptions};
 use parking_lot::RwLock;
 use roles::{Role, StoppedBy};
 use tokio::signal::unix::{SignalKind, signal};
-use yagpcc_api::{Api, ConsoleUrl, Health, JoinListener, Links, Listeners, PageKey, Place, Tokens};
+use yagpcc_api::{AgentIdentity, Api, ConsoleUrl, Health, JoinListener, Links, Listeners, PageKey, Tokens};
 use yagpcc_catalog::{Catalog, ConnectError, Connector, Purpose};
-use yagpcc_cluster::{Identity, Overrides, Records, Tuner, Tuning, with_records};
-use yagpcc_collector::{Collector, Handle, Settings};
+use yagpcc_cluster::{MemberIdentity, Overrides, Records, Tuner, Tuning, with_records};
+use yagpcc_collector::{Collector, CollectorHandle, CollectorSettings};
 use yagpcc_console as web;
 use yagpcc_history::History;
 use yagpcc_model::{SegmentKey, Sink};
@@ -60,7 +60,7 @@ pub fn into_store(store: &Arc<RwLock<Store>>) -> Sink {
 
 /// Stops the process, as Ctrl-Z asks. Probes that nobody reads would go on costing the database, and a
 /// smart shutdown would wait for its connections, so both go first.
-async fn suspend(catalog: &Catalog, history: &History, collector: &Handle) {
+async fn suspend(catalog: &Catalog, history: &History, collector: &CollectorHandle) {
     let _paused = history.pause().await;
     catalog.disconnect().await;
     collector.while_suspended(|| _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP)).await;
@@ -138,7 +138,7 @@ fn announce(
 }
 
 /// Keeps the catalog's connections to the servers that the collector finds.
-async fn follow(catalog: &Catalog, dsn: Option<Dsn>, collector: Handle, store: Arc<RwLock<Store>>) {
+async fn follow(catalog: &Catalog, dsn: Option<Dsn>, collector: CollectorHandle, store: Arc<RwLock<Store>>) {
     let (servers, claimed) = (collector.servers.clone(), Arc::clone(&store));
     let (forward, waits) = (
         Arc::new(move |report| collector.forward(report)),
@@ -182,9 +182,13 @@ fn vet(options: &mut Options, config: Option<Config>) -> Result<()> {
 }
 
 /// With what the flags say, and what `yagpcc cluster set` has said over them.
-fn tune(options: &Options, settings: Settings, overrides: &Overrides) -> (Tuning, Settings, Store) {
+fn tune(
+    options: &Options,
+    settings: CollectorSettings,
+    overrides: &Overrides,
+) -> (Tuning, CollectorSettings, Store) {
     let own = Tuning {
-        choice: options.collector,
+        requested_level: options.collector,
         budget: options.overhead_budget,
         min_precise: options.min_precise_duration,
     };
@@ -192,9 +196,9 @@ fn tune(options: &Options, settings: Settings, overrides: &Overrides) -> (Tuning
     if tuning != own {
         tracing::info!("`yagpcc cluster set` overrides some flags: {overrides}");
     }
-    let settings = Settings {
-        choice: tuning.choice,
-        may_fall_back: tuning.choice != own.choice,
+    let settings = CollectorSettings {
+        requested_level: tuning.requested_level,
+        may_fall_back: tuning.requested_level != own.requested_level,
         budget: tuning.budget,
         state_directory: Some(options.state.own()),
         work_at_exit: match options.cluster.role {
@@ -253,7 +257,7 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<ExitCod
         Collector::start_within(bounds, settings, with_records(&records, role.sink(into_store(&store))))?;
 
     let (catalog, handle) = (Arc::new(Catalog::default()), collector.handle.clone());
-    let identity = Identity { host: hostname.clone(), group: group.clone() };
+    let identity = MemberIdentity { host: hostname.clone(), group: group.clone() };
     let tuner = Tuner {
         own,
         group,
@@ -271,7 +275,7 @@ pub async fn run(mut options: Options, config: Option<Config>) -> Result<ExitCod
         history: Arc::clone(&history),
         records,
         max_message_bytes: options.upstream.max_message_bytes(),
-        place: Place { cluster_id: options.cluster_id.clone(), hostname },
+        identity: AgentIdentity { cluster_id: options.cluster_id.clone(), hostname },
         hidden_users: options.hidden_users.clone(),
         tokens,
         page_key: PageKey::generate()?,

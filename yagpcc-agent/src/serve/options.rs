@@ -10,7 +10,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, Command, FromArgMatches, builder::BoolishValueParser};
 use nix::unistd::User;
 use yagpcc_cluster::percentage;
-use yagpcc_collector::{Bounds, Choice, Settings};
+use yagpcc_collector::{Bounds, CollectorSettings, RequestedLevel};
 use yagpcc_model::duration;
 use yagpcc_net::{
     TlsFiles,
@@ -69,7 +69,7 @@ impl ServerOptions {
     }
 
     /// For a collector that keeps no state.
-    pub fn settings(&self, choice: Choice) -> Result<Settings> {
+    pub fn settings(&self, choice: RequestedLevel) -> Result<CollectorSettings> {
         // The loss of one disk must not leave the servers on the others unwatched.
         let are_all_missing = self.data_directories.iter().all(|path| matches!(path.try_exists(), Ok(false)));
         if let Some(missing) = self.data_directories.first().filter(|_| are_all_missing) {
@@ -78,10 +78,10 @@ impl ServerOptions {
                 missing.display()
             );
         }
-        Ok(Settings {
+        Ok(CollectorSettings {
             portable: self.portable_probes,
             count_packets: self.count_packets,
-            ..Settings::new(choice, self.data_directories.clone(), Layouts::load(&self.layouts)?)
+            ..CollectorSettings::new(choice, self.data_directories.clone(), Layouts::load(&self.layouts)?)
         })
     }
 
@@ -111,7 +111,7 @@ pub struct Options {
     pub http_host: Vec<String>,
     /// How statements are captured
     #[arg(long, env = "YAGPCC_COLLECTOR", default_value = "auto", ignore_case = true)]
-    pub collector: Choice,
+    pub collector: RequestedLevel,
     /// Share of the host's CPU that `auto` lets the probes use
     #[arg(long, env = "YAGPCC_OVERHEAD_BUDGET", default_value = "1%", value_name = "PERCENT", value_parser = percentage)]
     pub overhead_budget: f64,

@@ -13,8 +13,8 @@ use clap::{Args, ValueEnum};
 use parking_lot::Mutex;
 use yagpcc_api::{Health, JoinListener};
 use yagpcc_cluster::{
-    Identity, Link, Master, MasterAddress, Node, Outbox, SegmentHost, Shutdown, Station, Tuner, check_name,
-    into_outbox,
+    CaptureWorker, ClusterNode, Link, Master, MasterAddress, MemberIdentity, Outbox, SegmentHost, Shutdown,
+    Tuner, check_name, into_outbox,
 };
 use yagpcc_model::Sink;
 use yagpcc_net::{Bearer, CLUSTER_PORT, Secret, TlsFiles};
@@ -174,15 +174,19 @@ impl Prepared {
         }
     }
 
-    pub fn start(self, identity: Identity, tuner: Tuner) -> Result<(Node, Option<Box<JoinListener>>)> {
+    pub fn start(
+        self,
+        identity: MemberIdentity,
+        tuner: Tuner,
+    ) -> Result<(ClusterNode, Option<Box<JoinListener>>)> {
         Ok(match self {
-            Self::Master(listener) => (Node::Master(Master::start(identity, tuner)?), listener),
+            Self::Master(listener) => (ClusterNode::Master(Master::start(identity, tuner)?), listener),
             Self::Segment(masters, outbox, shutdown) => (
-                Node::Segment(Link::new(
+                ClusterNode::Segment(Link::new(
                     identity,
                     masters,
                     SegmentHost {
-                        station: Station::new(tuner.collector.clone()),
+                        station: CaptureWorker::new(tuner.collector.clone()),
                         outbox,
                         tuner,
                         shutdown,
@@ -205,7 +209,7 @@ pub enum StoppedBy {
 
 /// Plays the part until the agent is asked to stop, by `signal` or through the API, and has wound down.
 pub async fn play(
-    node: &Node,
+    node: &ClusterNode,
     listener: Option<Box<JoinListener>>,
     health: &Health,
     mut signal: impl AsyncFnMut(),
@@ -213,7 +217,7 @@ pub async fn play(
 ) -> Result<StoppedBy> {
     let mut stopped_by = StoppedBy::Request;
     match node {
-        Node::Master(master) => {
+        ClusterNode::Master(master) => {
             let joining = async {
                 let Some(listener) = listener else { return std::future::pending().await };
                 listener.serve(Arc::clone(master)).await
@@ -233,7 +237,7 @@ pub async fn play(
                 served = joining => served.context("cannot go on taking agents")?,
             }
         }
-        Node::Segment(link) => {
+        ClusterNode::Segment(link) => {
             let shutdown = &link.local.shutdown;
             let signals = async {
                 signal().await;

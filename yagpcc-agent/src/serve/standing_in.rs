@@ -13,7 +13,7 @@ use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 use clap::Args;
 use yagpcc_api::{Api, PingListener, PullListener};
-use yagpcc_collector::{Handle, extension};
+use yagpcc_collector::{CollectorHandle, extension};
 use yagpcc_model::ServerInfo;
 use yagpcc_os::files::{SocketFile, open_log};
 
@@ -147,7 +147,7 @@ impl StandIn {
     /// Starts taking frames. The future does the rest, and ends only if that fails.
     pub fn start(
         mut self,
-        collector: &Handle,
+        collector: &CollectorHandle,
         api: Arc<Api>,
     ) -> io::Result<impl Future<Output = Result<()>> + use<>> {
         let mut servers = collector.servers.clone();

@@ -11,7 +11,7 @@ use yagpcc_proto::ext::v1::{
     Server, agent_server::Agent,
 };
 use yagpcc_store as store;
-use yagpcc_store::{Found, Store};
+use yagpcc_store::{QueryRecord, Store};
 
 use crate::{Api, Right, errors::query_key, info::Reply, rows::View, segments, totals};
 
@@ -31,7 +31,7 @@ fn server(server: &store::Server, store: &Store) -> Server {
         data_directory: info.data_directory.display().to_string(),
         version: info.version.clone(),
         gaps: info
-            .gaps
+            .limitations
             .iter()
             .cloned()
             .map(|gap| Gap { what: gap.what, why: gap.why, remedy: gap.remedy })
@@ -139,10 +139,10 @@ impl Agent for Api {
             (stored.in_parts(), Some(stored))
         };
         self.answer(false, |view| match found {
-            Found::Precise(statement) => {
+            QueryRecord::Precise(statement) => {
                 Ok(View { stored: stored.as_ref(), ..*view }.slices(&statement, &request.get_ref().slice_ids))
             }
-            Found::Aggregated(..) => Err(Status::failed_precondition(format!(
+            QueryRecord::Aggregated(..) => Err(Status::failed_precondition(format!(
                 "query {key} was short, and only its bucket's total is kept; lower --min-precise-duration"
             ))),
         })

@@ -2,7 +2,7 @@
 
 use yagpcc_model::{SessionKey, Timestamp};
 use yagpcc_proto::{QueryInfo, QueryStat, SessionState, TotalQueryData};
-use yagpcc_store::{Found, Sum};
+use yagpcc_store::{QueryRecord, Sum};
 use yagpcc_wire::time;
 
 use crate::{Api, rows::View};
@@ -31,7 +31,7 @@ impl Api {
             self.store.write().archive.as_mut().map(|it| (it.take(now), it.dropped)).unwrap_or_default();
         let statements = statements
             .into_iter()
-            .map(Found::Precise)
+            .map(QueryRecord::Precise)
             .map(|found| self.view(false, |view| view.with_segments(&found, view.stat_of(&found))));
         (statements.chain(sums.into_iter().map(|sum| self.view(false, |view| summed(view, sum)))), dropped)
     }

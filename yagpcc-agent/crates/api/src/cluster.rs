@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use tonic::{Request, Response, Status};
-use yagpcc_cluster::{Master, Node, SettingsError};
+use yagpcc_cluster::{ClusterNode, Master, SettingsError};
 use yagpcc_proto::ext::v1::{
     ClusterStatus, GetClusterRequest, SetSettingsRequest, SetSettingsResponse, StopAgentRequest,
     StopAgentResponse, cluster_admin_server::ClusterAdmin, cluster_server::Cluster,
@@ -14,8 +14,10 @@ use crate::{Api, access::Caller, info::Reply};
 impl Api {
     pub(super) fn master(&self) -> Result<&std::sync::Arc<Master>, Status> {
         match &self.node {
-            Node::Master(master) => Ok(master),
-            Node::Segment(_) => Err(Status::failed_precondition("this is a segment's agent; ask the master")),
+            ClusterNode::Master(master) => Ok(master),
+            ClusterNode::Segment(_) => {
+                Err(Status::failed_precondition("this is a segment's agent; ask the master"))
+            }
         }
     }
 }

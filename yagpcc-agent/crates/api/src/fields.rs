@@ -119,7 +119,7 @@ attributes! {
     };
     RunningQueryStatus => running_query_status, |view, s| number(s.shown(view.innermost).map_or(0, |shown| yagpcc_wire::status(shown.status) as i32));
     RunningQueryLevel => running_query_level, |_, s| number(s.depth());
-    RunningQuerySlices => running_query_slices, |view, s| number(s.shown(view.innermost).map_or(0, |shown| rows::count(shown.slices())));
+    RunningQuerySlices => running_query_slices, |view, s| number(s.shown(view.innermost).map_or(0, |shown| rows::count(shown.slice_count())));
     QueryGenerator => running_query_info.generator, |view, s| number(yagpcc_wire::generator(s.shown(view.innermost).and_then(Statement::generator)) as i32);
     QueryQueryId => running_query_info.query_id, |view, s| Value::Number(sql(view, s).map_or(0, |sql| sql.shape.id));
     QueryQueryText => running_query_info.query_text, |view, s| text(sql(view, s), |sql| &sql.text);

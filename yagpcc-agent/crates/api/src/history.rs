@@ -9,7 +9,7 @@ use yagpcc_proto::{
     QueryStat,
     ext::v1::{self as ext, history_server::History},
 };
-use yagpcc_store::Found;
+use yagpcc_store::QueryRecord;
 use yagpcc_wire::{real, time};
 
 use crate::{
@@ -187,7 +187,7 @@ impl History for Api {
             (filter(request.filter)?, position(&request.page_token)?, limit(request.limit)?);
         let rows = self.scan(move |reader| reader.snapshots(&filter, after, limit + 1)).await?;
         let (sessions, next_page_token) =
-            page(&rows, limit, |it| snapshot(it, &self.place), Position::of_snapshot);
+            page(&rows, limit, |it| snapshot(it, &self.identity), Position::of_snapshot);
         Ok(Response::new(ext::ListSessionSnapshotsResponse { sessions, next_page_token }))
     }
 
@@ -215,5 +215,5 @@ impl History for Api {
 
 fn is_running(view: &View, stat: &QueryStat) -> bool {
     let found = query_key(stat.query_key).ok().and_then(|key| view.store.query(key));
-    matches!(found, Some(Found::Precise(statement)) if !statement.status.is_final())
+    matches!(found, Some(QueryRecord::Precise(statement)) if !statement.status.is_final())
 }

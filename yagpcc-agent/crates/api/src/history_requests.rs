@@ -39,11 +39,11 @@ fn earlier(time: Timestamp, nanos: u64) -> Timestamp {
     Timestamp(time.0.saturating_sub_unsigned(nanos).max(0))
 }
 
-fn status(status: i32) -> Result<model::Status, Status> {
+fn status(status: i32) -> Result<model::StatementStatus, Status> {
     match known(status, "QueryStatus")? {
-        QueryStatus::Done => Ok(model::Status::Done),
-        QueryStatus::Error => Ok(model::Status::Failed),
-        QueryStatus::Canceled => Ok(model::Status::Canceled),
+        QueryStatus::Done => Ok(model::StatementStatus::Done),
+        QueryStatus::Error => Ok(model::StatementStatus::Failed),
+        QueryStatus::Canceled => Ok(model::StatementStatus::Canceled),
         _ => invalid("history has only the statuses DONE, ERROR and CANCELED"),
     }
 }

@@ -29,7 +29,7 @@ impl Api {
     pub(super) fn view<T>(&self, innermost: bool, build: impl FnOnce(&View) -> T) -> T {
         build(&View {
             store: &self.store.read(),
-            place: &self.place,
+            place: &self.identity,
             now: Timestamp::now(),
             innermost,
             stored: None,

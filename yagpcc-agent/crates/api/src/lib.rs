@@ -38,22 +38,22 @@ pub use pull::PullListener;
 pub use server::Listeners;
 pub use sign_in::{COOKIE_SECONDS, ConsoleUrl, Links};
 use yagpcc_catalog::Catalog;
-use yagpcc_cluster::{Node, Records};
-use yagpcc_collector::Handle;
+use yagpcc_cluster::{ClusterNode, Records};
+use yagpcc_collector::CollectorHandle;
 use yagpcc_history::History;
 use yagpcc_store::Store;
 
 /// What the services answer from.
 pub struct Api {
     pub store: Arc<RwLock<Store>>,
-    pub collector: Handle,
+    pub collector: CollectorHandle,
     pub catalog: Arc<Catalog>,
-    pub node: Node,
+    pub node: ClusterNode,
     pub history: Arc<History>,
     pub records: Arc<Mutex<Records>>,
     /// Of an extension's.
     pub max_message_bytes: usize,
-    pub place: Place,
+    pub identity: AgentIdentity,
     pub hidden_users: Vec<String>,
     /// `None` lets anyone do anything.
     pub tokens: Option<Tokens>,
@@ -66,7 +66,7 @@ pub use page_token::{PageKey, Walk};
 
 /// Where the agent says that it is.
 #[derive(Clone, Debug, Default)]
-pub struct Place {
+pub struct AgentIdentity {
     pub cluster_id: String,
     pub hostname: String,
 }

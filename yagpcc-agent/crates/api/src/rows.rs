@@ -6,10 +6,10 @@ use yagpcc_model::{
     Timestamp, Timing, sql::SqlText,
 };
 use yagpcc_proto as proto;
-use yagpcc_store::{Bucket, Found, Session, Span, Store};
+use yagpcc_store::{Bucket, QueryRecord, Session, Span, Store};
 use yagpcc_wire::{breakdown, generator, key, status, time, to_wire};
 
-use crate::{Place, segments};
+use crate::{AgentIdentity, segments};
 
 /// Past this much text in one stack, its statements are cut short so that the row still fits.
 const STACK_TEXT_BYTES: usize = 1 << 20;
@@ -21,7 +21,7 @@ static NO_ROW: std::sync::LazyLock<Activity> = std::sync::LazyLock::new(Activity
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub store: &'a Store,
-    pub place: &'a Place,
+    pub place: &'a AgentIdentity,
     pub now: Timestamp,
     /// Show the innermost statement of a stack, not the outermost.
     pub innermost: bool,
@@ -235,7 +235,7 @@ impl View<'_> {
             running_queries_stack: stack.collect(),
             blocked_session_level: session.state().lock.map_or(0, |lock| lock.depth.into()),
             running_query_error: shown.map(error_message).unwrap_or_default(),
-            running_query_slices: shown.map_or(0, |shown| count(shown.slices())),
+            running_query_slices: shown.map_or(0, |shown| count(shown.slice_count())),
             aggregated_metrics: Some(timing(&session.timing)),
             data_quality: Some(self.session_quality(session)),
         }
@@ -257,10 +257,10 @@ impl View<'_> {
         }
     }
 
-    pub fn stat_of(&self, found: &Found) -> proto::QueryStat {
+    pub fn stat_of(&self, found: &QueryRecord) -> proto::QueryStat {
         match found {
-            Found::Precise(statement) => self.precise(statement),
-            Found::Aggregated(key, bucket) => self.aggregated(*key, bucket),
+            QueryRecord::Precise(statement) => self.precise(statement),
+            QueryRecord::Aggregated(key, bucket) => self.aggregated(*key, bucket),
         }
     }
 
@@ -283,7 +283,7 @@ impl View<'_> {
             locked_item: lock.item,
             locked_mode: lock.blocker_mode,
             message: error_message(statement),
-            slices: count(statement.slices()),
+            slices: count(statement.slice_count()),
             skew: segments::skew(statement),
             data_quality: Some(self.quality(
                 &statement.quality,

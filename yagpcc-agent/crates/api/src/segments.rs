@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use yagpcc_model::{
-    BusiestProcesses, ExecutorId, Metric, SegmentKey, SessionKey, Share, Shares, Skew, Statement,
+    BusiestProcesses, ExecutorId, Metric, SegmentKey, SegmentWork, SessionKey, Skew, SliceStats, Statement,
 };
 use yagpcc_proto::{self as proto, ext::v1 as ext};
-use yagpcc_store::Found;
+use yagpcc_store::QueryRecord;
 use yagpcc_wire::{breakdown, time, to_wire};
 
 use crate::{MAX_REPLY_BYTES, rows::View};
@@ -24,7 +24,7 @@ pub fn skew_message(skew: Skew) -> proto::Skew {
 }
 
 pub fn skew(statement: &Statement) -> Option<proto::Skew> {
-    statement.shares()?.skew().map(skew_message)
+    statement.segment_work()?.skew().map(skew_message)
 }
 
 /// As many as fit in a reply, and whether there were more.
@@ -55,7 +55,7 @@ fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
 }
 
 /// The breakdown of the process that holds a segment's others up, over the time that the segment took part.
-fn segment_breakdown(segment: SegmentKey, processes: &[Share]) -> Option<proto::TimeBreakdown> {
+fn segment_breakdown(segment: SegmentKey, processes: &[SliceStats]) -> Option<proto::TimeBreakdown> {
     let busiest = processes.iter().max_by_key(|share| share.own_time())?;
     let began = processes.iter().map(|share| share.began).min()?;
     let observed = processes.iter().map(|share| share.observed).max()?;
@@ -86,11 +86,11 @@ impl View<'_> {
         [&*self.place.hostname].into_iter().chain(self.store.places_of(session).flat_map(names).flatten())
     }
 
-    pub fn with_segments(&self, found: &Found, mut stat: proto::QueryStat) -> proto::TotalQueryData {
+    pub fn with_segments(&self, found: &QueryRecord, mut stat: proto::QueryStat) -> proto::TotalQueryData {
         let segment_query_metrics = match found {
-            Found::Precise(statement) => self.segments(statement, &mut stat),
+            QueryRecord::Precise(statement) => self.segments(statement, &mut stat),
             // A bucket keeps only its total.
-            Found::Aggregated(_, bucket) => {
+            QueryRecord::Aggregated(_, bucket) => {
                 Vec::from_iter((!bucket.is_distributed).then(|| whole_as_segment(&stat)))
             }
         };
@@ -140,7 +140,7 @@ impl View<'_> {
     pub fn slices(&self, statement: &Statement, wanted: &[i64]) -> ext::QuerySlices {
         let session = statement.key.session;
         let wanted: foldhash::HashSet<_> = wanted.iter().collect();
-        let cells = statement.shares_by(|segment, slice| (i64::from(slice), segment)).into_iter();
+        let cells = statement.slices_by(|segment, slice| (i64::from(slice), segment)).into_iter();
         let cells = cells.filter(|((slice, _), _)| wanted.is_empty() || wanted.contains(slice));
         let (slices, truncated) = fitting(cells.map(|((slice_id, segment), share)| ext::SliceMetrics {
             slice_id,
@@ -154,7 +154,7 @@ impl View<'_> {
 
         let mut hosts = BTreeMap::<_, u64>::new();
         let own = (statement.coordinator(), statement.metrics[Metric::PrivateBytes]);
-        let peaks = statement.shares().into_iter().flat_map(Shares::private_bytes);
+        let peaks = statement.segment_work().into_iter().flat_map(SegmentWork::private_bytes);
         for (segment, bytes) in peaks.map(|(executor, bytes)| (executor.segment, bytes)).chain([own]) {
             let sum = hosts.entry(self.host(session, segment)).or_default();
             *sum = sum.saturating_add(bytes);

@@ -13,7 +13,7 @@ use yagpcc_net::{Secret, new_token};
 use crate::{Api, Right, Tokens, console_sessions::Session};
 
 const LINK_LASTS: Duration = Duration::from_mins(10);
-const MOST_LINKS: usize = 256;
+const MAX_LINKS: usize = 256;
 pub const COOKIE_SECONDS: i64 = 12 * 3600;
 
 /// Where the console is, or why there is none.
@@ -59,7 +59,7 @@ impl Links {
         let url = self.url.get()?;
         let (code, mut open) = (new_token()?, self.open.lock());
         open.retain(|(_, _, made)| made.elapsed() < LINK_LASTS);
-        if open.len() == MOST_LINKS {
+        if open.len() == MAX_LINKS {
             open.remove(0);
         }
         open.push((Secret::of(&code), right, Instant::now()));

@@ -6,7 +6,7 @@ use yagpcc_model::QueryKey;
 use yagpcc_proto as proto;
 use yagpcc_wire::{time, to_wire};
 
-use crate::{Api, Place, errors::no_such_query, history::refusal, rows, rows::View, segments};
+use crate::{AgentIdentity, Api, errors::no_such_query, history::refusal, rows, rows::View, segments};
 
 impl Api {
     /// For a key that is not in memory.
@@ -40,7 +40,7 @@ impl View<'_> {
     }
 }
 
-pub fn snapshot(snapshot: &Snapshot, place: &Place) -> proto::SessionState {
+pub fn snapshot(snapshot: &Snapshot, place: &AgentIdentity) -> proto::SessionState {
     let (session, owner) = (snapshot.key.session, &snapshot.owner);
     proto::SessionState {
         time: Some(time(snapshot.taken)),

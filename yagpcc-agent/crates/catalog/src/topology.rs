@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use tokio_postgres::Row;
-use yagpcc_model::{Report, Segment, SegmentKey};
+use yagpcc_model::{Report, SegmentConfig, SegmentKey};
 use yagpcc_target::Postmaster;
 
 use crate::{Forward, link::Link};
@@ -15,9 +15,9 @@ const SEGMENTS: &str = "\
     select content::int4, dbid::int4, role = 'p', status = 'u', hostname::text, port::int4, datadir::text \
     from gp_segment_configuration";
 
-fn segment(row: &Row, coordinator: &Postmaster) -> Result<Segment, tokio_postgres::Error> {
+fn segment(row: &Row, coordinator: &Postmaster) -> Result<SegmentConfig, tokio_postgres::Error> {
     let data_directory = PathBuf::from(row.try_get::<_, &str>(6)?);
-    Ok(Segment {
+    Ok(SegmentConfig {
         key: SegmentKey { index: row.try_get(0)?, dbid: row.try_get(1)? },
         is_primary: row.try_get(2)?,
         is_up: row.try_get(3)?,

@@ -8,7 +8,7 @@ use std::{
 
 /// Times the number of offences.
 const BLACKLISTED_FOR: Duration = Duration::from_secs(12);
-const MOST_OFFENCES: u32 = 25;
+const MAX_OFFENCES: u32 = 25;
 /// Probation lasts this many times as long. An offence within it counts on from the ones before.
 const PROBATION_FACTOR: u32 = 5;
 
@@ -34,7 +34,7 @@ impl Blacklist {
     pub fn add(&mut self, host: &str, now: Instant) {
         self.0.retain(|_, record| standing(record, now).is_some());
         let (offences, last) = self.0.entry(host.into()).or_insert((0, now));
-        (*offences, *last) = (MOST_OFFENCES.min(*offences + 1), now);
+        (*offences, *last) = (MAX_OFFENCES.min(*offences + 1), now);
     }
 
     pub fn standings(&self, now: Instant) -> BTreeMap<String, Standing> {

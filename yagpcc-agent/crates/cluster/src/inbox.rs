@@ -52,7 +52,7 @@ impl Inbox {
                 Some(present.running.into_iter().flat_map(|session| reader.works(session)).collect());
             if let Some(rosters) = present.rosters.filter(|it| can_place || it.sessions.is_empty()) {
                 self.receipt.rosters = rosters.version;
-                report.rosters =
+                report.executors =
                     Some(rosters.sessions.into_iter().map(|roster| reader.roster(roster)).collect());
             }
             if self.segments.as_ref() != Some(&present.segments) {

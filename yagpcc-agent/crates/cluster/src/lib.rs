@@ -30,7 +30,7 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 pub use link::{Link, Local, MasterAddress};
 pub use master::Master;
 pub use outbox::Outbox;
-pub use profiles::{Job, Station, Target};
+pub use profiles::{CaptureWorker, Job, Target};
 pub use records::{Record, RecordKey, Records, with_records};
 pub use segment::{SegmentHost, into_outbox};
 pub use service::MasterService;
@@ -51,12 +51,12 @@ const SETTINGS: &str = "settings";
 
 /// Who an agent says that it is.
 #[derive(Clone, Debug)]
-pub struct Identity {
+pub struct MemberIdentity {
     pub host: String,
     pub group: String,
 }
 
-impl Identity {
+impl MemberIdentity {
     fn member(&self, quiescing: bool) -> Member {
         Member { group: self.group.clone(), version: env!("CARGO_PKG_VERSION").into(), quiescing }
     }
@@ -74,7 +74,7 @@ pub fn check_name(name: &str) -> Result<String, &'static str> {
 
 /// This agent's part in its cluster. A lone one is a master that nobody has joined.
 #[derive(Clone)]
-pub enum Node {
+pub enum ClusterNode {
     Master(Arc<Master>),
     Segment(Arc<Link<SegmentHost>>),
 }

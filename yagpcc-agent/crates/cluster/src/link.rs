@@ -27,8 +27,8 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    HEARTBEAT_EVERY, Identity, MAX_MESSAGE_BYTES, MEMBERSHIP, Overrides, PROTOCOLS, SETTINGS, Shutdown,
-    Station, clock::MasterClock, membership::Membership, random_id, topic::Replica,
+    CaptureWorker, HEARTBEAT_EVERY, MAX_MESSAGE_BYTES, MEMBERSHIP, MemberIdentity, Overrides, PROTOCOLS,
+    SETTINGS, Shutdown, clock::MasterClock, membership::Membership, random_id, topic::Replica,
 };
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(2);
@@ -54,7 +54,7 @@ pub trait Local: Send + Sync {
     /// False if they are not in force, and should be offered again.
     fn adopt(&self, settings: Overrides) -> bool;
     /// `None` takes no part in profiles.
-    fn station(&self) -> Option<&Station> {
+    fn station(&self) -> Option<&CaptureWorker> {
         None
     }
 }
@@ -146,7 +146,7 @@ impl State {
 }
 
 pub struct Link<L> {
-    pub(super) identity: Identity,
+    pub(super) identity: MemberIdentity,
     pub local: L,
     masters: Vec<MasterAddress>,
     incarnation: u64,
@@ -155,7 +155,7 @@ pub struct Link<L> {
 }
 
 impl<L: Local> Link<L> {
-    pub fn new(identity: Identity, masters: Vec<MasterAddress>, local: L) -> Arc<Self> {
+    pub fn new(identity: MemberIdentity, masters: Vec<MasterAddress>, local: L) -> Arc<Self> {
         let state = State { error: "it has not been asked yet".into(), ..State::default() }.into();
         Arc::new(Self { identity, local, masters, incarnation: random_id(), state, hurry: Notify::new() })
     }

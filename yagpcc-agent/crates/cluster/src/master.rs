@@ -22,11 +22,11 @@ use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 use yagpcc_store::{Coverage, Store};
 
 use crate::{
-    HEARTBEAT_EVERY, Identity, MAX_HOSTS, Overrides, SettingsError, Tuner,
+    HEARTBEAT_EVERY, MAX_HOSTS, MemberIdentity, Overrides, SettingsError, Tuner,
     inbox::Inbox,
     membership::{Membership, Snapshot},
     millis,
-    profiles::{Board, Jobs, Station},
+    profiles::{Board, CaptureWorker, Jobs},
     random_id,
     statestore::Statestore,
 };
@@ -89,7 +89,7 @@ fn work(jobs: &mpsc::Receiver<(Arc<str>, Job)>, store: &RwLock<Store>) {
                     host,
                     segments,
                     running,
-                    rosters,
+                    executors: rosters,
                     ..HostReport::default()
                 })));
             }
@@ -99,7 +99,7 @@ fn work(jobs: &mpsc::Receiver<(Arc<str>, Job)>, store: &RwLock<Store>) {
 }
 
 pub struct Master {
-    pub(super) identity: Identity,
+    pub(super) identity: MemberIdentity,
     incarnation: u64,
     pub(super) tuner: Tuner,
     pub(super) state: Mutex<State>,
@@ -113,7 +113,7 @@ pub struct Master {
 }
 
 impl Master {
-    pub fn start(identity: Identity, tuner: Tuner) -> io::Result<Arc<Self>> {
+    pub fn start(identity: MemberIdentity, tuner: Tuner) -> io::Result<Arc<Self>> {
         let ((jobs, queue), store) = (mpsc::channel(), Arc::clone(&tuner.store));
         let has_coordinator = store.read().has_coordinator().into();
         thread::Builder::new().name("reports".into()).spawn(move || work(&queue, &store))?;
@@ -142,7 +142,7 @@ impl Master {
 
     /// Runs the failure detector and this host's captures, until this agent is asked to stop.
     pub async fn run(&self) {
-        let station = Station::new(self.tuner.collector.clone());
+        let station = CaptureWorker::new(self.tuner.collector.clone());
         let mut captures = std::pin::pin!(self.board.serve(&self.identity.host, &station));
         loop {
             tokio::select! {

@@ -9,7 +9,9 @@ use std::{
 
 use foldhash::HashMap;
 use prost::Message;
-use yagpcc_model::{Block, Executor, ExecutorId, Report, ServerInfo, SessionRef, Timestamp, Watched, Work};
+use yagpcc_model::{
+    Executor, ExecutorId, PackedSlices, Report, ServerInfo, SessionRef, Slice, Timestamp, WatchedSegment,
+};
 use yagpcc_proto::cluster::v1 as proto;
 
 use crate::wire;
@@ -24,10 +26,10 @@ const BYTES_PER_REPORT: usize = 1 << 20;
 #[derive(Debug, Default)]
 struct Sessions(BTreeMap<(i32, Option<Timestamp>), (SessionRef, ByCount)>);
 
-type ByCount = BTreeMap<i32, Box<Block>>;
+type ByCount = BTreeMap<i32, Box<PackedSlices>>;
 
 impl Sessions {
-    fn add(&mut self, session: SessionRef, work: &Work) {
+    fn add(&mut self, session: SessionRef, work: &Slice) {
         let (known, blocks) =
             self.0.entry((session.id, session.cluster_start)).or_insert((session, BTreeMap::new()));
         *known = std::cmp::max_by_key(*known, session, |it| it.seen);
@@ -72,8 +74,8 @@ struct Sealed {
 pub struct Outbox {
     limit: usize,
     is_adrift: bool,
-    executors: HashMap<ExecutorId, (Arc<Executor>, Option<Box<Work>>)>,
-    segments: Vec<Watched>,
+    executors: HashMap<ExecutorId, (Arc<Executor>, Option<Box<Slice>>)>,
+    segments: Vec<WatchedSegment>,
     through: Timestamp,
     open: Open,
     sealed: VecDeque<Sealed>,
@@ -124,14 +126,14 @@ impl Outbox {
         None
     }
 
-    fn take_work(&mut self, work: Box<Work>) {
+    fn take_work(&mut self, work: Box<Slice>) {
         let Some((executor, running)) = self.executors.get_mut(&work.executor) else { return };
-        if !work.share.status.is_final() {
+        if !work.stats.status.is_final() {
             return *running = Some(work);
         }
         *running = None;
         self.open.sessions.add(executor.session, &work);
-        widen(&mut self.open.span, Some(work.share.began..work.share.observed));
+        widen(&mut self.open.span, Some(work.stats.began..work.stats.observed));
         self.open.records += 1;
         if self.open.records == RECORDS_PER_BATCH {
             self.seal();

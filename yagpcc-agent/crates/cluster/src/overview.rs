@@ -10,7 +10,7 @@ use yagpcc_proto::{
 use yagpcc_store::Store;
 
 use crate::{
-    Link, Local, Master, Node, SegmentHost, blacklist::Standing, master::Fate, membership::Membership,
+    ClusterNode, Link, Local, Master, SegmentHost, blacklist::Standing, master::Fate, membership::Membership,
     millis, problems, statestore::SUSPECT_AFTER,
 };
 
@@ -154,7 +154,7 @@ fn of_segment(link: &Link<SegmentHost>) -> (ClusterStatus, Hosts) {
     (status, hosts)
 }
 
-impl Node {
+impl ClusterNode {
     pub fn status(&self) -> ClusterStatus {
         let (status, hosts) = match self {
             Self::Master(master) => of_master(master),

@@ -1,6 +1,6 @@
 //! What is wrong anywhere in the cluster: what each host's agent has found, and what only the master can see.
 
-use yagpcc_model::{Problem, ProblemKind, Segment, ServerName, describe_mirror, describe_server};
+use yagpcc_model::{Problem, ProblemKind, SegmentConfig, ServerName, describe_mirror, describe_server};
 use yagpcc_proto::{
     SegmentKey,
     ext::v1::{self as ext, Host},
@@ -47,7 +47,7 @@ fn is_down(problem: &ext::Problem) -> bool {
 }
 
 /// Adds that a segment of `gp_segment_configuration` is down, in place of any vaguer word of that.
-pub fn add_down_segment(problems: &mut Vec<ext::Problem>, segment: &Segment, host: &str, what: &str) {
+pub fn add_down_segment(problems: &mut Vec<ext::Problem>, segment: &SegmentConfig, host: &str, what: &str) {
     let title = if segment.is_primary {
         describe_server("", Some(segment.key))
     } else {

@@ -12,10 +12,10 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use yagpcc_model::{
-    ExecutorId, Report, SegmentKey, SessionKey, Share, Sink, Statement, Timestamp, UNNUMBERED, Work,
+    ExecutorId, Report, SegmentKey, SessionKey, Sink, Slice, SliceStats, Statement, Timestamp, UNNUMBERED,
 };
 
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 const KEPT_FOR: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,14 +29,14 @@ pub struct RecordKey {
 #[derive(Clone, Debug)]
 pub enum Record {
     Backend(Arc<Statement>),
-    Slice(Box<Share>),
+    Slice(Box<SliceStats>),
 }
 
 impl Record {
     fn bytes(&self) -> usize {
         match self {
             Self::Backend(statement) => size_of::<Statement>() + statement.text_bytes(),
-            Self::Slice(_) => size_of::<Share>(),
+            Self::Slice(_) => size_of::<SliceStats>(),
         }
     }
 
@@ -94,20 +94,20 @@ impl Records {
         }
     }
 
-    fn take_work(&mut self, work: &Work) {
+    fn take_work(&mut self, work: &Slice) {
         let Some((session, running)) = self.executors.get_mut(&work.executor) else { return };
         let key = RecordKey {
             session: *session,
             ccnt: work.ccnt,
             segment: work.executor.segment,
-            slice: work.share.slice,
+            slice: work.stats.slice,
         };
         *running = (work.ccnt != 0).then(|| Held {
             key,
-            record: Record::Slice(Box::new(work.share.clone())),
+            record: Record::Slice(Box::new(work.stats.clone())),
             is_cleared: false,
         });
-        if let Some(held) = running.take_if(|_| work.share.status.is_final()) {
+        if let Some(held) = running.take_if(|_| work.stats.status.is_final()) {
             self.finish(held);
         }
     }
@@ -142,7 +142,7 @@ impl Records {
 
     fn make_room(&mut self) {
         while let Some((_, key)) = self.oldest_first.pop_front_if(|(since, _)| {
-            self.finished.len() > self.limit || self.bytes > MOST_BYTES || self.now.since(*since) > KEPT_FOR
+            self.finished.len() > self.limit || self.bytes > MAX_BYTES || self.now.since(*since) > KEPT_FOR
         }) && let Some(held) = self.finished.remove(&key)
         {
             self.bytes -= held.record.bytes();
@@ -217,11 +217,11 @@ pub fn with_records(records: &Arc<Mutex<Records>>, mut rest: Sink) -> Sink {
 
 #[cfg(test)]
 mod tests {
-    use yagpcc_model::{Executor, Metric, SessionRef, Status};
+    use yagpcc_model::{Executor, Metric, SessionRef, StatementStatus};
 
     use super::*;
 
-    fn pull(records: &mut Records) -> Vec<(i32, Status, u64)> {
+    fn pull(records: &mut Records) -> Vec<(i32, StatementStatus, u64)> {
         let listed: Vec<_> = records.list().collect();
         records.clear(listed.iter().map(|it| it.0).collect());
         let summary = |(key, record): (RecordKey, _)| match record {
@@ -235,7 +235,7 @@ mod tests {
     fn a_record_is_sent_whole_whenever_it_has_news_and_a_running_one_is_never_evicted() {
         let mut records = Records::new(2);
         let work = |records: &mut Records, index, ccnt, status, cpu| {
-            let work = Work::example(index, 1, ccnt, status, cpu);
+            let work = Slice::example(index, 1, ccnt, status, cpu);
             let session = SessionRef { id: 7, cluster_start: None, epoch: None, seen: Timestamp(0) };
             records.take(&Report::ExecutorJoined(Arc::new(Executor {
                 id: work.executor,
@@ -244,14 +244,17 @@ mod tests {
             })));
             records.take(&Report::Work(Box::new(work)));
         };
-        for (status, cpu, sum) in
-            [(Status::Started, 3, 3), (Status::Done, 5, 5), (Status::Started, 1, 6), (Status::Done, 2, 7)]
-        {
+        for (status, cpu, sum) in [
+            (StatementStatus::Started, 3, 3),
+            (StatementStatus::Done, 5, 5),
+            (StatementStatus::Started, 1, 6),
+            (StatementStatus::Done, 2, 7),
+        ] {
             work(&mut records, 0, 2, status, cpu);
             assert_eq!((pull(&mut records), pull(&mut records)), (vec![(2, status, sum)], vec![]));
         }
-        work(&mut records, 1, 4, Status::Started, 1);
-        (5..9).for_each(|ccnt| work(&mut records, 0, ccnt, Status::Done, 1));
+        work(&mut records, 1, 4, StatementStatus::Started, 1);
+        (5..9).for_each(|ccnt| work(&mut records, 0, ccnt, StatementStatus::Done, 1));
         assert_eq!((pull(&mut records).iter().map(|it| it.0).collect(), records.evicted), (vec![7, 8, 4], 2));
     }
 }

@@ -14,7 +14,9 @@ use yagpcc_proto::{
     ext::v1::{HostHealth, ShutdownStatus},
 };
 
-use crate::{Link, Local, Outbox, Overrides, Shutdown, Station, Tuner, millis, overview::collector_health};
+use crate::{
+    CaptureWorker, Link, Local, Outbox, Overrides, Shutdown, Tuner, millis, overview::collector_health,
+};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -22,7 +24,7 @@ pub struct SegmentHost {
     pub outbox: Arc<Mutex<Outbox>>,
     pub tuner: Tuner,
     pub shutdown: Shutdown,
-    pub station: Station,
+    pub station: CaptureWorker,
     /// The executors that were still running when it stopped collecting.
     pub abandoned: OnceLock<usize>,
 }
@@ -78,7 +80,7 @@ impl Local for SegmentHost {
         self.tuner.in_force.lock().clone()
     }
 
-    fn station(&self) -> Option<&Station> {
+    fn station(&self) -> Option<&CaptureWorker> {
         Some(&self.station)
     }
 

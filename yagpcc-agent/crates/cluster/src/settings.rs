@@ -8,7 +8,7 @@ use std::{
 };
 
 use clap::ValueEnum;
-use yagpcc_collector::Choice;
+use yagpcc_collector::RequestedLevel;
 use yagpcc_model::Timestamp;
 
 use crate::check_name;
@@ -43,13 +43,14 @@ pub fn percentage(text: &str) -> Result<f64, &'static str> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tuning {
-    pub choice: Choice,
+    pub requested_level: RequestedLevel,
     pub budget: f64,
     pub min_precise: Duration,
 }
 
 impl Tuning {
-    const ANY: Self = Self { choice: Choice::Auto, budget: 1.0, min_precise: Duration::ZERO };
+    const ANY: Self =
+        Self { requested_level: RequestedLevel::Auto, budget: 1.0, min_precise: Duration::ZERO };
 
     fn set(&mut self, name: &str, value: &str) -> Result<(), SettingsError> {
         let bad = |why: &str| {
@@ -60,7 +61,7 @@ impl Tuning {
                 return Err(bad("it is too long"));
             }
             "collector" => {
-                self.choice = Choice::from_str(value, true)
+                self.requested_level = RequestedLevel::from_str(value, true)
                     .map_err(|_| bad("it is auto, detail, lean, procfs or extension"))?;
             }
             "overhead-budget" => self.budget = percentage(value).map_err(bad)?,
@@ -177,8 +178,8 @@ mod tests {
         let all = changed(&Overrides::default(), "", "Collector", " LEAN ").unwrap();
         let both = changed(&all, "a", "collector", "procfs").unwrap();
         assert_eq!(
-            ["a", "ab"].map(|group| both.over(Tuning::ANY, group).choice),
-            [Choice::Procfs, Choice::Lean]
+            ["a", "ab"].map(|group| both.over(Tuning::ANY, group).requested_level),
+            [RequestedLevel::Procfs, RequestedLevel::Lean]
         );
         assert_eq!(changed(&all, "", "collector", "").unwrap().over(Tuning::ANY, "a"), Tuning::ANY);
         assert!(both.revision() > all.revision() && both.shown().count() == 2);
@@ -198,7 +199,10 @@ mod tests {
                 .unwrap()
         };
         let saved = load("\u{feff}collector = \"Lean\"\r\nlater = \"x\"\r\nrevision = \"7\"\r\n").unwrap();
-        assert_eq!((saved.over(Tuning::ANY, "").choice, saved.revision()), (Choice::Lean, 7));
+        assert_eq!(
+            (saved.over(Tuning::ANY, "").requested_level, saved.revision()),
+            (RequestedLevel::Lean, 7)
+        );
         assert!(
             load("collector = \"fast\"").unwrap_err().to_string().contains("collector cannot be \"fast\"")
         );

@@ -20,7 +20,7 @@ const REPLACEABLE_AFTER: u32 = 2;
 
 const UPDATE_EVERY: Duration = Duration::from_secs(1);
 /// Each skipped update in a row doubles the pause, this many times at most.
-const MOST_DOUBLINGS: u32 = 3;
+const MAX_DOUBLINGS: u32 = 3;
 
 #[derive(Debug, Default)]
 pub struct Subscriber {
@@ -112,7 +112,7 @@ impl Statestore {
             .filter_map(|name| Some((name, *request.versions.get(name)?)))
             .collect();
         it.skipped += u64::from(request.skipped);
-        it.skipped_in_a_row = if request.skipped { MOST_DOUBLINGS.min(it.skipped_in_a_row + 1) } else { 0 };
+        it.skipped_in_a_row = if request.skipped { MAX_DOUBLINGS.min(it.skipped_in_a_row + 1) } else { 0 };
         Ok(if is_first { Duration::ZERO } else { UPDATE_EVERY * (1 << it.skipped_in_a_row) })
     }
 
@@ -180,7 +180,7 @@ mod tests {
     use tonic::Code;
 
     use super::*;
-    use crate::Identity;
+    use crate::MemberIdentity;
 
     fn register(
         store: &mut Statestore,
@@ -198,7 +198,7 @@ mod tests {
     }
 
     fn request(registration: u64, skipped: bool) -> TopicRequest {
-        let member = Some(Identity { host: "a".into(), group: "g".into() }.member(false));
+        let member = Some(MemberIdentity { host: "a".into(), group: "g".into() }.member(false));
         TopicRequest {
             registration,
             versions: [(MEMBERSHIP.into(), 0), ("later".into(), 0)].into(),

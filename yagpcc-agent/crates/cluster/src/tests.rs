@@ -6,11 +6,11 @@ use parking_lot::RwLock;
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use prost::Message;
 use yagpcc_model::{
-    Counts, Distribution, Executor, Metric, Progress, Report, Segment, SegmentKey, ServerInfo, SessionKey,
-    SessionRef, Statement, Status, Timestamp, Work,
+    CollectorProgress, CommandRange, Distribution, Executor, Metric, Report, SegmentConfig, SegmentKey,
+    ServerInfo, SessionKey, SessionRef, Slice, Statement, StatementStatus, Timestamp,
 };
 use yagpcc_proto::cluster::v1 as proto;
-use yagpcc_store::{Found, Store};
+use yagpcc_store::{QueryRecord, Store};
 
 use crate::{Outbox, inbox::Inbox};
 
@@ -41,10 +41,10 @@ fn cost(ccnt: i32, index: i32) -> u64 {
 }
 
 fn topology() -> Report {
-    let segment = |index| Segment {
+    let segment = |index| SegmentConfig {
         data_directory: "".into(),
         is_stopped_here: false,
-        key: Work::example(index, 1, 0, Status::Done, 0).executor.segment,
+        key: Slice::example(index, 1, 0, StatementStatus::Done, 0).executor.segment,
         is_primary: true,
         is_up: true,
         host: "a".into(),
@@ -91,7 +91,7 @@ impl World {
         self.incarnation += 1;
         self.inbox.register(self.incarnation);
         let (ids, since) = (
-            SEGMENTS.map(|index| Work::example(index, 1, 0, Status::Done, 0).executor),
+            SEGMENTS.map(|index| Slice::example(index, 1, 0, StatementStatus::Done, 0).executor),
             self.theirs(self.on_segments, 8),
         );
         self.outbox.take(Report::Servers(
@@ -110,13 +110,13 @@ impl World {
                 owner: Arc::default(),
             })));
         }
-        self.outbox.take(Report::Progress(Progress { through: since, missed: None }));
+        self.outbox.take(Report::Progress(CollectorProgress { through: since, missed: None }));
     }
 
-    fn work(&mut self, ccnt: i32, index: i32, status: Status) {
+    fn work(&mut self, ccnt: i32, index: i32, status: StatementStatus) {
         let mut work =
-            Work::example(index, 1, ccnt, status, cost(ccnt, index) / if status.is_final() { 1 } else { 2 });
-        (work.share.began, work.share.observed) = (self.theirs(ccnt, 1), self.theirs(ccnt, 4));
+            Slice::example(index, 1, ccnt, status, cost(ccnt, index) / if status.is_final() { 1 } else { 2 });
+        (work.stats.began, work.stats.observed) = (self.theirs(ccnt, 1), self.theirs(ccnt, 4));
         self.outbox.take(Report::Work(Box::new(work)));
     }
 
@@ -125,12 +125,16 @@ impl World {
         let ccnt = self.on_segments;
         for index in SEGMENTS {
             if is_seen_running {
-                self.work(ccnt, index, Status::Started);
+                self.work(ccnt, index, StatementStatus::Started);
                 self.send();
             }
-            self.work(ccnt, index, if ccnt % 3 == 0 { Status::Failed } else { Status::Done });
+            self.work(
+                ccnt,
+                index,
+                if ccnt % 3 == 0 { StatementStatus::Failed } else { StatementStatus::Done },
+            );
         }
-        self.outbox.take(Report::Progress(Progress { through: self.theirs(ccnt, 7), missed: None }));
+        self.outbox.take(Report::Progress(CollectorProgress { through: self.theirs(ccnt, 7), missed: None }));
     }
 
     fn end_on_coordinator(&mut self) {
@@ -139,7 +143,7 @@ impl World {
         let mut statement = Statement::example(SESSION.query(ccnt), "select 1", time(ccnt, 5), 1);
         (statement.submitted, statement.observed) = (time(ccnt, 0), time(ccnt, 5));
         statement.distribution =
-            Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first: ccnt, last: ccnt }));
+            Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: ccnt, last: ccnt }));
         self.store.write().apply(Report::Statement(Arc::new(statement)));
     }
 
@@ -165,7 +169,7 @@ impl World {
     fn check(&self) -> Vec<bool> {
         let store = self.store.read();
         let check = |ccnt| {
-            let Some(Found::Precise(statement)) = store.query(SESSION.query(ccnt)) else {
+            let Some(QueryRecord::Precise(statement)) = store.query(SESSION.query(ccnt)) else {
                 panic!("{ccnt} is gone")
             };
             let is_complete = store
@@ -179,8 +183,8 @@ impl World {
                 ours == right || (!is_complete && ours < right),
                 "statement {ccnt} has {ours} of {right}"
             );
-            let shares = statement.shares_by(|segment, _| segment.index);
-            let status = if ccnt % 3 == 0 { Status::Failed } else { Status::Done };
+            let shares = statement.slices_by(|segment, _| segment.index);
+            let status = if ccnt % 3 == 0 { StatementStatus::Failed } else { StatementStatus::Done };
             let is_right =
                 |index: &i32| (shares[index].status, shares[index].began) == (status, time(ccnt, 1));
             assert!(!is_complete || SEGMENTS.iter().all(is_right), "{shares:?}");
@@ -259,8 +263,8 @@ proptest! {
         }
         let mut store = world.store.write();
         store.apply(Report::Collector(Box::default()));
-        let Some(Found::Precise(statement)) = store.query(SESSION.query(1)) else { panic!() };
-        prop_assert!(statement.shares_by(|segment, _| segment).contains_key(&SegmentKey::COORDINATOR));
+        let Some(QueryRecord::Precise(statement)) = store.query(SESSION.query(1)) else { panic!() };
+        prop_assert!(statement.slices_by(|segment, _| segment).contains_key(&SegmentKey::COORDINATOR));
     }
 }
 

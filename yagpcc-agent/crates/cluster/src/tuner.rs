@@ -3,7 +3,7 @@
 use std::{io, path::PathBuf, sync::Arc};
 
 use parking_lot::{Mutex, RwLock};
-use yagpcc_collector::Handle;
+use yagpcc_collector::CollectorHandle;
 use yagpcc_os::files::write_whole;
 use yagpcc_store::Store;
 
@@ -14,7 +14,7 @@ pub struct Tuner {
     pub group: String,
     pub state_directory: PathBuf,
     pub store: Arc<RwLock<Store>>,
-    pub collector: Handle,
+    pub collector: CollectorHandle,
     pub in_force: Mutex<Overrides>,
 }
 
@@ -37,8 +37,8 @@ impl Tuner {
         }
         self.save(&new)?;
         let [before, after] = [&*in_force, &new].map(|overrides| overrides.over(self.own, &self.group));
-        if (before.choice, before.budget) != (after.choice, after.budget) {
-            self.collector.configure(after.choice, after.budget);
+        if (before.requested_level, before.budget) != (after.requested_level, after.budget) {
+            self.collector.configure(after.requested_level, after.budget);
         }
         self.store.write().min_precise = after.min_precise;
         tracing::info!("the cluster's settings are now {new}");

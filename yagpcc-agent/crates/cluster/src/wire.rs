@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    Block, Counted, ExecutorId, HostWork, Level, Metric, MetricSet, Metrics, Owner, Quality, Roster,
-    SegmentKey, SessionRef, Timestamp, Watched, pack_metrics, unpack_metrics,
+    ExecutorId, HostSlices, Level, Metric, MetricSet, Metrics, NodeCount, Owner, PackedSlices, Quality,
+    SegmentKey, SessionExecutors, SessionRef, Timestamp, WatchedSegment, pack_metrics, unpack_metrics,
 };
 use yagpcc_proto::cluster::v1 as proto;
 
 /// Up to this size, adding up the shares is cheaper than sending their sum.
 const FEW_SHARES_BYTES: usize = 512;
 /// No plan has more, and each costs its reader a search.
-const MOST_SLICES: usize = 4096;
+const MAX_SLICES: usize = 4096;
 
 pub fn session(session: &SessionRef) -> proto::Session {
     let SessionRef { id, cluster_start, epoch, seen } = *session;
@@ -20,10 +20,10 @@ pub fn session(session: &SessionRef) -> proto::Session {
 
 pub fn session_work<'a>(
     of: &SessionRef,
-    blocks: impl IntoIterator<Item = (&'a i32, &'a Block)>,
+    blocks: impl IntoIterator<Item = (&'a i32, &'a PackedSlices)>,
 ) -> proto::SessionWork {
     let mut before = None;
-    let work = |(&ccnt, block): (&i32, &Block)| {
+    let work = |(&ccnt, block): (&i32, &PackedSlices)| {
         let mut work = proto::Work {
             ccnt,
             shares: block.packed.clone(),
@@ -31,7 +31,7 @@ pub fn session_work<'a>(
             nodes: block
                 .nodes
                 .iter()
-                .map(|((_, node), Counted { rows, loops })| proto::NodeCount { node, rows, loops })
+                .map(|((_, node), NodeCount { rows, loops })| proto::NodeCount { node, rows, loops })
                 .collect(),
             ..proto::Work::default()
         };
@@ -62,8 +62,8 @@ pub fn roster(of: &SessionRef, owner: &Owner, executors: impl Iterator<Item = Ex
     }
 }
 
-pub fn segment(watched: &Watched) -> proto::Segment {
-    let Watched { segment: SegmentKey { index, dbid }, port, since } = *watched;
+pub fn segment(watched: &WatchedSegment) -> proto::Segment {
+    let WatchedSegment { segment: SegmentKey { index, dbid }, port, since } = *watched;
     proto::Segment { index, dbid, port: port.into(), watched_since: since.0 }
 }
 
@@ -81,7 +81,7 @@ impl Reader {
         SessionRef { id, cluster_start: cluster_start.map(Timestamp), epoch, seen: self.time(seen) }
     }
 
-    pub fn works(self, message: proto::SessionWork) -> impl Iterator<Item = HostWork> {
+    pub fn works(self, message: proto::SessionWork) -> impl Iterator<Item = HostSlices> {
         let (session, mut quality) = (self.session(message.session), Quality::default());
         message.works.into_iter().map(move |mut work| {
             if let Some(proto::Quality { level, missing, sampled, partial }) = work.quality {
@@ -89,7 +89,7 @@ impl Reader {
                 let level = Level::ALL.get(level as usize).copied().unwrap_or_default();
                 quality = Quality { level, missing, sampled, partial, ..Quality::default() };
             }
-            let empty = Block {
+            let empty = PackedSlices {
                 quality: Some(quality),
                 waits_for_lock: work.waits_for_lock,
                 clock_offset: self.0,
@@ -97,12 +97,12 @@ impl Reader {
                     .nodes
                     .iter()
                     .map(|&proto::NodeCount { node, rows, loops }| {
-                        ((work.ccnt, node), Counted { rows, loops })
+                        ((work.ccnt, node), NodeCount { rows, loops })
                     })
                     .collect(),
-                ..Block::default()
+                ..PackedSlices::default()
             };
-            let mut block = Block { packed: work.shares, ..empty };
+            let mut block = PackedSlices { packed: work.shares, ..empty };
             block.total = unpack_metrics(&work.total, Metric::LAST).unwrap_or_else(|| {
                 let mut total = Metrics::default();
                 for (_, share) in block.iter() {
@@ -113,12 +113,12 @@ impl Reader {
             });
             work.slices.sort_unstable();
             work.slices.dedup();
-            block.slices.extend(work.slices.into_iter().take(MOST_SLICES));
-            HostWork { session, ccnt: work.ccnt, block: Arc::new(block) }
+            block.slices.extend(work.slices.into_iter().take(MAX_SLICES));
+            HostSlices { session, ccnt: work.ccnt, slices: Arc::new(block) }
         })
     }
 
-    pub fn roster(self, message: proto::Roster) -> (SessionRef, Roster) {
+    pub fn roster(self, message: proto::Roster) -> (SessionRef, SessionExecutors) {
         let proto::Roster { session, user, database, executors } = message;
         let executors = executors
             .as_chunks()
@@ -127,16 +127,16 @@ impl Reader {
             .map(|&[index, dbid, pid]| ExecutorId { segment: SegmentKey { index, dbid }, pid });
         (
             self.session(session),
-            Roster {
+            SessionExecutors {
                 owner: Arc::new(Owner { user, database, ..Owner::default() }),
                 executors: executors.collect(),
             },
         )
     }
 
-    pub fn segment(self, message: &proto::Segment) -> Watched {
+    pub fn segment(self, message: &proto::Segment) -> WatchedSegment {
         let proto::Segment { index, dbid, port, watched_since } = *message;
-        Watched {
+        WatchedSegment {
             segment: SegmentKey { index, dbid },
             port: port.try_into().unwrap_or(0),
             since: self.time(watched_since),

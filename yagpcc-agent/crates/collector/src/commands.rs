@@ -7,14 +7,14 @@ use tokio::sync::oneshot;
 use yagpcc_model::{Report, SessionRef};
 use yagpcc_target::profile::Located;
 
-use crate::Choice;
+use crate::RequestedLevel;
 
 pub enum Command {
     Forward(Report),
     Refresh(oneshot::Sender<()>),
     /// Says when it has done so, and goes on when the second channel closes.
     Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
-    Configure(Choice, f64),
+    Configure(RequestedLevel, f64),
     ReinspectGreenplum,
     Locate(Vec<SessionRef>, mpsc::SyncSender<Result<Located, String>>),
     /// Reports what is left, says so, and does nothing more until it is stopped.

@@ -21,14 +21,14 @@ use std::{
 use commands::{Command, CommandQueue};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tokio::sync::{oneshot, watch};
-use yagpcc_common::Tier;
+use yagpcc_common::ProbeSet;
 use yagpcc_model::{Report, ServerInfo, SessionRef, Sink};
 use yagpcc_target::{Admission, Layouts, profile::Located};
 use yagpcc_tracker::output::UnfinishedWork;
 
 /// What the user asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Choice {
+pub enum RequestedLevel {
     /// The most detail that fits the overhead budget; without eBPF, procfs until an extension reports
     Auto,
     /// Uprobes on every statement, nested ones too, whatever that costs
@@ -43,12 +43,12 @@ pub enum Choice {
 
 const SET_BY_HAND: &str = "set with --collector or `cluster set`";
 
-impl Choice {
+impl RequestedLevel {
     /// `None` leaves it to the governor.
-    const fn tier(self) -> Option<Tier> {
+    const fn tier(self) -> Option<ProbeSet> {
         match self {
-            Self::Detail => Some(Tier::Nested),
-            Self::Lean => Some(Tier::Lean),
+            Self::Detail => Some(ProbeSet::Nested),
+            Self::Lean => Some(ProbeSet::Lean),
             Self::Auto | Self::Procfs | Self::Extension => None,
         }
     }
@@ -60,8 +60,8 @@ impl Choice {
 
 #[derive(Clone, Debug)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
-pub struct Settings {
-    pub choice: Choice,
+pub struct CollectorSettings {
+    pub requested_level: RequestedLevel,
     /// Go on at procfs if eBPF does not load, whatever the choice.
     pub may_fall_back: bool,
     /// A fraction of the host's CPU.
@@ -83,11 +83,11 @@ pub struct Settings {
     pub trace: Option<PathBuf>,
 }
 
-impl Settings {
+impl CollectorSettings {
     /// For a collector that keeps no state, reads no plans, and has no budget to keep.
-    pub const fn new(choice: Choice, data_directories: Vec<PathBuf>, layouts: Layouts) -> Self {
+    pub const fn new(choice: RequestedLevel, data_directories: Vec<PathBuf>, layouts: Layouts) -> Self {
         Self {
-            choice,
+            requested_level: choice,
             may_fall_back: false,
             budget: 1.0,
             data_directories,
@@ -119,7 +119,7 @@ impl Default for Bounds {
 }
 
 impl Bounds {
-    pub fn admission(&self, settings: &Settings) -> Admission {
+    pub fn admission(&self, settings: &CollectorSettings) -> Admission {
         Admission::new(settings.data_directories.clone(), &self.owners)
     }
 }
@@ -136,14 +136,14 @@ const LOCATE_WITHIN: Duration = Duration::from_secs(5);
 
 /// A way to reach the collector's thread.
 #[derive(Clone)]
-pub struct Handle {
+pub struct CollectorHandle {
     commands: Arc<CommandQueue>,
     wake: Arc<EventFd>,
     pub servers: watch::Receiver<Vec<ServerInfo>>,
     pub extension: Arc<extension::Inbox>,
 }
 
-impl Handle {
+impl CollectorHandle {
     fn command(&self, command: Command) {
         self.commands.push(command);
         // It fails only when the counter is full, which wakes the thread just as well.
@@ -151,7 +151,7 @@ impl Handle {
     }
 
     /// `budget` is a fraction of the host's CPU.
-    pub fn configure(&self, choice: Choice, budget: f64) {
+    pub fn configure(&self, choice: RequestedLevel, budget: f64) {
         self.command(Command::Configure(choice, budget));
     }
 
@@ -212,19 +212,19 @@ impl Drop for Inbox {
 
 /// Collects until it is dropped.
 pub struct Collector {
-    pub handle: Handle,
+    pub handle: CollectorHandle,
     /// `None` at the procfs level.
     pub kernel: Option<ebpf::Kernel>,
     thread: Option<thread::JoinHandle<()>>,
 }
 
 impl Collector {
-    pub fn start(settings: Settings, sink: Sink) -> Result<Self, StartError> {
+    pub fn start(settings: CollectorSettings, sink: Sink) -> Result<Self, StartError> {
         Self::start_within(Bounds::default(), settings, sink)
     }
 
     /// Returns once the running servers are being watched.
-    pub fn start_within(bounds: Bounds, settings: Settings, sink: Sink) -> Result<Self, StartError> {
+    pub fn start_within(bounds: Bounds, settings: CollectorSettings, sink: Sink) -> Result<Self, StartError> {
         let commands = Arc::new(CommandQueue::default());
         let inbox = Inbox(Arc::clone(&commands));
         let wake = Arc::new(
@@ -242,7 +242,7 @@ impl Collector {
         )?;
         Ok(Self {
             kernel: run.kernel(),
-            handle: Handle { commands, wake, servers, extension },
+            handle: CollectorHandle { commands, wake, servers, extension },
             thread: Some(thread::Builder::new().name("collector".into()).spawn(move || run.run(&inbox.0))?),
         })
     }

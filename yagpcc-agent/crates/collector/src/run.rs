@@ -12,7 +12,9 @@ use nix::sys::{
     eventfd::EventFd,
 };
 use tokio::sync::{oneshot, watch};
-use yagpcc_model::{CollectorStatus, Level, Progress, Report, ServerInfo, SessionRef, sql::Analyzer};
+use yagpcc_model::{
+    CollectorProgress, CollectorStatus, Level, Report, ServerInfo, SessionRef, sql::Analyzer,
+};
 use yagpcc_os::heap::release_freed_memory;
 use yagpcc_target::profile::Located;
 use yagpcc_tracker::attribution::Attribution;
@@ -23,7 +25,7 @@ use yagpcc_tracker::{
 };
 
 use crate::{
-    Bounds, Choice, Command, CommandQueue, SET_BY_HAND, Settings, Sink, StartError,
+    Bounds, CollectorSettings, Command, CommandQueue, RequestedLevel, SET_BY_HAND, Sink, StartError,
     ebpf::{EbpfError, Kernel, Source, trace::Recorder},
     extension::Extension,
     servers::Servers,
@@ -73,7 +75,7 @@ pub struct Run {
     out: Output,
     announce: watch::Sender<Vec<ServerInfo>>,
     bounds: Bounds,
-    settings: Settings,
+    settings: CollectorSettings,
     /// When the ring was last found empty.
     through: u64,
     /// Since when work has gone unseen that no report has owned up to yet.
@@ -86,13 +88,13 @@ pub struct Run {
 }
 
 /// `None` if no eBPF was asked for.
-fn load(bounds: &Bounds, settings: &Settings) -> Result<Option<Source>, EbpfError> {
-    if !settings.choice.wants_ebpf() {
+fn load(bounds: &Bounds, settings: &CollectorSettings) -> Result<Option<Source>, EbpfError> {
+    if !settings.requested_level.wants_ebpf() {
         return Ok(None);
     }
     let mut source = Source::with_room_for(
         bounds.most_processes,
-        settings.choice.tier(),
+        settings.requested_level.tier(),
         settings.budget,
         settings.portable,
     )?;
@@ -114,14 +116,14 @@ fn wake_on(wakeups: &Epoll, fd: BorrowedFd) -> io::Result<()> {
 impl Run {
     pub fn start(
         bounds: Bounds,
-        settings: Settings,
+        settings: CollectorSettings,
         sink: Sink,
         wake: &EventFd,
         announce: watch::Sender<Vec<ServerInfo>>,
         extension: Extension,
     ) -> Result<Self, StartError> {
         let source = match load(&bounds, &settings) {
-            Err(error) if settings.choice != Choice::Auto && !settings.may_fall_back => {
+            Err(error) if settings.requested_level != RequestedLevel::Auto && !settings.may_fall_back => {
                 return Err(error.into());
             }
             loaded => or_procfs(loaded),
@@ -176,10 +178,10 @@ impl Run {
     }
 
     /// A change between eBPF, procfs and an extension starts over, as a restart of the agent would.
-    fn configure(&mut self, choice: Choice, budget: f64) {
-        self.has_switched &= choice == Choice::Auto;
-        let choice = if self.has_switched { Choice::Extension } else { choice };
-        let was = std::mem::replace(&mut self.settings.choice, choice);
+    fn configure(&mut self, choice: RequestedLevel, budget: f64) {
+        self.has_switched &= choice == RequestedLevel::Auto;
+        let choice = if self.has_switched { RequestedLevel::Extension } else { choice };
+        let was = std::mem::replace(&mut self.settings.requested_level, choice);
         self.settings.budget = budget;
         self.chores.last = 0;
         match &mut self.source {
@@ -199,20 +201,20 @@ impl Run {
     /// Returns what to drop once the store has the events.
     fn take_events(&mut self) -> Vec<oneshot::Sender<()>> {
         let delivery = self.extension.inbox.take();
-        let may_switch = !delivery.events.is_empty() && self.settings.choice == Choice::Auto;
+        let may_switch = !delivery.events.is_empty() && self.settings.requested_level == RequestedLevel::Auto;
         if may_switch && !self.servers.may_be_probed() {
             // The sender may be a standby that has just been promoted.
             self.servers.review(self.source.as_ref().ok(), monotonic());
         }
         if may_switch && !self.servers.may_be_probed() {
             tracing::info!("collecting at extension, since one reports and eBPF follows no server");
-            self.configure(Choice::Extension, self.settings.budget);
+            self.configure(RequestedLevel::Extension, self.settings.budget);
             (self.source, self.has_switched) =
                 (Err("an extension reports, and eBPF follows no server".into()), true);
         }
         let servers = self.announce.borrow();
         for event in delivery.events {
-            if self.settings.choice == Choice::Extension {
+            if self.settings.requested_level == RequestedLevel::Extension {
                 self.extension.follow(event, &servers, &mut self.out);
             } else {
                 self.extension.annotate(&event, &servers, &mut self.out);
@@ -271,7 +273,7 @@ impl Run {
             if let Report::Activity(snapshot) = &report {
                 self.servers.audit.on_activity(snapshot);
                 self.servers.poll(snapshot, self.source.as_mut().ok(), monotonic(), &mut self.out);
-                if self.settings.choice == Choice::Extension {
+                if self.settings.requested_level == RequestedLevel::Extension {
                     self.extension.take_snapshot(snapshot, &mut self.out);
                 }
             }
@@ -376,7 +378,7 @@ impl Run {
                 (chores || changed || at_once || self.servers.has_changes()).then(|| source.status())
             }
             Err(reason) => (chores || self.servers.has_changes()).then(|| CollectorStatus {
-                level: if self.settings.choice == Choice::Extension {
+                level: if self.settings.requested_level == RequestedLevel::Extension {
                     Level::Extension
                 } else {
                     Level::Procfs
@@ -400,7 +402,10 @@ impl Run {
     fn report_progress(&mut self) {
         let (clock, polled) = (self.out.clock, self.servers.polled_through().unwrap_or(u64::MAX));
         let missed = self.blind_since.take().map(|since| clock.wall(since)..clock.wall(monotonic()));
-        self.out.send(Report::Progress(Progress { through: clock.wall(self.through.min(polled)), missed }));
+        self.out.send(Report::Progress(CollectorProgress {
+            through: clock.wall(self.through.min(polled)),
+            missed,
+        }));
     }
 
     fn publish(&mut self) {

@@ -9,7 +9,7 @@ use yagpcc_target::{Admission, Postmaster, Search, Stranger, owner_of, works_in}
 use yagpcc_tracker::output::Output;
 
 use crate::{
-    Choice, Settings,
+    CollectorSettings, RequestedLevel,
     audit::Audit,
     ebpf,
     outages::Outages,
@@ -23,7 +23,7 @@ const MAX_CANDIDATES: usize = 64;
 /// Finding a server and taking in its processes needs no more open files than this at once.
 const SPARE_FILES: usize = 4;
 /// Each is warned of once. A user with subordinate ids has thousands.
-const MOST_STRANGERS: usize = 64;
+const MAX_STRANGERS: usize = 64;
 
 pub struct Servers {
     admission: Arc<Admission>,
@@ -51,7 +51,7 @@ fn is_short_of_files() -> bool {
 }
 
 impl Servers {
-    pub fn new(bounds: &super::Bounds, settings: &Settings) -> Self {
+    pub fn new(bounds: &super::Bounds, settings: &CollectorSettings) -> Self {
         Self {
             admission: Arc::new(bounds.admission(settings)),
             strangers: Vec::new(),
@@ -62,7 +62,7 @@ impl Servers {
             outages: Outages::expecting(&settings.data_directories),
             audit: Audit::default(),
             may_have_missed_one: false,
-            are_polled: settings.choice != Choice::Extension,
+            are_polled: settings.requested_level != RequestedLevel::Extension,
             mirrors: Vec::new(),
             watched: Vec::new(),
             survivors: Vec::new(),
@@ -94,7 +94,7 @@ impl Servers {
     }
 
     fn warn_of(&mut self, stranger: Stranger) {
-        if self.strangers.len() < MOST_STRANGERS && !self.strangers.contains(&stranger.uid) {
+        if self.strangers.len() < MAX_STRANGERS && !self.strangers.contains(&stranger.uid) {
             self.strangers.push(stranger.uid);
             tracing::warn!("{stranger}");
         }
@@ -220,7 +220,7 @@ impl Servers {
         status.problems.extend(self.outages.problems());
         status.problems.extend(self.watched.iter().filter_map(Watched::problem));
         status.problems.extend_from_slice(&self.audit.findings.problems);
-        status.doubts.clone_from(&self.audit.findings.doubts);
+        status.audit_marks.clone_from(&self.audit.findings.doubts);
     }
 
     /// Lets go of the servers that have stopped, and polls what is left of them.

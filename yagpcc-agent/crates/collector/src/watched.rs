@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io};
 
-use yagpcc_model::{Gap, Problem, ProblemKind, ServerInfo, Timestamp};
+use yagpcc_model::{Limitation, Problem, ProblemKind, ServerInfo, Timestamp};
 use yagpcc_target::{InspectError, Inspector, Layouts, Postmaster, Target};
 use yagpcc_tracker::output::{Output, UnfinishedWork};
 
@@ -66,7 +66,7 @@ impl Watched {
             data_directory: postmaster.data_directory.clone(),
             uid: postmaster.uid,
             probed: false,
-            gaps: Vec::new(),
+            limitations: Vec::new(),
             port: postmaster.port,
             segment: postmaster.segment,
             started: None,
@@ -160,7 +160,7 @@ impl Watched {
     fn describe(&mut self, target: &Target) {
         self.info.epoch = Some(target.epoch(&self.postmaster));
         self.info.started = Some(target.started);
-        self.info.gaps.clone_from(&target.gaps);
+        self.info.limitations.clone_from(&target.gaps);
     }
 
     fn probe(&mut self, target: Target, source: &mut ebpf::Source, now: u64, out: &mut Output) {
@@ -193,7 +193,7 @@ impl Watched {
             );
         }
         let (cause, remedy) = why.split_once("; ").unwrap_or((&why, ""));
-        self.info.gaps = vec![Gap::new("everything that needs eBPF", cause, remedy)];
+        self.info.limitations = vec![Limitation::new("everything that needs eBPF", cause, remedy)];
         self.inspector = None;
         if before.is_none() {
             self.info.watched_since = Timestamp::now();

@@ -8,7 +8,7 @@ use yagpcc_present::moment;
 const WIDTH: f64 = 600.0;
 const HEIGHT: f64 = 100.0;
 /// Of more points, only some have a tooltip.
-const MOST_TIPS: usize = 100;
+const MAX_TIPS: usize = 100;
 
 pub struct Chart<'a> {
     pub title: &'a str,
@@ -62,7 +62,7 @@ impl Chart<'_> {
         let top = self.lines.iter().flat_map(|(_, points)| points).map(|point| point.1).fold(0.0, f64::max);
         let (scale, times) =
             (if top > 0.0 { top } else { 1.0 }, self.lines.first().map_or(&[][..], |line| &line.1));
-        let every = times.len().div_ceil(MOST_TIPS).max(1);
+        let every = times.len().div_ceil(MAX_TIPS).max(1);
         let tip_seconds = self.step * i64::try_from(every).unwrap_or(1);
         html! {
             figure.card.chart {

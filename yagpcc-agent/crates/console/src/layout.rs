@@ -40,7 +40,7 @@ fn banner(problems: &[Problem]) -> Markup {
 
 /// With no `api`, the visitor is not signed in.
 pub fn render(page: &Page, api: Option<&Api>) -> Markup {
-    let place = api.map(|api| &api.place);
+    let place = api.map(|api| &api.identity);
     let problems = api.map(|api| api.node.status().problems).unwrap_or_default();
     html! {
         (DOCTYPE)

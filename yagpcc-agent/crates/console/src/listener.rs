@@ -34,7 +34,7 @@ impl Listener {
 
     /// `names` are further ones that browsers may know this host by. Returns only if serving fails.
     pub async fn serve(self, api: Arc<Api>, mut names: Vec<String>) -> Result<(), tonic::transport::Error> {
-        names.extend(["localhost".into(), api.place.hostname.clone()]);
+        names.extend(["localhost".into(), api.identity.hostname.clone()]);
         let console = Arc::new(Console {
             api,
             names,

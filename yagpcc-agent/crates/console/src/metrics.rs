@@ -153,7 +153,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
         agent.get_ref(),
         api.get_history_status(Request::new(ext::GetHistoryStatusRequest {})).await?.get_ref(),
     );
-    add_servers(&mut out, agent.get_ref(), &api.place.hostname);
+    add_servers(&mut out, agent.get_ref(), &api.identity.hostname);
     add_hosts(&mut out, &api.get_cluster(Request::new(ext::GetClusterRequest {})).await?.get_ref().hosts);
     out.text().map_err(|error| Status::internal(error.to_string()))
 }

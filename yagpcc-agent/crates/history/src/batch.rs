@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{SegmentKey, Timestamp};
-use yagpcc_store::{Attendance, BatchLimit, Found, Store};
+use yagpcc_store::{Attendance, BatchLimit, QueryRecord, Store};
 
 use crate::{
     records,
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Default)]
 pub struct Batch {
     /// By time, which is the order of the table.
-    pub finished: Vec<(Found, Attendance)>,
+    pub finished: Vec<(QueryRecord, Attendance)>,
     pub snapshots: Vec<Snapshot>,
     hosts: Arc<BTreeMap<SegmentKey, String>>,
     own_name: String,
@@ -62,7 +62,7 @@ impl Batch {
 
     pub fn slice_rows(&self) -> impl Iterator<Item = Vec<Value<'_>>> {
         let distributed = self.finished.iter().filter_map(|(found, _)| match found {
-            Found::Precise(statement) if statement.distribution.is_some() => Some(statement),
+            QueryRecord::Precise(statement) if statement.distribution.is_some() => Some(statement),
             _ => None,
         });
         distributed.flat_map(|statement| {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use yagpcc_model::{Status, Timestamp};
+use yagpcc_model::{StatementStatus, Timestamp};
 
 use crate::{
     records::status_name,
@@ -15,7 +15,7 @@ pub struct Filter {
     pub period: Range<Timestamp>,
     pub users: Vec<String>,
     pub databases: Vec<String>,
-    pub statuses: Vec<Status>,
+    pub statuses: Vec<StatementStatus>,
     pub query_ids: Vec<u64>,
     pub text: String,
     pub nested: bool,

@@ -92,7 +92,7 @@ impl fmt::Display for Location {
 }
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct HistorySettings {
     pub location: Location,
     pub retention: Duration,
     pub max_bytes: u64,
@@ -103,7 +103,7 @@ pub struct Settings {
     pub hostname: String,
 }
 
-impl Settings {
+impl HistorySettings {
     fn cutoff(&self, now: Timestamp) -> Timestamp {
         Timestamp(now.0.saturating_sub(self.retention.as_nanos().try_into().unwrap_or(i64::MAX)).max(0))
     }
@@ -168,7 +168,7 @@ pub struct Progress {
 
 /// What the writer and the readers share.
 struct Shared {
-    settings: Settings,
+    settings: HistorySettings,
     store: Arc<RwLock<Store>>,
     progress: Mutex<Progress>,
     runtime: tokio::runtime::Handle,
@@ -244,7 +244,7 @@ pub struct History {
 
 impl History {
     /// Call it inside a runtime, and before anything is collected.
-    pub fn start(settings: Settings, store: &Arc<RwLock<Store>>) -> io::Result<Self> {
+    pub fn start(settings: HistorySettings, store: &Arc<RwLock<Store>>) -> io::Result<Self> {
         let is_on = !matches!(settings.location, Location::Off);
         let progress = Progress { error: (!is_on).then(off), ..Progress::default() }.into();
         let shared = Arc::new(Shared {
@@ -267,7 +267,7 @@ impl History {
         Ok(Self { shared, readers: [(); 2].map(|()| Arc::new(Semaphore::new(READERS))), requests, writing })
     }
 
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &HistorySettings {
         &self.shared.settings
     }
 

@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use yagpcc_model::{Metric, QueryKey, Timestamp};
-use yagpcc_store::Found;
+use yagpcc_store::QueryRecord;
 
 use crate::{
     Filter, Reader, Result, Snapshot, Stored,
@@ -35,8 +35,8 @@ impl Position {
 
     pub fn of(stored: &Stored, order: Option<Metric>) -> Self {
         let metrics = match &stored.found {
-            Found::Precise(statement) => &statement.metrics,
-            Found::Aggregated(_, bucket) => &bucket.metrics,
+            QueryRecord::Precise(statement) => &statement.metrics,
+            QueryRecord::Aggregated(_, bucket) => &bucket.metrics,
         };
         Self::new(
             order.map_or(0, |metric| metrics[metric]),

@@ -1,7 +1,7 @@
 //! Which rows give way first when history reaches its size limit.
 
-use yagpcc_model::{Metric, Status};
-use yagpcc_store::{Found, SLOW_NANOS};
+use yagpcc_model::{Metric, StatementStatus};
+use yagpcc_store::{QueryRecord, SLOW_NANOS};
 
 /// How valuable a row is. The numbers are stored.
 ///
@@ -20,10 +20,14 @@ pub enum Tier {
 impl Tier {
     pub const ALL: [Self; 3] = [Self::Brief, Self::SlowFailure, Self::Slow];
 
-    pub fn of(found: &Found) -> Self {
+    pub fn of(found: &QueryRecord) -> Self {
         match found {
-            Found::Precise(statement) if found.is_slow() && statement.status == Status::Done => Self::Slow,
-            Found::Precise(_) if found.is_slow() => Self::SlowFailure,
+            QueryRecord::Precise(statement)
+                if found.is_slow() && statement.status == StatementStatus::Done =>
+            {
+                Self::Slow
+            }
+            QueryRecord::Precise(_) if found.is_slow() => Self::SlowFailure,
             _ => Self::Brief,
         }
     }

@@ -21,7 +21,7 @@ use crate::{
 const WRITE_EVERY: Duration = Duration::from_secs(1);
 /// While nothing is written, only age makes rows go.
 const TRIM_EVERY: Duration = Duration::from_mins(1);
-const MOST_WAITING_SNAPSHOTS: usize = 20_000;
+const MAX_WAITING_SNAPSHOTS: usize = 20_000;
 
 pub enum Request {
     Stop,
@@ -123,7 +123,7 @@ impl Writer {
         let store = self.shared.store.read();
         let clients = store.sessions().filter(|session| session.summary.is_client && !session.is_own());
         let mut busy = clients.filter(|session| session.observed > last || session.state().name != "idle");
-        let room = MOST_WAITING_SNAPSHOTS.saturating_sub(self.snapshots.len());
+        let room = MAX_WAITING_SNAPSHOTS.saturating_sub(self.snapshots.len());
         self.snapshots.extend(busy.by_ref().take(room).map(|session| Snapshot::of(session, now)));
         self.shared.progress.lock().dropped += busy.count() as u64;
     }

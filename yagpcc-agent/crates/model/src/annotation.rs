@@ -54,7 +54,7 @@ impl Annotation {
     /// `ccnt` is the extension's. A key that was given out before the executor started is one below it.
     pub fn is_about(&self, ccnt: i32, statement: &Statement) -> bool {
         let is_its_own_plan = self.is_top_level || (self.shape != 0 && self.shape == statement.sql.shape.id);
-        let took_count = statement.distribution.as_ref().is_some_and(|it| it.counts.contains(ccnt));
+        let took_count = statement.distribution.as_ref().is_some_and(|it| it.commands.contains(ccnt));
         statement.key.ccnt == ccnt
             || (statement.key.ccnt == ccnt.wrapping_sub(1)
                 && statement.depth == 0
@@ -111,7 +111,7 @@ fn stored(analysis: String) -> Analysis {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Counted, Plan, SessionKey, Timestamp};
+    use crate::{NodeCount, Plan, SessionKey, Timestamp};
 
     const OWN: &str =
         "Limit  (cost=0.00..1.00 rows=1 width=4)\n  ->  Seq Scan on t  (cost=0.00..9.00 rows=9 width=4)\n";
@@ -119,7 +119,7 @@ mod tests {
         ->  Seq Scan on public.t  (cost=0.00..9.00 rows=9 width=4)\n        Output: n\n";
 
     fn annotated(annotation: &Annotation) -> Statement {
-        let counts = [((0, 2), Counted { rows: 7, loops: 1 })].into_iter().collect();
+        let counts = [((0, 2), NodeCount { rows: 7, loops: 1 })].into_iter().collect();
         let plan = Plan {
             text: OWN.into(),
             analysis: Analysis::Live(vec![Some(1), Some(2)], counts),

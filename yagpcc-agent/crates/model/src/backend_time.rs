@@ -5,7 +5,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use crate::{Breakdown, Metric, Metrics, PARTS, SegmentKey, Share};
+use crate::{Breakdown, Metric, Metrics, PARTS, SegmentKey, SliceStats};
 
 /// The process of one slice that spent the most time on anything but the interconnect.
 #[derive(Debug)]
@@ -31,7 +31,7 @@ pub struct StatementTime {
 }
 
 impl BusiestProcesses {
-    pub fn add(&mut self, segment: SegmentKey, share: &Share) {
+    pub fn add(&mut self, segment: SegmentKey, share: &SliceStats) {
         let own_time = share.own_time();
         if self.by_slice.get(&share.slice).is_none_or(|busiest| own_time >= busiest.own_time) {
             self.by_slice.insert(share.slice, Busiest { segment, own_time, metrics: share.metrics.clone() });
@@ -97,7 +97,7 @@ mod tests {
     use super::*;
     use crate::{
         Metric::{DiskWait, InterconnectWait, LockWait, UserCpu},
-        Status, Timestamp,
+        StatementStatus, Timestamp,
     };
 
     type Parts<'a> = &'a [(Metric, u64)];
@@ -116,9 +116,9 @@ mod tests {
     fn divide(backend: Parts, executors: &[(i32, i32, u64, Parts)]) -> StatementTime {
         let mut busiest = BusiestProcesses::default();
         for &(index, slice, total, parts) in executors {
-            let share = Share {
+            let share = SliceStats {
                 slice,
-                status: Status::Done,
+                status: StatementStatus::Done,
                 began: Timestamp(0),
                 observed: Timestamp(0).plus_nanos(total),
                 metrics: process(total, parts),

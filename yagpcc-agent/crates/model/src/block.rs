@@ -10,15 +10,19 @@ use std::collections::BTreeMap;
 use prost::encoding::encode_varint;
 use smallvec::SmallVec;
 
-use crate::{ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Share, Status, Timestamp, Work};
+use crate::{
+    ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Slice, SliceStats, StatementStatus,
+    Timestamp,
+};
 
-const STATUSES: [Status; 4] = [Status::Started, Status::Done, Status::Failed, Status::Canceled];
+const STATUSES: [StatementStatus; 4] =
+    [StatementStatus::Started, StatementStatus::Done, StatementStatus::Failed, StatementStatus::Canceled];
 
 /// Below this size, shares of one process and slice are not worth merging.
 const SMALL_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, Default)]
-pub struct Block {
+pub struct PackedSlices {
     pub total: Metrics,
     pub slices: SmallVec<[i32; 4]>,
     /// `None` while it is empty.
@@ -92,16 +96,16 @@ impl Metric {
 
 /// A share whose figures are still packed, and so a tenth of the size.
 #[derive(Clone, Copy, Debug)]
-pub struct PackedShare<'a> {
+pub struct PackedStats<'a> {
     pub executor: ExecutorId,
     pub slice: i32,
-    status: Status,
+    status: StatementStatus,
     pub(super) began: Timestamp,
     pub(super) observed: Timestamp,
     metrics: &'a [u8],
 }
 
-impl<'a> PackedShare<'a> {
+impl<'a> PackedStats<'a> {
     #[inline]
     fn read(mut bytes: &'a [u8], clock_offset: i64) -> Option<Self> {
         let mut next = || take_varint(&mut bytes);
@@ -121,28 +125,28 @@ impl<'a> PackedShare<'a> {
 
     /// With the metrics after `last` left at zero, which is quicker. `None` if it is malformed.
     #[inline]
-    pub fn unpack(&self, last: Metric) -> Option<Share> {
+    pub fn unpack(&self, last: Metric) -> Option<SliceStats> {
         let Self { slice, status, began, observed, .. } = *self;
-        let mut share = Share { slice, status, began, observed, metrics: Metrics::default() };
+        let mut share = SliceStats { slice, status, began, observed, metrics: Metrics::default() };
         read_metrics(self.metrics, last, |metric, value| share.metrics[metric] = value).map(|()| share)
     }
 }
 
-impl Block {
-    pub fn of(work: &Work) -> Self {
+impl PackedSlices {
+    pub fn of(work: &Slice) -> Self {
         let mut block = Self::default();
         block.add(work);
         block
     }
 
-    pub fn add(&mut self, work: &Work) {
-        self.push(work.executor, &work.share);
+    pub fn add(&mut self, work: &Slice) {
+        self.push(work.executor, &work.stats);
         self.quality.get_or_insert(work.quality).merge(&work.quality);
         self.waits_for_lock |= work.waits_for_lock;
         self.nodes.add(&work.nodes);
     }
 
-    pub fn push(&mut self, executor: ExecutorId, share: &Share) {
+    pub fn push(&mut self, executor: ExecutorId, share: &SliceStats) {
         let mut bytes = Vec::with_capacity(128);
         let ExecutorId { segment, pid } = executor;
         for number in [segment.index.saturating_add(1), segment.dbid, pid, share.slice] {
@@ -186,7 +190,7 @@ impl Block {
 
     /// Merges the shares of one process and slice, of which a loop makes one in each round.
     fn compact(&mut self) {
-        let mut merged = BTreeMap::<_, Box<Share>>::new();
+        let mut merged = BTreeMap::<_, Box<SliceStats>>::new();
         for (executor, share) in self.iter() {
             let entry = merged.entry((executor, share.slice));
             entry.and_modify(|sum| sum.merge(&share)).or_insert_with(|| Box::new(share));
@@ -199,20 +203,20 @@ impl Block {
         (self.total, self.compacted) = (total, self.packed.len());
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (ExecutorId, Share)> {
+    pub fn iter(&self) -> impl Iterator<Item = (ExecutorId, SliceStats)> {
         self.iter_up_to(Metric::LAST)
     }
 
     /// With the metrics after `last` left at zero, which is quicker. It ends at a malformed share.
-    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, Share)> {
-        self.packed_shares().map_while(move |packed| Some((packed.executor, packed.unpack(last)?)))
+    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, SliceStats)> {
+        self.packed_stats().map_while(move |packed| Some((packed.executor, packed.unpack(last)?)))
     }
 
-    pub fn packed_shares(&self) -> impl Iterator<Item = PackedShare<'_>> {
+    pub fn packed_stats(&self) -> impl Iterator<Item = PackedStats<'_>> {
         let mut rest = &self.packed[..];
         std::iter::from_fn(move || {
             let len = take_varint(&mut rest)?;
-            PackedShare::read(rest.split_off(..usize::try_from(len).ok()?)?, self.clock_offset)
+            PackedStats::read(rest.split_off(..usize::try_from(len).ok()?)?, self.clock_offset)
         })
     }
 }
@@ -249,12 +253,12 @@ mod tests {
 
     #[test]
     fn a_loop_takes_no_more_room_than_its_processes_and_loses_nothing() {
-        let mut sum = Block::default();
+        let mut sum = PackedSlices::default();
         for round in 0..10_000 {
             let clock_offset = i64::from(round % 2) * 5000;
-            sum.merge(&Block {
+            sum.merge(&PackedSlices {
                 clock_offset,
-                ..Block::of(&Work::example(round % 3 - 1, 1, 1, Status::Done, 7))
+                ..PackedSlices::of(&Slice::example(round % 3 - 1, 1, 1, StatementStatus::Done, 7))
             });
         }
         let cpu = sum.iter().map(|(_, share)| share.metrics[Metric::Cpu]).sum::<u64>();
@@ -267,7 +271,7 @@ mod tests {
 
         #[test]
         fn any_bytes_can_be_read(packed in vec(prop_oneof![0..40_u8, any::<u8>()], 0..300), clock_offset: i64) {
-            let (block, mut copy) = (Block { packed, clock_offset, ..Block::default() }, Block::default());
+            let (block, mut copy) = (PackedSlices { packed, clock_offset, ..PackedSlices::default() }, PackedSlices::default());
             block.iter().for_each(|(executor, share)| copy.push(executor, &share));
             prop_assert!(block.iter().map(|(_, share)| share.metrics).eq(copy.iter().map(|(_, share)| share.metrics)));
         }

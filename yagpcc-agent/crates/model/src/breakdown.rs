@@ -1,6 +1,6 @@
 //! Where the time went.
 
-use crate::{Metric, Metrics, Share};
+use crate::{Metric, Metrics, SliceStats};
 
 /// What a sleeping process waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Breakdown {
     }
 }
 
-impl Share {
+impl SliceStats {
     /// The time that its process did not spend waiting for the others. The process with the most of it
     /// holds the others up.
     pub fn own_time(&self) -> u64 {

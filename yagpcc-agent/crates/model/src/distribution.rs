@@ -5,20 +5,20 @@ use std::{collections::BTreeMap, sync::Arc};
 use smallvec::SmallVec;
 
 use crate::{
-    Block, Change, ExecutorId, Metric, Metrics, NodeCounts, PackedShare, Quality, SegmentKey, Share, Source,
-    StepKind,
+    ExecutorId, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality, SegmentKey, SliceSource,
+    SliceStats, SliceUpdate, StepKind,
 };
 
 /// The values that `gp_command_count` took while a statement ran. The server counts a simple query
 /// twice and each nested statement once more, and segments get whichever value is current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Counts {
+pub struct CommandRange {
     pub first: i32,
     /// Below `first` if the server never counted it.
     pub last: i32,
 }
 
-impl Counts {
+impl CommandRange {
     pub const NONE: Self = Self { first: 1, last: 0 };
     /// For `last`, while only the segments can tell.
     pub const OPEN: i32 = i32::MAX;
@@ -37,7 +37,7 @@ pub enum Generator {
 #[derive(Clone, Debug)]
 pub struct Distribution {
     pub coordinator: SegmentKey,
-    pub counts: Counts,
+    pub commands: CommandRange,
     /// `None` if it has no plan, or none was seen.
     pub generator: Option<Generator>,
     /// Its segments may work on after it has ended, as a cursor's do.
@@ -45,18 +45,18 @@ pub struct Distribution {
     /// This matters only for a nested statement.
     pub step_kind: StepKind,
     /// Empty until the store joins the executors' reports to it.
-    pub shares: Shares,
+    pub work: SegmentWork,
 }
 
 impl Distribution {
-    pub fn new(coordinator: SegmentKey, counts: Counts) -> Box<Self> {
+    pub fn new(coordinator: SegmentKey, counts: CommandRange) -> Box<Self> {
         Box::new(Self {
             coordinator,
-            counts,
+            commands: counts,
             generator: None,
             lingers: false,
             step_kind: StepKind::Plan,
-            shares: Shares::default(),
+            work: SegmentWork::default(),
         })
     }
 }
@@ -73,32 +73,32 @@ pub struct Skew {
 
 /// Executors' work. A clone shares the blocks.
 #[derive(Clone, Debug, Default)]
-pub struct Shares {
-    finished: Option<Arc<Block>>,
+pub struct SegmentWork {
+    finished: Option<Arc<PackedSlices>>,
     /// By count, since one host can run several of a statement's.
-    running: BTreeMap<(i32, Source), Arc<Block>>,
+    running: BTreeMap<(i32, SliceSource), Arc<PackedSlices>>,
     pub quality: Option<Quality>,
 }
 
-impl Shares {
+impl SegmentWork {
     /// Returns the block that the change replaces.
-    pub fn apply(&mut self, ccnt: i32, change: &Change) -> Option<Arc<Block>> {
+    pub fn apply(&mut self, ccnt: i32, change: &SliceUpdate) -> Option<Arc<PackedSlices>> {
         if let Some(quality) = change.quality() {
             self.quality.get_or_insert(quality).merge(&quality);
         }
         match change {
-            Change::Finished(block) => {
+            SliceUpdate::Finished(block) => {
                 self.add_finished(block);
                 None
             }
-            Change::Running(source, Some(block)) => {
+            SliceUpdate::Running(source, Some(block)) => {
                 self.running.insert((ccnt, source.clone()), Arc::clone(block))
             }
-            Change::Running(source, None) => self.running.remove(&(ccnt, source.clone())),
+            SliceUpdate::Running(source, None) => self.running.remove(&(ccnt, source.clone())),
         }
     }
 
-    fn add_finished(&mut self, block: &Arc<Block>) {
+    fn add_finished(&mut self, block: &Arc<PackedSlices>) {
         match &mut self.finished {
             Some(sum) => Arc::make_mut(sum).merge(block),
             none => *none = Some(Arc::clone(block)),
@@ -118,34 +118,35 @@ impl Shares {
     }
 
     /// Each with its count.
-    pub fn running(&self) -> impl Iterator<Item = (i32, &Block)> {
+    pub fn running(&self) -> impl Iterator<Item = (i32, &PackedSlices)> {
         self.running.iter().map(|((ccnt, _), block)| (*ccnt, &**block))
     }
 
     /// What is running under these counts, as the changes that reported it.
-    pub fn running_changes(&self, counts: Counts) -> impl Iterator<Item = (i32, Change)> {
+    pub fn running_changes(&self, counts: CommandRange) -> impl Iterator<Item = (i32, SliceUpdate)> {
         let within = self.running.iter().filter(move |((ccnt, _), _)| counts.contains(*ccnt));
-        within
-            .map(|((ccnt, source), block)| (*ccnt, Change::Running(source.clone(), Some(Arc::clone(block)))))
+        within.map(|((ccnt, source), block)| {
+            (*ccnt, SliceUpdate::Running(source.clone(), Some(Arc::clone(block))))
+        })
     }
 
-    fn blocks(&self) -> impl Iterator<Item = &Block> {
+    fn blocks(&self) -> impl Iterator<Item = &PackedSlices> {
         self.finished.iter().chain(self.running.values()).map(|block| &**block)
     }
 
     /// A process can come several times: with each slice that it has run, and with what it is running.
-    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, Share)> {
+    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, SliceStats)> {
         self.blocks().flat_map(move |block| block.iter_up_to(last))
     }
 
     /// In the order of their processes and slices.
-    pub fn sorted(&self) -> Vec<PackedShare<'_>> {
+    pub fn sorted(&self) -> Vec<PackedStats<'_>> {
         let (mut blocks, mut all) = (self.blocks().collect::<Vec<_>>(), Vec::new());
         // A host's segments mostly lie side by side, which leaves the last sort little to do.
-        blocks.sort_by_cached_key(|block| block.packed_shares().next().map(|first| first.executor));
+        blocks.sort_by_cached_key(|block| block.packed_stats().next().map(|first| first.executor));
         for block in blocks {
             let start = all.len();
-            all.extend(block.packed_shares());
+            all.extend(block.packed_stats());
             all[start..].sort_by_key(|share| (share.executor, share.slice));
         }
         all.sort_by_key(|share| (share.executor, share.slice));
@@ -162,7 +163,7 @@ impl Shares {
         sum
     }
 
-    pub fn slices(&self) -> usize {
+    pub fn slice_count(&self) -> usize {
         let mut slices = SmallVec::<[i32; 8]>::new();
         for slice in self.blocks().flat_map(|block| &block.slices) {
             if let Err(place) = slices.binary_search(slice) {
@@ -184,14 +185,16 @@ impl Shares {
 
     /// Roughly what it takes in memory.
     pub fn bytes(&self) -> usize {
-        self.blocks().map(|block| size_of::<Block>() + block.packed.capacity() + block.nodes.bytes()).sum()
+        self.blocks()
+            .map(|block| size_of::<PackedSlices>() + block.packed.capacity() + block.nodes.bytes())
+            .sum()
     }
 
     /// That of the slice in which the busiest segment is the most CPU time above the mean. By the
     /// ratio alone, a slice that does next to nothing would often win.
     pub fn skew(&self) -> Option<Skew> {
         let mut slices = BTreeMap::<_, foldhash::HashMap<_, u64>>::new();
-        for share in self.blocks().flat_map(Block::packed_shares) {
+        for share in self.blocks().flat_map(PackedSlices::packed_stats) {
             let cpu = slices.entry(share.slice).or_default().entry(share.executor.segment).or_default();
             *cpu = cpu.saturating_add(share.cpu());
         }
@@ -206,16 +209,16 @@ impl Shares {
     }
 }
 
-impl super::Work {
+impl super::Slice {
     /// By the one process of that segment that runs that slice.
-    pub fn example(index: i32, slice: i32, ccnt: i32, status: super::Status, cpu: u64) -> Self {
+    pub fn example(index: i32, slice: i32, ccnt: i32, status: super::StatementStatus, cpu: u64) -> Self {
         let mut metrics = Metrics::default();
         (metrics[Metric::Cpu], metrics[Metric::Rss]) = (cpu, cpu);
         let at = super::Timestamp(0);
         Self {
             executor: ExecutorId { segment: SegmentKey { index, dbid: index + 2 }, pid: slice },
             ccnt,
-            share: Share { slice, status, began: at, observed: at, metrics },
+            stats: SliceStats { slice, status, began: at, observed: at, metrics },
             quality: Quality::default(),
             waits_for_lock: false,
             nodes: NodeCounts::default(),
@@ -226,14 +229,14 @@ impl super::Work {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Status, Work};
+    use crate::{Slice, StatementStatus};
 
     #[test]
     fn skew_is_that_of_the_slice_where_it_costs_most() {
-        let mut shares = Shares::default();
+        let mut shares = SegmentWork::default();
         assert_eq!(shares.skew(), None);
         for (index, slice, cpu) in [(0, 1, 9), (1, 1, 0), (0, 2, 200), (1, 2, 600), (0, 3, 5000)] {
-            shares.apply(1, &Change::from(&Work::example(index, slice, 1, Status::Done, cpu)));
+            shares.apply(1, &SliceUpdate::from(&Slice::example(index, slice, 1, StatementStatus::Done, cpu)));
         }
         let skew = shares.skew().unwrap();
         assert_eq!((skew.slice, skew.busiest), (2, 1));

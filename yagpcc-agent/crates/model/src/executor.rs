@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Block, Metrics, NodeCounts, Owner, Quality, SegmentKey, Status, Timestamp};
+use crate::{Metrics, NodeCounts, Owner, PackedSlices, Quality, SegmentKey, StatementStatus, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ExecutorId {
@@ -33,7 +33,7 @@ pub struct Executor {
 
 /// Whose running figures replace each other.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
+pub enum SliceSource {
     /// One on this host.
     Executor(ExecutorId),
     /// All those on another.
@@ -42,14 +42,14 @@ pub enum Source {
 
 /// News of one count of one session.
 #[derive(Clone, Debug)]
-pub enum Change {
+pub enum SliceUpdate {
     /// To be added, once.
-    Finished(Arc<Block>),
+    Finished(Arc<PackedSlices>),
     /// All that the source is running now.
-    Running(Source, Option<Arc<Block>>),
+    Running(SliceSource, Option<Arc<PackedSlices>>),
 }
 
-impl Change {
+impl SliceUpdate {
     pub fn quality(&self) -> Option<Quality> {
         match self {
             Self::Finished(block) | Self::Running(_, Some(block)) => block.quality,
@@ -58,37 +58,37 @@ impl Change {
     }
 }
 
-impl From<&Work> for Change {
-    fn from(work: &Work) -> Self {
-        let block = Arc::new(Block::of(work));
-        if work.share.status.is_final() {
+impl From<&Slice> for SliceUpdate {
+    fn from(work: &Slice) -> Self {
+        let block = Arc::new(PackedSlices::of(work));
+        if work.stats.status.is_final() {
             Self::Finished(block)
         } else {
-            Self::Running(Source::Executor(work.executor), Some(block))
+            Self::Running(SliceSource::Executor(work.executor), Some(block))
         }
     }
 }
 
 /// What one slice of a statement cost on one segment.
 #[derive(Clone, Debug)]
-pub struct Share {
+pub struct SliceStats {
     /// -1 for the coordinator's own backend, and 0 for a command without a plan.
     pub slice: i32,
-    pub status: Status,
+    pub status: StatementStatus,
     pub began: Timestamp,
     /// When the figures were read; once it has finished, its end.
     pub observed: Timestamp,
     pub metrics: Metrics,
 }
 
-impl Share {
+impl SliceStats {
     /// The sum runs while any part does, and has failed if any has.
     pub fn merge(&mut self, other: &Self) {
         let weight = |status| match status {
-            Status::Done => 0,
-            Status::Canceled => 1,
-            Status::Failed => 2,
-            Status::Submitted | Status::Started | Status::Cancelling => 3,
+            StatementStatus::Done => 0,
+            StatementStatus::Canceled => 1,
+            StatementStatus::Failed => 2,
+            StatementStatus::Submitted | StatementStatus::Started | StatementStatus::Cancelling => 3,
         };
         self.status = std::cmp::max_by_key(other.status, self.status, |&status| weight(status));
         (self.began, self.observed) = (self.began.min(other.began), self.observed.max(other.observed));
@@ -99,11 +99,11 @@ impl Share {
 /// What an executor has done for one message from its coordinator. Until the message is finished,
 /// each report replaces the one before.
 #[derive(Clone, Debug)]
-pub struct Work {
+pub struct Slice {
     pub executor: ExecutorId,
     /// `gp_command_count` as it was sent; 0 for work that only the session can be charged with.
     pub ccnt: i32,
-    pub share: Share,
+    pub stats: SliceStats,
     pub quality: Quality,
     pub waits_for_lock: bool,
     pub nodes: NodeCounts,

@@ -2,11 +2,11 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{Block, ExecutorId, Owner, SegmentKey, SessionRef, Timestamp};
+use crate::{ExecutorId, Owner, PackedSlices, SegmentKey, SessionRef, Timestamp};
 
 /// How far a collector has got.
 #[derive(Clone, Debug, Default)]
-pub struct Progress {
+pub struct CollectorProgress {
     /// Whatever finished before this has been reported, or is in `missed`.
     pub through: Timestamp,
     /// When work went unseen or was lost.
@@ -15,7 +15,7 @@ pub struct Progress {
 
 /// A segment that an agent follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Watched {
+pub struct WatchedSegment {
     pub segment: SegmentKey,
     pub port: u16,
     pub since: Timestamp,
@@ -23,16 +23,16 @@ pub struct Watched {
 
 /// One session's executors on one host.
 #[derive(Clone, Debug)]
-pub struct Roster {
+pub struct SessionExecutors {
     pub owner: Arc<Owner>,
     pub executors: Vec<ExecutorId>,
 }
 
 #[derive(Clone, Debug)]
-pub struct HostWork {
+pub struct HostSlices {
     pub session: SessionRef,
     pub ccnt: i32,
-    pub block: Arc<Block>,
+    pub slices: Arc<PackedSlices>,
 }
 
 /// A part that is `None` stands as it was.
@@ -42,9 +42,9 @@ pub struct HostReport {
     /// These two are as in [`Progress`].
     pub through: Timestamp,
     pub missed: Vec<Range<Timestamp>>,
-    pub segments: Option<Vec<Watched>>,
+    pub segments: Option<Vec<WatchedSegment>>,
     /// Each of these comes exactly once.
-    pub finished: Vec<HostWork>,
-    pub running: Option<Vec<HostWork>>,
-    pub rosters: Option<Vec<(SessionRef, Roster)>>,
+    pub finished: Vec<HostSlices>,
+    pub running: Option<Vec<HostSlices>>,
+    pub executors: Option<Vec<(SessionRef, SessionExecutors)>>,
 }

@@ -28,25 +28,25 @@ mod timing;
 pub use annotation::Annotation;
 pub use backend_time::{BusiestProcesses, StatementTime};
 pub use balance::{AUDIT_PATIENCE, CpuBalance, CpuSpent};
-pub use block::{Block, PackedShare, pack_metrics, unpack_metrics};
+pub use block::{PackedSlices, PackedStats, pack_metrics, unpack_metrics};
 pub use breakdown::{Breakdown, PARTS, ProcessRole, Wait};
-pub use distribution::{Counts, Distribution, Generator, Shares, Skew};
-pub use executor::{Change, Executor, ExecutorId, SessionRef, Share, Source, Work};
+pub use distribution::{CommandRange, Distribution, Generator, SegmentWork, Skew};
+pub use executor::{Executor, ExecutorId, SessionRef, Slice, SliceSource, SliceStats, SliceUpdate};
 pub use histogram::Histogram;
-pub use host::{HostReport, HostWork, Progress, Roster, Watched};
+pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
 pub use key::{BadQueryKey, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub use metric::{Merge, Metric, MetricSet, Unit};
 pub use metrics::{Metrics, PackedMetrics};
-pub use plan::{Analysis, Counted, NodeCounts, Plan};
-pub use problem::{Doubt, Problem, ProblemKind, ServerName};
+pub use plan::{Analysis, NodeCount, NodeCounts, Plan};
+pub use problem::{AuditMarks, Problem, ProblemKind, ServerName};
 pub use quality::{Level, Quality};
-pub use report::{Report, Sink, Usage};
+pub use report::{Report, SessionUsage, Sink};
 pub use server::{
-    CollectorStatus, ExtensionCounts, Gap, ProbeStatus, Segment, ServerInfo, ServerStatus, describe_mirror,
-    describe_server,
+    CollectorStatus, ExtensionCounts, Limitation, ProbeStatus, SegmentConfig, ServerInfo, ServerStatus,
+    describe_mirror, describe_server,
 };
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
-pub use statement::{Failure, Statement, Status};
-pub use step::{Step, StepKind};
+pub use statement::{Failure, Statement, StatementStatus};
+pub use step::{NestedStep, StepKind};
 pub use time::Timestamp;
 pub use timing::Timing;

@@ -3,25 +3,25 @@
 use std::{collections::BTreeMap, fmt::Write};
 
 /// No statement's plans have more nodes between them.
-const MOST_COUNTED: usize = 8192;
+const MAX_COUNTED: usize = 8192;
 
 /// One node's instrumentation, over all its loops and all the processes that run it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counted {
+pub struct NodeCount {
     pub rows: u64,
     pub loops: u64,
 }
 
 /// By the count that the plan was dispatched with, which is 0 for a backend's own, and by `plan_node_id`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeCounts(BTreeMap<(i32, i32), Counted>);
+pub struct NodeCounts(BTreeMap<(i32, i32), NodeCount>);
 
 impl NodeCounts {
-    fn combine(&mut self, other: impl Iterator<Item = ((i32, i32), Counted)>, rule: fn(u64, u64) -> u64) {
+    fn combine(&mut self, other: impl Iterator<Item = ((i32, i32), NodeCount)>, rule: fn(u64, u64) -> u64) {
         for (key, more) in other {
-            if self.0.len() < MOST_COUNTED || self.0.contains_key(&key) {
+            if self.0.len() < MAX_COUNTED || self.0.contains_key(&key) {
                 let it = self.0.entry(key).or_default();
-                *it = Counted { rows: rule(it.rows, more.rows), loops: rule(it.loops, more.loops) };
+                *it = NodeCount { rows: rule(it.rows, more.rows), loops: rule(it.loops, more.loops) };
             }
         }
     }
@@ -35,7 +35,7 @@ impl NodeCounts {
         self.combine(other.iter(), u64::max);
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = ((i32, i32), Counted)> {
+    pub fn iter(&self) -> impl Iterator<Item = ((i32, i32), NodeCount)> {
         self.0.iter().map(|(key, counted)| (*key, *counted))
     }
 
@@ -44,12 +44,12 @@ impl NodeCounts {
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.len() * size_of::<((i32, i32), Counted)>()
+        self.0.len() * size_of::<((i32, i32), NodeCount)>()
     }
 }
 
-impl FromIterator<((i32, i32), Counted)> for NodeCounts {
-    fn from_iter<T: IntoIterator<Item = ((i32, i32), Counted)>>(all: T) -> Self {
+impl FromIterator<((i32, i32), NodeCount)> for NodeCounts {
+    fn from_iter<T: IntoIterator<Item = ((i32, i32), NodeCount)>>(all: T) -> Self {
         let mut counts = Self::default();
         counts.combine(all.into_iter(), u64::saturating_add);
         counts
@@ -97,8 +97,8 @@ impl Plan {
             // Writing to a string cannot fail.
             let _ = match node.map(|node| counts.0.get(&(0, node)).copied().unwrap_or_default()) {
                 None => writeln!(text),
-                Some(Counted { loops: 0, .. }) => writeln!(text, " (no rows yet)"),
-                Some(Counted { rows, loops }) => writeln!(text, " (so far rows={rows} loops={loops})"),
+                Some(NodeCount { loops: 0, .. }) => writeln!(text, " (no rows yet)"),
+                Some(NodeCount { rows, loops }) => writeln!(text, " (so far rows={rows} loops={loops})"),
             };
         }
         text
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn segments_counts_join_only_the_plan_that_they_are_of() {
-        let rows = |rows| Counted { rows, loops: 1 };
+        let rows = |rows| NodeCount { rows, loops: 1 };
         let own = [((0, 1), rows(5))].into_iter().collect();
         let analysis = Analysis::Live(vec![Some(1), None, Some(2), Some(3)], own);
         let plan = Plan { text: "a\nb\nc\nd\nnested\n".into(), analysis, ..Plan::default() };

@@ -78,7 +78,7 @@ impl Problem {
 
 /// The marks that the audit puts on one server's statements.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Doubt {
+pub struct AuditMarks {
     /// The epoch in the server's keys.
     pub epoch: i32,
     /// The ids of the sessions in doubt, in order. `None` stands for all of the server's.
@@ -90,7 +90,7 @@ pub struct Doubt {
     pub outcome_missing: bool,
 }
 
-impl Doubt {
+impl AuditMarks {
     pub fn covers(&self, session: SessionKey) -> bool {
         session.epoch == self.epoch
             && self.sessions.as_ref().is_none_or(|ids| ids.binary_search(&session.id).is_ok())

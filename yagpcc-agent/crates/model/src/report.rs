@@ -1,13 +1,14 @@
 use std::sync::Arc;
 
 use crate::{
-    ActivitySnapshot, Annotation, CollectorStatus, Executor, ExecutorId, HostReport, LockSnapshot, Login,
-    Metrics, Progress, Quality, QueryKey, Segment, ServerInfo, SessionKey, Statement, Timestamp, Work,
+    ActivitySnapshot, Annotation, CollectorProgress, CollectorStatus, Executor, ExecutorId, HostReport,
+    LockSnapshot, Login, Metrics, Quality, QueryKey, SegmentConfig, ServerInfo, SessionKey, Slice, Statement,
+    Timestamp,
 };
 
 /// All that a session has used since it began, its running statement included.
 #[derive(Clone, Debug)]
-pub struct Usage {
+pub struct SessionUsage {
     pub session: SessionKey,
     pub observed: Timestamp,
     /// Memory is the most seen since the report before.
@@ -32,21 +33,21 @@ pub enum Report {
     SessionIdentified(SessionKey, Box<Login>),
     /// Under the extension's own key.
     Annotation(QueryKey, Box<Annotation>),
-    Usage(Box<Usage>),
+    Usage(Box<SessionUsage>),
     Statement(Arc<Statement>),
     SessionClosed(SessionKey),
     /// Greenplum has given the session this new id, as it does when a gang is lost.
     SessionRenamed(SessionKey, i32),
     ExecutorJoined(Arc<Executor>),
-    Work(Box<Work>),
+    Work(Box<Slice>),
     ExecutorLeft(ExecutorId),
     /// This host's collector's, after each of its turns.
-    Progress(Progress),
+    Progress(CollectorProgress),
     Host(Box<HostReport>),
     /// That host's agent has stopped or failed, so its executors are no longer known.
     HostGone(Arc<str>),
     /// That coordinator's `gp_segment_configuration`.
-    Topology(i32, Vec<Segment>),
+    Topology(i32, Vec<SegmentConfig>),
     /// The agent has signalled this statement to stop.
     CancelSent(QueryKey),
     Activity(Arc<ActivitySnapshot>),

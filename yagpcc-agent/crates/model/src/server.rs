@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{CpuSpent, Doubt, Level, Problem, SegmentKey, ServerName, Timestamp, Watched};
+use crate::{AuditMarks, CpuSpent, Level, Problem, SegmentKey, ServerName, Timestamp, WatchedSegment};
 
 /// A running postmaster, as far as others need to know it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -13,7 +13,7 @@ pub struct ServerInfo {
     pub uid: u32,
     /// Whether eBPF follows its statements.
     pub probed: bool,
-    pub gaps: Vec<Gap>,
+    pub limitations: Vec<Limitation>,
     pub port: u16,
     /// `None` for PostgreSQL.
     pub segment: Option<SegmentKey>,
@@ -26,8 +26,8 @@ impl ServerInfo {
     /// Why the agent has no connection to a server that it has left so that it can stop.
     pub const SHUTTING_DOWN: &str = "the server is shutting down or recovering";
 
-    pub fn watched(&self) -> Option<Watched> {
-        Some(Watched { segment: self.segment?, port: self.port, since: self.watched_since })
+    pub fn watched(&self) -> Option<WatchedSegment> {
+        Some(WatchedSegment { segment: self.segment?, port: self.port, since: self.watched_since })
     }
 
     pub fn name(&self) -> ServerName {
@@ -68,7 +68,7 @@ pub fn describe_mirror(key: SegmentKey) -> String {
 
 /// A row of `gp_segment_configuration`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Segment {
+pub struct SegmentConfig {
     pub key: SegmentKey,
     pub is_primary: bool,
     pub is_up: bool,
@@ -81,13 +81,13 @@ pub struct Segment {
 
 /// Something that is not measured.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gap {
+pub struct Limitation {
     pub what: String,
     pub why: String,
     pub remedy: String,
 }
 
-impl Gap {
+impl Limitation {
     pub fn new(what: impl Into<String>, why: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { what: what.into(), why: why.into(), remedy: remedy.into() }
     }
@@ -143,7 +143,7 @@ pub struct CollectorStatus {
     pub mirrors: Vec<ServerName>,
     pub servers: Vec<ServerStatus>,
     pub problems: Vec<Problem>,
-    pub doubts: Vec<Doubt>,
+    pub audit_marks: Vec<AuditMarks>,
 }
 
 impl CollectorStatus {

@@ -1,12 +1,12 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Change, Distribution, ExecutorId, Generator, Metric, Metrics, Owner, Plan, Quality, QueryKey, SegmentKey,
-    Share, Shares, Timestamp, sql::SqlText,
+    Distribution, ExecutorId, Generator, Metric, Metrics, Owner, Plan, Quality, QueryKey, SegmentKey,
+    SegmentWork, SliceStats, SliceUpdate, Timestamp, sql::SqlText,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub enum StatementStatus {
     /// Queued, or being parsed or planned.
     Submitted,
     Started,
@@ -16,7 +16,7 @@ pub enum Status {
     Canceled,
 }
 
-impl Status {
+impl StatementStatus {
     pub const fn is_final(self) -> bool {
         matches!(self, Self::Done | Self::Failed | Self::Canceled)
     }
@@ -37,8 +37,12 @@ impl Failure {
     }
 
     /// A cancel request and `statement_timeout` raise the first code, and on a segment the second.
-    pub fn status(&self) -> Status {
-        if matches!(&*self.sqlstate, "57014" | "25M01") { Status::Canceled } else { Status::Failed }
+    pub fn status(&self) -> StatementStatus {
+        if matches!(&*self.sqlstate, "57014" | "25M01") {
+            StatementStatus::Canceled
+        } else {
+            StatementStatus::Failed
+        }
     }
 
     pub fn is_syntax_error(&self) -> bool {
@@ -58,7 +62,7 @@ pub struct Statement {
     pub sql: SqlText,
     /// 0 unless the server computes one.
     pub server_query_id: i64,
-    pub status: Status,
+    pub status: StatementStatus,
     pub failure: Option<Box<Failure>>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
@@ -79,8 +83,8 @@ impl Statement {
         self.status.is_final().then_some(self.observed)
     }
 
-    pub fn shares(&self) -> Option<&Shares> {
-        self.distribution.as_ref().map(|distribution| &distribution.shares)
+    pub fn segment_work(&self) -> Option<&SegmentWork> {
+        self.distribution.as_ref().map(|distribution| &distribution.work)
     }
 
     /// The memory that its texts and its error take.
@@ -92,13 +96,13 @@ impl Statement {
 
     /// Its plan with what each node has counted; empty unless the server instruments it.
     pub fn analysis(&self) -> String {
-        let segments = || self.shares().map(Shares::nodes).unwrap_or_default();
+        let segments = || self.segment_work().map(SegmentWork::nodes).unwrap_or_default();
         self.plan.as_ref().map(|plan| plan.analyzed(segments, self.key.ccnt)).unwrap_or_default()
     }
 
     pub fn total(&self) -> Cow<'_, Metrics> {
         let mut total = Cow::Borrowed(&self.metrics);
-        if let Some(shares) = self.shares() {
+        if let Some(shares) = self.segment_work() {
             shares.add_to(total.to_mut());
         }
         total
@@ -113,26 +117,30 @@ impl Statement {
     }
 
     /// Takes in news of its segments that has come after its own.
-    pub fn amend(&mut self, ccnt: i32, change: &Change) {
+    pub fn amend(&mut self, ccnt: i32, change: &SliceUpdate) {
         if let Some(distribution) = &mut self.distribution {
-            distribution.shares.apply(ccnt, change);
+            distribution.work.apply(ccnt, change);
             change.quality().iter().for_each(|quality| self.quality.add_segments(quality));
         }
     }
 
     /// Its shares, the backend's own among them, merged into one for each value of `group`.
-    pub fn shares_by<K: Ord>(&self, group: impl Fn(SegmentKey, i32) -> K) -> BTreeMap<K, Box<Share>> {
-        self.shares_by_process(|executor, slice| group(executor.segment, slice))
+    pub fn slices_by<K: Ord>(&self, group: impl Fn(SegmentKey, i32) -> K) -> BTreeMap<K, Box<SliceStats>> {
+        self.slices_by_process(|executor, slice| group(executor.segment, slice))
     }
 
     /// The backend has pid 0 here.
-    pub fn shares_by_process<K: Ord>(&self, group: impl Fn(ExecutorId, i32) -> K) -> BTreeMap<K, Box<Share>> {
+    pub fn slices_by_process<K: Ord>(
+        &self,
+        group: impl Fn(ExecutorId, i32) -> K,
+    ) -> BTreeMap<K, Box<SliceStats>> {
         let own = self.own_share();
         let mut merged = BTreeMap::from([(
             group(ExecutorId { segment: self.coordinator(), pid: 0 }, own.slice),
             Box::new(own),
         )]);
-        for (executor, share) in self.shares().into_iter().flat_map(|shares| shares.iter_up_to(Metric::LAST))
+        for (executor, share) in
+            self.segment_work().into_iter().flat_map(|shares| shares.iter_up_to(Metric::LAST))
         {
             let entry = merged.entry(group(executor, share.slice));
             entry.and_modify(|sum| sum.merge(&share)).or_insert_with(|| Box::new(share));
@@ -140,16 +148,16 @@ impl Statement {
         merged
     }
 
-    fn own_share(&self) -> Share {
+    fn own_share(&self) -> SliceStats {
         let (status, began, observed) = (self.status, self.submitted, self.observed);
-        Share { slice: -1, status, began, observed, metrics: self.metrics.clone() }
+        SliceStats { slice: -1, status, began, observed, metrics: self.metrics.clone() }
     }
 
     /// Gives `each` a share for every process and slice of one segment after another, the coordinator
     /// first. Thousands of segments are never unpacked all at once.
-    pub fn for_each_segment(&self, mut each: impl FnMut(SegmentKey, &mut [Share])) {
+    pub fn for_each_segment(&self, mut each: impl FnMut(SegmentKey, &mut [SliceStats])) {
         let (mut segment, mut processes, mut last) = (self.coordinator(), vec![self.own_share()], None);
-        let mut all = self.shares().map(Shares::sorted).unwrap_or_default();
+        let mut all = self.segment_work().map(SegmentWork::sorted).unwrap_or_default();
         all.sort_by_key(|share| share.executor.segment != segment);
         for packed in all {
             if packed.executor.segment != segment {
@@ -168,8 +176,8 @@ impl Statement {
     }
 
     /// The backend's own counts as one.
-    pub fn slices(&self) -> usize {
-        1 + self.shares().map_or(0, Shares::slices)
+    pub fn slice_count(&self) -> usize {
+        1 + self.segment_work().map_or(0, SegmentWork::slice_count)
     }
 }
 
@@ -185,7 +193,7 @@ impl Statement {
             owner: Arc::default(),
             sql: super::sql::Analyzer::new(false).analyze(text, false),
             server_query_id: 0,
-            status: Status::Done,
+            status: StatementStatus::Done,
             failure: None,
             submitted,
             started: Some(submitted),
@@ -202,22 +210,22 @@ impl Statement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Counts, SessionKey, Work};
+    use crate::{CommandRange, SessionKey, Slice};
 
     #[test]
     fn slices_merge_into_segments_and_segments_into_the_total() {
         let mut statement = Statement::example(SessionKey { id: 1, epoch: 1 }.query(1), "", Timestamp(0), 0);
-        statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts::NONE));
+        statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange::NONE));
         for (index, slice, status, cpu) in [
-            (1, 1, Status::Done, 3),
-            (1, 1, Status::Failed, 7),
-            (0, 1, Status::Done, 20),
-            (0, 2, Status::Started, 40),
+            (1, 1, StatementStatus::Done, 3),
+            (1, 1, StatementStatus::Failed, 7),
+            (0, 1, StatementStatus::Done, 20),
+            (0, 2, StatementStatus::Started, 40),
         ] {
-            statement.amend(1, &(&Work::example(index, slice, 1, status, cpu)).into());
+            statement.amend(1, &(&Slice::example(index, slice, 1, status, cpu)).into());
         }
         let segments: Vec<_> = statement
-            .shares_by(|segment, _| segment.index)
+            .slices_by(|segment, _| segment.index)
             .into_iter()
             .map(|(index, share)| {
                 (index, share.status, share.metrics[Metric::Cpu], share.metrics[Metric::Rss])
@@ -225,7 +233,11 @@ mod tests {
             .collect();
         assert_eq!(
             segments,
-            [(-1, Status::Done, 0, 0), (0, Status::Started, 60, 40), (1, Status::Failed, 10, 7)]
+            [
+                (-1, StatementStatus::Done, 0, 0),
+                (0, StatementStatus::Started, 60, 40),
+                (1, StatementStatus::Failed, 10, 7)
+            ]
         );
         let mut processes = Vec::new();
         statement.for_each_segment(|segment, shares| {
@@ -233,6 +245,6 @@ mod tests {
         });
         assert_eq!(processes, [(-1, -1, 0), (0, 1, 20), (0, 2, 40), (1, 1, 10)]);
         assert_eq!((statement.total()[Metric::Cpu], statement.total()[Metric::Rss]), (70, 40));
-        assert_eq!(statement.slices(), 3);
+        assert_eq!(statement.slice_count(), 3);
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Block, Change, Counts, Metric, PackedShare, Statement, Timestamp};
+use crate::{CommandRange, Metric, PackedSlices, PackedStats, SliceUpdate, Statement, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StepKind {
@@ -23,9 +23,9 @@ pub enum StepKind {
 
 /// A nested statement, as far as its claim to the segments' work goes.
 #[derive(Clone, Copy, Debug)]
-pub struct Step {
+pub struct NestedStep {
     pub kind: StepKind,
-    pub counts: Counts,
+    pub commands: CommandRange,
     pub began: Timestamp,
     /// `None` while its segments may still be given work.
     pub ended: Option<Timestamp>,
@@ -33,25 +33,25 @@ pub struct Step {
 
 impl Statement {
     /// `None` unless this is a nested statement on Greenplum.
-    pub fn step(&self) -> Option<Step> {
+    pub fn step(&self) -> Option<NestedStep> {
         if self.depth == 0 {
             return None;
         }
         let distribution = self.distribution.as_ref()?;
-        Some(Step {
+        Some(NestedStep {
             kind: distribution.step_kind,
-            counts: distribution.counts,
+            commands: distribution.commands,
             began: self.submitted,
             ended: if distribution.lingers { None } else { self.ended() },
         })
     }
 }
 
-impl Block {
+impl PackedSlices {
     /// A moment, by this host's clock, at which the coordinator was waiting for that share.
     ///
     /// Another host's clock is known only roughly, and the share's middle leaves the most room for that.
-    pub fn moment_of(&self, share: &PackedShare) -> Timestamp {
+    pub fn moment_of(&self, share: &PackedStats) -> Timestamp {
         if self.clock_offset == 0 {
             return share.began;
         }
@@ -59,35 +59,39 @@ impl Block {
     }
 }
 
-impl Step {
+impl NestedStep {
     /// Whether it dispatched a share of that slice, which has one of its counts and ran at `moment`.
     fn owns(&self, ccnt: i32, slice: i32, moment: Timestamp) -> bool {
         let is_before = |end: Option<Timestamp>| end.is_none_or(|end| moment <= end);
         // Slice 0 is a command with no plan.
         match self.kind {
-            StepKind::Utility if ccnt == self.counts.first => {
+            StepKind::Utility if ccnt == self.commands.first => {
                 slice == 0 && moment >= self.began && is_before(self.ended)
             }
             StepKind::Cursor { interrupted } if slice == 0 => is_before(interrupted.or(self.ended)),
             StepKind::Cursor { .. } => true,
-            StepKind::Plan | StepKind::Utility => ccnt < self.counts.last || is_before(self.ended),
+            StepKind::Plan | StepKind::Utility => ccnt < self.commands.last || is_before(self.ended),
         }
     }
 
     /// This step's shares among those that were dispatched under `ccnt`; `None` if there are none.
-    pub fn part_of(&self, ccnt: i32, block: &Arc<Block>) -> Option<Arc<Block>> {
-        if !self.counts.contains(ccnt) {
+    pub fn part_of(&self, ccnt: i32, block: &Arc<PackedSlices>) -> Option<Arc<PackedSlices>> {
+        if !self.commands.contains(ccnt) {
             return None;
         }
-        let is_own = |share: &PackedShare| self.owns(ccnt, share.slice, block.moment_of(share));
-        if block.packed_shares().all(|share| is_own(&share)) {
+        let is_own = |share: &PackedStats| self.owns(ccnt, share.slice, block.moment_of(share));
+        if block.packed_stats().all(|share| is_own(&share)) {
             return Some(Arc::clone(block));
         }
-        if !block.packed_shares().any(|share| is_own(&share)) {
+        if !block.packed_stats().any(|share| is_own(&share)) {
             return None;
         }
-        let mut part = Block { quality: block.quality, clock_offset: block.clock_offset, ..Block::default() };
-        for packed in block.packed_shares().filter(is_own) {
+        let mut part = PackedSlices {
+            quality: block.quality,
+            clock_offset: block.clock_offset,
+            ..PackedSlices::default()
+        };
+        for packed in block.packed_stats().filter(is_own) {
             if let Some(share) = packed.unpack(Metric::LAST) {
                 part.push(packed.executor, &share);
             }
@@ -99,13 +103,13 @@ impl Step {
     }
 
     /// What a change under `ccnt` means for this step; `None` if nothing.
-    pub fn part_of_change(&self, ccnt: i32, change: &Change) -> Option<Change> {
+    pub fn part_of_change(&self, ccnt: i32, change: &SliceUpdate) -> Option<SliceUpdate> {
         match change {
-            Change::Finished(block) => self.part_of(ccnt, block).map(Change::Finished),
-            Change::Running(source, block) => {
+            SliceUpdate::Finished(block) => self.part_of(ccnt, block).map(SliceUpdate::Finished),
+            SliceUpdate::Running(source, block) => {
                 // A source that is running another step's work has stopped running this one's.
                 let part = block.as_ref().and_then(|block| self.part_of(ccnt, block));
-                Some(Change::Running(source.clone(), part))
+                Some(SliceUpdate::Running(source.clone(), part))
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::Store;
 const UNUSED_FOR: Duration = Duration::from_secs(10);
 const UNUSED_WHILE_CROWDED: Duration = Duration::from_secs(3);
 /// Past this, only running statements' are kept.
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub struct Annotations {
@@ -45,7 +45,7 @@ impl Annotations {
     }
 
     pub fn sweep(&mut self, now: Timestamp) {
-        let patience = if self.bytes > MOST_BYTES / 2 { UNUSED_WHILE_CROWDED } else { UNUSED_FOR };
+        let patience = if self.bytes > MAX_BYTES / 2 { UNUSED_WHILE_CROWDED } else { UNUSED_FOR };
         let unused = self.by_key.extract_if(|_, (_, used)| now.since(*used) > patience);
         self.bytes -= unused.map(|(_, (it, _))| it.bytes()).sum::<usize>();
     }
@@ -69,7 +69,7 @@ impl Store {
             annotation.apply(Arc::make_mut(running));
             is_running = true;
         }
-        if is_running || self.annotations.bytes < MOST_BYTES {
+        if is_running || self.annotations.bytes < MAX_BYTES {
             self.annotations.bytes += annotation.bytes();
             self.annotations.by_key.insert(key, (annotation, Timestamp::now()));
         }

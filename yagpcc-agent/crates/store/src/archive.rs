@@ -10,18 +10,20 @@ use std::{
 };
 
 use foldhash::HashMap;
-use yagpcc_model::{Block, Metric, Plan, QueryKey, Shares, Statement, Status, Timestamp};
+use yagpcc_model::{
+    Metric, PackedSlices, Plan, QueryKey, SegmentWork, Statement, StatementStatus, Timestamp,
+};
 
 use crate::{Bucket, SLOW_NANOS};
 
 /// Past either, a short statement is summed at once, and any other is dropped.
-const MOST_WAITING: usize = 30_000;
-const MOST_WAITING_BYTES: usize = 64 << 20;
+const MAX_WAITING: usize = 30_000;
+const MAX_WAITING_BYTES: usize = 64 << 20;
 /// A quarter of each limit is kept for slow statements, so that a flood of quick errors cannot crowd them out.
-const MAX_WAITING_BRIEF: usize = MOST_WAITING / 4 * 3;
-const MAX_WAITING_BRIEF_BYTES: usize = MOST_WAITING_BYTES / 4 * 3;
+const MAX_WAITING_BRIEF: usize = MAX_WAITING / 4 * 3;
+const MAX_WAITING_BRIEF_BYTES: usize = MAX_WAITING_BYTES / 4 * 3;
 /// Past this, new shapes share one sum per owner.
-const MOST_SUM_BYTES: usize = 64 << 20;
+const MAX_SUM_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ArchiveRules {
@@ -79,25 +81,26 @@ impl Archive {
     }
 
     fn is_short(&self, statement: &Statement) -> bool {
-        statement.status == Status::Done
+        statement.status == StatementStatus::Done
             && Duration::from_nanos(statement.metrics[Metric::Elapsed]) < self.rules.min_duration
     }
 
     /// One that the store does not keep is summed at once, and the number of its sum returned.
     pub(super) fn add(&mut self, statement: &Arc<Statement>, is_kept: bool) -> Option<NonZeroU64> {
         let is_full = if statement.metrics[Metric::Elapsed] >= SLOW_NANOS {
-            self.waiting.len() >= MOST_WAITING || self.waiting_bytes >= MOST_WAITING_BYTES
+            self.waiting.len() >= MAX_WAITING || self.waiting_bytes >= MAX_WAITING_BYTES
         } else {
             self.waiting.len() >= MAX_WAITING_BRIEF || self.waiting_bytes >= MAX_WAITING_BRIEF_BYTES
         };
         if (is_full || !is_kept) && self.is_short(statement) {
             // The last figures of executors that are still running would count on top of their present ones.
-            return Some(self.sum(statement)).filter(|_| !statement.shares().is_some_and(Shares::is_running));
+            return Some(self.sum(statement))
+                .filter(|_| !statement.segment_work().is_some_and(SegmentWork::is_running));
         }
         if is_full {
             self.dropped += 1;
         } else if self.waiting.insert(statement.key, Some(Arc::clone(statement))).is_none() {
-            let bytes = statement.text_bytes() + statement.shares().map_or(0, Shares::bytes);
+            let bytes = statement.text_bytes() + statement.segment_work().map_or(0, SegmentWork::bytes);
             self.oldest_first.push_back((Timestamp::now(), statement.key, bytes));
             self.waiting_bytes += bytes;
         }
@@ -108,7 +111,7 @@ impl Archive {
         self.waiting.get_mut(&key)
     }
 
-    pub(super) fn add_work(&mut self, sum: NonZeroU64, work: &Block) {
+    pub(super) fn add_work(&mut self, sum: NonZeroU64, work: &PackedSlices) {
         if let Some(sum) = self.sums.get_mut(&sum) {
             sum.bucket.add_work(work);
         }
@@ -130,7 +133,7 @@ impl Archive {
             let shapes =
                 self.shapes.entry((end, hasher.hash_one((&owner.user, &owner.database)))).or_default();
             *shapes += 1;
-            has_room = *shapes <= self.rules.shapes_per_user && self.sum_bytes < MOST_SUM_BYTES;
+            has_room = *shapes <= self.rules.shapes_per_user && self.sum_bytes < MAX_SUM_BYTES;
             if !has_room {
                 (key.1, key.2) = (0, 0);
             }
@@ -180,7 +183,7 @@ impl Archive {
 
 #[cfg(test)]
 mod tests {
-    use yagpcc_model::{SessionKey, Work};
+    use yagpcc_model::{SessionKey, Slice};
 
     use super::*;
 
@@ -189,8 +192,10 @@ mod tests {
         let [min_duration, window, delay] = [1, 600, 10].map(Duration::from_secs);
         let mut archive = Archive::new(ArchiveRules { min_duration, window, delay, shapes_per_user: 2 });
         let session = SessionKey { id: 1, epoch: 1 };
-        let error =
-            Statement { status: Status::Failed, ..Statement::example(session.query(0), "", Timestamp(0), 5) };
+        let error = Statement {
+            status: StatementStatus::Failed,
+            ..Statement::example(session.query(0), "", Timestamp(0), 5)
+        };
         for ccnt in 1..=31_000 {
             archive.add(&Arc::new(Statement { key: session.query(ccnt), ..error.clone() }), true);
         }
@@ -225,7 +230,7 @@ mod tests {
         ] {
             add(text, nanos, is_kept);
         }
-        archive.add_work(first, &Block::of(&Work::example(0, 1, 1, Status::Done, 9)));
+        archive.add_work(first, &PackedSlices::of(&Slice::example(0, 1, 1, StatementStatus::Done, 9)));
         assert!(matches!(archive.take(Some(now)), (alone, sums) if alone.is_empty() && sums.is_empty()));
 
         let (alone, sums) = archive.take(Some(now.plus_nanos(700_000_000_000)));

@@ -6,8 +6,8 @@ use std::{
 };
 
 use yagpcc_model::{
-    Block, CpuBalance, CpuSpent, Doubt, Level, Metric, Problem, ProblemKind, SegmentKey, ServerName,
-    SessionKey, SessionRef, Source, Statement, Timestamp,
+    AuditMarks, CpuBalance, CpuSpent, Level, Metric, PackedSlices, Problem, ProblemKind, SegmentKey,
+    ServerName, SessionKey, SessionRef, SliceSource, Statement, Timestamp,
 };
 
 use crate::{Store, coverage::Host};
@@ -24,7 +24,7 @@ pub struct WorkAudit {
     /// The CPU of all finished work that found none.
     unplaced: u64,
     /// The same for what each source is running now.
-    unplaced_running: BTreeMap<Source, u64>,
+    unplaced_running: BTreeMap<SliceSource, u64>,
     /// The part of those two that earlier rounds have had.
     audited: u64,
     last_round: Option<Timestamp>,
@@ -34,15 +34,15 @@ pub struct WorkAudit {
 }
 
 impl WorkAudit {
-    pub(super) fn forget_running(&mut self, source: &Source) {
+    pub(super) fn forget_running(&mut self, source: &SliceSource) {
         self.unplaced_running.remove(source);
     }
 }
 
 /// Some work of one source, and where it was put.
 pub(super) struct Placement<'a> {
-    pub source: &'a Source,
-    pub block: &'a Block,
+    pub source: &'a SliceSource,
+    pub block: &'a PackedSlices,
     pub session: &'a SessionRef,
     /// `None` if no watched coordinator could be its own.
     pub key: Option<SessionKey>,
@@ -92,8 +92,8 @@ impl Store {
 
     fn note_unplaced(&mut self, work: &Placement) {
         let host = match work.source {
-            Source::Executor(_) => None,
-            Source::Host(name) => Some(Arc::clone(name)),
+            SliceSource::Executor(_) => None,
+            SliceSource::Host(name) => Some(Arc::clone(name)),
         };
         for (executor, share) in work.block.iter_up_to(Metric::Cpu) {
             self.work_audit.segments.insert(executor.segment);
@@ -148,8 +148,9 @@ impl Store {
     }
 
     /// Marks the finished statements that new doubts reach back to. History stores them again.
-    pub(super) fn mark_earlier_statements(&mut self, doubts: &[Doubt]) {
-        for doubt in doubts.iter().filter(|doubt| !self.collector.doubts.contains(doubt)).collect::<Vec<_>>()
+    pub(super) fn mark_earlier_statements(&mut self, doubts: &[AuditMarks]) {
+        for doubt in
+            doubts.iter().filter(|doubt| !self.collector.audit_marks.contains(doubt)).collect::<Vec<_>>()
         {
             let is_unmarked = |statement: &Statement| {
                 let mut marked = statement.quality;
@@ -172,13 +173,13 @@ impl Store {
     #[inline]
     pub(super) fn mark_if_in_doubt(&self, statement: &mut Arc<Statement>) {
         let session = statement.key.session;
-        for doubt in self.collector.doubts.iter().filter(|doubt| doubt.covers(session)) {
+        for doubt in self.collector.audit_marks.iter().filter(|doubt| doubt.covers(session)) {
             mark(doubt, Arc::make_mut(statement));
         }
     }
 }
 
-fn mark(doubt: &Doubt, statement: &mut Statement) {
+fn mark(doubt: &AuditMarks, statement: &mut Statement) {
     doubt.mark(&mut statement.quality);
     statement.quality.outcome_missing |= doubt.outcome_missing && statement.status.is_final();
     statement.quality.settle(&mut statement.metrics);

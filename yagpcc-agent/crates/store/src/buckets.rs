@@ -4,8 +4,8 @@ use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
 
 use foldhash::HashMap;
 use yagpcc_model::{
-    Block, Failure, Generator, Histogram, Metric, Metrics, Owner, PackedMetrics, Quality, QueryKey,
-    Statement, Status, Timestamp, Timing,
+    Failure, Generator, Histogram, Metric, Metrics, Owner, PackedMetrics, PackedSlices, Quality, QueryKey,
+    Statement, StatementStatus, Timestamp, Timing,
     sql::{Shape, SqlText},
 };
 
@@ -29,7 +29,7 @@ pub struct Bucket<M = Metrics> {
     pub owner: Arc<Owner>,
     pub server_query_id: i64,
     pub nested: bool,
-    pub status: Status,
+    pub status: StatementStatus,
     /// The error of its first statement. The others have the same SQLSTATE.
     pub failure: Option<Arc<Failure>>,
     /// Its first statement, and the end of that, which history knows it by.
@@ -91,12 +91,12 @@ impl Bucket {
         if self.is_distributed {
             (self.first, self.last) =
                 (self.first.min(statement.submitted), self.last.max(statement.observed));
-            self.slices = self.slices.max(statement.slices());
+            self.slices = self.slices.max(statement.slice_count());
             self.generator = self.generator.or(statement.generator());
         }
     }
 
-    pub(super) fn add_work(&mut self, work: &Block) {
+    pub(super) fn add_work(&mut self, work: &PackedSlices) {
         self.has_news = true;
         self.metrics.merge(&work.total);
         self.slices = self.slices.max(1 + work.slices.len());
@@ -260,7 +260,7 @@ impl Buckets {
     }
 
     /// Adds finished work to the bucket that its statement was folded into. False if that is forgotten.
-    pub fn amend(&mut self, number: u64, work: &Block) -> bool {
+    pub fn amend(&mut self, number: u64, work: &PackedSlices) -> bool {
         let Some((minute, place)) = self.locate(number) else { return false };
         if let Some(minute) = self.closed.get_mut(minute) {
             let packed = &mut minute.buckets[place];

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use yagpcc_model::{Progress, Segment, SegmentKey, Statement, Timestamp, Watched};
+use yagpcc_model::{CollectorProgress, SegmentConfig, SegmentKey, Statement, Timestamp, WatchedSegment};
 
 use crate::{Bucket, gaps::Gaps};
 
@@ -68,7 +68,7 @@ impl Span {
     pub fn of(statement: &Statement) -> Option<Self> {
         let distribution = statement.distribution.as_ref()?;
         // A cursor's segments work on after its end.
-        let is_at_work = distribution.lingers && distribution.shares.is_running();
+        let is_at_work = distribution.lingers && distribution.work.is_running();
         let last_end = statement.ended().filter(|_| !is_at_work);
         Some(Self { began: statement.submitted, first_end: statement.observed, last_end })
     }
@@ -88,7 +88,7 @@ pub struct Completeness<'a> {
 }
 
 impl Coverage {
-    pub fn advance(&mut self, host: &Host, progress: &Progress) {
+    pub fn advance(&mut self, host: &Host, progress: &CollectorProgress) {
         let through = self.through.entry(host.clone()).or_default();
         let before = std::mem::replace(through, progress.through.max(*through));
         if host.is_some() && before < self.forgotten {
@@ -131,12 +131,12 @@ impl Coverage {
     }
 
     /// Takes in all that a host follows now, before its progress. True if that has changed.
-    pub fn follow(&mut self, host: &Host, segments: &[Watched]) -> bool {
+    pub fn follow(&mut self, host: &Host, segments: &[WatchedSegment]) -> bool {
         let (through, mut changed) = (self.through.get(host).copied().unwrap_or_default(), false);
         for (&(segment, port), follower) in
             self.followers.iter_mut().filter(|(_, it)| it.host == *host && it.until.is_none())
         {
-            if !segments.contains(&Watched { segment, port, since: follower.since }) {
+            if !segments.contains(&WatchedSegment { segment, port, since: follower.since }) {
                 (follower.until, changed) = (Some(through), true);
             }
         }
@@ -168,7 +168,7 @@ impl Coverage {
     }
 
     /// Compares the followers with `gp_segment_configuration`. One that is not listed yet is awaited.
-    pub fn compare<'a>(&mut self, cluster: impl Iterator<Item = &'a Segment>, is_unread: bool) {
+    pub fn compare<'a>(&mut self, cluster: impl Iterator<Item = &'a SegmentConfig>, is_unread: bool) {
         let listed: BTreeMap<_, _> = cluster.map(|segment| ((segment.key, segment.port), segment)).collect();
         let is_awaited = |(key, it): &(&(SegmentKey, u16), &Follower)| {
             let has_moved = || listed.range((key.0, 0)..=(key.0, u16::MAX)).next().is_some();
@@ -186,12 +186,12 @@ impl Coverage {
         }
     }
 
-    pub fn follower(&self, segment: &Segment) -> Option<&Host> {
+    pub fn follower(&self, segment: &SegmentConfig) -> Option<&Host> {
         self.followers.get(&(segment.key, segment.port)).filter(|it| it.until.is_none()).map(|it| &it.host)
     }
 
     /// The host that follows a segment, or that followed it last.
-    pub fn last_follower(&self, segment: &Segment) -> Option<&Host> {
+    pub fn last_follower(&self, segment: &SegmentConfig) -> Option<&Host> {
         self.followers.get(&(segment.key, segment.port)).map(|it| &it.host)
     }
 
@@ -265,8 +265,8 @@ mod tests {
         Timestamp(seconds * 1_000_000_000)
     }
 
-    fn segment(dbid: i32, host: &str, is_primary: bool) -> Segment {
-        Segment {
+    fn segment(dbid: i32, host: &str, is_primary: bool) -> SegmentConfig {
+        SegmentConfig {
             key: SegmentKey { index: 0, dbid },
             is_primary,
             is_up: true,
@@ -277,13 +277,13 @@ mod tests {
         }
     }
 
-    fn report(coverage: &mut Coverage, cluster: &[Segment], place: usize, since: i64, through: i64) {
+    fn report(coverage: &mut Coverage, cluster: &[SegmentConfig], place: usize, since: i64, through: i64) {
         let host = Some(cluster[place].host.as_str().into());
         coverage.follow(
             &host,
-            &[Watched { segment: cluster[place].key, port: cluster[place].port, since: at(since) }],
+            &[WatchedSegment { segment: cluster[place].key, port: cluster[place].port, since: at(since) }],
         );
-        coverage.advance(&host, &Progress { through: at(through), missed: None });
+        coverage.advance(&host, &CollectorProgress { through: at(through), missed: None });
         coverage.compare(cluster.iter(), false);
     }
 
@@ -326,11 +326,11 @@ mod tests {
         report(&mut coverage, &cluster, 0, 1, 40);
         assert_eq!([missing(&coverage, 11, 12).len(), missing(&coverage, 13, 14).len()], [1, 0]);
 
-        coverage.advance(&None, &Progress { through: at(41), missed: None });
+        coverage.advance(&None, &CollectorProgress { through: at(41), missed: None });
         coverage.check_clock(at(21));
         assert_eq!(missing(&coverage, 22, 23), ["a"], "our clock has stepped back");
 
-        report(&mut coverage, &[Segment { port: 2, ..segment(2, "b", true) }], 0, 30, 60);
+        report(&mut coverage, &[SegmentConfig { port: 2, ..segment(2, "b", true) }], 0, 30, 60);
         assert!(missing(&coverage, 50, 51).is_empty(), "its segment has been recovered elsewhere");
     }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    Change, Executor, ExecutorId, HostReport, Level, Metric, Progress, QueryKey, Roster, SessionKey,
-    SessionRef, Shares, Source, Work,
+    CollectorProgress, Executor, ExecutorId, HostReport, Level, Metric, QueryKey, SegmentWork,
+    SessionExecutors, SessionKey, SessionRef, Slice, SliceSource, SliceUpdate,
 };
 
 use crate::{
@@ -63,7 +63,7 @@ impl Store {
         Some(key)
     }
 
-    fn enrol(&mut self, session: SessionKey, source: Source, roster: Option<Roster>) {
+    fn enrol(&mut self, session: SessionKey, source: SliceSource, roster: Option<SessionExecutors>) {
         if let Some(gang) = self.gangs.get_mut(&session) {
             match roster {
                 Some(roster) => gang.rosters.insert(source, roster),
@@ -80,8 +80,8 @@ impl Store {
         let found_session = self.sessions.get(&session).is_some_and(|it| !it.is_orphaned);
         let placed = Placed { session, executor: Arc::clone(&executor), found_session, running: None };
         self.placed.insert(executor.id, placed);
-        let roster = Roster { owner: Arc::clone(&executor.owner), executors: vec![executor.id] };
-        self.enrol(session, Source::Executor(executor.id), Some(roster));
+        let roster = SessionExecutors { owner: Arc::clone(&executor.owner), executors: vec![executor.id] };
+        self.enrol(session, SliceSource::Executor(executor.id), Some(roster));
     }
 
     /// Whether it has been put in an epoch that had ended by the time that it was first seen. Polling can
@@ -107,7 +107,10 @@ impl Store {
             misplaced.map(|it| (Arc::clone(&it.executor), it.session, it.running)).collect();
         for (executor, session, running) in misplaced {
             if let Some(ccnt) = running {
-                self.change(session.query(ccnt), &Change::Running(Source::Executor(executor.id), None));
+                self.change(
+                    session.query(ccnt),
+                    &SliceUpdate::Running(SliceSource::Executor(executor.id), None),
+                );
             }
             self.dismiss(executor.id);
             self.unplaced.insert(executor.id, executor);
@@ -119,62 +122,65 @@ impl Store {
 
     pub(super) fn dismiss(&mut self, executor: ExecutorId) {
         self.unplaced.remove(&executor);
-        self.work_audit.forget_running(&Source::Executor(executor));
+        self.work_audit.forget_running(&SliceSource::Executor(executor));
         if let Some(placed) = self.placed.remove(&executor) {
-            self.enrol(placed.session, Source::Executor(executor), None);
+            self.enrol(placed.session, SliceSource::Executor(executor), None);
         }
     }
 
-    pub(super) fn take_work(&mut self, work: &Work) {
-        let change = Change::from(work);
+    pub(super) fn take_work(&mut self, work: &Slice) {
+        let change = SliceUpdate::from(work);
         self.audit_own_work(work.executor, &change);
         let Some(placed) = self.placed.get_mut(&work.executor) else { return };
-        let (session, running) = (placed.session, Some(work.ccnt).filter(|_| !work.share.status.is_final()));
+        let (session, running) = (placed.session, Some(work.ccnt).filter(|_| !work.stats.status.is_final()));
         if let Some(before) =
             std::mem::replace(&mut placed.running, running).filter(|&before| Some(before) != running)
         {
-            self.change(session.query(before), &Change::Running(Source::Executor(work.executor), None));
+            self.change(
+                session.query(before),
+                &SliceUpdate::Running(SliceSource::Executor(work.executor), None),
+            );
         }
         self.change(session.query(work.ccnt), &change);
     }
 
-    fn audit_own_work(&mut self, executor: ExecutorId, change: &Change) {
+    fn audit_own_work(&mut self, executor: ExecutorId, change: &SliceUpdate) {
         let (session, key) = match (self.placed.get(&executor), self.unplaced.get(&executor)) {
             (Some(placed), _) => (placed.executor.session, Some(placed.session)),
             (None, Some(unplaced)) => (unplaced.session, None),
             (None, None) => return,
         };
-        let source = &Source::Executor(executor);
+        let source = &SliceSource::Executor(executor);
         self.work_audit.forget_running(source);
         match change {
-            Change::Finished(block) => {
+            SliceUpdate::Finished(block) => {
                 self.audit_finished_work(&Placement { source, block, session: &session, key });
             }
-            Change::Running(_, Some(block)) => {
+            SliceUpdate::Running(_, Some(block)) => {
                 self.audit_running_work(&Placement { source, block, session: &session, key });
             }
-            Change::Running(_, None) => {}
+            SliceUpdate::Running(_, None) => {}
         }
     }
 
     pub(super) fn take_host_report(&mut self, report: HostReport) {
-        let (host, source) = (Some(Arc::clone(&report.host)), Source::Host(Arc::clone(&report.host)));
+        let (host, source) = (Some(Arc::clone(&report.host)), SliceSource::Host(Arc::clone(&report.host)));
         let mut remote = self.remotes.remove(&report.host).unwrap_or_default();
         for work in report.finished {
             let key = self.key_of(&work.session);
             self.audit_finished_work(&Placement {
                 source: &source,
-                block: &work.block,
+                block: &work.slices,
                 session: &work.session,
                 key,
             });
             let Some(session) = key else { continue };
             if report.running.is_none() && remote.running.binary_search(&session.query(work.ccnt)).is_ok() {
                 // In a backlog, no newer running figures come with it.
-                self.change(session.query(work.ccnt), &Change::Running(source.clone(), None));
+                self.change(session.query(work.ccnt), &SliceUpdate::Running(source.clone(), None));
             }
-            if !self.change(session.query(work.ccnt), &Change::Finished(Arc::clone(&work.block))) {
-                for (_, share) in work.block.iter_up_to(Metric::Cpu) {
+            if !self.change(session.query(work.ccnt), &SliceUpdate::Finished(Arc::clone(&work.slices))) {
+                for (_, share) in work.slices.iter_up_to(Metric::Cpu) {
                     self.coverage
                         .add_gap(&host, self.coverage.through(&host).unwrap_or(share.began)..share.observed);
                 }
@@ -187,20 +193,20 @@ impl Store {
                 let key = self.key_of(&work.session);
                 self.audit_running_work(&Placement {
                     source: &source,
-                    block: &work.block,
+                    block: &work.slices,
                     session: &work.session,
                     key,
                 });
                 let Some(key) = key.map(|session| session.query(work.ccnt)) else { continue };
-                self.change(key, &Change::Running(source.clone(), Some(work.block)));
+                self.change(key, &SliceUpdate::Running(source.clone(), Some(work.slices)));
                 remote.running.push(key);
             }
             remote.running.sort_unstable();
             for key in before.into_iter().filter(|key| remote.running.binary_search(key).is_err()) {
-                self.change(key, &Change::Running(source.clone(), None));
+                self.change(key, &SliceUpdate::Running(source.clone(), None));
             }
         }
-        if let Some(rosters) = report.rosters {
+        if let Some(rosters) = report.executors {
             remote.rosters.drain(..).for_each(|session| self.enrol(session, source.clone(), None));
             for (session, roster) in rosters {
                 let Some(session) = self.key_of(&session) else { continue };
@@ -213,7 +219,7 @@ impl Store {
             self.compare_coverage();
         }
         report.missed.into_iter().for_each(|gap| self.coverage.add_gap(&host, gap));
-        self.coverage.advance(&host, &Progress { through: report.through, missed: None });
+        self.coverage.advance(&host, &CollectorProgress { through: report.through, missed: None });
     }
 
     /// What it was running stays as last reported, marked by the coverage, until it comes back.
@@ -222,11 +228,11 @@ impl Store {
         rosters
             .into_iter()
             .flatten()
-            .for_each(|session| self.enrol(session, Source::Host(Arc::clone(host)), None));
+            .for_each(|session| self.enrol(session, SliceSource::Host(Arc::clone(host)), None));
     }
 
     /// `key` has the count that the executors were sent. False if it has come too late for its bucket.
-    fn change(&mut self, key: QueryKey, change: &Change) -> bool {
+    fn change(&mut self, key: QueryKey, change: &SliceUpdate) -> bool {
         let Some(gang) = self.gangs.get_mut(&key.session) else { return true };
         let mut is_in_time = true;
         gang.take(key.ccnt, change, self.newest_server_at);
@@ -241,7 +247,7 @@ impl Store {
             };
             let Some(part) = step.part_of_change(key.ccnt, change) else { continue };
             // Every step of a loop can have this count, and most of them have nothing to take back.
-            let takes_back = matches!(part, Change::Running(_, None));
+            let takes_back = matches!(part, SliceUpdate::Running(_, None));
             if !takes_back || self.has_running_work(key.session.query(finished.ccnt)) {
                 is_in_time &= self.amend(key, finished, &part);
             }
@@ -250,22 +256,31 @@ impl Store {
     }
 
     fn has_running_work(&self, key: QueryKey) -> bool {
-        self.held(key).and_then(|statement| statement.shares()).is_some_and(Shares::is_running)
+        self.held(key).and_then(|statement| statement.segment_work()).is_some_and(SegmentWork::is_running)
     }
 
     /// Applies a change to every copy of a finished statement. False if its bucket is forgotten.
-    fn amend(&mut self, QueryKey { session, ccnt }: QueryKey, finished: &Finished, change: &Change) -> bool {
+    fn amend(
+        &mut self,
+        QueryKey { session, ccnt }: QueryKey,
+        finished: &Finished,
+        change: &SliceUpdate,
+    ) -> bool {
         self.revise(session.query(finished.ccnt), finished.is_kept, |statement| {
             statement.amend(ccnt, change);
         });
-        if let (Some(archive), Some(sum), Change::Finished(block)) =
+        if let (Some(archive), Some(sum), SliceUpdate::Finished(block)) =
             (&mut self.archive, finished.summed, change)
         {
             archive.add_work(sum, block);
         }
         match (finished.folded, change) {
-            (Some(Folded::Success(number)), Change::Finished(block)) => self.buckets.amend(number, block),
-            (Some(Folded::Error(number)), Change::Finished(block)) => self.error_buckets.amend(number, block),
+            (Some(Folded::Success(number)), SliceUpdate::Finished(block)) => {
+                self.buckets.amend(number, block)
+            }
+            (Some(Folded::Error(number)), SliceUpdate::Finished(block)) => {
+                self.error_buckets.amend(number, block)
+            }
             _ => true,
         }
     }

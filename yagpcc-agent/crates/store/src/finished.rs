@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use smallvec::SmallVec;
-use yagpcc_model::{Counts, Step, StepKind, Timestamp};
+use yagpcc_model::{CommandRange, NestedStep, StepKind, Timestamp};
 
 /// This many are always kept, and up to the second number while some host's reports are late.
 const USUALLY: usize = 1024;
@@ -20,7 +20,7 @@ pub enum Folded {
 pub struct Finished {
     /// Its key's.
     pub ccnt: i32,
-    pub counts: Counts,
+    pub counts: CommandRange,
     pub depth: u32,
     pub step_kind: StepKind,
     pub began: Timestamp,
@@ -35,12 +35,12 @@ pub struct Finished {
 
 impl Finished {
     /// `None` for a top-level statement, which owns all the work under its counts.
-    pub fn step(&self) -> Option<Step> {
+    pub fn step(&self) -> Option<NestedStep> {
         if self.depth == 0 {
             return None;
         }
         let ended = if self.lingers { None } else { Some(self.ended) };
-        Some(Step { kind: self.step_kind, counts: self.counts, began: self.began, ended })
+        Some(NestedStep { kind: self.step_kind, commands: self.counts, began: self.began, ended })
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a flood of errors leaves in the live lists and in the journal.
 
-use yagpcc_model::{Annotation, Counts, Failure, SegmentKey, SessionRef, Work};
+use yagpcc_model::{Annotation, CommandRange, Failure, SegmentKey, SessionRef, Slice};
 
 use crate::*;
 
@@ -27,15 +27,15 @@ fn report(store: &mut Store, statement: Statement) {
     store.apply(Report::Statement(Arc::new(statement)));
 }
 
-fn take(store: &mut Store, limit: BatchLimit) -> Vec<Found> {
+fn take(store: &mut Store, limit: BatchLimit) -> Vec<QueryRecord> {
     store.journal_buckets();
     store.take_journal("", limit).into_iter().map(|(found, _)| found).collect()
 }
 
-fn buckets(records: &[Found]) -> Vec<&Bucket> {
+fn buckets(records: &[QueryRecord]) -> Vec<&Bucket> {
     let buckets = records.iter().filter_map(|found| match found {
-        Found::Aggregated(_, bucket) => Some(&**bucket),
-        Found::Precise(_) => None,
+        QueryRecord::Aggregated(_, bucket) => Some(&**bucket),
+        QueryRecord::Precise(_) => None,
     });
     buckets.collect()
 }
@@ -54,7 +54,7 @@ fn errors_that_differ_only_in_values_are_ten_examples_and_an_exact_count() {
     }
     let records = take(&mut store, EVERYTHING);
 
-    let examples = records.iter().filter(|found| matches!(found, Found::Precise(_)));
+    let examples = records.iter().filter(|found| matches!(found, QueryRecord::Precise(_)));
     let examples: BTreeSet<_> = examples.map(|found| found.key().ccnt).collect();
     assert_eq!(examples, (1..=10).chain([25_001, 25_002]).chain(30_000..30_010).collect());
     let describe = |bucket: &Bucket| {
@@ -63,13 +63,18 @@ fn errors_that_differ_only_in_values_are_ten_examples_and_an_exact_count() {
     };
     assert_eq!(
         buckets(&records).into_iter().map(describe).collect::<Vec<_>>(),
-        [(Status::Failed, "22P02".into(), 24_990, 7 * 24_990), (Status::Canceled, "57014".into(), 5, 15)]
+        [
+            (StatementStatus::Failed, "22P02".into(), 24_990, 7 * 24_990),
+            (StatementStatus::Canceled, "57014".into(), 5, 15)
+        ]
     );
 
     // An old repeat is answered by its bucket, and a recent one by itself.
     let old = store.query(SESSION.query(100));
-    assert!(matches!(old, Some(Found::Aggregated(_, bucket)) if bucket.status == Status::Failed));
-    assert!(matches!(store.query(SESSION.query(25_000)), Some(Found::Precise(_))));
+    assert!(
+        matches!(old, Some(QueryRecord::Aggregated(_, bucket)) if bucket.status == StatementStatus::Failed)
+    );
+    assert!(matches!(store.query(SESSION.query(25_000)), Some(QueryRecord::Precise(_))));
     assert!(store.costliest_buckets(10, true).is_empty(), "the recent ones would be listed twice");
 }
 
@@ -83,7 +88,7 @@ fn errors_that_are_all_unlike_take_a_bounded_number_of_records() {
     let buckets = buckets(&records);
     assert_eq!((records.len(), buckets.len()), (6001, 5001));
     assert_eq!(buckets.iter().map(|bucket| bucket.timing.calls).sum::<u64>(), 7000);
-    assert!(buckets.iter().all(|bucket| bucket.status == Status::Failed));
+    assert!(buckets.iter().all(|bucket| bucket.status == StatementStatus::Failed));
 }
 
 #[test]
@@ -104,7 +109,7 @@ fn news_of_a_folded_error_does_not_store_it_a_second_time() {
 fn a_segments_late_work_reaches_the_bucket_of_a_folded_error_once() {
     let mut store = store();
     let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
-    let id = Work::example(0, 1, 0, Status::Done, 0).executor;
+    let id = Slice::example(0, 1, 0, StatementStatus::Done, 0).executor;
     let segment = Some(SegmentKey::COORDINATOR);
     let coordinator = ServerInfo { epoch: Some(SESSION.epoch), segment, ..ServerInfo::default() };
     store.apply(Report::SessionOpened(SESSION, Box::default()));
@@ -112,9 +117,9 @@ fn a_segments_late_work_reaches_the_bucket_of_a_folded_error_once() {
     store.apply(Report::Servers(vec![coordinator]));
     for ccnt in 1..=13 {
         let distribution =
-            Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first: ccnt, last: ccnt }));
+            Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: ccnt, last: ccnt }));
         report(&mut store, Statement { distribution, ..error(ccnt, "select 1 / n", "22012", "no", 7) });
-        store.apply(Report::Work(Box::new(Work::example(0, 1, ccnt, Status::Failed, 100))));
+        store.apply(Report::Work(Box::new(Slice::example(0, 1, ccnt, StatementStatus::Failed, 100))));
     }
     let records = take(&mut store, EVERYTHING);
     assert_eq!(records.len(), 10 + 1);
@@ -130,7 +135,7 @@ fn a_flood_of_slow_errors_evicts_no_other_slow_statement_and_each_is_stored() {
         report(&mut store, error(ccnt, "select 1", "57014", "statement timeout", 200 * MILLISECOND));
     }
     for ccnt in [1, 2] {
-        assert!(matches!(store.query(SESSION.query(ccnt)), Some(Found::Precise(_))), "{ccnt}");
+        assert!(matches!(store.query(SESSION.query(ccnt)), Some(QueryRecord::Precise(_))), "{ccnt}");
     }
     assert_eq!(take(&mut store, EVERYTHING).len(), 12_000);
 }

@@ -6,7 +6,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use yagpcc_model::{
-    Change, Counts, Metric, MetricSet, Metrics, Quality, Roster, Shares, Source, Statement, Step, Timestamp,
+    CommandRange, Metric, MetricSet, Metrics, NestedStep, Quality, SegmentWork, SessionExecutors,
+    SliceSource, SliceUpdate, Statement, Timestamp,
 };
 
 use crate::{
@@ -28,7 +29,7 @@ const SPILL_SETTLES: Duration = Duration::from_secs(2);
 pub struct Gang {
     /// The pid of its coordinator's postmaster.
     pub postmaster: i32,
-    pub rosters: BTreeMap<Source, Roster>,
+    pub rosters: BTreeMap<SliceSource, SessionExecutors>,
     /// Since when it has had no session.
     pub alone_since: Option<Timestamp>,
     /// The session that left this gang behind, by ending or by taking a new id. It is kept here until
@@ -36,7 +37,7 @@ pub struct Gang {
     pub departed: Option<Box<Session>>,
     pub finished: FinishedLists,
     /// What its executors are running, whoever has claimed it.
-    pub running: Shares,
+    pub running: SegmentWork,
     finished_total: Metrics,
     quality: Option<Quality>,
     /// The new id of the session that lost this gang. That session is charged with the gang's work until
@@ -51,7 +52,7 @@ pub struct Gang {
     /// gang's shared files have them too, until it is next read.
     spilled_at: Timestamp,
     waiting: usize,
-    unclaimed: BTreeMap<i32, Shares>,
+    unclaimed: BTreeMap<i32, SegmentWork>,
     /// The same work, kept apart for nested statements.
     steps: StepWork,
     /// The last count of the last top-level statement that ended.
@@ -86,15 +87,15 @@ impl Gang {
     }
 
     /// `watched_since` is when the agent began to follow the cluster.
-    pub fn take(&mut self, ccnt: i32, change: &Change, watched_since: Timestamp) {
+    pub fn take(&mut self, ccnt: i32, change: &SliceUpdate, watched_since: Timestamp) {
         match change {
-            Change::Finished(block) => {
+            SliceUpdate::Finished(block) => {
                 self.finished_total.merge(&block.total);
                 if block.total[Metric::SpillFiles] != 0 {
                     self.spilled_at = Timestamp::now();
                 }
             }
-            Change::Running(_, block) => {
+            SliceUpdate::Running(_, block) => {
                 self.waiting += usize::from(block.as_ref().is_some_and(|block| block.waits_for_lock));
                 let replaced = self.running.apply(ccnt, change);
                 self.waiting -= usize::from(replaced.as_ref().is_some_and(|old| old.waits_for_lock));
@@ -110,7 +111,7 @@ impl Gang {
         }
         self.has_news = true;
         if ccnt > self.closed_through {
-            if let Change::Finished(block) = change {
+            if let SliceUpdate::Finished(block) = change {
                 self.steps.add(ccnt, block);
             }
             self.unclaimed.entry(ccnt).or_default().apply(ccnt, change);
@@ -123,8 +124,8 @@ impl Gang {
     /// Gives a statement its executors' work. `stack` is what the session is known to be running.
     pub fn claim(&mut self, statement: &mut Statement, stack: &[Arc<Statement>]) {
         let Some(distribution) = &mut statement.distribution else { return };
-        let counts = &mut distribution.counts;
-        if counts.last == Counts::OPEN {
+        let counts = &mut distribution.commands;
+        if counts.last == CommandRange::OPEN {
             counts.last = self.unclaimed.last_key_value().map_or(0, |(&ccnt, _)| ccnt).max(counts.first);
         }
         let counts = *counts;
@@ -135,7 +136,7 @@ impl Gang {
             self.give_to_step(statement, &step);
             return;
         }
-        let mut shares = Shares::default();
+        let mut shares = SegmentWork::default();
         self.unclaimed.range(counts.first..=counts.last).for_each(|(_, more)| shares.merge(more));
         give(statement, shares);
         if counts.first <= self.dropped_through {
@@ -151,9 +152,9 @@ impl Gang {
         }
     }
 
-    fn give_to_step(&self, statement: &mut Statement, step: &Step) {
+    fn give_to_step(&self, statement: &mut Statement, step: &NestedStep) {
         let mut shares = self.steps.of(statement.key.ccnt, step);
-        for (ccnt, change) in self.running.running_changes(step.counts) {
+        for (ccnt, change) in self.running.running_changes(step.commands) {
             if let Some(part) = step.part_of_change(ccnt, &change) {
                 shares.apply(ccnt, &part);
             }
@@ -165,7 +166,7 @@ impl Gang {
     }
 
     /// Keeps a loop of nested statements from taking memory without end.
-    fn merge_claimed(&mut self, top: Counts) {
+    fn merge_claimed(&mut self, top: CommandRange) {
         if self.unclaimed.len() <= MERGE_ABOVE {
             return;
         }
@@ -176,12 +177,12 @@ impl Gang {
     }
 }
 
-fn give(statement: &mut Statement, shares: Shares) {
+fn give(statement: &mut Statement, shares: SegmentWork) {
     if let Some(quality) = &shares.quality {
         statement.quality.add_segments(quality);
     }
     if let Some(distribution) = &mut statement.distribution {
-        distribution.shares = shares;
+        distribution.work = shares;
     }
 }
 

@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use yagpcc_model::{Quality, Statement, Status};
+use yagpcc_model::{Quality, Statement, StatementStatus};
 
-use crate::{Found, Store};
+use crate::{QueryRecord, Store};
 
 /// A statement that no source has reported for this long has ended unseen.
 const RESUMED_WITHIN: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ impl Store {
         let key = ended.key;
         let quality = Quality { outcome_missing: false, ..ended.quality };
         self.take_statement(Arc::new(Statement {
-            status: Status::Started,
+            status: StatementStatus::Started,
             quality,
             ..Statement::clone(&ended)
         }));
@@ -36,7 +36,7 @@ impl Store {
             // The agent may be about to exit. If another one sees the end, that replaces this record.
             let quality = Quality { outcome_missing: true, ..running.quality };
             let stood = Statement { status: ended.status, quality, ..Statement::clone(&running) };
-            journal.add(Found::Precise(Arc::new(stood)));
+            journal.add(QueryRecord::Precise(Arc::new(stood)));
         }
         self.interrupted.insert(key, Interrupted { running, ended, since: Instant::now() });
     }

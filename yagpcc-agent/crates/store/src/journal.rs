@@ -3,9 +3,9 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
-use yagpcc_model::{Metric, MetricSet, QueryKey, Shares, Timestamp};
+use yagpcc_model::{Metric, MetricSet, QueryKey, SegmentWork, Timestamp};
 
-use crate::{Coverage, Found, Span, Store, coverage::Completeness};
+use crate::{Coverage, QueryRecord, Span, Store, coverage::Completeness};
 
 /// While history is stuck, the least valuable records are dropped to stay within both of these.
 const MAX_ENTRIES: usize = 30_000;
@@ -26,10 +26,10 @@ struct Priority {
 #[derive(Default)]
 pub struct Journal {
     /// A bucket is under the key of its first statement.
-    waiting: HashMap<QueryKey, Found>,
+    waiting: HashMap<QueryKey, QueryRecord>,
     by_priority: BTreeSet<Priority>,
     /// These were handed out without some host's part, and will be again when that is in.
-    incomplete: HashMap<QueryKey, Found>,
+    incomplete: HashMap<QueryKey, QueryRecord>,
     /// The size of the records in both maps.
     bytes: usize,
     pub dropped: u64,
@@ -49,7 +49,7 @@ pub struct BatchLimit {
     pub bytes: usize,
 }
 
-impl Found {
+impl QueryRecord {
     pub fn key(&self) -> QueryKey {
         match self {
             Self::Precise(statement) => statement.key,
@@ -64,7 +64,9 @@ impl Found {
 
     fn bytes(&self) -> usize {
         match self {
-            Self::Precise(statement) => statement.text_bytes() + statement.shares().map_or(0, Shares::bytes),
+            Self::Precise(statement) => {
+                statement.text_bytes() + statement.segment_work().map_or(0, SegmentWork::bytes)
+            }
             Self::Aggregated(_, bucket) => bucket.text_bytes(),
         }
     }
@@ -88,7 +90,7 @@ impl Found {
     /// A cursor's segments work on after its end, and the agent may not live to store the rest.
     fn marked_if_at_work(mut self) -> Self {
         if let Self::Precise(statement) = &mut self
-            && statement.shares().is_some_and(Shares::is_running)
+            && statement.segment_work().is_some_and(SegmentWork::is_running)
         {
             let quality = &mut Arc::make_mut(statement).quality;
             quality.partial |= MetricSet::PER_PROCESS.without(quality.missing);
@@ -111,7 +113,7 @@ impl Journal {
         self.waiting.len() + self.incomplete.len() > MAX_ENTRIES || self.bytes > MAX_BYTES
     }
 
-    pub(super) fn remove(&mut self, key: QueryKey) -> Option<Found> {
+    pub(super) fn remove(&mut self, key: QueryKey) -> Option<QueryRecord> {
         let old = self.waiting.remove(&key).or_else(|| self.incomplete.remove(&key))?;
         self.by_priority.remove(&old.priority());
         self.bytes -= old.bytes();
@@ -119,7 +121,7 @@ impl Journal {
     }
 
     /// Adds a record, in place of any with its key.
-    pub(super) fn add(&mut self, found: Found) {
+    pub(super) fn add(&mut self, found: QueryRecord) {
         self.remove(found.key());
         self.bytes += found.bytes();
         self.by_priority.insert(found.priority());
@@ -145,7 +147,12 @@ impl Journal {
         }
     }
 
-    fn take(&mut self, coverage: &Coverage, own_name: &str, limit: BatchLimit) -> Vec<(Found, Attendance)> {
+    fn take(
+        &mut self,
+        coverage: &Coverage,
+        own_name: &str,
+        limit: BatchLimit,
+    ) -> Vec<(QueryRecord, Attendance)> {
         let now = Timestamp::now();
         let settled = coverage.settled(now);
         self.requeue_settled(settled);
@@ -181,13 +188,14 @@ impl Store {
     pub fn journal_buckets(&mut self) {
         let Some(journal) = &mut self.journal else { return };
         for buckets in [&mut self.buckets, &mut self.error_buckets] {
-            buckets
-                .take_changed(|bucket| journal.add(Found::Aggregated(bucket.earliest.0, Box::new(bucket))));
+            buckets.take_changed(|bucket| {
+                journal.add(QueryRecord::Aggregated(bucket.earliest.0, Box::new(bucket)));
+            });
         }
     }
 
     /// Takes the most valuable of the records that wait.
-    pub fn take_journal(&mut self, own_name: &str, limit: BatchLimit) -> Vec<(Found, Attendance)> {
+    pub fn take_journal(&mut self, own_name: &str, limit: BatchLimit) -> Vec<(QueryRecord, Attendance)> {
         match &mut self.journal {
             Some(journal) => journal.take(&self.coverage, own_name, limit),
             None => Vec::new(),

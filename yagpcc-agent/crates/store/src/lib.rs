@@ -49,7 +49,7 @@ pub use session::{Session, State, Summary};
 pub use tally::{DURATION_BOUNDS, TALLIED, Tally};
 use yagpcc_model::{
     ActivitySnapshot, CollectorStatus, Distribution, Executor, ExecutorId, LockSnapshot, Login, Metric,
-    QueryKey, Report, ServerInfo, SessionKey, Statement, Status, Timestamp,
+    QueryKey, Report, ServerInfo, SessionKey, Statement, StatementStatus, Timestamp,
 };
 
 /// The newest of the agent's own backends are remembered, for sessions that are reported after the claim.
@@ -58,7 +58,7 @@ const OWN_BACKENDS: usize = 256;
 const MAX_STOPPED_COORDINATORS: usize = 8;
 
 #[derive(Clone)]
-pub enum Found {
+pub enum QueryRecord {
     Precise(Arc<Statement>),
     /// With the key in full.
     Aggregated(QueryKey, Box<Bucket>),
@@ -160,7 +160,8 @@ impl Store {
                         gang.credit(session, usage.observed);
                     }
                     session.take_usage(&usage);
-                    let doubts = self.collector.doubts.iter().filter(|doubt| doubt.covers(usage.session));
+                    let doubts =
+                        self.collector.audit_marks.iter().filter(|doubt| doubt.covers(usage.session));
                     doubts.for_each(|doubt| doubt.mark(&mut session.quality));
                 }
             }
@@ -225,7 +226,7 @@ impl Store {
             Report::HandoverBegun => self.is_handing_over = true,
             Report::HandoverEnded => self.is_handing_over = false,
             Report::Collector(status) => {
-                self.mark_earlier_statements(&status.doubts);
+                self.mark_earlier_statements(&status.audit_marks);
                 (self.collector, self.collector_heard) = (*status, Instant::now());
                 self.annotations.sweep(Timestamp::now());
                 self.end_interrupted();
@@ -305,14 +306,14 @@ impl Store {
                 self.tally.count(&statement);
             }
             // A bucket could not take back the figures that the executors' next reports replace.
-            let lingers = distribution.is_some_and(|it| it.lingers || it.shares.is_running());
+            let lingers = distribution.is_some_and(|it| it.lingers || it.work.is_running());
             let min_precise = self
                 .archive
                 .as_ref()
                 .map_or(self.min_precise, |it| it.rules.min_duration.min(self.min_precise));
             let is_slow = Duration::from_nanos(statement.metrics[Metric::Elapsed]) >= min_precise;
             let can_fold = !is_slow && !lingers && statement.submitted >= self.newest_server_at;
-            if statement.status == Status::Done {
+            if statement.status == StatementStatus::Done {
                 if can_fold {
                     folded = Some(Folded::Success(self.buckets.fold(&statement)));
                 } else {
@@ -331,10 +332,11 @@ impl Store {
             is_kept = folded.is_none();
             summed = self.archive.as_mut().and_then(|archive| archive.add(&statement, is_kept));
             if is_kept && let Some(journal) = &mut self.journal {
-                journal.add(Found::Precise(Arc::clone(&statement)));
+                journal.add(QueryRecord::Precise(Arc::clone(&statement)));
             }
         }
-        if let Some((gang, &Distribution { counts, lingers, step_kind, .. })) = gang.zip(distribution)
+        if let Some((gang, &Distribution { commands: counts, lingers, step_kind, .. })) =
+            gang.zip(distribution)
             && let Some(ended) = statement.ended().filter(|_| counts.first <= counts.last)
         {
             let finished = Finished {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use yagpcc_model::{Level, QueryKey, ServerInfo, ServerName, SessionKey, Statement, Timestamp, UNNUMBERED};
 
-use crate::{Bucket, Found, Server, Session, Store};
+use crate::{Bucket, QueryRecord, Server, Session, Store};
 
 impl Store {
     pub fn server(&self, session: &Session) -> Option<&Server> {
@@ -61,7 +61,7 @@ impl Store {
     }
 
     /// On Greenplum, any count that a statement took finds it, as the one in a log line may be.
-    pub fn query(&self, key: QueryKey) -> Option<Found> {
+    pub fn query(&self, key: QueryKey) -> Option<QueryRecord> {
         let mut keys = self.meanings(key.session).into_iter().map(|session| session.query(key.ccnt));
         keys.find_map(|key| {
             self.exactly(key).or_else(|| self.exactly(key.session.query(self.counted_in(key)?)))
@@ -76,16 +76,16 @@ impl Store {
             .or_else(|| self.folded_errors.get(key))
     }
 
-    fn exactly(&self, key: QueryKey) -> Option<Found> {
+    fn exactly(&self, key: QueryKey) -> Option<QueryRecord> {
         let bucket = || self.buckets.find(key).or_else(|| self.error_buckets.find(key));
-        let folded = || bucket().map(|bucket| Found::Aggregated(key, Box::new(bucket)));
-        self.held(key).cloned().map(Found::Precise).or_else(folded)
+        let folded = || bucket().map(|bucket| QueryRecord::Aggregated(key, Box::new(bucket)));
+        self.held(key).cloned().map(QueryRecord::Precise).or_else(folded)
     }
 
     fn counted_in(&self, key: QueryKey) -> Option<i32> {
         let running = self.sessions.get(&key.session).and_then(|session| session.stack.first());
         let running =
-            running.filter(|it| it.distribution.as_ref().is_some_and(|it| it.counts.contains(key.ccnt)));
+            running.filter(|it| it.distribution.as_ref().is_some_and(|it| it.commands.contains(key.ccnt)));
         running
             .map(|running| running.key.ccnt)
             .or_else(|| Some(self.gangs.get(&key.session)?.finished.top_level(key.ccnt)?.ccnt))
@@ -98,7 +98,7 @@ impl Store {
     /// It looks only at the statements that are held, so it works after their session has ended.
     fn under_its_other_count(&self, key: QueryKey) -> Option<i32> {
         let took_it = |statement: &Arc<Statement>| {
-            let counts = statement.distribution.as_ref().map(|distribution| distribution.counts);
+            let counts = statement.distribution.as_ref().map(|distribution| distribution.commands);
             statement.depth == 0 && counts.is_some_and(|counts| counts.contains(key.ccnt))
         };
         let neighbours = [key.ccnt.saturating_sub(1), key.ccnt.saturating_add(1)];
@@ -109,9 +109,9 @@ impl Store {
     pub fn is_running(&self, key: QueryKey) -> bool {
         let on_segments = |session: &Session| {
             let top = session.stack.first()?.distribution.as_ref()?;
-            Some(top.shares.running().any(|(ccnt, _)| ccnt == key.ccnt))
+            Some(top.work.running().any(|(ccnt, _)| ccnt == key.ccnt))
         };
-        matches!(self.query(key), Some(Found::Precise(it)) if !it.status.is_final())
+        matches!(self.query(key), Some(QueryRecord::Precise(it)) if !it.status.is_final())
             || self.session(key.session).and_then(on_segments) == Some(true)
     }
 

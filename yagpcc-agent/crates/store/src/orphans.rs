@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use yagpcc_model::{Login, SessionKey, Source, Timestamp};
+use yagpcc_model::{Login, SessionKey, SliceSource, Timestamp};
 
 use crate::{Server, Session, Store};
 
@@ -48,9 +48,9 @@ impl Store {
                 return !is_over;
             }
             // A host that is silent may have seen its executors go.
-            let heard = |source: &Source| match source {
-                Source::Executor(_) => now,
-                Source::Host(host) => coverage.through(&Some(Arc::clone(host))).unwrap_or_default(),
+            let heard = |source: &SliceSource| match source {
+                SliceSource::Executor(_) => now,
+                SliceSource::Host(host) => coverage.through(&Some(Arc::clone(host))).unwrap_or_default(),
             };
             let survivor =
                 gang.rosters.iter().find(|(source, _)| heard(source).since(since) >= ORPHANED_AFTER);

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
-use yagpcc_model::{QueryKey, Shares, Statement};
+use yagpcc_model::{QueryKey, SegmentWork, Statement};
 
 pub struct Retained {
     by_key: HashMap<QueryKey, Arc<Statement>>,
@@ -15,7 +15,7 @@ pub struct Retained {
 }
 
 fn bytes(statement: &Statement) -> [usize; 2] {
-    [statement.text_bytes(), statement.shares().map_or(0, Shares::bytes)]
+    [statement.text_bytes(), statement.segment_work().map_or(0, SegmentWork::bytes)]
 }
 
 impl Retained {

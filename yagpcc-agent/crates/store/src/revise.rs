@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use yagpcc_model::{QueryKey, Statement};
 
-use crate::{Found, Store};
+use crate::{QueryRecord, Store};
 
 impl Store {
     /// Applies a change to every copy. `is_kept` says that it was not folded into a bucket.
@@ -15,8 +15,8 @@ impl Store {
         let mut journal = self.journal.as_mut().filter(|_| is_kept);
         let journaled =
             journal.as_mut().and_then(|journal| journal.remove(key)).and_then(|found| match found {
-                Found::Precise(statement) => Some(statement),
-                Found::Aggregated(..) => None,
+                QueryRecord::Precise(statement) => Some(statement),
+                QueryRecord::Aggregated(..) => None,
             });
         let mut archived = self.archive.as_mut().and_then(|archive| archive.waiting(key));
         // With every other copy let go, it is changed in place.
@@ -38,7 +38,7 @@ impl Store {
             loose
         };
         if let Some((journal, statement)) = journal.zip(revised.clone()) {
-            journal.add(Found::Precise(statement));
+            journal.add(QueryRecord::Precise(statement));
         }
         latest.into_iter().chain(archived).for_each(|copy| copy.clone_from(&revised));
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use yagpcc_model::{Segment, SegmentKey, ServerInfo, Timestamp};
+use yagpcc_model::{SegmentConfig, SegmentKey, ServerInfo, Timestamp};
 
 /// A source that has been silent for this long is stale.
 const STALE_AFTER: Duration = Duration::from_secs(4);
@@ -19,7 +19,7 @@ pub struct Server {
     /// Since when some session has been waiting for a lock.
     pub(super) waiting_since: Option<Timestamp>,
     /// For a Greenplum coordinator, its cluster in order.
-    pub segments: Vec<Segment>,
+    pub segments: Vec<SegmentConfig>,
     /// The epoch before its last crash recovery, and when the present one began.
     earlier_epoch: Option<(i32, Timestamp)>,
     has_had_session: bool,

@@ -3,8 +3,8 @@
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use yagpcc_model::{
-    Activity, Change, LockWait, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionKey, Statement,
-    Status, Timestamp, Timing, Usage, sql::SqlText,
+    Activity, LockWait, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionKey, SessionUsage,
+    SliceUpdate, Statement, StatementStatus, Timestamp, Timing, sql::SqlText,
 };
 
 use crate::{
@@ -132,7 +132,7 @@ impl Session {
         }
     }
 
-    pub(super) fn take_usage(&mut self, usage: &Usage) {
+    pub(super) fn take_usage(&mut self, usage: &SessionUsage) {
         let mut happened = usage.observed;
         if self.observed == Timestamp(0)
             && let Some(started) =
@@ -200,9 +200,9 @@ impl Session {
     }
 
     /// `waits_for_lock` is about any of its executors.
-    pub(super) fn take_change(&mut self, ccnt: i32, change: &Change, waits_for_lock: bool) {
+    pub(super) fn take_change(&mut self, ccnt: i32, change: &SliceUpdate, waits_for_lock: bool) {
         let has_count =
-            |it: &&mut Arc<Statement>| it.distribution.as_ref().is_some_and(|it| it.counts.contains(ccnt));
+            |it: &&mut Arc<Statement>| it.distribution.as_ref().is_some_and(|it| it.commands.contains(ccnt));
         for running in self.stack.iter_mut().filter(has_count) {
             let part = match running.step() {
                 Some(step) => step.part_of_change(ccnt, change),
@@ -231,8 +231,10 @@ impl Session {
         if let Some(owner) = running.filter(|owner| !owner.resource_group.is_empty()).or(polled) {
             statement.owner = Arc::clone(owner);
         }
-        if statement.status == Status::Started && matches!(self.state().reason, "resgroup" | "resqueue") {
-            (statement.status, statement.started) = (Status::Submitted, None);
+        if statement.status == StatementStatus::Started
+            && matches!(self.state().reason, "resgroup" | "resqueue")
+        {
+            (statement.status, statement.started) = (StatementStatus::Submitted, None);
         }
     }
 
@@ -274,9 +276,9 @@ impl Session {
         }
         let cause_unknown = statement.failure.as_ref().is_some_and(|failure| failure.sqlstate.is_empty());
         if !statement.status.is_final() {
-            Arc::make_mut(statement).status = Status::Cancelling;
+            Arc::make_mut(statement).status = StatementStatus::Cancelling;
         } else if statement.quality.outcome_missing || cause_unknown {
-            Arc::make_mut(statement).status = Status::Canceled;
+            Arc::make_mut(statement).status = StatementStatus::Canceled;
         }
     }
 
@@ -362,7 +364,7 @@ impl Session {
         let since_change = |taken: Timestamp| changed.is_none_or(|changed| taken >= changed);
         let row = self.activity.as_deref().filter(|_| since_change(self.activity_at));
         let lock = self.lock_wait.as_deref().filter(|(_, taken)| since_change(*taken)).map(|(wait, _)| wait);
-        let failed = || self.latest.as_ref().is_some_and(|last| last.status != Status::Done);
+        let failed = || self.latest.as_ref().is_some_and(|last| last.status != StatementStatus::Done);
         let reason = match lock {
             Some(lock) if lock.in_queue => "resqueue",
             _ if lock.is_some() || self.waits_on_segment => "lock",

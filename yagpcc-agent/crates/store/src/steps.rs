@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use yagpcc_model::{Block, Change, Shares, Statement, Step, Timestamp};
+use yagpcc_model::{NestedStep, PackedSlices, SegmentWork, SliceUpdate, Statement, Timestamp};
 
 /// Past this many blocks the oldest are dropped, and the steps that may have owned them are marked.
 const MAX_BLOCKS: usize = 16_384;
@@ -16,20 +16,20 @@ const MAX_BLOCKS: usize = 16_384;
 #[derive(Debug, Default)]
 pub struct StepWork {
     /// The blocks that no running step has been given yet, by count and in the order that they came.
-    recent: BTreeMap<i32, VecDeque<Arc<Block>>>,
+    recent: BTreeMap<i32, VecDeque<Arc<PackedSlices>>>,
     blocks: usize,
     /// What each running step has been given, by the `ccnt` of its key.
-    settled: BTreeMap<i32, Shares>,
+    settled: BTreeMap<i32, SegmentWork>,
     /// The time of the latest work that was dropped.
     dropped_through: Option<Timestamp>,
 }
 
-fn latest_moment(block: &Block) -> Option<Timestamp> {
-    block.packed_shares().map(|share| block.moment_of(&share)).max()
+fn latest_moment(block: &PackedSlices) -> Option<Timestamp> {
+    block.packed_stats().map(|share| block.moment_of(&share)).max()
 }
 
 impl StepWork {
-    pub fn add(&mut self, ccnt: i32, block: &Arc<Block>) {
+    pub fn add(&mut self, ccnt: i32, block: &Arc<PackedSlices>) {
         self.recent.entry(ccnt).or_default().push_back(Arc::clone(block));
         self.blocks += 1;
         if self.blocks > MAX_BLOCKS {
@@ -49,17 +49,17 @@ impl StepWork {
     }
 
     /// The finished work of the step that has `key` as its `ccnt`. Its counts must not be empty.
-    pub fn of(&self, key: i32, step: &Step) -> Shares {
+    pub fn of(&self, key: i32, step: &NestedStep) -> SegmentWork {
         let mut shares = self.settled.get(&key).cloned().unwrap_or_default();
-        for (&ccnt, blocks) in self.recent.range(step.counts.first..=step.counts.last) {
+        for (&ccnt, blocks) in self.recent.range(step.commands.first..=step.commands.last) {
             for part in blocks.iter().filter_map(|block| step.part_of(ccnt, block)) {
-                shares.apply(ccnt, &Change::Finished(part));
+                shares.apply(ccnt, &SliceUpdate::Finished(part));
             }
         }
         shares
     }
 
-    pub fn may_have_dropped(&self, step: &Step) -> bool {
+    pub fn may_have_dropped(&self, step: &NestedStep) -> bool {
         self.dropped_through.is_some_and(|dropped| dropped >= step.began)
     }
 
@@ -71,14 +71,14 @@ impl StepWork {
         let steps: Vec<_> = nested.iter().filter_map(|it| Some((it.key.ccnt, it.step()?))).collect();
         self.settled.retain(|key, _| steps.iter().any(|(running, _)| running == key));
 
-        for (&ccnt, blocks) in self.recent.range_mut(..=distribution.counts.last) {
+        for (&ccnt, blocks) in self.recent.range_mut(..=distribution.commands.last) {
             blocks.retain(|block| {
                 if latest_moment(block) >= Some(top.observed) {
                     return true;
                 }
                 for (key, step) in &steps {
                     if let Some(part) = step.part_of(ccnt, block) {
-                        self.settled.entry(*key).or_default().apply(ccnt, &Change::Finished(part));
+                        self.settled.entry(*key).or_default().apply(ccnt, &SliceUpdate::Finished(part));
                     }
                 }
                 self.blocks -= 1;

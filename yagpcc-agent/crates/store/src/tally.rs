@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use yagpcc_model::{Metric, Statement, Status, Timestamp};
+use yagpcc_model::{Metric, Statement, StatementStatus, Timestamp};
 
 use crate::Session;
 
@@ -35,7 +35,7 @@ pub const DURATION_BOUNDS: [u64; 8] = [
 ];
 
 /// Further pairs of database and user share one.
-const MOST_OWNERS: usize = 100;
+const MAX_OWNERS: usize = 100;
 const OTHER: &str = "(other)";
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
@@ -71,8 +71,8 @@ impl Tally {
     #[inline]
     pub(super) fn count(&mut self, statement: &Statement) {
         let elapsed = statement.metrics[Metric::Elapsed];
-        self.outcomes[usize::from(statement.status == Status::Failed)
-            + 2 * usize::from(statement.status == Status::Canceled)] += 1;
+        self.outcomes[usize::from(statement.status == StatementStatus::Failed)
+            + 2 * usize::from(statement.status == StatementStatus::Canceled)] += 1;
         self.durations[DURATION_BOUNDS.iter().take_while(|&&bound| bound < elapsed).count()] += 1;
         self.elapsed_nanos += u128::from(elapsed);
     }
@@ -84,7 +84,7 @@ impl Tally {
         }
         let (now, owner) = (TALLIED.map(|metric| session.total[metric]), &session.login.owner);
         let mut key = (owner.database.clone(), owner.user.clone());
-        if self.owners.len() >= MOST_OWNERS && !self.owners.contains_key(&key) {
+        if self.owners.len() >= MAX_OWNERS && !self.owners.contains_key(&key) {
             key = (OTHER.into(), OTHER.into());
         }
         add(
@@ -132,7 +132,7 @@ mod tests {
         }
         assert_eq!(
             (tally.owners.len(), tally.owners.values().map(|amounts| amounts[0]).sum::<u64>()),
-            (MOST_OWNERS + 1, 7000)
+            (MAX_OWNERS + 1, 7000)
         );
     }
 }

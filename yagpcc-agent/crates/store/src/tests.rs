@@ -1,6 +1,6 @@
 use yagpcc_model::{
-    Block, Counts, HostReport, HostWork, Login, Metrics, Quality, SegmentKey, SessionRef, StepKind, Usage,
-    Work,
+    CommandRange, HostReport, HostSlices, Login, Metrics, PackedSlices, Quality, SegmentKey, SessionRef,
+    SessionUsage, Slice, StepKind,
 };
 
 use crate::*;
@@ -22,8 +22,8 @@ fn finish(store: &mut Store, ccnt: i32, text: &str, minute: i64, nanos: u64) {
 
 fn bucket(store: &Store, ccnt: i32) -> Option<Box<Bucket>> {
     match store.query(SESSION.query(ccnt))? {
-        Found::Aggregated(_, bucket) => Some(bucket),
-        Found::Precise(_) => panic!("{ccnt} is precise"),
+        QueryRecord::Aggregated(_, bucket) => Some(bucket),
+        QueryRecord::Precise(_) => panic!("{ccnt} is precise"),
     }
 }
 
@@ -39,7 +39,7 @@ fn the_newest_hundred_thousand_short_statements_find_their_minutes_bucket() {
             5,
         );
     }
-    assert!(matches!(store.query(SESSION.query(130_000)), Some(Found::Precise(_))));
+    assert!(matches!(store.query(SESSION.query(130_000)), Some(QueryRecord::Precise(_))));
     assert!(bucket(&store, 30_000).is_none());
     for (ccnt, minute, text, calls) in [
         (30_001, 101, "select 1", 10_000),
@@ -80,16 +80,18 @@ fn a_storm_of_errors_evicts_neither_a_running_statement_nor_a_slow_one() {
     let mut store = store();
     finish(&mut store, 1, "slow", 100, 100 * MILLISECOND);
     let running = Statement::example(SESSION.query(2), "running", Timestamp(0), 0);
-    store.apply(Report::Statement(Arc::new(Statement { status: Status::Started, ..running })));
+    store.apply(Report::Statement(Arc::new(Statement { status: StatementStatus::Started, ..running })));
     let other = SessionKey { id: 8, ..SESSION };
     for ccnt in 0..20_000 {
         let failed = Statement::example(other.query(ccnt), "bad", Timestamp(0), 5);
-        store.apply(Report::Statement(Arc::new(Statement { status: Status::Failed, ..failed })));
+        store.apply(Report::Statement(Arc::new(Statement { status: StatementStatus::Failed, ..failed })));
     }
     // The first ten errors stay too, as examples.
     assert_eq!(store.precise().count(), 5_012);
-    assert!([1, 2].iter().all(|&ccnt| matches!(store.query(SESSION.query(ccnt)), Some(Found::Precise(_)))));
-    assert!(matches!(store.query(other.query(10)), Some(Found::Aggregated(..))));
+    assert!(
+        [1, 2].iter().all(|&ccnt| matches!(store.query(SESSION.query(ccnt)), Some(QueryRecord::Precise(_))))
+    );
+    assert!(matches!(store.query(other.query(10)), Some(QueryRecord::Aggregated(..))));
 }
 
 fn report_usage(store: &mut Store, minute: i64, cpu: u64, rss: u64) {
@@ -97,7 +99,7 @@ fn report_usage(store: &mut Store, minute: i64, cpu: u64, rss: u64) {
     (metrics[Metric::Cpu], metrics[Metric::Rss]) = (cpu, rss);
     let (observed, quality) = (Timestamp::at_minute(minute), Quality::default());
     let usage =
-        Usage { session: SESSION, observed, metrics, quality, lost_records: 0, in_transaction: false };
+        SessionUsage { session: SESSION, observed, metrics, quality, lost_records: 0, in_transaction: false };
     store.apply(Report::Usage(Box::new(usage)));
 }
 
@@ -141,7 +143,7 @@ fn cluster() -> Store {
         probed: true,
         ..ServerInfo::default()
     };
-    let id = Work::example(0, 1, 0, Status::Done, 0).executor;
+    let id = Slice::example(0, 1, 0, StatementStatus::Done, 0).executor;
     let executor = Executor {
         id,
         session: SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) },
@@ -152,39 +154,45 @@ fn cluster() -> Store {
     store
 }
 
-fn work(store: &mut Store, ccnt: i32, status: Status, cpu: u64) {
-    store.apply(Report::Work(Box::new(Work::example(0, 1, ccnt, status, cpu))));
+fn work(store: &mut Store, ccnt: i32, status: StatementStatus, cpu: u64) {
+    store.apply(Report::Work(Box::new(Slice::example(0, 1, ccnt, status, cpu))));
 }
 
 /// Returns its CPU time as the store then has it.
-fn report(store: &mut Store, depth: u32, [first, last]: [i32; 2], status: Status, nanos: u64) -> u64 {
+fn report(
+    store: &mut Store,
+    depth: u32,
+    [first, last]: [i32; 2],
+    status: StatementStatus,
+    nanos: u64,
+) -> u64 {
     let mut statement =
         Statement::example(SESSION.query(first), "select 1", Timestamp::at_minute(100), nanos);
     (statement.depth, statement.status) = (depth, status);
-    statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first, last }));
+    statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first, last }));
     store.apply(Report::Statement(Arc::new(statement)));
     cpu(store, first)
 }
 
 fn cpu(store: &Store, ccnt: i32) -> u64 {
     match store.query(SESSION.query(ccnt)).unwrap() {
-        Found::Precise(statement) => statement.total()[Metric::Cpu],
-        Found::Aggregated(_, bucket) => bucket.metrics[Metric::Cpu],
+        QueryRecord::Precise(statement) => statement.total()[Metric::Cpu],
+        QueryRecord::Aggregated(_, bucket) => bucket.metrics[Metric::Cpu],
     }
 }
 
 #[test]
 fn late_work_reaches_a_bucket_and_a_kept_statement_once() {
     let mut store = cluster();
-    report(&mut store, 0, [1, 2], Status::Done, 1);
-    work(&mut store, 2, Status::Done, 10);
+    report(&mut store, 0, [1, 2], StatementStatus::Done, 1);
+    work(&mut store, 2, StatementStatus::Done, 10);
     assert_eq!(cpu(&store, 1), 10, "while it is its session's latest");
 
-    work(&mut store, 4, Status::Started, 100);
-    assert_eq!(report(&mut store, 0, [3, 4], Status::Done, 1), 100);
-    report(&mut store, 0, [5, 5], Status::Done, 200 * MILLISECOND);
-    work(&mut store, 4, Status::Done, 300);
-    work(&mut store, 2, Status::Done, 1);
+    work(&mut store, 4, StatementStatus::Started, 100);
+    assert_eq!(report(&mut store, 0, [3, 4], StatementStatus::Done, 1), 100);
+    report(&mut store, 0, [5, 5], StatementStatus::Done, 200 * MILLISECOND);
+    work(&mut store, 4, StatementStatus::Done, 300);
+    work(&mut store, 2, StatementStatus::Done, 1);
     assert_eq!([1, 2, 3, 4, 5].map(|ccnt| cpu(&store, ccnt)), [11, 11, 300, 300, 0]);
     store.apply(Report::Collector(Box::default()));
     assert_eq!(store.session(SESSION).unwrap().total[Metric::Cpu], 311);
@@ -198,7 +206,8 @@ fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
     for (key, first, last, depth) in [(2, 2, 3, 0), (6, 5, 6, 0), (8, 7, 8, 1)] {
         let mut statement = Statement::example(SESSION.query(key), "select 1", at(0), 200 * MILLISECOND);
         statement.depth = depth;
-        statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, Counts { first, last }));
+        statement.distribution =
+            Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first, last }));
         store.apply(Report::Statement(Arc::new(statement)));
     }
     store.apply(Report::SessionClosed(SESSION));
@@ -211,25 +220,25 @@ fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
 fn a_long_loop_of_dispatches_loses_none_and_keeps_its_open_frames_apart() {
     let (mut store, long) = (cluster(), 200 * MILLISECOND);
     for ccnt in 2..=20_000 {
-        work(&mut store, ccnt, Status::Done, 1);
+        work(&mut store, ccnt, StatementStatus::Done, 1);
         if ccnt % 500 == 0 {
-            report(&mut store, 0, [1, ccnt], Status::Started, long);
+            report(&mut store, 0, [1, ccnt], StatementStatus::Started, long);
             if ccnt > 10_100 {
-                report(&mut store, 1, [10_101, ccnt], Status::Started, long);
+                report(&mut store, 1, [10_101, ccnt], StatementStatus::Started, long);
             }
         }
     }
-    assert_eq!(report(&mut store, 1, [10_101, 20_000], Status::Done, long), 9_900);
-    assert_eq!(report(&mut store, 0, [1, 20_000], Status::Done, long), 19_999);
+    assert_eq!(report(&mut store, 1, [10_101, 20_000], StatementStatus::Done, long), 9_900);
+    assert_eq!(report(&mut store, 0, [1, 20_000], StatementStatus::Done, long), 19_999);
 }
 
 #[test]
 fn a_plan_that_is_sent_under_a_nested_statements_count_is_not_that_statements() {
     let (mut store, long) = (cluster(), 200 * MILLISECOND);
-    report(&mut store, 1, [3, 3], Status::Done, long);
-    report(&mut store, 0, [1, 3], Status::Started, long);
-    let mut later = Work::example(0, 1, 3, Status::Started, 50);
-    (later.share.began, later.share.observed) = (Timestamp::at_minute(101), Timestamp::at_minute(101));
+    report(&mut store, 1, [3, 3], StatementStatus::Done, long);
+    report(&mut store, 0, [1, 3], StatementStatus::Started, long);
+    let mut later = Slice::example(0, 1, 3, StatementStatus::Started, 50);
+    (later.stats.began, later.stats.observed) = (Timestamp::at_minute(101), Timestamp::at_minute(101));
     store.apply(Report::Work(Box::new(later)));
     assert_eq!([1, 3].map(|ccnt| cpu(&store, ccnt)), [50, 0]);
     assert!(store.is_running(SESSION.query(3)) && !store.is_running(SESSION.query(4)));
@@ -245,7 +254,7 @@ fn report_step(store: &mut Store, key: i32, kind: StepKind, millis: std::ops::Ra
     let nanos = (millis.end - millis.start) * MILLISECOND;
     let mut statement = Statement::example(SESSION.query(key), "step", at(millis.start), nanos);
     statement.depth = 1;
-    let mut distribution = Distribution::new(SegmentKey::COORDINATOR, Counts { first: 3, last: 3 });
+    let mut distribution = Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: 3, last: 3 });
     distribution.step_kind = kind;
     statement.distribution = Some(distribution);
     store.apply(Report::Statement(Arc::new(statement)));
@@ -253,15 +262,15 @@ fn report_step(store: &mut Store, key: i32, kind: StepKind, millis: std::ops::Ra
 
 /// Reports one block from another host, with a share under count 3 for each slice, span and CPU time.
 fn report_remote(store: &mut Store, shares: &[(i32, std::ops::Range<u64>, u64)]) {
-    let mut block = Block { clock_offset: 1000, ..Block::default() };
+    let mut block = PackedSlices { clock_offset: 1000, ..PackedSlices::default() };
     for (slice, millis, cpu) in shares {
-        let mut work = Work::example(0, *slice, 3, Status::Done, *cpu);
-        work.share.began = at(millis.start);
-        work.share.observed = at(millis.end);
+        let mut work = Slice::example(0, *slice, 3, StatementStatus::Done, *cpu);
+        work.stats.began = at(millis.start);
+        work.stats.observed = at(millis.end);
         block.add(&work);
     }
     let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
-    let finished = vec![HostWork { session, ccnt: 3, block: Arc::new(block) }];
+    let finished = vec![HostSlices { session, ccnt: 3, slices: Arc::new(block) }];
     store.apply(Report::Host(Box::new(HostReport { host: "sdw".into(), finished, ..HostReport::default() })));
 }
 
@@ -279,7 +288,7 @@ fn steps_that_share_a_count_each_have_their_own_work_whenever_it_is_reported() {
                 0 => report_step(&mut store, 101, StepKind::Utility, 200..400),
                 1 => report_step(&mut store, 102, StepKind::Utility, 400..600),
                 2 => report_step(&mut store, 103, StepKind::Cursor { interrupted: Some(at(200)) }, 0..800),
-                3 => _ = report(&mut store, 0, [1, 3], Status::Done, 900 * MILLISECOND),
+                3 => _ = report(&mut store, 0, [1, 3], StatementStatus::Done, 900 * MILLISECOND),
                 _ => {}
             }
         }
@@ -290,9 +299,9 @@ fn steps_that_share_a_count_each_have_their_own_work_whenever_it_is_reported() {
 #[test]
 fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys() {
     let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
-    report(&mut store, 0, [1, 2], Status::Done, 1);
+    report(&mut store, 0, [1, 2], StatementStatus::Done, 1);
     store.apply(Report::SessionRenamed(SESSION, renamed.id));
-    work(&mut store, 2, Status::Failed, 10);
+    work(&mut store, 2, StatementStatus::Failed, 10);
     store.apply(Report::Collector(Box::default()));
     assert_eq!(store.session(renamed).unwrap().total[Metric::Cpu], 10);
     assert!(store.query(renamed.query(1)).is_none());
@@ -304,15 +313,15 @@ fn a_lost_gang_that_runs_on_is_an_orphan_with_its_statement_and_its_work_is_coun
         let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
         let now = Timestamp::now();
         store.newest_server_at = Timestamp(0);
-        work(&mut store, 2, Status::Started, 10);
-        report(&mut store, 0, [1, 2], Status::Failed, 1);
+        work(&mut store, 2, StatementStatus::Started, 10);
+        report(&mut store, 0, [1, 2], StatementStatus::Failed, 1);
         store.apply(Report::SessionRenamed(SESSION, renamed.id));
         store.review_gangs(now);
         if is_closed {
             store.apply(Report::SessionClosed(renamed));
         }
         for (seconds, cpu) in [(1, 20), (3, 30), (4, 40)] {
-            work(&mut store, 2, Status::Started, cpu);
+            work(&mut store, 2, StatementStatus::Started, cpu);
             store.review_gangs(now.plus_nanos(seconds * 1000 * MILLISECOND));
         }
         let orphan = store.session(SESSION).unwrap();
@@ -332,7 +341,7 @@ fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new
     for (segment, id, seen) in [(4, 8, restarted - 1), (5, SESSION.id, restarted), (6, 9, restarted)] {
         let seen = Timestamp(i64::from(seen) * 1_000_000_000);
         let session = SessionRef { id, cluster_start: None, epoch: None, seen };
-        let id = Work::example(segment, 1, 0, Status::Done, 0).executor;
+        let id = Slice::example(segment, 1, 0, StatementStatus::Done, 0).executor;
         store.apply(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
     }
     let segment = Some(SegmentKey::COORDINATOR);
@@ -348,7 +357,7 @@ fn work_that_began_before_the_agent_raises_no_finding_while_its_coordinator_is_u
         let mut store = Store::new(Duration::ZERO);
         let segment = Some(SegmentKey { index: 0, dbid: 2 });
         store.apply(Report::Servers(vec![ServerInfo { segment, watched_since, ..ServerInfo::default() }]));
-        let work = Work::example(0, 1, 3, Status::Started, 5000 * MILLISECOND);
+        let work = Slice::example(0, 1, 3, StatementStatus::Started, 5000 * MILLISECOND);
         let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
         store.apply(Report::ExecutorJoined(Arc::new(Executor {
             id: work.executor,

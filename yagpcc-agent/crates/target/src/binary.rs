@@ -24,8 +24,8 @@ use object::{
 use parking_lot::Mutex;
 use placement::{Placement, Site};
 use probe_points::{Loss, PROBE_POINTS, ProbePoint, Servers};
-use yagpcc_common::{Probe, Tier};
-use yagpcc_model::Gap;
+use yagpcc_common::{Probe, ProbeSet};
+use yagpcc_model::Limitation;
 
 use crate::layout::Lacking;
 
@@ -95,7 +95,7 @@ impl Binary {
             return Ok(binary);
         }
         let binary = Arc::new(Self::open(file, wanted)?);
-        for Gap { what, why, remedy } in binary.gaps() {
+        for Limitation { what, why, remedy } in binary.gaps() {
             let path = std::fs::read_link(binary.path()).unwrap_or_default();
             tracing::warn!("the servers that run {path:?} go without {what}: {why}; {remedy}");
         }
@@ -196,26 +196,26 @@ impl Binary {
     }
 
     /// The most detailed tier whose probes can all fire.
-    pub fn top_tier(&self) -> Tier {
+    pub fn top_tier(&self) -> ProbeSet {
         let limits = self.placements.iter().filter_map(|(point, placement)| match (point.loss, placement) {
             (Loss::TiersAbove(tier), Err(_)) => Some(tier),
             _ => None,
         });
-        limits.min().unwrap_or(Tier::Nested)
+        limits.min().unwrap_or(ProbeSet::Nested)
     }
 
     /// What goes unmeasured for each probe that cannot fire.
-    pub fn gaps(&self) -> impl Iterator<Item = Gap> {
+    pub fn gaps(&self) -> impl Iterator<Item = Limitation> {
         self.placements.iter().filter_map(|(point, placement)| {
             let what = match point.loss {
                 Loss::Errors => "errors and cancels",
                 Loss::Spill => "spill",
                 Loss::Workers => "the work of parallel workers",
-                Loss::TiersAbove(Tier::Lean) => "what only detail measures",
+                Loss::TiersAbove(ProbeSet::Lean) => "what only detail measures",
                 Loss::TiersAbove(_) => "nested statements",
             };
             let why = placement.as_ref().err()?;
-            Some(Gap::new(what, why, "run a server that was built without link-time optimization"))
+            Some(Limitation::new(what, why, "run a server that was built without link-time optimization"))
         })
     }
 

@@ -1,7 +1,7 @@
 //! The part of a server's inspection that only the Greenplum family has.
 
 use yagpcc_common::{GreenplumLayout, Memory};
-use yagpcc_model::{Gap, SegmentKey};
+use yagpcc_model::{Limitation, SegmentKey};
 
 use crate::{Inspector, Postmaster, inspect::UNSTRIPPED, layout::Lacking};
 
@@ -20,7 +20,7 @@ impl Inspector {
         &self,
         postmaster: &Postmaster,
         count_packets: bool,
-        gaps: &mut Vec<Gap>,
+        gaps: &mut Vec<Limitation>,
     ) -> Result<GreenplumLayout, Lacking> {
         let identity = self.global("GpIdentity").map(|[dbid, index]: [i32; 2]| SegmentKey { index, dbid });
         if identity != postmaster.segment {
@@ -69,7 +69,11 @@ impl Inspector {
         match self.unused_in_postmaster(self.statics().open_interconnects()) {
             Ok(address) => found.open_interconnects = address,
             Err(why) => {
-                gaps.push(Gap::new("interconnect and motion of running statements", why.0, UNSTRIPPED));
+                gaps.push(Limitation::new(
+                    "interconnect and motion of running statements",
+                    why.0,
+                    UNSTRIPPED,
+                ));
             }
         }
         let statistics =
@@ -79,13 +83,13 @@ impl Inspector {
             (Err(why), Ok(size)) => {
                 found.counted_header = size;
                 let remedy = if count_packets { "leave it out" } else { UNSTRIPPED };
-                gaps.push(Gap::new("interconnect counters but those of packets", why.0, remedy));
+                gaps.push(Limitation::new("interconnect counters but those of packets", why.0, remedy));
             }
-            (Err(why), Err(_)) => gaps.push(Gap::new("interconnect counters", why.0, UNSTRIPPED)),
+            (Err(why), Err(_)) => gaps.push(Limitation::new("interconnect counters", why.0, UNSTRIPPED)),
         }
         if self.global::<u8>("update_process_title") == Some(0) {
             let remedy = "set update_process_title = on";
-            gaps.push(Gap::new("lock waits on segments", "update_process_title is off", remedy));
+            gaps.push(Limitation::new("lock waits on segments", "update_process_title is off", remedy));
         }
         Ok(found)
     }

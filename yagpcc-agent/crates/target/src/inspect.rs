@@ -5,7 +5,7 @@ use std::{fs::File, io, sync::Arc};
 
 use procfs::process::Process;
 use yagpcc_common::{Memory, Server, StatusLayout};
-use yagpcc_model::{Gap, Timestamp};
+use yagpcc_model::{Limitation, Timestamp};
 
 use crate::{
     Binary, BufferLayout, Layouts, Postmaster, ProcessMemory, StatusEntry, WaitEvents,
@@ -59,7 +59,7 @@ pub struct Target {
     /// Where `TopMemoryContext` is; `None` if plans cannot be read.
     pub top_context: Option<u64>,
     pub layout: Layout,
-    pub gaps: Vec<Gap>,
+    pub gaps: Vec<Limitation>,
 }
 
 impl Target {
@@ -143,7 +143,7 @@ impl Inspector {
             server.greenplum = self.greenplum(postmaster, count_packets, &mut gaps)?;
         }
         let mut optional = |what: &str, remedy: &str, found: Result<(), Lacking>| {
-            gaps.extend(found.err().map(|why| Gap::new(what, why.0, remedy)));
+            gaps.extend(found.err().map(|why| Limitation::new(what, why.0, remedy)));
         };
         let mut buffers = None;
         optional(
@@ -350,20 +350,24 @@ impl Inspector {
         Ok(())
     }
 
-    fn note_settings(&self, delegates_reads: bool, gaps: &mut Vec<Gap>) {
+    fn note_settings(&self, delegates_reads: bool, gaps: &mut Vec<Limitation>) {
         if self.global::<u8>("track_io_timing") == Some(0) {
-            gaps.push(Gap::new(
+            gaps.push(Limitation::new(
                 "blk_read_time and blk_write_time",
                 "track_io_timing is off",
                 "set track_io_timing = on",
             ));
         }
         if self.global::<u8>("pgstat_track_activities") == Some(0) {
-            gaps.push(Gap::new("statements at lean", "track_activities is off", "set track_activities = on"));
+            gaps.push(Limitation::new(
+                "statements at lean",
+                "track_activities is off",
+                "set track_activities = on",
+            ));
         }
         if delegates_reads {
             let why = "I/O workers read tables on the backends' behalf";
-            gaps.push(Gap::new(
+            gaps.push(Limitation::new(
                 "part of rchar, syscr and read_bytes",
                 why,
                 "go by shared_blks_read, or set io_method = sync",

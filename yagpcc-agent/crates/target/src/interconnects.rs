@@ -8,7 +8,7 @@ use crate::ProcessMemory;
 pub fn open_interconnects(memory: ProcessMemory, layout: &GreenplumLayout) -> Option<Vec<Interconnect>> {
     let newest = Some(memory.value::<u64>(layout.open_interconnects)?).filter(|&node| node != 0);
     let nodes = std::iter::successors(newest, |&node| memory.follow(node, Interconnect::NEXT))
-        .take(Interconnect::MOST_OPEN);
+        .take(Interconnect::MAX_OPEN);
     let read = |node| {
         let [mut first, mut second] = [Interconnect::default(); 2];
         first.read(&memory, layout, memory.pointer(node));

@@ -1,7 +1,9 @@
 //! The agent's side of the audit: how much CPU its own reports have put into statements, by process.
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_model::{Metric, Metrics, Quality, Report, SegmentKey, SessionKey, Statement, Status, Work};
+use yagpcc_model::{
+    Metric, Metrics, Quality, Report, SegmentKey, SessionKey, Slice, Statement, StatementStatus,
+};
 
 /// What a process may use between two statements, in receiving, replying and being woken.
 const BETWEEN_STATEMENTS_NANOS: u64 = 100_000;
@@ -31,7 +33,7 @@ struct Account {
 
 impl Account {
     #[inline]
-    fn on_report(&mut self, status: Status, metrics: &Metrics) {
+    fn on_report(&mut self, status: StatementStatus, metrics: &Metrics) {
         if status.is_final() {
             self.finished += metrics[Metric::Cpu] + BETWEEN_STATEMENTS_NANOS;
             self.running = 0;
@@ -124,10 +126,10 @@ impl Attribution {
         }
     }
 
-    fn on_work(&mut self, work: &Work) {
-        let share = &work.share;
+    fn on_work(&mut self, work: &Slice) {
+        let share = &work.stats;
         self.executors.entry(work.executor.pid).or_default().on_report(share.status, &share.metrics);
-        if share.status != Status::Done {
+        if share.status != StatementStatus::Done {
             return;
         }
         if lacks_spill(&share.metrics, &work.quality) {

@@ -1,8 +1,8 @@
 //! What the tracker keeps for a backend on a Greenplum coordinator: which of the server's counts
 //! each statement has taken, and the backend's own end of the interconnect.
 
-use yagpcc_common::{Interconnect, Mode, Tier};
-use yagpcc_model::{Counts, Distribution, Generator, Metrics, SegmentKey, Statement, UNNUMBERED};
+use yagpcc_common::{Interconnect, ProbeGeneration, ProbeSet};
+use yagpcc_model::{CommandRange, Distribution, Generator, Metrics, SegmentKey, Statement, UNNUMBERED};
 
 use crate::{GreenplumTraits, Mark, Network, traffic::Traffic};
 
@@ -103,13 +103,19 @@ impl Dispatch {
     }
 
     /// Completes the top-level statement as it stands at `now`.
-    pub fn describe(&mut self, statement: &mut Statement, began_in: Mode, now: &Mark, is_suspended: bool) {
+    pub fn describe(
+        &mut self,
+        statement: &mut Statement,
+        began_in: ProbeGeneration,
+        now: &Mark,
+        is_suspended: bool,
+    ) {
         let mut distribution =
-            Distribution::new(self.coordinator, Counts { first: self.first(now.ccnt), last: now.ccnt });
+            Distribution::new(self.coordinator, CommandRange { first: self.first(now.ccnt), last: now.ccnt });
         distribution.generator = self.generator;
         distribution.lingers = is_suspended || statement.sql.declares_cursor();
         statement.distribution = Some(distribution);
-        let is_whole = now.mode.tier() != Tier::Lean && began_in == now.mode;
+        let is_whole = now.mode.probe_set() != ProbeSet::Lean && began_in == now.mode;
         self.traffic.report(is_whole, &mut statement.metrics, &mut statement.quality);
     }
 

@@ -1,6 +1,6 @@
 //! What the tracker is told.
 
-use yagpcc_common::{Interconnect, Mode};
+use yagpcc_common::{Interconnect, ProbeGeneration};
 use yagpcc_model::{Generator, Metric, MetricSet, Metrics, SegmentKey, Timestamp};
 
 use crate::{
@@ -39,7 +39,7 @@ pub struct GreenplumTraits {
 pub struct Mark {
     /// Monotonic nanoseconds.
     pub at: u64,
-    pub mode: Mode,
+    pub mode: ProbeGeneration,
     pub reading: Reading,
     /// The buffer counters could not be read, and are those of the mark before.
     pub buffers_stale: bool,

@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
-use yagpcc_common::{Interconnect, Lost, Tier};
+use yagpcc_common::{Interconnect, Lost, ProbeSet};
 use yagpcc_model as model;
 use yagpcc_model::{
-    ExecutorId, Failure, Level, Metric, MetricSet, Metrics, NodeCounts, Report, Share, Status, Work,
+    ExecutorId, Failure, Level, Metric, MetricSet, Metrics, NodeCounts, Report, Slice, SliceStats,
+    StatementStatus,
 };
 
 use crate::{
@@ -81,7 +82,7 @@ pub struct Executor {
     latest: Mark,
     run: Option<Run>,
     traffic: Traffic,
-    status: Status,
+    status: StatementStatus,
     /// Records were lost since the boundary, so other messages may have come and gone.
     boundary_stale: bool,
     /// The present message began before the boundary.
@@ -112,7 +113,7 @@ impl Executor {
             latest: *boundary,
             run: None,
             traffic: Traffic::new(greenplum),
-            status: Status::Done,
+            status: StatementStatus::Done,
             boundary_stale: false,
             is_partial,
             lost: Lost::default(),
@@ -154,7 +155,7 @@ impl Executor {
             Event::DispatchDone { received, slice } => self.finish(now, received, slice, out),
             // Its last message is the one that tells it to exit.
             Event::Exit { wait_status, received, slice } if wait_status != 0 && received.is_some() => {
-                self.status = Status::Failed;
+                self.status = StatementStatus::Failed;
                 self.finish(now, received, slice, out);
             }
             _ => {}
@@ -187,11 +188,11 @@ impl Executor {
             run.nodes.get_or_insert_default().keep_highest(nodes);
         }
         let is_whole = progress.network.is_some_and(|network| network.open.is_some());
-        let work = self.work(&run, &mark, Status::Started, is_whole, out);
+        let work = self.work(&run, &mark, StatementStatus::Started, is_whole, out);
         if out.checkpoints.is_due(self.holder, mark.at) {
             out.checkpoints.save(self.holder, &self.checkpoint(&run));
         }
-        out.send(Report::Work(Box::new(Work { waits_for_lock: progress.waits_for_lock, ..work })));
+        out.send(Report::Work(Box::new(Slice { waits_for_lock: progress.waits_for_lock, ..work })));
         self.run = Some(run);
     }
 
@@ -203,8 +204,8 @@ impl Executor {
         }
         let mut run = self.run.take().unwrap_or(Run::new(now, slice, received));
         run.slice = run.slice.max(slice);
-        let is_whole = self.traffic.is_whole(now.mode.tier() != Tier::Lean && !self.is_polled);
-        let status = std::mem::replace(&mut self.status, Status::Done);
+        let is_whole = self.traffic.is_whole(now.mode.probe_set() != ProbeSet::Lean && !self.is_polled);
+        let status = std::mem::replace(&mut self.status, StatementStatus::Done);
         out.send(Report::Work(Box::new(self.work(&run, now, status, is_whole, out))));
         self.traffic.restart();
         self.traffic.forget_layers();
@@ -224,13 +225,13 @@ impl Executor {
         reading.over(&self.boundary.reading, now.at.saturating_sub(run.received))
     }
 
-    fn work(&self, run: &Run, now: &Mark, status: Status, is_whole: bool, out: &Output) -> Work {
+    fn work(&self, run: &Run, now: &Mark, status: StatementStatus, is_whole: bool, out: &Output) -> Slice {
         let mut metrics = self.used(run, now);
         run.waits.report(&mut metrics, status.is_final());
         let mut quality = quality(&self.traits, &metrics);
-        quality.level = match now.mode.tier() {
+        quality.level = match now.mode.probe_set() {
             _ if self.is_polled => Level::Procfs,
-            Tier::Lean => Level::Lean,
+            ProbeSet::Lean => Level::Lean,
             _ => Level::Detail,
         };
         if self.is_partial {
@@ -245,11 +246,11 @@ impl Executor {
         self.traffic.report(is_whole, &mut metrics, &mut quality);
         quality.settle(&mut metrics);
         let (began, observed) = (out.clock.wall(run.received), out.clock.wall(now.at));
-        let share = Share { slice: run.slice, status, began, observed, metrics };
-        Work {
+        let share = SliceStats { slice: run.slice, status, began, observed, metrics };
+        Slice {
             executor: self.id,
             ccnt: run.ccnt,
-            share,
+            stats: share,
             quality,
             waits_for_lock: false,
             nodes: run.nodes.clone().unwrap_or_default(),

@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use yagpcc_model::{
-    Counts, Distribution, Failure, Generator, Metric, MetricSet, Metrics, Statement, Status, StepKind,
-    sql::SqlText,
+    CommandRange, Distribution, Failure, Generator, Metric, MetricSet, Metrics, Statement, StatementStatus,
+    StepKind, sql::SqlText,
 };
 
 use crate::{
@@ -116,7 +116,7 @@ impl Frame {
             // ones are a cursor's siblings'.
             let first = self.begin.ccnt;
             let last = if self.is_cursor() { first } else { now.ccnt };
-            let mut distribution = Distribution::new(dispatch.coordinator, Counts { first, last });
+            let mut distribution = Distribution::new(dispatch.coordinator, CommandRange { first, last });
             distribution.step_kind = self.step_kind(out);
             distribution.generator = self.generator;
             statement.distribution = Some(distribution);
@@ -352,7 +352,7 @@ impl Nested {
     }
 
     /// Reports the frames that were open at `now`, outermost first.
-    pub fn publish_running(&self, status: Status, now: &Mark, session: &Session, out: &mut Output) {
+    pub fn publish_running(&self, status: StatementStatus, now: &Mark, session: &Session, out: &mut Output) {
         let mut inherited: Vec<_> = self.frames.iter().map(|frame| frame.inherited).collect();
         for (index, frame) in self.frames.iter().enumerate().rev() {
             if let Some(parent) = self.frames[..index].iter().rposition(|parent| parent.ccnt == frame.parent)

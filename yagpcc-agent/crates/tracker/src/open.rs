@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::VecDeque, ops::Range};
 
-use yagpcc_common::{Mode, Tier};
+use yagpcc_common::{ProbeGeneration, ProbeSet};
 use yagpcc_model::{
     Level, Metric, MetricSet, Metrics, Quality, Statement, Timestamp,
     sql::{SqlText, statement_ranges},
@@ -231,7 +231,7 @@ impl Open {
         let ccnt = self.ccnt(occasion, now, session, out);
         let mut statement = session.statement(ccnt, &self.sql, &self.begin, &self.with_earlier_use(now), out);
         if let Some(dispatch) = &mut session.dispatch {
-            let began_in = if self.traced { self.begin.mode } else { Mode::default() };
+            let began_in = if self.traced { self.begin.mode } else { ProbeGeneration::default() };
             dispatch.describe(&mut statement, began_in, now, matches!(self.stage, Stage::Suspended));
         }
         statement.server_query_id = self.server_query_id;
@@ -248,7 +248,7 @@ impl Open {
         quality.partial |= self.flaws.partial;
         quality.batch = self.flaws.batch;
 
-        let watched = self.traced && now.mode.tier() != Tier::Lean;
+        let watched = self.traced && now.mode.probe_set() != ProbeSet::Lean;
         if !watched && !matches!(self.stage, Stage::Completed(Some(_))) {
             quality.level = Level::Lean;
         }
@@ -265,7 +265,7 @@ impl Open {
         (metrics[Metric::InheritedCalls], metrics[Metric::InheritedTime]) = self.nested.inherited(now.at);
         if !(watched
             && now.mode == self.begin.mode
-            && now.mode.tier() == Tier::Nested
+            && now.mode.probe_set() == ProbeSet::Nested
             && self.nested.is_complete())
         {
             let marks = if metrics[Metric::InheritedCalls] == 0 {

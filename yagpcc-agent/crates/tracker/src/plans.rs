@@ -15,8 +15,8 @@ use crate::output::Output;
 const WHILE_CHANGING_NANOS: u64 = 900_000_000;
 const WHILE_STEADY_NANOS: u64 = 5_000_000_000;
 
-const MOST_NESTED: usize = 8;
-const MOST_NESTED_BYTES: usize = 64 << 10;
+const MAX_NESTED: usize = 8;
+const MAX_NESTED_BYTES: usize = 64 << 10;
 const NESTED_TEXT_CHARACTERS: usize = 200;
 
 /// One reading of a backend's executors.
@@ -94,8 +94,8 @@ impl Plans {
         plan.lines().for_each(|line| _ = writeln!(text, "  {line}"));
         self.nested.push((key, text));
         let bytes = |nested: &[(_, String)]| nested.iter().map(|it| it.1.len()).sum::<usize>();
-        while self.nested.len() > MOST_NESTED
-            || (self.nested.len() > 1 && bytes(&self.nested) > MOST_NESTED_BYTES)
+        while self.nested.len() > MAX_NESTED
+            || (self.nested.len() > 1 && bytes(&self.nested) > MAX_NESTED_BYTES)
         {
             self.nested.remove(0);
         }

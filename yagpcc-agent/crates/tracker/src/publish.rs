@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    Failure, Level, Metric, MetricSet, Metrics, Owner, Quality, Report, Statement, Status, UNNUMBERED,
-    sql::SqlText,
+    Failure, Level, Metric, MetricSet, Metrics, Owner, Quality, Report, Statement, StatementStatus,
+    UNNUMBERED, sql::SqlText,
 };
 
 use crate::{Mark, Traits, dispatch::Dispatch, ledger::Numbers, output::Output, reading::untimed};
@@ -51,7 +51,7 @@ impl Session {
             owner: Arc::clone(&self.owner),
             sql: sql.clone(),
             server_query_id: 0,
-            status: Status::Started,
+            status: StatementStatus::Started,
             failure: None,
             submitted,
             started: Some(submitted),
@@ -93,7 +93,7 @@ pub enum Outcome<'a> {
 
 impl Outcome<'_> {
     pub fn settle(self, statement: &mut Statement) {
-        statement.status = Status::Done;
+        statement.status = StatementStatus::Done;
         match self {
             Self::Succeeded => {}
             Self::Failed(failure) => {

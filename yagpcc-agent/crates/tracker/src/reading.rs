@@ -110,6 +110,7 @@ impl Reading {
     }
 
     /// This reading, with each figure replaced that `find` has under its name.
+    #[must_use]
     pub fn with_named(&self, find: impl Fn(&str) -> Option<u64>) -> Self {
         let mut reading = Self {
             queued: find(QUEUED).unwrap_or(self.queued),

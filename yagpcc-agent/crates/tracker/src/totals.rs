@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use yagpcc_common::Tier;
-use yagpcc_model::{Level, Metric, MetricSet, Metrics, Quality, Statement, Usage};
+use yagpcc_common::ProbeSet;
+use yagpcc_model::{Level, Metric, MetricSet, Metrics, Quality, SessionUsage, Statement};
 
 use crate::{
     Mark, Sample,
@@ -125,7 +125,7 @@ impl Totals {
     }
 
     /// `None` if nothing has changed since the last call.
-    pub fn usage(&mut self, session: &Session, out: &Output) -> Option<Usage> {
+    pub fn usage(&mut self, session: &Session, out: &Output) -> Option<SessionUsage> {
         if !std::mem::take(&mut self.changed) {
             return None;
         }
@@ -160,10 +160,10 @@ impl Totals {
             quality.missing |= summed;
         }
         quality.partial = quality.partial.without(quality.missing);
-        if self.latest.mode.tier() == Tier::Lean {
+        if self.latest.mode.probe_set() == ProbeSet::Lean {
             quality.level = Level::Lean;
         }
-        Some(Usage {
+        Some(SessionUsage {
             session: session.numbers.session,
             observed: out.clock.wall(self.latest.at),
             metrics,

@@ -34,7 +34,7 @@ const FROM_HEADERS: [Metric; 7] = [
 ];
 const PARTLY_FROM_HEADERS: MetricSet = MetricSet::of(&[Metric::DisorderedPkt, Metric::DuplicatedPkt]);
 
-const MOST_LAYERS: usize = 32;
+const MAX_LAYERS: usize = 32;
 
 /// Adds a process's later traffic to its earlier. The merge rules are for different processes.
 pub fn accumulate(sum: &mut Metrics, more: &Metrics) {
@@ -166,7 +166,7 @@ impl Traffic {
             // Readings come often enough that a counter wraps at most once between two.
             new.add(metric, self.wrapped(now.wrapping_sub(before)));
         }
-        if self.layers.len() == MOST_LAYERS {
+        if self.layers.len() == MAX_LAYERS {
             self.layers.remove(self.layers.iter().position(|known| known.is_closed).unwrap_or(0));
         }
         self.layers.push(Layer { instance, address, ccnt, motion, is_closed: interconnect.is_closing != 0 });

@@ -4,7 +4,8 @@ mod fields;
 
 pub use fields::{Scope, field_metric, query_field};
 use yagpcc_model::{
-    Breakdown, Generator, Metric, MetricSet, Metrics, QueryKey, Status, Timestamp, Unit, for_each_metric,
+    Breakdown, Generator, Metric, MetricSet, Metrics, QueryKey, StatementStatus, Timestamp, Unit,
+    for_each_metric,
 };
 use yagpcc_proto::{
     self as proto, GpMetrics, InterconnectStat, MetricInstrumentation, NetworkStat, ProcessTimes, SpillInfo,
@@ -143,14 +144,14 @@ pub const fn key(key: QueryKey) -> proto::QueryKey {
     proto::QueryKey { tmid: key.session.epoch, ssid: key.session.id, ccnt: key.ccnt }
 }
 
-pub const fn status(status: Status) -> proto::QueryStatus {
+pub const fn status(status: StatementStatus) -> proto::QueryStatus {
     match status {
-        Status::Submitted => proto::QueryStatus::Submit,
-        Status::Started => proto::QueryStatus::Start,
-        Status::Cancelling => proto::QueryStatus::Cancelling,
-        Status::Done => proto::QueryStatus::Done,
-        Status::Failed => proto::QueryStatus::Error,
-        Status::Canceled => proto::QueryStatus::Canceled,
+        StatementStatus::Submitted => proto::QueryStatus::Submit,
+        StatementStatus::Started => proto::QueryStatus::Start,
+        StatementStatus::Cancelling => proto::QueryStatus::Cancelling,
+        StatementStatus::Done => proto::QueryStatus::Done,
+        StatementStatus::Failed => proto::QueryStatus::Error,
+        StatementStatus::Canceled => proto::QueryStatus::Canceled,
     }
 }
 

@@ -5,14 +5,15 @@ use std::{hash::BuildHasher, sync::Arc, time::Duration};
 
 use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, MessageDescriptor, Value as Wire};
 use yagpcc_model::{
-    Activity, ActivitySnapshot, Counts, Distribution, Generator, LockSnapshot, LockWait, Login, Metric,
-    Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, Usage, Work,
+    Activity, ActivitySnapshot, CommandRange, Distribution, Generator, LockSnapshot, LockWait, Login, Metric,
+    Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, SessionUsage, Slice, Statement,
+    StatementStatus, Timestamp,
 };
 use yagpcc_proto::{SessionFieldWrapper, SessionState};
 use yagpcc_store::Store;
 
 use super::*;
-use crate::Place;
+use crate::AgentIdentity;
 
 const SESSIONS: i32 = 24;
 
@@ -69,7 +70,7 @@ fn store() -> Store {
                 .iter()
                 .filter(|m| m.merge() == yagpcc_model::Merge::Sum)
                 .for_each(|&m| metrics[m] += before[m]);
-            let usage = Usage {
+            let usage = SessionUsage {
                 session,
                 observed: now,
                 metrics: metrics.clone(),
@@ -85,13 +86,13 @@ fn store() -> Store {
             let text = format!("{}select {}", " ".repeat(usize::try_from(draw() % 9).unwrap()), any!(text));
             let mut statement = Statement::example(session.query(any!(int)), &text, any!(time).unwrap(), 0);
             statement.metrics = any!(metrics);
-            let mut distribution = Distribution::new(SegmentKey::COORDINATOR, Counts::NONE);
+            let mut distribution = Distribution::new(SegmentKey::COORDINATOR, CommandRange::NONE);
             distribution.generator = [None, Some(Generator::Planner), Some(Generator::Optimizer)]
                 [usize::try_from(draw() % 3).unwrap()];
             for slice in 0..draw() % 5 {
-                let mut work = Work::example(0, slice.try_into().unwrap(), 1, Status::Done, 0);
-                work.share.metrics = any!(metrics);
-                distribution.shares.apply(1, &(&work).into());
+                let mut work = Slice::example(0, slice.try_into().unwrap(), 1, StatementStatus::Done, 0);
+                work.stats.metrics = any!(metrics);
+                distribution.work.apply(1, &(&work).into());
             }
             statement.distribution = Some(distribution);
             let plan = Plan { id: draw(), template: any!(text), text: any!(text), ..Plan::default() };
@@ -100,7 +101,7 @@ fn store() -> Store {
             if let Some(level) = ccnt.checked_sub(finished) {
                 (statement.depth, statement.status) = (
                     level.try_into().unwrap(),
-                    [Status::Started, Status::Submitted][usize::from(draw() % 2 == 0)],
+                    [StatementStatus::Started, StatementStatus::Submitted][usize::from(draw() % 2 == 0)],
                 );
             }
             if id > 1 {
@@ -200,8 +201,11 @@ fn value_at(row: &SessionState, path: &[FieldDescriptor]) -> Vec<(f64, String)> 
 
 #[test]
 fn every_field_sorts_by_and_selects_its_own_value() {
-    let (store, key, place) =
-        (store(), PageKey::generate().unwrap(), Place { hostname: "host".into(), ..Place::default() });
+    let (store, key, place) = (
+        store(),
+        PageKey::generate().unwrap(),
+        AgentIdentity { hostname: "host".into(), ..AgentIdentity::default() },
+    );
     let view = View { store: &store, place: &place, now: Timestamp::now(), innermost: false, stored: None };
     let list = |field: &[(i32, SortOrder)]| {
         let field = field

@@ -11,7 +11,7 @@ use yagpcc_present::units;
 use yagpcc_proto::QueryStat;
 
 use super::{
-    fetch::{MOST_ROWS, Picture},
+    fetch::{MAX_ROWS, Picture},
     rows::FIGURES,
     state::{Prompt, State, View},
 };
@@ -63,7 +63,7 @@ fn title(state: &State, stat: Option<&QueryStat>, shown: usize) -> String {
         View::Blocking if shown == 0 => "Nobody waits for a lock".into(),
         View::Blocking => "Who blocks whom".into(),
         View::Queries => {
-            let more = if state.table.rows.len() == MOST_ROWS { " or more" } else { "" };
+            let more = if state.table.rows.len() == MAX_ROWS { " or more" } else { "" };
             let filter =
                 if state.filter.is_empty() { String::new() } else { format!(", with \"{}\"", state.filter) };
             format!("{shown}{more} running, by {}{filter}", FIGURES[state.sorted_by()].0)

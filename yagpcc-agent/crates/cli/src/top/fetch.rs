@@ -15,7 +15,7 @@ use super::state::View;
 use crate::client::{Connection, failed};
 
 /// Of more running statements, those that have used the most CPU.
-pub const MOST_ROWS: usize = 500;
+pub const MAX_ROWS: usize = 500;
 
 #[derive(Default)]
 pub struct Picture {
@@ -37,7 +37,7 @@ async fn list(connection: &Connection, filter: Vec<SessionFilter>) -> Result<Vec
         // A blocker can be any process.
         show_system: !filter.is_empty(),
         filter,
-        page_size: MOST_ROWS.try_into().unwrap_or(0),
+        page_size: MAX_ROWS.try_into().unwrap_or(0),
         ..GetGpSessionsReq::default()
     };
     Ok(GetGpInfoClient::new(connection.clone()).get_gp_sessions(request).await?.into_inner().sessions_state)

@@ -8,7 +8,7 @@ use tokio::{
 };
 use yagpcc_proto::cluster::v1::{CaptureNews, CaptureOrder};
 
-use super::Station;
+use super::CaptureWorker;
 
 pub const NEWS_EVERY: Duration = Duration::from_millis(200);
 /// Half of what a host waits for an answer.
@@ -57,7 +57,7 @@ impl Board {
     }
 
     /// The master's own host is one like any other.
-    pub async fn serve(&self, host: &str, station: &Station) -> Infallible {
+    pub async fn serve(&self, host: &str, station: &CaptureWorker) -> Infallible {
         loop {
             station.follow(self.exchange(host, station.news()).await);
         }

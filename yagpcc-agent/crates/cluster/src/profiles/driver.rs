@@ -21,10 +21,10 @@ use super::{
 use crate::{Master, random_id};
 
 /// The last attempt goes on without whoever fails in it.
-const MOST_ATTEMPTS: u32 = 3;
+const MAX_ATTEMPTS: u32 = 3;
 const HOT_SPOTS: usize = 20;
 const SHOWN_FILES: usize = 1000;
-const MOST_FILES: usize = 100_000;
+const MAX_FILES: usize = 100_000;
 
 pub struct Driver {
     master: Arc<Master>,
@@ -108,7 +108,7 @@ impl Driver {
 
     pub async fn run(mut self) {
         let mut attempt = 1;
-        while !self.attempt(attempt).await && attempt < MOST_ATTEMPTS && !self.is_time_to_finish() {
+        while !self.attempt(attempt).await && attempt < MAX_ATTEMPTS && !self.is_time_to_finish() {
             attempt += 1;
         }
         let has_any = !self.hosts_in(|state| state == ProfileState::Done).is_empty();
@@ -135,7 +135,7 @@ impl Driver {
         let (earlier, mut is_whole) = (self.hosts.clone(), true);
         self.scope.refresh(&master.tuner.store.read());
         while !instance.is_over() {
-            let finish = self.is_time_to_finish() || (!is_whole && attempt < MOST_ATTEMPTS);
+            let finish = self.is_time_to_finish() || (!is_whole && attempt < MAX_ATTEMPTS);
             let events = instance.step(&self.scope.sessions, finish).await;
             self.scope.refresh(&master.tuner.store.read());
             for event in events {
@@ -178,7 +178,7 @@ impl Driver {
             }
             for calls in finding.calls {
                 self.calls.add(SystemCalls { file: String::new(), ..calls.clone() });
-                if !calls.file.is_empty() && self.files.count() < MOST_FILES {
+                if !calls.file.is_empty() && self.files.count() < MAX_FILES {
                     self.files.add(SystemCalls { segindex: finding.segindex, ..calls });
                 }
             }

@@ -17,8 +17,8 @@ use yagpcc_target::profile::Stacks;
 use super::{Target, driver::Driver};
 use crate::{Master, random_id};
 
-const MOST_RUNNING: usize = 4;
-const MOST_KEPT: usize = 8;
+const MAX_RUNNING: usize = 4;
+const MAX_KEPT: usize = 8;
 
 pub struct Job {
     pub id: u64,
@@ -52,9 +52,9 @@ impl Jobs {
         request: &StartProfileRequest,
     ) -> Result<Arc<Job>, Status> {
         let mut jobs = self.0.lock();
-        if jobs.iter().filter(|job| job.stacks.get().is_none()).count() >= MOST_RUNNING {
+        if jobs.iter().filter(|job| job.stacks.get().is_none()).count() >= MAX_RUNNING {
             return Err(Status::resource_exhausted(format!(
-                "{MOST_RUNNING} profiles are running already; wait for one to end"
+                "{MAX_RUNNING} profiles are running already; wait for one to end"
             )));
         }
         // Few enough digits for JSON's numbers and for people, and not one that a restart would give out again.
@@ -69,7 +69,7 @@ impl Jobs {
             Arc::new(Job { id, status: status.into(), is_stopped: false.into(), stacks: OnceLock::new() });
         tokio::spawn(Driver::new(Arc::clone(master), Arc::clone(&job), target, request)?.run());
         if let Some(oldest) =
-            jobs.iter().rposition(|job| job.stacks.get().is_some()).filter(|_| jobs.len() >= MOST_KEPT)
+            jobs.iter().rposition(|job| job.stacks.get().is_some()).filter(|_| jobs.len() >= MAX_KEPT)
         {
             jobs.remove(oldest);
         }
@@ -85,7 +85,7 @@ impl Jobs {
         let job = self.all().into_iter().find(|job| job.id == id);
         job.ok_or_else(|| {
             Status::not_found(format!(
-                "there is no such profile; the agent keeps the last {MOST_KEPT}, until it restarts"
+                "there is no such profile; the agent keeps the last {MAX_KEPT}, until it restarts"
             ))
         })
     }

@@ -14,4 +14,4 @@ mod station;
 pub use board::Board;
 pub use job::{Job, Jobs};
 pub use scope::Target;
-pub use station::Station;
+pub use station::CaptureWorker;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tonic::Status;
-use yagpcc_model::{Counts, QueryKey, SessionKey, SessionRef, Statement, Timestamp};
+use yagpcc_model::{CommandRange, QueryKey, SessionKey, SessionRef, Statement, Timestamp};
 use yagpcc_proto::cluster::v1::{Finding, Session as SessionMessage};
-use yagpcc_store::{Found, Store};
+use yagpcc_store::{QueryRecord, Store};
 
 use crate::wire;
 
@@ -27,7 +27,7 @@ impl Target {
         Ok(match self {
             Self::Query(key) => {
                 let stack = &session(key.session)?.stack;
-                let is_running = matches!(store.query(key), Some(Found::Precise(it)) if stack.iter().any(|running| running.key == it.key));
+                let is_running = matches!(store.query(key), Some(QueryRecord::Precise(it)) if stack.iter().any(|running| running.key == it.key));
                 let top = stack.first().filter(|_| is_running);
                 Self::Query(
                     top.ok_or_else(|| {
@@ -47,13 +47,13 @@ impl Target {
 pub struct Scope {
     target: Target,
     /// The statements that have been found, with the counts that their executors know them by.
-    statements: BTreeMap<QueryKey, Counts>,
+    statements: BTreeMap<QueryKey, CommandRange>,
     running: BTreeSet<QueryKey>,
     pub sessions: Vec<SessionMessage>,
 }
 
-fn counts(statement: &Statement) -> Counts {
-    statement.distribution.as_ref().map_or(Counts::NONE, |distribution| distribution.counts)
+fn counts(statement: &Statement) -> CommandRange {
+    statement.distribution.as_ref().map_or(CommandRange::NONE, |distribution| distribution.commands)
 }
 
 impl Scope {
@@ -63,7 +63,7 @@ impl Scope {
 
     pub fn refresh(&mut self, store: &Store) {
         for key in std::mem::take(&mut self.running) {
-            if let Some(Found::Precise(statement)) = store.query(key) {
+            if let Some(QueryRecord::Precise(statement)) = store.query(key) {
                 self.statements.insert(key, counts(&statement));
             }
         }
@@ -97,7 +97,7 @@ impl Scope {
     }
 
     pub fn covers(&self, finding: &Finding) -> bool {
-        let is_its = |(key, counts): (&QueryKey, &Counts)| {
+        let is_its = |(key, counts): (&QueryKey, &CommandRange)| {
             key.session.id == finding.session
                 && if finding.slice < 0 { key.ccnt == finding.ccnt } else { counts.contains(finding.ccnt) }
         };

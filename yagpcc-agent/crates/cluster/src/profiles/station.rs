@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use yagpcc_collector::Handle;
+use yagpcc_collector::CollectorHandle;
 use yagpcc_proto::{
     cluster::v1::{CaptureNews, CaptureOrder},
     ext::v1::{ProfileHost, ProfileState},
@@ -20,7 +20,7 @@ use crate::wire::Reader;
 /// A capture whose order is not repeated for this long has lost its master.
 const LEASE: Duration = Duration::from_secs(5);
 /// Twice what a master orders, for those that are finishing.
-const MOST_CAPTURES: usize = 8;
+const MAX_CAPTURES: usize = 8;
 
 /// What a capture's thread shares with the station. The thread ends when the station lets go of it.
 struct Slot {
@@ -30,7 +30,7 @@ struct Slot {
     result: CaptureNews,
 }
 
-pub struct Station {
+pub struct CaptureWorker {
     locate: Locate,
     slots: Mutex<HashMap<u64, Arc<Mutex<Slot>>>>,
 }
@@ -73,8 +73,8 @@ fn work(slot: &Weak<Mutex<Slot>>, locate: &Locate) -> Option<()> {
     Some(())
 }
 
-impl Station {
-    pub fn new(collector: Handle) -> Self {
+impl CaptureWorker {
+    pub fn new(collector: CollectorHandle) -> Self {
         Self { locate: Arc::new(move |sessions| collector.locate(sessions)), slots: Mutex::default() }
     }
 
@@ -82,7 +82,7 @@ impl Station {
     pub fn follow(&self, orders: Vec<CaptureOrder>) {
         let mut slots = self.slots.lock();
         let mut before = std::mem::take(&mut *slots);
-        for order in orders.into_iter().take(MOST_CAPTURES) {
+        for order in orders.into_iter().take(MAX_CAPTURES) {
             let (instance, renewed) = (order.instance, Instant::now());
             let slot = match before.remove(&instance) {
                 Some(slot) => {

@@ -13,7 +13,8 @@ use foldhash::HashMap;
 use probes::{Evidence, ProbeCheck};
 use yagpcc_common::Probe;
 use yagpcc_model::{
-    ActivitySnapshot, CpuBalance, CpuSpent, Doubt, MetricSet, Problem, ProblemKind, ServerInfo, Timestamp,
+    ActivitySnapshot, AuditMarks, CpuBalance, CpuSpent, MetricSet, Problem, ProblemKind, ServerInfo,
+    Timestamp,
 };
 use yagpcc_tracker::attribution::{Attribution, Reported};
 
@@ -27,7 +28,7 @@ use crate::{
 pub struct Findings {
     pub problems: Vec<Problem>,
     /// The marks for servers that take clients.
-    pub doubts: Vec<Doubt>,
+    pub doubts: Vec<AuditMarks>,
     /// When some segment's figures are in doubt. Their statements are elsewhere, and go by the host's coverage.
     pub segments_in_doubt: Option<Range<Timestamp>>,
     /// The postmasters that should be inspected again.
@@ -126,7 +127,7 @@ impl ServerAudit {
             found.push((
                 None,
                 problem,
-                Some(Doubt { sessions, partial: MetricSet::COUNTERS, ..Doubt::default() }),
+                Some(AuditMarks { sessions, partial: MetricSet::COUNTERS, ..AuditMarks::default() }),
             ));
         }
         for (probe, since) in self.probes.silent() {
@@ -158,7 +159,7 @@ impl ServerAudit {
                     findings.segments_in_doubt.take().map_or(since, |known| known.start.min(since));
                 findings.segments_in_doubt = Some(earliest..now);
             } else if let (Some(doubt), Some(epoch)) = (doubt, info.epoch) {
-                findings.doubts.push(Doubt { epoch, since, ..doubt });
+                findings.doubts.push(AuditMarks { epoch, since, ..doubt });
             }
             findings.problems.push(problem);
         }

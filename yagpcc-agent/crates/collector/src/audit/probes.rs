@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use yagpcc_common::Probe;
-use yagpcc_model::{AUDIT_PATIENCE, ActivitySnapshot, Doubt, Metric, MetricSet, ServerInfo, Timestamp};
+use yagpcc_model::{AUDIT_PATIENCE, ActivitySnapshot, AuditMarks, Metric, MetricSet, ServerInfo, Timestamp};
 use yagpcc_target::Postmaster;
 
 use crate::{ebpf::Firings, procfs::spill::SpillFiles};
@@ -64,15 +64,15 @@ impl Evidence<'_> {
 }
 
 /// The marks on statements whose server has that probe silent. `None` if there are no statements to mark.
-pub fn doubt(probe: Probe) -> Option<Doubt> {
-    let missing = |missing| Some(Doubt { missing, ..Doubt::default() });
-    let partial = |partial| Some(Doubt { partial, ..Doubt::default() });
+pub fn doubt(probe: Probe) -> Option<AuditMarks> {
+    let missing = |missing| Some(AuditMarks { missing, ..AuditMarks::default() });
+    let partial = |partial| Some(AuditMarks { partial, ..AuditMarks::default() });
     match probe {
         Probe::TempFile => missing(MetricSet::SPILL),
         Probe::Complete => missing(Metric::Rows.into()),
         Probe::Execute => missing(Metric::StartupTime.into()),
         Probe::NestedStart | Probe::NestedEnd | Probe::DistributedEnd => missing(MetricSet::INHERITED),
-        Probe::Error => Some(Doubt { outcome_missing: true, ..Doubt::default() }),
+        Probe::Error => Some(AuditMarks { outcome_missing: true, ..AuditMarks::default() }),
         Probe::Worker => partial(MetricSet::COUNTERS),
         Probe::Teardown => partial(MetricSet::NETWORK),
         _ => None,

@@ -2,7 +2,7 @@
 //! which the table had no room.
 
 use procfs::process::StatFlags;
-use yagpcc_common::{Memory, Mode, Process, limit, role};
+use yagpcc_common::{Memory, ProbeGeneration, Process, limit, role};
 use yagpcc_model::Timestamp;
 use yagpcc_target::{ProcessMemory, StatusEntry};
 use yagpcc_tracker::{
@@ -27,7 +27,7 @@ fn is_live_child(pid: i32, parent: i32) -> bool {
 pub fn adopt_children(
     slot: u8,
     probed: &Probed,
-    mode: Mode,
+    mode: ProbeGeneration,
     table: &mut ProcessTable,
     tracked: &mut Tracked,
     out: &mut Output,
@@ -112,14 +112,16 @@ pub fn admit_running(
     pid: i32,
     entry: &Process,
     probed: &Probed,
-    mode: Mode,
+    mode: ProbeGeneration,
     tracked: &mut Tracked,
     out: &mut Output,
 ) -> bool {
     let (memory, layout) = (ProcessMemory(pid), &probed.target.server.status);
     let before = StatusEntry::read(memory, entry.status_entry, layout);
     // A mode that no record has, since no hook saw this moment.
-    let Some((now, _)) = read_mark(pid, entry, probed, Mode(mode.tier() as u32)) else { return false };
+    let Some((now, _)) = read_mark(pid, entry, probed, ProbeGeneration(mode.probe_set() as u32)) else {
+        return false;
+    };
     let Some(identity) = read_identity(pid, probed) else { return false };
     // The counters are an idle process's only if it was idle on both sides of their reading.
     let idle =

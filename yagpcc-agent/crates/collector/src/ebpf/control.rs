@@ -1,7 +1,7 @@
 //! Estimates what the probes cost, lets the governor act on that, and says what was spent.
 
 use nix::time::ClockId;
-use yagpcc_common::{Probe, Stats, Tier};
+use yagpcc_common::{Probe, ProbeSet, Stats};
 use yagpcc_model::{CollectorStatus, Level};
 use yagpcc_tracker::output::nanos;
 
@@ -73,7 +73,7 @@ pub struct Control {
     /// When the governor's choice last failed to attach, unless that is over.
     stuck_at: Option<u64>,
     /// A tier that is owed whatever the load, and has failed to attach.
-    pending_tier: Option<Tier>,
+    pending_tier: Option<ProbeSet>,
     /// Why there is no governor.
     fixed_because: &'static str,
     warning: std::sync::Once,
@@ -89,11 +89,11 @@ fn unit_cost(hook: &Hook, probes: &Probes) -> f64 {
     }
 }
 
-const fn describe(tier: Tier) -> &'static str {
+const fn describe(tier: ProbeSet) -> &'static str {
     match tier {
-        Tier::Nested => "every probe fits the overhead budget",
-        Tier::Statements => "following nested statements would pass the overhead budget",
-        Tier::Lean => "uprobes on every statement would pass the overhead budget",
+        ProbeSet::Nested => "every probe fits the overhead budget",
+        ProbeSet::Statements => "following nested statements would pass the overhead budget",
+        ProbeSet::Lean => "uprobes on every statement would pass the overhead budget",
     }
 }
 
@@ -126,12 +126,12 @@ impl Control {
     }
 
     /// With no `tier`, a governor starts from the top.
-    pub fn configure(&mut self, tier: Option<Tier>, budget: f64, probes: &mut Probes) {
+    pub fn configure(&mut self, tier: Option<ProbeSet>, budget: f64, probes: &mut Probes) {
         (self.governor, self.budget) = (tier.is_none().then(|| Governor::new(budget, self.cpus)), budget);
         (self.fixed_because, self.stuck_at) = (SET_BY_HAND, None);
         self.pending_tier = None;
-        let tier = tier.unwrap_or(Tier::Nested);
-        if tier != probes.mode().tier() {
+        let tier = tier.unwrap_or(ProbeSet::Nested);
+        if tier != probes.mode().probe_set() {
             match probes.set_tier(tier) {
                 Ok(()) => self.level_changes += 1,
                 Err(error) => {
@@ -143,7 +143,7 @@ impl Control {
     }
 
     /// Has that tier's probes attached as soon as they can be.
-    pub const fn retry_tier(&mut self, tier: Tier, now: u64) {
+    pub const fn retry_tier(&mut self, tier: ProbeSet, now: u64) {
         self.pending_tier = Some(tier);
         self.stuck_at = Some(now);
     }
@@ -152,7 +152,7 @@ impl Control {
     pub fn do_without_statement_probe(&mut self, probes: &mut Probes) {
         if self.governor.is_some() {
             tracing::warn!("collecting at lean: {DEAD_PROBE}");
-            self.configure(Some(Tier::Lean), self.budget, probes);
+            self.configure(Some(ProbeSet::Lean), self.budget, probes);
             self.fixed_because = DEAD_PROBE;
         }
     }
@@ -177,15 +177,15 @@ impl Control {
             let (index, unit) = (hook.probe as usize, unit_cost(hook, probes));
             let cost = stats.hits[index].saturating_sub(before.hits[index]) as f64 * unit;
             load.cost += cost;
-            if hook.group == Group::Detail(Tier::Nested) {
+            if hook.group == Group::Detail(ProbeSet::Nested) {
                 load.nested_cost += cost;
             }
             load.detail_cost += round_trips
                 * unit
                 * PER_STATEMENT.iter().filter(|&&probe| probe == hook.probe).count() as f64;
         }
-        let current = probes.mode().tier();
-        if current == Tier::Lean {
+        let current = probes.mode().probe_set();
+        if current == ProbeSet::Lean {
             load.cost += round_trips * ROUND_TRIP_COST;
         }
         self.spent.probe_cost += load.cost;
@@ -199,7 +199,7 @@ impl Control {
             self.do_without_statement_probe(probes);
             return true;
         }
-        let was_blind = std::mem::replace(&mut self.is_blind, is_dead && current != Tier::Lean);
+        let was_blind = std::mem::replace(&mut self.is_blind, is_dead && current != ProbeSet::Lean);
         if self.is_blind && !was_blind {
             tracing::warn!("{BLIND}: {DEAD_PROBE}");
         }
@@ -214,7 +214,7 @@ impl Control {
     }
 
     /// What makes an attachment fail, such as a shortage of descriptors, can pass.
-    fn move_to(&mut self, tier: Tier, probes: &mut Probes, now: u64) -> bool {
+    fn move_to(&mut self, tier: ProbeSet, probes: &mut Probes, now: u64) -> bool {
         if self.stuck_at.is_some_and(|at| now - at < RETRY_AFTER_NANOS) {
             return false;
         }
@@ -242,7 +242,7 @@ impl Control {
         let capacity = now.saturating_sub(spent.since).max(SHORTEST_SPAN_NANOS) as f64 * self.cpus;
         self.overhead = (spent.probe_cost + own_cpu.saturating_sub(spent.own_cpu_at_start) as f64) / capacity;
         self.floor_is_too_dear =
-            probes.mode().tier() == Tier::Lean && spent.probe_cost / capacity > self.budget;
+            probes.mode().probe_set() == ProbeSet::Lean && spent.probe_cost / capacity > self.budget;
         if self.floor_is_too_dear {
             self.warning.call_once(|| {
                 tracing::warn!("even lean costs more than the overhead budget; raise --overhead-budget, or use --collector procfs");
@@ -255,7 +255,7 @@ impl Control {
     }
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
-        let (tier, stats) = (probes.mode().tier(), *self.stats());
+        let (tier, stats) = (probes.mode().probe_set(), *self.stats());
         let mut reason = String::from(match self.governor {
             Some(_) if self.stuck_at.is_some() => TIER_IS_STUCK,
             Some(_) => describe(tier),
@@ -269,7 +269,7 @@ impl Control {
         }
         CollectorStatus {
             level: level(tier),
-            nested: tier == Tier::Nested,
+            nested: tier == ProbeSet::Nested,
             reason,
             level_changes: self.level_changes,
             budget: self.budget,
@@ -283,6 +283,6 @@ impl Control {
     }
 }
 
-pub const fn level(tier: Tier) -> Level {
-    if matches!(tier, Tier::Lean) { Level::Lean } else { Level::Detail }
+pub const fn level(tier: ProbeSet) -> Level {
+    if matches!(tier, ProbeSet::Lean) { Level::Lean } else { Level::Detail }
 }

@@ -52,7 +52,7 @@ impl<'a> Parsed<'a> {
             *reading.run(Metric::SharedHit) = layout.decode(&counters.buffers);
         }
         let buffers_stale = buffers.is_some() && self.has(flag::BUFFERS_UNREADABLE);
-        let &Record { at, mode, session, ccnt, .. } = self.record;
+        let &Record { at, generation: mode, session, ccnt, .. } = self.record;
         let newest_child = counters.newest_child.try_into().unwrap_or(0);
         Mark { at, mode, reading, buffers_stale, session, ccnt, newest_child }
     }

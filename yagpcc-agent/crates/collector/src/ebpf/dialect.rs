@@ -1,6 +1,6 @@
 //! What must be known of a server in order to read its records.
 
-use yagpcc_common::{Probe, Tier};
+use yagpcc_common::{Probe, ProbeSet};
 use yagpcc_model::{Metric, MetricSet};
 use yagpcc_target::{BufferLayout, Postmaster, Target, epoch_behind};
 use yagpcc_tracker::{GreenplumTraits, Traits};
@@ -19,7 +19,7 @@ pub struct Dialect {
     /// `track_activity_query_size`.
     pub text_limit: usize,
     /// The most detailed tier whose probes can all fire in it.
-    pub top_tier: Tier,
+    pub top_tier: ProbeSet,
     pub traits: Traits,
 }
 

@@ -1,7 +1,7 @@
 //! How often each probe has fired in one server. The programs count hits only for the whole host, so
 //! this goes by the server's records.
 
-use yagpcc_common::{Probe, Record, Tier, kind};
+use yagpcc_common::{Probe, ProbeSet, Record, kind};
 
 use super::{
     Probed, Source,
@@ -54,9 +54,9 @@ pub const fn describe_probe(probe: Probe) -> (&'static str, &'static str) {
 
 impl Source {
     /// The tier at which that server is followed. `None` if the probes do not follow it.
-    pub fn tier_of(&self, postmaster: i32) -> Option<Tier> {
+    pub fn tier_of(&self, postmaster: i32) -> Option<ProbeSet> {
         let (_, probed) = self.probed(postmaster)?;
-        Some(self.probes.mode().tier().min(probed.dialect.top_tier))
+        Some(self.probes.mode().probe_set().min(probed.dialect.top_tier))
     }
 
     pub fn firings(&self, postmaster: i32) -> Firings {
@@ -68,10 +68,10 @@ impl Source {
     }
 }
 
-fn is_wanted(hook: &Hook, probed: &Probed, tier: Tier) -> bool {
+fn is_wanted(hook: &Hook, probed: &Probed, tier: ProbeSet) -> bool {
     let is_known_to_be_silent = hook.probe == Probe::Error && probed.dialect.traits.blind_to_errors;
     match hook.group {
-        Group::Sockets | Group::Syscalls => tier == Tier::Lean,
+        Group::Sockets | Group::Syscalls => tier == ProbeSet::Lean,
         Group::Rare => hook.applies_to(&probed.target.binary) && !is_known_to_be_silent,
         Group::Detail(from) => tier >= from && hook.applies_to(&probed.target.binary),
         Group::Lifecycle | Group::Packets => false,

@@ -1,6 +1,6 @@
 //! Chooses the tier: the most detailed one whose cost fits the budget.
 
-use yagpcc_common::Tier;
+use yagpcc_common::ProbeSet;
 
 const SECOND: f64 = 1e9;
 
@@ -50,7 +50,7 @@ impl Allowance {
 
 #[derive(Debug)]
 pub struct Governor {
-    tier: Tier,
+    tier: ProbeSet,
     all: Allowance,
     nested: Allowance,
     /// Spent as if at full detail, at half the rate, so that a tier returns with room to spare.
@@ -64,7 +64,7 @@ impl Governor {
     /// `budget` is a fraction of the host's CPU.
     pub fn new(budget: f64, cpus: f64) -> Self {
         Self {
-            tier: Tier::Nested,
+            tier: ProbeSet::Nested,
             all: Allowance::new(budget * cpus),
             nested: Allowance::new(budget * cpus.min(NESTED_CPUS)),
             rehearsal: Allowance::new(budget * cpus / 2.0),
@@ -74,7 +74,7 @@ impl Governor {
         }
     }
 
-    pub fn step(&mut self, load: Load) -> Tier {
+    pub fn step(&mut self, load: Load) -> ProbeSet {
         let fits = self.all.spend(load.cost, load.elapsed);
         let nested_fits = self.nested.spend(load.nested_cost, load.elapsed);
         let calm = self.rehearsal.spend(load.detail_cost, load.elapsed);
@@ -84,16 +84,16 @@ impl Governor {
         // Probes that were shed still fire until the kernel has removed them.
         let statements_overspend = !fits && load.cost - load.nested_cost > self.all.rate * load.elapsed;
         match self.tier {
-            Tier::Nested if !fits || !nested_fits => self.lower(Tier::Statements),
-            Tier::Statements if statements_overspend => self.lower(Tier::Lean),
-            Tier::Lean if self.calm_for >= self.wait => self.raise(Tier::Statements),
-            Tier::Statements if self.calm_for >= self.wait => self.raise(Tier::Nested),
+            ProbeSet::Nested if !fits || !nested_fits => self.lower(ProbeSet::Statements),
+            ProbeSet::Statements if statements_overspend => self.lower(ProbeSet::Lean),
+            ProbeSet::Lean if self.calm_for >= self.wait => self.raise(ProbeSet::Statements),
+            ProbeSet::Statements if self.calm_for >= self.wait => self.raise(ProbeSet::Nested),
             _ => {}
         }
         self.tier
     }
 
-    fn lower(&mut self, tier: Tier) {
+    fn lower(&mut self, tier: ProbeSet) {
         if self.since_raised < SETTLED_NANOS {
             self.wait = (2.0 * self.wait).min(LONGEST_WAIT_NANOS);
         } else if self.since_raised.is_finite() {
@@ -102,7 +102,7 @@ impl Governor {
         (self.tier, self.calm_for, self.since_raised) = (tier, 0.0, f64::INFINITY);
     }
 
-    fn raise(&mut self, tier: Tier) {
+    fn raise(&mut self, tier: ProbeSet) {
         (self.tier, self.calm_for, self.since_raised) = (tier, 0.0, 0.0);
     }
 }
@@ -115,11 +115,11 @@ mod tests {
 
     /// Runs a load that would cost these fractions of one CPU, and returns the tier after each
     /// tenth of a second and the fraction really spent.
-    fn run(governor: &mut Governor, seconds: u32, statements: f64, nested: f64) -> (Vec<Tier>, f64) {
+    fn run(governor: &mut Governor, seconds: u32, statements: f64, nested: f64) -> (Vec<ProbeSet>, f64) {
         let mut spent = 0.0;
         let step = |_| {
-            let nested_cost = if governor.tier == Tier::Nested { nested * STEP } else { 0.0 };
-            let cost = nested_cost + if governor.tier == Tier::Lean { 0.0 } else { statements * STEP };
+            let nested_cost = if governor.tier == ProbeSet::Nested { nested * STEP } else { 0.0 };
+            let cost = nested_cost + if governor.tier == ProbeSet::Lean { 0.0 } else { statements * STEP };
             spent += cost;
             governor.step(Load { elapsed: STEP, cost, nested_cost, detail_cost: statements * STEP })
         };
@@ -130,18 +130,18 @@ mod tests {
     #[test]
     fn it_sheds_nested_probes_first_and_comes_back_when_load_falls() {
         let mut governor = Governor::new(0.01, 2.0);
-        assert!(run(&mut governor, 5, 0.015, 0.0).0.iter().all(|&tier| tier == Tier::Nested));
+        assert!(run(&mut governor, 5, 0.015, 0.0).0.iter().all(|&tier| tier == ProbeSet::Nested));
 
         let (mut tiers, _) = run(&mut governor, 20, 0.5, 0.1);
         tiers.extend(run(&mut governor, 6, 0.001, 0.0).0);
         tiers.dedup();
-        assert_eq!(tiers, [Tier::Statements, Tier::Lean, Tier::Statements, Tier::Nested]);
+        assert_eq!(tiers, [ProbeSet::Statements, ProbeSet::Lean, ProbeSet::Statements, ProbeSet::Nested]);
     }
 
     #[test]
     fn a_hot_loop_is_spared_even_on_a_large_host() {
         let (tiers, spent) = run(&mut Governor::new(0.01, 128.0), 600, 0.0, 1.0);
-        assert!(!tiers.contains(&Tier::Lean));
+        assert!(!tiers.contains(&ProbeSet::Lean));
         assert!(spent < 0.01, "{spent}");
     }
 }

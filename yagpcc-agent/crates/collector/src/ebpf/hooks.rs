@@ -1,6 +1,6 @@
 //! Every probe: its program, what it attaches to, and when it is wanted.
 
-use yagpcc_common::{Probe, SiteKind, Tier};
+use yagpcc_common::{Probe, ProbeSet, SiteKind};
 use yagpcc_target::Binary;
 
 const COMMAND_TAG: &str = "command_tag";
@@ -21,7 +21,7 @@ pub enum Group {
     /// Their stand-ins on older kernels.
     Syscalls,
     /// The uprobes that a tier of `detail` adds.
-    Detail(Tier),
+    Detail(ProbeSet),
     /// Raw tracepoints that count Greenplum's datagrams, while some server needs that.
     Packets,
 }
@@ -69,8 +69,8 @@ const fn hook(
     Hook { probe, program, point, group, yields }
 }
 
-const STATEMENTS: Group = Group::Detail(Tier::Statements);
-const NESTED: Group = Group::Detail(Tier::Nested);
+const STATEMENTS: Group = Group::Detail(ProbeSet::Statements);
+const NESTED: Group = Group::Detail(ProbeSet::Nested);
 
 /// In the order of [`Probe`].
 #[rustfmt::skip]

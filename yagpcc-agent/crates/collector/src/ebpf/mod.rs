@@ -42,7 +42,7 @@ use probes::Probes;
 use sampling::Unrecorded;
 use table::ProcessTable;
 use tracked::Tracked;
-use yagpcc_common::{Process, Server, Tier, limit, role};
+use yagpcc_common::{ProbeSet, Process, Server, limit, role};
 use yagpcc_model::{ActivitySnapshot, CollectorStatus};
 use yagpcc_target::{Postmaster, Target};
 use yagpcc_tracker::output::{Output, monotonic};
@@ -81,13 +81,13 @@ pub struct Source {
 
 impl Source {
     /// With no `tier`, the governor chooses.
-    pub fn start(tier: Option<Tier>, budget: f64, portable: bool) -> Result<Self, EbpfError> {
+    pub fn start(tier: Option<ProbeSet>, budget: f64, portable: bool) -> Result<Self, EbpfError> {
         Self::with_room_for(Process::CAPACITY, tier, budget, portable)
     }
 
     pub fn with_room_for(
         processes: u32,
-        tier: Option<Tier>,
+        tier: Option<ProbeSet>,
         budget: f64,
         portable: bool,
     ) -> Result<Self, EbpfError> {
@@ -98,7 +98,7 @@ impl Source {
             ring: take_map(&mut ebpf, "RECORDS")?,
             table: ProcessTable::new(take_map(&mut ebpf, "PROCESSES")?),
             server_map: take_map(&mut ebpf, "SERVERS")?,
-            probes: Probes::new(ebpf, kernel, tier.unwrap_or(Tier::Nested))?,
+            probes: Probes::new(ebpf, kernel, tier.unwrap_or(ProbeSet::Nested))?,
             control: Control::new(tier.is_none(), budget, monotonic()),
             servers: Vec::new(),
             tracked: Tracked::default(),
@@ -247,7 +247,7 @@ impl Source {
         true
     }
 
-    pub fn configure(&mut self, tier: Option<Tier>, budget: f64) {
+    pub fn configure(&mut self, tier: Option<ProbeSet>, budget: f64) {
         self.control.configure(tier, budget, &mut self.probes);
     }
 
@@ -271,7 +271,7 @@ impl Source {
         let now = monotonic();
         if let Err(error) = self.probes.resume() {
             tracing::error!("statements go unseen until the probes can be attached again: {error}");
-            self.control.retry_tier(self.probes.mode().tier(), now);
+            self.control.retry_tier(self.probes.mode().probe_set(), now);
         }
         self.tracked.executors.values_mut().for_each(|it| it.executor.lose_track(out));
         for (&pid, client) in &mut self.tracked.clients {

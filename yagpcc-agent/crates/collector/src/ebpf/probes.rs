@@ -19,7 +19,7 @@ use aya::{
 };
 use foldhash::HashMap;
 use nix::time::ClockId;
-use yagpcc_common::{Mode, Probe, Stats, Tier, setting};
+use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Stats, setting};
 use yagpcc_model::ProbeStatus;
 use yagpcc_target::{Binary, BinaryId};
 use yagpcc_tracker::output::{monotonic, nanos};
@@ -48,7 +48,7 @@ pub struct Probes {
     links: HashMap<(Probe, Option<BinaryId>), Link>,
     /// Threads that are closing links. Each takes an RCU grace period or two.
     detaching: Vec<(Probe, thread::JoinHandle<()>)>,
-    mode: Mode,
+    mode: ProbeGeneration,
     sockets_until: u64,
     suspended: bool,
     counts_packets: bool,
@@ -56,7 +56,7 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(mut ebpf: Ebpf, kernel: Kernel, tier: Tier) -> Result<Self, EbpfError> {
+    pub fn new(mut ebpf: Ebpf, kernel: Kernel, tier: ProbeSet) -> Result<Self, EbpfError> {
         let mut probes = Self {
             settings: take_map(&mut ebpf, "SETTINGS")?,
             clock_reading: take_map(&mut ebpf, "CLOCK_READING")?,
@@ -66,7 +66,7 @@ impl Probes {
             binaries: Vec::new(),
             links: HashMap::default(),
             detaching: Vec::new(),
-            mode: Mode::default(),
+            mode: ProbeGeneration::default(),
             sockets_until: 0,
             suspended: false,
             counts_packets: false,
@@ -78,7 +78,7 @@ impl Probes {
         Ok(probes)
     }
 
-    pub const fn mode(&self) -> Mode {
+    pub const fn mode(&self) -> ProbeGeneration {
         self.mode
     }
 
@@ -109,19 +109,19 @@ impl Probes {
             probed.flat_map(|binary| binary.sites(hook.probe)).any(|site| site.is_single_stepped)
         });
         (self.binaries, self.counts_packets) = (binaries, counts_packets);
-        self.attach_wanted(self.mode.tier())?;
+        self.attach_wanted(self.mode.probe_set())?;
         self.detach_unwanted();
         Ok(())
     }
 
     /// On an error the tier stays as it was.
-    pub fn set_tier(&mut self, tier: Tier) -> Result<(), EbpfError> {
+    pub fn set_tier(&mut self, tier: ProbeSet) -> Result<(), EbpfError> {
         self.attach_wanted(tier)?;
         let mode = self.mode.changed_to(tier);
         self.settings
-            .set(setting::MODE, u64::from(mode.0), 0)
+            .set(setting::GENERATION, u64::from(mode.0), 0)
             .map_err(|error| EbpfError::refused("a setting", &error))?;
-        if self.mode.tier() == Tier::Lean {
+        if self.mode.probe_set() == ProbeSet::Lean {
             self.sockets_until = monotonic() + SOCKET_GRACE_NANOS;
         }
         self.mode = mode;
@@ -138,11 +138,11 @@ impl Probes {
 
     pub fn resume(&mut self) -> Result<(), EbpfError> {
         self.suspended = false;
-        self.set_tier(self.mode.tier())
+        self.set_tier(self.mode.probe_set())
     }
 
-    fn wanted(&self, tier: Tier) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
-        let is_lean = |binary: &Arc<Binary>| tier.min(binary.top_tier()) == Tier::Lean;
+    fn wanted(&self, tier: ProbeSet) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
+        let is_lean = |binary: &Arc<Binary>| tier.min(binary.top_tier()) == ProbeSet::Lean;
         let sockets = self.binaries.iter().any(is_lean)
             || (!self.binaries.is_empty() && monotonic() < self.sockets_until);
         let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
@@ -164,7 +164,7 @@ impl Probes {
         wanted
     }
 
-    fn attach_wanted(&mut self, tier: Tier) -> Result<(), EbpfError> {
+    fn attach_wanted(&mut self, tier: ProbeSet) -> Result<(), EbpfError> {
         for (hook, binary) in self.wanted(tier) {
             let key = (hook.probe, binary.as_ref().map(|binary| binary.id));
             if !self.links.contains_key(&key) {
@@ -205,7 +205,7 @@ impl Probes {
     }
 
     pub fn detach_unwanted(&mut self) {
-        let wanted = self.wanted(self.mode.tier());
+        let wanted = self.wanted(self.mode.probe_set());
         let wanted: Vec<_> =
             wanted.iter().map(|(hook, binary)| (hook.probe, binary.as_ref().map(|b| b.id))).collect();
         self.detaching.retain(|(_, thread)| !thread.is_finished());

@@ -2,7 +2,7 @@
 //! memory for the server's. The probes do nothing for this.
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_common::{Memory, Mode, Process, limit, role};
+use yagpcc_common::{Memory, ProbeGeneration, Process, limit, role};
 use yagpcc_model::{Metric, ProcessRole, Timestamp};
 use yagpcc_target::{ProcessMemory, StatusEntry, Title, open_interconnects, wait_of};
 use yagpcc_tracker::{
@@ -32,7 +32,7 @@ const WAITING_CPU_NANOS: u64 = 10_000_000;
 const FILE_CLOCK_LAG_NANOS: u64 = 10_000_000;
 
 /// A process's counters now, and whether a cancel request is on its way to it.
-pub fn read_mark(pid: i32, entry: &Process, probed: &Probed, mode: Mode) -> Option<(Mark, bool)> {
+pub fn read_mark(pid: i32, entry: &Process, probed: &Probed, mode: ProbeGeneration) -> Option<(Mark, bool)> {
     // Cancel requests are the coordinator's to show.
     let counters =
         if entry.role == role::EXECUTOR { counters::read_briefly(pid)? } else { counters::read(pid)? };
@@ -87,7 +87,7 @@ pub struct Round<'a> {
     pub spill: HashMap<u8, SpillFiles>,
     /// By server, session and count.
     pub shown_shared: HashSet<(u8, i32, i32)>,
-    pub mode: Mode,
+    pub mode: ProbeGeneration,
     pub clock: WallClock,
     pub surveyor: Surveyor,
 }

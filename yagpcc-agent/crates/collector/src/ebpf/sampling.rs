@@ -1,7 +1,7 @@
 //! Which processes are read from outside, and when.
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_common::{Mode, Probe, Process, role};
+use yagpcc_common::{Probe, ProbeGeneration, Process, role};
 use yagpcc_tracker::output::{Output, monotonic};
 
 use super::{
@@ -21,7 +21,7 @@ const TABLE_EVERY_NANOS: u64 = 10_000_000_000;
 const QUIET_RECORDS: u64 = 16;
 
 /// The mode, the count of drops, and the count of receives.
-pub type Unrecorded = (Mode, u64, u64);
+pub type Unrecorded = (ProbeGeneration, u64, u64);
 
 impl Source {
     /// Reports running statements and session totals, and repairs what lost records left wrong.

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use foldhash::HashMap;
-use yagpcc_common::{Record, Tier};
+use yagpcc_common::{ProbeSet, Record};
 use yagpcc_model::{Report, SegmentKey, ServerInfo, Sink, Timestamp, sql::Analyzer};
 use yagpcc_target::{BufferLayout, Layouts, Postmaster, Target};
 use yagpcc_tracker::{GreenplumTraits, Traits, ledger::Ledger, output::Output};
@@ -75,7 +75,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, Dialect, Serv
         epoch_pointer: 0,
         buffers: Some(buffers.clone()),
         text_limit: text_limit.parse()?,
-        top_tier: Tier::Nested,
+        top_tier: ProbeSet::Nested,
         traits,
     };
     let info = ServerInfo {

@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use yagpcc_model::{
-    Annotation, Generator, Level, Metric, MetricSet, Metrics, Quality, SegmentKey, Status, Timestamp,
+    Annotation, Generator, Level, Metric, MetricSet, Metrics, Quality, SegmentKey, StatementStatus,
+    Timestamp,
     sql::{Analyzer, holds_credential, mask_plan},
 };
 use yagpcc_proto::{GpMetrics, PlanGenerator, QueryInfo, QueryStatus, SetQueryReq};
@@ -11,7 +12,7 @@ use yagpcc_wire::from_wire;
 
 /// The extension subtracts its baseline from the time of day, so without one this field is a date.
 const LIFETIME_SECONDS: f64 = 1e9;
-const MOST_AHEAD_SECONDS: i64 = 86_400;
+const MAX_AHEAD_SECONDS: i64 = 86_400;
 
 /// The extension cuts a text at its `max_text_size`, between two characters, and does not say so.
 const DEFAULT_CUT_LENGTHS: RangeInclusive<usize> = (1 << 20) - 3..=1 << 20;
@@ -42,7 +43,7 @@ pub struct Event {
     /// How deeply it is nested, if it says.
     pub level: Option<i64>,
     /// `None` if it only adds to what is known.
-    pub status: Option<Status>,
+    pub status: Option<StatementStatus>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
@@ -104,15 +105,15 @@ impl Event {
             .map_err(|_| BadEvent::Status(request.query_status))?
         {
             QueryStatus::Unspecified => None,
-            QueryStatus::Submit => Some(Status::Submitted),
-            QueryStatus::Start | QueryStatus::End => Some(Status::Started),
-            QueryStatus::Cancelling => Some(Status::Cancelling),
-            QueryStatus::Done | QueryStatus::QueryDone => Some(Status::Done),
-            QueryStatus::Error => Some(Status::Failed),
-            QueryStatus::Canceled => Some(Status::Canceled),
+            QueryStatus::Submit => Some(StatementStatus::Submitted),
+            QueryStatus::Start | QueryStatus::End => Some(StatementStatus::Started),
+            QueryStatus::Cancelling => Some(StatementStatus::Cancelling),
+            QueryStatus::Done | QueryStatus::QueryDone => Some(StatementStatus::Done),
+            QueryStatus::Error => Some(StatementStatus::Failed),
+            QueryStatus::Canceled => Some(StatementStatus::Canceled),
         };
         let times = [request.datetime, request.submit_time, request.start_time, request.end_time];
-        if times.iter().flatten().any(|time| time.seconds > received.seconds() + MOST_AHEAD_SECONDS) {
+        if times.iter().flatten().any(|time| time.seconds > received.seconds() + MAX_AHEAD_SECONDS) {
             return Err(BadEvent::Time);
         }
         let [sent, submitted, started, ended] = times.map(|time| {
@@ -120,8 +121,9 @@ impl Event {
                 .and_then(|it| std::time::SystemTime::try_from(it).ok())
                 .map(Timestamp::from)
         });
-        let is_last = status.is_some_and(Status::is_final);
-        let started = started.or((status == Some(Status::Started)).then(|| sent.unwrap_or(received)));
+        let is_last = status.is_some_and(StatementStatus::is_final);
+        let started =
+            started.or((status == Some(StatementStatus::Started)).then(|| sent.unwrap_or(received)));
         let submitted = submitted.or(started).or(sent).unwrap_or(received);
         // The extension leaves `datetime` as it was in its first message.
         let ended = ended.or(is_last.then(|| sent.filter(|&sent| sent > submitted).unwrap_or(received)));
@@ -157,7 +159,7 @@ impl Event {
     }
 
     pub fn is_last(&self) -> bool {
-        self.status.is_some_and(Status::is_final)
+        self.status.is_some_and(StatementStatus::is_final)
     }
 
     pub fn annotation(&self, analyzer: &Analyzer) -> Annotation {

@@ -14,7 +14,7 @@ use yagpcc_proto::SetQueryReq;
 
 use super::event::{BadEvent, Event};
 
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -64,7 +64,7 @@ impl Inbox {
             .inspect_err(|why| self.refuse(pid, &why.to_string()))?;
         let mut state = self.state.lock();
         state.counts.messages += 1;
-        if state.waiting.bytes >= MOST_BYTES {
+        if state.waiting.bytes >= MAX_BYTES {
             state.counts.dropped += 1;
             return Err(OfferError::Full);
         }

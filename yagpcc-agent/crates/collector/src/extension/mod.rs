@@ -24,7 +24,7 @@ use yagpcc_model::{ActivitySnapshot, Annotation, Report, SegmentKey, ServerInfo,
 use yagpcc_tracker::output::Output;
 
 /// Of sessions, of running statements and of running slices. Events that would open more are dropped.
-const MOST_OPEN: usize = 50_000;
+const MAX_OPEN: usize = 50_000;
 /// Between one and two times this many records are remembered after their last messages.
 const REMEMBERED: usize = 50_000;
 
@@ -87,7 +87,7 @@ impl Extension {
             if is_stray || self.ended.iter().any(|ended| ended.contains(&record)) {
                 return;
             }
-            if self.sessions.len().max(self.sessions.running).max(self.slices.len()) >= MOST_OPEN {
+            if self.sessions.len().max(self.sessions.running).max(self.slices.len()) >= MAX_OPEN {
                 return self.inbox.count_dropped();
             }
         }

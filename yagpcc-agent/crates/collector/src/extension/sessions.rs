@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use yagpcc_model::{
-    Activity, ActivitySnapshot, Counts, Distribution, Failure, Login, Metric, MetricSet, Metrics, Owner,
-    Quality, Report, SessionKey, Statement, Status, Timestamp, Usage, sql::SqlText,
+    Activity, ActivitySnapshot, CommandRange, Distribution, Failure, Login, Metric, MetricSet, Metrics,
+    Owner, Quality, Report, SessionKey, SessionUsage, Statement, StatementStatus, Timestamp, sql::SqlText,
 };
 use yagpcc_tracker::output::Output;
 
@@ -15,7 +15,7 @@ use super::event::{Event, is_cut, quality};
 const SILENCE: Duration = Duration::from_secs(5);
 /// The same while there is no such view, for a session that runs nothing.
 const SILENCE_UNPOLLED: Duration = Duration::from_mins(1);
-const MOST_DEPTH: usize = 1000;
+const MAX_DEPTH: usize = 1000;
 
 struct Open {
     statement: Statement,
@@ -60,7 +60,7 @@ impl Open {
             owner: Arc::default(),
             sql: SqlText::default(),
             server_query_id: 0,
-            status: Status::Submitted,
+            status: StatementStatus::Submitted,
             failure: None,
             submitted: event.submitted,
             started: None,
@@ -70,7 +70,7 @@ impl Open {
             metrics: Metrics::default(),
             distribution: Some(Distribution::new(
                 event.segment,
-                Counts { first: event.ccnt, last: event.ccnt },
+                CommandRange { first: event.ccnt, last: event.ccnt },
             )),
             plan: None,
         };
@@ -108,8 +108,8 @@ impl Open {
         statement.submitted = statement.submitted.min(event.submitted);
         (statement.started, self.ended) = (statement.started.or(event.started), event.ended.or(self.ended));
         statement.status =
-            event.status.filter(|&status| status != Status::Submitted).unwrap_or(statement.status);
-        if statement.status == Status::Failed {
+            event.status.filter(|&status| status != StatementStatus::Submitted).unwrap_or(statement.status);
+        if statement.status == StatementStatus::Failed {
             let message =
                 statement.sql.censor(&event.error, event.error.starts_with("syntax error")).into_owned();
             statement.failure = Some(Box::new(Failure { sqlstate: String::new(), message }));
@@ -140,7 +140,7 @@ impl Session {
     fn finish(&mut self, place: usize, now: Timestamp, out: &mut Output) {
         let mut open = self.stack.remove(place);
         if !open.statement.status.is_final() {
-            (open.statement.status, open.statement.quality.outcome_missing) = (Status::Done, true);
+            (open.statement.status, open.statement.quality.outcome_missing) = (StatementStatus::Done, true);
             if open.ended.is_none() {
                 open.statement.quality.sampled |= Metric::Elapsed;
             }
@@ -152,7 +152,7 @@ impl Session {
             self.total.merge(&statement.metrics);
             let quality = self.quality.get_or_insert(statement.quality);
             quality.merge(&statement.quality);
-            out.send(Report::Usage(Box::new(Usage {
+            out.send(Report::Usage(Box::new(SessionUsage {
                 session: statement.key.session,
                 observed: now,
                 metrics: self.total.clone(),
@@ -201,7 +201,7 @@ impl Sessions {
         session.heard = now;
         let place = match session.stack.iter().rposition(|it| it.statement.key.ccnt == ccnt) {
             Some(place) => place,
-            None if session.stack.len() >= MOST_DEPTH => return false,
+            None if session.stack.len() >= MAX_DEPTH => return false,
             None => {
                 let open = Open::new(key, &event, &session.stack);
                 let mut parent = open.statement.parent;
@@ -214,7 +214,7 @@ impl Sessions {
                         .statement
                         .distribution
                         .iter_mut()
-                        .for_each(|it| it.counts.last = it.counts.last.max(ccnt));
+                        .for_each(|it| it.commands.last = it.commands.last.max(ccnt));
                 }
                 self.running += 1;
                 session.stack.push(open);

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use procfs::{ProcError, process::Process};
 use yagpcc_model::{
-    Executor, ExecutorId, MetricSet, Metrics, NodeCounts, Report, SegmentKey, SessionRef, Share, Status,
-    Timestamp, UNNUMBERED, Work,
+    Executor, ExecutorId, MetricSet, Metrics, NodeCounts, Report, SegmentKey, SessionRef, Slice, SliceStats,
+    StatementStatus, Timestamp, UNNUMBERED,
 };
 use yagpcc_tracker::output::Output;
 
@@ -18,7 +18,7 @@ const WITHOUT_FIGURES: Duration = Duration::from_hours(7 * 24);
 
 struct Running {
     heard: Timestamp,
-    work: Work,
+    work: Slice,
     has_figures: bool,
     pid: i32,
     /// Its process was gone at the last look, and its last message may still have been on its way.
@@ -60,18 +60,18 @@ impl Slices {
                 out.send(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
             }
             let began = event.submitted;
-            let share = Share {
+            let share = SliceStats {
                 slice: event.slice.max(0),
-                status: Status::Started,
+                status: StatementStatus::Started,
                 began,
                 observed: began,
                 metrics: Metrics::default(),
             };
             // Its zeros must not leave the sum marked once its figures have replaced them.
-            let work = Work {
+            let work = Slice {
                 executor: id,
                 ccnt,
-                share,
+                stats: share,
                 quality: quality(MetricSet::NONE),
                 waits_for_lock: false,
                 nodes: NodeCounts::default(),
@@ -89,20 +89,20 @@ impl Slices {
         if is_new && last.is_none() {
             out.send(Report::Work(Box::new(work.clone())));
         }
-        work.share.observed = event.ended.unwrap_or(work.share.observed);
+        work.stats.observed = event.ended.unwrap_or(work.stats.observed);
         if let Some(figures) = event.figures {
-            ((work.share.metrics, work.quality), running.has_figures) = (figures, true);
+            ((work.stats.metrics, work.quality), running.has_figures) = (figures, true);
         }
         if let Some(status) = last {
             self.finish((id, ccnt), status, out);
         }
     }
 
-    fn finish(&mut self, key: (ExecutorId, i32), status: Status, out: &mut Output) {
+    fn finish(&mut self, key: (ExecutorId, i32), status: StatementStatus, out: &mut Output) {
         let Some(running) = self.running.remove(&key) else { return };
         let mut work = Box::new(running.work);
-        work.share.status = status;
-        work.share.metrics.clear(MetricSet::ALL.without(MetricSet::PER_PROCESS));
+        work.stats.status = status;
+        work.stats.metrics.clear(MetricSet::ALL.without(MetricSet::PER_PROCESS));
         if !running.has_figures {
             work.quality = quality(MetricSet::ALL);
         }
@@ -130,13 +130,13 @@ impl Slices {
         lost.extend(self.running.iter().filter(|(_, it)| is_overdue(it)).map(|(key, _)| *key));
         for key in lost {
             let has_figures = self.running.get(&key).is_some_and(|it| it.has_figures);
-            self.finish(key, if has_figures { Status::Done } else { Status::Failed }, out);
+            self.finish(key, if has_figures { StatementStatus::Done } else { StatementStatus::Failed }, out);
         }
     }
 
     pub fn close(&mut self, out: &mut Output) {
         for key in self.running.keys().copied().collect::<Vec<_>>() {
-            self.finish(key, Status::Done, out);
+            self.finish(key, StatementStatus::Done, out);
         }
     }
 }

@@ -25,8 +25,8 @@ use super::{
 };
 
 /// Of connections that have not ended. Past either limit, the one that has been silent longest is closed.
-const MOST_OPEN: usize = 256;
-const MOST_BUFFERED_BYTES: usize = 64 << 20;
+const MAX_OPEN: usize = 256;
+const MAX_BUFFERED_BYTES: usize = 64 << 20;
 const SILENT_AT_MOST: Duration = Duration::from_mins(1);
 
 const READ_BYTES: usize = 256 << 10;
@@ -94,7 +94,7 @@ impl Reader {
         loop {
             open.retain(|it| it.stream.is_some());
             let bytes: usize = open.iter().map(|it| it.unread.len()).sum();
-            let is_full = open.len() > MOST_OPEN || bytes > MOST_BUFFERED_BYTES.max(2 * self.limit);
+            let is_full = open.len() > MAX_OPEN || bytes > MAX_BUFFERED_BYTES.max(2 * self.limit);
             match open.iter_mut().min_by_key(|it| it.heard) {
                 Some(oldest) if is_full || oldest.heard.elapsed() > SILENT_AT_MOST => {
                     if is_full && let Some(total) = self.evictions.count(Instant::now()) {

@@ -3,7 +3,7 @@
 //! The title shows `gp_command_count` as it was before planning, and once the backend is idle, as
 //! the statement left it.
 
-use yagpcc_model::{Counts, SegmentKey};
+use yagpcc_model::{CommandRange, SegmentKey};
 use yagpcc_target::Title;
 
 pub struct TitleCounts {
@@ -22,15 +22,15 @@ impl TitleCounts {
     }
 
     /// For a new statement: the last count of the one before it, its own counts, and its key.
-    pub fn begin(&mut self, pid: i32) -> (i32, Counts, Option<i32>) {
+    pub fn begin(&mut self, pid: i32) -> (i32, CommandRange, Option<i32>) {
         // In the extended protocol the title can still show the count of the statement before.
         let Some(first) =
             shown(pid).filter(|&ccnt| ccnt >= self.taken).map(|ccnt| ccnt.max(self.taken.saturating_add(1)))
         else {
-            return (self.taken, Counts::NONE, None);
+            return (self.taken, CommandRange::NONE, None);
         };
         self.taken = first;
-        (first - 1, Counts { first, last: Counts::OPEN }, Some(first))
+        (first - 1, CommandRange { first, last: CommandRange::OPEN }, Some(first))
     }
 
     /// The last count of the statement after which the backend is idle.

@@ -12,18 +12,18 @@ use crate::{
     visit::Visit,
 };
 
-const MOST_ROWS: i64 = 500;
+const MAX_ROWS: i64 = 500;
 const DEEPEST_INDENT: usize = 12;
 
 async fn list(visit: &Visit<'_>, filter: Vec<SessionFilter>) -> Result<Vec<SessionState>, Status> {
     let request =
-        GetGpSessionsReq { filter, show_system: true, page_size: MOST_ROWS, ..GetGpSessionsReq::default() };
+        GetGpSessionsReq { filter, show_system: true, page_size: MAX_ROWS, ..GetGpSessionsReq::default() };
     Ok(visit.api.get_gp_sessions(visit.request(request)).await?.into_inner().sessions_state)
 }
 
 pub async fn blocking(visit: &Visit<'_>) -> Result<Page, Status> {
     let mut sessions = list(visit, tree::blocked()).await?;
-    let is_cut = i64::try_from(sessions.len()) == Ok(MOST_ROWS);
+    let is_cut = i64::try_from(sessions.len()) == Ok(MAX_ROWS);
     if let Some(blockers) = tree::other_blockers(&sessions) {
         sessions.extend(list(visit, blockers).await?);
     }
@@ -43,7 +43,7 @@ pub async fn blocking(visit: &Visit<'_>) -> Result<Page, Status> {
     let headings =
         ["Session", "User", "Application", "State", "Waits for", "#Time", "Running or last statement", ""];
     let body = html! {
-        div.heading { h1 { "Who blocks whom" } @if is_cut { p { "Only the first " (MOST_ROWS) " blocked sessions are shown." } } }
+        div.heading { h1 { "Who blocks whom" } @if is_cut { p { "Only the first " (MAX_ROWS) " blocked sessions are shown." } } }
         (table("", &headings, rows, "Nobody waits for a lock."))
     };
     Ok(Page { title: "Blocking".into(), tab: "/blocking", refresh: 2, body })

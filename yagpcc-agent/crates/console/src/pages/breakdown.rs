@@ -6,7 +6,7 @@ use yagpcc_proto::{SegmentMetrics, TimeBreakdown};
 
 use crate::parts::figure;
 
-const MOST_SEGMENTS: usize = 16;
+const MAX_SEGMENTS: usize = 16;
 
 /// As SVG, since the page's policy allows no style attributes.
 fn bar(it: &TimeBreakdown, figures: &Figures) -> Markup {
@@ -34,7 +34,7 @@ pub fn render(whole: &TimeBreakdown, segments: &[SegmentMetrics], figures: &Figu
                 }
             }
             @if segments.len() > 1 {
-                div.bars { @for it in segments.iter().take(MOST_SEGMENTS) { span { (breakdown::process(it)) } (bar(it, figures)) } }
+                div.bars { @for it in segments.iter().take(MAX_SEGMENTS) { span { (breakdown::process(it)) } (bar(it, figures)) } }
             }
         }
     }

@@ -13,8 +13,8 @@ use crate::{
 };
 
 /// With more segments than this, a cell has only its colour and its tooltip.
-const MOST_LABELLED: usize = 12;
-const MOST_ROWS: usize = 50;
+const MAX_LABELLED: usize = 12;
+const MAX_ROWS: usize = 50;
 const SHADES: u128 = 8;
 
 fn segment(cell: &SliceMetrics) -> i32 {
@@ -43,7 +43,7 @@ fn heat_map(
     for (cell, figures) in cells {
         slices.entry(cell.slice_id).or_default().insert(segment(cell), (cell, figures));
     }
-    let is_labelled = segments.len() <= MOST_LABELLED;
+    let is_labelled = segments.len() <= MAX_LABELLED;
     html! {
         section.card {
             div.heading {
@@ -86,7 +86,7 @@ pub fn render(visit: &Visit, parts: &QuerySlices, whole: &Figures) -> Markup {
         .collect();
     let map = heat_map(visit, parts, &cells, chosen);
     cells.sort_by_key(|(_, figures)| std::cmp::Reverse(figures.metrics[chosen.1]));
-    let rows = cells.iter().take(MOST_ROWS).map(|(cell, figures)| {
+    let rows = cells.iter().take(MAX_ROWS).map(|(cell, figures)| {
         html! {
             tr {
                 td { (slice_name(cell.slice_id)) } td { (segment_name(segment(cell))) } td.name { (cell.hostname) } td { (badge(units::status(cell.status(), None))) }

@@ -11,26 +11,26 @@ pub use snapshot::Snapshot;
 pub use texts::{Texts, text_id};
 use yagpcc_model::{
     Analysis, Failure, Generator, Histogram, Level, Metric, MetricSet, Metrics, Owner, Plan, Quality,
-    QueryKey, SegmentKey, Skew, Statement, Status, Timestamp, Timing,
+    QueryKey, SegmentKey, Skew, Statement, StatementStatus, Timestamp, Timing,
     sql::{Shape, SqlText},
 };
-use yagpcc_store::{Attendance, Bucket, Found};
+use yagpcc_store::{Attendance, Bucket, QueryRecord};
 
 use crate::{
     tier::Tier,
     value::{Row, Value},
 };
 
-const STATUSES: [(Status, &str); 4] = [
-    (Status::Done, "done"),
-    (Status::Failed, "error"),
-    (Status::Canceled, "canceled"),
-    (Status::Started, "running"),
+const STATUSES: [(StatementStatus, &str); 4] = [
+    (StatementStatus::Done, "done"),
+    (StatementStatus::Failed, "error"),
+    (StatementStatus::Canceled, "canceled"),
+    (StatementStatus::Started, "running"),
 ];
 const GENERATORS: [(Generator, &str); 2] =
     [(Generator::Planner, "planner"), (Generator::Optimizer, "optimizer")];
 
-pub fn status_name(status: Status) -> &'static str {
+pub fn status_name(status: StatementStatus) -> &'static str {
     STATUSES.iter().find(|it| it.0 == status).map_or("running", |it| it.1)
 }
 
@@ -49,10 +49,10 @@ fn figures<'a>(metrics: &Metrics) -> impl Iterator<Item = Value<'a>> {
 }
 
 /// The time that it is stored under.
-pub fn time_of(found: &Found) -> Timestamp {
+pub fn time_of(found: &QueryRecord) -> Timestamp {
     match found {
-        Found::Precise(statement) => statement.observed,
-        Found::Aggregated(_, bucket) => bucket.earliest.1,
+        QueryRecord::Precise(statement) => statement.observed,
+        QueryRecord::Aggregated(_, bucket) => bucket.earliest.1,
     }
 }
 
@@ -64,12 +64,16 @@ fn failure_columns<'a>(failure: Option<&'a Failure>, texts: &mut Texts<'a>) -> [
     }
 }
 
-pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
+pub fn statement_row<'a>(
+    found: &'a QueryRecord,
+    hosts: &Attendance,
+    texts: &mut Texts<'a>,
+) -> Vec<Value<'a>> {
     texts.row_tier = Tier::of(found);
     let mut row = start(time_of(found), found.key());
     let (sql, owner, quality, total, submitted, server_query_id, generator, slices, is_distributed) =
         match found {
-            Found::Precise(it) => {
+            QueryRecord::Precise(it) => {
                 row.extend([u64::from(it.depth).into(), 1.into(), status_name(it.status).into()]);
                 (
                     &it.sql,
@@ -79,11 +83,11 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
                     it.submitted,
                     it.server_query_id,
                     it.generator(),
-                    it.slices(),
+                    it.slice_count(),
                     it.distribution.is_some(),
                 )
             }
-            Found::Aggregated(_, it) => {
+            QueryRecord::Aggregated(_, it) => {
                 row.extend([it.nested.into(), it.timing.calls.into(), status_name(it.status).into()]);
                 let total = Cow::Borrowed(&it.metrics);
                 (
@@ -99,7 +103,7 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
                 )
             }
         };
-    row.extend(texts.add_sql(sql, matches!(found, Found::Aggregated(..))));
+    row.extend(texts.add_sql(sql, matches!(found, QueryRecord::Aggregated(..))));
     row.extend([&*owner.user, &*owner.database].map(Value::from).into_iter().chain(figures(&total)));
     let generator = GENERATORS.iter().find(|it| Some(it.0) == generator).map(|it| it.1);
     row.extend([
@@ -116,7 +120,7 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
     row.extend([quality.batch, quality.outcome_missing, sql.cut, is_distributed].map(Value::from));
     row.extend([hosts.expected.into(), hosts.missing.join(" ").into()]);
     match found {
-        Found::Aggregated(_, it) => {
+        QueryRecord::Aggregated(_, it) => {
             let histogram = serde_json::to_string(it.histogram.bins()).unwrap_or_default();
             row.extend([
                 histogram.into(),
@@ -128,8 +132,9 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
             row.extend([Value::Null, Value::Null]);
             row.extend(failure_columns(it.failure.as_deref(), texts));
         }
-        Found::Precise(it) => {
-            let (failure, skew) = (it.failure.as_deref(), it.shares().and_then(yagpcc_model::Shares::skew));
+        QueryRecord::Precise(it) => {
+            let (failure, skew) =
+                (it.failure.as_deref(), it.segment_work().and_then(yagpcc_model::SegmentWork::skew));
             row.extend([
                 Value::Null,
                 Value::Null,
@@ -143,8 +148,8 @@ pub fn statement_row<'a>(found: &'a Found, hosts: &Attendance, texts: &mut Texts
         }
     }
     let plan = match found {
-        Found::Precise(it) => texts.add_plan(it),
-        Found::Aggregated(..) => [None; 3],
+        QueryRecord::Precise(it) => texts.add_plan(it),
+        QueryRecord::Aggregated(..) => [None; 3],
     };
     row.resize(super::schema::STATEMENTS.width() - plan.len(), Value::Null);
     row.extend(plan.map(Value::from));
@@ -162,7 +167,7 @@ pub fn histogram(json: &str) -> Histogram {
 /// A statement here has its total as its own figures, and no segments.
 #[derive(Clone)]
 pub struct Stored {
-    pub found: Found,
+    pub found: QueryRecord,
     pub generator: Option<Generator>,
     pub slices: usize,
     pub skew: Option<Skew>,
@@ -174,8 +179,8 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn in_parts(&self) -> Found {
-        self.in_parts.clone().map_or_else(|| self.found.clone(), Found::Precise)
+    pub fn in_parts(&self) -> QueryRecord {
+        self.in_parts.clone().map_or_else(|| self.found.clone(), QueryRecord::Precise)
     }
 }
 
@@ -203,7 +208,7 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
     let [plan_template, plan_text, analysis] = [(); 3].map(|()| row.text());
     let (ended, key, depth, calls) = (row.time(), row.key(), row.number::<u32>(), row.number());
     let (status, query_id, _text_id) =
-        (named(&STATUSES, &row.text()).unwrap_or(Status::Done), row.id(), row.id());
+        (named(&STATUSES, &row.text()).unwrap_or(StatementStatus::Done), row.id(), row.id());
     let (user, database, metrics) = (row.text(), row.text(), row.metrics());
     let owner = Arc::new(Owner { user, database, resource_group: row.text() });
     let (submitted, server_query_id, generator, slices) =
@@ -232,7 +237,7 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
         Plan { id: row.id(), template: plan_template, text: plan_text, analysis: Analysis::Stored(analysis) };
     let failure = (!message.is_empty() || !sqlstate.is_empty()).then_some(Failure { sqlstate, message });
     let found = if bins.is_empty() {
-        Found::Precise(Arc::new(Statement {
+        QueryRecord::Precise(Arc::new(Statement {
             key,
             parent,
             depth,
@@ -272,7 +277,7 @@ pub fn read_statement(mut row: Row, text_limit: usize) -> Stored {
             has_news: false,
             metrics,
         };
-        Found::Aggregated(key, Box::new(bucket))
+        QueryRecord::Aggregated(key, Box::new(bucket))
     };
     let skew = slice.zip(busiest).map(|(slice, busiest)| Skew { ratio, slice, busiest });
     Stored {

@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{
-    Block, Change, Counts, Distribution, ExecutorId, Metrics, SegmentKey, Share, Statement, Status,
+    CommandRange, Distribution, ExecutorId, Metrics, PackedSlices, SegmentKey, SliceStats, SliceUpdate,
+    Statement, StatementStatus,
 };
-use yagpcc_store::Found;
+use yagpcc_store::QueryRecord;
 
 use super::{STATUSES, Stored, figures, named, start, status_name};
 use crate::value::{Row, Value};
@@ -15,7 +16,7 @@ pub fn slice_rows<'a>(
     statement: &Statement,
     host: impl Fn(SegmentKey) -> &'a str,
 ) -> impl Iterator<Item = Vec<Value<'a>>> {
-    let shares = statement.shares_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
+    let shares = statement.slices_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
     shares.into_iter().map(move |((dbid, pid, slice, index), share)| {
         let mut row = start(statement.observed, statement.key);
         row.extend([dbid, pid, slice, index].map(Value::from));
@@ -34,7 +35,7 @@ pub fn slice_rows<'a>(
 #[derive(Default)]
 pub struct Parts {
     own: Option<(SegmentKey, Metrics)>,
-    block: Block,
+    block: PackedSlices,
     hosts: BTreeMap<SegmentKey, String>,
 }
 
@@ -44,8 +45,9 @@ impl Parts {
             (row.time(), row.key(), [(); 4].map(|()| row.number()));
         let segment = SegmentKey { index, dbid };
         self.hosts.insert(segment, row.text());
-        let status = named(&STATUSES, &row.text()).unwrap_or(Status::Done);
-        let share = Share { slice, status, began: row.time(), observed: row.time(), metrics: row.metrics() };
+        let status = named(&STATUSES, &row.text()).unwrap_or(StatementStatus::Done);
+        let share =
+            SliceStats { slice, status, began: row.time(), observed: row.time(), metrics: row.metrics() };
         if slice < 0 {
             self.own = Some((segment, share.metrics));
         } else {
@@ -54,13 +56,15 @@ impl Parts {
     }
 
     pub fn complete(self, stored: &mut Stored) {
-        let (Found::Precise(whole), Some((coordinator, metrics))) = (&stored.found, self.own) else { return };
+        let (QueryRecord::Precise(whole), Some((coordinator, metrics))) = (&stored.found, self.own) else {
+            return;
+        };
         let mut statement = Statement {
             metrics,
-            distribution: Some(Distribution::new(coordinator, Counts::NONE)),
+            distribution: Some(Distribution::new(coordinator, CommandRange::NONE)),
             ..Statement::clone(whole)
         };
-        statement.amend(0, &Change::Finished(Arc::new(self.block)));
+        statement.amend(0, &SliceUpdate::Finished(Arc::new(self.block)));
         (stored.in_parts, stored.hosts) = (Some(Arc::new(statement)), self.hosts);
     }
 }

@@ -20,7 +20,7 @@ use rusqlite::{
 use yagpcc_model::Timestamp;
 
 use crate::{
-    Batch, Database, Extent, HistoryError, READ_WITHIN, Result, Settings,
+    Batch, Database, Extent, HistoryError, HistorySettings, READ_WITHIN, Result,
     records::Texts,
     schema,
     schema::{Dialect, SESSIONS, SLICES, STATEMENTS, Table},
@@ -134,13 +134,13 @@ pub struct File {
     connection: Connection,
     path: PathBuf,
     inode: u64,
-    settings: Settings,
+    settings: HistorySettings,
     /// Old rows remain to be masked, and `trim` goes on with that.
     is_upgrading: bool,
 }
 
 impl File {
-    pub fn open(path: &Path, settings: &Settings, for_writing: bool) -> Result<Self> {
+    pub fn open(path: &Path, settings: &HistorySettings, for_writing: bool) -> Result<Self> {
         let connection = if for_writing { Self::open_to_write(path)? } else { Self::open_to_read(path)? };
         let inode = path.metadata().map_err(|error| unavailable(path, &error))?.ino();
         let is_upgrading = upgrade::is_unfinished(&connection).map_err(|error| classify(path, &error))?;

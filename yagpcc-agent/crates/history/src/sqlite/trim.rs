@@ -11,7 +11,7 @@ use crate::{
     tier::{Tier, Usage},
 };
 
-const MOST_ROWS_PER_DELETION: i64 = 1024;
+const MAX_ROWS_PER_DELETION: i64 = 1024;
 /// Free pages past the limit that are left for the next second's rows.
 const SPARE_BYTES: u64 = 256 << 10;
 /// So that a large deletion does not hold up the writes.
@@ -134,7 +134,7 @@ impl File {
             let rows = &mut rows_by_tier[tier as usize];
             let before = self.earliest(tier, *rows)?.map_or(i64::MAX, |time| time.saturating_add(1));
             self.delete_before(tier, before.min(latest), now)?;
-            *rows = MOST_ROWS_PER_DELETION.min(2 * *rows);
+            *rows = MAX_ROWS_PER_DELETION.min(2 * *rows);
         }
         Ok(false)
     }

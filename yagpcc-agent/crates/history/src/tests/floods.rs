@@ -8,20 +8,20 @@ const SECOND: u64 = 1_000_000_000;
 const LIMIT: u64 = 1 << 20;
 
 /// A statement that ends in this second, and whose text no other has.
-fn ended_at(second: i32, nanos: u64, status: Status) -> Statement {
+fn ended_at(second: i32, nanos: u64, status: StatementStatus) -> Statement {
     let text = format!("select c{second}, '{second:0300}'");
     let failure = Failure { sqlstate: "22012".into(), message: format!("error {second}") };
     Statement {
         observed: Timestamp(0).plus_nanos(u64::from(second.unsigned_abs()) * SECOND),
         status,
-        failure: (status != Status::Done).then(|| Box::new(failure)),
+        failure: (status != StatementStatus::Done).then(|| Box::new(failure)),
         ..Statement::example(SessionKey { id: 1, epoch: 1 }.query(second), &text, Timestamp(0), nanos)
     }
 }
 
 impl Reader {
     /// Writes a statement for each second, and trims as the writer does.
-    fn flood(&mut self, seconds: std::ops::Range<i32>, nanos: u64, status: Status) -> Extent {
+    fn flood(&mut self, seconds: std::ops::Range<i32>, nanos: u64, status: StatementStatus) -> Extent {
         let mut extent = None;
         for chunk in seconds.collect::<Vec<_>>().chunks(200) {
             self.put(chunk.iter().map(|&second| ended_at(second, nanos, status)));
@@ -46,10 +46,10 @@ impl Reader {
 fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, LIMIT);
-    file.flood(0..100, SECOND, Status::Done);
-    assert_eq!(file.flood(100..150, SECOND, Status::Failed).complete_since(), None);
+    file.flood(0..100, SECOND, StatementStatus::Done);
+    assert_eq!(file.flood(100..150, SECOND, StatementStatus::Failed).complete_since(), None);
 
-    let extent = file.flood(1000..4000, 5, Status::Failed);
+    let extent = file.flood(1000..4000, 5, StatementStatus::Failed);
     assert_eq!(file.count("statements where ccnt < 150"), 150);
     assert!(extent.bytes < 2 * LIMIT, "{} bytes", extent.bytes);
     // What is left of the flood is its newest part, with no gap after the time that the status gives.
@@ -58,7 +58,7 @@ fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
     assert_eq!(file.count("statements where tier = 0"), (4000 - first_kept).unsigned_abs());
     file.assert_consistent();
 
-    file.flood(4000..6000, SECOND, Status::Canceled);
+    file.flood(4000..6000, SECOND, StatementStatus::Canceled);
     assert_eq!(file.count("statements where ccnt < 150"), 100);
     file.assert_consistent();
 }
@@ -67,8 +67,8 @@ fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
 fn old_slow_statements_leave_room_for_the_newest_short_ones() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, LIMIT);
-    assert_eq!(file.flood(0..2000, SECOND, Status::Done).complete_since(), None);
-    file.flood(2000..4000, 5, Status::Done);
+    assert_eq!(file.flood(0..2000, SECOND, StatementStatus::Done).complete_since(), None);
+    file.flood(2000..4000, 5, StatementStatus::Done);
     let slow = file.count("statements where tier = 2");
     let brief = file.count("statements where tier = 0");
     assert!(brief > 50 && slow > 3 * brief, "{slow} slow and {brief} brief");
@@ -79,7 +79,7 @@ fn old_slow_statements_leave_room_for_the_newest_short_ones() {
 fn a_row_that_is_replaced_by_a_later_and_slower_one_counts_once() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, u64::MAX);
-    let running = ended_at(10, 5, Status::Done);
+    let running = ended_at(10, 5, StatementStatus::Done);
     let mut ended = Statement { observed: Timestamp::at_minute(130), ..running.clone() };
     ended.metrics[Metric::Elapsed] = 7790 * SECOND;
     file.put([running]);

@@ -6,8 +6,8 @@ mod upgrades;
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
-use yagpcc_model::{Metric, SessionKey, Statement, Status};
-use yagpcc_store::{Attendance, Found};
+use yagpcc_model::{Metric, SessionKey, Statement, StatementStatus};
+use yagpcc_store::{Attendance, QueryRecord};
 
 use crate::{sqlite::File, value::Value, *};
 
@@ -15,8 +15,8 @@ fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> Reader {
     Reader(Box::new(open_file(directory, retention, max_bytes)))
 }
 
-fn settings(retention: Duration, max_bytes: u64) -> Settings {
-    Settings {
+fn settings(retention: Duration, max_bytes: u64) -> HistorySettings {
+    HistorySettings {
         location: Location::Off,
         retention,
         max_bytes,
@@ -34,7 +34,7 @@ fn batch_of(statements: impl IntoIterator<Item = Statement>) -> Batch {
     let mut batch = Batch::default();
     batch
         .finished
-        .extend(statements.into_iter().map(|it| (Found::Precise(Arc::new(it)), Attendance::default())));
+        .extend(statements.into_iter().map(|it| (QueryRecord::Precise(Arc::new(it)), Attendance::default())));
     batch
 }
 
@@ -67,7 +67,7 @@ proptest! {
         let (directory, mut kept) = (tempfile::tempdir().unwrap(), std::collections::BTreeMap::new());
         let mut file = open(&directory, Duration::ZERO, u64::MAX);
         for (ccnt, shape, minute, cpu, failed) in rows {
-            let status = if failed { Status::Failed } else { Status::Done };
+            let status = if failed { StatementStatus::Failed } else { StatementStatus::Done };
             kept.insert(ccnt, Statement { status, ..statement(ccnt, ["select a", "select b", "select 1"][shape], minute, cpu) });
             file.put([kept[&ccnt].clone()]);
         }
@@ -82,7 +82,7 @@ proptest! {
                 let its = || kept.values().filter(|it| *it.sql.shape.template == name);
                 let right = its().fold(0, |sum, it| metric.merge().apply(sum, it.metrics[metric]));
                 prop_assert!(totals.figures.contains(&(metric, right as f64)));
-                prop_assert_eq!(totals.failures, its().filter(|it| it.status == Status::Failed).count() as u64);
+                prop_assert_eq!(totals.failures, its().filter(|it| it.status == StatementStatus::Failed).count() as u64);
             }
         }
         let (mut listed, mut right) = (Vec::<Stored>::new(), kept.values().collect::<Vec<_>>());
@@ -100,7 +100,9 @@ fn a_ranking_reads_few_of_the_rows() {
     let row = |ccnt: i32| {
         statement(ccnt, "select 1", (ccnt / 20).into(), u64::from(ccnt.cast_unsigned()) * 7919 % 8000)
     };
-    batch.finished.extend((0..8000).map(|ccnt| (Found::Precise(Arc::new(row(ccnt))), Attendance::default())));
+    batch
+        .finished
+        .extend((0..8000).map(|ccnt| (QueryRecord::Precise(Arc::new(row(ccnt))), Attendance::default())));
     let mut file = open_file(&directory, Duration::MAX, u64::MAX);
     file.write(&batch).unwrap();
     let (steps, mut file) = (file.count_steps(), Reader(Box::new(file)));

@@ -169,6 +169,8 @@ fn what_is_written_during_an_upgrade_is_kept_and_replaces_an_old_row() {
     drop(file);
     let mut file = upgraded(&directory);
     assert_eq!(file.count("statements"), 11 + 1);
-    let Found::Precise(replaced) = file.find(key).unwrap().unwrap().found else { panic!("it is a bucket") };
+    let QueryRecord::Precise(replaced) = file.find(key).unwrap().unwrap().found else {
+        panic!("it is a bucket")
+    };
     assert_eq!(&*replaced.sql.text, "select 'again'");
 }

@@ -10,7 +10,7 @@ use jiff::{civil::Date, tz::TimeZone};
 use tokio_postgres::{Client, binary_copy::BinaryCopyInWriter, error::SqlState, types::Type};
 use tokio_stream::StreamExt;
 use yagpcc_model::Timestamp;
-use yagpcc_store::Found;
+use yagpcc_store::QueryRecord;
 
 use super::encoding::type_of;
 use crate::{
@@ -139,9 +139,9 @@ impl Connection {
 
     /// Greenplum 6 has no `on conflict`, and COPY has none anywhere.
     pub(super) async fn delete_replaced(&self, batch: &Batch) -> Attempt<()> {
-        let submitted = |found: &Found| match found {
-            Found::Precise(statement) => statement.submitted.min(statement.observed),
-            Found::Aggregated(_, bucket) => bucket.earliest.1,
+        let submitted = |found: &QueryRecord| match found {
+            QueryRecord::Precise(statement) => statement.submitted.min(statement.observed),
+            QueryRecord::Aggregated(_, bucket) => bucket.earliest.1,
         };
         // An earlier row with a statement's key cannot have ended before that statement began.
         if let Some(since) = batch.finished.iter().map(|(found, _)| submitted(found)).min() {

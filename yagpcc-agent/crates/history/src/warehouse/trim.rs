@@ -7,7 +7,7 @@ use yagpcc_model::Timestamp;
 
 use super::connection::{Attempt, Connection, day_of, partition};
 use crate::{
-    Extent, Settings,
+    Extent, HistorySettings,
     schema::{Dialect, TABLES},
     tier::{Tier, Usage},
 };
@@ -167,7 +167,7 @@ impl Connection {
         Ok(())
     }
 
-    pub(super) async fn trim(&mut self, now: Timestamp, settings: &Settings) -> Attempt<Extent> {
+    pub(super) async fn trim(&mut self, now: Timestamp, settings: &HistorySettings) -> Attempt<Extent> {
         let today = day_of(now);
         let too_old = day_of(settings.cutoff(now));
         while let Some(&oldest) = self.days.first().filter(|&&oldest| oldest < too_old) {

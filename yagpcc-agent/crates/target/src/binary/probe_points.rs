@@ -1,7 +1,7 @@
 //! The server's functions that are probed, and what its source code says of who calls them.
 
 use iced_x86::Register;
-use yagpcc_common::{Probe, Tier};
+use yagpcc_common::{Probe, ProbeSet};
 
 /// The servers in which a function is probed.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ pub enum Loss {
     Spill,
     Workers,
     /// Every tier above this one.
-    TiersAbove(Tier),
+    TiersAbove(ProbeSet),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,8 +53,8 @@ const fn caller(function: &'static str, calls: usize) -> Caller {
 const SPI: Caller = caller("SPI_execute", 1);
 const SQL_FUNCTIONS: Caller = caller("fmgr_sql", 1);
 
-const DETAIL: Loss = Loss::TiersAbove(Tier::Lean);
-const NESTING: Loss = Loss::TiersAbove(Tier::Statements);
+const DETAIL: Loss = Loss::TiersAbove(ProbeSet::Lean);
+const NESTING: Loss = Loss::TiersAbove(ProbeSet::Statements);
 
 pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {

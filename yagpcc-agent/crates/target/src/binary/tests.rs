@@ -174,10 +174,10 @@ fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_tier() {
         assemble(&source, &[])
     };
     for sound in ["ExecutorStart", "standard_ExecutorStart"] {
-        assert_eq!(binary(sound).top_tier(), Tier::Nested);
+        assert_eq!(binary(sound).top_tier(), ProbeSet::Nested);
     }
     let cloned = binary("clone");
-    assert_eq!(cloned.top_tier(), Tier::Statements);
+    assert_eq!(cloned.top_tier(), ProbeSet::Statements);
     let [gap] = &cloned.gaps().collect::<Vec<_>>()[..] else { panic!("one probe cannot fire") };
     assert_eq!(gap.what, "nested statements");
     assert!(gap.why.contains("standard_ExecutorStart") && gap.why.contains("fmgr_sql"), "{gap:?}");

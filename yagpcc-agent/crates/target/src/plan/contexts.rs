@@ -3,13 +3,13 @@
 
 use super::image::Image;
 
-const MOST_EXECUTORS: usize = 32;
-const MOST_CONTEXTS: usize = 4096;
+const MAX_EXECUTORS: usize = 32;
+const MAX_CONTEXTS: usize = 4096;
 
 /// A block starts with its context, the block before, the next, and the end of what is in use.
 const NEXT_BLOCK: u64 = 16;
 const END_OF_USE: u64 = 24;
-const MOST_BLOCKS: usize = 256;
+const MAX_BLOCKS: usize = 256;
 /// What is looked for is small, and the server gives only large things blocks of over 8 MiB.
 const LARGEST_BLOCK: u64 = 8 << 20;
 
@@ -31,7 +31,7 @@ fn search(
     let blocks = std::iter::successors(image.follow(context, "sizeof(MemoryContextData)"), |&block| {
         word(block, NEXT_BLOCK)
     });
-    blocks.take(MOST_BLOCKS).take_while(|&block| word(block, 0) == Some(context)).find_map(|block| {
+    blocks.take(MAX_BLOCKS).take_while(|&block| word(block, 0) == Some(context)).find_map(|block| {
         let end = word(block, END_OF_USE).filter(|end| end.wrapping_sub(block) <= LARGEST_BLOCK)?;
         image.search(block..end, field, pointer, &is_it)
     })
@@ -65,8 +65,8 @@ fn is_active_portal(image: &Image, context: u64, parent: u64) -> bool {
 pub fn executors(image: &Image, top_context: u64) -> Vec<(u64, bool)> {
     let (mut found, mut waiting) =
         (Vec::new(), Vec::from_iter(image.at(top_context).map(|top| (top, 0, false))));
-    for _ in 0..MOST_CONTEXTS {
-        let Some((context, parent, is_in_portal)) = waiting.pop().filter(|_| found.len() < MOST_EXECUTORS)
+    for _ in 0..MAX_CONTEXTS {
+        let Some((context, parent, is_in_portal)) = waiting.pop().filter(|_| found.len() < MAX_EXECUTORS)
         else {
             break;
         };

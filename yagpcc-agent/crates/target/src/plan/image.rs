@@ -10,8 +10,8 @@ use crate::Layout;
 
 const PAGE: u64 = size_of::<[u64; 512]>() as u64;
 /// These two keep a pass to some tens of milliseconds, whatever the memory holds.
-const MOST_PAGES: usize = 3072;
-const MOST_READS: u32 = 200_000;
+const MAX_PAGES: usize = 3072;
+const MAX_READS: u32 = 200_000;
 const LONGEST_LIST: usize = 1 << 14;
 /// Twice the server's longest identifier, which leaves room for what stands before one in a label.
 const LONGEST_NAME: usize = 128;
@@ -34,13 +34,13 @@ impl<'a> Image<'a> {
 
     /// Once it is, every read fails, and would pass for something that is absent.
     pub fn is_spent(&self) -> bool {
-        self.reads.get() > MOST_READS
+        self.reads.get() > MAX_READS
     }
 
     /// Gives `look` the bytes from `address` to the end of its page.
     fn with<T>(&self, address: u64, look: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
         let (mut pages, start) = (self.pages.borrow_mut(), address / PAGE * PAGE);
-        self.reads.set(if pages.len() > MOST_PAGES { u32::MAX } else { self.reads.get().saturating_add(1) });
+        self.reads.set(if pages.len() > MAX_PAGES { u32::MAX } else { self.reads.get().saturating_add(1) });
         if self.is_spent() || start == 0 {
             return None;
         }

@@ -228,7 +228,7 @@ proptest! {
                 None => heap.bytes.copy_within(from..from + 8, into),
             }
         }
-        prop_assert!(heap.plans().iter().all(|plan| plan.len() < 2 * walk::MOST_BYTES && !plan.contains(|c: char| c.is_control() && c != '\n')));
+        prop_assert!(heap.plans().iter().all(|plan| plan.len() < 2 * walk::MAX_BYTES && !plan.contains(|c: char| c.is_control() && c != '\n')));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use yagpcc_model::{Counted, NodeCounts};
+use yagpcc_model::{NodeCount, NodeCounts};
 
 /// A node's `Instrumentation`, with times in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,8 +18,8 @@ pub struct Instruments {
 }
 
 impl Instruments {
-    pub fn counted(self) -> Counted {
-        Counted {
+    pub fn counted(self) -> NodeCount {
+        NodeCount {
             rows: self.rows.saturating_add(self.present_rows),
             loops: self.loops.saturating_add(self.is_looping.into()),
         }

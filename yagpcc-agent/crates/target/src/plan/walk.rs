@@ -12,8 +12,8 @@ use super::{
 };
 
 /// Past either of these, the rest of a plan is left out, and a line says so.
-const MOST_DEPTH: usize = 100;
-pub const MOST_BYTES: usize = 128 << 10;
+const MAX_DEPTH: usize = 100;
+pub const MAX_BYTES: usize = 128 << 10;
 /// What the estimates add to a line.
 const ESTIMATE_BYTES: usize = 50;
 const CUT: &str = "... (the rest of the plan is left out)";
@@ -72,7 +72,7 @@ impl Walk<'_> {
     }
 
     fn has_room(&mut self, place: Place) -> bool {
-        self.is_cut |= place.depth > MOST_DEPTH || self.bytes > MOST_BYTES;
+        self.is_cut |= place.depth > MAX_DEPTH || self.bytes > MAX_BYTES;
         !self.is_cut
     }
 

@@ -27,7 +27,7 @@ use super::{
 
 const LOCATE_EVERY: Duration = Duration::from_millis(100);
 /// Each has a ring of a megabyte for each of its threads.
-const MOST_PROCESSES: usize = 256;
+const MAX_PROCESSES: usize = 256;
 
 /// Finds some sessions' processes, or says why it cannot.
 pub type Locate = Arc<dyn Fn(Vec<SessionRef>) -> Result<Located, String> + Send + Sync>;
@@ -140,8 +140,8 @@ impl Capture {
     fn follow(&mut self, new: impl Iterator<Item = Subject>, located: &Located) -> Result<()> {
         for subject in new {
             anyhow::ensure!(
-                self.processes.len() < MOST_PROCESSES,
-                "the target has over {MOST_PROCESSES} processes here, which is more than a host samples"
+                self.processes.len() < MAX_PROCESSES,
+                "the target has over {MAX_PROCESSES} processes here, which is more than a host samples"
             );
             let (space, off_cpu) = (Space::new(subject.pid, &mut self.libraries), OffCpu::new(subject.pid));
             self.processes.insert(

@@ -13,7 +13,7 @@ pub use yagpcc_proto::ext::v1::ProfileFormat as Format;
 
 use super::{IN_KERNEL, ON_CPU};
 
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 const BYTES_PER_STACK: usize = 96;
 /// A sleeper's innermost frames are the same for every kind of wait.
 const FRAMES_OF_A_WAIT: usize = 4;
@@ -40,7 +40,7 @@ impl Stacks {
         let known = self.by_stack.get(&stack);
         if known.is_none_or(|places| !places.contains_key(&segment_and_slice)) {
             self.bytes += known.map_or(BYTES_PER_STACK + stack.len(), |_| size_of::<((i32, i32), u64)>());
-            if self.bytes > MOST_BYTES {
+            if self.bytes > MAX_BYTES {
                 return false;
             }
         }
@@ -81,7 +81,7 @@ impl Stacks {
         sums(places.into_iter().map(|(stack, place, samples)| {
             // Each segment and slice has a copy, so the rarest give way.
             bytes += BYTES_PER_STACK + stack.len();
-            let stack = if per_segment && bytes > MOST_BYTES { "[rare stacks]" } else { stack };
+            let stack = if per_segment && bytes > MAX_BYTES { "[rare stacks]" } else { stack };
             let stack = match place {
                 _ if !per_segment => stack.into(),
                 (_, ..0) => format!("backend;{stack}"),

@@ -8,7 +8,7 @@ use yagpcc_proto::{cluster::v1::Finding, ext::v1::SystemCalls};
 use super::Tag;
 
 /// Half of what one message to the master may have.
-const MOST_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 16 << 20;
 const BYTES_PER_ENTRY: usize = 64;
 
 /// By segment, file and name.
@@ -49,7 +49,7 @@ impl Findings {
     pub fn add_stack(&mut self, tag: Tag, stack: String, samples: u64) {
         let stacks = &mut self.by_tag.entry(tag).or_default().0;
         if !stacks.contains_key(&stack) {
-            if self.bytes > MOST_BYTES {
+            if self.bytes > MAX_BYTES {
                 return self.lost += samples;
             }
             self.bytes += BYTES_PER_ENTRY + stack.len();
@@ -59,7 +59,7 @@ impl Findings {
     }
 
     pub fn add_calls(&mut self, tag: Tag, more: SystemCalls) {
-        if self.bytes > MOST_BYTES {
+        if self.bytes > MAX_BYTES {
             return self.lost += more.count;
         }
         let (calls, bytes) = (&mut self.by_tag.entry(tag).or_default().1, BYTES_PER_ENTRY + more.file.len());

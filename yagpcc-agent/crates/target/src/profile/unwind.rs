@@ -18,7 +18,7 @@ use super::{
 };
 use crate::ProcessMemory;
 
-const MOST_FRAMES: usize = 256;
+const MAX_FRAMES: usize = 256;
 const OUTERMOST: &str = "__libc_start_main";
 /// The opcode of x86's `call` with a 32-bit distance.
 const DIRECT_CALL: u8 = 0xe8;
@@ -124,7 +124,7 @@ impl Space {
         );
         loop {
             match frames.next() {
-                Ok(Some(frame)) if all.len() < MOST_FRAMES => all.push(frame.address_for_lookup()),
+                Ok(Some(frame)) if all.len() < MAX_FRAMES => all.push(frame.address_for_lookup()),
                 ending => return (all, matches!(ending, Ok(None))),
             }
         }

@@ -1,6 +1,6 @@
 //! Round trips that the uprobes did not see, or saw only the start of.
 
-use yagpcc_common::Tier;
+use yagpcc_common::ProbeSet;
 use yagpcc_model::{MetricSet, Timestamp, sql::SqlText};
 
 use super::{Backend, Open, Outcome, Stage};
@@ -18,7 +18,7 @@ impl Backend {
         // With no receive since the last round trip, this one's request came along with that
         // one's, and it began when that one ended. That holds only if the socket hooks saw it all.
         let saw_it_all =
-            self.boundary.mode == now.mode && now.mode.tier() == Tier::Lean && !self.boundary_stale;
+            self.boundary.mode == now.mode && now.mode.probe_set() == ProbeSet::Lean && !self.boundary_stale;
         let stamped = || stamp.filter(|_| !saw_it_all).map(|stamp| out.clock.monotonic(stamp));
         self.trusted(received).or_else(stamped).unwrap_or(self.boundary.at).min(now.at)
     }
@@ -67,7 +67,7 @@ impl Backend {
     pub(super) fn describe(&mut self, trip: &RoundTrip, now: &Mark, out: &mut Output) {
         let open = if let Some(open) = self.open.as_mut().filter(|open| open.traced && open.paused.is_none())
         {
-            let probes_may_be_gone = now.mode.tier() == Tier::Lean;
+            let probes_may_be_gone = now.mode.probe_set() == ProbeSet::Lean;
             match open.stage {
                 Stage::Completed(_) => open.flaws.batch |= probes_may_be_gone && trip.exchange.executions > 1,
                 _ if probes_may_be_gone => {

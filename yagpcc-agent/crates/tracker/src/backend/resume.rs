@@ -1,6 +1,6 @@
 //! Carries a running statement over from one collector to the next.
 
-use yagpcc_common::{Mode, Tier};
+use yagpcc_common::{ProbeGeneration, ProbeSet};
 use yagpcc_model::{Metric, MetricSet, Timestamp};
 
 use super::{Backend, Open, Outcome, Stage};
@@ -84,9 +84,10 @@ impl Backend {
 
     /// Lets the uprobes follow the rest of a statement that has just been resumed, and says whether they
     /// can. `text` is the whole of its message.
-    pub fn trace_resumed(&mut self, text: RawText, mode: Mode, out: &mut Output) -> bool {
+    pub fn trace_resumed(&mut self, text: RawText, mode: ProbeGeneration, out: &mut Output) -> bool {
         // Only uprobes see an execution begin, so without that time the earlier collector had none either.
-        if mode.tier() == Tier::Lean || self.open.as_ref().is_none_or(|open| open.started.is_none()) {
+        if mode.probe_set() == ProbeSet::Lean || self.open.as_ref().is_none_or(|open| open.started.is_none())
+        {
             return false;
         }
         let sql = self.analyze(text, out);

@@ -1,6 +1,6 @@
 //! What a backend learns between its events, from samples and from the passing of time.
 
-use yagpcc_model::{Metric, MetricSet, Status, sql::Encoding};
+use yagpcc_model::{Metric, MetricSet, StatementStatus, sql::Encoding};
 
 use super::{Backend, Occasion, Outcome, Stage, publish};
 use crate::{Mark, RawText, Running, Sample, output::Output};
@@ -109,11 +109,12 @@ impl Backend {
         let mut statement = open.statement(Occasion::Sample, now, &mut self.session, out);
         statement.activity_start = running.activity_start;
         statement.quality.batch |= open.sql.several;
-        let cancelled = self.failure.as_ref().is_some_and(|failure| failure.status() == Status::Canceled);
+        let cancelled =
+            self.failure.as_ref().is_some_and(|failure| failure.status() == StatementStatus::Canceled);
         if running.cancelling || cancelled {
-            statement.status = Status::Cancelling;
+            statement.status = StatementStatus::Cancelling;
         } else if !open.seen_executing && matches!(open.stage, Stage::Preparing) {
-            (statement.status, statement.started) = (Status::Submitted, None);
+            (statement.status, statement.started) = (StatementStatus::Submitted, None);
         }
         match running.rows.or_else(|| open.plans.as_ref()?.rows()) {
             Some(rows) => statement.metrics.add(Metric::Rows, rows),
@@ -122,7 +123,11 @@ impl Backend {
         if running.has_workers {
             statement.quality.partial |= MetricSet::BUFFERS;
         }
-        let inner = if statement.status == Status::Cancelling { Status::Cancelling } else { Status::Started };
+        let inner = if statement.status == StatementStatus::Cancelling {
+            StatementStatus::Cancelling
+        } else {
+            StatementStatus::Started
+        };
         self.save_checkpoint(running.activity_start, out);
         self.totals.running = Some(publish(statement, out));
         if let Some(open) = &mut self.open {

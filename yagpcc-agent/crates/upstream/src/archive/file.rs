@@ -11,7 +11,7 @@ use yagpcc_os::files::open_log;
 
 const WRITE_AT_BYTES: usize = 1 << 20;
 /// While the file cannot be written, lines past this are dropped.
-const MOST_WAITING_BYTES: usize = 32 << 20;
+const MAX_WAITING_BYTES: usize = 32 << 20;
 
 pub struct Rotating {
     path: PathBuf,
@@ -33,7 +33,7 @@ impl Rotating {
     }
 
     pub fn add(&mut self, line: &str) {
-        if self.waiting.len() >= MOST_WAITING_BYTES {
+        if self.waiting.len() >= MAX_WAITING_BYTES {
             self.dropped += 1;
         } else {
             self.waiting += line;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use yagpcc_model::{
-    Activity, ActivitySnapshot, Counts, Distribution, Failure, Level, Login, Metric, MetricSet, Metrics,
-    Owner, ProcessRole, Quality, Report, SegmentKey, SessionKey, Statement, Status, Timestamp, UNNUMBERED,
-    Usage, sql::SqlText,
+    Activity, ActivitySnapshot, CommandRange, Distribution, Failure, Level, Login, Metric, MetricSet,
+    Metrics, Owner, ProcessRole, Quality, Report, SegmentKey, SessionKey, SessionUsage, Statement,
+    StatementStatus, Timestamp, UNNUMBERED, sql::SqlText,
 };
 use yagpcc_target::wait_of;
 use yagpcc_tracker::{
@@ -35,7 +35,7 @@ const LONGEST_CHARACTER: usize = 4;
 
 struct Open {
     ccnt: i32,
-    counts: Counts,
+    counts: CommandRange,
     sql: SqlText,
     query_start: Timestamp,
     server_query_id: i64,
@@ -248,14 +248,14 @@ impl Session {
             statement.activity_start = self.last_query_start;
             self.save_checkpoint(now, out);
             if self.interrupt_pending {
-                statement.status = Status::Cancelling;
+                statement.status = StatementStatus::Cancelling;
             }
             out.send(Report::Statement(Arc::new(statement)));
         }
         if moved {
             let mut quality = self.quality(self.had_workers);
             quality.missing |= MetricSet::TIMES | Metric::Elapsed;
-            out.send(Report::Usage(Box::new(Usage {
+            out.send(Report::Usage(Box::new(SessionUsage {
                 session: self.key(),
                 observed: now,
                 metrics: self.total.since(&Reading::default()),
@@ -289,7 +289,7 @@ impl Session {
             // The interval's work goes to whichever of the two statements can have had more of it.
             let mut baseline = *before;
             let (ended_at, counts, native) =
-                self.titles.as_mut().map_or((0, Counts::NONE, None), |it| it.begin(self.pids.0));
+                self.titles.as_mut().map_or((0, CommandRange::NONE, None), |it| it.begin(self.pids.0));
             if let Some(mut open) = self.open.take() {
                 open.counts.last = open.counts.last.min(ended_at);
                 if query_start.since(self.last_polled) > snapshot.taken.since(query_start) {
@@ -359,7 +359,7 @@ impl Session {
         quality.sampled |=
             (MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES).without(quality.missing);
         // Without a title, its segments' work cannot be found.
-        if open.found_running || (self.titles.is_some() && open.counts == Counts::NONE) {
+        if open.found_running || (self.titles.is_some() && open.counts == CommandRange::NONE) {
             quality.partial |= (MetricSet::COUNTERS | MetricSet::TIMES).without(quality.missing);
         }
         Statement {
@@ -369,7 +369,7 @@ impl Session {
             owner: Arc::clone(&self.owner),
             sql: open.sql.clone(),
             server_query_id: open.server_query_id,
-            status: Status::Started,
+            status: StatementStatus::Started,
             failure: None,
             submitted: open.query_start,
             started: Some(open.query_start),
@@ -397,13 +397,13 @@ impl Session {
             quality.sampled = quality.sampled.without(quality.missing);
             metrics.clear(quality.missing);
         }
-        statement.status = Status::Done;
+        statement.status = StatementStatus::Done;
         match state {
             Some("idle in transaction") => {}
             Some("idle in transaction (aborted)") => {
                 let message = "the statement left its transaction aborted".to_owned();
                 statement.failure = Some(Box::new(Failure { sqlstate: String::new(), message }));
-                statement.status = Status::Failed;
+                statement.status = StatementStatus::Failed;
             }
             Some(_) => quality.outcome_missing = true,
             None => {

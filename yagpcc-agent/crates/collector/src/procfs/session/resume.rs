@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use yagpcc_model::{Counts, Metric, MetricSet, Timestamp};
+use yagpcc_model::{CommandRange, Metric, MetricSet, Timestamp};
 use yagpcc_tracker::{
     checkpoints::{Checkpoint, SavedCounters},
     output::Output,
@@ -30,7 +30,7 @@ impl Session {
         Some(Checkpoint {
             query_start: self.last_query_start?.0,
             ccnt: open.ccnt,
-            first_count: (open.counts != Counts::NONE).then_some(open.counts.first),
+            first_count: (open.counts != CommandRange::NONE).then_some(open.counts.first),
             began: out.clock.monotonic(open.query_start),
             started: None,
             counted_from: out.clock.monotonic(open.timed_from),
@@ -64,7 +64,7 @@ impl Session {
         let resumed = checkpoint.counters.resume(&open.baseline);
         open.ccnt = checkpoint.ccnt;
         if let Some(first) = checkpoint.first_count {
-            open.counts = Counts { first, last: Counts::OPEN };
+            open.counts = CommandRange { first, last: CommandRange::OPEN };
         }
         open.baseline = resumed.baseline;
         open.used_earlier = Some(Box::new(resumed.used));
