@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{Analysis, Generator, MetricSet, Statement};
 
-/// An empty part leaves the statement's own as it is.
+/// What an extension has told of one statement. An empty part leaves the statement's own as it is.
 #[derive(Clone, Debug, Default)]
 pub struct Annotation {
     pub plan_id: u64,
@@ -13,32 +13,34 @@ pub struct Annotation {
     pub analysis: String,
     pub generator: Option<Generator>,
     pub server_query_id: i64,
-    /// The metrics of [`MetricSet::PLAN_NODE`].
+    /// The values of [`MetricSet::PLAN_NODE`] for the plan's top node, in order.
     pub root: Option<[u64; 4]>,
     pub is_top_level: bool,
-    /// Its text has a credential. The statement's own copy of the text may be cut before that.
+    /// Whether the extension's text has a credential. The statement's own copy may be cut before the credential.
     pub holds_credential: bool,
-    /// The `query_id` of its text, or 0.
+    /// The `query_id` of the extension's text, or 0.
     pub shape: u64,
 }
 
 impl Annotation {
     pub fn merge(&mut self, later: Self) {
         // Several plans can run under one key, as those of a rule do.
-        if later.plan_id != 0 && later.plan_id != self.plan_id && !later.plan.is_empty() && self.plan_id != 0
-        {
+        let is_another_plan = self.plan_id != 0 && later.plan_id != 0 && later.plan_id != self.plan_id;
+        if is_another_plan && !later.plan.is_empty() {
             self.analysis.clear();
         }
         if !later.plan.is_empty() {
             self.plan = later.plan;
         }
         if !later.template.is_empty() || (later.plan_id != 0 && self.template.is_empty()) {
-            (self.plan_id, self.template) = (later.plan_id, later.template);
+            self.plan_id = later.plan_id;
+            self.template = later.template;
         }
         if !later.analysis.is_empty() {
             self.analysis = later.analysis;
         }
-        (self.generator, self.root) = (later.generator.or(self.generator), later.root.or(self.root));
+        self.generator = later.generator.or(self.generator);
+        self.root = later.root.or(self.root);
         if later.server_query_id != 0 {
             self.server_query_id = later.server_query_id;
         }
@@ -51,10 +53,13 @@ impl Annotation {
         size_of::<Self>() + self.plan.len() + self.template.len() + self.analysis.len()
     }
 
-    /// `ccnt` is the extension's. A key that was given out before the executor started is one below it.
+    /// Whether this annotation, which the extension sent under `ccnt`, describes `statement`.
+    ///
+    /// A key that was given out before the executor started is one below the extension's.
     pub fn is_about(&self, ccnt: i32, statement: &Statement) -> bool {
         let is_its_own_plan = self.is_top_level || (self.shape != 0 && self.shape == statement.sql.shape.id);
-        let took_count = statement.distribution.as_ref().is_some_and(|it| it.commands.contains(ccnt));
+        let took_count =
+            statement.distribution.as_ref().is_some_and(|distribution| distribution.commands.contains(ccnt));
         statement.key.ccnt == ccnt
             || (statement.key.ccnt == ccnt.wrapping_sub(1)
                 && statement.depth == 0
@@ -62,29 +67,9 @@ impl Annotation {
                 && is_its_own_plan)
     }
 
+    /// Writes the annotation into `statement`. Doing so twice changes nothing more.
     pub fn apply(&self, statement: &mut Statement) {
-        // A plan quotes a password with nothing around it that says so.
-        let (text, analysis) = if statement.sql.masked || self.holds_credential {
-            (&*self.template, "")
-        } else {
-            (&*self.plan, &*self.analysis)
-        };
-        if !text.is_empty() || !analysis.is_empty() {
-            let mut plan = statement.plan.as_deref().cloned().unwrap_or_default();
-            plan.analysis = if analysis.is_empty() {
-                // Counts that do not fit the new text are kept with the lines of the old.
-                plan.counts_for(text).unwrap_or_else(|| stored(statement.analysis()))
-            } else {
-                stored(analysis.into())
-            };
-            if !text.is_empty() {
-                plan.text = text.into();
-            }
-            if !self.template.is_empty() || (self.plan_id != 0 && !text.is_empty()) {
-                (plan.id, plan.template) = (self.plan_id, self.template.clone());
-            }
-            statement.plan = Some(Arc::new(plan));
-        }
+        self.apply_plan(statement);
         if let Some(distribution) = &mut statement.distribution {
             distribution.generator = self.generator.or(distribution.generator);
         }
@@ -92,15 +77,39 @@ impl Annotation {
             statement.server_query_id = self.server_query_id;
         }
         if let Some(root) = self.root {
-            MetricSet::PLAN_NODE
-                .iter()
-                .zip(root)
-                .for_each(|(metric, figure)| statement.metrics[metric] = figure);
+            for (metric, value) in MetricSet::PLAN_NODE.iter().zip(root) {
+                statement.metrics[metric] = value;
+            }
             let quality = &mut statement.quality;
             for marks in [&mut quality.missing, &mut quality.sampled, &mut quality.partial] {
                 *marks = marks.without(MetricSet::PLAN_NODE);
             }
         }
+    }
+
+    fn apply_plan(&self, statement: &mut Statement) {
+        // A plan quotes a password with nothing around it that says so, so only its template is safe then.
+        let may_quote_credential = statement.sql.masked || self.holds_credential;
+        let text = if may_quote_credential { &self.template } else { &self.plan };
+        let analysis = if may_quote_credential { "" } else { &self.analysis };
+        if text.is_empty() && analysis.is_empty() {
+            return;
+        }
+        let mut plan = statement.plan.as_deref().cloned().unwrap_or_default();
+        plan.analysis = if analysis.is_empty() {
+            // Counts that do not fit the new text are kept with the lines of the old.
+            plan.counts_for(text).unwrap_or_else(|| stored(statement.analysis()))
+        } else {
+            stored(analysis.into())
+        };
+        if !text.is_empty() {
+            plan.text.clone_from(text);
+        }
+        if !self.template.is_empty() || (self.plan_id != 0 && !text.is_empty()) {
+            plan.id = self.plan_id;
+            plan.template.clone_from(&self.template);
+        }
+        statement.plan = Some(Arc::new(plan));
     }
 }
 

@@ -31,10 +31,10 @@ pub struct StatementTime {
 }
 
 impl BusiestProcesses {
-    pub fn add(&mut self, segment: SegmentKey, share: &SliceStats) {
-        let own_time = share.own_time();
-        if self.by_slice.get(&share.slice).is_none_or(|busiest| own_time >= busiest.own_time) {
-            self.by_slice.insert(share.slice, Busiest { segment, own_time, metrics: share.metrics.clone() });
+    pub fn add(&mut self, segment: SegmentKey, stats: &SliceStats) {
+        let own_time = stats.own_time();
+        if self.by_slice.get(&stats.slice).is_none_or(|busiest| own_time >= busiest.own_time) {
+            self.by_slice.insert(stats.slice, Busiest { segment, own_time, metrics: stats.metrics.clone() });
         }
     }
 
@@ -116,14 +116,14 @@ mod tests {
     fn divide(backend: Parts, executors: &[(i32, i32, u64, Parts)]) -> StatementTime {
         let mut busiest = BusiestProcesses::default();
         for &(index, slice, total, parts) in executors {
-            let share = SliceStats {
+            let stats = SliceStats {
                 slice,
                 status: StatementStatus::Done,
                 began: Timestamp(0),
                 observed: Timestamp(0).plus_nanos(total),
                 metrics: process(total, parts),
             };
-            busiest.add(SegmentKey { index, dbid: index + 2 }, &share);
+            busiest.add(SegmentKey { index, dbid: index + 2 }, &stats);
         }
         busiest.divide(&process(100, backend))
     }

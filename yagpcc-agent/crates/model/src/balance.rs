@@ -8,15 +8,15 @@ use crate::Timestamp;
 pub const AUDIT_PATIENCE: Duration = Duration::from_secs(10);
 
 const MILLISECOND: u64 = 1_000_000;
-/// Less than this in one round starts no suspicion.
+/// Less unattributed CPU than this in one round starts no suspicion.
 const MIN_NANOS_IN_A_ROUND: u64 = 10 * MILLISECOND;
-/// Less than this in all is not reported.
+/// A disagreement with less unattributed CPU than this in all is not reported.
 const MIN_NANOS_IN_ALL: u64 = 250 * MILLISECOND;
-/// A disagreement ends when this much CPU has been accounted for since the last loss,
+/// A disagreement ends when this much CPU has been accounted for since the last loss, and [`CLEARS_AFTER`] has passed.
 const CLEARING_NANOS: u64 = 100 * MILLISECOND;
-/// and that loss is this old.
+/// How old the last loss must be for a disagreement to end.
 const CLEARS_AFTER: Duration = Duration::from_secs(3);
-/// On an idle server nothing can prove that all is well again, so it also ends after this long.
+/// On an idle server nothing can prove that all is well again, so a disagreement also ends after this long.
 const EXPIRES_AFTER: Duration = Duration::from_mins(1);
 
 /// CPU nanoseconds that were used, and the part of them that is in no statement.
@@ -48,57 +48,65 @@ pub struct Disagreement {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-enum State {
+enum BalanceState {
     #[default]
     Agreeing,
     Suspected(Disagreement),
     Confirmed(Disagreement),
 }
 
+/// Compares, round by round, the CPU that a server has used with the CPU in its statements.
 #[derive(Clone, Debug, Default)]
 pub struct CpuBalance {
     pub total: CpuSpent,
-    state: State,
+    state: BalanceState,
 }
 
 impl CpuBalance {
-    /// Takes in one round, which covers the time from `from` to `now`.
+    /// Records one round of the audit, which covers the time from `from` to `now`.
     pub fn record(&mut self, round: CpuSpent, from: Timestamp, now: Timestamp) {
         self.total.add(round);
         let has_loss = round.disagrees() && round.unattributed >= MIN_NANOS_IN_A_ROUND;
-        if let State::Suspected(open) | State::Confirmed(open) = &mut self.state {
-            open.spent.add(round);
+        if let BalanceState::Suspected(disagreement) | BalanceState::Confirmed(disagreement) = &mut self.state
+        {
+            disagreement.spent.add(round);
             if has_loss {
-                open.last_loss = now;
-                open.attributed_since_last_loss = 0;
+                disagreement.last_loss = now;
+                disagreement.attributed_since_last_loss = 0;
             } else {
-                open.attributed_since_last_loss += round.used.saturating_sub(round.unattributed);
+                disagreement.attributed_since_last_loss += round.used.saturating_sub(round.unattributed);
             }
         }
         self.state = match self.state {
-            State::Agreeing if has_loss => State::Suspected(Disagreement {
+            BalanceState::Agreeing if has_loss => BalanceState::Suspected(Disagreement {
                 since: from,
                 spent: round,
                 last_loss: now,
                 attributed_since_last_loss: 0,
             }),
-            State::Suspected(open) if !open.spent.disagrees() => State::Agreeing,
-            State::Suspected(open) if now.since(open.since) < AUDIT_PATIENCE => self.state,
-            State::Suspected(open) if open.spent.unattributed >= MIN_NANOS_IN_ALL => State::Confirmed(open),
-            State::Confirmed(open) if !open.is_over(now) => self.state,
-            _ => State::Agreeing,
+            BalanceState::Suspected(disagreement) if !disagreement.spent.disagrees() => {
+                BalanceState::Agreeing
+            }
+            BalanceState::Suspected(disagreement) if now.since(disagreement.since) < AUDIT_PATIENCE => {
+                self.state
+            }
+            BalanceState::Suspected(disagreement) if disagreement.spent.unattributed >= MIN_NANOS_IN_ALL => {
+                BalanceState::Confirmed(disagreement)
+            }
+            BalanceState::Confirmed(disagreement) if !disagreement.is_over(now) => self.state,
+            _ => BalanceState::Agreeing,
         };
     }
 
     pub const fn agrees(&self) -> bool {
-        matches!(self.state, State::Agreeing)
+        matches!(self.state, BalanceState::Agreeing)
     }
 
     /// The disagreement, once it has stood for long enough to be reported.
     pub const fn confirmed(&self) -> Option<&Disagreement> {
         match &self.state {
-            State::Confirmed(open) => Some(open),
-            State::Agreeing | State::Suspected(_) => None,
+            BalanceState::Confirmed(disagreement) => Some(disagreement),
+            BalanceState::Agreeing | BalanceState::Suspected(_) => None,
         }
     }
 }
@@ -110,7 +118,7 @@ impl Disagreement {
             || (calm_for >= CLEARS_AFTER && self.attributed_since_last_loss >= CLEARING_NANOS)
     }
 
-    /// Such as "0.6 s of 0.7 s of CPU".
+    /// Says how much is unattributed, as in "0.6 s of 0.7 s of CPU".
     pub fn describe(&self) -> String {
         let seconds = |nanos| Duration::from_nanos(nanos).as_secs_f64();
         format!("{:.1} s of {:.1} s of CPU", seconds(self.spent.unattributed), seconds(self.spent.used))

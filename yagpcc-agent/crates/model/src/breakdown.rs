@@ -1,6 +1,6 @@
-//! Where the time went.
+//! Divides a statement's elapsed time among CPU and the kinds of wait.
 
-use crate::{Metric, Metrics, SliceStats};
+use crate::{Metric, Metrics};
 
 /// What a sleeping process waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub enum ProcessRole {
     Executor,
 }
 
-/// The parts of a breakdown, before the rest.
+/// The metrics among which a breakdown divides the time.
 pub const PARTS: [Metric; 7] = [
     Metric::UserCpu,
     Metric::KernelCpu,
@@ -41,33 +41,26 @@ pub const PARTS: [Metric; 7] = [
     Metric::ClientWait,
 ];
 
-/// Nanoseconds that add up to an elapsed time.
+/// An elapsed time divided into parts, in nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Breakdown {
+    /// The time for each of [`PARTS`].
     pub parts: [u64; PARTS.len()],
+    /// The time that no part explains.
     pub rest: u64,
 }
 
 impl Breakdown {
-    /// Processes that worked side by side have had more time than has elapsed, and are scaled to it.
+    /// Divides `elapsed`. Processes that worked side by side have had more time than that, and are scaled to it.
     pub fn new(metrics: &Metrics, elapsed: u64) -> Self {
         let parts = PARTS.map(|metric| u128::from(metrics[metric]));
-        let whole = parts.iter().sum::<u128>().max(metrics[Metric::ProcessTime].max(elapsed).max(1).into());
+        let process_time = metrics[Metric::ProcessTime].max(elapsed).max(1);
+        let whole = parts.iter().sum::<u128>().max(process_time.into());
         let scaled = |part| {
             if part == 0 || whole == elapsed.into() { part } else { part * u128::from(elapsed) / whole }
         };
         let parts = parts.map(|part| u64::try_from(scaled(part)).unwrap_or(0));
         Self { parts, rest: elapsed - parts.iter().sum::<u64>() }
-    }
-}
-
-impl SliceStats {
-    /// The time that its process did not spend waiting for the others. The process with the most of it
-    /// holds the others up.
-    pub fn own_time(&self) -> u64 {
-        let own = self.metrics[Metric::ProcessTime].saturating_sub(self.metrics[Metric::InterconnectWait]);
-        // The time of programs that it ran is in its figures, and overlaps its own.
-        own.min(self.observed.nanos_since(self.began))
     }
 }
 
@@ -77,8 +70,9 @@ mod tests {
 
     fn of([cpu, lock, all]: [u64; 3], elapsed: u64) -> [u64; 3] {
         let mut metrics = Metrics::default();
-        (metrics[Metric::UserCpu], metrics[Metric::LockWait], metrics[Metric::ProcessTime]) =
-            (cpu, lock, all);
+        metrics[Metric::UserCpu] = cpu;
+        metrics[Metric::LockWait] = lock;
+        metrics[Metric::ProcessTime] = all;
         let breakdown = Breakdown::new(&metrics, elapsed);
         [breakdown.parts[0], breakdown.parts[4], breakdown.rest]
     }

@@ -1,11 +1,13 @@
-//! How many elapsed times fell in each of eight bins per doubling.
+//! A histogram of elapsed times, for percentiles.
 
+/// Each doubling of the time is split into eight bins.
 const SPLIT_BITS: u32 = 3;
 
-/// Each bin's lowest value in nanoseconds, and its count, in order.
+/// The bins that are not empty, in order, each as its lowest value in nanoseconds and its count.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Histogram(Vec<(u64, u64)>);
 
+/// The width of the bin that holds `nanos`.
 fn width(nanos: u64) -> u64 {
     1 << (nanos | 1).ilog2().saturating_sub(SPLIT_BITS)
 }
@@ -14,7 +16,7 @@ impl Histogram {
     #[inline]
     pub fn add(&mut self, nanos: u64, count: u64) {
         let lowest = nanos & !(width(nanos) - 1);
-        match self.0.binary_search_by_key(&lowest, |bin| bin.0) {
+        match self.0.binary_search_by_key(&lowest, |&(lowest, _)| lowest) {
             Ok(place) => self.0[place].1 = self.0[place].1.saturating_add(count),
             Err(place) => self.0.insert(place, (lowest, count)),
         }
@@ -24,15 +26,18 @@ impl Histogram {
         &self.0
     }
 
-    /// The middle of the bin that holds the nearest rank; 0 if it is empty.
+    /// The middle of the bin that holds the nearest rank, or 0 if the histogram is empty.
     pub fn percentile(&self, percent: u8) -> u64 {
-        let total: u128 = self.0.iter().map(|bin| u128::from(bin.1)).sum();
-        let (rank, mut seen) = ((total * u128::from(percent)).div_ceil(100), 0);
-        let reaches = |bin: &&(u64, u64)| {
-            seen += u128::from(bin.1);
-            seen >= rank
-        };
-        self.0.iter().find(reaches).map_or(0, |&(lowest, _)| lowest + width(lowest) / 2)
+        let total: u128 = self.0.iter().map(|&(_, count)| u128::from(count)).sum();
+        let rank = (total * u128::from(percent)).div_ceil(100);
+        let mut seen = 0;
+        for &(lowest, count) in &self.0 {
+            seen += u128::from(count);
+            if seen >= rank {
+                return lowest + width(lowest) / 2;
+            }
+        }
+        0
     }
 }
 
@@ -47,7 +52,8 @@ mod tests {
 
         #[test]
         fn a_percentile_is_within_a_sixteenth(times in vec((any::<u64>(), 0..64_u32), 1..200), percent in 1..=100_u8) {
-            let (mut times, mut histogram) = (times.into_iter().map(|(bits, shift)| bits >> shift).collect::<Vec<_>>(), Histogram::default());
+            let mut times: Vec<_> = times.into_iter().map(|(bits, shift)| bits >> shift).collect();
+            let mut histogram = Histogram::default();
             times.sort_unstable();
             for &nanos in &times {
                 histogram.add(nanos, 1);

@@ -9,7 +9,7 @@ use crate::{ExecutorId, Owner, PackedSlices, SegmentKey, SessionRef, Timestamp};
 pub struct CollectorProgress {
     /// Whatever finished before this has been reported, or is in `missed`.
     pub through: Timestamp,
-    /// When work went unseen or was lost.
+    /// A span of time in which work went unseen or was lost.
     pub missed: Option<Range<Timestamp>>,
 }
 
@@ -28,6 +28,7 @@ pub struct SessionExecutors {
     pub executors: Vec<ExecutorId>,
 }
 
+/// The slices that one host has run for one session under one command count.
 #[derive(Clone, Debug)]
 pub struct HostSlices {
     pub session: SessionRef,
@@ -35,15 +36,16 @@ pub struct HostSlices {
     pub slices: Arc<PackedSlices>,
 }
 
-/// A part that is `None` stands as it was.
+/// One report from another host's agent. A part that is `None` is unchanged since the report before.
 #[derive(Clone, Debug, Default)]
 pub struct HostReport {
     pub host: Arc<str>,
-    /// These two are as in [`Progress`].
+    /// Whatever finished before this has been reported, or is in `missed`.
     pub through: Timestamp,
+    /// The spans of time in which work went unseen or was lost.
     pub missed: Vec<Range<Timestamp>>,
     pub segments: Option<Vec<WatchedSegment>>,
-    /// Each of these comes exactly once.
+    /// The slices that have finished. Each comes in exactly one report.
     pub finished: Vec<HostSlices>,
     pub running: Option<Vec<HostSlices>>,
     pub executors: Option<Vec<(SessionRef, SessionExecutors)>>,

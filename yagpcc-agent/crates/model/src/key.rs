@@ -1,14 +1,17 @@
+//! The keys of sessions, statements and segments.
+
 use std::{fmt, str::FromStr};
 
-/// Greenplum gives no id to a connection straight to a segment, and no count to some statements. Ours
-/// for those start here, far above the server's own.
+/// The first of the ids and command counts that the agent makes up, far above the server's own. Greenplum gives
+/// no id to a connection straight to a segment, and no count to some statements.
 pub const UNNUMBERED: i32 = 1 << 30;
 
 /// Names a session. Ordered by id, which is the default order of listings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SessionKey {
+    /// The `ssid` of the API.
     pub id: i32,
-    /// When the server started, in Unix seconds.
+    /// When the server started, in Unix seconds. It is the `tmid` of the API.
     pub epoch: i32,
 }
 
@@ -22,6 +25,7 @@ impl SessionKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct QueryKey {
     pub session: SessionKey,
+    /// The command count, which numbers a session's statements.
     pub ccnt: i32,
 }
 
@@ -46,15 +50,35 @@ impl FromStr for QueryKey {
     }
 }
 
-/// One postmaster of a cluster.
+/// The values that `gp_command_count` took while a statement ran. The server counts a simple query
+/// twice and each nested statement once more, and segments get whichever value is current.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CommandRange {
+    pub first: i32,
+    /// It is below `first` if the server never counted the statement.
+    pub last: i32,
+}
+
+impl CommandRange {
+    pub const NONE: Self = Self { first: 1, last: 0 };
+    /// The value of `last` while only the segments can tell it.
+    pub const OPEN: i32 = i32::MAX;
+
+    pub const fn contains(self, ccnt: i32) -> bool {
+        self.first <= ccnt && ccnt <= self.last
+    }
+}
+
+/// Names one postmaster of a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SegmentKey {
+    /// The `content` of `gp_segment_configuration`, which a primary and its mirror share.
     pub index: i32,
     pub dbid: i32,
 }
 
 impl SegmentKey {
-    /// Also the only segment of PostgreSQL.
+    /// Greenplum's coordinator. A PostgreSQL server goes by this key too.
     pub const COORDINATOR: Self = Self { index: -1, dbid: 1 };
 
     pub const fn is_coordinator(self) -> bool {

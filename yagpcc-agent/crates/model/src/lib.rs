@@ -3,24 +3,27 @@
 mod annotation;
 mod backend_time;
 mod balance;
-mod block;
 mod breakdown;
+mod collector_status;
 mod distribution;
 pub mod duration;
+mod example;
 mod executor;
 mod histogram;
 mod host;
 mod key;
 mod metric;
-mod metrics;
+mod packed_slices;
 mod plan;
 mod problem;
-mod quality;
 mod report;
+mod segment_work;
 mod server;
 mod session;
+mod slice;
 pub mod sql;
 mod statement;
+mod status;
 mod step;
 mod time;
 mod timing;
@@ -28,25 +31,27 @@ mod timing;
 pub use annotation::Annotation;
 pub use backend_time::{BusiestProcesses, StatementTime};
 pub use balance::{AUDIT_PATIENCE, CpuBalance, CpuSpent};
-pub use block::{PackedSlices, PackedStats, pack_metrics, unpack_metrics};
 pub use breakdown::{Breakdown, PARTS, ProcessRole, Wait};
-pub use distribution::{CommandRange, Distribution, Generator, SegmentWork, Skew};
-pub use executor::{Executor, ExecutorId, SessionRef, Slice, SliceSource, SliceStats, SliceUpdate};
+pub use collector_status::{CollectorStatus, ExtensionCounts, ProbeStatus, ServerStatus};
+pub use distribution::{Distribution, Generator};
+pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
-pub use key::{BadQueryKey, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
-pub use metric::{Merge, Metric, MetricSet, Unit};
-pub use metrics::{Metrics, PackedMetrics};
-pub use plan::{Analysis, NodeCount, NodeCounts, Plan};
-pub use problem::{AuditMarks, Problem, ProblemKind, ServerName};
-pub use quality::{Level, Quality};
-pub use report::{Report, SessionUsage, Sink};
-pub use server::{
-    CollectorStatus, ExtensionCounts, Limitation, ProbeStatus, SegmentConfig, ServerInfo, ServerStatus,
-    describe_mirror, describe_server,
+pub use key::{BadQueryKey, CommandRange, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
+pub use metric::{
+    Level, Merge, Metric, MetricGroup, MetricSet, Metrics, PackedMetrics, Quality, Unit, pack_metrics,
+    unpack_metrics,
 };
+pub use packed_slices::{PackedSlices, PackedStats};
+pub use plan::{Analysis, NodeCount, NodeCounts, Plan};
+pub use problem::{AuditMarks, Problem, ProblemKind};
+pub use report::{Report, SessionUsage, Sink};
+pub use segment_work::{SegmentWork, Skew, SliceSource, SliceUpdate};
+pub use server::{Limitation, SegmentConfig, ServerInfo, ServerName, describe_mirror, describe_server};
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
-pub use statement::{Failure, Statement, StatementStatus};
+pub use slice::{Slice, SliceStats};
+pub use statement::Statement;
+pub use status::{Failure, StatementStatus};
 pub use step::{NestedStep, StepKind};
 pub use time::Timestamp;
 pub use timing::Timing;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-/// No statement's plans have more nodes between them.
+/// The most nodes that are counted over all of a statement's plans.
 const MAX_COUNTED: usize = 8192;
 
 /// One node's instrumentation, over all its loops and all the processes that run it.
@@ -12,7 +12,9 @@ pub struct NodeCount {
     pub loops: u64,
 }
 
-/// By the count that the plan was dispatched with, which is 0 for a backend's own, and by `plan_node_id`.
+/// What the nodes of a statement's plans have counted.
+///
+/// The key is the command count that the plan was dispatched with, or 0 for a backend's own, and the `plan_node_id`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeCounts(BTreeMap<(i32, i32), NodeCount>);
 
@@ -20,8 +22,9 @@ impl NodeCounts {
     fn combine(&mut self, other: impl Iterator<Item = ((i32, i32), NodeCount)>, rule: fn(u64, u64) -> u64) {
         for (key, more) in other {
             if self.0.len() < MAX_COUNTED || self.0.contains_key(&key) {
-                let it = self.0.entry(key).or_default();
-                *it = NodeCount { rows: rule(it.rows, more.rows), loops: rule(it.loops, more.loops) };
+                let count = self.0.entry(key).or_default();
+                count.rows = rule(count.rows, more.rows);
+                count.loops = rule(count.loops, more.loops);
             }
         }
     }
@@ -56,6 +59,7 @@ impl FromIterator<((i32, i32), NodeCount)> for NodeCounts {
     }
 }
 
+/// What is known of the rows that a plan's nodes have produced.
 #[derive(Clone, Debug, Default)]
 pub enum Analysis {
     /// The server does not instrument this plan.
@@ -63,34 +67,38 @@ pub enum Analysis {
     None,
     /// The node of each line of the plan's text, and what the backend and its workers have counted.
     Live(Vec<Option<i32>>, NodeCounts),
+    /// The plan's text with the counts written into it.
     Stored(String),
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// The hash of `template`; 0 if the statement has no plan of its own.
+    /// The hash of `template`, or 0 if the statement has no plan of its own.
     pub id: u64,
+    /// The plan without its estimates and constants.
     pub template: String,
-    /// Its own plan, and after that those of statements that were found running inside it.
+    /// The statement's own plan, and after that those of statements that were found running inside it.
     pub text: String,
     pub analysis: Analysis,
 }
 
 impl Plan {
-    /// The plan with each node's counts, to which those that segments have under `ccnt` are added.
+    /// The plan's text with each node's counts. `segments` gives the segments' counts, and `ccnt` is the statement's.
     pub fn analyzed(&self, segments: impl FnOnce() -> NodeCounts, ccnt: i32) -> String {
-        let (nodes, own) = match &self.analysis {
+        let (nodes, backend) = match &self.analysis {
             Analysis::None => return String::new(),
             Analysis::Stored(text) => return text.clone(),
-            Analysis::Live(nodes, own) => (nodes, own),
+            Analysis::Live(nodes, backend) => (nodes, backend),
         };
-        let theirs = segments();
+        let segments = segments();
         // A key that was given out during planning is one below the count that segments got.
-        let dispatched =
-            theirs.iter().map(|(key, _)| key.0).find(|it| (0..=1).contains(&it.saturating_sub(ccnt)));
-        let theirs =
-            theirs.iter().filter(|(key, _)| Some(key.0) == dispatched).map(|(key, it)| ((0, key.1), it));
-        let counts: NodeCounts = own.iter().chain(theirs).collect();
+        let mut plans = segments.iter().map(|((plan, _), _)| plan);
+        let dispatched = plans.find(|plan| (0..=1).contains(&plan.saturating_sub(ccnt)));
+        let of_this_plan = segments
+            .iter()
+            .filter(|((plan, _), _)| Some(*plan) == dispatched)
+            .map(|((_, node), count)| ((0, node), count));
+        let counts: NodeCounts = backend.iter().chain(of_this_plan).collect();
         let mut text = String::new();
         for (line, node) in self.text.lines().zip(nodes) {
             text += line;
@@ -104,8 +112,8 @@ impl Plan {
         text
     }
 
-    /// Its live counts for the lines of `text`, which is the same plan as EXPLAIN prints it, with more lines
-    /// for each node. `None` if it has no such counts, or if the nodes differ, as when `text` was cut.
+    /// Moves the live counts to the lines of `text`, which is the same plan as EXPLAIN prints it, with more lines
+    /// for each node. Returns `None` if there are no live counts, or if the nodes differ, as when `text` was cut.
     pub fn counts_for(&self, text: &str) -> Option<Analysis> {
         let Analysis::Live(nodes, counts) = &self.analysis else { return None };
         let mut own_nodes =

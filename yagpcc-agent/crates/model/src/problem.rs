@@ -1,8 +1,6 @@
 //! What is wrong with a server or with the agent's view of it, and which figures that puts in doubt.
 
-use std::path::PathBuf;
-
-use crate::{MetricSet, Quality, SegmentKey, SessionKey, Timestamp};
+use crate::{MetricSet, Quality, ServerName, SessionKey, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProblemKind {
@@ -33,44 +31,18 @@ impl ProblemKind {
     }
 }
 
-/// A server as an administrator knows it, whether or not it is running.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ServerName {
-    /// Its product and role, such as "Greenplum segment 3".
-    pub title: String,
-    /// Empty if it is not known.
-    pub data_directory: PathBuf,
-    pub segment: Option<SegmentKey>,
-}
-
-impl ServerName {
-    pub fn unknown_coordinator() -> Self {
-        let segment = Some(SegmentKey::COORDINATOR);
-        Self { title: super::describe_server("", segment), data_directory: PathBuf::new(), segment }
-    }
-}
-
-impl std::fmt::Display for ServerName {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        if self.data_directory.as_os_str().is_empty() {
-            return f.write_str(&self.title);
-        }
-        write!(f, "{} in {}", self.title, self.data_directory.display())
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub kind: ProblemKind,
     pub server: ServerName,
     /// A whole sentence that names the server, and says what to do where that is known.
     pub message: String,
-    /// `None` if it began before the agent could see it.
+    /// When the problem began, or `None` if that was before the agent could see it.
     pub since: Option<Timestamp>,
 }
 
 impl Problem {
-    /// `what` goes on from the server's name, as "is down" does.
+    /// Makes a problem whose message is the server's name followed by `what`, such as "is down".
     pub fn new(kind: ProblemKind, server: ServerName, what: &str, since: Option<Timestamp>) -> Self {
         Self { kind, message: format!("{server} {what}"), server, since }
     }

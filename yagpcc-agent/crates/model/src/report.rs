@@ -1,3 +1,5 @@
+//! The reports by which every source feeds the store.
+
 use std::sync::Arc;
 
 use crate::{
@@ -11,9 +13,10 @@ use crate::{
 pub struct SessionUsage {
     pub session: SessionKey,
     pub observed: Timestamp,
-    /// Memory is the most seen since the report before.
+    /// The session's figures. Its memory is the most seen since the report before.
     pub metrics: Metrics,
     pub quality: Quality,
+    /// How many of the backend's records the probes have had to drop.
     pub lost_records: u64,
     /// Whether the session was last seen idle inside a transaction.
     pub in_transaction: bool,
@@ -25,13 +28,13 @@ pub enum Report {
     /// The servers running now.
     Servers(Vec<ServerInfo>),
     Collector(Box<CollectorStatus>),
-    /// Between these two, a source ends the statements that it can no longer follow, though they go on.
+    /// Until `HandoverEnded`, a source ends the statements that it can no longer follow, though they go on.
     HandoverBegun,
     HandoverEnded,
     SessionOpened(SessionKey, Box<Login>),
     /// The login of a session that only an extension's messages had told of.
     SessionIdentified(SessionKey, Box<Login>),
-    /// Under the extension's own key.
+    /// What an extension has told of a statement, under the extension's own key.
     Annotation(QueryKey, Box<Annotation>),
     Usage(Box<SessionUsage>),
     Statement(Arc<Statement>),
@@ -41,20 +44,21 @@ pub enum Report {
     ExecutorJoined(Arc<Executor>),
     Work(Box<Slice>),
     ExecutorLeft(ExecutorId),
-    /// This host's collector's, after each of its turns.
+    /// How far this host's collector has got. It comes after each tick.
     Progress(CollectorProgress),
+    /// A report from the agent of another host.
     Host(Box<HostReport>),
     /// That host's agent has stopped or failed, so its executors are no longer known.
     HostGone(Arc<str>),
-    /// That coordinator's `gp_segment_configuration`.
+    /// The `gp_segment_configuration` of the coordinator whose postmaster has this pid.
     Topology(i32, Vec<SegmentConfig>),
     /// The agent has signalled this statement to stop.
     CancelSent(QueryKey),
     Activity(Arc<ActivitySnapshot>),
     Locks(LockSnapshot),
-    /// Why SQL to this postmaster fails.
+    /// Why the agent cannot run SQL on the server whose postmaster has this pid.
     ConnectionLost(i32, String),
 }
 
-/// Takes every report out of the vector. Unless told to insist, it may leave them if it is busy.
+/// Where reports go. It drains the vector; if its second argument is false and it is busy, it may leave them for later.
 pub type Sink = Box<dyn FnMut(&mut Vec<Report>, bool) + Send>;

@@ -1,12 +1,14 @@
+//! Servers: what is known of a running one, and how people name it.
+
 use std::path::PathBuf;
 
-use crate::{AuditMarks, CpuSpent, Level, Problem, SegmentKey, ServerName, Timestamp, WatchedSegment};
+use crate::{SegmentKey, Timestamp, WatchedSegment};
 
 /// A running postmaster, as far as others need to know it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ServerInfo {
     pub pid: i32,
-    /// `None` until it is known: without access to the server's memory, only SQL tells.
+    /// The epoch of its sessions' keys. Without access to the server's memory, it is `None` until SQL has told it.
     pub epoch: Option<i32>,
     pub version: String,
     pub data_directory: PathBuf,
@@ -15,7 +17,7 @@ pub struct ServerInfo {
     pub probed: bool,
     pub limitations: Vec<Limitation>,
     pub port: u16,
-    /// `None` for PostgreSQL.
+    /// Its place in a Greenplum cluster, or `None` for PostgreSQL.
     pub segment: Option<SegmentKey>,
     /// When the postmaster started, if its memory can be read.
     pub started: Option<Timestamp>,
@@ -42,9 +44,35 @@ impl ServerInfo {
         self.segment.is_some_and(SegmentKey::is_coordinator)
     }
 
-    /// False for a segment, which clients reach only through its coordinator.
+    /// Whether clients connect to it. They reach a segment only through its coordinator.
     pub fn takes_clients(&self) -> bool {
         self.segment.is_none_or(SegmentKey::is_coordinator)
+    }
+}
+
+/// A server as an administrator knows it, whether or not it is running.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServerName {
+    /// Its product and role, such as "Greenplum segment 3".
+    pub title: String,
+    /// Empty if it is not known.
+    pub data_directory: PathBuf,
+    pub segment: Option<SegmentKey>,
+}
+
+impl ServerName {
+    pub fn unknown_coordinator() -> Self {
+        let segment = Some(SegmentKey::COORDINATOR);
+        Self { title: describe_server("", segment), data_directory: PathBuf::new(), segment }
+    }
+}
+
+impl std::fmt::Display for ServerName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.data_directory.as_os_str().is_empty() {
+            return f.write_str(&self.title);
+        }
+        write!(f, "{} in {}", self.title, self.data_directory.display())
     }
 }
 
@@ -75,11 +103,11 @@ pub struct SegmentConfig {
     pub host: String,
     pub port: u16,
     pub data_directory: PathBuf,
-    /// Its data directory is on the coordinator's host, and no postmaster runs in it.
+    /// Whether its data directory is on the coordinator's host, and no postmaster runs in it.
     pub is_stopped_here: bool,
 }
 
-/// Something that is not measured.
+/// Something that the agent cannot measure, with the reason and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limitation {
     pub what: String,
@@ -90,65 +118,5 @@ pub struct Limitation {
 impl Limitation {
     pub fn new(what: impl Into<String>, why: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { what: what.into(), why: why.into(), remedy: remedy.into() }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct ProbeStatus {
-    pub name: &'static str,
-    /// What goes unmeasured without it.
-    pub yields: &'static str,
-    /// It may stay silent until a Greenplum coordinator has dispatched a statement.
-    pub is_for_clusters: bool,
-    pub attached: bool,
-    pub hits: u64,
-}
-
-/// What has become of the messages from a server's extension.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ExtensionCounts {
-    pub messages: u64,
-    /// Of those.
-    pub dropped: u64,
-    pub skipped: u64,
-    pub refused: u64,
-}
-
-/// How one server is being followed.
-#[derive(Clone, Copy, Debug)]
-pub struct ServerStatus {
-    pub pid: i32,
-    /// It is below the collector's level if the server is polled, or some of its probes cannot fire.
-    pub level: Level,
-    /// All that the audit has checked.
-    pub audited: CpuSpent,
-}
-
-/// What the collector is doing, and what that has cost and lost.
-#[derive(Clone, Debug, Default)]
-pub struct CollectorStatus {
-    pub level: Level,
-    pub nested: bool,
-    pub reason: String,
-    pub level_changes: u64,
-    /// This and `overhead` are fractions of the host's CPU.
-    pub budget: f64,
-    pub overhead: f64,
-    pub dropped: u64,
-    /// Of those.
-    pub skipped_hits: u64,
-    pub untracked: u64,
-    pub probes: Vec<ProbeStatus>,
-    /// The Greenplum mirrors and standby coordinators that run on this host.
-    pub mirrors: Vec<ServerName>,
-    pub servers: Vec<ServerStatus>,
-    pub problems: Vec<Problem>,
-    pub audit_marks: Vec<AuditMarks>,
-}
-
-impl CollectorStatus {
-    /// Whether a Greenplum standby coordinator runs on this host.
-    pub fn has_standby(&self) -> bool {
-        self.mirrors.iter().any(|mirror| mirror.segment.is_some_and(SegmentKey::is_coordinator))
     }
 }

@@ -1,3 +1,5 @@
+//! Sessions, and what the catalog says of their activity and their locks.
+
 use std::sync::Arc;
 
 use crate::{
@@ -17,17 +19,17 @@ pub struct Owner {
 #[derive(Clone, Debug, Default)]
 pub struct Login {
     pub pid: i32,
-    /// The host's pid of its server. The epoch will not do: two servers can start in one second.
+    /// The pid of the server's postmaster on the host. The epoch cannot name a server: two can start in one second.
     pub postmaster: i32,
     pub owner: Arc<Owner>,
     pub application: String,
     pub client_address: String,
-    /// -1 on a Unix socket, as in `pg_stat_activity`.
+    /// The client's port, or -1 on a Unix socket, as in `pg_stat_activity`.
     pub client_port: i32,
     pub started: Option<Timestamp>,
-    /// As in `pg_stat_activity`.
+    /// The `backend_type` of `pg_stat_activity`.
     pub backend_type: String,
-    /// What it ran last before it was watched, of which only the text is known.
+    /// The text of what the session ran last before it was watched.
     pub earlier_statement: Option<SqlText>,
 }
 
@@ -61,16 +63,17 @@ pub struct Activity {
     pub xmin: String,
     pub resource_group_id: i64,
     pub resource_group_queued: String,
-    /// With resource groups on: the owner with the group that it is in, or else would be put in.
+    /// With resource groups on, the owner with the group that the session is in, or else would be put in.
     pub charged_to: Option<Arc<Owner>>,
+    /// For a parallel worker, the pid of the backend that it works for.
     pub leader: Option<i32>,
     pub server_query_id: i64,
     pub database_oid: i64,
     pub user_oid: i64,
-    /// Fetched only for sessions that no probe watches.
+    /// The statement's text. It is fetched only for sessions that no probe watches.
     pub query: Option<Vec<u8>>,
     pub encoding: Encoding,
-    /// One of the agent's own connections.
+    /// Whether this is one of the agent's own connections.
     pub own: bool,
 }
 
@@ -95,14 +98,14 @@ pub struct ActivitySnapshot {
 /// A lock that a session waits for, and who is in its way.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LockWait {
-    /// 0 if the lock belongs to a prepared transaction, which has no session.
+    /// The id of the session in the way, or 0 for a prepared transaction, which has no session.
     pub blocker: i32,
     pub wanted_mode: String,
     pub item: String,
     pub blocker_mode: String,
-    /// Steps to a session that is not waiting; in a deadlock, until the chain meets itself.
+    /// The number of steps to a session that is not waiting or, in a deadlock, until the chain meets itself.
     pub depth: u32,
-    /// It waits for a place in a resource queue, which Greenplum implements as a lock.
+    /// Whether the wait is for a place in a resource queue, which Greenplum implements as a lock.
     pub in_queue: bool,
 }
 
@@ -112,6 +115,6 @@ pub struct LockSnapshot {
     pub postmaster: i32,
     pub taken: Timestamp,
     pub waits: Vec<(SessionKey, LockWait)>,
-    /// Some process on a segment waits, and the segments have not answered.
+    /// Whether some process on a segment waits, and the segments have not answered.
     pub lacks_segments: bool,
 }

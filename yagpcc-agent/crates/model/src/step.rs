@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use crate::{CommandRange, Metric, PackedSlices, PackedStats, SliceUpdate, Statement, Timestamp};
+use crate::{CommandRange, Metric, PackedSlices, PackedStats, SliceUpdate, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StepKind {
-    /// It took its first count when it began.
+    /// A statement with a plan, which takes a new command count when it begins.
     #[default]
     Plan,
     /// A utility command, which begins under the count of whatever ran before it.
@@ -31,84 +31,54 @@ pub struct NestedStep {
     pub ended: Option<Timestamp>,
 }
 
-impl Statement {
-    /// `None` unless this is a nested statement on Greenplum.
-    pub fn step(&self) -> Option<NestedStep> {
-        if self.depth == 0 {
-            return None;
-        }
-        let distribution = self.distribution.as_ref()?;
-        Some(NestedStep {
-            kind: distribution.step_kind,
-            commands: distribution.commands,
-            began: self.submitted,
-            ended: if distribution.lingers { None } else { self.ended() },
-        })
-    }
-}
-
-impl PackedSlices {
-    /// A moment, by this host's clock, at which the coordinator was waiting for that share.
-    ///
-    /// Another host's clock is known only roughly, and the share's middle leaves the most room for that.
-    pub fn moment_of(&self, share: &PackedStats) -> Timestamp {
-        if self.clock_offset == 0 {
-            return share.began;
-        }
-        share.began.plus_nanos(share.observed.nanos_since(share.began) / 2)
-    }
-}
-
 impl NestedStep {
-    /// Whether it dispatched a share of that slice, which has one of its counts and ran at `moment`.
+    /// Whether this step dispatched that slice, which has one of its counts and was running at `moment`.
     fn owns(&self, ccnt: i32, slice: i32, moment: Timestamp) -> bool {
         let is_before = |end: Option<Timestamp>| end.is_none_or(|end| moment <= end);
-        // Slice 0 is a command with no plan.
+        let has_no_plan = slice == 0;
         match self.kind {
             StepKind::Utility if ccnt == self.commands.first => {
-                slice == 0 && moment >= self.began && is_before(self.ended)
+                has_no_plan && moment >= self.began && is_before(self.ended)
             }
-            StepKind::Cursor { interrupted } if slice == 0 => is_before(interrupted.or(self.ended)),
+            StepKind::Cursor { interrupted } if has_no_plan => is_before(interrupted.or(self.ended)),
             StepKind::Cursor { .. } => true,
             StepKind::Plan | StepKind::Utility => ccnt < self.commands.last || is_before(self.ended),
         }
     }
 
-    /// This step's shares among those that were dispatched under `ccnt`; `None` if there are none.
-    pub fn part_of(&self, ccnt: i32, block: &Arc<PackedSlices>) -> Option<Arc<PackedSlices>> {
+    /// Picks this step's own out of slices that were dispatched under `ccnt`. Returns `None` if it has none.
+    pub fn part_of(&self, ccnt: i32, slices: &Arc<PackedSlices>) -> Option<Arc<PackedSlices>> {
         if !self.commands.contains(ccnt) {
             return None;
         }
-        let is_own = |share: &PackedStats| self.owns(ccnt, share.slice, block.moment_of(share));
-        if block.packed_stats().all(|share| is_own(&share)) {
-            return Some(Arc::clone(block));
+        let is_own = |stats: &PackedStats| self.owns(ccnt, stats.slice, slices.moment_of(stats));
+        if slices.packed_stats().all(|stats| is_own(&stats)) {
+            return Some(Arc::clone(slices));
         }
-        if !block.packed_stats().any(|share| is_own(&share)) {
+        if !slices.packed_stats().any(|stats| is_own(&stats)) {
             return None;
         }
-        let mut part = PackedSlices {
-            quality: block.quality,
-            clock_offset: block.clock_offset,
-            ..PackedSlices::default()
-        };
-        for packed in block.packed_stats().filter(is_own) {
-            if let Some(share) = packed.unpack(Metric::LAST) {
-                part.push(packed.executor, &share);
+        let mut part =
+            PackedSlices { quality: slices.quality, clock_offset: slices.clock_offset, ..Default::default() };
+        for packed in slices.packed_stats().filter(is_own) {
+            if let Some(stats) = packed.unpack(Metric::LAST) {
+                part.push(packed.executor, &stats);
             }
         }
-        if part.slices.iter().any(|&slice| slice > 0) {
-            part.nodes.clone_from(&block.nodes);
+        let has_plan = part.slices.iter().any(|&slice| slice > 0);
+        if has_plan {
+            part.nodes.clone_from(&slices.nodes);
         }
         Some(Arc::new(part))
     }
 
-    /// What a change under `ccnt` means for this step; `None` if nothing.
-    pub fn part_of_change(&self, ccnt: i32, change: &SliceUpdate) -> Option<SliceUpdate> {
-        match change {
-            SliceUpdate::Finished(block) => self.part_of(ccnt, block).map(SliceUpdate::Finished),
-            SliceUpdate::Running(source, block) => {
+    /// Returns what an update under `ccnt` means for this step, or `None` if nothing.
+    pub fn part_of_change(&self, ccnt: i32, update: &SliceUpdate) -> Option<SliceUpdate> {
+        match update {
+            SliceUpdate::Finished(slices) => self.part_of(ccnt, slices).map(SliceUpdate::Finished),
+            SliceUpdate::Running(source, slices) => {
                 // A source that is running another step's work has stopped running this one's.
-                let part = block.as_ref().and_then(|block| self.part_of(ccnt, block));
+                let part = slices.as_ref().and_then(|slices| self.part_of(ccnt, slices));
                 Some(SliceUpdate::Running(source.clone(), part))
             }
         }

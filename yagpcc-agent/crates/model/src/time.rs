@@ -1,3 +1,5 @@
+//! Wall-clock time.
+
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// Wall-clock time in nanoseconds since 1970.
@@ -12,7 +14,7 @@ impl Timestamp {
         SystemTime::now().into()
     }
 
-    /// From the server's own count, microseconds since 2000, in which 0 means unset.
+    /// Converts the server's `TimestampTz`, which counts microseconds since 2000 and is 0 when unset.
     pub fn from_server(micros: i64) -> Option<Self> {
         (micros != 0).then(|| Self(micros.saturating_mul(1000).saturating_add(YEAR_2000)))
     }
@@ -40,7 +42,7 @@ impl Timestamp {
         Self(self.0.saturating_add_unsigned(nanos))
     }
 
-    /// Zero if `earlier` is not.
+    /// The nanoseconds since `earlier`, or 0 if that is in fact later.
     pub fn nanos_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0).try_into().unwrap_or(0)
     }

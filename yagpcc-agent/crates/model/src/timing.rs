@@ -1,3 +1,5 @@
+//! Summary statistics of elapsed times.
+
 /// Count, extremes, mean and spread of elapsed times, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -11,6 +13,7 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// Rebuilds the statistics from what history stores of them.
     pub fn restore(calls: u64, total: u64, [min, max]: [u64; 2], standard_deviation: f64) -> Self {
         Self { calls, min, max, total, spread: standard_deviation.powi(2) * calls as f64 }
     }
@@ -28,7 +31,7 @@ impl Timing {
         self.total as f64 / self.calls.max(1) as f64
     }
 
-    /// Of the whole population, as in `pg_stat_statements`.
+    /// The standard deviation of the whole population, as in `pg_stat_statements`.
     pub fn standard_deviation(&self) -> f64 {
         (self.spread.max(0.0) / self.calls.max(1) as f64).sqrt()
     }

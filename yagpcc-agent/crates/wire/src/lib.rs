@@ -1,4 +1,4 @@
-//! The model's values to and from their wire form. The table of metrics lays theirs out.
+//! Converts the model's values to and from protobuf. The table of metrics says which field each metric has.
 
 mod fields;
 
@@ -12,13 +12,13 @@ use yagpcc_proto::{
     SystemStat, TimeBreakdown,
 };
 
-/// A wire field's type. Floating-point ones are all seconds.
-trait Figure: Copy {
+/// The type of a metric's field. Floating-point fields are all in seconds.
+trait WireNumber: Copy {
     fn from_metric(value: u64) -> Self;
     fn to_metric(self) -> u64;
 }
 
-impl Figure for f64 {
+impl WireNumber for f64 {
     fn from_metric(nanos: u64) -> Self {
         nanos as f64 / 1e9
     }
@@ -29,9 +29,9 @@ impl Figure for f64 {
     }
 }
 
-macro_rules! integer_figures {
+macro_rules! integer_fields {
     ($($kind:ty),*) => {$(
-        impl Figure for $kind {
+        impl WireNumber for $kind {
             fn from_metric(value: u64) -> Self {
                 Self::try_from(value).unwrap_or(Self::MAX)
             }
@@ -42,16 +42,16 @@ macro_rules! integer_figures {
         }
     )*};
 }
-integer_figures!(u64, i64, i32);
+integer_fields!(u64, i64, i32);
 
-/// A sum, a mean or a rate, with a time in seconds.
+/// Converts a metric's sum, mean or rate to its unit on the wire, where a time is in seconds.
 pub fn real(metric: Metric, value: f64) -> f64 {
     if metric.unit() == Unit::Nanoseconds { value / 1e9 } else { value }
 }
 
 /// The messages of `GPMetrics`, side by side.
 #[derive(Default)]
-struct Groups {
+struct MetricMessages {
     system: SystemStat,
     executor: MetricInstrumentation,
     spill: SpillInfo,
@@ -62,17 +62,20 @@ struct Groups {
 }
 
 macro_rules! convert {
-    ($($variant:ident $name:literal $unit:ident $merge:ident $group:ident.$field:ident;)*) => {
-        impl Groups {
+    ($(
+        $id:literal $variant:ident $group:ident $unit:ident $merge:ident
+        $column:literal $name:literal $message:ident.$field:ident;
+    )*) => {
+        impl MetricMessages {
             fn new(metrics: &Metrics) -> Self {
-                let mut groups = Self::default();
-                $(groups.$group.$field = Figure::from_metric(metrics[Metric::$variant]);)*
-                groups
+                let mut messages = Self::default();
+                $(messages.$message.$field = WireNumber::from_metric(metrics[Metric::$variant]);)*
+                messages
             }
 
             fn metrics(&self) -> Metrics {
                 let mut metrics = Metrics::default();
-                $(metrics[Metric::$variant] = self.$group.$field.to_metric();)*
+                $(metrics[Metric::$variant] = self.$message.$field.to_metric();)*
                 metrics
             }
         }
@@ -80,17 +83,20 @@ macro_rules! convert {
 }
 for_each_metric!(convert);
 
-/// Motion and interconnect are left out where nothing was sent, as on PostgreSQL.
+/// Makes a `GPMetrics`. Motion and interconnect are left out where nothing was sent, as on PostgreSQL.
 pub fn to_wire(metrics: &Metrics) -> GpMetrics {
-    let Groups { system, mut executor, spill, sent, received, interconnect, times } = Groups::new(metrics);
+    let MetricMessages { system, mut executor, spill, sent, received, interconnect, times } =
+        MetricMessages::new(metrics);
     if MetricSet::NETWORK.iter().any(|metric| metrics[metric] != 0) {
-        let twinned = |stat: NetworkStat| NetworkStat {
+        // Upstream has each of these fields twice, once with `_long` in its name.
+        let with_long_fields = |stat: NetworkStat| NetworkStat {
             total_bytes_long: stat.total_bytes,
             tuple_bytes_long: stat.tuple_bytes,
             chunks_long: stat.chunks,
             ..stat
         };
-        (executor.sent, executor.received) = (Some(twinned(sent)), Some(twinned(received)));
+        executor.sent = Some(with_long_fields(sent));
+        executor.received = Some(with_long_fields(received));
         executor.interconnect = Some(interconnect);
     }
     GpMetrics {
@@ -104,7 +110,7 @@ pub fn to_wire(metrics: &Metrics) -> GpMetrics {
 pub fn from_wire(wire: Option<&GpMetrics>) -> Metrics {
     let wire = wire.copied().unwrap_or_default();
     let executor = wire.instrumentation.unwrap_or_default();
-    let groups = Groups {
+    let messages = MetricMessages {
         system: wire.system_stat.unwrap_or_default(),
         spill: wire.spill.unwrap_or_default(),
         sent: executor.sent.unwrap_or_default(),
@@ -113,10 +119,10 @@ pub fn from_wire(wire: Option<&GpMetrics>) -> Metrics {
         times: wire.times.unwrap_or_default(),
         executor,
     };
-    groups.metrics()
+    messages.metrics()
 }
 
-/// Of the process that ran that slice on that segment. `None` if its time is not known.
+/// The time breakdown of the process that ran that slice on that segment, or `None` if its time is not known.
 pub fn breakdown(metrics: &Metrics, elapsed: u64, (segindex, slice): (i32, i32)) -> Option<TimeBreakdown> {
     let Breakdown { parts, rest } = Breakdown::new(metrics, elapsed);
     let [user_cpu, kernel_cpu, cpu_wait, disk, locks, interconnect, client] = parts.map(f64::from_metric);

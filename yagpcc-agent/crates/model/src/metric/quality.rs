@@ -1,6 +1,8 @@
-use crate::{MetricSet, Metrics};
+//! The marks that say how far figures can be trusted.
 
-/// Where figures came from, least exact first.
+use super::{MetricSet, Metrics};
+
+/// The collector level that measured some figures, least exact first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     #[default]
@@ -11,7 +13,7 @@ pub enum Level {
 }
 
 impl Level {
-    /// Agents tell each other levels by their places here.
+    /// Every level. Agents tell each other a level by its place here, so a new one goes at the end.
     pub const ALL: [Self; 4] = [Self::Procfs, Self::Lean, Self::Detail, Self::Extension];
 
     pub const fn name(self) -> &'static str {
@@ -28,8 +30,11 @@ impl Level {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quality {
     pub level: Level,
+    /// The metrics that were not measured.
     pub missing: MetricSet,
+    /// The metrics that come from periodic samples.
     pub sampled: MetricSet,
+    /// The metrics that cover only a part of the work.
     pub partial: MetricSet,
     /// One record stands for several statements.
     pub batch: bool,
@@ -38,7 +43,7 @@ pub struct Quality {
 }
 
 impl Quality {
-    /// The quality of a sum: a metric that only some of its terms lack is partial.
+    /// Makes this the quality of a sum with `other`. A metric that only some of its terms lack is partial.
     pub fn merge(&mut self, other: &Self) {
         let in_either = self.missing | other.missing;
         self.missing = self.missing.within(other.missing);
@@ -57,7 +62,7 @@ impl Quality {
         metrics.clear(self.missing.without(MetricSet::PLAN_NODE));
     }
 
-    /// Merges that of work on segments, which has no say in the other metrics.
+    /// Merges the quality of the segments' work, which bears only on [`MetricSet::PER_PROCESS`].
     pub fn add_segments(&mut self, work: &Self) {
         let missing =
             work.missing.within(MetricSet::PER_PROCESS) | self.missing.without(MetricSet::PER_PROCESS);

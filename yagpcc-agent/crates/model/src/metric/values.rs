@@ -1,6 +1,8 @@
+//! A value for every metric.
+
 use std::ops::{Index, IndexMut};
 
-use crate::{Metric, MetricSet, metric::merge_all};
+use super::{Metric, MetricSet, table::merge_all};
 
 /// A value for every metric, in its own unit.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,7 +15,8 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// Combines by each metric's rule.
+    /// Merges `other` into these values, by each metric's rule.
+    #[inline]
     pub fn merge(&mut self, other: &Self) {
         merge_all(&mut self.0, &other.0);
     }
@@ -23,16 +26,19 @@ impl Metrics {
         self.0.first_chunk_mut().expect("there are that many")
     }
 
+    #[inline]
     pub fn add(&mut self, metric: Metric, amount: u64) {
         self[metric] = self[metric].wrapping_add(amount);
     }
 
     pub fn clear(&mut self, metrics: MetricSet) {
-        metrics.iter().for_each(|metric| self[metric] = 0);
+        for metric in metrics.iter() {
+            self[metric] = 0;
+        }
     }
 
     pub fn pack(&self) -> PackedMetrics {
-        let present = MetricSet::ALL.iter().filter(|&m| self[m] != 0).fold(MetricSet::NONE, |set, m| set | m);
+        let present: MetricSet = MetricSet::ALL.iter().filter(|&metric| self[metric] != 0).collect();
         PackedMetrics { present, values: present.iter().map(|metric| self[metric]).collect() }
     }
 }
@@ -40,18 +46,20 @@ impl Metrics {
 impl Index<Metric> for Metrics {
     type Output = u64;
 
+    #[inline]
     fn index(&self, metric: Metric) -> &u64 {
         &self.0[metric as usize]
     }
 }
 
 impl IndexMut<Metric> for Metrics {
+    #[inline]
     fn index_mut(&mut self, metric: Metric) -> &mut u64 {
         &mut self.0[metric as usize]
     }
 }
 
-/// [`Metrics`] at rest: most are zero, and take no room here.
+/// [`Metrics`] in less memory, for values that are kept long. Most are zero, and those take no room here.
 #[derive(Clone, Debug, Default)]
 pub struct PackedMetrics {
     present: MetricSet,
@@ -73,7 +81,9 @@ impl PackedMetrics {
 
     pub fn unpack(&self) -> Metrics {
         let mut metrics = Metrics::default();
-        self.present.iter().zip(&self.values).for_each(|(metric, value)| metrics[metric] = *value);
+        for (metric, value) in self.present.iter().zip(&self.values) {
+            metrics[metric] = *value;
+        }
         metrics
     }
 }

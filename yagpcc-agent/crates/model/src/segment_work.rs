@@ -1,0 +1,241 @@
+//! All that the segments have done for one Greenplum statement, and the updates that it is built from.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use smallvec::SmallVec;
+
+use crate::{
+    CommandRange, ExecutorId, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality, SegmentKey,
+    Slice, SliceStats,
+};
+
+/// Who reports running slices. Each report replaces the one before from the same source.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SliceSource {
+    /// One executor on this host.
+    Executor(ExecutorId),
+    /// All the executors on another host.
+    Host(Arc<str>),
+}
+
+/// News of the slices that one session has dispatched under one command count.
+#[derive(Clone, Debug)]
+pub enum SliceUpdate {
+    /// These slices have finished, and are to be added exactly once.
+    Finished(Arc<PackedSlices>),
+    /// This is all that the source is running now.
+    Running(SliceSource, Option<Arc<PackedSlices>>),
+}
+
+impl SliceUpdate {
+    pub fn quality(&self) -> Option<Quality> {
+        match self {
+            Self::Finished(slices) | Self::Running(_, Some(slices)) => slices.quality,
+            Self::Running(_, None) => None,
+        }
+    }
+}
+
+impl From<&Slice> for SliceUpdate {
+    fn from(report: &Slice) -> Self {
+        let slices = Arc::new(PackedSlices::of(report));
+        if report.stats.status.is_final() {
+            Self::Finished(slices)
+        } else {
+            Self::Running(SliceSource::Executor(report.executor), Some(slices))
+        }
+    }
+}
+
+/// How unevenly one slice's CPU time is spread over the segments.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Skew {
+    /// One minus the mean over the maximum: 0 if even, and near 1 if one of many segments does it all.
+    pub ratio: f64,
+    pub slice: i32,
+    /// The index of the segment with the most CPU time.
+    pub busiest: i32,
+}
+
+/// The finished and the running slices of a statement. A clone shares their memory.
+#[derive(Clone, Debug, Default)]
+pub struct SegmentWork {
+    finished: Option<Arc<PackedSlices>>,
+    /// The key has the command count too, since one host can run slices of several of a statement's counts.
+    running: BTreeMap<(i32, SliceSource), Arc<PackedSlices>>,
+    /// `None` until a slice has been reported.
+    pub quality: Option<Quality>,
+}
+
+impl SegmentWork {
+    /// Applies an update, and returns the running slices that it replaces.
+    pub fn apply(&mut self, ccnt: i32, update: &SliceUpdate) -> Option<Arc<PackedSlices>> {
+        if let Some(quality) = update.quality() {
+            self.quality.get_or_insert(quality).merge(&quality);
+        }
+        match update {
+            SliceUpdate::Finished(slices) => {
+                self.add_finished(slices);
+                None
+            }
+            SliceUpdate::Running(source, Some(slices)) => {
+                self.running.insert((ccnt, source.clone()), Arc::clone(slices))
+            }
+            SliceUpdate::Running(source, None) => self.running.remove(&(ccnt, source.clone())),
+        }
+    }
+
+    fn add_finished(&mut self, slices: &Arc<PackedSlices>) {
+        match &mut self.finished {
+            Some(sum) => Arc::make_mut(sum).merge(slices),
+            None => self.finished = Some(Arc::clone(slices)),
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        if let Some(finished) = &other.finished {
+            self.add_finished(finished);
+        }
+        for (key, slices) in &other.running {
+            self.running.insert(key.clone(), Arc::clone(slices));
+        }
+        if let Some(quality) = &other.quality {
+            self.quality.get_or_insert(*quality).merge(quality);
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    /// The running slices of each source, with their command count.
+    pub fn running(&self) -> impl Iterator<Item = (i32, &PackedSlices)> {
+        self.running.iter().map(|((ccnt, _), slices)| (*ccnt, &**slices))
+    }
+
+    /// What is running under these command counts, as the updates that reported it.
+    pub fn running_changes(&self, commands: CommandRange) -> impl Iterator<Item = (i32, SliceUpdate)> {
+        let within = self.running.iter().filter(move |((ccnt, _), _)| commands.contains(*ccnt));
+        within.map(|((ccnt, source), slices)| {
+            (*ccnt, SliceUpdate::Running(source.clone(), Some(Arc::clone(slices))))
+        })
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &PackedSlices> {
+        self.finished.iter().chain(self.running.values()).map(|slices| &**slices)
+    }
+
+    /// Unpacks every entry, with the metrics up to `last`. A process can come several times: with each slice
+    /// that it has run, and with the one that it is running.
+    pub fn iter_up_to(&self, last: Metric) -> impl Iterator<Item = (ExecutorId, SliceStats)> {
+        self.parts().flat_map(move |part| part.iter_up_to(last))
+    }
+
+    /// Every entry, in the order of their processes and slices.
+    pub fn sorted(&self) -> Vec<PackedStats<'_>> {
+        // A host's segments mostly lie side by side, so sorting host by host leaves the last sort little to do.
+        let mut parts: Vec<_> = self.parts().collect();
+        parts.sort_by_cached_key(|part| part.packed_stats().next().map(|first| first.executor));
+        let mut all = Vec::new();
+        for part in parts {
+            let start = all.len();
+            all.extend(part.packed_stats());
+            all[start..].sort_by_key(|stats| (stats.executor, stats.slice));
+        }
+        all.sort_by_key(|stats| (stats.executor, stats.slice));
+        all
+    }
+
+    pub fn add_to(&self, total: &mut Metrics) {
+        for part in self.parts() {
+            total.merge(&part.total);
+        }
+    }
+
+    /// What the plans' nodes have counted on all the segments.
+    pub fn nodes(&self) -> NodeCounts {
+        let mut sum = NodeCounts::default();
+        for part in self.parts() {
+            sum.add(&part.nodes);
+        }
+        sum
+    }
+
+    pub fn slice_count(&self) -> usize {
+        let mut slices = SmallVec::<[i32; 8]>::new();
+        for slice in self.parts().flat_map(|part| &part.slices) {
+            if let Err(place) = slices.binary_search(slice) {
+                slices.insert(place, *slice);
+            }
+        }
+        slices.len()
+    }
+
+    /// The most private memory that each process had.
+    pub fn private_bytes(&self) -> BTreeMap<ExecutorId, u64> {
+        let mut peaks = BTreeMap::new();
+        for (executor, stats) in self.iter_up_to(Metric::PrivateBytes) {
+            let peak = peaks.entry(executor).or_default();
+            *peak = stats.metrics[Metric::PrivateBytes].max(*peak);
+        }
+        peaks
+    }
+
+    /// Roughly what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        self.parts().map(|part| size_of::<PackedSlices>() + part.packed.capacity() + part.nodes.bytes()).sum()
+    }
+
+    /// The skew of the slice whose busiest segment has the most CPU time above the mean. By the
+    /// ratio alone, a slice that does next to nothing would often win.
+    pub fn skew(&self) -> Option<Skew> {
+        let mut cpu_by_slice = BTreeMap::<i32, CpuBySegment>::new();
+        for stats in self.parts().flat_map(PackedSlices::packed_stats) {
+            let cpu = cpu_by_slice.entry(stats.slice).or_default().entry(stats.executor.segment).or_default();
+            *cpu = cpu.saturating_add(stats.cpu());
+        }
+        let skews = cpu_by_slice.iter().filter_map(|(&slice, cpu)| SliceSkew::of(slice, cpu));
+        let worst = skews.max_by(|a, b| a.excess_nanos.total_cmp(&b.excess_nanos))?;
+        Some(worst.skew)
+    }
+}
+
+type CpuBySegment = foldhash::HashMap<SegmentKey, u64>;
+
+struct SliceSkew {
+    skew: Skew,
+    /// The busiest segment's CPU time above the mean.
+    excess_nanos: f64,
+}
+
+impl SliceSkew {
+    /// Returns `None` for a slice that ran on one segment, or used no CPU.
+    fn of(slice: i32, cpu: &CpuBySegment) -> Option<Self> {
+        let (busiest, &most) = cpu.iter().max_by_key(|(segment, nanos)| (**nanos, **segment))?;
+        if cpu.len() == 1 || most == 0 {
+            return None;
+        }
+        let sum: u128 = cpu.values().map(|&nanos| u128::from(nanos)).sum();
+        let excess_nanos = most as f64 - sum as f64 / cpu.len() as f64;
+        let skew = Skew { ratio: excess_nanos / most as f64, slice, busiest: busiest.index };
+        Some(Self { skew, excess_nanos })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::StatementStatus;
+
+    #[test]
+    fn skew_is_that_of_the_slice_where_it_costs_most() {
+        let mut work = SegmentWork::default();
+        assert_eq!(work.skew(), None);
+        for (index, slice, cpu) in [(0, 1, 9), (1, 1, 0), (0, 2, 200), (1, 2, 600), (0, 3, 5000)] {
+            work.apply(1, &SliceUpdate::from(&Slice::example(index, slice, 1, StatementStatus::Done, cpu)));
+        }
+        let skew = work.skew().unwrap();
+        assert_eq!((skew.slice, skew.busiest), (2, 1));
+        assert!((skew.ratio - 1.0 / 3.0).abs() < 1e-9);
+    }
+}
