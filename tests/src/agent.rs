@@ -29,26 +29,16 @@ use yagpcc_proto::{
 
 use crate::{Postgres, eventually, signal, unprivileged_user};
 
+/// A file that cargo has built with the same profile as the running test.
 fn built_file(name: &str) -> PathBuf {
-    let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target");
-    env::var_os("CARGO_TARGET_DIR").map_or_else(default, PathBuf::from).join("debug").join(name)
+    let test = env::current_exe().expect("the test has a path");
+    test.ancestors().nth(2).expect("a test is in PROFILE/deps").join(name)
 }
 
-/// `YAGPCC_TEST_BINARY`, or else a debug build, made now.
+/// The agent under test, which `cargo xtask` builds and names in `YAGPCC_TEST_BINARY`.
 pub fn agent_binary() -> &'static Path {
     static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
-        env::var_os("YAGPCC_TEST_BINARY").map_or_else(
-            || {
-                let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-                let built = Command::new(env!("CARGO"))
-                    .args(["build", "--quiet", "--bin", "yagpcc"])
-                    .current_dir(&workspace)
-                    .status();
-                assert!(built.is_ok_and(|status| status.success()), "the agent does not build");
-                built_file("yagpcc")
-            },
-            PathBuf::from,
-        )
+        env::var_os("YAGPCC_TEST_BINARY").expect("no agent is named; run `cargo xtask test FILTER`").into()
     });
     &BINARY
 }

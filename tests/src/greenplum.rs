@@ -1,8 +1,9 @@
 //! A throwaway Greenplum cluster on this host, from the installation that `GPHOME` names.
 
-use std::{env, fs, os::unix::fs::symlink, path::PathBuf, process::Command};
+use std::{fs, os::unix::fs::symlink, process::Command};
 
 use nix::sys::signal::Signal;
+pub use yagpcc_paths::greenplum_home as home;
 
 use crate::{Postgres, eventually};
 
@@ -13,10 +14,6 @@ pub const SEGMENTS: i32 = 2;
 const COORDINATOR_SETTINGS: [&str; 4] =
     ["max_connections = 250", "shared_buffers = 128000kB", "log_statement = all", "checkpoint_segments = 8"];
 const SEGMENT_SETTINGS: [&str; 2] = ["max_connections = 750", "shared_buffers = 128000kB"];
-
-pub fn home() -> Option<PathBuf> {
-    env::var_os("GPHOME").filter(|path| !path.is_empty()).map(PathBuf::from)
-}
 
 fn succeed(command: &mut Command) {
     let output = command.output().expect("the program runs");

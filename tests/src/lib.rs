@@ -5,7 +5,6 @@ mod browser;
 mod certificates;
 mod client;
 mod container;
-mod digest;
 pub mod extension;
 pub mod greenplum;
 pub mod greenplum_log;
@@ -13,7 +12,6 @@ mod http;
 pub mod network;
 mod postgres;
 mod rollout;
-pub mod tools;
 
 use std::{
     net::TcpListener,
@@ -27,10 +25,10 @@ pub use browser::Browser;
 pub use certificates::Certificates;
 pub use client::{Client, Reply, message};
 pub use container::{Container, apart};
-pub use digest::ebpf_sources_digest;
 pub use http::HttpReply;
 pub use postgres::{Postgres, give_away, unprivileged_user};
 pub use rollout::Rollout;
+pub use yagpcc_paths::{self as tools, ebpf_sources_digest};
 
 /// Far longer than anything takes, so that a slow machine fails no test.
 fn patience() -> Duration {
@@ -52,12 +50,18 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Never the same one twice, and below those that the kernel hands out, so that it is still free
-/// when its server starts or restarts.
+/// Returns a TCP port that is still free when its server starts or restarts.
+///
+/// It is below the ports that the kernel hands out, and never the same one twice. Nextest runs each test in a
+/// process of its own, and tests that run at the same time get ports from different ranges.
 pub fn free_port() -> u16 {
+    const FIRST: u32 = 10_000;
+    const COUNT: u32 = 20_000;
+    const PER_SLOT: u32 = 500;
     static TAKEN: AtomicU32 = AtomicU32::new(0);
-    let next =
-        || 10_000 + (std::process::id() % 20_000 * 997 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000;
+    let slot = std::env::var("NEXTEST_TEST_GLOBAL_SLOT").ok().and_then(|slot| slot.parse::<u32>().ok());
+    let (first, count) = slot.map_or((FIRST, COUNT), |slot| (FIRST + slot * PER_SLOT % COUNT, PER_SLOT));
+    let next = || first + (std::process::id() % COUNT * 997 + TAKEN.fetch_add(1, Ordering::Relaxed)) % count;
     let mut ports = std::iter::repeat_with(next).filter_map(|port| u16::try_from(port).ok());
     ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).expect("the search is endless")
 }

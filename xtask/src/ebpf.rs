@@ -3,8 +3,7 @@
 use std::{env, fs, process::Command};
 
 use anyhow::Result;
-
-use crate::{
+use xtask::{
     shell::{forget_xtask_package, run, workspace},
     tools,
 };
@@ -36,7 +35,7 @@ fn cargo(subcommand: &str, architecture: &str) -> Result<Command> {
 
 pub fn build() -> Result<()> {
     let built = |name| fs::read(workspace().join("target/bpf/bpfel-unknown-none/ebpf").join(name));
-    let digest = ("sources.digest".to_owned(), yagpcc_tests::ebpf_sources_digest()?.into_bytes());
+    let digest = ("sources.digest".to_owned(), yagpcc_paths::ebpf_sources_digest()?.into_bytes());
     let mut files = vec![digest];
     for architecture in ARCHITECTURES {
         run(&mut cargo("build", architecture)?)?;

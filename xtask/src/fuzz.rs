@@ -3,12 +3,12 @@
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use anyhow::Result;
+use xtask::{
+    shell::{self, cargo, step, target_directory},
+    task::FUZZ_TARGETS,
+};
 
-use crate::shell::{self, cargo, step, target_directory};
-
-pub const TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "shares"];
-
-/// Stands in for rustc. Only the agent is instrumented, so that most crates are shared with the tests.
+/// Stands in for rustc. Only the agent is instrumented, so that most crates are shared with other builds.
 const WRAPPER: &str = r#"#!/bin/sh
 case "$CARGO_MANIFEST_DIR" in */yagpcc-agent/crates/*) ;; *) exec "$@" ;; esac
 coverage=-Cllvm-args=-sanitizer-coverage
@@ -26,7 +26,9 @@ pub fn run(seconds: u64, only: &[String]) -> Result<()> {
             .args(["build", "--locked", "--bin", "yagpcc-fuzzer", "--features", "yagpcc-fuzz/engine"])
             .env("RUSTC_WORKSPACE_WRAPPER", wrapper),
     )?;
-    for target in TARGETS.into_iter().filter(|target| only.is_empty() || only.iter().any(|it| it == target)) {
+    for target in
+        FUZZ_TARGETS.into_iter().filter(|target| only.is_empty() || only.iter().any(|name| name == target))
+    {
         let corpus = target_directory().join("fuzz").join(target);
         step(&format!("Fuzzing {target} in {}", corpus.display()));
         fs::create_dir_all(&corpus)?;

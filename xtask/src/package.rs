@@ -10,11 +10,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
-
-use crate::{
-    shell::{self, agent, output, step, target_directory, workspace},
+use xtask::{
+    shell::{self, output, step, target_directory, workspace},
     tools::{self, OLDEST_GLIBC},
 };
+
+use crate::build;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SUMMARY: &str = "Per-query costs on PostgreSQL and Greenplum";
@@ -158,7 +159,8 @@ pub fn for_tests(binary: &Path) -> Result<PathBuf> {
 /// Returns the .deb.
 pub fn run() -> Result<PathBuf> {
     tools::packages(&["binutils", "rpm"])?;
-    let (binary, into) = (agent(true)?, target_directory().join("package"));
+    let binary = build::release_agent()?;
+    let into = target_directory().join("package");
     check_needs(&binary)?;
     fs::create_dir_all(&into)?;
     let tree = Tree::new(&binary)?;

@@ -2,9 +2,8 @@
 
 use std::{
     ffi::OsStr,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Command, ExitCode, Stdio},
     sync::{Arc, LazyLock, atomic::AtomicBool},
     time::Instant,
 };
@@ -67,50 +66,41 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// Says what the task does next, and how many seconds it has run for.
 pub fn step(what: &str) {
     static BEGAN: LazyLock<Instant> = LazyLock::new(Instant::now);
     eprintln!("==> [{} s] {what}", BEGAN.elapsed().as_secs());
+}
+
+/// Announces a step, runs it, and says how long it took.
+pub fn timed<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    step(what);
+    let began = Instant::now();
+    let outcome = work();
+    let verb = if outcome.is_ok() { "took" } else { "FAILED after" };
+    step(&format!("{what} {verb} {} s", began.elapsed().as_secs()));
+    outcome
+}
+
+/// Prints the error that a task has ended with, if any.
+pub fn exit_code(outcome: Result<()>) -> ExitCode {
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }
 
 pub fn target_directory() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| workspace().join("target"), PathBuf::from)
 }
 
-/// Builds the agent, and returns its path. A release build is the one that is packaged.
-pub fn agent(release: bool) -> Result<PathBuf> {
-    if !release {
-        return run(cargo().args(["build", "--locked", "--bin", "yagpcc"]))
-            .map(|()| target_directory().join("debug/yagpcc"));
-    }
-    let compiler = crate::tools::compiler_for_old_glibc()?;
-    run(cargo()
-        .args(["rustc", "--locked", "--release", "--package", "yagpcc-agent", "--bin", "yagpcc", "--"])
-        .arg(format!("-Clinker={}", compiler.display()))
-        .env("CC", compiler))?;
-    Ok(target_directory().join("release/yagpcc"))
-}
-
 /// The variables that name the agent, its .deb, and the program of the end-to-end tests.
 pub const AGENT: &str = "YAGPCC_TEST_BINARY";
 pub const PACKAGE: &str = "YAGPCC_TEST_PACKAGE";
 pub const PROGRAM: &str = "YAGPCC_TEST_PROGRAM";
-
-/// Splits a task in two: `prepare` runs as the user, who owns the checkout, and names the agent
-/// to use; then xtask starts again as root, and only there does this return.
-pub fn continue_as_root(prepare: impl FnOnce() -> Result<PathBuf>) -> Result<()> {
-    continue_as_root_with(|| Ok(vec![(AGENT, prepare()?)]))
-}
-
-/// The same, with what has been built in variables, of which one is [`AGENT`].
-pub fn continue_as_root_with(prepare: impl FnOnce() -> Result<Vec<(&'static str, PathBuf)>>) -> Result<()> {
-    if is_root() && std::env::var_os(AGENT).is_some() {
-        return Ok(());
-    }
-    let built = prepare()?;
-    crate::tools::explain_sudo();
-    let mut again = as_root(std::env::current_exe()?);
-    Err(again.args(std::env::args_os().skip(1)).envs(built).exec().into())
-}
 
 /// Set by Ctrl-C, so that a task can clean up after itself instead of dying on the spot.
 pub fn interrupted() -> Result<Arc<AtomicBool>> {

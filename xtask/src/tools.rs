@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
-use yagpcc_tests::tools::{directory, postgres_prefix};
+use yagpcc_paths::{directory, postgres_prefix};
 
 use crate::shell::{as_root, cargo, is_root, output, run};
 
@@ -193,6 +193,32 @@ pub fn unpack(archive: &Archive, name: &str, prefix: &Path) -> Result<()> {
     Ok(fs::rename(work.path().join("files"), prefix)?)
 }
 
+/// Installs QEMU and one of Debian's kernels, and returns the path of the kernel.
+pub fn guest_kernel(series: &str) -> Result<PathBuf> {
+    ensure!(cfg!(target_arch = "x86_64"), "the virtual machines need an x86-64 host");
+    packages(&["qemu-system-x86", "e2fsprogs", "systemd"])?;
+    let prefix = directory().join(format!("linux-{series}"));
+    if !prefix.exists() {
+        let archive = match series {
+            "5.10" => Archive::on_debian_mirror("deb $(REPO_URI) bullseye main")?,
+            _ => Archive::host()?,
+        };
+        // The package without a series in its name is that of the release's own kernel.
+        let package = match series {
+            "5.10" | "6.1" => "linux-image-cloud-amd64".into(),
+            _ => format!("linux-image-{series}-cloud-amd64"),
+        };
+        let depends = output(archive.command("apt-cache").args(["depends", &package]))?;
+        let image = depends
+            .split_whitespace()
+            .find(|word| word.starts_with(&format!("linux-image-{series}.")))
+            .with_context(|| format!("apt has no Linux {series}; it has on Debian 12"))?;
+        unpack(&archive, image, &prefix)?;
+    }
+    let mut files = fs::read_dir(prefix.join("boot"))?.flatten().map(|entry| entry.path());
+    files.find(|path| path.to_string_lossy().contains("/vmlinuz-")).context("the package has no kernel")
+}
+
 pub fn promtool() -> Result<()> {
     let prefix = directory().join("prometheus");
     if prefix.exists() {
@@ -288,6 +314,16 @@ pub fn cargo_deny() -> Result<PathBuf> {
 pub fn deno() -> Result<PathBuf> {
     let prefix = directory().join("deno");
     conda(&prefix, &["deno=2.8"]).map(|()| prefix.join("bin/deno"))
+}
+
+/// Returns the program of cargo-nextest: the one on the `PATH`, or else conda-forge's.
+pub fn nextest() -> Result<PathBuf> {
+    if succeeds("cargo-nextest", &["--version"]) {
+        return Ok("cargo-nextest".into());
+    }
+    let prefix = directory().join("cargo-nextest");
+    conda(&prefix, &["cargo-nextest=0.9"])?;
+    Ok(prefix.join("bin/cargo-nextest"))
 }
 
 pub fn rust_components() -> Result<()> {

@@ -5,8 +5,7 @@ mod plan_facts;
 use std::{fmt::Write, fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, bail};
-
-use crate::shell::output;
+use xtask::shell::output;
 
 const HEADERS: [&str; 9] = [
     "postgres.h",

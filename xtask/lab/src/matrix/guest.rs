@@ -8,14 +8,14 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use xtask::{
+    shell::{self, output, workspace},
+    tools,
+};
 use yagpcc_tests::{Postgres, tools::directory};
 
 use super::Outcome;
-use crate::{
-    shell::{self, output, workspace},
-    tools::{self, Archive},
-};
 
 /// Without KVM everything takes ten times as long, or more.
 const PATIENCE: &str = "YAGPCC_TEST_PATIENCE=120";
@@ -27,31 +27,6 @@ const PROGRAMS: [&str; 5] = [
     "/usr/bin/cp",
     "/usr/bin/sh",
 ];
-
-pub fn install(series: &str) -> Result<PathBuf> {
-    ensure!(cfg!(target_arch = "x86_64"), "the virtual machines need an x86-64 host");
-    tools::packages(&["qemu-system-x86", "e2fsprogs", "systemd"])?;
-    let prefix = directory().join(format!("linux-{series}"));
-    if !prefix.exists() {
-        let archive = match series {
-            "5.10" => Archive::on_debian_mirror("deb $(REPO_URI) bullseye main")?,
-            _ => Archive::host()?,
-        };
-        // The package without a series in its name is that of the release's own kernel.
-        let package = match series {
-            "5.10" | "6.1" => "linux-image-cloud-amd64".into(),
-            _ => format!("linux-image-{series}-cloud-amd64"),
-        };
-        let depends = output(archive.command("apt-cache").args(["depends", &package]))?;
-        let image = depends
-            .split_whitespace()
-            .find(|word| word.starts_with(&format!("linux-image-{series}.")))
-            .with_context(|| format!("apt has no Linux {series}; it has on Debian 12"))?;
-        tools::unpack(&archive, image, &prefix)?;
-    }
-    let mut files = fs::read_dir(prefix.join("boot"))?.flatten().map(|entry| entry.path());
-    files.find(|path| path.to_string_lossy().contains("/vmlinuz-")).context("the package has no kernel")
-}
 
 /// Copies files to the same places under `root`, with the libraries that the programs and the agent there need.
 fn copy_in(root: &Path, programs: &[PathBuf], data: &[PathBuf]) -> Result<()> {
@@ -126,7 +101,7 @@ fn fill(root: &Path, package: &Path, tests: &Path) -> Result<()> {
 
 /// Runs the tests of `in_guest` there. It needs root, to keep the files' owners.
 pub fn run(series: &str, package: &Path, tests: &Path) -> Result<Outcome> {
-    let (kernel, work) = (install(series)?, tempfile::tempdir()?);
+    let (kernel, work) = (tools::guest_kernel(series)?, tempfile::tempdir()?);
     let (root, disk) = (work.path().join("root"), work.path().join("disk"));
     fill(&root, package, tests)?;
     output(

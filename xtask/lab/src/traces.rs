@@ -5,15 +5,14 @@ use std::{fmt::Write, fs, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use procfs::process::Process;
+use xtask::shell::{step, workspace};
 use yagpcc_collector::{Collector, CollectorSettings, RequestedLevel};
 use yagpcc_target::Layouts;
 use yagpcc_tests::{
-    Postgres, cpu_seconds, greenplum,
+    Postgres, cpu_seconds,
     greenplum_log::{LOG_FIGURES, Logs, sums},
     message::{extended, query, sync},
 };
-
-use crate::shell::{continue_as_root, step, workspace};
 
 const TABLES: &str = "\
     create table big as select n, n % 1000 as m, md5(n::text) as s from generate_series(1, 100000) n distributed by (n); \
@@ -88,8 +87,6 @@ fn record(name: &str, choice: RequestedLevel) -> Result<()> {
 }
 
 pub fn run() -> Result<()> {
-    greenplum::home().context("set GPHOME to a Greenplum 6 installation")?;
-    continue_as_root(|| Ok(std::env::current_exe()?))?;
     fs::create_dir_all(workspace().join("tests/traces"))?;
     for (name, choice) in [("detail", RequestedLevel::Detail), ("lean", RequestedLevel::Lean)] {
         step(&format!("Recording a throwaway cluster at {name}"));

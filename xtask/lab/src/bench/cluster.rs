@@ -12,6 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tokio::runtime::Runtime;
+use xtask::shell;
 use yagpcc_cluster::{Link, MasterAddress, MemberIdentity};
 use yagpcc_model::{Metrics, QueryKey, SessionKey};
 use yagpcc_net::{Bearer, TlsFiles};
@@ -24,7 +25,6 @@ use super::{
     simulated::{SEGMENTS, SLICES, Simulated},
     statistics::percentile,
 };
-use crate::shell;
 
 const HOSTS: [i32; 3] = [25, 100, 250];
 const QUERIES: usize = 100;

@@ -1,6 +1,10 @@
 //! Where `cargo xtask` installs things, and where the tests look for them.
 
+mod digest;
+
 use std::{env, path::PathBuf, process::Command, sync::LazyLock};
+
+pub use digest::ebpf_sources_digest;
 
 /// The installation that `YAGPCC_TEST_POSTGRES` names, with its major version.
 static CHOSEN: LazyLock<Option<(u32, PathBuf)>> = LazyLock::new(|| {
@@ -11,12 +15,16 @@ static CHOSEN: LazyLock<Option<(u32, PathBuf)>> = LazyLock::new(|| {
     Some((major.expect("it has a version"), prefix))
 });
 
-/// Tests that are written for any version ask for 15, and get the chosen one.
+/// The major version to start when a test asks for `major`. Tests that are written for any version ask for 15,
+/// and get the one that `YAGPCC_TEST_POSTGRES` names.
 pub fn in_place_of(major: u32) -> u32 {
-    CHOSEN.as_ref().filter(|_| major == 15).map_or(major, |chosen| chosen.0)
+    match &*CHOSEN {
+        Some((chosen, _)) if major == 15 => *chosen,
+        _ => major,
+    }
 }
 
-/// Outside the checkout, because the servers run as a user who may not be able to enter it.
+/// The directory of installed tools. It is outside the checkout, because the servers run as a user who may not be able to enter it.
 pub fn directory() -> PathBuf {
     env::var_os("YAGPCC_DEV_TOOLS").map_or_else(|| "/var/cache/yagpcc-dev".into(), PathBuf::from)
 }
@@ -31,6 +39,11 @@ pub fn postgres_prefix(major: u32) -> PathBuf {
     } else {
         directory().join(format!("postgresql-{major}"))
     }
+}
+
+/// The Greenplum installation that `GPHOME` names.
+pub fn greenplum_home() -> Option<PathBuf> {
+    env::var_os("GPHOME").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 pub fn grpcurl() -> PathBuf {

@@ -1,6 +1,6 @@
 //! `cargo xtask matrix`: the packaged agent on every supported server, and on older kernels.
 
-pub mod guest;
+mod guest;
 
 use std::{
     env, fmt,
@@ -10,29 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use yagpcc_tests::tools::postgres_prefix;
-
-use crate::{
-    check, package,
-    shell::{self, PACKAGE, PROGRAM, output, step},
+use xtask::{
+    shell::{PACKAGE, PROGRAM, output, step},
+    task::MATRIX_ROWS,
     tools,
 };
-
-pub const ROWS: [&str; 13] = [
-    "12",
-    "13",
-    "14",
-    "15",
-    "16",
-    "17",
-    "18",
-    "non-pie",
-    "lto",
-    "crowds",
-    "linux-5.10",
-    "linux-6.1",
-    "linux-6.12",
-];
+use yagpcc_tests::tools::postgres_prefix;
 
 /// A module of tests that are written for any version has a name that ends in their level.
 const LEVELS: [&str; 4] = ["detail::", "lean::", "portable::", "procfs::"];
@@ -83,7 +66,7 @@ fn on_server(prefix: &Path, note: &str, tests: &Path) -> Result<Outcome> {
     Outcome::of(
         name,
         Command::new(tests)
-            .arg(check::TEST_THREADS)
+            .arg("--test-threads=6")
             .args(LEVELS)
             .args(["--skip", "greenplum::"])
             .env("YAGPCC_TEST_POSTGRES", prefix),
@@ -110,14 +93,9 @@ fn row(name: &str, package: &Path, tests: &Path) -> Result<Outcome> {
 }
 
 pub fn run(only: &[String]) -> Result<()> {
-    shell::continue_as_root_with(|| {
-        check::install_test_tools()?;
-        let built = [(PACKAGE, package::run()?), (PROGRAM, check::build_end_to_end_tests()?)];
-        Ok(built.into_iter().chain([(shell::AGENT, shell::agent(true)?)]).collect())
-    })?;
-    let [package, tests] = [PACKAGE, PROGRAM].map(|name| env::var_os(name).map(PathBuf::from).context(name));
-    let (package, tests) = (package?, tests?);
-    let wanted = ROWS.into_iter().filter(|row| only.is_empty() || only.iter().any(|it| it == row));
+    let package = PathBuf::from(env::var_os(PACKAGE).context(PACKAGE)?);
+    let tests = PathBuf::from(env::var_os(PROGRAM).context(PROGRAM)?);
+    let wanted = MATRIX_ROWS.into_iter().filter(|row| only.is_empty() || only.iter().any(|name| name == row));
     let outcomes = wanted.map(|name| row(name, &package, &tests)).collect::<Result<Vec<_>>>()?;
     println!("\n| Run on | Tests passed | Failed |\n|---|---|---|");
     for outcome in &outcomes {

@@ -15,69 +15,13 @@ mod soak;
 mod statistics;
 
 use anyhow::Result;
-use clap::{Subcommand, ValueEnum};
+use xtask::{
+    shell::interrupted,
+    task::{Benchmark, Part},
+};
 use yagpcc_tests::{Agent, Client, eventually};
 
-use crate::{
-    shell::{agent, continue_as_root, interrupted},
-    tools,
-};
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Part {
-    Simple,
-    Prepared,
-    TpcB,
-    /// A new shape for every statement
-    Shapes,
-    Long,
-    Profile,
-    Footprint,
-    /// Needs GPHOME
-    Greenplum,
-}
-
-#[derive(Subcommand)]
-pub enum Benchmark {
-    /// What monitoring costs the database, beside no monitoring and beside the peer extensions
-    Overhead {
-        /// Interleaved rounds per workload
-        #[arg(long, default_value_t = 150)]
-        rounds: usize,
-        /// Only these parts
-        #[arg(long, value_delimiter = ',')]
-        only: Vec<Part>,
-        /// Arguments for `yagpcc serve`, such as "--collector detail"
-        #[arg(long, default_value = "", allow_hyphen_values = true)]
-        agent: String,
-    },
-    /// How fast listings are, and what polling costs
-    Api,
-    /// What 25, 100 and 250 simulated hosts cost a real master; needs GPHOME
-    Cluster,
-    /// How fast history is written and read; needs 5 GB of disk
-    History,
-    /// Whether memory stays flat and totals match, through mixed load and faults
-    Soak {
-        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..=1440))]
-        minutes: u64,
-    },
-    /// Whether every message of a simulated extension arrives, and what that costs
-    Extension {
-        /// Messages per second
-        #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(100..=1_000_000))]
-        rate: u32,
-    },
-}
-
 pub fn run(benchmark: &Benchmark) -> Result<()> {
-    continue_as_root(|| {
-        tools::postgres(15, false)?;
-        if matches!(benchmark, Benchmark::Overhead { .. }) {
-            tools::packages(&["postgresql-15-pg-stat-kcache"])?;
-        }
-        agent(true)
-    })?;
     let stop = interrupted()?;
     let (rounds, only, agent) = match benchmark {
         Benchmark::Overhead { rounds, only, agent } => (rounds, only, agent),

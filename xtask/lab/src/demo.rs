@@ -7,13 +7,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use xtask::shell::{interrupted, step};
 use yagpcc_proto::ext::v1::{ListCostliestQueriesRequest, agent_client::AgentClient};
 use yagpcc_tests::{Agent, Client, Launch, Postgres, greenplum, message::query, tools::grpcurl};
-
-use crate::{
-    shell::{agent, continue_as_root, interrupted, step},
-    tools,
-};
 
 const SCHEMA: &str = "
     create table customers as select id, 'customer ' || id as name, id % 40 as region from generate_series(1, 50000) id;
@@ -83,16 +79,6 @@ fn invite(agent: &Agent) -> Result<()> {
 }
 
 pub fn run(seconds: u64) -> Result<()> {
-    continue_as_root(|| {
-        if greenplum::home().is_none() {
-            tools::postgres(15, false)?;
-        }
-        if let Err(error) = tools::grpcurl() {
-            eprintln!("Going on without grpcurl: {error:#}");
-        }
-        step("Building the agent");
-        agent(false)
-    })?;
     let stop = interrupted()?;
     let server = if greenplum::home().is_some() {
         step(

@@ -1,0 +1,82 @@
+//! Builds the agent, the end-to-end tests and `yagpcc-lab`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use xtask::{
+    shell::{self, cargo, target_directory},
+    tools,
+};
+
+/// The profiles of the workspace's Cargo.toml that tasks build with.
+#[derive(Clone, Copy)]
+pub enum Profile {
+    /// Unoptimized, and the quickest to build.
+    Dev,
+    /// Optimized just enough to keep up with a server under load.
+    EndToEnd,
+    /// The same, with the code that makes the load optimized too.
+    Benchmark,
+}
+
+impl Profile {
+    pub const fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::Dev => &["--profile=dev"],
+            Self::EndToEnd => &["--profile=e2e"],
+            Self::Benchmark => &[
+                "--profile=e2e",
+                "--config=profile.e2e.package.yagpcc-lab.opt-level=1",
+                "--config=profile.e2e.package.yagpcc-tests.opt-level=1",
+            ],
+        }
+    }
+
+    fn directory(self) -> PathBuf {
+        target_directory().join(match self {
+            Self::Dev => "debug",
+            Self::EndToEnd | Self::Benchmark => "e2e",
+        })
+    }
+
+    /// Builds one of the workspace's programs, and returns its path.
+    pub fn build(self, program: &str) -> Result<PathBuf> {
+        shell::run(cargo().args(["build", "--locked", "--bin", program]).args(self.flags()))?;
+        Ok(self.directory().join(program))
+    }
+}
+
+pub const AGENT_PROGRAM: &str = "yagpcc";
+pub const LAB_PROGRAM: &str = "yagpcc-lab";
+
+/// Builds the agent as it is packaged, and returns its path.
+pub fn release_agent() -> Result<PathBuf> {
+    let compiler = tools::compiler_for_old_glibc()?;
+    shell::run(
+        cargo()
+            .args([
+                "rustc",
+                "--locked",
+                "--release",
+                "--package",
+                "yagpcc-agent",
+                "--bin",
+                AGENT_PROGRAM,
+                "--",
+            ])
+            .arg(format!("-Clinker={}", compiler.display()))
+            .env("CC", compiler),
+    )?;
+    Ok(target_directory().join("release").join(AGENT_PROGRAM))
+}
+
+/// Builds all the tests, and returns the path of the program that has the end-to-end ones.
+pub fn tests() -> Result<PathBuf> {
+    let options = ["test", "--locked", "--no-run", "--message-format=json-render-diagnostics"];
+    let messages = shell::output(cargo().args(options).args(Profile::EndToEnd.flags()))?;
+    let messages = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    messages
+        .filter(|message| message["target"]["name"] == "e2e")
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo built no end-to-end tests")
+}

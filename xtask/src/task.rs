@@ -1,0 +1,113 @@
+//! The command line of `cargo xtask`.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand, ValueEnum};
+
+pub const FUZZ_TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "shares"];
+
+/// The servers and kernels that `cargo xtask matrix` tests on.
+pub const MATRIX_ROWS: [&str; 13] = [
+    "12",
+    "13",
+    "14",
+    "15",
+    "16",
+    "17",
+    "18",
+    "non-pie",
+    "lto",
+    "crowds",
+    "linux-5.10",
+    "linux-6.1",
+    "linux-6.12",
+];
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+pub enum Task {
+    /// Show the agent at work on a throwaway PostgreSQL, or with GPHOME set, Greenplum
+    Demo {
+        /// How long the workload runs
+        #[arg(long, default_value_t = 20)]
+        seconds: u64,
+    },
+    /// Lint everything, rebuild the eBPF objects, and run every test; those of a live Greenplum need GPHOME
+    Test {
+        /// Run only the tests whose names contain one of these, and no lints
+        filters: Vec<String>,
+    },
+    /// Measure speed against the targets in docs/performance.md
+    #[command(subcommand)]
+    Bench(Benchmark),
+    /// Build a .deb, an .rpm and a tarball
+    Package,
+    /// Test the packaged agent on PostgreSQL 12 to 18, and on Debian's kernels in virtual machines
+    Matrix {
+        /// Only these
+        #[arg(value_parser = MATRIX_ROWS)]
+        rows: Vec<String>,
+    },
+    /// Run libFuzzer on the agent's parsers
+    Fuzz {
+        /// For each parser
+        #[arg(long, default_value_t = 60)]
+        seconds: u64,
+        /// Only these
+        #[arg(value_parser = FUZZ_TARGETS)]
+        parsers: Vec<String>,
+    },
+    /// Rebuild the eBPF objects that are committed inside the agent
+    BuildEbpf,
+    /// Record afresh the traces of a real Greenplum that the tests replay; needs GPHOME
+    RecordTraces,
+    /// Print the layout file of the server that this pg_config belongs to
+    Layout { pg_config: PathBuf },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Part {
+    Simple,
+    Prepared,
+    TpcB,
+    /// A new shape for every statement
+    Shapes,
+    Long,
+    Profile,
+    Footprint,
+    /// Needs GPHOME
+    Greenplum,
+}
+
+#[derive(Subcommand)]
+pub enum Benchmark {
+    /// What monitoring costs the database, beside no monitoring and beside the peer extensions
+    Overhead {
+        /// Interleaved rounds per workload
+        #[arg(long, default_value_t = 150)]
+        rounds: usize,
+        /// Only these parts
+        #[arg(long, value_delimiter = ',')]
+        only: Vec<Part>,
+        /// Arguments for `yagpcc serve`, such as "--collector detail"
+        #[arg(long, default_value = "", allow_hyphen_values = true)]
+        agent: String,
+    },
+    /// How fast listings are, and what polling costs
+    Api,
+    /// What 25, 100 and 250 simulated hosts cost a real master; needs GPHOME
+    Cluster,
+    /// How fast history is written and read; needs 5 GB of disk
+    History,
+    /// Whether memory stays flat and totals match, through mixed load and faults
+    Soak {
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..=1440))]
+        minutes: u64,
+    },
+    /// Whether every message of a simulated extension arrives, and what that costs
+    Extension {
+        /// Messages per second
+        #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(100..=1_000_000))]
+        rate: u32,
+    },
+}
