@@ -1,3 +1,5 @@
+//! Decodes text from a database's encoding.
+
 use std::borrow::Cow;
 
 /// A database's declared encoding.
@@ -11,7 +13,9 @@ impl Default for Encoding {
 }
 
 impl Encoding {
-    /// By PostgreSQL's name for it. `SQL_ASCII` declares nothing, and `EUC_TW` and `MULE_INTERNAL`
+    /// The encoding that PostgreSQL calls `name`.
+    ///
+    /// `SQL_ASCII` declares nothing, and `EUC_TW` and `MULE_INTERNAL`
     /// have no decoder: those are read as UTF-8.
     pub fn named(name: &str) -> Self {
         let label = match name {
@@ -28,6 +32,8 @@ impl Encoding {
         encoding_rs::Encoding::for_label(label.as_bytes()).map_or_else(Self::default, Self)
     }
 
+    /// Decodes `bytes` to UTF-8.
+    ///
     /// Invalid bytes become U+FFFD. If the text was `cut`, a last incomplete character is dropped.
     pub fn decode(self, bytes: &[u8], cut: bool) -> Cow<'_, str> {
         if !cut {

@@ -1,8 +1,10 @@
+//! Splits a query string into its statements, as the server does.
+
 use std::ops::Range;
 
 use super::{
-    Ending,
-    lexer::{Backslash, Kind, tokens},
+    ending::TextEnding,
+    lexer::{Backslash, TokenKind, tokens},
 };
 
 /// Where each statement of a string lies, without its semicolon. Empty ones are left out, as the
@@ -11,12 +13,13 @@ pub fn statement_ranges(sql: &str) -> Vec<Range<usize>> {
     let mut ranges = Vec::new();
     let mut current: Option<Range<usize>> = None;
     // A semicolon ends nothing inside a rule's parentheses or a function's BEGIN ATOMIC body.
-    let (mut parentheses, mut blocks) = (0_usize, 0_usize);
+    let mut parentheses = 0_usize;
+    let mut blocks = 0_usize;
     let mut after_begin = false;
     let mut leading_comment = None;
-    for token in tokens(sql, Backslash::infer(sql, Ending::Whole)) {
+    for token in tokens(sql, Backslash::infer(sql, TextEnding::Whole)) {
         match token.text {
-            _ if token.kind == Kind::Comment => {
+            _ if token.kind == TokenKind::Comment => {
                 leading_comment.get_or_insert(token.start);
                 continue;
             }
@@ -34,7 +37,9 @@ pub fn statement_ranges(sql: &str) -> Vec<Range<usize>> {
             _ => {}
         }
         after_begin = token.is_word("begin");
-        current.get_or_insert(leading_comment.unwrap_or(token.start)..0).end = token.end();
+        let start = leading_comment.unwrap_or(token.start);
+        let statement = current.get_or_insert(start..start);
+        statement.end = token.end();
     }
     ranges.extend(current);
     ranges

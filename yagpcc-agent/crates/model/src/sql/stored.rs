@@ -2,17 +2,17 @@
 //!
 //! Each function returns its argument borrowed if nothing changes, and changes nothing in its own result.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
 use super::{
-    Ending,
-    lexer::{Backslash, Kind, Token, tokens},
+    ending::TextEnding,
+    keywords::is_keyword,
+    lexer::{Backslash, Token, TokenKind, tokens},
     secrets::{self, HiddenWords, MASK, Quotes, STARS},
-    template::is_keyword,
 };
 
 /// Words besides the template's own keywords that stand next to a constant in well-formed SQL.
-const NEIGHBOURS: &str = "\
+const WORDS_BESIDE_CONSTANTS: &str = "\
     active after asc at before bigint box cache circle collate cost csv date day default delimiter desc \
     distributed do encoding end escape every exclusive execute external fetch first following for foreign \
     format group header hour ignore ilike immutable inclusive increment inet instead int integer interval \
@@ -24,7 +24,7 @@ const NEIGHBOURS: &str = "\
 
 /// A statement's text without its credentials. It may have been cut.
 pub fn mask_stored_text(text: &str) -> Cow<'_, str> {
-    until_stable(text, |text| secrets::replace(text, &find(text)))
+    until_stable(text, |text| secrets::replace(text, &find_secrets(text)))
 }
 
 /// An error message without credentials. `statement` is the text of the statement that failed, or empty
@@ -35,7 +35,7 @@ pub fn mask_stored_message<'a>(statement: &str, message: &'a str) -> Cow<'a, str
     if statement.contains(MASK) && !message.is_empty() && (is_block || !message.contains(STARS)) {
         return if message == STARS { message.into() } else { STARS.into() };
     }
-    let found = find(statement);
+    let found = find_secrets(statement);
     let hidden = HiddenWords::of(statement, &found);
     let has_secret = !found.is_empty()
         || statement.contains(MASK)
@@ -47,7 +47,7 @@ pub fn mask_stored_message<'a>(statement: &str, message: &'a str) -> Cow<'a, str
 /// A plan's text, template or analysis without credentials. `statement` is the text of the statement that
 /// it belongs to, masked or not, or empty if that is gone. If that has a secret, every string is masked.
 pub fn mask_stored_plan<'a>(statement: &str, plan: &'a str) -> Cow<'a, str> {
-    if statement.contains(MASK) || !find(statement).is_empty() {
+    if statement.contains(MASK) || !find_secrets(statement).is_empty() {
         return until_stable(plan, secrets::mask_plan_strings);
     }
     until_stable(plan, secrets::mask_plan)
@@ -60,22 +60,25 @@ pub fn mask_stored_plan<'a>(statement: &str, plan: &'a str) -> Cow<'a, str> {
 pub fn mask_stored_template(template: &str) -> Cow<'_, str> {
     until_stable(template, |template| {
         let all: Vec<Token> = tokens(template, Backslash::Plain).collect();
-        match all.iter().position(|token| token.kind == Kind::Parameter) {
+        match all.iter().position(|token| token.kind == TokenKind::Parameter) {
             Some(first) if is_inside_out(&all[first..]) => template[..all[first].end()].into(),
-            _ => secrets::replace(template, &find(template)),
+            _ => secrets::replace(template, &find_secrets(template)),
         }
     })
 }
 
-fn find(text: &str) -> Vec<std::ops::Range<usize>> {
-    if secrets::is_suspect(text) { secrets::find(text, Ending::Cut) } else { Vec::new() }
+/// The secrets in a stored text, which is read as cut since it may have been.
+fn find_secrets(text: &str) -> Vec<Range<usize>> {
+    if secrets::is_suspect(text) { secrets::find(text, TextEnding::Cut) } else { Vec::new() }
 }
 
 /// Whether the tokens from a template's first placeholder on look like the content of a string.
 fn is_inside_out(tokens: &[Token]) -> bool {
-    let is_placeholder = |token: &Token| token.kind == Kind::Parameter;
+    let is_placeholder = |token: &Token| token.kind == TokenKind::Parameter;
     let is_name = |token: &Token| {
-        token.kind == Kind::Word && !is_keyword(token) && !secrets::is_among(token.text, NEIGHBOURS)
+        token.kind == TokenKind::Word
+            && !is_keyword(token)
+            && !secrets::is_among(token.text, WORDS_BESIDE_CONSTANTS)
     };
     // A second escaped quote leaves its backslash outside any string.
     let has_backslash = tokens.iter().any(|token| token.text == "\\");
@@ -85,6 +88,7 @@ fn is_inside_out(tokens: &[Token]) -> bool {
     });
     // The quote that closed the string opened another, which ran to the end of the text.
     let ends_in_string = matches!(tokens, [.., name, last] if is_name(name) && is_placeholder(last));
+    // The apostrophe of a contraction, as in "it\'s", ended the string.
     let has_suffix = tokens
         .windows(2)
         .any(|next| is_placeholder(&next[0]) && matches!(next[1].text, "s" | "t" | "ll" | "re" | "ve"));
@@ -102,5 +106,6 @@ fn until_stable(original: &str, mask: impl Fn(&str) -> Cow<'_, str>) -> Cow<'_, 
         }
         text = masked.into_owned().into();
     }
+    // A text that never settles is hidden whole.
     MASK.into()
 }

@@ -1,3 +1,5 @@
+//! Tests of templates, splitting, decoding and the cache of shapes.
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+/// The end of a range of positions that takes in all remaining arguments.
 const REST: usize = usize::MAX;
 
 /// Each function's name without its schema, and the positions of its secret arguments, counted from 0.
@@ -46,11 +47,12 @@ const FUNCTIONS: [(&str, Range<usize>); 32] = [
     ("sign_in", 0..REST),
 ];
 
-/// A pattern that matches a call of any of them.
+/// A pattern that matches a call of any of the [`FUNCTIONS`].
 pub fn hint() -> String {
     format!(r#"\b({})"?\s*[(/-]"#, FUNCTIONS.map(|(name, _)| name).join("|"))
 }
 
+/// The positions of a function's secret arguments. `None` if it is not a known one.
 pub fn secret_arguments(function: &str) -> Option<Range<usize>> {
     let (_, positions) = FUNCTIONS.iter().find(|(name, _)| name.eq_ignore_ascii_case(function))?;
     Some(positions.clone())

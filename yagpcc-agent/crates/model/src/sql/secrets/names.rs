@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::{is_among, pattern};
+use super::matching::{is_among, pattern};
 
 /// Matches in every name that has a [`Secrecy`]. The short words count only as whole words, so that
 /// `l_orderkey` and `author` do not make a text suspect.
@@ -14,11 +14,11 @@ pub const HINT: &str = concat!(
     "|(^|[^a-z])(key|auth|sig|sas|pw|pin|jwt|otp)($|[^a-z])|(?-i:[a-z](Key|Auth|Sig|Sas|Pw|Pin|Jwt|Otp))",
 );
 
-/// These make a name secret wherever they stand in it, with or without separators.
+/// Words that make a name secret wherever they stand in it, with or without separators.
 const PHRASES: &str = "password passwd passphrase passcode apikey accesskey secretkey privatekey privkey \
     accountkey sharedkey masterkey cryptkey cryptionkey signingkey authkey licensekey subscriptionkey hmackey aeskey";
 
-/// These make a name secret at its end, as in `sastoken`, and suspect before that.
+/// Words that make a name secret at its end, as in `sastoken`, and suspect before that.
 const ENDINGS: &str = "pass pwd psw pswd secret token credential credentials creds";
 
 /// Words that end like a secret's name and are none.
@@ -44,9 +44,11 @@ pub enum Secrecy {
     Possible,
     /// It is a credential's as an option, a setting or a header, and not as a column.
     Likely,
+    /// It is a credential's wherever it stands.
     Certain,
 }
 
+/// How surely `name` is that of a credential. `None` if it is not.
 pub fn secrecy(name: &str) -> Option<Secrecy> {
     static HINTED: LazyLock<Regex> = LazyLock::new(|| pattern(HINT));
     static PHRASE: LazyLock<Regex> = LazyLock::new(|| pattern(&PHRASES.replace(' ', "|")));
@@ -78,7 +80,7 @@ pub fn secrecy(name: &str) -> Option<Secrecy> {
     if is_among(last, AMBIGUOUS_WORDS) || words.iter().any(has_secret_ending) {
         return Some(Secrecy::Likely);
     }
-    (last == "key").then_some(Secrecy::Possible)
+    if last == "key" { Some(Secrecy::Possible) } else { None }
 }
 
 /// The words of a name in lower case. Whatever is not a letter separates them, and so does camel case.

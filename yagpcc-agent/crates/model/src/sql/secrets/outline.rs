@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::sql::lexer::{Kind, Token};
+use crate::sql::lexer::{Token, TokenKind};
 
 /// Words that end one expression, or come before the next.
 const SEPARATORS: [&str; 27] = [
@@ -39,12 +39,14 @@ const SEPARATORS: [&str; 27] = [
 
 /// Where a token stands among the others. Each field is a token's index.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct TokenPosition {
     /// The innermost bracket or `CASE` that is open.
     parent: Option<usize>,
     /// The next token, or for an opening bracket the one after its closing bracket.
     next_sibling: usize,
+    /// The first token of the expression that this one is in.
     expression_start: usize,
+    /// The token after the last of that expression.
     expression_end: usize,
     /// The closing bracket of `parent`, or the end of the statement.
     group_end: usize,
@@ -53,8 +55,8 @@ struct Place {
 /// A text's tokens without its comments. Brackets need not match, and the text may be cut.
 pub struct Outline<'a> {
     pub tokens: Vec<Token<'a>>,
-    /// One for each token, and one for the end.
-    places: Vec<Place>,
+    /// The position of each token, and one more for the end of the text.
+    positions: Vec<TokenPosition>,
 }
 
 fn is_separator(token: &Token) -> bool {
@@ -67,14 +69,15 @@ fn ends_group(token: &Token) -> bool {
 
 impl<'a> Outline<'a> {
     pub fn new(tokens: Vec<Token<'a>>) -> Self {
-        let mut outline = Self { places: vec![Place::default(); tokens.len() + 1], tokens };
+        let mut outline = Self { positions: vec![TokenPosition::default(); tokens.len() + 1], tokens };
         outline.match_brackets();
         outline.find_ends();
         outline
     }
 
+    /// Sets each token's `parent`, `next_sibling` and `expression_start`, from first to last.
     fn match_brackets(&mut self) {
-        let Self { tokens, places } = self;
+        let Self { tokens, positions } = self;
         let mut open: Vec<usize> = Vec::new();
         let mut expression_start = 0;
         for (at, token) in tokens.iter().enumerate() {
@@ -82,19 +85,19 @@ impl<'a> Outline<'a> {
             while let Some(unclosed) = open
                 .pop_if(|inner| token.text == ";" || (ends_group(token) && tokens[*inner].is_word("case")))
             {
-                places[unclosed].next_sibling = at;
+                positions[unclosed].next_sibling = at;
             }
             if let Some(closed) = open
                 .pop_if(|inner| ends_group(token) || (token.is_word("end") && tokens[*inner].is_word("case")))
             {
-                places[closed].next_sibling = at + 1;
-                expression_start = places[closed].expression_start;
+                positions[closed].next_sibling = at + 1;
+                expression_start = positions[closed].expression_start;
             }
-            places[at] = Place {
+            positions[at] = TokenPosition {
                 parent: open.last().copied(),
                 next_sibling: at + 1,
                 expression_start,
-                ..Place::default()
+                ..TokenPosition::default()
             };
             let opens = matches!(token.text, "(" | "[") || token.is_word("case");
             if opens {
@@ -105,63 +108,71 @@ impl<'a> Outline<'a> {
             }
         }
         for unclosed in open {
-            places[unclosed].next_sibling = tokens.len();
+            positions[unclosed].next_sibling = tokens.len();
         }
     }
 
+    /// Sets each token's `expression_end` and `group_end`, from last to first.
     fn find_ends(&mut self) {
         let count = self.tokens.len();
-        self.places[count] =
-            Place { next_sibling: count, expression_end: count, group_end: count, ..Place::default() };
+        self.positions[count] = TokenPosition {
+            next_sibling: count,
+            expression_end: count,
+            group_end: count,
+            ..TokenPosition::default()
+        };
         for (at, token) in self.tokens.iter().enumerate().rev() {
-            let next = self.places[self.places[at].next_sibling];
+            let next = self.positions[self.positions[at].next_sibling];
             let is_last = ends_group(token) || token.is_word("end");
-            let place = &mut self.places[at];
-            place.group_end = if is_last { at } else { next.group_end };
-            place.expression_end = if is_last || is_separator(token) { at } else { next.expression_end };
+            let position = &mut self.positions[at];
+            position.group_end = if is_last { at } else { next.group_end };
+            position.expression_end = if is_last || is_separator(token) { at } else { next.expression_end };
         }
     }
 
     /// The token at an index. Outside the text there is an empty one, which is nothing that is looked for.
     pub fn at(&self, index: usize) -> Token<'a> {
-        self.tokens.get(index).copied().unwrap_or(Token { kind: Kind::Punctuation, start: 0, text: "" })
+        self.tokens.get(index).copied().unwrap_or(Token { kind: TokenKind::Punctuation, start: 0, text: "" })
     }
 
+    /// The token before an index, which for the first is the empty one.
     pub fn before(&self, index: usize) -> Token<'a> {
         self.at(index.wrapping_sub(1))
     }
 
-    fn place(&self, index: usize) -> Place {
-        self.places[index.min(self.tokens.len())]
+    fn position(&self, index: usize) -> TokenPosition {
+        self.positions[index.min(self.tokens.len())]
     }
 
     /// The innermost bracket that is open at a token.
     pub fn parent(&self, index: usize) -> Option<usize> {
-        self.place(index).parent
+        self.position(index).parent
     }
 
-    /// The token before that bracket, such as a function's name or `OPTIONS`.
-    pub fn owner(&self, index: usize) -> Token<'a> {
+    /// The token before the innermost bracket that is open at a token, such as a function's name or
+    /// `OPTIONS`.
+    pub fn before_bracket(&self, index: usize) -> Token<'a> {
         self.before(self.parent(index).unwrap_or(0))
     }
 
+    /// The next token, or for an opening bracket the one after its closing bracket.
     pub fn next_sibling(&self, index: usize) -> usize {
-        self.place(index).next_sibling
+        self.position(index).next_sibling
     }
 
     /// The tokens from this one to the end of its expression.
     pub fn expression_from(&self, index: usize) -> Range<usize> {
-        index..self.place(index).expression_end
+        index..self.position(index).expression_end
     }
 
     /// The tokens from the start of its expression to this one.
     pub fn expression_to(&self, index: usize) -> Range<usize> {
-        self.place(index).expression_start..index + 1
+        self.position(index).expression_start..index + 1
     }
 
     /// The tokens from this one to the closing bracket, or else to the end of the statement.
     pub fn group_from(&self, index: usize) -> Range<usize> {
-        index..self.place(index).group_end
+        index..self.position(index).group_end
     }
 
     /// The items of the list that begins at a token, which commas separate. It ends at the next `SELECT`.

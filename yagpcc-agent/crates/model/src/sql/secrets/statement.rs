@@ -1,47 +1,108 @@
 //! Finds credentials by SQL's syntax: the values of secret names, the secret arguments of functions,
 //! and the strings and comments that hold one.
+//!
+//! The search is recursive, since a string or a comment can hold SQL in its turn.
 
 use std::{borrow::Cow, ops::Range, sync::LazyLock};
 
 use regex::bytes::Regex;
 
 use super::{
-    STARS, calls, find_in_sql, is_among, is_suspect, literal,
+    calls,
+    hint::is_suspect,
+    literal,
+    mask::{STARS, merge, whole_text},
+    matching::{is_among, pattern},
     names::{Secrecy, secrecy},
     outline::Outline,
-    pattern,
-    text::{self, Usage},
+    text::{self, TextUsage},
 };
 use crate::sql::{
-    Ending,
-    lexer::{Backslash, Kind, Token, dollar_body, tokens},
+    backslash::first_disputed_string,
+    ending::TextEnding,
+    lexer::{Backslash, Token, TokenKind, dollar_body, tokens},
 };
 
-/// A shorter number beside a secret name is a count or a flag, and not a PIN.
+/// SQL inside strings and comments is searched to this depth. Below it, whatever is suspect is hidden.
+const MAX_DEPTH: u32 = 4;
+
+/// The greatest depth for SQL whose backslashes can be read in two ways, which doubles the work at each
+/// depth.
+const MAX_DEPTH_OF_TWO_READINGS: u32 = 1;
+
+/// The fewest digits of a number that is hidden. A shorter one is a count or a flag, and not a PIN.
 const MIN_SECRET_DIGITS: usize = 4;
 
 /// The most tokens between a name and its operator, as in `(pwd)::character varying(20) = `.
 const MAX_TYPE_TOKENS: usize = 12;
+/// Words that can stand between a name and its operator, in a cast or a declaration.
 const TYPE_WORDS: &str = "bpchar bytea char character citext constant not null set text uuid varchar varying";
 
 /// A dollar-quoted string that begins with one of these is SQL, and only its secrets are hidden.
-const BODY_STARTS: &str = "alter begin create declare delete insert select update";
+const SQL_BODY_STARTS: &str = "alter begin create declare delete insert select update";
+
+/// Words that come before the format string of PL/pgSQL's `RAISE`.
+const RAISE_WORDS: [&str; 7] = ["raise", "exception", "warning", "notice", "info", "log", "debug"];
 
 /// Stands for an operand that is not a string where strings are joined.
 const UNKNOWN_OPERAND: &str = "%s";
 
+/// Whether masking would take anything out of a statement's text.
+pub fn holds_credential(sql: &str) -> bool {
+    is_suspect(sql) && !find(sql, TextEnding::Whole).is_empty()
+}
+
+/// The secrets in a text that a client sent as a statement, in order and apart from each other.
+pub fn find(sql: &str, ending: TextEnding) -> Vec<Range<usize>> {
+    // A shell command or a URL that was pasted into the wrong window is recorded with its syntax error.
+    static NOT_SQL: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(
+            r"^\s*(\w+=[^\s(]|[\w:]+://|(curl|export|mysql|pg_dump|pg_restore|psql|sudo|wget)\s+[^\s:=(])",
+        )
+    });
+    let mut secrets = find_in_sql(sql, ending, 0);
+    if NOT_SQL.is_match(sql.as_bytes()) && text::find(sql, TextUsage::Configuration, ending).is_some() {
+        secrets.push(0..sql.len());
+    }
+    merge(secrets)
+}
+
+/// The secrets in SQL that lies inside `depth` strings or comments, in no order.
+pub fn find_in_sql(sql: &str, ending: TextEnding, depth: u32) -> Vec<Range<usize>> {
+    if depth > MAX_DEPTH {
+        return whole_text(sql);
+    }
+    let backslash = Backslash::infer(sql, ending);
+    if backslash != Backslash::Unknown {
+        return find_in_reading(sql, backslash, ending, depth);
+    }
+    let Some(disputed) = first_disputed_string(sql) else {
+        return find_in_reading(sql, Backslash::Plain, ending, depth);
+    };
+    if depth > MAX_DEPTH_OF_TWO_READINGS {
+        return whole_text(sql);
+    }
+    let mut secrets = find_in_reading(sql, Backslash::Plain, ending, depth);
+    secrets.extend(find_in_reading(sql, Backslash::Escapes, ending, depth));
+    // A mask put in under one reading would move the quotes under the other.
+    if secrets.iter().any(|secret| secret.end > disputed) {
+        secrets.push(disputed..sql.len());
+    }
+    secrets
+}
+
 /// The secrets of `sql` under one reading of its backslashes, in no order.
-pub fn find(sql: &str, backslash: Backslash, ending: Ending, depth: u32) -> Vec<Range<usize>> {
+fn find_in_reading(sql: &str, backslash: Backslash, ending: TextEnding, depth: u32) -> Vec<Range<usize>> {
     let (comments, code): (Vec<_>, Vec<_>) =
-        tokens(sql, backslash).partition(|token| token.kind == Kind::Comment);
-    let mut search = Search {
+        tokens(sql, backslash).partition(|token| token.kind == TokenKind::Comment);
+    let mut search = SecretSearch {
         sql,
         backslash,
         ending,
         depth,
-        marks: vec![Marks::default(); code.len()],
+        marks: vec![TokenMarks::default(); code.len()],
         outline: Outline::new(code),
-        seen: Seen::default(),
+        clue: StatementClue::default(),
         plain_value_end: 0,
         secrets: Vec::new(),
     };
@@ -62,17 +123,18 @@ pub fn fill_placeholders(sql: &str) -> String {
 
 /// What has been decided about a token, and about those that follow it.
 #[derive(Clone, Copy, Default)]
-struct Marks {
+struct TokenMarks {
     /// Strings are hidden from this token up to that index.
     hide_strings_until: usize,
+    /// Long numbers are hidden from this token up to that index.
     hide_numbers_until: usize,
-    /// It is a string that was searched together with an earlier one.
+    /// The token is a string that was searched together with an earlier one.
     is_joined: bool,
 }
 
 /// What kind of statement the words since the last semicolon show.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Seen {
+enum StatementClue {
     #[default]
     Nothing,
     /// `CREATE ROLE`, `ALTER USER` or the like.
@@ -85,56 +147,62 @@ enum Seen {
 }
 
 /// Strings that are joined into one, by `||`, by `concat` or by standing on successive lines.
-struct Joined<'a> {
+struct JoinedStrings<'a> {
     value: Cow<'a, str>,
     tokens: Range<usize>,
 }
 
-struct Search<'a> {
+/// One pass over the tokens of a text.
+///
+/// A check marks where a range of tokens to hide begins, and `finish` collects the constants in those
+/// ranges. So ranges that overlap cost no more than one. A parameter named `at` is the index of a token.
+struct SecretSearch<'a> {
     sql: &'a str,
     backslash: Backslash,
-    ending: Ending,
+    ending: TextEnding,
+    /// How many strings or comments the text lies inside.
     depth: u32,
     outline: Outline<'a>,
-    /// One for each token of the outline.
-    marks: Vec<Marks>,
-    seen: Seen,
+    /// The marks of each token of the outline.
+    marks: Vec<TokenMarks>,
+    clue: StatementClue,
     /// The token after the last value without quotes that was hidden.
     plain_value_end: usize,
-    /// Those found so far that are not whole constants, by their bytes.
+    /// The byte ranges of the secrets found so far, other than the constants that `marks` hide.
     secrets: Vec<Range<usize>>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> SecretSearch<'a> {
     fn check_token(&mut self, at: usize) {
         let token = self.outline.at(at);
         match token.kind {
-            Kind::Word | Kind::QuotedName => {
+            TokenKind::Word | TokenKind::QuotedName => {
                 self.note_keyword(at);
                 self.check_name(at);
             }
-            Kind::Text | Kind::DollarText => {
+            TokenKind::Text | TokenKind::DollarText => {
                 self.check_string(at);
                 self.check_string_as_name(at);
             }
             _ if token.text == "(" => self.check_column_list(at),
-            _ if token.text == ";" => self.seen = Seen::Nothing,
+            _ if token.text == ";" => self.clue = StatementClue::Nothing,
             _ => {}
         }
     }
 
+    /// Updates the clue to the kind of statement, if the word at a token gives one.
     fn note_keyword(&mut self, at: usize) {
         let token = self.outline.at(at);
         if token.is_any_word(&["role", "user", "group"])
             && self.outline.before(at).is_any_word(&["create", "alter"])
         {
-            self.seen = Seen::Role;
+            self.clue = StatementClue::Role;
         } else if token.is_word("external") {
-            self.seen = Seen::ExternalTable;
+            self.clue = StatementClue::ExternalTable;
         } else if token.is_word("update") {
-            self.seen = Seen::Update(at);
-        } else if token.is_word("set") && !matches!(self.seen, Seen::Update(_)) {
-            self.seen = Seen::Setting;
+            self.clue = StatementClue::Update(at);
+        } else if token.is_word("set") && !matches!(self.clue, StatementClue::Update(_)) {
+            self.clue = StatementClue::Setting;
         }
     }
 
@@ -144,6 +212,7 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Hides the strings and the long numbers among some tokens.
     fn hide_constants(&mut self, tokens: Range<usize>) {
         if let Some(marks) = self.marks.get_mut(tokens.start) {
             marks.hide_numbers_until = marks.hide_numbers_until.max(tokens.end);
@@ -162,7 +231,8 @@ impl<'a> Search<'a> {
         let outline = &self.outline;
         let ends_value = |token: Token| matches!(token.text, "" | "," | ")" | ";");
         let token = outline.at(first);
-        if ends_value(token) || token.kind == Kind::Parameter || token.is_any_word(&["null", "default"]) {
+        if ends_value(token) || token.kind == TokenKind::Parameter || token.is_any_word(&["null", "default"])
+        {
             return;
         }
         // The stars of a message that was masked before are no secret.
@@ -181,6 +251,7 @@ impl<'a> Search<'a> {
         self.secrets.push(token.start..outline.at(last).end());
     }
 
+    /// Hides what follows or is paired with the name at a token, if that is the name of a credential.
     fn check_name(&mut self, at: usize) {
         let outline = &self.outline;
         let token = outline.at(at);
@@ -196,27 +267,33 @@ impl<'a> Search<'a> {
             return self.check_call(at, name);
         }
         let first_part = outline.name_start(at);
-        let names_setting = self.seen == Seen::Setting
+        let names_setting = self.clue == StatementClue::Setting
             && outline.before(first_part).is_any_word(&["set", "local", "session"])
             && (next.text == "=" || next.is_word("to"));
         if names_setting {
-            if secrecy(&self.sql[outline.at(first_part).start..token.end()]).is_some() {
-                self.hide_constants(self.outline.expression_from(at + 2));
-                self.hide_plain_value(at + 2);
-            }
-            return;
+            return self.check_setting(first_part, at);
         }
         let Some(secrecy) = secrecy(name) else { return };
-        let is_role_password = self.seen == Seen::Role
+        let is_role_password = self.clue == StatementClue::Role
             && token.is_word("password")
             && !outline.before(at).is_any_word(&["role", "user", "group", "for"]);
-        let is_option = outline.owner(at).is_word("options");
+        let is_option = outline.before_bracket(at).is_word("options");
         if is_role_password || is_option || (secrecy == Secrecy::Certain && next.is_string()) {
             self.hide_plain_value(if next.text == "=" { at + 2 } else { at + 1 });
         }
         let names_argument = next.text == "=>" || next.text == ":";
         if secrecy == Secrecy::Certain || (secrecy == Secrecy::Likely && names_argument) {
             self.check_operands(at, name);
+        }
+    }
+
+    /// Hides the value in `SET name = value`, if the dotted name between two tokens is a credential's.
+    fn check_setting(&mut self, first_part: usize, last_part: usize) {
+        let name = &self.sql[self.outline.at(first_part).start..self.outline.at(last_part).end()];
+        if secrecy(name).is_some() {
+            let value = last_part + 2;
+            self.hide_constants(self.outline.expression_from(value));
+            self.hide_plain_value(value);
         }
     }
 
@@ -263,8 +340,10 @@ impl<'a> Search<'a> {
         None
     }
 
+    /// Hides the secret arguments of a known function, or every string given to one with a credential's name.
     fn check_call(&mut self, at: usize, function: &str) {
         let outline = &self.outline;
+        // A table's name before its list of columns looks like a call.
         let is_definition =
             outline.before(outline.name_start(at)).is_any_word(&["table", "exists", "into", "references"]);
         if is_definition {
@@ -290,6 +369,7 @@ impl<'a> Search<'a> {
         let outline = &self.outline;
         let mut source = outline.next_sibling(opening);
         if outline.at(source).is_word("overriding") {
+            // OVERRIDING SYSTEM VALUE, or OVERRIDING USER VALUE.
             source += 3;
         }
         let keyword = outline.at(source);
@@ -298,17 +378,17 @@ impl<'a> Search<'a> {
         if !(keyword.is_word("values") || keyword.text == "=" || (keyword.is_word("select") && is_insert)) {
             return;
         }
-        let columns: Vec<Option<&str>> = outline
+        let secret_columns: Vec<Option<&str>> = outline
             .list_from(opening + 1)
             .into_iter()
             .map(|column| outline.at(column.start).text.trim_matches('"'))
-            .map(|name| (secrecy(name) == Some(Secrecy::Certain)).then_some(name))
+            .map(|name| if secrecy(name) == Some(Secrecy::Certain) { Some(name) } else { None })
             .collect();
-        if columns.iter().all(Option::is_none) {
+        if secret_columns.iter().all(Option::is_none) {
             return;
         }
         for first_value in self.rows_after(source) {
-            for (column, value) in columns.iter().zip(self.outline.list_from(first_value)) {
+            for (column, value) in secret_columns.iter().zip(self.outline.list_from(first_value)) {
                 if let Some(name) = column {
                     self.hide_value(name, value);
                 }
@@ -340,7 +420,8 @@ impl<'a> Search<'a> {
         rows
     }
 
-    /// A string can be a name too, as in `set_config('app.secret', 'x', true)` and `doc->>'pwd' = 'x'`.
+    /// Hides the value that a string names, as in `set_config('app.secret', 'x', true)` and
+    /// `doc->>'pwd' = 'x'`.
     fn check_string_as_name(&mut self, at: usize) {
         static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[\w.{},$-]{1,128}$"));
         let outline = &self.outline;
@@ -349,7 +430,7 @@ impl<'a> Search<'a> {
             return;
         }
         let Some(secrecy) = secrecy(&name) else { return };
-        if let Seen::Update(update) = self.seen
+        if let StatementClue::Update(update) = self.clue
             && secrecy == Secrecy::Certain
             && outline.before(at).text == "="
         {
@@ -358,12 +439,14 @@ impl<'a> Search<'a> {
         }
         let outline = &self.outline;
         let after = if outline.at(at + 1).text == "::" { at + 3 } else { at + 1 };
-        let owner = outline.owner(at);
-        let is_set_member = owner.is_word("in")
-            || outline.parent(at).is_some_and(|array| outline.owner(array).is_any_word(&["any", "all"]));
+        let before_bracket = outline.before_bracket(at);
+        let is_set_member = before_bracket.is_word("in")
+            || outline
+                .parent(at)
+                .is_some_and(|array| outline.before_bracket(array).is_any_word(&["any", "all"]));
         let is_paired = outline.at(after).text == "," && outline.parent(at).is_some() && !is_set_member;
         let counts_in_pair =
-            secrecy > Secrecy::Possible || owner.is_word("set_config") || name.contains(['.', '-']);
+            secrecy > Secrecy::Possible || before_bracket.is_word("set_config") || name.contains(['.', '-']);
         if is_paired && counts_in_pair {
             self.hide_constants(self.outline.expression_from(after + 1));
         } else if secrecy == Secrecy::Certain
@@ -374,32 +457,23 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Hides a string that holds a credential, with those joined to it. In a body of SQL, hides only
+    /// the secrets.
     fn check_string(&mut self, at: usize) {
         if self.marks[at].is_joined {
             return;
         }
         let joined = self.join_strings(at);
         let usage = self.usage(at);
-        if usage == Usage::Data && !is_suspect(&joined.value) {
+        if usage == TextUsage::Data && !is_suspect(&joined.value) {
             return;
         }
         let outline = &self.outline;
         let token = outline.at(at);
         let ending = self.ending_of(&outline.before(joined.tokens.end));
-        // The arguments after these are put into the string.
-        let is_format = outline.owner(at).is_any_word(&["format", "replace", "concat_ws"])
-            || outline.before(at).is_any_word(&[
-                "raise",
-                "exception",
-                "warning",
-                "notice",
-                "info",
-                "log",
-                "debug",
-            ])
-            || outline.at(joined.tokens.end).is_word("using");
-        let is_body = token.kind == Kind::DollarText && joined.tokens.len() == 1 && !is_format;
-        if is_body && usage == Usage::Data && is_sql_body(&joined.value) {
+        let is_format = self.is_format_string(&joined.tokens);
+        let is_body = token.kind == TokenKind::DollarText && joined.tokens.len() == 1 && !is_format;
+        if is_body && usage == TextUsage::Data && is_sql_body(&joined.value) {
             let start = token.start + dollar_body(token.text).0;
             let found = find_in_sql(&joined.value, ending, self.depth + 1);
             self.secrets.extend(found.into_iter().map(|secret| start + secret.start..start + secret.end));
@@ -409,9 +483,17 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn join_strings(&mut self, first: usize) -> Joined<'a> {
+    /// Whether the arguments after these joined strings are put into them.
+    fn is_format_string(&self, strings: &Range<usize>) -> bool {
+        self.outline.before_bracket(strings.start).is_any_word(&["format", "replace", "concat_ws"])
+            || self.outline.before(strings.start).is_any_word(&RAISE_WORDS)
+            || self.outline.at(strings.end).is_word("using")
+    }
+
+    /// Joins the string at a token with those that are concatenated to it, and marks these as searched.
+    fn join_strings(&mut self, first: usize) -> JoinedStrings<'a> {
         let outline = &self.outline;
-        let in_concat = outline.owner(first).is_word("concat");
+        let in_concat = outline.before_bracket(first).is_word("concat");
         let joins = |token: Token| token.text == "||" || (in_concat && token.text == ",");
         let mut value = literal::value(&outline.at(first), self.backslash);
         let mut at = first + 1;
@@ -424,7 +506,7 @@ impl<'a> Search<'a> {
                 at += 1;
             } else if joins(token) {
                 at += 1;
-            } else if token.text == "::" && outline.at(at + 1).kind == Kind::Word {
+            } else if token.text == "::" && outline.at(at + 1).kind == TokenKind::Word {
                 at += 2;
             } else if joins(previous) && !outline.expression_from(at).is_empty() {
                 value.to_mut().push_str(UNKNOWN_OPERAND);
@@ -433,53 +515,56 @@ impl<'a> Search<'a> {
                     at = outline.next_sibling(at);
                 }
             } else {
-                return Joined { value, tokens: first..at };
+                return JoinedStrings { value, tokens: first..at };
             }
         }
     }
 
-    fn usage(&self, string: usize) -> Usage {
+    /// What the string at a token is for, by the words before it.
+    fn usage(&self, string: usize) -> TextUsage {
         let previous = self.outline.before(string);
         let is_configuration = previous.is_any_word(&["program", "connection"])
-            || (self.seen == Seen::ExternalTable && previous.is_word("execute"))
-            || (self.seen == Seen::Setting && (previous.text == "=" || previous.is_word("to")))
-            || self.outline.owner(string).is_any_word(&["location", "options", "set_config"]);
-        if is_configuration { Usage::Configuration } else { Usage::Data }
+            || (self.clue == StatementClue::ExternalTable && previous.is_word("execute"))
+            || (self.clue == StatementClue::Setting && (previous.text == "=" || previous.is_word("to")))
+            || self.outline.before_bracket(string).is_any_word(&["location", "options", "set_config"]);
+        if is_configuration { TextUsage::Configuration } else { TextUsage::Data }
     }
 
     /// Whether the text was cut inside this string or comment.
-    fn ending_of(&self, token: &Token) -> Ending {
-        let is_cut = self.ending == Ending::Cut
+    fn ending_of(&self, token: &Token) -> TextEnding {
+        let is_cut = self.ending == TextEnding::Cut
             && token.end() == self.sql.len()
             && token.is_unterminated(self.backslash);
-        if is_cut { Ending::Cut } else { Ending::Whole }
+        if is_cut { TextEnding::Cut } else { TextEnding::Whole }
     }
 
     /// Whether the content of a string or a comment has a credential, read as text or as SQL.
-    fn holds_secret(&self, content: &str, usage: Usage, ending: Ending) -> bool {
+    fn holds_secret(&self, content: &str, usage: TextUsage, ending: TextEnding) -> bool {
         text::find(content, usage, ending).is_some()
             || (is_suspect(content)
                 && !find_in_sql(&fill_placeholders(content), ending, self.depth + 1).is_empty())
     }
 
+    /// Hides the whole content of a comment that holds a credential.
     fn check_comment(&mut self, comment: &Token) {
         let inside = &comment.text[2..];
         let inside =
             if comment.text.starts_with("/*") { inside.strip_suffix("*/").unwrap_or(inside) } else { inside };
         // A rule of dashes would be one comment inside another.
         let content = inside.trim_start_matches('-');
-        if is_suspect(content) && self.holds_secret(content, Usage::Data, self.ending_of(comment)) {
+        if is_suspect(content) && self.holds_secret(content, TextUsage::Data, self.ending_of(comment)) {
             self.secrets.push(comment.start + 2..comment.start + 2 + inside.len());
         }
     }
 
+    /// All the secrets: those found directly, and the constants in the marked ranges.
     fn finish(mut self) -> Vec<Range<usize>> {
         let mut strings_until = 0;
         let mut numbers_until = 0;
         for (at, (token, marks)) in self.outline.tokens.iter().zip(&self.marks).enumerate() {
             strings_until = marks.hide_strings_until.max(strings_until);
             numbers_until = marks.hide_numbers_until.max(numbers_until);
-            let is_long_number = token.kind == Kind::Number && token.text.len() >= MIN_SECRET_DIGITS;
+            let is_long_number = token.kind == TokenKind::Number && token.text.len() >= MIN_SECRET_DIGITS;
             if (token.is_string() && at < strings_until) || (is_long_number && at < numbers_until) {
                 self.secrets.push(token.start..token.end());
             }
@@ -490,6 +575,6 @@ impl<'a> Search<'a> {
 
 /// Whether a dollar-quoted string is SQL or PL/pgSQL, and not a command or a body in another language.
 fn is_sql_body(body: &str) -> bool {
-    let first = tokens(body, Backslash::Plain).find(|token| token.kind != Kind::Comment);
-    first.is_some_and(|first| first.text == "<<" || is_among(first.text, BODY_STARTS))
+    let first = tokens(body, Backslash::Plain).find(|token| token.kind != TokenKind::Comment);
+    first.is_some_and(|first| first.text == "<<" || is_among(first.text, SQL_BODY_STARTS))
 }

@@ -1,3 +1,5 @@
+//! Tests that credentials are masked and that ordinary statements are not.
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use crate::sql::{
@@ -126,7 +128,7 @@ fn only_the_secret_is_masked_and_the_shape_is_kept() {
         let masked = analyze(sql);
         assert_eq!(&*masked.text, expected);
         let mut unmasked_template = String::new();
-        crate::sql::template::write(sql, crate::sql::Ending::Whole, &mut unmasked_template);
+        crate::sql::template::write(sql, crate::sql::ending::TextEnding::Whole, &mut unmasked_template);
         assert_eq!(*masked.shape.template, unmasked_template);
     }
 }

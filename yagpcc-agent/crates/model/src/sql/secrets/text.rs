@@ -6,10 +6,10 @@ use regex::bytes::Regex;
 
 use super::{
     literal::without_escapes,
+    matching::pattern,
     names::{Secrecy, secrecy},
-    pattern,
 };
-use crate::sql::Ending;
+use crate::sql::ending::TextEnding;
 
 /// Matches in every text in which this module finds a credential that has no secret name.
 pub const HINT: &str = concat!(
@@ -48,7 +48,7 @@ const FORMS: [&str; 21] = [
 
 /// What a text is for, as far as the SQL around it tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Usage {
+pub enum TextUsage {
     /// It may be anything, prose and SQL included.
     Data,
     /// It is a command, a location, an option or a setting. Weaker signs count there.
@@ -56,7 +56,7 @@ pub enum Usage {
 }
 
 /// Where the first credential begins, or a place before that.
-pub fn find(text: &str, usage: Usage, ending: Ending) -> Option<usize> {
+pub fn find(text: &str, usage: TextUsage, ending: TextEnding) -> Option<usize> {
     let as_written = find_undisguised(text, usage, ending);
     let Some(first_escape) = text.find(['%', '\\']) else { return as_written };
     if as_written.is_some_and(|start| start <= first_escape) {
@@ -67,7 +67,8 @@ pub fn find(text: &str, usage: Usage, ending: Ending) -> Option<usize> {
     decoded.map(|start| start.min(first_escape)).or(as_written)
 }
 
-fn find_undisguised(text: &str, usage: Usage, ending: Ending) -> Option<usize> {
+/// Where the first credential begins, without decoding any escapes.
+fn find_undisguised(text: &str, usage: TextUsage, ending: TextEnding) -> Option<usize> {
     static FORM: LazyLock<Regex> =
         LazyLock::new(|| pattern(&FORMS.map(|form| format!("(?:{form})")).join("|")));
     static LOGIN: LazyLock<Regex> = LazyLock::new(|| pattern(r"[^\s:]+:[^\s/]+@"));
@@ -75,35 +76,38 @@ fn find_undisguised(text: &str, usage: Usage, ending: Ending) -> Option<usize> {
         LazyLock::new(|| pattern(r"://[^/@\s]*(:\S*)?$|jdbc:oracle:\w+:[^@\s]*$"));
     let start_of = |form: &Regex| form.find(text.as_bytes()).map(|found| found.start());
     let mut starts = vec![start_of(&FORM), find_named(text, usage)];
-    if usage == Usage::Configuration {
+    if usage == TextUsage::Configuration {
         starts.push(start_of(&LOGIN));
     }
-    if ending == Ending::Cut {
+    if ending == TextEnding::Cut {
         starts.push(start_of(&CUT_LOGIN));
     }
     starts.into_iter().flatten().min().map(|start| text.floor_char_boundary(start))
 }
 
 /// Where the first value begins whose name is a credential's.
-fn find_named(text: &str, usage: Usage) -> Option<usize> {
+fn find_named(text: &str, usage: TextUsage) -> Option<usize> {
     static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"[\w.-]+"));
     NAME.find_iter(text.as_bytes()).find_map(|found| {
-        let named =
-            Named { before: &text[..found.start()], name: &text[found.range()], after: &text[found.end()..] };
-        Some(found.end() + named.separator(usage)?)
+        let named = NameInText {
+            before: &text[..found.start()],
+            name: &text[found.range()],
+            after: &text[found.end()..],
+        };
+        Some(found.end() + named.separator_len(usage)?)
     })
 }
 
 /// A name, with all the text on either side of it.
-struct Named<'a> {
+struct NameInText<'a> {
     before: &'a str,
     name: &'a str,
     after: &'a str,
 }
 
-impl Named<'_> {
+impl NameInText<'_> {
     /// If a credential follows the name, the length of what stands between them.
-    fn separator(&self, usage: Usage) -> Option<usize> {
+    fn separator_len(&self, usage: TextUsage) -> Option<usize> {
         static EQUALS: LazyLock<Regex> = LazyLock::new(|| pattern(r#"^[\\"'\]]*\s*(=>?|:=)"#));
         static COLON: LazyLock<Regex> = LazyLock::new(|| pattern(r#"^[\\"']*\s*::?"#));
         static MARKUP: LazyLock<Regex> =
@@ -117,18 +121,19 @@ impl Named<'_> {
         }
         let secrecy = secrecy(self.name)?;
         let is_flag = self.name.starts_with('-');
-        let is_configuration = usage == Usage::Configuration;
+        let is_configuration = usage == TextUsage::Configuration;
         if let Some(length) = length_of(&EQUALS) {
-            let counts = match secrecy {
+            let is_credential = match secrecy {
                 Secrecy::Certain => true,
                 Secrecy::Likely => self.after.starts_with('='),
                 Secrecy::Possible => self.before.ends_with(['?', '&', ';']) || self.is_shell_variable(),
             };
-            return (counts || is_flag || is_configuration).then_some(length);
+            return if is_credential || is_flag || is_configuration { Some(length) } else { None };
         }
         if let Some(length) = length_of(&COLON) {
             let is_cast = self.after[..length].ends_with("::");
-            return (!is_cast && (secrecy > Secrecy::Possible || is_configuration)).then_some(length);
+            let is_credential = !is_cast && (secrecy > Secrecy::Possible || is_configuration);
+            return if is_credential { Some(length) } else { None };
         }
         let is_element =
             self.before.ends_with(['<', ':']) && self.after.starts_with('>') && self.after.len() > 1;
@@ -136,14 +141,14 @@ impl Named<'_> {
             return Some(1);
         }
         let precedes_word = self.after.starts_with(|next: char| next.is_ascii_whitespace());
-        let counts = match secrecy {
+        let is_credential = match secrecy {
             Secrecy::Certain => is_flag || is_configuration || length_of(&QUOTE).is_some(),
             Secrecy::Likely | Secrecy::Possible => is_flag,
         };
-        (precedes_word && counts).then_some(1)
+        if precedes_word && is_credential { Some(1) } else { None }
     }
 
-    /// Whether it is a header given to curl or wget, other than those that describe the content.
+    /// Whether the name is a header given to curl or wget, other than those that describe the content.
     fn is_custom_header(&self) -> bool {
         static HARMLESS: LazyLock<Regex> = LazyLock::new(|| pattern("^(accept|content-|user-agent$|host$)"));
         if !self.after.starts_with(':') {
@@ -153,7 +158,7 @@ impl Named<'_> {
         (option.ends_with(" -H") || option.ends_with(" --header")) && !HARMLESS.is_match(self.name.as_bytes())
     }
 
-    /// Whether it is like `STORAGE_KEY=abc`, and unlike SQL in either case.
+    /// Whether the name and its value are like `STORAGE_KEY=abc`, and unlike SQL in either case.
     fn is_shell_variable(&self) -> bool {
         static VALUE: LazyLock<Regex> = LazyLock::new(|| pattern(r#"^=["']?[\w+/-]*(?-i:[a-z])"#));
         !self.name.contains(|letter: char| letter.is_ascii_lowercase())

@@ -1,0 +1,112 @@
+//! Analyses each statement's text, and caches the shapes so that a repeated statement costs little.
+
+use std::{borrow::Cow, sync::Arc};
+
+use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    ending::TextEnding,
+    fingerprint::fingerprint,
+    secrets::{self, HiddenWords, mask_plan},
+    split::statement_ranges,
+    template,
+    text::{Shape, SqlText},
+};
+
+/// Shapes are shared through a cache, which starts over when its templates pass this size.
+const MAX_CACHE_BYTES: usize = 2 << 20;
+/// What a cache entry is reckoned to take, apart from its template.
+const BYTES_PER_ENTRY: usize = 96;
+
+/// Turns the text that a client sent into a [`SqlText`].
+pub struct Analyzer {
+    /// Whether the template is served in place of the text.
+    redact_constants: bool,
+    /// The template of the statement being analysed. The buffer is reused.
+    template: String,
+    shapes_by_id: HashMap<u64, Arc<Shape>>,
+    /// The shapes of single statements with nothing to hide, which need not be tokenised again.
+    shapes_by_fingerprint: HashMap<u128, Arc<Shape>>,
+    fingerprint_buffer: Vec<u8>,
+    cached_bytes: usize,
+}
+
+impl Analyzer {
+    /// An analyzer with an empty cache. With `redact_constants`, the template stands in for the text.
+    pub fn new(redact_constants: bool) -> Self {
+        Self {
+            redact_constants,
+            template: String::new(),
+            shapes_by_id: HashMap::default(),
+            shapes_by_fingerprint: HashMap::default(),
+            fingerprint_buffer: Vec::new(),
+            cached_bytes: 0,
+        }
+    }
+
+    /// Masks a text and finds its shape. `cut` says that the statement goes on past the end of `sql`.
+    pub fn analyze(&mut self, sql: &str, cut: bool) -> SqlText {
+        let fingerprint =
+            if self.redact_constants { None } else { fingerprint(sql, &mut self.fingerprint_buffer) };
+        if let Some(fingerprint) = fingerprint
+            && let Some(shape) = self.shapes_by_fingerprint.get(&fingerprint)
+        {
+            return SqlText {
+                text: sql.into(),
+                shape: Arc::clone(shape),
+                cut,
+                masked: false,
+                hidden: HiddenWords::default(),
+                several: false,
+            };
+        }
+        if self.cached_bytes > MAX_CACHE_BYTES {
+            self.shapes_by_id.clear();
+            self.shapes_by_fingerprint.clear();
+            self.cached_bytes = 0;
+        }
+        let ending = TextEnding::from_cut(cut);
+        let is_suspect = secrets::is_suspect(sql);
+        let secrets = if is_suspect { secrets::find(sql, ending) } else { Vec::new() };
+        let text = secrets::replace(sql, &secrets);
+        // The template is made of the masked text, since a password without the right quotes looks like
+        // a name.
+        let findings = template::write(&text, ending, &mut self.template);
+        let shape = self.intern_shape();
+        if let Some(fingerprint) = fingerprint
+            && !is_suspect
+            && !findings.inner_semicolon
+        {
+            self.shapes_by_fingerprint.insert(fingerprint, Arc::clone(&shape));
+            self.cached_bytes += BYTES_PER_ENTRY;
+        }
+        SqlText {
+            several: findings.inner_semicolon && statement_ranges(&text).len() > 1,
+            text: if self.redact_constants { self.template.as_str().into() } else { text.into() },
+            shape,
+            cut,
+            masked: self.redact_constants || !secrets.is_empty(),
+            hidden: HiddenWords::of(sql, &secrets),
+        }
+    }
+
+    /// A plan as EXPLAIN prints it, with its credentials masked. `None` if no constant may show.
+    pub fn conceal<'a>(&self, plan: &'a str) -> Option<Cow<'a, str>> {
+        if self.redact_constants { None } else { Some(mask_plan(plan)) }
+    }
+
+    /// The shared shape of the template that was last written.
+    fn intern_shape(&mut self) -> Arc<Shape> {
+        let id = if self.template.is_empty() { 0 } else { xxh3_64(self.template.as_bytes()) };
+        if let Some(shape) = self.shapes_by_id.get(&id)
+            && *shape.template == self.template
+        {
+            return Arc::clone(shape);
+        }
+        self.cached_bytes += self.template.len() + BYTES_PER_ENTRY;
+        let shape = Arc::new(Shape { id, template: self.template.as_str().into() });
+        self.shapes_by_id.insert(id, Arc::clone(&shape));
+        shape
+    }
+}

@@ -1,0 +1,119 @@
+//! A statement's text after analysis: masked, with its shape.
+
+use std::{borrow::Cow, sync::Arc};
+
+use super::{
+    ending::TextEnding,
+    secrets::{self, HiddenWords},
+};
+
+/// What statements that differ only in constants and layout have in common.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Shape {
+    /// The hash of the template, served as `query_id`. It is 0 for an empty template.
+    pub id: u64,
+    /// The statement in lower case and uniform spacing, with a placeholder for each constant.
+    pub template: Box<str>,
+}
+
+/// A statement's text as it is served.
+#[derive(Clone, Debug, Default)]
+pub struct SqlText {
+    /// The text with its credentials masked, or the template if constants are redacted.
+    pub text: Arc<str>,
+    pub shape: Arc<Shape>,
+    /// The statement goes on past the end of `text`.
+    pub cut: bool,
+    /// Something in the text was hidden.
+    pub masked: bool,
+    /// The words of the statement's credentials, by which an error message that repeats one is recognised.
+    pub hidden: HiddenWords,
+    /// The text holds more than one statement.
+    pub several: bool,
+}
+
+impl SqlText {
+    /// Whether any statement in the text is a `DECLARE`.
+    pub fn declares_cursor(&self) -> bool {
+        let mut statements = self.shape.template.split(';');
+        statements.any(|text| {
+            text.trim_start().get(..8).is_some_and(|start| start.eq_ignore_ascii_case("declare "))
+        })
+    }
+
+    /// Whether the text could not be read at all.
+    pub fn is_missing(&self) -> bool {
+        self.text.is_empty()
+    }
+
+    /// The memory that the text, the template and the hidden words take.
+    pub fn bytes(&self) -> usize {
+        self.text.len() + self.shape.template.len() + self.hidden.bytes()
+    }
+
+    /// Whether both can be the same statement, allowing for either being cut.
+    pub fn matches(&self, other: &Self) -> bool {
+        self.text == other.text || self.is_start_of(other) || other.is_start_of(self)
+    }
+
+    /// Whether this text is cut, and `whole` could be what it was cut from.
+    fn is_start_of(&self, whole: &Self) -> bool {
+        if !self.cut {
+            return false;
+        }
+        // What lies past the cut can decide whether a string is masked, so both are compared up to the
+        // first mask.
+        let mut compared = self.text.len();
+        for sql in [self, whole] {
+            if sql.masked
+                && let Some(first_mask) = sql.text.find(secrets::MASK)
+            {
+                compared = compared.min(first_mask);
+            }
+        }
+        whole.text.as_bytes().starts_with(&self.text.as_bytes()[..compared])
+    }
+
+    /// Whether the statement selects one constant, with or without a cast, and nothing else.
+    fn selects_lone_constant(&self) -> bool {
+        let Some(rest) = self.shape.template.strip_prefix("select $1") else { return false };
+        rest.is_empty() || (rest.starts_with("::") && !rest.contains(" from "))
+    }
+
+    /// This text as that of a statement that runs inside `outer`.
+    ///
+    /// A function runs its expressions without the names that they are assigned to. So all strings are
+    /// masked if the outer statement has a credential, and so is a string that is selected by itself.
+    #[must_use]
+    pub fn inside(self, outer: &Self) -> Self {
+        if !outer.hidden.has_secrets() && !self.selects_lone_constant() {
+            return self;
+        }
+        let strings = secrets::all_strings(&self.text, TextEnding::from_cut(self.cut));
+        Self {
+            text: secrets::replace(&self.text, &strings).into(),
+            // The outer one's credentials can also come as parameters, and show in an error or a plan.
+            masked: self.masked || outer.masked || !strings.is_empty(),
+            hidden: self.hidden.union(&outer.hidden),
+            ..self
+        }
+    }
+
+    /// An error message about this statement, without credentials and without the quoted values that
+    /// the text hides. A syntax error can also quote a password from beyond a cut, or from SQL that a
+    /// function built.
+    pub fn censor<'a>(&self, message: &'a str, is_syntax_error: bool) -> Cow<'a, str> {
+        let quotes_other_text =
+            || secrets::quoted_part(message).is_some_and(|part| !self.text.contains(&message[part]));
+        let quotes = if self.masked
+            || self.is_missing()
+            || (is_syntax_error && quotes_other_text())
+            || secrets::may_quote_secret_parameter(&self.text, message)
+        {
+            secrets::Quotes::Hide
+        } else {
+            secrets::Quotes::Keep
+        };
+        secrets::mask_message(message, quotes, &self.hidden)
+    }
+}
