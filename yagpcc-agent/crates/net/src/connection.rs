@@ -1,4 +1,5 @@
-//! An accepted connection that its listener's [`Limit`] can close, and what its requests know of it.
+//! An accepted connection that its listener's [`ConnectionLimiter`] can close, and what its requests
+//! know of it.
 
 use std::{
     io,
@@ -19,7 +20,7 @@ use tonic::{
     transport::server::{Connected, TlsConnectInfo},
 };
 
-use crate::limit::{Close, ConnectionId, FIRST_REQUEST_WITHIN, Limit, Origin, Standing};
+use crate::limit::{Close, ConnectionId, ConnectionLimiter, FIRST_REQUEST_TIMEOUT, Origin, TrustLevel};
 
 /// What a listener accepts.
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {
@@ -44,10 +45,11 @@ impl Socket for UnixStream {
 pub struct Peer {
     origin: Origin,
     id: ConnectionId,
-    limit: Arc<Limit>,
+    limiter: Arc<ConnectionLimiter>,
 }
 
 impl Peer {
+    /// Who is at the other end of the connection that a request came on.
     pub fn origin<T>(request: &Request<T>) -> Option<Origin> {
         request.extensions().get::<Self>().map(|peer| peer.origin)
     }
@@ -60,24 +62,26 @@ impl Peer {
     /// Lets the request's connection stay, however long it is idle. It gives no later request any right.
     pub fn note_authenticated<T>(request: &Request<T>) {
         if let Some(peer) = request.extensions().get::<Self>() {
-            peer.limit.raise(peer.id, Standing::Authenticated);
+            peer.limiter.raise_trust(peer.id, TrustLevel::Authenticated);
         }
     }
 
+    /// Notes that a whole request has arrived, so that the connection is neither silent nor idle.
     pub(super) fn note_request(&self) {
-        self.limit.raise(self.id, Standing::Anonymous);
+        self.limiter.raise_trust(self.id, TrustLevel::Anonymous);
     }
 }
 
-struct Shared<S> {
-    /// `None` once the limit has closed it.
+/// A socket that both its serving task and the limiter can reach.
+struct SharedSocket<S> {
+    /// The socket, or `None` once the limiter has closed it.
     socket: Option<S>,
     /// The task that serves the connection, which does both its reading and its writing.
     task: Waker,
 }
 
-impl<S: Send> Close for Mutex<Shared<S>> {
-    /// The descriptor is closed here and not by the task, so that a flood cannot outrun the limit.
+impl<S: Send> Close for Mutex<SharedSocket<S>> {
+    /// Closes the descriptor here and not in the task, so that a flood cannot outrun the limit.
     fn close(&self) {
         let mut shared = self.lock();
         shared.socket = None;
@@ -85,24 +89,26 @@ impl<S: Send> Close for Mutex<Shared<S>> {
     }
 }
 
-pub struct Connection<S> {
-    shared: Arc<Mutex<Shared<S>>>,
+/// An accepted connection. It holds a place in its listener's limiter until it is dropped.
+pub struct LimitedConnection<S> {
+    shared: Arc<Mutex<SharedSocket<S>>>,
     peer: Peer,
     /// When its first request is due. `None` once that time has passed.
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S: Socket> Connection<S> {
-    pub fn admit(socket: S, limit: &Arc<Limit>) -> io::Result<Self> {
+impl<S: Socket> LimitedConnection<S> {
+    /// Enters a new connection in the limiter, which may close another to make room.
+    pub fn admit(socket: S, limiter: &Arc<ConnectionLimiter>) -> io::Result<Self> {
         let origin = socket.origin()?;
-        let shared = Arc::new(Mutex::new(Shared { socket: Some(socket), task: Waker::noop().clone() }));
-        let id = limit.admit(origin, Arc::<Mutex<Shared<S>>>::downgrade(&shared));
-        // The kernel has authenticated these two already.
+        let shared = Arc::new(Mutex::new(SharedSocket { socket: Some(socket), task: Waker::noop().clone() }));
+        let id = limiter.admit(origin, Arc::<Mutex<SharedSocket<S>>>::downgrade(&shared));
+        // The kernel has already authenticated root and the agent's own user.
         if matches!(origin, Origin::Local { uid, .. } if uid == 0 || uid == nix::unistd::geteuid().as_raw()) {
-            limit.raise(id, Standing::Authenticated);
+            limiter.raise_trust(id, TrustLevel::Authenticated);
         }
-        let peer = Peer { origin, id, limit: Arc::clone(limit) };
-        Ok(Self { shared, peer, deadline: Some(Box::pin(sleep(FIRST_REQUEST_WITHIN))) })
+        let peer = Peer { origin, id, limiter: Arc::clone(limiter) };
+        Ok(Self { shared, peer, deadline: Some(Box::pin(sleep(FIRST_REQUEST_TIMEOUT))) })
     }
 
     /// Polls an operation on the socket, and fails if that has been closed.
@@ -113,7 +119,7 @@ impl<S: Socket> Connection<S> {
     ) -> Poll<io::Result<T>> {
         if self.deadline.as_mut().is_some_and(|deadline| deadline.as_mut().poll(cx).is_ready()) {
             self.deadline = None;
-            self.peer.limit.close_if_silent(self.peer.id);
+            self.peer.limiter.close_if_silent(self.peer.id);
         }
         let mut shared = self.shared.lock();
         shared.task.clone_from(cx.waker());
@@ -124,13 +130,13 @@ impl<S: Socket> Connection<S> {
     }
 }
 
-impl<S> Drop for Connection<S> {
+impl<S> Drop for LimitedConnection<S> {
     fn drop(&mut self) {
-        self.peer.limit.release(self.peer.id);
+        self.peer.limiter.release(self.peer.id);
     }
 }
 
-impl<S> Connected for Connection<S> {
+impl<S> Connected for LimitedConnection<S> {
     type ConnectInfo = Peer;
 
     fn connect_info(&self) -> Peer {
@@ -138,7 +144,7 @@ impl<S> Connected for Connection<S> {
     }
 }
 
-impl<S: Socket> AsyncRead for Connection<S> {
+impl<S: Socket> AsyncRead for LimitedConnection<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -148,7 +154,7 @@ impl<S: Socket> AsyncRead for Connection<S> {
     }
 }
 
-impl<S: Socket> AsyncWrite for Connection<S> {
+impl<S: Socket> AsyncWrite for LimitedConnection<S> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_socket(cx, |socket, cx| socket.poll_write(cx, bytes))
     }

@@ -1,6 +1,6 @@
-//! How many connections a listener holds, and which one is closed when another arrives.
+//! A listener's open connections, and which one is closed when another arrives.
 //!
-//! No newcomer is turned away, because nobody can tell yet whether it has a token. When a listener is
+//! No new connection is turned away, because nobody can tell yet whether it has a token. When a listener is
 //! full, it closes a connection that has not authenticated. Those are grouped by who opened them and
 //! by whether they have sent a request, and the largest group loses its least recently used one. So a
 //! flood displaces itself, and not another user, another host, or a health checker beside it.
@@ -17,50 +17,20 @@ use std::{
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 
-use crate::Throttle;
+use crate::{
+    quota::{NEW_CONNECTION_RESERVE, Quota},
+    throttle::Throttle,
+};
 
 /// A connection that has sent no whole request this long after it was accepted is closed.
-pub const FIRST_REQUEST_WITHIN: Duration = Duration::from_secs(10);
-
-/// The limit on open files is divided into this many shares.
-const SHARES: usize = 64;
-
-/// One place in this many is kept for newcomers, however many clients have authenticated.
-const KEPT_FOR_NEWCOMERS: usize = 8;
-
-/// How many connections one listener may hold.
-#[derive(Clone, Copy)]
-pub struct Quota {
-    /// The listener, as the log names it.
-    name: &'static str,
-    connections: usize,
-    /// Under a low limit on open files it gets only these shares. A quarter of all is left for collecting.
-    shares: usize,
-}
-
-impl Quota {
-    pub const SOCKET: Self = Self { name: "yagpcc.sock", connections: 1152, shares: 4 };
-    pub const SOCKET_FILE: Self = Self { name: "--socket-file", connections: 1152, shares: 8 };
-    pub const API: Self = Self { name: "--listen", connections: 1152, shares: 8 };
-    pub const CONSOLE: Self = Self { name: "--http", connections: 512, shares: 2 };
-    pub const PING: Self = Self { name: "--ping", connections: 128, shares: 1 };
-    pub const UPSTREAM: Self = Self { name: "--upstream-listen", connections: 128, shares: 1 };
-    /// Two for each host, and some that are about to be found dead.
-    pub const CLUSTER: Self = Self { name: "--cluster-listen", connections: 14_336, shares: 24 };
-
-    fn capacity(self, max_open_files: usize) -> usize {
-        self.connections.min(max_open_files / SHARES * self.shares).max(KEPT_FOR_NEWCOMERS)
-    }
-}
+pub const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The other end of a connection.
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
-    /// On a Unix socket.
-    Local {
-        uid: u32,
-        pid: i32,
-    },
+    /// A process on a Unix socket.
+    Local { uid: u32, pid: i32 },
+    /// A TCP client.
     Remote(SocketAddr),
 }
 
@@ -75,19 +45,20 @@ impl fmt::Display for Origin {
 
 /// What a connection has shown of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Standing {
+pub enum TrustLevel {
     /// It has sent no whole request.
     Silent,
-    /// It has sent one, such as a health check.
+    /// It has sent a request without authenticating, such as a health check.
     Anonymous,
-    /// It is never closed to make room.
+    /// It has proved who it is, and is never closed to make room.
     Authenticated,
 }
 
+/// Connections with one origin and one trust level, which displace each other first.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Group {
-    User(u32, Standing),
-    Host(IpAddr, Standing),
+enum EvictionGroup {
+    User(u32, TrustLevel),
+    Host(IpAddr, TrustLevel),
 }
 
 /// A connection that can be closed from another task.
@@ -95,19 +66,20 @@ pub trait Close: Send + Sync {
     fn close(&self);
 }
 
-struct Entry {
+/// What a limiter knows of one connection.
+struct OpenConnection {
     origin: Origin,
-    standing: Standing,
+    trust: TrustLevel,
     /// The table's clock at its last request, or when it was accepted.
     last_used: u64,
     connection: Weak<dyn Close>,
 }
 
-impl Entry {
-    const fn group(&self) -> Group {
+impl OpenConnection {
+    const fn group(&self) -> EvictionGroup {
         match self.origin {
-            Origin::Local { uid, .. } => Group::User(uid, self.standing),
-            Origin::Remote(address) => Group::Host(address.ip(), self.standing),
+            Origin::Local { uid, .. } => EvictionGroup::User(uid, self.trust),
+            Origin::Remote(address) => EvictionGroup::Host(address.ip(), self.trust),
         }
     }
 
@@ -121,26 +93,29 @@ impl Entry {
 /// Names a connection among its listener's.
 pub type ConnectionId = u64;
 
+/// A listener's connections, indexed for eviction.
 #[derive(Default)]
-struct Table {
+struct ConnectionTable {
     /// Counts connections and requests, and so puts them in order.
     clock: u64,
-    entries: HashMap<ConnectionId, Entry>,
+    entries: HashMap<ConnectionId, OpenConnection>,
     /// The connections that have not authenticated, by `last_used`. No group is empty.
-    groups: HashMap<Group, BTreeMap<u64, ConnectionId>>,
+    groups: HashMap<EvictionGroup, BTreeMap<u64, ConnectionId>>,
+    /// How many of the connections have authenticated.
     authenticated: usize,
     evictions: Throttle,
     timeouts: Throttle,
 }
 
-impl Table {
+impl ConnectionTable {
+    /// Advances the clock, and returns its new value.
     fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
     }
 
-    fn insert(&mut self, id: ConnectionId, entry: Entry) {
-        if entry.standing == Standing::Authenticated {
+    fn insert(&mut self, id: ConnectionId, entry: OpenConnection) {
+        if entry.trust == TrustLevel::Authenticated {
             self.authenticated += 1;
         } else {
             self.groups.entry(entry.group()).or_default().insert(entry.last_used, id);
@@ -148,9 +123,9 @@ impl Table {
         self.entries.insert(id, entry);
     }
 
-    fn remove(&mut self, id: ConnectionId) -> Option<Entry> {
+    fn remove(&mut self, id: ConnectionId) -> Option<OpenConnection> {
         let entry = self.entries.remove(&id)?;
-        if entry.standing == Standing::Authenticated {
+        if entry.trust == TrustLevel::Authenticated {
             self.authenticated -= 1;
         } else if let Some(members) = self.groups.get_mut(&entry.group()) {
             members.remove(&entry.last_used);
@@ -161,8 +136,9 @@ impl Table {
         Some(entry)
     }
 
-    /// Removes the least recently used connection of the largest group.
-    fn evict(&mut self) -> Option<Entry> {
+    /// Removes the least recently used connection of the largest group. Of equal groups, the one with the
+    /// oldest connection loses it.
+    fn evict(&mut self) -> Option<OpenConnection> {
         let largest =
             self.groups.values().max_by_key(|members| (members.len(), Reverse(members.keys().next())))?;
         let id = *largest.values().next()?;
@@ -170,14 +146,15 @@ impl Table {
     }
 }
 
-/// The open connections of one listener.
-pub struct Limit {
+/// Keeps one listener's open connections within its quota.
+pub struct ConnectionLimiter {
     name: &'static str,
     capacity: usize,
-    table: Mutex<Table>,
+    table: Mutex<ConnectionTable>,
 }
 
-impl Limit {
+impl ConnectionLimiter {
+    /// A limiter whose capacity is what the quota allows under the current limit on open files.
     pub fn new(quota: Quota) -> Arc<Self> {
         let max_open_files = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
         let capacity = quota.capacity(max_open_files.try_into().unwrap_or(usize::MAX));
@@ -189,7 +166,7 @@ impl Limit {
         let mut table = self.table.lock();
         let evicted = if table.entries.len() < self.capacity { None } else { table.evict() };
         let id = table.tick();
-        table.insert(id, Entry { origin, standing: Standing::Silent, last_used: id, connection });
+        table.insert(id, OpenConnection { origin, trust: TrustLevel::Silent, last_used: id, connection });
         let Some(evicted) = evicted else { return id };
         let total = table.evictions.count(Instant::now());
         drop(table);
@@ -206,14 +183,15 @@ impl Limit {
         id
     }
 
-    /// Notes that a connection has been used, and raises its standing. An authenticated one that
-    /// would take a newcomers' place stays anonymous: it is served, but can be closed to make room.
-    pub fn raise(&self, id: ConnectionId, standing: Standing) {
+    /// Notes that a connection has been used, and raises its trust level. An authenticated one that
+    /// would take a place reserved for new ones stays anonymous: it is served, but can be closed to
+    /// make room.
+    pub fn raise_trust(&self, id: ConnectionId, trust: TrustLevel) {
         let mut table = self.table.lock();
         let Some(mut entry) = table.remove(id) else { return };
-        let has_room = table.authenticated < self.capacity - self.capacity / KEPT_FOR_NEWCOMERS;
-        let granted = if has_room { standing } else { Standing::Anonymous };
-        entry.standing = entry.standing.max(granted);
+        let has_room = table.authenticated < self.capacity - self.capacity / NEW_CONNECTION_RESERVE;
+        let granted = if has_room { trust } else { TrustLevel::Anonymous };
+        entry.trust = entry.trust.max(granted);
         entry.last_used = table.tick();
         table.insert(id, entry);
     }
@@ -221,7 +199,7 @@ impl Limit {
     /// Closes a connection whose time for a first request is up, unless it has sent one.
     pub fn close_if_silent(&self, id: ConnectionId) {
         let mut table = self.table.lock();
-        if table.entries.get(&id).is_none_or(|entry| entry.standing != Standing::Silent) {
+        if table.entries.get(&id).is_none_or(|entry| entry.trust != TrustLevel::Silent) {
             return;
         }
         let Some(entry) = table.remove(id) else { return };
@@ -231,7 +209,7 @@ impl Limit {
         entry.close();
         if let Some(total) = total {
             tracing::info!(
-                "{} closed a connection from {} that sent no request in {FIRST_REQUEST_WITHIN:?} ({total} so far)",
+                "{} closed a connection from {} that sent no request in {FIRST_REQUEST_TIMEOUT:?} ({total} so far)",
                 self.name,
                 entry.origin
             );
@@ -253,38 +231,43 @@ mod tests {
     const CAPACITY: usize = 16;
 
     #[derive(Default)]
-    struct Client(AtomicBool);
+    struct FakeConnection(AtomicBool);
 
-    impl Close for Client {
+    impl Close for FakeConnection {
         fn close(&self) {
             self.0.store(true, Ordering::Relaxed);
         }
     }
 
-    fn limit() -> Limit {
-        Limit { name: "test", capacity: CAPACITY, table: Mutex::default() }
+    fn limit() -> ConnectionLimiter {
+        ConnectionLimiter { name: "test", capacity: CAPACITY, table: Mutex::default() }
     }
 
-    fn connect(limit: &Limit, uid: u32, standing: Standing) -> (ConnectionId, Arc<Client>) {
-        let client = Arc::new(Client::default());
-        let id = limit.admit(Origin::Local { uid, pid: 1 }, Arc::<Client>::downgrade(&client));
-        if standing != Standing::Silent {
-            limit.raise(id, standing);
+    fn connect(
+        limit: &ConnectionLimiter,
+        uid: u32,
+        trust: TrustLevel,
+    ) -> (ConnectionId, Arc<FakeConnection>) {
+        let client = Arc::new(FakeConnection::default());
+        let id = limit.admit(Origin::Local { uid, pid: 1 }, Arc::<FakeConnection>::downgrade(&client));
+        if trust != TrustLevel::Silent {
+            limit.raise_trust(id, trust);
         }
         (id, client)
     }
 
-    fn is_open((_, client): &(ConnectionId, Arc<Client>)) -> bool {
+    fn is_open((_, client): &(ConnectionId, Arc<FakeConnection>)) -> bool {
         !client.0.load(Ordering::Relaxed)
     }
 
     #[test]
     fn a_flood_displaces_only_itself() {
-        for flooding in [Standing::Silent, Standing::Anonymous] {
+        for flooding in [TrustLevel::Silent, TrustLevel::Anonymous] {
             let limit = limit();
-            let unlike = if flooding == Standing::Silent { Standing::Anonymous } else { Standing::Silent };
+            let unlike =
+                if flooding == TrustLevel::Silent { TrustLevel::Anonymous } else { TrustLevel::Silent };
             let others = [
-                connect(&limit, 1, Standing::Authenticated),
+                connect(&limit, 1, TrustLevel::Authenticated),
                 connect(&limit, 1, unlike),
                 connect(&limit, 2, flooding),
             ];
@@ -298,21 +281,21 @@ mod tests {
     #[test]
     fn a_connection_in_use_outlasts_idle_ones_like_it() {
         let limit = limit();
-        let scraper = connect(&limit, 1, Standing::Anonymous);
+        let scraper = connect(&limit, 1, TrustLevel::Anonymous);
         for _ in 0..100 {
-            connect(&limit, 1, Standing::Anonymous);
-            limit.raise(scraper.0, Standing::Anonymous);
+            connect(&limit, 1, TrustLevel::Anonymous);
+            limit.raise_trust(scraper.0, TrustLevel::Anonymous);
         }
         assert!(is_open(&scraper));
     }
 
     #[test]
-    fn authenticated_clients_leave_room_for_newcomers() {
+    fn authenticated_clients_leave_room_for_new_connections() {
         let limit = limit();
-        let clients: Vec<_> = (0..100).map(|_| connect(&limit, 1, Standing::Authenticated)).collect();
-        // A later request that needs no token does not lower a standing.
-        limit.raise(clients[0].0, Standing::Anonymous);
-        let root = connect(&limit, 0, Standing::Authenticated);
+        let clients: Vec<_> = (0..100).map(|_| connect(&limit, 1, TrustLevel::Authenticated)).collect();
+        // A later request that needs no token does not lower a trust level.
+        limit.raise_trust(clients[0].0, TrustLevel::Anonymous);
+        let root = connect(&limit, 0, TrustLevel::Authenticated);
         assert!(is_open(&root) && clients[..14].iter().all(is_open));
         assert_eq!(clients.iter().filter(|client| is_open(client)).count(), CAPACITY - 1);
 
@@ -326,28 +309,11 @@ mod tests {
     #[test]
     fn only_a_silent_connection_times_out() {
         let limit = limit();
-        let clients = [Standing::Silent, Standing::Anonymous, Standing::Authenticated]
-            .map(|standing| connect(&limit, 1, standing));
+        let clients = [TrustLevel::Silent, TrustLevel::Anonymous, TrustLevel::Authenticated]
+            .map(|trust| connect(&limit, 1, trust));
         for (id, _) in &clients {
             limit.close_if_silent(*id);
         }
         assert_eq!(clients.each_ref().map(is_open), [false, true, true]);
-    }
-
-    #[test]
-    fn all_listeners_together_leave_a_quarter_of_the_open_files() {
-        let all = [
-            Quota::SOCKET,
-            Quota::SOCKET_FILE,
-            Quota::API,
-            Quota::CONSOLE,
-            Quota::PING,
-            Quota::UPSTREAM,
-            Quota::CLUSTER,
-        ];
-        for max_open_files in [1024, 4096, 65_536] {
-            let total: usize = all.iter().map(|quota| quota.capacity(max_open_files)).sum();
-            assert!(total <= max_open_files / 4 * 3, "{total} of {max_open_files}");
-        }
     }
 }

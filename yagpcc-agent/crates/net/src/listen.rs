@@ -1,4 +1,4 @@
-//! What the API's port, the console's and the cluster's have in common.
+//! Binds, secures and serves the ports of the API, the console and the cluster.
 
 use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -11,22 +11,28 @@ use tonic::{
 };
 
 use crate::{
-    Peer, Quota, TlsFiles,
-    connection::{Connection, Socket},
-    limit::Limit,
-    read_pem,
+    connection::{LimitedConnection, Peer, Socket},
+    limit::ConnectionLimiter,
+    quota::Quota,
+    tls::{TlsFiles, read_pem},
 };
 
 /// How many connections may wait to be accepted. A client that finds the queue full waits a second or more.
 const BACKLOG: u32 = 1024;
+/// How long a call may take to begin its reply.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// A client that stops reading misses the pings, and is dropped with the replies queued for it.
-const PING_EVERY: Duration = Duration::from_secs(10);
-/// With the reply limit, this bounds the memory that one connection can hold.
-const CALLS_PER_CONNECTION: u32 = 32;
+/// How often a client is pinged, and how long it has to answer. One that stops reading misses the pings,
+/// and is dropped with the replies queued for it.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The most calls at once on a connection. With the reply limit, this bounds the memory that it can hold.
+const MAX_CALLS_PER_CONNECTION: u32 = 32;
+/// How long a client has to complete its TLS handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-/// Where a variant has a `&str`, that is the flag that gave the address.
+/// Why a listener could not start.
+///
+/// The `&str` of `NeedsTls` is the remedy. Any other is the flag that gave the address.
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
     #[error("{0} is in use; stop what listens there, or choose another address with {1}")]
@@ -43,8 +49,10 @@ pub enum ListenError {
     Tls(String),
 }
 
+/// Waits a moment after each failure to accept.
+///
 /// A connection that finds no descriptor stays in the queue, so trying again at once would take a whole CPU.
-fn paced<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
+fn pause_after_failures<T>(incoming: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
     incoming.then(|accepted| async move {
         if accepted.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::ConnectionAborted) {
             tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
@@ -60,8 +68,9 @@ pub async fn serve<S: Socket>(
     incoming: impl Stream<Item = io::Result<S>>,
     quota: Quota,
 ) -> Result<(), tonic::transport::Error> {
-    let limit = Limit::new(quota);
-    let connections = paced(incoming).map(move |accepted| Connection::admit(accepted?, &limit));
+    let limiter = ConnectionLimiter::new(quota);
+    let connections =
+        pause_after_failures(incoming).map(move |accepted| LimitedConnection::admit(accepted?, &limiter));
     let note_request = async |request: Request| {
         if let Some(peer) = request.extensions().get::<Peer>() {
             peer.note_request();
@@ -72,29 +81,40 @@ pub async fn serve<S: Socket>(
     server.add_routes(router.into()).serve_with_incoming(connections).await
 }
 
+/// A server without TLS, with the timeouts and limits that all listeners share.
 pub fn builder() -> Server {
     Server::builder()
         .timeout(CALL_TIMEOUT)
-        .http2_keepalive_interval(Some(PING_EVERY))
-        .http2_keepalive_timeout(Some(PING_EVERY))
-        .max_concurrent_streams(CALLS_PER_CONNECTION)
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_INTERVAL))
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
 }
 
-/// With an authority, a client's certificate must be from it; and unless `is_optional`, there must be one.
-fn with_tls(tls: &TlsFiles, is_optional: bool) -> Result<Server, ListenError> {
+/// Whether a client must present a certificate, where an authority is configured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ClientCertificate {
+    Required,
+    Optional,
+}
+
+/// A server that uses TLS if the files include an identity.
+///
+/// With an authority, any certificate that a client presents must be from it.
+fn with_tls(tls: &TlsFiles, client_certificate: ClientCertificate) -> Result<Server, ListenError> {
     let Some((certificate, key)) = &tls.identity else { return Ok(builder()) };
     let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
-    let mut config = ServerTlsConfig::new().identity(identity).timeout(PING_EVERY);
+    let mut config = ServerTlsConfig::new().identity(identity).timeout(HANDSHAKE_TIMEOUT);
     if let Some(authority) = &tls.authority {
         config = config
             .client_ca_root(Certificate::from_pem(read_pem(authority)?))
-            .client_auth_optional(is_optional);
+            .client_auth_optional(client_certificate == ClientCertificate::Optional);
     }
     builder()
         .tls_config(config)
         .map_err(|error| ListenError::Tls(std::error::Error::source(&error).unwrap_or(&error).to_string()))
 }
 
+/// Whether only this host can reach an address.
 pub const fn is_local(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
@@ -106,7 +126,9 @@ pub const PASS_TLS: &str = "pass --tls-cert and --tls-key";
 #[derive(Clone, Copy)]
 pub struct Guard<'a> {
     pub tls: &'a TlsFiles,
+    /// Whether other hosts may connect without TLS.
     pub insecure: bool,
+    /// What the error tells the user to do about an exposed address.
     pub remedy: &'static str,
 }
 
@@ -117,13 +139,18 @@ impl Guard<'_> {
         if is_exposed { Err(ListenError::NeedsTls(address, self.remedy)) } else { Ok(()) }
     }
 
-    /// With `has_other_proof`, a client needs no certificate.
+    /// A server for an address that passes [`Self::check`]. With `has_other_proof`, a client needs no
+    /// certificate.
     pub fn server(self, address: SocketAddr, has_other_proof: bool) -> Result<Server, ListenError> {
-        self.check(address).and_then(|()| with_tls(self.tls, has_other_proof))
+        self.check(address)?;
+        let client_certificate =
+            if has_other_proof { ClientCertificate::Optional } else { ClientCertificate::Required };
+        with_tls(self.tls, client_certificate)
     }
 }
 
-/// Also returns the address, with the port that was chosen for port 0.
+/// Listens on an address that `flag` gave. Also returns the address, with the port that was chosen for
+/// port 0.
 pub fn bind(address: SocketAddr, flag: &'static str) -> Result<(TcpIncoming, SocketAddr), ListenError> {
     let failed = |error: io::Error| match error.kind() {
         io::ErrorKind::AddrInUse => ListenError::InUse(address, flag),

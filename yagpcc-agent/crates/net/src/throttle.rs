@@ -2,23 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-const LOG_EVERY: Duration = Duration::from_mins(1);
+const LOG_INTERVAL: Duration = Duration::from_mins(1);
 
 /// Counts an event, and lets it be logged once a minute.
 #[derive(Default)]
 pub struct Throttle {
     total: u64,
-    logged: Option<Instant>,
+    last_logged: Option<Instant>,
 }
 
 impl Throttle {
     /// Counts one event. If it is to be logged, returns how many there have been in all.
     pub fn count(&mut self, now: Instant) -> Option<u64> {
         self.total += 1;
-        if self.logged.is_some_and(|logged| now.duration_since(logged) < LOG_EVERY) {
+        if self.last_logged.is_some_and(|logged| now.duration_since(logged) < LOG_INTERVAL) {
             return None;
         }
-        self.logged = Some(now);
+        self.last_logged = Some(now);
         Some(self.total)
     }
 }

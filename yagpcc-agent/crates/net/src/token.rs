@@ -18,11 +18,12 @@ use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor}
 
 const MAX_TOKEN_FILE_BYTES: u64 = 4096;
 
-fn naming(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+/// A function that puts a file's path into an error's message.
+fn with_path(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("cannot use {}: {error}", path.display()))
 }
 
-/// The token in a file, however an editor saved it.
+/// The token in a file, without any byte order mark or white space that an editor added.
 fn read_token(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_TOKEN_FILE_BYTES).read_to_end(&mut bytes)?;
@@ -36,13 +37,14 @@ fn read_token(path: &Path) -> io::Result<String> {
     Ok(token)
 }
 
+/// A token of 256 random bits, safe to put in a URL.
 pub fn new_token() -> io::Result<String> {
     let random: [u8; 32] =
         generate(&SystemRandom::new()).map_err(|_| io::Error::other("no random numbers"))?.expose();
     Ok(BASE64_URL_SAFE_NO_PAD.encode(random))
 }
 
-/// A token that is asked for. Hashes are compared, so that not even its length shows in the time taken.
+/// The token that a server expects. Hashes are compared, so that not even its length shows in the time taken.
 #[derive(Clone, Copy)]
 pub struct Secret(Digest);
 
@@ -51,11 +53,13 @@ impl Secret {
         Self(digest(&SHA256, token.as_bytes()))
     }
 
+    /// The HMAC of a message under this secret, safe to put in a URL.
     pub fn sign(&self, message: &str) -> String {
-        BASE64_URL_SAFE_NO_PAD
-            .encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.0.as_ref()), message.as_bytes()))
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.0.as_ref());
+        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&key, message.as_bytes()))
     }
 
+    /// Reads a token file, and refuses one that every user has access to.
     pub fn read(path: &Path) -> io::Result<Self> {
         let read = || {
             if fs::metadata(path)?.permissions().mode() & 0o007 != 0 {
@@ -63,9 +67,10 @@ impl Secret {
             }
             Ok(Self::of(&read_token(path)?))
         };
-        read().map_err(naming(path))
+        read().map_err(with_path(path))
     }
 
+    /// Reads a token file, first writing a new token to it if it does not exist.
     pub fn read_or_make(path: &Path) -> io::Result<Self> {
         let make = || {
             if !path.try_exists()? {
@@ -73,10 +78,11 @@ impl Secret {
             }
             Ok(())
         };
-        make().map_err(naming(path))?;
+        make().map_err(with_path(path))?;
         Self::read(path)
     }
 
+    /// Whether a client presented this token. The comparison takes constant time.
     pub fn is(&self, presented: &str) -> bool {
         self.0.as_ref().ct_eq(digest(&SHA256, presented.as_bytes()).as_ref()).into()
     }
@@ -85,10 +91,10 @@ impl Secret {
 /// The token in a request's `authorization` header.
 pub fn presented<T>(request: &Request<T>) -> Option<&str> {
     let (scheme, token) = request.metadata().get("authorization")?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+    if scheme.eq_ignore_ascii_case("bearer") { Some(token.trim()) } else { None }
 }
 
-/// Presents a token, if it has one.
+/// Adds a token, if it has one, to each of a client's requests.
 #[derive(Clone, Default)]
 pub struct Bearer(Option<AsciiMetadataValue>);
 
@@ -102,11 +108,11 @@ impl Interceptor for Bearer {
 }
 
 impl Bearer {
+    /// Reads the token in a file. Without a path, requests carry no token.
     pub fn read(path: Option<&Path>) -> io::Result<Self> {
-        let header = |path| {
-            let token = read_token(path).map_err(naming(path))?;
-            format!("Bearer {token}").parse().map_err(io::Error::other)
-        };
-        path.map(header).transpose().map(Self)
+        let Some(path) = path else { return Ok(Self(None)) };
+        let token = read_token(path).map_err(with_path(path))?;
+        let header = format!("Bearer {token}").parse().map_err(io::Error::other)?;
+        Ok(Self(Some(header)))
     }
 }
