@@ -1,4 +1,6 @@
-//! Files and sockets at paths that a configuration names. The agent is root, and their directories often are not.
+//! Files and sockets at paths that a configuration names.
+//!
+//! The agent runs as root, and other users can often write to the directories that hold these.
 
 use std::{
     fs::{self, File},
@@ -22,7 +24,8 @@ use nix::{
     unistd::{Uid, fchownat},
 };
 
-/// For appending, and never through a symbolic link. A new one can be read by its owner and group.
+/// Opens a log for reading and appending, never through a symbolic link. A new one can be read by its
+/// owner and group.
 pub fn open_log(path: &Path) -> io::Result<File> {
     let opened = File::options()
         .read(true)
@@ -37,34 +40,27 @@ pub fn open_log(path: &Path) -> io::Result<File> {
     })
 }
 
-/// Under another name first, so that a crash leaves the old contents or the new. Only we can read it.
+/// Replaces a file's contents atomically, so that a crash leaves the old or the new. Only its owner can
+/// read it.
 pub fn write_whole(path: &Path, contents: &str) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(contents.as_bytes())?;
     file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
+    file.persist(path)?;
+    Ok(())
 }
 
-/// A socket's name, which only its owner can connect to. It is removed when this is dropped.
+/// A Unix socket's file, which only its owner can connect to. It is removed when this is dropped.
 pub struct SocketFile {
     path: PathBuf,
-    /// So that it is this file that is given away, whatever has its name by then.
+    /// A handle on the file, so that it is this one that is given away, whatever has its name by then.
     inode: File,
 }
 
 impl SocketFile {
-    /// Replaces a socket that nothing listens on.
+    /// Listens at a path, in place of any socket there that nothing listens on.
     pub fn bind(path: &Path) -> io::Result<(Self, UnixListener)> {
-        if let Ok(old) = fs::symlink_metadata(path) {
-            if !old.file_type().is_socket() {
-                return Err(io::Error::other("something other than a socket is there"));
-            }
-            match UnixStream::connect(path) {
-                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
-                Err(error) => return Err(error),
-                Ok(_) => return Err(io::Error::other("another agent listens there")),
-            }
-        }
+        remove_stale_socket(path)?;
         let listener = socket(
             AddressFamily::Unix,
             SockType::Stream,
@@ -82,6 +78,7 @@ impl SocketFile {
         Ok((Self { path: path.into(), inode }, listener.into()))
     }
 
+    /// Makes a user the socket's owner, so that a server run by that user can connect. A failure is logged.
     pub fn give_to(&self, uid: u32) {
         if let Err(error) = fchownat(&self.inode, "", Some(Uid::from_raw(uid)), None, AtFlags::AT_EMPTY_PATH)
         {
@@ -95,10 +92,24 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let number = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|it| it.ino());
-        if number(fs::symlink_metadata(&self.path)) == number(self.inode.metadata()) {
+        // Another agent may have put its own socket at the path since.
+        let inode_number = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
+        if inode_number(fs::symlink_metadata(&self.path)) == inode_number(self.inode.metadata()) {
             // One that stays is replaced at the next start.
             let _ = fs::remove_file(&self.path);
         }
+    }
+}
+
+/// Removes a socket that nothing listens on. Fails if anything else is at the path.
+fn remove_stale_socket(path: &Path) -> io::Result<()> {
+    let Ok(existing) = fs::symlink_metadata(path) else { return Ok(()) };
+    if !existing.file_type().is_socket() {
+        return Err(io::Error::other("something other than a socket is there"));
+    }
+    match UnixStream::connect(path) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path),
+        Err(error) => Err(error),
+        Ok(_) => Err(io::Error::other("another agent listens there")),
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+/// The name of the agent's API socket in its state directory.
 pub const SOCKET_NAME: &str = "yagpcc.sock";
 const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
 
@@ -17,13 +18,10 @@ pub struct StateDirectory {
 impl StateDirectory {
     /// Where an agent run by this user keeps its state.
     pub fn own(&self) -> PathBuf {
-        let personal = || {
-            let base = std::env::var_os("XDG_STATE_HOME")
-                .map(PathBuf::from)
-                .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-            base.filter(|_| !nix::unistd::geteuid().is_root()).map(|base| base.join("yagpcc"))
-        };
-        self.state_dir.clone().or_else(personal).unwrap_or_else(|| SYSTEM_STATE_DIRECTORY.into())
+        if let Some(directory) = &self.state_dir {
+            return directory.clone();
+        }
+        user_state_directory().unwrap_or_else(|| SYSTEM_STATE_DIRECTORY.into())
     }
 
     /// The socket of this user's agent, or else of the system's.
@@ -35,4 +33,16 @@ impl StateDirectory {
             PathBuf::from(SYSTEM_STATE_DIRECTORY).join(SOCKET_NAME)
         }
     }
+}
+
+/// The default state directory of a user other than root. `None` for root, and for a user without a home.
+fn user_state_directory() -> Option<PathBuf> {
+    if nix::unistd::geteuid().is_root() {
+        return None;
+    }
+    let base = match std::env::var_os("XDG_STATE_HOME") {
+        Some(base) => PathBuf::from(base),
+        None => std::env::home_dir()?.join(".local/state"),
+    };
+    Some(base.join("yagpcc"))
 }
