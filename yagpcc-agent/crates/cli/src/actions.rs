@@ -1,12 +1,19 @@
 //! `yagpcc cancel`, `terminate` and `move`. Each acts on the full key of what it has shown, so a
 //! statement that ends while the question is open is left alone.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
 
 use anyhow::Result;
 use clap::Args;
 use yagpcc_model::{Metric, QueryKey};
-use yagpcc_present::{units, units::Figures};
+use yagpcc_present::{
+    MarkedMetrics,
+    text::{lines, one_line},
+    units,
+};
 use yagpcc_proto::{
     self as proto, GetGpQueryReq, GetGpSessionReq, MoveQueryToResourceGroupRequest, QueryInfo,
     TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode, TerminateSessionRequest,
@@ -15,30 +22,33 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    client::{ClientOptions, Connection, failed},
-    exit::Exit,
-    output::{Format, lines, one_line, print_json, print_line},
+    client::{ClientArgs, Connection, rpc_error},
+    exit::FailureKind,
+    output::{Format, print_json, print_line},
+    query_id::parse_query_id,
 };
 
-/// So that the question stays on the screen with what it is about.
-const SHOWN_CHARACTERS: usize = 600;
+/// How much of a statement is shown, so that it stays on the screen with the question.
+const MAX_SHOWN_CHARACTERS: usize = 600;
+/// How long moving a statement, or ending many sessions, may take.
+const SLOW_CALL_TIMEOUT: Duration = Duration::from_secs(35);
 
 #[derive(Args)]
-struct Consent {
+struct ActionArgs {
     /// Do not ask
     #[arg(long, short)]
     yes: bool,
     #[command(flatten)]
-    client: ClientOptions,
+    client: ClientArgs,
 }
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  yagpcc cancel 1772400000-4242-7")]
-pub struct CancelOptions {
+pub struct CancelArgs {
     /// TMID-SSID-CCNT, as `yagpcc queries` prints it; TMID may be 0
     key: QueryKey,
     #[command(flatten)]
-    consent: Consent,
+    action: ActionArgs,
 }
 
 #[derive(Args)]
@@ -46,7 +56,7 @@ pub struct CancelOptions {
     after_help = "Examples:\n  yagpcc terminate 4242 --yes\n  yagpcc terminate --database sales --user etl"
 )]
 #[command(group = clap::ArgGroup::new("target").args(["session", "database", "user", "query_id"]).multiple(true).required(true))]
-pub struct TerminateOptions {
+pub struct TerminateArgs {
     /// As `yagpcc sessions` prints it
     #[arg(conflicts_with_all = ["database", "user", "query_id"])]
     session: Option<i64>,
@@ -57,25 +67,26 @@ pub struct TerminateOptions {
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// The same for a running or last statement of this shape
-    #[arg(long, value_name = "ID", allow_negative_numbers = true, value_parser = super::history::query_id)]
+    #[arg(long, value_name = "ID", allow_negative_numbers = true, value_parser = parse_query_id)]
     query_id: Option<u64>,
     #[command(flatten)]
-    consent: Consent,
+    action: ActionArgs,
 }
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  yagpcc move 1772400000-12-4 batch_group")]
-pub struct MoveOptions {
+pub struct MoveArgs {
     /// TMID-SSID-CCNT, as `yagpcc queries` prints it; TMID may be 0
     key: QueryKey,
     group: String,
     #[command(flatten)]
-    consent: Consent,
+    action: ActionArgs,
 }
 
-fn show(heading: &str, info: Option<QueryInfo>) {
+/// Prints a heading and the start of a statement, to stderr.
+fn show_target(heading: &str, info: Option<QueryInfo>) {
     let text = info.unwrap_or_default().query_text;
-    let shown: String = text.chars().take(SHOWN_CHARACTERS).collect();
+    let shown: String = text.chars().take(MAX_SHOWN_CHARACTERS).collect();
     eprintln!(
         "{}\n  {}{}",
         one_line(heading),
@@ -84,24 +95,24 @@ fn show(heading: &str, info: Option<QueryInfo>) {
     );
 }
 
-impl Consent {
+impl ActionArgs {
+    /// Asks on the terminal unless `--yes` was given, and fails unless the answer is yes.
     fn ask(&self, question: &str) -> Result<()> {
         if self.yes {
             return Ok(());
         }
         if !io::stdin().is_terminal() {
-            return Err(
-                Exit::Declined.because("there is no terminal to ask on, so nothing was done; pass --yes")
-            );
+            return Err(FailureKind::Declined
+                .error("there is no terminal to ask on, so nothing was done; pass --yes"));
         }
         eprint!("{} [y/N] ", one_line(question));
         let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
         let is_yes = ["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes));
-        if is_yes { Ok(()) } else { Err(Exit::Declined.because("nothing was done")) }
+        if is_yes { Ok(()) } else { Err(FailureKind::Declined.error("nothing was done")) }
     }
 
     /// Shows the statement, asks, and returns its key in full.
-    async fn to_query(
+    async fn confirm_query(
         &self,
         connection: &Connection,
         key: QueryKey,
@@ -111,19 +122,17 @@ impl Consent {
         let reply = GetGpInfoClient::new(connection.clone())
             .get_gp_query(GetGpQueryReq { query_key: Some(given) })
             .await
-            .map_err(failed)?;
+            .map_err(rpc_error)?;
         let stat = reply.into_inner().queries_data.and_then(|data| data.query_stat).unwrap_or_default();
         if yagpcc_present::statement::is_over(&stat) {
-            return Err(Exit::NoTarget.because(format!("query {key} is not running")));
+            return Err(FailureKind::NoTarget.error(format!("query {key} is not running")));
         }
-        let (info, figures) = (
-            stat.query_info.clone().unwrap_or_default(),
-            Figures::new(stat.total_query_metrics.as_ref(), stat.data_quality.as_ref(), 0),
-        );
+        let info = stat.query_info.clone().unwrap_or_default();
+        let figures = MarkedMetrics::new(stat.total_query_metrics.as_ref(), stat.data_quality.as_ref(), 0);
         let [time, cpu] = [Metric::Elapsed, Metric::Cpu].map(|metric| figures.cell(metric).readable);
         let nested =
             if stat.query_level == 0 { "" } else { ", inside a statement that this acts on as a whole" };
-        show(
+        show_target(
             &format!(
                 "Query {} of {} in {}, after {time} and {cpu} of CPU{nested}:",
                 units::key(stat.query_key),
@@ -136,9 +145,9 @@ impl Consent {
         Ok(proto::QueryKey { tmid: stat.query_key.unwrap_or(given).tmid, ..given })
     }
 
-    fn conclude(&self, reply: &TerminateResponse, done: &str) -> Result<()> {
+    fn print_outcome(&self, reply: &TerminateResponse, done: &str) -> Result<()> {
         if reply.status_code() != TerminateResponseStatusCode::Success {
-            return Err(Exit::NoTarget.because(&reply.status_text));
+            return Err(FailureKind::NoTarget.error(&reply.status_text));
         }
         if self.client.format == Format::Json {
             print_json("yagpcc.TerminateResponse", reply)
@@ -148,17 +157,17 @@ impl Consent {
     }
 }
 
-pub async fn cancel(CancelOptions { key, consent }: CancelOptions) -> Result<()> {
-    let connection = consent.client.connect().await?;
-    let query_key = Some(consent.to_query(&connection, key, "Cancel it?").await?);
+pub async fn cancel(CancelArgs { key, action }: CancelArgs) -> Result<()> {
+    let connection = action.client.connect().await?;
+    let query_key = Some(action.confirm_query(&connection, key, "Cancel it?").await?);
     let reply = ActionServiceClient::new(connection)
         .terminate_query(TerminateQueryRequest { query_key })
         .await
-        .map_err(failed)?;
-    consent.conclude(reply.get_ref(), "It has been told to stop.")
+        .map_err(rpc_error)?;
+    action.print_outcome(reply.get_ref(), "It has been told to stop.")
 }
 
-/// Returns its key in full.
+/// Shows a session, and returns its key in full.
 async fn show_session(
     connection: &Connection,
     key: proto::SessionKey,
@@ -170,7 +179,7 @@ async fn show_session(
         .sessions_state
         .unwrap_or_default();
     let info = found.session_info.unwrap_or_default();
-    show(
+    show_target(
         &format!(
             "Session {} of {} in {}, from {:?}, is {}:",
             key.sess_id, info.user, info.database, info.application_name, info.state
@@ -180,73 +189,74 @@ async fn show_session(
     Ok(found.session_key)
 }
 
-async fn terminate_all(consent: &Consent, mut request: TerminateSessionsRequest) -> Result<()> {
-    let connection = consent.client.connect_for(std::time::Duration::from_secs(35)).await?;
+/// Shows the sessions that match, asks, and ends only those that were shown.
+async fn terminate_all(action: &ActionArgs, mut request: TerminateSessionsRequest) -> Result<()> {
+    let connection = action.client.connect_with_timeout(SLOW_CALL_TIMEOUT).await?;
     let mut actions = ActionServiceClient::new(connection.clone());
     let found = actions
         .terminate_sessions(TerminateSessionsRequest { dry_run: true, ..request.clone() })
         .await
-        .map_err(failed)?;
-    for key in found.into_inner().terminate_response.into_iter().filter_map(|it| it.session_key) {
+        .map_err(rpc_error)?;
+    for key in found.into_inner().terminate_response.into_iter().filter_map(|response| response.session_key) {
         match show_session(&connection, key).await {
             Err(status) if status.code() == tonic::Code::NotFound => {}
-            shown => request.among.extend(shown.map_err(failed)?),
+            shown => request.among.extend(shown.map_err(rpc_error)?),
         }
     }
     if request.among.is_empty() {
-        return Err(Exit::NoTarget.because("no session matches; `yagpcc sessions` lists those that can"));
+        return Err(FailureKind::NoTarget.error("no session matches; `yagpcc sessions` lists those that can"));
     }
-    consent.ask(&format!("End these {}, and roll back their transactions?", request.among.len()))?;
-    let reply = actions.terminate_sessions(request).await.map_err(failed)?.into_inner();
+    action.ask(&format!("End these {}, and roll back their transactions?", request.among.len()))?;
+    let reply = actions.terminate_sessions(request).await.map_err(rpc_error)?.into_inner();
     let missed: Vec<_> = reply
         .terminate_response
         .iter()
-        .filter(|it| it.status_code() != TerminateResponseStatusCode::Success)
+        .filter(|response| response.status_code() != TerminateResponseStatusCode::Success)
         .collect();
-    if consent.client.format == Format::Json {
+    if action.client.format == Format::Json {
         print_json("yagpcc.TerminateResponses", &reply)?;
     } else {
         print_line(&format!("Sessions told to end: {}.", reply.terminate_response.len() - missed.len()))?;
     }
-    let why = |it: &&TerminateResponse| {
-        format!("session {}: {}", it.session_key.unwrap_or_default().sess_id, it.status_text)
+    let why = |response: &&TerminateResponse| {
+        format!("session {}: {}", response.session_key.unwrap_or_default().sess_id, response.status_text)
     };
     anyhow::ensure!(missed.is_empty(), "{}", missed.iter().map(why).collect::<Vec<_>>().join("; "));
     Ok(())
 }
 
 pub async fn terminate(
-    TerminateOptions { session, database, user, query_id, consent }: TerminateOptions,
+    TerminateArgs { session, database, user, query_id, action }: TerminateArgs,
 ) -> Result<()> {
     let Some(sess_id) = session else {
-        // As from a script's unset variable, which would otherwise widen the choice.
+        // An empty value, as from a script's unset variable, would match every session.
         anyhow::ensure!(
             [&database, &user].into_iter().flatten().all(|name| !name.is_empty()) && query_id != Some(0),
             "a name is empty or the id is 0, so nothing was done"
         );
-        let [database, username] = [database, user].map(Option::unwrap_or_default);
         let request = TerminateSessionsRequest {
-            database,
-            username,
+            database: database.unwrap_or_default(),
+            username: user.unwrap_or_default(),
             query_id: query_id.unwrap_or(0),
             ..TerminateSessionsRequest::default()
         };
-        return terminate_all(&consent, request).await;
+        return terminate_all(&action, request).await;
     };
-    let connection = consent.client.connect().await?;
+    let connection = action.client.connect().await?;
     let session_key =
-        show_session(&connection, proto::SessionKey { sess_id, tm_id: 0 }).await.map_err(failed)?;
-    consent.ask("End it, and roll back its transaction?")?;
+        show_session(&connection, proto::SessionKey { sess_id, tm_id: 0 }).await.map_err(rpc_error)?;
+    action.ask("End it, and roll back its transaction?")?;
     let reply =
         ActionServiceClient::new(connection).terminate_session(TerminateSessionRequest { session_key }).await;
-    consent.conclude(reply.map_err(failed)?.get_ref(), "It has been told to end.")
+    action.print_outcome(reply.map_err(rpc_error)?.get_ref(), "It has been told to end.")
 }
 
-pub async fn move_query(MoveOptions { key, group, consent }: MoveOptions) -> Result<()> {
-    let connection = consent.client.connect_for(std::time::Duration::from_secs(35)).await?;
-    let query_key =
-        Some(consent.to_query(&connection, key, &format!("Move it to the resource group {group}?")).await?);
+pub async fn move_query(MoveArgs { key, group, action }: MoveArgs) -> Result<()> {
+    let connection = action.client.connect_with_timeout(SLOW_CALL_TIMEOUT).await?;
+    let query_key = Some(
+        action.confirm_query(&connection, key, &format!("Move it to the resource group {group}?")).await?,
+    );
     let request = MoveQueryToResourceGroupRequest { query_key, resource_group_name: group };
-    ActionServiceClient::new(connection).move_query_to_resource_group(request).await.map_err(failed)?;
-    print_line(if consent.client.format == Format::Json { "{}" } else { "It has been moved." })
+    ActionServiceClient::new(connection).move_query_to_resource_group(request).await.map_err(rpc_error)?;
+    print_line(if action.client.format == Format::Json { "{}" } else { "It has been moved." })
 }

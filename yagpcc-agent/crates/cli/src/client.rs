@@ -12,13 +12,13 @@ use tonic::{
 use yagpcc_net::{Bearer, TlsFiles, root_cause};
 use yagpcc_os::state_directory::StateDirectory;
 
-use crate::{exit::Exit, output::Format};
+use crate::{exit::FailureKind, output::Format};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agent, and output")]
-pub struct ClientOptions {
+pub struct ClientArgs {
     /// The agent: HOST:PORT, https://HOST:PORT, or a socket's path [default: the socket in the state directory]
     #[arg(long, global = true, env = "YAGPCC_ADDR")]
     addr: Option<String>,
@@ -40,17 +40,18 @@ pub struct ClientOptions {
     state: StateDirectory,
 }
 
+/// A channel to the agent that adds the token to each call.
 pub type Connection = InterceptedService<Channel, Bearer>;
 
-/// A failed call, as one line.
+/// Turns a failed call into an error of one line, with its exit code.
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
-pub fn failed(status: Status) -> anyhow::Error {
+pub fn rpc_error(status: Status) -> anyhow::Error {
     match status.code() {
-        tonic::Code::Unauthenticated => Exit::Denied.because(
+        tonic::Code::Unauthenticated => FailureKind::Denied.error(
             "the agent refused us: run with sudo on its host, or pass --token-file with its read.token or admin.token",
         ),
-        tonic::Code::PermissionDenied => Exit::Denied.because(status.message()),
-        tonic::Code::NotFound => Exit::NoTarget.because(status.message()),
+        tonic::Code::PermissionDenied => FailureKind::Denied.error(status.message()),
+        tonic::Code::NotFound => FailureKind::NoTarget.error(status.message()),
         _ if std::error::Error::source(&status).is_some() => {
             anyhow!("the call failed: {}; does the agent expect TLS?", root_cause(&status))
         }
@@ -58,7 +59,7 @@ pub fn failed(status: Status) -> anyhow::Error {
     }
 }
 
-impl ClientOptions {
+impl ClientArgs {
     fn endpoint(&self, address: &str) -> Result<Endpoint> {
         let path = address.trim_start_matches("unix:");
         if path.starts_with(['/', '.']) {
@@ -73,25 +74,24 @@ impl ClientOptions {
     }
 
     pub async fn connect(&self) -> Result<Connection> {
-        self.connect_for(TIMEOUT).await
+        self.connect_with_timeout(TIMEOUT).await
     }
 
-    /// `patience` is how long each call may take.
-    pub async fn connect_for(&self, patience: Duration) -> Result<Connection> {
+    /// Connects, and lets each call take up to `call_timeout`.
+    pub async fn connect_with_timeout(&self, call_timeout: Duration) -> Result<Connection> {
         let bearer = Bearer::read(self.token_file.as_deref())?;
         let address = match &self.addr {
             Some(address) => address.clone(),
             None => std::path::absolute(self.state.socket())?.display().to_string(),
         };
-        let channel =
-            self.endpoint(&address)?.connect_timeout(TIMEOUT).timeout(patience).connect().await.map_err(
-                |error| {
-                    Exit::NoAgent.because(format!(
-                    "no agent answers at {address} ({}); start one with `sudo yagpcc serve`, or pass --addr",
-                    root_cause(&error)
-                ))
-                },
-            )?;
+        let no_agent = |error: tonic::transport::Error| {
+            let cause = root_cause(&error);
+            FailureKind::NoAgent.error(format!(
+                "no agent answers at {address} ({cause}); start one with `sudo yagpcc serve`, or pass --addr"
+            ))
+        };
+        let endpoint = self.endpoint(&address)?.connect_timeout(TIMEOUT).timeout(call_timeout);
+        let channel = endpoint.connect().await.map_err(no_agent)?;
         Ok(InterceptedService::new(channel, bearer))
     }
 }

@@ -1,4 +1,7 @@
 //! The commands that are clients of the API: all but `serve` and `doctor`.
+//!
+//! Each command has a module with its options and a function that runs it. `client` reaches the agent, and
+//! `output` prints. Doc comments on clap's items are the text of `--help`.
 
 mod actions;
 mod client;
@@ -10,6 +13,7 @@ pub mod manual;
 mod output;
 mod profile;
 mod query;
+mod query_id;
 mod sessions;
 mod table;
 mod top;
@@ -20,27 +24,27 @@ use clap::Subcommand;
 #[derive(Subcommand)]
 pub enum Command {
     /// List sessions, each with its running or last statement
-    Sessions(sessions::SessionsOptions),
+    Sessions(sessions::SessionsArgs),
     /// List running statements, or the costliest recent ones
-    Queries(sessions::QueriesOptions),
+    Queries(sessions::QueriesArgs),
     /// Show one statement's text, status and figures
-    Query(query::Options),
+    Query(query::QueryArgs),
     /// Sample a running statement's stacks on every host, and write a flame graph
-    Profile(profile::Options),
+    Profile(profile::ProfileArgs),
     /// Watch running statements live, with their rates, their segments and who blocks whom
-    Top(top::Options),
+    Top(top::TopArgs),
     /// Print a link that signs a browser in to the web console
-    Console(console::Options),
+    Console(console::ConsoleArgs),
     /// Cancel a running statement, and leave its session open
-    Cancel(actions::CancelOptions),
+    Cancel(actions::CancelArgs),
     /// End a session or all that match, and roll back their transactions
-    Terminate(actions::TerminateOptions),
+    Terminate(actions::TerminateArgs),
     /// Move a running statement to another resource group, on Greenplum
-    Move(actions::MoveOptions),
+    Move(actions::MoveArgs),
     /// Search, rank and compare the statements that have been stored
-    History(Box<history::Options>),
+    History(Box<history::HistoryArgs>),
     /// Show the agents of a cluster, set one up, change its settings or stop an agent
-    Cluster(cluster::Options),
+    Cluster(cluster::ClusterArgs),
 }
 
 impl Command {

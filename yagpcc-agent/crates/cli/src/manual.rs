@@ -7,8 +7,9 @@ use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
+/// Prints the script that completes commands in a shell.
 pub fn completions(shell: Shell, mut command: Command) -> Result<()> {
-    // It would panic on a closed pipe.
+    // Given stdout itself, the generator would panic on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "yagpcc", &mut script);
     Ok(io::stdout().write_all(&script)?)
@@ -16,7 +17,8 @@ pub fn completions(shell: Shell, mut command: Command) -> Result<()> {
 
 fn add_subcommands(command: &Command, path: &str, page: &mut Vec<u8>) -> Result<()> {
     for subcommand in command.get_subcommands() {
-        let (path, mut parts) = (format!("{path} {}", subcommand.get_name()), Vec::new());
+        let path = format!("{path} {}", subcommand.get_name());
+        let mut parts = Vec::new();
         let man = Man::new(subcommand.clone().bin_name(&path));
         man.render_synopsis_section(&mut parts)?;
         man.render_description_section(&mut parts)?;
@@ -28,7 +30,7 @@ fn add_subcommands(command: &Command, path: &str, page: &mut Vec<u8>) -> Result<
     Ok(())
 }
 
-/// One page, with a section for each command.
+/// Prints one man page, with a section for each command.
 pub fn man(command: &Command) -> Result<()> {
     let mut page = Vec::new();
     let man = Man::new(command.clone());

@@ -4,11 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use prost_reflect::{DescriptorPool, DynamicMessage};
-use yagpcc_present::text::is_unsafe;
-pub use yagpcc_present::{
-    Cell,
-    text::{lines, one_line},
-};
+use yagpcc_present::{Cell, text::is_unsafe};
 
 use crate::{table, table::Screen};
 
@@ -22,10 +18,18 @@ pub enum Format {
     Csv,
 }
 
-/// An apostrophe keeps a spreadsheet from running the cell as a formula.
+/// The text of a cell in CSV. Unsafe characters become spaces, and a leading apostrophe keeps a spreadsheet
+/// from running the text as a formula.
 fn csv_cell(cell: &Cell) -> String {
-    let text: String =
-        cell.exact.chars().map(|c| if is_unsafe(c) && !matches!(c, '\n' | '\t') { ' ' } else { c }).collect();
+    let text: String = cell
+        .exact
+        .chars()
+        .map(
+            |character| {
+                if is_unsafe(character) && !matches!(character, '\n' | '\t') { ' ' } else { character }
+            },
+        )
+        .collect();
     if !cell.is_figure && text.trim_start().starts_with(['=', '+', '-', '@']) {
         format!("'{text}")
     } else {
@@ -33,22 +37,26 @@ fn csv_cell(cell: &Cell) -> String {
     }
 }
 
-/// Unlike `println!`, it does not panic on a closed pipe.
+/// Prints a line as it is, so users' text must have been escaped. Unlike `println!`, it does not panic on a
+/// closed pipe.
 pub fn print_line(line: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
+/// Prints rows as CSV, or else as a table.
 pub fn print_rows(format: Format, header: &[&str], rows: &[Vec<Cell>]) -> Result<()> {
     print_sorted_rows(format, header, rows, "")
 }
 
-/// A narrow terminal keeps the column `sorted_by`.
+/// Like [`print_rows`], but a narrow terminal keeps the column `sorted_by`.
 pub fn print_sorted_rows(format: Format, header: &[&str], rows: &[Vec<Cell>], sorted_by: &str) -> Result<()> {
     let mut out = io::stdout().lock();
     if format == Format::Csv {
         let mut csv = csv::Writer::from_writer(Vec::new());
         csv.write_record(header)?;
-        rows.iter().try_for_each(|row| csv.write_record(row.iter().map(csv_cell)))?;
+        for row in rows {
+            csv.write_record(row.iter().map(csv_cell))?;
+        }
         return Ok(out.write_all(&csv.into_inner()?)?);
     }
     Ok(writeln!(out, "{}", table::render(Screen::of_stdout(), header, rows, sorted_by))?)
@@ -60,8 +68,31 @@ pub fn print_json(type_name: &str, message: &impl prost::Message) -> Result<()> 
         .get_message_by_name(type_name)
         .context("unknown message")?;
     let json = serde_json::to_string_pretty(&DynamicMessage::decode(descriptor, &*message.encode_to_vec())?)?;
-    // JSON leaves these as they are, though it may escape them.
-    let escape =
-        |c: char| if is_unsafe(c) && c != '\n' { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    // JSON allows some characters that a terminal would act on, and also allows escaping them.
+    let escape = |character: char| {
+        if is_unsafe(character) && character != '\n' {
+            format!("\\u{:04x}", u32::from(character))
+        } else {
+            character.into()
+        }
+    };
     Ok(writeln!(io::stdout(), "{}", json.chars().map(escape).collect::<String>())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_text_in_csv_is_never_a_formula() {
+        for (cell, written) in [
+            (Cell::text("=1+1"), "'=1+1"),
+            (Cell::text("\r@x"), "' @x"),
+            (Cell::text("a\n\x1bb"), "a\n b"),
+            (Cell::count(-1), "-1"),
+            (Cell::missing(), ""),
+        ] {
+            assert_eq!(csv_cell(&cell), written);
+        }
+    }
 }

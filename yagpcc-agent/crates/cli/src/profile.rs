@@ -1,4 +1,4 @@
-//! `yagpcc profile`.
+//! `yagpcc profile`: starts a profile, follows it, and writes its file.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -11,7 +11,7 @@ use clap::{ArgGroup, Args};
 use tempfile::NamedTempFile;
 use tokio::signal::unix::{SignalKind, signal};
 use yagpcc_model::QueryKey;
-use yagpcc_present::profile;
+use yagpcc_present::{profile, text::one_line};
 use yagpcc_proto::{
     SessionKey,
     ext::v1::{
@@ -21,14 +21,15 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    client::{ClientOptions, Connection, failed},
-    exit::Exit,
-    output::{Format, one_line, print_json, print_line, print_rows},
+    client::{ClientArgs, Connection, rpc_error},
+    exit::FailureKind,
+    output::{Format, print_json, print_line, print_rows},
+    query_id::parse_query_id,
 };
 
-const ASK_EVERY: Duration = Duration::from_millis(200);
-/// Making a large profile's file takes a while.
-const PATIENCE: Duration = Duration::from_mins(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a call may take. Making a large profile's file takes a while.
+const CALL_TIMEOUT: Duration = Duration::from_mins(1);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -40,7 +41,7 @@ Ctrl-C ends it early, and still writes the file.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("target").required(true))]
-pub struct Options {
+pub struct ProfileArgs {
     /// TMID-SSID-CCNT of a running statement, as `yagpcc queries` prints it; TMID may be 0
     #[arg(group = "target")]
     key: Option<QueryKey>,
@@ -48,7 +49,7 @@ pub struct Options {
     #[arg(long, group = "target", value_name = "ID")]
     session: Option<i64>,
     /// Every statement of this shape that is found running
-    #[arg(long, group = "target", value_name = "ID", allow_negative_numbers = true, value_parser = super::history::query_id)]
+    #[arg(long, group = "target", value_name = "ID", allow_negative_numbers = true, value_parser = parse_query_id)]
     query_id: Option<u64>,
     /// For this long, unless the statement ends first
     #[arg(long, default_value_t = 10, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=300))]
@@ -66,16 +67,22 @@ pub struct Options {
     #[arg(long)]
     per_segment: bool,
     /// A flame graph (.svg), folded stacks (.folded) or pprof (.pb.gz) [default: profile-ID.svg]
-    #[arg(long, short, value_name = "FILE", value_parser = output)]
-    output: Option<(PathBuf, ProfileFormat)>,
+    #[arg(long, short, value_name = "FILE", value_parser = parse_output)]
+    output: Option<OutputFile>,
     #[command(flatten)]
-    client: ClientOptions,
+    client: ClientArgs,
 }
 
-fn output(name: &str) -> Result<(PathBuf, ProfileFormat), &'static str> {
+#[derive(Clone)]
+struct OutputFile {
+    path: PathBuf,
+    format: ProfileFormat,
+}
+
+fn parse_output(name: &str) -> Result<OutputFile, &'static str> {
     let format = profile::FORMATS.into_iter().find(|(ending, _)| name.to_lowercase().ends_with(ending));
     format
-        .map(|(_, format)| (name.into(), format))
+        .map(|(_, format)| OutputFile { path: name.into(), format })
         .ok_or("its ending says what to write: .svg, .folded or .pb.gz")
 }
 
@@ -83,38 +90,50 @@ fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot write {}: {}", path.display(), error.kind())
 }
 
-/// Shows its progress until it is over.
+/// The end of a line of progress. A log gets a new line only when this changes.
+fn host_states(progress: &str) -> Option<&str> {
+    progress.split_once("hosts").map(|(_, states)| states)
+}
+
+/// Starts a profile, and shows its progress until it is over. The first signal stops the profile early, and
+/// a second gives up waiting for it.
 async fn follow(
     client: &mut ProfilesClient<Connection>,
     request: ext::StartProfileRequest,
 ) -> Result<Profile> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let started = client.start_profile(request).await.map_err(|status| match status.code() {
-        tonic::Code::FailedPrecondition => Exit::NoTarget.because(status.message()),
-        _ => failed(status),
+        tonic::Code::FailedPrecondition => FailureKind::NoTarget.error(status.message()),
+        _ => rpc_error(status),
     });
-    let (mut status, mut is_stopping, is_terminal) =
-        (started?.into_inner(), false, io::stderr().is_terminal());
-    let (handle, mut shown) = (ProfileRequest { id: status.id }, String::new());
+    let mut status = started?.into_inner();
+    let handle = ProfileRequest { id: status.id };
+    let is_terminal = io::stderr().is_terminal();
+    let mut is_stopping = false;
+    let mut shown = String::new();
     while !profile::is_over(&status) {
         let line = profile::progress(&status);
         if is_terminal {
             eprint!("\r{line}\x1b[K");
-        } else if line.split_once("hosts").map(|it| it.1) != shown.split_once("hosts").map(|it| it.1) {
+        } else if host_states(&line) != host_states(&shown) {
             eprintln!("{line}");
         }
         shown = line;
         let signalled = async {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
         };
-        let reply = match tokio::time::timeout(ASK_EVERY, signalled).await {
-            Ok(()) if std::mem::replace(&mut is_stopping, true) => {
+        let reply = match tokio::time::timeout(POLL_INTERVAL, signalled).await {
+            Ok(()) if is_stopping => {
                 bail!("interrupted; the hosts have been told to stop")
             }
-            Ok(()) => client.stop_profile(handle).await,
+            Ok(()) => {
+                is_stopping = true;
+                client.stop_profile(handle).await
+            }
             Err(_) => client.get_profile(handle).await,
         };
-        status = reply.map_err(failed)?.into_inner();
+        status = reply.map_err(rpc_error)?.into_inner();
     }
     if is_terminal {
         eprint!("\r\x1b[K");
@@ -122,17 +141,17 @@ async fn follow(
     Ok(status)
 }
 
-fn show(status: &Profile, format: Format) -> Result<()> {
+fn print_profile(status: &Profile, format: Format) -> Result<()> {
     if format == Format::Json {
         return print_json("yagpcc.ext.v1.Profile", status);
     }
     if format == Format::Table {
         print_line(&profile::summary(status))?;
     }
-    for (place, table) in profile::tables(status).enumerate() {
+    for (index, table) in profile::tables(status).enumerate() {
         match format {
             Format::Table => print_line(&format!("\n{}:", table.title))?,
-            _ if place != 0 => print_line("")?,
+            _ if index != 0 => print_line("")?,
             _ => {}
         }
         print_rows(format, &table.header, &table.rows)?;
@@ -140,7 +159,7 @@ fn show(status: &Profile, format: Format) -> Result<()> {
     Ok(())
 }
 
-pub async fn run(options: Options) -> Result<()> {
+pub async fn run(options: ProfileArgs) -> Result<()> {
     let key = options.key.map(|key| Target::QueryKey(yagpcc_wire::key(key)));
     let session = options.session.map(|sess_id| Target::SessionKey(SessionKey { sess_id, tm_id: 0 }));
     let request = ext::StartProfileRequest {
@@ -152,12 +171,12 @@ pub async fn run(options: Options) -> Result<()> {
     };
     // A file that cannot be written should be refused before the wait, and an old one kept if the profile fails.
     let wanted =
-        std::path::absolute(options.output.as_ref().map_or(Path::new("profile.svg"), |output| &output.0))?;
+        std::path::absolute(options.output.as_ref().map_or(Path::new("profile.svg"), |output| &output.path))?;
     let mut file = tempfile::Builder::new()
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666))
         .tempfile_in(wanted.parent().unwrap_or(&wanted))
         .map_err(|error| cannot_write(&wanted, &error))?;
-    let mut client = ProfilesClient::new(options.client.connect_for(PATIENCE).await?);
+    let mut client = ProfilesClient::new(options.client.connect_with_timeout(CALL_TIMEOUT).await?);
     let status = follow(&mut client, request).await?;
     let problems: Vec<_> = profile::problems(&status).collect();
     if status.state() == ProfileState::Failed {
@@ -167,16 +186,18 @@ pub async fn run(options: Options) -> Result<()> {
         eprintln!("yagpcc: {}", one_line(problem));
     }
 
-    let (path, format) =
-        options.output.unwrap_or_else(|| (format!("profile-{}.svg", status.id).into(), ProfileFormat::Svg));
+    let OutputFile { path, format } = options.output.unwrap_or_else(|| OutputFile {
+        path: format!("profile-{}.svg", status.id).into(),
+        format: ProfileFormat::Svg,
+    });
     let request =
         ext::ExportProfileRequest { id: status.id, format: format.into(), per_segment: options.per_segment };
-    let mut pieces = client.export_profile(request).await.map_err(failed)?.into_inner();
-    while let Some(piece) = pieces.message().await.map_err(failed)? {
+    let mut pieces = client.export_profile(request).await.map_err(rpc_error)?.into_inner();
+    while let Some(piece) = pieces.message().await.map_err(rpc_error)? {
         file.write_all(&piece.data).map_err(|error| cannot_write(&path, &error))?;
     }
     NamedTempFile::persist(file, &path).map_err(|failure| cannot_write(&path, &failure.error))?;
-    show(&status, options.client.format)?;
+    print_profile(&status, options.client.format)?;
     eprintln!("Wrote {}", one_line(&path.to_string_lossy()));
     Ok(())
 }

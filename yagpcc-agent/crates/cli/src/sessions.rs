@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use yagpcc_model::Metric;
-use yagpcc_present::{units, units::Figures};
+use yagpcc_present::{Cell, MarkedMetrics, units};
 use yagpcc_proto::{
     GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionFilter,
     SessionFilterEnum, SessionState, SortOrder,
@@ -12,19 +12,19 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    client::{ClientOptions, failed},
-    output::{Cell, Format, print_json, print_rows, print_sorted_rows},
+    client::{ClientArgs, rpc_error},
+    output::{Format, print_json, print_rows, print_sorted_rows},
 };
 
-const PAGE: u32 = 1000;
+const MAX_PAGE_ROWS: u32 = 1000;
 
 /// What `sessions` and `queries` share.
 #[derive(Args)]
 #[group(id = "selection")]
-struct Selection {
+struct SessionSelection {
     /// The highest of this first: time, cpu, read, written, spill, rows or any metric's name, of the statement; or `session_cpu`
-    #[arg(long, value_name = "METRIC", value_parser = order)]
-    sort: Option<(SessionField, &'static str)>,
+    #[arg(long, value_name = "METRIC", value_parser = parse_sort_key)]
+    sort: Option<SortKey>,
     /// Repeatable, as the next four are
     #[arg(long, value_name = "NAME")]
     user: Vec<String>,
@@ -47,51 +47,83 @@ struct Selection {
 #[command(
     after_help = "Examples:\n  yagpcc sessions --state blocked\n  yagpcc sessions --user etl --sort spill --limit 10\n  yagpcc sessions --format csv"
 )]
-pub struct SessionsOptions {
+pub struct SessionsArgs {
     /// Also list background processes, hidden users and the agent's own connections
     #[arg(long)]
     all: bool,
     #[command(flatten)]
-    selection: Selection,
+    selection: SessionSelection,
     #[command(flatten)]
-    client: ClientOptions,
+    client: ClientArgs,
 }
 
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  yagpcc queries --sort time --limit 5\n  yagpcc queries --database sales --sort read\n  yagpcc queries --costliest"
 )]
-pub struct QueriesOptions {
+pub struct QueriesArgs {
     /// List the N statements in the agent's memory that used the most CPU, finished ones too
     #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "20", conflicts_with = "selection")]
     costliest: Option<u32>,
     #[command(flatten)]
-    selection: Selection,
+    selection: SessionSelection,
     #[command(flatten)]
-    client: ClientOptions,
+    client: ClientArgs,
 }
 
-const BY_SESSION_CPU: (SessionField, &str) = (SessionField::TotalRunningtimeseconds, "session_cpu");
+/// What a list of sessions is sorted by.
+#[derive(Clone, Copy)]
+struct SortKey {
+    field: SessionField,
+    /// The column that shows the field; empty if none does.
+    column: &'static str,
+}
 
-/// The field, and the name of its column.
-fn order(name: &str) -> Result<(SessionField, &'static str), &'static str> {
-    if name.trim().eq_ignore_ascii_case(BY_SESSION_CPU.1) {
+const BY_SESSION_CPU: SortKey =
+    SortKey { field: SessionField::TotalRunningtimeseconds, column: "session_cpu" };
+const BY_QUERY_CPU: SortKey = SortKey { field: SessionField::QueryRunningtimeseconds, column: "cpu" };
+
+fn parse_sort_key(name: &str) -> Result<SortKey, &'static str> {
+    if name.trim().eq_ignore_ascii_case(BY_SESSION_CPU.column) {
         return Ok(BY_SESSION_CPU);
     }
     let metric = Metric::named(name)
         .ok_or("it is time, cpu, read, written, spill, rows, session_cpu, or a name from docs/api.md")?;
     let column = Metric::COMMON.iter().find(|common| common.1 == metric).map_or("", |common| common.0);
-    Ok((yagpcc_wire::query_field(metric).ok_or("the API cannot sort by that metric")?, column))
+    let field = yagpcc_wire::query_field(metric).ok_or("the API cannot sort by that metric")?;
+    Ok(SortKey { field, column })
 }
 
-impl Selection {
+/// Fetches pages until there are `limit` sessions, or no more.
+async fn fetch_sessions(
+    client: &ClientArgs,
+    mut request: GetGpSessionsReq,
+    limit: u32,
+) -> Result<GetGpSessionsResponse> {
+    let mut agent = GetGpInfoClient::new(client.connect().await?);
+    let mut all = GetGpSessionsResponse::default();
+    request.page_size = MAX_PAGE_ROWS.min(limit).into();
+    loop {
+        let page = agent.get_gp_sessions(request.clone()).await.map_err(rpc_error)?.into_inner();
+        all.sessions_state.extend(page.sessions_state);
+        if page.next_page_token.is_empty() || all.sessions_state.len() >= limit as usize {
+            break;
+        }
+        request.page_token = page.next_page_token;
+    }
+    all.sessions_state.truncate(limit as usize);
+    Ok(all)
+}
+
+impl SessionSelection {
+    /// Adds the filters and the order to `request`, and prints the sessions that match.
     async fn print(
         self,
-        client: &ClientOptions,
+        client: &ClientArgs,
         mut request: GetGpSessionsReq,
-        usual: (SessionField, &'static str),
+        default_sort: SortKey,
     ) -> Result<()> {
-        let (field, column) = self.sort.unwrap_or(usual);
+        let SortKey { field, column } = self.sort.unwrap_or(default_sort);
         request.field =
             vec![SessionFieldWrapper { field_name: field.into(), order: SortOrder::SortDesc.into() }];
         for (kind, values) in [
@@ -105,18 +137,7 @@ impl Selection {
                 .filter
                 .extend(values.into_iter().map(|value| SessionFilter { field_name: kind.into(), value }));
         }
-        let (limit, mut all) = (self.limit.unwrap_or(u32::MAX), GetGpSessionsResponse::default());
-        let mut agent = GetGpInfoClient::new(client.connect().await?);
-        request.page_size = PAGE.min(limit).into();
-        loop {
-            let page = agent.get_gp_sessions(request.clone()).await.map_err(failed)?.into_inner();
-            all.sessions_state.extend(page.sessions_state);
-            if page.next_page_token.is_empty() || all.sessions_state.len() >= limit as usize {
-                break;
-            }
-            request.page_token = page.next_page_token;
-        }
-        all.sessions_state.truncate(limit as usize);
+        let all = fetch_sessions(client, request, self.limit.unwrap_or(u32::MAX)).await?;
         if client.format == Format::Json {
             return print_json("yagpcc.GetGPSessionsResponse", &all);
         }
@@ -130,7 +151,8 @@ impl Selection {
     }
 }
 
-fn costs(figures: Option<&Figures>) -> [Cell; Metric::COMMON.len()] {
+/// The cells of the common metrics, which are blank if there is no statement.
+fn costs(figures: Option<&MarkedMetrics>) -> [Cell; Metric::COMMON.len()] {
     Metric::COMMON.map(|(_, metric)| figures.map(|figures| figures.cell(metric)).unwrap_or_default())
 }
 
@@ -139,16 +161,16 @@ fn header<'a>(before: &[&'a str]) -> Vec<&'a str> {
 }
 
 fn session_row(session: &SessionState) -> Vec<Cell> {
-    let (info, quality) = (session.session_info.clone().unwrap_or_default(), session.data_quality.as_ref());
+    let info = session.session_info.clone().unwrap_or_default();
+    let quality = session.data_quality.as_ref();
     let key = units::key(session.running_query);
     let state = match (info.blocked_by_sess_id, &*info.state) {
         (0, "") => info.backend_type,
         (0, _) => info.state,
         (blocker, _) => format!("blocked by {blocker}"),
     };
-    let totals =
-        Figures { scope: "total_metrics.", ..Figures::new(session.total_metrics.as_ref(), quality, 0) };
-    let figures = (!key.is_empty()).then(|| Figures::new(session.query_metrics.as_ref(), quality, 0));
+    let totals = MarkedMetrics::session_totals(session);
+    let figures = if key.is_empty() { None } else { Some(MarkedMetrics::session_query(session)) };
     let mut row = vec![
         Cell::text(session.session_key.unwrap_or_default().sess_id.to_string()),
         Cell::text(info.user),
@@ -163,38 +185,37 @@ fn session_row(session: &SessionState) -> Vec<Cell> {
     row
 }
 
-pub async fn sessions(options: SessionsOptions) -> Result<()> {
+pub async fn sessions(options: SessionsArgs) -> Result<()> {
     let request = GetGpSessionsReq { show_system: options.all, ..GetGpSessionsReq::default() };
     options.selection.print(&options.client, request, BY_SESSION_CPU).await
 }
 
 fn costliest_row(stat: &QueryStat) -> Vec<Cell> {
-    let (info, quality) = (stat.query_info.clone().unwrap_or_default(), stat.data_quality.as_ref());
+    let info = stat.query_info.clone().unwrap_or_default();
+    let quality = stat.data_quality.as_ref();
     let calls = stat.aggregated_metrics.map_or(1, |aggregated| aggregated.calls);
     let mut row = vec![
         Cell::text(units::key(stat.query_key)),
         Cell::text(units::status(stat.query_status(), quality)),
         Cell::count(calls),
     ];
-    row.extend(costs(Some(&Figures::new(stat.total_query_metrics.as_ref(), quality, 0))));
+    row.extend(costs(Some(&MarkedMetrics::new(stat.total_query_metrics.as_ref(), quality, 0))));
     let use_template = calls > 1 && !info.template_query_text.is_empty();
     row.push(Cell::elastic(if use_template { &info.template_query_text } else { &info.query_text }));
     row
 }
 
-pub async fn queries(options: QueriesOptions) -> Result<()> {
+pub async fn queries(options: QueriesArgs) -> Result<()> {
     let Some(limit) = options.costliest else {
         let request = GetGpSessionsReq { hide_empty_queries: true, ..GetGpSessionsReq::default() };
-        return options
-            .selection
-            .print(&options.client, request, (SessionField::QueryRunningtimeseconds, "cpu"))
-            .await;
+        return options.selection.print(&options.client, request, BY_QUERY_CPU).await;
     };
-    let (connection, format) = (options.client.connect().await?, options.client.format);
+    let connection = options.client.connect().await?;
+    let format = options.client.format;
     let request =
         ListCostliestQueriesRequest { limit: limit.into(), ..ListCostliestQueriesRequest::default() };
     let listed =
-        AgentClient::new(connection).list_costliest_queries(request).await.map_err(failed)?.into_inner();
+        AgentClient::new(connection).list_costliest_queries(request).await.map_err(rpc_error)?.into_inner();
     if format == Format::Json {
         return print_json("yagpcc.ext.v1.ListCostliestQueriesResponse", &listed);
     }

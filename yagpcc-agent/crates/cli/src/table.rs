@@ -3,15 +3,13 @@
 use std::io::{self, IsTerminal};
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-use yagpcc_present::Tone;
+use yagpcc_present::{Cell, Tone, text::one_line};
 
-use crate::output::{Cell, one_line};
-
-/// Off a terminal, a text is cut here; CSV and JSON have it whole.
-const PIPED_TEXT_WIDTH: usize = 60;
-/// Columns go before a text gets less than this.
-const LEAST_TEXT_WIDTH: usize = 24;
-/// In the order that they go. Those that commands take as arguments stay.
+/// The width at which an elastic text is cut when the output is no terminal. CSV and JSON have it whole.
+const MAX_PIPED_TEXT_WIDTH: usize = 60;
+/// Other columns are dropped before an elastic text gets narrower than this.
+const MIN_TEXT_WIDTH: usize = 24;
+/// The columns that a narrow terminal may lose, first to last. Those that commands take as arguments stay.
 const DISPENSABLE: [&str; 23] = [
     "written",
     "session_cpu",
@@ -41,11 +39,12 @@ const DISPENSABLE: [&str; 23] = [
 const BOLD: &str = "\x1b[1m";
 const RED: &str = "\x1b[31m";
 const YELLOW: &str = "\x1b[33m";
-const PLAIN: &str = "\x1b[0m";
+const RESET: &str = "\x1b[0m";
 
+/// What a table is drawn on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Screen {
-    /// `None` unless it is a terminal.
+    /// The width of a terminal; `None` for a pipe or a file.
     width: Option<usize>,
     has_colour: bool,
 }
@@ -57,8 +56,8 @@ impl Screen {
 
     pub fn of_stdout() -> Self {
         let size = rustix::termios::tcgetwinsize(io::stdout()).ok();
-        let is_plain = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())
-            || std::env::var_os("TERM").is_some_and(|it| it == "dumb");
+        let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_some_and(|value| value == "dumb");
         Self {
             width: size.map(|size| size.ws_col.into()).filter(|&width| width > 0),
             has_colour: io::stdout().is_terminal() && !is_plain,
@@ -68,13 +67,42 @@ impl Screen {
 
 struct Column<'a> {
     name: &'a str,
-    /// The header first.
+    /// The heading, and then the escaped text of each row.
     texts: Vec<String>,
     width: usize,
     is_figure: bool,
     is_elastic: bool,
 }
 
+impl<'a> Column<'a> {
+    fn new(name: &'a str, index: usize, rows: &[Vec<Cell>]) -> Self {
+        let cells = || rows.iter().map(|row| &row[index]);
+        let mut texts = vec![name.to_uppercase()];
+        texts.extend(cells().map(|cell| one_line(&cell.readable)));
+        Self {
+            name,
+            width: texts.iter().map(|text| text.width()).max().unwrap_or(0),
+            texts,
+            is_figure: cells().any(|cell| cell.is_figure),
+            is_elastic: cells().any(|cell| cell.is_elastic),
+        }
+    }
+
+    /// The column's part of a line, cut, coloured and padded. Line 0 is the heading.
+    fn render(&self, line: usize, screen: Screen) -> String {
+        let mut text = cut(&self.texts[line], self.width);
+        let padding = " ".repeat(self.width.saturating_sub(text.width()));
+        let style = if line == 0 { Some(BOLD) } else { colour(self.name, &text) };
+        if screen.has_colour
+            && let Some(style) = style
+        {
+            text = format!("{style}{text}{RESET}");
+        }
+        if self.is_figure { padding + &text } else { text + &padding }
+    }
+}
+
+/// Cuts a text to a width on the screen, ending it with an ellipsis.
 fn cut(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.into();
@@ -88,7 +116,10 @@ fn cut(text: &str, width: usize) -> String {
 }
 
 fn colour(column: &str, text: &str) -> Option<&'static str> {
-    match ["state", "status"].contains(&column).then(|| Tone::of(text))? {
+    if !["state", "status"].contains(&column) {
+        return None;
+    }
+    match Tone::of(text) {
         Tone::Bad => Some(RED),
         Tone::Warning => Some(YELLOW),
         Tone::Good | Tone::Quiet => None,
@@ -97,11 +128,11 @@ fn colour(column: &str, text: &str) -> Option<&'static str> {
 
 /// Drops columns, and narrows the text, until a line is no wider than `room`.
 fn fit(columns: &mut Vec<Column>, room: usize, sorted_by: &str) {
-    let least = |column: &Column| {
-        1 + if column.is_elastic { column.width.min(LEAST_TEXT_WIDTH) } else { column.width }
-    };
+    // Each column is counted with a space after it. The last has none, hence `room + 1`.
+    let min_width =
+        |column: &Column| 1 + if column.is_elastic { column.width.min(MIN_TEXT_WIDTH) } else { column.width };
     for name in DISPENSABLE.into_iter().filter(|name| *name != sorted_by) {
-        if columns.iter().map(least).sum::<usize>() > room + 1 {
+        if columns.iter().map(min_width).sum::<usize>() > room + 1 {
             columns.retain(|column| column.name != name || column.is_elastic);
         }
     }
@@ -112,49 +143,34 @@ fn fit(columns: &mut Vec<Column>, room: usize, sorted_by: &str) {
     }
 }
 
-/// The column `sorted_by` is never dropped.
+/// Lays out a table, with no line break at its end. The column `sorted_by` is never dropped.
 pub fn render(screen: Screen, header: &[&str], rows: &[Vec<Cell>], sorted_by: &str) -> String {
-    let column = |(place, &name): (usize, &&'_ str)| {
-        let cells = || rows.iter().map(move |row| &row[place]);
-        let texts: Vec<_> =
-            [name.to_uppercase()].into_iter().chain(cells().map(|cell| one_line(&cell.readable))).collect();
-        let width = texts.iter().map(|text| text.width()).max().unwrap_or(0);
-        (texts, width, cells().any(|cell| cell.is_figure), cells().any(|cell| cell.is_elastic))
-    };
-    let columns = header.iter().enumerate().map(column).zip(header);
-    let mut columns: Vec<_> = columns
-        .map(|((texts, width, is_figure, is_elastic), name)| Column {
-            name,
-            texts,
-            width,
-            is_figure,
-            is_elastic,
-        })
-        .collect();
-    match screen.width {
-        Some(room) => fit(&mut columns, room, sorted_by),
-        None => columns
-            .iter_mut()
-            .filter(|it| it.is_elastic)
-            .for_each(|it| it.width = it.width.min(PIPED_TEXT_WIDTH)),
+    let mut columns: Vec<_> =
+        header.iter().enumerate().map(|(index, name)| Column::new(name, index, rows)).collect();
+    if let Some(room) = screen.width {
+        fit(&mut columns, room, sorted_by);
+    } else {
+        for column in columns.iter_mut().filter(|column| column.is_elastic) {
+            column.width = column.width.min(MAX_PIPED_TEXT_WIDTH);
+        }
     }
-    let line = |row: usize| {
-        let cell = |column: &Column| {
-            let text = cut(&column.texts[row], column.width);
-            let padding = " ".repeat(column.width.saturating_sub(text.width()));
-            let style =
-                if row == 0 { Some(BOLD) } else { colour(column.name, &text) }.filter(|_| screen.has_colour);
-            let text = style.map_or_else(|| text.clone(), |style| format!("{style}{text}{PLAIN}"));
-            if column.is_figure { padding + &text } else { text + &padding }
-        };
-        columns.iter().map(cell).collect::<Vec<_>>().join(" ").trim_end().to_owned()
+    let render_line = |line: usize| {
+        let cells: Vec<_> = columns.iter().map(|column| column.render(line, screen)).collect();
+        cells.join(" ").trim_end().to_owned()
     };
-    (0..=rows.len()).map(line).collect::<Vec<_>>().join("\n")
+    (0..=rows.len()).map(render_line).collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn colour_takes_no_width_and_only_the_table_adds_it() {
+        let rows = [vec![Cell::text("error"), Cell::text("\x1b[2J")]];
+        let table = render(Screen { width: None, has_colour: true }, &["status", "user"], &rows, "");
+        assert_eq!(table, format!("{BOLD}STATUS{RESET} {BOLD}USER{RESET}\n{RED}error{RESET}  \\u{{1b}}[2J"));
+    }
 
     #[test]
     fn a_narrow_terminal_loses_the_least_columns_and_then_text() {

@@ -3,21 +3,31 @@
 use std::{fmt::Write, ops::Range};
 
 use maud::{Markup, html};
-use yagpcc_present::moment;
+use yagpcc_present::local_time;
 
 const WIDTH: f64 = 600.0;
 const HEIGHT: f64 = 100.0;
-/// Of more points, only some have a tooltip.
+/// The most tooltips in a chart. With more points, each tooltip covers several.
 const MAX_TIPS: usize = 100;
 
+/// A plot of values over time.
 pub struct Chart<'a> {
     pub title: &'a str,
-    /// In Unix seconds, as are the points' times.
+    /// The time axis, in Unix seconds as the points' times are.
     pub period: Range<i64>,
-    /// How long a point stands for. Nothing is drawn where there is none.
+    /// The seconds that each point covers. Nothing is drawn where there is no point.
     pub step: i64,
+    /// The name of each line, and its points as time and value.
     pub lines: Vec<(&'a str, Vec<(i64, f64)>)>,
+    /// Formats a value for the legend and the tooltips.
     pub format: &'a dyn Fn(f64) -> String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PathKind {
+    Line,
+    /// Comes down to the axis at both ends of each run of points, so that it can be filled.
+    Area,
 }
 
 impl Chart<'_> {
@@ -26,63 +36,68 @@ impl Chart<'_> {
             .clamp(0.0, WIDTH)
     }
 
-    /// Steps; `is_filled` brings each run of them down to the axis at both ends.
-    fn path(&self, points: &[(i64, f64)], top: f64, is_filled: bool) -> String {
+    /// The SVG path of a line, as steps, with the value `top` at the top of the plot.
+    fn path(&self, points: &[(i64, f64)], top: f64, kind: PathKind) -> String {
         let mut path = String::new();
-        for run in points.chunk_by(|a, b| b.0 - a.0 < 2 * self.step) {
+        for run in points.chunk_by(|(earlier, _), (later, _)| later - earlier < 2 * self.step) {
             let y = |value: f64| HEIGHT - value / top * (HEIGHT - 2.0);
-            let _ =
-                write!(path, "M{:.1} {:.1}", self.x(run[0].0), if is_filled { HEIGHT } else { y(run[0].1) });
+            let _ = write!(
+                path,
+                "M{:.1} {:.1}",
+                self.x(run[0].0),
+                if kind == PathKind::Area { HEIGHT } else { y(run[0].1) }
+            );
             for &(time, value) in run {
                 let _ = write!(path, "V{:.1}H{:.1}", y(value), self.x(time + self.step));
             }
-            if is_filled {
+            if kind == PathKind::Area {
                 let _ = write!(path, "V{HEIGHT}Z");
             }
         }
         path
     }
 
-    fn clock(&self, seconds: i64) -> String {
-        let full = moment::cell(Some(prost_types::Timestamp { seconds, nanos: 0 })).readable;
-        full.get(if self.period.end - self.period.start >= 86_400 { 5..16 } else { 11..19 })
-            .unwrap_or_default()
-            .into()
+    /// Formats a time: with its date in a plot of a day or more, and otherwise with its seconds.
+    fn time_label(&self, seconds: i64) -> String {
+        // YYYY-MM-DD HH:MM:SS
+        let full = local_time::cell(Some(prost_types::Timestamp { seconds, nanos: 0 })).readable;
+        let shown = if self.period.end - self.period.start >= 86_400 { 5..16 } else { 11..19 };
+        full.get(shown).unwrap_or_default().into()
     }
 
-    fn tip(&self, place: usize, time: i64) -> String {
+    fn tip(&self, index: usize, time: i64) -> String {
         let values = self
             .lines
             .iter()
-            .filter_map(|(name, points)| Some(format!("{name} {}", (self.format)(points.get(place)?.1))));
-        format!("{}: {}", self.clock(time), values.collect::<Vec<_>>().join(", "))
+            .filter_map(|(name, points)| Some(format!("{name} {}", (self.format)(points.get(index)?.1))));
+        format!("{}: {}", self.time_label(time), values.collect::<Vec<_>>().join(", "))
     }
 
     pub fn render(&self) -> Markup {
         let top = self.lines.iter().flat_map(|(_, points)| points).map(|point| point.1).fold(0.0, f64::max);
-        let (scale, times) =
-            (if top > 0.0 { top } else { 1.0 }, self.lines.first().map_or(&[][..], |line| &line.1));
-        let every = times.len().div_ceil(MAX_TIPS).max(1);
-        let tip_seconds = self.step * i64::try_from(every).unwrap_or(1);
+        let scale = if top > 0.0 { top } else { 1.0 };
+        let times = self.lines.first().map_or(&[][..], |(_, points)| points);
+        let points_per_tip = times.len().div_ceil(MAX_TIPS).max(1);
+        let tip_seconds = self.step * i64::try_from(points_per_tip).unwrap_or(1);
         html! {
             figure.card.chart {
                 figcaption {
                     h2 { (self.title) }
-                    @for (place, (name, points)) in self.lines.iter().enumerate() {
-                        span class={ "key s" (place) } { (name) " " b { (points.last().map(|last| (self.format)(last.1)).unwrap_or_default()) } }
+                    @for (index, (name, points)) in self.lines.iter().enumerate() {
+                        span class={ "key s" (index) } { (name) " " b { (points.last().map(|last| (self.format)(last.1)).unwrap_or_default()) } }
                     }
                 }
                 span.top { @if times.is_empty() { "no figures yet" } @else { "peak " ((self.format)(top)) } }
                 svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none" role="img" aria-label=(self.title) {
-                    @for (place, (_, points)) in self.lines.iter().enumerate() {
-                        path class={ "area s" (place) } d=(self.path(points, scale, true)) {}
-                        path class={ "line s" (place) } d=(self.path(points, scale, false)) {}
+                    @for (index, (_, points)) in self.lines.iter().enumerate() {
+                        path class={ "area s" (index) } d=(self.path(points, scale, PathKind::Area)) {}
+                        path class={ "line s" (index) } d=(self.path(points, scale, PathKind::Line)) {}
                     }
-                    @for (place, &(time, _)) in times.iter().enumerate().step_by(every) {
-                        rect x=(format!("{:.1}", self.x(time))) width=(format!("{:.1}", self.x(time + tip_seconds) - self.x(time))) height=(HEIGHT) { title { (self.tip(place, time)) } }
+                    @for (index, &(time, _)) in times.iter().enumerate().step_by(points_per_tip) {
+                        rect x=(format!("{:.1}", self.x(time))) width=(format!("{:.1}", self.x(time + tip_seconds) - self.x(time))) height=(HEIGHT) { title { (self.tip(index, time)) } }
                     }
                 }
-                div.axis { @for time in [self.period.start, self.period.start.midpoint(self.period.end), self.period.end] { span { (self.clock(time)) } } }
+                div.axis { @for time in [self.period.start, self.period.start.midpoint(self.period.end), self.period.end] { span { (self.time_label(time)) } } }
             }
         }
     }

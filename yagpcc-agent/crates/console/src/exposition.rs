@@ -12,6 +12,7 @@ fn label((name, value): (&str, &str)) -> LabelPair {
     pair
 }
 
+/// The reply to one scrape, built a family at a time. Every name gains the prefix `yagpcc_`.
 #[derive(Default)]
 pub struct Exposition(Vec<MetricFamily>);
 
@@ -28,7 +29,7 @@ impl Exposition {
         self.0.push(family);
     }
 
-    /// A counter if its name ends in `_total`, and otherwise a gauge.
+    /// Adds a family with any labels: a counter if its name ends in `_total`, and otherwise a gauge.
     pub fn labelled<'a, const N: usize>(
         &mut self,
         name: &str,
@@ -53,11 +54,13 @@ impl Exposition {
         self.family(name, help, kind, samples.into_iter().map(metric).collect());
     }
 
-    pub fn one(&mut self, name: &str, help: &str, value: f64) {
+    /// Adds a family of one sample, with no labels.
+    pub fn single(&mut self, name: &str, help: &str, value: f64) {
         self.labelled(name, help, [], [([], value)]);
     }
 
-    pub fn by<'a>(
+    /// Adds a family with one label.
+    pub fn by_label<'a>(
         &mut self,
         name: &str,
         help: &str,
@@ -67,7 +70,7 @@ impl Exposition {
         self.labelled(name, help, [label], samples.into_iter().map(|(value, number)| ([value], number)));
     }
 
-    /// Each bucket is an upper bound, and how many were no larger.
+    /// Adds a histogram. Each bucket is an upper bound, and how many values were no larger.
     pub fn histogram(
         &mut self,
         name: &str,
@@ -82,10 +85,11 @@ impl Exposition {
             bucket.set_cumulative_count(count);
             bucket
         };
-        let (mut histogram, mut metric) = (Histogram::default(), Metric::default());
+        let mut histogram = Histogram::default();
         histogram.set_bucket(buckets.map(bucket).collect());
         histogram.set_sample_count(count);
         histogram.set_sample_sum(sum);
+        let mut metric = Metric::default();
         metric.set_histogram(histogram);
         self.family(name, help, MetricType::HISTOGRAM, vec![metric]);
     }

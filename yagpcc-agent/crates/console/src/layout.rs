@@ -1,7 +1,6 @@
 //! What every page has around its own part.
 
 use maud::{DOCTYPE, Markup, html};
-use yagpcc_api::Api;
 use yagpcc_proto::ext::v1::Problem;
 
 const MAX_SHOWN_PROBLEMS: usize = 5;
@@ -15,16 +14,17 @@ const TABS: [(&str, &str); 6] = [
     ("/hosts", "Hosts"),
 ];
 
+/// A page's own part, which [`render`] completes.
 pub struct Page {
     pub title: String,
     /// The path of the tab that it belongs under.
     pub tab: &'static str,
     /// Seconds between updates; 0 for none.
-    pub refresh: u32,
+    pub refresh_seconds: u32,
     pub body: Markup,
 }
 
-/// Every page begins with what is wrong, since its figures may be incomplete for that.
+/// Lists what is wrong. Every page begins with this, since its figures may be incomplete for that reason.
 fn banner(problems: &[Problem]) -> Markup {
     html! {
         div #agent-problems {
@@ -38,10 +38,15 @@ fn banner(problems: &[Problem]) -> Markup {
     }
 }
 
-/// With no `api`, the visitor is not signed in.
-pub fn render(page: &Page, api: Option<&Api>) -> Markup {
-    let place = api.map(|api| &api.identity);
-    let problems = api.map(|api| api.node.status().problems).unwrap_or_default();
+/// What the layout shows of the agent, to a browser that is signed in.
+pub struct AgentSummary<'a> {
+    pub hostname: &'a str,
+    pub problems: Vec<Problem>,
+}
+
+/// Makes the whole document. With no `agent`, it has no navigation and tells nothing of the agent.
+pub fn render(page: &Page, agent: Option<&AgentSummary>) -> Markup {
+    let problems = agent.map_or(&[][..], |agent| &agent.problems);
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -57,17 +62,17 @@ pub fn render(page: &Page, api: Option<&Api>) -> Markup {
                 a.skip href="#main" { "Skip to the content" }
                 header {
                     a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "yagpcc" }
-                    @if let Some(place) = place {
+                    @if let Some(agent) = agent {
                         nav { @for (path, name) in TABS { a href=(path) aria-current=[(path == page.tab).then_some("page")] { (name) } } }
-                        span.place { (place.hostname) }
+                        span.place { (agent.hostname) }
                     }
                     span #lost role="status" hidden { "The agent does not answer" }
-                    @if page.refresh != 0 { button #pause type="button" aria-pressed="false" title="Pause updates (p)" { "Pause" } }
+                    @if page.refresh_seconds != 0 { button #pause type="button" aria-pressed="false" title="Pause updates (p)" { "Pause" } }
                     button #theme type="button" title="Switch between light and dark" { "Theme" }
-                    @if place.is_some() { form method="post" action="/sign-out" { button { "Sign out" } } }
+                    @if agent.is_some() { form method="post" action="/sign-out" { button { "Sign out" } } }
                 }
-                main #main data-refresh=(page.refresh) { (banner(&problems)) (page.body) }
-                @if place.is_some() {
+                main #main data-refresh=(page.refresh_seconds) { (banner(problems)) (page.body) }
+                @if agent.is_some() {
                     footer {
                         span.missing { "n/a" } " not measured · " span.sampled { "~" } " sampled · " span.partial { "+" } " partial · times in "
                         (jiff::ZonedDateTime::now().strftime("%Z")) " · keys: " kbd { "1" } "–" kbd { "6" } " pages, " kbd { "/" } " filter, " kbd { "p" } " pause"
@@ -78,6 +83,7 @@ pub fn render(page: &Page, api: Option<&Api>) -> Markup {
     }
 }
 
+/// The form for signing in, which leads on to the path `next`.
 pub fn sign_in(problem: &str, next: &str) -> Page {
     let body = html! {
         section.card.narrow {
@@ -91,14 +97,14 @@ pub fn sign_in(problem: &str, next: &str) -> Page {
             }
         }
     };
-    Page { title: "Sign in".into(), tab: "", refresh: 0, body }
+    Page { title: "Sign in".into(), tab: "", refresh_seconds: 0, body }
 }
 
 pub fn failure(title: &str, message: &str) -> Page {
     Page {
         title: title.into(),
         tab: "",
-        refresh: 0,
+        refresh_seconds: 0,
         body: html! { section.card.narrow { h1 { (title) } p role="alert" { (message) } } },
     }
 }

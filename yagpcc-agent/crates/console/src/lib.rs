@@ -1,5 +1,9 @@
 //! The web console and `/metrics`. Pages are made here from the API's own replies, and a small script
 //! fetches them again.
+//!
+//! A request goes from `listener` to `routes`, which applies the checks in `guard`, identifies the caller
+//! and hands a `PageRequest` to one of the `pages`. The `layout` is put around what that returns. All HTML
+//! is made by `maud`, which escapes users' text.
 
 mod chart;
 mod exposition;
@@ -7,10 +11,10 @@ mod guard;
 mod layout;
 mod listener;
 mod metrics;
+mod page_request;
 mod pages;
-mod parts;
 mod routes;
 mod server_metrics;
-mod visit;
+mod widgets;
 
 pub use listener::Listener;

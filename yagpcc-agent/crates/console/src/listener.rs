@@ -11,6 +11,7 @@ use yagpcc_net::{
 
 use crate::routes::Console;
 
+/// The console's port, bound and not yet serving.
 pub struct Listener {
     pub address: SocketAddr,
     is_tls: bool,
@@ -25,21 +26,23 @@ impl Listener {
         Ok(Self { address, is_tls: tls.identity.is_some(), server, incoming })
     }
 
+    /// The address at which a browser finds the console.
     pub fn url(&self, hostname: &str) -> String {
         let is_named = self.address.ip().is_unspecified() || (self.is_tls && !listen::is_local(self.address));
-        let place =
+        let authority =
             if is_named { format!("{hostname}:{}", self.address.port()) } else { self.address.to_string() };
-        format!("{}://{place}", if self.is_tls { "https" } else { "http" })
+        format!("{}://{authority}", if self.is_tls { "https" } else { "http" })
     }
 
-    /// `names` are further ones that browsers may know this host by. Returns only if serving fails.
+    /// Serves the console, and returns only if that fails. `names` are further names that browsers may know
+    /// this host by.
     pub async fn serve(self, api: Arc<Api>, mut names: Vec<String>) -> Result<(), tonic::transport::Error> {
         names.extend(["localhost".into(), api.identity.hostname.clone()]);
         let console = Arc::new(Console {
             api,
-            names,
+            host_names: names,
             is_tls: self.is_tls,
-            cookie: format!("yagpcc-{}", self.address.port()),
+            cookie_name: format!("yagpcc-{}", self.address.port()),
         });
         let router =
             axum::Router::new().fallback(move |request| async move { console.answer(request).await });

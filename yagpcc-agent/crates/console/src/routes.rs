@@ -13,34 +13,38 @@ use yagpcc_api::{Api, COOKIE_SECONDS, Caller, Right};
 
 use crate::{
     guard, layout,
-    layout::Page,
-    metrics, pages,
-    visit::{Parameters, Visit},
+    layout::{AgentSummary, Page},
+    metrics,
+    page_request::{PageRequest, UrlParameters},
+    pages,
 };
 
 const MAX_FORM_BYTES: usize = 16 << 10;
 
+/// The static files: path, content type and text.
 const ASSETS: [(&str, &str, &str); 3] = [
     ("/console.css", "text/css; charset=utf-8", include_str!("assets/console.css")),
     ("/console.js", "text/javascript; charset=utf-8", include_str!("assets/console.js")),
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];
 
+/// Answers HTTP requests.
 pub struct Console {
     pub api: Arc<Api>,
-    pub names: Vec<String>,
+    /// The names that browsers may know this host by.
+    pub host_names: Vec<String>,
     pub is_tls: bool,
-    /// Its name has the port, since a host's ports share their cookies.
-    pub cookie: String,
+    /// The name of the sign-in cookie. It includes the port, since the ports of a host share their cookies.
+    pub cookie_name: String,
 }
 
-fn html(code: StatusCode, page: &Page, api: Option<&Api>) -> Response {
-    (code, [(header::CONTENT_TYPE, "text/html; charset=utf-8")], layout::render(page, api).into_string())
+fn html(code: StatusCode, page: &Page, agent: Option<&AgentSummary>) -> Response {
+    (code, [(header::CONTENT_TYPE, "text/html; charset=utf-8")], layout::render(page, agent).into_string())
         .into_response()
 }
 
-/// Only a path of ours, so that a link cannot lead on to another site.
-fn local(path: &str) -> &str {
+/// Returns `path` if it is on this site, and otherwise `/`, so that a link cannot redirect to another site.
+fn local_path(path: &str) -> &str {
     let is_ours = path.starts_with('/')
         && !path.starts_with("//")
         && path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
@@ -51,28 +55,31 @@ impl Console {
     pub async fn answer(&self, request: Request) -> Response {
         let (request, body) = request.into_parts();
         let mut response = match axum::body::to_bytes(body, MAX_FORM_BYTES).await {
-            Ok(form) => self.route(&request, &Parameters::parse(&form)).await,
+            Ok(body) => self.route(&request, &body).await,
             Err(_) => (StatusCode::PAYLOAD_TOO_LARGE, "a request has 16 KiB at most\n").into_response(),
         };
         guard::add_headers(response.headers_mut());
         response
     }
 
-    async fn route(&self, request: &Parts, form: &Parameters) -> Response {
-        let (path, is_post) = (request.uri.path(), request.method == Method::POST);
-        let parameters = Parameters::parse(request.uri.query().unwrap_or_default().as_bytes());
+    /// Applies the guards and picks the handler. The order of the arms matters: each guard covers those below.
+    async fn route(&self, request: &Parts, body: &[u8]) -> Response {
+        let path = request.uri.path();
+        let is_post = request.method == Method::POST;
+        let query_string = request.uri.query().unwrap_or_default();
+        let parameters = UrlParameters::parse(if is_post { body } else { query_string.as_bytes() });
         match path {
             _ if !is_post && ![Method::GET, Method::HEAD].contains(&request.method) => {
                 StatusCode::METHOD_NOT_ALLOWED.into_response()
             }
             "/ping" => self.api.ping().await.into_response(),
             // Under TLS the browser has checked the name against our certificate.
-            _ if !self.is_tls && !guard::is_for_us(request, &self.names) => (
+            _ if !self.is_tls && !guard::has_known_host(request, &self.host_names) => (
                 StatusCode::MISDIRECTED_REQUEST,
                 "the console does not go by this name; start the agent with --http-host NAME\n",
             )
                 .into_response(),
-            _ if is_post && !guard::is_from_us(request) => {
+            _ if is_post && !guard::is_same_origin(request) => {
                 (StatusCode::FORBIDDEN, "the request comes from another site\n").into_response()
             }
             "/metrics" => match metrics::render(&self.api).await {
@@ -82,35 +89,38 @@ impl Console {
                     (StatusCode::INTERNAL_SERVER_ERROR, status.message().to_owned()).into_response()
                 }
             },
-            "/sign-in" => self.sign_in(request, if is_post { form } else { &parameters }, is_post),
+            "/sign-in" => self.sign_in(request, &parameters),
             "/sign-out" if is_post => self.sign_out(request),
-            _ => match ASSETS.iter().find(|asset| asset.0 == path) {
-                Some(&(_, kind, text)) => ([(header::CONTENT_TYPE, kind)], text).into_response(),
+            _ => match ASSETS.iter().find(|(asset_path, ..)| *asset_path == path) {
+                Some(&(_, content_type, text)) => {
+                    ([(header::CONTENT_TYPE, content_type)], text).into_response()
+                }
                 None => self
-                    .page(request, if is_post { form.clone() } else { parameters }, is_post)
+                    .page(request, parameters)
                     .await
                     .unwrap_or_else(|status| self.failure(request, &status)),
             },
         }
     }
 
+    /// Sets the sign-in cookie, and redirects to `next`.
     fn set_cookie(&self, value: &str, seconds: i64, next: &str) -> Response {
         let cookie = format!(
             "{}={value}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax{}",
-            self.cookie,
+            self.cookie_name,
             if self.is_tls { "; Secure" } else { "" }
         );
-        ([(header::SET_COOKIE, cookie)], Redirect::to(local(next))).into_response()
+        ([(header::SET_COOKIE, cookie)], Redirect::to(local_path(next))).into_response()
     }
 
-    /// Ends the cookie that came with the request, if one did.
-    fn end_cookie(&self, request: &Parts) -> std::io::Result<()> {
-        let Some(cookie) = guard::cookie(request, &self.cookie) else { return Ok(()) };
+    /// Revokes the cookie that came with the request, if one did.
+    fn revoke_cookie(&self, request: &Parts) -> std::io::Result<()> {
+        let Some(cookie) = guard::cookie(request, &self.cookie_name) else { return Ok(()) };
         block_in_place(|| self.api.sign_out(cookie))
     }
 
     fn sign_out(&self, request: &Parts) -> Response {
-        match self.end_cookie(request) {
+        match self.revoke_cookie(request) {
             Ok(()) => self.set_cookie("", 0, "/"),
             Err(error) => {
                 self.failure(request, &Status::unavailable(format!("You are signed out, but {error}.")))
@@ -118,66 +128,70 @@ impl Console {
         }
     }
 
-    fn sign_in(&self, request: &Parts, given: &Parameters, is_form: bool) -> Response {
-        if let Some(cookie) = block_in_place(|| self.api.sign_in(given.get("code"))) {
+    /// Exchanges a token from the form, or the code in a link, for a cookie.
+    fn sign_in(&self, request: &Parts, parameters: &UrlParameters) -> Response {
+        if let Some(cookie) = block_in_place(|| self.api.sign_in(parameters.get("code"))) {
             // The browser forgets its old cookie now, and could never sign that one out. A failure is logged.
-            let _ = self.end_cookie(request);
-            return self.set_cookie(&cookie, COOKIE_SECONDS, given.get("next"));
+            let _ = self.revoke_cookie(request);
+            return self.set_cookie(&cookie, COOKIE_SECONDS, parameters.get("next"));
         }
-        let why = if is_form {
+        let why = if request.method == Method::POST {
             "That is not one of the agent's tokens."
         } else {
             "That link has been used, or is too old."
         };
-        html(StatusCode::UNAUTHORIZED, &layout::sign_in(why, local(given.get("next"))), None)
+        html(StatusCode::UNAUTHORIZED, &layout::sign_in(why, local_path(parameters.get("next"))), None)
     }
 
-    async fn page(&self, request: &Parts, parameters: Parameters, is_post: bool) -> Result<Response, Status> {
+    /// Identifies the caller, and answers with the page or the action at the request's path.
+    async fn page(&self, request: &Parts, parameters: UrlParameters) -> Result<Response, Status> {
         let credentials = tonic::Request::from_parts(
             MetadataMap::from_headers(request.headers.clone()),
             request.extensions.clone(),
             (),
         );
-        let parts: Vec<_> = request.uri.path().split('/').filter(|part| !part.is_empty()).collect();
-        let needed = if is_post || parts.first() == Some(&"profile") { Right::Admin } else { Right::Read };
+        let path: Vec<_> = request.uri.path().split('/').filter(|part| !part.is_empty()).collect();
+        let is_post = request.method == Method::POST;
+        let needed = if is_post || path.first() == Some(&"profile") { Right::Admin } else { Right::Read };
         let (right, caller) =
-            self.api.identify(needed, &credentials, guard::cookie(request, &self.cookie))?;
-        let visit = Visit {
+            self.api.identify(needed, &credentials, guard::cookie(request, &self.cookie_name))?;
+        let request = PageRequest {
             api: &self.api,
             right,
             caller: Caller(format!("{} through the console", caller.0)),
             parameters,
         };
-        let page = match (&parts[..], is_post) {
-            ([], false) => pages::overview(&visit).await?,
-            (["sessions"], false) => pages::sessions(&visit, false).await?,
-            (["queries"], false) => pages::sessions(&visit, true).await?,
-            (["blocking"], false) => pages::blocking(&visit).await?,
-            (["history"], false) => pages::history(&visit).await?,
-            (["hosts"], false) => pages::hosts(&visit).await?,
-            (["query", key], false) => pages::query(&visit, key).await?,
-            (["query", key, "cancel"], false) => pages::confirm_cancel(&visit, key).await?,
-            (["query", key, "cancel"], true) => {
-                return Ok(Redirect::to(&pages::cancel(&visit, key).await?).into_response());
-            }
-            (["query", key, "profile"], true) => {
-                return Ok(Redirect::to(&pages::start_profile(&visit, key).await?).into_response());
-            }
-            (["profile", name], false) => return pages::download_profile(&visit, name).await,
-            (["session", key, "terminate"], false) => pages::confirm_terminate(&visit, key).await?,
-            (["session", key, "terminate"], true) => {
-                return Ok(Redirect::to(&pages::terminate(&visit, key).await?).into_response());
-            }
-            _ => return Err(Status::not_found("there is no such page")),
-        };
-        Ok(html(StatusCode::OK, &page, Some(&self.api)))
+        if is_post { act(&request, &path).await } else { self.show(&request, &path).await }
     }
 
+    /// Answers a GET or a HEAD.
+    async fn show(&self, request: &PageRequest<'_>, path: &[&str]) -> Result<Response, Status> {
+        let page = match path {
+            [] => pages::overview(request).await?,
+            ["sessions"] => pages::sessions(request, pages::SessionList::All).await?,
+            ["queries"] => pages::sessions(request, pages::SessionList::Running).await?,
+            ["blocking"] => pages::blocking(request).await?,
+            ["history"] => pages::history(request).await?,
+            ["hosts"] => pages::hosts(request).await?,
+            ["query", key] => pages::query(request, key).await?,
+            ["query", key, "cancel"] => pages::confirm_cancel(request, key).await?,
+            ["session", key, "terminate"] => pages::confirm_terminate(request, key).await?,
+            ["profile", name] => return pages::download_profile(request, name).await,
+            _ => return Err(no_such_page()),
+        };
+        Ok(html(StatusCode::OK, &page, Some(&self.agent_summary())))
+    }
+
+    fn agent_summary(&self) -> AgentSummary<'_> {
+        AgentSummary { hostname: &self.api.identity.hostname, problems: self.api.node.status().problems }
+    }
+
+    /// Turns an error into a page, which is the sign-in form if the caller is unknown.
     fn failure(&self, request: &Parts, status: &Status) -> Response {
         let code = match status.code() {
             Code::Unauthenticated => {
-                let next = request.uri.path_and_query().map_or("/", |it| it.as_str());
-                return html(StatusCode::UNAUTHORIZED, &layout::sign_in("", local(next)), None);
+                let next = request.uri.path_and_query().map_or("/", |path| path.as_str());
+                return html(StatusCode::UNAUTHORIZED, &layout::sign_in("", local_path(next)), None);
             }
             Code::PermissionDenied => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
@@ -188,7 +202,36 @@ impl Console {
         html(
             code,
             &layout::failure(code.canonical_reason().unwrap_or_default(), status.message()),
-            Some(&self.api),
+            Some(&self.agent_summary()),
         )
+    }
+}
+
+fn no_such_page() -> Status {
+    Status::not_found("there is no such page")
+}
+
+/// Does what a POST asks, and redirects to the page that shows the result.
+async fn act(request: &PageRequest<'_>, path: &[&str]) -> Result<Response, Status> {
+    let next = match path {
+        ["query", key, "cancel"] => pages::cancel(request, key).await?,
+        ["query", key, "profile"] => pages::start_profile(request, key).await?,
+        ["session", key, "terminate"] => pages::terminate(request, key).await?,
+        _ => return Err(no_such_page()),
+    };
+    Ok(Redirect::to(&next).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_stays_on_this_site() {
+        assert_eq!(local_path("/history?since=1h"), "/history?since=1h");
+        for path in ["", "https://other.invalid", "//other.invalid", "/\\other.invalid", "/\t/other.invalid"]
+        {
+            assert_eq!(local_path(path), "/", "{path}");
+        }
     }
 }

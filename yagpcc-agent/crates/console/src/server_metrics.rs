@@ -7,6 +7,7 @@ use yagpcc_proto::ext::v1 as ext;
 
 use crate::exposition::Exposition;
 
+/// Names a server by its product, version and segment.
 pub fn title(server: &ext::Server) -> String {
     describe_server(
         &server.version,
@@ -14,16 +15,28 @@ pub fn title(server: &ext::Server) -> String {
     )
 }
 
+/// The values of [`SERVER_LABELS`].
+type ServerLabels<'a> = [&'a str; 3];
+type Servers<'a> = BTreeMap<ServerLabels<'a>, &'a ext::Server>;
+
+const SERVER_LABELS: [&str; 3] = ["host", "server", "data_directory"];
+
 pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
     let titles: Vec<_> = agent.servers.iter().map(title).collect();
     // For a moment after a restart, a server can be listed under its old pid too.
-    let servers: BTreeMap<_, _> = agent
+    let servers: Servers = agent
         .servers
         .iter()
         .zip(&titles)
         .map(|(server, title)| ([host, &**title, &*server.data_directory], server))
         .collect();
+    add_health(out, &servers, agent, host);
+    add_levels(out, &servers);
+    add_audit(out, &servers);
+}
 
+/// Adds whether each server is up, and its problems. Those that it does not have are there as zeros.
+fn add_health(out: &mut Exposition, servers: &Servers, agent: &ext::AgentStatus, host: &str) {
     let mirrors = agent.mirrors.iter().map(|mirror| [host, &*mirror.server, &*mirror.data_directory]);
     let mut up: BTreeMap<_, _> = servers.keys().copied().chain(mirrors).map(|labels| (labels, 1.0)).collect();
     let mut problems = BTreeMap::new();
@@ -38,11 +51,10 @@ pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
             up.insert([host, server, directory], 0.0);
         }
     }
-    let names = ["host", "server", "data_directory"];
     out.labelled(
         "server_up",
         "1 for a server that runs on this host, and 0 for one that is down on any",
-        names,
+        SERVER_LABELS,
         up,
     );
     out.labelled(
@@ -51,7 +63,9 @@ pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
         ["host", "server", "data_directory", "kind"],
         problems,
     );
+}
 
+fn add_levels(out: &mut Exposition, servers: &Servers) {
     let levels = servers.iter().flat_map(|(&[host, title, directory], server)| {
         Level::ALL.map(|level| {
             ([host, title, directory, level.name()], f64::from(level.name() == server.collector_level))
@@ -63,16 +77,19 @@ pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
         ["host", "server", "data_directory", "level"],
         levels,
     );
+}
+
+fn add_audit(out: &mut Exposition, servers: &Servers) {
     out.labelled(
         "audited_cpu_seconds_total",
         "CPU of client and executor processes that the audit has checked",
-        names,
+        SERVER_LABELS,
         servers.iter().map(|(labels, server)| (*labels, server.audited_cpu_seconds)),
     );
     out.labelled(
         "unattributed_cpu_seconds_total",
         "The part of it that was in no statement",
-        names,
+        SERVER_LABELS,
         servers.iter().map(|(labels, server)| (*labels, server.unattributed_cpu_seconds)),
     );
 }

@@ -3,8 +3,9 @@
 use yagpcc_model::{Metric, PARTS};
 use yagpcc_proto::TimeBreakdown;
 
-use crate::{Cell, units, units::Figures};
+use crate::{Cell, MarkedMetrics, units};
 
+/// The names of the parts of the elapsed time.
 pub const NAMES: [&str; 8] = [
     "user CPU",
     "kernel CPU",
@@ -16,31 +17,44 @@ pub const NAMES: [&str; 8] = [
     "the rest",
 ];
 
-pub struct Part {
+/// One part of the elapsed time.
+pub struct TimePart {
     pub name: &'static str,
-    /// Of the elapsed time, from 0 to 100.
+    /// Its share of the elapsed time, from 0 to 100.
     pub percent: f64,
     pub time: Cell,
 }
 
-/// In the order of [`NAMES`], and marked as the figures of `whole` are.
-pub fn parts(it: &TimeBreakdown, whole: &Figures) -> [Part; NAMES.len()] {
-    let seconds =
-        [it.user_cpu, it.kernel_cpu, it.cpu_wait, it.disk, it.locks, it.interconnect, it.client, it.rest];
-    std::array::from_fn(|place| {
+/// Splits the elapsed time into the parts in [`NAMES`], each marked as its metric is in `whole`.
+pub fn parts(breakdown: &TimeBreakdown, whole: &MarkedMetrics) -> [TimePart; NAMES.len()] {
+    let seconds = [
+        breakdown.user_cpu,
+        breakdown.kernel_cpu,
+        breakdown.cpu_wait,
+        breakdown.disk,
+        breakdown.locks,
+        breakdown.interconnect,
+        breakdown.client,
+        breakdown.rest,
+    ];
+    std::array::from_fn(|index| {
         // The rest is as sure as the waits that are taken out of it.
-        let metric = PARTS.get(place).copied().unwrap_or(Metric::ClientWait);
+        let metric = PARTS.get(index).copied().unwrap_or(Metric::ClientWait);
         let time = match whole.cell(metric) {
-            missing if missing.exact.is_empty() => missing,
-            _ => whole.marked(metric, units::real(metric, seconds[place], 0)),
+            missing if missing.is_missing() => missing,
+            _ => whole.marked(metric, units::amount(metric, seconds[index], 0)),
         };
-        Part { name: NAMES[place], percent: 100.0 * seconds[place] / it.elapsed.max(f64::MIN_POSITIVE), time }
+        TimePart {
+            name: NAMES[index],
+            percent: 100.0 * seconds[index] / breakdown.elapsed.max(f64::MIN_POSITIVE),
+            time,
+        }
     })
 }
 
-/// Whose time it is, where a statement has several processes.
-pub fn process(it: &TimeBreakdown) -> String {
-    match (it.slice_id, it.segindex) {
+/// Names the process that a breakdown describes, for a statement that has several.
+pub fn process(breakdown: &TimeBreakdown) -> String {
+    match (breakdown.slice_id, breakdown.segindex) {
         (..0, _) => "the client's backend".into(),
         (slice, ..0) => format!("slice {slice} on the coordinator"),
         (slice, segment) => format!("slice {slice} on segment {segment}"),

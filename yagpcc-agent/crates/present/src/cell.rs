@@ -1,10 +1,15 @@
-/// One value, as people and as programs want it.
+//! A value in a table.
+
+/// One value, in a form for people and a form for programs.
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
+    /// The value for people, rounded and with its unit.
     pub readable: String,
+    /// The value for CSV: times in seconds, sizes in bytes, and empty if it was not measured.
     pub exact: String,
+    /// Whether it is a number, which a table aligns to the right.
     pub is_figure: bool,
-    /// In a table it takes the room that is left.
+    /// Whether a table may cut it to the width that the other columns leave.
     pub is_elastic: bool,
 }
 
@@ -18,6 +23,16 @@ impl Cell {
         Self { readable: readable.into(), exact: exact.to_string(), is_figure: true, is_elastic: false }
     }
 
+    /// A figure that was not measured.
+    pub fn missing() -> Self {
+        Self::figure("?", "")
+    }
+
+    /// Whether this figure was not measured.
+    pub const fn is_missing(&self) -> bool {
+        self.exact.is_empty()
+    }
+
     pub fn count(count: impl std::fmt::Display) -> Self {
         Self::figure(count.to_string(), count)
     }
@@ -26,6 +41,7 @@ impl Cell {
         Self::figure(if bytes == 0 { "0".into() } else { bytesize::ByteSize(bytes).to_string() }, bytes)
     }
 
+    /// A long text such as SQL, which people see on one line and perhaps cut.
     pub fn elastic(text: &str) -> Self {
         Self {
             readable: text.split_whitespace().collect::<Vec<_>>().join(" "),

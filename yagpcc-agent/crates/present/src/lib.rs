@@ -1,15 +1,20 @@
 //! What the command line and the web console share in showing the API's messages to people.
+//!
+//! Nothing here prints or escapes: a client turns the [`Cell`]s and strings into a table, CSV or HTML, and
+//! escapes them for that medium.
 
+pub mod blocking_tree;
 pub mod breakdown;
 mod cell;
 pub mod history_gap;
-pub mod moment;
+pub mod local_time;
+mod marked_metrics;
 pub mod profile;
 pub mod statement;
 pub mod text;
 mod tone;
-pub mod tree;
 pub mod units;
 
 pub use cell::Cell;
+pub use marked_metrics::MarkedMetrics;
 pub use tone::Tone;

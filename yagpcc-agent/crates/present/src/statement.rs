@@ -5,8 +5,9 @@ use yagpcc_proto::{QueryInfo, QueryStat};
 
 use crate::units;
 
-/// What people are shown, a line at a time. CSV has every metric under its own name.
-pub const LINES: [(&str, &[(&str, Metric)]); 10] = [
+/// The metrics that people are shown, in titled groups and with labels. CSV has every metric under its own
+/// name.
+pub const METRIC_GROUPS: [(&str, &[(&str, Metric)]); 10] = [
     ("Time", &[("total", Metric::Elapsed), ("before execution", Metric::StartupTime)]),
     ("CPU", &[("total", Metric::Cpu), ("user", Metric::UserCpu), ("kernel", Metric::KernelCpu)]),
     ("Rows", &[("returned or changed", Metric::Rows)]),
@@ -62,7 +63,8 @@ pub const LINES: [(&str, &[(&str, Metric)]); 10] = [
     ("Nested", &[("statements", Metric::InheritedCalls), ("time", Metric::InheritedTime)]),
 ];
 
-pub const NETWORK_LINES: [(&str, &[(&str, Metric)]); 2] = [
+/// Further groups, for a statement that runs on several segments.
+pub const INTERCONNECT_GROUPS: [(&str, &[(&str, Metric)]); 2] = [
     ("Motion", &[("sent", Metric::SentTotalBytes), ("received", Metric::ReceivedTotalBytes)]),
     (
         "Packets",
@@ -75,6 +77,7 @@ pub const NETWORK_LINES: [(&str, &[(&str, Metric)]); 2] = [
     ),
 ];
 
+/// The columns of metrics in a table of slices or segments.
 pub const SLICE_COSTS: [(&str, Metric); 8] = [
     ("cpu", Metric::Cpu),
     ("read", Metric::Rchar),
@@ -91,7 +94,7 @@ pub const fn is_over(stat: &QueryStat) -> bool {
     stat.completed && stat.query_level == 0
 }
 
-/// Its own plan, with the nodes' counts where there are any, and then those of its nested statements.
+/// The plan to show: the statement's own, with any counts of its nodes, and then its nested statements'.
 ///
 /// The analysis and the plan's text can come from different sources, so their lines need not correspond.
 pub fn shown_plan(info: &QueryInfo) -> String {
@@ -100,60 +103,65 @@ pub fn shown_plan(info: &QueryInfo) -> String {
     info.analyze_text.lines().chain(rest).collect::<Vec<_>>().join("\n")
 }
 
-/// The facts that are not metrics, by name; empty where they do not apply.
-pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
-    let (info, quality) =
-        (stat.query_info.clone().unwrap_or_default(), stat.data_quality.clone().unwrap_or_default());
-    let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
-    let when = |condition: bool, text: String| if condition { text } else { String::new() };
-    #[expect(
-        clippy::cast_possible_truncation,
-        clippy::cast_sign_loss,
-        reason = "nanoseconds that began as u64"
-    )]
-    let calls = stat.aggregated_metrics.map(|all| {
-        let [min, mean, max, spread] =
-            [all.min_time, all.mean_time, all.max_time, all.stddev_time].map(|n| units::duration(n as u64));
-        format!(
-            "{} short statements of this shape, added up; min {min}, mean {mean}, max {max}, stddev {spread}",
-            all.calls
-        )
-    });
-    let blocked = format!(
+/// Describes the short statements that a record adds up; empty for a single statement.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "nanoseconds that began as u64")]
+fn describe_calls(stat: &QueryStat) -> String {
+    let Some(calls) = stat.aggregated_metrics else { return String::new() };
+    let time = |nanos: f64| units::duration(nanos as u64);
+    format!(
+        "{} short statements of this shape, added up; min {}, mean {}, max {}, stddev {}",
+        calls.calls,
+        time(calls.min_time),
+        time(calls.mean_time),
+        time(calls.max_time),
+        time(calls.stddev_time)
+    )
+}
+
+fn describe_lock_wait(stat: &QueryStat) -> String {
+    if stat.wait_mode.is_empty() {
+        return String::new();
+    }
+    format!(
         "session {} holds {} on {}; wanted {}",
         stat.blocked_by_sess_id, stat.locked_mode, stat.locked_item, stat.wait_mode
-    );
-    let notes = [(quality.batch, ", several statements in one record"), (info.query_text_cut, ", text cut")];
+    )
+}
+
+fn describe_skew(stat: &QueryStat) -> String {
+    let Some(skew) = stat.skew else { return String::new() };
+    format!("{:.2} in slice {}, where segment {} is the busiest", skew.skew, skew.slice_id, skew.segindex)
+}
+
+/// The facts about a statement that are not metrics, by name; empty where they do not apply.
+pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
+    let info = stat.query_info.clone().unwrap_or_default();
+    let quality = stat.data_quality.clone().unwrap_or_default();
+    let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
+    let mut level = quality.collector_level.clone();
+    if quality.batch {
+        level += ", several statements in one record";
+    }
+    if info.query_text_cut {
+        level += ", text cut";
+    }
     [
         ("key", units::key(stat.query_key)),
         ("status", units::status(stat.query_status(), Some(&quality)).into()),
         ("error", format!("{} {}", stat.sqlstate, stat.message).trim().into()),
-        ("blocked", when(!stat.wait_mode.is_empty(), blocked)),
+        ("blocked", describe_lock_wait(stat)),
         ("inside", units::key(stat.parent_key)),
         ("user", info.user_name),
         ("database", info.database_name),
         ("group", info.rsgname),
         ("query_id", info.query_id.to_string()),
-        ("plan_id", when(info.plan_id != 0, info.plan_id.to_string())),
+        ("plan_id", if info.plan_id == 0 { String::new() } else { info.plan_id.to_string() }),
         ("started", time(stat.start_time)),
         ("ended", time(stat.end_time)),
-        (
-            "skew",
-            stat.skew
-                .map(|it| {
-                    format!(
-                        "{:.2} in slice {}, where segment {} is the busiest",
-                        it.skew, it.slice_id, it.segindex
-                    )
-                })
-                .unwrap_or_default(),
-        ),
+        ("skew", describe_skew(stat)),
         ("missing", quality.missing_hosts.join(", ")),
-        ("calls", calls.unwrap_or_default()),
-        (
-            "level",
-            notes.iter().filter(|note| note.0).fold(quality.collector_level, |level, note| level + note.1),
-        ),
+        ("calls", describe_calls(stat)),
+        ("level", level),
     ]
 }
 

@@ -1,15 +1,25 @@
 //! Users' text, made harmless to a terminal.
 
-/// Control characters could drive the terminal, and direction overrides could disguise a text.
+/// Whether a character must not be printed as it is. Control characters could drive the terminal, and
+/// direction overrides could disguise a text.
 pub fn is_unsafe(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Escapes every unsafe character, line breaks included.
 pub fn one_line(text: &str) -> String {
-    text.chars().flat_map(|c| if is_unsafe(c) { c.escape_default().collect() } else { vec![c] }).collect()
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_unsafe(character) {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }
 
-/// The text with its own line breaks and tabs, and nothing else that a terminal would act on.
+/// Escapes every unsafe character but line breaks, and turns tabs into spaces.
 pub fn lines(text: &str) -> String {
     text.lines().map(|line| one_line(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
 }

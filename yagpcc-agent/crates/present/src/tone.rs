@@ -1,5 +1,6 @@
 //! How much attention the state of a session, a statement or a host deserves.
 
+/// How a state is coloured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
     Bad,
@@ -9,7 +10,7 @@ pub enum Tone {
 }
 
 impl Tone {
-    /// A state may go on to name its cause, as "blocked by 7" does.
+    /// The tone of a state, which may go on to name its cause, as "blocked by 7" does.
     pub fn of(state: &str) -> Self {
         match state.split_once(" by ").map_or(state, |(state, _)| state) {
             "blocked" | "error" | "failed" | "orphaned" | "no agent" | "idle in transaction (aborted)" => {

@@ -1,12 +1,11 @@
-//! Figures as people read them.
+//! Durations, amounts, keys and statuses as people read them.
 
-use bytesize::ByteSize;
-use yagpcc_model::{Metric, MetricSet, Metrics, SessionKey, Unit};
-use yagpcc_proto::{DataQuality, GpMetrics, QueryKey, QueryStatus};
-use yagpcc_wire::from_wire;
+use yagpcc_model::{Metric, SessionKey, Unit};
+use yagpcc_proto::{DataQuality, QueryKey, QueryStatus};
 
 use crate::Cell;
 
+/// Formats nanoseconds in the unit that suits their size.
 pub fn duration(nanos: u64) -> String {
     let seconds = nanos / 1_000_000_000;
     match nanos {
@@ -19,15 +18,20 @@ pub fn duration(nanos: u64) -> String {
     }
 }
 
+/// Formats a key as TMID-SSID-CCNT, or as nothing if it names no statement.
 pub fn key(key: Option<QueryKey>) -> String {
-    let known = key.filter(|key| key.ccnt != 0);
-    known
-        .map(|key| SessionKey { id: key.ssid, epoch: key.tmid }.query(key.ccnt).to_string())
-        .unwrap_or_default()
+    match key {
+        Some(key) if key.ccnt != 0 => {
+            SessionKey { id: key.ssid, epoch: key.tmid }.query(key.ccnt).to_string()
+        }
+        _ => String::new(),
+    }
 }
 
+/// Names a status. A statement whose outcome was not seen is "ended" rather than "done".
 pub fn status(status: QueryStatus, quality: Option<&DataQuality>) -> &'static str {
-    let unknown = quality.is_some_and(|quality| quality.missing.iter().any(|name| name == "status"));
+    let is_outcome_unknown =
+        quality.is_some_and(|quality| quality.missing.iter().any(|name| name == "status"));
     match status {
         QueryStatus::Unspecified => "",
         QueryStatus::Submit => "planning",
@@ -35,18 +39,18 @@ pub fn status(status: QueryStatus, quality: Option<&DataQuality>) -> &'static st
         QueryStatus::Cancelling => "cancelling",
         QueryStatus::Canceled => "canceled",
         QueryStatus::Error => "error",
-        _ if unknown => "ended",
+        _ if is_outcome_unknown => "ended",
         _ => "done",
     }
 }
 
-/// A sum or a mean as the API gives it, with times in seconds.
+/// Formats a sum, a mean or a rate of a metric. As in the API, a time is given in seconds.
 #[expect(
     clippy::cast_possible_truncation,
     clippy::cast_sign_loss,
     reason = "it is only shown, and the cast saturates"
 )]
-pub fn real(metric: Metric, value: f64, page_size: u64) -> Cell {
+pub fn amount(metric: Metric, value: f64, page_size: u64) -> Cell {
     let bytes = |size: u64| Cell {
         exact: (value * size as f64).to_string(),
         ..Cell::bytes((value * size as f64) as u64)
@@ -60,52 +64,21 @@ pub fn real(metric: Metric, value: f64, page_size: u64) -> Cell {
     }
 }
 
-/// A set of figures, with what is known of their quality.
-pub struct Figures<'a> {
-    pub metrics: Metrics,
-    pub quality: Option<&'a DataQuality>,
-    /// How `data_quality` begins the names that hold only for this set.
-    pub scope: &'a str,
-    pub page_size: u64,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'a> Figures<'a> {
-    pub fn new(metrics: Option<&GpMetrics>, quality: Option<&'a DataQuality>, page_size: u64) -> Self {
-        Self { metrics: from_wire(metrics), quality, scope: "", page_size }
-    }
-
-    fn is_among(&self, metric: Metric, list: impl FnOnce(&DataQuality) -> &Vec<String>) -> bool {
-        self.quality.is_some_and(|quality| {
-            list(quality).iter().any(|name| name.strip_prefix(self.scope).unwrap_or(name) == metric.name())
-        })
-    }
-
-    /// For people, `?` is missing, `~` sampled and `+` partial.
-    pub fn cell(&self, metric: Metric) -> Cell {
-        let value = self.metrics[metric];
-        let bytes = |bytes: u64| {
-            (if bytes == 0 { "0".into() } else { ByteSize(bytes).to_string() }, bytes.to_string())
-        };
-        let (readable, exact) = match metric.unit() {
-            _ if value == 0 && self.is_among(metric, |quality| &quality.missing) => {
-                ("?".into(), String::new())
-            }
-            Unit::Nanoseconds => (duration(value), (value as f64 / 1e9).to_string()),
-            Unit::Bytes => bytes(value),
-            Unit::Kibibytes => bytes(value.saturating_mul(1024)),
-            Unit::Pages => bytes(value.saturating_mul(self.page_size)),
-            Unit::Count => (value.to_string(), value.to_string()),
-        };
-        self.marked(metric, Cell::figure(readable, exact))
-    }
-
-    /// For a figure that comes from this metric.
-    pub fn marked(&self, metric: Metric, cell: Cell) -> Cell {
-        let lacks_hosts = self.quality.is_some_and(|it| !it.missing_hosts.is_empty())
-            && MetricSet::PER_PROCESS.contains(metric)
-            && !cell.exact.is_empty();
-        let sampled = if self.is_among(metric, |quality| &quality.sampled) { "~" } else { "" };
-        let partial = if lacks_hosts || self.is_among(metric, |quality| &quality.partial) { "+" } else { "" };
-        Cell { readable: format!("{sampled}{}{partial}", cell.readable), ..cell }
+    #[test]
+    fn a_duration_takes_the_unit_that_suits_it() {
+        for (nanos, shown) in [
+            (0, "0"),
+            (1, "1 µs"),
+            (1_500_000, "1.5 ms"),
+            (59_000_000_000, "59.00 s"),
+            (61_000_000_000, "1m 01s"),
+            (90_060_000_000_000, "25h 01m"),
+        ] {
+            assert_eq!(duration(nanos), shown);
+        }
     }
 }

@@ -8,35 +8,36 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
+use yagpcc_present::text::one_line;
 use yagpcc_proto::ext::v1::{
     ClusterStatus, GetClusterRequest, SetSettingsRequest, StopAgentRequest,
     cluster_admin_client::ClusterAdminClient, cluster_client::ClusterClient,
 };
 
 use crate::{
-    client::{ClientOptions, Connection, failed},
-    output::{Format, one_line, print_json, print_line},
+    client::{ClientArgs, Connection, rpc_error},
+    output::{Format, print_json, print_line},
 };
 
 #[derive(Args)]
-pub struct Options {
+pub struct ClusterArgs {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<ClusterCommand>,
     #[command(flatten)]
-    client: ClientOptions,
+    client: ClientArgs,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum ClusterCommand {
     /// Make the token, the certificates and the configuration for a master and its segments' hosts
-    Init(init::Options),
+    Init(init::InitArgs),
     /// Change settings on every host, for good
     #[command(
         after_help = "Examples:\n  yagpcc cluster set collector=lean overhead-budget=2%\n  yagpcc cluster set collector="
     )]
     Set {
         /// collector, overhead-budget or min-precise-duration; with no value, each host has its own again
-        #[arg(required = true, value_name = "NAME=VALUE", value_parser = assignment)]
+        #[arg(required = true, value_name = "NAME=VALUE", value_parser = parse_assignment)]
         settings: Vec<(String, String)>,
         /// Only the hosts with this --host-group
         #[arg(long, value_name = "NAME")]
@@ -51,7 +52,7 @@ enum Command {
     },
 }
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, value)| (name.into(), value.into()))
         .ok_or("write it as NAME=VALUE, such as collector=lean")
@@ -61,15 +62,15 @@ async fn status(connection: &Connection) -> Result<ClusterStatus> {
     Ok(ClusterClient::new(connection.clone())
         .get_cluster(GetClusterRequest {})
         .await
-        .map_err(failed)?
+        .map_err(rpc_error)?
         .into_inner())
 }
 
-async fn set(client: &ClientOptions, request: SetSettingsRequest) -> Result<()> {
+async fn set(client: &ClientArgs, request: SetSettingsRequest) -> Result<()> {
     let reply = ClusterAdminClient::new(client.connect().await?)
         .set_settings(request)
         .await
-        .map_err(failed)?
+        .map_err(rpc_error)?
         .into_inner();
     if client.format == Format::Json {
         return print_json("yagpcc.ext.v1.SetSettingsResponse", &reply);
@@ -77,25 +78,37 @@ async fn set(client: &ClientOptions, request: SetSettingsRequest) -> Result<()> 
     show::settings(client.format, reply.settings)
 }
 
-async fn stop_agent(client: &ClientOptions, host: String, deadline: Option<Duration>) -> Result<()> {
-    let (connection, shown) = (client.connect().await?, one_line(&host));
-    let is_joined = status(&connection).await?.subscribers.iter().any(|it| it.host == host);
+async fn stop_agent(client: &ClientArgs, host: String, deadline: Option<Duration>) -> Result<()> {
+    let connection = client.connect().await?;
+    let shown = one_line(&host);
+    let is_joined = status(&connection).await?.subscribers.iter().any(|subscriber| subscriber.host == host);
+    // 0 leaves the deadline to the agent, so one that was given is at least 1.
     let deadline_ms =
         deadline.map_or(0, |deadline| deadline.as_millis().try_into().unwrap_or(u64::MAX).max(1));
     let request = StopAgentRequest { host: host.clone(), deadline_ms };
-    ClusterAdminClient::new(connection.clone()).stop_agent(request).await.map_err(failed)?;
+    ClusterAdminClient::new(connection.clone()).stop_agent(request).await.map_err(rpc_error)?;
     if !is_joined {
         return print_line(&format!(
             "{shown} is the master, which is stopping; the other agents buffer their reports"
         ));
     }
+    follow_shutdown(&connection, &host).await
+}
+
+/// Prints each change in the progress of an agent's shutdown, until it has stopped or fallen silent.
+async fn follow_shutdown(connection: &Connection, host: &str) -> Result<()> {
+    let shown = one_line(host);
     let mut last = String::new();
     loop {
-        let found =
-            status(&connection).await?.hosts.into_iter().find(|it| it.name == host).unwrap_or_default();
+        let found = status(connection)
+            .await?
+            .hosts
+            .into_iter()
+            .find(|listed| listed.name == host)
+            .unwrap_or_default();
         let health = found.health.unwrap_or_default();
-        let (buffered, running) =
-            (ByteSize(health.buffered_bytes), health.shutdown.map_or(0, |it| it.running_executors));
+        let buffered = ByteSize(health.buffered_bytes);
+        let running = health.shutdown.map_or(0, |shutdown| shutdown.running_executors);
         let line = match (&*found.state, health.shutdown) {
             ("stopped", _) if health.buffered_bytes == 0 && running == 0 => {
                 return print_line(&format!("{shown} has stopped, and has delivered everything"));
@@ -109,10 +122,10 @@ async fn stop_agent(client: &ClientOptions, host: String, deadline: Option<Durat
                 bail!("{shown} fell silent before it had stopped; its last queries are marked incomplete")
             }
             (_, None) => format!("{shown} is being asked to stop"),
-            (_, Some(it)) => format!(
+            (_, Some(shutdown)) => format!(
                 "{shown} is quiescing: {running} executors running, {buffered} buffered; {} s of grace and {} s in all are left",
-                it.grace_remaining_ms.div_ceil(1000),
-                it.deadline_remaining_ms.div_ceil(1000)
+                shutdown.grace_remaining_ms.div_ceil(1000),
+                shutdown.deadline_remaining_ms.div_ceil(1000)
             ),
         };
         if line != last {
@@ -123,11 +136,11 @@ async fn stop_agent(client: &ClientOptions, host: String, deadline: Option<Durat
     }
 }
 
-pub async fn run(Options { command, client }: Options) -> Result<()> {
+pub async fn run(ClusterArgs { command, client }: ClusterArgs) -> Result<()> {
     match command {
         None => show::cluster(client.format, status(&client.connect().await?).await?),
-        Some(Command::Init(options)) => init::run(&options),
-        Some(Command::Set { settings, group }) => {
+        Some(ClusterCommand::Init(options)) => init::run(&options),
+        Some(ClusterCommand::Set { settings, group }) => {
             set(
                 &client,
                 SetSettingsRequest {
@@ -137,6 +150,6 @@ pub async fn run(Options { command, client }: Options) -> Result<()> {
             )
             .await
         }
-        Some(Command::StopAgent { host, deadline }) => stop_agent(&client, host, deadline).await,
+        Some(ClusterCommand::StopAgent { host, deadline }) => stop_agent(&client, host, deadline).await,
     }
 }

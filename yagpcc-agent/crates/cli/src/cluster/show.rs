@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
+use yagpcc_present::{Cell, text::one_line};
 use yagpcc_proto::ext::v1::{ClusterStatus, Host, SubscriberStatus, TopicStatus};
 
-use crate::output::{Cell, Format, one_line, print_json, print_line, print_rows};
+use crate::output::{Format, print_json, print_line, print_rows};
 
-const HOSTS: [&str; 11] = [
+const HOST_HEADER: [&str; 11] = [
     "host",
     "state",
     "group",
@@ -26,43 +27,46 @@ fn seconds(millis: impl Into<i128>) -> Cell {
     Cell::figure(format!("{seconds:.1} s"), seconds)
 }
 
-fn host(host: Host) -> Vec<Cell> {
-    let unknown = || Cell::figure("?", "");
-    let level = host
-        .health
-        .as_ref()
-        .map_or_else(|| Cell { is_figure: false, ..unknown() }, |it| Cell::text(&it.collector_level));
-    let figures = host.health.map_or_else(
-        || std::array::from_fn(|_| unknown()),
-        |it| {
-            [
-                Cell::count(it.dropped_records),
-                Cell::count(it.overflowed),
-                Cell::bytes(it.buffered_bytes),
-                seconds(-i128::from(it.clock_offset_ms)),
-            ]
-        },
-    );
-    let mut row = Vec::from([host.name, host.state, host.group].map(Cell::text));
-    row.extend([Cell::count(host.segments.len()), level, host.lag_ms.map_or_else(unknown, seconds)]);
-    row.extend(figures.into_iter().chain([Cell::text(host.version)]));
-    row
-}
-
-fn topic(it: TopicStatus) -> Vec<Cell> {
+fn host_row(host: Host) -> Vec<Cell> {
+    let health = host.health.as_ref();
     vec![
-        Cell::text(it.name),
-        Cell::count(it.version),
-        Cell::count(it.oldest_version),
-        Cell::count(it.entries),
-        Cell::bytes(it.bytes),
+        Cell::text(host.name),
+        Cell::text(host.state),
+        Cell::text(host.group),
+        Cell::count(host.segments.len()),
+        health.map_or_else(
+            || Cell { is_figure: false, ..Cell::missing() },
+            |health| Cell::text(&health.collector_level),
+        ),
+        host.lag_ms.map_or_else(Cell::missing, seconds),
+        health.map_or_else(Cell::missing, |health| Cell::count(health.dropped_records)),
+        health.map_or_else(Cell::missing, |health| Cell::count(health.overflowed)),
+        health.map_or_else(Cell::missing, |health| Cell::bytes(health.buffered_bytes)),
+        health.map_or_else(Cell::missing, |health| seconds(-i128::from(health.clock_offset_ms))),
+        Cell::text(host.version),
     ]
 }
 
-fn subscriber(it: SubscriberStatus) -> Vec<Cell> {
-    let texts = [it.host, it.address, format!("{:016x}", it.registration)].map(Cell::text);
-    let counts = [it.protocol.into(), it.missed_heartbeats.into(), it.skipped_updates, it.transient_entries]
-        .map(Cell::count);
+fn topic_row(topic: TopicStatus) -> Vec<Cell> {
+    vec![
+        Cell::text(topic.name),
+        Cell::count(topic.version),
+        Cell::count(topic.oldest_version),
+        Cell::count(topic.entries),
+        Cell::bytes(topic.bytes),
+    ]
+}
+
+fn subscriber_row(subscriber: SubscriberStatus) -> Vec<Cell> {
+    let texts =
+        [subscriber.host, subscriber.address, format!("{:016x}", subscriber.registration)].map(Cell::text);
+    let counts = [
+        subscriber.protocol.into(),
+        subscriber.missed_heartbeats.into(),
+        subscriber.skipped_updates,
+        subscriber.transient_entries,
+    ]
+    .map(Cell::count);
     texts.into_iter().chain(counts).collect()
 }
 
@@ -81,9 +85,9 @@ pub fn cluster(format: Format, status: ClusterStatus) -> Result<()> {
         return print_json("yagpcc.ext.v1.ClusterStatus", &status);
     }
     let is_lone = status.role == "master" && status.hosts.len() == 1;
-    let hosts: Vec<_> = status.hosts.into_iter().map(host).collect();
+    let hosts: Vec<_> = status.hosts.into_iter().map(host_row).collect();
     if format == Format::Csv {
-        return print_rows(format, &HOSTS, &hosts);
+        return print_rows(format, &HOST_HEADER, &hosts);
     }
     let role = match &*status.role {
         "segment" if status.master.is_empty() => {
@@ -100,7 +104,7 @@ pub fn cluster(format: Format, status: ClusterStatus) -> Result<()> {
         one_line(&role),
         status.membership_version
     ))?;
-    print_rows(format, &HOSTS, &hosts)?;
+    print_rows(format, &HOST_HEADER, &hosts)?;
     if !status.problems.is_empty() {
         print_line("")?;
     }
@@ -112,13 +116,13 @@ pub fn cluster(format: Format, status: ClusterStatus) -> Result<()> {
         print_rows(
             format,
             &["topic", "version", "oldest", "entries", "size"],
-            &status.topics.into_iter().map(topic).collect::<Vec<_>>(),
+            &status.topics.into_iter().map(topic_row).collect::<Vec<_>>(),
         )?;
     }
     if !status.subscribers.is_empty() {
         print_line("")?;
         let header = ["subscriber", "address", "registration", "protocol", "missed", "skipped", "transient"];
-        print_rows(format, &header, &status.subscribers.into_iter().map(subscriber).collect::<Vec<_>>())?;
+        print_rows(format, &header, &status.subscribers.into_iter().map(subscriber_row).collect::<Vec<_>>())?;
     }
     print_line("")?;
     settings(format, status.settings)

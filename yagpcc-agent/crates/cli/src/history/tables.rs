@@ -2,22 +2,27 @@
 
 use anyhow::Result;
 use yagpcc_model::Metric;
-use yagpcc_present::{moment, units, units::Figures};
+use yagpcc_present::{
+    Cell, MarkedMetrics, local_time,
+    text::{lines, one_line},
+    units,
+};
 use yagpcc_proto::{
     QueryStat, SessionState,
-    ext::v1::{Group, HistoryStatus, PlanUse, Point, Regression, Totals},
+    ext::v1::{Group, Grouping, HistoryStatus, PlanUse, Point, Regression, Totals},
 };
 
-use crate::output::{Cell, Format, lines, one_line, print_line, print_rows, print_sorted_rows};
+use crate::output::{Format, print_line, print_rows, print_sorted_rows};
 
-pub struct Tables {
+/// Prints history's replies as tables or as CSV.
+pub struct HistoryTables {
     pub format: Format,
     pub page_size: u64,
     pub sorted_by: Option<Metric>,
 }
 
-impl Tables {
-    /// The common ones, and the one that the rows are sorted by.
+impl HistoryTables {
+    /// The metrics that get a column: the common ones, and the one that the rows are sorted by.
     fn metrics(&self) -> impl Iterator<Item = (&'static str, Metric)> {
         let other = self.sorted_by.filter(|metric| Metric::COMMON.iter().all(|common| common.1 != *metric));
         Metric::COMMON.into_iter().chain(other.map(|metric| (metric.name(), metric)))
@@ -32,6 +37,7 @@ impl Tables {
         print_sorted_rows(self.format, header, &rows, sorted_by.map_or("", |(name, _)| name))
     }
 
+    /// A header with the metrics' columns between `before` and `after`.
     fn header<'a>(&self, before: &[&'a str], after: &[&'a str]) -> Vec<&'a str> {
         before
             .iter()
@@ -47,42 +53,47 @@ impl Tables {
     }
 
     fn cell(&self, metric: Metric, on_wire: f64) -> Cell {
-        units::real(metric, on_wire, self.page_size)
+        units::amount(metric, on_wire, self.page_size)
     }
 
     pub fn plans(&self, plans: &[PlanUse]) -> Result<()> {
         let is_table = self.format == Format::Table;
-        let row = |it: &PlanUse| {
-            let mut row = vec![moment::cell(it.first_seen), moment::cell(it.last_seen)];
-            row.extend([it.query_id.to_string(), it.plan_id.to_string()].map(Cell::text));
+        let row = |plan: &PlanUse| {
+            let mut row = vec![local_time::cell(plan.first_seen), local_time::cell(plan.last_seen)];
+            row.extend([plan.query_id.to_string(), plan.plan_id.to_string()].map(Cell::text));
             row.extend([
-                Cell::count(it.calls),
-                self.cell(Metric::Elapsed, it.mean_seconds),
-                Cell::elastic(&it.template_query_text),
+                Cell::count(plan.calls),
+                self.cell(Metric::Elapsed, plan.mean_seconds),
+                Cell::elastic(&plan.template_query_text),
             ]);
-            row.extend((!is_table).then(|| Cell::text(&it.template_plan_text)));
+            if !is_table {
+                row.push(Cell::text(&plan.template_plan_text));
+            }
             row
         };
-        let header = ["first", "last", "query_id", "plan_id", "calls", "mean", "query", "plan"];
-        self.print(&header[..header.len() - usize::from(is_table)], plans.iter().map(row))?;
-        plans.iter().filter(|_| is_table).try_for_each(|it| {
+        let header = ["first", "last", "query_id", "plan_id", "calls", "mean", "query"];
+        if !is_table {
+            return self.print(&[&header[..], &["plan"]].concat(), plans.iter().map(row));
+        }
+        // A plan has too many lines for a cell, so the plans follow the table.
+        self.print(&header, plans.iter().map(row))?;
+        for plan in plans {
+            let key = units::key(plan.query_key);
             print_line(&format!(
-                "\nPlan {}, last in {}:\n{}",
-                it.plan_id,
-                units::key(it.query_key),
-                lines(&it.template_plan_text)
-            ))
-        })
+                "\nPlan {}, last in {key}:\n{}",
+                plan.plan_id,
+                lines(&plan.template_plan_text)
+            ))?;
+        }
+        Ok(())
     }
 
     pub fn queries(&self, queries: &[QueryStat]) -> Result<()> {
         let row = |stat: &QueryStat| {
-            let (info, quality) = (stat.query_info.clone().unwrap_or_default(), stat.data_quality.as_ref());
-            let mut row = vec![moment::cell(if stat.aggregated_metrics.is_some() {
-                stat.start_time
-            } else {
-                stat.end_time
-            })];
+            let info = stat.query_info.clone().unwrap_or_default();
+            let quality = stat.data_quality.as_ref();
+            let time = if stat.aggregated_metrics.is_some() { stat.start_time } else { stat.end_time };
+            let mut row = vec![local_time::cell(time)];
             row.extend(
                 [
                     units::key(stat.query_key),
@@ -93,7 +104,7 @@ impl Tables {
                 .map(Cell::text),
             );
             row.push(Cell::count(stat.aggregated_metrics.map_or(1, |all| all.calls)));
-            let figures = Figures::new(stat.total_query_metrics.as_ref(), quality, self.page_size);
+            let figures = MarkedMetrics::new(stat.total_query_metrics.as_ref(), quality, self.page_size);
             row.extend(
                 self.metrics()
                     .map(|(_, metric)| figures.cell(metric))
@@ -107,16 +118,7 @@ impl Tables {
         )
     }
 
-    /// `by` is what the names are of; only queries have ids.
-    fn name(by: &'static str) -> (Vec<&'static str>, impl Fn(u64, &str) -> Vec<Cell>) {
-        let skipped = usize::from(by != "query");
-        let cells =
-            move |id: u64, name: &str| [Cell::text(id.to_string()), Cell::elastic(name)][skipped..].to_vec();
-        (["query_id", by][skipped..].to_vec(), cells)
-    }
-
-    pub fn groups(&self, groups: &[Group], by: &'static str) -> Result<()> {
-        let (names, name) = Self::name(by);
+    pub fn groups(&self, groups: &[Group], by: Grouping) -> Result<()> {
         let row = |group: &Group| {
             let totals = group.totals.clone().unwrap_or_default();
             let mean = totals
@@ -125,17 +127,22 @@ impl Tables {
                 .map_or(0.0, |time| time / totals.calls.max(1) as f64);
             let first =
                 [Cell::count(totals.calls), Cell::count(totals.failures), self.cell(Metric::Elapsed, mean)];
-            first.into_iter().chain(self.totals(&totals)).chain(name(group.query_id, &group.name)).collect()
+            first
+                .into_iter()
+                .chain(self.totals(&totals))
+                .chain(group_cells(by, group.query_id, &group.name))
+                .collect()
         };
-        self.print(&self.header(&["calls", "failures", "mean"], &names), groups.iter().map(row))
+        self.print(&self.header(&["calls", "failures", "mean"], group_header(by)), groups.iter().map(row))
     }
 
     pub fn series(&self, points: &[Point]) -> Result<()> {
         let row = |point: &Point| {
             let totals = point.totals.clone().unwrap_or_default();
             let times = [point.p50_seconds, point.p95_seconds, point.p99_seconds, point.max_seconds]
-                .map(|it| self.cell(Metric::Elapsed, it));
-            let first = [moment::cell(point.start), Cell::count(totals.calls), Cell::count(totals.failures)];
+                .map(|seconds| self.cell(Metric::Elapsed, seconds));
+            let first =
+                [local_time::cell(point.start), Cell::count(totals.calls), Cell::count(totals.failures)];
             first.into_iter().chain(times).chain(self.totals(&totals)).collect()
         };
         self.print(
@@ -144,28 +151,36 @@ impl Tables {
         )
     }
 
-    pub fn regressions(&self, regressions: &[Regression], by: &'static str) -> Result<()> {
+    pub fn regressions(&self, regressions: &[Regression], by: Grouping) -> Result<()> {
         if regressions.is_empty() && self.format == Format::Table {
             return print_line("Nothing that ran in both periods got worse.");
         }
-        let ((names, name), metric) = (Self::name(by), self.sorted_by.unwrap_or(Metric::Elapsed));
-        let row = |it: &Regression| {
-            let ratio = it.after / it.before;
+        let metric = self.sorted_by.unwrap_or(Metric::Elapsed);
+        let row = |group: &Regression| {
+            let ratio = group.after / group.before;
             let change = if ratio.is_finite() {
                 Cell::figure(format!("{ratio:.2}x"), ratio)
             } else {
                 Cell::figure("", "")
             };
             let [extra, before, after] =
-                [it.extra, it.before, it.after].map(|value| self.cell(metric, value));
+                [group.extra, group.before, group.after].map(|value| self.cell(metric, value));
             [
-                vec![extra, change, before, after, Cell::count(it.calls_before), Cell::count(it.calls_after)],
-                name(it.query_id, &it.name),
+                vec![
+                    extra,
+                    change,
+                    before,
+                    after,
+                    Cell::count(group.calls_before),
+                    Cell::count(group.calls_after),
+                ],
+                group_cells(by, group.query_id, &group.name),
             ]
             .concat()
         };
         self.print(
-            &[&["extra", "change", "before", "after", "calls_before", "calls_after"][..], &names].concat(),
+            &[&["extra", "change", "before", "after", "calls_before", "calls_after"][..], group_header(by)]
+                .concat(),
             regressions.iter().map(row),
         )
     }
@@ -186,9 +201,10 @@ impl Tables {
                 state,
                 info.wait_event,
             ];
-            let cpu = Figures::new(session.total_metrics.as_ref(), None, self.page_size).cell(Metric::Cpu);
+            let cpu =
+                MarkedMetrics::new(session.total_metrics.as_ref(), None, self.page_size).cell(Metric::Cpu);
             let text = Cell::elastic(session.running_query_info.as_ref().map_or("", |info| &info.query_text));
-            [moment::cell(session.time)]
+            [local_time::cell(session.time)]
                 .into_iter()
                 .chain(texts.map(Cell::text))
                 .chain([cpu, Cell::text(units::key(session.running_query)), text])
@@ -212,7 +228,7 @@ impl Tables {
     }
 
     pub fn status(&self, status: &HistoryStatus) -> Result<()> {
-        let seconds = status.retention.map_or(0, |it| it.seconds.unsigned_abs());
+        let seconds = status.retention.map_or(0, |retention| retention.seconds.unsigned_abs());
         let retention = if seconds.is_multiple_of(86_400) {
             format!("{} days", seconds / 86_400)
         } else if seconds > 7 * 86_400 {
@@ -223,7 +239,7 @@ impl Tables {
         let facts = [
             ("location", Cell::text(&status.location)),
             ("error", Cell::text(&status.error)),
-            ("oldest", moment::cell(status.oldest)),
+            ("oldest", local_time::cell(status.oldest)),
             ("retention", Cell::figure(retention, seconds)),
             ("size", Cell::bytes(status.bytes)),
             ("max_size", Cell::bytes(status.max_bytes)),
@@ -232,15 +248,33 @@ impl Tables {
             ("dropped", Cell::count(status.dropped)),
             ("failed_writes", Cell::count(status.failed_writes)),
             ("rejected", Cell::count(status.rejected)),
-            ("complete_since", moment::cell(status.complete_since)),
+            ("complete_since", local_time::cell(status.complete_since)),
         ];
         if self.format == Format::Csv {
             let (header, row): (Vec<_>, Vec<_>) = facts.into_iter().unzip();
             return print_rows(self.format, &header, &[row]);
         }
-        facts
-            .iter()
-            .filter(|(_, cell)| !cell.readable.is_empty())
-            .try_for_each(|(name, cell)| print_line(&format!("{name:13} {}", one_line(&cell.readable))))
+        for (name, cell) in facts.iter().filter(|(_, cell)| !cell.readable.is_empty()) {
+            print_line(&format!("{name:13} {}", one_line(&cell.readable)))?;
+        }
+        Ok(())
+    }
+}
+
+/// The columns that name a group. Only a shape has an id.
+const fn group_header(by: Grouping) -> &'static [&'static str] {
+    match by {
+        Grouping::Shape => &["query_id", "query"],
+        Grouping::User => &["user"],
+        Grouping::Database => &["database"],
+    }
+}
+
+/// The cells under [`group_header`].
+fn group_cells(by: Grouping, query_id: u64, name: &str) -> Vec<Cell> {
+    if by == Grouping::Shape {
+        vec![Cell::text(query_id.to_string()), Cell::elastic(name)]
+    } else {
+        vec![Cell::elastic(name)]
     }
 }

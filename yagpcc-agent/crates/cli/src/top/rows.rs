@@ -2,13 +2,11 @@
 
 use foldhash::HashMap;
 use yagpcc_model::{Metric, Metrics};
-use yagpcc_present::{statement::SLICE_COSTS, tree, units, units::Figures};
+use yagpcc_present::{Cell, MarkedMetrics, blocking_tree, statement::SLICE_COSTS, units};
 use yagpcc_proto::{QueryKey, SessionState, TotalQueryData};
 
-use crate::output::Cell;
-
-/// Each can be sorted by. All but the first are rates.
-pub const FIGURES: [(&str, Metric); 6] = [
+/// The columns that rows can be sorted by. In the list of statements, all but the first are rates.
+pub const SORT_COLUMNS: [(&str, Metric); 6] = [
     ("time", Metric::Elapsed),
     ("cpu", Metric::Cpu),
     ("read/s", Metric::Rchar),
@@ -17,51 +15,50 @@ pub const FIGURES: [(&str, Metric); 6] = [
     ("net/s", Metric::SentTotalBytes),
 ];
 
-const DEEPEST_INDENT: usize = 8;
+const MAX_INDENT: usize = 8;
 
-pub struct Row {
+pub struct TopRow {
     /// What the selection follows: a session, or a segment.
     pub id: i64,
     pub key: Option<QueryKey>,
-    /// Its statement is the last that it ran.
+    /// Whether the session runs nothing, so that `key` and `text` are of its last statement.
     pub is_idle: bool,
     pub text: String,
     pub cells: Vec<Cell>,
-    pub figures: [f64; FIGURES.len()],
+    /// The values to sort by, one for each of [`SORT_COLUMNS`].
+    pub figures: [f64; SORT_COLUMNS.len()],
 }
 
 #[derive(Default)]
-pub struct Table {
+pub struct TopTable {
     pub header: Vec<&'static str>,
-    pub rows: Vec<Row>,
+    pub rows: Vec<TopRow>,
 }
 
-/// Each running statement's last figures, and its rates then.
+/// Each running statement's metrics at the last update, and its rates then.
 #[derive(Default)]
-pub struct Rates(HashMap<QueryKey, (Metrics, [f64; FIGURES.len()])>);
+pub struct Rates(HashMap<QueryKey, (Metrics, [f64; SORT_COLUMNS.len()])>);
 
 impl Rates {
-    /// By the statement's own clock, so that a reply that is late or repeated changes no rate. The
-    /// first is over the statement's whole life.
-    fn of(&self, key: QueryKey, now: &Metrics) -> [f64; FIGURES.len()] {
-        let first = (Metrics::default(), [0.0; FIGURES.len()]);
+    /// The rates since the last update, or at first over the statement's whole life. They go by the
+    /// statement's own clock, so that a reply that is late or repeated changes no rate.
+    fn compute(&self, key: QueryKey, now: &Metrics) -> [f64; SORT_COLUMNS.len()] {
+        let first = (Metrics::default(), [0.0; SORT_COLUMNS.len()]);
         let (before, rates) = self.0.get(&key).unwrap_or(&first);
         let since = |metric: Metric| now[metric].saturating_sub(before[metric]) as f64;
         let seconds = since(Metric::Elapsed) / 1e9;
         let rate = |(_, metric)| {
             if metric == Metric::Elapsed { now[metric] as f64 } else { since(metric) / seconds }
         };
-        if seconds > 0.0 { FIGURES.map(rate) } else { *rates }
+        if seconds > 0.0 { SORT_COLUMNS.map(rate) } else { *rates }
     }
 }
 
-fn row(session: &SessionState, cells: impl IntoIterator<Item = Cell>) -> Row {
+fn session_row(session: &SessionState, cells: impl IntoIterator<Item = Cell>) -> TopRow {
     let text = session.running_query_info.as_ref().map(|info| info.query_text.clone()).unwrap_or_default();
-    let (id, key) =
-        (session.session_key.unwrap_or_default().sess_id, session.running_query.filter(|key| key.ccnt != 0));
-    Row {
-        id,
-        key,
+    TopRow {
+        id: blocking_tree::session_id(session),
+        key: session.running_query.filter(|key| key.ccnt != 0),
         is_idle: session.running_queries_stack.is_empty(),
         cells: cells.into_iter().chain([Cell::elastic(&text)]).collect(),
         text,
@@ -69,18 +66,19 @@ fn row(session: &SessionState, cells: impl IntoIterator<Item = Cell>) -> Row {
     }
 }
 
-pub fn queries(sessions: &[SessionState], rates: &mut Rates) -> Table {
+/// The rows of running statements. `rates` is brought up to date, and forgets those that have ended.
+pub fn queries(sessions: &[SessionState], rates: &mut Rates) -> TopTable {
     let mut latest = Rates::default();
-    let one = |session: &SessionState| {
-        let (info, key) =
-            (session.session_info.clone().unwrap_or_default(), session.running_query.unwrap_or_default());
-        let known = Figures::new(session.query_metrics.as_ref(), session.data_quality.as_ref(), 0);
-        let figures = rates.of(key, &known.metrics);
-        let cell = |((_, metric), rate): ((_, Metric), f64)| match (metric, known.cell(metric)) {
+    let to_row = |session: &SessionState| {
+        let info = session.session_info.clone().unwrap_or_default();
+        let key = session.running_query.unwrap_or_default();
+        let marked = MarkedMetrics::session_query(session);
+        let figures = rates.compute(key, &marked.metrics);
+        let cell = |((_, metric), rate): ((_, Metric), f64)| match (metric, marked.cell(metric)) {
             (Metric::Elapsed, cell) => cell,
-            (_, unknown) if unknown.exact.is_empty() => unknown,
-            (Metric::Cpu, _) => known.marked(metric, Cell::figure(format!("{:.0}%", rate / 1e7), rate)),
-            _ => known.marked(metric, units::real(metric, rate, 0)),
+            (_, unknown) if unknown.is_missing() => unknown,
+            (Metric::Cpu, _) => marked.marked(metric, Cell::figure(format!("{:.0}%", rate / 1e7), rate)),
+            _ => marked.marked(metric, units::amount(metric, rate, 0)),
         };
         let names = [
             session.session_key.unwrap_or_default().sess_id.to_string(),
@@ -89,60 +87,66 @@ pub fn queries(sessions: &[SessionState], rates: &mut Rates) -> Table {
             info.state,
         ]
         .map(Cell::text);
-        let row = Row {
+        let row = TopRow {
             figures,
-            ..row(session, names.into_iter().chain(FIGURES.into_iter().zip(figures).map(cell)))
+            ..session_row(session, names.into_iter().chain(SORT_COLUMNS.into_iter().zip(figures).map(cell)))
         };
-        latest.0.insert(key, (known.metrics, figures));
+        latest.0.insert(key, (marked.metrics, figures));
         row
     };
-    let rows = sessions.iter().map(one).collect();
+    let rows = sessions.iter().map(to_row).collect();
     *rates = latest;
-    Table {
-        header: [&["session", "user", "database", "state"][..], &FIGURES.map(|it| it.0), &["query"]].concat(),
+    TopTable {
+        header: [
+            &["session", "user", "database", "state"][..],
+            &SORT_COLUMNS.map(|(name, _)| name),
+            &["query"],
+        ]
+        .concat(),
         rows,
     }
 }
 
-pub fn blocking(sessions: &[SessionState]) -> Table {
+pub fn blocking(sessions: &[SessionState]) -> TopTable {
     let mut rows = Vec::new();
-    for (session, depth) in tree::arrange(sessions) {
+    for (session, depth) in blocking_tree::arrange(sessions) {
         let info = session.session_info.clone().unwrap_or_default();
-        let branch =
-            if depth == 0 { String::new() } else { " ".repeat(DEEPEST_INDENT.min(depth) - 1) + "└" };
-        let time = Figures::new(session.query_metrics.as_ref(), session.data_quality.as_ref(), 0)
-            .cell(Metric::Elapsed);
-        let names = [format!("{branch}{}", tree::id(session)), info.user, info.state, tree::wants(session)]
-            .map(Cell::text);
-        rows.push(row(session, names.into_iter().chain([time])));
+        let branch = if depth == 0 { String::new() } else { " ".repeat(MAX_INDENT.min(depth) - 1) + "└" };
+        let time = MarkedMetrics::session_query(session).cell(Metric::Elapsed);
+        let names = [
+            format!("{branch}{}", blocking_tree::session_id(session)),
+            info.user,
+            info.state,
+            blocking_tree::wanted_lock(session),
+        ]
+        .map(Cell::text);
+        rows.push(session_row(session, names.into_iter().chain([time])));
     }
-    Table { header: vec!["session", "user", "state", "wants", "time", "query"], rows }
+    TopTable { header: vec!["session", "user", "state", "wants", "time", "query"], rows }
 }
 
-pub fn segments(query: &TotalQueryData) -> Table {
+pub fn segments(query: &TotalQueryData) -> TopTable {
     let stat = query.query_stat.clone().unwrap_or_default();
-    let one = |segment: &yagpcc_proto::SegmentMetrics| {
-        let (index, known) = (
-            segment.segment_key.unwrap_or_default().segindex,
-            Figures::new(segment.segment_metrics.as_ref(), stat.data_quality.as_ref(), 0),
-        );
+    let to_row = |segment: &yagpcc_proto::SegmentMetrics| {
+        let index = segment.segment_key.unwrap_or_default().segindex;
+        let marked = MarkedMetrics::new(segment.segment_metrics.as_ref(), stat.data_quality.as_ref(), 0);
         let names = [
             Cell::count(index),
             Cell::text(&segment.hostname),
             Cell::text(units::status(segment.query_status(), None)),
         ];
-        let cells = names.into_iter().chain(SLICE_COSTS.map(|(_, metric)| known.cell(metric))).collect();
-        Row {
+        let cells = names.into_iter().chain(SLICE_COSTS.map(|(_, metric)| marked.cell(metric))).collect();
+        TopRow {
             id: index.into(),
             key: None,
             is_idle: false,
             text: String::new(),
             cells,
-            figures: FIGURES.map(|(_, metric)| known.metrics[metric] as f64),
+            figures: SORT_COLUMNS.map(|(_, metric)| marked.metrics[metric] as f64),
         }
     };
-    let header = [&["segment", "host", "status"][..], &SLICE_COSTS.map(|it| it.0)].concat();
-    Table { header, rows: query.segment_query_metrics.iter().map(one).collect() }
+    let header = [&["segment", "host", "status"][..], &SLICE_COSTS.map(|(name, _)| name)].concat();
+    TopTable { header, rows: query.segment_query_metrics.iter().map(to_row).collect() }
 }
 
 #[cfg(test)]
@@ -157,7 +161,8 @@ mod tests {
         let mut rates = Rates::default();
         let mut cpu_after = |elapsed: u64, cpu: u64| {
             let mut metrics = Metrics::default();
-            (metrics[Metric::Elapsed], metrics[Metric::Cpu]) = (elapsed * 1_000_000_000, cpu * 1_000_000_000);
+            metrics[Metric::Elapsed] = elapsed * 1_000_000_000;
+            metrics[Metric::Cpu] = cpu * 1_000_000_000;
             let session = SessionState { query_metrics: Some(to_wire(&metrics)), ..SessionState::default() };
             queries(&[session], &mut rates).rows[0].cells[5].readable.clone()
         };

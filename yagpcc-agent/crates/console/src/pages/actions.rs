@@ -5,45 +5,59 @@ use maud::html;
 use tonic::Status;
 use yagpcc_present::units;
 use yagpcc_proto::{
-    GetGpSessionReq, QueryInfo, SessionKey, TerminateQueryRequest, TerminateResponse,
-    TerminateResponseStatusCode, TerminateSessionRequest, action_service_server::ActionService,
-    get_gp_info_server::GetGpInfo,
+    GetGpSessionReq, SessionKey, TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode,
+    TerminateSessionRequest, action_service_server::ActionService, get_gp_info_server::GetGpInfo,
 };
 
-use super::query::{parse_key, stat};
-use crate::{layout::Page, visit::Visit};
+use super::query::fetch_query;
+use crate::{
+    layout::Page,
+    page_request::{PageRequest, parse_query_key},
+};
 
-fn question(
+/// A page that asks before an action.
+struct Confirmation {
     title: String,
-    about: &str,
-    info: Option<QueryInfo>,
-    [action, back]: [String; 2],
-    verb: Option<&str>,
-) -> Page {
-    let body = html! {
-        section.card.narrow {
-            h1 { (title) }
-            p { (about) }
-            pre tabindex="0" { (info.unwrap_or_default().query_text) }
-            form.filters method="post" action=(action) { @if let Some(verb) = verb { button.danger #confirm { (verb) } } a.button href=(back) { "Leave it" } }
-        }
-    };
-    Page { title, tab: "", refresh: 0, body }
+    explanation: String,
+    sql: String,
+    /// The path that the form posts to.
+    action_path: String,
+    back_path: String,
+    /// The label of the button that confirms; `None` if nothing is left to do.
+    button: Option<&'static str>,
 }
 
-fn outcome(reply: &TerminateResponse, next: String) -> Result<String, Status> {
+impl Confirmation {
+    fn into_page(self) -> Page {
+        let body = html! {
+            section.card.narrow {
+                h1 { (self.title) }
+                p { (self.explanation) }
+                pre tabindex="0" { (self.sql) }
+                form.filters method="post" action=(self.action_path) {
+                    @if let Some(label) = self.button { button.danger #confirm { (label) } }
+                    a.button href=(self.back_path) { "Leave it" }
+                }
+            }
+        };
+        Page { title: self.title, tab: "", refresh_seconds: 0, body }
+    }
+}
+
+fn ensure_success(reply: &TerminateResponse) -> Result<(), Status> {
     if reply.status_code() == TerminateResponseStatusCode::Success {
-        Ok(next)
+        Ok(())
     } else {
         Err(Status::failed_precondition(format!("Nothing was done: {}", reply.status_text)))
     }
 }
 
-pub async fn confirm_cancel(visit: &Visit<'_>, key: &str) -> Result<Page, Status> {
-    let stat = stat(visit, key).await?;
-    let (key, info) = (units::key(stat.query_key), stat.query_info.clone().unwrap_or_default());
+pub async fn confirm_cancel(request: &PageRequest<'_>, key: &str) -> Result<Page, Status> {
+    let stat = fetch_query(request, key).await?.query_stat.unwrap_or_default();
+    let key = units::key(stat.query_key);
+    let info = stat.query_info.clone().unwrap_or_default();
     let is_over = yagpcc_present::statement::is_over(&stat);
-    let about = if is_over {
+    let explanation = if is_over {
         "It has ended already.".into()
     } else {
         let nested = if stat.query_level == 0 {
@@ -53,51 +67,55 @@ pub async fn confirm_cancel(visit: &Visit<'_>, key: &str) -> Result<Page, Status
         };
         format!("It is {}'s, in {}. {nested}Its session stays open.", info.user_name, info.database_name)
     };
-    Ok(question(
-        format!("Cancel query {key}?"),
-        &about,
-        stat.query_info,
-        [format!("/query/{key}/cancel"), format!("/query/{key}")],
-        (!is_over).then_some("Cancel the query"),
-    ))
+    let confirmation = Confirmation {
+        title: format!("Cancel query {key}?"),
+        explanation,
+        sql: info.query_text,
+        action_path: format!("/query/{key}/cancel"),
+        back_path: format!("/query/{key}"),
+        button: if is_over { None } else { Some("Cancel the query") },
+    };
+    Ok(confirmation.into_page())
 }
 
-/// Returns the path to go on to.
-pub async fn cancel(visit: &Visit<'_>, key: &str) -> Result<String, Status> {
-    let query_key = Some(parse_key(key)?);
-    outcome(
-        visit.api.terminate_query(visit.request(TerminateQueryRequest { query_key })).await?.get_ref(),
-        format!("/query/{}", units::key(query_key)),
-    )
+/// Cancels a statement, and returns the path to go on to.
+pub async fn cancel(request: &PageRequest<'_>, key: &str) -> Result<String, Status> {
+    let query_key = Some(parse_query_key(key)?);
+    let reply = request.api.terminate_query(request.rpc(TerminateQueryRequest { query_key })).await?;
+    ensure_success(reply.get_ref())?;
+    Ok(format!("/query/{}", units::key(query_key)))
 }
 
-fn session_key(text: &str) -> Result<SessionKey, Status> {
+fn parse_session_key(text: &str) -> Result<SessionKey, Status> {
     let parsed = text
         .split_once('-')
         .and_then(|(epoch, id)| Some(SessionKey { tm_id: epoch.parse().ok()?, sess_id: id.parse().ok()? }));
     parsed.ok_or_else(|| Status::invalid_argument("a session is two numbers, TMID-SSID"))
 }
 
-pub async fn confirm_terminate(visit: &Visit<'_>, key: &str) -> Result<Page, Status> {
-    let request = visit.request(GetGpSessionReq { session_key: Some(session_key(key)?) });
-    let session = visit.api.get_gp_session(request).await?.into_inner().sessions_state.unwrap_or_default();
-    let (SessionKey { sess_id, tm_id }, info) =
-        (session.session_key.unwrap_or_default(), session.session_info.unwrap_or_default());
-    let about = format!(
+pub async fn confirm_terminate(request: &PageRequest<'_>, key: &str) -> Result<Page, Status> {
+    let message = request.rpc(GetGpSessionReq { session_key: Some(parse_session_key(key)?) });
+    let session = request.api.get_gp_session(message).await?.into_inner().sessions_state.unwrap_or_default();
+    let SessionKey { sess_id, tm_id } = session.session_key.unwrap_or_default();
+    let info = session.session_info.unwrap_or_default();
+    let explanation = format!(
         "It is {}'s, in {}, and is {}. Its transaction is rolled back.",
         info.user, info.database, info.state
     );
-    let paths = [format!("/session/{tm_id}-{sess_id}/terminate"), "/sessions".into()];
-    Ok(question(
-        format!("End session {sess_id}?"),
-        &about,
-        session.running_query_info,
-        paths,
-        Some("End the session"),
-    ))
+    let confirmation = Confirmation {
+        title: format!("End session {sess_id}?"),
+        explanation,
+        sql: session.running_query_info.unwrap_or_default().query_text,
+        action_path: format!("/session/{tm_id}-{sess_id}/terminate"),
+        back_path: "/sessions".into(),
+        button: Some("End the session"),
+    };
+    Ok(confirmation.into_page())
 }
 
-pub async fn terminate(visit: &Visit<'_>, key: &str) -> Result<String, Status> {
-    let request = visit.request(TerminateSessionRequest { session_key: Some(session_key(key)?) });
-    outcome(visit.api.terminate_session(request).await?.get_ref(), "/sessions".into())
+/// Ends a session, and returns the path to go on to.
+pub async fn terminate(request: &PageRequest<'_>, key: &str) -> Result<String, Status> {
+    let message = request.rpc(TerminateSessionRequest { session_key: Some(parse_session_key(key)?) });
+    ensure_success(request.api.terminate_session(message).await?.get_ref())?;
+    Ok("/sessions".into())
 }

@@ -3,40 +3,43 @@
 use maud::html;
 use tonic::Status;
 use yagpcc_model::Metric;
-use yagpcc_present::{tree, units::Figures};
+use yagpcc_present::{MarkedMetrics, blocking_tree};
 use yagpcc_proto::{GetGpSessionsReq, SessionFilter, SessionState, get_gp_info_server::GetGpInfo};
 
 use crate::{
     layout::Page,
-    parts::{action, badge, figure, session_sql, table},
-    visit::Visit,
+    page_request::PageRequest,
+    widgets::{action, badge, figure, session_sql, table},
 };
 
 const MAX_ROWS: i64 = 500;
-const DEEPEST_INDENT: usize = 12;
+const MAX_INDENT: usize = 12;
 
-async fn list(visit: &Visit<'_>, filter: Vec<SessionFilter>) -> Result<Vec<SessionState>, Status> {
-    let request =
+async fn fetch_sessions(
+    request: &PageRequest<'_>,
+    filter: Vec<SessionFilter>,
+) -> Result<Vec<SessionState>, Status> {
+    let message =
         GetGpSessionsReq { filter, show_system: true, page_size: MAX_ROWS, ..GetGpSessionsReq::default() };
-    Ok(visit.api.get_gp_sessions(visit.request(request)).await?.into_inner().sessions_state)
+    Ok(request.api.get_gp_sessions(request.rpc(message)).await?.into_inner().sessions_state)
 }
 
-pub async fn blocking(visit: &Visit<'_>) -> Result<Page, Status> {
-    let mut sessions = list(visit, tree::blocked()).await?;
+pub async fn blocking(request: &PageRequest<'_>) -> Result<Page, Status> {
+    let mut sessions = fetch_sessions(request, blocking_tree::blocked_filter()).await?;
     let is_cut = i64::try_from(sessions.len()) == Ok(MAX_ROWS);
-    if let Some(blockers) = tree::other_blockers(&sessions) {
-        sessions.extend(list(visit, blockers).await?);
+    if let Some(blockers) = blocking_tree::missing_blockers_filter(&sessions) {
+        sessions.extend(fetch_sessions(request, blockers).await?);
     }
-    let rows = tree::arrange(&sessions).into_iter().map(|(session, depth)| {
+    let rows = blocking_tree::arrange(&sessions).into_iter().map(|(session, depth)| {
         let info = session.session_info.clone().unwrap_or_default();
-        let figures = Figures::new(session.query_metrics.as_ref(), session.data_quality.as_ref(), 0);
+        let figures = MarkedMetrics::session_query(session);
         html! {
-            tr.root[depth == 0] id={ "s" (tree::id(session)) } {
-                td { @if depth > 0 { span.branch { ("   ".repeat(DEEPEST_INDENT.min(depth) - 1)) "└─ " } } (tree::id(session)) }
+            tr.root[depth == 0] id={ "s" (blocking_tree::session_id(session)) } {
+                td { @if depth > 0 { span.branch { ("   ".repeat(MAX_INDENT.min(depth) - 1)) "└─ " } } (blocking_tree::session_id(session)) }
                 td.name { (info.user) } td.name { (info.application_name) } td { (badge(&info.state)) }
-                td title=[Some(&info.locked_mode).filter(|mode| !mode.is_empty()).map(|mode| format!("Its blocker has {mode}"))] { (tree::wants(session)) }
+                td title=[Some(&info.locked_mode).filter(|mode| !mode.is_empty()).map(|mode| format!("Its blocker has {mode}"))] { (blocking_tree::wanted_lock(session)) }
                 td.n { @if !session.running_queries_stack.is_empty() { (figure(&figures.cell(Metric::Elapsed))) } }
-                td.sql { (session_sql(session)) } td { (action(visit, session)) }
+                td.sql { (session_sql(session)) } td { (action(request, session)) }
             }
         }
     });
@@ -46,5 +49,5 @@ pub async fn blocking(visit: &Visit<'_>) -> Result<Page, Status> {
         div.heading { h1 { "Who blocks whom" } @if is_cut { p { "Only the first " (MAX_ROWS) " blocked sessions are shown." } } }
         (table("", &headings, rows, "Nobody waits for a lock."))
     };
-    Ok(Page { title: "Blocking".into(), tab: "/blocking", refresh: 2, body })
+    Ok(Page { title: "Blocking".into(), tab: "/blocking", refresh_seconds: 2, body })
 }

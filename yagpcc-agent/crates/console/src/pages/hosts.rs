@@ -3,32 +3,33 @@
 use maud::{Markup, html};
 use tonic::Status;
 use yagpcc_model::Metric;
-use yagpcc_present::{Cell, moment};
+use yagpcc_present::{Cell, local_time};
 use yagpcc_proto::ext::v1::{
     self as ext, agent_server::Agent, cluster_server::Cluster, history_server::History,
 };
 
 use crate::{
     layout::Page,
-    parts::{badge, figure, real, table, tile},
+    page_request::PageRequest,
     server_metrics::title,
-    visit::Visit,
+    widgets::{amount, badge, figure, table, tile},
 };
 
-fn known(metric: Metric, value: Option<f64>) -> Markup {
-    html! { td.n { (value.map_or_else(|| figure(&Cell::figure("?", "")), |value| real(metric, value))) } }
+/// A cell with a value in the unit of `metric`, or the mark for what is not known.
+fn optional_cell(metric: Metric, value: Option<f64>) -> Markup {
+    html! { td.n { (value.map_or_else(|| figure(&Cell::missing()), |value| amount(metric, value))) } }
 }
 
 fn host_row(host: &ext::Host) -> Markup {
     let health = host.health.as_ref();
     html! {
         tr {
-            td.name { (host.name) } td { (badge(&host.state)) } td.name { (host.group) } td { (health.map_or("", |it| &it.collector_level)) } td { (host.version) }
-            td.n { (real(Metric::Rows, host.segments.len() as f64)) }
-            (known(Metric::Elapsed, host.lag_ms.map(|lag| lag as f64 / 1000.0)))
-            (known(Metric::Rows, health.map(|it| it.dropped_records as f64)))
-            (known(Metric::Rows, health.map(|it| it.overflowed as f64)))
-            (known(Metric::Rchar, health.map(|it| it.buffered_bytes as f64)))
+            td.name { (host.name) } td { (badge(&host.state)) } td.name { (host.group) } td { (health.map_or("", |health| &health.collector_level)) } td { (host.version) }
+            td.n { (amount(Metric::Rows, host.segments.len() as f64)) }
+            (optional_cell(Metric::Elapsed, host.lag_ms.map(|lag| lag as f64 / 1000.0)))
+            (optional_cell(Metric::Rows, health.map(|health| health.dropped_records as f64)))
+            (optional_cell(Metric::Rows, health.map(|health| health.overflowed as f64)))
+            (optional_cell(Metric::Rchar, health.map(|health| health.buffered_bytes as f64)))
         }
     }
 }
@@ -37,28 +38,28 @@ fn server_row(server: &ext::Server) -> Markup {
     html! {
         tr {
             td { (title(server)) } td { (server.pid) } td { (server.data_directory) } td { (server.collector_level) }
-            td.n { (real(Metric::Cpu, server.audited_cpu_seconds)) }
-            td.n { (real(Metric::Cpu, server.unattributed_cpu_seconds)) }
+            td.n { (amount(Metric::Cpu, server.audited_cpu_seconds)) }
+            td.n { (amount(Metric::Cpu, server.unattributed_cpu_seconds)) }
             td.wrap {
                 @if !server.connection_error.is_empty() { div.urgent { (server.connection_error) } }
-                @for gap in &server.gaps { div { (gap.what) ": " (gap.why) @if !gap.remedy.is_empty() { "; " (gap.remedy) } } }
+                @for limitation in &server.gaps { div { (limitation.what) ": " (limitation.why) @if !limitation.remedy.is_empty() { "; " (limitation.remedy) } } }
             }
         }
     }
 }
 
-pub async fn hosts(visit: &Visit<'_>) -> Result<Page, Status> {
-    let agent = visit.api.get_status(visit.request(ext::GetStatusRequest {})).await?.into_inner();
-    let cluster = visit.api.get_cluster(visit.request(ext::GetClusterRequest {})).await?.into_inner();
+pub async fn hosts(request: &PageRequest<'_>) -> Result<Page, Status> {
+    let agent = request.api.get_status(request.rpc(ext::GetStatusRequest {})).await?.into_inner();
+    let cluster = request.api.get_cluster(request.rpc(ext::GetClusterRequest {})).await?.into_inner();
     let history =
-        visit.api.get_history_status(visit.request(ext::GetHistoryStatusRequest {})).await?.into_inner();
+        request.api.get_history_status(request.rpc(ext::GetHistoryStatusRequest {})).await?.into_inner();
     let percent = |share: f64| html! { (format!("{:.2}%", share * 100.0)) };
-    let kept = [
+    let history_facts = [
         ("location", html! { (history.location) }),
-        ("oldest", html! { (moment::cell(history.oldest).readable) }),
+        ("oldest", html! { (local_time::cell(history.oldest).readable) }),
         (
             "size",
-            html! { (real(Metric::Rchar, history.bytes as f64)) " of " (real(Metric::Rchar, history.max_bytes as f64)) },
+            html! { (amount(Metric::Rchar, history.bytes as f64)) " of " (amount(Metric::Rchar, history.max_bytes as f64)) },
         ),
         ("waiting", html! { (history.waiting) }),
         ("dropped", html! { (history.dropped) }),
@@ -80,9 +81,9 @@ pub async fn hosts(visit: &Visit<'_>) -> Result<Page, Status> {
             h2 { "History" }
             @if history.location == "off" { p.empty { "It is off." } } @else {
                 @if !history.error.is_empty() { p.alert { (history.error) } }
-                dl.facts { @for (name, value) in kept { div { dt { (name) } dd { (value) } } } }
+                dl.facts { @for (name, value) in history_facts { div { dt { (name) } dd { (value) } } } }
             }
         }
     };
-    Ok(Page { title: "Hosts".into(), tab: "/hosts", refresh: 2, body })
+    Ok(Page { title: "Hosts".into(), tab: "/hosts", refresh_seconds: 2, body })
 }

@@ -1,3 +1,5 @@
+//! The pages. Each asks the API in the name of its caller, and makes HTML of the replies.
+
 mod actions;
 mod blocking;
 mod breakdown;
@@ -16,4 +18,4 @@ pub use hosts::hosts;
 pub use overview::overview;
 pub use profile::{download_profile, start_profile};
 pub use query::query;
-pub use sessions::sessions;
+pub use sessions::{SessionList, sessions};

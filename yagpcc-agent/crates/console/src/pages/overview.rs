@@ -12,11 +12,12 @@ use yagpcc_proto::{
     get_gp_info_server::GetGpInfo,
 };
 
-use super::sessions::{list, sorted_by};
-use crate::{chart::Chart, layout::Page, parts::tile, visit::Visit};
+use super::sessions::{SessionList, list, sorted_by};
+use crate::{chart::Chart, layout::Page, page_request::PageRequest, widgets::tile};
 
+/// The time that each point of the load covers.
 const STEP_SECONDS: i64 = 5;
-const SHORTEST_SECONDS: i64 = 120;
+const MIN_PERIOD_SECONDS: i64 = 120;
 
 fn rate(point: &LoadPoint, metric: Metric) -> f64 {
     point.rates.get(metric.name()).copied().unwrap_or(0.0)
@@ -27,44 +28,44 @@ fn number(value: f64) -> String {
 }
 
 fn bytes_per_second(value: f64) -> String {
-    format!("{}/s", units::real(Metric::Rchar, value, 0).readable)
+    format!("{}/s", units::amount(Metric::Rchar, value, 0).readable)
 }
 
 fn charts(points: &[LoadPoint]) -> Markup {
-    let (now, start) = (Timestamp::now().seconds(), |point: &LoadPoint| {
-        point.time.unwrap_or_default().seconds - STEP_SECONDS
-    });
+    let now = Timestamp::now().seconds();
+    let start = |point: &LoadPoint| point.time.unwrap_or_default().seconds - STEP_SECONDS;
     let end = points.last().map_or(now, |last| start(last) + STEP_SECONDS);
-    let period = points.first().map_or(end, start).min(end - SHORTEST_SECONDS)..end;
+    let period = points.first().map_or(end, start).min(end - MIN_PERIOD_SECONDS)..end;
     let line = |name, value: &dyn Fn(&LoadPoint) -> f64| {
         (name, points.iter().map(|point| (start(point), value(point))).collect())
     };
-    let of = |name, metric| line(name, &|point| rate(point, metric));
+    let rate_line = |name, metric| line(name, &|point| rate(point, metric));
     let chart = |title, lines, format| {
         Chart { title, period: period.clone(), step: STEP_SECONDS, lines, format }.render()
     };
-    let mut moved =
-        vec![of("read", Metric::Rchar), of("written", Metric::Wchar), of("spill", Metric::SpillBytes)];
-    moved.extend(
-        points
-            .iter()
-            .any(|point| rate(point, Metric::SentTotalBytes) > 0.0)
-            .then(|| of("motion", Metric::SentTotalBytes)),
-    );
+    let mut moved = vec![
+        rate_line("read", Metric::Rchar),
+        rate_line("written", Metric::Wchar),
+        rate_line("spill", Metric::SpillBytes),
+    ];
+    if points.iter().any(|point| rate(point, Metric::SentTotalBytes) > 0.0) {
+        moved.push(rate_line("motion", Metric::SentTotalBytes));
+    }
     html! {
         div.charts {
-            (chart("CPU", vec![of("cores", Metric::Cpu)], &number))
-            (chart("Sessions", vec![line("running", &|it| it.running as f64), line("waiting", &|it| it.waiting as f64)], &number))
-            (chart("Statements", vec![line("per second", &|it| it.statements_per_second)], &number))
+            (chart("CPU", vec![rate_line("cores", Metric::Cpu)], &number))
+            (chart("Sessions", vec![line("running", &|point| point.running as f64), line("waiting", &|point| point.waiting as f64)], &number))
+            (chart("Statements", vec![line("per second", &|point| point.statements_per_second)], &number))
             (chart("Data", moved, &bytes_per_second))
         }
     }
 }
 
-async fn problems(visit: &Visit<'_>, agent: &ext::AgentStatus) -> Result<Vec<String>, Status> {
-    let hosts = visit.api.get_cluster(visit.request(ext::GetClusterRequest {})).await?.into_inner().hosts;
+/// Lists the reasons that the agent's figures may be stale or incomplete.
+async fn problems(request: &PageRequest<'_>, agent: &ext::AgentStatus) -> Result<Vec<String>, Status> {
+    let hosts = request.api.get_cluster(request.rpc(ext::GetClusterRequest {})).await?.into_inner().hosts;
     let history =
-        visit.api.get_history_status(visit.request(ext::GetHistoryStatusRequest {})).await?.into_inner();
+        request.api.get_history_status(request.rpc(ext::GetHistoryStatusRequest {})).await?.into_inner();
     let absent: Vec<_> = hosts
         .iter()
         .filter(|host| ["suspect", "failed", "no agent"].contains(&&*host.state))
@@ -74,35 +75,36 @@ async fn problems(visit: &Visit<'_>, agent: &ext::AgentStatus) -> Result<Vec<Str
     let mut problems: Vec<_> = disconnected
         .map(|server| format!("Sessions and locks are stale: {}", server.connection_error))
         .collect();
-    problems.extend(agent.servers.is_empty().then(|| "No running server has been found.".into()));
-    problems.extend((!absent.is_empty()).then(|| format!("Figures lack the part of {}.", absent.join(", "))));
-    problems.extend(
-        (!history.error.is_empty() && history.location != "off")
-            .then(|| format!("History is not being written: {}", history.error)),
-    );
+    if agent.servers.is_empty() {
+        problems.push("No running server has been found.".into());
+    }
+    if !absent.is_empty() {
+        problems.push(format!("Figures lack the part of {}.", absent.join(", ")));
+    }
+    if !history.error.is_empty() && history.location != "off" {
+        problems.push(format!("History is not being written: {}", history.error));
+    }
     Ok(problems)
 }
 
-pub async fn overview(visit: &Visit<'_>) -> Result<Page, Status> {
-    let api = visit.api;
-    let agent = api.get_status(visit.request(ext::GetStatusRequest {})).await?.into_inner();
+pub async fn overview(request: &PageRequest<'_>) -> Result<Page, Status> {
+    let api = request.api;
+    let agent = api.get_status(request.rpc(ext::GetStatusRequest {})).await?.into_inner();
     let states = api
-        .get_total_sessions_stat(visit.request(GetTotalSessionsReq::default()))
+        .get_total_sessions_stat(request.rpc(GetTotalSessionsReq::default()))
         .await?
         .into_inner()
         .sessions_stat;
-    let (load, problems) = (
-        api.get_load(visit.request(ext::GetLoadRequest {})).await?.into_inner().points,
-        problems(visit, &agent).await?,
-    );
-    let request = GetGpSessionsReq {
+    let load = api.get_load(request.rpc(ext::GetLoadRequest {})).await?.into_inner().points;
+    let problems = problems(request, &agent).await?;
+    let message = GetGpSessionsReq {
         field: sorted_by(SessionField::QueryRunningtimeseconds),
         hide_empty_queries: true,
         page_size: 10,
         ..GetGpSessionsReq::default()
     };
-    let running = api.get_gp_sessions(visit.request(request)).await?.into_inner().sessions_state;
-    let count = |state: &str| states.iter().find(|it| it.state == state).map_or(0.0, |it| it.count);
+    let running = api.get_gp_sessions(request.rpc(message)).await?.into_inner().sessions_state;
+    let count = |state: &str| states.iter().find(|stat| stat.state == state).map_or(0.0, |stat| stat.count);
     let body = html! {
         h1.hidden { "Overview" }
         div #problems { @for problem in problems { p.alert { (problem) " " a href="/hosts" { "Details" } } } }
@@ -115,7 +117,7 @@ pub async fn overview(visit: &Visit<'_>) -> Result<Page, Status> {
             (tile(&format!("Overhead at {}", agent.collector_level), &html! { (format!("{:.2}%", agent.overhead * 100.0)) }, Some("/hosts")))
         }
         (charts(&load))
-        (list(visit, "Running now, by CPU", &running, false, None))
+        (list(request, "Running now, by CPU", &running, SessionList::Running, None))
     };
-    Ok(Page { title: "Overview".into(), tab: "/", refresh: 2, body })
+    Ok(Page { title: "Overview".into(), tab: "/", refresh_seconds: 2, body })
 }

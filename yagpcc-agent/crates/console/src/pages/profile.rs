@@ -15,31 +15,36 @@ use yagpcc_proto::{
     },
 };
 
-use super::query::parse_key;
-use crate::{parts::table, visit::Visit};
+use crate::{
+    page_request::{PageRequest, parse_query_key},
+    widgets::table_with,
+};
 
-/// A flame graph has its own script for zooming, which the sandbox keeps from the console's cookie and pages.
+/// The content policy of a profile's file. A flame graph has its own script for zooming, which the sandbox
+/// keeps from the console's cookie and pages.
 const GRAPH_POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; sandbox allow-scripts";
 
-async fn latest(visit: &Visit<'_>, stat: &QueryStat) -> Option<Profile> {
-    let all =
-        visit.api.list_profiles(visit.request(ext::ListProfilesRequest {})).await.ok()?.into_inner().profiles;
-    let is_its = |it: &Profile| {
-        it.request.as_ref().and_then(|request| request.target) == stat.query_key.map(Target::QueryKey)
+/// The latest profile of a statement, if it has one.
+async fn latest(request: &PageRequest<'_>, stat: &QueryStat) -> Option<Profile> {
+    let profiles =
+        request.api.list_profiles(request.rpc(ext::ListProfilesRequest {})).await.ok()?.into_inner().profiles;
+    let is_of_statement = |profile: &Profile| {
+        profile.request.as_ref().and_then(|started| started.target) == stat.query_key.map(Target::QueryKey)
     };
-    let request = visit.request(ext::ProfileRequest { id: all.into_iter().find(is_its)?.id });
-    visit.api.get_profile(request).await.ok().map(tonic::Response::into_inner)
+    let message = request.rpc(ext::ProfileRequest { id: profiles.into_iter().find(is_of_statement)?.id });
+    request.api.get_profile(message).await.ok().map(tonic::Response::into_inner)
 }
 
-fn result(visit: &Visit, it: &Profile, is_distributed: bool) -> Markup {
-    let view = if visit.parameters.get("flames") == "segments" { "segments" } else { "whole" };
-    let file = |ending| format!("/profile/{}{ending}?flames={view}", it.id);
+fn flame_graph(request: &PageRequest, profile: &Profile, stat: &QueryStat) -> Markup {
+    let is_distributed = stat.slices > 1;
+    let view = if request.parameters.get("flames") == "segments" { "segments" } else { "whole" };
+    let file = |ending| format!("/profile/{}{ending}?flames={view}", profile.id);
     html! {
         div.heading {
-            p { (profile::summary(it)) }
+            p { (profile::summary(profile)) }
             @if is_distributed {
-                nav.choices { @for name in ["whole", "segments"] { a href={ (visit.parameters.with("flames", name)) "#profile" } aria-current=[(name == view).then_some("true")] { (name) } } }
+                nav.choices { @for name in ["whole", "segments"] { a href={ (request.parameters.link_with("flames", name)) "#profile" } aria-current=[(name == view).then_some("true")] { (name) } } }
             }
             nav.choices aria-label="Download" { @for (ending, _) in profile::FORMATS { a href=(file(ending)) download { (ending) } } }
         }
@@ -47,21 +52,30 @@ fn result(visit: &Visit, it: &Profile, is_distributed: bool) -> Markup {
     }
 }
 
-fn tables(it: &Profile) -> impl Iterator<Item = Markup> {
-    profile::tables(it).map(|it| {
-        let heading = |(name, cell): (&&str, &yagpcc_present::Cell)| format!("{}{name}", if cell.is_figure { "#" } else { "" });
-        let headings: Vec<_> = it.header.iter().zip(&it.rows[0]).map(heading).collect();
-        let rows = it.rows.iter().map(|row| html! { tr { @for cell in row { td.n[cell.is_figure].sql[cell.is_elastic] { (cell.readable) } } } });
-        table(it.title, &headings.iter().map(String::as_str).collect::<Vec<_>>(), rows, "")
-    })
+fn render_table(found: &profile::ProfileTable) -> Markup {
+    let headings = html! {
+        @for (name, cell) in found.header.iter().zip(&found.rows[0]) {
+            @if cell.is_figure { th.n { (name) } } @else { th { (name) } }
+        }
+    };
+    let rows = found.rows.iter().map(|row| {
+        html! { tr { @for cell in row { td.n[cell.is_figure].sql[cell.is_elastic] { (cell.readable) } } } }
+    });
+    table_with(found.title, &headings, rows, "")
 }
 
-/// With whether one is being taken.
-pub async fn render(visit: &Visit<'_>, stat: &QueryStat) -> (Markup, bool) {
-    let latest = if visit.right == Right::Admin { latest(visit, stat).await } else { None };
-    let is_running = latest.as_ref().is_some_and(|it| !profile::is_over(it));
-    let may_start = visit.right == Right::Admin && !stat.completed && stat.query_level == 0 && !is_running;
-    let shown = html! {
+/// The part of a statement's page that is about its profile.
+pub struct ProfileSection {
+    pub markup: Markup,
+    /// Whether a profile is being taken, so that the page must keep refreshing.
+    pub is_running: bool,
+}
+
+pub async fn render(request: &PageRequest<'_>, stat: &QueryStat) -> ProfileSection {
+    let latest = if request.right == Right::Admin { latest(request, stat).await } else { None };
+    let is_running = latest.as_ref().is_some_and(|profile| !profile::is_over(profile));
+    let may_start = request.right == Right::Admin && !stat.completed && stat.query_level == 0 && !is_running;
+    let markup = html! {
         @if may_start || latest.is_some() {
             section.card #profile {
                 h2 { "Profile" }
@@ -72,52 +86,51 @@ pub async fn render(visit: &Visit<'_>, stat: &QueryStat) -> (Markup, bool) {
                         button #start-profile { "Take a profile" }
                     }
                 }
-                @if let Some(it) = &latest {
-                    @for problem in profile::problems(it) { p.alert { (problem) } }
-                    @if is_running { p role="status" { "Sampling: " (profile::progress(it)) } }
-                    @else if it.on_cpu_samples + it.off_cpu_samples == 0 { p.empty { "It has no samples." } }
-                    @else { (result(visit, it, stat.slices > 1)) }
+                @if let Some(profile) = &latest {
+                    @for problem in profile::problems(profile) { p.alert { (problem) } }
+                    @if is_running { p role="status" { "Sampling: " (profile::progress(profile)) } }
+                    @else if profile.on_cpu_samples + profile.off_cpu_samples == 0 { p.empty { "It has no samples." } }
+                    @else { (flame_graph(request, profile, stat)) }
                 }
             }
-            div #profile-tables { @for table in latest.iter().flat_map(tables) { (table) } }
+            div #profile-tables { @for table in latest.iter().flat_map(profile::tables) { (render_table(&table)) } }
         }
     };
-    (shown, is_running)
+    ProfileSection { markup, is_running }
 }
 
-/// Returns the path to go on to.
-pub async fn start_profile(visit: &Visit<'_>, key: &str) -> Result<String, Status> {
-    let (key, given) = (parse_key(key)?, &visit.parameters);
-    let seconds = Some(given.get("seconds")).filter(|text| !text.is_empty()).map_or(Ok(0), str::parse);
-    let request = ext::StartProfileRequest {
+/// Starts a profile of a statement, and returns the path to go on to.
+pub async fn start_profile(request: &PageRequest<'_>, key: &str) -> Result<String, Status> {
+    let key = parse_query_key(key)?;
+    let parameters = &request.parameters;
+    let seconds = parameters.optional("seconds").map_or(Ok(0), str::parse);
+    let message = ext::StartProfileRequest {
         target: Some(Target::QueryKey(key)),
         seconds: seconds.map_err(|_| Status::invalid_argument("seconds is a number"))?,
-        syscalls: !given.get("syscalls").is_empty(),
+        syscalls: parameters.has("syscalls"),
         ..ext::StartProfileRequest::default()
     };
-    visit.api.start_profile(visit.request(request)).await?;
+    request.api.start_profile(request.rpc(message)).await?;
     Ok(format!("/query/{}#profile", units::key(Some(key))))
 }
 
-pub async fn download_profile(visit: &Visit<'_>, name: &str) -> Result<Response, Status> {
+pub async fn download_profile(request: &PageRequest<'_>, name: &str) -> Result<Response, Status> {
     let named = profile::FORMATS
         .into_iter()
         .find_map(|(ending, format)| Some((name.strip_suffix(ending)?.parse().ok()?, format)));
     let (id, format) =
         named.ok_or_else(|| Status::not_found("a profile's file is its id, and .svg, .folded or .pb.gz"))?;
-    let request = ext::ExportProfileRequest {
+    let message = ext::ExportProfileRequest {
         id,
         format: format.into(),
-        per_segment: visit.parameters.get("flames") == "segments",
+        per_segment: request.parameters.get("flames") == "segments",
     };
-    let kind = match format {
+    let content_type = match format {
         ProfileFormat::Svg => "image/svg+xml",
         ProfileFormat::Folded => "text/plain; charset=utf-8",
         ProfileFormat::Pprof => "application/gzip",
     };
-    Ok((
-        [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, GRAPH_POLICY)],
-        visit.api.profile_file(request).await?,
-    )
-        .into_response())
+    let file = request.api.profile_file(message).await?;
+    let headers = [(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, GRAPH_POLICY)];
+    Ok((headers, file).into_response())
 }

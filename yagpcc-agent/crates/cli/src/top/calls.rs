@@ -1,7 +1,7 @@
 //! What `top` asks the agent.
 
 use tonic::Status;
-use yagpcc_present::{tree, units};
+use yagpcc_present::{blocking_tree, units};
 use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionsReq, GetTotalSessionsReq, QueryKey, SessionField, SessionFieldWrapper,
     SessionFilter, SessionStat, SessionState, SortOrder, TerminateQueryRequest, TerminateResponseStatusCode,
@@ -11,22 +11,32 @@ use yagpcc_proto::{
     get_gp_info_client::GetGpInfoClient,
 };
 
-use super::state::View;
-use crate::client::{Connection, failed};
+use crate::client::{Connection, rpc_error};
 
-/// Of more running statements, those that have used the most CPU.
+/// The most sessions that are listed: those whose statements have used the most CPU.
 pub const MAX_ROWS: usize = 500;
 
+/// Which of its screens `top` shows, and so what it asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TopView {
+    #[default]
+    Queries,
+    Blocking,
+    Query(QueryKey),
+}
+
+/// The agent's replies for one update of the screen.
 #[derive(Default)]
-pub struct Picture {
-    pub view: View,
+pub struct TopSnapshot {
+    pub view: TopView,
     pub agent: AgentStatus,
     pub states: Vec<SessionStat>,
-    /// Those that run something; or those that are blocked, and their blockers.
+    /// The sessions that run something; in the blocking view, the blocked ones and their blockers.
     pub sessions: Vec<SessionState>,
     pub query: Option<TotalQueryData>,
 }
 
+/// Lists the sessions that match or, with no filter, those that run something.
 async fn list(connection: &Connection, filter: Vec<SessionFilter>) -> Result<Vec<SessionState>, Status> {
     let request = GetGpSessionsReq {
         field: vec![SessionFieldWrapper {
@@ -44,8 +54,8 @@ async fn list(connection: &Connection, filter: Vec<SessionFilter>) -> Result<Vec
 }
 
 async fn blocked_and_blockers(connection: &Connection) -> Result<Vec<SessionState>, Status> {
-    let mut sessions = list(connection, tree::blocked()).await?;
-    if let Some(blockers) = tree::other_blockers(&sessions) {
+    let mut sessions = list(connection, blocking_tree::blocked_filter()).await?;
+    if let Some(blockers) = blocking_tree::missing_blockers_filter(&sessions) {
         sessions.extend(list(connection, blockers).await?);
     }
     Ok(sessions)
@@ -55,35 +65,33 @@ fn describe(status: Status) -> String {
     if std::error::Error::source(&status).is_some() {
         "the agent does not answer; trying again".into()
     } else {
-        failed(status).to_string()
+        rpc_error(status).to_string()
     }
 }
 
-pub async fn picture(connection: Connection, view: View) -> Result<Picture, String> {
-    let (mut info, mut picture) =
-        (GetGpInfoClient::new(connection.clone()), Picture { view, ..Picture::default() });
-    let ask = async {
-        picture.agent =
-            AgentClient::new(connection.clone()).get_status(GetStatusRequest {}).await?.into_inner();
-        picture.states =
-            info.get_total_sessions_stat(GetTotalSessionsReq::default()).await?.into_inner().sessions_stat;
-        match view {
-            View::Queries => picture.sessions = list(&connection, Vec::new()).await?,
-            View::Blocking => picture.sessions = blocked_and_blockers(&connection).await?,
-            View::Query(key) => {
-                picture.query = info
-                    .get_gp_query(GetGpQueryReq { query_key: Some(key) })
-                    .await?
-                    .into_inner()
-                    .queries_data;
-            }
+async fn try_snapshot(connection: Connection, view: TopView) -> Result<TopSnapshot, Status> {
+    let mut info = GetGpInfoClient::new(connection.clone());
+    let agent = AgentClient::new(connection.clone()).get_status(GetStatusRequest {}).await?.into_inner();
+    let states =
+        info.get_total_sessions_stat(GetTotalSessionsReq::default()).await?.into_inner().sessions_stat;
+    let mut snapshot = TopSnapshot { view, agent, states, ..TopSnapshot::default() };
+    match view {
+        TopView::Queries => snapshot.sessions = list(&connection, Vec::new()).await?,
+        TopView::Blocking => snapshot.sessions = blocked_and_blockers(&connection).await?,
+        TopView::Query(key) => {
+            let reply = info.get_gp_query(GetGpQueryReq { query_key: Some(key) }).await?;
+            snapshot.query = reply.into_inner().queries_data;
         }
-        Ok(())
-    };
-    ask.await.map_err(describe).map(|()| picture)
+    }
+    Ok(snapshot)
 }
 
-/// Returns what to tell the user.
+/// Fetches what a view shows. The error is what to tell the user.
+pub async fn snapshot(connection: Connection, view: TopView) -> Result<TopSnapshot, String> {
+    try_snapshot(connection, view).await.map_err(describe)
+}
+
+/// Cancels a statement, and returns what to tell the user.
 pub async fn cancel(connection: Connection, key: QueryKey) -> String {
     match ActionServiceClient::new(connection)
         .terminate_query(TerminateQueryRequest { query_key: Some(key) })
@@ -93,6 +101,6 @@ pub async fn cancel(connection: Connection, key: QueryKey) -> String {
             format!("{} has been told to stop", units::key(Some(key)))
         }
         Ok(reply) => reply.into_inner().status_text,
-        Err(status) => format!("it was not cancelled: {}", failed(status)),
+        Err(status) => format!("it was not cancelled: {}", rpc_error(status)),
     }
 }

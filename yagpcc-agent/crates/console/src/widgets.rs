@@ -6,11 +6,11 @@ use yagpcc_model::Metric;
 use yagpcc_present::{Cell, Tone, units};
 use yagpcc_proto::{QueryKey, SessionState};
 
-use crate::visit::Visit;
+use crate::page_request::PageRequest;
 
-const SHOWN_CHARACTERS: usize = 200;
+const MAX_SHOWN_CHARACTERS: usize = 200;
 
-/// Missing, sampled and partial figures each look their own way, and none like a zero.
+/// Shows a figure. Missing, sampled and partial ones each look their own way, and none like a zero.
 pub fn figure(cell: &Cell) -> Markup {
     let text = &cell.readable;
     html! {
@@ -22,10 +22,12 @@ pub fn figure(cell: &Cell) -> Markup {
     }
 }
 
-pub fn real(metric: Metric, value: f64) -> Markup {
-    figure(&units::real(metric, value, procfs::page_size()))
+/// Shows a sum or a mean of a metric, with times given in seconds.
+pub fn amount(metric: Metric, value: f64) -> Markup {
+    figure(&units::amount(metric, value, procfs::page_size()))
 }
 
+/// Shows a state in the colour of its tone.
 pub fn badge(state: &str) -> Markup {
     let tone = match Tone::of(state) {
         Tone::Bad => "bad",
@@ -38,18 +40,18 @@ pub fn badge(state: &str) -> Markup {
 
 /// One line of a statement, which leads to its page if it has a key.
 pub fn sql_link(key: Option<QueryKey>, text: &str) -> Markup {
-    link_to(
-        &Some(units::key(key))
-            .filter(|key| !key.is_empty())
-            .map(|key| format!("/query/{key}"))
-            .unwrap_or_default(),
-        text,
-    )
+    let key = units::key(key);
+    let path = if key.is_empty() { String::new() } else { format!("/query/{key}") };
+    link_to(&path, text)
 }
 
+/// The start of a statement on one line, as a link unless `path` is empty.
 pub fn link_to(path: &str, sql: &str) -> Markup {
-    let line: String =
-        sql.split_whitespace().flat_map(|word| word.chars().chain([' '])).take(SHOWN_CHARACTERS).collect();
+    let line: String = sql
+        .split_whitespace()
+        .flat_map(|word| word.chars().chain([' ']))
+        .take(MAX_SHOWN_CHARACTERS)
+        .collect();
     let line = if line.is_empty() && !path.is_empty() { "(no text)" } else { line.trim_end() };
     html! { @if path.is_empty() { (line) } @else { a href=(path) { (line) } } }
 }
@@ -58,27 +60,29 @@ pub fn session_sql(session: &SessionState) -> Markup {
     sql_link(session.running_query, session.running_query_info.as_ref().map_or("", |info| &info.query_text))
 }
 
-/// Cancel for a session that runs something, and otherwise End.
-pub fn action(visit: &Visit, session: &SessionState) -> Markup {
-    let (key, running) = (session.session_key.unwrap_or_default(), session.running_queries_stack.first());
+/// An administrator's button for a client session: Cancel if it runs something, and otherwise End.
+pub fn action(request: &PageRequest, session: &SessionState) -> Markup {
+    let key = session.session_key.unwrap_or_default();
+    let running = session.running_queries_stack.first();
     let is_client = session
         .session_info
         .as_ref()
         .is_some_and(|info| info.backend_type == yagpcc_model::Login::CLIENT && info.pid != 0);
     html! {
-        @if visit.right == Right::Admin && is_client {
+        @if request.right == Right::Admin && is_client {
             @if let Some(running) = running { a.act href={ "/query/" (units::key(running.query_key)) "/cancel" } { "Cancel" } }
             @else { a.act href={ "/session/" (key.tm_id) "-" (key.sess_id) "/terminate" } { "End" } }
         }
     }
 }
 
+/// A box with one large value.
 pub fn tile(label: &str, value: &Markup, link: Option<&str>) -> Markup {
     let inside = html! { span.label { (label) } strong { (value) } };
     html! { @if let Some(link) = link { a.tile href=(link) { (inside) } } @else { div.tile { (inside) } } }
 }
 
-/// A heading that starts with `#` is that of figures.
+/// A table in a card, or the text `if_empty`. A heading that starts with `#` marks a column of figures.
 pub fn table(
     title: &str,
     headings: &[&str],
@@ -89,6 +93,7 @@ pub fn table(
     table_with(title, &html! { @for text in headings { (heading(text)) } }, rows, if_empty)
 }
 
+/// Like [`table`], with headings that are markup.
 pub fn table_with(
     title: &str,
     headings: &Markup,

@@ -24,22 +24,24 @@ fn parse_absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     }
 }
 
+/// Reads a time, counting "2h" or "yesterday" from `now`.
 fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     let text = text.trim();
-    let length = text.to_ascii_lowercase().strip_suffix("ago").map_or(text, |rest| &text[..rest.len()]);
-    match duration::parse(length) {
+    let ago_text = text.to_ascii_lowercase().strip_suffix("ago").map_or(text, |rest| &text[..rest.len()]);
+    match duration::parse(ago_text) {
         Ok(ago) => Ok(now.timestamp().checked_sub(ago).unwrap_or(Timestamp::UNIX_EPOCH)),
         Err(DurationError::Malformed) => parse_absolute(text, now).ok_or_else(|| HOW_TO_WRITE.into()),
         Err(error) => Err(error.to_string()),
     }
 }
 
+/// Reads a date, a time of day, or a duration before now. The error says what is accepted.
 pub fn parse(text: &str) -> Result<prost_types::Timestamp, String> {
     let time = parse_at(text, &ZonedDateTime::now())?;
     Ok(prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() })
 }
 
-/// Programs get it in UTC.
+/// Formats a time: in the local zone for people, and in UTC for programs.
 pub fn cell(time: Option<prost_types::Timestamp>) -> Cell {
     let Some(time) = time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok()) else {
         return Cell::default();
