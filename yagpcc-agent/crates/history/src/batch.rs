@@ -7,28 +7,28 @@ use yagpcc_store::{Attendance, BatchLimit, QueryRecord, Store};
 
 use crate::{
     records,
-    records::{Snapshot, Texts},
-    value::Value,
+    records::{Snapshot, TextSet},
+    tables::{SessionRow, SliceRow, StatementRow},
 };
 
 #[derive(Default)]
 pub struct Batch {
-    /// By time, which is the order of the table.
+    /// The statements and buckets, sorted by time, which is the order of the table.
     pub finished: Vec<(QueryRecord, Attendance)>,
     pub snapshots: Vec<Snapshot>,
     hosts: Arc<BTreeMap<SegmentKey, String>>,
-    own_name: String,
+    own_hostname: String,
 }
 
 impl Batch {
-    pub fn take_from(store: &parking_lot::RwLock<Store>, own_name: &str, limit: BatchLimit) -> Self {
+    pub fn take_from(store: &parking_lot::RwLock<Store>, own_hostname: &str, limit: BatchLimit) -> Self {
         let mut store = store.write();
-        let mut finished = store.take_journal(own_name, limit);
+        let mut finished = store.take_journal(own_hostname, limit);
         let segments = store.servers.iter().flat_map(|server| &server.segments);
         let hosts = Arc::new(segments.map(|segment| (segment.key, segment.host.clone())).collect());
         drop(store);
-        finished.sort_by_key(|(found, _)| records::time_of(found));
-        Self { finished, snapshots: Vec::new(), hosts, own_name: own_name.into() }
+        finished.sort_by_key(|(record, _)| records::stored_time(record));
+        Self { finished, snapshots: Vec::new(), hosts, own_hostname: own_hostname.into() }
     }
 
     /// Takes the later half of its records out of it.
@@ -39,7 +39,7 @@ impl Batch {
             finished: self.finished.split_off(kept_finished),
             snapshots: self.snapshots.split_off(kept - kept_finished),
             hosts: Arc::clone(&self.hosts),
-            own_name: self.own_name.clone(),
+            own_hostname: self.own_hostname.clone(),
         }
     }
 
@@ -51,27 +51,28 @@ impl Batch {
     pub fn times(&self) -> impl Iterator<Item = Timestamp> {
         self.finished
             .iter()
-            .map(|(found, _)| records::time_of(found))
-            .chain(self.snapshots.iter().map(|it| it.taken))
+            .map(|(record, _)| records::stored_time(record))
+            .chain(self.snapshots.iter().map(|snapshot| snapshot.taken))
     }
 
-    /// Rows are made as they are written, since a large cluster's would not fit in memory together.
-    pub fn statement_rows<'a>(&'a self, texts: &mut Texts<'a>) -> impl Iterator<Item = Vec<Value<'a>>> {
-        self.finished.iter().map(|(found, attendance)| records::statement_row(found, attendance, texts))
+    /// Its rows of `statements`. Rows are made as they are written, since a large cluster's
+    /// would not fit in memory together.
+    pub fn statement_rows<'a>(&'a self, texts: &mut TextSet<'a>) -> impl Iterator<Item = StatementRow<'a>> {
+        self.finished.iter().map(|(record, attendance)| records::statement_row(record, attendance, texts))
     }
 
-    pub fn slice_rows(&self) -> impl Iterator<Item = Vec<Value<'_>>> {
-        let distributed = self.finished.iter().filter_map(|(found, _)| match found {
+    pub fn slice_rows(&self) -> impl Iterator<Item = SliceRow<'_>> {
+        let distributed = self.finished.iter().filter_map(|(record, _)| match record {
             QueryRecord::Precise(statement) if statement.distribution.is_some() => Some(statement),
             _ => None,
         });
         distributed.flat_map(|statement| {
-            records::slice_rows(statement, |segment| self.hosts.get(&segment).unwrap_or(&self.own_name))
+            records::slice_rows(statement, |segment| self.hosts.get(&segment).unwrap_or(&self.own_hostname))
         })
     }
 
-    pub fn session_rows<'a>(&'a self, texts: &mut Texts<'a>) -> impl Iterator<Item = Vec<Value<'a>>> {
-        self.snapshots.iter().map(|snapshot| snapshot.row(texts))
+    pub fn session_rows<'a>(&'a self, texts: &mut TextSet<'a>) -> impl Iterator<Item = SessionRow<'a>> {
+        self.snapshots.iter().map(|snapshot| snapshot.to_row(texts))
     }
 
     /// A time after all of its rows, rounded up so that a text in steady use is seldom touched.

@@ -20,14 +20,14 @@ pub enum Tier {
 impl Tier {
     pub const ALL: [Self; 3] = [Self::Brief, Self::SlowFailure, Self::Slow];
 
-    pub fn of(found: &QueryRecord) -> Self {
-        match found {
+    pub fn of(record: &QueryRecord) -> Self {
+        match record {
             QueryRecord::Precise(statement)
-                if found.is_slow() && statement.status == StatementStatus::Done =>
+                if record.is_slow() && statement.status == StatementStatus::Done =>
             {
                 Self::Slow
             }
-            QueryRecord::Precise(_) if found.is_slow() => Self::SlowFailure,
+            QueryRecord::Precise(_) if record.is_slow() => Self::SlowFailure,
             _ => Self::Brief,
         }
     }
@@ -40,11 +40,12 @@ impl Tier {
         )
     }
 
+    /// The number that stands for it in the tables.
     pub const fn number(self) -> i64 {
         self as i64
     }
 
-    /// An unknown number counts as the most valuable.
+    /// The tier that a stored number stands for. An unknown number counts as the most valuable.
     pub fn from_number(number: i64) -> Self {
         Self::ALL.into_iter().find(|tier| tier.number() == number).unwrap_or(Self::Slow)
     }
@@ -55,15 +56,15 @@ impl Tier {
     }
 }
 
-/// Slow statements give way only once they take this many times the room of each other tier. Without
+/// How many times the room of each other tier slow statements take before they give way. Without
 /// such a point, old slow statements would leave no room for today's totals.
 const SLOW_ADVANTAGE: u64 = 4;
 
 /// Roughly how many bytes each tier takes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage([u64; Tier::ALL.len()]);
+pub struct TierSizes([u64; Tier::ALL.len()]);
 
-impl Usage {
+impl TierSizes {
     pub const fn bytes(&self, tier: Tier) -> u64 {
         self.0[tier as usize]
     }

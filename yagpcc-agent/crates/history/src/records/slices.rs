@@ -1,70 +1,75 @@
-//! Rows of `slices`.
+//! Turns the work of a Greenplum statement's processes into rows of `slices`, and back.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{
     CommandRange, Distribution, ExecutorId, Metrics, PackedSlices, SegmentKey, SliceStats, SliceUpdate,
-    Statement, StatementStatus,
+    Statement,
 };
 use yagpcc_store::QueryRecord;
 
-use super::{STATUSES, Stored, figures, named, start, status_name};
-use crate::value::{Row, Value};
+use super::{
+    names::{parse_status, status_name},
+    stored::Stored,
+};
+use crate::tables::SliceRow;
 
-/// One for each process and slice; the client's backend is slice -1, with pid 0.
+/// Makes a row for each process and slice, in the order of the table's key.
 pub fn slice_rows<'a>(
     statement: &Statement,
-    host: impl Fn(SegmentKey) -> &'a str,
-) -> impl Iterator<Item = Vec<Value<'a>>> {
-    let shares = statement.slices_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
-    shares.into_iter().map(move |((dbid, pid, slice, index), share)| {
-        let mut row = start(statement.observed, statement.key);
-        row.extend([dbid, pid, slice, index].map(Value::from));
-        row.extend([
-            host(SegmentKey { index, dbid }).into(),
-            status_name(share.status).into(),
-            share.began.into(),
-            share.observed.into(),
-        ]);
-        row.extend(figures(&share.metrics));
-        row
+    host_of: impl Fn(SegmentKey) -> &'a str,
+) -> impl Iterator<Item = SliceRow<'a>> {
+    let slices = statement.slices_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
+    slices.into_iter().map(move |((dbid, pid, slice, segindex), stats)| SliceRow {
+        ended: statement.observed,
+        key: statement.key,
+        dbid,
+        pid,
+        slice,
+        segindex,
+        host: host_of(SegmentKey { index: segindex, dbid }).into(),
+        status: status_name(stats.status).into(),
+        began: stats.began,
+        observed: stats.observed,
+        metrics: Cow::Owned(stats.metrics),
     })
 }
 
-/// Puts a statement's rows in `slices` back together.
+/// A statement's rows of `slices`, being put back together.
 #[derive(Default)]
-pub struct Parts {
-    own: Option<(SegmentKey, Metrics)>,
-    block: PackedSlices,
+pub struct StoredSlices {
+    /// The coordinator, and the figures of the client's backend there.
+    backend: Option<(SegmentKey, Metrics)>,
+    executors: PackedSlices,
     hosts: BTreeMap<SegmentKey, String>,
 }
 
-impl Parts {
-    pub fn read(&mut self, mut row: Row) {
-        let (_ended, _key, [dbid, pid, slice, index]) =
-            (row.time(), row.key(), [(); 4].map(|()| row.number()));
-        let segment = SegmentKey { index, dbid };
-        self.hosts.insert(segment, row.text());
-        let status = named(&STATUSES, &row.text()).unwrap_or(StatementStatus::Done);
-        let share =
-            SliceStats { slice, status, began: row.time(), observed: row.time(), metrics: row.metrics() };
-        if slice < 0 {
-            self.own = Some((segment, share.metrics));
-        } else {
-            self.block.push(ExecutorId { segment, pid }, &share);
+impl StoredSlices {
+    pub fn add(&mut self, row: SliceRow) {
+        let segment = SegmentKey { index: row.segindex, dbid: row.dbid };
+        self.hosts.insert(segment, row.host.into_owned());
+        let metrics = row.metrics.into_owned();
+        if row.slice < 0 {
+            self.backend = Some((segment, metrics));
+            return;
         }
+        let status = parse_status(&row.status);
+        let stats =
+            SliceStats { slice: row.slice, status, began: row.began, observed: row.observed, metrics };
+        self.executors.push(ExecutorId { segment, pid: row.pid }, &stats);
     }
 
-    pub fn complete(self, stored: &mut Stored) {
-        let (QueryRecord::Precise(whole), Some((coordinator, metrics))) = (&stored.found, self.own) else {
-            return;
-        };
+    /// Gives a stored statement its segments' figures and hosts.
+    pub fn attach_to(self, stored: &mut Stored) {
+        let QueryRecord::Precise(total) = &stored.found else { return };
+        let Some((coordinator, metrics)) = self.backend else { return };
         let mut statement = Statement {
             metrics,
             distribution: Some(Distribution::new(coordinator, CommandRange::NONE)),
-            ..Statement::clone(whole)
+            ..Statement::clone(total)
         };
-        statement.amend(0, &SliceUpdate::Finished(Arc::new(self.block)));
-        (stored.in_parts, stored.hosts) = (Some(Arc::new(statement)), self.hosts);
+        statement.amend(0, &SliceUpdate::Finished(Arc::new(self.executors)));
+        stored.with_segments = Some(Arc::new(statement));
+        stored.hosts = self.hosts;
     }
 }

@@ -1,21 +1,21 @@
-//! Rows of `sessions`.
+//! Turns a session into a row of `sessions`, and back.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use yagpcc_model::{Metrics, Owner, QueryKey, Timestamp, sql::SqlText};
 use yagpcc_store::Session;
 
-use super::{Texts, figures, read_sql, sql_text, start};
+use super::texts::{TextSet, read_sql};
 use crate::{
+    tables::{RowTexts, SessionRow},
     tier::Tier,
-    value::{Row, Value},
 };
 
 /// A session at one time.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub taken: Timestamp,
-    /// With the count of its running or last statement, or 0.
+    /// The session's key, with the command count of its running or last statement, or 0.
     pub key: QueryKey,
     pub pid: i32,
     pub owner: Arc<Owner>,
@@ -25,8 +25,10 @@ pub struct Snapshot {
     pub state: String,
     pub waiting_reason: String,
     pub wait_event: String,
+    /// The process whose lock it waits for.
     pub blocked_by: Option<i32>,
     pub sql: SqlText,
+    /// What the session has used since it began.
     pub total: Metrics,
 }
 
@@ -50,38 +52,45 @@ impl Snapshot {
         }
     }
 
-    pub(crate) fn row<'a>(&'a self, texts: &mut Texts<'a>) -> Vec<Value<'a>> {
-        texts.row_tier = Tier::Brief;
-        let mut row = start(self.taken, self.key);
-        row.push(self.pid.into());
-        row.extend(
-            [&self.owner.user, &self.owner.database, &self.application, &self.client_address]
-                .map(|it| it.as_str().into()),
-        );
-        row.push(self.started.into());
-        row.extend([&self.state, &self.waiting_reason, &self.wait_event].map(|it| it.as_str().into()));
-        row.push(self.blocked_by.into());
-        row.extend(texts.add_sql(&self.sql, false).into_iter().chain(figures(&self.total)));
-        row
+    /// Makes its row, and adds the texts that the row refers to.
+    pub(crate) fn to_row<'a>(&'a self, texts: &mut TextSet<'a>) -> SessionRow<'a> {
+        let sql_ids = texts.add_sql(&self.sql, Tier::Brief);
+        SessionRow {
+            taken: self.taken,
+            key: self.key,
+            pid: self.pid,
+            user_name: Cow::from(&self.owner.user),
+            database_name: Cow::from(&self.owner.database),
+            application: Cow::from(&self.application),
+            client_address: Cow::from(&self.client_address),
+            started: self.started,
+            state: Cow::from(&self.state),
+            waiting_reason: Cow::from(&self.waiting_reason),
+            wait_event: Cow::from(&self.wait_event),
+            blocked_by: self.blocked_by,
+            query_id: sql_ids.query_id,
+            text_id: sql_ids.text_id,
+            metrics: Cow::Borrowed(&self.total),
+        }
     }
 
-    /// The row starts with its text and its template.
-    pub(crate) fn read(mut row: Row, text_limit: usize) -> Self {
-        let texts = read_sql(&mut row, text_limit);
+    pub(crate) fn from_row(row: SessionRow, texts: RowTexts, max_characters: usize) -> Self {
+        let owner =
+            Owner { user: row.user_name.into(), database: row.database_name.into(), ..Owner::default() };
         Self {
-            taken: row.time(),
-            key: row.key(),
-            pid: row.number(),
-            owner: Arc::new(Owner { user: row.text(), database: row.text(), ..Owner::default() }),
-            application: row.text(),
-            client_address: row.text(),
-            started: row.optional_time(),
-            state: row.text(),
-            waiting_reason: row.text(),
-            wait_event: row.text(),
-            blocked_by: row.optional(),
-            sql: sql_text(texts, (row.id(), row.id()).0, false),
-            total: row.metrics(),
+            taken: row.taken,
+            key: row.key,
+            pid: row.pid,
+            owner: Arc::new(owner),
+            application: row.application.into(),
+            client_address: row.client_address.into(),
+            started: row.started,
+            state: row.state.into(),
+            waiting_reason: row.waiting_reason.into(),
+            wait_event: row.wait_event.into(),
+            blocked_by: row.blocked_by,
+            sql: read_sql(texts.text, texts.query, row.query_id, max_characters),
+            total: row.metrics.into_owned(),
         }
     }
 }

@@ -1,23 +1,28 @@
 //! Writes that fail for a row's sake, and for other reasons.
 
 use super::*;
-use crate::pending::{PendingWrites, Step};
+use crate::{
+    tables::RowTexts,
+    writer::{PendingWrites, WriteStep, delete_rejected_before},
+};
 
 /// A real file that fails as it is told to.
 struct Faulty {
-    file: File,
+    file: HistoryFile,
     fault: fn(&Batch) -> Option<HistoryError>,
 }
 
-impl Database for Faulty {
+impl Backend for Faulty {
     fn has_summaries(&self) -> bool {
         true
     }
 
-    fn read(&mut self, sql: &Sql, each: &mut dyn FnMut(Row)) -> Result<()> {
-        self.file.read(sql, each)
+    fn query(&mut self, sql: &Sql, on_row: &mut dyn FnMut(Row)) -> Result<()> {
+        self.file.query(sql, on_row)
     }
+}
 
+impl WritableBackend for Faulty {
     fn write(&mut self, batch: &Batch) -> Result<()> {
         (self.fault)(batch).map_or_else(|| self.file.write(batch), Err)
     }
@@ -28,8 +33,8 @@ impl Database for Faulty {
 }
 
 fn snapshot(id: i32) -> Snapshot {
-    // After the two texts come the time, `tmid` and `ssid`.
-    Snapshot::read(Row(&mut [0, 0, 5, 1, id].into_iter().map(Value::from)), 0)
+    // A row starts with its time, `tmid` and `ssid`.
+    Snapshot::from_row(Row(&mut [5, 1, id].into_iter().map(Value::from)).read(), RowTexts::default(), 0)
 }
 
 fn pending(statements: i32, snapshots: i32) -> PendingWrites {
@@ -40,15 +45,11 @@ fn pending(statements: i32, snapshots: i32) -> PendingWrites {
     pending
 }
 
-fn execute(file: &mut Reader, sql: &str) {
-    file.0.execute(&Sql::default().with(sql.into())).unwrap();
-}
-
 /// Writes all that waits, and returns the counts of the statements that were set aside.
-fn drain(pending: &mut PendingWrites, file: &mut Reader) -> Result<Vec<i32>> {
+fn drain(pending: &mut PendingWrites, file: &mut TestFile) -> Result<Vec<i32>> {
     let mut rejected = Vec::new();
-    while let Some(step) = pending.write_next(&mut *file.0)? {
-        if let Step::Rejected(record) = step {
+    while let Some(step) = pending.write_next(&mut *file.writer)? {
+        if let WriteStep::Rejected(record) = step {
             rejected.push(record.key.ccnt);
         }
     }
@@ -60,11 +61,8 @@ fn bad_rows_are_set_aside_and_all_others_are_stored() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, u64::MAX);
     let refuse = "begin select raise(abort, 'not this one'); end";
-    execute(
-        &mut file,
-        &format!("create trigger a before insert on statements when new.ccnt in (7, 64) {refuse}"),
-    );
-    execute(&mut file, &format!("create trigger b before insert on sessions when new.ssid = 3 {refuse}"));
+    file.execute(&format!("create trigger a before insert on statements when new.ccnt in (7, 64) {refuse}"));
+    file.execute(&format!("create trigger b before insert on sessions when new.ssid = 3 {refuse}"));
 
     assert_eq!(drain(&mut pending(100, 20), &mut file).unwrap(), [7, 64, 0]);
     assert_eq!(["statements", "sessions", "rejected"].map(|table| file.count(table)), [98, 19, 3]);
@@ -77,10 +75,10 @@ fn bad_rows_are_set_aside_and_all_others_are_stored() {
 fn only_the_newest_rejected_records_are_kept_and_not_past_the_retention() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, u64::MAX);
-    execute(&mut file, "create trigger a before insert on statements begin select raise(abort, 'no'); end");
+    file.execute("create trigger a before insert on statements begin select raise(abort, 'no'); end");
     assert_eq!(drain(&mut pending(130, 0), &mut file).unwrap().len(), 130);
     assert_eq!([file.count("rejected"), file.count("rejected where ccnt >= 30")], [100, 100]);
-    rejected::delete_before(&mut *file.0, Timestamp::now().plus_nanos(1000)).unwrap();
+    delete_rejected_before(&mut *file.writer, Timestamp::now().plus_nanos(1000)).unwrap();
     assert_eq!(file.count("rejected"), 0);
 }
 
@@ -89,12 +87,12 @@ fn a_file_that_cannot_grow_is_not_taken_for_a_bad_row() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, u64::MAX);
     let mut pending = pending(500, 0);
-    execute(&mut file, "pragma max_page_count = 1");
+    file.execute("pragma max_page_count = 1");
     let error = drain(&mut pending, &mut file).unwrap_err();
     assert!(matches!(&error, HistoryError::Unavailable(why) if why.contains("full")), "{error:?}");
     assert_eq!(pending.records(), 500);
 
-    execute(&mut file, "pragma max_page_count = 100000");
+    file.execute("pragma max_page_count = 100000");
     assert_eq!(drain(&mut pending, &mut file).unwrap(), [0; 0]);
     assert_eq!(file.count("statements"), 500);
 }
@@ -103,7 +101,8 @@ fn a_file_that_cannot_grow_is_not_taken_for_a_bad_row() {
 fn a_batch_that_takes_too_long_goes_through_in_parts() {
     let directory = tempfile::tempdir().unwrap();
     let fault = |batch: &Batch| (batch.len() > 100).then_some(HistoryError::NoAnswer);
-    let mut file = Reader(Box::new(Faulty { file: open_file(&directory, Duration::MAX, u64::MAX), fault }));
+    let faulty = Faulty { file: open_file(&directory, Duration::MAX, u64::MAX), fault };
+    let mut file = TestFile { writer: Box::new(faulty), path: path_in(&directory) };
     let mut pending = pending(700, 100);
     let full_size = pending.limit().records;
     let rejected = (0..8).find_map(|_| drain(&mut pending, &mut file).ok());

@@ -19,13 +19,13 @@ fn ended_at(second: i32, nanos: u64, status: StatementStatus) -> Statement {
     }
 }
 
-impl Reader {
+impl TestFile {
     /// Writes a statement for each second, and trims as the writer does.
     fn flood(&mut self, seconds: std::ops::Range<i32>, nanos: u64, status: StatementStatus) -> Extent {
         let mut extent = None;
         for chunk in seconds.collect::<Vec<_>>().chunks(200) {
             self.put(chunk.iter().map(|&second| ended_at(second, nanos, status)));
-            extent = self.0.trim(Timestamp::now()).unwrap();
+            extent = self.writer.trim(Timestamp::now()).unwrap();
         }
         extent.unwrap()
     }
@@ -90,10 +90,11 @@ fn a_row_that_is_replaced_by_a_later_and_slower_one_counts_once() {
         period: Timestamp::at_minute(minutes.start)..Timestamp::at_minute(minutes.end),
         ..Filter::default()
     };
-    assert!(file.groups(&during(0..120), Grouping::Shape, Ranking::Calls, 9).unwrap().is_empty());
-    assert!(file.list(&during(0..120), Some(Metric::Elapsed), None, 9).unwrap().is_empty());
-    let totals = file.groups(&during(0..180), Grouping::Shape, Ranking::Calls, 9).unwrap().remove(0).totals;
+    assert!(file.reader().groups(&during(0..120), Grouping::Shape, Ranking::Calls, 9).unwrap().is_empty());
+    assert!(file.reader().list(&during(0..120), Some(Metric::Elapsed), None, 9).unwrap().is_empty());
+    let totals =
+        file.reader().groups(&during(0..180), Grouping::Shape, Ranking::Calls, 9).unwrap().remove(0).totals;
     assert_eq!((totals.calls, totals.figures[0]), (1, (Metric::Elapsed, 7790e9)));
-    assert_eq!(file.list(&during(0..180), Some(Metric::Elapsed), None, 9).unwrap().len(), 1);
+    assert_eq!(file.reader().list(&during(0..180), Some(Metric::Elapsed), None, 9).unwrap().len(), 1);
     assert_eq!(file.count("tiers where bytes <> 0 and tier <> 2"), 0);
 }

@@ -4,14 +4,14 @@ use std::{fs, path::Path};
 
 use rusqlite::{Connection, config::DbConfig};
 
-use super::*;
+use super::{schema::describe_schema, *};
 use crate::{
+    migrations::{FILE_VERSION, remask::TextIds},
     records::text_id,
-    remask::ID_COLUMNS,
-    schema::{SESSIONS, SLICES, STATEMENTS},
+    tables::RECORD_TABLES,
 };
 
-const OLD_VERSIONS: std::ops::Range<usize> = 1..schema::VERSION;
+const OLD_VERSIONS: std::ops::Range<usize> = 1..FILE_VERSION;
 
 fn copy_of_version(version: usize) -> TempDir {
     let directory = tempfile::tempdir().unwrap();
@@ -43,9 +43,9 @@ fn holds(directory: &Path, bytes: &[u8]) -> bool {
     files.any(|content| memchr::memmem::find(&content, bytes).is_some())
 }
 
-fn upgraded(directory: &TempDir) -> Reader {
+fn upgraded(directory: &TempDir) -> TestFile {
     let mut file = open(directory, Duration::MAX, u64::MAX);
-    assert!((0..100).any(|_| !file.0.trim(Timestamp::now()).unwrap().unwrap().is_unfinished));
+    assert!((0..100).any(|_| !file.writer.trim(Timestamp::now()).unwrap().unwrap().is_unfinished));
     file
 }
 
@@ -53,11 +53,12 @@ fn upgraded(directory: &TempDir) -> Reader {
 fn figures(directory: &TempDir) -> Vec<String> {
     let connection = connect(directory);
     let mut rows = Vec::new();
-    for table in [&STATEMENTS, &SLICES, &SESSIONS] {
+    for table in RECORD_TABLES {
         let is_later = |name: &str| {
             Metric::ALL[Metric::ProcessTime as usize..].iter().any(|metric| metric.column() == name)
         };
-        let names = table.names().filter(|name| !ID_COLUMNS.contains(name) && !is_later(name));
+        let names =
+            table.column_names().filter(|name| !TextIds::columns_in(table).contains(name) && !is_later(name));
         let quoted: Vec<_> = names.map(|name| format!("quote({name})")).collect();
         let sql = format!("select {} from {} order by 1", quoted.join(" || ' ' || "), table.name);
         let mut select = connection.prepare(&sql).unwrap();
@@ -72,11 +73,7 @@ fn everything() -> Filter {
 
 #[test]
 fn every_older_version_opens_whole_with_the_tables_of_a_new_file_and_no_credential() {
-    let tables = |file: &mut Reader| {
-        let sql = Sql::default().with("select sql from sqlite_schema order by name".into());
-        file.all(&sql, |mut row| row.text()).unwrap()
-    };
-    let new_tables = tables(&mut upgraded(&tempfile::tempdir().unwrap()));
+    let new_schema = describe_schema(&mut upgraded(&tempfile::tempdir().unwrap()));
     for version in OLD_VERSIONS {
         let directory = copy_of_version(version);
         let before = figures(&directory);
@@ -85,16 +82,16 @@ fn every_older_version_opens_whole_with_the_tables_of_a_new_file_and_no_credenti
 
         let mut file = upgraded(&directory);
         assert!(!holds(directory.path(), b"canary"), "version {version}");
-        assert_eq!(tables(&mut file), new_tables);
+        assert_eq!(describe_schema(&mut file), new_schema, "version {version}");
         assert_eq!(figures(&directory), before);
         assert_eq!(file.count("pragma_integrity_check where integrity_check = 'ok'"), 1);
-        for column in ID_COLUMNS {
+        for column in TextIds::column_names() {
             let dangling =
                 format!("statements where {column} <> 0 and {column} not in (select id from texts)");
             assert_eq!(file.count(&dangling), 0, "{column} in version {version}");
         }
         let statements = file.count("statements");
-        let ranked = file.list(&everything(), Some(Metric::Cpu), None, 1000).unwrap();
+        let ranked = file.reader().list(&everything(), Some(Metric::Cpu), None, 1000).unwrap();
         assert!(statements >= 3 && ranked.len() as u64 == statements, "version {version}");
         assert_eq!(
             file.count("(select sum(calls) from hours intersect select sum(calls) from statements)"),
@@ -143,8 +140,7 @@ fn an_upgrade_that_is_killed_after_any_transaction_is_finished_by_the_next_agent
         for name in ["history.db", "history.db-wal"] {
             fs::copy(directory.path().join(name), left.path().join(name)).unwrap();
         }
-        let refusal =
-            File::open(&left.path().join("history.db"), &settings(Duration::MAX, u64::MAX), false).err();
+        let refusal = open_to_read(&path_in(&left)).err();
         assert!(refusal.unwrap().to_string().contains("being upgraded"));
         let _open = upgraded(&left);
         assert!(!holds(left.path(), b"canary"), "after {kills} transactions");
@@ -169,7 +165,7 @@ fn what_is_written_during_an_upgrade_is_kept_and_replaces_an_old_row() {
     drop(file);
     let mut file = upgraded(&directory);
     assert_eq!(file.count("statements"), 11 + 1);
-    let QueryRecord::Precise(replaced) = file.find(key).unwrap().unwrap().found else {
+    let QueryRecord::Precise(replaced) = file.reader().find(key).unwrap().unwrap().found else {
         panic!("it is a bucket")
     };
     assert_eq!(&*replaced.sql.text, "select 'again'");

@@ -1,0 +1,94 @@
+//! The handle through which the rest of the agent starts, asks and stops history.
+
+use std::{
+    io,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use parking_lot::RwLock;
+use tokio::sync::{oneshot, watch};
+use yagpcc_store::{Journal, Store};
+
+use crate::{
+    error::Result,
+    reader::{Effort, Reader, ReaderPool},
+    settings::{HistorySettings, Location},
+    shared::{Progress, SharedHistory},
+    writer::{HistoryWriter, WriterRequest},
+};
+
+const MAX_WAIT_TO_PAUSE: Duration = Duration::from_secs(2);
+const MAX_WAIT_TO_CLOSE: Duration = Duration::from_secs(15);
+
+/// The running history: its writer's thread and its readers.
+pub struct History {
+    shared: Arc<SharedHistory>,
+    readers: ReaderPool,
+    to_writer: mpsc::Sender<WriterRequest>,
+    /// A channel that closes when the writer's thread ends.
+    writer_running: watch::Receiver<()>,
+}
+
+impl History {
+    /// Starts the writer, unless history is off. Call it inside a runtime, and before anything is collected.
+    pub fn start(settings: HistorySettings, store: &Arc<RwLock<Store>>) -> io::Result<Self> {
+        let shared = Arc::new(SharedHistory::new(settings, store));
+        let (to_writer, requests) = mpsc::channel();
+        let (running, writer_running) = watch::channel(());
+        if !matches!(shared.settings.location, Location::Off) {
+            store.write().journal = Some(Journal::default());
+            let writer = HistoryWriter::new(Arc::clone(&shared));
+            thread::Builder::new().name("history".into()).spawn(move || {
+                writer.run(&requests);
+                drop(running);
+            })?;
+        }
+        Ok(Self { readers: ReaderPool::new(Arc::clone(&shared)), shared, to_writer, writer_running })
+    }
+
+    pub fn settings(&self) -> &HistorySettings {
+        &self.shared.settings
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.shared.progress()
+    }
+
+    /// Runs a question on a blocking thread. With nothing stored yet, the answer is the default.
+    pub async fn read<T>(
+        &self,
+        effort: Effort,
+        question: impl FnOnce(&mut Reader) -> Result<T> + Send + 'static,
+    ) -> Result<T>
+    where
+        T: Default + Send + 'static,
+    {
+        self.readers.read(effort, question).await
+    }
+
+    /// Has the writer disconnect from a warehouse, and do nothing until the result is dropped.
+    pub async fn pause(&self) -> oneshot::Sender<()> {
+        let (paused, is_paused) = oneshot::channel();
+        let (resume, resumed) = oneshot::channel();
+        // Both fail if there is no writer. One that is stuck in a write is not waited for.
+        let _ = self.to_writer.send(WriterRequest::Pause { paused, resumed });
+        let _ = tokio::time::timeout(MAX_WAIT_TO_PAUSE, is_paused).await;
+        resume
+    }
+
+    /// Stores what is left and stops the writer, unless that takes too long.
+    pub async fn close(&self) {
+        // The writer removes the file's write-ahead log only if it is the last to close the file.
+        drop(self.shared.idle_reader.lock().take());
+        // Both fail if the writer has ended already, and the second otherwise when it does.
+        let _ = self.to_writer.send(WriterRequest::Stop);
+        let _ = tokio::time::timeout(MAX_WAIT_TO_CLOSE, self.writer_running.clone().changed()).await;
+        let Progress { waiting, error, .. } = self.progress();
+        if waiting != 0 {
+            let why = error.map_or_else(|| "it took too long".into(), |error| error.to_string());
+            tracing::warn!("history loses {waiting} records that could not be written: {why:?}");
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The steps that bring the tables of an earlier release up to date.
+
+pub mod remask;
+mod steps;
+
+pub use steps::{
+    FILE_VERSION, FIRST_MASKED_WAREHOUSE_VERSION, WAREHOUSE_VERSION, file_upgrade, warehouse_upgrade,
+};

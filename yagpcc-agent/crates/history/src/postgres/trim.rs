@@ -1,0 +1,203 @@
+//! Keeps a warehouse within its retention time and its size, a day at a time.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use jiff::civil::Date;
+use yagpcc_model::Timestamp;
+
+use super::{
+    connection::WarehouseConnection,
+    errors::PgResult,
+    partitions::{day_of, end_of, partition_table},
+};
+use crate::{
+    backend::Extent,
+    settings::HistorySettings,
+    sql::Dialect,
+    tables::{RECORD_TABLES, SESSIONS, SLICES, STATEMENTS},
+    tier::{Tier, TierSizes},
+};
+
+/// How long one trim deletes. After that, the records that wait are written first.
+const MAX_TRIM_TIME: Duration = Duration::from_secs(2);
+/// The expression for the room that live texts take. Deleted ones leave room that new ones take, and that
+/// deleting more would not give back.
+const LIVE_TEXT_BYTES: &str = "coalesce(sum(pg_column_size(text) + 100), 0)::int8";
+
+/// How an attempt to get under the size limit has ended.
+#[derive(PartialEq, Eq)]
+enum SizeOutcome {
+    Fits,
+    /// Today's slow statements alone are too large.
+    Full,
+    Unfinished,
+}
+
+impl WarehouseConnection {
+    async fn select_number(&self, sql: &str) -> PgResult<u64> {
+        Ok(self.client.query_one(sql, &[]).await?.try_get::<_, i64>(0)?.unsigned_abs())
+    }
+
+    /// The size of all tables. Past the limit, only the live part of `texts` counts, which takes a scan to measure.
+    async fn bytes(&self, max_bytes: u64) -> PgResult<u64> {
+        let select = "select coalesce(sum(pg_total_relation_size(inhrelid)), 0)::int8 from pg_inherits \
+            where inhparent in ('statements'::regclass, 'slices'::regclass, 'sessions'::regclass)";
+        let partitions = self.select_number(select).await?;
+        let all = partitions + self.select_number("select pg_total_relation_size('texts')").await?;
+        if all <= max_bytes {
+            return Ok(all);
+        }
+        Ok(partitions + self.select_number(&format!("select {LIVE_TEXT_BYTES} from texts")).await?)
+    }
+
+    /// The size of one table. Greenplum gives the whole of it only in a query that reads no table.
+    async fn table_bytes(&self, table: &str) -> PgResult<u64> {
+        self.select_number(&format!("select pg_total_relation_size('{table}')")).await
+    }
+
+    /// Adds up a query's rows, each a tier and its bytes.
+    async fn select_sizes(&self, sql: &str) -> PgResult<TierSizes> {
+        let mut sizes = TierSizes::default();
+        for row in self.client.query(sql, &[]).await? {
+            sizes.add(Tier::from_number(row.try_get(0)?), row.try_get::<_, i64>(1)?.unsigned_abs());
+        }
+        Ok(sizes)
+    }
+
+    /// Shares out the size of a day's partitions among the tiers of their rows, and remembers the result.
+    async fn measure(&mut self, day: Date) -> PgResult<()> {
+        let statements_table = partition_table(&STATEMENTS, day);
+        let sessions_table = partition_table(&SESSIONS, day);
+        let statements = self.table_bytes(&statements_table).await?;
+        let slices = self.table_bytes(&partition_table(&SLICES, day)).await?;
+        let sessions = self.table_bytes(&sessions_table).await?;
+        let sql = format!(
+            "select tier::int8, ceil({statements} * (calls / sum(calls) over ()) \
+               + {slices} * (slices / greatest(sum(slices) over (), 1)))::int8 \
+             from (select {} as tier, count(*)::float8 as calls, coalesce(sum(is_distributed * slices), 0)::float8 as slices \
+               from {statements_table} group by 1) tiers \
+             union all (select 0::int8, {sessions}::int8 from {sessions_table} limit 1)",
+            Tier::expression()
+        );
+        let sizes = self.select_sizes(&sql).await?;
+        self.day_sizes.insert(day, sizes);
+        Ok(())
+    }
+
+    /// Deletes a day's rows of this tier and the lower ones. No earlier day may have any.
+    async fn thin(&mut self, day: Date, tier: Tier, now: Timestamp) -> PgResult<()> {
+        let statements = partition_table(&STATEMENTS, day);
+        let slices = partition_table(&SLICES, day);
+        let sessions = partition_table(&SESSIONS, day);
+        let tier = tier.number();
+        let keep_statements = self.keep_only(&statements, &format!("{} > {tier}", Tier::expression()));
+        let key = "tmid, ssid, ccnt";
+        let keep_slices = self.keep_only(&slices, &format!("({key}) in (select {key} from {statements})"));
+        let end = end_of(day);
+        let now = now.seconds() + 1;
+        let sql = format!(
+            "begin; lock table yagpcc_schema in exclusive mode; {keep_statements} {keep_slices} truncate {sessions}; \
+             delete from texts where tier <= {tier} and needed_until <= {end}; \
+             update thinned set complete_since = greatest(complete_since, least({end}, to_timestamp({now}))); commit"
+        );
+        self.day_sizes.remove(&day);
+        self.execute(&sql).await
+    }
+
+    /// Takes one step towards freeing room. Returns false if only today's slow statements could give any.
+    async fn free_some(&mut self, now: Timestamp) -> PgResult<bool> {
+        let today = day_of(now);
+        let unmeasured: Vec<_> =
+            self.days.iter().copied().filter(|day| !self.day_sizes.contains_key(day)).collect();
+        for day in unmeasured {
+            self.measure(day).await?;
+            if day < today {
+                // Measuring a day is a scan, so each is a step of its own. Today's size is used at once,
+                // since the next write outdates it.
+                return Ok(true);
+            }
+        }
+        let mut total =
+            self.select_sizes(&format!("select tier, {LIVE_TEXT_BYTES} from texts group by tier")).await?;
+        for sizes in self.day_sizes.values() {
+            for tier in Tier::ALL {
+                total.add(tier, sizes.bytes(tier));
+            }
+        }
+
+        let tier = total.next_to_trim();
+        let has_tier = |(_, sizes): &(&Date, &TierSizes)| tier.and_lower().any(|tier| sizes.bytes(tier) != 0);
+        // If no day has such rows then only their texts are left, and those go with the last day.
+        let oldest_with_tier = self.day_sizes.iter().find(has_tier).map(|(day, _)| day).or(self.days.last());
+        match (oldest_with_tier.copied(), self.days.first().copied()) {
+            (Some(day), _) if tier != Tier::Slow => self.thin(day, tier, now).await?,
+            (_, Some(oldest)) if oldest < today => self.drop_day(oldest).await?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    async fn make_room(&mut self, now: Timestamp, max_bytes: u64) -> PgResult<SizeOutcome> {
+        let began = Instant::now();
+        while self.bytes(max_bytes).await? > max_bytes {
+            if !self.free_some(now).await? {
+                return Ok(SizeOutcome::Full);
+            }
+            if began.elapsed() > MAX_TRIM_TIME {
+                return Ok(SizeOutcome::Unfinished);
+            }
+        }
+        Ok(SizeOutcome::Fits)
+    }
+
+    async fn select_time(&self, sql: &str) -> PgResult<Option<Timestamp>> {
+        Ok(self.client.query_one(sql, &[]).await?.try_get::<_, Option<SystemTime>>(0)?.map(Timestamp::from))
+    }
+
+    async fn oldest(&self) -> PgResult<Option<Timestamp>> {
+        for day in &self.days {
+            let oldest = self
+                .select_time(&format!("select min(ended) from {}", partition_table(&STATEMENTS, *day)))
+                .await?;
+            if oldest.is_some() {
+                return Ok(oldest);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Vacuums the tables that are being written, where the server does not.
+    pub async fn vacuum(&self, today: Date) -> PgResult<()> {
+        if self.dialect != Dialect::Greenplum || !self.days.contains(&today) {
+            return Ok(());
+        }
+        let partitions = RECORD_TABLES.map(|table| partition_table(table, today));
+        for table in partitions.iter().map(String::as_str).chain(["texts", "rejected"]) {
+            self.execute(&format!("vacuum analyze {table}")).await?;
+        }
+        Ok(())
+    }
+
+    /// Drops the days that are past the retention, and deletes for a short while if the tables are too large.
+    pub async fn trim(&mut self, now: Timestamp, settings: &HistorySettings) -> PgResult<Extent> {
+        let today = day_of(now);
+        let first_kept_day = day_of(settings.cutoff(now));
+        while let Some(&oldest) = self.days.first().filter(|&&oldest| oldest < first_kept_day) {
+            self.drop_day(oldest).await?;
+        }
+        // Tomorrow's partitions are added early: that waits for everyone who reads the table, which
+        // midnight's writes must not.
+        if self.days.contains(&today)
+            && let Ok(tomorrow) = today.tomorrow()
+        {
+            self.add_day(tomorrow).await?;
+        }
+        let outcome = self.make_room(now, settings.max_bytes).await?;
+        Ok(Extent {
+            bytes: self.bytes(settings.max_bytes).await?,
+            oldest: self.oldest().await?,
+            thinned_before: self.select_time("select max(complete_since) from thinned").await?,
+            is_unfinished: outcome == SizeOutcome::Unfinished,
+        })
+    }
+}

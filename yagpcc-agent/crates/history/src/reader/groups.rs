@@ -1,0 +1,216 @@
+//! Totals by shape, user or database, in one period or against another.
+
+use std::ops::Range;
+
+use yagpcc_model::{Merge, Metric, Timestamp};
+use yagpcc_store::OVERFLOW_TEXT;
+
+use super::{
+    connection::{MAX_LISTED_CHARACTERS, Reader},
+    filter::{Filter, during},
+};
+use crate::{
+    error::Result,
+    sql::{Sql, comma_list},
+    tables::{HOUR_MICROS, SUMMARY_METRICS},
+};
+
+const HOUR_NANOS: i64 = HOUR_MICROS * 1000;
+
+/// What the statements of a group have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouping {
+    Shape,
+    User,
+    Database,
+}
+
+/// What groups are sorted by, the highest first.
+#[derive(Clone, Copy, Debug)]
+pub enum Ranking {
+    Calls,
+    Failures,
+    Metric(Metric),
+}
+
+/// What some statements add up to.
+#[derive(Clone, Debug, Default)]
+pub struct Totals {
+    pub calls: u64,
+    pub failures: u64,
+    /// The merged figure of each metric, in the metric's own unit.
+    pub figures: Vec<(Metric, f64)>,
+}
+
+/// The statements of one shape, user or database.
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// The shape's id, or 0 in another grouping.
+    pub query_id: u64,
+    /// The shape's template, or the name of the user or the database.
+    pub name: String,
+    pub totals: Totals,
+}
+
+/// A [`Group`] that costs more per call than in an earlier period.
+#[derive(Clone, Debug)]
+pub struct Regression {
+    pub query_id: u64,
+    pub name: String,
+    /// The calls in the earlier period and in the later one.
+    pub calls: [u64; 2],
+    /// The cost per call in the earlier period and in the later one.
+    pub per_call: [f64; 2],
+    /// The rise in cost. For a metric that adds up, it is multiplied by the later period's calls.
+    pub extra: f64,
+}
+
+impl Reader {
+    /// Lists the groups that rank highest, with the summary metrics and the one that they are ranked by.
+    pub fn groups(
+        &mut self,
+        filter: &Filter,
+        by: Grouping,
+        ranking: Ranking,
+        limit: usize,
+    ) -> Result<Vec<Group>> {
+        let mut metrics = SUMMARY_METRICS.to_vec();
+        let score = match ranking {
+            Ranking::Calls => "calls",
+            Ranking::Failures => "failures",
+            Ranking::Metric(metric) => {
+                if !metrics.contains(&metric) {
+                    metrics.push(metric);
+                }
+                metric.column()
+            }
+        };
+        let mut sql = Sql::default();
+        let totals = self.select_totals(&mut sql, filter, by, &metrics);
+        let ranked = format!(
+            "select totals.*, {score} as score from ({totals}) totals order by score desc, name limit {limit}"
+        );
+        let columns = format!("calls, failures, {}", metric_list(&metrics));
+        self.collect(&sql.with_text(by.with_names(&ranked, &columns)), |mut row| Group {
+            query_id: row.read_id(),
+            name: row.read(),
+            totals: Totals {
+                calls: row.read(),
+                failures: row.read(),
+                figures: metrics.iter().map(|&metric| (metric, row.read())).collect(),
+            },
+        })
+    }
+
+    /// Lists the groups whose cost per call has risen since the period `before`, the largest extra cost first.
+    pub fn compare(
+        &mut self,
+        filter: &Filter,
+        before: Range<Timestamp>,
+        by: Grouping,
+        metric: Metric,
+        limit: usize,
+    ) -> Result<Vec<Regression>> {
+        let mut sql = Sql::default();
+        let earlier =
+            self.select_totals(&mut sql, &Filter { period: before, ..filter.clone() }, by, &[metric]);
+        let later = self.select_totals(&mut sql, filter, by, &[metric]);
+        // A highest or lowest figure is compared as it is.
+        let weight = |side| if metric.merge() == Merge::Sum { format!("{side}.calls") } else { "1".into() };
+        let per_call = |side| format!("{side}.{} / {}", metric.column(), weight(side));
+        let ranked = format!(
+            "select later.name as name, earlier.calls as old_calls, later.calls as new_calls, \
+               {old} as old_mean, {new} as new_mean, ({new} - {old}) * {new_weight} as score \
+             from ({earlier}) earlier join ({later}) later on earlier.name = later.name \
+             where {new} > {old} order by score desc, later.name limit {limit}",
+            old = per_call("earlier"),
+            new = per_call("later"),
+            new_weight = weight("later"),
+        );
+        let select = by.with_names(&ranked, "old_calls, new_calls, old_mean, new_mean, score");
+        self.collect(&sql.with_text(select), |mut row| Regression {
+            query_id: row.read_id(),
+            name: row.read(),
+            calls: [row.read(), row.read()],
+            per_call: [row.read(), row.read()],
+            extra: row.read(),
+        })
+    }
+
+    /// A query with a row for each group, which has `name`, `calls`, `failures` and each metric's column.
+    fn select_totals(&self, sql: &mut Sql, filter: &Filter, by: Grouping, metrics: &[Metric]) -> String {
+        let can_use_hours = self.backend.has_summaries()
+            && filter.text.is_empty()
+            && metrics.iter().all(|metric| SUMMARY_METRICS.contains(metric));
+        let sources = match whole_hours(&filter.period) {
+            Some(hours) if can_use_hours => vec![
+                ("statements", filter.period.start..hours.start),
+                ("statements", hours.end..filter.period.end),
+                ("hours", hours),
+            ],
+            _ => vec![("statements", filter.period.clone())],
+        };
+        let conditions = filter.and_all_but_period(sql);
+        let mut selects = Vec::new();
+        for (table, period) in sources {
+            selects.push(format!(
+                "select {} as name, calls, status, {} from {table} where {}{conditions}",
+                by.column(),
+                metric_list(metrics),
+                during(sql, "ended", &period)
+            ));
+        }
+        format!(
+            "select name, cast(sum(calls) as bigint) as calls, \
+               cast(sum(case when status = 'done' then 0 else calls end) as bigint) as failures, {} \
+             from ({}) pieces group by name",
+            comma_list(metrics.iter().map(|&metric| format!("{} as {}", aggregate(metric), metric.column()))),
+            selects.join(" union all ")
+        )
+    }
+}
+
+impl Grouping {
+    const fn column(self) -> &'static str {
+        match self {
+            Self::Shape => "query_id",
+            Self::User => "user_name",
+            Self::Database => "database_name",
+        }
+    }
+
+    /// A query that gives each group's id and name, and then these columns of `ranked`, in the order of its `score`.
+    fn with_names(self, ranked: &str, columns: &str) -> String {
+        match self {
+            Self::Shape => format!(
+                "select name, case when name = 0 then '{OVERFLOW_TEXT}' else substr(text, 1, {MAX_LISTED_CHARACTERS}) end, \
+                 {columns} from ({ranked}) ranked left join texts on id = name order by score desc, name"
+            ),
+            Self::User | Self::Database => {
+                format!("select 0, name, {columns} from ({ranked}) ranked order by score desc, name")
+            }
+        }
+    }
+}
+
+fn metric_list(metrics: &[Metric]) -> String {
+    comma_list(metrics.iter().map(|metric| metric.column()))
+}
+
+/// The expression that merges a metric over a group. It is a real number, whose sum cannot overflow.
+fn aggregate(metric: Metric) -> String {
+    let value = format!("cast({} as double precision)", metric.column());
+    match metric.merge() {
+        Merge::Sum => format!("sum({value})"),
+        Merge::Max => format!("max({value})"),
+        Merge::Min => format!("coalesce(min(nullif({value}, 0)), 0)"),
+    }
+}
+
+/// The part of a period that consists of whole hours, if it has one.
+fn whole_hours(period: &Range<Timestamp>) -> Option<Range<Timestamp>> {
+    let start_of_hour = |nanos: i64| Timestamp(nanos - nanos.rem_euclid(HOUR_NANOS));
+    let start = start_of_hour(period.start.0.saturating_add(HOUR_NANOS - 1));
+    let end = start_of_hour(period.end.0);
+    (start < end).then_some(start..end)
+}

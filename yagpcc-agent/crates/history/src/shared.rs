@@ -1,0 +1,103 @@
+//! The state that the writer and the readers share, and the choice of backend.
+
+use std::{path::PathBuf, sync::Arc};
+
+use parking_lot::{Mutex, RwLock};
+use yagpcc_model::Timestamp;
+use yagpcc_store::Store;
+
+use crate::{
+    backend::{Backend, OpenMode, WritableBackend},
+    error::{HistoryError, Result},
+    postgres::{Warehouse, WarehouseServer},
+    settings::{HistorySettings, Location},
+    sqlite::HistoryFile,
+};
+
+/// How the writer is doing. The counts are of records, unless their names say otherwise.
+#[derive(Clone, Debug, Default)]
+pub struct Progress {
+    /// Why the last attempt to write failed, if it did.
+    pub error: Option<HistoryError>,
+    pub written: u64,
+    pub waiting: u64,
+    /// The records that were lost because too many waited.
+    pub dropped: u64,
+    /// The records that the database refused, and that were set aside.
+    pub rejected: u64,
+    pub failed_writes: u64,
+    /// The size of the file, or of the warehouse's tables.
+    pub bytes: u64,
+    /// When the oldest stored statement ended.
+    pub oldest: Option<Timestamp>,
+    /// The time before which the size limit has left only slow statements.
+    pub complete_since: Option<Timestamp>,
+}
+
+/// A [`Location`], with what it takes to open it.
+enum Destination {
+    Off,
+    File(PathBuf),
+    Warehouse(Arc<WarehouseServer>),
+}
+
+pub struct SharedHistory {
+    pub settings: HistorySettings,
+    pub store: Arc<RwLock<Store>>,
+    /// The writer's own counts, which leave out the journal's.
+    pub writer_progress: Mutex<Progress>,
+    /// A reader's connection to the file, which is kept because opening one takes longer than a look-up.
+    /// It holds no lock on the file.
+    pub idle_reader: Mutex<Option<Box<dyn Backend>>>,
+    destination: Destination,
+}
+
+impl SharedHistory {
+    /// Must be called inside a runtime, on which a warehouse's connections then run.
+    pub fn new(settings: HistorySettings, store: &Arc<RwLock<Store>>) -> Self {
+        let mut progress = Progress::default();
+        let destination = match &settings.location {
+            Location::Off => {
+                progress.error = Some(HistoryError::off());
+                Destination::Off
+            }
+            Location::File(path) => Destination::File(path.clone()),
+            Location::Warehouse(dsn, schema) => {
+                Destination::Warehouse(Arc::new(WarehouseServer::new(dsn, schema, &settings, store)))
+            }
+        };
+        Self {
+            settings,
+            store: Arc::clone(store),
+            writer_progress: Mutex::new(progress),
+            idle_reader: Mutex::default(),
+            destination,
+        }
+    }
+
+    /// The writer's progress, with the journal's counts added.
+    pub fn progress(&self) -> Progress {
+        let mut progress = self.writer_progress.lock().clone();
+        if let Some(journal) = &self.store.read().journal {
+            progress.waiting += journal.waiting() as u64;
+            progress.dropped += journal.dropped;
+        }
+        progress
+    }
+
+    pub fn open_to_read(&self) -> Result<Box<dyn Backend>> {
+        Ok(self.open(OpenMode::Read)?)
+    }
+
+    pub fn open_to_write(&self) -> Result<Box<dyn WritableBackend>> {
+        self.open(OpenMode::Write)
+    }
+
+    fn open(&self, mode: OpenMode) -> Result<Box<dyn WritableBackend>> {
+        match &self.destination {
+            Destination::Off => Err(HistoryError::off()),
+            Destination::File(path) => Ok(Box::new(HistoryFile::open(path, &self.settings, mode)?)),
+            Destination::Warehouse(server) => Ok(Box::new(Warehouse::open(server, mode)?)),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! The writer's loop.
+
+use std::{
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::oneshot;
+use yagpcc_model::Timestamp;
+use yagpcc_store::Journal;
+
+use super::{
+    loss_log::LossLog,
+    pending::{PendingWrites, WriteStep},
+    rejected::delete_rejected_before,
+    snapshots::SnapshotQueue,
+};
+use crate::{
+    backend::WritableBackend,
+    batch::Batch,
+    error::{HistoryError, Result},
+    settings::Location,
+    shared::SharedHistory,
+};
+
+/// The time between writes. With the half second that a statement can wait in the ring, a kill loses under 2 s.
+const WRITE_EVERY: Duration = Duration::from_secs(1);
+/// The time between trims while nothing is written, when only age makes rows go.
+const IDLE_TRIM_EVERY: Duration = Duration::from_mins(1);
+
+pub enum WriterRequest {
+    /// Write what is left, and end.
+    Stop,
+    /// Disconnect from a warehouse, drop `paused`, and wait until the sender of `resumed` is dropped.
+    Pause { paused: oneshot::Sender<()>, resumed: oneshot::Receiver<()> },
+}
+
+pub struct HistoryWriter {
+    shared: Arc<SharedHistory>,
+    backend: Option<Box<dyn WritableBackend>>,
+    /// The batches that are tried until they go in. Meanwhile the journal fills.
+    pending: PendingWrites,
+    snapshots: SnapshotQueue,
+    losses: LossLog,
+    /// When to trim even if nothing has been written.
+    next_trim: Instant,
+}
+
+impl HistoryWriter {
+    pub fn new(shared: Arc<SharedHistory>) -> Self {
+        Self {
+            snapshots: SnapshotQueue::new(shared.settings.snapshot_every),
+            shared,
+            backend: None,
+            pending: PendingWrites::default(),
+            losses: LossLog::default(),
+            next_trim: Instant::now(),
+        }
+    }
+
+    /// Writes each second, until it is told to stop or the database turns out to be unusable.
+    pub fn run(mut self, requests: &mpsc::Receiver<WriterRequest>) {
+        let mut is_stopping = false;
+        loop {
+            let began = Instant::now();
+            let error = self.tick().err();
+            self.report(error.as_ref());
+            let is_refused = error.is_some_and(|error| error.is_refusal());
+            if is_stopping || is_refused {
+                self.losses.log(&self.shared.progress());
+                if is_refused {
+                    self.shared.store.write().journal = None;
+                }
+                return;
+            }
+            self.losses.log_if_due(&self.shared.progress());
+            match requests.recv_timeout(WRITE_EVERY.saturating_sub(began.elapsed())) {
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Ok(WriterRequest::Stop) | Err(mpsc::RecvTimeoutError::Disconnected) => is_stopping = true,
+                Ok(WriterRequest::Pause { paused, resumed }) => {
+                    if matches!(self.shared.settings.location, Location::Warehouse(..)) {
+                        self.backend = None;
+                    }
+                    drop(paused);
+                    let _ = resumed.blocking_recv();
+                }
+            }
+        }
+    }
+
+    /// Does one second's work.
+    fn tick(&mut self) -> Result<()> {
+        let dropped = self.snapshots.capture_if_due(&self.shared.store);
+        self.shared.writer_progress.lock().dropped += dropped;
+        // An open connection would keep a deleted file's room from being freed.
+        self.shared.idle_reader.lock().take_if(|reader| reader.is_gone());
+
+        let mut backend = match self.backend.take().filter(|backend| !backend.is_gone()) {
+            Some(backend) => backend,
+            None => self.shared.open_to_write()?,
+        };
+        backend.make_way_for_shutdown();
+        let written = self.write_waiting(&mut *backend);
+        let is_trim_due = match &written {
+            Ok(0) => Instant::now() >= self.next_trim,
+            Ok(_) => true,
+            // Trimming may be the cure for the failure.
+            Err(error) => !error.is_refusal(),
+        };
+        let trimmed = if is_trim_due { self.trim(&mut *backend) } else { Ok(()) };
+        self.backend = Some(backend);
+        written.and(trimmed)
+    }
+
+    /// Publishes how a tick has ended, and logs it if writing has stopped or started again.
+    fn report(&self, error: Option<&HistoryError>) {
+        let mut progress = self.shared.writer_progress.lock();
+        let was_failing = progress.error.is_some();
+        progress.error = error.cloned();
+        progress.failed_writes += u64::from(error.is_some());
+        progress.waiting = self.waiting();
+        match error {
+            Some(error @ HistoryError::Refused(_)) => {
+                progress.waiting = 0;
+                tracing::error!("history is off, and live monitoring goes on: {error}");
+            }
+            Some(error) if !was_failing => tracing::warn!(
+                "history cannot be written, and will be tried each second: {:?}",
+                error.to_string()
+            ),
+            None if was_failing => tracing::info!("history is being written again"),
+            _ => {}
+        }
+    }
+
+    /// How many records wait here, apart from those in the journal.
+    fn waiting(&self) -> u64 {
+        (self.pending.records() + self.snapshots.len()) as u64
+    }
+
+    /// Writes as many records as wait now, a batch at a time, and returns how many that was.
+    fn write_waiting(&mut self, backend: &mut dyn WritableBackend) -> Result<usize> {
+        let mut taken = self.pending.records();
+        self.write_pending(backend)?;
+
+        let mut store = self.shared.store.write();
+        store.journal_buckets();
+        let due = taken + self.snapshots.len() + store.journal.as_ref().map_or(0, Journal::waiting);
+        drop(store);
+        while taken < due {
+            let limit = self.pending.limit();
+            let mut batch = Batch::take_from(&self.shared.store, &self.shared.settings.hostname, limit);
+            let room = limit.records.saturating_sub(batch.len());
+            batch.snapshots.extend(self.snapshots.take(room));
+            if batch.len() == 0 {
+                break;
+            }
+            taken += batch.len();
+            self.pending.push(batch);
+            self.write_pending(backend)?;
+        }
+        Ok(taken)
+    }
+
+    fn write_pending(&mut self, backend: &mut dyn WritableBackend) -> Result<()> {
+        self.shared.writer_progress.lock().waiting = self.waiting();
+        while let Some(step) = self.pending.write_next(backend)? {
+            let mut progress = self.shared.writer_progress.lock();
+            progress.waiting = self.waiting();
+            match step {
+                WriteStep::Written(records) => progress.written += records as u64,
+                WriteStep::Split => {}
+                WriteStep::Rejected(record) => {
+                    progress.rejected += 1;
+                    self.losses.last_rejected = Some(record);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn trim(&mut self, backend: &mut dyn WritableBackend) -> Result<()> {
+        let now = Timestamp::now();
+        let Some(extent) = backend.trim(now)? else { return Ok(()) };
+        let pause = if extent.is_unfinished { Duration::ZERO } else { IDLE_TRIM_EVERY };
+        self.next_trim = Instant::now() + pause;
+
+        let mut progress = self.shared.writer_progress.lock();
+        progress.bytes = extent.bytes;
+        progress.oldest = extent.oldest;
+        progress.complete_since = extent.complete_since();
+        drop(progress);
+        delete_rejected_before(backend, self.shared.settings.cutoff(now))
+    }
+}
