@@ -1,4 +1,4 @@
-//! A segment's host that runs nothing. Its link to the master, and the code that made its report,
+//! Simulates a segment host that has no database. Its link to the master, and the code that made its report,
 //! are the agent's own.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use yagpcc_cluster::{Local, Outbox, Overrides, Shutdown};
+use yagpcc_cluster::{LinkedHost, Outbox, Overrides, Shutdown};
 use yagpcc_model::{
     Executor, ExecutorId, Level, Metrics, Quality, QueryKey, Report, SegmentKey, ServerInfo, SessionRef,
     Slice, SliceStats, StatementStatus, Timestamp,
@@ -18,59 +18,74 @@ use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
 pub const SEGMENTS: i32 = 8;
 pub const SLICES: i32 = 3;
-/// Clear of the real cluster's.
+/// The first simulated segment's index, which is above those of the real cluster.
 const FIRST_INDEX: i32 = 10;
-/// As old as a real collector's figures get.
+const FIRST_PID: i32 = 100_000;
+/// The age of the figures in a report, which is as old as a real collector's get.
 const SAMPLE_AGE_NANOS: i64 = 200_000_000;
 
-pub struct Simulated {
+/// A host that sends the same running work in every report.
+pub struct SimulatedHost {
     present: proto::Present,
     sequence: AtomicU64,
     acknowledged_rosters: AtomicU64,
     shutdown: Shutdown,
 }
 
-impl Simulated {
-    /// Each of its processes has used `metrics`.
+impl SimulatedHost {
+    /// Makes host number `number`, on whose every segment each query runs in every slice. Each of those
+    /// processes has used `metrics`.
     pub fn new(number: i32, queries: &[QueryKey], metrics: &Metrics) -> Self {
-        let (mut outbox, now) = (Outbox::new(0), Timestamp::now());
-        let indexes = (0..SEGMENTS).map(|place| FIRST_INDEX + number * SEGMENTS + place);
-        let segments: Vec<_> = indexes.map(|index| SegmentKey { index, dbid: index + 2 }).collect();
-        outbox.take(Report::Servers(
-            segments.iter().map(|&it| ServerInfo { segment: Some(it), ..ServerInfo::default() }).collect(),
-        ));
-        let cells = queries.iter().flat_map(|query| {
-            segments.iter().flat_map(move |&segment| (1..=SLICES).map(move |slice| (query, segment, slice)))
-        });
-        for (pid, (query, segment, slice)) in (100_000..).zip(cells) {
+        let first_index = FIRST_INDEX + number * SEGMENTS;
+        let segments: Vec<_> = (first_index..first_index + SEGMENTS)
+            .map(|index| SegmentKey { index, dbid: index + 2 })
+            .collect();
+        let servers =
+            segments.iter().map(|&segment| ServerInfo { segment: Some(segment), ..ServerInfo::default() });
+        let mut outbox = Outbox::new(0);
+        outbox.apply(Report::Servers(servers.collect()));
+        let now = Timestamp::now();
+        let mut pid = FIRST_PID;
+        for query in queries {
             let session = SessionRef { id: query.session.id, cluster_start: None, epoch: None, seen: now };
-            let (id, quality) =
-                (ExecutorId { segment, pid }, Quality { level: Level::Detail, ..Quality::default() });
-            let share = SliceStats {
-                slice,
-                status: StatementStatus::Started,
-                began: now,
-                observed: now.plus_nanos(60_000_000_000),
-                metrics: metrics.clone(),
-            };
-            outbox.take(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
-            outbox.take(Report::Work(Box::new(Slice {
-                executor: id,
-                ccnt: query.ccnt,
-                stats: share,
-                quality,
-                waits_for_lock: false,
-                nodes: yagpcc_model::NodeCounts::default(),
-            })));
+            for &segment in &segments {
+                for slice in 1..=SLICES {
+                    let id = ExecutorId { segment, pid };
+                    pid += 1;
+                    let stats = SliceStats {
+                        slice,
+                        status: StatementStatus::Started,
+                        began: now,
+                        observed: now.plus_nanos(60_000_000_000),
+                        metrics: metrics.clone(),
+                    };
+                    outbox.apply(Report::ExecutorJoined(Arc::new(Executor {
+                        id,
+                        session,
+                        owner: Arc::default(),
+                    })));
+                    outbox.apply(Report::Work(Box::new(Slice {
+                        executor: id,
+                        ccnt: query.ccnt,
+                        stats,
+                        quality: Quality { level: Level::Detail, ..Quality::default() },
+                        waits_for_lock: false,
+                        nodes: yagpcc_model::NodeCounts::default(),
+                    })));
+                }
+            }
         }
-        let (present, shutdown) =
-            (outbox.report().present.unwrap_or_default(), Shutdown::new(Duration::ZERO, Duration::ZERO));
-        Self { present, sequence: 0.into(), acknowledged_rosters: 0.into(), shutdown }
+        Self {
+            present: outbox.report().present.unwrap_or_default(),
+            sequence: AtomicU64::new(0),
+            acknowledged_rosters: AtomicU64::new(0),
+            shutdown: Shutdown::new(Duration::ZERO, Duration::ZERO),
+        }
     }
 }
 
-impl Local for Simulated {
-    fn start_over(&self) {
+impl LinkedHost for SimulatedHost {
+    fn on_registration(&self) {
         self.acknowledged_rosters.store(0, Ordering::Relaxed);
     }
 
@@ -82,7 +97,7 @@ impl Local for Simulated {
             running: running.clone(),
             rosters: rosters
                 .as_ref()
-                .filter(|it| it.version != self.acknowledged_rosters.load(Ordering::Relaxed))
+                .filter(|rosters| rosters.version != self.acknowledged_rosters.load(Ordering::Relaxed))
                 .cloned(),
         };
         proto::Report {
@@ -92,7 +107,7 @@ impl Local for Simulated {
         }
     }
 
-    fn acknowledge(&self, receipt: &proto::Receipt) {
+    fn on_receipt(&self, receipt: &proto::Receipt) {
         self.acknowledged_rosters.store(receipt.rosters, Ordering::Relaxed);
     }
 
@@ -108,7 +123,7 @@ impl Local for Simulated {
         Overrides::default()
     }
 
-    fn adopt(&self, _: Overrides) -> bool {
+    fn adopt_settings(&self, _: Overrides) -> bool {
         true
     }
 }

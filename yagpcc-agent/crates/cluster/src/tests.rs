@@ -1,4 +1,4 @@
-//! An outbox, a bad network, an inbox and a store.
+//! Checks that work gets from an outbox to the store, once or marked as missing, over a bad network.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,12 +12,14 @@ use yagpcc_model::{
 use yagpcc_proto::cluster::v1 as proto;
 use yagpcc_store::{QueryRecord, Store};
 
-use crate::{Outbox, inbox::Inbox};
+use crate::{master::Inbox, segment::Outbox};
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const SECOND: i64 = 1_000_000_000;
 const SEGMENTS: [i32; 2] = [0, 1];
 
+/// A segment host, a master, and the messages on their way between them.
+///
 /// Statement `n` runs from second `n` for half of one, by the master's clock.
 struct World {
     outbox: Outbox,
@@ -63,38 +65,36 @@ impl World {
         };
         store.apply(Report::Servers(vec![coordinator]));
         store.apply(topology());
-        let (outbox, inbox, store, reports, receipts) =
-            (Outbox::new(limit), Inbox::default(), store.into(), Vec::new(), Vec::new());
         let mut world = Self {
-            outbox,
-            inbox,
-            store,
+            outbox: Outbox::new(limit),
+            inbox: Inbox::default(),
+            store: store.into(),
             offset,
             incarnation: 0,
             on_segments: 0,
             on_coordinator: 0,
-            reports,
-            receipts,
+            reports: Vec::new(),
+            receipts: Vec::new(),
         };
         world.restart_segments(limit);
         world.settle();
         world
     }
 
-    fn theirs(&self, ccnt: i32, tenths: i64) -> Timestamp {
+    fn segment_time(&self, ccnt: i32, tenths: i64) -> Timestamp {
         Timestamp(time(ccnt, tenths).0 - self.offset)
     }
 
     /// What is on its way was sent under the old registration, and so goes nowhere.
     fn restart_segments(&mut self, limit: usize) {
-        (self.outbox, self.reports, self.receipts) = (Outbox::new(limit), Vec::new(), Vec::new());
+        self.outbox = Outbox::new(limit);
+        self.reports.clear();
+        self.receipts.clear();
         self.incarnation += 1;
-        self.inbox.register(self.incarnation);
-        let (ids, since) = (
-            SEGMENTS.map(|index| Slice::example(index, 1, 0, StatementStatus::Done, 0).executor),
-            self.theirs(self.on_segments, 8),
-        );
-        self.outbox.take(Report::Servers(
+        self.inbox.on_registration(self.incarnation);
+        let ids = SEGMENTS.map(|index| Slice::example(index, 1, 0, StatementStatus::Done, 0).executor);
+        let since = self.segment_time(self.on_segments, 8);
+        self.outbox.apply(Report::Servers(
             ids.map(|id| ServerInfo {
                 segment: Some(id.segment),
                 watched_since: since,
@@ -104,20 +104,21 @@ impl World {
         ));
         for id in ids {
             let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: since };
-            self.outbox.take(Report::ExecutorJoined(Arc::new(Executor {
+            self.outbox.apply(Report::ExecutorJoined(Arc::new(Executor {
                 id,
                 session,
                 owner: Arc::default(),
             })));
         }
-        self.outbox.take(Report::Progress(CollectorProgress { through: since, missed: None }));
+        self.outbox.apply(Report::Progress(CollectorProgress { through: since, missed: None }));
     }
 
     fn work(&mut self, ccnt: i32, index: i32, status: StatementStatus) {
         let mut work =
             Slice::example(index, 1, ccnt, status, cost(ccnt, index) / if status.is_final() { 1 } else { 2 });
-        (work.stats.began, work.stats.observed) = (self.theirs(ccnt, 1), self.theirs(ccnt, 4));
-        self.outbox.take(Report::Work(Box::new(work)));
+        work.stats.began = self.segment_time(ccnt, 1);
+        work.stats.observed = self.segment_time(ccnt, 4);
+        self.outbox.apply(Report::Work(Box::new(work)));
     }
 
     fn run_on_segments(&mut self, is_seen_running: bool) {
@@ -134,14 +135,16 @@ impl World {
                 if ccnt % 3 == 0 { StatementStatus::Failed } else { StatementStatus::Done },
             );
         }
-        self.outbox.take(Report::Progress(CollectorProgress { through: self.theirs(ccnt, 7), missed: None }));
+        self.outbox
+            .apply(Report::Progress(CollectorProgress { through: self.segment_time(ccnt, 7), missed: None }));
     }
 
     fn end_on_coordinator(&mut self) {
         self.on_coordinator += 1;
         let ccnt = self.on_coordinator;
         let mut statement = Statement::example(SESSION.query(ccnt), "select 1", time(ccnt, 5), 1);
-        (statement.submitted, statement.observed) = (time(ccnt, 0), time(ccnt, 5));
+        statement.submitted = time(ccnt, 0);
+        statement.observed = time(ccnt, 5);
         statement.distribution =
             Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: ccnt, last: ccnt }));
         self.store.write().apply(Report::Statement(Arc::new(statement)));
@@ -160,7 +163,7 @@ impl World {
             self.send();
             let newest = self.reports.pop().unwrap();
             self.deliver(newest);
-            self.outbox.acknowledge(&self.receipts.pop().unwrap());
+            self.outbox.on_receipt(&self.receipts.pop().unwrap());
         }
     }
 
@@ -177,34 +180,35 @@ impl World {
                 .completeness(statement.submitted, statement.ended(), Timestamp::now())
                 .missing
                 .is_empty();
-            let (ours, right) =
-                (statement.total()[Metric::Cpu], SEGMENTS.map(|index| cost(ccnt, index)).iter().sum());
+            let ours = statement.total()[Metric::Cpu];
+            let right = SEGMENTS.map(|index| cost(ccnt, index)).iter().sum();
             assert!(
                 ours == right || (!is_complete && ours < right),
                 "statement {ccnt} has {ours} of {right}"
             );
-            let shares = statement.slices_by(|segment, _| segment.index);
+            let slices = statement.slices_by(|segment, _| segment.index);
             let status = if ccnt % 3 == 0 { StatementStatus::Failed } else { StatementStatus::Done };
             let is_right =
-                |index: &i32| (shares[index].status, shares[index].began) == (status, time(ccnt, 1));
-            assert!(!is_complete || SEGMENTS.iter().all(is_right), "{shares:?}");
+                |index: &i32| (slices[index].status, slices[index].began) == (status, time(ccnt, 1));
+            assert!(!is_complete || SEGMENTS.iter().all(is_right), "{slices:?}");
             is_complete
         };
         (1..=self.on_coordinator).map(check).collect()
     }
 
     fn step(&mut self, step: u8, pick: usize) {
-        let (report, receipt) = (pick.checked_rem(self.reports.len()), pick.checked_rem(self.receipts.len()));
+        let report = pick.checked_rem(self.reports.len());
+        let receipt = pick.checked_rem(self.receipts.len());
         match (step, report, receipt) {
             (0 | 1, ..) => self.run_on_segments(step == 1),
             (2 | 3, ..) => self.end_on_coordinator(),
             (4, ..) => self.send(),
             (5, Some(place), _) => self.deliver(self.reports[place].clone()),
             (6, Some(place), _) => _ = self.reports.remove(place),
-            (7, _, Some(place)) => self.outbox.acknowledge(&self.receipts[place]),
+            (7, _, Some(place)) => self.outbox.on_receipt(&self.receipts[place]),
             (8, ..) => {
-                self.outbox.start_over();
-                self.inbox.register(self.incarnation);
+                self.outbox.on_registration();
+                self.inbox.on_registration(self.incarnation);
             }
             _ => {}
         }
@@ -212,8 +216,12 @@ impl World {
     }
 
     fn finish(&mut self) -> Vec<bool> {
-        (self.on_segments..self.on_coordinator).for_each(|_| self.run_on_segments(false));
-        (self.on_coordinator..self.on_segments).for_each(|_| self.end_on_coordinator());
+        for _ in self.on_segments..self.on_coordinator {
+            self.run_on_segments(false);
+        }
+        for _ in self.on_coordinator..self.on_segments {
+            self.end_on_coordinator();
+        }
         self.settle();
         self.check()
     }
@@ -252,7 +260,7 @@ proptest! {
     #[test]
     fn a_damaged_report_harms_nothing(damage in vec((any::<usize>(), prop_oneof![Just(255), any::<u8>()]), 1..6), offset: i64) {
         let mut world = World::new(usize::MAX, 0);
-        world.outbox.start_over();
+        world.outbox.on_registration();
         world.end_on_coordinator();
         world.run_on_segments(true);
         let mut bytes = world.reports.pop().unwrap().encode_to_vec();
@@ -271,7 +279,9 @@ proptest! {
 #[test]
 fn a_backlog_goes_in_pieces_and_a_short_statement_takes_few_bytes() {
     let mut world = World::new(usize::MAX, 0);
-    (0..40_000).for_each(|_| world.run_on_segments(false));
+    for _ in 0..40_000 {
+        world.run_on_segments(false);
+    }
     let first = world.outbox.report();
     assert!(first.present.is_none() && first.encoded_len() < (1 << 20) + (64 << 10));
     assert!(world.outbox.buffered_bytes / 40_000 < 64, "{}", world.outbox.buffered_bytes);
@@ -285,7 +295,7 @@ fn work_waits_on_its_host_while_the_master_has_no_coordinator() {
     world.run_on_segments(false);
     world.send();
     world.deliver(world.reports[0].clone());
-    world.outbox.acknowledge(&world.receipts[0]);
+    world.outbox.on_receipt(&world.receipts[0]);
     world.store.write().apply(Report::Servers(servers));
     world.store.write().apply(topology());
     assert_eq!(world.finish(), [true]);

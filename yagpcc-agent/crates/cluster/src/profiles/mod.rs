@@ -1,17 +1,21 @@
-//! A profile as a job on many hosts.
+//! Runs a profile as a job on many hosts.
 //!
-//! The service hands it to a [driver](driver), which owns its handle and its result. For each attempt the
-//! driver makes an [instance](instance), whose coordinator starts, follows and ends the capture on each
-//! host, through the master's [board](board) and the host's [station](station).
+//! The [`ProfileRegistry`] makes a [`Job`] for each profile, and a driver to see it through. The driver
+//! makes up to three attempts. Each attempt leaves an assignment with the master's [`CaptureDispatcher`],
+//! where every host's [`CaptureWorker`] fetches its orders and leaves its news.
 
-mod board;
+mod attempt;
+mod dispatcher;
 mod driver;
-mod instance;
 mod job;
+mod registry;
+mod results;
 mod scope;
-mod station;
+mod worker;
 
-pub use board::Board;
-pub use job::{Job, Jobs};
+pub use dispatcher::CaptureDispatcher;
+pub use driver::ProfiledCluster;
+pub use job::Job;
+pub use registry::ProfileRegistry;
 pub use scope::Target;
-pub use station::CaptureWorker;
+pub use worker::CaptureWorker;

@@ -1,4 +1,4 @@
-//! The master as a gRPC service.
+//! Serves the master to the segment agents over gRPC.
 
 use std::{pin::Pin, sync::Arc};
 
@@ -10,15 +10,16 @@ use yagpcc_proto::cluster::v1::{
     RegisterRequest, Registration, Report, TopicRequest, TopicUpdate, master_server,
 };
 
-use crate::Master;
+use super::agent::Master;
 
+/// The gRPC service that segment agents call.
 pub struct MasterService(pub Arc<Master>);
 
 type Reply<T> = Result<Response<T>, Status>;
 type Answers<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 impl MasterService {
-    /// The next message is read only once the one before has its answer.
+    /// Answers each message of a stream. The next is read only once the one before has its answer.
     fn answer_each<Q: Send + 'static, A, F>(
         &self,
         request: Request<Streaming<Q>>,
@@ -28,10 +29,11 @@ impl MasterService {
         F: Future<Output = Result<A, Status>> + Send + 'static,
     {
         let master = Arc::clone(&self.0);
-        Response::new(Box::pin(request.into_inner().then(move |question| {
+        let answers = request.into_inner().then(move |question| {
             let answering = question.map(|question| answer(Arc::clone(&master), question));
             async move { answering?.await }
-        })))
+        });
+        Response::new(Box::pin(answers))
     }
 }
 
@@ -43,7 +45,7 @@ impl master_server::Master for MasterService {
     type CapturesStream = Answers<CaptureOrders>;
 
     async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Description> {
-        Ok(Response::new(Description { has_coordinator: self.0.has_coordinator() }))
+        Ok(Response::new(self.0.describe()))
     }
 
     async fn register(&self, request: Request<RegisterRequest>) -> Reply<Registration> {
@@ -52,20 +54,20 @@ impl master_server::Master for MasterService {
     }
 
     async fn heartbeats(&self, request: Request<Streaming<Heartbeat>>) -> Reply<Self::HeartbeatsStream> {
-        Ok(self.answer_each(request, |master, heartbeat| async move { master.heartbeat(heartbeat) }))
+        Ok(self.answer_each(request, |master, heartbeat| async move { master.on_heartbeat(heartbeat) }))
     }
 
     async fn topics(&self, request: Request<Streaming<TopicRequest>>) -> Reply<Self::TopicsStream> {
-        Ok(self.answer_each(request, |master, request| async move { master.exchange_topics(request).await }))
+        Ok(self.answer_each(request, |master, request| async move { master.on_topic_request(request).await }))
     }
 
     async fn reports(&self, request: Request<Streaming<Report>>) -> Reply<Self::ReportsStream> {
-        Ok(self.answer_each(request, |master, report| async move { master.take_report(report).await }))
+        Ok(self.answer_each(request, |master, report| async move { master.on_report(report).await }))
     }
 
     async fn captures(&self, request: Request<Streaming<CaptureRequest>>) -> Reply<Self::CapturesStream> {
         Ok(self
-            .answer_each(request, |master, request| async move { master.exchange_captures(request).await }))
+            .answer_each(request, |master, request| async move { master.on_capture_request(request).await }))
     }
 
     async fn unregister(&self, request: Request<Heartbeat>) -> Reply<HeartbeatReply> {

@@ -1,0 +1,49 @@
+//! What the master knows of the hosts.
+
+use std::collections::BTreeMap;
+
+use yagpcc_proto::ext::v1::HostHealth;
+
+use crate::statestore::{Membership, Statestore};
+
+/// How an agent has left the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    /// Its heartbeats have stopped.
+    Failed,
+    /// It has said that it stops.
+    Stopped,
+}
+
+/// A host that has joined at some time.
+#[derive(Debug, Default)]
+pub struct KnownHost {
+    /// The health in its last heartbeat.
+    pub health: Option<HostHealth>,
+    /// How its agent has left, or `None` while the agent is registered.
+    pub departure: Option<Departure>,
+    /// A request to stop that the agent has yet to confirm. With 0, the agent keeps its own deadline.
+    pub stop_within_ms: Option<u64>,
+}
+
+/// Everything behind the master's lock.
+#[derive(Default)]
+pub struct MasterState {
+    pub statestore: Statestore,
+    pub membership: Membership,
+    pub hosts: BTreeMap<String, KnownHost>,
+    /// The version of the membership topic that was last applied to `membership`.
+    applied_version: u64,
+}
+
+impl MasterState {
+    /// Returns the membership, brought up to date with its topic.
+    pub fn current_membership(&mut self) -> &mut Membership {
+        let topic = &self.statestore.membership;
+        if self.applied_version != topic.version {
+            self.applied_version = topic.version;
+            self.membership.apply(topic.iter());
+        }
+        &mut self.membership
+    }
+}
