@@ -1,4 +1,4 @@
-//! Cancelling, terminating and moving.
+//! Cancels statements, terminates sessions, and moves statements between resource groups.
 //!
 //! One statement both finds the target and signals it, and finds it by start times as well as by
 //! pid. So a reused pid, or a session that has gone on to its next statement, is left alone.
@@ -8,19 +8,27 @@ use std::time::SystemTime;
 use tokio_postgres::{error::SqlState, types::ToSql};
 use yagpcc_model::Timestamp;
 
-use crate::link::{Link, QueryError};
+use crate::persistent::{PersistentConnection, QueryError};
 
+/// Finds the function that moves a statement, if resource groups are on. Its schema differs between
+/// versions, and only these two schemas can be trusted not to hold a user's function.
+const MOVE_FUNCTION: &str = "select nspname || '.' || proname from pg_proc join pg_namespace n on n.oid = pronamespace \
+               where proname = 'pg_resgroup_move_query' and nspname in ('pg_catalog', 'gp_toolkit') \
+               and exists (select 1 from pg_settings where name = 'gp_resource_manager' and setting like 'group%')";
+
+/// A backend, given by its start as well as by its pid, since pids are reused.
 #[derive(Clone, Copy, Debug)]
 pub struct Backend {
     pub pid: i32,
     pub started: Option<Timestamp>,
 }
 
-/// A statement is given by its `query_start`.
+/// What to do to a backend. A statement is given by its `query_start`.
 #[derive(Clone, Debug)]
 pub enum Action {
     Cancel(Timestamp),
     Terminate,
+    /// Moves the statement to the resource group of this name.
     Move(Timestamp, String),
 }
 
@@ -51,39 +59,51 @@ impl From<QueryError> for ActionError {
     }
 }
 
-/// Its schema differs between versions. Only those two can be trusted not to be a user's.
-pub async fn move_function(link: &Link) -> Result<String, ActionError> {
-    let sql = "select nspname || '.' || proname from pg_proc join pg_namespace n on n.oid = pronamespace \
-               where proname = 'pg_resgroup_move_query' and nspname in ('pg_catalog', 'gp_toolkit') \
-               and exists (select 1 from pg_settings where name = 'gp_resource_manager' and setting like 'group%')";
-    let rows = link.run(|connection| async move { connection.client.query(sql, &[]).await }).await?;
+/// Returns the qualified name of the function that moves a statement to another resource group.
+pub async fn find_move_function(server: &PersistentConnection) -> Result<String, ActionError> {
+    let rows =
+        server.run(|connection| async move { connection.client.query(MOVE_FUNCTION, &[]).await }).await?;
     rows.first().and_then(|row| row.try_get(0).ok()).ok_or(ActionError::NoResourceGroups)
 }
 
-pub async fn perform(link: &Link, backend: &Backend, action: &Action) -> Result<bool, ActionError> {
-    let (call, query_start, group) = match action {
-        Action::Cancel(start) => ("pg_cancel_backend(pid)".to_owned(), Some(*start), None),
-        Action::Terminate => ("pg_terminate_backend(pid)".to_owned(), None, None),
-        Action::Move(start, group) => {
-            (format!("{}(pid, $4)", move_function(link).await?), Some(*start), Some(group))
-        }
-    };
-    let sql = format!(
+/// Makes the statement that evaluates `call` for the backend with pid `$1` and start `$2`, but if `$3`
+/// is not null, only while that backend runs the statement that began at `$3`.
+fn action_statement(call: &str) -> String {
+    format!(
         "select {call} from pg_stat_activity where pid = $1 and backend_start = $2 \
          and ($3::timestamptz is null or (query_start = $3 and state = 'active'))"
-    );
-    let [started, query_start] = [backend.started, query_start].map(|time| time.map(SystemTime::from));
-    let mut parameters: Vec<&(dyn ToSql + Sync)> = vec![&backend.pid, &started, &query_start];
-    parameters.extend(group.map(|group| group as &(dyn ToSql + Sync)));
-    let (sql, parameters) = (&sql, &parameters);
-    let signalled = link.run(|connection| async move {
-        let row = connection.client.query_opt(sql, parameters).await?;
-        Ok((row.is_some_and(|row| row.try_get(0).unwrap_or(false)), connection.sees_everyone))
-    });
-    match signalled.await? {
-        (false, false) => {
-            Err(ActionError::Denied("it may not see its target, and so cannot check it".into()))
+    )
+}
+
+/// Performs an action. Returns false if its target was gone, and nothing was touched.
+pub async fn perform(
+    server: &PersistentConnection,
+    backend: &Backend,
+    action: &Action,
+) -> Result<bool, ActionError> {
+    let backend_start = backend.started.map(SystemTime::from);
+    let query_start = match action {
+        Action::Cancel(start) | Action::Move(start, _) => Some(SystemTime::from(*start)),
+        Action::Terminate => None,
+    };
+    let mut parameters: Vec<&(dyn ToSql + Sync)> = vec![&backend.pid, &backend_start, &query_start];
+    let statement = &match action {
+        Action::Cancel(_) => action_statement("pg_cancel_backend(pid)"),
+        Action::Terminate => action_statement("pg_terminate_backend(pid)"),
+        Action::Move(_, group) => {
+            parameters.push(group);
+            action_statement(&format!("{}(pid, $4)", find_move_function(server).await?))
         }
-        (signalled, _) => Ok(signalled),
+    };
+    let parameters = &parameters;
+    let outcome = server.run(|connection| async move {
+        let row = connection.client.query_opt(statement, parameters).await?;
+        let is_signalled = row.is_some_and(|row| row.try_get(0).unwrap_or(false));
+        Ok((is_signalled, connection.sees_everyone))
+    });
+    let (is_signalled, sees_everyone) = outcome.await?;
+    if !is_signalled && !sees_everyone {
+        return Err(ActionError::Denied("it may not see its target, and so cannot check it".into()));
     }
+    Ok(is_signalled)
 }

@@ -15,137 +15,49 @@ use tokio_postgres::{
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use yagpcc_model::{
-    Activity, ActivitySnapshot, Login, Owner, Report, Timestamp, UNNUMBERED,
+    Activity, ActivitySnapshot, Login, Owner, Report, Timestamp,
     sql::{Encoding, mask_label},
 };
 
-use crate::{Forward, connect::Connection, link::Link};
+use crate::{
+    callbacks::Forward,
+    connect::Connector,
+    connection::{Connection, RawText},
+    persistent::PersistentConnection,
+    sql::{self, PollRole},
+};
 
-/// With more sessions than these, polls come less often: alone, still more than once a second.
-const CROWD_BESIDE_PROBES: usize = 1000;
-const CROWD_ALONE: usize = 200;
+/// With more sessions than this, polls beside probes come less often.
+const MANY_SESSIONS_BESIDE_PROBES: usize = 1000;
+/// With more sessions than this, polls without probes come less often, but still more than once a second.
+const MANY_SESSIONS_ALONE: usize = 200;
 
-pub const fn interval(probed: bool, sessions: usize) -> Duration {
-    Duration::from_millis(match probed {
-        true if sessions > CROWD_BESIDE_PROBES => 2000,
-        true => 1000,
-        false if sessions > CROWD_ALONE => 950,
-        false => 500,
+/// Returns the time between two polls of a server that has this many sessions.
+pub const fn interval(role: PollRole, sessions: usize) -> Duration {
+    Duration::from_millis(match role {
+        PollRole::BesideProbes if sessions > MANY_SESSIONS_BESIDE_PROBES => 2000,
+        PollRole::BesideProbes => 1000,
+        PollRole::Alone if sessions > MANY_SESSIONS_ALONE => 950,
+        PollRole::Alone => 500,
     })
 }
 
-/// Each column, its type, and what stands in for it on a server that lacks it.
-const COLUMNS: [(&str, &str, &str); 26] = [
-    ("sess_id", "int4", "pid"),
-    ("pid", "int4", "null"),
-    ("usename", "text", "null"),
-    ("datname", "text", "null"),
-    ("rsgname", "text", "null"),
-    ("application_name", "text", "null"),
-    ("client_addr", "inet", "null"),
-    ("client_port", "int4", "null"),
-    ("backend_start", "timestamptz", "null"),
-    ("backend_type", "text", "null"),
-    ("client_hostname", "text", "null"),
-    ("xact_start", "timestamptz", "null"),
-    ("query_start", "timestamptz", "null"),
-    ("state_change", "timestamptz", "null"),
-    ("state", "text", "null"),
-    ("wait_event_type", "text", "null"),
-    ("wait_event", "text", "null"),
-    (
-        "waiting_reason",
-        "text",
-        "case when wait_event_type = 'Lock' then 'lock' when wait_event = 'SyncRep' then 'replication' end",
-    ),
-    ("backend_xid", "text", "null"),
-    ("backend_xmin", "text", "null"),
-    ("rsgid", "int8", "null"),
-    ("rsgqueueduration", "text", "null"),
-    ("leader_pid", "int4", "null"),
-    ("query_id", "int8", "null"),
-    ("datid", "int8", "null"),
-    ("usesysid", "int8", "null"),
-];
-
-/// Text as the server holds it, in its own database's encoding.
-pub struct Raw<'a>(pub &'a [u8]);
-
-impl<'a> FromSql<'a> for Raw<'a> {
-    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn Error + Sync + Send>> {
-        Ok(Self(raw))
-    }
-
-    fn accepts(kind: &Type) -> bool {
-        <&str as FromSql>::accepts(kind)
-    }
-}
-
-/// The columns of a catalog view, which differ between products more than version numbers tell.
-pub async fn columns_of(
-    connection: &Connection,
-    view: &str,
-) -> Result<HashSet<String>, tokio_postgres::Error> {
-    let sql = "select attname::text from pg_attribute where attrelid = $1::text::regclass and attnum > 0";
-    connection.client.query(sql, &[&view]).await?.iter().map(|row| row.try_get(0)).collect()
-}
-
-async fn prepare(connection: &Connection, probed: bool) -> Result<Statement, tokio_postgres::Error> {
-    if !connection.sees_everyone {
-        tracing::warn!(
-            "the agent's role cannot see other users' sessions; grant it pg_monitor, or on Greenplum 6 use a superuser"
-        );
-    }
-    connection.client.prepare(&statement(connection, probed).await?).await
-}
-
-/// The text of the poll.
-pub async fn statement(connection: &Connection, probed: bool) -> Result<String, tokio_postgres::Error> {
-    let present = columns_of(connection, "pg_stat_activity").await?;
-    let column = |(name, kind, substitute): (&str, &str, &str)| {
-        let value = match name {
-            // Greenplum 6 lists the sender to its standby like any client.
-            "backend_type" if !present.contains(name) => {
-                "case when pid in (select pid from pg_stat_get_wal_senders()) then 'walsender' else 'client backend' end"
-            }
-            _ if !present.contains(name) => substitute,
-            "sess_id" => &format!("case when sess_id > 0 then sess_id else pid | {UNNUMBERED} end"),
-            _ => name,
-        };
-        format!("({value})::{kind}")
-    };
-    // The probes have a better copy of their clients' texts, which are most of the view's bulk.
-    let query = match (probed, present.contains("backend_type")) {
-        (true, true) => "case when backend_type <> 'client backend' then query end",
-        _ => "query",
-    };
-    // A session is in a group only during a transaction.
-    let group = if present.contains("rsgname") {
-        "case when current_setting('gp_resource_manager') like 'group%' then coalesce(nullif(rsgname, 'unknown'), \
-         (select g.rsgname::text from pg_roles r join pg_resgroup g on g.oid = rolresgroup where r.oid = usesysid)) end"
-    } else {
-        "null::text"
-    };
-    let encoding = "left join (select oid as datid, pg_encoding_to_char(encoding)::text as encoding from pg_database) d using (datid)";
-    let columns = COLUMNS.map(column).join(", ");
-    Ok(format!("select encoding, {columns}, {query}, {group} from pg_stat_activity {encoding}"))
-}
-
-/// A row's columns, in order.
-struct Columns<'a> {
+/// Reads a row's columns one after another.
+struct ColumnReader<'a> {
     row: &'a Row,
-    next: usize,
+    /// The index of the column that was read last.
+    position: usize,
     encoding: Encoding,
 }
 
-impl<'a> Columns<'a> {
+impl<'a> ColumnReader<'a> {
     fn value<T: FromSql<'a>>(&mut self) -> Option<T> {
-        self.next += 1;
-        self.row.try_get(self.next).ok().flatten()
+        self.position += 1;
+        self.row.try_get(self.position).ok().flatten()
     }
 
     fn text(&mut self) -> String {
-        self.value::<Raw>().map(|raw| self.encoding.decode(raw.0, false).into_owned()).unwrap_or_default()
+        self.value::<RawText>().map(|raw| self.encoding.decode(raw.0, false).into_owned()).unwrap_or_default()
     }
 
     fn time(&mut self) -> Option<Timestamp> {
@@ -153,10 +65,12 @@ impl<'a> Columns<'a> {
     }
 }
 
-fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
+/// Parses a row of [`sql::activity_query`]. The fields are written in the order of its columns.
+fn parse_row(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
     let encoding = row.try_get(0).map(Encoding::named).unwrap_or_default();
-    let mut next = Columns { row, next: 0, encoding };
-    let (session, pid) = (next.value().unwrap_or(0), next.value().unwrap_or(0));
+    let mut next = ColumnReader { row, position: 0, encoding };
+    let session = next.value().unwrap_or(0);
+    let pid = next.value().unwrap_or(0);
     let mut activity = Activity {
         session,
         login: Login {
@@ -186,7 +100,7 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
         server_query_id: next.value().unwrap_or(0),
         database_oid: next.value().unwrap_or(0),
         user_oid: next.value().unwrap_or(0),
-        query: next.value::<Raw>().map(|raw| raw.0.to_vec()),
+        query: next.value::<RawText>().map(|raw| raw.0.to_vec()),
         charged_to: None,
         encoding,
         own: own_pids.contains(&pid),
@@ -205,7 +119,7 @@ fn activity(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
     activity
 }
 
-/// Whether it is a WAL sender that streams to a standby or a subscriber. The server shows that as a
+/// Tells whether this is a WAL sender that streams to a standby or a subscriber. The server shows that as a
 /// statement, but it is none: it lasts for as long as the connection does.
 fn is_streaming(activity: &Activity) -> bool {
     const COMMAND: &[u8] = b"START_REPLICATION";
@@ -214,10 +128,10 @@ fn is_streaming(activity: &Activity) -> bool {
         && start.is_some_and(|start| start.eq_ignore_ascii_case(COMMAND))
 }
 
-/// Any column, as it came.
-struct Bytes<'a>(&'a [u8]);
+/// The bytes of a column of any type.
+struct RawColumn<'a>(&'a [u8]);
 
-impl<'a> FromSql<'a> for Bytes<'a> {
+impl<'a> FromSql<'a> for RawColumn<'a> {
     fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn Error + Sync + Send>> {
         Ok(Self(raw))
     }
@@ -227,78 +141,120 @@ impl<'a> FromSql<'a> for Bytes<'a> {
     }
 }
 
-/// The last poll's rows by a hash of their bytes. Most rows repeat, and are then not built again.
-#[derive(Default)]
-struct Seen(HashMap<u64, Arc<Activity>>);
+fn hash_row(row: &Row) -> u64 {
+    let mut hash = 0;
+    for index in 0..row.len() {
+        let column = row.try_get::<_, Option<RawColumn>>(index).ok().flatten();
+        hash = xxh3_64_with_seed(column.map_or(&[], |column| column.0), hash);
+    }
+    hash
+}
 
-impl Seen {
+/// The last poll's rows, by a hash of their bytes. Most rows repeat, and are then not parsed again.
+#[derive(Default)]
+struct RowCache(HashMap<u64, Arc<Activity>>);
+
+impl RowCache {
     fn activities(&mut self, rows: &[Row], postmaster: i32, own_pids: &HashSet<i32>) -> Vec<Arc<Activity>> {
-        let mut before = std::mem::replace(&mut self.0, HashMap::with_capacity(rows.len()));
-        let one = |row: &Row| {
-            let column = |index| {
-                row.try_get::<_, Option<Bytes>>(index).ok().flatten().map_or(&[][..], |bytes| bytes.0)
+        let mut previous = std::mem::replace(&mut self.0, HashMap::with_capacity(rows.len()));
+        let mut activities = Vec::with_capacity(rows.len());
+        for row in rows {
+            let hash = hash_row(row);
+            let activity = match previous.remove(&hash) {
+                // A backend can turn out to be the agent's own while its row stays the same.
+                Some(known) if known.own == own_pids.contains(&known.login.pid) => known,
+                _ => Arc::new(parse_row(row, postmaster, own_pids)),
             };
-            let hash = (0..row.len()).fold(0, |hash, index| xxh3_64_with_seed(column(index), hash));
-            let known = before.remove(&hash).filter(|known| known.own == own_pids.contains(&known.login.pid));
-            let activity = known.unwrap_or_else(|| Arc::new(activity(row, postmaster, own_pids)));
             self.0.insert(hash, Arc::clone(&activity));
-            activity
-        };
-        rows.iter().map(one).collect()
+            activities.push(activity);
+        }
+        activities
     }
 }
 
+/// The poll's statement, and the connection on which it is prepared.
+struct PreparedPoll {
+    connection: Weak<Connection>,
+    statement: Statement,
+}
+
+/// Takes snapshots of one server's sessions.
+struct ActivityReader<'a> {
+    connector: &'a Connector,
+    role: PollRole,
+    /// The statement of the last poll, if that succeeded.
+    prepared: Option<PreparedPoll>,
+    cache: RowCache,
+}
+
+impl ActivityReader<'_> {
+    async fn read(&mut self, connection: Arc<Connection>) -> Result<ActivitySnapshot, tokio_postgres::Error> {
+        let statement = match self.prepared.take() {
+            Some(prepared) if prepared.connection.as_ptr() == Arc::as_ptr(&connection) => prepared.statement,
+            _ => prepare(&connection, self.role).await?,
+        };
+        let taken = Timestamp::now();
+        let rows = connection.client.query(&statement, &[]).await?;
+        self.prepared = Some(PreparedPoll { connection: Arc::downgrade(&connection), statement });
+        let postmaster = self.connector.postmaster.pid;
+        let mut rows = self.cache.activities(&rows, postmaster, &self.connector.own_pids());
+        if self.connector.dialect.is_greenplum() {
+            // An entry-db executor has a row too, with the id of the backend that started it.
+            rows.sort_by_key(|row| (row.session, row.login.started));
+            rows.dedup_by_key(|row| row.session);
+        }
+        Ok(ActivitySnapshot {
+            postmaster,
+            epoch: connection.epoch,
+            taken,
+            text_limit: connection.text_limit,
+            rows,
+        })
+    }
+}
+
+async fn prepare(connection: &Connection, role: PollRole) -> Result<Statement, tokio_postgres::Error> {
+    if !connection.sees_everyone {
+        tracing::warn!(
+            "the agent's role cannot see other users' sessions; grant it pg_monitor, or on Greenplum 6 use a superuser"
+        );
+    }
+    connection.client.prepare(&sql::activity_query(&connection.client, role).await?).await
+}
+
+/// Polls a server's sessions for ever. Each snapshot goes to `forward`, and to `snapshots` for the poll of locks.
 pub async fn poll(
-    link: &Link,
-    probed: bool,
+    server: &PersistentConnection,
+    role: PollRole,
     snapshots: &watch::Sender<Option<Arc<ActivitySnapshot>>>,
     forward: &Forward,
 ) {
-    let postmaster = link.connector.postmaster.pid;
-    let mut prepared: Option<(Weak<Connection>, Statement)> = None;
-    let (mut seen, mut last_failure) = (Seen::default(), None);
+    let connector = &*server.connector;
+    let postmaster = connector.postmaster.pid;
+    let mut reader = ActivityReader { connector, role, prepared: None, cache: RowCache::default() };
+    let mut last_failure = None;
     loop {
-        let (prepared, seen) = (&mut prepared, &mut seen);
-        let snapshot = link.run(|connection| async move {
-            let kept = prepared.take().filter(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&connection));
-            let statement = match kept {
-                Some((_, statement)) => statement,
-                None => prepare(&connection, probed).await?,
-            };
-            let taken = Timestamp::now();
-            let rows = connection.client.query(&statement, &[]).await?;
-            *prepared = Some((Arc::downgrade(&connection), statement));
-            let mut rows = seen.activities(&rows, postmaster, &link.connector.own_pids());
-            if link.connector.is_greenplum() {
-                // An entry-db executor has a row too, with the id of the backend that started it.
-                rows.sort_by_key(|row| (row.session, row.login.started));
-                rows.dedup_by_key(|row| row.session);
-            }
-            Ok(ActivitySnapshot {
-                postmaster,
-                epoch: connection.epoch,
-                taken,
-                text_limit: connection.text_limit,
-                rows,
-            })
-        });
-        match snapshot.await.map(Arc::new).map_err(|error| error.to_string()) {
+        match server.run(|connection| reader.read(connection)).await {
             Ok(snapshot) => {
                 if last_failure.take().is_some() {
                     tracing::info!("connected to the server with pid {postmaster}");
                 }
+                let snapshot = Arc::new(snapshot);
                 snapshots.send_replace(Some(Arc::clone(&snapshot)));
                 forward(Report::Activity(snapshot));
             }
-            Err(why) => {
-                if last_failure.as_ref() != Some(&why) {
-                    tracing::warn!("sessions and locks of the server with pid {postmaster} are stale: {why}");
+            Err(error) => {
+                let reason = error.to_string();
+                if last_failure.as_ref() != Some(&reason) {
+                    tracing::warn!(
+                        "sessions and locks of the server with pid {postmaster} are stale: {reason}"
+                    );
                 }
-                forward(Report::ConnectionLost(postmaster, why.clone()));
-                last_failure = Some(why);
+                forward(Report::ConnectionLost(postmaster, reason.clone()));
+                last_failure = Some(reason);
             }
         }
         let sessions = snapshots.borrow().as_ref().map_or(0, |snapshot| snapshot.rows.len());
-        link.connector.next_beat(interval(probed, sessions)).await;
+        connector.next_tick(interval(role, sessions)).await;
     }
 }

@@ -6,7 +6,7 @@
 use foldhash::HashMap;
 use yagpcc_model::{LockWait, Timestamp};
 
-/// The lock modes, weakest first, each with the modes that it conflicts with.
+/// The lock modes, weakest first, each with an `X` at the index of every mode that it conflicts with.
 const MODES: [(&str, &[u8; 8]); 8] = [
     ("AccessShareLock", b".......X"),
     ("RowShareLock", b"......XX"),
@@ -18,58 +18,62 @@ const MODES: [(&str, &[u8; 8]); 8] = [
     ("AccessExclusiveLock", b"XXXXXXXX"),
 ];
 
+/// A lock that a session holds or waits for.
 #[derive(Clone, Debug, Default)]
 pub struct Lock {
-    /// Equal for locks on one object.
+    /// A key that is equal for all locks on one object.
     pub object: String,
-    /// What to call that object.
+    /// The name under which that object is shown.
     pub item: String,
-    /// A parallel worker's is its leader's; a prepared transaction's is 0.
+    /// The owner's session id. For a parallel worker it is the leader's, and for a prepared transaction 0.
     pub session: i32,
     pub mode: String,
     pub granted: bool,
-    /// Orders the queue.
+    /// When the wait began, which gives the order of the queue.
     pub waiting_since: Option<Timestamp>,
 }
 
-/// The waits, by session.
+/// Returns what each waiting session waits for, by session id.
 pub fn waits(mut locks: Vec<Lock>) -> HashMap<i32, LockWait> {
     // Holders come first, since they are in the way of the whole queue.
-    locks.sort_by(|a, b| {
-        let order = |lock: &Lock| {
-            (!lock.granted, lock.waiting_since.is_none(), lock.waiting_since, lock.session == 0, lock.session)
-        };
-        a.object.cmp(&b.object).then(order(a).cmp(&order(b)))
-    });
+    let queue_order = |lock: &Lock| {
+        (!lock.granted, lock.waiting_since.is_none(), lock.waiting_since, lock.session == 0, lock.session)
+    };
+    locks.sort_by(|a, b| a.object.cmp(&b.object).then(queue_order(a).cmp(&queue_order(b))));
     let mut waits = HashMap::default();
     for queue in locks.chunk_by(|a, b| a.object == b.object) {
-        // The first two in each mode: one of them is not the waiter itself.
-        let mut ahead: [Vec<(usize, &Lock)>; MODES.len()] = Default::default();
-        for (place, lock) in queue.iter().enumerate() {
-            let Some(mode) = MODES.iter().position(|(name, _)| *name == lock.mode) else { continue };
-            if !lock.granted {
-                let conflicting = ahead.iter().zip(MODES[mode].1).filter(|(_, conflict)| **conflict == b'X');
-                let rivals = conflicting
-                    .flat_map(|(locks, _)| locks)
-                    .filter(|(_, rival)| rival.session != lock.session);
-                let blocker = rivals.min_by_key(|(place, _)| place).map(|(_, blocker)| blocker);
-                let wait = LockWait {
-                    blocker: blocker.map_or(0, |blocker| blocker.session),
-                    wanted_mode: lock.mode.clone(),
-                    item: lock.item.clone(),
-                    blocker_mode: blocker.map(|blocker| blocker.mode.clone()).unwrap_or_default(),
-                    ..LockWait::default()
-                };
-                waits.insert(lock.session, wait);
-            }
-            if ahead[mode].len() < 2 && ahead[mode].iter().all(|(_, earlier)| earlier.session != lock.session)
-            {
-                ahead[mode].push((place, lock));
-            }
-        }
+        add_waits(queue, &mut waits);
     }
     measure_chains(&mut waits);
     waits
+}
+
+/// Adds the waits in one object's queue. Each is blocked by the first conflicting lock of another session.
+fn add_waits(queue: &[Lock], waits: &mut HashMap<i32, LockWait>) {
+    // For each mode, the positions of its first two sessions. At least one of two is not the waiter itself.
+    let mut ahead: [Vec<usize>; MODES.len()] = Default::default();
+    for (position, lock) in queue.iter().enumerate() {
+        let Some(mode) = MODES.iter().position(|(name, _)| *name == lock.mode) else { continue };
+        let is_other_session = |&earlier: &usize| queue[earlier].session != lock.session;
+        if !lock.granted {
+            let (_, conflicts) = MODES[mode];
+            let conflicting = ahead.iter().zip(conflicts).filter(|(_, conflict)| **conflict == b'X');
+            let first =
+                conflicting.flat_map(|(positions, _)| positions).copied().filter(is_other_session).min();
+            let blocker = first.map(|position| &queue[position]);
+            let wait = LockWait {
+                blocker: blocker.map_or(0, |blocker| blocker.session),
+                wanted_mode: lock.mode.clone(),
+                item: lock.item.clone(),
+                blocker_mode: blocker.map(|blocker| blocker.mode.clone()).unwrap_or_default(),
+                ..LockWait::default()
+            };
+            waits.insert(lock.session, wait);
+        }
+        if ahead[mode].len() < 2 && ahead[mode].iter().all(is_other_session) {
+            ahead[mode].push(position);
+        }
+    }
 }
 
 /// Sets each wait's depth, visiting each only once however long the chains are.
@@ -77,16 +81,22 @@ fn measure_chains(waits: &mut HashMap<i32, LockWait>) {
     let mut sessions: Vec<_> = waits.keys().copied().collect();
     sessions.sort_unstable();
     for start in sessions {
-        let (mut path, mut places, mut at) = (Vec::new(), HashMap::default(), start);
-        while let Some(wait) = waits.get(&at).filter(|wait| wait.depth == 0 && !places.contains_key(&at)) {
-            places.insert(at, path.len());
-            path.push(at);
-            at = wait.blocker;
+        // Follow the blockers to one that does not wait, has its depth, or is on the path already.
+        let mut path = Vec::new();
+        let mut positions = HashMap::default();
+        let mut end = start;
+        while let Some(wait) = waits.get(&end)
+            && wait.depth == 0
+            && !positions.contains_key(&end)
+        {
+            positions.insert(end, path.len());
+            path.push(end);
+            end = wait.blocker;
         }
         // Every member of a deadlock gets the length of its cycle.
-        let cycle = path.split_off(places.get(&at).copied().unwrap_or(path.len()));
-        let mut depth =
-            waits.get(&at).map_or(0, |wait| wait.depth).max(cycle.len().try_into().unwrap_or(u32::MAX));
+        let cycle = path.split_off(positions.get(&end).copied().unwrap_or(path.len()));
+        let cycle_length = cycle.len().try_into().unwrap_or(u32::MAX);
+        let mut depth = waits.get(&end).map_or(0, |wait| wait.depth).max(cycle_length);
         for session in cycle {
             waits.entry(session).and_modify(|wait| wait.depth = depth);
         }

@@ -14,7 +14,10 @@ use std::{
 use foldhash::HashSet;
 use nix::unistd::geteuid;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, error::SqlState};
 use yagpcc_model::Timestamp;
 use yagpcc_pgconn::{
@@ -23,49 +26,15 @@ use yagpcc_pgconn::{
 };
 use yagpcc_target::Postmaster;
 
-use crate::{Claim, logging, shutdown::ShutdownWatch};
+use crate::{
+    callbacks::Claim,
+    connection::{Connection, Purpose},
+    shutdown::ShutdownWatch,
+    sql::Dialect,
+};
 
-const STOPPING_KNOWN_FOR: Duration = Duration::from_millis(500);
-
-/// `SQL_ASCII` stops the server from converting other databases' texts as if they were in ours.
-/// The search path keeps a user's objects from standing in for the catalog's.
-const SETTINGS: &str = "set search_path = pg_catalog; set statement_timeout = '5s'; ";
-const SET_UP: &str = "\
-    set client_encoding = 'SQL_ASCII'; \
-    select set_config(name, '0', false) from pg_settings where name = 'idle_session_timeout'; \
-    select floor(extract(epoch from pg_postmaster_start_time()))::int8, \
-        (select setting from pg_settings where name = 'track_activity_query_size'), \
-        exists (select 1 from pg_roles where (rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) \
-            or (rolname = current_user and rolsuper)), \
-        current_setting('is_superuser')";
-
-/// On Greenplum SET starts a process on every segment, and hangs if one of them does, so there the
-/// settings go with the login. A full resource group must not hold up a poll or a cancel. GPORCA
-/// cannot plan a query on the catalog, and would only try to.
-const GREENPLUM_OPTIONS: &str =
-    "-c search_path=pg_catalog -c statement_timeout=5s -c gp_resource_group_bypass=on -c optimizer=off";
-
-/// Greenplum 6 shows its epoch only in the id of a transaction, which this one never takes to a segment.
-const GREENPLUM_EPOCH: &str = "\
-    begin; select split_part(distributed_id, '-', 1) from gp_distributed_xacts \
-    where gp_session_id = current_setting('gp_session_id')::int4; rollback";
-
-/// What a connection is for.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Purpose<'a> {
-    /// With none, the DSN's or `postgres`.
-    pub database: Option<&'a str>,
-    /// On Greenplum, in utility mode, where `pg_locks` asks no segment.
-    pub coordinator_only: bool,
-    /// The server logs its statements as it is set to. Otherwise the agent turns that off, if it may.
-    pub is_logged: bool,
-}
-
-impl Purpose<'_> {
-    /// A cancel belongs in the server's log, as anyone else's does.
-    pub const ACTIONS: Purpose<'static> =
-        Purpose { database: None, coordinator_only: false, is_logged: true };
-}
+/// How often [`Connector::until_stopping`] looks at the server.
+const STOPPING_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ConnectError {
@@ -76,6 +45,7 @@ pub enum ConnectError {
     Dsn(String),
     #[error("the DSN reaches no server that this agent watches; point --dsn at one on this host")]
     Elsewhere,
+    /// An untrusted user is listening at an address of the DSN.
     #[error("not logging in by the DSN {0}")]
     Stranger(String),
     #[error(
@@ -84,62 +54,41 @@ pub enum ConnectError {
     AsOwner(String),
 }
 
+/// Tells a busy server from any other failure, which becomes `otherwise`.
 fn classify(error: &tokio_postgres::Error, otherwise: fn(String) -> ConnectError) -> ConnectError {
     if is_busy(error) { ConnectError::Busy(describe(error)) } else { otherwise(describe(error)) }
 }
 
-pub struct Connection {
-    pub client: Client,
-    pub epoch: i32,
-    /// `track_activity_query_size`.
-    pub text_limit: usize,
-    /// Whether its role may see what other users' sessions do.
-    pub sees_everyone: bool,
-    pub is_superuser: bool,
-    pid: i32,
-    own_pids: Arc<Mutex<HashSet<i32>>>,
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.own_pids.lock().remove(&self.pid);
-    }
-}
-
+/// Opens connections to one server, and holds what they share.
 pub struct Connector {
     pub postmaster: Postmaster,
+    pub(crate) dialect: Dialect,
     dsn: Option<Dsn>,
-    pub claim: Option<Claim>,
+    pub(crate) claim: Option<Claim>,
     own_pids: Arc<Mutex<HashSet<i32>>>,
+    /// The moment from which ticks are counted.
     origin: Instant,
-    shutdown: Mutex<Shutdown>,
-    /// Greenplum has refused a login that turned logging off, so later ones do not try.
+    shutdown: Mutex<ShutdownWatch>,
+    /// Set once Greenplum has refused a login that turned logging off, so that later ones do not try.
     must_be_logged: AtomicBool,
 }
 
-/// Whether the server is shutting down, as of the last look.
-#[derive(Default)]
-struct Shutdown {
-    watch: ShutdownWatch,
-    is_under_way: bool,
-    looked_at: Option<Instant>,
-}
-
-/// Connects with that user's identity and no more than that user's rights. The kernel takes them
-/// from the calling thread, so a short-lived one takes that user's effective ids.
-fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> tokio::sync::oneshot::Receiver<io::Result<UnixStream>> {
+/// Connects to a Unix socket with a user's identity, and no more than that user's rights.
+///
+/// The kernel reads the identity from the calling thread, so a short-lived thread assumes it.
+fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> oneshot::Receiver<io::Result<UnixStream>> {
     use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-    let (result, receiver) = tokio::sync::oneshot::channel();
+    let (result, receiver) = oneshot::channel();
     let connect = move || {
         if geteuid().is_root() {
-            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
             set_thread_groups(&[])?;
-            set_thread_res_gid(None, gid, None)?;
+            set_thread_res_gid(None, Gid::from_raw(gid), None)?;
             // The real and saved ids stay, or that user could signal the agent meanwhile.
-            set_thread_res_uid(None, uid, None)?;
+            set_thread_res_uid(None, Uid::from_raw(uid), None)?;
         }
         let stream = UnixStream::connect(socket)?;
-        stream.set_nonblocking(true).map(|()| stream)
+        stream.set_nonblocking(true)?;
+        Ok(stream)
     };
     // If no thread can be had, the sender's drop says so.
     let _ = std::thread::Builder::new().name("connect".into()).spawn(move || result.send(connect()));
@@ -149,6 +98,7 @@ fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> tokio::sync::oneshot::Rece
 impl Connector {
     pub fn new(postmaster: Postmaster, dsn: Option<Dsn>) -> Self {
         Self {
+            dialect: Dialect::of(&postmaster),
             postmaster,
             dsn,
             claim: None,
@@ -159,66 +109,45 @@ impl Connector {
         }
     }
 
-    /// Waits for the next multiple of `period`. Waking up is most of an idle agent's cost, so all
-    /// of a server's chores share one beat.
-    pub async fn next_beat(&self, period: Duration) {
-        let beats = self.origin.elapsed().as_nanos() / period.as_nanos() + 1;
-        tokio::time::sleep_until(self.origin + period * beats.try_into().unwrap_or(u32::MAX)).await;
+    /// Waits for the next multiple of `period`. Waking up is most of an idle agent's cost, so all of
+    /// a server's periodic work is done on the same ticks.
+    pub(crate) async fn next_tick(&self, period: Duration) {
+        let ticks = self.origin.elapsed().as_nanos() / period.as_nanos() + 1;
+        tokio::time::sleep_until(self.origin + period * ticks.try_into().unwrap_or(u32::MAX)).await;
     }
 
-    pub fn is_stopping(&self) -> bool {
-        let mut shutdown = self.shutdown.lock();
-        if shutdown.looked_at.is_none_or(|at| at.elapsed() > STOPPING_KNOWN_FOR) {
-            shutdown.is_under_way =
-                !self.postmaster.is_alive() || shutdown.watch.is_stopping(&self.postmaster);
-            shutdown.looked_at = Some(Instant::now());
-        }
-        shutdown.is_under_way
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.shutdown.lock().is_stopping(&self.postmaster)
     }
 
     /// Returns once the server has begun to shut down.
-    pub async fn until_stopping(&self) {
+    pub(crate) async fn until_stopping(&self) {
         while !self.is_stopping() {
-            self.next_beat(Duration::from_secs(1)).await;
+            self.next_tick(STOPPING_POLL_INTERVAL).await;
         }
     }
 
-    /// The agent's own backends. They go by pid, since anyone can claim the application name.
-    pub fn own_pids(&self) -> HashSet<i32> {
+    /// Returns the agent's own backends. They go by pid, since anyone can claim the application name.
+    pub(crate) fn own_pids(&self) -> HashSet<i32> {
         self.own_pids.lock().clone()
     }
 
-    pub const fn is_greenplum(&self) -> bool {
-        self.postmaster.segment.is_some()
-    }
-
-    const fn is_in_utility_mode(&self, purpose: Purpose) -> bool {
-        purpose.coordinator_only || self.postmaster.is_in_utility_mode
-    }
-
-    /// The user's `options`, and ours after them.
-    fn options(&self, given: Option<&str>, purpose: Purpose) -> Option<String> {
-        if !self.is_greenplum() {
-            return given.map(Into::into);
+    /// Adapts a purpose to a server that was started in utility mode, and so takes no other connections.
+    const fn adapt<'a>(&self, purpose: Purpose<'a>) -> Purpose<'a> {
+        Purpose {
+            coordinator_only: purpose.coordinator_only || self.postmaster.is_in_utility_mode,
+            ..purpose
         }
-        let mut options = format!("{} {GREENPLUM_OPTIONS}", given.unwrap_or_default());
-        if self.is_in_utility_mode(purpose) {
-            options.push_str(" -c gp_session_role=utility");
-        }
-        if !purpose.is_logged {
-            options.push_str(&logging::quiet_options());
-        }
-        Some(options)
     }
 
     /// Runs `log_in`, and runs it again with the server's logging left on if the role may not turn that off.
-    async fn quietly<'a, T, F: Future<Output = Result<T, DialError>>>(
+    async fn log_in_quietly<'a, T, F: Future<Output = Result<T, DialError>>>(
         &self,
         purpose: Purpose<'a>,
         log_in: impl Fn(Purpose<'a>) -> F,
     ) -> Result<T, DialError> {
         let logged = Purpose { is_logged: true, ..purpose };
-        if purpose.is_logged || !self.is_greenplum() || self.must_be_logged.load(Ordering::Relaxed) {
+        if purpose.is_logged || !self.dialect.is_greenplum() || self.must_be_logged.load(Ordering::Relaxed) {
             return log_in(logged).await;
         }
         match log_in(purpose).await {
@@ -231,6 +160,7 @@ impl Connector {
         }
     }
 
+    /// Connects by the DSN if that leads to this server, and otherwise as the server's owner.
     pub async fn connect(&self, purpose: Purpose<'_>) -> Result<Connection, ConnectError> {
         match self.by_dsn(purpose).await {
             // One DSN can name only one of a host's servers.
@@ -243,18 +173,17 @@ impl Connector {
     /// Tries the DSN's hosts in order, until one is this server.
     pub async fn by_dsn<'a>(&self, purpose: Purpose<'a>) -> Result<Connection, ConnectError> {
         let Some(dsn) = &self.dsn else { return Err(ConnectError::Elsewhere) };
+        let limit = dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
+        let expected =
+            Expected { uid: self.postmaster.uid, port: self.postmaster.port, others: &dsn.trusted };
         let mut failure = None;
         for host in &dsn.hosts {
+            let log_in = |purpose: Purpose<'a>| {
+                let options = self.dialect.login_options(dsn.get("options"), self.adapt(purpose));
+                open(dsn, host, purpose.database, options, Some(expected))
+            };
             let attempt = async {
-                let expected = Some(Expected {
-                    uid: self.postmaster.uid,
-                    port: self.postmaster.port,
-                    others: &dsn.trusted,
-                });
-                let log_in = |purpose: Purpose<'a>| {
-                    open(dsn, host, purpose.database, self.options(dsn.get("options"), purpose), expected)
-                };
-                match self.quietly(purpose, log_in).await {
+                match self.log_in_quietly(purpose, log_in).await {
                     Ok(client) => self.identify(client, purpose).await,
                     Err(DialError::Postgres(error)) => Err(classify(&error, ConnectError::Dsn)),
                     Err(error @ DialError::Stranger(_)) => {
@@ -266,21 +195,21 @@ impl Connector {
                     Err(error) => Err(ConnectError::Dsn(error.to_string())),
                 }
             };
-            let timed_out = |_| Err(ConnectError::Dsn(format!("{} did not answer in time", host.name)));
-            match tokio::time::timeout(dsn.connect_timeout.unwrap_or(CONNECT_TIMEOUT), attempt)
-                .await
-                .unwrap_or_else(timed_out)
-            {
-                Ok(connection) => return Ok(connection),
-                Err(ConnectError::Elsewhere) => {}
-                Err(error @ ConnectError::Stranger(_)) => failure = failure.or(Some(error)),
-                Err(error) => failure = Some(error),
+            match timeout(limit, attempt).await {
+                Ok(Ok(connection)) => return Ok(connection),
+                Ok(Err(ConnectError::Elsewhere)) => {}
+                // Any other failure says more than an untrusted listener does.
+                Ok(Err(error @ ConnectError::Stranger(_))) => failure = failure.or(Some(error)),
+                Ok(Err(error)) => failure = Some(error),
+                Err(_) => failure = Some(ConnectError::Dsn(format!("{} did not answer in time", host.name))),
             }
         }
         Err(failure.unwrap_or(ConnectError::Elsewhere))
     }
 
-    /// Sends no password: anyone can pose as a server, and would then receive it.
+    /// Connects over the server's Unix socket as the user who owns the server.
+    ///
+    /// It sends no password: anyone can pose as a server, and would then receive it.
     async fn as_owner<'a>(&self, purpose: Purpose<'a>) -> Result<Connection, ConnectError> {
         let Postmaster { uid, port, .. } = self.postmaster;
         let failed = |why: &dyn std::fmt::Display| ConnectError::AsOwner(why.to_string());
@@ -294,7 +223,7 @@ impl Connector {
             for role in roles {
                 let socket = directory.join(format!(".s.PGSQL.{port}"));
                 let log_in = |purpose: Purpose<'a>| self.log_in_as_owner(socket.clone(), &role, purpose);
-                match self.quietly(purpose, log_in).await {
+                match self.log_in_quietly(purpose, log_in).await {
                     Ok(client) => return self.identify(client, purpose).await,
                     Err(DialError::Postgres(error))
                         if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) =>
@@ -307,7 +236,7 @@ impl Connector {
             }
             Err(failure.unwrap_or(ConnectError::Elsewhere))
         };
-        tokio::time::timeout(CONNECT_TIMEOUT, attempt)
+        timeout(CONNECT_TIMEOUT, attempt)
             .await
             .map_err(|_| ConnectError::Busy("it did not answer in time".into()))?
     }
@@ -323,7 +252,7 @@ impl Connector {
             .map_err(io::Error::other)??;
         let mut config = Config::new();
         config.user(role).dbname(purpose.database.unwrap_or(DEFAULT_DATABASE)).application_name(APPLICATION);
-        if let Some(options) = self.options(None, purpose) {
+        if let Some(options) = self.dialect.login_options(None, self.adapt(purpose)) {
             config.options(options);
         }
         let (client, connection) =
@@ -346,22 +275,15 @@ impl Connector {
             claim(pid, backend_start);
         }
 
-        let mut set_up = String::new();
-        if !self.is_greenplum() {
-            set_up.push_str(SETTINGS);
-            if !purpose.is_logged {
-                set_up.push_str(&logging::quiet_statement(&self.postmaster));
-            }
-        }
-        set_up.push_str(SET_UP);
-        let facts = last_row(&client, &set_up).await.map_err(busy)?;
-        let [started, text_limit, sees_everyone, is_superuser] = &facts[..] else {
+        let purpose = self.adapt(purpose);
+        let facts = last_row(&client, &self.dialect.set_up(purpose)).await.map_err(busy)?;
+        let [postmaster_start, text_limit, sees_everyone, is_superuser] = &facts[..] else {
             return Err(ConnectError::Elsewhere);
         };
-        let mut started = started.clone();
-        if self.is_greenplum() && !self.is_in_utility_mode(purpose) && self.postmaster.major == "9.4" {
-            started = last_row(&client, GREENPLUM_EPOCH).await.map_err(busy)?.concat();
-        }
+        let started = match self.dialect.epoch_query(purpose) {
+            Some(query) => last_row(&client, query).await.map_err(busy)?.concat(),
+            None => postmaster_start.clone(),
+        };
         let (Ok(started), Ok(text_limit)) = (started.parse::<i64>(), text_limit.parse()) else {
             return Err(ConnectError::Busy("it does not say when it started".into()));
         };
@@ -378,15 +300,13 @@ impl Connector {
     }
 }
 
-/// Of all that the statements return; empty if they return none.
+/// Runs the statements, and returns the columns of the last row that any of them returns.
 async fn last_row(client: &Client, statements: &str) -> Result<Vec<String>, tokio_postgres::Error> {
-    let columns = |reply: &SimpleQueryMessage| {
-        let SimpleQueryMessage::Row(row) = reply else { return None };
-        Some(
-            (0..row.len())
-                .map(|index| row.try_get(index).ok().flatten().unwrap_or_default().into())
-                .collect(),
-        )
-    };
-    Ok(client.simple_query(statements).await?.iter().rev().find_map(columns).unwrap_or_default())
+    for reply in client.simple_query(statements).await?.iter().rev() {
+        if let SimpleQueryMessage::Row(row) = reply {
+            let column = |index| row.try_get(index).ok().flatten().unwrap_or_default().into();
+            return Ok((0..row.len()).map(column).collect());
+        }
+    }
+    Ok(Vec::new())
 }

@@ -1,13 +1,17 @@
 //! Tells when a server has begun to shut down. A smart shutdown waits for every connection, so the
 //! agent's must go then.
 
-use std::sync::LazyLock;
+use std::{sync::LazyLock, time::Duration};
 
 use regex::bytes::Regex;
+use tokio::time::Instant;
 use yagpcc_target::Postmaster;
 
-/// A process of Greenplum 6 that serves no client. Its whole title is matched, so no user's name can pass for it.
-/// The server sets this much of a title even when `update_process_title` is off.
+/// How long an answer is reused, so that a server's connections share one look.
+const MAX_ANSWER_AGE: Duration = Duration::from_millis(500);
+
+/// Matches the title of a Greenplum 6 process that serves no client. The whole title is matched, so no
+/// user's name can pass for it. The server sets this much even when `update_process_title` is off.
 static AUXILIARY: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?-u)^postgres: +[0-9]+, ([a-z ]+) process *$").expect("it is tested"));
 
@@ -15,15 +19,28 @@ fn auxiliary_name(title: &[u8]) -> Option<&[u8]> {
     Some(AUXILIARY.captures(title)?.get(1)?.as_bytes())
 }
 
+/// Looks at a server's processes and files for signs of a shutdown.
 #[derive(Debug, Default)]
 pub struct ShutdownWatch {
     /// The pid of Greenplum 6's WAL writer, as last seen.
     wal_writer: Option<i32>,
+    last_look: Option<Instant>,
+    was_stopping: bool,
 }
 
 impl ShutdownWatch {
+    /// Tells whether the server is shutting down or gone, as of a moment ago.
+    ///
     /// On Greenplum 6 this also holds during a recovery, when it takes no connections either.
     pub fn is_stopping(&mut self, postmaster: &Postmaster) -> bool {
+        if self.last_look.is_none_or(|last_look| last_look.elapsed() > MAX_ANSWER_AGE) {
+            self.was_stopping = !postmaster.is_alive() || self.shows_shutdown(postmaster);
+            self.last_look = Some(Instant::now());
+        }
+        self.was_stopping
+    }
+
+    fn shows_shutdown(&mut self, postmaster: &Postmaster) -> bool {
         if postmaster.major != "9.4" {
             return postmaster.says_stopping();
         }

@@ -6,16 +6,16 @@ use tokio_postgres::Row;
 use yagpcc_model::{Report, SegmentConfig, SegmentKey};
 use yagpcc_target::Postmaster;
 
-use crate::{Forward, link::Link};
+use crate::{callbacks::Forward, persistent::PersistentConnection};
 
-const EVERY: Duration = Duration::from_secs(5);
-/// Until it has been read, every statement is marked as lacking hosts.
-const RETRY_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// The pause after a failed poll. It is short, since until the list is read every statement lacks hosts.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 const SEGMENTS: &str = "\
     select content::int4, dbid::int4, role = 'p', status = 'u', hostname::text, port::int4, datadir::text \
     from gp_segment_configuration";
 
-fn segment(row: &Row, coordinator: &Postmaster) -> Result<SegmentConfig, tokio_postgres::Error> {
+fn parse_segment(row: &Row, coordinator: &Postmaster) -> Result<SegmentConfig, tokio_postgres::Error> {
     let data_directory = PathBuf::from(row.try_get::<_, &str>(6)?);
     Ok(SegmentConfig {
         key: SegmentKey { index: row.try_get(0)?, dbid: row.try_get(1)? },
@@ -28,21 +28,26 @@ fn segment(row: &Row, coordinator: &Postmaster) -> Result<SegmentConfig, tokio_p
     })
 }
 
-pub async fn poll(link: &Link, forward: &Forward) {
-    while link.connector.is_greenplum() {
-        let read = link.run(|connection| async move {
+/// Polls a Greenplum coordinator's list of segments for ever. For any other server it returns at once.
+pub async fn poll(server: &PersistentConnection, forward: &Forward) {
+    let connector = &server.connector;
+    if !connector.dialect.is_greenplum() {
+        return;
+    }
+    loop {
+        let segments = server.run(|connection| async move {
             let rows = connection.client.query_typed(SEGMENTS, &[]).await?;
-            rows.iter().map(|row| segment(row, &link.connector.postmaster)).collect()
+            rows.iter().map(|row| parse_segment(row, &connector.postmaster)).collect()
         });
-        match read.await {
+        match segments.await {
             Ok(segments) => {
-                forward(Report::Topology(link.connector.postmaster.pid, segments));
-                link.connector.next_beat(EVERY).await;
+                forward(Report::Topology(connector.postmaster.pid, segments));
+                connector.next_tick(POLL_INTERVAL).await;
             }
-            // The poll of sessions on the same connection has said why.
             Err(error) => {
+                // The poll of sessions on the same connection has warned of the cause.
                 tracing::debug!("cannot read gp_segment_configuration: {error}");
-                link.connector.next_beat(RETRY_EVERY).await;
+                connector.next_tick(RETRY_INTERVAL).await;
             }
         }
     }
