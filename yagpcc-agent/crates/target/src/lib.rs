@@ -1,33 +1,30 @@
-//! Finding servers, their symbols and their struct layouts.
+//! Finds the servers on this host, and reads them from outside.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `discovery` | Finds postmasters, and decides whose are watched |
+//! | `layout` | Struct offsets and enum values for each product and version |
+//! | `binary` | An executable's symbols, `static` variables and probe sites |
+//! | `process` | Reads one process's memory, title and waits |
+//! | `inspect` | Combines those four into a [`Target`] that the probes can follow |
+//! | [`plan`] | Reads the plans that a process is executing |
+//! | [`profile`] | Samples stacks and counts system calls |
+//!
+//! Nothing here stops a server or writes to it. Whatever is read from one is untrusted, so every
+//! read is bounded and may fail.
 
-mod admission;
 mod binary;
-mod buffers;
-mod data_directory;
-mod first_owners;
-mod greenplum;
+mod discovery;
 mod inspect;
-mod interconnects;
 mod layout;
-mod memory;
 pub mod plan;
-mod postmaster;
+mod process;
 pub mod profile;
-mod segment;
-mod statics;
-mod status;
-mod title;
-mod waiting;
 
-pub use admission::Admission;
 pub use binary::{Binary, BinaryId};
-pub use buffers::BufferLayout;
-pub use data_directory::DataDirectory;
+pub use discovery::{Admission, DataDirectory, Postmaster, Search, Stranger, owner_of, works_in};
 pub use inspect::{InspectError, Inspector, Target, epoch_behind};
-pub use interconnects::open_interconnects;
-pub use layout::{Layout, LayoutError, Layouts};
-pub use memory::{ProcessMemory, c_string};
-pub use postmaster::{Postmaster, Search, Stranger, owner_of, works_in};
-pub use status::StatusEntry;
-pub use title::Title;
-pub use waiting::{Asleep, Schedule, WaitEvents, wait_of};
+pub use layout::{BufferLayout, Layout, LayoutError, Layouts};
+pub use process::{
+    ProcessMemory, Schedule, StatusEntry, Title, WaitEvents, c_string, open_interconnects, wait_of,
+};

@@ -3,7 +3,12 @@
 //! Stripping leaves the unwinding tables, which have every function's bounds. Code is decoded only
 //! from the start of a function, so each address that comes out of here is that of an instruction.
 
-use std::{cell::RefCell, collections::VecDeque, ops::Range, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    ops::Range,
+    rc::Rc,
+};
 
 use foldhash::{HashMap, HashSet};
 use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
@@ -12,30 +17,34 @@ use iced_x86::{
 };
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 
-use super::{Binary, Elf};
+use super::executable::{Elf, Executable};
 
-/// These bound the work on a hostile file. A server's own figures are under a tenth of each.
+// These bound the work on a hostile file. A server's own figures are under a tenth of each.
 const MAX_SECTION_BYTES: u64 = 64 << 20;
 const MAX_FUNCTION_BYTES: u64 = 2 << 20;
 const MAX_WALKED_BYTES: u64 = 32 << 20;
 
-/// The sections that hold the stubs through which the executable calls its libraries.
-const STUB_SECTIONS: [&str; 3] = [".plt", ".plt.sec", ".plt.got"];
+/// The sections of the procedure linkage table (PLT), through whose stubs the executable calls its libraries.
+const PLT_SECTIONS: [&str; 3] = [".plt", ".plt.sec", ".plt.got"];
 
-struct Section<'a> {
+struct ElfSection<'a> {
     address: u64,
     bytes: &'a [u8],
 }
 
-pub struct Code<'a> {
-    binary: &'a Binary,
+/// An executable's functions and their calls, which are decoded as they are asked for.
+pub struct CallGraph<'a> {
+    executable: &'a Executable,
     elf: &'a Elf<'a>,
-    frames: Section<'a>,
-    frame_index: Section<'a>,
+    /// `.eh_frame`, the unwinding tables.
+    frames: ElfSection<'a>,
+    /// `.eh_frame_hdr`, their index by address.
+    frame_index: ElfSection<'a>,
     exported: HashSet<u64>,
     /// The target of each direct call and jump out of the functions that have been walked.
     calls: RefCell<HashMap<u64, Rc<[u64]>>>,
-    walked_bytes: RefCell<u64>,
+    /// How much code has been decoded to fill `calls`.
+    walked_bytes: Cell<u64>,
 }
 
 /// Where a direct call or jump goes, unless it stays inside `function`.
@@ -66,25 +75,25 @@ pub fn writes_outside_stack(instruction: &Instruction) -> bool {
     used.any(|used| is_write(used.access()) && used.base() != Register::RSP)
 }
 
-impl<'a> Code<'a> {
-    /// `None` for another architecture, and for an executable without unwinding tables.
-    pub fn new(binary: &'a Binary, elf: &'a Elf<'a>) -> Option<Self> {
-        if !binary.is_x86 {
+impl<'a> CallGraph<'a> {
+    /// Finds the unwinding tables; `None` if there are none, or the architecture is not x86-64.
+    pub fn new(executable: &'a Executable, elf: &'a Elf<'a>) -> Option<Self> {
+        if !executable.is_x86 {
             return None;
         }
         let section = |name| {
             let section = elf.section_by_name(name).filter(|section| section.size() <= MAX_SECTION_BYTES)?;
-            Some(Section { address: section.address(), bytes: section.data().ok()? })
+            Some(ElfSection { address: section.address(), bytes: section.data().ok()? })
         };
         let exported = elf.dynamic_symbols().filter(ObjectSymbol::is_definition);
         Some(Self {
-            binary,
+            executable,
             elf,
             frames: section(".eh_frame")?,
             frame_index: section(".eh_frame_hdr")?,
             exported: exported.map(|symbol| symbol.address()).collect(),
             calls: RefCell::default(),
-            walked_bytes: RefCell::default(),
+            walked_bytes: Cell::new(0),
         })
     }
 
@@ -106,9 +115,13 @@ impl<'a> Code<'a> {
 
     fn decode(&self, range: Range<u64>) -> Option<Vec<Instruction>> {
         let size = range.end.checked_sub(range.start).filter(|&size| size <= MAX_FUNCTION_BYTES)?;
-        let bytes = self.binary.bytes(range.start, usize::try_from(size).ok()?)?;
+        let bytes = self.executable.bytes(range.start, usize::try_from(size).ok()?)?;
         let decoder = Decoder::with_ip(64, &bytes, range.start, DecoderOptions::NONE);
-        decoder.into_iter().map(|instruction| (!instruction.is_invalid()).then_some(instruction)).collect()
+        let instructions: Vec<_> = decoder.into_iter().collect();
+        if instructions.iter().any(Instruction::is_invalid) {
+            return None;
+        }
+        Some(instructions)
     }
 
     /// The instructions of the function that starts at `start`; `None` unless all of them are valid.
@@ -119,12 +132,12 @@ impl<'a> Code<'a> {
     /// The target of each direct call and jump out of the function that starts at `start`.
     pub fn calls_from(&self, start: u64) -> Rc<[u64]> {
         let find = || {
-            if *self.walked_bytes.borrow() > MAX_WALKED_BYTES {
+            if self.walked_bytes.get() > MAX_WALKED_BYTES {
                 return Rc::default();
             }
             let instructions = self.function(start).unwrap_or_default();
             let bounds = extent(&instructions);
-            *self.walked_bytes.borrow_mut() += bounds.end.saturating_sub(bounds.start);
+            self.walked_bytes.set(self.walked_bytes.get() + bounds.end.saturating_sub(bounds.start));
             instructions.iter().filter_map(|instruction| target_outside(instruction, &bounds)).collect()
         };
         Rc::clone(self.calls.borrow_mut().entry(start).or_insert_with(find))
@@ -154,8 +167,8 @@ impl<'a> Code<'a> {
         })
     }
 
-    /// The jumps by which the executable's stubs enter the library functions with these names.
-    pub fn library_stubs(&self, names: &[&str]) -> Vec<u64> {
+    /// The address of the jump in each PLT stub of the library functions with these names.
+    pub fn plt_stubs(&self, names: &[&str]) -> Vec<u64> {
         let Some(symbols) = self.elf.dynamic_symbol_table() else { return Vec::new() };
         let mut slots = HashSet::default();
         for (slot, relocation) in self.elf.dynamic_relocations().into_iter().flatten() {
@@ -166,7 +179,7 @@ impl<'a> Code<'a> {
                 slots.insert(slot);
             }
         }
-        let sections = STUB_SECTIONS.iter().filter_map(|name| self.elf.section_by_name(name));
+        let sections = PLT_SECTIONS.iter().filter_map(|name| self.elf.section_by_name(name));
         sections
             .filter_map(|section| {
                 self.decode(section.address()..section.address().checked_add(section.size())?)

@@ -10,23 +10,24 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use yagpcc_common::{Probe, SiteKind};
 
 use super::{
-    Binary,
-    code::{Code, extent, target_outside, writes_any, writes_outside_stack},
-    probe_points::{Caller, ProbePoint},
+    code::{CallGraph, extent, target_outside, writes_any, writes_outside_stack},
+    executable::Executable,
+    probe_points::{KnownCaller, ProbePoint},
 };
 
+/// The instruction that starts a function in code with control-flow protection.
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
-/// glibc before 2.33 exports only the last two.
+/// The names of `stat` in libc. glibc before 2.33 exports only the last two.
 const STAT_FUNCTIONS: [&str; 4] = ["stat", "stat64", "__xstat", "__xstat64"];
 
 /// An instruction that takes a uprobe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Site {
     pub kind: SiteKind,
-    /// From the start of the file, which is how uprobes name it.
+    /// Its offset from the start of the file, which is how a uprobe names it.
     pub offset: u64,
-    /// The kernel emulates a push, and steps through the others at twice the cost.
+    /// Whether the kernel steps through the instruction, at twice the cost. It emulates a push instead.
     pub is_single_stepped: bool,
 }
 
@@ -37,63 +38,66 @@ const fn is_push(code: &[u8]) -> bool {
     matches!(code, [0x50..=0x57, ..] | [0x41, 0x50..=0x57, ..])
 }
 
-fn site(binary: &Binary, kind: SiteKind, address: u64) -> Option<Site> {
-    let is_single_stepped = !is_push(&binary.bytes(address, 2)?);
-    Some(Site { kind, offset: binary.file_offset(address)?, is_single_stepped })
+fn site(executable: &Executable, kind: SiteKind, address: u64) -> Option<Site> {
+    let is_single_stepped = !is_push(&executable.bytes(address, 2)?);
+    Some(Site { kind, offset: executable.file_offset(address)?, is_single_stepped })
 }
 
-fn sites(binary: &Binary, kind: SiteKind, addresses: &[u64]) -> Option<Vec<Site>> {
-    addresses.iter().map(|&address| site(binary, kind, address)).collect()
+fn sites(executable: &Executable, kind: SiteKind, addresses: &[u64]) -> Option<Vec<Site>> {
+    addresses.iter().map(|&address| site(executable, kind, address)).collect()
 }
 
 /// The site at the start of a function. `endbr64` changes nothing, so a push after it does as well, for less.
-fn entry(binary: &Binary, function: u64) -> Option<Vec<Site>> {
-    let start = binary.bytes(function, ENDBR64.len() + 2)?;
+fn entry_sites(executable: &Executable, function: u64) -> Option<Vec<Site>> {
+    let start = executable.bytes(function, ENDBR64.len() + 2)?;
     let skipped = if start.strip_prefix(&ENDBR64).is_some_and(is_push) { ENDBR64.len() } else { 0 };
-    sites(binary, SiteKind::Entry, &[function.checked_add(skipped as u64)?])
+    sites(executable, SiteKind::Entry, &[function.checked_add(skipped as u64)?])
 }
 
 fn is_indirect(instruction: &Instruction) -> bool {
     matches!(instruction.flow_control(), FlowControl::IndirectCall | FlowControl::IndirectBranch)
 }
 
+/// Places one probe in one executable.
 struct Placer<'a, 'elf> {
-    binary: &'a Binary,
-    code: &'a Code<'elf>,
+    executable: &'a Executable,
+    graph: &'a CallGraph<'elf>,
     point: &'a ProbePoint,
 }
 
 impl Placer<'_, '_> {
     fn address(&self, name: &str) -> Option<u64> {
-        self.binary.symbol(name).ok().map(|symbol| symbol.address)
+        self.executable.symbol(name).ok().map(|symbol| symbol.address)
     }
 
     /// Whether `caller` calls `targets` from at least `wanted` places; `None` if its code is not there to read.
-    fn has_calls(&self, caller: &Caller, targets: &[u64], wanted: usize) -> Option<bool> {
+    fn has_calls(&self, caller: &KnownCaller, targets: &[u64], wanted: usize) -> Option<bool> {
         let root = self.address(caller.function)?;
-        self.code.bounds(root)?;
+        self.graph.bounds(root)?;
         let wrapper = self.point.wrapper.and_then(|name| self.address(name));
         let mut found = 0;
-        let mut functions = self.code.walk(root, wrapper);
-        Some(functions.any(|function| {
-            found += self.code.calls_from(function).iter().filter(|target| targets.contains(target)).count();
-            found >= wanted
-        }))
+        for function in self.graph.walk(root, wrapper) {
+            found += self.graph.calls_from(function).iter().filter(|target| targets.contains(target)).count();
+            if found >= wanted {
+                return Some(true);
+            }
+        }
+        Some(false)
     }
 
     /// The first caller that has some way round all of `targets`.
-    fn bypassing_caller(&self, targets: &[u64]) -> Option<&Caller> {
+    fn bypassing_caller(&self, targets: &[u64]) -> Option<&KnownCaller> {
         self.point.callers.iter().find(|caller| self.has_calls(caller, targets, caller.calls) == Some(false))
     }
 
     /// The body of a split function, if callers go there directly. The function must be a mere header:
     /// one that either does nothing, or calls the body with the probed arguments as they came.
     fn split_body(&self, function: u64) -> Option<u64> {
-        let header = self.code.function(function)?;
+        let header = self.graph.function(function)?;
         let bounds = extent(&header);
         let mut targets = header.iter().filter_map(|instruction| target_outside(instruction, &bounds));
         let body = targets.next()?;
-        if targets.any(|other| other != body) || self.code.is_exported(body) {
+        if targets.any(|other| other != body) || self.graph.is_exported(body) {
             return None;
         }
         let has_effects = header.iter().any(|instruction| {
@@ -101,7 +105,7 @@ impl Placer<'_, '_> {
                 || writes_outside_stack(instruction)
                 || writes_any(instruction, self.point.arguments)
         });
-        if has_effects || self.code.bounds(body)?.start != body {
+        if has_effects || self.graph.bounds(body)?.start != body {
             return None;
         }
         let is_called =
@@ -112,7 +116,7 @@ impl Placer<'_, '_> {
     /// Where one function is about to call `PqCommMethods->putmessage('C', tag, length)`. It is `None`
     /// if some such call has no instruction before it at which the tag is certain to be in its register.
     fn tag_sends_in(&self, function: u64, methods: u64) -> Option<Vec<u64>> {
-        let code = self.code.function(function).unwrap_or_default();
+        let code = self.graph.function(function).unwrap_or_default();
         let uses_methods = code.iter().any(|instruction| {
             instruction.is_ip_rel_memory_operand() && instruction.ip_rel_memory_address() == methods
         });
@@ -143,51 +147,53 @@ impl Placer<'_, '_> {
         Some(found)
     }
 
-    /// Every copy of `EndCommand` sends the tag, through a pointer that no compiler can see past.
-    fn tag_sends(&self, end_command: u64) -> Option<Vec<Site>> {
+    /// The sites where a command tag is sent, which stand in for `EndCommand`. Every copy of that
+    /// function sends the tag, through a pointer that no compiler can see past.
+    fn tag_send_sites(&self, end_command: u64) -> Option<Vec<Site>> {
         let methods = self.address("PqCommMethods")?;
         let mut found = Vec::new();
-        for function in self.code.walk(self.address("PostgresMain")?, Some(end_command)) {
+        for function in self.graph.walk(self.address("PostgresMain")?, Some(end_command)) {
             found.extend(self.tag_sends_in(function, methods)?);
         }
         if found.is_empty() {
             return None;
         }
-        sites(self.binary, SiteKind::CommandTag, &found)
+        sites(self.executable, SiteKind::CommandTag, &found)
     }
 
-    /// The stubs of these library functions, if the probed function's callers go through them.
+    /// The sites in the PLT stubs of these libc functions, if the probed function's callers go through them.
     /// Code that was compiled with `-fno-plt` does not, even where the executable has a stub.
-    fn library_calls(&self, kind: SiteKind, names: &[&str]) -> Option<Vec<Site>> {
-        let jumps = self.code.library_stubs(names);
+    fn libc_call_sites(&self, kind: SiteKind, names: &[&str]) -> Option<Vec<Site>> {
+        let jumps = self.graph.plt_stubs(names);
         let starts: Vec<_> =
             jumps.iter().flat_map(|&jump| [jump, jump.wrapping_sub(ENDBR64.len() as u64)]).collect();
         if self.bypassing_caller(&starts).is_some() {
             return None;
         }
-        sites(self.binary, kind, &jumps)
+        sites(self.executable, kind, &jumps)
     }
 
-    /// The server learns a temporary file's size with `stat`, and then deletes it with `unlink`.
-    fn file_deletions(&self) -> Option<Vec<Site>> {
-        let mut found = self.library_calls(SiteKind::Stat, &STAT_FUNCTIONS)?;
-        found.extend(self.library_calls(SiteKind::Unlink, &["unlink"])?);
+    /// The sites that stand in for `pgstat_report_tempfile`. The server learns a temporary file's size
+    /// with `stat`, and then deletes it with `unlink`.
+    fn file_deletion_sites(&self) -> Option<Vec<Site>> {
+        let mut found = self.libc_call_sites(SiteKind::Stat, &STAT_FUNCTIONS)?;
+        found.extend(self.libc_call_sites(SiteKind::Unlink, &["unlink"])?);
         Some(found)
     }
 
     /// The instruction after each of the callers' calls of `function` or of its wrapper. A probe there
     /// sees the return without touching the stack, as a return probe would. A call that is not found
     /// costs only that: the tracker then infers the end, and marks it.
-    fn after_calls(&self, function: u64) -> Vec<Site> {
+    fn return_sites(&self, function: u64) -> Vec<Site> {
         let wrapper = self.point.wrapper.and_then(|name| self.address(name));
         let is_probed = |target: u64| target == function || Some(target) == wrapper;
         let mut found = Vec::new();
         for root in self.point.callers.iter().filter_map(|caller| self.address(caller.function)) {
-            for reached in self.code.walk(root, None) {
-                if !self.code.calls_from(reached).iter().copied().any(is_probed) {
+            for reached in self.graph.walk(root, None) {
+                if !self.graph.calls_from(reached).iter().copied().any(is_probed) {
                     continue;
                 }
-                let code = self.code.function(reached).unwrap_or_default();
+                let code = self.graph.function(reached).unwrap_or_default();
                 for (call, next) in code.iter().zip(code.iter().skip(1)) {
                     let calls_it =
                         call.flow_control() == FlowControl::Call && is_probed(call.near_branch_target());
@@ -202,22 +208,23 @@ impl Placer<'_, '_> {
         }
         found.sort_unstable();
         found.dedup();
-        sites(self.binary, SiteKind::AfterCall, &found).unwrap_or_default()
+        sites(self.executable, SiteKind::AfterCall, &found).unwrap_or_default()
     }
 
     fn place(&self, function: u64) -> Placement {
         if self.point.probe == Probe::UtilityReturn {
-            return Ok(self.after_calls(function));
+            return Ok(self.return_sites(function));
         }
         // The header of this one tests `track_counts`, and spill is measured whatever that says.
         let body = if self.point.probe == Probe::TempFile { None } else { self.split_body(function) };
         let entries: Vec<_> = body.into_iter().chain([function]).collect();
         let Some(caller) = self.bypassing_caller(&entries) else {
-            return entry(self.binary, body.unwrap_or(function)).ok_or_else(|| unreadable(self.point));
+            return entry_sites(self.executable, body.unwrap_or(function))
+                .ok_or_else(|| unreadable(self.point));
         };
         let substitute = match self.point.probe {
-            Probe::TempFile => self.file_deletions(),
-            Probe::Complete => self.tag_sends(function),
+            Probe::TempFile => self.file_deletion_sites(),
+            Probe::Complete => self.tag_send_sites(function),
             _ => None,
         };
         substitute.ok_or_else(|| {
@@ -233,12 +240,15 @@ fn unreadable(point: &ProbePoint) -> String {
     format!("the code of {} cannot be read", point.function)
 }
 
-/// Without `code` nothing can be checked, and the probe goes on the function's entry, or for a return, nowhere.
-pub fn place(binary: &Binary, code: Option<&Code>, point: &ProbePoint) -> Placement {
-    let function = binary.symbol(point.function).map_err(|lacking| lacking.0)?.address;
-    match code {
-        Some(code) => Placer { binary, code, point }.place(function),
+/// Finds the sites of one probe.
+///
+/// Without a call graph nothing can be checked. The probe then goes on the function's entry or, if it
+/// is for a return, nowhere.
+pub fn place(executable: &Executable, graph: Option<&CallGraph>, point: &ProbePoint) -> Placement {
+    let function = executable.symbol(point.function).map_err(|lacking| lacking.0)?.address;
+    match graph {
+        Some(graph) => Placer { executable, graph, point }.place(function),
         None if point.probe == Probe::UtilityReturn => Ok(Vec::new()),
-        None => entry(binary, function).ok_or_else(|| unreadable(point)),
+        None => entry_sites(executable, function).ok_or_else(|| unreadable(point)),
     }
 }

@@ -5,20 +5,20 @@ use yagpcc_common::{Probe, ProbeSet};
 
 /// The servers in which a function is probed.
 #[derive(Clone, Copy, Debug)]
-pub enum Servers {
+pub enum ProbedServers {
     All,
     Postgres,
     Greenplum,
-    /// Those that have the function.
+    /// The servers that have the function.
     Exporting,
 }
 
 /// An exported function that calls the probed one, itself or through `static` functions. A server
 /// that does not have it is not held to it.
 #[derive(Clone, Copy, Debug)]
-pub struct Caller {
+pub struct KnownCaller {
     pub function: &'static str,
-    /// From how many places, at least, in every supported version.
+    /// The least number of places that it calls from, in any supported version.
     pub calls: usize,
 }
 
@@ -28,39 +28,40 @@ pub enum Loss {
     Errors,
     Spill,
     Workers,
-    /// Every tier above this one.
-    TiersAbove(ProbeSet),
+    /// Every set of probes above this one.
+    SetsAbove(ProbeSet),
 }
 
+/// A function that takes a uprobe, and what is needed to check that the probe will fire.
 #[derive(Clone, Copy, Debug)]
 pub struct ProbePoint {
     pub probe: Probe,
     pub function: &'static str,
-    pub servers: Servers,
+    pub servers: ProbedServers,
     /// The argument registers that the probe reads.
     pub arguments: &'static [Register],
-    pub callers: &'static [Caller],
+    pub callers: &'static [KnownCaller],
     /// An exported function that the callers may go through.
     pub wrapper: Option<&'static str>,
     pub loss: Loss,
 }
 
-const fn caller(function: &'static str, calls: usize) -> Caller {
-    Caller { function, calls }
+const fn caller(function: &'static str, calls: usize) -> KnownCaller {
+    KnownCaller { function, calls }
 }
 
 /// Statements in PL/pgSQL go the way of `SPI_execute`, and those in SQL functions that of `fmgr_sql`.
-const SPI: Caller = caller("SPI_execute", 1);
-const SQL_FUNCTIONS: Caller = caller("fmgr_sql", 1);
+const SPI: KnownCaller = caller("SPI_execute", 1);
+const SQL_FUNCTIONS: KnownCaller = caller("fmgr_sql", 1);
 
-const DETAIL: Loss = Loss::TiersAbove(ProbeSet::Lean);
-const NESTING: Loss = Loss::TiersAbove(ProbeSet::Statements);
+const DETAIL: Loss = Loss::SetsAbove(ProbeSet::Lean);
+const NESTING: Loss = Loss::SetsAbove(ProbeSet::Statements);
 
 pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Error,
         function: "EmitErrorReport",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[],
         callers: &[caller("PostgresMain", 1), caller("errfinish", 1)],
         wrapper: None,
@@ -69,7 +70,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::TempFile,
         function: "pgstat_report_tempfile",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[Register::RDI],
         callers: &[caller("FileClose", 1), caller("PathNameDeleteTemporaryFile", 1)],
         wrapper: None,
@@ -78,7 +79,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Worker,
         function: "BecomeLockGroupMember",
-        servers: Servers::Exporting,
+        servers: ProbedServers::Exporting,
         arguments: &[Register::RSI],
         callers: &[caller("ParallelWorkerMain", 1)],
         wrapper: None,
@@ -87,7 +88,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Activity,
         function: "pgstat_report_activity",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[Register::RDI, Register::RSI],
         // For Query, Parse, Bind and Execute, and on going idle.
         callers: &[caller("PostgresMain", 5)],
@@ -97,7 +98,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Execute,
         function: "PortalRun",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[Register::RSI],
         // For Query and for Execute.
         callers: &[caller("PostgresMain", 2)],
@@ -107,7 +108,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Complete,
         function: "EndCommand",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[Register::RDI],
         callers: &[caller("PostgresMain", 2)],
         wrapper: None,
@@ -116,7 +117,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::Teardown,
         function: "TeardownInterconnect",
-        servers: Servers::Exporting,
+        servers: ProbedServers::Exporting,
         arguments: &[Register::RDI],
         callers: &[caller("mppExecutorFinishup", 1), caller("mppExecutorCleanup", 1)],
         wrapper: None,
@@ -125,7 +126,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::NestedStart,
         function: "standard_ExecutorStart",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[Register::RDI],
         callers: &[SPI, SQL_FUNCTIONS, caller("PortalStart", 1)],
         wrapper: Some("ExecutorStart"),
@@ -134,7 +135,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::NestedEnd,
         function: "standard_ExecutorEnd",
-        servers: Servers::Postgres,
+        servers: ProbedServers::Postgres,
         arguments: &[Register::RDI],
         callers: &[SPI, SQL_FUNCTIONS, caller("PortalCleanup", 1)],
         wrapper: Some("ExecutorEnd"),
@@ -143,7 +144,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::DistributedEnd,
         function: "FreeQueryDesc",
-        servers: Servers::Greenplum,
+        servers: ProbedServers::Greenplum,
         arguments: &[Register::RDI],
         callers: &[SPI, SQL_FUNCTIONS, caller("PortalCleanup", 1)],
         wrapper: None,
@@ -152,7 +153,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::NestedUtility,
         function: "standard_ProcessUtility",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[Register::RSI, Register::RDX, Register::RCX],
         callers: &[SPI, SQL_FUNCTIONS],
         wrapper: Some("ProcessUtility"),
@@ -161,7 +162,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::UtilityReturn,
         function: "standard_ProcessUtility",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[],
         // A compiler may give the entry points of SPI different copies of the function that they share.
         callers: &[SPI, caller("SPI_execute_plan_with_paramlist", 1), SQL_FUNCTIONS],
@@ -171,7 +172,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::NestedCatch,
         function: "CopyErrorData",
-        servers: Servers::All,
+        servers: ProbedServers::All,
         arguments: &[],
         // Its callers are the languages' libraries, which can reach it only by its name.
         callers: &[],
@@ -181,7 +182,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
 ];
 
 /// Whether the placing of probes needs the symbol with this name.
-pub fn is_named(name: &str) -> bool {
+pub fn needs_symbol(name: &str) -> bool {
     PROBE_POINTS.iter().any(|point| {
         point.function == name
             || point.wrapper == Some(name)

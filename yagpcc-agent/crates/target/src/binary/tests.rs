@@ -1,10 +1,17 @@
 //! Executables that are assembled to look as other compilers and versions make them.
 
-use std::{fs, process::Command};
+use std::{
+    fs::{self, File},
+    process::Command,
+    sync::Arc,
+};
 
-use yagpcc_common::SiteKind;
+use yagpcc_common::{Probe, ProbeSet, SiteKind};
 
-use super::*;
+use super::{
+    probe_points::{PROBE_POINTS, ProbedServers},
+    probed::Binary,
+};
 
 const MACROS: &str = "
     .intel_syntax noprefix
@@ -41,7 +48,9 @@ pub fn assemble(source: &str, hidden: &[&str]) -> Binary {
 
 #[track_caller]
 fn assert_sites(binary: &Binary, probe: Probe, kind: SiteKind, labels: &[&str]) {
-    let offset = |label: &&str| binary.file_offset(binary.symbol(label).unwrap().address).unwrap();
+    let offset = |label: &&str| {
+        binary.executable.file_offset(binary.executable.symbol(label).unwrap().address).unwrap()
+    };
     let expected: Vec<_> = labels.iter().map(|label| (kind, offset(label))).collect();
     let found: Vec<_> = binary.sites(probe).iter().map(|site| (site.kind, site.offset)).collect();
     assert_eq!(found, expected);
@@ -151,13 +160,13 @@ fn every_copy_of_end_command_is_probed_where_it_sends_the_tag() {
 }
 
 #[test]
-fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_tier() {
+fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_probe_set() {
     let binary = |in_functions: &str| {
         let called = PROBE_POINTS
             .iter()
             .filter(|point| ![Probe::NestedStart, Probe::UtilityReturn].contains(&point.probe));
         let others: Vec<_> = called
-            .filter(|point| matches!(point.servers, Servers::All | Servers::Postgres))
+            .filter(|point| matches!(point.servers, ProbedServers::All | ProbedServers::Postgres))
             .map(|point| format!("exported {0}; ret; end {0}", point.function))
             .collect();
         let source = format!(
@@ -178,13 +187,16 @@ fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_tier() {
     }
     let cloned = binary("clone");
     assert_eq!(cloned.top_tier(), ProbeSet::Statements);
-    let [gap] = &cloned.gaps().collect::<Vec<_>>()[..] else { panic!("one probe cannot fire") };
-    assert_eq!(gap.what, "nested statements");
-    assert!(gap.why.contains("standard_ExecutorStart") && gap.why.contains("fmgr_sql"), "{gap:?}");
+    let [limitation] = &cloned.gaps().collect::<Vec<_>>()[..] else { panic!("one probe cannot fire") };
+    assert_eq!(limitation.what, "nested statements");
+    assert!(
+        limitation.why.contains("standard_ExecutorStart") && limitation.why.contains("fmgr_sql"),
+        "{limitation:?}"
+    );
 }
 
 #[test]
-fn spill_is_taken_from_library_calls_only_where_they_go_through_stubs() {
+fn spill_is_taken_from_calls_into_libc_only_where_they_go_through_plt_stubs() {
     let binary = |calls: &str| {
         let source = format!(
             "exported pgstat_report_tempfile; ret; end pgstat_report_tempfile

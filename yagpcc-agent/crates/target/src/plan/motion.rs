@@ -1,104 +1,132 @@
 //! What Greenplum 6 adds to a plan: motions between slices, and estimates for each segment.
 
-use super::image::Image;
+use super::snapshot::MemorySnapshot;
 
-pub struct Motion {
+/// The kinds of motion that `Motion.motionType` alone tells, with EXPLAIN's words for them.
+const REDISTRIBUTIONS: [(&str, &str); 2] =
+    [("MOTIONTYPE_HASH", "Redistribute"), ("MOTIONTYPE_EXPLICIT", "Explicit Redistribute")];
+/// The loci of rows that are all in one process.
+const SINGLE_LOCI: [&str; 3] = ["CdbLocusType_Entry", "CdbLocusType_SingleQE", "CdbLocusType_SegmentGeneral"];
+/// The kinds of gang that run on the coordinator.
+const COORDINATOR_GANGS: [&str; 2] = ["GANGTYPE_UNALLOCATED", "GANGTYPE_ENTRYDB_READER"];
+
+/// A Motion node, as EXPLAIN shows it.
+pub struct MotionNode {
     pub title: String,
+    /// The slice that sends its rows.
     pub slice: i32,
-    /// The segments that run that slice; `None` on the coordinator.
-    pub senders: Option<i32>,
-    /// The segments that its rows arrive on.
-    pub spread_over: i32,
+    /// How many segments run that slice; `None` if the coordinator does.
+    pub segments: Option<i32>,
+    /// What EXPLAIN divides its estimate of rows by.
+    pub row_divisor: i32,
 }
 
 /// What EXPLAIN puts after a motion or a subplan.
 pub fn slice_label(slice: i32, segments: Option<i32>) -> String {
-    segments
-        .map_or_else(|| format!("  (slice{slice})"), |count| format!("  (slice{slice}; segments: {count})"))
+    match segments {
+        Some(count) => format!("  (slice{slice}; segments: {count})"),
+        None => format!("  (slice{slice})"),
+    }
 }
 
-pub struct Slices<'a> {
-    image: &'a Image<'a>,
-    all: Vec<u64>,
-    /// GPORCA's plans have no flows that could say how many segments run a node.
-    is_optimized: bool,
-    most_segments: i32,
+/// An executor's table of slices, which is empty on PostgreSQL.
+pub struct SliceTable<'a> {
+    snapshot: &'a MemorySnapshot<'a>,
+    /// The address of each `Slice`, by its index.
+    slices: Vec<u64>,
+    /// Whether GPORCA made the plan.
+    is_gporca: bool,
+    largest_gang: i32,
 }
 
-impl<'a> Slices<'a> {
-    pub fn new(image: &'a Image<'a>, estate: u64) -> Self {
-        let all = image
-            .follow(estate, "EState.es_sliceTable")
-            .and_then(|table| image.list(table, "SliceTable.slices"))
-            .unwrap_or_default();
-        let planned = image.follow(estate, "EState.es_plannedstmt");
-        Self {
-            image,
-            is_optimized: planned
-                .is_some_and(|it| image.holds(it, "PlannedStmt.planGen", "PLANGEN_OPTIMIZER")),
-            most_segments: all
-                .iter()
-                .filter_map(|&slice| image.get(slice, "Slice.gangSize"))
-                .max()
-                .unwrap_or(1),
-            all,
-        }
+impl<'a> SliceTable<'a> {
+    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64) -> Self {
+        let table = snapshot.follow(estate, "EState.es_sliceTable");
+        let slices = table.and_then(|table| snapshot.list(table, "SliceTable.slices")).unwrap_or_default();
+        let planned = snapshot.follow(estate, "EState.es_plannedstmt");
+        let is_gporca = planned
+            .is_some_and(|planned| snapshot.holds(planned, "PlannedStmt.planGen", "PLANGEN_OPTIMIZER"));
+        let gang_sizes = slices.iter().filter_map(|&slice| snapshot.get(slice, "Slice.gangSize"));
+        let largest_gang = gang_sizes.max().unwrap_or(1);
+        Self { snapshot, slices, is_gporca, largest_gang }
     }
 
-    fn is_at(&self, flow: Option<u64>, locus: &str) -> bool {
-        flow.is_some_and(|flow| self.image.holds(flow, "Flow.locustype", locus))
+    fn slice(&self, index: i32) -> Option<u64> {
+        self.slices.get(usize::try_from(index).ok()?).copied()
+    }
+
+    fn has_locus(&self, flow: Option<u64>, locus: &str) -> bool {
+        flow.is_some_and(|flow| self.snapshot.holds(flow, "Flow.locustype", locus))
+    }
+
+    /// The flow, if it says how many segments run its node. Those of GPORCA's plans do not.
+    const fn counted(&self, flow: Option<u64>) -> Option<u64> {
+        if self.is_gporca { None } else { flow }
     }
 
     /// What EXPLAIN divides a node's estimate of rows by; `None` on a server with no segments.
-    pub fn spread_of(&self, plan: u64) -> Option<i32> {
-        let (image, flow) = (self.image, self.image.follow(plan, "Plan.flow"));
-        image.layout.get("Slice.gangSize")?;
-        let in_one_place = ["CdbLocusType_Entry", "CdbLocusType_SingleQE", "CdbLocusType_SegmentGeneral"];
-        if image.flag(plan, "Plan.directDispatch.isDirectDispatch")
-            || in_one_place.iter().any(|locus| self.is_at(flow, locus))
+    pub fn row_divisor(&self, plan: u64) -> Option<i32> {
+        let snapshot = self.snapshot;
+        snapshot.layout.get("Slice.gangSize")?;
+        let flow = snapshot.follow(plan, "Plan.flow");
+        if snapshot.flag(plan, "Plan.directDispatch.isDirectDispatch")
+            || SINGLE_LOCI.iter().any(|locus| self.has_locus(flow, locus))
         {
             return Some(1);
         }
-        flow.filter(|_| !self.is_optimized)
-            .map_or(Some(self.most_segments), |flow| image.get(flow, "Flow.numsegments"))
+        match self.counted(flow) {
+            Some(flow) => snapshot.get(flow, "Flow.numsegments"),
+            None => Some(self.largest_gang),
+        }
     }
 
-    pub fn motion(&self, plan: u64) -> Option<Motion> {
-        let image = self.image;
-        let (slice, by_index) = (image.get(plan, "Motion.motionID")?, |index: i32| {
-            self.all.get(usize::try_from(index).ok()?).copied()
-        });
-        let (sender, from) =
-            (by_index(slice)?, image.follow(image.follow(plan, "Plan.lefttree")?, "Plan.flow"));
-        let name = match image.choose(
-            plan,
-            "Motion.motionType",
-            &[("MOTIONTYPE_HASH", "Redistribute"), ("MOTIONTYPE_EXPLICIT", "Explicit Redistribute")],
-        ) {
+    /// How many processes send a motion's rows.
+    fn senders(&self, sending_slice: u64, child_flow: Option<u64>) -> Option<i32> {
+        let snapshot = self.snapshot;
+        if snapshot.flag(sending_slice, "Slice.directDispatch.isDirectDispatch") {
+            return snapshot.list(sending_slice, "Slice.directDispatch.contentIds")?.len().try_into().ok();
+        }
+        match self.counted(child_flow) {
+            Some(flow) if snapshot.holds(flow, "Flow.flotype", "FLOW_SINGLETON") => Some(1),
+            Some(flow) => snapshot.get(flow, "Flow.numsegments"),
+            None => snapshot.get(sending_slice, "Slice.gangSize"),
+        }
+    }
+
+    /// How many processes receive the rows of a motion that does not gather them.
+    fn receivers(&self, plan: u64, sending_slice: u64) -> Option<i32> {
+        let snapshot = self.snapshot;
+        if let Some(flow) = self.counted(snapshot.follow(plan, "Plan.flow")) {
+            return snapshot.get(flow, "Flow.numsegments");
+        }
+        let parent = self.slice(snapshot.get(sending_slice, "Slice.parentIndex")?)?;
+        snapshot.get(parent, "Slice.gangSize")
+    }
+
+    /// Describes the Motion node at `plan`.
+    pub fn motion(&self, plan: u64) -> Option<MotionNode> {
+        let snapshot = self.snapshot;
+        let slice = snapshot.get(plan, "Motion.motionID")?;
+        let sending_slice = self.slice(slice)?;
+        let child_flow = snapshot.follow(snapshot.follow(plan, "Plan.lefttree")?, "Plan.flow");
+        let name = match snapshot.choose(plan, "Motion.motionType", &REDISTRIBUTIONS) {
             Some(name) => name,
-            None if image.flag(plan, "Motion.isBroadcast") => "Broadcast",
-            None if self.is_at(from, "CdbLocusType_Replicated") => "Explicit Gather",
+            None if snapshot.flag(plan, "Motion.isBroadcast") => "Broadcast",
+            None if self.has_locus(child_flow, "CdbLocusType_Replicated") => "Explicit Gather",
             None => "Gather",
         };
-        let (gang, gathers) = (image.get(sender, "Slice.gangSize")?, name.ends_with("Gather"));
-        let senders = match from.filter(|_| !self.is_optimized) {
-            _ if image.flag(sender, "Slice.directDispatch.isDirectDispatch") => {
-                image.list(sender, "Slice.directDispatch.contentIds")?.len().try_into().ok()?
-            }
-            Some(flow) if image.holds(flow, "Flow.flotype", "FLOW_SINGLETON") => 1,
-            Some(flow) => image.get(flow, "Flow.numsegments")?,
-            None => gang,
-        };
-        let receivers: i32 = match image.follow(plan, "Plan.flow").filter(|_| !self.is_optimized) {
-            _ if gathers => 1,
-            Some(flow) => image.get(flow, "Flow.numsegments")?,
-            None => image.get(by_index(image.get(sender, "Slice.parentIndex")?)?, "Slice.gangSize")?,
-        };
-        let on_coordinator = ["GANGTYPE_UNALLOCATED", "GANGTYPE_ENTRYDB_READER"]
-            .iter()
-            .any(|kind| image.holds(sender, "Slice.gangType", kind));
-        let segments = (!on_coordinator).then_some(senders);
-        let title = format!("{name} Motion {senders}:{receivers}{}", slice_label(slice, segments));
-        Some(Motion { title, slice, senders: segments, spread_over: if gathers { 1 } else { gang } })
+        let gathers = name.ends_with("Gather");
+        let gang_size = snapshot.get(sending_slice, "Slice.gangSize")?;
+        let senders = self.senders(sending_slice, child_flow)?;
+        let receivers = if gathers { 1 } else { self.receivers(plan, sending_slice)? };
+        let is_on_coordinator =
+            COORDINATOR_GANGS.iter().any(|gang| snapshot.holds(sending_slice, "Slice.gangType", gang));
+        let segments = if is_on_coordinator { None } else { Some(senders) };
+        Some(MotionNode {
+            title: format!("{name} Motion {senders}:{receivers}{}", slice_label(slice, segments)),
+            slice,
+            segments,
+            row_divisor: if gathers { 1 } else { gang_size },
+        })
     }
 }

@@ -4,15 +4,18 @@ use std::{cell::Cell, sync::LazyLock};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use super::*;
-use crate::Layouts;
+use yagpcc_common::Memory;
+use yagpcc_model::sql::Encoding;
+
+use super::{reader::Reader, walk};
+use crate::layout::{Layout, Layouts};
 
 const BASE: u64 = 1 << 20;
 const SERVERS: [(&str, &str); 3] = [("postgresql", "12"), ("postgresql", "18"), ("greenplum", "9.4")];
 static LAYOUTS: LazyLock<Layouts> = LazyLock::new(|| Layouts::load(&[]).unwrap());
 
-/// Its first word is `TopMemoryContext`.
-struct Heap {
+/// A process's memory, from `BASE` on. Its first word is the variable `TopMemoryContext`.
+struct FakeHeap {
     layout: &'static Layout,
     bytes: Vec<u8>,
     /// The words that the reader has a use for.
@@ -21,7 +24,7 @@ struct Heap {
     restless: Option<(usize, Cell<u8>)>,
 }
 
-impl Memory for Heap {
+impl Memory for FakeHeap {
     fn value<T: bytemuck::Pod>(&self, _: u64) -> Option<T> {
         unreachable!("the reader copies whole pages")
     }
@@ -33,7 +36,8 @@ impl Memory for Heap {
     fn fill(&self, address: u64, into: &mut [u8]) -> bool {
         let start = usize::try_from(address.wrapping_sub(BASE)).unwrap();
         let Some(rest) = self.bytes.get(start..) else { return false };
-        into.iter_mut().zip(rest).for_each(|(into, byte)| *into = *byte);
+        let len = into.len().min(rest.len());
+        into[..len].copy_from_slice(&rest[..len]);
         if let Some((place, turn)) = &self.restless
             && let Some(byte) = into.get_mut(place.wrapping_sub(start))
         {
@@ -43,7 +47,7 @@ impl Memory for Heap {
     }
 }
 
-impl Heap {
+impl FakeHeap {
     fn allocate(&mut self, size: usize) -> u64 {
         self.bytes.resize(self.bytes.len() + size, 0);
         BASE + (self.bytes.len() - size) as u64
@@ -74,16 +78,19 @@ impl Heap {
     }
 
     fn list(&mut self, item: u64) -> u64 {
-        let (list, cell) = (self.allocate(32), self.allocate(16));
+        let list = self.allocate(32);
+        let cell = self.allocate(16);
         self.write(cell, &item.to_ne_bytes());
         let first = if self.layout.get("List.head").is_some() { "List.head" } else { "List.elements" };
         self.set(list, &[("List.length", 1), (first, cell)]);
         list
     }
 
-    /// With one block, of which it returns the room too.
+    /// Makes a memory context with one block. Returns the context, and the free room in the block.
     fn context(&mut self, name: &str, parent: u64) -> (u64, u64) {
-        let (name, context, block) = (self.string(name), self.allocate(512), self.allocate(768));
+        let name = self.string(name);
+        let context = self.allocate(512);
+        let block = self.allocate(768);
         self.set(
             context,
             &[
@@ -100,8 +107,11 @@ impl Heap {
         (context, block + 64)
     }
 
+    /// Makes a node, and returns its `Plan` and its `PlanState`.
     fn node(&mut self, tag: &str, estate: u64, child: u64) -> (u64, u64) {
-        let (plan, state, instruments) = (self.tagged(tag), self.allocate(512), self.allocate(512));
+        let plan = self.tagged(tag);
+        let state = self.allocate(512);
+        let instruments = self.allocate(512);
         self.set(plan, &[("Plan.total_cost", 2.5_f64.to_bits()), ("Plan.plan_rows", 7_f64.to_bits())]);
         self.set(
             state,
@@ -117,7 +127,7 @@ impl Heap {
         (plan, state)
     }
 
-    /// It scans a table under that many sorts.
+    /// Makes an executor that scans a table under that many sorts.
     fn new((product, major): (&str, &str), sorts: usize, table: &str) -> Self {
         let mut heap = Self {
             layout: LAYOUTS.find(product, major).unwrap(),
@@ -130,7 +140,10 @@ impl Heap {
         heap.write(BASE, &top.to_ne_bytes());
         heap.write(estate, &heap.layout.get("T_EState").unwrap().to_ne_bytes());
 
-        let (name, [entry, relation, planned]) = (heap.string(table), [(); 3].map(|()| heap.allocate(512)));
+        let name = heap.string(table);
+        let entry = heap.allocate(512);
+        let relation = heap.allocate(512);
+        let planned = heap.allocate(512);
         heap.set(
             relation,
             &[(
@@ -138,7 +151,8 @@ impl Heap {
                 name - u64::from(heap.layout.get("FormData_pg_class.relname").unwrap()),
             )],
         );
-        let (range_table, (scan, mut root)) = (heap.list(entry), heap.node("T_SeqScan", estate, 0));
+        let range_table = heap.list(entry);
+        let (scan, mut root) = heap.node("T_SeqScan", estate, 0);
         heap.set(scan, &[("Scan.scanrelid", 1)]);
         heap.set(root, &[("ScanState.ss_currentRelation", relation)]);
         for _ in 0..sorts {
@@ -167,7 +181,7 @@ impl Heap {
 
     fn plans(&self) -> Vec<String> {
         let reader = Reader { memory: self, layout: self.layout, encoding: Encoding::default() };
-        reader.executing(BASE).iter().map(|it| it.tree.print().0).collect()
+        reader.executing(BASE).iter().map(|plan| plan.tree.print().0).collect()
     }
 }
 
@@ -176,7 +190,7 @@ fn a_name_stays_on_its_line() {
     for server in SERVERS {
         let estimates = "  (cost=0.00..2.50 rows=7 width=0)";
         assert_eq!(
-            Heap::new(server, 1, "a\n\"b").plans(),
+            FakeHeap::new(server, 1, "a\n\"b").plans(),
             [format!("Sort{estimates}\n  ->  Seq Scan on \"a\u{fffd}\"\"b\"{estimates}\n")]
         );
     }
@@ -184,7 +198,7 @@ fn a_name_stays_on_its_line() {
 
 #[test]
 fn a_plan_that_changes_while_it_is_read_is_discarded() {
-    let mut heap = Heap::new(SERVERS[1], 1, "restless");
+    let mut heap = FakeHeap::new(SERVERS[1], 1, "restless");
     assert_eq!(heap.plans().len(), 1);
     heap.restless = memchr::memmem::find(&heap.bytes, b"restless").map(|place| (place, Cell::new(0)));
     assert_eq!(heap.plans(), [""; 0]);
@@ -192,7 +206,7 @@ fn a_plan_that_changes_while_it_is_read_is_discarded() {
 
 #[test]
 fn a_deep_plan_is_cut_and_says_so() {
-    let plan = Heap::new(SERVERS[1], 500, "t").plans().remove(0);
+    let plan = FakeHeap::new(SERVERS[1], 500, "t").plans().remove(0);
     assert!(plan.lines().count() == 102 && plan.ends_with("left out)\n"), "{plan}");
 }
 
@@ -215,25 +229,30 @@ proptest! {
         aimed in vec((any::<prop::sample::Index>(), any::<prop::sample::Index>(), prop::option::of(word())), 0..4),
         anywhere in vec((any::<prop::sample::Index>(), word()), 0..200),
     ) {
-        let mut heap = Heap::new(SERVERS[server], 3, "t");
-        let (written, words) = (heap.written.clone(), heap.bytes.len() / 8);
-        for (place, word) in anywhere.into_iter().map(|(place, word)| (8 * place.index(words), word)).filter(|it| !written.contains(&it.0)) {
-            heap.bytes[place..place + 8].copy_from_slice(&word.to_ne_bytes());
+        let mut heap = FakeHeap::new(SERVERS[server], 3, "t");
+        let written = heap.written.clone();
+        let words = heap.bytes.len() / 8;
+        for (index, word) in anywhere {
+            let place = 8 * index.index(words);
+            if !written.contains(&place) {
+                heap.bytes[place..place + 8].copy_from_slice(&word.to_ne_bytes());
+            }
         }
         // A copy of another field makes cycles, and nodes of other kinds.
         for (into, from, word) in aimed {
-            let (into, from) = (*into.get(&written), *from.get(&written));
+            let into = *into.get(&written);
+            let from = *from.get(&written);
             match word {
                 Some(word) => heap.bytes[into..into + 8].copy_from_slice(&word.to_ne_bytes()),
                 None => heap.bytes.copy_within(from..from + 8, into),
             }
         }
-        prop_assert!(heap.plans().iter().all(|plan| plan.len() < 2 * walk::MAX_BYTES && !plan.contains(|c: char| c.is_control() && c != '\n')));
+        prop_assert!(heap.plans().iter().all(|plan| plan.len() < 2 * walk::MAX_PLAN_BYTES && !plan.contains(|c: char| c.is_control() && c != '\n')));
     }
 
     #[test]
     fn arbitrary_memory_holds_no_plan(server in 0..SERVERS.len(), words in vec(word(), 0..200)) {
-        let heap = Heap { bytes: bytemuck::cast_slice(&words.repeat(8)).to_vec(), ..Heap::new(SERVERS[server], 0, "") };
+        let heap = FakeHeap { bytes: bytemuck::cast_slice(&words.repeat(8)).to_vec(), ..FakeHeap::new(SERVERS[server], 0, "") };
         prop_assert!(heap.plans().is_empty());
     }
 }

@@ -3,10 +3,10 @@
 use foldhash::HashMap;
 use heck::ToTitleCase;
 
-use super::image::Image;
+use super::snapshot::MemorySnapshot;
 
 /// The kinds whose title is not the words of their name.
-const SPELLED: [(&str, &str); 17] = [
+const IRREGULAR_TITLES: [(&str, &str); 17] = [
     ("AssertOp", "Assert"),
     ("BitmapAnd", "BitmapAnd"),
     ("BitmapOr", "BitmapOr"),
@@ -48,60 +48,67 @@ const SET_OPERATIONS: [(&str, &str); 4] = [
     ("SETOPCMD_EXCEPT_ALL", "Except All"),
 ];
 
-/// Bits of `Agg.aggsplit`.
-const COMBINES: u32 = 1;
-const SKIPS_FINAL: u32 = 2;
+// Bits of `Agg.aggsplit`.
+const SPLIT_COMBINES: u32 = 1;
+const SPLIT_SKIPS_FINAL: u32 = 2;
 
+/// A name, in double quotes unless it is all lower-case letters, digits and underscores.
 fn quoted(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
     if is_plain { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
 }
 
-pub struct Titles<'a> {
-    image: &'a Image<'a>,
+/// Makes the titles of one executor's nodes.
+pub struct NodeTitles<'a> {
+    snapshot: &'a MemorySnapshot<'a>,
+    /// The name of each node's struct, by its `NodeTag`.
     kinds: HashMap<u32, &'a str>,
+    /// The address of each `RangeTblEntry`.
     range_table: Vec<u64>,
 }
 
-impl<'a> Titles<'a> {
-    pub fn new(image: &'a Image<'a>, estate: u64) -> Option<Self> {
-        let kinds = image.layout.starting_with("T_").map(|(name, tag)| (tag, name)).collect();
-        Some(Self { image, kinds, range_table: image.list(estate, "EState.es_range_table")? })
+impl<'a> NodeTitles<'a> {
+    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64) -> Option<Self> {
+        let kinds = snapshot.layout.starting_with("T_").map(|(name, tag)| (tag, name)).collect();
+        Some(Self { snapshot, kinds, range_table: snapshot.list(estate, "EState.es_range_table")? })
     }
 
-    /// Its struct's name. A fork may have kinds that the layout does not.
+    /// The name of a node's struct, or "Unknown", since a fork may have kinds that the layout does not.
     pub fn kind(&self, plan: u64) -> &'a str {
-        self.image.at(plan).and_then(|tag| self.kinds.get(&tag).copied()).unwrap_or("Unknown")
+        self.snapshot.at(plan).and_then(|tag| self.kinds.get(&tag).copied()).unwrap_or("Unknown")
     }
 
-    /// Of the open relation that the field leads to.
+    /// The name of the open relation that the field points to.
     fn relation(&self, base: u64, field: &str) -> Option<String> {
-        let image = self.image;
-        let class = image.follow(image.follow(base, field)?, "RelationData.rd_rel")?;
-        image.name(image.address(class, "FormData_pg_class.relname")?).as_deref().map(quoted)
+        let snapshot = self.snapshot;
+        let class = snapshot.follow(snapshot.follow(base, field)?, "RelationData.rd_rel")?;
+        snapshot.name(snapshot.address(class, "FormData_pg_class.relname")?).as_deref().map(quoted)
     }
 
     /// What a scan reads, and the name that the statement gives that.
     fn target(&self, kind: &str, plan: u64, state: u64) -> Option<String> {
-        let image = self.image;
-        let entry =
-            *self.range_table.get((image.get::<u32>(plan, "Scan.scanrelid")? as usize).checked_sub(1)?)?;
-        let text = |base, field| image.name(image.follow(base, field)?).as_deref().map(quoted);
-        let alias = |field| text(image.follow(entry, field)?, "Alias.aliasname");
+        let snapshot = self.snapshot;
+        let number: u32 = snapshot.get(plan, "Scan.scanrelid")?;
+        let entry = *self.range_table.get((number as usize).checked_sub(1)?)?;
+        let text = |base, field| snapshot.name(snapshot.follow(base, field)?).as_deref().map(quoted);
+        let alias = |field| text(snapshot.follow(entry, field)?, "Alias.aliasname");
         let object = match kind {
             "CteScan" | "WorkTableScan" => text(entry, "RangeTblEntry.ctename"),
             _ => self.relation(state, "ScanState.ss_currentRelation"),
         };
-        Some(match (object.or_else(|| alias("RangeTblEntry.eref"))?, alias("RangeTblEntry.alias")) {
-            (object, Some(alias)) if alias != object => format!(" on {object} {alias}"),
-            (object, _) => format!(" on {object}"),
+        let object = object.or_else(|| alias("RangeTblEntry.eref"))?;
+        Some(match alias("RangeTblEntry.alias") {
+            Some(alias) if alias != object => format!(" on {object} {alias}"),
+            _ => format!(" on {object}"),
         })
     }
 
-    fn scan(&self, kind: &str, plan: u64, state: u64, slice: i32) -> Option<String> {
-        let (image, target) = (self.image, || self.target(kind, plan, state).unwrap_or_default());
+    /// What follows a scan's name in its title.
+    fn scan_details(&self, kind: &str, plan: u64, state: u64, slice: i32) -> Option<String> {
+        let snapshot = self.snapshot;
+        let target = || self.target(kind, plan, state).unwrap_or_default();
         let by_index = |index, direction| {
-            let backward = if image.get(plan, direction) == Some(-1_i32) { " Backward" } else { "" };
+            let backward = if snapshot.get(plan, direction) == Some(-1_i32) { " Backward" } else { "" };
             let using =
                 self.relation(state, index).map(|index| format!(" using {index}")).unwrap_or_default();
             format!("{backward}{using}{}", target())
@@ -115,56 +122,68 @@ impl<'a> Titles<'a> {
                 format!(" on {}", self.relation(state, "BitmapIndexScanState.biss_RelationDesc")?)
             }
             "ShareInputScan" => {
-                format!(" (share slice:id {slice}:{})", image.get::<i32>(plan, "ShareInputScan.share_id")?)
+                format!(" (share slice:id {slice}:{})", snapshot.get::<i32>(plan, "ShareInputScan.share_id")?)
             }
-            "CustomScan" => format!(
-                " ({}){}",
-                image.name(image.at(image.follow(plan, "CustomScan.methods")?)?)?,
-                target()
-            ),
+            "CustomScan" => {
+                // The provider's name is the first field of its table of methods.
+                let methods = snapshot.follow(plan, "CustomScan.methods")?;
+                format!(" ({}){}", snapshot.name(snapshot.at(methods)?)?, target())
+            }
             _ => target(),
         })
     }
 
+    fn aggregate_title(&self, plan: u64) -> Option<String> {
+        let split: u32 = self.snapshot.get(plan, "Agg.aggsplit").unwrap_or(0);
+        let stage = if split & SPLIT_SKIPS_FINAL != 0 {
+            "Partial "
+        } else if split & SPLIT_COMBINES != 0 {
+            "Finalize "
+        } else {
+            ""
+        };
+        let strategy = self.snapshot.choose(plan, "Agg.aggstrategy", &AGGREGATES)?;
+        Some(format!("{stage}{strategy}Aggregate"))
+    }
+
+    fn modify_table_title(&self, plan: u64, state: u64) -> Option<String> {
+        let snapshot = self.snapshot;
+        let operation = snapshot.choose(plan, "ModifyTable.operation", &OPERATIONS)?;
+        let result = snapshot
+            .follow(state, "ModifyTableState.rootResultRelInfo")
+            .or_else(|| snapshot.follow(state, "ModifyTableState.resultRelInfo"));
+        Some(match result.and_then(|result| self.relation(result, "ResultRelInfo.ri_RelationDesc")) {
+            Some(table) => format!("{operation} on {table}"),
+            None => operation.into(),
+        })
+    }
+
+    /// The title of the node whose `Plan` and `PlanState` these are, and which runs in `slice`.
     pub fn title(&self, kind: &str, plan: u64, state: u64, slice: i32) -> Option<String> {
-        let image = self.image;
-        let name =
-            SPELLED.iter().find(|it| it.0 == kind).map_or_else(|| kind.to_title_case(), |it| it.1.into());
+        let snapshot = self.snapshot;
+        let name = match IRREGULAR_TITLES.iter().find(|&&(irregular, _)| irregular == kind) {
+            Some(&(_, title)) => title.into(),
+            None => kind.to_title_case(),
+        };
         let title = match kind {
-            "NestLoop" | "HashJoin" | "MergeJoin" => match image.choose(plan, "Join.jointype", &JOINS)? {
+            "NestLoop" | "HashJoin" | "MergeJoin" => match snapshot.choose(plan, "Join.jointype", &JOINS)? {
                 "" if kind == "NestLoop" => name,
-                how => format!("{name}{how} Join"),
+                join_type => format!("{name}{join_type} Join"),
             },
-            "Agg" => {
-                let split = image.get(plan, "Agg.aggsplit").unwrap_or(0_u32);
-                let stage = [(SKIPS_FINAL, "Partial "), (COMBINES, "Finalize ")]
-                    .into_iter()
-                    .find(|it| split & it.0 != 0);
-                format!(
-                    "{}{}Aggregate",
-                    stage.unwrap_or_default().1,
-                    image.choose(plan, "Agg.aggstrategy", &AGGREGATES)?
-                )
-            }
+            "Agg" => self.aggregate_title(plan)?,
             "SetOp" => {
-                let how = if image.holds(plan, "SetOp.strategy", "SETOP_HASHED") { "Hash" } else { "" };
-                format!("{how}SetOp {}", image.choose(plan, "SetOp.cmd", &SET_OPERATIONS)?)
+                let strategy =
+                    if snapshot.holds(plan, "SetOp.strategy", "SETOP_HASHED") { "Hash" } else { "" };
+                format!("{strategy}SetOp {}", snapshot.choose(plan, "SetOp.cmd", &SET_OPERATIONS)?)
             }
-            "ModifyTable" => {
-                let result = image
-                    .follow(state, "ModifyTableState.rootResultRelInfo")
-                    .or_else(|| image.follow(state, "ModifyTableState.resultRelInfo"));
-                let on = result
-                    .and_then(|it| self.relation(it, "ResultRelInfo.ri_RelationDesc"))
-                    .map(|table| format!(" on {table}"));
-                [image.choose(plan, "ModifyTable.operation", &OPERATIONS)?, &on.unwrap_or_default()].concat()
+            "ModifyTable" => self.modify_table_title(plan, state)?,
+            _ if kind.ends_with("Scan") => {
+                name + &self.scan_details(kind, plan, state, slice).unwrap_or_default()
             }
-            _ if kind.ends_with("Scan") => name + &self.scan(kind, plan, state, slice).unwrap_or_default(),
             _ => name,
         };
-        let manners = [("Plan.parallel_aware", "Parallel "), ("Plan.async_capable", "Async ")];
-        Some(
-            manners.into_iter().filter(|it| image.flag(plan, it.0)).map(|it| it.1).chain([&*title]).collect(),
-        )
+        let parallel = if snapshot.flag(plan, "Plan.parallel_aware") { "Parallel " } else { "" };
+        let asynchronous = if snapshot.flag(plan, "Plan.async_capable") { "Async " } else { "" };
+        Some([parallel, asynchronous, &title].concat())
     }
 }

@@ -7,17 +7,22 @@ use yagpcc_model::{NodeCount, NodeCounts};
 /// A node's `Instrumentation`, with times in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Instruments {
-    /// These three are over the loops that have finished.
+    /// How many loops have finished.
     pub loops: u64,
+    /// The rows that the finished loops returned.
     pub rows: u64,
+    /// The time until the first row, summed over the finished loops.
     pub first_rows: u64,
-    /// A loop counts as under way once it has returned something.
+    /// Whether a loop is under way, which it counts as once it has returned something.
     pub is_looping: bool,
+    /// The rows that the current loop has returned.
     pub present_rows: u64,
+    /// The current loop's time until its first row.
     pub present_first_row: u64,
 }
 
 impl Instruments {
+    /// The rows and loops so far, with those of the current loop.
     pub fn counted(self) -> NodeCount {
         NodeCount {
             rows: self.rows.saturating_add(self.present_rows),
@@ -26,10 +31,12 @@ impl Instruments {
     }
 }
 
+/// A node's estimates, and its actual figures if the server instruments it.
 #[derive(Clone, Debug)]
-pub(super) struct Node {
+pub(super) struct PlanNode {
     pub id: i32,
-    pub costs: [f64; 2],
+    pub startup_cost: f64,
+    pub total_cost: f64,
     pub rows: f64,
     pub width: i32,
     pub instruments: Option<Instruments>,
@@ -37,55 +44,63 @@ pub(super) struct Node {
 
 /// A node, or the label of a subplan.
 #[derive(Clone, Debug)]
-pub(super) struct Line {
-    /// With its indentation.
+pub(super) struct PlanLine {
+    /// The text before the estimates, with its indentation.
     pub title: String,
-    pub node: Option<Node>,
+    pub node: Option<PlanNode>,
 }
 
+/// A plan, as the lines that EXPLAIN would print.
 #[derive(Clone, Debug, Default)]
 pub struct Tree {
-    pub(super) lines: Vec<Line>,
-    /// Parallel workers run a part of it.
+    pub(super) lines: Vec<PlanLine>,
+    /// Whether parallel workers run a part of it.
     pub is_parallel: bool,
 }
 
-/// The planner's penalties make costs of any size.
-struct Figure(f64, usize);
+/// A cost or a number of rows. The planner's penalties make costs of any size, so a huge one is
+/// printed with an exponent.
+struct Estimate {
+    value: f64,
+    decimals: usize,
+}
 
-impl std::fmt::Display for Figure {
+impl std::fmt::Display for Estimate {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let &Self(value, decimals) = self;
+        let &Self { value, decimals } = self;
         if value.abs() < 1e24 { write!(f, "{value:.decimals$}") } else { write!(f, "{value:.2e}") }
     }
 }
 
 impl Tree {
-    fn nodes(&self) -> impl Iterator<Item = &Node> {
+    fn nodes(&self) -> impl Iterator<Item = &PlanNode> {
         self.lines.iter().filter_map(|line| line.node.as_ref())
     }
 
-    /// `None` unless the server instruments it.
+    /// The figures of the top node; `None` unless the server instruments it.
     pub fn root(&self) -> Option<Instruments> {
         self.nodes().next()?.instruments
     }
 
-    /// Under the count `ccnt`.
+    /// The rows and loops of each instrumented node, keyed by the command count `ccnt` and the node's id.
     pub fn counts(&self, ccnt: i32) -> NodeCounts {
         self.nodes().filter_map(|node| Some(((ccnt, node.id), node.instruments?.counted()))).collect()
     }
 
-    /// Its text, that without the estimates, and the node of each line.
+    /// Returns the plan's text, the same text without the estimates, and the id of each line's node.
     pub fn print(&self) -> (String, String, Vec<Option<i32>>) {
-        let (mut text, mut template) = (String::new(), String::new());
-        for Line { title, node } in &self.lines {
+        let mut text = String::new();
+        let mut template = String::new();
+        for PlanLine { title, node } in &self.lines {
             template.extend([title, "\n"]);
             // Writing to a string cannot fail.
             let _ = match *node {
                 None => writeln!(text, "{title}"),
-                Some(Node { costs: [first, all], rows, width, .. }) => {
-                    let (first, all, rows) = (Figure(first, 2), Figure(all, 2), Figure(rows, 0));
-                    writeln!(text, "{title}  (cost={first}..{all} rows={rows} width={width})")
+                Some(PlanNode { startup_cost, total_cost, rows, width, .. }) => {
+                    let startup = Estimate { value: startup_cost, decimals: 2 };
+                    let total = Estimate { value: total_cost, decimals: 2 };
+                    let rows = Estimate { value: rows, decimals: 0 };
+                    writeln!(text, "{title}  (cost={startup}..{total} rows={rows} width={width})")
                 }
             };
         }

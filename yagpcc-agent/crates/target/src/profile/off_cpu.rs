@@ -9,56 +9,77 @@ use nix::{
 };
 
 use super::{
-    OFF_CPU, STACK_BYTES,
-    unwind::{Libraries, Registers, Space},
+    frames::OFF_CPU,
+    unwind::{AddressSpace, MAX_STACK_BYTES, Registers, StackCopy, UnwindCache},
 };
-use crate::{Asleep, Schedule};
+use crate::process::{Asleep, Schedule};
 
-pub struct OffCpu {
-    pid: i32,
-    /// Its time on a run queue that samples have been counted for.
-    queued: Option<u64>,
-    /// The stack of its last sleep, which holds until it is next scheduled.
-    known: Option<(Schedule, String)>,
+/// A sleep whose stack has been read. The stack holds until the thread is next scheduled.
+struct KnownSleep {
+    schedule: Schedule,
+    stack: String,
 }
 
-impl OffCpu {
+/// Samples one process's sleeps, and its waits for a CPU.
+pub struct OffCpuSampler {
+    pid: i32,
+    /// The nanoseconds on a run queue that samples have been counted for.
+    queued: Option<u64>,
+    last_sleep: Option<KnownSleep>,
+}
+
+impl OffCpuSampler {
     pub const fn new(pid: i32) -> Self {
-        Self { pid, queued: None, known: None }
+        Self { pid, queued: None, last_sleep: None }
     }
 
-    /// The samples that its waiting for a CPU has come to since the last call. The kernel times that exactly.
+    /// A stack for waiting for a CPU, with the samples that the wait has come to since the last call.
+    /// The kernel times that exactly.
     pub fn queued(&mut self, period: Duration) -> Option<(String, u64)> {
-        let (now, period) = (Schedule::of(self.pid)?.queued, u64::try_from(period.as_nanos()).ok()?);
+        let now = Schedule::of(self.pid)?.queued;
+        let period = u64::try_from(period.as_nanos()).ok()?;
         let counted = self.queued.get_or_insert(now);
         let samples = now.saturating_sub(*counted) / period;
+        if samples == 0 {
+            return None;
+        }
         *counted += samples * period;
-        (samples != 0).then(|| (format!("{OFF_CPU};[waiting for a CPU]"), samples))
+        Some((format!("{OFF_CPU};[waiting for a CPU]"), samples))
     }
 
-    /// `None` unless it sleeps.
-    pub fn sample(&mut self, space: &mut Space, libraries: &mut Libraries) -> Option<&str> {
-        let (schedule, asleep) = (Schedule::of(self.pid), Asleep::of(self.pid)?);
-        if self.known.as_ref().is_none_or(|known| Some(known.0) != schedule) {
-            let (mut stack, base) = (vec![0; STACK_BYTES as usize], asleep.stack_pointer.try_into().ok()?);
-            let wanted = [RemoteIoVec { base, len: stack.len() }];
-            let len = process_vm_readv(Pid::from_raw(self.pid), &mut [IoSliceMut::new(&mut stack)], &wanted)
-                .ok()?;
+    /// The folded stack that the process sleeps in; `None` unless it sleeps.
+    pub fn sample(&mut self, space: &mut AddressSpace, cache: &mut UnwindCache) -> Option<&str> {
+        let schedule = Schedule::of(self.pid);
+        let asleep = Asleep::of(self.pid)?;
+        if self.last_sleep.as_ref().is_none_or(|sleep| Some(sleep.schedule) != schedule) {
+            let bytes = self.copy_stack(asleep.stack_pointer)?;
             // Not every kernel shows it.
-            let kernel = fs::read_to_string(format!("/proc/{}/stack", self.pid)).unwrap_or_default();
+            let kernel_stack = fs::read_to_string(format!("/proc/{}/stack", self.pid)).unwrap_or_default();
+            // If it has run meanwhile, what was copied may be of no one moment.
             let stack = if Schedule::of(self.pid) == schedule {
-                let kernel = kernel.lines().rev().filter_map(|line| line.split([' ', '+']).nth(1));
-                let at = Registers {
+                let kernel_frames =
+                    kernel_stack.lines().rev().filter_map(|line| line.split([' ', '+']).nth(1));
+                let registers = Registers {
                     instruction: asleep.instruction,
                     stack: asleep.stack_pointer,
                     ..Registers::default()
                 };
-                space.fold(OFF_CPU, (at, &stack[..len]), kernel, libraries)
+                space.fold(OFF_CPU, StackCopy { registers, bytes: &bytes }, kernel_frames, cache)
             } else {
                 format!("{OFF_CPU};[too brief to read]")
             };
-            self.known = Some((schedule.unwrap_or_default(), stack));
+            self.last_sleep = Some(KnownSleep { schedule: schedule.unwrap_or_default(), stack });
         }
-        self.known.as_ref().map(|known| &*known.1)
+        self.last_sleep.as_ref().map(|sleep| &*sleep.stack)
+    }
+
+    /// Copies the stack upwards from its pointer. A partial read is the usual case, since most stacks are short.
+    fn copy_stack(&self, stack_pointer: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; MAX_STACK_BYTES as usize];
+        let remote = [RemoteIoVec { base: stack_pointer.try_into().ok()?, len: bytes.len() }];
+        let len =
+            process_vm_readv(Pid::from_raw(self.pid), &mut [IoSliceMut::new(&mut bytes)], &remote).ok()?;
+        bytes.truncate(len);
+        Some(bytes)
     }
 }

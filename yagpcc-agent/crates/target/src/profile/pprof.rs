@@ -1,4 +1,6 @@
-//! As much of pprof's format as folded stacks fill. Numbers that stand for texts are places in `strings`.
+//! Writes folded stacks in pprof's format, with only the fields of `profile.proto` that they fill.
+//!
+//! A number that stands for a text is an index into the profile's `strings`.
 
 use std::collections::BTreeMap;
 
@@ -6,32 +8,51 @@ use foldhash::HashMap;
 use prost::Message;
 
 #[derive(Message)]
-pub struct Profile {
+pub struct PprofProfile {
     #[prost(message, repeated, tag = "1")]
-    sample_types: Vec<Pair>,
+    sample_types: Vec<ValueType>,
     #[prost(message, repeated, tag = "2")]
-    samples: Vec<Sample>,
+    samples: Vec<PprofSample>,
     #[prost(message, repeated, tag = "4")]
-    locations: Vec<Location>,
+    locations: Vec<PprofLocation>,
     #[prost(message, repeated, tag = "5")]
-    functions: Vec<Pair>,
+    functions: Vec<PprofFunction>,
     #[prost(string, repeated, tag = "6")]
     strings: Vec<String>,
     #[prost(message, optional, tag = "11")]
-    period_type: Option<Pair>,
+    period_type: Option<ValueType>,
     #[prost(uint64, tag = "12")]
     period: u64,
     #[prost(uint64, repeated, tag = "13")]
     comments: Vec<u64>,
 }
 
-/// A value's kind and unit, a function's id and name, or a line's function and number.
+/// What a sample's value measures.
 #[derive(Clone, Copy, Message)]
-struct Pair(#[prost(uint64, tag = "1")] u64, #[prost(uint64, tag = "2")] u64);
+struct ValueType {
+    #[prost(uint64, tag = "1")]
+    kind: u64,
+    #[prost(uint64, tag = "2")]
+    unit: u64,
+}
 
 #[derive(Message)]
-struct Sample {
-    /// The innermost first.
+struct PprofFunction {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    name: u64,
+}
+
+#[derive(Message)]
+struct PprofLine {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+}
+
+#[derive(Message)]
+struct PprofSample {
+    /// The ids of its frames' locations, the innermost first.
     #[prost(uint64, repeated, tag = "1")]
     locations: Vec<u64>,
     #[prost(uint64, repeated, tag = "2")]
@@ -39,40 +60,56 @@ struct Sample {
 }
 
 #[derive(Message)]
-struct Location {
+struct PprofLocation {
     #[prost(uint64, tag = "1")]
     id: u64,
     #[prost(message, repeated, tag = "4")]
-    lines: Vec<Pair>,
+    lines: Vec<PprofLine>,
 }
 
-pub fn profile(folded: &BTreeMap<String, u64>, hertz: u32, comments: &[String; 2]) -> Profile {
-    let (count, time, period) = (Pair(1, 2), Pair(3, 4), 1_000_000_000 / u64::from(hertz.max(1)));
-    let mut profile = Profile {
-        sample_types: vec![count, time],
-        strings: ["", "samples", "count", "wall", "nanoseconds", &comments[0], &comments[1]]
-            .map(Into::into)
-            .into(),
-        period_type: Some(time),
-        period,
-        comments: vec![5, 6],
-        ..Profile::default()
-    };
-    // A function, its location and its name have one number.
+impl PprofProfile {
+    /// Adds a text, and returns its index.
+    fn add_string(&mut self, text: &str) -> u64 {
+        self.strings.push(text.into());
+        self.strings.len() as u64 - 1
+    }
+
+    fn add_sample_type(&mut self, kind: &str, unit: &str) -> ValueType {
+        let value_type = ValueType { kind: self.add_string(kind), unit: self.add_string(unit) };
+        self.sample_types.push(value_type);
+        value_type
+    }
+
+    /// Adds a function, and returns the one number that is its id, its location's id and its name's index.
+    fn add_function(&mut self, name: &str) -> u64 {
+        let id = self.add_string(name);
+        self.functions.push(PprofFunction { id, name: id });
+        self.locations.push(PprofLocation { id, lines: vec![PprofLine { function_id: id }] });
+        id
+    }
+}
+
+/// Makes a profile of folded stacks and their samples, which were taken at `hertz`.
+pub fn profile(folded: &BTreeMap<String, u64>, hertz: u32, comments: &[String]) -> PprofProfile {
+    let period = 1_000_000_000 / u64::from(hertz.max(1));
+    let mut profile = PprofProfile { period, ..PprofProfile::default() };
+    // The format requires the first string to be empty.
+    profile.add_string("");
+    profile.add_sample_type("samples", "count");
+    profile.period_type = Some(profile.add_sample_type("wall", "nanoseconds"));
+    for comment in comments {
+        let index = profile.add_string(comment);
+        profile.comments.push(index);
+    }
     let mut ids = HashMap::default();
     for (stack, &samples) in folded {
-        let locations = stack.rsplit(';').map(|frame| {
-            *ids.entry(frame).or_insert_with(|| {
-                let id = profile.strings.len() as u64;
-                profile.strings.push(frame.into());
-                profile.functions.push(Pair(id, id));
-                profile.locations.push(Location { id, lines: vec![Pair(id, 0)] });
-                id
-            })
-        });
-        let sample =
-            Sample { locations: locations.collect(), values: vec![samples, samples.saturating_mul(period)] };
-        profile.samples.push(sample);
+        let mut locations = Vec::new();
+        for frame in stack.rsplit(';') {
+            locations.push(*ids.entry(frame).or_insert_with(|| profile.add_function(frame)));
+        }
+        profile
+            .samples
+            .push(PprofSample { locations, values: vec![samples, samples.saturating_mul(period)] });
     }
     profile
 }

@@ -5,7 +5,10 @@ use std::{fs::File, io::Read, sync::LazyLock};
 
 use regex::bytes::Regex;
 
-/// The greedy start makes it the last match, so that a user named `con1 seg0` changes nothing.
+use super::memory::c_string;
+
+/// Matches the session, segment, command count and slice, and then the activity. The greedy start
+/// makes it the last match, so that a user named `con1 seg0` changes nothing.
 static TOKENS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(
         r"(?s-u)^.*[)\]] con([0-9]+) (?:seg(-?[0-9]+) )?(?:cmd([0-9]+) )?(?:slice([0-9]+) )?([^\x00]*)",
@@ -13,25 +16,27 @@ static TOKENS: LazyLock<Regex> = LazyLock::new(|| {
     .expect("it is tested")
 });
 
-const MAX_BYTES: usize = 1024;
+const MAX_TITLE_BYTES: usize = 1024;
 
+/// The parts of a Greenplum process's title that say whose work it is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Title {
     pub session: i32,
+    /// Whether it is a query executor (QE), and not the session's dispatcher.
     pub is_executor: bool,
-    /// An idle executor has none.
+    /// The command count. An idle executor has none.
     pub ccnt: Option<i32>,
     pub slice: i32,
     pub waits_for_lock: bool,
 }
 
 impl Title {
-    /// `None` unless the process belongs to a session.
+    /// Reads a process's title; `None` unless the process belongs to a session.
     pub fn of(pid: i32) -> Option<Self> {
-        let mut bytes = [0; MAX_BYTES];
+        let mut bytes = [0; MAX_TITLE_BYTES];
         let len =
             File::open(format!("/proc/{pid}/cmdline")).and_then(|mut file| file.read(&mut bytes)).ok()?;
-        Self::parse(super::c_string(&bytes[..len]))
+        Self::parse(c_string(&bytes[..len]))
     }
 
     pub fn parse(title: &[u8]) -> Option<Self> {

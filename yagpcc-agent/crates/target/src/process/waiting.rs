@@ -1,70 +1,25 @@
 //! Whether a server's process is asleep, and what for.
 
-use std::{fs, fs::File, io::Read};
+use std::fs;
 
 use yagpcc_common::Memory;
 use yagpcc_model::{ProcessRole, Wait};
 
-use crate::{ProcessMemory, c_string};
+use super::{
+    memory::{ProcessMemory, c_string},
+    scheduling::{Asleep, run_state},
+};
 
 /// Greenplum 6 waits for rows on its latch, for at most this many milliseconds at a time.
-const INTERCONNECT_TIMEOUT: u64 = 250;
+const INTERCONNECT_TIMEOUT_MS: u64 = 250;
 
 /// The server's log can be a pipe, and is written through this descriptor.
 const STANDARD_ERROR: u64 = 2;
 
-/// The start of one of the process's files. The crate's parsers cost more than these files do.
-fn read<T>(pid: i32, file: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
-    let mut buffer = [0; 256];
-    let len = File::open(format!("/proc/{pid}/{file}")).and_then(|mut file| file.read(&mut buffer)).ok()?;
-    parse(&String::from_utf8_lossy(&buffer[..len]))
-}
-
-/// The scheduler's figures for the main thread, which stand still for as long as it sleeps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Schedule {
-    /// Nanoseconds on a run queue.
-    pub queued: u64,
-    turns: u64,
-}
-
-impl Schedule {
-    pub fn of(pid: i32) -> Option<Self> {
-        read(pid, "schedstat", |text| {
-            let mut numbers = text.split_ascii_whitespace().skip(1).map(|number| number.parse().ok());
-            Some(Self { queued: numbers.next()??, turns: numbers.next()?? })
-        })
-    }
-}
-
-/// Where the main thread is while it is off the run queues.
-#[derive(Clone, Copy, Debug)]
-pub struct Asleep {
-    /// -1 outside any, as in a page fault.
-    syscall: i64,
-    arguments: [u64; 5],
-    pub stack_pointer: u64,
-    pub instruction: u64,
-}
-
 impl Asleep {
-    pub fn of(pid: i32) -> Option<Self> {
-        read(pid, "syscall", |text| {
-            let mut words = text.split_ascii_whitespace();
-            let number = |word: Option<&str>| u64::from_str_radix(word?.strip_prefix("0x")?, 16).ok();
-            let syscall = words.next()?.parse().ok()?;
-            let (instruction, stack_pointer) = (number(words.next_back())?, number(words.next_back())?);
-            Some(Self {
-                syscall,
-                arguments: [(); 5].map(|()| number(words.next()).unwrap_or(0)),
-                stack_pointer,
-                instruction,
-            })
-        })
-    }
-
-    /// For a sleep that the server has no event for. Greenplum 6 has none at all.
-    fn judge(self, pid: i32, role: ProcessRole) -> Option<Wait> {
+    /// Infers the wait from the system call, for a sleep that the server has no wait event for.
+    /// Greenplum 6 has none at all.
+    fn classify(self, pid: i32, role: ProcessRole) -> Option<Wait> {
         let [first, ..] = self.arguments;
         Some(match syscalls::Sysno::new(self.syscall.try_into().ok()?)?.name() {
             // A file system may sleep interruptibly, and a pipe leads to a program.
@@ -79,14 +34,14 @@ impl Asleep {
             // Only the socket that its requests come from blocks, and an executor's come from its coordinator.
             "recvfrom" | "sendto" if role == ProcessRole::Coordinator => Wait::Client,
             "recvfrom" | "sendto" | "futex" => Wait::Interconnect,
-            "poll" | "ppoll" => self.judge_poll(pid, role)?,
-            "select" | "pselect6" if first != 0 => self.judge_select(pid)?,
+            "poll" | "ppoll" => self.classify_poll(pid, role)?,
+            "select" | "pselect6" if first != 0 => self.classify_select(pid)?,
             _ => Wait::Other,
         })
     }
 
-    /// Goes by the first of the descriptors that a Greenplum process polls.
-    fn judge_poll(self, pid: i32, role: ProcessRole) -> Option<Wait> {
+    /// Infers a Greenplum process's wait from the first of the descriptors that it polls.
+    fn classify_poll(self, pid: i32, role: ProcessRole) -> Option<Wait> {
         let [descriptors, count, ..] = self.arguments;
         let first = u64::from(ProcessMemory(pid).value::<u32>(descriptors)?);
         Some(match Descriptor::of(pid, first)? {
@@ -99,7 +54,9 @@ impl Asleep {
             Descriptor::File => Wait::Interconnect,
             // The pipe is its latch's. `pg_sleep` polls nothing else, whatever its timeout.
             Descriptor::Pipe if count == 1 => Wait::Other,
-            Descriptor::Pipe if self.poll_timeout(pid).is_some_and(|it| it <= INTERCONNECT_TIMEOUT) => {
+            Descriptor::Pipe
+                if self.poll_timeout(pid).is_some_and(|timeout| timeout <= INTERCONNECT_TIMEOUT_MS) =>
+            {
                 Wait::Interconnect
             }
             Descriptor::Pipe if is_queued(pid) => Wait::Lock,
@@ -107,7 +64,7 @@ impl Asleep {
         })
     }
 
-    /// In milliseconds; `None` if it polls without end.
+    /// The timeout of the poll in milliseconds; `None` if it polls without end.
     fn poll_timeout(self, pid: i32) -> Option<u64> {
         let [_, _, timeout, ..] = self.arguments;
         if self.syscall != libc::SYS_ppoll {
@@ -117,9 +74,9 @@ impl Asleep {
         Some(seconds.saturating_mul(1000).saturating_add(nanos / 1_000_000))
     }
 
-    /// The TCP interconnect and the reader of gpfdist both select. Only the reader watches for
-    /// exceptions with a timeout of seconds.
-    fn judge_select(self, pid: i32) -> Option<Wait> {
+    /// Infers a Greenplum process's wait from the arguments of `select`. The TCP interconnect and the
+    /// reader of gpfdist both call it, but only the reader watches for exceptions with a timeout of seconds.
+    fn classify_select(self, pid: i32) -> Option<Wait> {
         let [.., exceptions, timeout] = self.arguments;
         let seconds = ProcessMemory(pid).value::<u64>(timeout)?;
         Some(if exceptions != 0 && seconds > 0 { Wait::Disk } else { Wait::Interconnect })
@@ -165,17 +122,17 @@ fn is_udp(pid: i32, socket: u64) -> bool {
 /// Where a backend says what it waits for: at `offset` from what the variable at `pointer` holds.
 #[derive(Clone, Copy, Debug)]
 pub struct WaitEvents {
-    pub(super) pointer: u64,
-    pub(super) offset: u32,
+    pub(crate) pointer: u64,
+    pub(crate) offset: u32,
 }
 
 impl WaitEvents {
     /// The event's type, as `pg_stat_activity` names it.
     pub fn kind(self, memory: ProcessMemory) -> &'static str {
-        let event = memory
-            .follow(self.pointer, 0)
-            .and_then(|base| memory.value(base.checked_add(self.offset.into())?));
-        match event.map_or(0, |event: u32| event >> 24) {
+        let base = memory.follow(self.pointer, 0);
+        let event: Option<u32> = base.and_then(|base| memory.value(base.checked_add(self.offset.into())?));
+        // The top byte is the event's class, such as `PG_WAIT_LOCK`.
+        match event.unwrap_or(0) >> 24 {
             0x01 => "LWLock",
             0x03 => "Lock",
             0x04 => "BufferPin",
@@ -188,18 +145,21 @@ impl WaitEvents {
     }
 }
 
-/// `None` while it runs or could. `event_type` is what the server says, if it does.
+/// What a process is waiting for; `None` while it runs or could.
+///
+/// `event_type` gives the type of the server's wait event, or "" if there is none.
 pub fn wait_of<'a>(pid: i32, role: ProcessRole, event_type: impl FnOnce() -> &'a str) -> Option<Wait> {
-    Some(match read(pid, "stat", |text| text.rsplit_once(") ")?.1.chars().next())? {
+    match run_state(pid)? {
         'R' => return None,
-        'D' => Wait::Disk,
-        _ => match event_type() {
-            "LWLock" | "Lock" | "BufferPin" => Wait::Lock,
-            "Client" => Wait::Client,
-            "IO" => Wait::Disk,
-            "IPC" if role != ProcessRole::Standalone => Wait::Interconnect,
-            "" => Asleep::of(pid).and_then(|it| it.judge(pid, role)).unwrap_or(Wait::Other),
-            _ => Wait::Other,
-        },
+        'D' => return Some(Wait::Disk),
+        _ => {}
+    }
+    Some(match event_type() {
+        "LWLock" | "Lock" | "BufferPin" => Wait::Lock,
+        "Client" => Wait::Client,
+        "IO" => Wait::Disk,
+        "IPC" if role != ProcessRole::Standalone => Wait::Interconnect,
+        "" => Asleep::of(pid).and_then(|asleep| asleep.classify(pid, role)).unwrap_or(Wait::Other),
+        _ => Wait::Other,
     })
 }

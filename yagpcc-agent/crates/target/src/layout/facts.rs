@@ -1,4 +1,4 @@
-//! Struct offsets and enum values of a server, which are data: see `cargo xtask layout`.
+//! Layout files: the built-in ones, and those that `--layout` names.
 
 use std::{
     collections::BTreeMap,
@@ -10,19 +10,20 @@ use std::{
 use serde::Deserialize;
 
 const BUILT_IN: [&str; 8] = [
-    include_str!("../layouts/greenplum-9.4.toml"),
-    include_str!("../layouts/postgresql-12.toml"),
-    include_str!("../layouts/postgresql-13.toml"),
-    include_str!("../layouts/postgresql-14.toml"),
-    include_str!("../layouts/postgresql-15.toml"),
-    include_str!("../layouts/postgresql-16.toml"),
-    include_str!("../layouts/postgresql-17.toml"),
-    include_str!("../layouts/postgresql-18.toml"),
+    include_str!("../../layouts/greenplum-9.4.toml"),
+    include_str!("../../layouts/postgresql-12.toml"),
+    include_str!("../../layouts/postgresql-13.toml"),
+    include_str!("../../layouts/postgresql-14.toml"),
+    include_str!("../../layouts/postgresql-15.toml"),
+    include_str!("../../layouts/postgresql-16.toml"),
+    include_str!("../../layouts/postgresql-17.toml"),
+    include_str!("../../layouts/postgresql-18.toml"),
 ];
 
-/// Fifteen times a generated file.
+/// The largest layout file that is accepted: fifteen times a generated one.
 const MAX_FILE_BYTES: u64 = 128 << 10;
 
+/// Why a layout file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum LayoutError {
     #[error("cannot read the layout file {0}: {1}")]
@@ -48,6 +49,7 @@ pub struct Layout {
 pub struct Lacking(pub String);
 
 impl Layout {
+    /// A field's offset, a struct's size or a constant's value, if this server has it.
     pub fn get(&self, fact: &str) -> Option<u32> {
         self.facts.get(fact).copied()
     }
@@ -57,6 +59,7 @@ impl Layout {
         self.facts.iter().filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, *value)))
     }
 
+    /// Like [`Self::get`], for a fact that the caller cannot do without.
     pub fn need(&self, fact: &str) -> Result<u32, Lacking> {
         self.get(fact).ok_or_else(|| Lacking(format!("the layout has no {fact}")))
     }
@@ -70,28 +73,32 @@ impl Layout {
             return Err(LayoutError::TooLarge(path.into()));
         }
         let text = encoding_rs::UTF_8.decode(&bytes).0;
-        toml::from_str(&text).map_err(|error| LayoutError::Invalid {
-            path: path.into(),
-            line: text
-                .bytes()
-                .take(error.span().map_or(0, |span| span.start))
-                .filter(|&b| b == b'\n')
-                .count()
-                + 1,
-            problem: error.message().to_owned(),
+        toml::from_str(&text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let lines_before = text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            LayoutError::Invalid {
+                path: path.into(),
+                line: lines_before + 1,
+                problem: error.message().to_owned(),
+            }
         })
     }
 }
 
-/// The user's layouts, then the built-in ones.
+/// Every known layout. The user's come first, and so override the built-in ones.
 #[derive(Clone, Debug)]
 pub struct Layouts(Vec<Layout>);
 
 impl Layouts {
     pub fn load(files: &[PathBuf]) -> Result<Self, LayoutError> {
-        let built_in =
-            BUILT_IN.iter().map(|text| Ok(toml::from_str(text).expect("built-in layouts are tested")));
-        files.iter().map(|path| Layout::load(path)).chain(built_in).collect::<Result<_, _>>().map(Self)
+        let mut layouts = Vec::new();
+        for path in files {
+            layouts.push(Layout::load(path)?);
+        }
+        for text in BUILT_IN {
+            layouts.push(toml::from_str(text).expect("built-in layouts are tested"));
+        }
+        Ok(Self(layouts))
     }
 
     pub fn find(&self, product: &str, major: &str) -> Option<&Layout> {

@@ -4,54 +4,67 @@
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use crate::{
-    binary::{Binary, writes_any},
-    layout::{Lacking, Layout},
-};
+use super::{code::writes_any, executable::Executable};
+use crate::layout::{Lacking, Layout};
 
-const LONGEST_FUNCTION: u64 = 4096;
-/// `socket_is_send_pending` is one comparison, and has no symbol to give its size.
+/// The most that is decoded of a function.
+const MAX_FUNCTION_BYTES: u64 = 4096;
+/// How much is decoded of `socket_is_send_pending`, which is one comparison and has no symbol to give its size.
 const ACCESSOR_SIZE: u64 = 48;
+/// The server's `PQ_SEND_BUFFER_SIZE`.
 const SEND_BUFFER_SIZE: u32 = 8192;
 
 /// Where an executable that is not position independent has its variables.
 const FIXED_ADDRESSES: std::ops::Range<u64> = 0x40_0000..1 << 31;
 
+/// Finds variables in one executable. Every address that it gives is as linked.
 pub struct Statics<'a> {
-    pub binary: &'a Binary,
+    pub executable: &'a Executable,
     pub layout: &'a Layout,
+}
+
+/// Where `ic_statistics` has its count of active connections: after six fields of 64 bits.
+const ACTIVE_CONNECTIONS_OFFSET: u64 = 48;
+
+fn is_store(instruction: &Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Mov && instruction.op0_kind() == OpKind::Memory
 }
 
 /// The address and width of each variable that the code reads.
 fn reads(code: &[Instruction]) -> impl Iterator<Item = (u64, usize)> {
-    let is_store = |i: &Instruction| i.mnemonic() == Mnemonic::Mov && i.op0_kind() == OpKind::Memory;
     code.iter()
-        .filter(move |i| i.is_ip_rel_memory_operand() && i.mnemonic() != Mnemonic::Lea && !is_store(i))
-        .map(|i| (i.ip_rel_memory_address(), i.memory_size().size()))
+        .filter(|instruction| {
+            instruction.is_ip_rel_memory_operand()
+                && instruction.mnemonic() != Mnemonic::Lea
+                && !is_store(instruction)
+        })
+        .map(|instruction| (instruction.ip_rel_memory_address(), instruction.memory_size().size()))
 }
 
+/// The address of the first variable of this width that the code reads.
 fn first_read(code: &[Instruction], width: usize) -> Option<u64> {
     reads(code).find(|&(_, size)| size == width).map(|(address, _)| address)
 }
 
 /// The one address among these, however often it comes. With two, another function has been inlined.
-fn only(mut addresses: impl Iterator<Item = u64>) -> Option<u64> {
+fn sole_address(mut addresses: impl Iterator<Item = u64>) -> Option<u64> {
     let first = addresses.next()?;
     addresses.all(|other| other == first).then_some(first)
 }
 
 /// The arrays that the code indexes, with or without position independence. Those that are looked
 /// for start out as zeros, which tells them from the strings of an inlined error report.
-fn arrays(binary: &Binary, code: &[Instruction]) -> impl Iterator<Item = u64> {
-    let addresses = code.iter().filter_map(|i| {
-        if i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand() {
-            return Some(i.ip_rel_memory_address());
+fn arrays(executable: &Executable, code: &[Instruction]) -> impl Iterator<Item = u64> {
+    let addresses = code.iter().filter_map(|instruction| {
+        if instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand() {
+            return Some(instruction.ip_rel_memory_address());
         }
         // The decoder keeps a jump's target where it keeps a displacement.
-        let is_absolute = i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand();
-        Some(i.memory_displacement64()).filter(|address| is_absolute && FIXED_ADDRESSES.contains(address))
+        let is_absolute = instruction.op1_kind() == OpKind::Memory && !instruction.is_ip_rel_memory_operand();
+        let address = instruction.memory_displacement64();
+        (is_absolute && FIXED_ADDRESSES.contains(&address)).then_some(address)
     });
-    addresses.filter(|&address| binary.is_zeroed(address))
+    addresses.filter(|&address| executable.is_zeroed(address))
 }
 
 /// The variable in which the code after a call stores the pointer that the call returned.
@@ -77,10 +90,11 @@ fn result_stored_in(after_call: &[Instruction]) -> Option<u64> {
 
 impl Statics<'_> {
     fn decode(&self, address: u64, size: u64) -> Option<Vec<Instruction>> {
-        let bytes = self.binary.bytes(address, usize::try_from(size.min(LONGEST_FUNCTION)).ok()?)?;
-        self.binary
-            .is_x86
-            .then(|| Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).into_iter().collect())
+        if !self.executable.is_x86 {
+            return None;
+        }
+        let bytes = self.executable.bytes(address, usize::try_from(size.min(MAX_FUNCTION_BYTES)).ok()?)?;
+        Some(Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).into_iter().collect())
     }
 
     /// The variable by its symbol, or else as `pick` finds it in the code of `function`.
@@ -90,10 +104,10 @@ impl Statics<'_> {
         function: &str,
         pick: impl Fn(&[Instruction]) -> Option<u64>,
     ) -> Result<u64, Lacking> {
-        if let Ok(symbol) = self.binary.symbol(name) {
+        if let Ok(symbol) = self.executable.symbol(name) {
             return Ok(symbol.address);
         }
-        let symbol = self.binary.symbol(function)?;
+        let symbol = self.executable.symbol(function)?;
         let found = self.decode(symbol.address, symbol.size).and_then(|code| pick(&code));
         found.ok_or_else(|| {
             Lacking(format!("{name} has no symbol and cannot be told from the code of {function}"))
@@ -115,12 +129,15 @@ impl Statics<'_> {
     pub fn error_stack(&self) -> Result<u64, Lacking> {
         let field = u64::from(self.layout.need("ErrorData.sqlerrcode")?);
         self.find("errordata", "geterrcode", |code| {
-            let mut loads =
-                code.iter().filter(|i| i.mnemonic() == Mnemonic::Mov && i.op0_register() == Register::EAX);
+            let mut loads = code.iter().filter(|instruction| {
+                instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::EAX
+            });
             let displacement = loads
-                .rfind(|i| i.op1_kind() == OpKind::Memory && !i.is_ip_rel_memory_operand())?
+                .rfind(|instruction| {
+                    instruction.op1_kind() == OpKind::Memory && !instruction.is_ip_rel_memory_operand()
+                })?
                 .memory_displacement64();
-            let array = arrays(self.binary, code).next()?;
+            let array = arrays(self.executable, code).next()?;
             // Without position independence the field's offset is part of the address. With it,
             // seeing the offset proves both the array's start and the layout.
             if displacement == array {
@@ -134,25 +151,26 @@ impl Statics<'_> {
     pub fn receive_pointer(&self) -> Result<u64, Lacking> {
         // It is the one variable that the function advances.
         self.find("PqRecvPointer", "pq_getbyte", |code| {
-            let stores = |i: &&Instruction| i.mnemonic() == Mnemonic::Mov && i.op0_kind() == OpKind::Memory;
-            let stores = code.iter().filter(stores).filter(|i| i.is_ip_rel_memory_operand());
-            only(stores.map(Instruction::ip_rel_memory_address))
+            let stores = code
+                .iter()
+                .filter(|instruction| is_store(instruction) && instruction.is_ip_rel_memory_operand());
+            sole_address(stores.map(Instruction::ip_rel_memory_address))
         })
     }
 
     pub fn receive_buffer(&self) -> Result<u64, Lacking> {
-        self.find("PqRecvBuffer", "pq_peekbyte", |code| only(arrays(self.binary, code)))
+        self.find("PqRecvBuffer", "pq_peekbyte", |code| sole_address(arrays(self.executable, code)))
     }
 
-    /// The function returns the struct's seventh field, after six of 64 bits, and does nothing else.
+    /// Finds `ic_statistics`. `getActiveMotionConns` returns one of its fields, and does nothing else.
     pub fn interconnect_statistics(&self) -> Result<u64, Lacking> {
         self.find("ic_statistics", "getActiveMotionConns", |code| match reads(code).collect::<Vec<_>>()[..] {
-            [(field, 4)] => field.checked_sub(48),
+            [(field, 4)] => field.checked_sub(ACTIVE_CONNECTIONS_OFFSET),
             _ => None,
         })
     }
 
-    /// The function begins by looking for its argument in that list.
+    /// Finds the list of open interconnects. `TeardownInterconnect` begins by looking for its argument there.
     pub fn open_interconnects(&self) -> Result<u64, Lacking> {
         self.find("open_interconnect_handles", "TeardownInterconnect", |code| first_read(code, 8))
     }
@@ -160,56 +178,64 @@ impl Statics<'_> {
     /// Whether the function reaches each of these offsets from some register; `None` if its code
     /// cannot be read.
     pub fn uses_fields(&self, function: &str, offsets: &[u32]) -> Option<bool> {
-        let symbol = self.binary.symbol(function).ok()?;
+        let symbol = self.executable.symbol(function).ok()?;
         let code = self.decode(symbol.address, symbol.size)?;
-        let reaches = |i: &Instruction, offset: u32| {
-            !matches!(i.memory_base(), Register::None | Register::RSP)
-                && i.memory_displacement64() == u64::from(offset)
+        let reaches = |instruction: &Instruction, offset: u32| {
+            !matches!(instruction.memory_base(), Register::None | Register::RSP)
+                && instruction.memory_displacement64() == u64::from(offset)
         };
-        Some(offsets.iter().all(|&offset| code.iter().any(|i| reaches(i, offset))))
+        Some(offsets.iter().all(|&offset| code.iter().any(|instruction| reaches(instruction, offset))))
     }
 
-    /// Where `pq_init` stores what `MemoryContextAlloc` returned.
+    /// Finds `PqSendBuffer`, in which `pq_init` stores what `MemoryContextAlloc` returned.
     pub fn send_buffer(&self) -> Result<u64, Lacking> {
-        let allocate = self.binary.symbol("MemoryContextAlloc")?.address;
+        let allocate = self.executable.symbol("MemoryContextAlloc")?.address;
         self.find("PqSendBuffer", "pq_init", |code| {
             // Where that function is inlined, the call of the allocator is told by the size it asks for.
-            let asks_for_buffer = |i: &Instruction| {
-                i.mnemonic() == Mnemonic::Mov
-                    && i.op0_register() == Register::ESI
-                    && i.op1_kind() == OpKind::Immediate32
-                    && i.immediate32() == SEND_BUFFER_SIZE
+            let asks_for_buffer = |instruction: &Instruction| {
+                instruction.mnemonic() == Mnemonic::Mov
+                    && instruction.op0_register() == Register::ESI
+                    && instruction.op1_kind() == OpKind::Immediate32
+                    && instruction.immediate32() == SEND_BUFFER_SIZE
             };
             let start = code
                 .iter()
-                .position(|i| i.near_branch_target() == allocate)
+                .position(|instruction| instruction.near_branch_target() == allocate)
                 .or_else(|| code.iter().position(asks_for_buffer))?;
-            let call = start + code[start..].iter().position(|i| i.mnemonic() == Mnemonic::Call)?;
+            let call = start
+                + code[start..].iter().position(|instruction| instruction.mnemonic() == Mnemonic::Call)?;
             result_stored_in(&code[call + 1..])
         })
     }
 
     /// The lower of `PqSendStart` and `PqSendPointer`, and the distance to the other.
     pub fn send_marks(&self) -> Result<(u64, u32), Lacking> {
-        if let Ok(pointer) = self.binary.symbol("PqSendPointer") {
+        if let Ok(pointer) = self.executable.symbol("PqSendPointer") {
             return Ok((pointer.address, 0));
         }
-        let method = || {
-            let table = self.binary.pointer(self.binary.symbol("PqCommMethods").ok()?.address)?;
-            self.binary.pointer(table.checked_add(self.layout.get("PQcommMethods.is_send_pending")?.into())?)
-        };
-        let compared = || {
-            // Before PostgreSQL 9.5 it was a function of its own.
-            let function =
-                method().or_else(|| Some(self.binary.symbol("pq_is_send_pending").ok()?.address))?;
-            let code = self.decode(function, ACCESSOR_SIZE)?;
-            let body = code.split(|i| i.mnemonic() == Mnemonic::Ret).next()?;
-            let [(first, 4 | 8), (second, 4 | 8)] = reads(body).collect::<Vec<_>>()[..] else { return None };
-            let gap = u32::try_from(first.abs_diff(second)).ok().filter(|&gap| gap >= 4)?;
-            Some((first.min(second), gap))
-        };
-        compared()
+        self.compared_send_marks()
             .ok_or_else(|| Lacking("PqSendPointer has no symbol and cannot be told from the code".into()))
+    }
+
+    /// The address of the function that says whether the send buffer holds anything.
+    fn is_send_pending_function(&self) -> Option<u64> {
+        let executable = self.executable;
+        let method = || {
+            let table = executable.pointer(executable.symbol("PqCommMethods").ok()?.address)?;
+            let offset = self.layout.get("PQcommMethods.is_send_pending")?;
+            executable.pointer(table.checked_add(offset.into())?)
+        };
+        // Before PostgreSQL 9.5 it was a function of its own.
+        method().or_else(|| Some(executable.symbol("pq_is_send_pending").ok()?.address))
+    }
+
+    /// [`Self::send_marks`] from the code of that function, which compares the two and reads nothing else.
+    fn compared_send_marks(&self) -> Option<(u64, u32)> {
+        let code = self.decode(self.is_send_pending_function()?, ACCESSOR_SIZE)?;
+        let body = code.split(|instruction| instruction.mnemonic() == Mnemonic::Ret).next()?;
+        let [(first, 4 | 8), (second, 4 | 8)] = reads(body).collect::<Vec<_>>()[..] else { return None };
+        let distance = u32::try_from(first.abs_diff(second)).ok().filter(|&distance| distance >= 4)?;
+        Some((first.min(second), distance))
     }
 }
 
@@ -218,7 +244,7 @@ mod tests {
     use std::fs::File;
 
     use super::*;
-    use crate::Layouts;
+    use crate::{binary::probed::Binary, layout::Layouts};
 
     /// conda-forge's builds keep their symbols, which say what the code should have led to.
     #[test]
@@ -232,10 +258,10 @@ mod tests {
                 Binary::open(&file, |name| !hidden.split(' ').any(|hidden| hidden == name)).unwrap();
             let layouts = Layouts::load(&[]).unwrap();
             let statics = Statics {
-                binary: &stripped,
+                executable: &stripped.executable,
                 layout: layouts.find("postgresql", &major.to_string()).unwrap(),
             };
-            let named = |name| whole.symbol(name).unwrap().address;
+            let named = |name| whole.executable.symbol(name).unwrap().address;
 
             let found = [
                 statics.database_encoding(),
@@ -249,9 +275,10 @@ mod tests {
                 found.into_iter().map(Result::unwrap).eq(hidden.split(' ').skip(1).take(6).map(named)),
                 "{major}"
             );
-            let (start, pointer) = (named("PqSendStart"), named("PqSendPointer"));
-            let (lower, gap) = statics.send_marks().unwrap();
-            assert_eq!((lower, lower + u64::from(gap)), (start.min(pointer), start.max(pointer)));
+            let start = named("PqSendStart");
+            let pointer = named("PqSendPointer");
+            let (lower, distance) = statics.send_marks().unwrap();
+            assert_eq!((lower, lower + u64::from(distance)), (start.min(pointer), start.max(pointer)));
             // It is exported since PostgreSQL 14.
             assert!(major >= 14 || statics.my_status_entry().unwrap() == named("MyBEEntry"));
         }
@@ -277,10 +304,11 @@ mod tests {
             exported pq_getbyte; mov [rip + PqRecvLength], eax; mov [rip + PqRecvPointer], edx; ret; end pq_getbyte"#;
         let assemble = crate::binary::tests::assemble;
         let whole = assemble(source, &[]);
-        let named = |name| whole.symbol(name).unwrap().address;
+        let named = |name| whole.executable.symbol(name).unwrap().address;
         let stripped = assemble(source, &["PqSendBuffer", "PqSendPointer", "PqRecvBuffer", "PqRecvPointer"]);
         let layouts = Layouts::load(&[]).unwrap();
-        let statics = Statics { binary: &stripped, layout: layouts.find("postgresql", "18").unwrap() };
+        let statics =
+            Statics { executable: &stripped.executable, layout: layouts.find("postgresql", "18").unwrap() };
 
         assert_eq!(statics.send_buffer().unwrap(), named("PqSendBuffer"));
         assert_eq!(statics.send_marks().unwrap(), (named("PqSendStart"), 8200));

@@ -9,9 +9,9 @@ use std::{
 
 use yagpcc_model::{ServerName, describe_mirror, describe_server};
 
-use crate::{postmaster::is_shortage, segment::segment_in};
+use super::{proc::is_shortage, segment::segment_in};
 
-/// Ten times a `postgresql.conf` with all its comments.
+/// The most that is read of a file: ten times a `postgresql.conf` with all its comments.
 const MAX_FILE_BYTES: u64 = 256 << 10;
 
 /// A server's data directory, of which only its owner's files are read.
@@ -26,8 +26,9 @@ impl DataDirectory {
         Self { path: format!("/proc/{pid}/cwd").into(), owner }
     }
 
-    /// The start of a file in it, which must be a plain one of its owner's.
+    /// Reads the start of one of its files. What is not a plain file of the owner's reads as empty.
     pub(super) fn read(&self, name: &str) -> io::Result<String> {
+        // A link could lead to another user's file, and opening a FIFO could block for good.
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
         let file = OpenOptions::new().read(true).custom_flags(flags).open(self.path.join(name))?;
         let metadata = file.metadata()?;
@@ -58,7 +59,7 @@ impl DataDirectory {
         Ok(settings.join("\n"))
     }
 
-    /// Whether its server follows another. Promotion takes the file away.
+    /// Whether its server is a standby. Promotion removes the file that says so.
     pub(super) fn is_standby(&self) -> bool {
         ["recovery.conf", "standby.signal"].iter().any(|name| self.path.join(name).exists())
     }

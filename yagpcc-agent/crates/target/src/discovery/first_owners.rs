@@ -4,16 +4,20 @@ use std::{collections::BTreeSet, fs, io, path::Path};
 
 use yagpcc_os::files::write_whole;
 
-use crate::{Admission, Search};
+use super::{admission::Admission, search::Search};
 
+/// The file in the state directory that lists the trusted uids, one on each line.
 const FIRST_OWNERS_FILE: &str = "first-owners";
-/// Tells a list that was deleted, to take trust away, from one that was never made.
+/// An empty file that says that the list was once made. It tells a list that was deleted, to take
+/// trust away, from one that never existed.
 const MADE_MARK: &str = ".first-owners-made";
 
 impl Admission {
-    /// Adds the owners of the servers that ran when this state directory was first used. That is how a
-    /// server in a container, or under a name of its own, needs no flag. With `is_given`, flags have said
-    /// whose servers to watch, and then nobody is ever taken on trust.
+    /// Admits the owners of the servers that ran when this state directory was first used. That is how a
+    /// server in a container, or under an account of its own, needs no flag.
+    ///
+    /// With `is_given`, flags have said whose servers to watch, and nobody is ever taken on trust.
+    /// Without `may_record`, nothing is written to the state directory.
     pub fn add_first_owners(
         &mut self,
         state_directory: &Path,
@@ -21,11 +25,7 @@ impl Admission {
         may_record: bool,
     ) -> io::Result<()> {
         let is_given = is_given || !self.data_directories.is_empty();
-        let running = || {
-            let search = if is_given { Search::default() } else { Search::among(self) };
-            let strangers = search.strangers.iter().filter(|it| it.has_data_directory()).map(|it| it.uid);
-            search.found.iter().map(|it| it.uid).chain(strangers).collect()
-        };
+        let running = || if is_given { BTreeSet::new() } else { running_owners(self) };
         for uid in first_owners(state_directory, may_record, running)? {
             if !is_given && !self.admits(uid) {
                 tracing::warn!(
@@ -38,12 +38,26 @@ impl Admission {
     }
 }
 
+/// The owners of whatever looks like a server now, admitted or not.
+fn running_owners(admission: &Admission) -> BTreeSet<u32> {
+    let search = Search::among(admission);
+    let mut owners: BTreeSet<_> = search.found.iter().map(|postmaster| postmaster.uid).collect();
+    for process in search.strangers {
+        if process.has_data_directory() {
+            owners.insert(process.uid);
+        }
+    }
+    owners
+}
+
+/// Reads the list of first owners. At the first start it makes the list from `running`.
 fn first_owners(
     state: &Path,
     may_record: bool,
     running: impl FnOnce() -> BTreeSet<u32>,
 ) -> io::Result<BTreeSet<u32>> {
-    let (file, mark) = (state.join(FIRST_OWNERS_FILE), state.join(MADE_MARK));
+    let file = state.join(FIRST_OWNERS_FILE);
+    let mark = state.join(MADE_MARK);
     let failed =
         |why: &dyn std::fmt::Display| io::Error::other(format!("cannot use {}: {why}", file.display()));
     let owners = match fs::read(&file) {
@@ -55,7 +69,8 @@ fn first_owners(
         Err(error) if error.kind() == io::ErrorKind::NotFound && mark.exists() => BTreeSet::new(),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             // Of several, any could be an impostor. But an agent that kept no such file has watched them all.
-            let (mut owners, is_upgrade) = (running(), state.join("keys").exists());
+            let mut owners = running();
+            let is_upgrade = state.join("keys").exists();
             if owners.len() > 1 && !is_upgrade {
                 owners.clear();
             }

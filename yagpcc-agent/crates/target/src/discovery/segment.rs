@@ -5,14 +5,18 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 use yagpcc_model::SegmentKey;
 
+/// Matches `gp_dbid` or `gp_contentid` with its value, in a configuration file or an argument.
 static SETTING: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?im-u)^(?:\xEF\xBB\xBF)?[ \t]*(?:--|-c)?gp_(dbid|contentid)[ \t=]+'?(-?[0-9]+)")
         .expect("it is tested")
 });
 
-/// `None` unless both are set. As in the server, later lines win, and arguments over those.
+/// The segment that a server's configuration and arguments name; `None` unless both settings are there.
+///
+/// As in the server, a later line overrides an earlier one, and an argument overrides the files.
 pub fn segment_in(configuration: &str, arguments: &[String]) -> Option<SegmentKey> {
-    let (mut dbid, mut index) = (None, None);
+    let mut dbid = None;
+    let mut index = None;
     for text in [configuration].into_iter().chain(arguments.iter().map(String::as_str)) {
         for found in SETTING.captures_iter(text.as_bytes()) {
             let setting = if found[1].eq_ignore_ascii_case(b"dbid") { &mut dbid } else { &mut index };

@@ -1,17 +1,21 @@
+//! Decodes a copy of `pgBufferUsage`, a backend's buffer counts and I/O times.
+
 use yagpcc_common::limit;
 use yagpcc_model::{Metric, MetricSet};
 
-use crate::layout::{Lacking, Layout};
+use super::facts::{Lacking, Layout};
 
 /// How to read `pgBufferUsage`, whose times changed both place and format between versions.
 #[derive(Clone, Debug, Default)]
 pub struct BufferLayout {
-    /// In the order of [`MetricSet::BUFFERS`].
+    /// The offset of each count, in the order of [`MetricSet::BUFFERS`].
     counts: [usize; 10],
-    /// Since PostgreSQL 17 each is kept apart for shared and for local buffers.
+    /// The offsets of the read times. Since PostgreSQL 17, shared and local buffers each have one.
     read_times: Vec<usize>,
+    /// The offsets of the write times, likewise.
     write_times: Vec<usize>,
-    /// For a time in two words, the nanoseconds in a unit of the second one.
+    /// If a time is seconds and a fraction, the nanoseconds in one unit of the fraction. If this is
+    /// `None`, a time is one word of nanoseconds.
     fraction: Option<u64>,
 }
 
@@ -28,14 +32,18 @@ impl BufferLayout {
             let offset = |scope| layout.get(&format!("BufferUsage.{scope}{}", metric.name()));
             ["", "shared_", "local_"].into_iter().filter_map(offset).map(|offset| offset as usize).collect()
         };
+        let fraction = if layout.get("instr_time.tv_nsec").is_some() {
+            Some(1)
+        } else if layout.get("instr_time.tv_usec").is_some() {
+            Some(1000)
+        } else {
+            None
+        };
         Ok(Self {
             counts,
             read_times: times(Metric::BlockReadTime),
             write_times: times(Metric::BlockWriteTime),
-            fraction: layout
-                .get("instr_time.tv_nsec")
-                .map(|_| 1)
-                .or(layout.get("instr_time.tv_usec").map(|_| 1000)),
+            fraction,
         })
     }
 
@@ -50,7 +58,9 @@ impl BufferLayout {
             None => word(at),
         };
         let mut values = [0; 12];
-        values.iter_mut().zip(self.counts).for_each(|(value, at)| *value = word(at));
+        for (value, offset) in values.iter_mut().zip(self.counts) {
+            *value = word(offset);
+        }
         values[10] = self.read_times.iter().map(nanos).fold(0, u64::wrapping_add);
         values[11] = self.write_times.iter().map(nanos).fold(0, u64::wrapping_add);
         values

@@ -1,17 +1,22 @@
+//! Reads a backend's entry in the server's table of activity.
+
 use yagpcc_common::StatusLayout;
 
-use crate::ProcessMemory;
+use super::memory::ProcessMemory;
 
 /// A backend's `PgBackendStatus`, the row behind `pg_stat_activity`.
 #[derive(Clone, Copy, Debug)]
 pub struct StatusEntry {
     pub pid: i32,
-    /// This and `activity_start` are in microseconds since 2000.
+    /// When the backend started, in microseconds since 2000.
     pub backend_start: i64,
+    /// When its latest statement started, in microseconds since 2000.
     pub activity_start: i64,
+    /// Its `BackendState`, whose values the layout gives.
     pub state: u32,
-    /// Where the statement's text is.
+    /// The address of the statement's text.
     pub text: u64,
+    /// The statement's query id, or 0 on a server that has none.
     pub query_id: i64,
 }
 

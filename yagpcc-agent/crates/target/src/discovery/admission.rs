@@ -6,46 +6,53 @@ use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
 
 use nix::unistd::{Uid, User, geteuid};
 
+/// The accounts that PostgreSQL's and Greenplum's packages make.
 const USUAL_OWNERS: [&str; 2] = ["postgres", "gpadmin"];
 
+/// The rule for which servers are watched: those of some data directories, or else of some users.
 #[derive(Clone, Debug, Default)]
 pub struct Admission {
-    /// With any, only their servers are watched, whoever owns them.
+    /// If there are any, only these directories' servers are watched, whoever owns them.
     pub data_directories: Vec<PathBuf>,
-    /// Names and uids. A name is looked up each time, since installing a server makes its account.
+    /// The admitted users, by name or uid. A name is looked up each time, since installing a server
+    /// makes its account.
     pub users: Vec<String>,
 }
 
 impl Admission {
     /// The usual accounts, our own, and the one that `sudo` was run from.
     pub fn usual_owners() -> Vec<String> {
-        let ours = [Some(geteuid().to_string()), std::env::var("SUDO_UID").ok()].into_iter().flatten();
-        USUAL_OWNERS.into_iter().map(String::from).chain(ours).collect()
+        let mut owners = Vec::from(USUAL_OWNERS.map(String::from));
+        owners.push(geteuid().to_string());
+        owners.extend(std::env::var("SUDO_UID").ok());
+        owners
     }
 
-    /// With no `users`, the usual ones.
+    /// Admits `users`, or the usual owners if there are none.
     pub fn new(data_directories: Vec<PathBuf>, users: &[String]) -> Self {
         let users = if users.is_empty() {
             Self::usual_owners()
         } else {
-            users.iter().map(|it| it.trim().into()).collect()
+            users.iter().map(|user| user.trim().into()).collect()
         };
         Self { data_directories, users }
     }
 
-    /// No server runs as root, so what does is a program that a user has merely named like one.
+    /// Whether this user's servers may be watched.
     pub fn admits(&self, uid: u32) -> bool {
-        let is_named = || {
-            let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-            user.is_some_and(|user| self.users.contains(&user.name))
-        };
-        let owns = |directory| fs::metadata(directory).is_ok_and(|it| it.uid() == uid);
-        uid != 0
-            && if self.data_directories.is_empty() {
-                self.users.contains(&uid.to_string()) || is_named()
-            } else {
-                self.data_directories.iter().any(owns)
-            }
+        // No server runs as root, so what does is a program that a user has merely named like one.
+        if uid == 0 {
+            return false;
+        }
+        if !self.data_directories.is_empty() {
+            let is_owned = |directory| fs::metadata(directory).is_ok_and(|metadata| metadata.uid() == uid);
+            return self.data_directories.iter().any(is_owned);
+        }
+        if self.users.contains(&uid.to_string()) {
+            return true;
+        }
+        let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+        user.is_some_and(|user| self.users.contains(&user.name))
     }
 }
 

@@ -1,5 +1,4 @@
-//! Finding postmasters through `/proc`. Any local user can pose as one, so nothing here trusts
-//! what it reads or follows it anywhere with the agent's privileges.
+//! A running postmaster, and what `/proc` and its data directory say of it.
 
 use std::{
     fs, io,
@@ -7,21 +6,27 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use procfs::{
-    ProcError, ProcResult,
+    ProcResult,
     process::{Process, Stat},
 };
 use yagpcc_model::{SegmentKey, ServerName, describe_mirror, describe_server};
 
-use crate::{Admission, DataDirectory, segment::segment_in};
+use super::{
+    data_directory::DataDirectory,
+    proc::{device_and_inode, every_process, is_shortage_in_proc, works_in},
+    segment::segment_in,
+};
+use crate::process::c_string;
 
+/// The main process of one server.
 #[derive(Clone, Debug)]
 pub struct Postmaster {
     pub pid: i32,
-    /// As it sees itself, which differs inside a container.
+    /// Its pid as it sees it, which differs from `pid` inside a container.
     pub own_pid: i32,
-    /// Tells it from a later process with the same pid.
+    /// When it started, in clock ticks since boot. This tells it from a later process with the same pid.
     start_ticks: u64,
     pub uid: u32,
     pub gid: u32,
@@ -32,123 +37,21 @@ pub struct Postmaster {
     socket_directory: Option<PathBuf>,
     /// Its place in a Greenplum cluster; `None` for PostgreSQL.
     pub segment: Option<SegmentKey>,
-    /// Greenplum takes only connections in utility mode, as it does after `gpstart -m`.
+    /// Whether Greenplum takes only connections in utility mode, as it does after `gpstart -m`.
     pub is_in_utility_mode: bool,
 }
 
-/// What one look through `/proc` found.
-#[derive(Debug, Default)]
-pub struct Search {
-    pub found: Vec<Postmaster>,
-    /// Pids of those that we may not look into.
-    pub forbidden: Vec<i32>,
-    pub strangers: Vec<Stranger>,
-}
-
-/// A process that is named like a server, and whose owner is not admitted.
-#[derive(Clone, Copy, Debug)]
-pub struct Stranger {
-    pub pid: i32,
-    pub uid: u32,
-}
-
-impl Stranger {
-    /// Whether more than its name says that it is a server. It opens nothing.
-    pub fn has_data_directory(self) -> bool {
-        ["postmaster.pid", "PG_VERSION"].iter().all(|name| {
-            let file = fs::symlink_metadata(format!("/proc/{}/cwd/{name}", self.pid));
-            file.is_ok_and(|it| it.is_file() && it.uid() == self.uid)
-        })
-    }
-}
-
-impl std::fmt::Display for Stranger {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { pid, uid } = self;
-        write!(
-            f,
-            "process {pid} is named like a server, and is left alone since it belongs to uid {uid}; \
-             if it is yours, pass --server-user {uid}, and that flag for every other server's owner too"
-        )
-    }
-}
-
-/// `None` if it has gone, or runs a set-id program, whose rights are not its user's.
-pub fn owner_of(pid: i32) -> Option<u32> {
-    let it = Process::new(pid).ok()?.status().ok()?;
-    ([it.ruid, it.suid, it.rgid, it.sgid] == [it.euid, it.euid, it.egid, it.egid]).then_some(it.euid)
-}
-
-/// Whether the agent or its host is short of descriptors or memory, which says nothing of the process asked about.
-pub(super) fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
-}
-
-fn is_shortage_in_proc(error: &ProcError) -> bool {
-    matches!(error, ProcError::Io(cause, _) if is_shortage(cause))
-}
-
-fn every_process() -> impl Iterator<Item = Stat> {
-    procfs::process::all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok())
-}
-
-impl Search {
-    /// With no directories, the usual owners' servers.
-    pub fn run(data_directories: &[PathBuf]) -> Self {
-        Self::among(&Admission::new(data_directories.into(), &[]))
-    }
-
-    pub fn among(admission: &Admission) -> Self {
-        let named: HashMap<i32, i32> = every_process()
-            .filter(|stat| matches!(&*stat.comm, "postgres" | "postmaster"))
-            .map(|s| (s.pid, s.ppid))
-            .collect();
-        let mut search = Self::default();
-        for (&pid, _) in named.iter().filter(|(_, parent)| !named.contains_key(parent)) {
-            let Some(uid) = owner_of(pid) else { continue };
-            if !admission.admits(uid) {
-                let is_of_note = uid != 0 && admission.data_directories.is_empty();
-                search.strangers.extend(is_of_note.then_some(Stranger { pid, uid }));
-                continue;
-            }
-            match Postmaster::at(pid, &admission.data_directories) {
-                Ok(postmaster) => search.found.extend(postmaster),
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => search.forbidden.push(pid),
-                Err(_) => {}
-            }
-        }
-        search.found.sort_by_key(|postmaster| postmaster.pid);
-        search
-    }
-
-    /// The pid of a server that we lack the privileges to watch.
-    pub fn out_of_reach(&self) -> Option<i32> {
-        let stranger = self.strangers.first().filter(|_| !nix::unistd::geteuid().is_root());
-        self.forbidden.first().copied().or(stranger.map(|it| it.pid))
-    }
-
-    pub fn why_out_of_reach(&self) -> Option<String> {
-        let pid = self.out_of_reach()?;
-        Some(format!("the server with pid {pid} belongs to another user; run as root, or as that user"))
-    }
-}
-
-/// Whether the process's working directory is one of these, or there are none.
-pub fn works_in(pid: i32, directories: &[PathBuf]) -> io::Result<bool> {
-    let own = fs::metadata(format!("/proc/{pid}/cwd"))?;
-    let is_it = |path| fs::metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()));
-    Ok(directories.is_empty() || directories.iter().any(is_it))
-}
-
 impl Postmaster {
-    /// `None` if the process is not, or not yet, a postmaster that we should watch. Its owner must have been admitted.
+    /// Reads the postmaster with this pid, whose owner must have been admitted.
+    ///
+    /// It is `None` if the process is not, or not yet, a postmaster that should be watched.
     pub fn at(pid: i32, data_directories: &[PathBuf]) -> io::Result<Option<Self>> {
         if !works_in(pid, data_directories)? {
             return Ok(None);
         }
         let process = Process::new(pid).map_err(io::Error::other)?;
         let status = process.status().map_err(io::Error::other)?;
-        // The server insists on this too.
+        // A real server refuses to start in a data directory that it does not own.
         if fs::metadata(format!("/proc/{pid}/cwd"))?.uid() != status.euid {
             return Ok(None);
         }
@@ -156,10 +59,11 @@ impl Postmaster {
         let directory = DataDirectory::of_process(pid, status.euid);
         let lock_file = directory.read("postmaster.pid")?;
         // The sixth line is written once its sockets are open.
-        let [owner, _, _, port, socket_directory, _, ..] = lock_file.lines().collect::<Vec<_>>()[..] else {
+        let [locked_by, _, _, port, socket_directory, _, ..] = lock_file.lines().collect::<Vec<_>>()[..]
+        else {
             return Ok(None);
         };
-        if owner.parse() != Ok(own_pid) {
+        if locked_by.parse() != Ok(own_pid) {
             return Ok(None);
         }
         let major = directory.major()?;
@@ -176,7 +80,7 @@ impl Postmaster {
             data_directory: process.cwd().map_err(io::Error::other)?,
             major,
             port: port.parse().unwrap_or(0),
-            socket_directory: Some(socket_directory).filter(|path| !path.is_empty()).map(PathBuf::from),
+            socket_directory: if socket_directory.is_empty() { None } else { Some(socket_directory.into()) },
         }))
     }
 
@@ -184,12 +88,14 @@ impl Postmaster {
         Process::new(self.pid)?.stat()
     }
 
+    /// Whether the process still runs. It is taken to if a shortage keeps the agent from looking.
     pub fn is_alive(&self) -> bool {
         let is_same = |stat: Stat| stat.starttime == self.start_ticks && stat.state != 'Z';
         self.stat().map_or_else(|error| is_shortage_in_proc(&error), is_same)
     }
 
-    /// While this holds, all of its processes and files would seem to be gone.
+    /// Whether a shortage of descriptors or memory keeps the agent from looking at it. While that
+    /// lasts, all of its processes and files would seem to be gone.
     pub fn is_out_of_reach(&self) -> bool {
         self.stat().is_err_and(|error| is_shortage_in_proc(&error))
     }
@@ -227,7 +133,8 @@ impl Postmaster {
         self.children().into_iter().any(|pid| self.own_pid_of(pid) == Some(own_pid))
     }
 
-    /// A path as the server sees it, reached through its own root or working directory.
+    /// Turns a path as the server sees it into one that the agent can open, through the server's own
+    /// root or working directory.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         match path.as_ref().strip_prefix("/") {
             Ok(absolute) => Path::new(&format!("/proc/{}/root", self.pid)).join(absolute),
@@ -244,14 +151,15 @@ impl Postmaster {
 
     /// The directory of its Unix socket, by a path that works from our side of any container.
     pub fn socket_directory(&self) -> Option<PathBuf> {
-        let (through_proc, plain) =
-            (self.path(self.socket_directory.as_ref()?), self.socket_directory.clone()?);
+        let plain = self.socket_directory.as_ref()?;
+        let through_proc = self.path(plain);
         // The plain path needs no right to inspect the postmaster, which its own user may lack.
-        let id = |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
-        Some(if id(&plain) == id(&through_proc) { plain } else { through_proc })
+        let is_same = device_and_inode(plain).ok() == device_and_inode(&through_proc).ok();
+        Some(if is_same { plain.clone() } else { through_proc })
     }
 
-    /// The list under `/proc/PID/task` is quick, but not every kernel has it.
+    /// The pids of its child processes. The list under `/proc/PID/task` is quick to read, but not
+    /// every kernel has it.
     pub fn children(&self) -> HashSet<i32> {
         let listed = Process::new(self.pid).and_then(|process| process.task_main_thread()?.children());
         if let Ok(children) = listed {
@@ -269,10 +177,10 @@ impl Postmaster {
     /// The title of one of its processes, or `None` if that is gone.
     pub fn title_of(pid: i32) -> Option<Vec<u8>> {
         let arguments = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-        Some(super::c_string(&arguments).to_vec())
+        Some(c_string(&arguments).to_vec())
     }
 
-    /// What the server calls one of its processes.
+    /// The pid of one of its processes as the server sees it, which differs inside a container.
     pub fn own_pid_of(&self, pid: i32) -> Option<i32> {
         if self.own_pid == self.pid {
             return Some(pid);

@@ -10,13 +10,15 @@ use nix::{
 };
 use yagpcc_common::Memory;
 
-/// Reads stop at each multiple of this, in case the next page is not mapped.
+/// The size of a page. Reading a string stops at each multiple of it, in case the next page is not mapped.
 const PAGE: usize = 4096;
 
+/// The memory of the process with this pid.
 #[derive(Clone, Copy, Debug)]
 pub struct ProcessMemory(pub i32);
 
 impl ProcessMemory {
+    /// Fills `into` from `address`. A partial read is an error.
     pub fn read(self, address: u64, into: &mut [u8]) -> nix::Result<()> {
         let remote =
             RemoteIoVec { base: address.try_into().map_err(|_| nix::Error::EFAULT)?, len: into.len() };
@@ -37,9 +39,9 @@ impl ProcessMemory {
                 break;
             }
         }
-        let cut = bytes.len() > limit;
+        let is_cut = bytes.len() > limit;
         bytes.truncate(limit);
-        Some((bytes, cut))
+        Some((bytes, is_cut))
     }
 
     /// The pointer in the field at `offset` of the struct at `base`; `None` if either is null.

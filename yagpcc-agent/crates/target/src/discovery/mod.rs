@@ -1,0 +1,18 @@
+//! Finds servers through `/proc`.
+//!
+//! Any local user can pose as a postmaster. So a process's owner must be admitted before any of its
+//! files is opened, and nothing that is read is followed anywhere with the agent's privileges.
+
+mod admission;
+mod data_directory;
+mod first_owners;
+mod postmaster;
+mod proc;
+mod search;
+mod segment;
+
+pub use admission::Admission;
+pub use data_directory::DataDirectory;
+pub use postmaster::Postmaster;
+pub use proc::{owner_of, works_in};
+pub use search::{Search, Stranger};

@@ -1,0 +1,45 @@
+//! A server's executable as it is loaded in its postmaster.
+
+use std::sync::Arc;
+
+use yagpcc_common::Memory;
+
+use crate::{
+    binary::{Binary, Statics},
+    layout::{Lacking, Layout},
+    process::ProcessMemory,
+};
+
+/// The remedy for a variable that has no symbol and cannot be found from the code.
+pub const USE_UNSTRIPPED: &str =
+    "run a server binary that still has its symbol table, or pass its layout with --layout";
+
+/// Finds a running server's variables, and reads them in its postmaster.
+pub struct LoadedServer {
+    pub binary: Arc<Binary>,
+    pub layout: Layout,
+    /// What the loader has added to every linked address.
+    pub load_address: u64,
+    pub memory: ProcessMemory,
+}
+
+impl LoadedServer {
+    /// Turns an address as linked into one in the server's processes.
+    pub fn relocate(&self, linked: u64) -> u64 {
+        linked.wrapping_add(self.load_address)
+    }
+
+    /// A symbol's address in the server's processes.
+    pub fn address(&self, symbol: &str) -> Result<u64, Lacking> {
+        Ok(self.relocate(self.binary.executable.symbol(symbol)?.address))
+    }
+
+    /// A global's value in the postmaster.
+    pub fn global<T: bytemuck::Pod>(&self, symbol: &str) -> Option<T> {
+        self.memory.value(self.address(symbol).ok()?)
+    }
+
+    pub fn statics(&self) -> Statics<'_> {
+        Statics { executable: &self.binary.executable, layout: &self.layout }
+    }
+}

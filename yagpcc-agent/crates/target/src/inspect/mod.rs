@@ -1,0 +1,12 @@
+//! Works out where a running server keeps everything, and checks that against its live memory.
+//!
+//! An optional feature that fails its check is turned off and reported as a `Limitation`; the rest
+//! goes on working.
+
+mod greenplum;
+mod inspector;
+mod loaded;
+mod target;
+
+pub use inspector::{InspectError, Inspector};
+pub use target::{Target, epoch_behind};

@@ -1,0 +1,61 @@
+//! The result of inspecting a server.
+
+use std::sync::Arc;
+
+use yagpcc_common::{Memory, Server};
+use yagpcc_model::{Limitation, Timestamp};
+
+use crate::{
+    binary::Binary,
+    discovery::Postmaster,
+    layout::{BufferLayout, Layout},
+    process::{ProcessMemory, WaitEvents},
+};
+
+/// A server that the probes can follow.
+pub struct Target {
+    pub binary: Arc<Binary>,
+    /// When the postmaster started.
+    pub started: Timestamp,
+    /// The address at which a running Greenplum executor has its session's epoch, or 0 if it has none.
+    pub dispatched_epoch: u64,
+    /// The addresses and offsets that the eBPF programs are given.
+    pub server: Server,
+    /// How to decode the buffer counters; `None` if they cannot be read.
+    pub buffers: Option<BufferLayout>,
+    /// The server's `track_activity_query_size`, in bytes.
+    pub text_limit: usize,
+    /// The address of `QueryCancelPending`.
+    pub cancel_pending: u64,
+    /// The offset of `PortalData.queryDesc`.
+    pub portal_query_desc: u32,
+    /// The offset in `EState` of the row count that moves during a fetch. The one at
+    /// `server.estate_rows` may move only after it.
+    pub estate_live_rows: u32,
+    /// Whether other processes read for the backends, as PostgreSQL 18's I/O workers do.
+    pub delegates_reads: bool,
+    /// Where a backend has its wait event; `None` if the server has none, or they cannot be found.
+    pub wait_events: Option<WaitEvents>,
+    /// Where `TopMemoryContext` is; `None` if plans cannot be read.
+    pub top_context: Option<u64>,
+    pub layout: Layout,
+    /// What cannot be measured on this server, and why.
+    pub gaps: Vec<Limitation>,
+}
+
+impl Target {
+    /// The server's epoch, which is `tmid` in a statement's key. On Greenplum 6 it changes with each
+    /// crash recovery, which starts session ids over.
+    pub fn epoch(&self, postmaster: &Postmaster) -> i32 {
+        epoch_behind(self.server.greenplum.epoch, postmaster.pid).unwrap_or(self.started.epoch())
+    }
+}
+
+/// The epoch that a Greenplum 6 postmaster has now, by the address of its pointer to it.
+pub fn epoch_behind(pointer: u64, postmaster: i32) -> Option<i32> {
+    if pointer == 0 {
+        return None;
+    }
+    let memory = ProcessMemory(postmaster);
+    memory.value(memory.follow(pointer, 0)?).filter(|&epoch| epoch != 0)
+}

@@ -1,0 +1,70 @@
+//! Reads each running executor's plan twice, and keeps those that did not change in between.
+
+use yagpcc_common::Memory;
+use yagpcc_model::sql::Encoding;
+
+use super::{
+    contexts::{self, Executor},
+    snapshot::MemorySnapshot,
+    tree::Tree,
+    walk,
+};
+use crate::layout::Layout;
+
+/// How much of a statement's text is read: enough to tell which statement it is.
+const MAX_TEXT_BYTES: usize = 4096;
+
+/// A plan that a process is executing.
+#[derive(Clone, Debug)]
+pub struct Executing {
+    /// The address of its `QueryDesc`.
+    pub query_desc: u64,
+    /// The address of its statement's text.
+    pub source: u64,
+    /// The start of that text, and whether it goes on.
+    pub text: (Vec<u8>, bool),
+    /// Whether it belongs to a portal, as a client's statement or a cursor does.
+    pub is_portal: bool,
+    pub tree: Tree,
+}
+
+impl Executing {
+    fn read(snapshot: &MemorySnapshot, executor: Executor) -> Option<Self> {
+        let Executor { query_desc, is_portal } = executor;
+        let source = snapshot.follow(query_desc, "QueryDesc.sourceText")?;
+        let text = snapshot.string(source, MAX_TEXT_BYTES)?;
+        let tree = walk::tree(snapshot, query_desc)?;
+        Some(Self { query_desc, source, text, is_portal, tree })
+    }
+
+    /// Whether both are the same plan of the same statement. Their row counts may differ.
+    fn is_same_plan(&self, other: &Self) -> bool {
+        self.source == other.source && self.text == other.text && self.tree.print() == other.tree.print()
+    }
+}
+
+/// Reads plans from one process.
+pub struct Reader<'a, M> {
+    pub memory: &'a M,
+    pub layout: &'a Layout,
+    /// The encoding of the process's database, which names are in.
+    pub encoding: Encoding,
+}
+
+impl<M: Memory> Reader<'_, M> {
+    /// The plans that the process is executing. `top_context` is the address of the variable `TopMemoryContext`.
+    pub fn executing(&self, top_context: u64) -> Vec<Executing> {
+        let fill = |address, into: &mut [u8]| self.memory.fill(address, into);
+        let first = MemorySnapshot::new(&fill, self.layout, self.encoding);
+        let executors = contexts::executors(&first, top_context);
+        let mut plans: Vec<_> =
+            executors.into_iter().filter_map(|executor| Executing::read(&first, executor)).collect();
+
+        let second = MemorySnapshot::new(&fill, self.layout, self.encoding);
+        plans.retain(|plan| {
+            let executor = Executor { query_desc: plan.query_desc, is_portal: plan.is_portal };
+            Executing::read(&second, executor).is_some_and(|again| again.is_same_plan(plan))
+        });
+        plans
+    }
+}

@@ -1,0 +1,171 @@
+//! A process's memory as one pass sees it: each page is copied once, and the pass has a budget.
+
+use std::cell::{Cell, RefCell};
+
+use bytemuck::Pod;
+use foldhash::HashMap;
+use yagpcc_model::sql::Encoding;
+
+use crate::layout::Layout;
+
+const PAGE: u64 = size_of::<[u64; 512]>() as u64;
+/// The most pages that a pass copies. With [`MAX_READS`], it keeps a pass to some tens of
+/// milliseconds, whatever the memory holds.
+const MAX_PAGES: usize = 3072;
+/// The most reads that a pass makes, of new pages or of copied ones.
+const MAX_READS: u32 = 200_000;
+/// The most items that are read of a list or an array.
+const MAX_LIST_LENGTH: usize = 1 << 14;
+/// The most that is read of a name: twice the server's longest identifier, which leaves room for what
+/// stands before one in a label.
+const MAX_NAME_BYTES: usize = 128;
+
+/// Copies a process's memory at an address into a buffer, and says whether that worked.
+type Fill<'a> = &'a dyn Fn(u64, &mut [u8]) -> bool;
+type Page = Box<[u64; 512]>;
+
+/// The pages that one pass has copied. Its methods name fields as the layout does, such as `Plan.plan_rows`.
+pub struct MemorySnapshot<'a> {
+    fill: Fill<'a>,
+    pub layout: &'a Layout,
+    encoding: Encoding,
+    /// Each page that has been asked for, by its address; `None` if it could not be read.
+    pages: RefCell<HashMap<u64, Option<Page>>>,
+    reads: Cell<u32>,
+}
+
+impl<'a> MemorySnapshot<'a> {
+    pub fn new(fill: Fill<'a>, layout: &'a Layout, encoding: Encoding) -> Self {
+        Self { fill, layout, encoding, pages: RefCell::default(), reads: Cell::new(0) }
+    }
+
+    /// Whether the pass has used up its budget. Every read then fails, and would pass for something that is absent.
+    pub fn is_over_budget(&self) -> bool {
+        self.reads.get() > MAX_READS
+    }
+
+    /// Gives `look` the bytes from `address` to the end of its page.
+    fn with_page<T>(&self, address: u64, look: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
+        let mut pages = self.pages.borrow_mut();
+        if pages.len() > MAX_PAGES {
+            self.reads.set(u32::MAX);
+        } else {
+            self.reads.set(self.reads.get().saturating_add(1));
+        }
+        let start = address / PAGE * PAGE;
+        if self.is_over_budget() || start == 0 {
+            return None;
+        }
+        let page = pages.entry(start).or_insert_with(|| {
+            let mut page: Page = bytemuck::zeroed_box();
+            (self.fill)(start, bytemuck::bytes_of_mut(&mut *page)).then_some(page)
+        });
+        look(&bytemuck::bytes_of(&**page.as_ref()?)[usize::try_from(address - start).ok()?..])
+    }
+
+    /// The value at an address. The server aligns its fields, so none crosses a page.
+    pub fn at<T: Pod>(&self, address: u64) -> Option<T> {
+        self.with_page(address, |bytes| Some(bytemuck::pod_read_unaligned(bytes.get(..size_of::<T>())?)))
+    }
+
+    /// The address of a field of the struct at `base`.
+    pub fn address(&self, base: u64, field: &str) -> Option<u64> {
+        base.checked_add(self.layout.get(field)?.into())
+    }
+
+    /// The value of a field of the struct at `base`.
+    pub fn get<T: Pod>(&self, base: u64, field: &str) -> Option<T> {
+        self.at(self.address(base, field)?)
+    }
+
+    /// Whether a `bool` field can be read and is true.
+    pub fn flag(&self, base: u64, field: &str) -> bool {
+        self.get::<u8>(base, field).is_some_and(|flag| flag != 0)
+    }
+
+    /// The pointer in a field, unless it is null.
+    pub fn follow(&self, base: u64, field: &str) -> Option<u64> {
+        self.get(base, field).filter(|&pointer| pointer != 0)
+    }
+
+    /// Whether the field holds the constant with that name.
+    pub fn holds(&self, base: u64, field: &str, constant: &str) -> bool {
+        self.layout.get(constant).is_some_and(|value| self.get(base, field) == Some(value))
+    }
+
+    /// The word for whichever of these constants the field holds.
+    pub fn choose<'w>(&self, base: u64, field: &str, words: &[(&str, &'w str)]) -> Option<&'w str> {
+        words.iter().find(|(constant, _)| self.holds(base, field, constant)).map(|&(_, word)| word)
+    }
+
+    /// Up to `limit` bytes of a C string, and whether it goes on.
+    pub fn string(&self, address: u64, limit: usize) -> Option<(Vec<u8>, bool)> {
+        let mut text = Vec::new();
+        let mut has_ended = false;
+        while !has_ended && text.len() <= limit {
+            has_ended = self.with_page(address.checked_add(text.len() as u64)?, |bytes| {
+                let end = memchr::memchr(0, bytes);
+                text.extend(&bytes[..end.unwrap_or(bytes.len())]);
+                Some(end.is_some())
+            })?;
+        }
+        let is_cut = text.len() > limit;
+        text.truncate(limit);
+        Some((text, is_cut))
+    }
+
+    /// Decodes a name. Control characters are replaced, so that it stays on one line whatever a user has put in it.
+    pub fn name(&self, address: u64) -> Option<String> {
+        let (bytes, is_cut) = self.string(address, MAX_NAME_BYTES)?;
+        Some(self.encoding.decode(&bytes, is_cut).replace(char::is_control, "\u{fffd}"))
+    }
+
+    /// The pointers in the array at `address`.
+    pub fn array(&self, address: u64, count: i32) -> Option<Vec<u64>> {
+        let count = usize::try_from(count).ok()?.min(MAX_LIST_LENGTH);
+        (0..count as u64).map(|index| self.at(address.checked_add(8 * index)?)).collect()
+    }
+
+    /// The pointers in the `List` that the field leads to, which is linked before PostgreSQL 13.
+    pub fn list(&self, base: u64, field: &str) -> Option<Vec<u64>> {
+        let list = self.get(base, field)?;
+        if list == 0 {
+            return Some(Vec::new());
+        }
+        let length = self.get(list, "List.length")?;
+        if let Some(elements) = self.get(list, "List.elements") {
+            return self.array(elements, length);
+        }
+        let cells =
+            std::iter::successors(self.follow(list, "List.head"), |&cell| self.follow(cell, "ListCell.next"));
+        cells.take(usize::try_from(length).ok()?.min(MAX_LIST_LENGTH)).map(|cell| self.at(cell)).collect()
+    }
+
+    /// The first struct between these addresses whose `field` holds `pointer`, and that `accepts` agrees to.
+    pub fn search(
+        &self,
+        within: std::ops::Range<u64>,
+        field: &str,
+        pointer: u64,
+        accepts: impl Fn(u64) -> bool,
+    ) -> Option<u64> {
+        let offset = self.layout.get(field)?;
+        let mut from = within.start;
+        while from < within.end {
+            let (hit, words_in_page) = self.with_page(from, |bytes| {
+                let words = bytes.as_chunks().0;
+                Some((words.iter().position(|&word| u64::from_ne_bytes(word) == pointer), words.len()))
+            })?;
+            let Some(index) = hit else {
+                from = from.checked_add(8 * words_in_page.max(1) as u64)?;
+                continue;
+            };
+            from = from.checked_add(8 * (index as u64 + 1))?;
+            let candidate = (from - 8).checked_sub(offset.into());
+            if from <= within.end && candidate.is_some_and(&accepts) {
+                return candidate;
+            }
+        }
+        None
+    }
+}
