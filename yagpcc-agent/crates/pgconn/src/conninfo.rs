@@ -13,46 +13,69 @@ pub fn parse(text: &str) -> Option<Vec<(String, String)>> {
     }
 }
 
+/// Parses what follows a URL's scheme: `user:password@host:port,host:port/database?key=value&key=value`.
 fn url_pairs(url: &str) -> Option<Vec<(String, String)>> {
     let (url, query) = url.split_once('?').unwrap_or((url, ""));
     let (authority, database) = url.split_once('/').unwrap_or((url, ""));
-    let (login, places) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (login, host_list) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = places
-        .split(',')
-        .map(|place| match place.strip_prefix('[').and_then(|place| place.split_once(']')) {
-            Some((address, port)) => (address, port.trim_start_matches(':')),
-            None => place.split_once(':').unwrap_or((place, "")),
-        })
-        .unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
-    let fixed =
-        [("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
-    let fixed = fixed.into_iter().filter(|(_, value)| !value.is_empty()).map(Some);
-    let pairs =
-        fixed.chain(query.split('&').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('=')));
-    pairs
-        .map(|pair| Some((pair?.0.to_owned(), percent_decode_str(pair?.1).decode_utf8().ok()?.into_owned())))
-        .collect()
+    let (hosts, ports): (Vec<_>, Vec<_>) = host_list.split(',').map(split_port).unzip();
+    let hosts = hosts.join(",");
+    let ports = ports.join(",");
+
+    let mut pairs = Vec::new();
+    for (key, value) in
+        [("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)]
+    {
+        if !value.is_empty() {
+            pairs.push((key.to_owned(), percent_decoded(value)?));
+        }
+    }
+    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
+        let (key, value) = parameter.split_once('=')?;
+        pairs.push((key.to_owned(), percent_decoded(value)?));
+    }
+    Some(pairs)
 }
 
+/// Splits `host:port` or `[IPv6 address]:port`. A missing port is empty.
+fn split_port(host: &str) -> (&str, &str) {
+    match host.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some((address, port)) => (address, port.trim_start_matches(':')),
+        None => host.split_once(':').unwrap_or((host, "")),
+    }
+}
+
+fn percent_decoded(text: &str) -> Option<String> {
+    Some(percent_decode_str(text).decode_utf8().ok()?.into_owned())
+}
+
+/// Parses `key=value key='quoted value'`.
 fn keyword_pairs(mut rest: &str) -> Option<Vec<(String, String)>> {
     let mut pairs = Vec::new();
     while !rest.trim().is_empty() {
-        let (key, after) = rest.split_once('=')?;
-        let mut characters = after.trim_start().chars();
-        let quoted = characters.as_str().starts_with('\'') && characters.next().is_some();
-        let mut value = String::new();
-        loop {
-            match characters.next() {
-                None if quoted => return None,
-                Some('\\') => value.extend(characters.next()),
-                Some(next) if if quoted { next != '\'' } else { !next.is_whitespace() } => value.push(next),
-                _ => break,
-            }
-        }
+        let (key, after_key) = rest.split_once('=')?;
+        let (value, after_value) = split_value(after_key.trim_start())?;
         pairs.push((key.trim().to_owned(), value));
-        rest = characters.as_str();
+        rest = after_value;
     }
     Some(pairs)
+}
+
+/// The value that `text` starts with, and the text after it; `None` if a quote is not closed.
+fn split_value(text: &str) -> Option<(String, &str)> {
+    let is_quoted = text.starts_with('\'');
+    let mut characters = text.strip_prefix('\'').unwrap_or(text).chars();
+    let mut value = String::new();
+    loop {
+        match characters.next() {
+            None if is_quoted => return None,
+            None => break,
+            Some('\\') => value.extend(characters.next()),
+            Some('\'') if is_quoted => break,
+            Some(character) if !is_quoted && character.is_whitespace() => break,
+            Some(character) => value.push(character),
+        }
+    }
+    Some((value, characters.as_str()))
 }

@@ -1,10 +1,10 @@
 //! Every connection key that libpq has up to version 18, and what the agent does with it.
 
-use Support::{Choice, Limited, NoEffect, Number, Refused, Text};
+use KeySupport::{Choice, Limited, NoEffect, Number, Refused, Text};
 
 /// What the agent does with a key's value. A `&str` is the reason that the user is given.
 #[derive(Clone, Copy)]
-pub enum Support {
+pub enum KeySupport {
     /// It is honoured, and checked where it is used.
     Text,
     /// It is honoured, and is a whole number.
@@ -15,29 +15,31 @@ pub enum Support {
     Limited(&'static [&'static str], &'static str),
     /// It cannot make a connection less safe, so it gets a warning.
     NoEffect(&'static str),
+    /// It cannot be honoured, so it is an error.
     Refused(&'static str),
 }
 
-pub struct Key {
+/// One of libpq's connection keys.
+pub struct ConnectionKey {
     pub name: &'static str,
     /// The variable that stands in for it.
     pub variable: Option<&'static str>,
-    pub support: Support,
+    pub support: KeySupport,
 }
 
-const fn key(name: &'static str, variable: &'static str, support: Support) -> Key {
-    Key { name, variable: Some(variable), support }
+const fn key(name: &'static str, variable: &'static str, support: KeySupport) -> ConnectionKey {
+    ConnectionKey { name, variable: Some(variable), support }
 }
 
-const fn dsn_only(name: &'static str, support: Support) -> Key {
-    Key { name, variable: None, support }
+const fn dsn_only(name: &'static str, support: KeySupport) -> ConnectionKey {
+    ConnectionKey { name, variable: None, support }
 }
 
 const NO_GSSAPI: &str = "the agent has no GSSAPI";
 const NO_OAUTH: &str = "the agent cannot log in by OAuth";
 const NO_SCRAM_KEYS: &str = "give the password instead";
 
-pub const KEYS: &[Key] = &[
+pub const KEYS: &[ConnectionKey] = &[
     // Where to connect, and as whom.
     key("service", "PGSERVICE", Text),
     key("host", "PGHOST", Text),
@@ -115,7 +117,7 @@ pub const KEYS: &[Key] = &[
     dsn_only("sslkeylogfile", Refused("the agent does not write out its TLS keys")),
 ];
 
-pub fn find(name: &str) -> Option<&'static Key> {
+pub fn find(name: &str) -> Option<&'static ConnectionKey> {
     KEYS.iter().find(|key| key.name.eq_ignore_ascii_case(name))
 }
 

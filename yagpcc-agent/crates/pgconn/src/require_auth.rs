@@ -13,7 +13,7 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
-use crate::DsnError;
+use crate::error::DsnError;
 
 /// Each method's name, and the code of the request that starts it.
 const METHODS: [(&str, u32); 7] = [
@@ -34,9 +34,10 @@ const REQUEST_BYTES: usize = 9;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AllowedAuth([bool; METHODS.len()]);
 
+/// The server asked for the method with this name, which is not allowed.
 #[derive(Debug, thiserror::Error)]
 #[error("the server's authentication method is {0}, which require_auth does not allow")]
-struct Refusal(&'static str);
+struct MethodRefused(&'static str);
 
 impl AllowedAuth {
     pub const ANY: Self = Self([true; METHODS.len()]);
@@ -64,10 +65,10 @@ impl AllowedAuth {
     }
 
     /// Checks the start of the server's first message. tokio-postgres fails on any that is not known here.
-    fn check(self, start: [u8; REQUEST_BYTES]) -> Result<(), Refusal> {
+    fn check(self, start: [u8; REQUEST_BYTES]) -> Result<(), MethodRefused> {
         let [b'R', _, _, _, _, code @ ..] = start else { return Ok(()) };
         match METHODS.iter().position(|&(_, known)| known == u32::from_be_bytes(code)) {
-            Some(index) if !self.0[index] => Err(Refusal(METHODS[index].0)),
+            Some(index) if !self.0[index] => Err(MethodRefused(METHODS[index].0)),
             _ => Ok(()),
         }
     }
@@ -76,7 +77,7 @@ impl AllowedAuth {
 /// The sentence for the user, if `require_auth` is why a login failed.
 pub fn refusal(error: &tokio_postgres::Error) -> Option<String> {
     let cause = error.source()?.downcast_ref::<io::Error>()?.get_ref()?;
-    cause.downcast_ref::<Refusal>().map(Refusal::to_string)
+    cause.downcast_ref::<MethodRefused>().map(MethodRefused::to_string)
 }
 
 /// A stream from a server, which fails in place of delivering a request that is not allowed.

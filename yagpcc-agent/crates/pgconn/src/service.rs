@@ -5,13 +5,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{dsn::Environment, keys};
+use crate::keys;
+
+/// Looks up an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Where the builds of libpq from Debian, from the PostgreSQL project's RPMs and from Red Hat look.
 const SYSTEM_DIRECTORIES: [&str; 3] = ["/etc/postgresql-common", "/etc/sysconfig/pgsql", "/etc"];
 
-/// Keys and values, in the file's order.
-type Settings = Vec<(&'static str, String)>;
+/// A service's keys and values, in the file's order.
+type ServiceSettings = Vec<(&'static str, String)>;
 
 /// The files to search, in order. One that `PGSERVICEFILE` names is listed even if it does not exist.
 fn files(environment: Environment) -> Vec<PathBuf> {
@@ -28,7 +31,7 @@ fn files(environment: Environment) -> Vec<PathBuf> {
 }
 
 /// The settings of the service in one file, or `None` if the file does not define it.
-fn read(path: &Path, service: &str) -> Result<Option<Settings>, String> {
+fn read(path: &Path, service: &str) -> Result<Option<ServiceSettings>, String> {
     let bytes = fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let heading = format!("[{service}]");
@@ -36,7 +39,7 @@ fn read(path: &Path, service: &str) -> Result<Option<Settings>, String> {
     if !lines.any(|(_, line)| line.starts_with(&heading)) {
         return Ok(None);
     }
-    let mut settings = Settings::new();
+    let mut settings = ServiceSettings::new();
     for (index, line) in lines.take_while(|(_, line)| !line.starts_with('[')) {
         if line.is_empty() || line.starts_with('#') {
             continue;
@@ -57,7 +60,7 @@ fn read(path: &Path, service: &str) -> Result<Option<Settings>, String> {
 }
 
 /// The settings from the first file that defines the service. The error is a sentence for the user.
-pub fn look_up(service: &str, environment: Environment) -> Result<Settings, String> {
+pub fn look_up(service: &str, environment: Environment) -> Result<ServiceSettings, String> {
     let files = files(environment);
     for path in &files {
         if let Some(settings) = read(path, service)? {

@@ -2,13 +2,14 @@
 
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use crate::{DialError, Dsn};
+use crate::{dsn::Dsn, error::DialError};
 
 const IS_STANDBY: &str = "select pg_catalog.pg_is_in_recovery()";
 const IS_READ_ONLY: &str = "select pg_catalog.current_setting('transaction_read_only')::pg_catalog.bool";
 
+/// A kind of session that `target_session_attrs` can ask for.
 #[derive(Clone, Copy)]
-pub enum Wanted {
+pub enum SessionKind {
     Any,
     ReadWrite,
     ReadOnly,
@@ -17,17 +18,18 @@ pub enum Wanted {
 }
 
 /// What to look for in each pass over the hosts.
-pub fn passes(dsn: &Dsn) -> &'static [Wanted] {
+pub fn passes(dsn: &Dsn) -> &'static [SessionKind] {
     match dsn.get("target_session_attrs") {
-        Some("read-write") => &[Wanted::ReadWrite],
-        Some("read-only") => &[Wanted::ReadOnly],
-        Some("primary") => &[Wanted::Primary],
-        Some("standby") => &[Wanted::Standby],
-        Some("prefer-standby") => &[Wanted::Standby, Wanted::Any],
-        _ => &[Wanted::Any],
+        Some("read-write") => &[SessionKind::ReadWrite],
+        Some("read-only") => &[SessionKind::ReadOnly],
+        Some("primary") => &[SessionKind::Primary],
+        Some("standby") => &[SessionKind::Standby],
+        Some("prefer-standby") => &[SessionKind::Standby, SessionKind::Any],
+        _ => &[SessionKind::Any],
     }
 }
 
+/// Runs a query that returns one boolean.
 async fn is_true(client: &Client, question: &str) -> Result<bool, DialError> {
     let replies = client.simple_query(question).await?;
     Ok(replies.iter().any(
@@ -35,7 +37,7 @@ async fn is_true(client: &Client, question: &str) -> Result<bool, DialError> {
     ))
 }
 
-impl Wanted {
+impl SessionKind {
     /// Fails if the session is of another kind.
     pub async fn check(self, client: &Client) -> Result<(), DialError> {
         let found = match self {

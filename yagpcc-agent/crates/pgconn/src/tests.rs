@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{Dsn, DsnError, tls::SslMode};
+use crate::{dsn::Dsn, error::DsnError, ssl_settings::SslMode};
 
 fn parse(text: &str) -> Result<Dsn, DsnError> {
     let environment = |name: &str| (name == "PGUSER").then(|| "from_environment".to_owned());

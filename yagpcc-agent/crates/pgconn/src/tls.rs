@@ -1,4 +1,4 @@
-//! libpq's `sslmode` and its other TLS settings, on rustls.
+//! Makes a rustls connector that checks certificates as libpq does.
 
 use std::{
     path::{Path, PathBuf},
@@ -7,7 +7,6 @@ use std::{
 
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    SupportedProtocolVersion,
     client::{
         ServerCertVerifierBuilder, WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -18,106 +17,63 @@ use rustls::{
         CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject,
     },
     server::ParsedCertificate,
-    version::{TLS12, TLS13},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::{Dsn, DsnError};
+use crate::{
+    dsn::Dsn,
+    ssl_settings::{SYSTEM_ROOTS, SslMode},
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum SslMode {
-    Disable,
-    Allow,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
-}
-
-fn has_system_roots(dsn: &Dsn) -> bool {
-    dsn.get("sslrootcert") == Some("system")
-}
-
-/// The mode that the settings ask for. It fails if another setting needs a stronger one.
-pub fn mode(dsn: &Dsn) -> Result<SslMode, DsnError> {
-    let mode = match dsn.get("sslmode") {
-        Some("disable") => SslMode::Disable,
-        Some("allow") => SslMode::Allow,
-        Some("prefer") => SslMode::Prefer,
-        Some("require") => SslMode::Require,
-        Some("verify-ca") => SslMode::VerifyCa,
-        None if !has_system_roots(dsn) => SslMode::Prefer,
-        _ => SslMode::VerifyFull,
-    };
-    // Anyone can get a certificate from a public authority, so with those the name must match.
-    if has_system_roots(dsn) && mode != SslMode::VerifyFull {
-        return Err(DsnError::Value("sslmode", "verify-full with sslrootcert=system".into()));
-    }
-    if dsn.get("sslnegotiation") == Some("direct") && mode < SslMode::Require {
-        return Err(DsnError::Value("sslmode", "require or stronger with sslnegotiation=direct".into()));
-    }
-    Ok(mode)
-}
-
-/// The versions of TLS that rustls has and the settings allow. There is at least one.
-pub fn versions(dsn: &Dsn) -> Result<Vec<&'static SupportedProtocolVersion>, DsnError> {
-    let mut versions = Vec::new();
-    if dsn.get("ssl_min_protocol_version") != Some("TLSv1.3") {
-        versions.push(&TLS12);
-    }
-    if dsn.get("ssl_max_protocol_version") != Some("TLSv1.2") {
-        versions.push(&TLS13);
-    }
-    if versions.is_empty() {
-        return Err(DsnError::Value(
-            "ssl_max_protocol_version",
-            "no less than ssl_min_protocol_version".into(),
-        ));
-    }
-    Ok(versions)
-}
-
+/// Checks as much of a server's certificate as `sslmode` and the files ask for.
 #[derive(Debug)]
-struct Verifier {
-    /// `None` accepts any certificate, as libpq does when it has no root to check against.
+struct CertificateVerifier {
+    /// The trusted authorities. `None` accepts any certificate, as libpq does when it has no root to check against.
     roots: Option<RootCertStore>,
-    /// A self-signed certificate is often its own root, which the chain check would refuse.
+    /// The certificates in `sslrootcert`, which a server may present as they are. A self-signed certificate
+    /// is often its own root, which the chain check would refuse.
     pinned: Vec<CertificateDer<'static>>,
     /// These check the chain against the revocation lists, if there are any.
     revocation: Vec<Arc<WebPkiServerVerifier>>,
+    /// Whether the certificate must be for the host's name, as with `verify-full`.
     check_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-type Verdict<T> = Result<T, rustls::Error>;
+type TlsResult<T> = Result<T, rustls::Error>;
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer,
-        chain: &[CertificateDer],
+        end_entity: &CertificateDer,
+        intermediates: &[CertificateDer],
         name: &ServerName,
         _: &[u8],
         now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
-        if let Some(roots) = &self.roots {
-            let parsed = ParsedCertificate::try_from(own)?;
-            for revocation in &self.revocation {
-                match revocation.verify_server_cert(own, chain, name, &[], now) {
-                    // It checks the name last. Whether that matters is decided below.
-                    Ok(_)
-                    | Err(rustls::Error::InvalidCertificate(
-                        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
-                    )) => {}
-                    Err(error) => return Err(error),
-                }
+    ) -> TlsResult<ServerCertVerified> {
+        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let parsed = ParsedCertificate::try_from(end_entity)?;
+        for revocation in &self.revocation {
+            match revocation.verify_server_cert(end_entity, intermediates, name, &[], now) {
+                // It checks the name last. Whether that matters is decided below.
+                Ok(_)
+                | Err(rustls::Error::InvalidCertificate(
+                    CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
+                )) => {}
+                Err(error) => return Err(error),
             }
-            if !self.pinned.contains(own) {
-                verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, self.algorithms.all)?;
-            }
-            if self.check_name {
-                verify_server_name(&parsed, name)?;
-            }
+        }
+        if !self.pinned.contains(end_entity) {
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?;
+        }
+        if self.check_name {
+            verify_server_name(&parsed, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -125,19 +81,19 @@ impl ServerCertVerifier for Verifier {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
+        end_entity: &CertificateDer,
         signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        verify_tls12_signature(message, own, signed, &self.algorithms)
+    ) -> TlsResult<HandshakeSignatureValid> {
+        verify_tls12_signature(message, end_entity, signed, &self.algorithms)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
+        end_entity: &CertificateDer,
         signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        verify_tls13_signature(message, own, signed, &self.algorithms)
+    ) -> TlsResult<HandshakeSignatureValid> {
+        verify_tls13_signature(message, end_entity, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -147,10 +103,10 @@ impl ServerCertVerifier for Verifier {
 
 /// Every item of one kind in a PEM file, which must have one. `kind` names it for the user.
 fn read_pem<T: PemObject>(path: &Path, kind: &str) -> Result<Vec<T>, String> {
-    let read = T::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    match read {
-        Ok(found) if found.is_empty() => Err(format!("{} holds no PEM {kind}", path.display())),
-        read => read.map_err(|error| format!("cannot read {}: {error}", path.display())),
+    match T::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        Ok(items) if items.is_empty() => Err(format!("{} holds no PEM {kind}", path.display())),
+        Ok(items) => Ok(items),
+        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
     }
 }
 
@@ -209,8 +165,8 @@ fn revocation_verifiers(
     verifiers.map_err(|error| format!("cannot use sslcrl, sslcrldir or ~/.postgresql/root.crl: {error}"))
 }
 
-fn verifier(dsn: &Dsn, provider: &Arc<CryptoProvider>) -> Result<Verifier, String> {
-    let mut verifier = Verifier {
+fn verifier(dsn: &Dsn, provider: &Arc<CryptoProvider>) -> Result<CertificateVerifier, String> {
+    let mut verifier = CertificateVerifier {
         roots: None,
         pinned: Vec::new(),
         revocation: Vec::new(),
@@ -218,7 +174,7 @@ fn verifier(dsn: &Dsn, provider: &Arc<CryptoProvider>) -> Result<Verifier, Strin
         algorithms: provider.signature_verification_algorithms,
     };
     let mut roots = RootCertStore::empty();
-    if has_system_roots(dsn) {
+    if dsn.get("sslrootcert") == Some(SYSTEM_ROOTS) {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     } else if let Some(path) = dsn.file("sslrootcert", ".postgresql/root.crt") {
         verifier.pinned = read_pem(&path, "certificate")?;
@@ -235,11 +191,10 @@ fn verifier(dsn: &Dsn, provider: &Arc<CryptoProvider>) -> Result<Verifier, Strin
     Ok(verifier)
 }
 
-/// The error is a sentence for the user.
+/// Reads the certificates and keys that the DSN names, and makes a connector. The error is a sentence for the user.
 pub fn connector(dsn: &Dsn) -> Result<MakeRustlsConnect, String> {
-    let versions = versions(dsn).map_err(|error| error.to_string())?;
     #[expect(deprecated, reason = "the post-quantum provider would add a large C library to every build")]
-    let builder = ClientConfig::builder_with_protocol_versions(&versions);
+    let builder = ClientConfig::builder_with_protocol_versions(&dsn.tls_versions);
     let verifier = verifier(dsn, builder.crypto_provider())?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let certificate = match dsn.get("sslcertmode") {
