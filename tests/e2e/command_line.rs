@@ -29,12 +29,14 @@ pub fn refusal(command: &mut Command) -> String {
     said
 }
 
+/// Runs a client command that must succeed, and returns its output.
 pub fn printed(rig: &Rig, arguments: &[&str]) -> String {
     let output = rig.agent.cli(arguments);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// Runs `doctor`, and returns whether it succeeded and what it printed.
 pub fn doctor(launch: &Launch) -> (bool, String) {
     let output = launch.subcommand("doctor").output().unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap())
@@ -135,7 +137,7 @@ fn doctor_fires_every_probe_and_names_what_is_off() {
 }
 
 #[test]
-fn doctor_tells_a_frozen_agent_from_one_that_will_not_answer_a_stranger() {
+fn doctor_tells_a_frozen_agent_from_one_that_refuses_another_user() {
     let _turn = crate::turns::together();
     let server = Postgres::start(15, &[]);
     let agent = Launch::new(&server, "").start();
@@ -143,8 +145,8 @@ fn doctor_tells_a_frozen_agent_from_one_that_will_not_answer_a_stranger() {
     let (healthy, report) = doctor(launch);
     assert!(healthy && report.contains("The running agent, version"), "{report}");
 
-    let mut stranger = launch.clone().reachable().subcommand("doctor");
-    let report = String::from_utf8(stranger.uid(61_003).gid(61_003).output().unwrap().stdout).unwrap();
+    let mut other_user = launch.clone().reachable().subcommand("doctor");
+    let report = String::from_utf8(other_user.uid(61_003).gid(61_003).output().unwrap().stdout).unwrap();
     assert!(report.contains("off   not checked: ") && !report.contains("does not answer"), "{report}");
 
     signal(agent.pid(), Signal::SIGSTOP);
@@ -161,7 +163,7 @@ fn a_layout_that_does_not_fit_turns_off_only_what_fails() {
         "/../yagpcc-agent/crates/target/layouts/postgresql-15.toml"
     ))
     .unwrap();
-    for (fact, wrong, gap, level, lacking) in [
+    for (fact, wrong, limitation, level, lacking) in [
         ("\"sizeof(BufferUsage)\" = 144", "112", "buffer counts", "detail", "shared_blks_hit"),
         ("\"ErrorData.sqlerrcode\" = 48", "56", "errors and cancels", "detail", "status"),
         (
@@ -181,7 +183,7 @@ fn a_layout_that_does_not_fit_turns_off_only_what_fails() {
             Rig { agent: Launch::new(&server, "--collector detail").with("--layout", file).start(), server };
         rig.agent.wait_for_first_poll();
         assert!(
-            rig.agent.status().servers[0].gaps.iter().any(|found| found.what.starts_with(gap)),
+            rig.agent.status().servers[0].gaps.iter().any(|found| found.what.starts_with(limitation)),
             "{:?}",
             rig.agent.status()
         );

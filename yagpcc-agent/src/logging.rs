@@ -1,4 +1,4 @@
-//! Where the log goes, and how much is in it.
+//! Sets up the log, and reopens its file when that has been rotated.
 
 use std::{
     fs::File,
@@ -8,31 +8,11 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use clap::{Args, ValueEnum};
 use parking_lot::Mutex;
 use tracing_subscriber::{EnvFilter, fmt::writer::BoxMakeWriter};
 use yagpcc_os::files::open_log;
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Level {
-    Debug,
-    Info,
-    #[value(alias = "warning")]
-    Warn,
-    // Upstream has three levels above this one.
-    #[value(aliases = ["dpanic", "panic", "fatal"])]
-    Error,
-}
-
-#[derive(Args)]
-pub struct LogOptions {
-    /// How much is logged; `debug` adds the probes' own messages
-    #[arg(long, env = "YAGPCC_LOG_LEVEL", default_value = "info", ignore_case = true, value_name = "LEVEL")]
-    log_level: Level,
-    /// Append the log to this file, which SIGHUP reopens [default: standard error]
-    #[arg(long, env = "YAGPCC_LOG_FILE", value_name = "FILE")]
-    log_file: Option<PathBuf>,
-}
+use crate::options::{LogLevel, LogOptions};
 
 /// The file that `--log-file` names.
 pub struct LogFile {
@@ -63,7 +43,7 @@ impl LogFile {
 }
 
 impl Write for &LogFile {
-    /// A line that the file does not take, as on a full disk, goes to standard error.
+    /// Writes a line to the file, or to standard error if that fails, as on a full disk.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let written = self.file.lock().write_all(line);
         if let Err(error) = written {
@@ -78,27 +58,38 @@ impl Write for &LogFile {
     }
 }
 
-/// Only `serve` has options, and logs. `YAGPCC_LOG` takes `tracing` directives, which beat the level.
-pub fn start(options: Option<&LogOptions>) -> Result<Option<Arc<LogFile>>> {
-    let directives = options.map_or("off", |options| match options.log_level {
-        Level::Debug => "warn,yagpcc=debug,aya=off",
-        Level::Info => "warn,yagpcc=info,aya=off",
-        Level::Warn => "warn,yagpcc::audit=info,aya=off",
-        Level::Error => "error,yagpcc::audit=info,aya=off",
-    });
-    let path = options.and_then(|options| options.log_file.clone());
-    let file = path.map(LogFile::open).transpose()?.map(Arc::new);
-    let writer = match &file {
-        Some(file) => BoxMakeWriter::new(Arc::clone(file)),
+/// Starts the log of `serve`, and returns its file if it has one.
+pub fn start(options: &LogOptions) -> Result<Option<Arc<LogFile>>> {
+    // Actions, such as cancelling a query, are logged at every level.
+    let directives = match options.log_level {
+        LogLevel::Debug => "warn,yagpcc=debug,aya=off",
+        LogLevel::Info => "warn,yagpcc=info,aya=off",
+        LogLevel::Warn => "warn,yagpcc::audit=info,aya=off",
+        LogLevel::Error => "error,yagpcc::audit=info,aya=off",
+    };
+    let file = options.log_file.clone().map(LogFile::open).transpose()?.map(Arc::new);
+    install_subscriber(directives, file.clone());
+    Ok(file)
+}
+
+/// Starts the log of any other command, which is empty unless `YAGPCC_LOG` is set.
+pub fn start_quiet() {
+    install_subscriber("off", None);
+}
+
+/// Logs to the file, or else to standard error. The `tracing` directives in `YAGPCC_LOG` replace those given.
+fn install_subscriber(directives: &str, file: Option<Arc<LogFile>>) {
+    let has_colour = file.is_none() && io::stderr().is_terminal();
+    let writer = match file {
+        Some(file) => BoxMakeWriter::new(file),
         None => BoxMakeWriter::new(io::stderr),
     };
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| directives.into()))
         .with_writer(writer)
-        .with_ansi(file.is_none() && io::stderr().is_terminal())
+        .with_ansi(has_colour)
         .with_target(false)
         // It would report a failed write with `eprintln!`, which panics once standard error has lost its reader.
         .log_internal_errors(false)
         .init();
-    Ok(file)
 }

@@ -1,98 +1,84 @@
 //! The `yagpcc` program. `serve` and `doctor` are here; the other commands are in [`yagpcc_cli`].
 
+mod command_line;
 mod config;
 mod doctor;
 mod logging;
-mod self_test;
+mod options;
 mod serve;
 mod signals;
+mod store_sink;
 
 use std::{io, process::ExitCode};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use anyhow::Result;
+use clap::CommandFactory;
+use tokio::runtime::{self, Runtime};
 use yagpcc_cli::{exit, manual};
 use yagpcc_present::text::one_line;
 
-use crate::signals::BlockedSignals;
+use crate::{
+    command_line::{Cli, Invocation, ProgramCommand},
+    signals::BlockedSignals,
+};
 
-/// Shows what every query costs on an unmodified PostgreSQL or Greenplum server
-///
-/// With no command it serves from ./yagpcc.yaml, or from the file that --config names, with the defaults of open-gpdb/yagpcc.
-#[derive(Parser)]
-#[command(name = "yagpcc", version, after_help = exit::CODES)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Watch this host's servers and serve the gRPC API
-    Serve(Box<serve::Options>),
-    /// Check what can be measured on this host, and say how to get the rest
-    Doctor(doctor::Options),
-    #[command(flatten)]
-    Client(yagpcc_cli::Command),
-    /// Print a completion script
-    #[command(after_help = "Example:\n  yagpcc completions bash | sudo tee /etc/bash_completion.d/yagpcc")]
-    Completions {
-        #[arg(ignore_case = true)]
-        shell: clap_complete::Shell,
-    },
-    /// Print the man page
-    #[command(after_help = "Example:\n  yagpcc man | man -l -")]
-    Man,
-}
-
-/// Listing is the only work that can keep a thread busy, and the database needs the CPUs more.
+/// The most threads that run async tasks. Listing is the only work that can keep one busy, and the
+/// database needs the CPUs more.
 const MAX_WORKER_THREADS: usize = 4;
 
 fn main() -> ExitCode {
     let signals = BlockedSignals::block();
     yagpcc_os::heap::limit_heaps();
-    let mut arguments = std::env::args_os().collect();
-    let config = config::complete(&Cli::command(), &mut arguments);
-    let command = Cli::parse_from(arguments).command;
-    let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_WORKER_THREADS));
-    let run = || {
-        let mut log_file = None;
-        if let Command::Serve(options) = &command {
-            log_file = logging::start(Some(&options.log))?;
-            signals.handle(log_file.clone())?;
-        } else {
-            signals.unblock()?;
-            logging::start(None)?;
-        }
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-        let outcome = runtime.block_on(async {
-            match command {
-                Command::Serve(options) => return Box::pin(serve::run(*options, config)).await,
-                Command::Doctor(options) => doctor::run(options, config).await,
-                Command::Client(command) => command.run().await,
-                Command::Completions { shell } => manual::completions(shell, Cli::command()),
-                Command::Man => manual::man(&Cli::command()),
-            }?;
-            Ok(ExitCode::SUCCESS)
-        });
-        // A scan of history that nobody waits for must not hold up the exit.
-        runtime.shutdown_background();
-        if let (Err(error), Some(_)) = (&outcome, log_file) {
-            tracing::error!("exiting: {}", one_line(&error.to_string()));
-        }
-        outcome
-    };
-    match run() {
+    match run(Invocation::parse(), signals) {
         Ok(code) => code,
-        // As when piped into `head`.
-        Err(error)
-            if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("yagpcc: {}", one_line(&error.to_string()));
             exit::code(&error).into()
         }
     }
+}
+
+/// Sets up the log, the signals and the runtime, and runs the command.
+fn run(invocation: Invocation, signals: BlockedSignals) -> Result<ExitCode> {
+    let mut log_file = None;
+    if let ProgramCommand::Serve(options) = &invocation.command {
+        log_file = logging::start(&options.log)?;
+        signals.handle(log_file.clone())?;
+    } else {
+        signals.unblock()?;
+        logging::start_quiet();
+    }
+    let runtime = build_runtime()?;
+    let outcome = runtime.block_on(run_command(invocation));
+    // A scan of history that nobody waits for must not hold up the exit.
+    runtime.shutdown_background();
+    // `main` reports the error on standard error, which whoever reads the log file does not see.
+    if let Err(error) = &outcome
+        && log_file.is_some()
+    {
+        tracing::error!("exiting: {}", one_line(&error.to_string()));
+    }
+    outcome
+}
+
+async fn run_command(Invocation { command, file }: Invocation) -> Result<ExitCode> {
+    match command {
+        ProgramCommand::Serve(options) => return Box::pin(serve::run(*options, file.as_ref())).await,
+        ProgramCommand::Doctor(options) => doctor::run(&options, file.as_ref()).await?,
+        ProgramCommand::Client(command) => command.run().await?,
+        ProgramCommand::Completions { shell } => manual::completions(shell, Cli::command())?,
+        ProgramCommand::Man => manual::man(&Cli::command())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn build_runtime() -> io::Result<Runtime> {
+    let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_WORKER_THREADS));
+    runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
+}
+
+/// Whether the reader of the output has gone, as `head` does once it has enough.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }

@@ -7,7 +7,8 @@ use tokio::signal::unix::{self, SignalKind};
 
 use crate::logging::LogFile;
 
-/// By default each of these kills a process without a word. Rust's runtime ignores SIGPIPE already.
+/// The signals that by default kill a process silently, and that the agent survives.
+/// Rust's runtime ignores SIGPIPE already.
 const STRAY_SIGNALS: [Signal; 7] = [
     Signal::SIGHUP,
     Signal::SIGUSR1,
@@ -19,21 +20,21 @@ const STRAY_SIGNALS: [Signal; 7] = [
     Signal::SIGXFSZ,
 ];
 
-/// The stray signals, while nothing takes them.
+/// The stray signals, from when they are blocked until the command decides what to do with them.
 ///
 /// They are blocked in every thread, and later one thread waits for them. So they interrupt no system
 /// call, and one that arrives before the log is open waits until it is.
 pub struct BlockedSignals(SigSet);
 
 impl BlockedSignals {
-    /// Call it before any thread starts, so that each inherits the mask.
+    /// Blocks the signals. Call it before any thread starts, so that each inherits the mask.
     pub fn block() -> Self {
         let signals = SigSet::from_iter(STRAY_SIGNALS);
         signals.thread_block().expect("it fails only for an unknown operation");
         Self(signals)
     }
 
-    /// Gives them their default actions again. A client command must end when its terminal hangs up.
+    /// Gives the signals their default actions again. A client command must end when its terminal hangs up.
     pub fn unblock(self) -> io::Result<()> {
         Ok(self.0.thread_unblock()?)
     }
@@ -51,11 +52,12 @@ impl BlockedSignals {
                 }
             }
         };
-        thread::Builder::new().name("signals".into()).spawn(wait).map(drop)
+        thread::Builder::new().name("signals".into()).spawn(wait)?;
+        Ok(())
     }
 }
 
-/// SIGTERM and SIGINT.
+/// The signals that ask the agent to stop: SIGTERM and SIGINT.
 pub struct StopSignals {
     terminate: unix::Signal,
     interrupt: unix::Signal,
@@ -69,7 +71,7 @@ impl StopSignals {
         })
     }
 
-    /// Waits for the next one, and logs it.
+    /// Waits for the next signal, and logs it.
     pub async fn next(&mut self) {
         let signal = tokio::select! {
             _ = self.terminate.recv() => Signal::SIGTERM,

@@ -15,13 +15,14 @@ use yagpcc_tests::{Agent, Launch, Postgres, eventually, extension::Process, netw
 use super::KEY;
 use crate::{rig::printed, turns::together};
 
-/// The paths are the test's own, where upstream's defaults would be every test's.
+/// Keys that give the test paths of its own, since all tests would share upstream's default ones.
 const PATHS: &str = "uds_file: frames.sock\nsocket_file: grpc.sock\nlockfile: upstream.lock\n";
 
 fn write(launch: &Launch, name: &str, text: &str) {
     fs::write(launch.home().join(name), text).unwrap();
 }
 
+/// Lists sessions at this address with no token, and returns the client if that is allowed.
 fn list(agent: &Agent, address: &str) -> Result<GetGpInfoClient<Channel>, Code> {
     let channel =
         agent.runtime.block_on(Channel::from_shared(format!("http://{address}")).unwrap().connect());
@@ -53,12 +54,12 @@ fn upstreams_file_serves_with_no_command_and_opens_its_port_only_when_told_to() 
     );
     assert_eq!(log.matches("segment_pull_threads has no effect").count(), 1);
     assert_eq!(
-        ["127.0.0.1:2432", "127.0.0.2:2432"].map(|it| list(&agent, it).unwrap_err()),
+        ["127.0.0.1:2432", "127.0.0.2:2432"].map(|address| list(&agent, address).unwrap_err()),
         [Code::Unauthenticated, Code::Unavailable]
     );
     let client = server.connect();
     let session = eventually("a session, with its row", || {
-        agent.session(client.pid).filter(|it| it.data_quality.as_ref().unwrap().stale.is_empty())
+        agent.session(client.pid).filter(|session| session.data_quality.as_ref().unwrap().stale.is_empty())
     });
     assert_eq!((&*session.cluster_id, &*session.hostname), ("from-file", "from-variable"));
     assert_eq!(
@@ -69,8 +70,10 @@ fn upstreams_file_serves_with_no_command_and_opens_its_port_only_when_told_to() 
     );
     assert!(File::open(launch.home().join("upstream.lock")).unwrap().try_lock().is_err());
 
-    let (mut ping, mut reply) = (TcpStream::connect("[::1]:1435").unwrap(), String::new());
-    ping.write_all(b"GET /ping HTTP/1.0\r\n\r\n").and_then(|()| ping.read_to_string(&mut reply)).unwrap();
+    let mut ping = TcpStream::connect("[::1]:1435").unwrap();
+    ping.write_all(b"GET /ping HTTP/1.0\r\n\r\n").unwrap();
+    let mut reply = String::new();
+    ping.read_to_string(&mut reply).unwrap();
     assert!(reply.contains(" 200 ") && reply.contains("\r\n\r\n0; "), "{reply}");
     let socket =
         tonic::transport::Endpoint::from_shared(format!("unix:{}/grpc.sock", launch.home().display()))

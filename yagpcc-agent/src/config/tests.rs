@@ -1,8 +1,10 @@
-use clap::{CommandFactory, Parser};
+//! What files, good and bad, resolve to.
+
+use clap::{ArgAction, FromArgMatches};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use super::*;
-use crate::Cli;
+use super::{ConfigFile, DefaultsOf, ExplicitValues, file::serve_command};
+use crate::options::ServeOptions;
 
 const MASTER: &str = "\
 role: master
@@ -23,35 +25,74 @@ redact_constants: true
 hidden_users: [a, b]
 ";
 
-fn serve() -> Command {
-    Cli::command().find_subcommand("serve").unwrap().clone()
+fn read_with(bytes: impl AsRef<[u8]>, explicit: &ExplicitValues, defaults: DefaultsOf) -> ConfigFile {
+    let temporary = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&temporary, bytes).unwrap();
+    let mut file = ConfigFile::read(temporary.path(), explicit, defaults);
+    file.path = "f".into();
+    file
 }
 
-fn read_with(bytes: impl AsRef<[u8]>, outside: &[(&str, &str)], is_upstream: bool) -> Config {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    let outside = |long: &str| outside.iter().find(|it| it.0 == long).map(|it| it.1.to_owned());
-    Config { path: "f".into(), ..Config::read(file.path(), &serve(), &outside, is_upstream) }
+fn read(bytes: impl AsRef<[u8]>) -> ConfigFile {
+    read_with(bytes, &ExplicitValues::default(), DefaultsOf::ThisAgent)
 }
 
-fn read(bytes: impl AsRef<[u8]>) -> Config {
-    read_with(bytes, &[], false)
-}
-
+/// What a file sets, written as the flags that would do the same. Its values must parse.
 #[track_caller]
-fn flags(config: &Config) -> Vec<&str> {
-    assert_eq!(config.errors(), [""; 0]);
-    let mut flags: Vec<_> = config.flags.iter().map(|it| &*it.1).collect();
-    Cli::try_parse_from(["yagpcc", "serve"].iter().chain(&flags)).unwrap();
+fn flags(file: &ConfigFile) -> Vec<String> {
+    assert_eq!(file.errors(), [""; 0]);
+    file.serve_options().unwrap();
+    let mut flags = Vec::new();
+    for option in serve_command().get_arguments() {
+        let flag = option.get_long().unwrap();
+        for value in file.by_flag.get(flag).iter().flat_map(|given| &given.values) {
+            let is_switch = matches!(option.get_action(), ArgAction::SetTrue);
+            flags.push(if is_switch { format!("--{flag}") } else { format!("--{flag}={value}") });
+        }
+    }
     flags.sort_unstable();
     flags
 }
 
+/// The options that a command line and a file give together.
+fn resolve(arguments: &str, text: &str) -> Result<ServeOptions, clap::Error> {
+    let matches = serve_command().ignore_errors(true).get_matches_from(arguments.split(' '));
+    let file = read_with(text, &ExplicitValues::of(&serve_command(), &matches), DefaultsOf::ThisAgent);
+    assert_eq!(file.errors(), [""; 0]);
+    let matches = file.set_defaults(serve_command()).try_get_matches_from(arguments.split(' '))?;
+    ServeOptions::from_arg_matches(&matches)
+}
+
 #[test]
-fn upstreams_keys_and_ours_become_flags() {
-    let config = read(MASTER);
+fn a_flag_overrides_a_key_and_a_key_the_default() {
+    let text = "cluster_id: file\nhidden_users: [a, 'b,c']\nredact_constants: yes\nplan_after: off";
+    let options = resolve("serve", text).unwrap();
+    assert_eq!(options.replies.cluster_id, "file");
+    assert_eq!(options.replies.hidden_users, ["a", "b", "c"]);
+    assert!(options.capture.redact_constants);
+    assert_eq!(options.capture.plan_after, None);
+    assert_eq!(options.cluster.host_group, "default");
+
+    let options = resolve("serve --cluster-id flag --hidden-users d", text).unwrap();
+    assert_eq!(options.replies.cluster_id, "flag");
+    assert_eq!(options.replies.hidden_users, ["d"]);
+}
+
+#[test]
+fn a_certificate_and_its_key_may_come_one_from_a_flag_and_one_from_the_file() {
+    for (arguments, text) in [("serve --tls-cert a", "tls_key: b"), ("serve --tls-key b", "tls_cert: a")] {
+        let options = resolve(arguments, text).unwrap();
+        assert_eq!(options.security.tls().identity, Some(("a".into(), "b".into())));
+    }
+    assert!(resolve("serve --tls-cert a", "tls_key: ''").is_err());
+    assert!(resolve("serve --cluster-tls-cert a", "tls_cert: a\ntls_key: b").is_err());
+}
+
+#[test]
+fn upstreams_keys_and_ours_set_options() {
+    let file = read(MASTER);
     assert_eq!(
-        flags(&config),
+        flags(&file),
         [
             "--archive-max-size=1024",
             "--archive-min-duration=1500ms",
@@ -68,7 +109,7 @@ fn upstreams_keys_and_ours_become_flags() {
             "--role=master",
         ]
     );
-    let warnings = config.warnings();
+    let warnings = file.warnings();
     assert!(
         warnings.len() == 2 && warnings[0].contains("line 2") && warnings[0].contains("`insecure: true`"),
         "{warnings:?}"
@@ -143,7 +184,11 @@ fn what_is_no_configuration_is_refused() {
 
 #[test]
 fn started_as_upstream_it_has_upstreams_defaults_and_opens_only_what_it_is_told_to() {
-    let segment = |text: &str, outside: &[_]| flags(&read_with(text, outside, true)).join(" ");
+    let segment = |text: &str, explicit: &[(&str, &str)]| {
+        let explicit =
+            ExplicitValues(explicit.iter().map(|&(flag, value)| (flag.into(), value.into())).collect());
+        flags(&read_with(text, &explicit, DefaultsOf::Upstream)).join(" ")
+    };
     assert_eq!(
         segment("", &[]),
         "--extension-socket=/tmp/yagpcc_agent_uds.sock --hidden-users=gpadmin,repl,monitor --listen=127.0.0.1:1432 --ping=[::1]:1435 \
@@ -156,7 +201,8 @@ fn started_as_upstream_it_has_upstreams_defaults_and_opens_only_what_it_is_told_
         ),
         "--listen=off"
     );
-    let open = format!("--listen={}", upstream::every_interface(1432));
+    let has_ipv6 = std::path::Path::new("/proc/net/if_inet6").exists();
+    let open = format!("--listen={}:1432", if has_ipv6 { "[::]" } else { "0.0.0.0" });
     assert!(
         segment("insecure: on", &[]).contains(&open) && segment("", &[("insecure", "true")]).contains(&open)
     );
@@ -167,28 +213,18 @@ fn started_as_upstream_it_has_upstreams_defaults_and_opens_only_what_it_is_told_
     assert!(segment(writers, &[]).contains("--archive-queries=b --archive-segments=segments.json"));
 }
 
-#[test]
-fn the_manual_has_every_key_of_upstreams() {
-    let manual =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/migrating.md")).unwrap();
-    let keys = upstream::TRANSLATED.map(|it| it.0).into_iter().chain(upstream::CONNECTION.map(|it| it.0));
-    for key in keys.chain(upstream::idle().map(|it| it.0)) {
-        assert!(manual.contains(&format!("{}`", key.rsplit('.').next().unwrap())), "{key}");
-    }
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), failure_persistence: None, cases: 64, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_mangled_file_gives_errors_or_flags_that_parse(cuts in vec((0..MASTER.len(), 0..9_usize, "[ \n:&*\\[{'\"#a-]{0,3}"), 1..4)) {
+    fn a_mangled_file_gives_errors_or_values_that_parse(cuts in vec((0..MASTER.len(), 0..9_usize, "[ \n:&*\\[{'\"#a-]{0,3}"), 1..4)) {
         let mut text = MASTER.to_owned();
         for (at, length, insert) in cuts {
             text.replace_range(at.min(text.len())..(at + length).min(text.len()), &insert);
         }
-        let config = read(text);
-        if config.errors.is_empty() {
-            flags(&config);
+        let file = read(text);
+        if file.errors().is_empty() {
+            flags(&file);
         }
     }
 }

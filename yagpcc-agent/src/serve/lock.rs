@@ -2,6 +2,7 @@
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
+    io,
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::Path,
     thread,
@@ -11,37 +12,45 @@ use std::{
 use anyhow::{Result, anyhow, bail};
 use procfs::process::{Process, StatFlags};
 
-/// An agent that has been killed keeps its files until the kernel has detached its probes, which can take seconds.
-const EXITS_WITHIN: Duration = Duration::from_mins(1);
-const RETRY_EVERY: Duration = Duration::from_millis(20);
+/// How long to wait for the lock of an agent that is exiting.
+///
+/// One that has been killed keeps its files until the kernel has detached its probes, which can take seconds.
+const MAX_EXIT_WAIT: Duration = Duration::from_mins(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// SIGKILL's bit in a mask of pending signals.
+const SIGKILL_MASK: u64 = 1 << (libc::SIGKILL - 1);
 
 /// Whether the process that holds the lock is on its way out.
 fn is_holder_exiting(lock: &File) -> bool {
-    let (Ok(metadata), Ok(locks)) = (lock.metadata(), procfs::locks()) else { return false };
-    let Some(holder) = locks.iter().find(|held| held.inode == metadata.ino()) else { return false };
-    let Some(Ok(holder)) = holder.pid.map(Process::new) else { return false };
-    let is_killed =
-        holder.status().is_ok_and(|status| (status.sigpnd | status.shdpnd) >> (libc::SIGKILL - 1) & 1 != 0);
+    let Some(holder) = holder_of(lock) else { return false };
+    let is_killed = holder.status().is_ok_and(|status| (status.sigpnd | status.shdpnd) & SIGKILL_MASK != 0);
     is_killed || holder.stat().is_ok_and(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
 }
 
-/// The lock lasts as long as the returned file is open.
-pub fn lock_state_directory(path: &Path) -> Result<File> {
+fn holder_of(lock: &File) -> Option<Process> {
+    let inode = lock.metadata().ok()?.ino();
+    let held = procfs::locks().ok()?.into_iter().find(|held| held.inode == inode)?;
+    Process::new(held.pid?).ok()
+}
+
+/// Opens the lock's file, and makes the directory if there is none.
+fn open_lock_file(directory: &Path) -> io::Result<File> {
     // Others may enter, to reach the socket, but not list it.
-    let lock = DirBuilder::new()
-        .recursive(true)
-        .mode(0o711)
-        .create(path)
-        .and_then(|()| File::options().create(true).append(true).mode(0o600).open(path.join("yagpcc.lock")))
-        .map_err(|error| {
-            anyhow!("cannot use {}: {error}; run as root, or pass another --state-dir", path.display())
-        })?;
+    DirBuilder::new().recursive(true).mode(0o711).create(directory)?;
+    File::options().create(true).append(true).mode(0o600).open(directory.join("yagpcc.lock"))
+}
+
+/// Locks the directory for as long as the returned file is open.
+pub fn lock_state_directory(path: &Path) -> Result<File> {
+    let lock = open_lock_file(path).map_err(|error| {
+        anyhow!("cannot use {}: {error}; run as root, or pass another --state-dir", path.display())
+    })?;
     let began = Instant::now();
     while matches!(lock.try_lock(), Err(TryLockError::WouldBlock))
-        && began.elapsed() < EXITS_WITHIN
+        && began.elapsed() < MAX_EXIT_WAIT
         && is_holder_exiting(&lock)
     {
-        thread::sleep(RETRY_EVERY);
+        thread::sleep(RETRY_INTERVAL);
     }
     match lock.try_lock() {
         Ok(()) => Ok(lock),

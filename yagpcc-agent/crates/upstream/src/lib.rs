@@ -1,3 +1,4 @@
 //! What only a replacement for the agent of open-gpdb/yagpcc ("upstream") needs.
 
 pub mod archive;
+pub mod config_keys;
