@@ -170,3 +170,17 @@ fn a_bad_file_starts_nothing_and_both_commands_list_its_errors() {
     .unwrap();
     assert!(run(&[]).contains("every user can change it") && !launch.state().exists());
 }
+
+#[test]
+fn a_bad_variable_is_refused_even_if_the_file_has_its_key() {
+    let _turn = together();
+    let launch = Launch::watching([], "");
+    write(&launch, "ours.yaml", "collector: procfs\ninsecure: true\n");
+    for (variable, flag) in [("YAGPCC_COLLECTOR", "--collector"), ("YAGPCC_INSECURE", "--insecure")] {
+        let mut serve = launch.command();
+        // The missing directory stops an agent that gets past the variable.
+        serve.args(["serve", "--config", "ours.yaml", "--data-dir", "absent"]).env(variable, "flase");
+        let said = printed(&serve.output().unwrap()).unwrap_err();
+        assert!(said.contains(&format!("invalid value 'flase' for '{flag}")), "{said}");
+    }
+}

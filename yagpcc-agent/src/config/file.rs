@@ -76,7 +76,7 @@ impl ConfigFile {
         }
         // clap wants defaults that live as long as the program. The file is read once, and is small.
         let defaults = values.iter().map(|value| &*value.clone().leak());
-        option.default_values(defaults).env(Resettable::Reset)
+        option.default_values(defaults)
     }
 
     fn values(&self, flag: &str) -> &[String] {
@@ -85,7 +85,11 @@ impl ConfigFile {
 
     /// The options of `serve` as this file sets them, with no flags. `doctor` validates these.
     pub fn serve_options(&self) -> Result<ServeOptions, clap::Error> {
-        let serve = self.set_defaults(serve_command());
+        // It is the file that is being checked, so no variable may hide one of its values.
+        let serve = self.set_defaults(serve_command()).mut_args(|option| {
+            let is_in_file = !self.values(option.get_long().unwrap_or_default()).is_empty();
+            if is_in_file { option.env(Resettable::Reset) } else { option }
+        });
         ServeOptions::from_arg_matches(&serve.try_get_matches_from(["serve"])?)
     }
 }
