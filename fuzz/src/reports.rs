@@ -37,7 +37,7 @@ fn store_and_read(report: impl FnOnce(Sink)) {
         let Breakdown { parts, rest } = Breakdown::new(&total, total[Metric::Elapsed]);
         assert_eq!(parts.iter().sum::<u64>() + rest, total[Metric::Elapsed]);
         let mut cpu = 0_u64;
-        statement.for_each_segment(|_, shares| {
+        statement.processes().for_each_segment(|_, shares| {
             cpu = shares.iter().fold(cpu, |sum, share| sum.wrapping_add(share.metrics[Metric::Cpu]));
         });
         assert_eq!(cpu, total[Metric::Cpu]);

@@ -7,7 +7,6 @@ mod logging;
 mod options;
 mod serve;
 mod signals;
-mod store_sink;
 
 use std::{io, process::ExitCode};
 

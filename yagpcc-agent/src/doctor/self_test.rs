@@ -1,17 +1,14 @@
 //! Attaches the probes for a moment, and gives each of them a reason to fire.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
-use parking_lot::RwLock;
 use yagpcc_catalog::{Connector, LoggedPolls, Purpose};
 use yagpcc_collector::{Bounds, Collector, CollectorSettings, ebpf::Kernel};
 use yagpcc_model::{CollectorStatus, Metric, ServerInfo};
 use yagpcc_pgconn::{Dsn, describe};
-use yagpcc_store::Store;
+use yagpcc_store::{SharedStore, Store};
 use yagpcc_target::Postmaster;
-
-use crate::store_sink::into_store;
 
 /// The comment that each test statement begins with, by which it is found in the store.
 const MARKER: &str = "/* yagpcc doctor */";
@@ -90,8 +87,8 @@ impl TestedServer {
 impl SelfTest {
     pub async fn run(bounds: &Bounds, settings: CollectorSettings, dsn: Option<&Dsn>) -> Result<Self> {
         // With no threshold, every statement is kept with its text.
-        let store = Arc::new(RwLock::new(Store::new(Duration::ZERO)));
-        let collector = Collector::start_within(bounds.clone(), settings, into_store(&store))?;
+        let store = SharedStore::new(Duration::ZERO);
+        let collector = Collector::start_within(bounds.clone(), settings, store.sink())?;
         let running = collector.handle.servers.borrow().clone();
         let mut servers = Vec::new();
         for info in running {
@@ -107,7 +104,7 @@ impl SelfTest {
         for server in &mut servers {
             server.was_captured = has_test_statement(&store, &server.info);
         }
-        Ok(Self { kernel: collector.kernel, status: store.collector.clone(), servers })
+        Ok(Self { kernel: collector.kernel, status: store.servers().collector().clone(), servers })
     }
 
     /// Whether a Greenplum coordinator has sent the test statements to its segments.

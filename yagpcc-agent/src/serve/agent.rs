@@ -9,6 +9,7 @@ use yagpcc_api::{Api, JoinListener, Listeners};
 use yagpcc_collector::Collector;
 use yagpcc_os::heap::release_freed_memory;
 use yagpcc_pgconn::Dsn;
+use yagpcc_upstream::pull::HostServices;
 
 use super::{
     archive::CloseArchive,
@@ -38,6 +39,8 @@ pub struct Endpoints {
     pub console: ConsoleEndpoint,
     /// Where other agents join, on a master that accepts them.
     pub join_listener: Option<Box<JoinListener>>,
+    /// Upstream's services, which the API's listeners serve too.
+    pub host_services: Arc<HostServices>,
     /// Serves the ports that upstream's agent has.
     pub upstream: Pin<Box<dyn Future<Output = Result<()>>>>,
 }
@@ -51,12 +54,13 @@ impl RunningAgent {
         suspend_signals: unix::Signal,
     ) -> Result<StoppedBy> {
         let api = &self.api;
+        let serve_api = endpoints.api.serve(Arc::clone(api), |routes| endpoints.host_services.add_to(routes));
         tokio::select! {
             stopped_by = cluster::run_until_stopped(api, endpoints.join_listener, stop_signals) => stopped_by,
             never = trim_heaps() => match never {},
             served = endpoints.upstream => Err(stopped_serving("upstream's ports", served.err())),
             served = endpoints.console.serve(Arc::clone(api)) => Err(stopped_serving("the console", served.err())),
-            served = endpoints.api.serve(Arc::clone(api)) => Err(stopped_serving("the API", served.err())),
+            served = serve_api => Err(stopped_serving("the API", served.err())),
             () = self.follow_servers(suspend_signals) => {
                 Err(anyhow!("the collector has stopped, which is a bug; please report the lines above"))
             }

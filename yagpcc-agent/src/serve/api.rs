@@ -3,13 +3,13 @@
 use std::{os::unix::net::UnixListener, sync::Arc};
 
 use anyhow::Result;
-use parking_lot::{Mutex, RwLock};
-use yagpcc_api::{AgentIdentity, Api, ConsoleUrl, Health, Links, Listeners, PageKey, Tokens};
+use yagpcc_api::{AccessControl, Api, ConsoleUrl, Counters, Health, Listeners, PageKey, Tokens};
 use yagpcc_catalog::Catalog;
-use yagpcc_cluster::{ClusterNode, Records};
+use yagpcc_cluster::ClusterNode;
 use yagpcc_collector::CollectorHandle;
 use yagpcc_history::History;
-use yagpcc_store::Store;
+use yagpcc_model::AgentIdentity;
+use yagpcc_store::SharedStore;
 
 use crate::config::Config;
 
@@ -23,32 +23,31 @@ pub fn bind(config: &Config, extra_socket: Option<UnixListener>) -> Result<Liste
 
 /// The parts of the agent that the API answers from.
 pub struct ApiParts {
-    pub store: Arc<RwLock<Store>>,
+    pub store: SharedStore,
     pub collector: CollectorHandle,
     pub node: ClusterNode,
     pub history: Arc<History>,
-    pub records: Arc<Mutex<Records>>,
+    pub counters: Counters,
     pub tokens: Option<Tokens>,
     pub console_url: ConsoleUrl,
 }
 
+pub fn identity(config: &Config) -> AgentIdentity {
+    AgentIdentity { cluster_id: config.replies.cluster_id.clone(), hostname: config.hostname.clone() }
+}
+
 pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
     Ok(Arc::new(Api {
-        store: Arc::clone(&parts.store),
+        store: parts.store.clone(),
         collector: parts.collector,
         catalog: Arc::new(Catalog::default()),
         node: parts.node,
         history: parts.history,
-        records: parts.records,
-        max_message_bytes: config.upstream.max_message_bytes(),
-        identity: AgentIdentity {
-            cluster_id: config.replies.cluster_id.clone(),
-            hostname: config.hostname.clone(),
-        },
+        counters: parts.counters,
+        identity: identity(config),
         hidden_users: config.replies.hidden_users.clone(),
-        tokens: parts.tokens,
         page_key: PageKey::generate()?,
-        links: Links::new(parts.console_url),
+        access: AccessControl::new(parts.tokens, parts.console_url, parts.store.clone()),
         health: Health::start(parts.store),
     }))
 }

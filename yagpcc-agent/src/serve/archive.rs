@@ -1,19 +1,19 @@
 //! Wiring of the archive files, which only a master writes.
 
-use std::{io, path::Path, pin::Pin, sync::Arc};
+use std::{io, path::Path, pin::Pin};
 
 use anyhow::{Result, anyhow};
-use yagpcc_api::Api;
-use yagpcc_store::{Archive, ArchiveRules};
-use yagpcc_upstream::archive::{Files, Rotating};
+use yagpcc_store::SharedStore;
+use yagpcc_upstream::archive::{ArchiveFiles, ArchiveRules, ArchiveSource, Rotating};
 
+use super::api;
 use crate::config::Config;
 
 /// A future that has the archive's thread write what is left, and waits for that.
 pub type CloseArchive = Pin<Box<dyn Future<Output = ()>>>;
 
 /// Opens the files, if any is to be written.
-pub fn open(config: &Config) -> Result<Option<Files>> {
+pub fn open(config: &Config) -> Result<Option<ArchiveFiles>> {
     let options = &config.archive;
     if !config.is_master() || options.paths().next().is_none() {
         return Ok(None);
@@ -22,7 +22,7 @@ pub fn open(config: &Config) -> Result<Option<Files>> {
         Rotating::create(path.into(), options.archive_max_size.as_u64())
             .map_err(|error| anyhow!("cannot write the archive file {}: {error}", path.display()))
     };
-    Ok(Some(Files {
+    Ok(Some(ArchiveFiles {
         queries: options.archive_queries.as_deref().map(create).transpose()?,
         segments: options.archive_segments.as_deref().map(create).transpose()?,
         sessions: options.archive_sessions.as_deref().map(create).transpose()?,
@@ -30,22 +30,23 @@ pub fn open(config: &Config) -> Result<Option<Files>> {
     }))
 }
 
-/// The queue in which the store leaves statements for the archive, if statements are archived.
-pub fn queue(config: &Config) -> Option<Archive> {
+/// The rules for statements, unless only sessions are archived.
+fn rules(config: &Config) -> Option<ArchiveRules> {
     let options = &config.archive;
-    let has_statements = options.archive_queries.is_some() || options.archive_segments.is_some();
-    if !config.is_master() || !has_statements {
+    if options.archive_queries.is_none() && options.archive_segments.is_none() {
         return None;
     }
-    Some(Archive::new(ArchiveRules {
+    Some(ArchiveRules {
         min_duration: options.archive_min_duration,
         window: options.archive_window,
         delay: options.archive_delay,
         shapes_per_user: options.archive_shapes_per_user,
-    }))
+    })
 }
 
-/// Starts the thread that writes the files.
-pub fn start(files: Files, api: &Arc<Api>) -> io::Result<CloseArchive> {
-    Ok(Box::pin(files.start(Arc::clone(api))?))
+/// Subscribes to the store, and starts the thread that writes the files.
+pub fn start(config: &Config, files: ArchiveFiles, store: &SharedStore) -> io::Result<CloseArchive> {
+    let hidden_users = config.replies.hidden_users.clone();
+    let source = ArchiveSource::new(store.clone(), rules(config), api::identity(config), hidden_users);
+    Ok(Box::pin(files.start(source)?))
 }

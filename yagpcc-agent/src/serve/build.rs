@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use parking_lot::RwLock;
-use yagpcc_api::{Api, ConsoleUrl, Listeners, Tokens};
-use yagpcc_cluster::{Records, with_records};
+use yagpcc_api::{Api, ConsoleUrl, Counters, Listeners, Tokens};
 use yagpcc_collector::Collector;
 use yagpcc_history::History;
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 use yagpcc_target::Search;
-use yagpcc_upstream::archive::Files;
+use yagpcc_upstream::{
+    archive::ArchiveFiles,
+    pull::{HostServices, PullRecords, with_records},
+};
 
 use super::{
     agent::{Endpoints, RunningAgent},
@@ -26,7 +27,7 @@ use super::{
     lock::lock_state_directory,
     upstream::{self, UpstreamListeners},
 };
-use crate::{config::Config, options::FirstOwners, store_sink::into_store};
+use crate::{config::Config, options::FirstOwners};
 
 /// What is opened before anything attaches.
 struct OpenedResources {
@@ -34,7 +35,7 @@ struct OpenedResources {
     role: PreparedRole,
     upstream: UpstreamListeners,
     api: Listeners,
-    archive: Option<Files>,
+    archive: Option<ArchiveFiles>,
     console: ConsoleEndpoint,
 }
 
@@ -61,12 +62,18 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
     let opened = OpenedResources::open(config)?;
 
     let tuning = StartupTuning::load(config)?;
-    let mut store = Store::new(tuning.effective.min_precise);
-    store.archive = archive::queue(config);
-    let store = Arc::new(RwLock::new(store));
-    let records = Arc::new(Records::new(upstream::max_records(config)).into());
-    let history = Arc::new(History::start(history_settings, &store)?);
-    let sink = with_records(&records, opened.role.sink(into_store(&store)));
+    let store = SharedStore::new(tuning.effective.min_precise);
+    // The subscribers come before the collector, so that they miss no statement.
+    let counters = Counters::default();
+    store.subscribe(counters.subscriber());
+    let history = Arc::new(History::start(history_settings, Arc::new(store.clone()))?);
+    if let Some(subscriber) = history.subscriber() {
+        store.subscribe(subscriber);
+    }
+    let close_archive = opened.archive.map(|files| archive::start(config, files, &store)).transpose()?;
+
+    let records = Arc::new(PullRecords::new(upstream::max_records(config)).into());
+    let sink = with_records(&records, opened.role.sink(store.sink()));
     let collector = Collector::start_within(bounds, tuning.collector_settings(config), sink)?;
 
     let tuner = tuning.into_tuner(config, &store, &collector.handle);
@@ -76,15 +83,20 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         collector: collector.handle.clone(),
         node,
         history,
-        records,
+        counters,
         tokens: opened.tokens,
         console_url: opened.console.url.clone(),
     };
     let api = api::build(config, parts)?;
-    let upstream = Box::pin(opened.upstream.start(&collector.handle, Arc::clone(&api))?);
-    let close_archive = opened.archive.map(|files| archive::start(files, &api)).transpose()?;
+    let host_services = Arc::new(HostServices {
+        collector: collector.handle.clone(),
+        records,
+        max_message_bytes: config.upstream.max_message_bytes(),
+    });
+    let upstream = Box::pin(opened.upstream.start(Arc::clone(&host_services), Arc::clone(&api.health))?);
 
-    let endpoints = Endpoints { api: opened.api, console: opened.console, join_listener, upstream };
+    let endpoints =
+        Endpoints { api: opened.api, console: opened.console, join_listener, host_services, upstream };
     announce(config, &api, &endpoints);
     let socket = endpoints.api.socket.clone();
     Ok((RunningAgent { api, dsn, close_archive, socket, collector, state_lock }, endpoints))
@@ -99,12 +111,13 @@ fn raise_open_file_limit() -> nix::Result<()> {
 /// Logs what the agent has found and where it listens. The last line says that it has started.
 fn announce(config: &Config, api: &Api, endpoints: &Endpoints) {
     let store = api.store.read();
-    if store.servers.is_empty() && !store.collector.has_standby() {
+    let servers = store.servers();
+    if servers.is_empty() && !servers.collector().has_standby() {
         tracing::warn!(
             "no running PostgreSQL or Greenplum server found; waiting for one to start (if one is up, check --data-dir)"
         );
     }
-    if !config.is_master() && store.servers.iter().any(|server| server.info.takes_clients()) {
+    if !config.is_master() && servers.iter().any(|server| server.info.takes_clients()) {
         tracing::warn!(
             "a segment's agent reports only segments' work; the agent beside the coordinator must be the master"
         );
@@ -122,5 +135,5 @@ fn announce(config: &Config, api: &Api, endpoints: &Endpoints) {
     }
     let tcp = endpoints.api.address.map(|address| format!("{address} and ")).unwrap_or_default();
     let socket = endpoints.api.socket.display();
-    tracing::info!("collecting at {}; listening on {tcp}{socket}", store.level().name());
+    tracing::info!("collecting at {}; listening on {tcp}{socket}", servers.level().name());
 }

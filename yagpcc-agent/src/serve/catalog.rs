@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use yagpcc_api::Api;
 use yagpcc_catalog::{ConnectError, Connector, Purpose};
-use yagpcc_model::SegmentKey;
+use yagpcc_model::{LiveState, Report, SegmentKey};
 use yagpcc_pgconn::Dsn;
 use yagpcc_target::{Postmaster, Search};
 
@@ -43,10 +43,16 @@ async fn check_dsn(dsn: &Dsn, running: Vec<Postmaster>) -> Result<()> {
 /// Keeps the catalog connected to the servers that the collector finds. Ends only if the collector does.
 pub async fn follow(api: &Api, dsn: Option<Dsn>) {
     let collector = api.collector.clone();
-    let forward = Arc::new(move |report| collector.forward(report));
-    let store = Arc::clone(&api.store);
+    let store = api.store.clone();
+    let forward = Arc::new(move |report| match report {
+        // The poll of sessions is the collector's input: it finds sessions and statements in it, and the store
+        // must have those first. A failure of that poll must not overtake its last result.
+        Report::Activity(_) | Report::ConnectionLost(..) => collector.forward(report),
+        _ => store.apply(report),
+    });
+    let store = api.store.clone();
     let waits_on_segments = Arc::new(move |pid| store.read().waits_on_segments(pid));
-    let store = Arc::clone(&api.store);
-    let claim_backend = Arc::new(move |pid, started| store.write().claim_backend(pid, started));
+    let store = api.store.clone();
+    let claim_backend = Arc::new(move |pid, started| store.claim_backend(pid, started));
     api.catalog.follow(dsn, api.collector.servers.clone(), forward, waits_on_segments, claim_backend).await;
 }

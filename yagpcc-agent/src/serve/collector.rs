@@ -1,12 +1,9 @@
 //! Wiring of the collector, whose settings come from the options and from `yagpcc cluster set`.
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use parking_lot::RwLock;
 use yagpcc_cluster::{Overrides, Tuner, Tuning};
 use yagpcc_collector::{CollectorHandle, CollectorSettings};
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 use yagpcc_tracker::output::UnfinishedWork;
 
 use crate::{config::Config, options::Role};
@@ -54,17 +51,12 @@ impl StartupTuning {
     }
 
     /// Makes the tuner, which applies later overrides to the running collector and store.
-    pub fn into_tuner(
-        self,
-        config: &Config,
-        store: &Arc<RwLock<Store>>,
-        collector: &CollectorHandle,
-    ) -> Tuner {
+    pub fn into_tuner(self, config: &Config, store: &SharedStore, collector: &CollectorHandle) -> Tuner {
         Tuner {
             own: self.configured,
             group: config.cluster.host_group.clone(),
             state_directory: config.state_directory.clone(),
-            store: Arc::clone(store),
+            store: store.clone(),
             collector: collector.clone(),
             in_force: self.overrides.into(),
         }

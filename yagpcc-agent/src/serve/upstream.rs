@@ -3,10 +3,14 @@
 use std::{collections::BTreeSet, fs::File, io, os::unix::net::UnixListener, path::Path, sync::Arc};
 
 use anyhow::{Result, anyhow};
-use yagpcc_api::{Api, PingListener, PullListener};
-use yagpcc_collector::{CollectorHandle, extension};
+use yagpcc_api::Health;
+use yagpcc_collector::extension;
 use yagpcc_model::ServerInfo;
 use yagpcc_os::files::{SocketFile, open_log};
+use yagpcc_upstream::{
+    ping::PingListener,
+    pull::{HostServices, PullListener},
+};
 
 use crate::config::Config;
 
@@ -73,13 +77,14 @@ impl UpstreamListeners {
     /// Starts receiving the extension's frames. The future serves the ports, and ends only if that fails.
     pub fn start(
         self,
-        collector: &CollectorHandle,
-        api: Arc<Api>,
+        services: Arc<HostServices>,
+        health: Arc<Health>,
     ) -> io::Result<impl Future<Output = Result<()>> + use<>> {
+        let collector = &services.collector;
         let mut servers = collector.servers.clone();
         let mut has_owner = give_to_owner(&self.socket_files, &servers.borrow_and_update());
         if let Some(socket) = self.extension_socket {
-            extension::listen(socket, Arc::clone(&collector.extension), api.max_message_bytes)?;
+            extension::listen(socket, Arc::clone(&collector.extension), services.max_message_bytes)?;
         }
         Ok(async move {
             // Locals are dropped in reverse, so the lock outlasts the sockets' files.
@@ -87,11 +92,11 @@ impl UpstreamListeners {
             let socket_files = self.socket_files;
             let serve_pull = async {
                 let Some(pull) = self.pull else { return Ok(()) };
-                pull.serve(Arc::clone(&api)).await
+                pull.serve(services).await
             };
             let serve_ping = async {
                 let Some(ping) = self.ping else { return Ok(()) };
-                ping.serve(Arc::clone(&api.health)).await
+                ping.serve(health).await
             };
             let await_owner = async {
                 while !has_owner && servers.changed().await.is_ok() {

@@ -5,16 +5,16 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use yagpcc_api::{AgentIdentity, Api, Health, Links, Listeners, PageKey};
+use yagpcc_api::{AccessControl, Api, ConsoleUrl, Counters, Health, Listeners, PageKey};
 use yagpcc_cluster::{ClusterNode, Master, MemberIdentity, Overrides, Tuner, Tuning};
 use yagpcc_collector::{Collector, CollectorSettings, RequestedLevel};
 use yagpcc_history as history;
 use yagpcc_model::{
-    Activity, ActivitySnapshot, Login, Metric, MetricSet, Metrics, Owner, Quality, Report, SessionKey,
-    SessionUsage, Statement, StatementStatus, Timestamp, sql::Analyzer,
+    Activity, ActivitySnapshot, AgentIdentity, Login, Metric, MetricSet, Metrics, Owner, Quality, Report,
+    SessionKey, SessionUsage, Statement, StatementStatus, Timestamp, sql::Analyzer,
 };
 use yagpcc_net::TlsFiles;
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 use yagpcc_target::Layouts;
 
 pub struct Server {
@@ -22,8 +22,11 @@ pub struct Server {
     _running: (Runtime, Collector, TempDir),
 }
 
-fn store(sessions: i32) -> Store {
-    let (mut store, mut analyzer, now) = (Store::new(Duration::ZERO), Analyzer::new(false), Timestamp::now());
+/// A store with that many idle sessions, each of which has run one statement.
+fn store(sessions: i32) -> SharedStore {
+    let store = SharedStore::new(Duration::ZERO);
+    let mut analyzer = Analyzer::new(false);
+    let now = Timestamp::now();
     let quality =
         Quality { missing: MetricSet::PLAN_NODE, sampled: MetricSet::CPU_SPLIT, ..Quality::default() };
     let mut rows = Vec::new();
@@ -39,7 +42,9 @@ fn store(sessions: i32) -> Store {
             ..Login::default()
         };
         let mut metrics = Metrics::default();
-        MetricSet::COUNTERS.iter().for_each(|metric| metrics[metric] = 1000);
+        for metric in MetricSet::COUNTERS.iter() {
+            metrics[metric] = 1000;
+        }
         metrics[Metric::Cpu] = u64::from(id.cast_unsigned().wrapping_mul(2_654_435_761));
         let statement = Statement {
             key: session.query(1),
@@ -88,7 +93,8 @@ fn store(sessions: i32) -> Store {
 
 impl Server {
     pub fn start(sessions: i32) -> Result<Self> {
-        let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
+        let runtime = Runtime::new()?;
+        let directory = tempfile::tempdir()?;
         // The API wants a collector. This one watches a directory with no server in it.
         let settings = CollectorSettings::new(
             RequestedLevel::Procfs,
@@ -96,16 +102,16 @@ impl Server {
             Layouts::load(&[])?,
         );
         let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
-        let store = Arc::new(store(sessions).into());
+        let store = store(sessions);
         let tuner = Tuner {
             own: Tuning { requested_level: RequestedLevel::Procfs, budget: 0.0, min_precise: Duration::ZERO },
             group: String::new(),
             state_directory: directory.path().into(),
-            store: Arc::clone(&store),
+            store: store.clone(),
             collector: collector.handle.clone(),
             in_force: Overrides::default().into(),
         };
-        let keeping = history::HistorySettings {
+        let history_settings = history::HistorySettings {
             location: history::Location::Off,
             retention: Duration::MAX,
             max_bytes: 0,
@@ -114,28 +120,29 @@ impl Server {
             hostname: String::new(),
         };
         let api = Api {
-            health: runtime.block_on(async { Health::start(Arc::clone(&store)) }),
-            history: Arc::new(runtime.block_on(async { history::History::start(keeping, &store) })?),
+            health: runtime.block_on(async { Health::start(store.clone()) }),
+            history: Arc::new(
+                runtime
+                    .block_on(async { history::History::start(history_settings, Arc::new(store.clone())) })?,
+            ),
             node: ClusterNode::Master(Master::start(
                 MemberIdentity { host: "made-up".into(), group: String::new() },
                 tuner,
             )?),
+            access: AccessControl::new(None, ConsoleUrl::TurnedOff, store.clone()),
             store,
             collector: collector.handle.clone(),
             catalog: Arc::default(),
-            records: Arc::default(),
-            max_message_bytes: 0,
+            counters: Counters::default(),
             identity: AgentIdentity::default(),
             hidden_users: Vec::new(),
-            tokens: None,
-            links: Links::default(),
             page_key: PageKey::generate()?,
         };
         let listeners = runtime.block_on(async {
             Listeners::bind(Some(([127, 0, 0, 1], 0).into()), &TlsFiles::default(), true, directory.path())
         })?;
         let address = listeners.address.context("it listens on TCP")?.to_string();
-        runtime.spawn(listeners.serve(Arc::new(api)));
+        runtime.spawn(listeners.serve(Arc::new(api), |_| {}));
         Ok(Self { address, _running: (runtime, collector, directory) })
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::RwLock;
+use axum::http::StatusCode;
 use tokio::{
     sync::{Notify, watch},
     time::sleep,
@@ -16,17 +16,21 @@ use tonic::{Request, Response, Status};
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server,
 };
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 
-const LOCKED_AT_MOST: Duration = Duration::from_secs(1);
-const SILENT_AT_MOST: Duration = Duration::from_secs(30);
+/// The agent is unhealthy if the store cannot be read for this long.
+const MAX_LOCKED: Duration = Duration::from_secs(1);
+/// The agent is unhealthy if the collector has not reported for this long.
+const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// How often the agent checks itself while a client watches.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// How long the agent stays after telling its watchers that it stops, so that the message gets out.
 const LAST_MESSAGE_TAKES: Duration = Duration::from_millis(200);
 
 pub struct Health {
-    store: Arc<RwLock<Store>>,
+    store: SharedStore,
+    /// Tells the time, which a test moves on.
+    clock: fn() -> Instant,
     /// When the agent began to stop.
     shutdown: OnceLock<Instant>,
     /// What the watchers were last told. Each of them holds a receiver.
@@ -35,10 +39,15 @@ pub struct Health {
 }
 
 impl Health {
-    /// Call it within the runtime. It starts the task that keeps watchers up to date.
-    pub fn start(store: Arc<RwLock<Store>>) -> Arc<Self> {
+    /// Starts the task that keeps watchers up to date. Call it within the runtime.
+    pub fn start(store: SharedStore) -> Arc<Self> {
+        Self::start_with_clock(store, Instant::now)
+    }
+
+    fn start_with_clock(store: SharedStore, clock: fn() -> Instant) -> Arc<Self> {
         let health = Arc::new(Self {
             store,
+            clock,
             shutdown: OnceLock::new(),
             status: watch::Sender::new(ServingStatus::Serving),
             watcher_arrived: Notify::new(),
@@ -47,19 +56,30 @@ impl Health {
         health
     }
 
+    /// Answers `/ping` as upstream's health checks expect: `0;` and a text, or `2;` and the status 500.
+    pub async fn ping(&self) -> (StatusCode, String) {
+        let began = Instant::now();
+        match self.check().await {
+            Ok(()) => (StatusCode::OK, format!("0; All Ok, took {:?}", began.elapsed())),
+            Err(why) => (StatusCode::INTERNAL_SERVER_ERROR, format!("2; Failed: {why}")),
+        }
+    }
+
     /// Fails with the reason if the agent is not healthy.
-    pub async fn check(&self) -> Result<(), &'static str> {
+    async fn check(&self) -> Result<(), &'static str> {
         let began = Instant::now();
         loop {
             if self.shutdown.get().is_some() {
                 return Err("the agent is stopping");
             }
-            match self.store.try_read().map(|store| store.collector_heard.elapsed()) {
-                Some(silence) if silence > SILENT_AT_MOST => {
+            let heard =
+                self.store.try_read_for(Duration::ZERO).map(|store| store.servers().collector_heard());
+            match heard.map(|heard| (self.clock)().duration_since(heard)) {
+                Some(silence) if silence > MAX_SILENCE => {
                     return Err("the collector has stopped reporting");
                 }
                 Some(_) => return Ok(()),
-                None if began.elapsed() > LOCKED_AT_MOST => return Err("the store stays locked"),
+                None if began.elapsed() > MAX_LOCKED => return Err("the store stays locked"),
                 None => {}
             }
             sleep(Duration::from_millis(5)).await;
@@ -162,10 +182,15 @@ impl health_server::Health for HealthService {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{
+        Barrier,
+        atomic::{AtomicU64, Ordering},
+    };
+
     use health_server::Health as _;
+    use yagpcc_model::{FinishedQuery, QuerySerial, Report, StoreSubscriber};
 
     use super::*;
-    use crate::ping;
 
     fn request(service: &str) -> Request<HealthCheckRequest> {
         Request::new(HealthCheckRequest { service: service.into() })
@@ -178,22 +203,23 @@ mod tests {
 
     #[tokio::test]
     async fn ping_check_and_watch_follow_one_state() {
-        let store = Arc::new(RwLock::new(Store::new(Duration::ZERO)));
-        let health = Health::start(Arc::clone(&store));
+        static SECONDS_AHEAD: AtomicU64 = AtomicU64::new(0);
+        let clock = || Instant::now() + Duration::from_secs(SECONDS_AHEAD.load(Ordering::Relaxed));
+        let health = Health::start_with_clock(SharedStore::new(Duration::ZERO), clock);
         let service = HealthService::new(Arc::clone(&health), vec!["a"]);
         let mut watch = service.watch(request("a")).await.unwrap().into_inner();
         let mut expect = async |status: ServingStatus, ping_says: &str| {
             // The watcher comes first, because a check would bring it up to date.
             assert_eq!(next(&mut watch).await, status);
             assert_eq!(service.check(request("")).await.unwrap().get_ref().status(), status);
-            let (code, text) = ping::answer(&health).await;
+            let (code, text) = health.ping().await;
             assert!(format!("{} {text}", code.as_u16()).starts_with(ping_says), "{code} {text}");
         };
         expect(ServingStatus::Serving, "200 0;").await;
 
-        store.write().collector_heard -= SILENT_AT_MOST;
+        SECONDS_AHEAD.store(MAX_SILENCE.as_secs(), Ordering::Relaxed);
         expect(ServingStatus::NotServing, "500 2; Failed: the collector").await;
-        store.write().collector_heard = Instant::now();
+        SECONDS_AHEAD.store(0, Ordering::Relaxed);
         expect(ServingStatus::Serving, "200 0;").await;
 
         health.begin_shutdown();
@@ -204,12 +230,27 @@ mod tests {
         assert_eq!(next(&mut unknown).await, ServingStatus::ServiceUnknown);
     }
 
-    #[test]
-    fn a_store_that_stays_locked_is_a_failure() {
-        let runtime = tokio::runtime::Runtime::new().unwrap();
-        let store = Arc::new(RwLock::new(Store::new(Duration::ZERO)));
-        let _held = store.write();
-        let outcome = runtime.block_on(async { Health::start(Arc::clone(&store)).check().await });
-        assert_eq!(outcome, Err("the store stays locked"));
+    /// Keeps the store locked from one wait at the barrier to the next.
+    struct Stuck(Arc<Barrier>);
+
+    impl StoreSubscriber for Stuck {
+        fn on_finished(&mut self, _: FinishedQuery, _: QuerySerial) {}
+
+        fn on_batch_end(&mut self) {
+            self.0.wait();
+            self.0.wait();
+        }
+    }
+
+    #[tokio::test]
+    async fn a_store_that_stays_locked_is_a_failure() {
+        let barrier = Arc::new(Barrier::new(2));
+        let store = SharedStore::new(Duration::ZERO);
+        store.subscribe(Stuck(Arc::clone(&barrier)));
+        let health = Health::start(store.clone());
+        std::thread::spawn(move || store.apply(Report::HandoverEnded));
+        barrier.wait();
+        assert_eq!(health.check().await, Err("the store stays locked"));
+        barrier.wait();
     }
 }

@@ -15,7 +15,7 @@ use yagpcc_net::{
 };
 use yagpcc_proto::cluster::v1::master_server::MasterServer;
 
-/// Of a stream, so that a usual report needs one round trip.
+/// The flow-control window of a stream. It is large so that a usual report needs one round trip.
 const WINDOW_BYTES: u32 = 2 << 20;
 
 pub struct JoinListener {
@@ -32,7 +32,7 @@ impl JoinListener {
         Guard { tls, insecure, remedy }
     }
 
-    /// With neither a token nor an authority in `tls`, anyone may join.
+    /// Binds the port. With neither a token nor an authority in `tls`, anyone may join.
     pub fn bind(
         address: SocketAddr,
         tls: &TlsFiles,
@@ -47,14 +47,15 @@ impl JoinListener {
         Ok(Self { address, server, incoming, token })
     }
 
-    /// Returns only if serving fails.
+    /// Serves the master's service. It returns only if serving fails.
     pub async fn serve(self, master: Arc<Master>) -> Result<(), tonic::transport::Error> {
         let token = self.token;
         let admit = move |request: Request<()>| {
             // TLS has checked any certificate, and with no token it has insisted on one.
             let has_certificate = Peer::certificate(&request).is_some();
-            if has_certificate || token.is_none_or(|token| presented(&request).is_some_and(|it| token.is(it)))
-            {
+            let has_token =
+                token.is_none_or(|token| presented(&request).is_some_and(|given| token.is(given)));
+            if has_certificate || has_token {
                 Peer::note_authenticated(&request);
                 return Ok(request);
             }

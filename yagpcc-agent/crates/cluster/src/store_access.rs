@@ -5,26 +5,25 @@
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::RwLock;
-use yagpcc_model::{HostReport, Report, Timestamp};
-use yagpcc_store::Store;
+use yagpcc_model::{HostProgress, HostReport, Report, Timestamp};
+use yagpcc_store::{SharedStore, Store};
 
 /// How long the master's tick, which also counts missed heartbeats, waits for the lock.
 const TICK_LOCK_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// Runs `view` on one consistent state of the store.
-pub fn read<T>(store: &RwLock<Store>, view: impl FnOnce(&Store) -> T) -> T {
+pub fn read<T>(store: &SharedStore, view: impl FnOnce(&Store) -> T) -> T {
     view(&store.read())
 }
 
-pub fn has_coordinator(store: &RwLock<Store>) -> bool {
-    store.read().has_coordinator()
+pub fn has_coordinator(store: &SharedStore) -> bool {
+    store.read().servers().has_coordinator()
 }
 
 /// Tells whether this host has a standby coordinator, and no running one.
-pub fn is_standby(store: &RwLock<Store>) -> bool {
+pub fn is_standby(store: &SharedStore) -> bool {
     let store = store.read();
-    store.collector.has_standby() && !store.has_coordinator()
+    store.servers().collector().has_standby() && !store.servers().has_coordinator()
 }
 
 /// What the master needs from the store on each tick.
@@ -35,36 +34,29 @@ pub struct TickView {
 }
 
 /// Reads what a tick needs, or returns `None` if the store is busy.
-pub fn try_tick_view(store: &RwLock<Store>) -> Option<TickView> {
+pub fn try_tick_view(store: &SharedStore) -> Option<TickView> {
     let store = store.try_read_for(TICK_LOCK_TIMEOUT)?;
     Some(TickView {
-        has_coordinator: store.has_coordinator(),
+        has_coordinator: store.servers().has_coordinator(),
         has_unplaced_work: store.unplaced_work().is_some(),
     })
 }
 
 /// Lists the hosts that have segments and are not reporting.
-pub fn absent_hosts(store: &RwLock<Store>) -> Vec<String> {
-    let store = store.read();
-    let now = Timestamp::now();
-    let missing = store.coverage.completeness(now, None, now).missing;
-    missing.into_iter().flatten().map(Into::into).collect()
+pub fn absent_hosts(store: &SharedStore) -> Vec<String> {
+    store.read().coverage().absent_hosts(Timestamp::now())
 }
 
 /// Tells whether there are no more reports to wait for about the time up to `time`.
-pub fn is_settled(store: &RwLock<Store>, time: Timestamp) -> bool {
-    store.read().coverage.settled(time) >= time
+pub fn is_settled(store: &SharedStore, time: Timestamp) -> bool {
+    store.read().coverage().settled(time) >= time
 }
 
-pub fn apply_host_report(store: &RwLock<Store>, report: HostReport) {
-    store.write().apply(Report::Host(Box::new(report)));
+pub fn apply_host_report(store: &SharedStore, report: HostReport) {
+    store.apply(Report::Host(Box::new(report)));
 }
 
 /// Tells the store that a host's agent has failed, with unknown work unreported.
-pub fn mark_host_gone(store: &RwLock<Store>, host: Arc<str>) {
-    store.write().apply(Report::HostGone(host));
-}
-
-pub fn set_min_precise(store: &RwLock<Store>, min_precise: Duration) {
-    store.write().min_precise = min_precise;
+pub fn mark_host_gone(store: &SharedStore, host: Arc<str>) {
+    store.apply(Report::HostGone(host));
 }

@@ -2,15 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::RwLock;
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use prost::Message;
 use yagpcc_model::{
-    CollectorProgress, CommandRange, Distribution, Executor, Metric, Report, SegmentConfig, SegmentKey,
-    ServerInfo, SessionKey, SessionRef, Slice, Statement, StatementStatus, Timestamp,
+    CollectorProgress, CommandRange, Distribution, Executor, Metric, QueryRecord, Report, SegmentConfig,
+    SegmentKey, ServerInfo, SessionKey, SessionRef, Slice, Statement, StatementStatus, Timestamp,
 };
 use yagpcc_proto::cluster::v1 as proto;
-use yagpcc_store::{QueryRecord, Store};
+use yagpcc_store::SharedStore;
 
 use crate::{master::Inbox, segment::Outbox};
 
@@ -24,7 +23,7 @@ const SEGMENTS: [i32; 2] = [0, 1];
 struct World {
     outbox: Outbox,
     inbox: Inbox,
-    store: RwLock<Store>,
+    store: SharedStore,
     /// How far the segments' clock is behind.
     offset: i64,
     incarnation: u64,
@@ -57,7 +56,7 @@ fn topology() -> Report {
 
 impl World {
     fn new(limit: usize, offset: i64) -> Self {
-        let mut store = Store::new(Duration::ZERO);
+        let store = SharedStore::new(Duration::ZERO);
         let coordinator = ServerInfo {
             epoch: Some(SESSION.epoch),
             segment: Some(SegmentKey::COORDINATOR),
@@ -68,7 +67,7 @@ impl World {
         let mut world = Self {
             outbox: Outbox::new(limit),
             inbox: Inbox::default(),
-            store: store.into(),
+            store,
             offset,
             incarnation: 0,
             on_segments: 0,
@@ -147,7 +146,7 @@ impl World {
         statement.observed = time(ccnt, 5);
         statement.distribution =
             Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: ccnt, last: ccnt }));
-        self.store.write().apply(Report::Statement(Arc::new(statement)));
+        self.store.apply(Report::Statement(Arc::new(statement)));
     }
 
     fn send(&mut self) {
@@ -175,18 +174,15 @@ impl World {
             let Some(QueryRecord::Precise(statement)) = store.query(SESSION.query(ccnt)) else {
                 panic!("{ccnt} is gone")
             };
-            let is_complete = store
-                .coverage
-                .completeness(statement.submitted, statement.ended(), Timestamp::now())
-                .missing
-                .is_empty();
+            let is_complete =
+                store.coverage_of(statement.work_span(), "master", Timestamp::now()).missing.is_empty();
             let ours = statement.total()[Metric::Cpu];
             let right = SEGMENTS.map(|index| cost(ccnt, index)).iter().sum();
             assert!(
                 ours == right || (!is_complete && ours < right),
                 "statement {ccnt} has {ours} of {right}"
             );
-            let slices = statement.slices_by(|segment, _| segment.index);
+            let slices = statement.processes().slices_by(|segment, _| segment.index);
             let status = if ccnt % 3 == 0 { StatementStatus::Failed } else { StatementStatus::Done };
             let is_right =
                 |index: &i32| (slices[index].status, slices[index].began) == (status, time(ccnt, 1));
@@ -269,10 +265,10 @@ proptest! {
         if let Ok(report) = proto::Report::decode(&bytes[..]) {
             world.deliver(proto::Report { clock_offset: offset, ..report });
         }
-        let mut store = world.store.write();
-        store.apply(Report::Collector(Box::default()));
+        world.store.apply(Report::Collector(Box::default()));
+        let store = world.store.read();
         let Some(QueryRecord::Precise(statement)) = store.query(SESSION.query(1)) else { panic!() };
-        prop_assert!(statement.slices_by(|segment, _| segment).contains_key(&SegmentKey::COORDINATOR));
+        prop_assert!(statement.processes().slices_by(|segment, _| segment).contains_key(&SegmentKey::COORDINATOR));
     }
 }
 
@@ -290,13 +286,13 @@ fn a_backlog_goes_in_pieces_and_a_short_statement_takes_few_bytes() {
 #[test]
 fn work_waits_on_its_host_while_the_master_has_no_coordinator() {
     let mut world = World::new(usize::MAX, 0);
-    let servers = world.store.read().servers.iter().map(|server| server.info.clone()).collect();
-    world.store.write().apply(Report::Servers(Vec::new()));
+    let servers = world.store.read().servers().iter().map(|server| server.info.clone()).collect();
+    world.store.apply(Report::Servers(Vec::new()));
     world.run_on_segments(false);
     world.send();
     world.deliver(world.reports[0].clone());
     world.outbox.on_receipt(&world.receipts[0]);
-    world.store.write().apply(Report::Servers(servers));
-    world.store.write().apply(topology());
+    world.store.apply(Report::Servers(servers));
+    world.store.apply(topology());
     assert_eq!(world.finish(), [true]);
 }

@@ -72,7 +72,7 @@ impl Console {
             _ if !is_post && ![Method::GET, Method::HEAD].contains(&request.method) => {
                 StatusCode::METHOD_NOT_ALLOWED.into_response()
             }
-            "/ping" => self.api.ping().await.into_response(),
+            "/ping" => self.api.health.ping().await.into_response(),
             // Under TLS the browser has checked the name against our certificate.
             _ if !self.is_tls && !guard::has_known_host(request, &self.host_names) => (
                 StatusCode::MISDIRECTED_REQUEST,
@@ -116,7 +116,7 @@ impl Console {
     /// Revokes the cookie that came with the request, if one did.
     fn revoke_cookie(&self, request: &Parts) -> std::io::Result<()> {
         let Some(cookie) = guard::cookie(request, &self.cookie_name) else { return Ok(()) };
-        block_in_place(|| self.api.sign_out(cookie))
+        block_in_place(|| self.api.access.sign_out(cookie))
     }
 
     fn sign_out(&self, request: &Parts) -> Response {
@@ -130,7 +130,7 @@ impl Console {
 
     /// Exchanges a token from the form, or the code in a link, for a cookie.
     fn sign_in(&self, request: &Parts, parameters: &UrlParameters) -> Response {
-        if let Some(cookie) = block_in_place(|| self.api.sign_in(parameters.get("code"))) {
+        if let Some(cookie) = block_in_place(|| self.api.access.sign_in(parameters.get("code"))) {
             // The browser forgets its old cookie now, and could never sign that one out. A failure is logged.
             let _ = self.revoke_cookie(request);
             return self.set_cookie(&cookie, COOKIE_SECONDS, parameters.get("next"));
@@ -154,7 +154,7 @@ impl Console {
         let is_post = request.method == Method::POST;
         let needed = if is_post || path.first() == Some(&"profile") { Right::Admin } else { Right::Read };
         let (right, caller) =
-            self.api.identify(needed, &credentials, guard::cookie(request, &self.cookie_name))?;
+            self.api.access.identify(needed, &credentials, guard::cookie(request, &self.cookie_name))?;
         let request = PageRequest {
             api: &self.api,
             right,

@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use yagpcc_model::{SegmentKey, Timestamp};
-use yagpcc_store::{Attendance, BatchLimit, QueryRecord, Store};
+use parking_lot::Mutex;
+use yagpcc_model::{HostCoverage, LiveState, QueryRecord, SegmentKey, Timestamp};
 
 use crate::{
+    pending::{BatchLimit, PendingWrites},
     records,
     records::{Snapshot, TextSet},
     tables::{SessionRow, SliceRow, StatementRow},
@@ -14,21 +15,29 @@ use crate::{
 #[derive(Default)]
 pub struct Batch {
     /// The statements and buckets, sorted by time, which is the order of the table.
-    pub finished: Vec<(QueryRecord, Attendance)>,
+    pub finished: Vec<(QueryRecord, HostCoverage)>,
     pub snapshots: Vec<Snapshot>,
     hosts: Arc<BTreeMap<SegmentKey, String>>,
     own_hostname: String,
 }
 
 impl Batch {
-    pub fn take_from(store: &parking_lot::RwLock<Store>, own_hostname: &str, limit: BatchLimit) -> Self {
-        let mut store = store.write();
-        let mut finished = store.take_journal(own_hostname, limit);
-        let segments = store.servers.iter().flat_map(|server| &server.segments);
-        let hosts = Arc::new(segments.map(|segment| (segment.key, segment.host.clone())).collect());
-        drop(store);
+    /// Takes the most valuable of the pending records.
+    pub fn take_from(
+        pending: &Mutex<PendingWrites>,
+        live: &dyn LiveState,
+        own_hostname: &str,
+        limit: BatchLimit,
+    ) -> Self {
+        let mut finished = Vec::new();
+        let mut hosts = BTreeMap::new();
+        // The store's lock comes before that of `pending`, as it does when the store publishes.
+        live.with_hosts(&mut |progress, segments| {
+            finished = pending.lock().take(progress, own_hostname, limit);
+            hosts = segments.map(|segment| (segment.key, segment.host.clone())).collect();
+        });
         finished.sort_by_key(|(record, _)| records::stored_time(record));
-        Self { finished, snapshots: Vec::new(), hosts, own_hostname: own_hostname.into() }
+        Self { finished, snapshots: Vec::new(), hosts: Arc::new(hosts), own_hostname: own_hostname.into() }
     }
 
     /// Takes the later half of its records out of it.
@@ -58,7 +67,7 @@ impl Batch {
     /// Its rows of `statements`. Rows are made as they are written, since a large cluster's
     /// would not fit in memory together.
     pub fn statement_rows<'a>(&'a self, texts: &mut TextSet<'a>) -> impl Iterator<Item = StatementRow<'a>> {
-        self.finished.iter().map(|(record, attendance)| records::statement_row(record, attendance, texts))
+        self.finished.iter().map(|(record, coverage)| records::statement_row(record, coverage, texts))
     }
 
     pub fn slice_rows(&self) -> impl Iterator<Item = SliceRow<'_>> {

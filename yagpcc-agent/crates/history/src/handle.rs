@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::RwLock;
 use tokio::sync::{oneshot, watch};
-use yagpcc_store::{Journal, Store};
+use yagpcc_model::{LiveState, StoreSubscriber};
 
 use crate::{
     error::Result,
+    pending::HistorySubscriber,
     reader::{Effort, Reader, ReaderPool},
     settings::{HistorySettings, Location},
     shared::{Progress, SharedHistory},
@@ -32,13 +32,12 @@ pub struct History {
 }
 
 impl History {
-    /// Starts the writer, unless history is off. Call it inside a runtime, and before anything is collected.
-    pub fn start(settings: HistorySettings, store: &Arc<RwLock<Store>>) -> io::Result<Self> {
-        let shared = Arc::new(SharedHistory::new(settings, store));
+    /// Starts the writer, unless history is off. Call it inside a runtime.
+    pub fn start(settings: HistorySettings, live: Arc<dyn LiveState>) -> io::Result<Self> {
+        let shared = Arc::new(SharedHistory::new(settings, live));
         let (to_writer, requests) = mpsc::channel();
         let (running, writer_running) = watch::channel(());
         if !matches!(shared.settings.location, Location::Off) {
-            store.write().journal = Some(Journal::default());
             let writer = HistoryWriter::new(Arc::clone(&shared));
             thread::Builder::new().name("history".into()).spawn(move || {
                 writer.run(&requests);
@@ -46,6 +45,14 @@ impl History {
             })?;
         }
         Ok(Self { readers: ReaderPool::new(Arc::clone(&shared)), shared, to_writer, writer_running })
+    }
+
+    /// Makes the subscriber that feeds history, unless history is off. The store needs it before anything is collected.
+    pub fn subscriber(&self) -> Option<impl StoreSubscriber + use<>> {
+        match self.shared.settings.location {
+            Location::Off => None,
+            _ => Some(HistorySubscriber(Arc::clone(&self.shared.pending))),
+        }
     }
 
     pub fn settings(&self) -> &HistorySettings {

@@ -3,7 +3,8 @@
 //! History is kept in an `SQLite` file, or in a PostgreSQL or Greenplum database that is called a warehouse.
 //! [`History`] is the handle to it.
 //!
-//! - `writer` is one thread, which empties the store's journal each second and deletes what is too old. A
+//! - `pending` subscribes to the store, and holds what that publishes.
+//! - `writer` is one thread, which stores the pending records each second and deletes what is too old. A
 //!   row replaces any that has its key, so a write whose outcome is unknown is simply made again.
 //!   Collection never waits for it.
 //! - `reader` answers each question on a blocking thread, with a connection that is not the writer's.
@@ -16,6 +17,7 @@ mod batch;
 mod error;
 mod handle;
 mod migrations;
+mod pending;
 mod postgres;
 mod reader;
 mod records;
@@ -34,6 +36,6 @@ pub use handle::History;
 pub use reader::{
     Effort, Filter, Group, Grouping, PlanUse, Point, Position, Ranking, Reader, Regression, Totals,
 };
-pub use records::{Snapshot, Stored};
+pub use records::Snapshot;
 pub use settings::{HistorySettings, Location};
 pub use shared::Progress;

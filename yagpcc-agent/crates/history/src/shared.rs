@@ -2,13 +2,13 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use parking_lot::{Mutex, RwLock};
-use yagpcc_model::Timestamp;
-use yagpcc_store::Store;
+use parking_lot::Mutex;
+use yagpcc_model::{LiveState, Timestamp};
 
 use crate::{
     backend::{Backend, OpenMode, WritableBackend},
     error::{HistoryError, Result},
+    pending::PendingWrites,
     postgres::{Warehouse, WarehouseServer},
     settings::{HistorySettings, Location},
     sqlite::HistoryFile,
@@ -43,8 +43,9 @@ enum Destination {
 
 pub struct SharedHistory {
     pub settings: HistorySettings,
-    pub store: Arc<RwLock<Store>>,
-    /// The writer's own counts, which leave out the journal's.
+    pub live: Arc<dyn LiveState>,
+    pub pending: Arc<Mutex<PendingWrites>>,
+    /// The writer's own counts, which leave out those of `pending`.
     pub writer_progress: Mutex<Progress>,
     /// A reader's connection to the file, which is kept because opening one takes longer than a look-up.
     /// It holds no lock on the file.
@@ -54,7 +55,7 @@ pub struct SharedHistory {
 
 impl SharedHistory {
     /// Must be called inside a runtime, on which a warehouse's connections then run.
-    pub fn new(settings: HistorySettings, store: &Arc<RwLock<Store>>) -> Self {
+    pub fn new(settings: HistorySettings, live: Arc<dyn LiveState>) -> Self {
         let mut progress = Progress::default();
         let destination = match &settings.location {
             Location::Off => {
@@ -62,26 +63,29 @@ impl SharedHistory {
                 Destination::Off
             }
             Location::File(path) => Destination::File(path.clone()),
-            Location::Warehouse(dsn, schema) => {
-                Destination::Warehouse(Arc::new(WarehouseServer::new(dsn, schema, &settings, store)))
-            }
+            Location::Warehouse(dsn, schema) => Destination::Warehouse(Arc::new(WarehouseServer::new(
+                dsn,
+                schema,
+                &settings,
+                Arc::clone(&live),
+            ))),
         };
         Self {
             settings,
-            store: Arc::clone(store),
+            live,
+            pending: Arc::default(),
             writer_progress: Mutex::new(progress),
             idle_reader: Mutex::default(),
             destination,
         }
     }
 
-    /// The writer's progress, with the journal's counts added.
+    /// The writer's progress, with the counts of the pending records added.
     pub fn progress(&self) -> Progress {
         let mut progress = self.writer_progress.lock().clone();
-        if let Some(journal) = &self.store.read().journal {
-            progress.waiting += journal.waiting() as u64;
-            progress.dropped += journal.dropped;
-        }
+        let pending = self.pending.lock();
+        progress.waiting += pending.waiting() as u64;
+        progress.dropped += pending.dropped();
         progress
     }
 

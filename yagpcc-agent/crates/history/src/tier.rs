@@ -1,7 +1,6 @@
 //! Which rows give way first when history reaches its size limit.
 
-use yagpcc_model::{Metric, StatementStatus};
-use yagpcc_store::{QueryRecord, SLOW_NANOS};
+use yagpcc_model::{Metric, QueryRecord, SLOW_NANOS, StatementStatus};
 
 /// How valuable a row is. The numbers are stored.
 ///

@@ -4,7 +4,10 @@ mod annotation;
 mod backend_time;
 mod balance;
 mod breakdown;
+mod bucket;
 mod collector_status;
+mod coverage;
+mod details;
 mod distribution;
 pub mod duration;
 mod example;
@@ -16,6 +19,8 @@ mod metric;
 mod packed_slices;
 mod plan;
 mod problem;
+mod processes;
+mod record;
 mod report;
 mod segment_work;
 mod server;
@@ -25,6 +30,7 @@ pub mod sql;
 mod statement;
 mod status;
 mod step;
+mod subscriber;
 mod time;
 mod timing;
 
@@ -32,7 +38,13 @@ pub use annotation::Annotation;
 pub use backend_time::{BusiestProcesses, StatementTime};
 pub use balance::{AUDIT_PATIENCE, CpuBalance, CpuSpent};
 pub use breakdown::{Breakdown, PARTS, ProcessRole, Wait};
+pub use bucket::{Bucket, OVERFLOW_TEXT};
 pub use collector_status::{CollectorStatus, ExtensionCounts, ProbeStatus, ServerStatus};
+pub use coverage::{HostCoverage, HostProgress, WorkSpan};
+pub use details::{
+    AgentIdentity, Execution, QueryContext, QueryDetails, QueryKind, SegmentHosts, SessionDetails, StackEnd,
+    StaleSources,
+};
 pub use distribution::{Distribution, Generator};
 pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
@@ -45,6 +57,8 @@ pub use metric::{
 pub use packed_slices::{PackedSlices, PackedStats};
 pub use plan::{Analysis, NodeCount, NodeCounts, Plan};
 pub use problem::{AuditMarks, Problem, ProblemKind};
+pub use processes::StatementProcesses;
+pub use record::{QueryRecord, SLOW_NANOS};
 pub use report::{Report, SessionUsage, Sink};
 pub use segment_work::{SegmentWork, Skew, SliceSource, SliceUpdate};
 pub use server::{Limitation, SegmentConfig, ServerInfo, ServerName, describe_mirror, describe_server};
@@ -53,5 +67,9 @@ pub use slice::{Slice, SliceStats};
 pub use statement::Statement;
 pub use status::{Failure, StatementStatus};
 pub use step::{NestedStep, StepKind};
+pub use subscriber::{
+    BusySessions, FinishedQuery, LiveState, QuerySerial, ReadHosts, Retention, SessionLoad, StoreSubscriber,
+    Usage,
+};
 pub use time::Timestamp;
 pub use timing::Timing;

@@ -5,59 +5,56 @@ use std::{
     time::{Duration, Instant},
 };
 
-use yagpcc_model::{Quality, Statement, StatementStatus};
-
-use crate::{QueryRecord, Store};
+use foldhash::HashMap;
+use yagpcc_model::{QueryKey, Statement};
 
 /// A statement that no source has reported for this long has ended unseen.
 const RESUMED_WITHIN: Duration = Duration::from_secs(5);
 
-pub struct Interrupted {
-    /// It is shown as this until it is resumed.
-    pub running: Arc<Statement>,
-    /// It ends as this if it never is.
+struct Interrupted {
+    /// How the statement is shown until it is resumed.
+    running: Arc<Statement>,
+    /// How the statement ends if it never is.
     ended: Arc<Statement>,
     since: Instant,
 }
 
-impl Store {
-    /// Keeps a statement running that its source has reported as cut off.
-    pub(super) fn interrupt(&mut self, ended: Arc<Statement>) {
-        let key = ended.key;
-        let quality = Quality { outcome_missing: false, ..ended.quality };
-        self.take_statement(Arc::new(Statement {
-            status: StatementStatus::Started,
-            quality,
-            ..Statement::clone(&ended)
-        }));
-        let session = self.sessions.get(&key.session).filter(|session| !session.is_own());
-        let Some(running) = session.and_then(|session| session.statement(key)).cloned() else { return };
-        if let Some(journal) = &mut self.journal {
-            // The agent may be about to exit. If another one sees the end, that replaces this record.
-            let quality = Quality { outcome_missing: true, ..running.quality };
-            let stood = Statement { status: ended.status, quality, ..Statement::clone(&running) };
-            journal.add(QueryRecord::Precise(Arc::new(stood)));
-        }
-        self.interrupted.insert(key, Interrupted { running, ended, since: Instant::now() });
+#[derive(Default)]
+pub struct Handover {
+    is_under_way: bool,
+    interrupted: HashMap<QueryKey, Interrupted>,
+}
+
+impl Handover {
+    pub const fn set_under_way(&mut self, is_under_way: bool) {
+        self.is_under_way = is_under_way;
     }
 
-    /// Ends the statements that no source has resumed.
-    pub(super) fn end_interrupted(&mut self) {
-        let is_over = |it: &Interrupted| it.since.elapsed() >= RESUMED_WITHIN;
-        let over: Vec<_> = self.interrupted.extract_if(|_, it| is_over(it)).collect();
-        for (key, interrupted) in over {
-            // Its session has moved on, and must keep what it shows now.
-            let session = self.sessions.remove(&key.session);
-            self.take_statement(interrupted.ended);
-            self.sessions.extend(session.map(|session| (key.session, session)));
+    /// Whether a statement is reported as ended only because its source is stopping.
+    #[inline]
+    pub fn interrupts(&self, statement: &Statement) -> bool {
+        self.is_under_way && statement.depth == 0 && statement.quality.outcome_missing
+    }
+
+    pub fn hold(&mut self, running: Arc<Statement>, ended: Arc<Statement>) {
+        self.interrupted.insert(ended.key, Interrupted { running, ended, since: Instant::now() });
+    }
+
+    /// Notes that a source has reported a statement, which so needs holding no longer.
+    #[inline]
+    pub fn resume(&mut self, key: QueryKey) {
+        if !self.interrupted.is_empty() {
+            self.interrupted.remove(&key);
         }
     }
 
-    /// Whether some server's running statements are still unknown, because its first poll is under way.
-    pub fn awaits_first_poll(&self) -> bool {
-        let mut polled =
-            self.servers.iter().filter(|server| server.info.takes_clients() && !server.info.probed);
-        polled
-            .any(|server| server.activity_at < server.info.watched_since && server.connection_error.is_none())
+    pub fn get(&self, key: QueryKey) -> Option<&Arc<Statement>> {
+        self.interrupted.get(&key).map(|interrupted| &interrupted.running)
+    }
+
+    /// Removes the statements that no source has resumed in time, and returns how they end.
+    pub fn take_abandoned(&mut self) -> Vec<Arc<Statement>> {
+        let abandoned = self.interrupted.extract_if(|_, held| held.since.elapsed() >= RESUMED_WITHIN);
+        abandoned.map(|(_, held)| held.ended).collect()
     }
 }

@@ -1,9 +1,49 @@
+//! Reports in, and what the store then holds and publishes.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
 use yagpcc_model::{
-    CommandRange, HostReport, HostSlices, Login, Metrics, PackedSlices, Quality, SegmentKey, SessionRef,
-    SessionUsage, Slice, StepKind,
+    Bucket, CommandRange, Distribution, Executor, FinishedQuery, HostReport, HostSlices, LockSnapshot,
+    LockWait, Login, Metric, Metrics, Owner, PackedSlices, Quality, QueryRecord, QuerySerial, Report,
+    SegmentConfig, SegmentKey, ServerInfo, SessionKey, SessionRef, SessionUsage, Slice, StackEnd, Statement,
+    StatementStatus, StepKind, StoreSubscriber, Timestamp, Usage, WatchedSegment,
 };
 
-use crate::*;
+use crate::Store;
+
+/// What the store has published.
+#[derive(Default)]
+struct Published {
+    /// How many top-level statements have ended.
+    statements: u64,
+    /// The CPU time of all usage.
+    cpu: u64,
+    /// The last revision of each statement.
+    revisions: BTreeMap<i32, Arc<Statement>>,
+}
+
+struct Recorder(Arc<Mutex<Published>>);
+
+impl StoreSubscriber for Recorder {
+    fn on_finished(&mut self, query: FinishedQuery, _: QuerySerial) {
+        self.0.lock().statements += u64::from(query.statement.depth == 0);
+    }
+
+    fn on_revised(&mut self, query: FinishedQuery) {
+        self.0.lock().revisions.insert(query.statement.key.ccnt, Arc::clone(query.statement));
+    }
+
+    fn on_usage(&mut self, _: &Owner, usage: &Usage) {
+        self.0.lock().cpu += usage.cpu();
+    }
+}
+
+fn subscribe(store: &mut Store) -> Arc<Mutex<Published>> {
+    let published = Arc::default();
+    store.subscribe(Recorder(Arc::clone(&published)));
+    published
+}
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const MILLISECOND: u64 = 1_000_000;
@@ -96,7 +136,8 @@ fn a_storm_of_errors_evicts_neither_a_running_statement_nor_a_slow_one() {
 
 fn report_usage(store: &mut Store, minute: i64, cpu: u64, rss: u64) {
     let mut metrics = Metrics::default();
-    (metrics[Metric::Cpu], metrics[Metric::Rss]) = (cpu, rss);
+    metrics[Metric::Cpu] = cpu;
+    metrics[Metric::Rss] = rss;
     let (observed, quality) = (Timestamp::at_minute(minute), Quality::default());
     let usage =
         SessionUsage { session: SESSION, observed, metrics, quality, lost_records: 0, in_transaction: false };
@@ -110,7 +151,7 @@ fn the_last_hour_slides_even_while_the_session_is_idle() {
     report_usage(&mut store, 130, 25, 300);
     report_usage(&mut store, 130, 30, 200);
     for (minute, expected) in [(160, [30, 900]), (161, [20, 300]), (190, [20, 300]), (191, [0, 0])] {
-        store.advance(Timestamp::at_minute(minute));
+        store.tick(Timestamp::at_minute(minute));
         let session = store.session(SESSION).unwrap();
         assert_eq!(
             [Metric::Cpu, Metric::Rss].map(|metric| session.last_hour()[metric]),
@@ -128,13 +169,12 @@ fn work_from_before_the_agent_started_is_not_taken_for_the_last_hours() {
     report_usage(&mut store, 501, 1007, 0);
     let session = store.session(SESSION).unwrap();
     assert_eq!((session.total[Metric::Cpu], session.last_hour()[Metric::Cpu]), (1007, 7));
-    assert!(
-        session.is_last_hour_partial(Timestamp::at_minute(559))
-            && !session.is_last_hour_partial(Timestamp::at_minute(560))
-    );
+    let details_at =
+        |minute| store.session_details(session, StackEnd::Outermost, "", Timestamp::at_minute(minute));
+    assert!(details_at(559).is_last_hour_partial && !details_at(560).is_last_hour_partial);
 }
 
-/// With a coordinator, and the executor of [`Work::example`] on segment 0.
+/// With a coordinator, and the executor of [`Slice::example`] on segment 0.
 fn cluster() -> Store {
     let mut store = store();
     let coordinator = ServerInfo {
@@ -211,8 +251,11 @@ fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
         store.apply(Report::Statement(Arc::new(statement)));
     }
     store.apply(Report::SessionClosed(SESSION));
-    store.gangs.clear();
-    let found = [1, 2, 3, 4, 5, 6, 7, 8].map(|ccnt| store.query(SESSION.query(ccnt)).map(|it| it.key().ccnt));
+    store.apply(Report::ExecutorLeft(Slice::example(0, 1, 0, StatementStatus::Done, 0).executor));
+    store.tick(at(0));
+    store.tick(at(60_000));
+    let found =
+        [1, 2, 3, 4, 5, 6, 7, 8].map(|ccnt| store.query(SESSION.query(ccnt)).map(|record| record.key().ccnt));
     assert_eq!(found, [None, Some(2), Some(2), None, Some(6), Some(6), None, Some(8)]);
 }
 
@@ -260,17 +303,17 @@ fn report_step(store: &mut Store, key: i32, kind: StepKind, millis: std::ops::Ra
     store.apply(Report::Statement(Arc::new(statement)));
 }
 
-/// Reports one block from another host, with a share under count 3 for each slice, span and CPU time.
-fn report_remote(store: &mut Store, shares: &[(i32, std::ops::Range<u64>, u64)]) {
-    let mut block = PackedSlices { clock_offset: 1000, ..PackedSlices::default() };
-    for (slice, millis, cpu) in shares {
+/// Reports slices from another host, with an entry under count 3 for each slice, span and CPU time.
+fn report_remote(store: &mut Store, entries: &[(i32, std::ops::Range<u64>, u64)]) {
+    let mut packed = PackedSlices { clock_offset: 1000, ..PackedSlices::default() };
+    for (slice, millis, cpu) in entries {
         let mut work = Slice::example(0, *slice, 3, StatementStatus::Done, *cpu);
         work.stats.began = at(millis.start);
         work.stats.observed = at(millis.end);
-        block.add(&work);
+        packed.add(&work);
     }
     let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
-    let finished = vec![HostSlices { session, ccnt: 3, slices: Arc::new(block) }];
+    let finished = vec![HostSlices { session, ccnt: 3, slices: Arc::new(packed) }];
     store.apply(Report::Host(Box::new(HostReport { host: "sdw".into(), finished, ..HostReport::default() })));
 }
 
@@ -281,8 +324,8 @@ fn steps_that_share_a_count_each_have_their_own_work_whenever_it_is_reported() {
         for turn in 0..=4 {
             if turn == reported_after {
                 // The host's clock is 2 ms early, and the last share is the commit's.
-                let shares = [(1, 0..598, 1), (0, 198..398, 20), (0, 398..598, 300), (0, 898..899, 4000)];
-                report_remote(&mut store, &shares);
+                let entries = [(1, 0..598, 1), (0, 198..398, 20), (0, 398..598, 300), (0, 898..899, 4000)];
+                report_remote(&mut store, &entries);
             }
             match turn {
                 0 => report_step(&mut store, 101, StepKind::Utility, 200..400),
@@ -312,24 +355,25 @@ fn a_lost_gang_that_runs_on_is_an_orphan_with_its_statement_and_its_work_is_coun
     for is_closed in [false, true] {
         let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
         let now = Timestamp::now();
-        store.newest_server_at = Timestamp(0);
+        let published = subscribe(&mut store);
         work(&mut store, 2, StatementStatus::Started, 10);
         report(&mut store, 0, [1, 2], StatementStatus::Failed, 1);
         store.apply(Report::SessionRenamed(SESSION, renamed.id));
-        store.review_gangs(now);
+        store.tick(now);
         if is_closed {
             store.apply(Report::SessionClosed(renamed));
         }
         for (seconds, cpu) in [(1, 20), (3, 30), (4, 40)] {
             work(&mut store, 2, StatementStatus::Started, cpu);
-            store.review_gangs(now.plus_nanos(seconds * 1000 * MILLISECOND));
+            store.tick(now.plus_nanos(seconds * 1000 * MILLISECOND));
         }
         let orphan = store.session(SESSION).unwrap();
-        let statement = orphan.shown(false).map(|it| (it.key.ccnt, it.total()[Metric::Cpu]));
+        let statement =
+            orphan.shown(StackEnd::Outermost).map(|shown| (shown.key.ccnt, shown.total()[Metric::Cpu]));
         assert_eq!((orphan.state().name, statement), ("orphaned", Some((1, 40))), "{is_closed}");
 
-        store.tally.sample(store.sessions.values_mut().map(|session| &mut **session), now);
-        assert_eq!(store.tally.owners.values().map(|amounts| amounts[0]).sum::<u64>(), 40, "{is_closed}");
+        store.tick(now.plus_nanos(5000 * MILLISECOND));
+        assert_eq!(published.lock().cpu, 40, "{is_closed}");
     }
 }
 
@@ -348,7 +392,7 @@ fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new
     let coordinator = ServerInfo { pid: 2, epoch: Some(restarted), segment, ..ServerInfo::default() };
     store.apply(Report::Servers(vec![coordinator]));
     let moved = store.executors(|key| key.epoch == restarted);
-    assert_eq!(moved.iter().map(|(_, id, _)| id.segment.index).collect::<Vec<_>>(), [6]);
+    assert_eq!(moved.iter().map(|executor| executor.id.segment.index).collect::<Vec<_>>(), [6]);
 }
 
 #[test]
@@ -365,7 +409,9 @@ fn work_that_began_before_the_agent_raises_no_finding_while_its_coordinator_is_u
             owner: Arc::default(),
         })));
         store.apply(Report::Work(Box::new(work)));
-        (0..20).for_each(|second| store.review_work(at(1000 * second)));
+        for second in 0..20 {
+            store.tick(at(1000 * second));
+        }
         assert_eq!(store.unplaced_work().is_some(), is_expected);
     }
 }
@@ -373,10 +419,11 @@ fn work_that_began_before_the_agent_raises_no_finding_while_its_coordinator_is_u
 #[test]
 fn nothing_is_recorded_of_a_backend_that_is_claimed_after_its_first_statement() {
     let mut store = store();
+    let published = subscribe(&mut store);
     finish(&mut store, 1, Login::IDENTIFYING_STATEMENT, 100, 5);
     store.claim_backend(0, Timestamp::at_minute(100));
     finish(&mut store, 2, "set search_path = pg_catalog", 100, 5);
-    assert_eq!(store.statements, 0);
+    assert_eq!(published.lock().statements, 0);
 
     // The pid is the same, and the start is not.
     let other = SessionKey { id: 8, ..SESSION };
@@ -384,14 +431,62 @@ fn nothing_is_recorded_of_a_backend_that_is_claimed_after_its_first_statement() 
     store.apply(Report::SessionOpened(other, Box::new(login)));
     let statement = Statement::example(other.query(1), "select 1", Timestamp::at_minute(101), 5);
     store.apply(Report::Statement(Arc::new(statement)));
-    assert_eq!(store.statements, 1);
+    assert_eq!(published.lock().statements, 1);
 }
 
 #[test]
 fn a_users_batch_that_ends_with_the_identifying_statement_is_recorded() {
     let mut store = store();
+    let published = subscribe(&mut store);
     let mut batch = Statement::example(SESSION.query(1), Login::IDENTIFYING_STATEMENT, at(0), 5);
     batch.quality.batch = true;
     store.apply(Report::Statement(Arc::new(batch)));
-    assert_eq!(store.statements, 1);
+    assert_eq!(published.lock().statements, 1);
+}
+
+/// Has the host "sdw" follow segment 0, and report that it has got as far as `through`.
+fn report_progress(store: &mut Store, through: Timestamp) {
+    let segment = WatchedSegment { segment: SegmentKey { index: 0, dbid: 2 }, port: 1, since: Timestamp(0) };
+    let report =
+        HostReport { host: "sdw".into(), segments: Some(vec![segment]), through, ..HostReport::default() };
+    store.apply(Report::Host(Box::new(report)));
+}
+
+#[test]
+fn a_statement_outlasts_the_limit_until_a_late_host_has_reported() {
+    let mut store = cluster();
+    let published = subscribe(&mut store);
+    report_progress(&mut store, Timestamp(1));
+    store.tick(at(0));
+    for ccnt in 3..=10_100 {
+        report(&mut store, 0, [ccnt, ccnt], StatementStatus::Done, 200 * MILLISECOND);
+    }
+    report_remote(&mut store, &[(1, 0..100, 77)]);
+    assert_eq!(published.lock().revisions[&3].total()[Metric::Cpu], 77);
+
+    report_progress(&mut store, at(1000));
+    store.tick(at(1000));
+    assert_eq!(store.precise().count(), 10_000);
+}
+
+#[test]
+fn what_the_catalog_has_read_waits_for_the_collectors_report() {
+    let mut store = Store::new(Duration::ZERO);
+    let segment = SegmentConfig {
+        key: SegmentKey::COORDINATOR,
+        is_primary: true,
+        is_up: true,
+        host: "cdw".into(),
+        port: 1,
+        data_directory: "".into(),
+        is_stopped_here: false,
+    };
+    store.apply(Report::Topology(0, vec![segment.clone()]));
+    let waits = vec![(SESSION, LockWait { blocker: 9, ..LockWait::default() })];
+    store.apply(Report::Locks(LockSnapshot { postmaster: 0, taken: at(0), waits, lacks_segments: false }));
+
+    store.apply(Report::Servers(vec![ServerInfo::default()]));
+    store.apply(Report::SessionOpened(SESSION, Box::default()));
+    assert_eq!(*store.servers().iter().next().unwrap().segments, [segment]);
+    assert_eq!(store.session(SESSION).unwrap().state().lock.map(|lock| lock.blocker), Some(9));
 }

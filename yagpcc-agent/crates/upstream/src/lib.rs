@@ -2,3 +2,5 @@
 
 pub mod archive;
 pub mod config_keys;
+pub mod ping;
+pub mod pull;

@@ -3,24 +3,25 @@
 
 use std::{hash::BuildHasher, sync::Arc, time::Duration};
 
+use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, MessageDescriptor, Value as Wire};
 use yagpcc_model::{
-    Activity, ActivitySnapshot, CommandRange, Distribution, Generator, LockSnapshot, LockWait, Login, Metric,
-    Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, SessionUsage, Slice, Statement,
-    StatementStatus, Timestamp,
+    Activity, ActivitySnapshot, AgentIdentity, CommandRange, Distribution, Generator, LockSnapshot, LockWait,
+    Login, Metric, Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, SessionUsage, Slice,
+    Statement, StatementStatus, Timestamp,
 };
-use yagpcc_proto::{SessionFieldWrapper, SessionState};
-use yagpcc_store::Store;
+use yagpcc_proto::{GetGpSessionsReq, SessionFieldWrapper, SessionState, SortOrder};
+use yagpcc_store::SharedStore;
 
-use super::*;
-use crate::AgentIdentity;
+use super::{Listing, PageKey};
 
 const SESSIONS: i32 = 24;
 
 /// Sessions in which every field has an order of its own.
 #[expect(clippy::too_many_lines, reason = "it sets every field there is")]
-fn store() -> Store {
-    let (mut store, now) = (Store::new(Duration::ZERO), Timestamp::now());
+fn store() -> SharedStore {
+    let store = SharedStore::new(Duration::ZERO);
+    let now = Timestamp::now();
     let (mut rows, mut waits) = (Vec::new(), Vec::new());
     for id in 1..=SESSIONS {
         let mut draws =
@@ -201,12 +202,9 @@ fn value_at(row: &SessionState, path: &[FieldDescriptor]) -> Vec<(f64, String)> 
 
 #[test]
 fn every_field_sorts_by_and_selects_its_own_value() {
-    let (store, key, place) = (
-        store(),
-        PageKey::generate().unwrap(),
-        AgentIdentity { hostname: "host".into(), ..AgentIdentity::default() },
-    );
-    let view = View { store: &store, place: &place, now: Timestamp::now(), innermost: false, stored: None };
+    let store = store();
+    let key = PageKey::generate().unwrap();
+    let identity = AgentIdentity { hostname: "host".into(), ..AgentIdentity::default() };
     let list = |field: &[(i32, SortOrder)]| {
         let field = field
             .iter()
@@ -214,7 +212,7 @@ fn every_field_sorts_by_and_selects_its_own_value() {
             .collect();
         Listing::new(GetGpSessionsReq { field, ..GetGpSessionsReq::default() })
             .unwrap()
-            .page(&view, &[], &key)
+            .page(&store, &identity, &[], &key)
             .unwrap()
             .sessions_state
     };

@@ -17,9 +17,9 @@ use tokio::{
     time::sleep,
 };
 use tonic::Status;
-use yagpcc_model::Timestamp;
+use yagpcc_model::{Timestamp, WorkSpan};
 use yagpcc_proto::cluster::v1 as proto;
-use yagpcc_store::{Coverage, Store};
+use yagpcc_store::Store;
 
 use super::{
     hosts::{Departure, MasterState},
@@ -66,7 +66,7 @@ impl Master {
             incarnation: random_id(),
             state: Mutex::new(state),
             had_coordinator: AtomicBool::new(store_access::has_coordinator(&tuner.store)),
-            reports: ReportQueue::start(Arc::clone(&tuner.store))?,
+            reports: ReportQueue::start(tuner.store.clone())?,
             tuner,
             stop_requested: Notify::new(),
             dispatcher: CaptureDispatcher::default(),
@@ -117,7 +117,7 @@ impl Master {
     /// Gives the hosts a moment to report their parts of the last statements, so history has them whole.
     pub async fn await_last_reports(&self) {
         let began = Instant::now();
-        let last_work = Coverage::last_work(Timestamp::now());
+        let last_work = WorkSpan::last_work(Timestamp::now());
         while began.elapsed() < LAST_REPORTS_TIMEOUT
             && !store_access::is_settled(&self.tuner.store, last_work)
         {

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use yagpcc_model::{HostReport, Timestamp};
 use yagpcc_proto::cluster::v1 as proto;
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 
 use crate::{store_access, wire::Decoder};
 
@@ -38,7 +37,7 @@ impl Inbox {
         &mut self,
         host: &Arc<str>,
         mut message: proto::Report,
-        store: &RwLock<Store>,
+        store: &SharedStore,
     ) -> proto::Receipt {
         let has_coordinator = store_access::has_coordinator(store);
         if message.sequence <= self.receipt.report {

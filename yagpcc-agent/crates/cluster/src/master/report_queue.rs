@@ -7,11 +7,10 @@ use std::{
 };
 
 use foldhash::HashMap;
-use parking_lot::RwLock;
 use tokio::sync::oneshot;
 use yagpcc_model::HostReport;
 use yagpcc_proto::cluster::v1 as proto;
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 
 use super::{hosts::Departure, inbox::Inbox};
 use crate::store_access;
@@ -36,7 +35,7 @@ pub struct ReportQueue(mpsc::Sender<(Arc<str>, HostEvent)>);
 
 impl ReportQueue {
     /// Starts the thread, which ends when the queue is dropped.
-    pub fn start(store: Arc<RwLock<Store>>) -> io::Result<Self> {
+    pub fn start(store: SharedStore) -> io::Result<Self> {
         let (sender, events) = mpsc::channel();
         thread::Builder::new().name("reports".into()).spawn(move || apply_events(&events, &store))?;
         Ok(Self(sender))
@@ -48,7 +47,7 @@ impl ReportQueue {
     }
 }
 
-fn apply_events(events: &mpsc::Receiver<(Arc<str>, HostEvent)>, store: &RwLock<Store>) {
+fn apply_events(events: &mpsc::Receiver<(Arc<str>, HostEvent)>, store: &SharedStore) {
     let mut inboxes = HashMap::<_, Inbox>::default();
     for (host, event) in events {
         let inbox = inboxes.entry(Arc::clone(&host)).or_default();

@@ -27,7 +27,11 @@ impl Master {
             status.problems = problems::found_by(hosts.reporting());
             place_segments(store, own_name, &mut status, &mut hosts);
             if lacks_coordinator(store, &hosts) {
-                problems::add_absent_coordinator(&mut status.problems, store.last_coordinator(), own_name);
+                problems::add_absent_coordinator(
+                    &mut status.problems,
+                    store.servers().last_coordinator(),
+                    own_name,
+                );
             }
         });
         ClusterStatus { hosts: hosts.into_rows(), ..status }
@@ -62,7 +66,7 @@ fn add_lags(store: &Store, own_name: &str, hosts: &mut HostTable) {
     for host in hosts.rows_mut() {
         // The store knows its own host by no name.
         let key = if host.name == own_name { None } else { Some(host.name.as_str().into()) };
-        let through = store.coverage.through(&key).filter(|through| through.0 > 0);
+        let through = store.coverage().through(&key).filter(|through| through.0 > 0);
         host.lag_ms = through.map(|through| millis(now.since(through)));
     }
 }
@@ -70,18 +74,18 @@ fn add_lags(store: &Store, own_name: &str, hosts: &mut HostTable) {
 /// Tells whether this is a Greenplum cluster whose master has neither a coordinator nor a standby.
 fn lacks_coordinator(store: &Store, hosts: &HostTable) -> bool {
     let has_segments =
-        hosts.has_several() || store.servers.iter().any(|server| server.info.segment.is_some());
-    let has_coordinator = store.servers.iter().any(|server| server.info.is_coordinator());
-    has_segments && !has_coordinator && !store.collector.has_standby()
+        hosts.has_several() || store.servers().iter().any(|server| server.info.segment.is_some());
+    let has_coordinator = store.servers().iter().any(|server| server.info.is_coordinator());
+    has_segments && !has_coordinator && !store.servers().collector().has_standby()
 }
 
 /// Gives each segment of `gp_segment_configuration` to its host, and lists those that are down.
 fn place_segments(store: &Store, own_name: &str, status: &mut ClusterStatus, hosts: &mut HostTable) {
     let without_agent = if status.recovering { HostState::Awaited } else { HostState::NoAgent };
-    for segment in store.servers.iter().flat_map(|server| &server.segments) {
-        let is_watched = store.coverage.follower(segment).is_some();
+    for segment in store.servers().iter().flat_map(|server| server.segments.iter()) {
+        let is_watched = store.coverage().follower(segment).is_some();
         let last_watcher =
-            store.coverage.last_follower(segment).map(|host| host.as_deref().unwrap_or(own_name));
+            store.coverage().last_follower(segment).map(|host| host.as_deref().unwrap_or(own_name));
         // An agent's name need not be the name that the database has for its host.
         let host = match last_watcher {
             Some(name) if is_watched || hosts.is_reporting(name) => name,

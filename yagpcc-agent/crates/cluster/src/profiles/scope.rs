@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tonic::Status;
-use yagpcc_model::{CommandRange, QueryKey, SessionKey, SessionRef, Statement, Timestamp};
+use yagpcc_model::{CommandRange, QueryKey, QueryRecord, SessionKey, SessionRef, Statement, Timestamp};
 use yagpcc_proto::cluster::v1 as proto;
-use yagpcc_store::{QueryRecord, Store};
+use yagpcc_store::Store;
 
 use crate::wire::encode;
 
@@ -92,7 +92,7 @@ impl ProfileScope {
             if selected.is_some() || matches!(self.target, Target::Session(key) if key == session.key) {
                 self.sessions.push(encode::session(&SessionRef {
                     id: session.key.id,
-                    cluster_start: store.server(session).and_then(|server| server.info.started),
+                    cluster_start: store.server_of(session).and_then(|server| server.info.started),
                     epoch: Some(session.key.epoch),
                     seen: Timestamp(0),
                 }));

@@ -1,16 +1,15 @@
 //! Puts the cluster's overrides in force on this host, and saves them for its next start.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use yagpcc_collector::CollectorHandle;
-use yagpcc_store::Store;
+use yagpcc_store::SharedStore;
 
 use super::{
     overrides::Overrides,
     tuning::{SettingsError, Tuning},
 };
-use crate::store_access;
 
 /// Applies the cluster's overrides to this host's collector and store.
 pub struct Tuner {
@@ -19,7 +18,7 @@ pub struct Tuner {
     /// The host's group, which decides which overrides apply to it.
     pub group: String,
     pub state_directory: PathBuf,
-    pub store: Arc<RwLock<Store>>,
+    pub store: SharedStore,
     pub collector: CollectorHandle,
     /// The overrides in force. It stays locked throughout a change, so changes come one at a time.
     pub in_force: Mutex<Overrides>,
@@ -47,7 +46,7 @@ impl Tuner {
         if (before.requested_level, before.budget) != (after.requested_level, after.budget) {
             self.collector.configure(after.requested_level, after.budget);
         }
-        store_access::set_min_precise(&self.store, after.min_precise);
+        self.store.set_min_precise(after.min_precise);
         tracing::info!("the cluster's settings are now {changed}");
         *in_force = changed;
         Ok(())

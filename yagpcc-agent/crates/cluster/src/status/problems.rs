@@ -27,11 +27,12 @@ fn to_message(problem: &Problem, host: &str) -> ext::Problem {
 /// Describes this host's collector and the problems that it has found, which do not name the host yet.
 pub fn collector_health(store: &Store) -> HostHealth {
     let unplaced_work = store.unplaced_work();
-    let problems = store.collector.problems.iter().chain(&unplaced_work).take(MAX_PROBLEMS_PER_HOST);
+    let problems =
+        store.servers().collector().problems.iter().chain(&unplaced_work).take(MAX_PROBLEMS_PER_HOST);
     HostHealth {
-        collector_level: store.level().name().into(),
-        overhead_budget: store.collector.budget,
-        dropped_records: store.collector.dropped,
+        collector_level: store.servers().level().name().into(),
+        overhead_budget: store.servers().collector().budget,
+        dropped_records: store.servers().collector().dropped,
         problems: problems.map(|problem| to_message(problem, "")).collect(),
         ..HostHealth::default()
     }

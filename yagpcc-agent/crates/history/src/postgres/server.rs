@@ -6,14 +6,14 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_postgres::{
     Client,
     types::{ToSql, Type},
 };
+use yagpcc_model::LiveState;
 use yagpcc_pgconn::{Dsn, connect_anywhere};
-use yagpcc_store::Store;
 
 use super::{
     connection::{WarehouseConnection, WarehouseProcess},
@@ -77,19 +77,19 @@ pub struct WarehouseServer {
     schema: String,
     pub(super) settings: HistorySettings,
     /// The store, which must know the agent's own connections in case it watches this server too.
-    pub(super) store: Arc<RwLock<Store>>,
+    pub(super) live: Arc<dyn LiveState>,
     runtime: Handle,
     failed_upgrade: Mutex<Option<FailedUpgrade>>,
 }
 
 impl WarehouseServer {
     /// Must be called inside a runtime, on which the connections then run.
-    pub fn new(dsn: &Dsn, schema: &str, settings: &HistorySettings, store: &Arc<RwLock<Store>>) -> Self {
+    pub fn new(dsn: &Dsn, schema: &str, settings: &HistorySettings, live: Arc<dyn LiveState>) -> Self {
         Self {
             dsn: dsn.clone(),
             schema: schema.into(),
             settings: settings.clone(),
-            store: Arc::clone(store),
+            live,
             runtime: Handle::current(),
             failed_upgrade: Mutex::default(),
         }
@@ -139,7 +139,7 @@ impl WarehouseServer {
 
     /// Opens a connection whose statements are not recorded, should the agent watch this server too.
     async fn log_in(&self, options: &str) -> Result<Client> {
-        let claim = |pid, started| self.store.write().claim_backend(pid, started);
+        let claim = |pid, started| self.live.claim_backend(pid, started);
         connect_anywhere(&self.dsn, options, claim).await.map_err(|why| {
             HistoryError::Unavailable(format!("cannot connect to the history database: {why}"))
         })

@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::civil::Date;
-use yagpcc_model::{ServerInfo, Timestamp};
+use yagpcc_model::Timestamp;
 
 use super::{
     connection::WarehouseConnection,
@@ -129,7 +129,7 @@ impl WritableBackend for Warehouse {
         let server = Arc::clone(&self.server);
         let extent = self.run(WaitLimit::WhileActive, async |connection| {
             // The store remembers only so many of the agent's connections, and readers' may have pushed this one out.
-            server.store.write().claim_backend(connection.process.pid, connection.process.started);
+            server.live.claim_backend(connection.process.pid, connection.process.started);
             if is_vacuum_due {
                 connection.vacuum(day_of(now)).await?;
             }
@@ -144,8 +144,8 @@ impl WritableBackend for Warehouse {
 
     fn make_way_for_shutdown(&mut self) {
         let Some(WarehouseConnection { process, .. }) = self.connection else { return };
-        let must_close = match self.server.store.read().server_of_backend(process.pid, process.started) {
-            Some(watched) => watched.connection_error.as_deref() == Some(ServerInfo::SHUTTING_DOWN),
+        let must_close = match self.server.live.is_shutting_down(process.pid, process.started) {
+            Some(is_shutting_down) => is_shutting_down,
             None => self.connected_at.elapsed() >= RECONNECT_EVERY,
         };
         if must_close && let Some(connection) = self.connection.take() {

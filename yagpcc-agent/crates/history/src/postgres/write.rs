@@ -7,8 +7,7 @@ use std::{
     time::SystemTime,
 };
 
-use yagpcc_model::{QueryKey, Timestamp};
-use yagpcc_store::QueryRecord;
+use yagpcc_model::{QueryKey, QueryRecord, Timestamp};
 
 use super::{connection::WarehouseConnection, errors::PgResult, partitions::day_of};
 use crate::{
@@ -44,7 +43,7 @@ impl KeyArrays {
 fn earliest_end(record: &QueryRecord) -> Timestamp {
     match record {
         QueryRecord::Precise(statement) => statement.submitted.min(statement.observed),
-        QueryRecord::Aggregated(_, bucket) => bucket.earliest.1,
+        QueryRecord::Aggregated(_, bucket) => bucket.first_end,
     }
 }
 

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use yagpcc_model::{Merge, Metric, Timestamp};
-use yagpcc_store::OVERFLOW_TEXT;
+use yagpcc_model::{Merge, Metric, OVERFLOW_TEXT, Timestamp};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use yagpcc_model::{Metric, QueryKey, Timestamp};
+use yagpcc_model::{Metric, QueryDetails, QueryKey, QueryKind, Timestamp};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    records::{Snapshot, Stored, StoredSlices, stored_time},
+    records::{Snapshot, StoredSlices, details_from_row},
     sql::{Row, Sql, comma_list},
     tables::{
         RowTexts, SECOND_MICROS, SESSIONS, SLICES, STATEMENTS, SUMMARY_METRICS, Table, columns_of,
@@ -24,15 +24,17 @@ const ALL_CHARACTERS: usize = 1 << 24;
 
 impl Reader {
     /// Looks up one statement or bucket, with its whole texts and its segments' figures.
-    pub fn find(&mut self, key: QueryKey) -> Result<Option<Stored>> {
+    pub fn find(&mut self, key: QueryKey) -> Result<Option<QueryDetails>> {
         let mut sql = Sql::default();
         let chosen = format!("select * from statements where {}", has_key(&mut sql, key));
         let sql = sql.with_text(with_texts(&STATEMENTS, &chosen, ALL_CHARACTERS));
         let Some(mut stored) = self.collect(&sql, |row| read_stored(row, ALL_CHARACTERS))?.pop() else {
             return Ok(None);
         };
-        if stored.is_distributed {
-            self.slices_of(key, stored_time(&stored.found))?.attach_to(&mut stored);
+        if stored.is_distributed
+            && let QueryKind::Precise(execution) = &mut stored.kind
+        {
+            self.slices_of(key, stored.observed)?.attach_to(execution);
         }
         Ok(Some(stored))
     }
@@ -55,7 +57,7 @@ impl Reader {
         order: Option<Metric>,
         after: Option<Position>,
         limit: usize,
-    ) -> Result<Vec<Stored>> {
+    ) -> Result<Vec<QueryDetails>> {
         let page = ListPage { table: &STATEMENTS, order, after, limit };
         let mut sql = Sql::default();
         // A shape has an index of its own, which is quicker than `peaks`.
@@ -152,9 +154,9 @@ fn with_texts(table: &Table, chosen: &str, max_characters: usize) -> String {
 }
 
 /// Reads a row that [`with_texts`] gives for `statements`.
-fn read_stored(mut row: Row, max_characters: usize) -> Stored {
+fn read_stored(mut row: Row, max_characters: usize) -> QueryDetails {
     let texts = row.read();
-    Stored::from_row(row.read(), texts, max_characters)
+    details_from_row(row.read(), texts, max_characters)
 }
 
 /// A query for the statements that `clauses` choose, which reads only the seconds that can have one.

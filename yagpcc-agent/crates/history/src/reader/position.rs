@@ -2,13 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
-use yagpcc_model::{Metric, QueryKey, Timestamp};
-use yagpcc_store::QueryRecord;
+use yagpcc_model::{Metric, QueryDetails, QueryKey, Timestamp};
 
-use crate::{
-    records::{Snapshot, Stored, stored_time},
-    sql::Value,
-};
+use crate::{records::Snapshot, sql::Value};
 
 /// The last row of a page, by the columns that order the list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,13 +29,9 @@ impl Position {
     }
 
     /// The position of a record in a list that is sorted by this metric, or else by time.
-    pub fn of(stored: &Stored, order: Option<Metric>) -> Self {
-        let metrics = match &stored.found {
-            QueryRecord::Precise(statement) => &statement.metrics,
-            QueryRecord::Aggregated(_, bucket) => &bucket.metrics,
-        };
-        let figure = order.map_or(0, |metric| metrics[metric]);
-        Self::new(figure, stored_time(&stored.found), stored.found.key())
+    pub fn of(stored: &QueryDetails, order: Option<Metric>) -> Self {
+        let figure = order.map_or(0, |metric| stored.total[metric]);
+        Self::new(figure, stored.observed, stored.key)
     }
 
     pub fn of_snapshot(snapshot: &Snapshot) -> Self {

@@ -11,5 +11,5 @@ pub use names::status_name;
 pub use slices::{StoredSlices, slice_rows};
 pub use snapshot::Snapshot;
 pub use statements::{statement_row, stored_time};
-pub use stored::{Stored, parse_histogram};
+pub use stored::{details_from_row, parse_histogram};
 pub use texts::{TextSet, text_id};

@@ -3,15 +3,10 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{
-    CommandRange, Distribution, ExecutorId, Metrics, PackedSlices, SegmentKey, SliceStats, SliceUpdate,
-    Statement,
+    Execution, ExecutorId, Metrics, PackedSlices, SegmentKey, SliceStats, SliceUpdate, Statement,
 };
-use yagpcc_store::QueryRecord;
 
-use super::{
-    names::{parse_status, status_name},
-    stored::Stored,
-};
+use super::names::{parse_status, status_name};
 use crate::tables::SliceRow;
 
 /// Makes a row for each process and slice, in the order of the table's key.
@@ -19,7 +14,9 @@ pub fn slice_rows<'a>(
     statement: &Statement,
     host_of: impl Fn(SegmentKey) -> &'a str,
 ) -> impl Iterator<Item = SliceRow<'a>> {
-    let slices = statement.slices_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
+    let slices = statement
+        .processes()
+        .slices_by_process(|id, slice| (id.segment.dbid, id.pid, slice, id.segment.index));
     slices.into_iter().map(move |((dbid, pid, slice, segindex), stats)| SliceRow {
         ended: statement.observed,
         key: statement.key,
@@ -60,16 +57,12 @@ impl StoredSlices {
     }
 
     /// Gives a stored statement its segments' figures and hosts.
-    pub fn attach_to(self, stored: &mut Stored) {
-        let QueryRecord::Precise(total) = &stored.found else { return };
+    pub fn attach_to(self, execution: &mut Execution) {
         let Some((coordinator, metrics)) = self.backend else { return };
-        let mut statement = Statement {
-            metrics,
-            distribution: Some(Distribution::new(coordinator, CommandRange::NONE)),
-            ..Statement::clone(total)
-        };
-        statement.amend(0, &SliceUpdate::Finished(Arc::new(self.executors)));
-        stored.with_segments = Some(Arc::new(statement));
-        stored.hosts = self.hosts;
+        let processes = &mut execution.processes;
+        processes.coordinator = coordinator;
+        processes.backend.metrics = metrics;
+        processes.work.apply(0, &SliceUpdate::Finished(Arc::new(self.executors)));
+        execution.stored_hosts = self.hosts;
     }
 }

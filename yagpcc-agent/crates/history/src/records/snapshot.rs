@@ -2,8 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use yagpcc_model::{Metrics, Owner, QueryKey, Timestamp, sql::SqlText};
-use yagpcc_store::Session;
+use yagpcc_model::{Metrics, Owner, QueryKey, SessionDetails, Timestamp, sql::SqlText};
 
 use super::texts::{TextSet, read_sql};
 use crate::{
@@ -25,7 +24,7 @@ pub struct Snapshot {
     pub state: String,
     pub waiting_reason: String,
     pub wait_event: String,
-    /// The process whose lock it waits for.
+    /// The id of the session whose lock it waits for.
     pub blocked_by: Option<i32>,
     pub sql: SqlText,
     /// What the session has used since it began.
@@ -33,22 +32,22 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub(crate) fn of(session: &Session, taken: Timestamp) -> Self {
-        let state = session.state();
+    pub(crate) fn of(session: SessionDetails, taken: Timestamp) -> Self {
+        let shown = session.shown.as_deref();
         Self {
             taken,
-            key: session.key.query(session.shown(false).map_or(0, |shown| shown.key.ccnt)),
-            pid: session.login.pid,
-            owner: Arc::clone(&session.login.owner),
-            application: session.application().into(),
-            client_address: session.client_address().into(),
-            started: session.login.started,
-            state: state.name.into(),
-            waiting_reason: state.reason.into(),
-            wait_event: state.waits.map(|row| row.wait_event.clone()).unwrap_or_default(),
-            blocked_by: state.lock.map(|lock| lock.blocker),
-            sql: session.shown_sql(false).cloned().unwrap_or_default(),
-            total: session.total.clone(),
+            key: session.key.query(shown.map_or(0, |shown| shown.key.ccnt)),
+            wait_event: session.current_activity().map(|row| row.wait_event.clone()).unwrap_or_default(),
+            sql: shown.map(|shown| shown.sql.clone()).or(session.earlier_sql).unwrap_or_default(),
+            pid: session.pid,
+            owner: session.owner,
+            application: session.application,
+            client_address: session.client_address,
+            started: session.started,
+            state: session.state,
+            waiting_reason: session.waiting_reason,
+            blocked_by: session.lock.map(|lock| lock.blocker),
+            total: session.total,
         }
     }
 

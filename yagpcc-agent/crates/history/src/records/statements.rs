@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-use yagpcc_model::{QueryKey, SegmentWork, Statement, Timestamp};
-use yagpcc_store::{Attendance, Bucket, QueryRecord};
+use yagpcc_model::{Bucket, HostCoverage, QueryKey, QueryRecord, SegmentWork, Statement, Timestamp};
 
 use super::{
     names::{generator_name, status_name},
@@ -15,14 +14,14 @@ use crate::{tables::StatementRow, tier::Tier};
 pub fn stored_time(record: &QueryRecord) -> Timestamp {
     match record {
         QueryRecord::Precise(statement) => statement.observed,
-        QueryRecord::Aggregated(_, bucket) => bucket.earliest.1,
+        QueryRecord::Aggregated(_, bucket) => bucket.first_end,
     }
 }
 
 /// Makes a record's row, and adds the texts that it refers to.
 pub fn statement_row<'a>(
     record: &'a QueryRecord,
-    hosts: &Attendance,
+    hosts: &HostCoverage,
     texts: &mut TextSet<'a>,
 ) -> StatementRow<'a> {
     let tier = Tier::of(record);
@@ -34,7 +33,7 @@ pub fn statement_row<'a>(
 
 fn precise_row<'a>(
     statement: &'a Statement,
-    hosts: &Attendance,
+    hosts: &HostCoverage,
     texts: &mut TextSet<'a>,
     tier: Tier,
 ) -> StatementRow<'a> {
@@ -89,7 +88,7 @@ fn precise_row<'a>(
 fn bucket_row<'a>(
     key: QueryKey,
     bucket: &'a Bucket,
-    hosts: &Attendance,
+    hosts: &HostCoverage,
     texts: &mut TextSet<'a>,
     tier: Tier,
 ) -> StatementRow<'a> {
@@ -97,7 +96,7 @@ fn bucket_row<'a>(
     let failure = bucket.failure.as_deref();
     let message_id = failure.and_then(|failure| texts.add(failure.message.as_str(), tier));
     StatementRow {
-        ended: bucket.earliest.1,
+        ended: bucket.first_end,
         key,
         depth: bucket.nested.into(),
         calls: bucket.timing.calls,

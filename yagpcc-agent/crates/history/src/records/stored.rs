@@ -1,12 +1,11 @@
-//! Makes a statement or a bucket from its row of `statements`.
+//! Makes the details of a statement or a bucket from its row of `statements`.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{
-    Analysis, Failure, Generator, Histogram, Metric, MetricSet, Owner, Plan, Quality, SegmentKey, Skew,
-    Statement, Timing, sql::SqlText,
+    Execution, Failure, Histogram, HostCoverage, Metric, MetricSet, Owner, Plan, Quality, QueryDetails,
+    QueryKind, SegmentKey, SegmentWork, Skew, SliceStats, StatementProcesses, Timing,
 };
-use yagpcc_store::{Attendance, Bucket, QueryRecord};
 
 use super::{
     names::{parse_generator, parse_level, parse_status},
@@ -14,53 +13,35 @@ use super::{
 };
 use crate::tables::{RowTexts, StatementRow};
 
-/// A statement or a bucket that was read from history.
-#[derive(Clone)]
-pub struct Stored {
-    /// The record. A statement here has its total as its own figures, and no segments.
-    pub found: QueryRecord,
-    pub generator: Option<Generator>,
-    pub slices: usize,
-    pub skew: Option<Skew>,
-    pub is_distributed: bool,
-    pub attendance: Attendance,
-    /// The same statement with its segments' figures. Only a look-up by key reads them.
-    pub(super) with_segments: Option<Arc<Statement>>,
-    /// The host of each of those segments.
-    pub hosts: BTreeMap<SegmentKey, String>,
-}
-
-impl Stored {
-    /// The record with its segments' figures, if they were read.
-    pub fn in_parts(&self) -> QueryRecord {
-        match &self.with_segments {
-            Some(statement) => QueryRecord::Precise(Arc::clone(statement)),
-            None => self.found.clone(),
-        }
-    }
-
-    pub(crate) fn from_row(row: StatementRow, mut texts: RowTexts, max_characters: usize) -> Self {
-        let mut sql =
-            read_sql(mem::take(&mut texts.text), mem::take(&mut texts.query), row.query_id, max_characters);
-        sql.cut |= row.is_text_cut;
-        let is_bucket = row.histogram.as_ref().is_some_and(|json| !json.is_empty());
-        Self {
-            generator: generator(&row),
-            slices: row.slices,
-            skew: skew(&row),
-            is_distributed: row.is_distributed,
-            attendance: Attendance {
-                expected: row.expected_hosts,
-                missing: row.missing_hosts.split_whitespace().map(Into::into).collect(),
-            },
-            with_segments: None,
-            hosts: BTreeMap::new(),
-            found: if is_bucket {
-                QueryRecord::Aggregated(row.key, Box::new(bucket(row, sql, texts)))
-            } else {
-                QueryRecord::Precise(Arc::new(statement(row, sql, texts)))
-            },
-        }
+pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usize) -> QueryDetails {
+    let mut sql = read_sql(texts.text, texts.query, row.query_id, max_characters);
+    sql.cut |= row.is_text_cut;
+    let is_bucket = row.histogram.as_ref().is_some_and(|json| !json.is_empty());
+    let kind = if is_bucket {
+        QueryKind::Aggregated(timing(&row))
+    } else {
+        let id = row.plan_id.unwrap_or_default().cast_unsigned();
+        let plan = Plan { id, template: texts.plan, text: texts.plan_text, ..Plan::default() };
+        QueryKind::Precise(Box::new(execution(&row, plan, texts.analysis)))
+    };
+    let missing = row.missing_hosts.split_whitespace().map(Into::into).collect();
+    QueryDetails {
+        key: row.key,
+        depth: row.depth,
+        owner: owner(&row),
+        sql,
+        server_query_id: row.server_query_id,
+        status: parse_status(&row.status),
+        failure: failure(&row, texts.message),
+        submitted: row.submitted,
+        observed: row.ended,
+        quality: quality(&row),
+        generator: row.generator.as_deref().and_then(parse_generator),
+        slices: row.slices,
+        is_distributed: row.is_distributed,
+        coverage: HostCoverage { expected: row.expected_hosts, missing, reported_through: None },
+        total: row.metrics.into_owned(),
+        kind,
     }
 }
 
@@ -73,60 +54,33 @@ pub fn parse_histogram(json: &str) -> Histogram {
     histogram
 }
 
-fn statement(row: StatementRow, sql: SqlText, texts: RowTexts) -> Statement {
-    let mut plan = None;
-    if !texts.plan_text.is_empty() {
-        plan = Some(Arc::new(Plan {
-            id: row.plan_id.unwrap_or_default().cast_unsigned(),
-            template: texts.plan,
-            text: texts.plan_text,
-            analysis: Analysis::Stored(texts.analysis),
-        }));
-    }
-    Statement {
-        key: row.key,
-        parent: row.parent_ccnt,
-        depth: row.depth,
-        owner: owner(&row),
-        sql,
-        server_query_id: row.server_query_id,
+/// Until its rows of `slices` are read, a statement's backend has the total.
+fn execution(row: &StatementRow, plan: Plan, analysis: String) -> Execution {
+    let backend = SliceStats {
+        slice: -1,
         status: parse_status(&row.status),
-        failure: failure(&row, texts.message).map(Box::new),
-        submitted: row.submitted,
-        started: row.started,
+        began: row.submitted,
         observed: row.ended,
-        activity_start: None,
-        quality: quality(&row),
-        metrics: row.metrics.into_owned(),
-        distribution: None,
-        plan,
+        metrics: row.metrics.as_ref().clone(),
+    };
+    Execution {
+        parent: row.parent_ccnt,
+        started: row.started,
+        plan: if plan.text.is_empty() { None } else { Some(Arc::new(plan)) },
+        analysis,
+        skew: skew(row),
+        processes: StatementProcesses {
+            coordinator: SegmentKey::COORDINATOR,
+            backend,
+            work: SegmentWork::default(),
+        },
+        stored_hosts: BTreeMap::new(),
     }
 }
 
-fn bucket(row: StatementRow, sql: SqlText, texts: RowTexts) -> Bucket {
+fn timing(row: &StatementRow) -> Timing {
     let extremes = [row.min_ns.unwrap_or_default(), row.max_ns.unwrap_or_default()];
-    let deviation = row.stddev_ns.unwrap_or_default();
-    Bucket {
-        start: row.submitted,
-        sql,
-        owner: owner(&row),
-        server_query_id: row.server_query_id,
-        nested: row.depth > 0,
-        status: parse_status(&row.status),
-        failure: failure(&row, texts.message).map(Arc::new),
-        earliest: (row.key, row.ended),
-        latest: row.key,
-        timing: Timing::restore(row.calls, row.metrics[Metric::Elapsed], extremes, deviation),
-        histogram: parse_histogram(row.histogram.as_deref().unwrap_or_default()),
-        quality: quality(&row),
-        generator: generator(&row),
-        slices: row.slices,
-        is_distributed: row.is_distributed,
-        first: row.ended,
-        last: row.ended,
-        has_news: false,
-        metrics: row.metrics.into_owned(),
-    }
+    Timing::restore(row.calls, row.metrics[Metric::Elapsed], extremes, row.stddev_ns.unwrap_or_default())
 }
 
 fn owner(row: &StatementRow) -> Arc<Owner> {
@@ -135,10 +89,6 @@ fn owner(row: &StatementRow) -> Arc<Owner> {
         database: row.database_name.to_string(),
         resource_group: row.resource_group.to_string(),
     })
-}
-
-fn generator(row: &StatementRow) -> Option<Generator> {
-    row.generator.as_deref().and_then(parse_generator)
 }
 
 fn skew(row: &StatementRow) -> Option<Skew> {

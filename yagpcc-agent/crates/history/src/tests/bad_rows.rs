@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     tables::RowTexts,
-    writer::{PendingWrites, WriteStep, delete_rejected_before},
+    writer::{BatchQueue, WriteStep, delete_rejected_before},
 };
 
 /// A real file that fails as it is told to.
@@ -37,16 +37,16 @@ fn snapshot(id: i32) -> Snapshot {
     Snapshot::from_row(Row(&mut [5, 1, id].into_iter().map(Value::from)).read(), RowTexts::default(), 0)
 }
 
-fn pending(statements: i32, snapshots: i32) -> PendingWrites {
+fn pending(statements: i32, snapshots: i32) -> BatchQueue {
     let mut batch = batch_of((0..statements).map(|ccnt| statement(ccnt, &format!("select {ccnt}"), 1, 9)));
     batch.snapshots.extend((0..snapshots).map(snapshot));
-    let mut pending = PendingWrites::default();
+    let mut pending = BatchQueue::default();
     pending.push(batch);
     pending
 }
 
 /// Writes all that waits, and returns the counts of the statements that were set aside.
-fn drain(pending: &mut PendingWrites, file: &mut TestFile) -> Result<Vec<i32>> {
+fn drain(pending: &mut BatchQueue, file: &mut TestFile) -> Result<Vec<i32>> {
     let mut rejected = Vec::new();
     while let Some(step) = pending.write_next(&mut *file.writer)? {
         if let WriteStep::Rejected(record) = step {

@@ -2,6 +2,7 @@
 
 mod bad_rows;
 mod floods;
+mod pending;
 mod schema;
 mod upgrades;
 
@@ -9,8 +10,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
-use yagpcc_model::{Metric, SessionKey, Statement, StatementStatus, Timestamp};
-use yagpcc_store::{Attendance, QueryRecord};
+use yagpcc_model::{HostCoverage, Metric, QueryRecord, SessionKey, Statement, StatementStatus, Timestamp};
 
 use crate::{
     backend::{Backend, Extent, OpenMode, WritableBackend},
@@ -59,7 +59,7 @@ fn batch_of(statements: impl IntoIterator<Item = Statement>) -> Batch {
     batch.finished.extend(
         statements
             .into_iter()
-            .map(|statement| (QueryRecord::Precise(Arc::new(statement)), Attendance::default())),
+            .map(|statement| (QueryRecord::Precise(Arc::new(statement)), HostCoverage::default())),
     );
     batch
 }
@@ -123,13 +123,13 @@ proptest! {
                 prop_assert_eq!(totals.failures, of_shape().filter(|row| row.status == StatementStatus::Failed).count() as u64);
             }
         }
-        let mut listed = Vec::<Stored>::new();
+        let mut listed = Vec::new();
         let mut right: Vec<_> = kept.values().collect();
         while let page = file.reader().list(&filter, Some(Metric::Cpu), listed.last().map(|stored| Position::of(stored, Some(Metric::Cpu))), 3).unwrap() && !page.is_empty() {
             listed.extend(page);
         }
         right.sort_by_key(|row| std::cmp::Reverse((row.metrics[Metric::Cpu], row.observed, row.key)));
-        prop_assert!(listed.iter().map(|stored| stored.found.key()).eq(right.iter().map(|row| row.key)));
+        prop_assert!(listed.iter().map(|stored| stored.key).eq(right.iter().map(|row| row.key)));
     }
 }
 
@@ -148,7 +148,7 @@ fn a_ranking_reads_few_of_the_rows() {
     let [(by_peaks, few), (by_scan, all)] = [Metric::Cpu, Metric::Rss].map(|metric| {
         let top = reader.list(&filter, Some(metric), None, 5).unwrap();
         (
-            top.iter().map(|stored| stored.found.key()).collect::<Vec<_>>(),
+            top.iter().map(|stored| stored.key).collect::<Vec<_>>(),
             steps.swap(0, std::sync::atomic::Ordering::Relaxed),
         )
     });

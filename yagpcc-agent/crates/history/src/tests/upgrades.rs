@@ -165,8 +165,7 @@ fn what_is_written_during_an_upgrade_is_kept_and_replaces_an_old_row() {
     drop(file);
     let mut file = upgraded(&directory);
     assert_eq!(file.count("statements"), 11 + 1);
-    let QueryRecord::Precise(replaced) = file.reader().find(key).unwrap().unwrap().found else {
-        panic!("it is a bucket")
-    };
+    let replaced = file.reader().find(key).unwrap().unwrap();
+    assert!(matches!(replaced.kind, yagpcc_model::QueryKind::Precise(_)));
     assert_eq!(&*replaced.sql.text, "select 'again'");
 }

@@ -5,9 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::RwLock;
-use yagpcc_model::Timestamp;
-use yagpcc_store::Store;
+use yagpcc_model::{LiveState, Timestamp};
 
 use crate::records::Snapshot;
 
@@ -34,7 +32,7 @@ impl SnapshotQueue {
 
     /// Adds the clients that are doing something, or have since the last snapshot, if it is time for one.
     /// Returns how many of them were dropped because too many snapshots wait.
-    pub fn capture_if_due(&mut self, store: &RwLock<Store>) -> u64 {
+    pub fn capture_if_due(&mut self, live: &dyn LiveState) -> u64 {
         if self.interval.is_zero() || self.last_instant.elapsed() < self.interval {
             return 0;
         }
@@ -42,18 +40,9 @@ impl SnapshotQueue {
         let previous = std::mem::replace(&mut self.last_time, now);
         self.last_instant = Instant::now();
 
-        let store = store.read();
-        let clients = store.sessions().filter(|session| session.summary.is_client && !session.is_own());
-        let mut dropped = 0;
-        for session in clients.filter(|session| session.observed > previous || session.state().name != "idle")
-        {
-            if self.waiting.len() < MAX_WAITING_SNAPSHOTS {
-                self.waiting.push_back(Snapshot::of(session, now));
-            } else {
-                dropped += 1;
-            }
-        }
-        dropped
+        let busy = live.busy_sessions(previous, MAX_WAITING_SNAPSHOTS.saturating_sub(self.waiting.len()));
+        self.waiting.extend(busy.sessions.into_iter().map(|session| Snapshot::of(session, now)));
+        busy.left_out as u64
     }
 
     /// Removes and returns up to this many of the oldest snapshots.

@@ -7,11 +7,10 @@ use std::{
 
 use tokio::sync::oneshot;
 use yagpcc_model::Timestamp;
-use yagpcc_store::Journal;
 
 use super::{
+    batches::{BatchQueue, WriteStep},
     loss_log::LossLog,
-    pending::{PendingWrites, WriteStep},
     rejected::delete_rejected_before,
     snapshots::SnapshotQueue,
 };
@@ -38,8 +37,8 @@ pub enum WriterRequest {
 pub struct HistoryWriter {
     shared: Arc<SharedHistory>,
     backend: Option<Box<dyn WritableBackend>>,
-    /// The batches that are tried until they go in. Meanwhile the journal fills.
-    pending: PendingWrites,
+    /// The batches that are tried until they go in. Meanwhile the pending records pile up.
+    batches: BatchQueue,
     snapshots: SnapshotQueue,
     losses: LossLog,
     /// When to trim even if nothing has been written.
@@ -52,7 +51,7 @@ impl HistoryWriter {
             snapshots: SnapshotQueue::new(shared.settings.snapshot_every),
             shared,
             backend: None,
-            pending: PendingWrites::default(),
+            batches: BatchQueue::default(),
             losses: LossLog::default(),
             next_trim: Instant::now(),
         }
@@ -69,7 +68,7 @@ impl HistoryWriter {
             if is_stopping || is_refused {
                 self.losses.log(&self.shared.progress());
                 if is_refused {
-                    self.shared.store.write().journal = None;
+                    self.shared.pending.lock().close();
                 }
                 return;
             }
@@ -90,7 +89,7 @@ impl HistoryWriter {
 
     /// Does one second's work.
     fn tick(&mut self) -> Result<()> {
-        let dropped = self.snapshots.capture_if_due(&self.shared.store);
+        let dropped = self.snapshots.capture_if_due(&*self.shared.live);
         self.shared.writer_progress.lock().dropped += dropped;
         // An open connection would keep a deleted file's room from being freed.
         self.shared.idle_reader.lock().take_if(|reader| reader.is_gone());
@@ -133,38 +132,41 @@ impl HistoryWriter {
         }
     }
 
-    /// How many records wait here, apart from those in the journal.
+    /// How many records wait here, apart from those that are in no batch yet.
     fn waiting(&self) -> u64 {
-        (self.pending.records() + self.snapshots.len()) as u64
+        (self.batches.records() + self.snapshots.len()) as u64
     }
 
     /// Writes as many records as wait now, a batch at a time, and returns how many that was.
     fn write_waiting(&mut self, backend: &mut dyn WritableBackend) -> Result<usize> {
-        let mut taken = self.pending.records();
-        self.write_pending(backend)?;
+        let mut taken = self.batches.records();
+        self.write_batches(backend)?;
 
-        let mut store = self.shared.store.write();
-        store.journal_buckets();
-        let due = taken + self.snapshots.len() + store.journal.as_ref().map_or(0, Journal::waiting);
-        drop(store);
+        self.shared.live.publish_buckets();
+        let due = taken + self.snapshots.len() + self.shared.pending.lock().waiting();
         while taken < due {
-            let limit = self.pending.limit();
-            let mut batch = Batch::take_from(&self.shared.store, &self.shared.settings.hostname, limit);
+            let limit = self.batches.limit();
+            let mut batch = Batch::take_from(
+                &self.shared.pending,
+                &*self.shared.live,
+                &self.shared.settings.hostname,
+                limit,
+            );
             let room = limit.records.saturating_sub(batch.len());
             batch.snapshots.extend(self.snapshots.take(room));
             if batch.len() == 0 {
                 break;
             }
             taken += batch.len();
-            self.pending.push(batch);
-            self.write_pending(backend)?;
+            self.batches.push(batch);
+            self.write_batches(backend)?;
         }
         Ok(taken)
     }
 
-    fn write_pending(&mut self, backend: &mut dyn WritableBackend) -> Result<()> {
+    fn write_batches(&mut self, backend: &mut dyn WritableBackend) -> Result<()> {
         self.shared.writer_progress.lock().waiting = self.waiting();
-        while let Some(step) = self.pending.write_next(backend)? {
+        while let Some(step) = self.batches.write_next(backend)? {
             let mut progress = self.shared.writer_progress.lock();
             progress.waiting = self.waiting();
             match step {

@@ -2,9 +2,12 @@
 
 use jiff::tz::TimeZone;
 use serde_json::{Value, json};
-use yagpcc_proto::{QueryInfo, QueryStat, SegmentMetrics, SessionState};
+use yagpcc_proto::{QueryInfo, QueryStat, SegmentMetrics};
 
-use super::json::{Style, object, time};
+use super::{
+    json::{Style, object, time},
+    source::ArchivedSession,
+};
 
 const WHOLE_SECONDS: &str = "%Y-%m-%dT%H:%M:%S%:z";
 const FRACTIONS: &str = "%Y-%m-%dT%H:%M:%S%.f%:z";
@@ -30,33 +33,34 @@ pub fn query(stat: &QueryStat, zone: &TimeZone) -> Value {
 }
 
 pub fn segment(whole: &QueryStat, segment: SegmentMetrics, zone: &TimeZone) -> Value {
-    let query_info = whole.query_info.as_ref().map(|it| QueryInfo {
-        generator: it.generator,
-        query_id: it.query_id,
-        plan_id: it.plan_id,
-        user_name: it.user_name.clone(),
-        database_name: it.database_name.clone(),
+    let query_info = whole.query_info.as_ref().map(|info| QueryInfo {
+        generator: info.generator,
+        query_id: info.query_id,
+        plan_id: info.plan_id,
+        user_name: info.user_name.clone(),
+        database_name: info.database_name.clone(),
         ..QueryInfo::default()
     });
     let times = [whole.end_time, segment.start_time, segment.end_time];
     with_times("SegmentMetrics", &SegmentMetrics { query_info, ..segment }, times, zone)
 }
 
-/// `oids` are those of its database and its user.
-pub fn session(state: SessionState, oids: [i64; 2], zone: &TimeZone) -> Value {
-    let (info, key) = (state.session_info.unwrap_or_default(), state.session_key.unwrap_or_default());
-    let (query, running) =
-        (state.running_query_info.unwrap_or_default(), state.running_query.unwrap_or_default());
-    let (text, at) =
-        (|text: &str| Value::from(Some(text).filter(|it| !it.is_empty())), |at| time(at, zone, FRACTIONS));
-    let number = |number: i64| Value::from(Some(number).filter(|&it| it != 0));
+pub fn session(session: ArchivedSession, zone: &TimeZone) -> Value {
+    let ArchivedSession { state, database_oid, user_oid } = session;
+    let info = state.session_info.unwrap_or_default();
+    let key = state.session_key.unwrap_or_default();
+    let query = state.running_query_info.unwrap_or_default();
+    let running = state.running_query.unwrap_or_default();
+    let text = |text: &str| if text.is_empty() { Value::Null } else { text.into() };
+    let number = |number: i64| if number == 0 { Value::Null } else { number.into() };
+    let at = |at| time(at, zone, FRACTIONS);
     let always = [
-        ("DatID", oids[0].into()),
+        ("DatID", database_oid.into()),
         ("Datname", info.database.into()),
         ("Pid", info.pid.into()),
         ("SessID", key.sess_id.into()),
         ("TmID", key.tm_id.into()),
-        ("UsesysID", oids[1].into()),
+        ("UsesysID", user_oid.into()),
         ("Usename", info.user.into()),
         ("ApplicationName", info.application_name.into()),
         ("Waiting", info.waiting.into()),
@@ -86,7 +90,7 @@ pub fn session(state: SessionState, oids: [i64; 2], zone: &TimeZone) -> Value {
     ];
     let activity: Value = always.into_iter().chain(if_known).filter(|(_, value)| !value.is_null()).collect();
     let [total, last, shown] = [state.total_metrics, state.last_metrics, state.query_metrics]
-        .map(|it| object("GPMetrics", &it.unwrap_or_default(), Style::Go));
+        .map(|metrics| object("GPMetrics", &metrics.unwrap_or_default(), Style::Go));
     json!({
         "CollectTime": time(state.time, &TimeZone::UTC, NINE_DECIMALS),
         "ClusterID": state.cluster_id,

@@ -1,0 +1,83 @@
+//! What the services answer from, and the look-ups that several of them share.
+
+use std::sync::Arc;
+
+use tonic::Status;
+use yagpcc_catalog::Catalog;
+use yagpcc_cluster::{ClusterNode, Master};
+use yagpcc_collector::CollectorHandle;
+use yagpcc_history::{Effort, History, HistoryError, Reader};
+use yagpcc_model::{AgentIdentity, QueryContext, QueryDetails, QueryKey, Timestamp};
+use yagpcc_store::SharedStore;
+
+use crate::{
+    auth::AccessControl,
+    counters::Counters,
+    health::Health,
+    listing::PageKey,
+    requests::{history_refusal, no_such_query},
+};
+
+/// The parts of the agent that the services answer from. It implements each service's trait.
+pub struct Api {
+    pub store: SharedStore,
+    pub collector: CollectorHandle,
+    pub catalog: Arc<Catalog>,
+    pub node: ClusterNode,
+    pub history: Arc<History>,
+    pub counters: Counters,
+    pub health: Arc<Health>,
+    pub access: AccessControl,
+    pub identity: AgentIdentity,
+    /// The users whose sessions are listed only with `show_system`.
+    pub hidden_users: Vec<String>,
+    pub page_key: PageKey,
+}
+
+impl Api {
+    pub(crate) fn master(&self) -> Result<&Arc<Master>, Status> {
+        match &self.node {
+            ClusterNode::Master(master) => Ok(master),
+            ClusterNode::Segment(_) => {
+                Err(Status::failed_precondition("this is a segment's agent; ask the master"))
+            }
+        }
+    }
+
+    /// Finds a statement or its bucket in memory, or else in history.
+    pub(crate) async fn find_query(&self, key: QueryKey) -> Result<(QueryDetails, QueryContext), Status> {
+        if let Some(live) = self.live_query(key) {
+            return Ok(live);
+        }
+        let stored = self.stored_query(key).await?;
+        let context = self.store.read().query_context(stored.key.session, Timestamp::now());
+        Ok((stored, context))
+    }
+
+    fn live_query(&self, key: QueryKey) -> Option<(QueryDetails, QueryContext)> {
+        let store = self.store.read();
+        let now = Timestamp::now();
+        let record = store.query(key)?;
+        let coverage = store.coverage_of(record.work_span(), &self.identity.hostname, now);
+        let context = store.query_context(record.key().session, now);
+        drop(store);
+        Some((QueryDetails::of(&record, coverage), context))
+    }
+
+    async fn stored_query(&self, key: QueryKey) -> Result<QueryDetails, Status> {
+        let sessions = self.store.read().servers().resolve(key.session);
+        let find = move |reader: &mut Reader| {
+            for session in sessions {
+                if let Some(stored) = reader.find(session.query(key.ccnt))? {
+                    return Ok(Some(stored));
+                }
+            }
+            Ok(None)
+        };
+        match self.history.read(Effort::LookUp, find).await {
+            Ok(Some(stored)) => Ok(stored),
+            Ok(None) | Err(HistoryError::Refused(_)) => Err(no_such_query(key)),
+            Err(error) => Err(history_refusal(&error)),
+        }
+    }
+}

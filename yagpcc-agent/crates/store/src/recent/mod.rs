@@ -1,0 +1,8 @@
+//! Finished statements, one by one or in buckets.
+
+mod buckets;
+mod repeats;
+mod retained;
+mod statements;
+
+pub use statements::{BucketSlot, RecentStatements};

@@ -1,0 +1,121 @@
+//! A live session as a `SessionState`.
+
+use std::sync::{Arc, LazyLock};
+
+use yagpcc_model::{Activity, AgentIdentity, Level, Metric, SessionDetails, Statement, Timestamp};
+use yagpcc_proto::{DataQuality, QueryDesc, SessionInfo, SessionState};
+
+use crate::{
+    metrics::to_wire,
+    quality::{Freshness, data_quality, metric_names},
+    texts::{describe_sql, query_info},
+    values::{aggregated_metrics, count, key, session_key, status, time},
+};
+
+/// Past this much text in one stack, its statements are cut short so that the row still fits.
+const MAX_STACK_TEXT_BYTES: usize = 1 << 20;
+const CUT_STACK_TEXT_BYTES: usize = 512;
+
+static NO_ROW: LazyLock<Activity> = LazyLock::new(Activity::default);
+
+pub fn session_state(session: SessionDetails, identity: &AgentIdentity, now: Timestamp) -> SessionState {
+    let shown = session.shown.as_deref();
+    let info = match shown {
+        Some(shown) => Some(query_info(shown, usize::MAX)),
+        None => session.earlier_sql.as_ref().map(|sql| describe_sql(sql, &session.owner, usize::MAX)),
+    };
+    let failure = shown.and_then(|shown| shown.failure.as_deref());
+    SessionState {
+        time: Some(time(now)),
+        cluster_id: identity.cluster_id.clone(),
+        hostname: identity.hostname.clone(),
+        session_key: Some(session_key(session.key)),
+        // These three are there even when empty, since clients of upstream count on that.
+        running_query: Some(shown.map(|shown| key(shown.key)).unwrap_or_default()),
+        running_query_info: Some(info.unwrap_or_default()),
+        query_metrics: Some(shown.map(|shown| to_wire(&shown.total())).unwrap_or_default()),
+        running_query_status: shown.map_or(0, |shown| status(shown.status).into()),
+        total_metrics: Some(to_wire(&session.total)),
+        last_metrics: Some(to_wire(&session.last_hour)),
+        running_query_level: session.depth.into(),
+        running_queries_stack: stack(&session.stack),
+        blocked_session_level: session.lock.as_ref().map_or(0, |lock| lock.depth.into()),
+        running_query_error: failure.map(|failure| failure.message.clone()).unwrap_or_default(),
+        running_query_slices: shown.map_or(0, |shown| count(shown.slice_count())),
+        aggregated_metrics: Some(aggregated_metrics(&session.timing)),
+        data_quality: Some(session_quality(&session, now)),
+        session_info: Some(session_info(session)),
+    }
+}
+
+fn stack(statements: &[Arc<Statement>]) -> Vec<QueryDesc> {
+    let text_bytes: usize = statements.iter().map(|running| running.text_bytes()).sum();
+    let max_bytes = if text_bytes > MAX_STACK_TEXT_BYTES { CUT_STACK_TEXT_BYTES } else { usize::MAX };
+    let describe = |running: &Arc<Statement>| QueryDesc {
+        query_key: Some(key(running.key)),
+        query_info: Some(query_info(running, max_bytes)),
+        query_status: status(running.status).into(),
+        query_level: running.depth.into(),
+        query_start: Some(time(running.submitted)),
+    };
+    statements.iter().map(describe).collect()
+}
+
+/// The quality of the shown statement, and after it what holds only for the session's totals.
+fn session_quality(session: &SessionDetails, now: Timestamp) -> DataQuality {
+    let shown = session.shown.as_deref();
+    let totals = &session.quality;
+    let own = shown.map_or(totals, |shown| &shown.quality);
+    // An idle session's figures are as fresh as the news that it is still idle.
+    let observed = session.stack.first().map_or(now, |running| running.observed);
+    let freshness = Freshness { observed, stale: session.stale };
+
+    let mut quality =
+        data_quality(own, shown.map(|shown| &shown.sql), &session.coverage, Some(freshness), now);
+    quality.missing.extend(metric_names(totals.missing.without(own.missing), "total_metrics."));
+    quality.sampled.extend(metric_names(totals.sampled.without(own.sampled), "total_metrics."));
+    quality.partial.extend(metric_names(totals.partial.without(own.partial), "total_metrics."));
+    if session.is_last_hour_partial {
+        quality.partial.push("last_metrics".into());
+    }
+    if totals.level <= Level::Extension || totals.partial.contains(Metric::Elapsed) {
+        quality.partial.push("aggregated_metrics".into());
+    }
+    quality.lost_records = session.lost_records;
+    quality.is_partial = !quality.partial.is_empty();
+    quality
+}
+
+fn session_info(session: SessionDetails) -> SessionInfo {
+    let row = session.activity.as_deref().unwrap_or(&NO_ROW);
+    let waits = if session.is_activity_current { row } else { &NO_ROW };
+    let lock = session.lock.unwrap_or_default();
+    SessionInfo {
+        pid: session.pid.into(),
+        database: session.owner.database.clone(),
+        user: session.owner.user.clone(),
+        application_name: session.application,
+        client_addr: session.client_address,
+        client_hostname: row.client_hostname.clone(),
+        client_port: session.client_port.into(),
+        backend_start: session.started.map(time),
+        xact_start: row.transaction_start.map(time),
+        query_start: session.query_start.map(time),
+        state_change: row.state_change.map(time),
+        waiting: !session.waiting_reason.is_empty(),
+        waiting_reason: session.waiting_reason,
+        state: session.state,
+        backend_xid: row.xid.clone(),
+        backend_xmin: row.xmin.clone(),
+        rsgid: row.resource_group_id,
+        rsgname: row.login.owner.resource_group.clone(),
+        rsgqueueduration: row.resource_group_queued.clone(),
+        blocked_by_sess_id: lock.blocker.into(),
+        wait_mode: lock.wanted_mode,
+        locked_item: lock.item,
+        locked_mode: lock.blocker_mode,
+        wait_event: waits.wait_event.clone(),
+        wait_event_type: waits.wait_event_type.clone(),
+        backend_type: session.backend_type,
+    }
+}
