@@ -59,6 +59,8 @@ fn greenplum_answers_as_a_warehouse(_: Level) {
     warehouse.connect().run("drop schema yagpcc cascade");
     upgrades::check_warehouse_upgrades(&warehouse);
     warehouse.connect().run("drop schema yagpcc cascade");
+    upgrades::check_frozen_schemas(&warehouse);
+    warehouse.connect().run("drop schema yagpcc cascade");
     floods::check_bad_rows(&warehouse);
     warehouse.connect().run("drop schema yagpcc cascade");
     floods::a_flood_is_counted_exactly_and_erases_no_slow_statement(Some(&warehouse));

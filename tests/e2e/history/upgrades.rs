@@ -1,6 +1,6 @@
 //! Upgrades that mask what an earlier release stored. Every credential here has the word `canary`.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
@@ -153,4 +153,67 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
 fn schemas_of_versions_1_and_2_are_upgraded_and_masked() {
     let _turn = together();
     check_warehouse_upgrades(&Postgres::start(12, &[]));
+}
+
+/// A line for each column, index and distribution key of the tables, apart from their partitions.
+fn describe_schema(warehouse: &Postgres) -> BTreeSet<Vec<String>> {
+    let tables = "(select pg_class.oid, relname from pg_class join pg_namespace on pg_namespace.oid = relnamespace \
+        where nspname = 'yagpcc' and relkind in ('r', 'p') and relname !~ '_prt_') tables";
+    let mut admin = warehouse.connect();
+    let mut select =
+        |what: &str, join: &str| admin.run(&format!("select relname, {what} from {tables} {join}")).rows;
+    let mut lines = select(
+        "attname, format_type(atttypid, null), attnotnull",
+        "join pg_attribute on attrelid = tables.oid and attnum > 0 and not attisdropped",
+    );
+    lines.extend(select("pg_get_indexdef(indexrelid)", "join pg_index on indrelid = tables.oid"));
+    if !warehouse.segments.is_empty() {
+        lines.extend(select("pg_get_table_distributedby(oid)", ""));
+    }
+    lines.into_iter().collect()
+}
+
+/// Makes each released version's tables from the frozen SQL, less one metric, and has the agent open them.
+pub fn check_frozen_schemas(warehouse: &Postgres) {
+    let rig = start(Some(warehouse), "");
+    let mut client = rig.server.connect();
+    client.run("select pg_sleep(0.05), 'new'");
+    wait_for(&rig.agent, "'new'", 1);
+    let new_schema = describe_schema(warehouse);
+    assert!(new_schema.len() > 3 * Metric::COUNT, "{new_schema:?}");
+    let mut launch = rig.agent.stop(Signal::SIGTERM);
+
+    let migrations =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../yagpcc-agent/crates/history/src/migrations");
+    let backend = if warehouse.segments.is_empty() { "postgres" } else { "greenplum" };
+    let anywhere = if warehouse.segments.is_empty() { "" } else { "distributed randomly" };
+    let mut admin = warehouse.connect();
+    for version in 1..=3 {
+        admin.run("drop schema yagpcc cascade; create schema yagpcc; set search_path = yagpcc");
+        admin.run(&format!(
+            "create table yagpcc_schema (version bigint) {anywhere}; insert into yagpcc_schema values ({version})"
+        ));
+        for step in 1..=version {
+            admin.run(&fs::read_to_string(migrations.join(format!("{backend}/{step}.sql"))).unwrap());
+        }
+        for table in ["statements", "slices", "sessions"] {
+            admin.run(&format!("alter table {table} drop {}", Metric::Rss.column()));
+        }
+
+        let agent = launch.start();
+        eventually("the tables to be opened", || (agent.history_status().bytes > 0).then_some(()));
+        client.run("select pg_sleep(0.05), 'upgraded'");
+        wait_for(&agent, "'upgraded'", 1);
+        let schema = describe_schema(warehouse);
+        let differences: Vec<_> = schema.symmetric_difference(&new_schema).collect();
+        assert!(differences.is_empty(), "version {version}: {differences:?}");
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 3);
+        launch = agent.stop(Signal::SIGTERM);
+    }
+}
+
+#[test]
+fn every_released_schema_gets_the_columns_and_indexes_of_a_new_one() {
+    let _turn = together();
+    check_frozen_schemas(&Postgres::start(12, &[]));
 }
