@@ -8,12 +8,17 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
-use yagpcc_collector::{ebpf::trace, extension};
+use yagpcc_collector::{
+    PushSource, RequestedLevel, Source, SourceContext,
+    extension::{ExtensionSource, Inbox},
+    transient_reporter,
+};
 use yagpcc_model::{
-    Breakdown, ExecutorId, Metric, Metrics, PackedSlices, SegmentKey, SegmentWork, Sink, SliceStats,
-    SliceUpdate, StatementStatus, Timestamp,
+    Breakdown, CollectorStatus, ExecutorId, Level, Metric, Metrics, PackedSlices, Report, SegmentKey,
+    SegmentWork, Sink, SliceStats, SliceUpdate, StatementStatus, Timestamp, sql::Analyzer,
 };
 use yagpcc_proto::QueryKey;
+use yagpcc_replay::replay;
 use yagpcc_store::Store;
 use yagpcc_tests::extension::{Process, frame};
 use yagpcc_wire as wire;
@@ -55,8 +60,27 @@ pub fn frames() -> Vec<Vec<u8>> {
     ]
 }
 
+/// Sends the sink the reports that a connection's frames make, up to the first that is malformed.
+fn replay_frames(bytes: &[u8], sink: Sink) {
+    let inbox = Arc::new(Inbox::new(|| ()));
+    // The frames before a malformed one count, as on a live connection.
+    let _ = inbox.offer_frames(bytes, bytes.len(), 1);
+    let mut out = transient_reporter(Analyzer::new(false), sink);
+    out.send(Report::Collector(Box::new(CollectorStatus {
+        level: Level::Extension,
+        ..CollectorStatus::default()
+    })));
+    let mut context = SourceContext { now: 0, level: RequestedLevel::Extension, servers: &[], out: &mut out };
+    let mut source = ExtensionSource::new(inbox);
+    source.receive();
+    source.tick(&mut context);
+    source.housekeeping(&mut context);
+    source.close(&mut out);
+    out.flush();
+}
+
 pub fn check_frames(bytes: &[u8]) {
-    store_and_read(|sink| extension::replay(bytes, sink).expect("there is a descriptor to spare"));
+    store_and_read(|sink| replay_frames(bytes, sink));
 }
 
 /// Logins and a run of other records from a real cluster, each after its length in two bytes.
@@ -87,7 +111,7 @@ pub fn check_records(mut bytes: &[u8]) {
     }
     let cluster: Vec<_> = TRACES[0].lines().filter(|line| line.starts_with("server ")).collect();
     for servers in [&cluster.join("\n"), "server 0 1 -1 0 1700000000 1700000000000000000 1024 0"] {
-        store_and_read(|sink| trace::replay(&format!("{servers}\n{records}"), sink).expect("it is a trace"));
+        store_and_read(|sink| replay(&format!("{servers}\n{records}"), sink).expect("it is a trace"));
     }
 }
 

@@ -1,4 +1,6 @@
 //! Every way of sending statements gives the right count, text and rows.
+//!
+//! These show which events a real server gives. What the tracker makes of them is in that crate's tables.
 
 use std::{thread::sleep, time::Duration};
 
@@ -51,7 +53,9 @@ fn statements_sent_one_by_one_are_each_counted(setup: Setup) {
     }
     // Each has its own Sync, but all arrive in one read.
     client.send(&[extended("select 4"), sync()].concat().repeat(100));
-    (0..100).for_each(|_| _ = client.receive());
+    for _ in 0..100 {
+        client.receive();
+    }
     client.run("select 'end'");
 
     let session = rig.session_when(&client, "the last statement", |session| {
@@ -156,17 +160,6 @@ fn batches_are_split_or_marked(setup: Setup) {
         (large.rows(), large.quality().batch, large.quality().is_partial),
         (2000, !setup.is_detail(), !setup.is_detail())
     );
-
-    client.exchange(&[query("select 1; select 1 / 0; select 3")]);
-    let failed = rig.since(&mut client);
-    let outcomes: Vec<_> = failed.iter().map(|stat| (stat.text(), stat.query_status())).collect();
-    if setup.is_detail() {
-        assert_eq!(outcomes, [("select 1", QueryStatus::Done), ("select 1 / 0", QueryStatus::Error)]);
-    } else {
-        assert_eq!(outcomes, [("select 1; select 1 / 0; select 3", QueryStatus::Error)]);
-    }
-    client.exchange(&[query("select 1; selec 2")]);
-    assert_eq!(texts_and_rows(&rig.since(&mut client)), [("select 1; selec 2", 0)]);
 }
 
 fn fetches_from_one_portal_are_one_statement(setup: Setup) {
@@ -178,7 +171,9 @@ fn fetches_from_one_portal_are_one_statement(setup: Setup) {
     client.exchange(&[execute(2), sync()]);
     client.exchange(&[execute(200), sync()]);
     // Two more runs, each left after its first fetch.
-    (0..2).for_each(|_| _ = client.exchange(&[bind(""), execute(5), sync()]));
+    for _ in 0..2 {
+        client.exchange(&[bind(""), execute(5), sync()]);
+    }
     assert_eq!(texts_and_rows(&rig.since(&mut client)), [("begin", 0), (sql, 250), (sql, 5), (sql, 5)]);
 
     client.exchange(&[parse("", sql), bind(""), execute(9), sync()]);

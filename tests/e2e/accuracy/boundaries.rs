@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::{self, Write},
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, SystemTime},
@@ -12,10 +13,9 @@ use nix::{
     unistd::Pid,
 };
 use procfs::{CurrentSI, KernelStats};
-use yagpcc_collector::ebpf::Source;
-use yagpcc_common::ProbeSet;
+use yagpcc_collector::ebpf::{KernelFeatures, read_stolen_time};
 use yagpcc_proto::QueryStat;
-use yagpcc_tests::{Postgres, eventually};
+use yagpcc_tests::Postgres;
 
 use super::{explained, kernel_cpu};
 use crate::{
@@ -41,40 +41,45 @@ fn a_millisecond_stays_with_its_statement(setup: Setup) {
     }
     rig.since(&mut client);
 
-    // A busy host can disturb every round for seconds on end. Time that went to the neighbour would
-    // spoil most statements of every round for good.
-    eventually("nine in ten to be within a quarter of the longer statement", || {
+    // A busy host can disturb a few rounds. Time that went to the neighbour would spoil most statements of every one.
+    let mut right_per_round = [(); 9].map(|()| {
         let reference: Vec<_> =
             pair.iter().cycle().take(200).map(|sql| kernel_cpu(&mut client, sql)).collect();
         let statements = rig.since(&mut client);
         assert_eq!(statements.len(), 200);
         let tolerance = reference.iter().step_by(2).copied().fold(f64::INFINITY, f64::min) / 4.0;
         let is_right = |(stat, reference): &(&QueryStat, f64)| (stat.cpu() - reference).abs() < tolerance;
-        let right = statements.iter().zip(reference).filter(is_right).count();
-        eprintln!("{right} of 200 were within {tolerance} s");
-        (right >= 180).then_some(())
+        statements.iter().zip(reference).filter(is_right).count()
     });
+    right_per_round.sort_unstable();
+    let median = right_per_round[right_per_round.len() / 2];
+    assert!(median >= 180, "of 200, only {right_per_round:?} were within a quarter of the longer statement");
 }
 
-/// No test can make the host steal, but it has surely done so since the boot.
+/// No test can make the host steal, but a KVM host has nearly always done so since the boot.
 #[test]
 fn stolen_time_matches_the_kernel() {
+    // `/proc/stat` moves in hundredths of a second, and only at a timer tick.
+    const LAG: Duration = Duration::from_millis(30);
     let _turn = together();
     let clocks = fs::read_to_string("/sys/devices/system/clocksource/clocksource0/available_clocksource");
     let is_kvm = clocks.unwrap().contains("kvm-clock");
-    let (cpu, mut only_this) = (sched_getcpu().unwrap(), CpuSet::new());
+    let cpu = sched_getcpu().unwrap();
+    let mut only_this = CpuSet::new();
     only_this.set(cpu).unwrap();
     sched_setaffinity(Pid::from_raw(0), &only_this).unwrap();
-    let kernels = || {
-        let millis = KernelStats::current().unwrap().cpu_time[cpu].steal_ms().filter(|_| is_kvm);
-        Duration::from_millis(millis.unwrap_or(0))
-    };
-    for portable in [false, true] {
+    let kernels =
+        || Duration::from_millis(KernelStats::current().unwrap().cpu_time[cpu].steal_ms().unwrap_or(0));
+    if !is_kvm || kernels() <= LAG {
+        // Unlike `eprintln!`, this is not captured by the test harness.
+        let notice = "SKIPPED stolen_time_matches_the_kernel: no KVM host has stolen any time from this CPU";
+        writeln!(io::stderr(), "{notice}").unwrap();
+        return;
+    }
+    for features in [KernelFeatures::All, KernelFeatures::Oldest] {
         let before = kernels();
-        let ours =
-            Duration::from_nanos(Source::start(Some(ProbeSet::Lean), 0.01, portable).unwrap().stolen_time());
-        // The file moves in hundredths of a second, and only at a timer tick.
-        let expected = before..kernels() + Duration::from_millis(30);
+        let ours = Duration::from_nanos(read_stolen_time(features).unwrap());
+        let expected = before..kernels() + LAG;
         assert!(expected.contains(&ours), "we say {ours:?}, /proc/stat says {expected:?}");
     }
 }

@@ -6,13 +6,14 @@ use std::{
     time::Duration,
 };
 
-use yagpcc_collector::ebpf::trace::replay;
 use yagpcc_model::{Level, Metric, MetricSet, QueryKey, Report, Statement};
+use yagpcc_replay::replay;
 use yagpcc_store::{QueryRecord, Store};
 use yagpcc_tests::greenplum_log::tolerance;
 
 fn reports(name: &str) -> Vec<Report> {
-    let (all, trace) = (Arc::new(Mutex::new(Vec::new())), read(&format!("{name}.trace")));
+    let trace = read(&format!("{name}.trace"));
+    let all = Arc::new(Mutex::new(Vec::new()));
     let sink = Arc::clone(&all);
     replay(&trace, Box::new(move |reports, _| sink.lock().unwrap().append(reports))).unwrap();
     std::mem::take(&mut all.lock().unwrap())
@@ -33,7 +34,8 @@ fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
     for report in reports {
         store.apply(report);
     }
-    let (mut statement, mut compared) = (None, 0);
+    let mut statement = None;
+    let mut compared = 0;
     for line in read(&format!("{name}.expected")).lines() {
         let words: Vec<_> = line.split('\t').collect();
         if let ["statement", key, sqlstate, text] = words[..] {
@@ -47,7 +49,8 @@ fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
         match words[..] {
             ["count", key] => assert_eq!(precise(&store, key.parse().unwrap()).key, statement.key),
             ["cpu", nanos] => {
-                let (ours, theirs): (_, u64) = (statement.total()[Metric::Cpu], nanos.parse().unwrap());
+                let ours = statement.total()[Metric::Cpu];
+                let theirs: u64 = nanos.parse().unwrap();
                 assert!(
                     ours.abs_diff(theirs) < theirs * 3 / 100 + 3_000_000,
                     "{ours} ns for {line} of {}",
@@ -61,10 +64,8 @@ fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
                     continue;
                 }
                 let cells = statement.slices_by(|segment, slice| (segment.index, slice));
-                let (ours, logged) = (
-                    cells[&(segment.parse().unwrap(), slice.parse().unwrap())].metrics[metric],
-                    number.parse().unwrap(),
-                );
+                let ours = cells[&(segment.parse().unwrap(), slice.parse().unwrap())].metrics[metric];
+                let logged = number.parse().unwrap();
                 assert!(
                     ours.abs_diff(logged) <= tolerance(name, logged),
                     "{ours} for {line} of {}",

@@ -1,12 +1,13 @@
 //! `cargo xtask record-traces`: what the probes report of a real Greenplum cluster, and beside it
 //! what the server's log and the kernel's clocks say of the same statements.
 
-use std::{fmt::Write, fs, thread::sleep, time::Duration};
+use std::{fmt::Write, fs, sync::Arc, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use procfs::process::Process;
 use xtask::shell::{step, workspace};
-use yagpcc_collector::{Collector, CollectorSettings, RequestedLevel};
+use yagpcc_collector::{Bounds, Collector, CollectorSettings, RequestedLevel};
+use yagpcc_replay::TraceRecorder;
 use yagpcc_target::Layouts;
 use yagpcc_tests::{
     Postgres, cpu_seconds,
@@ -19,7 +20,7 @@ const TABLES: &str = "\
     create table small (n int, m int) distributed by (n); insert into small select n, n from generate_series(1, 100) n; \
     create function total() returns bigint language plpgsql as $$ begin return (select sum(m) from big); end $$; analyze";
 
-/// Each with whether it is sent in the extended protocol.
+/// The statements to record, each with whether it is sent in the extended protocol.
 const STATEMENTS: [(&str, bool); 8] = [
     ("select count(*) from big a join big b on a.s = b.s", false),
     ("select count(*) from big where m < (select count(*) from small)", true),
@@ -31,7 +32,7 @@ const STATEMENTS: [(&str, bool); 8] = [
     ("select count(*) from small", false),
 ];
 
-/// Of every process whose title names the session.
+/// The CPU seconds of every process whose title names the session.
 fn cpu_of(cluster: &Postgres, session: i32) -> Result<f64> {
     let mut seconds = 0.0;
     for node in cluster.cluster() {
@@ -45,19 +46,22 @@ fn cpu_of(cluster: &Postgres, session: i32) -> Result<f64> {
     Ok(seconds)
 }
 
-fn record(name: &str, choice: RequestedLevel) -> Result<()> {
+fn record(name: &str, level: RequestedLevel) -> Result<()> {
     let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-6-{name}.{ending}"));
     let cluster = Postgres::start_greenplum(&["log_statement = all", "statement_mem = 2MB"]);
     cluster.connect().run(TABLES);
     let directories = cluster.cluster().map(Postgres::data).collect();
     let settings = CollectorSettings {
-        trace: Some(path("trace")),
-        ..CollectorSettings::new(choice, directories, Layouts::load(&[])?)
+        record_observer: Some(Arc::new(TraceRecorder::create(&path("trace"))?)),
+        ..CollectorSettings::new(level, directories, Layouts::load(&[])?)
     };
     // The last session's processes must be gone, since a trace holds none that it did not see log in.
     sleep(Duration::from_secs(1));
-    let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
-    let (mut client, mut logs, mut expected) = (cluster.connect(), Logs::default(), String::new());
+    let collector =
+        Collector::start_within(Bounds::default(), settings, Box::new(|reports, _| reports.clear()))?;
+    let mut client = cluster.connect();
+    let mut logs = Logs::default();
+    let mut expected = String::new();
     let epoch: i32 =
         client.value("begin; select max(split_part(distributed_id, '-', 1)) from gp_distributed_xacts");
     client.run(&format!("rollback; {LOG_FIGURES}"));
@@ -66,7 +70,8 @@ fn record(name: &str, choice: RequestedLevel) -> Result<()> {
         let before = cpu_of(&cluster, client.session)?;
         let reply =
             client.exchange(&[if is_extended { [extended(sql), sync()].concat() } else { query(sql) }]);
-        let (cpu, mut lines) = (cpu_of(&cluster, client.session)? - before, logs.new_lines(&cluster));
+        let cpu = cpu_of(&cluster, client.session)? - before;
+        let mut lines = logs.new_lines(&cluster);
         lines.retain(|line| line.session == client.session && line.ccnt > 0);
         let mut counts: Vec<_> = lines.iter().filter(|line| line.cell.0 >= 0).map(|line| line.ccnt).collect();
         counts.sort_unstable();
@@ -88,9 +93,9 @@ fn record(name: &str, choice: RequestedLevel) -> Result<()> {
 
 pub fn run() -> Result<()> {
     fs::create_dir_all(workspace().join("tests/traces"))?;
-    for (name, choice) in [("detail", RequestedLevel::Detail), ("lean", RequestedLevel::Lean)] {
+    for (name, level) in [("detail", RequestedLevel::Detail), ("lean", RequestedLevel::Lean)] {
         step(&format!("Recording a throwaway cluster at {name}"));
-        record(name, choice)?;
+        record(name, level)?;
     }
     Ok(())
 }

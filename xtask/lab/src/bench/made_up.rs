@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use yagpcc_api::{AccessControl, Api, ConsoleUrl, Counters, Health, Listeners, PageKey};
 use yagpcc_cluster::{ClusterNode, Master, MemberIdentity, Overrides, Tuner, Tuning};
-use yagpcc_collector::{Collector, CollectorSettings, RequestedLevel};
+use yagpcc_collector::{Bounds, Collector, CollectorSettings, RequestedLevel};
 use yagpcc_history as history;
 use yagpcc_model::{
     Activity, ActivitySnapshot, AgentIdentity, Login, Metric, MetricSet, Metrics, Owner, Quality, Report,
@@ -101,7 +101,8 @@ impl Server {
             vec![directory.path().into()],
             Layouts::load(&[])?,
         );
-        let collector = Collector::start(settings, Box::new(|reports, _| reports.clear()))?;
+        let collector =
+            Collector::start_within(Bounds::default(), settings, Box::new(|reports, _| reports.clear()))?;
         let store = store(sessions);
         let tuner = Tuner {
             own: Tuning { requested_level: RequestedLevel::Procfs, budget: 0.0, min_precise: Duration::ZERO },

@@ -1,22 +1,38 @@
 //! What other threads tell the collector. Nothing is dropped but a poll's result that a newer one replaces.
 
-use std::{mem::discriminant, sync::mpsc};
+use std::{
+    io,
+    mem::discriminant,
+    os::fd::{AsFd, BorrowedFd},
+    sync::mpsc,
+};
 
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use yagpcc_model::{Report, SessionRef};
 use yagpcc_target::profile::Located;
 
-use crate::RequestedLevel;
+use crate::settings::RequestedLevel;
 
-pub enum Command {
+/// A request to the collector's thread. The method of `CollectorHandle` that sends each says what it does.
+pub enum CollectorCommand {
     Forward(Report),
     Refresh(oneshot::Sender<()>),
-    /// Says when it has done so, and goes on when the second channel closes.
-    Suspend(oneshot::Sender<()>, oneshot::Receiver<()>),
-    Configure(RequestedLevel, f64),
+    /// The collector drops `done` once the probes are detached, and goes on when `until` closes.
+    Suspend {
+        done: oneshot::Sender<()>,
+        until: oneshot::Receiver<()>,
+    },
+    Configure {
+        level: RequestedLevel,
+        budget: f64,
+    },
     ReinspectGreenplum,
-    Locate(Vec<SessionRef>, mpsc::SyncSender<Result<Located, String>>),
+    Locate {
+        sessions: Vec<SessionRef>,
+        answer: mpsc::SyncSender<Result<Located, String>>,
+    },
     /// Reports what is left, says so, and does nothing more until it is stopped.
     Finish(oneshot::Sender<()>),
     Stop,
@@ -32,7 +48,7 @@ fn polled_server(report: &Report) -> Option<i32> {
     }
 }
 
-impl Command {
+impl CollectorCommand {
     fn replaces(&self, older: &Self) -> bool {
         match (self, older) {
             (Self::Forward(newer), Self::Forward(older)) => {
@@ -47,29 +63,42 @@ impl Command {
     }
 }
 
-/// It holds at most one result of each poll, and one command for each call that a client has made.
+/// The commands that wait for the collector. It holds at most one result of each poll, and one command for
+/// each call that a client has made.
 pub struct CommandQueue {
     /// `None` once the collector has stopped.
-    waiting: Mutex<Option<Vec<Command>>>,
-}
-
-impl Default for CommandQueue {
-    fn default() -> Self {
-        Self { waiting: Mutex::new(Some(Vec::new())) }
-    }
+    waiting: Mutex<Option<Vec<CollectorCommand>>>,
+    wakeup: EventFd,
 }
 
 impl CommandQueue {
-    /// A command for a collector that has stopped is dropped, which tells whoever waits for it.
-    pub fn push(&self, command: Command) {
+    pub fn new() -> io::Result<Self> {
+        let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self { waiting: Mutex::new(Some(Vec::new())), wakeup })
+    }
+
+    /// The descriptor that becomes readable when the collector is woken.
+    pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
+        self.wakeup.as_fd()
+    }
+
+    pub fn wake(&self) {
+        // It fails only when the counter is full, which wakes the thread just as well.
+        let _ = self.wakeup.write(1);
+    }
+
+    /// Adds a command and wakes the collector. If that has stopped, the command is dropped, which tells
+    /// whoever waits for it.
+    pub fn push(&self, command: CollectorCommand) {
         if let Some(waiting) = &mut *self.waiting.lock() {
             waiting.retain(|older| !command.replaces(older));
             waiting.push(command);
         }
+        self.wake();
     }
 
     /// Removes all that wait, the oldest first.
-    pub fn drain(&self) -> Vec<Command> {
+    pub fn drain(&self) -> Vec<CollectorCommand> {
         self.waiting.lock().as_mut().map(std::mem::take).unwrap_or_default()
     }
 
@@ -86,19 +115,24 @@ mod tests {
 
     #[test]
     fn polls_cannot_crowd_out_a_cancel_or_the_end() {
-        let queue = CommandQueue::default();
+        let queue = CommandQueue::new().unwrap();
         let key = SessionKey { id: 1, epoch: 1 }.query(1);
-        let poll = |round: i32| Command::Forward(Report::ConnectionLost(round % 2, round.to_string()));
-        (0..5000).for_each(|round| queue.push(poll(round)));
-        queue.push(Command::Forward(Report::CancelSent(key)));
-        queue.push(Command::Forward(Report::CancelSent(key)));
-        queue.push(Command::Finish(oneshot::channel().0));
-        (5000..10_000).for_each(|round| queue.push(poll(round)));
+        let poll =
+            |round: i32| CollectorCommand::Forward(Report::ConnectionLost(round % 2, round.to_string()));
+        for round in 0..5000 {
+            queue.push(poll(round));
+        }
+        queue.push(CollectorCommand::Forward(Report::CancelSent(key)));
+        queue.push(CollectorCommand::Forward(Report::CancelSent(key)));
+        queue.push(CollectorCommand::Finish(oneshot::channel().0));
+        for round in 5000..10_000 {
+            queue.push(poll(round));
+        }
 
-        let describe = |command: &Command| match command {
-            Command::Forward(Report::ConnectionLost(_, round)) => round.clone(),
-            Command::Forward(Report::CancelSent(_)) => "cancel".into(),
-            Command::Finish(_) => "finish".into(),
+        let describe = |command: &CollectorCommand| match command {
+            CollectorCommand::Forward(Report::ConnectionLost(_, round)) => round.clone(),
+            CollectorCommand::Forward(Report::CancelSent(_)) => "cancel".into(),
+            CollectorCommand::Finish(_) => "finish".into(),
             _ => "other".into(),
         };
         let left: Vec<_> = queue.drain().iter().map(describe).collect();
@@ -107,10 +141,10 @@ mod tests {
 
     #[test]
     fn nobody_waits_for_a_collector_that_has_stopped() {
-        let queue = CommandQueue::default();
+        let queue = CommandQueue::new().unwrap();
         let (done, mut wait) = oneshot::channel();
         queue.close();
-        queue.push(Command::Refresh(done));
+        queue.push(CollectorCommand::Refresh(done));
         assert_eq!(wait.try_recv(), Err(oneshot::error::TryRecvError::Closed));
     }
 }

@@ -13,11 +13,12 @@ const MAX_OUTAGES: usize = 256;
 /// A server in a container leaves no directory to go by, so it counts as removed after this long.
 const HIDDEN_SERVER_KEPT_FOR: Duration = Duration::from_hours(24);
 
+/// A server that has been down for less than this is likely to be started again.
 const RESTARTS_WITHIN: Duration = Duration::from_hours(1);
 
 /// How long a server that stays down is waited for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Expected {
+enum ExpectedFor {
     /// `--data-dir` names it.
     Always,
     WhileItsFilesExist,
@@ -25,19 +26,20 @@ enum Expected {
     ForADay,
 }
 
-struct Outage {
+/// One server that is down.
+struct ServerOutage {
     server: ServerName,
     port: Option<u16>,
     /// `None` for a server that was named with `--data-dir` and has not been seen.
     since: Option<Timestamp>,
-    expected: Expected,
+    expected: ExpectedFor,
 }
 
 fn is_missing(path: &Path) -> bool {
     matches!(path.try_exists(), Ok(false))
 }
 
-impl Outage {
+impl ServerOutage {
     /// The outage of a server that `--data-dir` names. `None` if the directory exists and holds no server.
     fn of_named(directory: &Path) -> Option<Self> {
         let server = match DataDirectory::server_in(directory) {
@@ -47,22 +49,22 @@ impl Outage {
                 ServerName { title: "The server".into(), data_directory: directory.into(), segment: None }
             }
         };
-        Some(Self { server, port: None, since: None, expected: Expected::Always })
+        Some(Self { server, port: None, since: None, expected: ExpectedFor::Always })
     }
 
     /// Whether the server is no longer expected back. An I/O error does not count as a removal of its files.
     fn is_retired(&self) -> bool {
         match self.expected {
-            Expected::Always => false,
-            Expected::WhileItsFilesExist => is_missing(&self.server.data_directory.join("PG_VERSION")),
-            Expected::ForADay => {
+            ExpectedFor::Always => false,
+            ExpectedFor::WhileItsFilesExist => is_missing(&self.server.data_directory.join("PG_VERSION")),
+            ExpectedFor::ForADay => {
                 self.since.is_none_or(|since| Timestamp::now().since(since) >= HIDDEN_SERVER_KEPT_FOR)
             }
         }
     }
 
     fn has_lost_its_directory(&self) -> bool {
-        self.expected == Expected::Always && is_missing(&self.server.data_directory)
+        self.expected == ExpectedFor::Always && is_missing(&self.server.data_directory)
     }
 
     fn problem(&self) -> Problem {
@@ -74,7 +76,7 @@ impl Outage {
         Problem::new(ProblemKind::Down, self.server.clone(), what, self.since)
     }
 
-    /// A segment may have been recovered into another directory.
+    /// Whether this is the server that was down. A segment may have been recovered into another directory.
     fn is_ended_by(&self, postmaster: &Postmaster) -> bool {
         let directory = &self.server.data_directory;
         let is_same_segment = self.server.segment.is_some()
@@ -86,10 +88,11 @@ impl Outage {
     }
 }
 
+/// The servers that are down and expected back.
 pub struct Outages {
     /// The directories of `--data-dir`, spelled as a running server has them.
     named: Vec<PathBuf>,
-    current: Vec<Outage>,
+    current: Vec<ServerOutage>,
 }
 
 impl Outages {
@@ -99,7 +102,8 @@ impl Outages {
             .iter()
             .map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()))
             .collect();
-        let current: Vec<_> = data_directories.iter().filter_map(|path| Outage::of_named(path)).collect();
+        let current: Vec<_> =
+            data_directories.iter().filter_map(|path| ServerOutage::of_named(path)).collect();
         for lost in current.iter().filter(|outage| outage.has_lost_its_directory()) {
             tracing::warn!("{}", lost.problem().message);
         }
@@ -113,20 +117,20 @@ impl Outages {
     pub fn on_stop(&mut self, server: ServerName, port: u16) {
         tracing::warn!("{server} has stopped");
         let expected = if self.named.contains(&server.data_directory) {
-            Expected::Always
+            ExpectedFor::Always
         } else if server.data_directory.join("PG_VERSION").exists() {
-            Expected::WhileItsFilesExist
+            ExpectedFor::WhileItsFilesExist
         } else {
-            Expected::ForADay
+            ExpectedFor::ForADay
         };
         if self.current.len() >= MAX_OUTAGES {
             self.current.remove(0);
         }
-        self.current.push(Outage { server, port: Some(port), since: Some(Timestamp::now()), expected });
+        self.current.push(ServerOutage { server, port: Some(port), since: Some(Timestamp::now()), expected });
     }
 
     /// Forgets the servers that have been removed.
-    pub fn review(&mut self) {
+    pub fn forget_removed(&mut self) {
         self.current.retain(|outage| !outage.is_retired());
     }
 
@@ -138,7 +142,7 @@ impl Outages {
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        self.current.iter().map(Outage::problem)
+        self.current.iter().map(ServerOutage::problem)
     }
 }
 
@@ -151,15 +155,15 @@ mod tests {
         for is_named in [false, true] {
             let directory = tempfile::tempdir().unwrap();
             let data_directory = directory.path().canonicalize().unwrap();
-            let mut outages =
-                Outages::expecting(Vec::from_iter(is_named.then(|| data_directory.clone())).as_slice());
+            let named = if is_named { vec![data_directory.clone()] } else { Vec::new() };
+            let mut outages = Outages::expecting(&named);
             std::fs::write(data_directory.join("PG_VERSION"), "15").unwrap();
             outages.on_stop(ServerName { data_directory, ..ServerName::default() }, 5432);
-            outages.review();
+            outages.forget_removed();
             assert_eq!(outages.problems().count(), 1);
 
             drop(directory);
-            outages.review();
+            outages.forget_removed();
             assert_eq!(outages.problems().count(), usize::from(is_named));
         }
     }

@@ -8,8 +8,9 @@ use yagpcc_model::{
 /// What a process may use between two statements, in receiving, replying and being woken.
 const BETWEEN_STATEMENTS_NANOS: u64 = 100_000;
 
+/// A process, as its reports name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ProcessId {
+pub enum AuditedProcess {
     /// A client's backend, by the pid that its server knows.
     Backend { postmaster: i32, pid: i32 },
     /// An executor, by the host's pid.
@@ -18,20 +19,23 @@ pub enum ProcessId {
 
 /// A server, as the reports of its processes name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Origin {
+pub enum AuditedServer {
     Postmaster(i32),
     Segment(SegmentKey),
 }
 
+/// The CPU nanoseconds that one process's reports have had.
 #[derive(Debug, Default)]
-struct Account {
+struct CpuAccount {
+    /// The sum over its finished statements.
     finished: u64,
+    /// The latest figure of its running statement.
     running: u64,
-    /// The part of those two that earlier rounds have had.
+    /// The part of both that earlier rounds have been given.
     audited: u64,
 }
 
-impl Account {
+impl CpuAccount {
     #[inline]
     fn on_report(&mut self, status: StatementStatus, metrics: &Metrics) {
         if status.is_final() {
@@ -50,50 +54,56 @@ impl Account {
 }
 
 #[derive(Debug)]
-struct Session {
+struct SessionAccount {
     postmaster: i32,
     pid: i32,
-    account: Account,
+    account: CpuAccount,
 }
 
-impl Session {
-    const fn process(&self) -> ProcessId {
-        ProcessId::Backend { postmaster: self.postmaster, pid: self.pid }
+impl SessionAccount {
+    const fn process(&self) -> AuditedProcess {
+        AuditedProcess::Backend { postmaster: self.postmaster, pid: self.pid }
     }
 }
 
 /// What the reports have said since the last round.
 #[derive(Debug, Default)]
-pub struct Reported {
-    pub cpu: HashMap<ProcessId, u64>,
+pub struct AttributedRound {
+    /// The CPU nanoseconds that were attributed to statements.
+    pub cpu: HashMap<AuditedProcess, u64>,
     /// The servers in which a statement wrote temporary blocks, and was reported with no spill.
-    pub wrote_without_spill: HashSet<Origin>,
+    pub wrote_without_spill: HashSet<AuditedServer>,
     /// The segments on which a slice of a plan ran to its end.
     pub ran_slices: HashSet<SegmentKey>,
 }
 
+/// Adds up the reports that pass, round by round.
 #[derive(Debug, Default)]
-pub struct Attribution {
-    sessions: HashMap<SessionKey, Session>,
-    executors: HashMap<i32, Account>,
-    reported: Reported,
+pub struct CpuAttribution {
+    sessions: HashMap<SessionKey, SessionAccount>,
+    executors: HashMap<i32, CpuAccount>,
+    round: AttributedRound,
 }
 
+/// Whether temporary blocks were written while no file was counted, and no mark owns up to that.
 fn lacks_spill(metrics: &Metrics, quality: &Quality) -> bool {
     metrics[Metric::TempWritten] != 0
         && metrics[Metric::SpillFiles] == 0
         && !(quality.missing | quality.partial).contains(Metric::SpillFiles)
 }
 
-impl Attribution {
+impl CpuAttribution {
     #[inline]
-    pub fn observe(&mut self, report: &Report) {
+    pub(crate) fn on_report(&mut self, report: &Report) {
         match report {
             Report::Statement(statement) if statement.depth == 0 => self.on_statement(statement),
-            Report::Work(work) => self.on_work(work),
+            Report::Work(report) => self.on_slice(report),
             Report::SessionOpened(key, login) => {
-                let session =
-                    Session { postmaster: login.postmaster, pid: login.pid, account: Account::default() };
+                let session = SessionAccount {
+                    postmaster: login.postmaster,
+                    pid: login.pid,
+                    account: CpuAccount::default(),
+                };
                 self.sessions.insert(*key, session);
             }
             Report::SessionRenamed(key, id) => {
@@ -103,13 +113,12 @@ impl Attribution {
             }
             Report::SessionClosed(key) => {
                 if let Some(mut session) = self.sessions.remove(key) {
-                    *self.reported.cpu.entry(session.process()).or_default() +=
-                        session.account.take_increase();
+                    *self.round.cpu.entry(session.process()).or_default() += session.account.take_increase();
                 }
             }
             Report::ExecutorLeft(id) => {
                 if let Some(mut account) = self.executors.remove(&id.pid) {
-                    *self.reported.cpu.entry(ProcessId::Executor(id.pid)).or_default() +=
+                    *self.round.cpu.entry(AuditedProcess::Executor(id.pid)).or_default() +=
                         account.take_increase();
                 }
             }
@@ -122,34 +131,35 @@ impl Attribution {
         let Some(session) = self.sessions.get_mut(&statement.key.session) else { return };
         session.account.on_report(statement.status, &statement.metrics);
         if statement.status.is_final() && lacks_spill(&statement.metrics, &statement.quality) {
-            self.reported.wrote_without_spill.insert(Origin::Postmaster(session.postmaster));
+            self.round.wrote_without_spill.insert(AuditedServer::Postmaster(session.postmaster));
         }
     }
 
-    fn on_work(&mut self, work: &Slice) {
-        let share = &work.stats;
-        self.executors.entry(work.executor.pid).or_default().on_report(share.status, &share.metrics);
-        if share.status != StatementStatus::Done {
+    fn on_slice(&mut self, report: &Slice) {
+        let stats = &report.stats;
+        self.executors.entry(report.executor.pid).or_default().on_report(stats.status, &stats.metrics);
+        if stats.status != StatementStatus::Done {
             return;
         }
-        if lacks_spill(&share.metrics, &work.quality) {
-            self.reported.wrote_without_spill.insert(Origin::Segment(work.executor.segment));
+        if lacks_spill(&stats.metrics, &report.quality) {
+            self.round.wrote_without_spill.insert(AuditedServer::Segment(report.executor.segment));
         }
-        if share.slice > 0 && !work.quality.partial.contains(Metric::Cpu) {
-            self.reported.ran_slices.insert(work.executor.segment);
+        if stats.slice > 0 && !report.quality.partial.contains(Metric::Cpu) {
+            self.round.ran_slices.insert(report.executor.segment);
         }
     }
 
     /// Ends a round, and returns what was reported in it.
-    pub fn end_round(&mut self) -> Reported {
+    pub fn end_round(&mut self) -> AttributedRound {
         let sessions = self.sessions.values_mut().map(|session| (session.process(), &mut session.account));
-        let executors = self.executors.iter_mut().map(|(pid, account)| (ProcessId::Executor(*pid), account));
+        let executors =
+            self.executors.iter_mut().map(|(pid, account)| (AuditedProcess::Executor(*pid), account));
         for (process, account) in sessions.chain(executors) {
             let increase = account.take_increase();
             if increase != 0 {
-                *self.reported.cpu.entry(process).or_default() += increase;
+                *self.round.cpu.entry(process).or_default() += increase;
             }
         }
-        std::mem::take(&mut self.reported)
+        std::mem::take(&mut self.round)
     }
 }

@@ -1,144 +1,89 @@
-//! What the tracker is told.
+//! What the probes tell of a process. Each event comes with a snapshot of the process's counters.
 
-use yagpcc_common::{Interconnect, ProbeGeneration};
-use yagpcc_model::{Generator, Metric, MetricSet, Metrics, SegmentKey, Timestamp};
+use yagpcc_model::{Generator, Timestamp};
 
-use crate::{
-    Exchange, Survey,
-    reading::{MEMORY, Reading},
-    waits::Sleepers,
-};
+use crate::protocol::RoundTripSummary;
 
-/// What can be measured on a backend's server.
+/// A text in the database's encoding. It is empty if it could not be read.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Traits {
-    pub missing: MetricSet,
-    pub sampled: MetricSet,
-    /// These may lack some process's share in any statement.
-    pub partial: MetricSet,
-    /// Errors go unseen, so a failure looks like a success.
-    pub blind_to_errors: bool,
-    /// Other processes read tables for the backends.
-    pub delegates_reads: bool,
-    /// An executor adds up the rows of all fetches, and not only of the last.
-    pub sums_fetches: bool,
-    pub greenplum: Option<GreenplumTraits>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct GreenplumTraits {
-    pub segment: SegmentKey,
-    /// Motion counters have 64 bits, and not 32.
-    pub has_wide_motion: bool,
-    /// Datagrams are counted, for want of the server's own counters.
-    pub counts_packets: bool,
-}
-
-/// A moment in a backend's life.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Mark {
-    /// Monotonic nanoseconds.
-    pub at: u64,
-    pub mode: ProbeGeneration,
-    pub reading: Reading,
-    /// The buffer counters could not be read, and are those of the mark before.
-    pub buffers_stale: bool,
-    /// On Greenplum, `gp_session_id` and `gp_command_count`.
-    pub session: i32,
-    pub ccnt: i32,
-    /// The pid of the newest child that it has not waited for; 0 if there is none, or no probe made this mark.
-    pub newest_child: i32,
-}
-
-impl Mark {
-    /// Whether it has started a program since `begin` and has not waited for it. What that program
-    /// uses is in no counter of the process.
-    pub const fn has_left_program_since(&self, begin: &Self) -> bool {
-        self.newest_child != 0 && self.newest_child != begin.newest_child
-    }
-
-    #[inline]
-    pub fn since(&self, begin: &Self) -> Metrics {
-        self.reading.over(&begin.reading, self.at.saturating_sub(begin.at))
-    }
-
-    /// Takes from the mark before what was not read for this one.
-    #[inline]
-    pub fn complete_from(&mut self, before: &Self) {
-        if self.reading[Metric::Vsize] == 0 {
-            for metric in MEMORY {
-                self.reading[metric] = before.reading[metric];
-            }
-        }
-        // A probe reads the programs' time exactly, and `/proc` rounds it down.
-        if self.reading.programs_cpu < before.reading.programs_cpu {
-            self.reading[Metric::Cpu] = self.reading.own_cpu() + before.reading.programs_cpu;
-            self.reading.programs_cpu = before.reading.programs_cpu;
-        }
-        if self.buffers_stale {
-            MetricSet::BUFFERS.iter().for_each(|metric| self.reading[metric] = before.reading[metric]);
-        }
-    }
-}
-
-/// In the database's encoding; empty if it could not be read.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RawText<'a> {
+pub struct EncodedText<'a> {
     pub bytes: &'a [u8],
+    /// The text goes on past these bytes.
     pub cut: bool,
 }
 
+/// A client's request and the reply to it, in which some statement ran or was prepared.
 #[derive(Clone, Copy, Debug)]
 pub struct RoundTrip<'a> {
-    /// The last statement, unless a `Begin` had it.
-    pub text: RawText<'a>,
+    /// The text of the last statement, unless a `Begin` has had it.
+    pub text: EncodedText<'a>,
+    /// When the request was received, if a socket hook saw that.
     pub received: Option<u64>,
+    /// The `query_start` of `pg_stat_activity`.
     pub activity_start: Option<Timestamp>,
     pub server_query_id: i64,
-    pub exchange: Exchange,
+    pub summary: RoundTripSummary,
 }
 
-/// An executor or a utility command starting inside the top-level statement.
+/// The start of an executor or of a utility command inside a top-level statement.
 #[derive(Clone, Copy, Debug)]
-pub struct Plan<'a> {
-    /// `None` for a utility command.
+pub struct NestedCall<'a> {
+    /// The address of the executor's `QueryDesc`, or `None` for a utility command.
     pub query_desc: Option<u64>,
+    /// The stack grows down, so a deeper call has a lower one.
     pub stack_pointer: u64,
     pub text_address: u64,
-    /// `None` if it is the top-level statement's own text.
-    pub text: Option<RawText<'a>>,
-    pub cursor: bool,
+    /// `None` if the text is the top-level statement's own.
+    pub text: Option<EncodedText<'a>>,
+    pub is_cursor: bool,
     /// `None` for a utility command.
     pub generator: Option<Generator>,
 }
 
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProcessExit {
+    Clean,
+    /// It exited with this code, which is not 0.
+    Code(i32),
+    /// It was killed by this signal.
+    Signal(i32),
+}
+
+/// Something that a probe saw. `received` is always the monotonic time at which the process received the
+/// request that it is working on, and `sqlstate` is packed as the server holds it.
 #[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
-    /// A Query, Parse, Bind or Execute message; they cannot be told apart.
+pub enum BackendEvent<'a> {
+    /// A Query, Parse, Bind or Execute message begins. The probe cannot tell them apart.
     Begin {
-        text: RawText<'a>,
+        text: EncodedText<'a>,
         received: Option<u64>,
     },
+    /// A portal begins to run. A `row_limit` of 0 means all rows.
     Execute {
         row_limit: u64,
     },
+    /// A statement has run to its end, and its command tag is being sent.
     Complete {
         rows: u64,
     },
-    /// `trip` is `None` if it held no statement.
+    /// The backend is ready for the next request. `trip` is `None` if the last one held no statement.
     Idle {
         trip: Option<RoundTrip<'a>>,
         in_transaction: bool,
     },
+    /// An error is being reported to the client.
     Error {
         sqlstate: u64,
-        message: RawText<'a>,
+        message: EncodedText<'a>,
     },
+    /// The backend is about to die in a statement whose `Begin` no uprobe saw.
     Interrupted {
-        text: RawText<'a>,
+        text: EncodedText<'a>,
         received: Option<u64>,
     },
-    NestedStart(Plan<'a>),
+    NestedStart(NestedCall<'a>),
+    /// The executor with that `QueryDesc` has ended.
     NestedEnd {
         query_desc: u64,
         rows: u64,
@@ -147,57 +92,34 @@ pub enum Event<'a> {
     UtilityReturn {
         stack_pointer: u64,
     },
+    /// The function whose frame is at `stack_pointer` has caught an error.
     NestedCatch {
         sqlstate: u64,
-        message: RawText<'a>,
+        message: EncodedText<'a>,
         stack_pointer: u64,
     },
+    /// The process is exiting. `slice` means something only for a Greenplum executor.
     Exit {
-        wait_status: i32,
+        how: ProcessExit,
         received: Option<u64>,
         slice: i32,
     },
-    /// An executor has answered a message from its coordinator.
+    /// A Greenplum executor has answered a message from its coordinator.
     DispatchDone {
         received: Option<u64>,
         slice: i32,
     },
 }
 
-/// A backend as read from outside while it runs.
-#[derive(Clone, Debug)]
-pub struct Sample {
-    pub mark: Mark,
-    /// Files on disk now, and parallel workers and programs still alive: these end up in later marks.
-    pub in_flight: Reading,
-    /// `None` if it is idle.
-    pub running: Option<Running>,
-    /// `track_activities` is off, so the server does not say whether it is idle.
-    pub untracked: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Running {
-    /// `None` if the tracker already has it.
-    pub text: Option<(Vec<u8>, bool)>,
-    pub received: Option<u64>,
-    pub activity_start: Option<Timestamp>,
-    pub server_query_id: i64,
-    pub executing: bool,
-    pub cancelling: bool,
-    pub rows: Option<u64>,
-    /// Its parallel workers' buffer counts are not in yet.
-    pub has_workers: bool,
-    pub network: Option<Network>,
-    pub sleepers: Sleepers,
-    /// `None` unless its plans were read this time.
-    pub survey: Option<Survey>,
-}
-
-/// A Greenplum process's interconnects, as read from outside.
-#[derive(Clone, Debug)]
-pub struct Network {
-    /// `None` if they could not be read this time.
-    pub open: Option<Vec<Interconnect>>,
-    pub packets: yagpcc_common::Packets,
+impl BackendEvent<'_> {
+    /// Whether the event leaves the top-level statement as it is.
+    pub(crate) const fn is_nested(&self) -> bool {
+        matches!(
+            self,
+            Self::NestedStart(_)
+                | Self::NestedEnd { .. }
+                | Self::UtilityReturn { .. }
+                | Self::NestedCatch { .. }
+        )
+    }
 }

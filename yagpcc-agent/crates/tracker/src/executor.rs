@@ -1,70 +1,62 @@
-//! One Greenplum executor: what it has done for each message from its coordinator.
+//! Follows one Greenplum executor: what it has done for each message from its coordinator.
 //!
 //! A message's figures count from the end of the one before, and the first one's from the fork, so
 //! the cost of starting a gang goes to the statement that needed it.
 
 use std::sync::Arc;
 
-use yagpcc_common::{Interconnect, Lost, ProbeSet};
-use yagpcc_model as model;
+use yagpcc_common::{Interconnect, Lost};
 use yagpcc_model::{
-    ExecutorId, Failure, Level, Metric, MetricSet, Metrics, NodeCounts, Report, Slice, SliceStats,
+    Executor, ExecutorId, Failure, Level, MetricSet, Metrics, NodeCounts, Report, Slice, SliceStats,
     StatementStatus,
 };
 
 use crate::{
-    Event, GreenplumTraits, Mark, Network, Traits,
-    checkpoints::{Checkpoint, Holder, SavedCounters},
-    output::{Output, UnfinishedWork},
-    publish::quality,
-    reading::{Program, Reading},
-    traffic::Traffic,
-    waits::{Sleepers, Waits},
+    capabilities::{GreenplumCapabilities, ServerCapabilities},
+    checkpoint::{Checkpoint, CheckpointOwner, SavedCounters},
+    counters::{ChildProgram, ProcessCounters, SpillTotals},
+    event::{BackendEvent, ProcessExit},
+    network::{NetworkCounters, Teardowns},
+    output::{Reporter, UnfinishedWork},
+    sample::ExecutorSample,
+    snapshot::CounterSnapshot,
+    waits::WaitTimes,
 };
 
-/// What a running executor was found doing.
-#[derive(Clone, Debug)]
-pub struct Progress {
-    /// Its `ccnt` is that of the message.
-    pub mark: Mark,
-    /// Files on disk now and programs still alive, which end up in later marks.
-    pub in_flight: Reading,
-    /// The newest of those programs.
-    pub newest_program: Option<Box<Program>>,
-    pub received: u64,
-    pub slice: i32,
-    pub waits_for_lock: bool,
-    /// `None` at the procfs level.
-    pub network: Option<Network>,
-    pub sleepers: Sleepers,
-    /// `None` unless its plan was read this time.
-    pub nodes: Option<NodeCounts>,
+/// What an executor was doing when it was first seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExecutorStart {
+    /// It had begun no message that its first snapshot has a part of.
+    BetweenMessages,
+    /// It was in the middle of the message with this count.
+    InMessage(i32),
 }
 
-/// A message that has been reported as running.
+/// A message that the executor has been found working on.
 #[derive(Debug)]
-struct Run {
+struct OpenMessage {
     ccnt: i32,
     slice: i32,
+    /// The monotonic time at which it was received.
     received: u64,
-    peaks: Reading,
-    waits: Waits,
+    peaks: ProcessCounters,
+    waits: WaitTimes,
     /// `None` until its plan has been read.
     nodes: Option<NodeCounts>,
-    /// As it was last read.
-    newest_program: Option<Box<Program>>,
-    /// What it had used before the boundary's counters, under an earlier collector.
-    used_earlier: Option<Box<Reading>>,
+    /// The newest program that it has started, as last read.
+    newest_program: Option<Box<ChildProgram>>,
+    /// What it had used before the baseline, under an earlier source.
+    used_earlier: Option<Box<ProcessCounters>>,
 }
 
-impl Run {
-    fn new(now: &Mark, slice: i32, received: u64) -> Self {
+impl OpenMessage {
+    fn new(now: &CounterSnapshot, slice: i32, received: u64) -> Self {
         Self {
             ccnt: now.ccnt,
             slice,
             received,
-            peaks: now.reading,
-            waits: Waits::default(),
+            peaks: now.counters,
+            waits: WaitTimes::default(),
             nodes: None,
             newest_program: None,
             used_earlier: None,
@@ -72,265 +64,325 @@ impl Run {
     }
 }
 
-#[derive(Debug)]
-pub struct Executor {
-    id: ExecutorId,
-    holder: Holder,
-    traits: Traits,
-    is_polled: bool,
-    boundary: Mark,
-    latest: Mark,
-    run: Option<Run>,
-    traffic: Traffic,
-    status: StatementStatus,
-    /// Records were lost since the boundary, so other messages may have come and gone.
-    boundary_stale: bool,
-    /// The present message began before the boundary.
-    is_partial: bool,
-    lost: Lost,
-    /// Changes with each record, which makes a sample from before it worthless.
-    pub generation: u64,
+/// How well an executor's baseline fits the start of its present message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum BaselineFit {
+    Exact,
+    /// The message began before the baseline, or will not be followed to its end.
+    Partial,
+    /// Records were lost since the baseline, so other messages may have come and gone.
+    Stale,
 }
 
-impl Executor {
-    /// Its figures count from `boundary`, which is after its present message began if `is_partial`.
+/// Turns the events and samples of one Greenplum executor into reports of its slices.
+#[derive(Debug)]
+pub struct ExecutorTracker {
+    id: ExecutorId,
+    checkpoint_owner: CheckpointOwner,
+    capabilities: ServerCapabilities,
+    /// It is followed through `/proc` alone.
+    is_polled: bool,
+    /// The snapshot from which the present message's figures count.
+    baseline: CounterSnapshot,
+    fit: BaselineFit,
+    latest: CounterSnapshot,
+    message: Option<OpenMessage>,
+    network: NetworkCounters,
+    /// The status that the present message will end with.
+    final_status: StatementStatus,
+    /// The kernel's count of this process's lost records, as last seen.
+    lost: Lost,
+    revision: u64,
+}
+
+impl ExecutorTracker {
+    /// Begins to track an executor whose figures count from `baseline`, and reports that it has joined.
     pub fn new(
-        executor: model::Executor,
-        (traits, greenplum): (Traits, GreenplumTraits),
-        boundary: &Mark,
-        is_partial: bool,
-        out: &mut Output,
+        executor: Executor,
+        capabilities: ServerCapabilities,
+        greenplum: GreenplumCapabilities,
+        baseline: &CounterSnapshot,
+        start: ExecutorStart,
+        out: &mut Reporter,
     ) -> Self {
-        let id = executor.id;
-        let holder = Holder::Executor { pid: id.pid, session: executor.session.id };
-        out.send(Report::ExecutorJoined(Arc::new(executor)));
-        Self {
-            id,
-            holder,
-            traits,
+        let mut tracker = Self {
+            id: executor.id,
+            checkpoint_owner: CheckpointOwner::Executor {
+                pid: executor.id.pid,
+                session: executor.session.id,
+            },
+            capabilities,
             is_polled: false,
-            boundary: *boundary,
-            latest: *boundary,
-            run: None,
-            traffic: Traffic::new(greenplum),
-            status: StatementStatus::Done,
-            boundary_stale: false,
-            is_partial,
+            baseline: *baseline,
+            fit: BaselineFit::Exact,
+            latest: *baseline,
+            message: None,
+            network: NetworkCounters::new(greenplum),
+            final_status: StatementStatus::Done,
             lost: Lost::default(),
-            generation: 0,
+            revision: 0,
+        };
+        out.send(Report::ExecutorJoined(Arc::new(executor)));
+        if let ExecutorStart::InMessage(ccnt) = start {
+            tracker.fit = BaselineFit::Partial;
+            tracker.resume(ccnt, out);
         }
+        tracker
     }
 
+    /// Marks the executor as followed through `/proc` alone.
     #[must_use]
     pub fn polled(self) -> Self {
         Self { is_polled: true, ..self }
     }
 
     /// The count of the message that it was last found running.
-    pub fn running(&self) -> Option<i32> {
-        self.run.as_ref().map(|run| run.ccnt)
+    pub fn running_ccnt(&self) -> Option<i32> {
+        self.message.as_ref().map(|message| message.ccnt)
     }
 
     /// False once the present message's plan is known to have no instrumentation.
     pub fn may_count_nodes(&self) -> bool {
-        self.run.as_ref().and_then(|run| run.nodes.as_ref()).is_none_or(|nodes| !nodes.is_empty())
+        self.message.as_ref().and_then(|message| message.nodes.as_ref()).is_none_or(|nodes| !nodes.is_empty())
     }
 
-    pub const fn latest(&self) -> &Mark {
+    pub const fn latest(&self) -> &CounterSnapshot {
         &self.latest
     }
 
-    pub fn record(&mut self, interconnect: &Interconnect) {
-        self.generation += 1;
-        self.traffic.record(interconnect, 0);
+    /// A number that changes with each record. A sample is worthless if it changed while that was taken.
+    pub const fn revision(&self) -> u64 {
+        self.revision
     }
 
-    pub fn apply(&mut self, event: &Event, now: &mut Mark, out: &mut Output) {
-        self.generation += 1;
+    /// Applies a probe's reading of an interconnect.
+    pub fn on_interconnect(&mut self, interconnect: &Interconnect) {
+        self.revision += 1;
+        self.network.on_probe(interconnect, 0);
+    }
+
+    pub fn apply(&mut self, event: &BackendEvent, now: &mut CounterSnapshot, out: &mut Reporter) {
+        self.revision += 1;
         self.advance(now, out);
         match *event {
-            Event::Error { sqlstate, .. } => {
-                self.status = Failure::from_packed(sqlstate, String::new()).status();
+            BackendEvent::Error { sqlstate, .. } => {
+                self.final_status = Failure::from_packed(sqlstate, String::new()).status();
             }
-            Event::DispatchDone { received, slice } => self.finish(now, received, slice, out),
-            // Its last message is the one that tells it to exit.
-            Event::Exit { wait_status, received, slice } if wait_status != 0 && received.is_some() => {
-                self.status = StatementStatus::Failed;
-                self.finish(now, received, slice, out);
+            BackendEvent::DispatchDone { received, slice } => self.end_message(now, received, slice, out),
+            // A clean exit is no work: its last message is the one that tells it to exit.
+            BackendEvent::Exit { how, received, slice }
+                if how != ProcessExit::Clean && received.is_some() =>
+            {
+                self.final_status = StatementStatus::Failed;
+                self.end_message(now, received, slice, out);
             }
             _ => {}
         }
     }
 
-    fn advance(&mut self, now: &mut Mark, out: &mut Output) {
+    fn advance(&mut self, now: &mut CounterSnapshot, out: &mut Reporter) {
         now.complete_from(&self.latest);
         self.latest = *now;
-        if std::mem::take(&mut self.boundary_stale) {
-            self.is_partial = true;
-            self.finish(&Mark { ccnt: 0, ..*now }, None, 0, out);
-            self.is_partial = true;
+        if self.fit == BaselineFit::Stale {
+            // What was used since the loss is reported under count 0, which is no statement's.
+            self.end_message(&CounterSnapshot { ccnt: 0, ..*now }, None, 0, out);
+            self.fit = BaselineFit::Partial;
         }
     }
 
-    pub fn observe(&mut self, mut progress: Progress, out: &mut Output) {
-        self.advance(&mut progress.mark, out);
-        if let Some(network) = &progress.network {
-            self.traffic.sample(network, 0);
+    /// Reports the present message as a sample shows it.
+    pub fn on_sample(&mut self, sample: ExecutorSample, out: &mut Reporter) {
+        let mut now = sample.snapshot;
+        self.advance(&mut now, out);
+        let mut teardowns = Teardowns::MayBeMissed;
+        if let Some(network) = &sample.network {
+            self.network.on_sample(network, 0);
+            if network.open.is_some() {
+                teardowns = Teardowns::AllSeen;
+            }
         }
-        let Progress { mut mark, received, slice, .. } = progress;
-        mark.reading.absorb(&progress.in_flight);
-        let mut run = self.run.take().unwrap_or(Run::new(&mark, slice, received));
-        run.slice = run.slice.max(slice);
-        run.peaks.keep_peaks(&mark.reading);
-        run.newest_program = progress.newest_program;
-        run.waits.observe(&self.used(&run, &mark), &progress.sleepers);
-        if let Some(nodes) = &progress.nodes {
-            run.nodes.get_or_insert_default().keep_highest(nodes);
+        now.counters.merge(&sample.in_flight);
+        let mut message = self.take_message(&now, sample.slice, sample.received);
+        message.peaks.keep_peaks(&now.counters);
+        message.newest_program = sample.newest_program;
+        message.waits.on_sample(&self.used(&message, &now), &sample.sleepers);
+        if let Some(nodes) = &sample.nodes {
+            message.nodes.get_or_insert_default().keep_highest(nodes);
         }
-        let is_whole = progress.network.is_some_and(|network| network.open.is_some());
-        let work = self.work(&run, &mark, StatementStatus::Started, is_whole, out);
-        if out.checkpoints.is_due(self.holder, mark.at) {
-            out.checkpoints.save(self.holder, &self.checkpoint(&run));
+        let mut report = self.report(&message, &now, StatementStatus::Started, teardowns, out);
+        report.waits_for_lock = sample.waits_for_lock;
+        if out.checkpoints.is_due(self.checkpoint_owner, now.at) {
+            out.checkpoints.save(self.checkpoint_owner, &self.checkpoint(&message));
         }
-        out.send(Report::Work(Box::new(Slice { waits_for_lock: progress.waits_for_lock, ..work })));
-        self.run = Some(run);
+        out.send(Report::Work(Box::new(report)));
+        self.message = Some(message);
     }
 
-    /// Ends the present message at `now`, whose `ccnt` it had unless it was found running.
-    fn finish(&mut self, now: &Mark, received: Option<u64>, slice: i32, out: &mut Output) {
-        let received = received.unwrap_or(now.at);
-        if self.run.is_some() {
-            out.checkpoints.remove(self.holder);
-        }
-        let mut run = self.run.take().unwrap_or(Run::new(now, slice, received));
-        run.slice = run.slice.max(slice);
-        let is_whole = self.traffic.is_whole(now.mode.probe_set() != ProbeSet::Lean && !self.is_polled);
-        let status = std::mem::replace(&mut self.status, StatementStatus::Done);
-        out.send(Report::Work(Box::new(self.work(&run, now, status, is_whole, out))));
-        self.traffic.restart();
-        self.traffic.forget_layers();
-        (self.boundary, self.is_partial) = (*now, false);
+    /// Removes and returns the open message, or makes one with the count of `now`.
+    fn take_message(&mut self, now: &CounterSnapshot, slice: i32, received: u64) -> OpenMessage {
+        let mut message = self.message.take().unwrap_or_else(|| OpenMessage::new(now, slice, received));
+        message.slice = message.slice.max(slice);
+        message
     }
 
-    fn used(&self, run: &Run, now: &Mark) -> Metrics {
-        let mut reading = now.reading;
-        reading.keep_peaks(&run.peaks);
-        if let Some(earlier) = &run.used_earlier {
-            reading.absorb(earlier);
+    /// Reports the present message as ended at `now`, from which the next one counts.
+    fn end_message(&mut self, now: &CounterSnapshot, received: Option<u64>, slice: i32, out: &mut Reporter) {
+        if self.message.is_some() {
+            out.checkpoints.remove(self.checkpoint_owner);
+        }
+        let message = self.take_message(now, slice, received.unwrap_or(now.at));
+        // The probe that is attached now may not have been when a known interconnect was torn down.
+        let is_probed = !now.is_lean() && !self.is_polled;
+        let saw_all = self.network.has_seen_teardown() || (is_probed && !self.network.has_seen_layer());
+        let teardowns = if saw_all { Teardowns::AllSeen } else { Teardowns::MayBeMissed };
+        let report = self.report(&message, now, self.final_status, teardowns, out);
+        out.send(Report::Work(Box::new(report)));
+        self.network.restart_sum();
+        self.network.forget_layers();
+        self.final_status = StatementStatus::Done;
+        self.baseline = *now;
+        self.fit = BaselineFit::Exact;
+    }
+
+    fn used(&self, message: &OpenMessage, now: &CounterSnapshot) -> Metrics {
+        let mut counters = now.counters;
+        counters.keep_peaks(&message.peaks);
+        if let Some(earlier) = &message.used_earlier {
+            counters.merge(earlier);
         }
         // The server does not wait for a program whose rows it has no more need of.
-        if let Some(program) = run.newest_program.as_ref().filter(|program| program.pid == now.newest_child) {
-            reading.absorb(&program.used);
+        if let Some(program) = &message.newest_program
+            && program.pid == now.newest_child
+        {
+            counters.merge(&program.used);
         }
-        reading.over(&self.boundary.reading, now.at.saturating_sub(run.received))
+        counters.used_over(&self.baseline.counters, now.at.saturating_sub(message.received))
     }
 
-    fn work(&self, run: &Run, now: &Mark, status: StatementStatus, is_whole: bool, out: &Output) -> Slice {
-        let mut metrics = self.used(run, now);
-        run.waits.report(&mut metrics, status.is_final());
-        let mut quality = quality(&self.traits, &metrics);
-        quality.level = match now.mode.probe_set() {
-            _ if self.is_polled => Level::Procfs,
-            ProbeSet::Lean => Level::Lean,
-            _ => Level::Detail,
-        };
-        if self.is_partial {
+    fn report(
+        &self,
+        message: &OpenMessage,
+        now: &CounterSnapshot,
+        status: StatementStatus,
+        teardowns: Teardowns,
+        out: &Reporter,
+    ) -> Slice {
+        let mut metrics = self.used(message, now);
+        if status.is_final() {
+            message.waits.report_final(&mut metrics);
+        } else {
+            message.waits.report_running(&mut metrics);
+        }
+        let mut quality = self.capabilities.quality_of(&metrics);
+        if self.is_polled {
+            quality.level = Level::Procfs;
+        } else if now.is_lean() {
+            quality.level = Level::Lean;
+        }
+        if self.fit != BaselineFit::Exact {
             quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK | MetricSet::TIMES;
         }
-        if now.has_left_program_since(&self.boundary) {
+        if now.has_left_program_since(&self.baseline) {
             quality.partial |= MetricSet::CPU | MetricSet::IO;
         }
-        if self.boundary.buffers_stale || now.buffers_stale {
+        if self.baseline.buffers_stale || now.buffers_stale {
             quality.partial |= MetricSet::BUFFERS;
         }
-        self.traffic.report(is_whole, &mut metrics, &mut quality);
+        self.network.copy_sum_to(&mut metrics);
+        self.network.add_marks(teardowns, &mut quality);
         quality.settle(&mut metrics);
-        let (began, observed) = (out.clock.wall(run.received), out.clock.wall(now.at));
-        let share = SliceStats { slice: run.slice, status, began, observed, metrics };
+        let began = out.clock.wall(message.received);
+        let observed = out.clock.wall(now.at);
         Slice {
             executor: self.id,
-            ccnt: run.ccnt,
-            stats: share,
+            ccnt: message.ccnt,
+            stats: SliceStats { slice: message.slice, status, began, observed, metrics },
             quality,
             waits_for_lock: false,
-            nodes: run.nodes.clone().unwrap_or_default(),
+            nodes: message.nodes.clone().unwrap_or_default(),
         }
     }
 
-    /// Takes in the kernel's count of lost records.
-    pub fn note_losses(&mut self, lost: Lost, out: &mut Output) {
-        let news = self.lost.catch_up(lost);
-        self.traffic.has_gap |= news.nested != 0;
-        if news.top_level != 0 {
-            self.lose_track(out);
+    /// Catches up with the kernel's cumulative count of this process's lost records.
+    pub fn on_lost_count(&mut self, lost: Lost, out: &mut Reporter) {
+        let newly_lost = self.lost.catch_up(lost);
+        self.network.has_gap |= newly_lost.nested != 0;
+        if newly_lost.top_level != 0 {
+            self.on_gap(out);
         }
     }
 
-    /// Takes in that some of its messages may have gone unseen.
-    pub fn lose_track(&mut self, out: &mut Output) {
-        self.abandon(out);
-        self.boundary_stale = true;
+    /// Notes that some of the executor's messages may have gone unseen.
+    pub fn on_gap(&mut self, out: &mut Reporter) {
+        self.abandon_message(out);
+        self.fit = BaselineFit::Stale;
     }
 
-    fn abandon(&mut self, out: &mut Output) {
-        if self.run.is_some() {
-            self.is_partial = true;
-            self.finish(&self.latest.clone(), None, 0, out);
+    /// Ends the open message, if there is one, with the figures last seen.
+    fn abandon_message(&mut self, out: &mut Reporter) {
+        if self.message.is_some() {
+            self.fit = BaselineFit::Partial;
+            let latest = self.latest;
+            self.end_message(&latest, None, 0, out);
         }
     }
 
-    fn checkpoint(&self, run: &Run) -> Checkpoint {
-        let mut used = Reading::between(&self.boundary.reading, &self.latest.reading);
+    fn checkpoint(&self, message: &OpenMessage) -> Checkpoint {
+        let mut used = ProcessCounters::between(&self.baseline.counters, &self.latest.counters);
         if self.is_polled {
             // Polling counts the files on disk, which the next source finds for itself.
-            *used.run(Metric::SpillFiles) = [0; 2];
+            used.set_spill(SpillTotals::default());
         }
-        used.keep_peaks(&run.peaks);
-        if let Some(earlier) = &run.used_earlier {
-            used.absorb(earlier);
+        used.keep_peaks(&message.peaks);
+        if let Some(earlier) = &message.used_earlier {
+            used.merge(earlier);
         }
-        let readable = MetricSet::ALL.without(self.traits.missing);
+        let readable = MetricSet::ALL.without(self.capabilities.missing);
         Checkpoint {
-            ccnt: run.ccnt,
-            began: run.received,
-            counted_from: run.received,
-            counters: SavedCounters::new(&self.latest.reading, readable, &used, &run.waits),
+            ccnt: message.ccnt,
+            began: message.received,
+            counted_from: message.received,
+            counters: SavedCounters::new(&self.latest.counters, readable, &used, &message.waits),
             ..Checkpoint::default()
         }
     }
 
     /// Goes on with the message that a new executor was found running, if it has a checkpoint.
-    pub fn resume(&mut self, ccnt: i32, out: &mut Output) {
-        let Some(checkpoint) = out.checkpoints.claim(self.holder, |it| it.ccnt == ccnt) else { return };
-        let resumed = checkpoint.counters.resume(&self.boundary.reading);
-        let mut run = Run::new(&Mark { ccnt, ..self.boundary }, 0, checkpoint.began);
-        run.waits = resumed.waits;
-        run.used_earlier = Some(Box::new(resumed.used));
-        self.boundary.reading = resumed.baseline;
-        self.run = Some(run);
+    fn resume(&mut self, ccnt: i32, out: &mut Reporter) {
+        let Some(checkpoint) = out.checkpoints.claim(self.checkpoint_owner, &|saved| saved.ccnt == ccnt)
+        else {
+            return;
+        };
+        let resumed = checkpoint.counters.resume(&self.baseline.counters);
+        let mut message = OpenMessage::new(&CounterSnapshot { ccnt, ..self.baseline }, 0, checkpoint.began);
+        message.waits = resumed.waits;
+        message.used_earlier = Some(Box::new(resumed.used));
+        self.baseline.counters = resumed.baseline;
+        self.message = Some(message);
     }
 
-    /// Leaves the present message to the next collector.
-    fn hand_over(&mut self, work: UnfinishedWork, out: &mut Output) {
-        let Some(run) = &self.run else { return };
-        let mut checkpoint = self.checkpoint(run);
+    /// Leaves the present message to the next source.
+    fn hand_over(&mut self, work: UnfinishedWork, out: &mut Reporter) {
+        let Some(message) = &self.message else { return };
+        let mut checkpoint = self.checkpoint(message);
         if work == UnfinishedWork::Delivered {
             checkpoint.began = self.latest.at;
             checkpoint.counted_from = self.latest.at;
             checkpoint.counters.forget_use();
             if self.is_polled {
-                *self.latest.reading.run::<2>(Metric::SpillFiles) =
-                    *self.boundary.reading.run(Metric::SpillFiles);
+                // The next source finds the same files on disk, so this one must not report them too.
+                self.latest.counters.set_spill(self.baseline.counters.spill());
             }
         }
-        out.checkpoints.hand_over(self.holder, checkpoint);
+        out.checkpoints.hand_over(self.checkpoint_owner, checkpoint);
     }
 
-    pub fn close(mut self, out: &mut Output) {
-        if let Some(work) = out.handover {
+    /// Reports that the executor has left, after the work of a message whose end was never seen.
+    pub fn close(mut self, out: &mut Reporter) {
+        if let Some(work) = out.handover() {
             self.hand_over(work, out);
         }
-        self.abandon(out);
+        self.abandon_message(out);
         out.send(Report::ExecutorLeft(self.id));
     }
 }

@@ -1,26 +1,56 @@
-//! Turns one backend's events and samples into statements. Nothing here does I/O of its own.
+//! Turns the events and samples of a server's processes into statements.
+//!
+//! Nothing here does I/O or reads a clock. Times come in with the events, and whatever must outlive the agent
+//! goes through [`CcntStore`] and [`CheckpointStore`], which the collector implements with files.
+//!
+//! - [`BackendTracker`] follows one client's backend. Start with the transition table at the top of
+//!   `backend/phase.rs`. The tables of events in `tests/` show it at work.
+//! - [`ExecutorTracker`] follows one Greenplum executor.
+//! - [`StatementBuilder`] makes every `Statement`, whichever source has measured it.
+//! - [`Reporter`] passes the results on to the store.
+//!
+//! Every figure is the difference between two [`CounterSnapshot`]s of a process.
 
-pub mod attribution;
+mod attribution;
 mod backend;
-pub mod checkpoints;
+mod builder;
+mod capabilities;
+mod ccnt;
+mod checkpoint;
+mod clock;
+mod coordinator;
+mod counters;
 mod cursor;
-mod dispatch;
 mod event;
-mod exchange;
 mod executor;
-pub mod ledger;
 mod nested;
-mod open;
+mod network;
+mod open_statement;
 pub mod output;
 mod plans;
-mod publish;
-pub mod reading;
+mod protocol;
+mod sample;
+mod script;
+mod session;
+mod snapshot;
+#[cfg(test)]
+mod tests;
 mod totals;
-mod traffic;
-pub mod waits;
+mod waits;
 
-pub use backend::Backend;
-pub use event::{Event, GreenplumTraits, Mark, Network, Plan, RawText, RoundTrip, Running, Sample, Traits};
-pub use exchange::{Exchange, rows_in_tag};
-pub use executor::{Executor, Progress};
-pub use plans::Survey;
+pub use attribution::{AttributedRound, AuditedProcess, AuditedServer, CpuAttribution};
+pub use backend::{BackendTracker, FirstSeen, NewBackend};
+pub use builder::{StatementBuilder, StatementOutcome};
+pub use capabilities::{GreenplumCapabilities, ServerCapabilities};
+pub use ccnt::{CcntAllocator, CcntLease, CcntStore};
+pub use checkpoint::{Checkpoint, CheckpointOwner, CheckpointStore, SavedCounters};
+pub use clock::WallClock;
+pub use counters::{ChildProgram, ProcessCounters, SpillTotals};
+pub use event::{BackendEvent, EncodedText, NestedCall, ProcessExit, RoundTrip};
+pub use executor::{ExecutorStart, ExecutorTracker};
+pub use output::{Reporter, UnfinishedWork};
+pub use plans::{ExecutingPlan, PlanSample, RootNodeFigures};
+pub use protocol::{RoundTripSummary, rows_in_tag};
+pub use sample::{BackendSample, ExecutorSample, NetworkSample, OwnedText, StatementSample};
+pub use snapshot::CounterSnapshot;
+pub use waits::{Sleepers, WaitTimes};

@@ -1,128 +1,194 @@
-//! What has been read of one statement's plans.
+//! What samples have read of one statement's plans.
 
 use std::{fmt::Write, sync::Arc};
 
 use xxhash_rust::xxh3::xxh3_64;
 use yagpcc_model::{
-    Analysis, Metric, MetricSet, NodeCounts, Plan, Statement,
+    Analysis, Metric, MetricSet, NodeCounts, Plan,
     sql::{Encoding, SqlText},
 };
-use yagpcc_target::plan::{Executing, Instruments, Tree};
 
-use crate::output::Output;
+use crate::{builder::StatementBuilder, output::Reporter};
 
-/// A plan is read again for its counts, and for the statements that run inside it.
-const WHILE_CHANGING_NANOS: u64 = 900_000_000;
-const WHILE_STEADY_NANOS: u64 = 5_000_000_000;
+/// A plan is read again this often while it has live counts, or statements run inside it.
+const REREAD_CHANGING_NANOS: u64 = 900_000_000;
+const REREAD_STEADY_NANOS: u64 = 5_000_000_000;
 
+/// Limits on the plans of nested statements that are shown below a statement's own.
 const MAX_NESTED: usize = 8;
 const MAX_NESTED_BYTES: usize = 64 << 10;
-const NESTED_TEXT_CHARACTERS: usize = 200;
+const MAX_NESTED_TITLE_CHARACTERS: usize = 200;
 
-/// One reading of a backend's executors.
+/// One reading of the plans that a backend is executing.
 #[derive(Clone, Debug)]
-pub struct Survey {
+pub struct PlanSample {
+    /// The monotonic time at which the reading began.
     pub began: u64,
-    /// `debug_query_string`, which the top-level statement's own executor has for its source.
-    pub source: Option<u64>,
-    pub executing: Vec<Executing>,
-    /// What its parallel workers have counted.
-    pub workers: NodeCounts,
+    /// The address in `debug_query_string`, which the top-level statement's own plan has as its
+    /// `text_address`.
+    pub text_address: Option<u64>,
+    pub executing: Vec<ExecutingPlan>,
+    /// What the backend's parallel workers have counted.
+    pub worker_counts: NodeCounts,
 }
 
+/// One plan that a backend is executing.
+#[derive(Clone, Debug, Default)]
+pub struct ExecutingPlan {
+    /// The address of its `QueryDesc`.
+    pub query_desc: u64,
+    /// The address of its statement's text.
+    pub text_address: u64,
+    /// The start of that text, in the database's encoding.
+    pub sql: Vec<u8>,
+    pub is_sql_cut: bool,
+    /// It belongs to a portal, as a client's statement or a cursor does.
+    pub is_portal: bool,
+    pub is_parallel: bool,
+    /// The plan as it is shown.
+    pub text: String,
+    /// The plan without its estimates.
+    pub template: String,
+    /// The node that each line of `text` describes.
+    pub line_nodes: Vec<Option<i32>>,
+    /// What the backend itself has counted at each node.
+    pub counts: NodeCounts,
+    /// `None` if the server does not instrument the plan.
+    pub root: Option<RootNodeFigures>,
+}
+
+/// The instrumentation of a plan's topmost node.
+#[derive(Clone, Copy, Debug)]
+pub struct RootNodeFigures {
+    /// The rows that it has returned in all.
+    pub rows: u64,
+    pub finished_loops: u64,
+    /// The rows of the loop that is under way.
+    pub loop_rows: u64,
+    /// Nanoseconds until the first row of the loop that is under way.
+    pub loop_startup: u64,
+    /// Nanoseconds until the first row, summed over the finished loops.
+    pub finished_startup: u64,
+}
+
+/// The plan of a statement that was found running inside another.
+#[derive(Debug)]
+struct NestedPlan {
+    query_id: u64,
+    plan_id: u64,
+    text: String,
+}
+
+/// A statement's own plan, and those of the statements last found running inside it.
 #[derive(Debug, Default)]
-pub struct Plans {
+pub struct StatementPlans {
     own: Plan,
-    root: Option<Instruments>,
-    /// With each one's `query_id` and `plan_id`.
-    nested: Vec<((u64, u64), String)>,
+    root: Option<RootNodeFigures>,
+    nested: Vec<NestedPlan>,
+    /// All of them as one text, which reports share.
     shown: Option<Arc<Plan>>,
+    /// The monotonic time at which they are next worth reading.
     pub due: u64,
 }
 
-/// These run a plan that was made from an earlier statement's text.
+/// Whether the statement runs a plan that was made from an earlier statement's text.
 fn runs_earlier_text(sql: &SqlText) -> bool {
-    let first = sql.shape.template.split(' ').next().unwrap_or_default();
-    ["execute", "fetch", "move", "explain"].iter().any(|verb| verb.eq_ignore_ascii_case(first))
+    let first_word = sql.shape.template.split(' ').next().unwrap_or_default();
+    ["execute", "fetch", "move", "explain"].iter().any(|verb| verb.eq_ignore_ascii_case(first_word))
 }
 
-impl Plans {
-    pub fn take_own(&mut self, tree: &Tree, survey: &Survey) {
-        let (text, template, nodes) = tree.print();
-        let (id, mut counts) = (xxh3_64(template.as_bytes()), tree.counts(0));
-        if tree.is_parallel {
-            counts.add(&survey.workers);
+impl StatementPlans {
+    /// Makes `plan`, which is one of the sample's, the statement's own.
+    pub fn set_own(&mut self, plan: &ExecutingPlan, sample: &PlanSample) {
+        let id = xxh3_64(plan.template.as_bytes());
+        let mut counts = plan.counts.clone();
+        if plan.is_parallel {
+            counts.add(&sample.worker_counts);
         }
-        // Between a worker's exit and the leader's taking its counts, nobody has them.
-        if let (true, Analysis::Live(_, before)) = (id == self.own.id, &self.own.analysis) {
+        // Between a worker's exit and the leader's collecting its counts, nobody has them.
+        if let Analysis::Live(_, before) = &self.own.analysis
+            && id == self.own.id
+        {
             counts.keep_highest(before);
         }
-        self.root = tree.root();
-        let analysis = if self.root.is_some() { Analysis::Live(nodes, counts) } else { Analysis::None };
-        self.own = Plan { id, template, text, analysis };
-        self.show();
+        self.root = plan.root;
+        let analysis = match plan.root {
+            Some(_) => Analysis::Live(plan.line_nodes.clone(), counts),
+            None => Analysis::None,
+        };
+        self.own = Plan { id, template: plan.template.clone(), text: plan.text.clone(), analysis };
+        self.refresh_shown();
     }
 
-    /// For the top-level statement `sql`.
-    pub fn take(&mut self, survey: &Survey, sql: &SqlText, encoding: Encoding, out: &mut Output) {
-        let all = || survey.executing.iter().enumerate();
-        let own = all()
-            .find(|(_, it)| Some(it.source) == survey.source)
-            .or_else(|| all().rfind(|(_, it)| it.is_portal && runs_earlier_text(sql)));
-        if let Some((_, own)) = own {
-            self.take_own(&own.tree, survey);
+    /// Sorts a sample's plans into the own one of the top-level statement `sql`, and nested ones.
+    pub fn on_sample(&mut self, sample: &PlanSample, sql: &SqlText, encoding: Encoding, out: &mut Reporter) {
+        let plans = &sample.executing;
+        let mut own = plans.iter().position(|plan| Some(plan.text_address) == sample.text_address);
+        if own.is_none() && runs_earlier_text(sql) {
+            own = plans.iter().rposition(|plan| plan.is_portal);
         }
-        for (_, inner) in all().filter(|(place, _)| own.is_none_or(|own| own.0 != *place)) {
-            let (bytes, cut) = &inner.text;
-            let inner_sql = out.analyzer.analyze(&encoding.decode(bytes, *cut), *cut);
-            self.add_nested(&inner_sql.inside(sql), &inner.tree);
+        for (index, plan) in plans.iter().enumerate() {
+            if Some(index) == own {
+                self.set_own(plan, sample);
+            } else {
+                let text = encoding.decode(&plan.sql, plan.is_sql_cut);
+                let nested_sql = out.analyzer.analyze(&text, plan.is_sql_cut);
+                self.add_nested(&nested_sql.inside(sql), plan);
+            }
         }
         let is_steady = own.is_some() && self.root.is_none() && self.nested.is_empty();
-        self.due = survey.began + if is_steady { WHILE_STEADY_NANOS } else { WHILE_CHANGING_NANOS };
+        self.due = sample.began + if is_steady { REREAD_STEADY_NANOS } else { REREAD_CHANGING_NANOS };
     }
 
-    fn add_nested(&mut self, sql: &SqlText, tree: &Tree) {
-        let (plan, template, _) = tree.print();
-        let key = (sql.shape.id, xxh3_64(template.as_bytes()));
-        if self.nested.iter().any(|known| known.0 == key) {
+    fn add_nested(&mut self, sql: &SqlText, plan: &ExecutingPlan) {
+        let query_id = sql.shape.id;
+        let plan_id = xxh3_64(plan.template.as_bytes());
+        if self.nested.iter().any(|known| known.query_id == query_id && known.plan_id == plan_id) {
             return;
         }
-        let words = sql.text.split_whitespace().flat_map(|word| [' '].into_iter().chain(word.chars()));
-        let mut text: String =
-            "Nested:".chars().chain(words.take(NESTED_TEXT_CHARACTERS)).chain(['\n']).collect();
-        // Writing to a string cannot fail.
-        plan.lines().for_each(|line| _ = writeln!(text, "  {line}"));
-        self.nested.push((key, text));
-        let bytes = |nested: &[(_, String)]| nested.iter().map(|it| it.1.len()).sum::<usize>();
+        let one_line = sql.text.split_whitespace().flat_map(|word| [' '].into_iter().chain(word.chars()));
+        let mut text = String::from("Nested:");
+        text.extend(one_line.take(MAX_NESTED_TITLE_CHARACTERS));
+        text.push('\n');
+        for line in plan.text.lines() {
+            // Writing to a string cannot fail.
+            let _ = writeln!(text, "  {line}");
+        }
+        self.nested.push(NestedPlan { query_id, plan_id, text });
         while self.nested.len() > MAX_NESTED
-            || (self.nested.len() > 1 && bytes(&self.nested) > MAX_NESTED_BYTES)
+            || (self.nested.len() > 1 && self.nested_bytes() > MAX_NESTED_BYTES)
         {
             self.nested.remove(0);
         }
-        self.show();
+        self.refresh_shown();
     }
 
-    fn show(&mut self) {
+    fn nested_bytes(&self) -> usize {
+        self.nested.iter().map(|nested| nested.text.len()).sum()
+    }
+
+    fn refresh_shown(&mut self) {
         let mut plan = self.own.clone();
-        plan.text.extend(self.nested.iter().map(|nested| &*nested.1));
+        plan.text.extend(self.nested.iter().map(|nested| &*nested.text));
         self.shown = Some(Arc::new(plan));
     }
 
-    /// What the topmost node has returned.
+    /// The rows that the topmost node has returned.
     pub fn rows(&self) -> Option<u64> {
-        self.root.map(|root| root.counted().rows)
+        self.root.map(|root| root.rows)
     }
 
-    pub fn describe(&self, statement: &mut Statement) {
-        statement.plan.clone_from(&self.shown);
-        if let Some(root) = self.root {
-            let figures = [root.loops, root.present_rows, root.present_first_row, root.first_rows];
-            MetricSet::PLAN_NODE
-                .iter()
-                .zip(figures)
-                .for_each(|(metric, figure): (Metric, _)| statement.metrics[metric] = figure);
-            statement.quality.missing = statement.quality.missing.without(MetricSet::PLAN_NODE);
-            statement.quality.sampled |= MetricSet::PLAN_NODE;
-        }
+    /// Gives the statement its plans, and the figures of its topmost node.
+    pub fn add_to(&self, builder: &mut StatementBuilder) {
+        builder.set_plan(self.shown.clone());
+        let Some(root) = self.root else { return };
+        let metrics = builder.metrics_mut();
+        metrics[Metric::NodeLoops] = root.finished_loops;
+        metrics[Metric::NodeTuples] = root.loop_rows;
+        metrics[Metric::NodeFirstTuple] = root.loop_startup;
+        metrics[Metric::NodeStartup] = root.finished_startup;
+        let quality = builder.quality_mut();
+        quality.missing = quality.missing.without(MetricSet::PLAN_NODE);
+        quality.sampled |= MetricSet::PLAN_NODE;
     }
 }

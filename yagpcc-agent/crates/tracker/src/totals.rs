@@ -5,15 +5,14 @@
 
 use std::sync::Arc;
 
-use yagpcc_common::ProbeSet;
 use yagpcc_model::{Level, Metric, MetricSet, Metrics, Quality, SessionUsage, Statement};
 
 use crate::{
-    Mark, Sample,
-    output::Output,
-    publish::{Session, quality},
-    reading::{MEMORY, Reading},
-    traffic::accumulate,
+    counters::{MEMORY, ProcessCounters},
+    network::add_traffic,
+    output::Reporter,
+    session::ProbedSession,
+    snapshot::CounterSnapshot,
 };
 
 /// The figures that exist only per statement.
@@ -31,39 +30,46 @@ const SUMMED: [Metric; 11] = [
     Metric::ClientWait,
 ];
 
+/// The running totals of one probed session.
 #[derive(Debug)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
-pub struct Totals {
-    /// Finished parallel workers included.
-    pub latest: Mark,
-    workers: Option<Box<Reading>>,
+pub struct SessionTotals {
+    /// The backend's latest counters, with its finished parallel workers included.
+    pub latest: CounterSnapshot,
+    /// The sum over the finished parallel workers.
+    workers: Option<Box<ProcessCounters>>,
+    /// The sums of [`SUMMED`] over the finished statements.
     sums: [u64; SUMMED.len()],
     /// Motion and interconnect, which are summed from statements too.
     network: Option<Box<Metrics>>,
-    peaks: Reading,
-    /// Of the statements summed so far.
+    /// The largest memory figures since the last report.
+    peaks: ProcessCounters,
+    /// The merged quality of the statements summed so far.
     quality: Option<Quality>,
     /// Some statements were not seen.
     has_gaps: bool,
     /// Counters that lack some work for good.
     pub partial: MetricSet,
+    /// `track_activities` is off, so no statement is seen.
     untracked: bool,
     lost_records: u64,
+    /// The latest report of the running statement.
     pub running: Option<Arc<Statement>>,
     pub in_transaction: bool,
+    /// Something has changed since the last report.
     changed: bool,
 }
 
-impl Totals {
-    pub fn new(now: &Mark, at_login: bool) -> Self {
+impl SessionTotals {
+    pub fn new(now: &CounterSnapshot) -> Self {
         Self {
             latest: *now,
             workers: None,
             sums: [0; SUMMED.len()],
             network: None,
-            peaks: now.reading,
+            peaks: now.counters,
             quality: None,
-            has_gaps: !at_login,
+            has_gaps: false,
             partial: MetricSet::NONE,
             untracked: false,
             lost_records: 0,
@@ -73,83 +79,103 @@ impl Totals {
         }
     }
 
-    /// Adds the finished workers to a mark of the process's own, and remembers it.
+    /// Adds the finished workers to a snapshot of the process's own counters, and remembers it.
     #[inline]
-    pub fn advance(&mut self, mark: &mut Mark) {
+    pub fn advance(&mut self, now: &mut CounterSnapshot) {
         if let Some(workers) = &self.workers {
-            mark.reading.absorb(workers);
+            now.counters.merge(workers);
         }
-        mark.complete_from(&self.latest);
-        if mark.at >= self.latest.at {
-            self.latest = *mark;
+        now.complete_from(&self.latest);
+        if now.at >= self.latest.at {
+            self.latest = *now;
         }
         self.changed = true;
     }
 
     /// The latest counters without the finished workers.
-    pub fn own_reading(&self) -> Reading {
-        Reading::between(self.workers.as_deref().unwrap_or(&Reading::default()), &self.latest.reading)
+    pub fn own_counters(&self) -> ProcessCounters {
+        ProcessCounters::between(
+            self.workers.as_deref().unwrap_or(&ProcessCounters::default()),
+            &self.latest.counters,
+        )
     }
 
-    pub fn observe(&mut self, sample: &mut Sample) {
-        self.advance(&mut sample.mark);
-        self.untracked = sample.untracked;
-        self.has_gaps |= sample.untracked;
+    pub const fn set_untracked(&mut self, untracked: bool) {
+        self.untracked = untracked;
+        self.has_gaps |= untracked;
     }
 
-    pub fn add_worker(&mut self, worker: &Reading) {
+    pub fn add_worker(&mut self, worker: &ProcessCounters) {
         let workers = self.workers.get_or_insert_default();
-        workers.absorb(worker);
+        workers.merge(worker);
         // Its memory was freed with it, and must not show in later statements.
-        MetricSet::MEMORY.iter().for_each(|metric| workers[metric] = 0);
+        workers.clear(MetricSet::MEMORY);
     }
 
     #[inline]
-    pub fn add(&mut self, finished: &Statement) {
+    pub fn add_finished(&mut self, finished: &Statement) {
         let metrics = &finished.metrics;
-        self.sums.iter_mut().zip(SUMMED).for_each(|(sum, metric)| *sum = sum.wrapping_add(metrics[metric]));
+        for (sum, metric) in self.sums.iter_mut().zip(SUMMED) {
+            *sum = sum.wrapping_add(metrics[metric]);
+        }
         for metric in MEMORY {
             self.peaks[metric] = self.peaks[metric].max(metrics[metric]);
         }
         if finished.distribution.is_some() {
-            accumulate(self.network.get_or_insert_default(), metrics);
+            add_traffic(self.network.get_or_insert_default(), metrics);
         }
         self.quality.get_or_insert(finished.quality).merge(&finished.quality);
         self.running = None;
         self.changed = true;
     }
 
-    pub fn note_losses(&mut self, records: u64) {
+    pub const fn add_lost_records(&mut self, records: u64) {
         self.lost_records += records;
-        (self.has_gaps, self.changed) = (true, true);
+        self.mark_gap();
     }
 
-    /// `None` if nothing has changed since the last call.
-    pub fn usage(&mut self, session: &Session, out: &Output) -> Option<SessionUsage> {
+    /// Notes that some statements may have gone unseen.
+    pub const fn mark_gap(&mut self) {
+        self.has_gaps = true;
+        self.changed = true;
+    }
+
+    /// The report that is due, or `None` if nothing has changed since the last one.
+    pub fn take_usage(&mut self, session: &ProbedSession, out: &Reporter) -> Option<SessionUsage> {
         if !std::mem::take(&mut self.changed) {
             return None;
         }
-        let mut reading = self.latest.reading;
-        reading.keep_peaks(&std::mem::take(&mut self.peaks));
-        let mut metrics: Metrics = reading.since(&Reading::default());
+        let mut counters = self.latest.counters;
+        counters.keep_peaks(&std::mem::take(&mut self.peaks));
+        let mut metrics = counters.used_since(&ProcessCounters::default());
         let running = self.running.as_ref().map(|statement| &statement.metrics);
         for (metric, sum) in SUMMED.into_iter().zip(self.sums) {
             metrics[metric] = sum.wrapping_add(running.map_or(0, |running| running[metric]));
         }
-
         let mut summed = MetricSet::of(&SUMMED);
-        if session.dispatch.is_some() {
+        if session.coordinator.is_some() {
             summed |= MetricSet::NETWORK;
-            self.network
-                .as_deref()
-                .into_iter()
-                .chain(running)
-                .for_each(|more| accumulate(&mut metrics, more));
+            for traffic in self.network.as_deref().into_iter().chain(running) {
+                add_traffic(&mut metrics, traffic);
+            }
         }
-        let mut quality = quality(&session.traits, &metrics);
-        let statements = self.quality.unwrap_or_default();
-        quality.missing |= statements.missing.within(summed);
-        quality.partial |= statements.partial.within(summed) | self.partial;
+        let mut quality = session.capabilities.quality_of(&metrics);
+        self.add_marks(summed, &mut quality);
+        Some(SessionUsage {
+            session: session.key(),
+            observed: out.clock.wall(self.latest.at),
+            metrics,
+            quality,
+            lost_records: self.lost_records,
+            in_transaction: self.in_transaction,
+        })
+    }
+
+    /// Marks what the totals lack. `summed` are the metrics that come from statements and not from counters.
+    fn add_marks(&self, summed: MetricSet, quality: &mut Quality) {
+        let of_statements = self.quality.unwrap_or_default();
+        quality.missing |= of_statements.missing.within(summed);
+        quality.partial |= of_statements.partial.within(summed) | self.partial;
         if self.has_gaps {
             quality.partial |= summed | MetricSet::SPILL;
         }
@@ -160,16 +186,8 @@ impl Totals {
             quality.missing |= summed;
         }
         quality.partial = quality.partial.without(quality.missing);
-        if self.latest.mode.probe_set() == ProbeSet::Lean {
+        if self.latest.is_lean() {
             quality.level = Level::Lean;
         }
-        Some(SessionUsage {
-            session: session.numbers.session,
-            observed: out.clock.wall(self.latest.at),
-            metrics,
-            quality,
-            lost_records: self.lost_records,
-            in_transaction: self.in_transaction,
-        })
     }
 }

@@ -8,8 +8,9 @@ use regex::bytes::Regex;
 use yagpcc_model::{Activity, ActivitySnapshot, CpuSpent, Timestamp};
 use yagpcc_target::Postmaster;
 
+use yagpcc_tracker::{AttributedRound, AuditedProcess};
+
 use crate::procfs::counters::cpu_time;
-use yagpcc_tracker::attribution::{ProcessId, Reported};
 
 /// What a new process may use in logging in, which belongs to no statement.
 const LOGIN_NANOS: u64 = 50_000_000;
@@ -20,6 +21,7 @@ const IDLE_NANOS: u64 = 4_000_000;
 static HAS_PEER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?s-u)^postgres: .* (\[local\]|[^ ]+\([0-9]+\))( |$)").expect("it is tested")
 });
+/// These processes have a peer too, and run no statements.
 static SERVES_NO_CLIENT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?-u)[:,] (walsender|(wal sender|fts handler|fault handler) process) ")
         .expect("it is tested")
@@ -27,12 +29,16 @@ static SERVES_NO_CLIENT: LazyLock<Regex> = LazyLock::new(|| {
 
 /// Whether a process runs statements. `None` if it has yet to set its title.
 fn runs_statements(title: &[u8]) -> Option<bool> {
-    title.starts_with(b"postgres: ").then(|| HAS_PEER.is_match(title) && !SERVES_NO_CLIENT.is_match(title))
+    if !title.starts_with(b"postgres: ") {
+        return None;
+    }
+    Some(HAS_PEER.is_match(title) && !SERVES_NO_CLIENT.is_match(title))
 }
 
-/// Reports lag behind the kernel's count, so what a process used in one round is checked in the next.
+/// The audit of one process. Reports lag behind the kernel's count, so what it used in one round is checked
+/// in the next.
 #[derive(Debug)]
-struct Process {
+struct ProcessAudit {
     /// The pid that its server knows.
     own_pid: i32,
     /// Its CPU time at the last round.
@@ -43,7 +49,7 @@ struct Process {
     advance: u64,
 }
 
-impl Process {
+impl ProcessAudit {
     /// Checks the last round, given what has been attributed since. `cpu` is its CPU time now.
     fn check(&mut self, attributed: u64, cpu: u64) -> CpuSpent {
         let credit = self.advance + attributed;
@@ -64,10 +70,11 @@ fn has_been_idle(row: &Activity, since: Timestamp) -> bool {
     is_between_statements && row.query_start.is_none_or(|start| start < since)
 }
 
+/// The audit of one server's CPU time.
 #[derive(Debug, Default)]
 pub struct CpuCheck {
     /// The server's children by the host's pid, with `None` for those that run no statements.
-    children: HashMap<i32, Option<Process>>,
+    children: HashMap<i32, Option<ProcessAudit>>,
     has_run: bool,
     /// The sessions whose backends have used CPU that is in no statement.
     pub sessions_in_doubt: BTreeSet<i32>,
@@ -78,12 +85,12 @@ impl CpuCheck {
     pub fn run(
         &mut self,
         postmaster: &Postmaster,
-        reported: &Reported,
+        reported: &AttributedRound,
         activity: Option<&ActivitySnapshot>,
         since: Timestamp,
     ) -> CpuSpent {
         let children = postmaster.children();
-        self.admit(postmaster, children.iter().copied());
+        self.add_new(postmaster, children.iter().copied());
         let rows = LazyCell::new(|| {
             let rows = activity.into_iter().flat_map(|snapshot| &snapshot.rows);
             rows.map(|row| (row.login.pid, row)).collect::<HashMap<_, _>>()
@@ -93,8 +100,8 @@ impl CpuCheck {
             let Some(process) = process else { return children.contains(&pid) };
             let cpu = cpu_time(pid).filter(|&cpu| children.contains(&pid) && cpu >= process.cpu);
             let ids = [
-                ProcessId::Backend { postmaster: postmaster.pid, pid: process.own_pid },
-                ProcessId::Executor(pid),
+                AuditedProcess::Backend { postmaster: postmaster.pid, pid: process.own_pid },
+                AuditedProcess::Executor(pid),
             ];
             let attributed = ids.iter().filter_map(|id| reported.cpu.get(id)).sum();
             let mut spent = process.check(attributed, cpu.unwrap_or(process.cpu));
@@ -114,7 +121,7 @@ impl CpuCheck {
         total
     }
 
-    fn admit(&mut self, postmaster: &Postmaster, children: impl Iterator<Item = i32>) {
+    fn add_new(&mut self, postmaster: &Postmaster, children: impl Iterator<Item = i32>) {
         for pid in children {
             if self.children.contains_key(&pid) {
                 continue;
@@ -127,7 +134,7 @@ impl CpuCheck {
             } else if let (Some(own_pid), Some(cpu)) = (postmaster.own_pid_of(pid), cpu_time(pid)) {
                 // What was used before the first round is nobody's to account for.
                 let cpu = if self.has_run { cpu.min(LOGIN_NANOS) } else { cpu };
-                self.children.insert(pid, Some(Process { own_pid, cpu, unchecked: 0, advance: 0 }));
+                self.children.insert(pid, Some(ProcessAudit { own_pid, cpu, unchecked: 0, advance: 0 }));
             }
         }
     }
@@ -153,9 +160,10 @@ mod tests {
         }
     }
 
-    /// Each round is the process's CPU time and what was attributed to it; returns what each left unattributed.
+    /// Each round is the process's CPU time and what was attributed to it; returns what each left
+    /// unattributed.
     fn unattributed<const N: usize>(rounds: [(u64, u64); N]) -> [u64; N] {
-        let mut process = Process { own_pid: 1, cpu: 0, unchecked: 0, advance: 0 };
+        let mut process = ProcessAudit { own_pid: 1, cpu: 0, unchecked: 0, advance: 0 };
         rounds.map(|(cpu, attributed)| process.check(attributed, cpu).unattributed)
     }
 

@@ -5,35 +5,37 @@ use yagpcc_common::Probe;
 use yagpcc_model::{AUDIT_PATIENCE, ActivitySnapshot, AuditMarks, Metric, MetricSet, ServerInfo, Timestamp};
 use yagpcc_target::Postmaster;
 
-use crate::{ebpf::Firings, procfs::spill::SpillFiles};
-use yagpcc_tracker::attribution::{Origin, Reported};
+use yagpcc_tracker::{AttributedRound, AuditedServer};
+
+use crate::{ebpf::ProbeFirings, procfs::spill::SpillFiles};
 
 /// What has been learnt of a server in one round, from anything but the probes that are checked.
-pub struct Evidence<'a> {
+pub struct RoundEvidence<'a> {
     pub postmaster: &'a Postmaster,
     pub info: &'a ServerInfo,
-    pub reported: &'a Reported,
+    pub reported: &'a AttributedRound,
     /// `None` unless the agent has polled the server in this round.
     pub activity: Option<&'a ActivitySnapshot>,
 }
 
 /// How often a server passes a probe.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Frequency {
+enum ProbeFrequency {
     /// Every statement does, and so the agent's own poll must.
     EveryStatement,
     /// Few statements do. A probe that has fired once is taken to work.
     Rare,
 }
 
-const fn frequency(probe: Probe) -> Frequency {
+const fn frequency(probe: Probe) -> ProbeFrequency {
     match probe {
-        Probe::TempFile | Probe::Error | Probe::Worker | Probe::Teardown => Frequency::Rare,
-        _ => Frequency::EveryStatement,
+        Probe::TempFile | Probe::Error | Probe::Worker | Probe::Teardown => ProbeFrequency::Rare,
+        _ => ProbeFrequency::EveryStatement,
     }
 }
 
-impl Evidence<'_> {
+impl RoundEvidence<'_> {
+    /// Whether the server is known to have passed the probe in this round.
     fn shows(&self, probe: Probe) -> bool {
         let mut rows = self.activity.into_iter().flat_map(|snapshot| &snapshot.rows);
         let is_since_watched = |time: Option<Timestamp>| time > Some(self.info.watched_since);
@@ -42,9 +44,9 @@ impl Evidence<'_> {
                 let mut origins = self
                     .info
                     .segment
-                    .map(Origin::Segment)
+                    .map(AuditedServer::Segment)
                     .into_iter()
-                    .chain([Origin::Postmaster(self.info.pid)]);
+                    .chain([AuditedServer::Postmaster(self.info.pid)]);
                 // A cursor's files outlast its statement, and the probe fires only when they are deleted.
                 origins.any(|origin| self.reported.wrote_without_spill.contains(&origin))
                     && SpillFiles::list(self.postmaster).is_empty()
@@ -64,7 +66,7 @@ impl Evidence<'_> {
 }
 
 /// The marks on statements whose server has that probe silent. `None` if there are no statements to mark.
-pub fn doubt(probe: Probe) -> Option<AuditMarks> {
+pub fn marks_for_silence(probe: Probe) -> Option<AuditMarks> {
     let missing = |missing| Some(AuditMarks { missing, ..AuditMarks::default() });
     let partial = |partial| Some(AuditMarks { partial, ..AuditMarks::default() });
     match probe {
@@ -79,26 +81,34 @@ pub fn doubt(probe: Probe) -> Option<AuditMarks> {
     }
 }
 
+/// A time in which a probe should have fired and has not.
 #[derive(Clone, Copy, Debug)]
-struct Silence {
+struct ProbeSilence {
     since: Timestamp,
     is_confirmed: bool,
 }
 
+/// The audit of one server's probes.
 #[derive(Debug, Default)]
 pub struct ProbeCheck {
     /// How often each probe had fired as of the last round.
     fired: HashMap<Probe, u64>,
-    silences: HashMap<Probe, Silence>,
+    silences: HashMap<Probe, ProbeSilence>,
 }
 
 impl ProbeCheck {
     /// Checks the round from `since` to `now`.
-    pub fn run(&mut self, firings: &Firings, evidence: &Evidence, since: Timestamp, now: Timestamp) {
+    pub fn run(
+        &mut self,
+        firings: &ProbeFirings,
+        evidence: &RoundEvidence,
+        since: Timestamp,
+        now: Timestamp,
+    ) {
         let before = std::mem::replace(&mut self.fired, firings.iter().copied().collect());
         self.silences.retain(|probe, _| self.fired.contains_key(probe));
         for &(probe, count) in firings {
-            let is_rare = frequency(probe) == Frequency::Rare;
+            let is_rare = frequency(probe) == ProbeFrequency::Rare;
             let has_fired = if is_rare { count != 0 } else { before.get(&probe) != Some(&count) };
             if has_fired {
                 self.silences.remove(&probe);
@@ -106,7 +116,7 @@ impl ProbeCheck {
             }
             let was_passed = evidence.shows(probe);
             if was_passed {
-                self.silences.entry(probe).or_insert(Silence { since, is_confirmed: false });
+                self.silences.entry(probe).or_insert(ProbeSilence { since, is_confirmed: false });
             }
             if let Some(silence) = self.silences.get_mut(&probe) {
                 // A poll's records can fall in the round before its result, so one poll proves nothing.
@@ -121,7 +131,7 @@ impl ProbeCheck {
         let mut silent: Vec<_> = confirmed.map(|(probe, silence)| (*probe, silence.since)).collect();
         // The other uprobes of a statement report nothing unless this one has seen it begin.
         if silent.iter().any(|(probe, _)| *probe == Probe::Activity) {
-            silent.retain(|&(probe, _)| probe == Probe::Activity || frequency(probe) == Frequency::Rare);
+            silent.retain(|&(probe, _)| probe == Probe::Activity || frequency(probe) == ProbeFrequency::Rare);
         }
         silent.sort_by_key(|&(probe, _)| probe as u8);
         silent

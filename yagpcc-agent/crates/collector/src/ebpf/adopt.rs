@@ -1,22 +1,25 @@
-//! Takes in processes that the fork hook did not see: those older than the agent, and those for
-//! which the table had no room.
+//! Adopts processes that the fork hook did not see: those older than the agent, and those for
+//! which the kernel's table had no room.
 
 use procfs::process::StatFlags;
-use yagpcc_common::{Memory, ProbeGeneration, Process, limit, role};
+use yagpcc_common::{Memory, ProbeGeneration, Process, role};
 use yagpcc_model::Timestamp;
 use yagpcc_target::{ProcessMemory, StatusEntry};
-use yagpcc_tracker::{
-    RawText,
-    output::{Output, monotonic},
-};
+use yagpcc_tracker::{EncodedText, ExecutorStart, FirstSeen, Reporter};
 
 use super::{
-    Probed,
-    sample::{read_mark, status_text},
+    outside::{
+        has_moved_on, message_address, read_counters, read_identity, read_slice, read_status, read_text,
+        status_text,
+    },
+    probed::ProbedServer,
+    processes::{NewProcess, ProbedWorker, TrackedProcesses},
     table::ProcessTable,
-    tracked::{Arrival, Tracked, Worker, read_identity},
 };
-use crate::procfs::{leader_in_title, programs::start_time};
+use crate::{
+    clock::monotonic,
+    procfs::{programs::start_time, titles::leader_in_title},
+};
 
 /// Whether the exit hook has yet to run for this child.
 fn is_live_child(pid: i32, parent: i32) -> bool {
@@ -24,136 +27,165 @@ fn is_live_child(pid: i32, parent: i32) -> bool {
     stat.is_ok_and(|stat| stat.ppid == parent && stat.flags & StatFlags::PF_EXITING.bits() == 0)
 }
 
-pub fn adopt_children(
-    slot: u8,
-    probed: &Probed,
-    mode: ProbeGeneration,
-    table: &mut ProcessTable,
-    tracked: &mut Tracked,
-    out: &mut Output,
-) {
-    let server = &probed.target.server;
-    // Leaders come first, so that their workers find them.
-    let mut children: Vec<_> = probed
-        .postmaster
-        .children()
-        .into_iter()
-        .filter(|&pid| !table.contains(pid))
-        .map(|pid| (leader_in_title(pid), pid))
-        .collect();
-    children.sort_unstable();
-    for (leader, pid) in children {
-        // Opening its session and closing it again would end the one that its poller has.
-        if !table.has_room() {
-            break;
+/// The adoption of some processes of one server.
+pub struct Adoption<'a> {
+    pub server: &'a ProbedServer,
+    /// The probes that are attached now.
+    pub generation: ProbeGeneration,
+    pub processes: &'a mut TrackedProcesses,
+    pub out: &'a mut Reporter,
+}
+
+impl Adoption<'_> {
+    /// Adopts every child of the postmaster that is not in the kernel's table.
+    pub fn adopt_children(&mut self, slot: u8, table: &mut ProcessTable) {
+        let unknown = self.server.postmaster.children().into_iter().filter(|&pid| !table.contains(pid));
+        let mut children: Vec<_> = unknown.map(|pid| (leader_in_title(pid), pid)).collect();
+        // Leaders come first, so that their workers find them.
+        children.sort_unstable();
+        for (leader, pid) in children {
+            // Opening its session and closing it again would end the one that its poller has.
+            if !table.has_room() {
+                break;
+            }
+            let mut entry = Process { born: monotonic(), server: slot, ..Process::default() };
+            if let Some(leader) = leader {
+                self.adopt_as_worker(pid, leader, &mut entry);
+            }
+            self.adopt(pid, entry, table);
         }
-        let memory = ProcessMemory(pid);
-        let mut entry = Process { born: monotonic(), server: slot, ..Process::default() };
+    }
+
+    /// Adopts a process whose title says that it works for the backend with the pid `leader`.
+    fn adopt_as_worker(&mut self, pid: i32, leader: i32, entry: &mut Process) {
         // A client can choose a name that looks like a worker's title.
-        if memory.pointer(server.my_port) == 0
-            && let Some(leader) = leader.and_then(|leader| tracked.host_pid(slot, leader))
-        {
+        let has_client = ProcessMemory(pid).pointer(self.server.target.server.my_port) != 0;
+        if !has_client && let Some(leader) = self.processes.host_pid(entry.server, leader) {
             entry.role = role::PARALLEL_WORKER;
             entry.born = start_time(pid).unwrap_or(entry.born);
-            tracked.workers.insert(pid, Worker { leader, seen: monotonic(), born: entry.born });
+            self.processes.workers.insert(pid, ProbedWorker { leader, seen: monotonic(), born: entry.born });
         }
-        let address = memory.pointer(server.my_status_entry);
-        let role = server.role_of(&memory);
-        // Anything else stays unknown, and its own hooks find out what it is.
-        let logged_in = StatusEntry::read(memory, address, &server.status).filter(|status| {
-            role::takes_requests(role)
-                && status.pid != 0
-                && (server.status.is_idle(status.state) || status.state >= server.status.running_state)
-        });
-        if let Some(status) = logged_in {
-            entry.role = role;
-            entry.status_entry = address;
-            entry.send_buffer = memory.pointer(server.send_buffer);
-            entry.activity_start =
-                if server.status.is_idle(status.state) { status.activity_start } else { 0 };
-            // Nobody saw how much of a reply has already left.
-            entry.flushed = u8::from(entry.activity_start == 0);
-            if role == role::EXECUTOR && status.state == server.status.running_state {
-                entry.received_at = entry.born;
-                entry.ccnt = memory.value(server.greenplum.command_count).unwrap_or(0);
-                entry.slice = memory.value::<i32>(server.greenplum.slice).unwrap_or(0).max(0);
+    }
+
+    /// Enters a process in the kernel's table, and tracks it if it has logged in.
+    fn adopt(&mut self, pid: i32, mut entry: Process, table: &mut ProcessTable) {
+        // Anything that has not logged in stays unknown, and its own hooks find out what it is.
+        let status = self.fill_in_if_logged_in(pid, &mut entry);
+        if status.is_some() {
+            // Its baseline is read before it is in the table, so that no record can be older.
+            if !self.track(pid, &entry) {
+                return;
             }
-            // Its baseline is read first, so that no record can be older.
-            if !admit_running(pid, &entry, probed, mode, tracked, out) {
-                continue;
-            }
-            if let Some(client) = tracked.clients.get_mut(&pid).filter(|client| client.backend.is_running())
-                && let Some(source) = memory.follow(server.debug_query_string, 0)
-                && let Some((bytes, cut)) = memory.string(source, limit::TEXT)
-            {
-                let mode = mode.capped_at(probed.dialect.top_tier);
-                entry.traced = client.backend.trace_resumed(RawText { bytes: &bytes, cut }, mode, out).into();
-            }
+            entry.traced = self.trace_if_resumed(pid).into();
         }
         if !table.add(pid, entry) {
-            tracked.close(pid, out);
-        } else if !is_live_child(pid, probed.postmaster.pid) {
+            self.processes.close(pid, self.out);
+        } else if !is_live_child(pid, self.server.postmaster.pid) {
             table.remove(pid);
-        } else if logged_in.is_some_and(|before| has_moved_on(memory, address, &before, probed)) {
+        } else if status.is_some_and(|before| has_moved_on(pid, entry.status_entry, &before, self.server)) {
             // No hook saw that, so the next statement would be charged with it.
-            tracked.note_gap(pid, out);
+            self.processes.on_gap(pid, self.out);
         }
     }
-}
 
-/// Whether a statement has begun or ended since `before` was read.
-fn has_moved_on(memory: ProcessMemory, address: u64, before: &StatusEntry, probed: &Probed) -> bool {
-    StatusEntry::read(memory, address, &probed.target.server.status)
-        .is_none_or(|now| (now.state, now.activity_start) != (before.state, before.activity_start))
-}
+    /// Gives `entry` what the hooks would have noted of a process that has logged in, and returns its status.
+    fn fill_in_if_logged_in(&self, pid: i32, entry: &mut Process) -> Option<StatusEntry> {
+        let memory = ProcessMemory(pid);
+        let layout = &self.server.target.server;
+        let address = memory.pointer(layout.my_status_entry);
+        let role = layout.role_of(&memory);
+        let status = read_status(pid, address, self.server)?;
+        let is_idle = layout.status.is_idle(status.state);
+        let has_logged_in = status.pid != 0 && (is_idle || status.state >= layout.status.running_state);
+        if !role::takes_requests(role) || !has_logged_in {
+            return None;
+        }
+        entry.role = role;
+        entry.status_entry = address;
+        entry.send_buffer = memory.pointer(layout.send_buffer);
+        entry.activity_start = if is_idle { status.activity_start } else { 0 };
+        // Nobody saw how much of a reply has already left.
+        entry.flushed = u8::from(entry.activity_start == 0);
+        if role == role::EXECUTOR && status.state == layout.status.running_state {
+            entry.received_at = entry.born;
+            entry.ccnt = memory.value(layout.greenplum.command_count).unwrap_or(0);
+            entry.slice = read_slice(pid, self.server).unwrap_or(0);
+        }
+        Some(status)
+    }
 
-/// Starts tracking a backend whose login was not seen. False if it is gone.
-pub fn admit_running(
-    pid: i32,
-    entry: &Process,
-    probed: &Probed,
-    mode: ProbeGeneration,
-    tracked: &mut Tracked,
-    out: &mut Output,
-) -> bool {
-    let (memory, layout) = (ProcessMemory(pid), &probed.target.server.status);
-    let before = StatusEntry::read(memory, entry.status_entry, layout);
-    // A mode that no record has, since no hook saw this moment.
-    let Some((now, _)) = read_mark(pid, entry, probed, ProbeGeneration(mode.probe_set() as u32)) else {
-        return false;
-    };
-    let Some(identity) = read_identity(pid, probed) else { return false };
-    // The counters are an idle process's only if it was idle on both sides of their reading.
-    let idle =
-        before.filter(|it| layout.is_idle(it.state) && !has_moved_on(memory, entry.status_entry, it, probed));
-    let arrival = Arrival {
-        pid,
-        born: entry.born,
-        server: entry.server,
-        identity: &identity,
-        now: &now,
-        earlier: None,
-    };
-    if entry.role == role::EXECUTOR {
-        let epoch = memory.value(probed.target.dispatched_epoch).unwrap_or(0);
-        tracked.admit_executor(arrival, idle.is_none().then_some(epoch), &probed.dialect, out);
-        if let Some(dispatched) = tracked.executors.get_mut(&pid)
-            && idle.is_none()
+    /// Whether the uprobes can follow the rest of a statement that has been resumed from its checkpoint.
+    fn trace_if_resumed(&mut self, pid: i32) -> bool {
+        if let Some(backend) = self.processes.backends.get_mut(&pid)
+            && backend.tracker.is_running()
+            && let Some(address) = message_address(pid, self.server)
+            && let Some(text) = read_text(pid, address)
         {
-            dispatched.executor.resume(now.ccnt, out);
+            let generation = self.generation.capped_at(self.server.format.max_probe_set);
+            return backend.tracker.trace_resumed(text.as_raw(), generation, self.out);
         }
-        return true;
+        false
     }
-    let (bytes, cut) = idle.and_then(|status| status_text(memory, &status, probed)).unwrap_or_default();
-    tracked.admit(Arrival { earlier: Some(RawText { bytes: &bytes, cut }), ..arrival }, &probed.dialect, out);
-    let Some(client) = tracked.clients.get_mut(&pid) else { return true };
-    if idle.is_some() {
-        client.backend.note_idle_after(entry.lost);
-    } else if let Some(status) = before.filter(|status| status.state == layout.running_state)
-        && let Some(query_start) = Timestamp::from_server(status.activity_start)
-    {
-        let (bytes, cut) = status_text(memory, &status, probed).unwrap_or_default();
-        client.backend.resume(query_start, RawText { bytes: &bytes, cut }, out);
+
+    /// Begins to track a backend or an executor whose login was not seen. Returns false if it is gone.
+    pub fn track(&mut self, pid: i32, entry: &Process) -> bool {
+        let server = self.server;
+        let status = read_status(pid, entry.status_entry, server);
+        // This is a generation that no record has, since no hook saw this moment.
+        let unseen = ProbeGeneration(self.generation.probe_set() as u32);
+        let Some(reading) = read_counters(pid, entry, server, unseen) else { return false };
+        let Some(identity) = read_identity(pid, server) else { return false };
+        // The counters are an idle process's only if it was idle on both sides of their reading.
+        let idle_status = status.filter(|status| {
+            server.target.server.status.is_idle(status.state)
+                && !has_moved_on(pid, entry.status_entry, status, server)
+        });
+        let process = NewProcess {
+            pid,
+            born: entry.born,
+            slot: entry.server,
+            identity: &identity,
+            baseline: &reading.snapshot,
+            format: &server.format,
+        };
+        match (entry.role, idle_status) {
+            (role::EXECUTOR, Some(_)) => {
+                self.processes.add_executor(process, ExecutorStart::BetweenMessages, None, self.out);
+            }
+            (role::EXECUTOR, None) => {
+                let epoch = ProcessMemory(pid)
+                    .value::<i32>(server.target.dispatched_epoch)
+                    .filter(|&epoch| epoch != 0);
+                self.processes.add_executor(
+                    process,
+                    ExecutorStart::InMessage(reading.snapshot.ccnt),
+                    epoch,
+                    self.out,
+                );
+            }
+            (_, Some(status)) => self.track_idle_backend(process, &status, entry),
+            (_, None) => self.track_busy_backend(process, status),
+        }
+        true
     }
-    true
+
+    fn track_idle_backend(&mut self, process: NewProcess, status: &StatusEntry, entry: &Process) {
+        let last_text = status_text(process.pid, status, self.server).unwrap_or_default();
+        self.processes.add_backend(process, FirstSeen::Later, last_text.as_raw(), self.out);
+        if let Some(backend) = self.processes.backends.get_mut(&process.pid) {
+            backend.tracker.on_found_idle(entry.lost);
+        }
+    }
+
+    fn track_busy_backend(&mut self, process: NewProcess, status: Option<StatusEntry>) {
+        self.processes.add_backend(process, FirstSeen::Later, EncodedText::default(), self.out);
+        if let Some(status) = status
+            && status.state == self.server.target.server.status.running_state
+            && let Some(query_start) = Timestamp::from_server(status.activity_start)
+            && let Some(backend) = self.processes.backends.get_mut(&process.pid)
+        {
+            let text = status_text(process.pid, &status, self.server).unwrap_or_default();
+            backend.tracker.resume(query_start, text.as_raw(), self.out);
+        }
+    }
 }

@@ -3,33 +3,38 @@
 use nix::time::ClockId;
 use yagpcc_common::{Probe, ProbeSet, Stats};
 use yagpcc_model::{CollectorStatus, Level};
-use yagpcc_tracker::output::nanos;
 
 use super::{
-    governor::{Governor, Load},
-    hooks::{Group, HOOKS, Hook},
+    governor::{Governor, ProbeLoad},
+    hooks::{HOOKS, Hook, HookGroup},
     probes::Probes,
 };
-use crate::SET_BY_HAND;
+use crate::clock::nanos;
+
+/// The reason that is shown for a level which the user has chosen.
+pub const SET_BY_HAND: &str = "set with --collector or `cluster set`";
 
 /// Typical nanoseconds per hit, the program included; docs/performance.md has the measurements.
 const UPROBE_COST: f64 = 4_000.0;
 const SINGLE_STEPPED_UPROBE_COST: f64 = 9_000.0;
 const TRACEPOINT_COST: f64 = 300.0;
-/// On top of that, for a socket hook that writes a record.
+/// The further cost of a socket hook that writes a record.
 const ROUND_TRIP_COST: f64 = 2_200.0;
 
-/// The first span, which holds the start-up, would otherwise be only moments long.
-const SHORTEST_SPAN_NANOS: u64 = 1_000_000_000;
+/// The overhead is averaged over this long at least. The first span, which holds the start-up, would
+/// otherwise be only moments long.
+const MIN_SPAN_NANOS: u64 = 1_000_000_000;
 
-/// More than the agent's own polls cost in a span.
+/// A span is busy if its probes cost this much, which is more than the agent's own polls cost in a span.
 const BUSY_SPAN_COST: f64 = 50_000.0;
 
-/// Statements that have ended without a hit at their start, and for how long, before that probe counts as dead.
-const DEAD_AFTER: (u64, u64) = (10, 3_000_000_000);
+/// The probe on statements' starts counts as dead once this many have ended without a hit of it, and it has
+/// had none for this long after that.
+const DEAD_AFTER_STATEMENTS: u64 = 10;
+const DEAD_AFTER_NANOS: u64 = 3_000_000_000;
 const DEAD_PROBE: &str = "the probe on pgstat_report_activity never fires; the compiler may have inlined it";
 const BLIND: &str = "statements are being missed, and --collector lean would see them";
-const TIER_IS_STUCK: &str =
+const PROBES_ARE_STUCK: &str =
     "the probes could not be changed, so the overhead budget is not kept; see the log";
 const RETRY_AFTER_NANOS: u64 = 2_000_000_000;
 
@@ -45,40 +50,62 @@ const PER_STATEMENT: [Probe; 8] = [
     Probe::Teardown,
 ];
 
-/// Figures that add up between two reports.
+/// The costs that add up between two reports of the overhead.
 #[derive(Default)]
-struct Spent {
+struct OverheadSpan {
     since: u64,
     own_cpu_at_start: u64,
     probe_cost: f64,
 }
 
-pub struct Control {
-    /// `None` if the user fixed the level.
-    governor: Option<Governor>,
+/// Who chooses the probe set.
+enum ProbeChoice {
+    Governed(Governor),
+    /// It stays as it is, for this reason.
+    Fixed(&'static str),
+}
+
+impl ProbeChoice {
+    fn new(fixed_probe_set: Option<ProbeSet>, budget: f64, cpus: f64) -> Self {
+        match fixed_probe_set {
+            Some(_) => Self::Fixed(SET_BY_HAND),
+            None => Self::Governed(Governor::new(budget, cpus)),
+        }
+    }
+
+    const fn is_governed(&self) -> bool {
+        matches!(self, Self::Governed(_))
+    }
+}
+
+/// Keeps the probes within the overhead budget, and reports what they and the agent cost.
+pub struct OverheadControl {
+    choice: ProbeChoice,
     budget: f64,
     cpus: f64,
-    last: (u64, Stats),
-    spent: Spent,
+    stepped_at: u64,
+    /// The programs' counts at the last step.
+    stats: Stats,
+    span: OverheadSpan,
     level_changes: u64,
+    /// The fraction of the host's CPU that the last span cost.
     overhead: f64,
     skipped_hits: u64,
-    floor_is_too_dear: bool,
-    /// As of the newest server's arrival.
-    doubted: Stats,
+    lean_is_over_budget: bool,
+    /// The programs' counts when the newest server arrived.
+    at_last_new_server: Stats,
     /// Since when statements have been ending that no probe saw begin.
     unseen_since: Option<u64>,
     /// A level that was set by hand needs a probe that never fires.
     is_blind: bool,
     /// When the governor's choice last failed to attach, unless that is over.
     stuck_at: Option<u64>,
-    /// A tier that is owed whatever the load, and has failed to attach.
-    pending_tier: Option<ProbeSet>,
-    /// Why there is no governor.
-    fixed_because: &'static str,
-    warning: std::sync::Once,
+    /// A probe set that is owed whatever the load, and has failed to attach.
+    pending: Option<ProbeSet>,
+    over_budget_warning: std::sync::Once,
 }
 
+/// The nanoseconds that one hit of a probe costs.
 fn unit_cost(hook: &Hook, probes: &Probes) -> f64 {
     if !hook.is_uprobe() {
         TRACEPOINT_COST
@@ -89,24 +116,25 @@ fn unit_cost(hook: &Hook, probes: &Probes) -> f64 {
     }
 }
 
-const fn describe(tier: ProbeSet) -> &'static str {
-    match tier {
+const fn reason_for(probe_set: ProbeSet) -> &'static str {
+    match probe_set {
         ProbeSet::Nested => "every probe fits the overhead budget",
         ProbeSet::Statements => "following nested statements would pass the overhead budget",
         ProbeSet::Lean => "uprobes on every statement would pass the overhead budget",
     }
 }
 
-impl Control {
-    pub fn new(governed: bool, budget: f64, now: u64) -> Self {
+impl OverheadControl {
+    pub fn new(fixed_probe_set: Option<ProbeSet>, budget: f64, now: u64) -> Self {
         // The host's, even if the agent itself is confined to fewer.
         let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64;
         Self {
-            governor: governed.then(|| Governor::new(budget, cpus)),
+            choice: ProbeChoice::new(fixed_probe_set, budget, cpus),
             budget,
             cpus,
-            last: (now, Stats::default()),
-            spent: Spent {
+            stepped_at: now,
+            stats: Stats::default(),
+            span: OverheadSpan {
                 since: now,
                 own_cpu_at_start: nanos(ClockId::CLOCK_PROCESS_CPUTIME_ID),
                 probe_cost: 0.0,
@@ -114,111 +142,132 @@ impl Control {
             level_changes: 0,
             overhead: 0.0,
             skipped_hits: 0,
-            floor_is_too_dear: false,
-            doubted: Stats::default(),
+            lean_is_over_budget: false,
+            at_last_new_server: Stats::default(),
             unseen_since: None,
             is_blind: false,
             stuck_at: None,
-            pending_tier: None,
-            fixed_because: SET_BY_HAND,
-            warning: std::sync::Once::new(),
+            pending: None,
+            over_budget_warning: std::sync::Once::new(),
         }
     }
 
-    /// With no `tier`, a governor starts from the top.
-    pub fn configure(&mut self, tier: Option<ProbeSet>, budget: f64, probes: &mut Probes) {
-        (self.governor, self.budget) = (tier.is_none().then(|| Governor::new(budget, self.cpus)), budget);
-        (self.fixed_because, self.stuck_at) = (SET_BY_HAND, None);
-        self.pending_tier = None;
-        let tier = tier.unwrap_or(ProbeSet::Nested);
-        if tier != probes.mode().probe_set() {
-            match probes.set_tier(tier) {
+    /// Fixes the probe set, or with `None` has a new governor start from the most detailed one.
+    pub fn configure(&mut self, probe_set: Option<ProbeSet>, budget: f64, probes: &mut Probes) {
+        self.choice = ProbeChoice::new(probe_set, budget, self.cpus);
+        self.budget = budget;
+        self.stuck_at = None;
+        self.pending = None;
+        let probe_set = probe_set.unwrap_or(ProbeSet::Nested);
+        if probe_set != probes.probe_set() {
+            match probes.change_to(probe_set) {
                 Ok(()) => self.level_changes += 1,
                 Err(error) => {
                     tracing::warn!("the collector level stays as it is until another try succeeds: {error}");
-                    self.retry_tier(tier, self.last.0);
+                    self.retry_later(probe_set, self.stepped_at);
                 }
             }
         }
     }
 
-    /// Has that tier's probes attached as soon as they can be.
-    pub const fn retry_tier(&mut self, tier: ProbeSet, now: u64) {
-        self.pending_tier = Some(tier);
+    /// Has that probe set's probes attached as soon as they can be.
+    pub const fn retry_later(&mut self, probe_set: ProbeSet, now: u64) {
+        self.pending = Some(probe_set);
         self.stuck_at = Some(now);
     }
 
     /// Moves to `lean` for good, unless the level was set by hand.
     pub fn do_without_statement_probe(&mut self, probes: &mut Probes) {
-        if self.governor.is_some() {
+        if self.choice.is_governed() {
             tracing::warn!("collecting at lean: {DEAD_PROBE}");
             self.configure(Some(ProbeSet::Lean), self.budget, probes);
-            self.fixed_because = DEAD_PROBE;
+            self.choice = ProbeChoice::Fixed(DEAD_PROBE);
         }
     }
 
     /// A new server may run another executable, so earlier hits no longer show that the probes fire.
-    pub fn doubt(&mut self, probes: &Probes) {
-        self.doubted = probes.stats();
+    pub fn on_new_server(&mut self, probes: &Probes) {
+        self.at_last_new_server = probes.stats();
     }
 
-    /// As of the last step.
+    /// The programs' counts as of the last step.
     pub const fn stats(&self) -> &Stats {
-        &self.last.1
+        &self.stats
     }
 
-    /// True if the status may have changed.
+    /// Adds up the cost since the last step, and changes the probe set if need be. Returns whether the status
+    /// may have changed.
     pub fn step(&mut self, probes: &mut Probes, now: u64) -> bool {
-        let stats = probes.stats();
-        let (then, before) = std::mem::replace(&mut self.last, (now, stats));
-        let round_trips = stats.round_trips.saturating_sub(before.round_trips) as f64;
-        let mut load = Load { elapsed: now.saturating_sub(then) as f64, ..Load::default() };
-        for hook in HOOKS.iter().filter(|hook| probes.applies(hook)) {
-            let (index, unit) = (hook.probe as usize, unit_cost(hook, probes));
-            let cost = stats.hits[index].saturating_sub(before.hits[index]) as f64 * unit;
-            load.cost += cost;
-            if hook.group == Group::Detail(ProbeSet::Nested) {
-                load.nested_cost += cost;
-            }
-            load.detail_cost += round_trips
-                * unit
-                * PER_STATEMENT.iter().filter(|&&probe| probe == hook.probe).count() as f64;
-        }
-        let current = probes.mode().probe_set();
-        if current == ProbeSet::Lean {
-            load.cost += round_trips * ROUND_TRIP_COST;
-        }
-        self.spent.probe_cost += load.cost;
+        let current = probes.probe_set();
+        let load = self.measure_load(probes, now);
+        self.span.probe_cost += load.cost;
 
-        let hits =
-            |probe: Probe| stats.hits[probe as usize].saturating_sub(self.doubted.hits[probe as usize]);
-        let are_unseen = hits(Probe::Activity) == 0 && hits(Probe::Complete) >= DEAD_AFTER.0;
-        self.unseen_since = self.unseen_since.or(Some(now)).filter(|_| are_unseen);
-        let is_dead = self.unseen_since.is_some_and(|since| now - since > DEAD_AFTER.1);
-        if is_dead && self.governor.is_some() {
+        let is_dead = self.is_statement_probe_dead(now);
+        if is_dead && self.choice.is_governed() {
             self.do_without_statement_probe(probes);
             return true;
         }
-        let was_blind = std::mem::replace(&mut self.is_blind, is_dead && current != ProbeSet::Lean);
+        let was_blind = self.is_blind;
+        self.is_blind = is_dead && current != ProbeSet::Lean;
         if self.is_blind && !was_blind {
             tracing::warn!("{BLIND}: {DEAD_PROBE}");
         }
 
-        if let Some(tier) = self.pending_tier {
-            return self.move_to(tier, probes, now);
+        if let Some(pending) = self.pending {
+            return self.move_to(pending, probes, now);
         }
-        match self.governor.as_mut().map(|governor| governor.step(load)) {
-            Some(tier) if tier != current => self.move_to(tier, probes, now),
-            _ => self.stuck_at.take().is_some(),
+        if let ProbeChoice::Governed(governor) = &mut self.choice {
+            let chosen = governor.step(load);
+            if chosen != current {
+                return self.move_to(chosen, probes, now);
+            }
         }
+        self.stuck_at.take().is_some()
     }
 
+    /// Reads the programs' counts, and estimates what their hits have cost since the last step.
+    fn measure_load(&mut self, probes: &Probes, now: u64) -> ProbeLoad {
+        let before = std::mem::replace(&mut self.stats, probes.stats());
+        let mut load =
+            ProbeLoad { elapsed: now.saturating_sub(self.stepped_at) as f64, ..ProbeLoad::default() };
+        self.stepped_at = now;
+        let round_trips = self.stats.round_trips.saturating_sub(before.round_trips) as f64;
+        for hook in HOOKS.iter().filter(|hook| probes.applies(hook)) {
+            let index = hook.probe as usize;
+            let unit = unit_cost(hook, probes);
+            let cost = self.stats.hits[index].saturating_sub(before.hits[index]) as f64 * unit;
+            load.cost += cost;
+            if hook.group == HookGroup::Detail(ProbeSet::Nested) {
+                load.nested_cost += cost;
+            }
+            let hits_per_statement = PER_STATEMENT.iter().filter(|&&probe| probe == hook.probe).count();
+            load.detail_cost += round_trips * unit * hits_per_statement as f64;
+        }
+        if probes.probe_set() == ProbeSet::Lean {
+            load.cost += round_trips * ROUND_TRIP_COST;
+        }
+        load
+    }
+
+    /// Whether statements have been ending for a while, and none has been seen to begin.
+    fn is_statement_probe_dead(&mut self, now: u64) -> bool {
+        let hits = |probe: Probe| {
+            self.stats.hits[probe as usize].saturating_sub(self.at_last_new_server.hits[probe as usize])
+        };
+        if hits(Probe::Activity) != 0 || hits(Probe::Complete) < DEAD_AFTER_STATEMENTS {
+            self.unseen_since = None;
+            return false;
+        }
+        now - *self.unseen_since.get_or_insert(now) > DEAD_AFTER_NANOS
+    }
+
+    /// Tries to change the probe set, unless that has just failed, and says whether it has tried.
     /// What makes an attachment fail, such as a shortage of descriptors, can pass.
-    fn move_to(&mut self, tier: ProbeSet, probes: &mut Probes, now: u64) -> bool {
+    fn move_to(&mut self, probe_set: ProbeSet, probes: &mut Probes, now: u64) -> bool {
         if self.stuck_at.is_some_and(|at| now - at < RETRY_AFTER_NANOS) {
             return false;
         }
-        if let Err(error) = probes.set_tier(tier) {
+        if let Err(error) = probes.change_to(probe_set) {
             if self.stuck_at.replace(now).is_none() {
                 tracing::warn!("the collector level stays as it is until another try succeeds: {error}");
             }
@@ -226,8 +275,8 @@ impl Control {
             self.stuck_at = None;
             self.level_changes += 1;
             let why =
-                if self.pending_tier.take().is_some() { "its probes are attached" } else { describe(tier) };
-            tracing::info!("collecting at {}: {why}", level(tier).name());
+                if self.pending.take().is_some() { "its probes are attached" } else { reason_for(probe_set) };
+            tracing::info!("collecting at {}: {why}", level_of(probe_set).name());
         }
         true
     }
@@ -235,41 +284,42 @@ impl Control {
     /// Closes the span that the overhead is averaged over.
     pub fn close_span(&mut self, probes: &Probes, now: u64) {
         let own_cpu = nanos(ClockId::CLOCK_PROCESS_CPUTIME_ID);
-        let spent = std::mem::replace(
-            &mut self.spent,
-            Spent { since: now, own_cpu_at_start: own_cpu, probe_cost: 0.0 },
+        let span = std::mem::replace(
+            &mut self.span,
+            OverheadSpan { since: now, own_cpu_at_start: own_cpu, probe_cost: 0.0 },
         );
-        let capacity = now.saturating_sub(spent.since).max(SHORTEST_SPAN_NANOS) as f64 * self.cpus;
-        self.overhead = (spent.probe_cost + own_cpu.saturating_sub(spent.own_cpu_at_start) as f64) / capacity;
-        self.floor_is_too_dear =
-            probes.mode().probe_set() == ProbeSet::Lean && spent.probe_cost / capacity > self.budget;
-        if self.floor_is_too_dear {
-            self.warning.call_once(|| {
+        let capacity = now.saturating_sub(span.since).max(MIN_SPAN_NANOS) as f64 * self.cpus;
+        self.overhead = (span.probe_cost + own_cpu.saturating_sub(span.own_cpu_at_start) as f64) / capacity;
+        self.lean_is_over_budget =
+            probes.probe_set() == ProbeSet::Lean && span.probe_cost / capacity > self.budget;
+        if self.lean_is_over_budget {
+            self.over_budget_warning.call_once(|| {
                 tracing::warn!("even lean costs more than the overhead budget; raise --overhead-budget, or use --collector procfs");
             });
         }
         // Reading it is dear, and a hit is skipped only when two come at once.
-        if spent.probe_cost > BUSY_SPAN_COST {
+        if span.probe_cost > BUSY_SPAN_COST {
             self.skipped_hits = probes.skipped_hits().max(self.skipped_hits);
         }
     }
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
-        let (tier, stats) = (probes.mode().probe_set(), *self.stats());
-        let mut reason = String::from(match self.governor {
-            Some(_) if self.stuck_at.is_some() => TIER_IS_STUCK,
-            Some(_) => describe(tier),
-            None => self.fixed_because,
+        let probe_set = probes.probe_set();
+        let stats = self.stats;
+        let mut reason = String::from(match self.choice {
+            ProbeChoice::Governed(_) if self.stuck_at.is_some() => PROBES_ARE_STUCK,
+            ProbeChoice::Governed(_) => reason_for(probe_set),
+            ProbeChoice::Fixed(reason) => reason,
         });
         if self.is_blind {
             reason = format!("{reason}; {BLIND}: {DEAD_PROBE}");
         }
-        if self.floor_is_too_dear {
+        if self.lean_is_over_budget {
             reason.push_str("; even lean passes the budget, and nothing cheaper is exact");
         }
         CollectorStatus {
-            level: level(tier),
-            nested: tier == ProbeSet::Nested,
+            level: level_of(probe_set),
+            nested: probe_set == ProbeSet::Nested,
             reason,
             level_changes: self.level_changes,
             budget: self.budget,
@@ -283,6 +333,7 @@ impl Control {
     }
 }
 
-pub const fn level(tier: ProbeSet) -> Level {
-    if matches!(tier, ProbeSet::Lean) { Level::Lean } else { Level::Detail }
+/// The level that a probe set gives.
+pub const fn level_of(probe_set: ProbeSet) -> Level {
+    if matches!(probe_set, ProbeSet::Lean) { Level::Lean } else { Level::Detail }
 }

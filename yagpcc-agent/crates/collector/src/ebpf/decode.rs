@@ -1,26 +1,71 @@
-//! Turns ring records into the tracker's events.
+//! Turns ring records into the tracker's events and snapshots.
+//!
+//! A record has three arguments whose meaning depends on its kind. They get their names here, and go no
+//! further.
 
 use std::sync::{Arc, LazyLock};
 
-use yagpcc_common::{Identity, Interconnect, Record, flag, kind};
+use yagpcc_common::{Identity, Interconnect, Record, flag, kind, role};
 use yagpcc_model::{
     Generator, Login, Metric, Owner, Timestamp,
     sql::{Encoding, mask_label},
 };
-use yagpcc_target::{BufferLayout, c_string};
-use yagpcc_tracker::{Event, Exchange, Mark, Plan, RawText, RoundTrip, reading::Reading, rows_in_tag};
+use yagpcc_target::c_string;
+use yagpcc_tracker::{
+    BackendEvent, CounterSnapshot, EncodedText, NestedCall, ProcessCounters, ProcessExit, RoundTrip,
+    RoundTripSummary, rows_in_tag,
+};
+
+use super::format::RecordFormat;
 
 static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
 
 /// A record with its variable parts.
-pub struct Parsed<'a> {
+pub struct ParsedRecord<'a> {
     pub record: &'a Record,
     pub text: &'a [u8],
+    /// The last bytes of a round trip's reply.
     reply: &'a [u8],
+    /// The last bytes of its request.
     request: &'a [u8],
 }
 
-impl<'a> Parsed<'a> {
+/// What a process's first record says that it is.
+pub enum Introduction {
+    Backend(Identity),
+    Executor(Identity),
+    /// A parallel worker of the backend that its server knows by this pid.
+    Worker {
+        leader: i32,
+    },
+}
+
+/// The probes write 0 for a time or an address that they do not know.
+const fn known(value: u64) -> Option<u64> {
+    if value == 0 { None } else { Some(value) }
+}
+
+fn int(value: u64) -> i32 {
+    value.try_into().unwrap_or(0)
+}
+
+const fn process_exit(wait_status: i32) -> ProcessExit {
+    if libc::WIFSIGNALED(wait_status) {
+        return ProcessExit::Signal(libc::WTERMSIG(wait_status));
+    }
+    match libc::WEXITSTATUS(wait_status) {
+        0 => ProcessExit::Clean,
+        code => ProcessExit::Code(code),
+    }
+}
+
+/// The pid in the short record that tells of a process which has executed something named like a server.
+pub fn starting_server(bytes: &[u8]) -> Option<i32> {
+    let [kind::SERVER_STARTING, _, _, _, pid @ ..] = bytes else { return None };
+    pid.first_chunk().copied().map(i32::from_ne_bytes)
+}
+
+impl<'a> ParsedRecord<'a> {
     /// `None` if the lengths do not add up.
     #[inline]
     pub fn new(bytes: &'a [u8]) -> Option<Self> {
@@ -35,93 +80,142 @@ impl<'a> Parsed<'a> {
         self.record.flags & flag != 0
     }
 
-    /// `buffers` is `None` where they cannot be read at all.
+    /// The process's counters at the moment of the record.
     #[inline]
-    pub fn mark(&self, buffers: Option<&BufferLayout>) -> Mark {
-        let (counters, page) = (&self.record.counters, *PAGE_SIZE);
-        let mut reading = Reading::default();
-        *reading.run(Metric::Cpu) = [counters.cpu_ns, counters.user_ns, counters.kernel_ns];
-        reading.programs_cpu = counters.programs_ns;
-        reading.queued = counters.queued_ns;
-        *reading.run(Metric::Rchar) = counters.io;
-        let (vsize, peak) = (counters.vsize_pages.wrapping_mul(page), counters.peak_pages.wrapping_mul(page));
-        *reading.run(Metric::Vsize) =
-            [vsize, counters.rss_pages, vsize >> 10, peak >> 10, counters.private_pages.wrapping_mul(page)];
-        *reading.run(Metric::SpillFiles) = [counters.spill_files, counters.spill_bytes];
-        if let Some(layout) = buffers {
-            *reading.run(Metric::SharedHit) = layout.decode(&counters.buffers);
+    pub fn snapshot(&self, format: &RecordFormat) -> CounterSnapshot {
+        let raw = &self.record.counters;
+        let page = *PAGE_SIZE;
+        let mut counters = ProcessCounters::default();
+        counters[Metric::Cpu] = raw.cpu_ns;
+        counters[Metric::UserCpu] = raw.user_ns;
+        counters[Metric::KernelCpu] = raw.kernel_ns;
+        counters.set_from(Metric::Rchar, raw.io);
+        counters[Metric::Vsize] = raw.vsize_pages.wrapping_mul(page);
+        counters[Metric::Rss] = raw.rss_pages;
+        counters[Metric::VmSize] = raw.vsize_pages.wrapping_mul(page) >> 10;
+        counters[Metric::VmPeak] = raw.peak_pages.wrapping_mul(page) >> 10;
+        counters[Metric::PrivateBytes] = raw.private_pages.wrapping_mul(page);
+        counters[Metric::SpillFiles] = raw.spill_files;
+        counters[Metric::SpillBytes] = raw.spill_bytes;
+        counters.programs_cpu = raw.programs_ns;
+        counters.queued = raw.queued_ns;
+        if let Some(layout) = &format.buffers {
+            counters.set_from(Metric::SharedHit, layout.decode(&raw.buffers));
         }
-        let buffers_stale = buffers.is_some() && self.has(flag::BUFFERS_UNREADABLE);
-        let &Record { at, generation: mode, session, ccnt, .. } = self.record;
-        let newest_child = counters.newest_child.try_into().unwrap_or(0);
-        Mark { at, mode, reading, buffers_stale, session, ccnt, newest_child }
+        CounterSnapshot {
+            at: self.record.at,
+            generation: self.record.generation.capped_at(format.max_probe_set),
+            counters,
+            buffers_stale: format.buffers.is_some() && self.has(flag::BUFFERS_UNREADABLE),
+            session: self.record.session,
+            ccnt: self.record.ccnt,
+            newest_child: raw.newest_child.try_into().unwrap_or(0),
+        }
     }
 
+    /// The reading of an interconnect, if the record is one.
     #[inline]
     pub fn interconnect(&self) -> Option<Interconnect> {
-        (self.record.kind == kind::INTERCONNECT).then(|| bytemuck::try_pod_read_unaligned(self.text).ok())?
+        if self.record.kind != kind::INTERCONNECT {
+            return None;
+        }
+        bytemuck::try_pod_read_unaligned(self.text).ok()
     }
 
-    /// `whole_text` is the record's text with the parts that went ahead of it.
+    /// What the process is, if this is its first record.
+    pub fn introduction(&self) -> Option<Introduction> {
+        match (self.record.kind, self.record.args) {
+            (kind::LOGIN, [process_role, ..]) => {
+                let identity = bytemuck::try_pod_read_unaligned(self.text).ok()?;
+                if process_role == u64::from(role::EXECUTOR) {
+                    Some(Introduction::Executor(identity))
+                } else {
+                    Some(Introduction::Backend(identity))
+                }
+            }
+            (kind::WORKER, [leader, ..]) => Some(Introduction::Worker { leader: int(leader) }),
+            _ => None,
+        }
+    }
+
+    /// The record as an event, if it is one. `whole_text` is its text with the parts that went ahead of it.
     #[inline]
-    pub fn event<'t>(&self, whole_text: &'t [u8], text_limit: usize) -> Option<Event<'t>> {
-        let [first, second, third] = self.record.args;
-        let known = |value: u64| (value != 0).then_some(value);
-        let text = RawText {
-            bytes: if self.has(flag::TEXT_UNREADABLE) { &[] } else { whole_text },
-            cut: self.has(flag::TEXT_CUT),
-        };
+    pub fn event<'t>(&self, whole_text: &'t [u8], text_limit: usize) -> Option<BackendEvent<'t>> {
+        let bytes = if self.has(flag::TEXT_UNREADABLE) { &[] } else { whole_text };
+        let text = EncodedText { bytes, cut: self.has(flag::TEXT_CUT) };
         // The copy in the status entry is cut silently.
-        let status_text = RawText { cut: text.cut || text.bytes.len() + 1 == text_limit, ..text };
-        Some(match self.record.kind {
-            kind::BEGIN => Event::Begin { text, received: known(first) },
+        let status_text = EncodedText { bytes, cut: text.cut || bytes.len() + 1 == text_limit };
+        Some(match (self.record.kind, self.record.args) {
+            (kind::BEGIN, [received, ..]) => BackendEvent::Begin { text, received: known(received) },
             // "All rows" is the largest `long`.
-            kind::EXECUTE => Event::Execute { row_limit: if first > u32::MAX.into() { 0 } else { first } },
-            kind::COMPLETE => Event::Complete { rows: first.max(rows_in_tag(text.bytes)) },
-            kind::ROUND_TRIP => Event::Idle {
-                trip: self.has(flag::STATEMENT).then(|| RoundTrip {
-                    text: status_text,
-                    received: known(first),
-                    activity_start: Timestamp::from_server(second.cast_signed()),
-                    server_query_id: third.cast_signed(),
-                    exchange: if self.has(flag::WHOLE_REPLY) && !self.reply.is_empty() {
-                        Exchange::from_whole_reply(self.reply)
-                    } else {
-                        Exchange::from_tails(self.reply, self.request)
-                    },
-                }),
+            (kind::EXECUTE, [count, ..]) => {
+                BackendEvent::Execute { row_limit: if count > u32::MAX.into() { 0 } else { count } }
+            }
+            (kind::COMPLETE, [rows, ..]) => BackendEvent::Complete { rows: rows.max(rows_in_tag(bytes)) },
+            (kind::ROUND_TRIP, _) => BackendEvent::Idle {
+                trip: self.round_trip(status_text),
                 in_transaction: self.has(flag::IN_TRANSACTION),
             },
-            kind::ERROR => Event::Error { sqlstate: first, message: text },
-            kind::INTERRUPTED => Event::Interrupted { text: status_text, received: known(first) },
-            kind::NESTED_START | kind::NESTED_UTILITY => Event::NestedStart(Plan {
-                query_desc: known(first),
-                stack_pointer: second,
-                text_address: third,
-                text: (!self.has(flag::OWN_PLAN)).then_some(text),
-                cursor: self.has(flag::CURSOR),
-                generator: known(first).map(|_| {
-                    if self.has(flag::OPTIMIZED) { Generator::Optimizer } else { Generator::Planner }
-                }),
-            }),
-            kind::NESTED_END => Event::NestedEnd { query_desc: first, rows: second },
-            kind::UTILITY_RETURN => Event::UtilityReturn { stack_pointer: first },
-            kind::NESTED_CATCH => {
-                Event::NestedCatch { sqlstate: first, message: text, stack_pointer: second }
+            (kind::ERROR, [sqlstate, ..]) => BackendEvent::Error { sqlstate, message: text },
+            (kind::INTERRUPTED, [received, ..]) => {
+                BackendEvent::Interrupted { text: status_text, received: known(received) }
             }
-            kind::EXIT => Event::Exit {
-                wait_status: first.try_into().unwrap_or(0),
-                received: known(second),
-                slice: third.try_into().unwrap_or(0),
+            (kind::NESTED_START | kind::NESTED_UTILITY, _) => {
+                BackendEvent::NestedStart(self.nested_call(text))
+            }
+            (kind::NESTED_END, [query_desc, rows, _]) => BackendEvent::NestedEnd { query_desc, rows },
+            (kind::UTILITY_RETURN, [stack_pointer, ..]) => BackendEvent::UtilityReturn { stack_pointer },
+            (kind::NESTED_CATCH, [sqlstate, stack_pointer, _]) => {
+                BackendEvent::NestedCatch { sqlstate, message: text, stack_pointer }
+            }
+            (kind::EXIT, [wait_status, received, slice]) => BackendEvent::Exit {
+                how: process_exit(int(wait_status)),
+                received: known(received),
+                slice: int(slice),
             },
-            kind::DISPATCH_DONE => {
-                Event::DispatchDone { received: known(first), slice: second.try_into().unwrap_or(0) }
+            (kind::DISPATCH_DONE, [received, slice, _]) => {
+                BackendEvent::DispatchDone { received: known(received), slice: int(slice) }
             }
             _ => return None,
         })
     }
+
+    #[inline]
+    fn round_trip<'t>(&self, text: EncodedText<'t>) -> Option<RoundTrip<'t>> {
+        if !self.has(flag::STATEMENT) {
+            return None;
+        }
+        let [received, activity_start, server_query_id] = self.record.args;
+        let summary = if self.has(flag::WHOLE_REPLY) && !self.reply.is_empty() {
+            RoundTripSummary::from_whole_reply(self.reply)
+        } else {
+            RoundTripSummary::from_tails(self.reply, self.request)
+        };
+        Some(RoundTrip {
+            text,
+            received: known(received),
+            activity_start: Timestamp::from_server(activity_start.cast_signed()),
+            server_query_id: server_query_id.cast_signed(),
+            summary,
+        })
+    }
+
+    #[inline]
+    fn nested_call<'t>(&self, text: EncodedText<'t>) -> NestedCall<'t> {
+        let [query_desc, stack_pointer, text_address] = self.record.args;
+        let generator = if self.has(flag::OPTIMIZED) { Generator::Optimizer } else { Generator::Planner };
+        NestedCall {
+            query_desc: known(query_desc),
+            stack_pointer,
+            text_address,
+            text: if self.has(flag::OWN_PLAN) { None } else { Some(text) },
+            is_cursor: self.has(flag::CURSOR),
+            generator: if query_desc == 0 { None } else { Some(generator) },
+        }
+    }
 }
 
+/// The login that a process's identity describes, and the encoding of its database.
 pub fn login(identity: &Identity, postmaster: i32) -> (Login, Encoding) {
     let encoding = Encoding::named(&String::from_utf8_lossy(c_string(&identity.encoding)));
     let text = |bytes: &[u8]| encoding.decode(c_string(bytes), false).into_owned();

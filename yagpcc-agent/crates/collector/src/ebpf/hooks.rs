@@ -10,41 +10,44 @@ const FILE_UNLINK: &str = "file_unlink";
 /// The programs that stand in for a hook's own, in a server whose compiler has inlined its function.
 pub const SUBSTITUTES: [&str; 3] = [COMMAND_TAG, FILE_STAT, FILE_UNLINK];
 
+/// The hooks that are attached and detached together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Group {
+pub enum HookGroup {
     /// Raw tracepoints on processes' lives, always attached.
     Lifecycle,
     /// Uprobes on rare events, at every level.
     Rare,
     /// The raw tracepoints of `lean`.
     Sockets,
-    /// Their stand-ins on older kernels.
+    /// What `lean` uses on a kernel that has no socket tracepoints.
     Syscalls,
-    /// The uprobes that a tier of `detail` adds.
+    /// The uprobes that a probe set of `detail` adds.
     Detail(ProbeSet),
     /// Raw tracepoints that count Greenplum's datagrams, while some server needs that.
     Packets,
 }
 
+/// One probe.
 #[derive(Clone, Copy, Debug)]
 pub struct Hook {
     pub probe: Probe,
     pub program: &'static str,
     /// A tracepoint, or a function of the server.
     pub point: &'static str,
-    pub group: Group,
+    pub group: HookGroup,
     /// What goes unmeasured without it.
     pub yields: &'static str,
 }
 
 impl Hook {
     pub const fn is_uprobe(&self) -> bool {
-        matches!(self.group, Group::Rare | Group::Detail(_))
+        matches!(self.group, HookGroup::Rare | HookGroup::Detail(_))
     }
 
-    /// Whether a uprobe is of use in that server. It is not if another one of its tier cannot fire.
+    /// Whether a uprobe is of use in that server. It is not if another one of its probe set cannot fire.
     pub fn applies_to(&self, binary: &Binary) -> bool {
-        let is_out_of_reach = matches!(self.group, Group::Detail(tier) if tier > binary.top_tier());
+        let is_out_of_reach =
+            matches!(self.group, HookGroup::Detail(probe_set) if probe_set > binary.top_tier());
         !is_out_of_reach && !binary.sites(self.probe).is_empty()
     }
 
@@ -63,28 +66,28 @@ const fn hook(
     probe: Probe,
     program: &'static str,
     point: &'static str,
-    group: Group,
+    group: HookGroup,
     yields: &'static str,
 ) -> Hook {
     Hook { probe, program, point, group, yields }
 }
 
-const STATEMENTS: Group = Group::Detail(ProbeSet::Statements);
-const NESTED: Group = Group::Detail(ProbeSet::Nested);
+const STATEMENTS: HookGroup = HookGroup::Detail(ProbeSet::Statements);
+const NESTED: HookGroup = HookGroup::Detail(ProbeSet::Nested);
 
-/// In the order of [`Probe`].
+/// Every hook, in the order of [`Probe`].
 #[rustfmt::skip]
 pub const HOOKS: [Hook; Probe::COUNT] = [
-    hook(Probe::Fork, "fork", "sched_process_fork", Group::Lifecycle, "new backends"),
-    hook(Probe::Exec, "exec", "sched_process_exec", Group::Lifecycle, "new servers"),
-    hook(Probe::Exit, "exit", "sched_process_exit", Group::Lifecycle, "ends of backends"),
-    hook(Probe::Error, "error", "EmitErrorReport", Group::Rare, "errors and cancels"),
-    hook(Probe::TempFile, "temp_file", "pgstat_report_tempfile", Group::Rare, "spill"),
-    hook(Probe::Worker, "worker", "BecomeLockGroupMember", Group::Rare, "parallel workers"),
-    hook(Probe::SocketSend, "socket_send", "sock_send_length", Group::Sockets, "ends of round trips"),
-    hook(Probe::SocketReceive, "socket_receive", "sock_recv_length", Group::Sockets, "starts of round trips"),
-    hook(Probe::SyscallEnter, "syscall_enter", "sys_enter", Group::Syscalls, "ends of round trips"),
-    hook(Probe::SyscallExit, "syscall_exit", "sys_exit", Group::Syscalls, "starts of round trips"),
+    hook(Probe::Fork, "fork", "sched_process_fork", HookGroup::Lifecycle, "new backends"),
+    hook(Probe::Exec, "exec", "sched_process_exec", HookGroup::Lifecycle, "new servers"),
+    hook(Probe::Exit, "exit", "sched_process_exit", HookGroup::Lifecycle, "ends of backends"),
+    hook(Probe::Error, "error", "EmitErrorReport", HookGroup::Rare, "errors and cancels"),
+    hook(Probe::TempFile, "temp_file", "pgstat_report_tempfile", HookGroup::Rare, "spill"),
+    hook(Probe::Worker, "worker", "BecomeLockGroupMember", HookGroup::Rare, "parallel workers"),
+    hook(Probe::SocketSend, "socket_send", "sock_send_length", HookGroup::Sockets, "ends of round trips"),
+    hook(Probe::SocketReceive, "socket_receive", "sock_recv_length", HookGroup::Sockets, "starts of round trips"),
+    hook(Probe::SyscallEnter, "syscall_enter", "sys_enter", HookGroup::Syscalls, "ends of round trips"),
+    hook(Probe::SyscallExit, "syscall_exit", "sys_exit", HookGroup::Syscalls, "starts of round trips"),
     hook(Probe::Activity, "activity", "pgstat_report_activity", STATEMENTS, "statements and their texts"),
     hook(Probe::Execute, "execute", "PortalRun", STATEMENTS, "startup_time"),
     hook(Probe::Complete, "complete", "EndCommand", STATEMENTS, "rows"),
@@ -95,9 +98,13 @@ pub const HOOKS: [Hook; Probe::COUNT] = [
     hook(Probe::NestedCatch, "nested_catch", "CopyErrorData", NESTED, "errors caught in functions"),
     hook(Probe::DistributedEnd, "distributed_end", "FreeQueryDesc", NESTED, "ends of nested statements"),
     hook(Probe::Teardown, "teardown", "TeardownInterconnect", STATEMENTS, "final interconnect and motion counters"),
-    hook(Probe::PacketSend, "packet_send", "sys_enter", Group::Packets, "packets sent"),
-    hook(Probe::PacketReceive, "packet_receive", "sys_exit", Group::Packets, "packets received"),
+    hook(Probe::PacketSend, "packet_send", "sys_enter", HookGroup::Packets, "packets sent"),
+    hook(Probe::PacketReceive, "packet_receive", "sys_exit", HookGroup::Packets, "packets received"),
 ];
+
+pub const fn hook_of(probe: Probe) -> &'static Hook {
+    &HOOKS[probe as usize]
+}
 
 /// The functions that the uprobes attach to.
 pub fn probed_functions() -> Vec<&'static str> {

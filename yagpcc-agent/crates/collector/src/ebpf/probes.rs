@@ -1,6 +1,6 @@
-//! Keeps the right probes attached for the tier, and moves between tiers without a gap.
+//! Keeps the right probes attached for the probe set, and moves between probe sets without a gap.
 //!
-//! The new tier's probes are attached first, then the mode changes, and only then do the old
+//! The new probe set's probes are attached first, then the generation changes, and only then do the old
 //! ones go. The kernel detaches everything when the agent dies.
 
 use std::{
@@ -19,17 +19,17 @@ use aya::{
 };
 use foldhash::HashMap;
 use nix::time::ClockId;
-use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Stats, setting};
+use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Stats, setting};
 use yagpcc_model::ProbeStatus;
 use yagpcc_target::{Binary, BinaryId};
-use yagpcc_tracker::output::{monotonic, nanos};
 
 use super::{
-    EbpfError,
-    hooks::{Group, HOOKS, Hook},
+    error::EbpfError,
+    hooks::{HOOKS, Hook, HookGroup},
     kernel::Kernel,
-    load::{CLOCK_PROGRAM, take_map},
+    load::{CLOCK_PROGRAM, KernelFeatures, load, take_map},
 };
+use crate::clock::{monotonic, nanos};
 
 /// A backend that went idle just before the uprobes arrived still owes its send. The socket hooks
 /// stay this long to see it.
@@ -38,25 +38,29 @@ const SOCKET_GRACE_NANOS: u64 = 1_000_000_000;
 /// Detaches its probe when dropped.
 type Link = Box<dyn Send>;
 
+/// The loaded programs, and those of them that are attached.
 pub struct Probes {
     ebpf: Ebpf,
     kernel: Kernel,
     settings: Array<MapData, u64>,
+    /// What the clock program last found: the drift between the clocks, and the stolen time.
     clock_reading: Array<MapData, [u64; 2]>,
     stats: PerCpuArray<MapData, Stats>,
     binaries: Vec<Arc<Binary>>,
     links: HashMap<(Probe, Option<BinaryId>), Link>,
     /// Threads that are closing links. Each takes an RCU grace period or two.
     detaching: Vec<(Probe, thread::JoinHandle<()>)>,
-    mode: ProbeGeneration,
+    generation: ProbeGeneration,
+    /// Until when the socket hooks stay although the probe set has no use for them.
     sockets_until: u64,
     suspended: bool,
+    /// Some server needs its datagrams counted.
     counts_packets: bool,
     single_stepped: [bool; Probe::COUNT],
 }
 
 impl Probes {
-    pub fn new(mut ebpf: Ebpf, kernel: Kernel, tier: ProbeSet) -> Result<Self, EbpfError> {
+    pub fn new(mut ebpf: Ebpf, kernel: Kernel, probe_set: ProbeSet) -> Result<Self, EbpfError> {
         let mut probes = Self {
             settings: take_map(&mut ebpf, "SETTINGS")?,
             clock_reading: take_map(&mut ebpf, "CLOCK_READING")?,
@@ -66,20 +70,24 @@ impl Probes {
             binaries: Vec::new(),
             links: HashMap::default(),
             detaching: Vec::new(),
-            mode: ProbeGeneration::default(),
+            generation: ProbeGeneration::default(),
             sockets_until: 0,
             suspended: false,
             counts_packets: false,
             single_stepped: [false; Probe::COUNT],
         };
         probes.calibrate_clock()?;
-        probes.set_tier(tier)?;
+        probes.change_to(probe_set)?;
         probes.sockets_until = 0;
         Ok(probes)
     }
 
-    pub const fn mode(&self) -> ProbeGeneration {
-        self.mode
+    pub const fn generation(&self) -> ProbeGeneration {
+        self.generation
+    }
+
+    pub const fn probe_set(&self) -> ProbeSet {
+        self.generation.probe_set()
     }
 
     /// Whether the kernel has to single-step the probed instruction in some server.
@@ -87,44 +95,47 @@ impl Probes {
         self.single_stepped[probe as usize]
     }
 
-    /// Whether any tier would attach it, for the servers that are watched now.
+    /// Whether any probe set would attach it, for the servers that are watched now.
     pub fn applies(&self, hook: &Hook) -> bool {
         match hook.group {
-            Group::Lifecycle => true,
-            Group::Sockets => self.kernel.has_socket_tracepoints,
-            Group::Syscalls => !self.kernel.has_socket_tracepoints,
-            Group::Packets => self.counts_packets,
-            Group::Rare | Group::Detail(_) => self.binaries.iter().any(|binary| hook.applies_to(binary)),
+            HookGroup::Lifecycle => true,
+            HookGroup::Sockets => self.kernel.has_socket_tracepoints,
+            HookGroup::Syscalls => !self.kernel.has_socket_tracepoints,
+            HookGroup::Packets => self.counts_packets,
+            HookGroup::Rare | HookGroup::Detail(_) => {
+                self.binaries.iter().any(|binary| hook.applies_to(binary))
+            }
         }
     }
 
+    /// Says whether datagrams are to be counted. It takes effect with the next [`Self::set_binaries`].
+    pub const fn set_counts_packets(&mut self, counts_packets: bool) {
+        self.counts_packets = counts_packets;
+    }
+
     /// Makes these the executables that uprobes attach to.
-    pub fn set_binaries(
-        &mut self,
-        binaries: Vec<Arc<Binary>>,
-        counts_packets: bool,
-    ) -> Result<(), EbpfError> {
+    pub fn set_binaries(&mut self, binaries: Vec<Arc<Binary>>) -> Result<(), EbpfError> {
         self.single_stepped = HOOKS.map(|hook| {
             let probed = binaries.iter().filter(|binary| hook.applies_to(binary));
             probed.flat_map(|binary| binary.sites(hook.probe)).any(|site| site.is_single_stepped)
         });
-        (self.binaries, self.counts_packets) = (binaries, counts_packets);
-        self.attach_wanted(self.mode.probe_set())?;
+        self.binaries = binaries;
+        self.attach_wanted(self.probe_set())?;
         self.detach_unwanted();
         Ok(())
     }
 
-    /// On an error the tier stays as it was.
-    pub fn set_tier(&mut self, tier: ProbeSet) -> Result<(), EbpfError> {
-        self.attach_wanted(tier)?;
-        let mode = self.mode.changed_to(tier);
+    /// Changes to a probe set, in a new generation. On an error the probe set stays as it was.
+    pub fn change_to(&mut self, probe_set: ProbeSet) -> Result<(), EbpfError> {
+        self.attach_wanted(probe_set)?;
+        let generation = self.generation.changed_to(probe_set);
         self.settings
-            .set(setting::GENERATION, u64::from(mode.0), 0)
+            .set(setting::GENERATION, u64::from(generation.0), 0)
             .map_err(|error| EbpfError::refused("a setting", &error))?;
-        if self.mode.probe_set() == ProbeSet::Lean {
+        if self.generation.probe_set() == ProbeSet::Lean {
             self.sockets_until = monotonic() + SOCKET_GRACE_NANOS;
         }
-        self.mode = mode;
+        self.generation = generation;
         self.detach_unwanted();
         Ok(())
     }
@@ -133,24 +144,27 @@ impl Probes {
     pub fn suspend(&mut self) {
         self.suspended = true;
         self.detach_unwanted();
-        self.detaching.drain(..).for_each(|(_, thread)| _ = thread.join());
+        for (_, thread) in self.detaching.drain(..) {
+            let _ = thread.join();
+        }
     }
 
     pub fn resume(&mut self) -> Result<(), EbpfError> {
         self.suspended = false;
-        self.set_tier(self.mode.probe_set())
+        self.change_to(self.generation.probe_set())
     }
 
-    fn wanted(&self, tier: ProbeSet) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
-        let is_lean = |binary: &Arc<Binary>| tier.min(binary.top_tier()) == ProbeSet::Lean;
+    /// The hooks that a probe set needs now, each uprobe once for each executable.
+    fn wanted(&self, probe_set: ProbeSet) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
+        let is_lean = |binary: &Arc<Binary>| probe_set.min(binary.top_tier()) == ProbeSet::Lean;
         let sockets = self.binaries.iter().any(is_lean)
             || (!self.binaries.is_empty() && monotonic() < self.sockets_until);
         let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
-            Group::Lifecycle | Group::Rare => true,
+            HookGroup::Lifecycle | HookGroup::Rare => true,
             _ if self.suspended => false,
-            Group::Sockets | Group::Syscalls => sockets,
-            Group::Packets => true,
-            Group::Detail(from) => tier >= from,
+            HookGroup::Sockets | HookGroup::Syscalls => sockets,
+            HookGroup::Packets => true,
+            HookGroup::Detail(from) => probe_set >= from,
         });
         let mut wanted = Vec::new();
         for hook in hooks {
@@ -164,14 +178,14 @@ impl Probes {
         wanted
     }
 
-    fn attach_wanted(&mut self, tier: ProbeSet) -> Result<(), EbpfError> {
-        for (hook, binary) in self.wanted(tier) {
+    fn attach_wanted(&mut self, probe_set: ProbeSet) -> Result<(), EbpfError> {
+        for (hook, binary) in self.wanted(probe_set) {
             let key = (hook.probe, binary.as_ref().map(|binary| binary.id));
             if !self.links.contains_key(&key) {
                 // A probe that is attached twice would report everything twice.
-                self.detaching
-                    .extract_if(.., |(probe, _)| *probe == hook.probe)
-                    .for_each(|(_, thread)| _ = thread.join());
+                for (_, thread) in self.detaching.extract_if(.., |(probe, _)| *probe == hook.probe) {
+                    let _ = thread.join();
+                }
                 let link = self.attach(hook, binary.as_deref());
                 self.links.insert(
                     key,
@@ -204,10 +218,13 @@ impl Probes {
         Ok(Box::new(program.take_link(id)?))
     }
 
+    /// Begins to detach the probes that are no longer needed, on other threads.
     pub fn detach_unwanted(&mut self) {
-        let wanted = self.wanted(self.mode.probe_set());
-        let wanted: Vec<_> =
-            wanted.iter().map(|(hook, binary)| (hook.probe, binary.as_ref().map(|b| b.id))).collect();
+        let wanted = self.wanted(self.generation.probe_set());
+        let wanted: Vec<_> = wanted
+            .iter()
+            .map(|(hook, binary)| (hook.probe, binary.as_ref().map(|binary| binary.id)))
+            .collect();
         self.detaching.retain(|(_, thread)| !thread.is_finished());
         for ((probe, _), link) in self.links.extract_if(|key, _| !wanted.contains(key)) {
             // If no thread can be had, the link is dropped here with the closure.
@@ -218,9 +235,10 @@ impl Probes {
 
     /// Measures the monotonic clock minus the scheduler's, which drifts.
     pub fn calibrate_clock(&mut self) -> Result<(), EbpfError> {
-        let Some(Program::SocketFilter(program)) =
-            self.ebpf.program(CLOCK_PROGRAM).filter(|_| self.kernel.has_exact_cpu_time())
-        else {
+        if !self.kernel.has_exact_cpu_time() {
+            return Ok(());
+        }
+        let Some(Program::SocketFilter(program)) = self.ebpf.program(CLOCK_PROGRAM) else {
             return Ok(());
         };
         let mut least = i64::MAX;
@@ -240,20 +258,15 @@ impl Probes {
             .map_err(|error| EbpfError::refused("a setting", &error))
     }
 
-    /// In nanoseconds, as the programs read it on the CPU that last calibrated the clock.
-    pub fn stolen_time(&self) -> u64 {
-        self.clock_reading.get(&0, 0).map_or(0, |[_, stolen]| stolen)
-    }
-
-    /// Summed over the CPUs.
+    /// The programs' counts, summed over the CPUs.
     pub fn stats(&self) -> Stats {
         let mut sum = Stats::default();
         for cpu in self.stats.get(&0, 0).iter().flat_map(|values| values.iter()) {
             let parts: &[u64] = bytemuck::cast_slice(std::slice::from_ref(cpu));
-            bytemuck::cast_slice_mut(std::slice::from_mut(&mut sum))
-                .iter_mut()
-                .zip(parts)
-                .for_each(|(sum, part): (&mut u64, _)| *sum += part);
+            let sums: &mut [u64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut sum));
+            for (sum, part) in sums.iter_mut().zip(parts) {
+                *sum += part;
+            }
         }
         sum
     }
@@ -268,15 +281,24 @@ impl Probes {
         HOOKS.iter().filter(|hook| !hook.is_uprobe()).filter_map(misses).sum()
     }
 
+    /// The state of each probe that applies to the watched servers.
     pub fn status(&self, stats: &Stats) -> Vec<ProbeStatus> {
         let status = |hook: &Hook| ProbeStatus {
             name: hook.point,
             yields: hook.yields,
             is_for_clusters: matches!(hook.probe, Probe::Teardown | Probe::DistributedEnd)
-                || hook.group == Group::Packets,
+                || hook.group == HookGroup::Packets,
             attached: self.links.keys().any(|(probe, _)| *probe == hook.probe),
             hits: stats.hits[hook.probe as usize],
         };
         HOOKS.iter().filter(|hook| self.applies(hook)).map(status).collect()
     }
+}
+
+/// Loads the programs, and returns the nanoseconds that they find the host to have stolen from the calling
+/// thread's CPU. It lets a test hold that against the kernel's own figure.
+pub fn read_stolen_time(features: KernelFeatures) -> Result<u64, EbpfError> {
+    let (ebpf, kernel) = load(features, Process::CAPACITY)?;
+    let probes = Probes::new(ebpf, kernel, ProbeSet::Lean)?;
+    Ok(probes.clock_reading.get(&0, 0).map_or(0, |[_, stolen]| stolen))
 }

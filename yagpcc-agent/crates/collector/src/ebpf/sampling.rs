@@ -1,64 +1,117 @@
 //! Which processes are read from outside, and when.
 
-use foldhash::{HashMap, HashSet};
-use yagpcc_common::{Probe, ProbeGeneration, Process, role};
-use yagpcc_tracker::output::{Output, monotonic};
+use foldhash::HashMap;
+use yagpcc_common::{Probe, Process, Stats, role};
+use yagpcc_tracker::{BackendSample, ExecutorSample, Reporter};
 
 use super::{
-    Source, adopt,
-    sample::{Finding, Round},
-    surveys::Surveyor,
-    tracked::Client,
+    adopt::Adoption,
+    plans::PlanSampler,
+    processes::TrackedProcesses,
+    round::{BackendFinding, SampleRound},
+    source::{EbpfSource, IdleReading, SilentChanges},
 };
+use crate::clock::{MILLISECOND, SECOND, monotonic};
 
 /// With more running statements than this, each is read only often enough to stay a second fresh.
 const MANY_RUNNING: usize = 32;
-const SLOW_RESAMPLE_NANOS: u64 = 600_000_000;
+const RESAMPLE_AMONG_MANY_NANOS: u64 = 600 * MILLISECOND;
 
-/// The table is read at least this often, whatever the counts say.
-const TABLE_EVERY_NANOS: u64 = 10_000_000_000;
-/// Between two samples the agent's own polls make fewer records than this.
+/// The kernel's table is read at least this often, whatever the counts say.
+const TABLE_EVERY_NANOS: u64 = 10 * SECOND;
+/// Between two rounds the agent's own polls make fewer records than this.
 const QUIET_RECORDS: u64 = 16;
 
-/// The mode, the count of drops, and the count of receives.
-pub type Unrecorded = (ProbeGeneration, u64, u64);
+/// How fresh the figures of running statements must be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    /// Each statement is read when its turn comes.
+    WhenDue,
+    /// Somebody waits for every one of them.
+    Now,
+}
 
-impl Source {
-    /// Reports running statements and session totals, and repairs what lost records left wrong.
-    pub fn sample(&mut self, every_one: bool, out: &mut Output) {
-        let (now, stats) = (monotonic(), *self.control.stats());
+/// The samples of one round, each with the revisions that its tracker had when it was taken.
+struct RoundResult {
+    executors: Vec<TakenExecutorSample>,
+    backends: Vec<TakenBackendSample>,
+    all_idle: bool,
+}
+
+struct TakenExecutorSample {
+    pid: i32,
+    revision: u64,
+    sample: ExecutorSample,
+}
+
+struct TakenBackendSample {
+    pid: i32,
+    revision: u64,
+    network_revision: u64,
+    sample: Box<BackendSample>,
+}
+
+/// The kernel's table as one round has read it.
+struct TableListing {
+    entries: HashMap<i32, Process>,
+    /// The time just before it was read.
+    at: u64,
+    /// A running process that was sampled less than this long before is left out of the round.
+    resample_after: u64,
+}
+
+fn count_running(processes: &TrackedProcesses) -> usize {
+    processes.backends.values().filter(|backend| backend.tracker.is_running()).count()
+        + processes.executors.values().filter(|executor| executor.tracker.running_ccnt().is_some()).count()
+}
+
+impl EbpfSource {
+    /// Reports running statements and session totals, and repairs what lost records have left wrong.
+    pub fn sample(&mut self, freshness: Freshness, out: &mut Reporter) {
+        let now = monotonic();
+        let stats = *self.control.stats();
+        let changes = self.silent_changes(&stats);
+        // Reading the table is most of what an idle agent would do. At `detail` every statement
+        // begins with a record, and at `lean` with a receive.
+        let is_unchanged = self
+            .sampling
+            .all_idle
+            .is_some_and(|idle| idle.changes == changes && now - idle.at < TABLE_EVERY_NANOS);
+        let mut trackers = self.processes.backends.values().map(|backend| &backend.tracker);
+        if freshness == Freshness::Now
+            || !is_unchanged
+            || trackers.any(|tracker| tracker.is_running() || tracker.has_lost_track())
+        {
+            let all_idle = self.run_round(freshness, out);
+            self.sampling.all_idle = if all_idle { Some(IdleReading { at: now, changes }) } else { None };
+        }
+        for backend in self.processes.backends.values_mut() {
+            backend.tracker.expire_pause(now, out);
+            backend.tracker.report_usage(out);
+        }
+        let new_records = stats.records.saturating_sub(self.sampling.records);
+        self.sampling.records = stats.records;
+        self.sampling.is_quiet = self.sampling.all_idle.is_some() && new_records < QUIET_RECORDS;
+    }
+
+    /// Whether the last round found nothing going on.
+    pub const fn is_quiet(&self) -> bool {
+        self.sampling.is_quiet
+    }
+
+    fn silent_changes(&self, stats: &Stats) -> SilentChanges {
         let mut receives =
             stats.hits[Probe::SocketReceive as usize] + stats.hits[Probe::SyscallExit as usize];
-        if !self.tracked.executors.is_empty() {
+        if !self.processes.executors.is_empty() {
             // An executor makes no record when it begins.
             receives += stats.hits[Probe::Activity as usize];
         }
-        let unrecorded = (self.probes.mode(), stats.dropped, receives);
-        // Reading the table is most of what an idle agent would do. At `detail` every statement
-        // begins with a record, and at `lean` with a receive.
-        let unchanged =
-            self.settled.is_some_and(|(known, at)| known == unrecorded && now - at < TABLE_EVERY_NANOS);
-        let is_busy = |client: &Client| client.backend.is_running() || client.backend.has_lost_track();
-        if every_one || !unchanged || self.tracked.clients.values().any(|client| is_busy(client)) {
-            self.settled = self.sample_table(every_one, out).then_some((unrecorded, now));
-        }
-        for client in self.tracked.clients.values_mut() {
-            client.backend.expire_pause(now, out);
-            client.backend.report_usage(out);
-        }
-        let records =
-            stats.records.saturating_sub(std::mem::replace(&mut self.records_at_last_sample, stats.records));
-        self.quiet = self.settled.is_some() && records < QUIET_RECORDS;
+        SilentChanges { generation: self.probes.generation(), dropped: stats.dropped, receives }
     }
 
-    /// Whether the last sample found nothing going on.
-    pub const fn is_quiet(&self) -> bool {
-        self.quiet
-    }
-
-    /// True if it found every backend idle.
-    fn sample_table(&mut self, every_one: bool, out: &mut Output) -> bool {
-        let (listed_at, mut all_idle) = (monotonic(), true);
+    /// Samples the running processes, and says whether it has found every process idle.
+    fn run_round(&mut self, freshness: Freshness, out: &mut Reporter) -> bool {
+        let at = monotonic();
         let entries = match self.table.all() {
             Ok(entries) => entries,
             Err(error) => {
@@ -66,139 +119,175 @@ impl Source {
                 return false;
             }
         };
+        let mut listing = TableListing { entries, at, resample_after: 0 };
         // Whatever happened before the table was read is in the ring by now.
         self.drain(out);
-        self.reconcile(&entries, listed_at, out);
+        self.close_gone(&listing, out);
+        self.catch_up_with_losses(&listing, out);
+        self.free_stopped_servers(&listing);
+        if freshness == Freshness::WhenDue && count_running(&self.processes) > MANY_RUNNING {
+            listing.resample_after = RESAMPLE_AMONG_MANY_NANOS;
+        }
 
-        let mut round = Round {
-            entries: &entries,
-            workers: HashMap::default(),
-            spill: HashMap::default(),
-            shown_shared: HashSet::default(),
-            mode: self.probes.mode(),
-            clock: out.clock,
-            surveyor: Surveyor::new(self.plans_after),
-        };
-        self.tracked
-            .workers
-            .iter()
-            .for_each(|(&pid, worker)| round.workers.entry(worker.leader).or_default().push(pid));
-        let running = self.tracked.clients.values().filter(|client| client.backend.is_running()).count()
-            + self.tracked.executors.values().filter(|it| it.executor.running().is_some()).count();
-        let crowded = !every_one && running > MANY_RUNNING;
-        let (mut samples, mut progress) = (Vec::new(), Vec::new());
-        // A gang's processes are read in the same rounds, so that only one of them shows shared files.
-        let executors_due =
-            !crowded || listed_at.saturating_sub(self.executors_sampled_at) >= SLOW_RESAMPLE_NANOS;
-        for (&pid, it) in &self.tracked.executors {
-            let is_running = entries.get(&pid).is_some_and(|entry| entry.received_at != 0);
-            all_idle &= !is_running;
-            if let Some(Some(probed)) = self.servers.get(usize::from(it.server))
-                && is_running
-                && executors_due
-                && it.executor.latest().at < listed_at
-            {
-                progress.extend(
-                    round.sample_executor(pid, it, probed).map(|found| (pid, it.executor.generation, found)),
-                );
-            }
-        }
-        if executors_due {
-            self.executors_sampled_at = listed_at;
-        }
-        for (&pid, client) in &mut self.tracked.clients {
-            let (Some(entry), Some(Some(probed))) =
-                (entries.get(&pid), self.servers.get(usize::from(client.server)))
-            else {
-                continue;
-            };
-            let generation = client.backend.generation;
-            let known_idle = client.idle_at == Some(generation)
-                && entry.received_at == 0
-                && !client.backend.has_lost_track();
-            let fresh_enough = crowded
-                && client.backend.is_running()
-                && listed_at.saturating_sub(client.sampled_at) < SLOW_RESAMPLE_NANOS;
-            let was_idle = std::mem::replace(&mut all_idle, false);
-            // A receive from before the backend's last record is that of a round trip now over.
-            if known_idle || fresh_enough || client.backend.went_idle_after(listed_at) {
-                all_idle = was_idle && known_idle;
-                continue;
-            }
-            match round.sample(pid, client, probed) {
-                Finding::Idle => (client.idle_at, all_idle) = (Some(generation), was_idle),
-                Finding::Inconclusive => {}
-                // A request that came after the table was read makes no record, and would be dated wrongly.
-                Finding::Sample(_)
-                    if self.table.get(pid).is_none_or(|now| now.received_at != entry.received_at) => {}
-                Finding::Sample(sample) => {
-                    samples.push((pid, (generation, client.backend.interconnect_generation), sample));
-                }
-            }
-        }
+        let plans = PlanSampler::new(self.plans_after);
+        let mut round =
+            SampleRound::new(&listing.entries, &self.processes, self.probes.generation(), out.clock, plans);
+        let mut result = RoundResult { executors: Vec::new(), backends: Vec::new(), all_idle: true };
+        self.sample_executors(&listing, &mut round, &mut result);
+        self.sample_backends(&listing, &mut round, &mut result);
 
         // A sample counts only if no record shows that its statement ended while it was taken.
         self.drain(out);
         // Executors come first, so that their statements are reported with what they have done.
-        for (pid, generation, found) in progress {
-            if let Some(it) =
-                self.tracked.executors.get_mut(&pid).filter(|it| it.executor.generation == generation)
-            {
-                it.executor.observe(found, out);
-            }
-        }
-        for (pid, (generation, of_interconnects), mut sample) in samples {
-            if let Some(client) =
-                self.tracked.clients.get_mut(&pid).filter(|client| client.backend.generation == generation)
-            {
-                client.sampled_at = listed_at;
-                if let Some(running) = &mut sample.running {
-                    running.network.take_if(|_| client.backend.interconnect_generation != of_interconnects);
-                }
-                client.backend.observe(*sample, out);
-            }
-        }
-        all_idle
+        self.apply_executor_samples(result.executors, out);
+        self.apply_backend_samples(result.backends, listing.at, out);
+        result.all_idle
     }
 
-    /// Makes the tracked processes agree with the kernel's table as it was at `listed_at`.
-    fn reconcile(&mut self, entries: &HashMap<i32, Process>, listed_at: u64, out: &mut Output) {
-        let is_gone = |pid: i32, born: u64| {
-            born < listed_at && entries.get(&pid).is_none_or(|entry| entry.born != born)
-        };
-        // A fork stamps its entry just before it inserts it, so absence is checked once more.
-        let gone = self.tracked.clients.extract_if(|&pid, client| {
-            is_gone(pid, client.born) && (entries.contains_key(&pid) || !self.table.contains(pid))
-        });
-        gone.for_each(|(_, client)| client.backend.close(out));
-        let gone = self.tracked.executors.extract_if(|&pid, it| {
-            is_gone(pid, it.born) && (entries.contains_key(&pid) || !self.table.contains(pid))
-        });
-        gone.for_each(|(_, it)| it.executor.close(out));
-        self.tracked.forget_workers(|pid, worker| worker.seen < listed_at && !entries.contains_key(&pid));
-
-        for (&pid, entry) in entries.iter().filter(|(_, entry)| role::takes_requests(entry.role)) {
-            if let Some(client) = self.tracked.clients.get_mut(&pid) {
-                if client.born == entry.born {
-                    client.backend.note_losses(entry.lost, out);
-                }
-            } else if let Some(it) = self.tracked.executors.get_mut(&pid) {
-                if it.born == entry.born {
-                    it.executor.note_losses(entry.lost, out);
-                }
-            } else if let Some(Some(probed)) = self.servers.get(usize::from(entry.server))
-                && entry.lost.top_level != 0
+    fn sample_executors(
+        &mut self,
+        listing: &TableListing,
+        round: &mut SampleRound,
+        result: &mut RoundResult,
+    ) {
+        // A gang's processes are read in the same rounds, so that only one of them shows shared files.
+        let are_due = listing.at.saturating_sub(self.sampling.executors_sampled_at) >= listing.resample_after;
+        if are_due {
+            self.sampling.executors_sampled_at = listing.at;
+        }
+        for (&pid, executor) in &self.processes.executors {
+            if listing.entries.get(&pid).is_none_or(|entry| entry.received_at == 0) {
+                continue;
+            }
+            result.all_idle = false;
+            if are_due
+                && executor.tracker.latest().at < listing.at
+                && let Some(server) = self.servers.get(executor.slot)
+                && let Some(sample) = round.sample_executor(pid, executor, server)
             {
-                adopt::admit_running(pid, entry, probed, self.probes.mode(), &mut self.tracked, out);
+                result.executors.push(TakenExecutorSample {
+                    pid,
+                    revision: executor.tracker.revision(),
+                    sample,
+                });
             }
         }
+    }
 
-        let in_use = |slot: u8| entries.values().any(|entry| entry.server == slot);
-        let mut freed = false;
-        for (slot, server) in (0..=u8::MAX).zip(&mut self.servers) {
-            freed |= server.take_if(|probed| probed.stopped && !in_use(slot)).is_some();
+    fn sample_backends(&mut self, listing: &TableListing, round: &mut SampleRound, result: &mut RoundResult) {
+        for (&pid, backend) in &mut self.processes.backends {
+            let (Some(entry), Some(server)) = (listing.entries.get(&pid), self.servers.get(backend.slot))
+            else {
+                continue;
+            };
+            let tracker = &backend.tracker;
+            let revision = tracker.revision();
+            let is_still_idle = backend.idle_at_revision == Some(revision)
+                && entry.received_at == 0
+                && !tracker.has_lost_track();
+            if is_still_idle {
+                continue;
+            }
+            let is_fresh_enough = tracker.is_running()
+                && listing.at.saturating_sub(backend.sampled_at) < listing.resample_after;
+            // If it has gone idle since, the receive in the listing is that of a round trip now over.
+            if is_fresh_enough || tracker.went_idle_after(listing.at) {
+                result.all_idle = false;
+                continue;
+            }
+            match round.sample_backend(pid, backend, server) {
+                Some(BackendFinding::Idle) => backend.idle_at_revision = Some(revision),
+                // A request that came after the table was read makes no record, and would be dated wrongly.
+                Some(BackendFinding::Sample(sample))
+                    if self.table.get(pid).is_some_and(|now| now.received_at == entry.received_at) =>
+                {
+                    let network_revision = tracker.network_revision();
+                    result.backends.push(TakenBackendSample { pid, revision, network_revision, sample });
+                    result.all_idle = false;
+                }
+                _ => result.all_idle = false,
+            }
         }
-        if freed && let Err(error) = self.sync_binaries() {
+    }
+
+    fn apply_executor_samples(&mut self, samples: Vec<TakenExecutorSample>, out: &mut Reporter) {
+        for taken in samples {
+            if let Some(executor) = self.processes.executors.get_mut(&taken.pid)
+                && executor.tracker.revision() == taken.revision
+            {
+                executor.tracker.on_sample(taken.sample, out);
+            }
+        }
+    }
+
+    fn apply_backend_samples(
+        &mut self,
+        samples: Vec<TakenBackendSample>,
+        listed_at: u64,
+        out: &mut Reporter,
+    ) {
+        for mut taken in samples {
+            let Some(backend) = self.processes.backends.get_mut(&taken.pid) else { continue };
+            if backend.tracker.revision() != taken.revision {
+                continue;
+            }
+            if let Some(running) = &mut taken.sample.running
+                && backend.tracker.network_revision() != taken.network_revision
+            {
+                running.network = None;
+            }
+            backend.sampled_at = listed_at;
+            backend.tracker.on_sample(*taken.sample, out);
+        }
+    }
+
+    /// Ends the tracking of processes whose exit was lost.
+    fn close_gone(&mut self, listing: &TableListing, out: &mut Reporter) {
+        let is_gone = |pid: i32, born: u64| {
+            born < listing.at
+                && match listing.entries.get(&pid) {
+                    Some(entry) => entry.born != born,
+                    // A fork stamps its entry just before it inserts it, so absence is checked once more.
+                    None => !self.table.contains(pid),
+                }
+        };
+        for (_, backend) in self.processes.backends.extract_if(|&pid, backend| is_gone(pid, backend.born)) {
+            backend.tracker.close(out);
+        }
+        for (_, executor) in self.processes.executors.extract_if(|&pid, executor| is_gone(pid, executor.born))
+        {
+            executor.tracker.close(out);
+        }
+        self.processes
+            .give_up_workers(|pid, worker| worker.seen < listing.at && !listing.entries.contains_key(&pid));
+    }
+
+    /// Tells the trackers of losses that no later record has shown, and adopts the processes whose login was
+    /// lost.
+    fn catch_up_with_losses(&mut self, listing: &TableListing, out: &mut Reporter) {
+        let generation = self.probes.generation();
+        for (&pid, entry) in listing.entries.iter().filter(|(_, entry)| role::takes_requests(entry.role)) {
+            if let Some(backend) = self.processes.backends.get_mut(&pid) {
+                if backend.born == entry.born {
+                    backend.tracker.on_lost_count(entry.lost, out);
+                }
+            } else if let Some(executor) = self.processes.executors.get_mut(&pid) {
+                if executor.born == entry.born {
+                    executor.tracker.on_lost_count(entry.lost, out);
+                }
+            } else if entry.lost.top_level != 0
+                && let Some(server) = self.servers.get(entry.server)
+            {
+                Adoption { server, generation, processes: &mut self.processes, out }.track(pid, entry);
+            }
+        }
+    }
+
+    fn free_stopped_servers(&mut self, listing: &TableListing) {
+        let is_in_use = |slot: u8| listing.entries.values().any(|entry| entry.server == slot);
+        if self.servers.free_stopped(is_in_use)
+            && let Err(error) = self.sync_binaries()
+        {
             tracing::warn!("{error}");
         }
     }

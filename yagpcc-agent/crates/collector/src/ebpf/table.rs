@@ -26,6 +26,7 @@ struct BatchAttributes {
     flags: u64,
 }
 
+/// The map in which the programs keep their state for each process, with buffers for reading it in batches.
 pub struct ProcessTable {
     map: HashMap<MapData, u32, Process>,
     pids: Vec<u32>,
@@ -37,12 +38,12 @@ impl ProcessTable {
         Self { map, pids: vec![0; BATCH as usize], entries: vec![Process::default(); BATCH as usize] }
     }
 
-    /// False if it is already there, or the table is full.
+    /// Enters a process. Returns false if it is already there, or the table is full.
     pub fn add(&mut self, pid: i32, process: Process) -> bool {
         self.map.insert(pid.cast_unsigned(), process, BPF_NOEXIST).is_ok()
     }
 
-    /// The map does not say how full it is, so this tries an entry that no process can have.
+    /// Whether another process fits. The map does not say, so this tries an entry that no process can have.
     pub fn has_room(&mut self) -> bool {
         const NO_PROCESS: i32 = -1;
         let has_room = self.add(NO_PROCESS, Process::default());
@@ -68,7 +69,8 @@ impl ProcessTable {
     #[expect(unsafe_code, reason = "aya has no batch look-up")]
     pub fn all(&mut self) -> io::Result<foldhash::HashMap<i32, Process>> {
         let mut all = foldhash::HashMap::default();
-        let (mut position, mut started) = (0_u64, false);
+        let mut position = 0_u64;
+        let mut started = false;
         loop {
             let cursor = (&raw mut position) as u64;
             let mut attributes = BatchAttributes {
@@ -90,7 +92,7 @@ impl ProcessTable {
                     size_of::<BatchAttributes>(),
                 )
             };
-            let error = (result != 0).then(io::Error::last_os_error);
+            let error = if result == 0 { None } else { Some(io::Error::last_os_error()) };
             let read = self.pids.iter().zip(&self.entries).take(attributes.count as usize);
             all.extend(read.map(|(pid, entry)| (pid.cast_signed(), *entry)));
             match error {

@@ -8,13 +8,13 @@ use yagpcc_proto::{SetQueryPlanReq, SetQueryReq};
 
 const EXTENDED: u32 = 1 << 31;
 const PLAN_TYPE: u16 = 2;
-/// `EXPLAIN_FORMAT_TEXT`.
+/// The server's `EXPLAIN_FORMAT_TEXT`.
 const TEXT_FORMAT: i32 = 0;
 
 #[derive(Debug, PartialEq)]
 pub enum Frame {
-    Event(Box<SetQueryReq>),
-    /// Of a type, or with a plan in a format, that has no use here.
+    Message(Box<SetQueryReq>),
+    /// A frame whose type, or whose plan's format, has no use here.
     Skipped,
 }
 
@@ -26,25 +26,27 @@ pub enum FrameError {
     Malformed(#[from] prost::DecodeError),
 }
 
-/// A plan on its own is an event with no status and no segment.
+/// Reads a plan on its own, as a message with no status and no segment.
 fn plan(payload: &[u8]) -> Result<Frame, FrameError> {
     let SetQueryPlanReq { datetime, query_key, plan_doc, format } = Message::decode(payload)?;
+    if format != TEXT_FORMAT {
+        return Ok(Frame::Skipped);
+    }
     let query_info = Some(yagpcc_proto::QueryInfo { plan_text: plan_doc, ..Default::default() });
-    let event =
-        || Frame::Event(Box::new(SetQueryReq { datetime, query_key, query_info, ..SetQueryReq::default() }));
-    Ok(if format == TEXT_FORMAT { event() } else { Frame::Skipped })
+    Ok(Frame::Message(Box::new(SetQueryReq { datetime, query_key, query_info, ..SetQueryReq::default() })))
 }
 
 /// The first frame and its size, or `None` while it is not all there.
-pub fn first(bytes: &[u8], limit: usize) -> Result<Option<(Frame, usize)>, FrameError> {
+pub fn first(bytes: &[u8], max_size: usize) -> Result<Option<(Frame, usize)>, FrameError> {
     let Some(word) = bytes.first_chunk().copied().map(u32::from_le_bytes) else { return Ok(None) };
-    let (header, length) = (if word & EXTENDED == 0 { 4 } else { 8 }, (word & !EXTENDED) as usize);
-    if length > limit {
+    let header = if word & EXTENDED == 0 { 4 } else { 8 };
+    let length = (word & !EXTENDED) as usize;
+    if length > max_size {
         return Err(FrameError::TooLarge(length));
     }
     let Some(payload) = bytes.get(header..header + length) else { return Ok(None) };
     let frame = match bytes[4..header] {
-        [] => Frame::Event(Box::new(Message::decode(payload)?)),
+        [] => Frame::Message(Box::new(Message::decode(payload)?)),
         [low, high, ..] if u16::from_le_bytes([low, high]) == PLAN_TYPE => plan(payload)?,
         _ => Frame::Skipped,
     };
@@ -59,9 +61,9 @@ mod tests {
 
     #[test]
     fn a_frame_counts_only_once_it_is_whole() {
-        let event = Frame::Event(Box::new(SetQueryReq { query_status: 3, ..SetQueryReq::default() }));
+        let message = Frame::Message(Box::new(SetQueryReq { query_status: 3, ..SetQueryReq::default() }));
         for (bytes, frame) in
-            [(&[2, 0, 0, 0, 8, 3][..], event), (&[1, 0, 0, 128, 9, 0, 0, 0, 255], Frame::Skipped)]
+            [(&[2, 0, 0, 0, 8, 3][..], message), (&[1, 0, 0, 128, 9, 0, 0, 0, 255], Frame::Skipped)]
         {
             assert!((0..bytes.len()).all(|cut| first(&bytes[..cut], 2) == Ok(None)));
             assert_eq!(first(&[bytes, b"next"].concat(), 2), Ok(Some((frame, bytes.len()))));

@@ -1,89 +1,104 @@
-//! Events on their way to the collector's thread, and the counts of what became of them.
+//! Messages on their way to the collector's thread, and the counts of what became of them.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use nix::sys::eventfd::EventFd;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::oneshot;
 use yagpcc_model::{ExtensionCounts, Timestamp};
 use yagpcc_proto::SetQueryReq;
 
-use super::event::{BadEvent, Event};
+use super::{
+    frames::{self, Frame, FrameError},
+    message::{BadMessage, ExtensionMessage},
+};
 
-const MAX_BYTES: usize = 64 << 20;
+const MAX_WAITING_BYTES: usize = 64 << 20;
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum OfferError {
     #[error(transparent)]
-    Bad(#[from] BadEvent),
+    Bad(#[from] BadMessage),
     #[error("the collector is too far behind to take it")]
     Full,
 }
 
+/// The messages that the collector fetches at once.
 #[derive(Default)]
 pub struct Delivery {
-    pub events: Vec<Event>,
-    /// To be dropped once the store has the events.
+    pub messages: Vec<ExtensionMessage>,
+    /// The senders that wait for the store to have their messages. Dropping these tells them.
     pub receipts: Vec<oneshot::Sender<()>>,
     bytes: usize,
 }
 
 #[derive(Default)]
-struct State {
+struct InboxState {
     waiting: Delivery,
     /// The collector found something last time, and so looks again soon without being woken.
-    is_watched: bool,
+    is_polled: bool,
     counts: ExtensionCounts,
     warned: Option<Instant>,
 }
 
+/// The queue between the threads that receive messages and the collector.
 pub struct Inbox {
-    state: Mutex<State>,
-    wake: Arc<EventFd>,
+    state: Mutex<InboxState>,
+    wake: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Inbox {
-    pub fn new(wake: Arc<EventFd>) -> Self {
-        Self { state: Mutex::default(), wake }
+    /// `wake` has the collector look at the inbox.
+    pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { state: Mutex::default(), wake: Box::new(wake) }
     }
 
-    /// `pid` is the sender's, or 0.
+    /// Queues a message. `pid` is the sender's, or 0, and `receipt` is dropped once the store has the
+    /// message.
     pub fn offer(
         &self,
         request: SetQueryReq,
         pid: i32,
         receipt: Option<oneshot::Sender<()>>,
     ) -> Result<(), OfferError> {
-        let bytes = size_of::<Event>() + request.encoded_len();
-        let event = Event::new(request, pid, Timestamp::now())
+        let bytes = size_of::<ExtensionMessage>() + request.encoded_len();
+        let message = ExtensionMessage::new(request, pid, Timestamp::now())
             .inspect_err(|why| self.refuse(pid, &why.to_string()))?;
         let mut state = self.state.lock();
         state.counts.messages += 1;
-        if state.waiting.bytes >= MAX_BYTES {
+        if state.waiting.bytes >= MAX_WAITING_BYTES {
             state.counts.dropped += 1;
             return Err(OfferError::Full);
         }
-        let must_wake = !std::mem::replace(&mut state.is_watched, true) || receipt.is_some();
+        let must_wake = !state.is_polled || receipt.is_some();
+        state.is_polled = true;
         state.waiting.bytes += bytes;
-        state.waiting.events.push(event);
+        state.waiting.messages.push(message);
         state.waiting.receipts.extend(receipt);
         drop(state);
         if must_wake {
-            // It fails only when the counter is full, which wakes the thread just as well.
-            let _ = self.wake.write(1);
+            (self.wake)();
         }
         Ok(())
     }
 
-    pub(super) fn skip(&self) {
-        self.state.lock().counts.skipped += 1;
+    /// Queues the whole frames at the start of `bytes`, which the process `pid` has sent, and returns how
+    /// many bytes they took. It stops at the first that is malformed or over `max_size`.
+    pub fn offer_frames(&self, bytes: &[u8], max_size: usize, pid: i32) -> Result<usize, FrameError> {
+        let mut consumed = 0;
+        while let Some((frame, size)) = frames::first(&bytes[consumed..], max_size)? {
+            consumed += size;
+            match frame {
+                // A message that is not accepted has been counted.
+                Frame::Message(request) => _ = self.offer(*request, pid, None),
+                Frame::Skipped => self.state.lock().counts.skipped += 1,
+            }
+        }
+        Ok(consumed)
     }
 
+    /// Counts a message that makes no sense, and warns of it now and then.
     pub(super) fn refuse(&self, pid: i32, why: &str) {
         let mut state = self.state.lock();
         state.counts.refused += 1;
@@ -104,13 +119,13 @@ impl Inbox {
         self.state.lock().counts
     }
 
-    pub fn is_watched(&self) -> bool {
-        self.state.lock().is_watched
+    pub(super) fn is_polled(&self) -> bool {
+        self.state.lock().is_polled
     }
 
-    pub fn take(&self) -> Delivery {
+    pub(super) fn take(&self) -> Delivery {
         let mut state = self.state.lock();
-        state.is_watched = !state.waiting.events.is_empty();
+        state.is_polled = !state.waiting.messages.is_empty();
         std::mem::take(&mut state.waiting)
     }
 }

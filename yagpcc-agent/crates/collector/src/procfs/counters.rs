@@ -10,7 +10,7 @@ use procfs::{
 };
 use yagpcc_model::Metric;
 use yagpcc_target::Schedule;
-use yagpcc_tracker::reading::Reading;
+use yagpcc_tracker::ProcessCounters;
 
 static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
 
@@ -19,83 +19,111 @@ pub(super) static TICK_NANOS: LazyLock<u64> = LazyLock::new(|| 1_000_000_000 / p
 
 /// The clocks that the kernel keeps for each process. Reading one costs a tenth of opening a file.
 #[derive(Clone, Copy)]
-enum Clock {
-    /// These two move in timer ticks.
+enum CpuClock {
+    /// It moves in timer ticks.
     UserAndKernel = 0,
+    /// It moves in timer ticks.
     User = 1,
     Exact = 2,
 }
 
-fn nanos(pid: i32, clock: Clock) -> Option<u64> {
+fn nanos(pid: i32, clock: CpuClock) -> Option<u64> {
+    // This is the kernel's encoding of another process's clock.
     let time = ClockId::from_raw((!pid << 3) | clock as i32).now().ok()?;
     std::time::Duration::from(time).as_nanos().try_into().ok()
 }
 
-/// The process's own, without its programs'. Exact, except that a running process's may lag by one timer tick. `None` if it is gone.
+/// The process's own CPU time, without its programs', or `None` if it is gone. It is exact, except that a
+/// running process's may lag by one timer tick.
 pub fn cpu_time(pid: i32) -> Option<u64> {
-    nanos(pid, Clock::Exact)
+    nanos(pid, CpuClock::Exact)
 }
 
-pub struct Counters {
-    pub reading: Reading,
+/// What `/proc` tells of a process.
+pub struct ProcReading {
+    /// Everything but buffers and spill, which the kernel does not know.
+    pub counters: ProcessCounters,
     /// A SIGINT has been sent and not yet handled.
     pub interrupt_pending: bool,
-    /// False if only its owner or root may read its I/O counters, and we are neither.
+    /// False if only its owner or root may read its I/O counters, and the agent is neither.
     pub has_io: bool,
 }
 
-/// Everything but buffers and spill, which `/proc` does not know.
-pub fn read(pid: i32) -> Option<Counters> {
-    let mut counters = read_briefly(pid)?;
+/// The figures of `/proc/PID/stat` that are needed.
+struct StatFigures {
+    /// The user nanoseconds of the children that the process has waited for, in whole ticks.
+    reaped_user: u64,
+    reaped_kernel: u64,
+}
+
+/// Reads all that there is. `None` if the process is gone.
+pub fn read(pid: i32) -> Option<ProcReading> {
+    let mut reading = read_briefly(pid)?;
     let status = Status::from_file(format!("/proc/{pid}/status")).ok()?;
-    counters.reading[Metric::VmPeak] = status.vmpeak.unwrap_or(0);
-    counters.interrupt_pending = status.shdpnd >> (libc::SIGINT - 1) & 1 != 0;
-    Some(counters)
+    reading.counters[Metric::VmPeak] = status.vmpeak.unwrap_or(0);
+    reading.interrupt_pending = status.shdpnd >> (libc::SIGINT - 1) & 1 != 0;
+    Some(reading)
 }
 
-/// At a third of the cost, without the signals, and with the present size for the peak.
-pub fn read_briefly(pid: i32) -> Option<Counters> {
+/// Like [`read`] at a third of the cost: without the signals, and with the present size for the peak.
+pub fn read_briefly(pid: i32) -> Option<ProcReading> {
     let memory = StatM::from_file(format!("/proc/{pid}/statm")).ok()?;
-    let (user, vsize) = (nanos(pid, Clock::User)?, memory.size * *PAGE_SIZE);
+    let vsize = memory.size * *PAGE_SIZE;
+    let user = nanos(pid, CpuClock::User)?;
 
-    let mut reading = Reading::default();
-    *reading.run(Metric::Cpu) =
-        [cpu_time(pid)?, user, nanos(pid, Clock::UserAndKernel)?.saturating_sub(user)];
-    reading.queued = Schedule::of(pid).map_or(0, |schedule| schedule.queued);
-    *reading.run(Metric::Vsize) = [
-        vsize,
-        memory.resident,
-        vsize >> 10,
-        vsize >> 10,
-        memory.resident.saturating_sub(memory.shared) * *PAGE_SIZE,
-    ];
-    let [user, kernel] = read_reaped(pid)?;
-    reading.add_programs(user, kernel);
-    Some(with_io(pid, reading))
+    let mut counters = ProcessCounters::default();
+    counters[Metric::Cpu] = cpu_time(pid)?;
+    counters[Metric::UserCpu] = user;
+    counters[Metric::KernelCpu] = nanos(pid, CpuClock::UserAndKernel)?.saturating_sub(user);
+    counters[Metric::Vsize] = vsize;
+    counters[Metric::Rss] = memory.resident;
+    counters[Metric::VmSize] = vsize >> 10;
+    counters[Metric::VmPeak] = vsize >> 10;
+    counters[Metric::PrivateBytes] = memory.resident.saturating_sub(memory.shared) * *PAGE_SIZE;
+    counters.queued = time_queued(pid);
+    let stat = read_stat(pid)?;
+    counters.add_program_cpu(stat.reaped_user, stat.reaped_kernel);
+    Some(with_io(pid, counters))
 }
 
-fn with_io(pid: i32, mut reading: Reading) -> Counters {
+/// Reads a process that has done little since `known`, and whose CPU time is `cpu`. Its memory and its split
+/// of CPU time stay as they were.
+pub fn read_again(pid: i32, known: &ProcessCounters, cpu: u64) -> ProcReading {
+    let mut counters = *known;
+    if let Some(stat) = read_stat(pid) {
+        counters.programs_cpu = stat.reaped_user + stat.reaped_kernel;
+    }
+    counters[Metric::Cpu] = cpu + counters.programs_cpu;
+    counters.queued = time_queued(pid);
+    with_io(pid, counters)
+}
+
+fn time_queued(pid: i32) -> u64 {
+    Schedule::of(pid).map_or(0, |schedule| schedule.queued)
+}
+
+fn with_io(pid: i32, mut counters: ProcessCounters) -> ProcReading {
     let io = read_io(pid);
     if let Some(io) = io {
-        *reading.run(Metric::Rchar) = io;
+        counters.set_from(Metric::Rchar, io);
     }
-    Counters { has_io: io.is_some(), reading, interrupt_pending: false }
+    ProcReading { counters, interrupt_pending: false, has_io: io.is_some() }
 }
 
-/// The user and the kernel nanoseconds of the children that it has waited for, in whole ticks.
-fn read_reaped(pid: i32) -> Option<[u64; 2]> {
+fn read_stat(pid: i32) -> Option<StatFigures> {
     /// The place of `cutime` among the fields that follow the process's name.
-    const CHILDRENS_TIMES: usize = 13;
+    const CUTIME: usize = 13;
     let mut buffer = [0; 512];
     let len = File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut buffer)).ok()?;
+    // The name can hold anything, a parenthesis too.
     let name_end = memchr::memrchr(b')', &buffer[..len])?;
     let fields = str::from_utf8(&buffer[name_end + 1..len]).ok()?.split_ascii_whitespace();
-    let mut times =
-        fields.skip(CHILDRENS_TIMES).map(|ticks| ticks.parse::<u64>().ok()?.checked_mul(*TICK_NANOS));
-    Some([times.next()??, times.next()??])
+    let mut times = fields.skip(CUTIME).map(|ticks| ticks.parse::<u64>().ok()?.checked_mul(*TICK_NANOS));
+    Some(StatFigures { reaped_user: times.next()??, reaped_kernel: times.next()?? })
 }
 
-/// Its seven lines are in the order of our metrics. The crate's parser costs more than the file does.
+/// Reads `/proc/PID/io`, whose seven lines are in the order of the I/O metrics. The `procfs` crate's parser
+/// costs more than the file does.
 pub(super) fn read_io(pid: i32) -> Option<[u64; 7]> {
     let mut buffer = [0; 512];
     let len = File::open(format!("/proc/{pid}/io")).and_then(|mut file| file.read(&mut buffer)).ok()?;
@@ -105,13 +133,4 @@ pub(super) fn read_io(pid: i32) -> Option<[u64; 7]> {
         *number = numbers.next()?.parse().ok()?;
     }
     Some(all)
-}
-
-/// For a process that has done little since `known`: its memory and its split of CPU time stay as they were.
-pub fn read_again(pid: i32, known: &Reading, cpu: u64) -> Counters {
-    let mut reading = *known;
-    reading.programs_cpu = read_reaped(pid).map_or(known.programs_cpu, |[user, kernel]| user + kernel);
-    reading[Metric::Cpu] = cpu + reading.programs_cpu;
-    reading.queued = Schedule::of(pid).map_or(0, |schedule| schedule.queued);
-    with_io(pid, reading)
 }

@@ -1,66 +1,200 @@
-//! A Greenplum server's executors, polled: their titles say whose statement they are running.
+//! A Greenplum server's executors, polled. Their titles say whose statement they are running.
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_model as model;
-use yagpcc_model::{ExecutorId, Metric, MetricSet, ProcessRole, SegmentKey, SessionRef, Timestamp};
+use yagpcc_model::{Executor, ExecutorId, MetricSet, ProcessRole, SegmentKey, SessionRef, Timestamp};
 use yagpcc_target::{Postmaster, Title, wait_of};
 use yagpcc_tracker::{
-    Event, Executor, GreenplumTraits, Mark, Progress, Traits,
-    output::{Output, monotonic},
-    reading::Reading,
+    BackendEvent, CounterSnapshot, ExecutorSample, ExecutorStart, ExecutorTracker, GreenplumCapabilities,
+    ProcessCounters, Reporter, ServerCapabilities, SpillTotals,
 };
 
 use super::{
     counters, programs,
-    spill::{Owner, SpillFiles, SpillTally},
+    spill::{SpillFiles, SpillHistory, SpillOwner},
 };
+use crate::clock::monotonic;
 
 /// An idle executor's receive thread wakes now and then. Less than this is not worth a report.
 const IDLE_CPU_NANOS: u64 = 1_000_000;
 
-struct Polled {
-    executor: Executor,
+struct PolledExecutor {
+    tracker: ExecutorTracker,
     session: i32,
+    /// The pid that its server knows.
     own_pid: i32,
-    files: SpillTally,
-    /// The count and the bytes of its gangs' shared files that it has shown.
-    shared: [u64; 2],
+    files: SpillHistory,
+    /// The part of its gangs' shared files that it has shown.
+    shared_files: SpillTotals,
 }
 
+/// The files of one statement's shared scans, which name no process.
 #[derive(Default)]
-pub struct Executors {
-    polled: HashMap<i32, Box<Polled>>,
-    /// Backends of clients. Processes with no session in their titles are read again each time.
-    others: HashSet<i32>,
-    /// The files of shared scans, which name no process, and how much of them has been shown.
-    shared: HashMap<Owner, (SpillTally, [u64; 2])>,
-    pub has_polled: bool,
+struct GangFiles {
+    history: SpillHistory,
+    /// How much of them some executor has shown.
+    shown: SpillTotals,
 }
 
-impl Polled {
-    fn new(
+impl GangFiles {
+    /// How much the files have grown since the last call.
+    fn growth(&mut self, gang: SpillOwner, spill: &SpillFiles) -> SpillTotals {
+        let now = self.history.update(spill.of(gang).iter());
+        let growth = SpillTotals {
+            files: now.files.saturating_sub(self.shown.files),
+            bytes: now.bytes.saturating_sub(self.shown.bytes),
+        };
+        self.shown += growth;
+        growth
+    }
+}
+
+impl PolledExecutor {
+    /// Measures and reports the executor, which is to show `shared_growth` of its gang's files. `None` if it
+    /// is gone.
+    fn poll(
+        &mut self,
         pid: i32,
         title: Title,
-        (postmaster, segment): (&Postmaster, SegmentKey),
-        is_new: bool,
-        out: &mut Output,
-    ) -> Option<Self> {
-        let mut counters = counters::read_briefly(pid)?;
-        counters.reading.absorb(&programs::started_since(pid, 0).all);
-        let missing = MetricSet::BUFFERS
-            | MetricSet::NETWORK
-            | if counters.has_io { MetricSet::NONE } else { MetricSet::IO };
-        let traits = Traits {
-            missing,
-            sampled: MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES,
-            ..Traits::default()
+        shared_growth: SpillTotals,
+        spill: &SpillFiles,
+        out: &mut Reporter,
+    ) -> Option<()> {
+        let running = self.tracker.running_ccnt();
+        let latest = self.tracker.latest().counters;
+        let is_idle = running.is_none() && title.ccnt.is_none();
+        if is_idle && counters::cpu_time(pid)?.saturating_sub(latest.own_cpu()) < IDLE_CPU_NANOS {
+            return Some(());
+        }
+        let mut now = CounterSnapshot {
+            at: monotonic(),
+            counters: counters::read(pid)?.counters,
+            ..CounterSnapshot::default()
         };
-        let greenplum = GreenplumTraits { segment, has_wide_motion: false, counts_packets: false };
-        let id = ExecutorId { segment, pid };
-        let description = model::Executor {
-            id,
+        now.counters.merge(&programs::started_since(pid, 0).all);
+        // Files that are there now are the present statement's, and not those of the one that ends here.
+        now.counters.set_spill(latest.spill());
+        if is_idle || (running.is_some() && running != title.ccnt) {
+            self.tracker.apply(&BackendEvent::DispatchDone { received: None, slice: 0 }, &mut now, out);
+        }
+        let own_files = self.files.update(spill.of(SpillOwner::Process(self.own_pid)).iter());
+        self.shared_files += shared_growth;
+        now.counters.set_spill(own_files + self.shared_files);
+        if let Some(ccnt) = title.ccnt {
+            let wait = wait_of(pid, ProcessRole::Executor, || if title.waits_for_lock { "Lock" } else { "" });
+            let sample = ExecutorSample {
+                snapshot: CounterSnapshot { ccnt, ..now },
+                in_flight: ProcessCounters::default(),
+                newest_program: None,
+                received: now.at,
+                slice: title.slice,
+                waits_for_lock: title.waits_for_lock,
+                network: None,
+                sleepers: wait.into_iter().collect(),
+                nodes: None,
+            };
+            self.tracker.on_sample(sample, out);
+        }
+        Some(())
+    }
+}
+
+/// The polled executors of one server.
+#[derive(Default)]
+pub struct PolledExecutors {
+    by_pid: HashMap<i32, Box<PolledExecutor>>,
+    /// The children that are known to be clients' backends. Those with no session in their titles are read
+    /// again each time.
+    backends: HashSet<i32>,
+    gang_files: HashMap<SpillOwner, GangFiles>,
+    has_polled: bool,
+}
+
+impl PolledExecutors {
+    pub const fn has_polled(&self) -> bool {
+        self.has_polled
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_pid.is_empty()
+    }
+
+    pub fn poll(&mut self, postmaster: &Postmaster, out: &mut Reporter) {
+        let Some(segment) = postmaster.segment else { return };
+        if postmaster.is_out_of_reach() {
+            return;
+        }
+        let children = if postmaster.is_alive() { postmaster.children() } else { HashSet::default() };
+        let titles = self.read_titles(&children);
+        let is_any_running = titles.iter().any(|(_, title)| title.ccnt.is_some());
+        let spill = if is_any_running { SpillFiles::list(postmaster) } else { SpillFiles::default() };
+        let mut unseen = std::mem::take(&mut self.by_pid);
+        let mut gangs = HashSet::default();
+        for (pid, title) in titles {
+            let mut known = unseen.remove(&pid);
+            if let Some(replaced) = known.take_if(|known| known.session != title.session) {
+                replaced.tracker.close(out);
+            }
+            if known.is_none() && children.contains(&pid) {
+                known = self.begin_polling(pid, title, postmaster, segment, out);
+            }
+            let Some(mut executor) = known else { continue };
+            // The first executor of each gang shows the files that they share.
+            let mut shared_growth = SpillTotals::default();
+            if let Some(gang) = title.ccnt.map(|ccnt| SpillOwner::Statement { session: title.session, ccnt })
+                && gangs.insert(gang)
+            {
+                shared_growth = self.gang_files.entry(gang).or_default().growth(gang, &spill);
+            }
+            if executor.poll(pid, title, shared_growth, &spill, out).is_some() {
+                self.by_pid.insert(pid, executor);
+            } else {
+                executor.tracker.close(out);
+            }
+        }
+        for gone in unseen.into_values() {
+            gone.tracker.close(out);
+        }
+        self.gang_files.retain(|gang, _| gangs.contains(gang));
+        self.has_polled = true;
+    }
+
+    /// The executors' titles, in the order of their pids.
+    fn read_titles(&mut self, children: &HashSet<i32>) -> Vec<(i32, Title)> {
+        self.backends.retain(|pid| children.contains(pid));
+        // An executor runs on when its postmaster is killed.
+        let orphans = self.by_pid.keys().filter(|pid| !children.contains(pid));
+        let pids = children.iter().filter(|pid| !self.backends.contains(pid)).chain(orphans);
+        let mut titles: Vec<_> = pids.filter_map(|&pid| Some((pid, Title::of(pid)?))).collect();
+        self.backends.extend(titles.extract_if(.., |(_, title)| !title.is_executor).map(|(pid, _)| pid));
+        titles.sort_unstable_by_key(|(pid, _)| *pid);
+        titles
+    }
+
+    /// Reads an executor for the first time, and reports that it has joined. `None` if it is gone.
+    fn begin_polling(
+        &self,
+        pid: i32,
+        title: Title,
+        postmaster: &Postmaster,
+        segment: SegmentKey,
+        out: &mut Reporter,
+    ) -> Option<Box<PolledExecutor>> {
+        let mut reading = counters::read_briefly(pid)?;
+        let own_pid = postmaster.own_pid_of(pid)?;
+        reading.counters.merge(&programs::started_since(pid, 0).all);
+        let mut capabilities = ServerCapabilities {
+            missing: MetricSet::BUFFERS | MetricSet::NETWORK,
+            sampled: MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES,
+            ..ServerCapabilities::default()
+        };
+        if !reading.has_io {
+            capabilities.missing |= MetricSet::IO;
+        }
+        let greenplum = GreenplumCapabilities { segment, has_wide_motion: false, counts_packets: false };
+        let executor = Executor {
+            id: ExecutorId { segment, pid },
             session: SessionRef {
                 id: title.session,
                 cluster_start: None,
@@ -69,134 +203,25 @@ impl Polled {
             },
             owner: Arc::default(),
         };
-        let boundary = Mark {
-            at: monotonic(),
-            reading: if is_new { Reading::default() } else { counters.reading },
-            ..Mark::default()
-        };
-        let found_running = if is_new { None } else { title.ccnt };
-        let mut executor =
-            Executor::new(description, (traits, greenplum), &boundary, found_running.is_some(), out).polled();
-        if let Some(ccnt) = found_running {
-            executor.resume(ccnt, out);
+        // An executor that has been forked since the last poll counts from zero.
+        let mut baseline = CounterSnapshot { at: monotonic(), ..CounterSnapshot::default() };
+        let mut start = ExecutorStart::BetweenMessages;
+        if !self.has_polled {
+            baseline.counters = reading.counters;
+            start = title.ccnt.map_or(start, ExecutorStart::InMessage);
         }
-        Some(Self {
-            executor,
+        Some(Box::new(PolledExecutor {
+            tracker: ExecutorTracker::new(executor, capabilities, greenplum, &baseline, start, out).polled(),
             session: title.session,
-            own_pid: postmaster.own_pid_of(pid)?,
-            files: SpillTally::default(),
-            shared: [0; 2],
-        })
+            own_pid,
+            files: SpillHistory::default(),
+            shared_files: SpillTotals::default(),
+        }))
     }
 
-    /// `shared` is the growth of its gang's files that it is to show. `None` if it is gone.
-    fn poll(
-        &mut self,
-        pid: i32,
-        title: Title,
-        shared: [u64; 2],
-        spill: &SpillFiles,
-        out: &mut Output,
-    ) -> Option<()> {
-        let (running, latest) = (self.executor.running(), *self.executor.latest());
-        let is_idle = running.is_none() && title.ccnt.is_none();
-        if is_idle && counters::cpu_time(pid)?.saturating_sub(latest.reading.own_cpu()) < IDLE_CPU_NANOS {
-            return Some(());
+    pub fn close(&mut self, out: &mut Reporter) {
+        for (_, executor) in self.by_pid.drain() {
+            executor.tracker.close(out);
         }
-        let mut mark = Mark { at: monotonic(), reading: counters::read(pid)?.reading, ..Mark::default() };
-        mark.reading.absorb(&programs::started_since(pid, 0).all);
-        // Files that are there now are the present statement's.
-        *mark.reading.run(Metric::SpillFiles) =
-            [latest.reading[Metric::SpillFiles], latest.reading[Metric::SpillBytes]];
-        if is_idle || (running.is_some() && running != title.ccnt) {
-            self.executor.apply(&Event::DispatchDone { received: None, slice: 0 }, &mut mark, out);
-        }
-        let own = self.files.update(spill.of(Owner::Process(self.own_pid)).iter());
-        self.shared = [0, 1].map(|place| self.shared[place] + shared[place]);
-        *mark.reading.run(Metric::SpillFiles) = [0, 1].map(|place| own[place] + self.shared[place]);
-        if let Some(ccnt) = title.ccnt {
-            let Title { slice, waits_for_lock, .. } = title;
-            let sleepers = wait_of(pid, ProcessRole::Executor, || if waits_for_lock { "Lock" } else { "" })
-                .into_iter()
-                .collect();
-            let (mark, in_flight) = (Mark { ccnt, ..mark }, Reading::default());
-            self.executor.observe(
-                Progress {
-                    mark,
-                    in_flight,
-                    newest_program: None,
-                    received: mark.at,
-                    slice,
-                    waits_for_lock,
-                    network: None,
-                    sleepers,
-                    nodes: None,
-                },
-                out,
-            );
-        }
-        Some(())
-    }
-}
-
-impl Executors {
-    pub fn poll(&mut self, postmaster: &Postmaster, out: &mut Output) {
-        let Some(segment) = postmaster.segment.filter(|_| !postmaster.is_out_of_reach()) else { return };
-        let children = if postmaster.is_alive() { postmaster.children() } else { HashSet::default() };
-        self.others.retain(|pid| children.contains(pid));
-        // An executor runs on when its postmaster is killed.
-        let survivors = self.polled.keys().filter(|pid| !children.contains(pid));
-        let unsorted = children.iter().filter(|pid| !self.others.contains(pid)).chain(survivors);
-        let mut titles: Vec<_> = unsorted.filter_map(|&pid| Some((pid, Title::of(pid)?))).collect();
-        self.others.extend(titles.extract_if(.., |(_, title)| !title.is_executor).map(|(pid, _)| pid));
-        titles.sort_unstable_by_key(|(pid, _)| *pid);
-
-        let any_running = titles.iter().any(|(_, title)| title.ccnt.is_some());
-        let spill = if any_running { SpillFiles::list(postmaster) } else { SpillFiles::default() };
-        let (mut before, mut gangs) = (std::mem::take(&mut self.polled), HashSet::default());
-        for (pid, title) in titles {
-            let known = before.remove(&pid);
-            let known = known.and_then(|it| {
-                if it.session == title.session {
-                    Some(it)
-                } else {
-                    it.executor.close(out);
-                    None
-                }
-            });
-            if known.is_none() && !children.contains(&pid) {
-                continue;
-            }
-            let new = || Polled::new(pid, title, (postmaster, segment), self.has_polled, out).map(Box::new);
-            let Some(mut polled) = known.or_else(new) else { continue };
-            let gang = title
-                .ccnt
-                .map(|ccnt| Owner::Statement(title.session, ccnt))
-                .filter(|&owner| gangs.insert(owner));
-            let shared = gang.map_or([0; 2], |gang| {
-                let (tally, shown) = self.shared.entry(gang).or_default();
-                let now = tally.update(spill.of(gang).iter());
-                let growth = [0, 1].map(|place| now[place].saturating_sub(shown[place]));
-                *shown = [0, 1].map(|place| shown[place] + growth[place]);
-                growth
-            });
-            match polled.poll(pid, title, shared, &spill, out) {
-                Some(()) => _ = self.polled.insert(pid, polled),
-                None => polled.executor.close(out),
-            }
-        }
-        for gone in before.into_values() {
-            gone.executor.close(out);
-        }
-        self.shared.retain(|gang, _| gangs.contains(gang));
-        self.has_polled = true;
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.polled.is_empty()
-    }
-
-    pub fn close(&mut self, out: &mut Output) {
-        self.polled.drain().for_each(|(_, polled)| polled.executor.close(out));
     }
 }

@@ -4,41 +4,47 @@
 use nix::time::ClockId;
 use procfs::process::Process;
 use yagpcc_model::Metric;
-use yagpcc_tracker::{
-    output::{monotonic, nanos},
-    reading::{Program, Programs, Reading},
-};
+use yagpcc_tracker::{ChildProgram, ProcessCounters};
 
 use super::counters::{self, TICK_NANOS};
+use crate::clock::{monotonic, nanos};
 
-/// One reading takes in at most this many processes, the newest programs first.
+/// One reading covers at most this many processes, the newest programs first.
 const MAX_PROCESSES: usize = 256;
+
+/// What the programs that a process has not waited for yet have used.
+#[derive(Clone, Debug, Default)]
+pub struct ChildPrograms {
+    pub all: ProcessCounters,
+    /// The one of them that was started last.
+    pub newest: Option<Box<ChildProgram>>,
+}
 
 /// The programs that the process has started since the monotonic time `since`, with their descendants.
 ///
 /// Read the process's own counters first. A program that ends between the two readings is then left
 /// out once, and never counted twice.
-pub fn started_since(pid: i32, since: u64) -> Programs {
-    let mut programs = Programs::default();
+pub fn started_since(pid: i32, since: u64) -> ChildPrograms {
+    let mut programs = ChildPrograms::default();
     let children = children_of(pid, pid);
     if children.is_empty() {
         return programs;
     }
     let first_tick = since.saturating_add(time_suspended()) / *TICK_NANOS;
-    let mut budget = MAX_PROCESSES;
+    let mut room = MAX_PROCESSES;
     for &child in children.iter().rev() {
         let Ok(stat) = Process::new(child).and_then(|process| process.stat()) else { continue };
-        if budget == 0 || stat.starttime < first_tick {
+        if room == 0 || stat.starttime < first_tick {
             break;
         }
-        let tree = read_tree(child, &mut budget);
-        programs.all.absorb(&tree);
-        programs.newest.get_or_insert_with(|| Box::new(Program { pid: child, used: tree }));
+        let tree = read_tree(child, &mut room);
+        programs.all.merge(&tree);
+        programs.newest.get_or_insert_with(|| Box::new(ChildProgram { pid: child, used: tree }));
     }
     programs
 }
 
-/// The kernel dates a process by a clock that is ahead of the monotonic one by this much.
+/// How long the host has been suspended. The kernel dates a process by a clock that counts that time too.
 fn time_suspended() -> u64 {
     nanos(ClockId::CLOCK_BOOTTIME).saturating_sub(monotonic())
 }
@@ -56,22 +62,22 @@ fn children_of(pid: i32, thread: i32) -> Vec<i32> {
 }
 
 /// Reads each process before its children, so that none is counted both alive and as waited for.
-fn read_tree(root: i32, budget: &mut usize) -> Reading {
-    let mut sum = Reading::default();
+fn read_tree(root: i32, room: &mut usize) -> ProcessCounters {
+    let mut sum = ProcessCounters::default();
     let mut unread = vec![root];
-    while *budget > 0
+    while *room > 0
         && let Some(pid) = unread.pop()
     {
-        *budget -= 1;
+        *room -= 1;
         let Ok(process) = Process::new(pid) else { continue };
         let Ok(stat) = process.stat() else { continue };
         let user = stat.utime.saturating_add_signed(stat.cutime);
         let kernel = stat.stime.saturating_add_signed(stat.cstime);
-        let mut reading = Reading::default();
-        reading.add_programs(user.saturating_mul(*TICK_NANOS), kernel.saturating_mul(*TICK_NANOS));
+        let mut used = ProcessCounters::default();
+        used.add_program_cpu(user.saturating_mul(*TICK_NANOS), kernel.saturating_mul(*TICK_NANOS));
         // The I/O of a program that has changed its user cannot always be read.
-        *reading.run(Metric::Rchar) = counters::read_io(pid).unwrap_or_default();
-        sum.absorb(&reading);
+        used.set_from(Metric::Rchar, counters::read_io(pid).unwrap_or_default());
+        sum.merge(&used);
         for thread in process.tasks().into_iter().flatten().flatten() {
             unread.extend(children_of(pid, thread.tid));
         }

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, DirEntry},
+    os::unix::fs::MetadataExt,
     path::Path,
 };
 
@@ -9,15 +10,17 @@ use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
 use yagpcc_model::Timestamp;
 use yagpcc_target::Postmaster;
+use yagpcc_tracker::SpillTotals;
 
 const PREFIX: &str = "pgsql_tmp";
 
 /// Bounds the time that one look takes, whatever the directories hold.
 const MAX_ENTRIES: usize = 20_000;
 
+/// One temporary file.
 #[derive(Clone, Copy, Debug)]
 pub struct SpillFile {
-    /// Of its path, since inode numbers are reused at once.
+    /// A hash of its path, since inode numbers are reused at once.
     pub id: u64,
     pub bytes: u64,
     pub modified: Timestamp,
@@ -25,36 +28,40 @@ pub struct SpillFile {
 
 /// Whom a file's name says it belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Owner {
-    /// For a parallel query's shared files, the leader.
+pub enum SpillOwner {
+    /// The process with this pid, as its server sees it. A parallel query's shared files are its leader's.
     Process(i32),
-    /// The session and the count of a shared scan on Greenplum.
-    Statement(i32, i32),
+    /// The Greenplum statement that has a shared scan.
+    Statement { session: i32, ccnt: i32 },
 }
 
+/// One listing of a server's temporary files.
 #[derive(Debug, Default)]
-pub struct SpillFiles(HashMap<Owner, Vec<SpillFile>>);
+pub struct SpillFiles(HashMap<SpillOwner, Vec<SpillFile>>);
 
 /// The files that polling has seen one owner have.
 #[derive(Debug, Default)]
-pub struct SpillTally {
+pub struct SpillHistory {
+    /// The size of each file that is there, by its id.
     present: HashMap<u64, u64>,
-    /// The count and the bytes of those that are gone, as last seen.
-    gone: [u64; 2],
+    /// The files that are gone, as last seen.
+    deleted: SpillTotals,
 }
 
-impl SpillTally {
-    /// Returns the count and the bytes of all so far.
-    pub fn update<'a>(&mut self, files: impl Iterator<Item = &'a SpillFile>) -> [u64; 2] {
+impl SpillHistory {
+    /// Applies a new listing, and returns the totals of all files so far.
+    pub fn update<'a>(&mut self, files: impl Iterator<Item = &'a SpillFile>) -> SpillTotals {
         let before = std::mem::replace(&mut self.present, files.map(|file| (file.id, file.bytes)).collect());
-        for (_, bytes) in before.iter().filter(|(id, _)| !self.present.contains_key(id)) {
-            self.gone = [self.gone[0] + 1, self.gone[1] + bytes];
+        for (id, bytes) in before {
+            if !self.present.contains_key(&id) {
+                self.deleted += SpillTotals { files: 1, bytes };
+            }
         }
-        [self.gone[0] + self.present.len() as u64, self.gone[1] + self.present.values().sum::<u64>()]
+        self.deleted + SpillTotals { files: self.present.len() as u64, bytes: self.present.values().sum() }
     }
 
-    pub const fn gone(&self) -> [u64; 2] {
-        self.gone
+    pub const fn deleted(&self) -> SpillTotals {
+        self.deleted
     }
 
     pub fn has_files(&self) -> bool {
@@ -66,15 +73,15 @@ fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES)
 }
 
-/// From `pgsql_tmp1234.5` or a directory `pgsql_tmp1234.5.fileset`; on Greenplum from
+/// Reads the owner from `pgsql_tmp1234.5` or a directory `pgsql_tmp1234.5.fileset`; on Greenplum from
 /// `pgsql_tmp_Sort_1_1234.5` or `pgsql_tmp_SIRW_SESSION_COUNT_1`.
-fn owner(name: &str) -> Option<Owner> {
+fn owner(name: &str) -> Option<SpillOwner> {
     let name = name.strip_prefix(PREFIX)?;
     if let Some(shared) = name.strip_prefix("_SIRW_") {
         let mut numbers = shared.split('_').map(str::parse);
-        return Some(Owner::Statement(numbers.next()?.ok()?, numbers.next()?.ok()?));
+        return Some(SpillOwner::Statement { session: numbers.next()?.ok()?, ccnt: numbers.next()?.ok()? });
     }
-    name.split_once('.')?.0.rsplit('_').next()?.parse().ok().map(Owner::Process)
+    name.split_once('.')?.0.rsplit('_').next()?.parse().ok().map(SpillOwner::Process)
 }
 
 impl SpillFiles {
@@ -85,17 +92,19 @@ impl SpillFiles {
             .flat_map(|parent| entries(&parent.join(PREFIX)))
             .filter_map(|entry| Some((owner(entry.file_name().to_str()?)?, entry)));
         let files = named.flat_map(|(owner, entry)| {
-            let inside = entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entries(&entry.path()));
+            let mut inside = None;
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                inside = Some(entries(&entry.path()));
+            }
             inside.into_iter().flatten().chain([entry]).map(move |entry| (owner, entry))
         });
 
         let mut listed = Self::default();
         for (owner, entry) in files.take(MAX_ENTRIES) {
             // A tablespace is a link that the server's owner can point anywhere.
-            let is_own =
-                |metadata: &fs::Metadata| std::os::unix::fs::MetadataExt::uid(metadata) == postmaster.uid;
-            if let Some(metadata) =
-                entry.metadata().ok().filter(|metadata| metadata.is_file() && is_own(metadata))
+            if let Ok(metadata) = entry.metadata()
+                && metadata.is_file()
+                && metadata.uid() == postmaster.uid
             {
                 listed.0.entry(owner).or_default().push(SpillFile {
                     id: xxh3_64(entry.path().as_os_str().as_encoded_bytes()),
@@ -111,7 +120,7 @@ impl SpillFiles {
         self.0.is_empty()
     }
 
-    pub fn of(&self, owner: Owner) -> &[SpillFile] {
+    pub fn of(&self, owner: SpillOwner) -> &[SpillFile] {
         self.0.get(&owner).map_or(&[], Vec::as_slice)
     }
 }

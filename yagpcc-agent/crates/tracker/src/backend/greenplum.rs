@@ -1,55 +1,71 @@
-//! What only a backend on a Greenplum coordinator goes through.
+//! What only a backend on a Greenplum coordinator goes through: its interconnect, and changes of its session
+//! id.
 
 use yagpcc_common::Interconnect;
 use yagpcc_model::{Report, SessionKey};
 
-use super::{Backend, Outcome};
-use crate::{Mark, output::Output};
+use super::tracker::BackendTracker;
+use crate::{builder::StatementOutcome, output::Reporter, snapshot::CounterSnapshot};
 
-impl Backend {
-    pub fn record(&mut self, interconnect: &Interconnect, ccnt: i32) {
-        let Some(dispatch) = &mut self.session.dispatch else { return };
-        let new = dispatch.record(interconnect, ccnt);
-        self.interconnect_generation += 1;
-        if let Some(open) = &mut self.open {
-            open.nested.add_network(&new);
+impl BackendTracker {
+    /// Applies a probe's reading of an interconnect, made while `gp_command_count` was `ccnt`.
+    pub fn on_interconnect(&mut self, interconnect: &Interconnect, ccnt: i32) {
+        let Some(coordinator) = &mut self.session.coordinator else { return };
+        let increase = coordinator.on_interconnect(interconnect, ccnt);
+        self.network_revision += 1;
+        if let Some(open) = self.phase.open_mut() {
+            open.nested.add_network(&increase);
         }
     }
 
-    /// A session that loses its gang gets a new id, and its counts start over. That happens while
-    /// it is idle, or as a statement aborts. Such a statement keeps the old id, and the new one is
-    /// returned for when it is over.
+    /// Follows a change of `gp_session_id`, and returns the new id if the change has to wait for the
+    /// statement's end.
+    ///
+    /// A session that loses its gang gets a new id, and its counts start over. That happens while it is idle,
+    /// or as a statement aborts. Such a statement keeps the old id, so `now` is given a count from before the
+    /// reset.
     #[inline]
-    pub(super) fn follow_reset(&mut self, now: &mut Mark, out: &mut Output) -> Option<i32> {
-        let id = self.key().id;
-        let dispatch = self.session.dispatch.as_mut().filter(|_| now.session > 0 && now.session != id)?;
-        let has_old_key = self.open.as_ref().is_some_and(|open| open.paused.is_none() && open.ccnt.is_some());
-        let is_in_statement =
-            self.failure.is_some() || self.open.as_ref().is_some_and(|open| open.paused.is_none());
+    pub(super) fn follow_session_reset(
+        &mut self,
+        now: &mut CounterSnapshot,
+        out: &mut Reporter,
+    ) -> Option<i32> {
+        let known_id = self.key().id;
+        let coordinator = self.session.coordinator.as_mut()?;
+        if now.session <= 0 || now.session == known_id {
+            return None;
+        }
+        let running = self.phase.running();
+        let has_old_key = running.is_some_and(|open| open.ccnt.is_some());
+        let is_in_statement = self.pending_error.is_some() || running.is_some();
         if has_old_key || (now.ccnt == 0 && is_in_statement) {
-            now.ccnt = dispatch.last_before_reset(self.totals.latest.ccnt);
+            now.ccnt = coordinator.last_count_before_reset(self.totals.latest.ccnt);
             return Some(now.session);
         }
-        self.rename(now.session, out);
+        self.change_session_id(now.session, out);
         None
     }
 
-    /// Takes in the id that the server's own view shows, which may be news while it is idle.
-    pub fn note_id(&mut self, id: i32, out: &mut Output) {
-        if id > self.key().id && !self.is_running() && self.failure.is_none() {
-            self.rename(id, out);
+    /// Applies the session id that `pg_stat_activity` shows. No probe sees it change while the backend is
+    /// idle.
+    pub fn on_polled_session_id(&mut self, id: i32, out: &mut Reporter) {
+        if id > self.key().id && !self.is_running() && self.pending_error.is_none() {
+            self.change_session_id(id, out);
         }
     }
 
-    pub(super) fn rename(&mut self, id: i32, out: &mut Output) {
+    pub(super) fn change_session_id(&mut self, id: i32, out: &mut Reporter) {
         if !self.is_running() {
-            self.conclude(Outcome::Succeeded, &self.boundary.clone(), out);
+            // A paused statement belongs to the old id.
+            let last_idle = self.last_idle;
+            self.end_statement(StatementOutcome::Succeeded, &last_idle, out);
         }
-        let (old, Some(dispatch)) = (self.key(), &mut self.session.dispatch) else { return };
-        dispatch.start_over();
+        let old_key = self.key();
+        let Some(coordinator) = &mut self.session.coordinator else { return };
+        coordinator.restart_counts();
         self.totals.latest.ccnt = 0;
-        out.ledger.end(&self.session.numbers);
-        self.session.numbers = out.ledger.begin(SessionKey { id, ..old });
-        out.send(Report::SessionRenamed(old, id));
+        out.ccnts.give_back(&self.session.lease);
+        self.session.lease = out.ccnts.lease(SessionKey { id, ..old_key });
+        out.send(Report::SessionRenamed(old_key, id));
     }
 }

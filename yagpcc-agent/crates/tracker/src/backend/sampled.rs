@@ -1,137 +1,154 @@
 //! What a backend learns between its events, from samples and from the passing of time.
 
-use yagpcc_model::{Metric, MetricSet, StatementStatus, sql::Encoding};
+use yagpcc_model::{Metric, MetricSet, StatementStatus};
 
-use super::{Backend, Occasion, Outcome, Stage, publish};
-use crate::{Mark, RawText, Running, Sample, output::Output};
+use super::{lean::UntracedMessage, phase::Phase, tracker::BackendTracker};
+use crate::{
+    builder::StatementOutcome,
+    coordinator::KeyOccasion,
+    output::Reporter,
+    sample::{BackendSample, StatementSample},
+    snapshot::CounterSnapshot,
+};
 
 /// A statement that is prepared or fetched from in one round trip and goes on in the next is one
 /// statement, if the client goes on within this time.
-const LONGEST_PAUSE_NANOS: u64 = 1_000_000_000;
+const MAX_PAUSE_NANOS: u64 = 1_000_000_000;
 
-impl Backend {
-    /// When the statement that is running, or would be, began.
-    pub fn began(&self, received: Option<u64>) -> u64 {
-        let open = self.open.as_ref().filter(|open| open.paused.is_none());
-        let begin = self.continuation.as_deref().or(open.map(|open| &open.begin));
-        begin.map_or(received.unwrap_or(self.boundary.at), |begin| begin.at)
-    }
-
-    /// Whether records were lost since it was last known to be idle, and it may be idle again.
-    pub const fn has_lost_track(&self) -> bool {
-        self.boundary_stale
+impl BackendTracker {
+    /// The monotonic time at which the running statement began, or at which one would have.
+    pub fn running_since(&self, received: Option<u64>) -> u64 {
+        match &self.phase {
+            Phase::Running(open) => open.begin.at,
+            Phase::Continuing { message, .. } => message.at,
+            Phase::Idle | Phase::Paused { .. } => received.unwrap_or(self.last_idle.at),
+        }
     }
 
     pub const fn went_idle_after(&self, moment: u64) -> bool {
-        self.boundary.at > moment
+        self.last_idle.at > moment
     }
 
-    /// Whether uprobes have told us the running statement's text.
+    /// Whether uprobes have told the running statement's text, so that a sample need not read it.
     pub fn knows_text(&self) -> bool {
-        self.is_running() && self.open.as_ref().is_some_and(|open| open.traced)
+        self.is_running() && self.phase.open().is_some_and(|open| open.traced)
     }
 
-    pub fn own_plan(&self) -> Option<u64> {
-        self.open.as_ref()?.nested.own_plan
+    /// The address of the top-level statement's `QueryDesc`, while its executor runs.
+    pub fn top_level_plan(&self) -> Option<u64> {
+        self.phase.open()?.nested.top_level_plan
     }
 
-    /// The key of the statement that is running, if it has been given one.
+    /// The count in the running statement's key, if it has been given one.
     pub fn running_ccnt(&self) -> Option<i32> {
-        self.open.as_ref().filter(|open| open.paused.is_none())?.ccnt
+        self.phase.running()?.ccnt
     }
 
-    /// When the running statement's plans are next worth reading.
+    /// The monotonic time at which the running statement's plans are next worth reading.
     pub fn plans_due(&self) -> u64 {
-        self.open.as_ref().and_then(|open| open.plans.as_ref()).map_or(0, |plans| plans.due)
+        self.phase.open().and_then(|open| open.plans.as_ref()).map_or(0, |plans| plans.due)
     }
 
-    pub const fn encoding(&self) -> Encoding {
-        self.encoding
-    }
-
-    /// Ends a statement that the client has not gone on with.
-    pub fn expire_pause(&mut self, now: u64, out: &mut Output) {
-        let paused = self.open.as_ref().and_then(|open| open.paused.as_deref().copied());
-        if let Some(paused) = paused.filter(|paused| now.saturating_sub(paused.at) > LONGEST_PAUSE_NANOS) {
-            self.start_new_run(out);
-            if !self.is_running() {
-                self.conclude(Outcome::Succeeded, &paused, out);
-            }
+    /// Ends a paused statement that the client has not gone on with. Row 13 of the transition table.
+    pub fn expire_pause(&mut self, now: u64, out: &mut Reporter) {
+        let Some(&since) = self.phase.paused_since() else { return };
+        if now.saturating_sub(since.at) <= MAX_PAUSE_NANOS {
+            return;
+        }
+        self.start_new_run_if_continuing(out);
+        if !self.is_running() {
+            self.end_statement(StatementOutcome::Succeeded, &since, out);
         }
     }
 
     /// Reports the running statement as a sample shows it.
-    pub fn observe(&mut self, mut sample: Sample, out: &mut Output) {
-        if self.follow_reset(&mut sample.mark, out).is_some() {
+    pub fn on_sample(&mut self, sample: BackendSample, out: &mut Reporter) {
+        let BackendSample { snapshot: mut now, in_flight, running, untracked } = sample;
+        if self.follow_session_reset(&mut now, out).is_some() {
             return;
         }
-        self.totals.observe(&mut sample);
-        self.start_new_run(out);
-        let Some(running) = sample.running else {
-            if sample.untracked {
+        self.totals.advance(&mut now);
+        self.totals.set_untracked(untracked);
+        self.start_new_run_if_continuing(out);
+        let Some(running) = running else {
+            if untracked {
                 // No end will be seen of what it was running, or of anything that it runs now.
-                self.note_gap(sample.mark.at, out);
-            } else if self.boundary_stale {
-                self.conclude(Outcome::Unknown, &sample.mark, out);
-                (self.boundary, self.boundary_stale) = (sample.mark, false);
-                if let Some(dispatch) = &mut self.session.dispatch {
-                    dispatch.conclude(Some(sample.mark.ccnt));
-                }
+                self.on_gap(now.at, out);
+            } else if self.has_lost_track {
+                self.regain_track(&now, out);
             }
             return;
         };
-        if let Some((bytes, cut)) = &running.text {
-            let sql = self.analyze(RawText { bytes, cut: *cut }, out);
-            let start = self.start_of(running.received, running.activity_start, &sample.mark, out);
-            self.enter(sql, start, true, out);
+        if let Some(text) = &running.text {
+            let sql = self.analyze(text.as_raw(), out);
+            let start = self.round_trip_start(running.received, running.activity_start, &now, out);
+            self.enter_untraced(sql, start, UntracedMessage::MayBeFetch, out);
         }
-        sample.mark.reading.absorb(&sample.in_flight);
-        self.publish_running(&running, &sample.mark, out);
+        now.counters.merge(&in_flight);
+        self.update_running(&running, &now, out);
+        self.publish_running(&running, &now, out);
     }
 
-    fn publish_running(&mut self, running: &Running, now: &Mark, out: &mut Output) {
-        let Some(open) = self.open.as_mut().filter(|open| open.paused.is_none()) else { return };
-        open.note_memory(&now.reading);
-        open.note_waits(&running.sleepers, now);
-        if let Some(survey) = &running.survey {
-            open.nested.note_plans(survey);
-            open.plans.get_or_insert_default().take(survey, &open.sql, self.encoding, out);
+    /// Lets the next statement count from `now`, at which the backend was found idle after a loss.
+    fn regain_track(&mut self, now: &CounterSnapshot, out: &mut Reporter) {
+        self.end_statement(StatementOutcome::Lost, now, out);
+        self.last_idle = *now;
+        self.has_lost_track = false;
+        if let Some(coordinator) = &mut self.session.coordinator {
+            coordinator.end_statement(Some(now.ccnt));
         }
-        open.server_query_id = running.server_query_id;
-        open.seen_executing |= running.executing;
-        if now.mode != open.begin.mode {
-            open.nested.close_all(Outcome::Unknown, now, &self.session, out);
-            open.nested.own_plan = None;
+    }
+
+    /// Adds to the running statement what only a sample can tell.
+    fn update_running(&mut self, sample: &StatementSample, now: &CounterSnapshot, out: &mut Reporter) {
+        let Phase::Running(open) = &mut self.phase else { return };
+        open.keep_peaks(&now.counters);
+        open.on_sleepers(&sample.sleepers, now);
+        if let Some(plans) = &sample.plans {
+            open.nested.on_plans(plans);
+            open.plans.get_or_insert_default().on_sample(plans, &open.sql, self.encoding, out);
         }
-        if let (Some(dispatch), Some(network)) = (&mut self.session.dispatch, &running.network) {
-            open.nested.add_network(&dispatch.sample(network, now.ccnt));
+        open.server_query_id = sample.server_query_id;
+        open.seen_executing |= sample.executing;
+        if now.generation != open.begin.generation {
+            // The probes have changed, so the executors may have ended unseen.
+            open.nested.close_all(StatementOutcome::Lost, now, &self.session, out);
+            open.nested.top_level_plan = None;
         }
-        let mut statement = open.statement(Occasion::Sample, now, &mut self.session, out);
-        statement.activity_start = running.activity_start;
-        statement.quality.batch |= open.sql.several;
-        let cancelled =
-            self.failure.as_ref().is_some_and(|failure| failure.status() == StatementStatus::Canceled);
-        if running.cancelling || cancelled {
-            statement.status = StatementStatus::Cancelling;
-        } else if !open.seen_executing && matches!(open.stage, Stage::Preparing) {
-            (statement.status, statement.started) = (StatementStatus::Submitted, None);
+        if let (Some(coordinator), Some(network)) = (&mut self.session.coordinator, &sample.network) {
+            open.nested.add_network(&coordinator.on_network_sample(network, now.ccnt));
         }
-        match running.rows.or_else(|| open.plans.as_ref()?.rows()) {
-            Some(rows) => statement.metrics.add(Metric::Rows, rows),
-            None => statement.quality.missing |= Metric::Rows,
+    }
+
+    fn publish_running(&mut self, sample: &StatementSample, now: &CounterSnapshot, out: &mut Reporter) {
+        let Phase::Running(open) = &mut self.phase else { return };
+        let mut builder = open.describe(KeyOccasion::Sample, now, &mut self.session, out);
+        builder.set_activity_start(sample.activity_start);
+        if open.sql.several {
+            builder.mark_batch();
         }
-        if running.has_workers {
-            statement.quality.partial |= MetricSet::BUFFERS;
+        let was_canceled =
+            self.pending_error.as_ref().is_some_and(|failure| failure.status() == StatementStatus::Canceled);
+        let mut nested_status = StatementStatus::Started;
+        if sample.cancelling || was_canceled {
+            builder.set_status(StatementStatus::Cancelling);
+            nested_status = StatementStatus::Cancelling;
+        } else if !open.seen_executing && open.is_preparing() {
+            builder.set_status(StatementStatus::Submitted);
+            builder.set_started(None);
         }
-        let inner = if statement.status == StatementStatus::Cancelling {
-            StatementStatus::Cancelling
-        } else {
-            StatementStatus::Started
-        };
-        self.save_checkpoint(running.activity_start, out);
-        self.totals.running = Some(publish(statement, out));
-        if let Some(open) = &mut self.open {
-            open.nested.publish_running(inner, now, &self.session, out);
+        match sample.rows.or_else(|| open.plans.as_ref()?.rows()) {
+            Some(rows) => builder.metrics_mut().add(Metric::Rows, rows),
+            None => builder.mark_missing(Metric::Rows),
+        }
+        if sample.has_workers {
+            builder.mark_partial(MetricSet::BUFFERS);
+        }
+        // The checkpoint comes first, so that no key is seen that a restart would lose.
+        self.save_checkpoint(sample.activity_start, out);
+        self.totals.running = Some(builder.publish(out));
+        if let Some(open) = self.phase.open() {
+            open.nested.publish_running(nested_status, now, &self.session, out);
         }
     }
 }

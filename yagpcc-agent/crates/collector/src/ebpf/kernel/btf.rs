@@ -6,16 +6,19 @@
 
 use foldhash::HashMap;
 
-use super::types::{Type, Types, kind};
-use crate::ebpf::EbpfError;
+use super::types::{BtfType, BtfTypes, kind};
+use crate::ebpf::error::EbpfError;
+
+pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
 const UNKNOWN_LAYOUT: &str =
     "this version of yagpcc does not know how this kernel is laid out, so try a newer one";
 
+/// A kernel's types, with an index of its structs.
 pub struct Btf<'a> {
-    types: Types<'a>,
+    types: BtfTypes<'a>,
     /// The struct definitions that have each name.
-    structs: HashMap<&'a [u8], Vec<Type<'a>>>,
+    structs: HashMap<&'a [u8], Vec<BtfType<'a>>>,
 }
 
 /// What to do about a kernel that lacks this field. Only two of those needed depend on its configuration.
@@ -29,9 +32,9 @@ fn remedy(path: &str) -> &'static str {
 
 impl<'a> Btf<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, EbpfError> {
-        let types = Types::parse(bytes).map_err(EbpfError::UnknownBtf)?;
+        let types = BtfTypes::parse(bytes).map_err(EbpfError::UnknownBtf)?;
         let mut structs: HashMap<_, Vec<_>> = HashMap::default();
-        for definition in types.all.iter().filter(|it| it.kind == kind::STRUCT) {
+        for definition in types.all.iter().filter(|candidate| candidate.kind == kind::STRUCT) {
             structs.entry(definition.name).or_default().push(*definition);
         }
         Ok(Self { types, structs })
@@ -59,19 +62,28 @@ impl<'a> Btf<'a> {
 
     /// Where a per-CPU variable lies in each CPU's copy of them all.
     pub fn per_cpu_offset(&self, name: &str) -> Option<u32> {
-        let section =
-            self.types.all.iter().find(|it| it.kind == kind::SECTION && it.name == b".data..percpu")?;
-        let is_it =
-            |id| self.types.get(id).is_some_and(|it| it.kind == kind::VARIABLE && it.name == name.as_bytes());
-        let mut matches = section.entries().filter(|&[id, ..]| is_it(id));
+        let section = self
+            .types
+            .all
+            .iter()
+            .find(|candidate| candidate.kind == kind::SECTION && candidate.name == b".data..percpu")?;
+        let is_wanted = |id| {
+            self.types.get(id).is_some_and(|candidate| {
+                candidate.kind == kind::VARIABLE && candidate.name == name.as_bytes()
+            })
+        };
+        let mut matches = section.entries().filter(|&[id, ..]| is_wanted(id));
         let [_, offset, _] = matches.next()?;
         // Two files may each have a static variable of that name.
-        matches.next().is_none().then_some(offset)
+        if matches.next().is_none() { Some(offset) } else { None }
     }
 
     pub fn has_tracepoint(&self, name: &str) -> bool {
         let name = format!("btf_trace_{name}");
-        self.types.all.iter().any(|it| it.kind == kind::TYPEDEF && it.name == name.as_bytes())
+        self.types
+            .all
+            .iter()
+            .any(|candidate| candidate.kind == kind::TYPEDEF && candidate.name == name.as_bytes())
     }
 }
 
@@ -83,12 +95,12 @@ mod tests {
     };
 
     /// Writes BTF whose first type is a 64-bit integer.
-    struct Writer {
+    struct BtfWriter {
         words: Vec<u32>,
         strings: Vec<u8>,
     }
 
-    impl Writer {
+    impl BtfWriter {
         fn new() -> Self {
             let mut writer = Self { words: Vec::new(), strings: vec![0] };
             writer.add(INT, "long", 0, 8);
@@ -125,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_struct_is_found_among_other_things_of_its_name() {
-        let others: [fn(&mut Writer); 5] = [
+        let others: [fn(&mut BtfWriter); 5] = [
             |writer| writer.add(FORWARD, "pt_regs", 0, 0),
             |writer| writer.add(TYPEDEF, "pt_regs", 0, 1),
             |writer| writer.add(FUNCTION, "pt_regs", 0, 1),
@@ -133,7 +145,7 @@ mod tests {
             |writer| writer.add_struct("pt_regs", &["di", "orig_ax"]),
         ];
         for (case, add_other) in others.into_iter().enumerate() {
-            let mut writer = Writer::new();
+            let mut writer = BtfWriter::new();
             add_other(&mut writer);
             writer.add_struct("pt_regs", &["di", "orig_ax"]);
             add_other(&mut writer);
@@ -154,7 +166,7 @@ mod tests {
                 Ok(())
             }
         }
-        let bytes = std::fs::read(super::super::BTF).unwrap();
+        let bytes = std::fs::read(BTF_PATH).unwrap();
         let ours = Btf::parse(&bytes).unwrap();
         let theirs = btfparse::TypeInformation::new(&Bytes(&bytes)).unwrap();
         let mut found = 0;
@@ -180,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_file_that_is_cut_or_of_a_newer_kind_is_refused() {
-        let mut writer = Writer::new();
+        let mut writer = BtfWriter::new();
         writer.add_struct("rq", &["clock"]);
         let whole = writer.finish();
         assert!((0..whole.len()).all(|length| Btf::parse(&whole[..length]).is_err()));
@@ -190,7 +202,7 @@ mod tests {
 
     #[test]
     fn structs_that_disagree_yield_no_offset() {
-        let mut writer = Writer::new();
+        let mut writer = BtfWriter::new();
         writer.add_struct("rq", &["clock", "clock_task"]);
         writer.add_struct("rq", &["clock_task", "clock"]);
         let error = Btf::parse(&writer.finish()).unwrap().offset("rq", "clock").unwrap_err().to_string();
@@ -199,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_kernel_option_is_advised_only_where_it_would_help() {
-        let bytes = Writer::new().finish();
+        let bytes = BtfWriter::new().finish();
         let btf = Btf::parse(&bytes).unwrap();
         let advice = |owner, path| btf.offset(owner, path).unwrap_err().to_string();
         assert!(advice("task_struct", "ioac.rchar").contains("CONFIG_TASK_XACCT"));

@@ -3,6 +3,7 @@
 //! A kernel has over 100,000 types, of which the agent needs a few dozen. A crate that builds them all takes
 //! half of the agent's start, which is time in which statements go unseen.
 
+/// The kinds of type, as the kernel's `btf.h` numbers them.
 pub mod kind {
     pub const INT: u32 = 1;
     pub const POINTER: u32 = 2;
@@ -31,8 +32,9 @@ const MAX_DEPTH: usize = 32;
 
 type Word = [u8; 4];
 
+/// One type in a BTF file.
 #[derive(Clone, Copy)]
-pub struct Type<'a> {
+pub struct BtfType<'a> {
     pub name: &'a [u8],
     pub kind: u32,
     /// In a struct, this says that each member's offset has the width of a bit field in its top byte.
@@ -43,16 +45,17 @@ pub struct Type<'a> {
     rest: &'a [Word],
 }
 
-impl Type<'_> {
+impl BtfType<'_> {
     /// The members of a struct or a union, the variables of a section, or the one entry of an array.
     pub fn entries(&self) -> impl Iterator<Item = [u32; 3]> {
         self.rest.as_chunks::<3>().0.iter().map(|entry| entry.map(u32::from_ne_bytes))
     }
 }
 
-pub struct Types<'a> {
+/// All types of a BTF file.
+pub struct BtfTypes<'a> {
     /// The type with id 1 comes first.
-    pub all: Vec<Type<'a>>,
+    pub all: Vec<BtfType<'a>>,
     strings: &'a [u8],
 }
 
@@ -77,7 +80,7 @@ fn sections(bytes: &[u8]) -> Option<[&[u8]; 2]> {
     Some([body.get(types_at..)?.get(..types_length)?, body.get(strings_at..)?.get(..strings_length)?])
 }
 
-impl<'a> Types<'a> {
+impl<'a> BtfTypes<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, String> {
         const CUT_SHORT: &str = "it ends too soon";
         if !bytes.starts_with(&MAGIC.to_ne_bytes()) {
@@ -92,7 +95,7 @@ impl<'a> Types<'a> {
             let length = trailing_words(kind, (info & 0x00ff_ffff) as usize)
                 .ok_or_else(|| format!("it has a type of the unknown kind {kind}"))?;
             let (rest, next) = after.split_at_checked(length).ok_or(CUT_SHORT)?;
-            parsed.all.push(Type {
+            parsed.all.push(BtfType {
                 name: parsed.string(name),
                 kind,
                 has_flag: info >> 31 != 0,
@@ -109,21 +112,24 @@ impl<'a> Types<'a> {
         &rest[..memchr::memchr(0, rest).unwrap_or(0)]
     }
 
-    pub fn get(&self, id: u32) -> Option<Type<'a>> {
+    pub fn get(&self, id: u32) -> Option<BtfType<'a>> {
         self.all.get((id as usize).checked_sub(1)?).copied()
     }
 
     /// The type without its typedefs and qualifiers.
-    fn resolve(&self, id: u32) -> Option<Type<'a>> {
-        let is_alias = |it: &Type| {
-            matches!(it.kind, kind::TYPEDEF | kind::VOLATILE | kind::CONST | kind::RESTRICT | kind::TYPE_TAG)
+    fn resolve(&self, id: u32) -> Option<BtfType<'a>> {
+        let is_alias = |candidate: &BtfType| {
+            matches!(
+                candidate.kind,
+                kind::TYPEDEF | kind::VOLATILE | kind::CONST | kind::RESTRICT | kind::TYPE_TAG
+            )
         };
         let chain = std::iter::successors(self.get(id), |alias| self.get(alias.size_or_id));
-        chain.take(MAX_DEPTH).find(|it| !is_alias(it))
+        chain.take(MAX_DEPTH).find(|candidate| !is_alias(candidate))
     }
 
     /// A member's type and its offset in bytes. Members without a name are searched too.
-    fn member(&self, owner: Type, name: &str, depth: usize) -> Option<(Type<'a>, u32)> {
+    fn member(&self, owner: BtfType, name: &str, depth: usize) -> Option<(BtfType<'a>, u32)> {
         if !matches!(owner.kind, kind::STRUCT | kind::UNION) || depth > MAX_DEPTH {
             return None;
         }
@@ -142,7 +148,7 @@ impl<'a> Types<'a> {
     }
 
     /// The type and the offset of an element, in an array of structs or numbers.
-    fn element(&self, array: Type, index: u32) -> Option<(Type<'a>, u32)> {
+    fn element(&self, array: BtfType, index: u32) -> Option<(BtfType<'a>, u32)> {
         let [id, _, length] = array.entries().next()?;
         let element = self.resolve(id)?;
         let has_size = matches!(element.kind, kind::INT | kind::STRUCT | kind::UNION);
@@ -153,7 +159,7 @@ impl<'a> Types<'a> {
     }
 
     /// The offset in bytes of a field such as `rss_stat[1].count`.
-    pub fn offset(&self, owner: Type<'a>, path: &str) -> Option<u32> {
+    pub fn offset(&self, owner: BtfType<'a>, path: &str) -> Option<u32> {
         let mut current = owner;
         let mut total: u32 = 0;
         for step in path.split(['.', '[']) {

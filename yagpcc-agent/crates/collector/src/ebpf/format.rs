@@ -1,0 +1,95 @@
+//! What must be known of a server in order to read its records.
+
+use yagpcc_common::{Probe, ProbeSet};
+use yagpcc_model::{Metric, MetricSet};
+use yagpcc_target::{BufferLayout, Postmaster, Target, epoch_behind};
+use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
+
+use super::kernel::Kernel;
+
+/// How one server's records are to be read, and what they can tell.
+#[derive(Clone, Debug)]
+pub struct RecordFormat {
+    /// The pid of its postmaster.
+    pub postmaster: i32,
+    /// The epoch of its sessions, if the server keeps none of its own.
+    pub epoch: i32,
+    /// The address of the postmaster's pointer to its own epoch, or 0.
+    pub epoch_pointer: u64,
+    /// `None` if the buffer counters cannot be read.
+    pub buffers: Option<BufferLayout>,
+    /// The server's `track_activity_query_size`.
+    pub text_limit: usize,
+    /// The most detailed probe set whose probes can all fire in it.
+    pub max_probe_set: ProbeSet,
+    pub capabilities: ServerCapabilities,
+}
+
+impl RecordFormat {
+    /// The epoch of a session that has not told its own. A probe cannot read a page of shared memory
+    /// that its process has yet to touch, and one in utility mode has no use for that page.
+    pub(super) fn current_epoch(&self) -> i32 {
+        epoch_behind(self.epoch_pointer, self.postmaster).unwrap_or(self.epoch)
+    }
+
+    pub(super) fn new(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Self {
+        Self {
+            postmaster: postmaster.pid,
+            epoch: target.started.epoch(),
+            epoch_pointer: target.server.greenplum.epoch,
+            buffers: target.buffers.clone(),
+            text_limit: target.text_limit,
+            max_probe_set: target.binary.top_tier(),
+            capabilities: capabilities(postmaster, target, kernel),
+        }
+    }
+}
+
+fn capabilities(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> ServerCapabilities {
+    let layout = &target.server.greenplum;
+    let mut capabilities = ServerCapabilities {
+        missing: missing_metrics(target, kernel),
+        blind_to_errors: target.server.error_depth == 0 || target.binary.cannot_fire(Probe::Error),
+        delegates_reads: target.delegates_reads,
+        sums_fetches: target.server.estate_rows != target.estate_live_rows,
+        ..ServerCapabilities::default()
+    };
+    if target.binary.cannot_fire(Probe::Worker) {
+        // The server itself adds its parallel workers' buffer counts to their leader's.
+        capabilities.partial = MetricSet::COUNTERS.without(MetricSet::BUFFERS);
+    }
+    if !kernel.has_exact_cpu_time() {
+        capabilities.sampled = MetricSet::CPU;
+    }
+    if layout.is_present() {
+        capabilities.greenplum = postmaster.segment.map(|segment| GreenplumCapabilities {
+            segment,
+            has_wide_motion: layout.motion_width == 8,
+            counts_packets: layout.counted_header != 0,
+        });
+    }
+    capabilities
+}
+
+/// The metrics that the probes cannot measure in this server on this kernel.
+fn missing_metrics(target: &Target, kernel: &Kernel) -> MetricSet {
+    let layout = &target.server.greenplum;
+    let mut missing = MetricSet::NONE;
+    if target.buffers.is_none() {
+        missing |= MetricSet::BUFFERS;
+    }
+    if layout.is_present() && layout.statistics == 0 && layout.counted_header == 0 {
+        missing |= MetricSet::INTERCONNECT;
+    }
+    if kernel.layout.task_run_delay == 0 {
+        missing |= Metric::CpuWait;
+    }
+    // Cloudberry tears its interconnects down in a library.
+    if layout.is_present() && !target.binary.exports("TeardownInterconnect") {
+        missing |= MetricSet::MOTION;
+    }
+    if target.binary.cannot_fire(Probe::TempFile) {
+        missing |= MetricSet::SPILL;
+    }
+    missing
+}

@@ -1,0 +1,139 @@
+//! Reads the plans of running statements, within a limit on the time that one round of samples spends on it.
+
+use xxhash_rust::xxh3::xxh3_64;
+use yagpcc_common::Process;
+use yagpcc_model::{NodeCounts, sql::Encoding};
+use yagpcc_target::{
+    ProcessMemory,
+    plan::{Executing, Reader},
+};
+use yagpcc_tracker::{BackendTracker, ExecutingPlan, PlanSample, RootNodeFigures};
+
+use super::{outside::message_address, probed::ProbedServer};
+use crate::clock::{MILLISECOND, monotonic};
+
+/// A round starts no further reading of a kind after this much of it, and whoever is left waits for the next.
+const MAX_NANOS_PER_ROUND: u64 = 4 * MILLISECOND;
+/// An executor is read in one round out of this many, by chance, so that the same ones are not always first.
+const ROUNDS_PER_EXECUTOR: u64 = 4;
+
+/// The time that a round has spent on the plans of one kind of process.
+#[derive(Default)]
+struct ReadingTime {
+    nanos: u64,
+}
+
+impl ReadingTime {
+    const fn is_used_up(&self) -> bool {
+        self.nanos >= MAX_NANOS_PER_ROUND
+    }
+
+    fn read(&mut self, pid: i32, encoding: Encoding, server: &ProbedServer) -> Vec<Executing> {
+        let began = monotonic();
+        let reader = Reader { memory: &ProcessMemory(pid), layout: &server.target.layout, encoding };
+        let plans = server.target.top_context.map(|top| reader.executing(top)).unwrap_or_default();
+        self.nanos += monotonic() - began;
+        plans
+    }
+}
+
+/// Decides which processes have their plans read in one round, and reads them.
+pub struct PlanSampler {
+    /// How many nanoseconds a statement must have run. `None` reads no plans.
+    min_age: Option<u64>,
+    on_backends: ReadingTime,
+    on_executors: ReadingTime,
+}
+
+impl PlanSampler {
+    pub fn new(min_age: Option<u64>) -> Self {
+        Self { min_age, on_backends: ReadingTime::default(), on_executors: ReadingTime::default() }
+    }
+
+    fn is_old_enough(&self, running_since: u64) -> bool {
+        self.min_age.is_some_and(|min_age| monotonic().saturating_sub(running_since) >= min_age)
+    }
+
+    /// Reads a backend's plans if they are due. `None` too if its message changed meanwhile.
+    pub fn sample_backend(
+        &mut self,
+        pid: i32,
+        workers: &[i32],
+        tracker: &BackendTracker,
+        running_since: u64,
+        server: &ProbedServer,
+    ) -> Option<PlanSample> {
+        let began = monotonic();
+        if began < tracker.plans_due() || self.on_backends.is_used_up() || !self.is_old_enough(running_since)
+        {
+            return None;
+        }
+        let text_address = message_address(pid, server);
+        let plans = self.on_backends.read(pid, tracker.encoding(), server);
+        let mut worker_counts = NodeCounts::default();
+        if plans.iter().any(|plan| plan.tree.root().is_some()) {
+            for &worker in workers {
+                let theirs = self.on_backends.read(worker, tracker.encoding(), server);
+                worker_counts.add(&outermost_counts(worker, &theirs, 0, server).unwrap_or_default());
+            }
+        }
+        if message_address(pid, server) != text_address {
+            return None;
+        }
+        Some(PlanSample {
+            began,
+            text_address,
+            executing: plans.into_iter().map(print).collect(),
+            worker_counts,
+        })
+    }
+
+    /// Reads what an executor's nodes have counted, which is nothing if its plan is not instrumented. `None`
+    /// if no plan was read.
+    pub fn sample_executor(
+        &mut self,
+        pid: i32,
+        entry: &Process,
+        server: &ProbedServer,
+    ) -> Option<NodeCounts> {
+        let is_drawn = xxh3_64(&monotonic().to_ne_bytes()).is_multiple_of(ROUNDS_PER_EXECUTOR);
+        if !is_drawn || self.on_executors.is_used_up() || !self.is_old_enough(entry.received_at) {
+            return None;
+        }
+        let plans = self.on_executors.read(pid, Encoding::default(), server);
+        outermost_counts(pid, &plans, entry.ccnt, server)
+    }
+}
+
+/// Puts a plan in the form that the tracker knows.
+fn print(plan: Executing) -> ExecutingPlan {
+    let (text, template, line_nodes) = plan.tree.print();
+    let (sql, is_sql_cut) = plan.text;
+    let root = plan.tree.root().map(|root| RootNodeFigures {
+        rows: root.counted().rows,
+        finished_loops: root.loops,
+        loop_rows: root.present_rows,
+        loop_startup: root.present_first_row,
+        finished_startup: root.first_rows,
+    });
+    ExecutingPlan {
+        query_desc: plan.query_desc,
+        text_address: plan.source,
+        sql,
+        is_sql_cut,
+        is_portal: plan.is_portal,
+        is_parallel: plan.tree.is_parallel,
+        text,
+        template,
+        line_nodes,
+        counts: plan.tree.counts(0),
+        root,
+    }
+}
+
+/// The counts of the plan that the process was sent, and not of one in a function that it calls.
+fn outermost_counts(pid: i32, plans: &[Executing], ccnt: i32, server: &ProbedServer) -> Option<NodeCounts> {
+    let message = message_address(pid, server);
+    let sent = plans.iter().find(|plan| Some(plan.source) == message);
+    Some(sent.or_else(|| plans.iter().rfind(|plan| plan.is_portal))?.tree.counts(ccnt))
+}

@@ -1,0 +1,207 @@
+//! One round of samples, which shares its listings of files and its time for plans among the processes.
+
+use foldhash::{HashMap, HashSet};
+use yagpcc_common::{ProbeGeneration, Process};
+use yagpcc_model::Metric;
+use yagpcc_target::Title;
+use yagpcc_tracker::{BackendSample, ExecutorSample, ProcessCounters, WallClock};
+
+use super::{
+    outside::{
+        has_moved_on, read_counters, read_network, read_sleepers, read_slice, read_statement, read_status,
+        spill_of,
+    },
+    plans::PlanSampler,
+    probed::ProbedServer,
+    processes::{ProbedBackend, ProbedExecutor, TrackedProcesses},
+};
+use crate::{
+    clock::{MILLISECOND, monotonic},
+    procfs::{
+        counters, programs,
+        spill::{SpillFiles, SpillOwner},
+    },
+};
+
+/// A statement younger than this will most likely be over before anyone could see it.
+const MIN_AGE_NANOS: u64 = 20 * MILLISECOND;
+
+/// A process that has worked longer than this since the last sample has not been waiting for a lock.
+const MAX_WAITING_CPU_NANOS: u64 = 10 * MILLISECOND;
+
+/// File times come from a clock that lags by up to a timer tick.
+const FILE_CLOCK_LAG_NANOS: u64 = 10 * MILLISECOND;
+
+/// What a look at a backend has found.
+pub enum BackendFinding {
+    /// There is nothing to report, and nothing can start without a receive.
+    Idle,
+    Sample(Box<BackendSample>),
+}
+
+/// One round of samples.
+pub struct SampleRound<'a> {
+    /// The kernel's table of processes, as read for this round.
+    entries: &'a HashMap<i32, Process>,
+    workers_by_leader: HashMap<i32, Vec<i32>>,
+    /// Each server's temporary files, by its slot. They are listed when first needed.
+    spill: HashMap<u8, SpillFiles>,
+    /// The statements whose shared files some executor has shown, each with its server's slot.
+    shown_shared: HashSet<(u8, SpillOwner)>,
+    generation: ProbeGeneration,
+    clock: WallClock,
+    plans: PlanSampler,
+}
+
+impl<'a> SampleRound<'a> {
+    pub fn new(
+        entries: &'a HashMap<i32, Process>,
+        processes: &TrackedProcesses,
+        generation: ProbeGeneration,
+        clock: WallClock,
+        plans: PlanSampler,
+    ) -> Self {
+        let mut workers_by_leader: HashMap<i32, Vec<i32>> = HashMap::default();
+        for (&pid, worker) in &processes.workers {
+            workers_by_leader.entry(worker.leader).or_default().push(pid);
+        }
+        Self {
+            entries,
+            workers_by_leader,
+            spill: HashMap::default(),
+            shown_shared: HashSet::default(),
+            generation,
+            clock,
+            plans,
+        }
+    }
+
+    /// Looks at a backend. `None` if that is inconclusive, and it must be looked at again in the next round.
+    pub fn sample_backend(
+        &mut self,
+        pid: i32,
+        backend: &ProbedBackend,
+        server: &ProbedServer,
+    ) -> Option<BackendFinding> {
+        let entry = self.entries.get(&pid)?;
+        let tracker = &backend.tracker;
+        let received = if entry.received_at == 0 { None } else { Some(entry.received_at) };
+        let began = tracker.running_since(received);
+        if monotonic().saturating_sub(began) < MIN_AGE_NANOS {
+            return None;
+        }
+        let layout = &server.target.server.status;
+        let status = read_status(pid, entry.status_entry, server)?;
+        let is_idle = layout.is_idle(status.state);
+        if is_idle && !tracker.has_lost_track() {
+            return Some(BackendFinding::Idle);
+        }
+        let is_running = status.state == layout.running_state || (!is_idle && tracker.knows_text());
+        let reading = read_counters(pid, entry, server, self.generation)?;
+        let mut sample = BackendSample {
+            snapshot: reading.snapshot,
+            in_flight: ProcessCounters::default(),
+            running: None,
+            untracked: !is_running && status.state > layout.aborted_state,
+        };
+        if is_running {
+            let workers = self.workers_by_leader.get(&pid).map_or(&[][..], Vec::as_slice);
+            let mut running = read_statement(pid, &status, tracker, server)?;
+            running.received = received;
+            running.cancelling |= reading.interrupt_pending;
+            running.has_workers = !workers.is_empty();
+            running.network = read_network(pid, entry, server);
+            running.sleepers = read_sleepers([pid].iter().chain(workers), entry, server);
+            running.plans = self.plans.sample_backend(pid, workers, tracker, began, server);
+            sample.in_flight = self.in_flight(pid, backend, server, began);
+            sample.running = Some(running);
+        }
+        // Between two messages of one round trip there is no record to say that things have changed.
+        if has_moved_on(pid, entry.status_entry, &status, server) {
+            return None;
+        }
+        Some(BackendFinding::Sample(Box::new(sample)))
+    }
+
+    /// The counters of a backend's live workers and programs, and the files that it and they have on disk.
+    fn in_flight(
+        &mut self,
+        pid: i32,
+        backend: &ProbedBackend,
+        server: &ProbedServer,
+        began: u64,
+    ) -> ProcessCounters {
+        let mut sum = programs::started_since(pid, began).all;
+        let mut owners = vec![SpillOwner::Process(backend.own_pid)];
+        for &worker in self.workers_by_leader.get(&pid).into_iter().flatten() {
+            if let (Some(mut reading), Some(entry)) = (counters::read(worker), self.entries.get(&worker)) {
+                reading.counters.set_spill(spill_of(entry));
+                reading.counters.workers_lived = monotonic().saturating_sub(entry.born);
+                sum.merge(&reading.counters);
+            }
+            owners.extend(server.postmaster.own_pid_of(worker).map(SpillOwner::Process));
+        }
+        self.add_files(&owners, backend.slot, server, began, &mut sum);
+        sum
+    }
+
+    /// Adds the owners' files that have been written since `began`. An open cursor's files are older, and not
+    /// this statement's.
+    fn add_files(
+        &mut self,
+        owners: &[SpillOwner],
+        slot: u8,
+        server: &ProbedServer,
+        began: u64,
+        sum: &mut ProcessCounters,
+    ) {
+        let files = self.spill.entry(slot).or_insert_with(|| SpillFiles::list(&server.postmaster));
+        let since = self.clock.wall(began.saturating_sub(FILE_CLOCK_LAG_NANOS));
+        for file in owners.iter().flat_map(|&owner| files.of(owner)).filter(|file| file.modified >= since) {
+            sum[Metric::SpillFiles] += 1;
+            sum[Metric::SpillBytes] += file.bytes;
+        }
+    }
+
+    /// Looks at an executor. `None` unless it is in the middle of the message that the table has it in.
+    pub fn sample_executor(
+        &mut self,
+        pid: i32,
+        executor: &ProbedExecutor,
+        server: &ProbedServer,
+    ) -> Option<ExecutorSample> {
+        let entry = self.entries.get(&pid)?;
+        if monotonic().saturating_sub(entry.received_at) < MIN_AGE_NANOS {
+            return None;
+        }
+        let snapshot = read_counters(pid, entry, server, self.generation)?.snapshot;
+        if snapshot.ccnt != entry.ccnt {
+            return None;
+        }
+        // The files of a shared scan name no process, so the first of its gang to be read shows them.
+        let gang = SpillOwner::Statement { session: executor.session, ccnt: snapshot.ccnt };
+        let both = [SpillOwner::Process(executor.own_pid), gang];
+        let owners = if self.shown_shared.insert((executor.slot, gang)) { &both[..] } else { &both[..1] };
+        let programs = programs::started_since(pid, entry.received_at);
+        let mut in_flight = programs.all;
+        self.add_files(owners, executor.slot, server, entry.received_at, &mut in_flight);
+        let worked =
+            snapshot.counters[Metric::Cpu].saturating_sub(executor.tracker.latest().counters[Metric::Cpu]);
+        Some(ExecutorSample {
+            snapshot,
+            in_flight,
+            newest_program: programs.newest,
+            received: entry.received_at,
+            slice: read_slice(pid, server)?,
+            waits_for_lock: worked < MAX_WAITING_CPU_NANOS
+                && Title::of(pid).is_some_and(|title| title.waits_for_lock),
+            network: read_network(pid, entry, server),
+            sleepers: read_sleepers([&pid], entry, server),
+            nodes: if executor.tracker.may_count_nodes() {
+                self.plans.sample_executor(pid, entry, server)
+            } else {
+                None
+            },
+        })
+    }
+}

@@ -1,0 +1,357 @@
+//! The eBPF source: the loaded programs, the servers that they follow, and the reading of their ring.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use aya::maps::{Array, MapData, RingBuf};
+use aya_log::EbpfLogger;
+use foldhash::{HashMap, HashSet};
+use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Server, limit, role};
+use yagpcc_model::{ActivitySnapshot, CollectorStatus};
+use yagpcc_target::{Postmaster, Target};
+use yagpcc_tracker::Reporter;
+
+use super::{
+    adopt::Adoption,
+    control::OverheadControl,
+    decode::ParsedRecord,
+    error::EbpfError,
+    firings::ProbeFirings,
+    format::RecordFormat,
+    hooks::{HOOKS, Hook, HookGroup},
+    kernel::Kernel,
+    load::{KernelFeatures, load, take_map},
+    outside::running_query_start,
+    probed::{ProbedServer, ServerSlots},
+    probes::Probes,
+    processes::TrackedProcesses,
+    table::ProcessTable,
+};
+use crate::{
+    clock::monotonic,
+    observer::RecordObserver,
+    source::{Source, SourceContext},
+};
+
+/// What the eBPF source is told when it is loaded.
+pub struct EbpfSettings {
+    pub max_processes: u32,
+    /// `None` leaves the choice to the governor.
+    pub fixed_probe_set: Option<ProbeSet>,
+    /// The overhead budget, as a fraction of the host's CPU.
+    pub budget: f64,
+    pub features: KernelFeatures,
+    /// How many nanoseconds a statement runs before its plan is read. `None` reads no plans.
+    pub plans_after: Option<u64>,
+    pub observer: Option<Arc<dyn RecordObserver>>,
+}
+
+/// The counts of all that can change the kernel's table of processes without making a record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct SilentChanges {
+    pub generation: ProbeGeneration,
+    pub dropped: u64,
+    pub receives: u64,
+}
+
+/// A reading of the kernel's table that found every process idle.
+#[derive(Clone, Copy)]
+pub(super) struct IdleReading {
+    pub at: u64,
+    pub changes: SilentChanges,
+}
+
+/// What one round of samples leaves for the next.
+#[derive(Default)]
+pub(super) struct SamplingState {
+    /// `None` if the last reading of the table left something open.
+    pub all_idle: Option<IdleReading>,
+    /// How many records the programs had written by then.
+    pub records: u64,
+    pub executors_sampled_at: u64,
+    /// The round found nothing going on.
+    pub is_quiet: bool,
+}
+
+/// Follows servers with the eBPF programs. Dropping it detaches them.
+pub struct EbpfSource {
+    pub kernel: Kernel,
+    pub(super) probes: Probes,
+    pub(super) control: OverheadControl,
+    ring: RingBuf<MapData>,
+    log: EbpfLogger<&'static dyn log::Log>,
+    pub(super) table: ProcessTable,
+    server_map: Array<MapData, Server>,
+    pub(super) servers: ServerSlots,
+    pub(super) processes: TrackedProcesses,
+    pub(super) sampling: SamplingState,
+    pub(super) plans_after: Option<u64>,
+    observer: Option<Arc<dyn RecordObserver>>,
+    read_through: u64,
+}
+
+impl EbpfSource {
+    /// Loads the programs, and attaches those that need no server.
+    pub fn load(settings: EbpfSettings) -> Result<Self, EbpfError> {
+        let (mut ebpf, kernel) = load(settings.features, settings.max_processes)?;
+        Ok(Self {
+            kernel,
+            log: EbpfLogger::init(&mut ebpf).map_err(|error| EbpfError::refused("the log map", &error))?,
+            ring: take_map(&mut ebpf, "RECORDS")?,
+            table: ProcessTable::new(take_map(&mut ebpf, "PROCESSES")?),
+            server_map: take_map(&mut ebpf, "SERVERS")?,
+            probes: Probes::new(ebpf, kernel, settings.fixed_probe_set.unwrap_or(ProbeSet::Nested))?,
+            control: OverheadControl::new(settings.fixed_probe_set, settings.budget, monotonic()),
+            servers: ServerSlots::default(),
+            processes: TrackedProcesses::default(),
+            sampling: SamplingState::default(),
+            plans_after: settings.plans_after,
+            observer: settings.observer,
+            read_through: 0,
+        })
+    }
+
+    /// The ring's descriptor, which becomes readable when the programs ask for attention.
+    pub fn ring(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+
+    /// Has the programs follow a server, or renews what they know of one that they follow. The
+    /// processes that it has already need [`Self::adopt_processes`].
+    pub fn watch(&mut self, postmaster: &Postmaster, target: Target) -> Result<(), EbpfError> {
+        let refused = |what: &str, cause: &str| EbpfError::Refused { what: what.into(), cause: cause.into() };
+        let known_slot = self.servers.find(postmaster.pid).map(|(slot, _)| slot);
+        let slot = known_slot
+            .or_else(|| self.servers.free_slot())
+            .ok_or_else(|| refused("another server", "256 are watched already"))?;
+        self.server_map
+            .set(slot.into(), target.server, 0)
+            .map_err(|error| EbpfError::refused("a server's entry", &error))?;
+        if let Some(observer) = &self.observer {
+            observer.on_server(slot, postmaster, &target);
+        }
+        let format = RecordFormat::new(postmaster, &target, &self.kernel);
+        let records = self.servers.take(slot).map(|before| before.records).unwrap_or_default();
+        self.servers.insert(
+            slot,
+            ProbedServer { postmaster: postmaster.clone(), target, format, records, has_stopped: false },
+        );
+
+        let entry = Process { born: monotonic(), server: slot, role: role::POSTMASTER, ..Process::default() };
+        let mut result = self.sync_binaries();
+        let was_added = result.is_ok() && self.table.add(postmaster.pid, entry);
+        if known_slot.is_some() {
+            return result;
+        }
+        if was_added {
+            self.control.on_new_server(&self.probes);
+            return Ok(());
+        }
+        if result.is_ok() {
+            result = Err(refused("the postmaster", "the table is full"));
+        }
+        self.servers.take(slot);
+        self.sync_binaries()?;
+        result
+    }
+
+    pub fn on_server_stopped(&mut self, postmaster: i32) {
+        self.sampling.all_idle = None;
+        self.table.remove(postmaster);
+        self.servers.mark_stopped(postmaster);
+    }
+
+    /// Keeps the uprobes on the executables of the probed servers, and on no others.
+    pub(super) fn sync_binaries(&mut self) -> Result<(), EbpfError> {
+        let targets = || self.servers.iter().map(|(_, server)| &server.target);
+        let by_id: HashMap<_, _> = targets().map(|target| (target.binary.id, &target.binary)).collect();
+        self.probes.set_counts_packets(targets().any(|target| target.server.greenplum.counted_header != 0));
+        self.probes.set_binaries(by_id.into_values().map(Arc::clone).collect())
+    }
+
+    /// Begins to follow the servers' processes that the fork hook did not see.
+    pub fn adopt_processes(&mut self, out: &mut Reporter) {
+        self.sampling.all_idle = None;
+        self.drain(out);
+        let generation = self.probes.generation();
+        for (slot, server) in self.servers.iter().filter(|(_, server)| !server.has_stopped) {
+            Adoption { server, generation, processes: &mut self.processes, out }
+                .adopt_children(slot, &mut self.table);
+        }
+    }
+
+    /// The clients' backends that are followed in a server, by the pids that it knows.
+    pub fn backends_of(&self, postmaster: i32) -> HashSet<i32> {
+        let slot = self.servers.find(postmaster).map(|(slot, _)| slot);
+        let backends = self.processes.backends.values();
+        backends.filter(|backend| Some(backend.slot) == slot).map(|backend| backend.own_pid).collect()
+    }
+
+    /// The epoch that a probed server has now.
+    pub fn epoch_of(&self, postmaster: i32) -> Option<i32> {
+        self.servers.find(postmaster).map(|(_, server)| server.target.epoch(&server.postmaster))
+    }
+
+    /// The probe set with which a server is followed, or `None` if the probes do not follow it.
+    pub fn probe_set_of(&self, postmaster: i32) -> Option<ProbeSet> {
+        let (_, server) = self.servers.find(postmaster)?;
+        Some(self.probes.probe_set().min(server.format.max_probe_set))
+    }
+
+    /// How often each probe that should fire in a server has done so.
+    pub fn firings_of(&self, postmaster: i32) -> ProbeFirings {
+        let (Some((_, server)), Some(probe_set)) =
+            (self.servers.find(postmaster), self.probe_set_of(postmaster))
+        else {
+            return ProbeFirings::new();
+        };
+        let expected =
+            HOOKS.iter().filter(|hook| self.probes.applies(hook) && should_fire(hook, server, probe_set));
+        expected.filter_map(|hook| Some((hook.probe, server.records.firings_of(hook.probe)?))).collect()
+    }
+
+    /// The pids that may be about to become postmasters.
+    pub fn take_starting(&mut self) -> Vec<i32> {
+        std::mem::take(&mut self.processes.starting)
+    }
+
+    /// Applies the records that are in the ring, and says whether it has emptied it. It stops after a
+    /// ringful, so that nothing else starves when they come faster than they can be read.
+    pub(super) fn drain(&mut self, out: &mut Reporter) -> bool {
+        let mut bytes_read = 0;
+        while let Some(bytes) = self.ring.next() {
+            if let Some(observer) = &self.observer {
+                observer.on_record(&bytes);
+            }
+            if let Some(ParsedRecord { record, .. }) = ParsedRecord::new(&bytes)
+                && let Some(server) = self.servers.get_mut(record.server)
+            {
+                server.records.add(record);
+            }
+            self.processes.on_record(&bytes, |slot| Some(&self.servers.get(slot)?.format), out);
+            bytes_read += bytes.len();
+            if bytes_read > limit::RING as usize {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The time of the last tick that emptied the ring.
+    pub const fn read_through(&self) -> u64 {
+        self.read_through
+    }
+
+    /// Changes the probe set, or with `None` leaves it to the governor.
+    pub fn configure(&mut self, fixed_probe_set: Option<ProbeSet>, budget: f64) {
+        self.control.configure(fixed_probe_set, budget, &mut self.probes);
+    }
+
+    /// How many records have not fitted in the ring, as of the governor's last step.
+    pub const fn dropped(&self) -> u64 {
+        self.control.stats().dropped
+    }
+
+    /// Lets the governor act, and says whether the status may have changed.
+    pub fn govern(&mut self, now: u64) -> bool {
+        self.control.step(&mut self.probes, now)
+    }
+
+    /// Works out the overhead since the last call, for the status.
+    pub fn measure_overhead(&mut self, now: u64) {
+        self.control.close_span(&self.probes, now);
+    }
+
+    /// Notes that some server's statements do not fire the probe on their starts.
+    pub fn on_silent_statement_probe(&mut self) {
+        self.control.do_without_statement_probe(&mut self.probes);
+    }
+
+    pub fn status(&self) -> CollectorStatus {
+        self.control.status(&self.probes)
+    }
+
+    /// Detaches every probe that a plain statement would hit.
+    pub fn suspend(&mut self, out: &mut Reporter) {
+        self.probes.suspend();
+        self.drain(out);
+    }
+
+    /// Attaches the probes again, and tells each tracker what it has missed.
+    pub fn resume(&mut self, out: &mut Reporter) {
+        self.drain(out);
+        let now = monotonic();
+        if let Err(error) = self.probes.resume() {
+            tracing::error!("statements go unseen until the probes can be attached again: {error}");
+            self.control.retry_later(self.probes.probe_set(), now);
+        }
+        for executor in self.processes.executors.values_mut() {
+            executor.tracker.on_gap(out);
+        }
+        for (&pid, backend) in &mut self.processes.backends {
+            if let Some(entry) = self.table.get(pid)
+                && let Some(server) = self.servers.get(backend.slot)
+                && let Some(query_start) = running_query_start(pid, &entry, server)
+                && backend.tracker.is_running_statement(query_start)
+            {
+                backend.tracker.on_gap_within_statement(out);
+            } else {
+                backend.tracker.on_gap(now, out);
+            }
+        }
+    }
+}
+
+/// Whether the hook fires for some statements of a server that is followed with this probe set.
+fn should_fire(hook: &Hook, server: &ProbedServer, probe_set: ProbeSet) -> bool {
+    let is_known_to_be_silent = hook.probe == Probe::Error && server.format.capabilities.blind_to_errors;
+    match hook.group {
+        HookGroup::Sockets | HookGroup::Syscalls => probe_set == ProbeSet::Lean,
+        HookGroup::Rare => hook.applies_to(&server.target.binary) && !is_known_to_be_silent,
+        HookGroup::Detail(from) => probe_set >= from && hook.applies_to(&server.target.binary),
+        HookGroup::Lifecycle | HookGroup::Packets => false,
+    }
+}
+
+impl Source for EbpfSource {
+    fn tick(&mut self, context: &mut SourceContext) {
+        if self.drain(context.out) {
+            self.read_through = context.now;
+        }
+    }
+
+    fn housekeeping(&mut self, _: &mut SourceContext) {
+        self.log.flush();
+        self.probes.detach_unwanted();
+        if let Err(error) = self.probes.calibrate_clock() {
+            tracing::warn!("CPU times may drift: {error}");
+        }
+    }
+
+    /// Catches up with the Greenplum sessions whose ids have changed while they were idle.
+    fn on_activity(&mut self, snapshot: &ActivitySnapshot, context: &mut SourceContext) {
+        let Some((slot, server)) = self.servers.find(snapshot.postmaster) else { return };
+        if server.postmaster.segment.is_none() {
+            return;
+        }
+        for row in &snapshot.rows {
+            if let Some(pid) = self.processes.host_pid(slot, row.login.pid)
+                && let Some(backend) = self.processes.backends.get_mut(&pid)
+            {
+                backend.tracker.on_polled_session_id(row.session, context.out);
+            }
+        }
+    }
+
+    fn close(&mut self, out: &mut Reporter) {
+        self.drain(out);
+        for (_, executor) in self.processes.executors.drain() {
+            executor.tracker.close(out);
+        }
+        for (_, backend) in self.processes.backends.drain() {
+            backend.tracker.close(out);
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A statement that the extension has reported, from its first message to its last.
+
+use std::sync::Arc;
+
+use yagpcc_model::{
+    Activity, CommandRange, Distribution, Metric, MetricSet, Metrics, Owner, SessionKey, Statement,
+    StatementStatus, Timestamp, sql::SqlText,
+};
+use yagpcc_tracker::{Reporter, StatementBuilder, StatementOutcome};
+
+use super::message::{ExtensionMessage, is_cut, quality_without};
+
+/// An open statement of a coordinator's backend.
+pub struct ExtensionStatement {
+    builder: StatementBuilder,
+    /// How deeply the extension says that it is nested.
+    level: i64,
+    /// When its latest message came.
+    pub heard: Timestamp,
+    ended: Option<Timestamp>,
+    /// A top-level statement has ended meanwhile, and closed the counts that this one's segments work under.
+    pub is_overtaken: bool,
+}
+
+/// Whether the statement changes rows, in which case its top node returns none.
+fn changes_rows(sql: &SqlText) -> bool {
+    let first_word = sql.shape.template.split(' ').next().unwrap_or_default();
+    ["insert", "update", "delete", "merge"].contains(&first_word)
+}
+
+impl ExtensionStatement {
+    /// The statement that a first message tells of. `stack` has the session's open statements.
+    pub fn new(session: SessionKey, message: &ExtensionMessage, stack: &[Self]) -> Self {
+        let mut builder = StatementBuilder::new(
+            session.query(message.ccnt),
+            Arc::default(),
+            SqlText::default(),
+            message.submitted,
+            Metrics::default(),
+            quality_without(MetricSet::ALL.without(Metric::Elapsed.into())),
+        );
+        let level = message.level.unwrap_or(0);
+        if let Some(parent) = stack.iter().rfind(|outer| outer.level < level) {
+            builder.nest_in(parent.ccnt(), parent.get().depth + 1);
+        }
+        let commands = CommandRange { first: message.ccnt, last: message.ccnt };
+        *builder.distribution_mut() = Some(Distribution::new(message.segment, commands));
+        Self { builder, level, heard: message.received, ended: None, is_overtaken: false }
+    }
+
+    /// The statement as its messages have described it so far.
+    pub const fn get(&self) -> &Statement {
+        self.builder.get()
+    }
+
+    pub const fn ccnt(&self) -> i32 {
+        self.get().key.ccnt
+    }
+
+    /// Makes the segments' work under a nested statement's count a part of this one's.
+    pub fn extend_commands_to(&mut self, ccnt: i32) {
+        if let Some(distribution) = self.builder.distribution_mut() {
+            distribution.commands.last = distribution.commands.last.max(ccnt);
+        }
+    }
+
+    /// Applies one of its messages. `top_level` is the text of the top-level statement, if this one runs
+    /// inside it.
+    pub fn on_message(&mut self, message: ExtensionMessage, top_level: Option<&SqlText>, out: &mut Reporter) {
+        let builder = &mut self.builder;
+        let annotation = message.annotation(&out.analyzer);
+        if let Some(info) = message.info {
+            if !info.query_text.is_empty() {
+                let sql = out.analyzer.analyze(&info.query_text, is_cut(&info.query_text));
+                builder.set_sql(match top_level {
+                    Some(top_level) => sql.inside(top_level),
+                    None => sql,
+                });
+            }
+            if builder.get().owner.user.is_empty() {
+                let owner = Owner {
+                    user: info.user_name,
+                    database: info.database_name,
+                    resource_group: info.rsgname,
+                };
+                builder.set_owner(Arc::new(owner));
+            }
+        }
+        builder.annotate(&annotation);
+        if let Some(figures) = message.figures {
+            let hides_rows = changes_rows(&builder.get().sql) && figures.metrics[Metric::Rows] == 0;
+            builder.set_figures(figures.metrics, figures.quality);
+            if hides_rows {
+                builder.mark_missing(Metric::Rows);
+            }
+        }
+        builder.set_submitted(builder.get().submitted.min(message.submitted));
+        builder.set_started(builder.get().started.or(message.started));
+        // Messages can overtake each other, and a late first one must not set the status back.
+        if let Some(status) = message.status
+            && status != StatementStatus::Submitted
+        {
+            builder.set_status(status);
+        }
+        if builder.get().status == StatementStatus::Failed {
+            builder.fail_with_message(&message.error);
+        }
+        self.heard = message.received;
+        self.ended = message.ended.or(self.ended);
+    }
+
+    /// Reports the statement as it stands at `now`.
+    pub fn publish(&mut self, now: Timestamp, out: &mut Reporter) {
+        let submitted = self.get().submitted;
+        let observed = self.ended.unwrap_or(now).max(submitted);
+        self.builder.observe(observed, observed.nanos_since(submitted));
+        if self.is_overtaken {
+            self.builder.mark_partial(MetricSet::PER_PROCESS);
+        }
+        self.builder.publish_copy(out);
+    }
+
+    /// Reports the statement as over, whether or not its last message has come.
+    pub fn finish(&mut self, now: Timestamp, out: &mut Reporter) {
+        if !self.get().status.is_final() {
+            self.builder.finish(if self.ended.is_some() {
+                StatementOutcome::Ended
+            } else {
+                StatementOutcome::FoundGone
+            });
+        }
+        self.publish(now, out);
+    }
+
+    /// Whether its session's row shows that it is over. Even a cursor ends with its transaction.
+    pub fn is_over_by(&self, row: &Activity) -> bool {
+        let is_later = |start: Option<Timestamp>| start.is_none_or(|start| start > self.get().submitted);
+        row.query_start.is_some()
+            && is_later(row.transaction_start)
+            && (row.state != "active" || is_later(row.query_start))
+    }
+
+    /// Learns its `query_start`, by which an action recognises it, from a row that was read at `taken`.
+    pub fn learn_activity_start(&mut self, row: &Activity, taken: Timestamp, out: &mut Reporter) {
+        let submitted = self.get().submitted;
+        if self.get().activity_start.is_none()
+            && submitted < taken
+            && row.state == "active"
+            && row.query_start.is_some_and(|start| start <= submitted)
+        {
+            self.builder.set_activity_start(row.query_start);
+            self.publish(taken, out);
+        }
+    }
+}

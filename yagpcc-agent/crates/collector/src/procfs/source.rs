@@ -1,0 +1,188 @@
+//! The procfs source: which servers it polls, and when.
+
+use foldhash::HashSet;
+use yagpcc_model::{ActivitySnapshot, SegmentKey};
+use yagpcc_target::Postmaster;
+use yagpcc_tracker::{Reporter, UnfinishedWork};
+
+use super::{executors::PolledExecutors, sessions::PolledSessions};
+use crate::{
+    clock::MILLISECOND,
+    settings::RequestedLevel,
+    source::{Source, SourceContext},
+};
+
+/// A server that has sent no snapshot for this long is polled through `/proc` alone.
+const SILENT_AFTER_NANOS: u64 = 2500 * MILLISECOND;
+/// Housekeeping polls the executors that no coordinator's snapshot has led to for this long.
+const EXECUTORS_STALE_AFTER_NANOS: u64 = 500 * MILLISECOND;
+
+/// How much of a server is polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PollScope {
+    /// It is starting, and the probes may be about to follow it.
+    Nothing,
+    /// The sessions that the probes do not follow.
+    Unprobed,
+    Everything,
+}
+
+struct ProcfsServer {
+    postmaster: Postmaster,
+    scope: PollScope,
+    /// The backends that the probes follow, by the pids that the server knows.
+    probed_backends: HashSet<i32>,
+    sessions: PolledSessions,
+    executors: PolledExecutors,
+    sessions_polled_at: u64,
+    executors_polled_at: u64,
+}
+
+impl ProcfsServer {
+    fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
+        if self.scope == PollScope::Everything {
+            self.executors.poll(&self.postmaster, out);
+        }
+        self.executors_polled_at = now;
+    }
+}
+
+/// Polls the sessions and the executors that no probe follows.
+#[derive(Default)]
+pub struct ProcfsSource {
+    servers: Vec<ProcfsServer>,
+    /// The executors that have outlived their postmasters.
+    orphans: Vec<(Postmaster, PolledExecutors)>,
+    /// A server has been added or has changed its scope since the last tick.
+    has_new_scope: bool,
+}
+
+impl ProcfsSource {
+    pub fn add_server(&mut self, postmaster: Postmaster, scope: PollScope, now: u64) {
+        self.has_new_scope = true;
+        self.servers.push(ProcfsServer {
+            postmaster,
+            scope,
+            probed_backends: HashSet::default(),
+            sessions: PolledSessions::default(),
+            executors: PolledExecutors::default(),
+            sessions_polled_at: now,
+            executors_polled_at: 0,
+        });
+    }
+
+    fn index_of(&self, postmaster: i32) -> Option<usize> {
+        self.servers.iter().position(|server| server.postmaster.pid == postmaster)
+    }
+
+    fn server_mut(&mut self, postmaster: i32) -> Option<&mut ProcfsServer> {
+        self.servers.iter_mut().find(|server| server.postmaster.pid == postmaster)
+    }
+
+    pub fn set_scope(&mut self, postmaster: i32, scope: PollScope) {
+        self.has_new_scope = true;
+        if let Some(server) = self.server_mut(postmaster) {
+            server.scope = scope;
+        }
+    }
+
+    /// Says which of a server's backends the next snapshot must leave to the probes.
+    pub fn set_probed_backends(&mut self, postmaster: i32, own_pids: HashSet<i32>) {
+        if let Some(server) = self.server_mut(postmaster) {
+            server.probed_backends = own_pids;
+        }
+    }
+
+    /// Lets go of a server's processes, for the probes to go on with.
+    pub fn hand_over(&mut self, postmaster: i32, out: &mut Reporter) {
+        let Some(server) = self.server_mut(postmaster) else { return };
+        out.hand_over(UnfinishedWork::Delivered, |out| {
+            std::mem::take(&mut server.executors).close(out);
+            std::mem::take(&mut server.sessions).close(out);
+        });
+    }
+
+    /// Ends a server's sessions. Its executors are polled for as long as they live.
+    pub fn on_server_stopped(&mut self, postmaster: i32, out: &mut Reporter) {
+        let Some(index) = self.index_of(postmaster) else { return };
+        let mut server = self.servers.remove(index);
+        server.sessions.close(out);
+        self.orphans.push((server.postmaster, server.executors));
+    }
+
+    /// When the polled segment that is furthest behind was last polled.
+    pub fn polled_through(&self, level: RequestedLevel) -> Option<u64> {
+        if !level.allows_polling() {
+            return None;
+        }
+        let is_polled_segment = |server: &&ProcfsServer| {
+            server.postmaster.segment.is_some() && server.scope == PollScope::Everything
+        };
+        self.servers.iter().filter(is_polled_segment).map(|server| server.executors_polled_at).min()
+    }
+}
+
+impl Source for ProcfsSource {
+    /// Reads where a new server's executors stand, since whatever they begin before that is partial.
+    fn tick(&mut self, context: &mut SourceContext) {
+        if !std::mem::take(&mut self.has_new_scope) || !context.level.allows_polling() {
+            return;
+        }
+        for server in &mut self.servers {
+            if server.scope == PollScope::Everything && !server.executors.has_polled() {
+                server.poll_executors(context.now, context.out);
+            }
+        }
+    }
+
+    /// Keeps the figures moving where no snapshots come.
+    fn housekeeping(&mut self, context: &mut SourceContext) {
+        self.orphans.retain_mut(|(postmaster, executors)| {
+            executors.poll(postmaster, context.out);
+            !executors.is_empty()
+        });
+        if !context.level.allows_polling() {
+            return;
+        }
+        for server in &mut self.servers {
+            if server.executors_polled_at < context.now.saturating_sub(EXECUTORS_STALE_AFTER_NANOS) {
+                server.poll_executors(context.now, context.out);
+            }
+        }
+        for server in &mut self.servers {
+            if server.sessions_polled_at < context.now.saturating_sub(SILENT_AFTER_NANOS) {
+                server.sessions.poll_without_snapshot(&server.postmaster, context.out);
+            }
+        }
+    }
+
+    fn on_activity(&mut self, snapshot: &ActivitySnapshot, context: &mut SourceContext) {
+        let Some(index) = self.index_of(snapshot.postmaster) else { return };
+        if self.servers[index].scope == PollScope::Nothing || !context.level.allows_polling() {
+            return;
+        }
+        // Executors come first, so that each statement is reported with what its segments have done.
+        if self.servers[index].postmaster.segment.is_some_and(SegmentKey::is_coordinator) {
+            for server in &mut self.servers {
+                server.poll_executors(context.now, context.out);
+            }
+        }
+        let server = &mut self.servers[index];
+        let probed = if server.scope == PollScope::Unprobed { Some(&server.probed_backends) } else { None };
+        server.sessions.on_snapshot(&server.postmaster, snapshot, probed, context.out);
+        server.sessions_polled_at = context.now;
+    }
+
+    fn close(&mut self, out: &mut Reporter) {
+        // Executors come first, so that each statement is reported with what its segments have done.
+        for server in &mut self.servers {
+            server.executors.close(out);
+        }
+        for (_, executors) in &mut self.orphans {
+            executors.close(out);
+        }
+        for server in &mut self.servers {
+            server.sessions.close(out);
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! A statement that polling has found running.
+
+use yagpcc_model::{CommandRange, Metrics, Timestamp, sql::SqlText};
+use yagpcc_tracker::{Checkpoint, ProcessCounters, WaitTimes, WallClock};
+
+/// What is known of a polled session's open statement.
+pub struct PolledStatement {
+    pub ccnt: i32,
+    /// On Greenplum, the counts that it has taken.
+    pub commands: CommandRange,
+    pub sql: SqlText,
+    pub query_start: Timestamp,
+    pub server_query_id: i64,
+    /// The counters at the poll before it began, so other statements of that interval count toward it.
+    pub baseline: ProcessCounters,
+    pub peaks: ProcessCounters,
+    /// It was running before its session was first polled.
+    pub found_running: bool,
+    pub had_workers: bool,
+    /// Since when its processes' time counts, which is never earlier than their counters do.
+    pub timed_from: Timestamp,
+    pub waits: WaitTimes,
+    /// What it had used before the baseline, under an earlier source.
+    pub used_earlier: Option<Box<ProcessCounters>>,
+}
+
+impl PolledStatement {
+    /// What it has used by the time `at`, when the session's counters were `counters`.
+    pub fn used(&self, counters: &ProcessCounters, at: Timestamp) -> Metrics {
+        let mut counters = *counters;
+        self.add_peaks_and_earlier_use(&mut counters);
+        counters.used_over(&self.baseline, at.nanos_since(self.timed_from))
+    }
+
+    pub fn add_peaks_and_earlier_use(&self, counters: &mut ProcessCounters) {
+        counters.keep_peaks(&self.peaks);
+        if let Some(earlier) = &self.used_earlier {
+            counters.merge(earlier);
+        }
+    }
+
+    /// Goes on from where an earlier source has left the statement.
+    pub fn resume(&mut self, checkpoint: &Checkpoint, clock: WallClock) {
+        let resumed = checkpoint.counters.resume(&self.baseline);
+        self.ccnt = checkpoint.ccnt;
+        if let Some(first) = checkpoint.first_count {
+            self.commands = CommandRange { first, last: CommandRange::OPEN };
+        }
+        self.baseline = resumed.baseline;
+        self.used_earlier = Some(Box::new(resumed.used));
+        self.waits = resumed.waits;
+        self.timed_from = clock.wall(checkpoint.counted_from);
+        self.found_running = true;
+    }
+}

@@ -1,0 +1,211 @@
+//! The tracker of one backend: its fields, its beginning and end, and the ending of a statement.
+
+use std::sync::Arc;
+
+use yagpcc_common::Lost;
+use yagpcc_model::{
+    Failure, Login, MetricSet, Report, SessionKey, UNNUMBERED,
+    sql::{Encoding, SqlText},
+};
+
+use super::phase::Phase;
+use crate::{
+    builder::StatementOutcome,
+    capabilities::ServerCapabilities,
+    coordinator::{CoordinatorState, KeyOccasion},
+    counters::ProcessCounters,
+    event::EncodedText,
+    output::Reporter,
+    session::ProbedSession,
+    snapshot::CounterSnapshot,
+    totals::SessionTotals,
+};
+
+/// A Parse that is not executed is no statement, unless it took this long, as when it was blocked.
+const SLOW_PARSE_NANOS: u64 = 100_000_000;
+
+/// When in its life a backend was first seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FirstSeen {
+    AtLogin,
+    /// It was there already, so its earlier statements are unknown.
+    Later,
+}
+
+/// A backend that is about to be tracked.
+pub struct NewBackend {
+    pub key: SessionKey,
+    pub login: Login,
+    pub encoding: Encoding,
+    pub capabilities: ServerCapabilities,
+    pub first_seen: FirstSeen,
+}
+
+/// Turns the events and samples of one client's backend into statements. `phase.rs` has the transition table.
+#[derive(Debug)]
+pub struct BackendTracker {
+    pub(super) session: ProbedSession,
+    pub(super) encoding: Encoding,
+    pub(super) phase: Phase,
+    /// The error of the present round trip, which its `Idle` or `Exit` will report.
+    pub(super) pending_error: Option<Failure>,
+    /// The moment at which the backend last went idle. At `lean` the next statement's figures count from
+    /// here.
+    pub(super) last_idle: CounterSnapshot,
+    /// Records were lost since `last_idle`, so more than one statement may have run.
+    pub(super) has_lost_track: bool,
+    /// The probes were away until this monotonic time, so an earlier receive may be of any round trip.
+    pub(super) gap_until: u64,
+    /// The text analysed last. Most backends repeat it, which saves the work.
+    pub(super) last_sql: SqlText,
+    /// The kernel's count of this backend's lost records, as last seen.
+    pub(super) lost: Lost,
+    pub(super) revision: u64,
+    pub(super) network_revision: u64,
+    pub(super) totals: SessionTotals,
+}
+
+impl BackendTracker {
+    /// Begins to track a backend whose counters are `now`, and reports its session.
+    pub fn new(backend: NewBackend, now: &CounterSnapshot, out: &mut Reporter) -> Self {
+        let NewBackend { key, login, encoding, capabilities, first_seen } = backend;
+        let mut totals = SessionTotals::new(now);
+        let mut coordinator = None;
+        if first_seen == FirstSeen::Later {
+            totals.mark_gap();
+        }
+        // A connection straight to a segment has no session id, and the server counts none of its statements.
+        if let Some(greenplum) = capabilities.greenplum
+            && key.id < UNNUMBERED
+        {
+            let last_count = match first_seen {
+                FirstSeen::AtLogin => Some(now.ccnt),
+                FirstSeen::Later => {
+                    // Its executors count only from now, and earlier ones are gone.
+                    totals.partial |= MetricSet::COUNTERS;
+                    None
+                }
+            };
+            coordinator = Some(Box::new(CoordinatorState::new(greenplum, last_count)));
+        }
+        let owner = Arc::clone(&login.owner);
+        let session = ProbedSession { lease: out.ccnts.lease(key), owner, capabilities, coordinator };
+        out.send(Report::SessionOpened(key, Box::new(login)));
+        Self {
+            session,
+            encoding,
+            phase: Phase::Idle,
+            pending_error: None,
+            last_idle: *now,
+            has_lost_track: false,
+            gap_until: 0,
+            last_sql: SqlText::default(),
+            lost: Lost::default(),
+            revision: 0,
+            network_revision: 0,
+            totals,
+        }
+    }
+
+    pub const fn key(&self) -> SessionKey {
+        self.session.key()
+    }
+
+    pub const fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// Whether the backend is known to be working on a statement.
+    pub const fn is_running(&self) -> bool {
+        self.phase.is_busy()
+    }
+
+    /// A number that changes whenever the top-level statement may have. A sample is worthless if it changed
+    /// while that was taken.
+    pub const fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// Like [`Self::revision`], for the part of a sample that is about interconnects.
+    pub const fn network_revision(&self) -> u64 {
+        self.network_revision
+    }
+
+    pub(super) fn analyze(&mut self, raw: EncodedText, out: &mut Reporter) -> SqlText {
+        let last = &self.last_sql;
+        let is_repeated = raw.bytes == last.text.as_bytes() && raw.cut == last.cut && !last.masked;
+        if !is_repeated {
+            self.last_sql = out.analyzer.analyze(&self.encoding.decode(raw.bytes, raw.cut), raw.cut);
+        }
+        self.last_sql.clone()
+    }
+
+    /// Ends the open statement, if there is one, and goes to `Idle`. A paused statement has succeeded, and
+    /// ended when it paused, whatever `outcome` and `now` say.
+    pub(super) fn end_statement(
+        &mut self,
+        outcome: StatementOutcome,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) {
+        let Some((open, paused_since)) = self.phase.open_and_pause() else { return };
+        if open.query_start.is_some() {
+            out.checkpoints.remove(self.session.key().into());
+        }
+        let end = paused_since.unwrap_or(now);
+        let outcome = if paused_since.is_some() { StatementOutcome::Succeeded } else { outcome };
+        open.suspend_if_executing();
+        let is_bare_parse = open.is_preparing()
+            && matches!(outcome, StatementOutcome::Succeeded)
+            && open.ccnt.is_none()
+            && end.at.saturating_sub(open.begin.at) < SLOW_PARSE_NANOS;
+        if !is_bare_parse {
+            if matches!(outcome, StatementOutcome::Failed(failure) if failure.is_syntax_error())
+                && open.started.is_none()
+            {
+                // The whole string is parsed before any of it runs.
+                open.cover_rest_of_script(out);
+            }
+            // If the probes have changed, the nested statements may have ended unseen.
+            let inner =
+                if end.generation == open.begin.generation { outcome } else { StatementOutcome::Lost };
+            open.nested.close_all(inner, end, &self.session, out);
+            let mut builder = open.describe(KeyOccasion::End, end, &mut self.session, out);
+            builder.finish(outcome);
+            builder.quality_mut().outcome_missing |= self.session.capabilities.blind_to_errors;
+            self.totals.add_finished(&builder.publish(out));
+        }
+        if let Some(coordinator) = &mut self.session.coordinator {
+            coordinator.end_statement(Some(end.ccnt));
+        }
+        self.phase = Phase::Idle;
+    }
+
+    /// Counts the whole life of a parallel worker toward the statement that this backend, its leader, is
+    /// running.
+    pub fn on_worker_exit(&mut self, worker: &ProcessCounters) {
+        self.totals.add_worker(worker);
+        if let Some(open) = self.phase.running_mut() {
+            open.keep_peaks(worker);
+        }
+    }
+
+    /// Sends the session's totals if they have changed.
+    pub fn report_usage(&mut self, out: &mut Reporter) {
+        if let Some(usage) = self.totals.take_usage(&self.session, out) {
+            out.send(Report::Usage(Box::new(usage)));
+        }
+    }
+
+    /// Reports the session's end, and that of a statement whose own end was never seen.
+    pub fn close(mut self, out: &mut Reporter) {
+        if out.handover().is_some() {
+            self.hand_over(out);
+        }
+        let latest = self.totals.latest;
+        self.end_statement(StatementOutcome::Lost, &latest, out);
+        self.report_usage(out);
+        out.ccnts.give_back(&self.session.lease);
+        out.send(Report::SessionClosed(self.key()));
+    }
+}

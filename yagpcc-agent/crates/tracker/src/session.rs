@@ -1,0 +1,78 @@
+//! What the top-level and the nested statements of a probed session share.
+
+use std::sync::Arc;
+
+use yagpcc_model::{MetricSet, Owner, SessionKey, StatementStatus, sql::SqlText};
+
+use crate::{
+    builder::StatementBuilder, capabilities::ServerCapabilities, ccnt::CcntLease,
+    coordinator::CoordinatorState, output::Reporter, snapshot::CounterSnapshot,
+};
+
+/// The identity of a probed session, and the source of its statements' keys.
+#[derive(Debug)]
+pub struct ProbedSession {
+    pub lease: CcntLease,
+    pub owner: Arc<Owner>,
+    pub capabilities: ServerCapabilities,
+    /// `None` unless Greenplum counts the session's statements.
+    pub coordinator: Option<Box<CoordinatorState>>,
+}
+
+impl ProbedSession {
+    pub const fn key(&self) -> SessionKey {
+        self.lease.session
+    }
+
+    /// The `ccnt` for a new statement. On Greenplum it is the server's count that `pick` chooses, if it finds
+    /// one.
+    #[inline]
+    pub fn next_ccnt(
+        &mut self,
+        pick: impl FnOnce(&mut CoordinatorState) -> Option<i32>,
+        out: &mut Reporter,
+    ) -> i32 {
+        match &mut self.coordinator {
+            None => out.ccnts.next(&mut self.lease),
+            Some(coordinator) => {
+                pick(coordinator).unwrap_or_else(|| out.ccnts.next_unnumbered(&mut self.lease))
+            }
+        }
+    }
+
+    /// Notes that some readings of the backend's interconnect may have been missed.
+    pub fn mark_network_gap(&mut self) {
+        if let Some(coordinator) = &mut self.coordinator {
+            coordinator.network.has_gap = true;
+        }
+    }
+
+    /// Begins the description of a statement that has run from `begin` to `now`, with what the counters say.
+    #[inline]
+    pub fn measure(
+        &self,
+        ccnt: i32,
+        sql: &SqlText,
+        begin: &CounterSnapshot,
+        now: &CounterSnapshot,
+        out: &Reporter,
+    ) -> StatementBuilder {
+        let metrics = now.since(begin);
+        let mut quality = self.capabilities.quality_of(&metrics);
+        if begin.buffers_stale || now.buffers_stale {
+            quality.partial |= MetricSet::BUFFERS.without(quality.missing);
+        }
+        if now.has_left_program_since(begin) {
+            quality.partial |= MetricSet::CPU | MetricSet::IO;
+        }
+        let key = self.key().query(ccnt);
+        let submitted = out.clock.wall(begin.at);
+        let elapsed = now.at.saturating_sub(begin.at);
+        let mut builder =
+            StatementBuilder::new(key, Arc::clone(&self.owner), sql.clone(), submitted, metrics, quality);
+        builder.set_status(StatementStatus::Started);
+        builder.set_started(Some(submitted));
+        builder.observe(submitted.plus_nanos(elapsed), elapsed);
+        builder
+    }
+}

@@ -1,0 +1,370 @@
+//! Plays a table's steps to a tracker, and writes each report down as a line.
+//!
+//! A line has the `ccnt`, the status, the text, and the milliseconds elapsed and of CPU. Then come, where
+//! they apply: the rows, the parent, the nested calls, Greenplum's counts, the SQLSTATE, and the marks. A
+//! figure that is marked missing is `?`, and one that is marked partial ends in `+`.
+
+use std::{
+    fmt::Write,
+    sync::{Arc, Mutex},
+};
+
+use yagpcc_common::{Lost, ProbeGeneration, ProbeSet};
+use yagpcc_model::{
+    self as model, ExecutorId, Level, Login, Metric, Metrics, Quality, Report, SegmentKey, SessionKey,
+    SessionRef, Statement, Timestamp, UNNUMBERED,
+    sql::{Analyzer, Encoding},
+};
+
+use super::{steps::Step, store::MemoryStore};
+use crate::{
+    BackendEvent, BackendSample, BackendTracker, CcntAllocator, CounterSnapshot, EncodedText, ExecutorSample,
+    ExecutorStart, ExecutorTracker, FirstSeen, GreenplumCapabilities, NestedCall, NewBackend, OwnedText,
+    ProcessCounters, Reporter, RoundTrip, RoundTripSummary, ServerCapabilities, Sleepers, StatementSample,
+    WallClock,
+};
+
+pub const GREENPLUM: GreenplumCapabilities =
+    GreenplumCapabilities { segment: SegmentKey::COORDINATOR, has_wide_motion: false, counts_packets: false };
+
+const MILLISECOND: u64 = 1_000_000;
+const SESSION: SessionKey = SessionKey { id: 7, epoch: 1 };
+
+/// The process that a table is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TableSubject {
+    Postgres,
+    Coordinator,
+    Executor,
+}
+
+/// Asserts that the steps give exactly these lines. Every table begins with all probes attached.
+#[track_caller]
+pub fn check(subject: TableSubject, steps: &[Step], expected: &[&str]) {
+    let reports = Arc::new(Mutex::new(Vec::new()));
+    let sent = Arc::clone(&reports);
+    let out = Reporter::new(
+        Analyzer::new(false),
+        CcntAllocator::new(Box::new(MemoryStore::default()), 0),
+        Box::new(MemoryStore::default()),
+        WallClock { origin: Timestamp(0) },
+        Box::new(move |batch, _| sent.lock().unwrap().append(batch)),
+    );
+    let mut player = Player::new(subject, out);
+    for &step in steps {
+        player.play(step);
+    }
+    player.out.flush();
+    let lines: Vec<_> = reports.lock().unwrap().iter().filter_map(line).collect();
+    assert_eq!(lines, expected);
+}
+
+/// A simulated process, and its tracker.
+struct Player {
+    subject: TableSubject,
+    backend: Option<BackendTracker>,
+    executor: Option<ExecutorTracker>,
+    out: Reporter,
+    now: CounterSnapshot,
+    received: Option<u64>,
+    query_start: Timestamp,
+    in_transaction: bool,
+    lost: Lost,
+}
+
+fn raw(text: &str) -> EncodedText<'_> {
+    EncodedText { bytes: text.as_bytes(), cut: false }
+}
+
+fn packed(sqlstate: &str) -> u64 {
+    sqlstate.bytes().rev().fold(0, |packed, character| packed << 6 | u64::from(character - b'0'))
+}
+
+const fn stack_pointer(depth: u64) -> u64 {
+    0x100_0000 - depth * 0x1000
+}
+
+fn reply(messages: &str) -> RoundTripSummary {
+    let mut bytes = Vec::new();
+    for message in messages.split_whitespace() {
+        bytes.push(message.as_bytes()[0]);
+        bytes.extend(u32::try_from(message.len() + 3).unwrap().to_be_bytes());
+        bytes.extend(&message.as_bytes()[1..]);
+    }
+    RoundTripSummary::from_whole_reply(&bytes)
+}
+
+impl Player {
+    fn new(subject: TableSubject, out: Reporter) -> Self {
+        let generation = ProbeGeneration::default().changed_to(ProbeSet::Nested);
+        let now = CounterSnapshot {
+            at: MILLISECOND,
+            generation,
+            session: SESSION.id,
+            ..CounterSnapshot::default()
+        };
+        let mut player = Self {
+            subject,
+            backend: None,
+            executor: None,
+            out,
+            now,
+            received: None,
+            query_start: Timestamp(0),
+            in_transaction: false,
+            lost: Lost::default(),
+        };
+        player.track(FirstSeen::AtLogin);
+        player
+    }
+
+    fn track(&mut self, first_seen: FirstSeen) {
+        let greenplum = if self.subject == TableSubject::Postgres { None } else { Some(GREENPLUM) };
+        let capabilities =
+            ServerCapabilities { greenplum, sums_fetches: true, ..ServerCapabilities::default() };
+        if self.subject == TableSubject::Executor {
+            let executor = model::Executor {
+                id: ExecutorId { segment: GREENPLUM.segment, pid: 1 },
+                session: SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) },
+                owner: Arc::default(),
+            };
+            let start = match first_seen {
+                FirstSeen::AtLogin => ExecutorStart::BetweenMessages,
+                FirstSeen::Later => ExecutorStart::InMessage(self.now.ccnt),
+            };
+            self.executor = Some(ExecutorTracker::new(
+                executor,
+                capabilities,
+                GREENPLUM,
+                &self.now,
+                start,
+                &mut self.out,
+            ));
+        } else {
+            let backend = NewBackend {
+                key: SESSION,
+                login: Login::default(),
+                encoding: Encoding::default(),
+                capabilities,
+                first_seen,
+            };
+            self.backend = Some(BackendTracker::new(backend, &self.now, &mut self.out));
+        }
+    }
+
+    fn play(&mut self, step: Step) {
+        let received = self.received;
+        match step {
+            Step::Work(millis) => {
+                self.now.at += millis * MILLISECOND;
+                self.now.counters[Metric::Cpu] += millis * MILLISECOND;
+            }
+            Step::Wait(millis) => self.now.at += millis * MILLISECOND,
+            Step::Count(ccnt) => self.now.ccnt = ccnt,
+            Step::NewSessionId(id) => {
+                self.now.session = id;
+                self.now.ccnt = 0;
+            }
+            Step::Receive => {
+                self.received = Some(self.now.at);
+                self.query_start = self.out.clock.wall(self.now.at);
+            }
+            Step::InTransaction => self.in_transaction = true,
+            Step::Begin(text) => {
+                self.query_start = self.out.clock.wall(self.now.at);
+                self.apply(&BackendEvent::Begin { text: raw(text), received });
+            }
+            Step::Execute(row_limit) => self.apply(&BackendEvent::Execute { row_limit }),
+            Step::Complete(rows) => self.apply(&BackendEvent::Complete { rows }),
+            Step::Error(sqlstate) => {
+                self.apply(&BackendEvent::Error { sqlstate: packed(sqlstate), message: raw("") });
+            }
+            Step::Ready => self.end_round_trip(Some(self.trip("", RoundTripSummary::default()))),
+            Step::ReadyWithNothing => self.end_round_trip(None),
+            Step::Reply(text, messages) => self.end_round_trip(Some(self.trip(text, reply(messages)))),
+            Step::Interrupted(text) => self.apply(&BackendEvent::Interrupted { text: raw(text), received }),
+            Step::Exit(how) => self.apply(&BackendEvent::Exit { how, received, slice: 1 }),
+            Step::Plan(depth, text) => self.apply(&BackendEvent::NestedStart(call(depth, text))),
+            Step::Cursor(depth, text) => {
+                // Its address differs from that of the siblings which start at its depth.
+                let cursor = NestedCall { is_cursor: true, query_desc: Some(0), ..call(depth, text) };
+                self.apply(&BackendEvent::NestedStart(cursor));
+            }
+            Step::Utility(depth, text) => {
+                self.apply(&BackendEvent::NestedStart(NestedCall { query_desc: None, ..call(depth, text) }));
+            }
+            Step::CursorEnd(rows) => self.apply(&BackendEvent::NestedEnd { query_desc: 0, rows }),
+            Step::PlanEnd(depth, rows) => self.apply(&BackendEvent::NestedEnd { query_desc: depth, rows }),
+            Step::UtilityReturn(depth) => {
+                self.apply(&BackendEvent::UtilityReturn { stack_pointer: stack_pointer(depth) });
+            }
+            Step::Catch(depth, sqlstate) => self.apply(&BackendEvent::NestedCatch {
+                sqlstate: packed(sqlstate),
+                message: raw(""),
+                stack_pointer: stack_pointer(depth) + 1,
+            }),
+            Step::Answer(slice) => {
+                self.apply(&BackendEvent::DispatchDone { received, slice });
+                self.received = None;
+            }
+            Step::SamplePlanning(text) => self.sample(Some(self.running(text))),
+            Step::Sample(text) => {
+                self.sample(Some(StatementSample { executing: true, ..self.running(text) }));
+            }
+            Step::SampleCancelling(text) => {
+                self.sample(Some(StatementSample { cancelling: true, ..self.running(text) }));
+            }
+            Step::SampleIdle => self.sample(None),
+            Step::Tick => self.backend.as_mut().unwrap().expire_pause(self.now.at, &mut self.out),
+            Step::Probes(probes) => self.now.generation = self.now.generation.changed_to(probes),
+            Step::LoseRecord => self.lose(Lost { top_level: self.lost.top_level + 1, ..self.lost }),
+            Step::LoseNestedRecord => self.lose(Lost { nested: self.lost.nested + 1, ..self.lost }),
+            Step::Gap => self.backend.as_mut().unwrap().on_gap(self.now.at, &mut self.out),
+            Step::Stop(work) => {
+                self.out.hand_over(work, |out| close(&mut self.backend, &mut self.executor, out));
+            }
+            Step::Restart(text) => {
+                self.track(FirstSeen::Later);
+                if let Some(backend) = &mut self.backend {
+                    backend.resume(self.query_start, raw(text), &mut self.out);
+                    backend.trace_resumed(raw(text), self.now.generation, &mut self.out);
+                }
+            }
+            Step::Close => close(&mut self.backend, &mut self.executor, &mut self.out),
+        }
+    }
+
+    fn apply(&mut self, event: &BackendEvent) {
+        let mut now = self.now;
+        match &mut self.backend {
+            Some(backend) => backend.apply(event, &mut now, &mut self.out),
+            None => self.executor.as_mut().unwrap().apply(event, &mut now, &mut self.out),
+        }
+    }
+
+    fn trip(&self, text: &'static str, summary: RoundTripSummary) -> RoundTrip<'static> {
+        let activity_start = Some(self.query_start);
+        RoundTrip { text: raw(text), received: self.received, activity_start, server_query_id: 0, summary }
+    }
+
+    fn end_round_trip(&mut self, trip: Option<RoundTrip>) {
+        self.apply(&BackendEvent::Idle { trip, in_transaction: self.in_transaction });
+        self.received = None;
+    }
+
+    fn lose(&mut self, lost: Lost) {
+        self.lost = lost;
+        match &mut self.backend {
+            Some(backend) => backend.on_lost_count(lost, &mut self.out),
+            None => self.executor.as_mut().unwrap().on_lost_count(lost, &mut self.out),
+        }
+    }
+
+    fn running(&self, text: &str) -> StatementSample {
+        let is_known = self.backend.as_ref().is_some_and(BackendTracker::knows_text);
+        StatementSample {
+            text: if is_known { None } else { Some(OwnedText { bytes: text.into(), cut: false }) },
+            received: self.received,
+            activity_start: Some(self.query_start),
+            ..StatementSample::default()
+        }
+    }
+
+    fn sample(&mut self, running: Option<StatementSample>) {
+        let snapshot = self.now;
+        let in_flight = ProcessCounters::default();
+        if let Some(backend) = &mut self.backend {
+            backend
+                .on_sample(BackendSample { snapshot, in_flight, running, untracked: false }, &mut self.out);
+            return;
+        }
+        let sample = ExecutorSample {
+            snapshot,
+            in_flight,
+            newest_program: None,
+            received: self.received.unwrap(),
+            slice: 1,
+            waits_for_lock: false,
+            network: None,
+            sleepers: Sleepers::new(),
+            nodes: None,
+        };
+        self.executor.as_mut().unwrap().on_sample(sample, &mut self.out);
+    }
+}
+
+fn call(depth: u64, text: &str) -> NestedCall<'_> {
+    NestedCall {
+        query_desc: Some(depth),
+        stack_pointer: stack_pointer(depth),
+        text_address: text.len() as u64,
+        text: Some(raw(text)),
+        is_cursor: false,
+        generator: None,
+    }
+}
+
+fn close(backend: &mut Option<BackendTracker>, executor: &mut Option<ExecutorTracker>, out: &mut Reporter) {
+    if let Some(backend) = backend.take() {
+        backend.close(out);
+    }
+    if let Some(executor) = executor.take() {
+        executor.close(out);
+    }
+}
+
+fn figure(metrics: &Metrics, quality: &Quality, metric: Metric, unit: u64) -> String {
+    if quality.missing.contains(metric) {
+        return "?".into();
+    }
+    format!("{}{}", metrics[metric] / unit, if quality.partial.contains(metric) { "+" } else { "" })
+}
+
+fn line(report: &Report) -> Option<String> {
+    match report {
+        Report::Statement(statement) => Some(statement_line(statement)),
+        Report::SessionRenamed(_, id) => Some(format!("session is now {id}")),
+        Report::Work(report) => {
+            let stats = &report.stats;
+            let cpu = figure(&stats.metrics, &report.quality, Metric::Cpu, MILLISECOND);
+            Some(format!("{} {:?} slice={} cpu={cpu}", report.ccnt, stats.status, stats.slice))
+        }
+        _ => None,
+    }
+}
+
+fn statement_line(statement: &Statement) -> String {
+    let Statement { key, status, sql, metrics, quality, .. } = statement;
+    let shown = |metric, unit| figure(metrics, quality, metric, unit);
+    let ccnt =
+        if key.ccnt < UNNUMBERED { key.ccnt.to_string() } else { format!("u{}", key.ccnt - UNNUMBERED) };
+    let time = shown(Metric::Elapsed, MILLISECOND);
+    let cpu = shown(Metric::Cpu, MILLISECOND);
+    let mut line =
+        format!("{ccnt} {status:?} '{}' time={time} cpu={cpu} rows={}", sql.text, shown(Metric::Rows, 1));
+    if metrics[Metric::StartupTime] != 0 {
+        write!(line, " startup={}", shown(Metric::StartupTime, MILLISECOND)).unwrap();
+    }
+    if let Some(parent) = statement.parent {
+        write!(line, " in={parent} depth={}", statement.depth).unwrap();
+    }
+    if metrics[Metric::InheritedCalls] != 0 {
+        write!(line, " calls={}", shown(Metric::InheritedCalls, 1)).unwrap();
+    }
+    if let Some(distribution) = &statement.distribution {
+        write!(line, " counts={}..={}", distribution.commands.first, distribution.commands.last).unwrap();
+    }
+    if let Some(failure) = &statement.failure {
+        write!(line, " ({}{})", failure.sqlstate, failure.message).unwrap();
+    }
+    for (applies, mark) in [
+        (quality.level == Level::Lean, " lean"),
+        (quality.batch, " batch"),
+        (quality.outcome_missing, " no-outcome"),
+    ] {
+        if applies {
+            line.push_str(mark);
+        }
+    }
+    line
+}

@@ -1,0 +1,16 @@
+//! Tables of events, and the statements that they must give. They need no root and no server.
+//!
+//! `steps` has the vocabulary of the tables, and `harness` says how a report is written down.
+
+mod endings;
+mod executors;
+mod greenplum;
+mod harness;
+mod levels;
+mod nesting;
+mod protocols;
+mod steps;
+mod store;
+
+pub use harness::GREENPLUM;
+pub use store::MemoryStore;

@@ -1,0 +1,81 @@
+//! The vocabulary of the tables. Only `Work` and `Wait` take time, and all times are in milliseconds.
+
+use yagpcc_common::ProbeSet;
+
+use crate::{ProcessExit, UnfinishedWork};
+
+pub const DIVISION_BY_ZERO: &str = "22012";
+pub const SYNTAX_ERROR: &str = "42601";
+pub const CANCELED: &str = "57014";
+
+#[derive(Clone, Copy)]
+pub enum Step {
+    /// The process uses the CPU for this long.
+    Work(u64),
+    /// The process sleeps for this long.
+    Wait(u64),
+    /// Greenplum sets `gp_command_count`.
+    Count(i32),
+    /// Greenplum gives the session this id, and counts from 0 again.
+    NewSessionId(i32),
+    /// The client's request arrives. Only a socket hook sees that.
+    Receive,
+    /// The transaction that later round trips end in begins.
+    InTransaction,
+
+    /// A Query, Parse, Bind or Execute message for this text begins.
+    Begin(&'static str),
+    /// A portal runs with this row limit.
+    Execute(u64),
+    /// A command tag with this many rows is sent.
+    Complete(u64),
+    /// An error with this SQLSTATE is raised.
+    Error(&'static str),
+    /// A round trip that uprobes have followed ends.
+    Ready,
+    /// A round trip ends that held no statement.
+    ReadyWithNothing,
+    /// A round trip ends, with this last text and these messages in its reply: `1` and `2` for a Parse and a
+    /// Bind, `D` for a row, `s` for a suspended portal, and `C` with its rows for a command tag.
+    Reply(&'static str, &'static str),
+    /// The backend is about to die in this statement.
+    Interrupted(&'static str),
+    Exit(ProcessExit),
+
+    /// An executor starts at this depth of the call stack.
+    Plan(u64, &'static str),
+    Cursor(u64, &'static str),
+    Utility(u64, &'static str),
+    /// The executor that started at this depth ends, with this many rows.
+    PlanEnd(u64, u64),
+    /// The open cursor ends, with this many rows.
+    CursorEnd(u64),
+    /// The utility command that started at this depth returns.
+    UtilityReturn(u64),
+    /// An error is caught by the function that started a statement at this depth.
+    Catch(u64, &'static str),
+    /// A Greenplum executor answers a message for this slice.
+    Answer(i32),
+
+    /// A sample finds this statement being parsed or planned.
+    SamplePlanning(&'static str),
+    /// A sample finds this statement executing.
+    Sample(&'static str),
+    /// A sample finds this statement with a cancel request on its way.
+    SampleCancelling(&'static str),
+    SampleIdle,
+    /// The collector looks for pauses that have lasted too long.
+    Tick,
+    /// The collector changes to these probes.
+    Probes(ProbeSet),
+    LoseRecord,
+    LoseNestedRecord,
+    /// The probes come back after being detached.
+    Gap,
+    /// The agent stops in good order.
+    Stop(UnfinishedWork),
+    /// A new agent finds the process running this statement. If the last one did not stop, it was killed.
+    Restart(&'static str),
+    /// The tracker is closed, as when the process is found gone.
+    Close,
+}
