@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use yagpcc_model::{
     ActivitySnapshot, Annotation, AuditMarks, Bucket, CollectorStatus, FinishedQuery, HostCoverage,
     HostProgress, LockSnapshot, Login, Problem, Quality, QueryContext, QueryKey, QueryRecord, Report,
-    Retention, SegmentConfig, SegmentHosts, ServerInfo, SessionDetails, SessionKey, SessionUsage, StackEnd,
+    SegmentConfig, SegmentHosts, ServerInfo, SessionDetails, SessionKey, SessionUsage, StackEnd,
     StaleSources, Statement, StatementStatus, StoreSubscriber, Timestamp, WorkSpan,
 };
 
@@ -217,15 +217,15 @@ impl Store {
             .find(|statement| statement.status.is_final() && annotation.is_about(key.ccnt, statement))
             .map(|statement| statement.key);
         if let Some(finished) = finished {
-            let retention = self.recent.retention_of(finished);
-            self.revise(finished, retention, |statement| annotation.apply(statement));
+            self.revise(finished, |statement| annotation.apply(statement));
         } else {
             let stack = self.sessions.get_mut(key.session).map_or(&mut [][..], |session| &mut session.stack);
             self.annotations.add(key, annotation, stack);
         }
     }
 
-    fn revise(&mut self, key: QueryKey, retention: Retention, change: impl FnOnce(&mut Statement)) {
+    fn revise(&mut self, key: QueryKey, change: impl FnOnce(&mut Statement)) {
+        let retention = self.recent.retention_of(key);
         self.with_join(|join, targets| join.gangs.revise(key, retention, targets, change));
     }
 
@@ -345,7 +345,7 @@ impl Store {
         let keys: Vec<_> =
             reached.filter(|statement| lacks_marks(statement)).map(|statement| statement.key).collect();
         for key in keys {
-            self.revise(key, Retention::Precise, |statement| apply_marks(marks, statement));
+            self.revise(key, |statement| apply_marks(marks, statement));
         }
     }
 

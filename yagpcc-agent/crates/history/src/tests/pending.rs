@@ -4,8 +4,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use yagpcc_model::{
-    Annotation, Bucket, CommandRange, Distribution, Executor, Failure, LiveState, Metric, QueryRecord,
-    Report, SegmentKey, ServerInfo, SessionKey, SessionRef, Slice, Statement, StatementStatus, Timestamp,
+    Annotation, AuditMarks, Bucket, CollectorStatus, CommandRange, Distribution, Executor, Failure,
+    LiveState, Metric, MetricSet, QueryRecord, Report, SegmentKey, ServerInfo, SessionKey, SessionRef, Slice,
+    Statement, StatementStatus, Timestamp,
 };
 use yagpcc_store::SharedStore;
 
@@ -123,6 +124,20 @@ fn news_of_a_folded_error_does_not_store_it_a_second_time() {
     }
     let stored_again: Vec<_> = agent.take(EVERYTHING).iter().map(|record| record.key().ccnt).collect();
     assert_eq!(stored_again, [10]);
+}
+
+#[test]
+fn a_mark_of_the_audit_does_not_store_a_folded_error_a_second_time() {
+    let agent = Subscribed::new();
+    for ccnt in 1..=12 {
+        agent.report(error(ccnt, "select 1 / 0", "22012", "division by zero", 7));
+    }
+    agent.take(EVERYTHING);
+    let marks = AuditMarks { epoch: SESSION.epoch, partial: MetricSet::PER_PROCESS, ..AuditMarks::default() };
+    let status = CollectorStatus { audit_marks: vec![marks], ..CollectorStatus::default() };
+    agent.store.apply(Report::Collector(Box::new(status)));
+    let stored_again: BTreeSet<_> = agent.take(EVERYTHING).iter().map(|record| record.key().ccnt).collect();
+    assert_eq!(stored_again, (1..=10).collect());
 }
 
 #[test]
