@@ -138,7 +138,8 @@ fn report_usage(store: &mut Store, minute: i64, cpu: u64, rss: u64) {
     let mut metrics = Metrics::default();
     metrics[Metric::Cpu] = cpu;
     metrics[Metric::Rss] = rss;
-    let (observed, quality) = (Timestamp::at_minute(minute), Quality::default());
+    let observed = Timestamp::at_minute(minute);
+    let quality = Quality::default();
     let usage =
         SessionUsage { session: SESSION, observed, metrics, quality, lost_records: 0, in_transaction: false };
     store.apply(Report::Usage(Box::new(usage)));
@@ -208,7 +209,8 @@ fn report(
 ) -> u64 {
     let mut statement =
         Statement::example(SESSION.query(first), "select 1", Timestamp::at_minute(100), nanos);
-    (statement.depth, statement.status) = (depth, status);
+    statement.depth = depth;
+    statement.status = status;
     statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first, last }));
     store.apply(Report::Statement(Arc::new(statement)));
     cpu(store, first)
@@ -261,7 +263,8 @@ fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
 
 #[test]
 fn a_long_loop_of_dispatches_loses_none_and_keeps_its_open_frames_apart() {
-    let (mut store, long) = (cluster(), 200 * MILLISECOND);
+    let mut store = cluster();
+    let long = 200 * MILLISECOND;
     for ccnt in 2..=20_000 {
         work(&mut store, ccnt, StatementStatus::Done, 1);
         if ccnt % 500 == 0 {
@@ -277,11 +280,13 @@ fn a_long_loop_of_dispatches_loses_none_and_keeps_its_open_frames_apart() {
 
 #[test]
 fn a_plan_that_is_sent_under_a_nested_statements_count_is_not_that_statements() {
-    let (mut store, long) = (cluster(), 200 * MILLISECOND);
+    let mut store = cluster();
+    let long = 200 * MILLISECOND;
     report(&mut store, 1, [3, 3], StatementStatus::Done, long);
     report(&mut store, 0, [1, 3], StatementStatus::Started, long);
     let mut later = Slice::example(0, 1, 3, StatementStatus::Started, 50);
-    (later.stats.began, later.stats.observed) = (Timestamp::at_minute(101), Timestamp::at_minute(101));
+    later.stats.began = Timestamp::at_minute(101);
+    later.stats.observed = Timestamp::at_minute(101);
     store.apply(Report::Work(Box::new(later)));
     assert_eq!([1, 3].map(|ccnt| cpu(&store, ccnt)), [50, 0]);
     assert!(store.is_running(SESSION.query(3)) && !store.is_running(SESSION.query(4)));
@@ -341,7 +346,8 @@ fn steps_that_share_a_count_each_have_their_own_work_whenever_it_is_reported() {
 
 #[test]
 fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys() {
-    let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
+    let mut store = cluster();
+    let renamed = SessionKey { id: 9, ..SESSION };
     report(&mut store, 0, [1, 2], StatementStatus::Done, 1);
     store.apply(Report::SessionRenamed(SESSION, renamed.id));
     work(&mut store, 2, StatementStatus::Failed, 10);
@@ -353,7 +359,8 @@ fn a_session_keeps_the_late_work_of_the_gang_that_it_lost_and_none_of_its_keys()
 #[test]
 fn a_lost_gang_that_runs_on_is_an_orphan_with_its_statement_and_its_work_is_counted_once() {
     for is_closed in [false, true] {
-        let (mut store, renamed) = (cluster(), SessionKey { id: 9, ..SESSION });
+        let mut store = cluster();
+        let renamed = SessionKey { id: 9, ..SESSION };
         let now = Timestamp::now();
         let published = subscribe(&mut store);
         work(&mut store, 2, StatementStatus::Started, 10);

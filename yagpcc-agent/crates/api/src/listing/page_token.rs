@@ -101,7 +101,8 @@ mod tests {
         let key = PageKey::generate().unwrap();
         let returned =
             [(i32::MIN, 5), (7, 5), (7, i32::MAX)].map(|(id, epoch)| SessionKey { id, epoch }).into();
-        let (walk, issued) = (Walk { began: Timestamp(1), returned }, Timestamp::at_minute(100));
+        let walk = Walk { began: Timestamp(1), returned };
+        let issued = Timestamp::at_minute(100);
         let token = key.issue(&walk, b"request", issued);
         assert_eq!(key.redeem(&token, b"request", Timestamp::at_minute(110)).unwrap(), walk);
 

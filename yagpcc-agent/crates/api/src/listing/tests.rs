@@ -22,7 +22,8 @@ const SESSIONS: i32 = 24;
 fn store() -> SharedStore {
     let store = SharedStore::new(Duration::ZERO);
     let now = Timestamp::now();
-    let (mut rows, mut waits) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut waits = Vec::new();
     for id in 1..=SESSIONS {
         let mut draws =
             (0..).map(|draw| foldhash::quality::FixedState::with_seed(1).hash_one((id, draw)) % 900_000 + 1);
@@ -65,12 +66,12 @@ fn store() -> SharedStore {
         // The first is from before the last hour.
         let mut metrics = Metrics::default();
         for _ in 0..2 {
-            let (before, added) = (metrics, any!(metrics));
+            let before = metrics;
+            let added = any!(metrics);
             metrics = added.clone();
-            Metric::ALL
-                .iter()
-                .filter(|m| m.merge() == yagpcc_model::Merge::Sum)
-                .for_each(|&m| metrics[m] += before[m]);
+            for &metric in Metric::ALL.iter().filter(|metric| metric.merge() == yagpcc_model::Merge::Sum) {
+                metrics[metric] += before[metric];
+            }
             let usage = SessionUsage {
                 session,
                 observed: now,
@@ -82,7 +83,8 @@ fn store() -> SharedStore {
             store.apply(Report::Usage(Box::new(usage)));
         }
 
-        let (finished, depth) = (2 + draw() % 9, draw() % 4);
+        let finished = 2 + draw() % 9;
+        let depth = draw() % 4;
         for ccnt in 0..finished + depth {
             let text = format!("{}select {}", " ".repeat(usize::try_from(draw() % 9).unwrap()), any!(text));
             let mut statement = Statement::example(session.query(any!(int)), &text, any!(time).unwrap(), 0);
@@ -100,10 +102,9 @@ fn store() -> SharedStore {
             statement.plan = Some(Arc::new(plan));
             statement.owner = owner([any!(text), any!(text), any!(text)]);
             if let Some(level) = ccnt.checked_sub(finished) {
-                (statement.depth, statement.status) = (
-                    level.try_into().unwrap(),
-                    [StatementStatus::Started, StatementStatus::Submitted][usize::from(draw() % 2 == 0)],
-                );
+                statement.depth = level.try_into().unwrap();
+                statement.status =
+                    [StatementStatus::Started, StatementStatus::Submitted][usize::from(draw() % 2 == 0)];
             }
             if id > 1 {
                 store.apply(Report::Statement(Arc::new(statement)));
@@ -228,7 +229,8 @@ fn every_field_sorts_by_and_selects_its_own_value() {
         .collect();
     assert_eq!(fields.len(), 214 + 8);
 
-    let (by_key, mut constant) = (list(&[]), Vec::new());
+    let by_key = list(&[]);
+    let mut constant = Vec::new();
     assert!(by_key.iter().map(|row| row.session_key.unwrap().sess_id).eq(1..=SESSIONS.into()));
     for (number, path, name) in &fields {
         let mut valued: Vec<_> = by_key.iter().map(|row| (value_at(row, path), row.session_key)).collect();
@@ -248,7 +250,8 @@ fn every_field_sorts_by_and_selects_its_own_value() {
             constant.push(name.name());
         }
 
-        let (whole, part) = (&by_key[5], list(&[(*number, SortOrder::Unspecified)]).swap_remove(5));
+        let whole = &by_key[5];
+        let part = list(&[(*number, SortOrder::Unspecified)]).swap_remove(5);
         assert_eq!(
             (value_at(&part, path), part.session_key, part.running_query),
             (value_at(whole, path), whole.session_key, whole.running_query)

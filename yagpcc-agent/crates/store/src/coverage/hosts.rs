@@ -320,8 +320,8 @@ mod tests {
 
     #[test]
     fn a_statement_is_complete_only_if_its_whole_life_was_seen_and_reported() {
-        let (mut coverage, cluster) =
-            (ClusterCoverage::default(), [segment(2, "a", true), segment(3, "b", false)]);
+        let mut coverage = ClusterCoverage::default();
+        let cluster = [segment(2, "a", true), segment(3, "b", false)];
         coverage.compare(cluster.iter());
         assert_eq!(missing(&coverage, 11, 12), ["a"], "it has no agent");
         report(&mut coverage, &cluster, 0, 10, 20);
@@ -347,7 +347,8 @@ mod tests {
 
     #[test]
     fn a_host_that_is_late_for_what_is_forgotten_stays_missing() {
-        let (mut coverage, cluster) = (ClusterCoverage::default(), [segment(2, "a", true)]);
+        let mut coverage = ClusterCoverage::default();
+        let cluster = [segment(2, "a", true)];
         coverage.compare([].iter());
         coverage.expect_unknown_hosts();
         assert_eq!(missing(&coverage, 11, 12), [UNKNOWN_HOSTS]);
@@ -365,7 +366,8 @@ mod tests {
 
     #[test]
     fn a_host_that_is_late_for_short_statements_is_in_time_for_a_long_one() {
-        let (mut coverage, cluster) = (ClusterCoverage::default(), [segment(2, "a", true)]);
+        let mut coverage = ClusterCoverage::default();
+        let cluster = [segment(2, "a", true)];
         coverage.forget(at(12));
         report(&mut coverage, &cluster, 0, 1, 100);
         let is_complete = |coverage: &ClusterCoverage, began, first_end, last_end: Option<i64>| {

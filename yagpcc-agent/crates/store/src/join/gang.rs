@@ -107,7 +107,8 @@ impl Gang {
                 self.waiting += usize::from(slices.as_ref().is_some_and(|slices| slices.waits_for_lock));
                 let replaced = self.running.apply(ccnt, update);
                 self.waiting -= usize::from(replaced.as_ref().is_some_and(|old| old.waits_for_lock));
-                if let (Some(slices), None) = (slices, replaced)
+                if replaced.is_none()
+                    && let Some(slices) = slices
                     && slices.iter_up_to(Metric::Cpu).any(|(_, stats)| stats.began < watched_since)
                 {
                     self.earlier_work.add(&Usage::of(&slices.total));

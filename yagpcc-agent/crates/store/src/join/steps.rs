@@ -1,6 +1,6 @@
 //! Keeps one session's finished work until the nested statements that dispatched it have claimed it.
 //!
-//! Several of them can stats a count, so this work is not summed by count as a top-level statement's
+//! Several of them can share a count, so this work is not summed by count as a top-level statement's
 //! is. Each report stays as it came until every statement that may own a part of it has been seen.
 
 use std::{

@@ -285,7 +285,7 @@ impl LiveSession {
 
     /// Puts a statement in its resource group, or back in the queue. Only the server's views know of either.
     pub(crate) fn apply_resource_group(&self, statement: &mut Statement) {
-        // By the time that a statement has ended, the views may show the group of the next.
+        // A statement that has ended keeps the group that it ran in, whatever the last poll shows.
         let while_running = if statement.status.is_final() { self.stack.first() } else { None };
         let known =
             while_running.map(|running| &running.owner).filter(|owner| !owner.resource_group.is_empty());

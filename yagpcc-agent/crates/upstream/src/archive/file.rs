@@ -9,30 +9,29 @@ use std::{
 
 use yagpcc_os::files::open_log;
 
+/// Lines are written as soon as this many bytes of them wait.
 const WRITE_AT_BYTES: usize = 1 << 20;
 /// While the file cannot be written, lines past this are dropped.
 const MAX_WAITING_BYTES: usize = 32 << 20;
 
+/// A file that is renamed to end in `.1` once it has passed its size.
 pub struct Rotating {
     path: PathBuf,
     max_bytes: u64,
     waiting: String,
     is_failing: bool,
-    pub dropped: u64,
+    /// How many lines have been lost because too many waited.
+    pub(super) dropped: u64,
 }
 
 impl Rotating {
+    /// Fails at once if the file cannot be opened.
     pub fn create(path: PathBuf, max_bytes: u64) -> io::Result<Self> {
-        open_log(&path).map(|_| Self {
-            path,
-            max_bytes,
-            waiting: String::new(),
-            is_failing: false,
-            dropped: 0,
-        })
+        open_log(&path)?;
+        Ok(Self { path, max_bytes, waiting: String::new(), is_failing: false, dropped: 0 })
     }
 
-    pub fn add(&mut self, line: &str) {
+    pub(super) fn add(&mut self, line: &str) {
         if self.waiting.len() >= MAX_WAITING_BYTES {
             self.dropped += 1;
         } else {
@@ -43,23 +42,25 @@ impl Rotating {
         }
     }
 
-    /// The new file is as readable as the old, for whatever ships it.
+    /// Moves the file aside, and opens a new one. That is as readable as the old, for whatever ships it.
     fn rotate(&self, old: &Metadata) -> io::Result<File> {
         fs::rename(&self.path, self.path.with_added_extension("1"))?;
         let file = open_log(&self.path)?;
         // Only root can give a file away.
         let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
-        file.set_permissions(old.permissions()).map(|()| file)
+        file.set_permissions(old.permissions())?;
+        Ok(file)
     }
 
-    /// It opens the file each time, since something else may have moved it.
+    /// Appends the waiting lines, all or none. It opens the file each time, since something else may have moved it.
     fn write(&self) -> io::Result<()> {
         let mut file = open_log(&self.path)?;
         let old = file.metadata()?;
         if old.len() > self.max_bytes {
             file = self.rotate(&old)?;
         }
-        let (length, mut last) = (file.metadata()?.len(), [b'\n']);
+        let length = file.metadata()?.len();
+        let mut last = [b'\n'];
         if let Some(end) = length.checked_sub(1) {
             file.read_exact_at(&mut last, end)?;
         }
@@ -69,22 +70,24 @@ impl Rotating {
         written.inspect_err(|_| _ = file.set_len(length))
     }
 
-    pub fn flush(&mut self) {
+    pub(super) fn flush(&mut self) {
         if self.waiting.is_empty() {
             return;
         }
         let outcome = self.write();
-        match (std::mem::replace(&mut self.is_failing, outcome.is_err()), outcome) {
-            (false, Err(error)) => tracing::warn!(
+        match &outcome {
+            Ok(()) => self.waiting = String::new(),
+            Err(_) if self.is_failing => {}
+            Err(error) => tracing::warn!(
                 "{} cannot be written, and will be tried each second: {error}",
                 self.path.display()
             ),
-            (true, Err(_)) => {}
-            (_, Ok(())) => self.waiting = String::new(),
         }
+        self.is_failing = outcome.is_err();
     }
 
-    pub fn unwritten(&self) -> u64 {
+    /// How many lines still wait.
+    pub(super) fn unwritten(&self) -> u64 {
         self.waiting.lines().count() as u64
     }
 }
@@ -106,7 +109,7 @@ mod tests {
         let mut write = |line| {
             file.add(line);
             file.flush();
-            [&older, &path].map(|it| fs::read_to_string(it).unwrap_or_default())
+            [&older, &path].map(|path| fs::read_to_string(path).unwrap_or_default())
         };
         assert_eq!(write("one\n"), ["", "cut\none\n"]);
         fs::create_dir(&older).unwrap();

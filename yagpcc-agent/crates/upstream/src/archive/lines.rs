@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use yagpcc_proto::{QueryInfo, QueryStat, SegmentMetrics};
 
 use super::{
-    json::{Style, object, time},
+    json::{JsonStyle, object, time},
     source::ArchivedSession,
 };
 
@@ -19,7 +19,7 @@ fn with_times(
     times: [Option<prost_types::Timestamp>; 3],
     zone: &TimeZone,
 ) -> Value {
-    let mut object = object(name, message, Style::Protobuf);
+    let mut object = object(name, message, JsonStyle::Protobuf);
     // Upstream's API has these, and its files do not.
     object.retain(|name, _| !["skew", "dataQuality"].contains(&&**name));
     for (name, value) in ["collectTime", "startTime", "endTime"].into_iter().zip(times) {
@@ -90,7 +90,7 @@ pub fn session(session: ArchivedSession, zone: &TimeZone) -> Value {
     ];
     let activity: Value = always.into_iter().chain(if_known).filter(|(_, value)| !value.is_null()).collect();
     let [total, last, shown] = [state.total_metrics, state.last_metrics, state.query_metrics]
-        .map(|metrics| object("GPMetrics", &metrics.unwrap_or_default(), Style::Go));
+        .map(|metrics| object("GPMetrics", &metrics.unwrap_or_default(), JsonStyle::Go));
     json!({
         "CollectTime": time(state.time, &TimeZone::UTC, NINE_DECIMALS),
         "ClusterID": state.cluster_id,
@@ -104,6 +104,6 @@ pub fn session(session: ArchivedSession, zone: &TimeZone) -> Value {
         "QueryGPMetrics": shown,
         "RunningQueryLevel": state.running_query_level,
         "RunningQuerySlices": state.running_query_slices,
-        "AggregatedMetrics": object("AggregatedMetrics", &state.aggregated_metrics.unwrap_or_default(), Style::Go),
+        "AggregatedMetrics": object("AggregatedMetrics", &state.aggregated_metrics.unwrap_or_default(), JsonStyle::Go),
     })
 }
