@@ -18,7 +18,7 @@ pub const TARGETS: [Target; 6] = [
     Target { name: "tokens", seeds: texts::tokens, check: texts::check_token },
     Target { name: "frames", seeds: reports::frames, check: reports::check_frames },
     Target { name: "records", seeds: reports::records, check: reports::check_records },
-    Target { name: "shares", seeds: reports::shares, check: reports::check_shares },
+    Target { name: "slices", seeds: reports::slices, check: reports::check_slices },
 ];
 
 /// The one that `YAGPCC_FUZZ_TARGET` names.

@@ -8,11 +8,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
-use yagpcc_collector::{
-    PushSource, RequestedLevel, Source, SourceContext,
-    extension::{ExtensionSource, Inbox},
-    transient_reporter,
-};
+use yagpcc_collector::{PushSource, RequestedLevel, Source, SourceContext, transient_reporter};
 use yagpcc_model::{
     Breakdown, CollectorStatus, ExecutorId, Level, Metric, Metrics, PackedSlices, Report, SegmentKey,
     SegmentWork, Sink, SliceStats, SliceUpdate, StatementStatus, Timestamp, sql::Analyzer,
@@ -21,6 +17,7 @@ use yagpcc_proto::QueryKey;
 use yagpcc_replay::replay;
 use yagpcc_store::Store;
 use yagpcc_tests::extension::{Process, frame};
+use yagpcc_upstream::extension::{ExtensionSource, Inbox};
 use yagpcc_wire as wire;
 
 const TRACES: [&str; 2] = [
@@ -42,8 +39,8 @@ fn store_and_read(report: impl FnOnce(Sink)) {
         let Breakdown { parts, rest } = Breakdown::new(&total, total[Metric::Elapsed]);
         assert_eq!(parts.iter().sum::<u64>() + rest, total[Metric::Elapsed]);
         let mut cpu = 0_u64;
-        statement.processes().for_each_segment(|_, shares| {
-            cpu = shares.iter().fold(cpu, |sum, share| sum.wrapping_add(share.metrics[Metric::Cpu]));
+        statement.processes().for_each_segment(|_, slices| {
+            cpu = slices.iter().fold(cpu, |sum, stats| sum.wrapping_add(stats.metrics[Metric::Cpu]));
         });
         assert_eq!(cpu, total[Metric::Cpu]);
     }
@@ -62,10 +59,10 @@ pub fn frames() -> Vec<Vec<u8>> {
 
 /// Sends the sink the reports that a connection's frames make, up to the first that is malformed.
 fn replay_frames(bytes: &[u8], sink: Sink) {
-    let inbox = Arc::new(Inbox::new(|| ()));
+    let inbox = Arc::new(Inbox::default());
     // The frames before a malformed one count, as on a live connection.
     let _ = inbox.offer_frames(bytes, bytes.len(), 1);
-    let mut out = transient_reporter(Analyzer::new(false), sink);
+    let mut out = transient_reporter(Analyzer::default(), sink);
     out.send(Report::Collector(Box::new(CollectorStatus {
         level: Level::Extension,
         ..CollectorStatus::default()
@@ -105,8 +102,8 @@ pub fn records() -> Vec<Vec<u8>> {
 pub fn check_records(mut bytes: &[u8]) {
     let mut records = String::new();
     while let Some((length, rest)) = bytes.split_first_chunk() {
-        let record;
-        (record, bytes) = rest.split_at(rest.len().min(u16::from_le_bytes(*length).into()));
+        let (record, after) = rest.split_at(rest.len().min(u16::from_le_bytes(*length).into()));
+        bytes = after;
         writeln!(records, "record {}", BASE64_STANDARD.encode(record)).expect("it is a string");
     }
     let cluster: Vec<_> = TRACES[0].lines().filter(|line| line.starts_with("server ")).collect();
@@ -115,13 +112,13 @@ pub fn check_records(mut bytes: &[u8]) {
     }
 }
 
-pub fn shares() -> Vec<Vec<u8>> {
-    let (mut block, mut metrics) = (PackedSlices::default(), Metrics::default());
+pub fn slices() -> Vec<Vec<u8>> {
+    let (mut packed, mut metrics) = (PackedSlices::default(), Metrics::default());
     for (index, &metric) in (0..).zip(Metric::ALL.iter().step_by(11)) {
         metrics[metric] = 1_000_000 << index;
         let (began, executor) =
             (Timestamp::at_minute(1), ExecutorId { segment: SegmentKey { index, dbid: 2 }, pid: 9 });
-        block.push(
+        packed.push(
             executor,
             &SliceStats {
                 slice: 1,
@@ -132,17 +129,17 @@ pub fn shares() -> Vec<Vec<u8>> {
             },
         );
     }
-    vec![block.packed]
+    vec![packed.packed]
 }
 
-pub fn check_shares(bytes: &[u8]) {
-    let (block, mut copy) =
+pub fn check_slices(bytes: &[u8]) {
+    let (packed, mut copy) =
         (PackedSlices { packed: bytes.into(), ..PackedSlices::default() }, PackedSlices::default());
-    block.iter().for_each(|(executor, share)| copy.push(executor, &share));
-    let figures = |(executor, share): (_, SliceStats)| (executor, share.slice, share.metrics);
-    assert!(block.iter().map(figures).eq(copy.iter().map(figures)));
-    let mut shares = SegmentWork::default();
-    shares.apply(1, &SliceUpdate::Finished(Arc::new(block)));
-    assert!(shares.skew().is_none_or(|skew| (-1e-9..1.0).contains(&skew.ratio)));
-    assert!(shares.sorted().is_sorted_by_key(|share| share.executor));
+    packed.iter().for_each(|(executor, stats)| copy.push(executor, &stats));
+    let figures = |(executor, stats): (_, SliceStats)| (executor, stats.slice, stats.metrics);
+    assert!(packed.iter().map(figures).eq(copy.iter().map(figures)));
+    let mut work = SegmentWork::default();
+    work.apply(1, &SliceUpdate::Finished(Arc::new(packed)));
+    assert!(work.skew().is_none_or(|skew| (-1e-9..1.0).contains(&skew.ratio)));
+    assert!(work.sorted().is_sorted_by_key(|stats| stats.executor));
 }

@@ -7,8 +7,8 @@ use yagpcc_history::Position;
 use yagpcc_model::{
     QueryKey, SessionKey, Timestamp,
     sql::{
-        Analyzer, Encoding, mask_label, mask_stored_message, mask_stored_plan, mask_stored_template,
-        mask_stored_text, statement_ranges,
+        Analyzer, Encoding, TextEnding, mask_label, mask_stored_message, mask_stored_plan,
+        mask_stored_template, mask_stored_text, statement_ranges,
     },
 };
 use yagpcc_pgconn::Dsn;
@@ -32,9 +32,10 @@ pub fn statements() -> Vec<Vec<u8>> {
 
 pub fn check_sql(bytes: &[u8]) {
     let is_cut = bytes.len() % 2 == 1;
-    let sql = Encoding::named(["UTF8", "EUC_JP", "WIN1251"][bytes.len() % 3]).decode(bytes, is_cut);
-    let mut analyzer = Analyzer::new(false);
-    let text = analyzer.analyze(&sql, is_cut);
+    let sql = Encoding::named(["UTF8", "EUC_JP", "WIN1251"][bytes.len() % 3])
+        .decode(bytes, TextEnding::from_cut(is_cut));
+    let mut analyzer = Analyzer::default();
+    let text = analyzer.analyze(&sql, TextEnding::from_cut(is_cut));
     assert!(text.masked || *text.text == *sql);
     text.censor(&sql, is_cut);
     analyzer.conceal(&sql);
@@ -43,12 +44,15 @@ pub fn check_sql(bytes: &[u8]) {
     check_stored(&sql);
     check_secret(&sql);
 
-    let redacted = Analyzer::new(true).analyze(&sql, is_cut);
+    let redacted = Analyzer::redacting().analyze(&sql, TextEnding::from_cut(is_cut));
     assert_eq!(*redacted.text, *text.shape.template);
 
     // Shapes are cached by the text without its digits.
     let other = sql.replace('1', "27");
-    let (warm, cold) = (analyzer.analyze(&other, is_cut), Analyzer::new(false).analyze(&other, is_cut));
+    let (warm, cold) = (
+        analyzer.analyze(&other, TextEnding::from_cut(is_cut)),
+        Analyzer::default().analyze(&other, TextEnding::from_cut(is_cut)),
+    );
     assert_eq!((warm.shape, warm.text, warm.several), (cold.shape, cold.text, cold.several));
 
     let ranges = statement_ranges(&sql);
@@ -78,7 +82,7 @@ fn check_secret(filling: &str) {
         2 => format!("alter server s options (add pass '{secret}')"),
         _ => format!("insert into u (a, pwd) values (1, '{secret}')"),
     };
-    let masked = Analyzer::new(false).analyze(&sql, false);
+    let masked = Analyzer::default().analyze(&sql, TextEnding::Whole);
     assert!(!masked.text.contains(CANARY) && !masked.shape.template.contains(CANARY), "{sql}");
     assert!(!masked.censor(&format!("{CANARY}: not found"), false).contains(CANARY), "{sql}");
 }

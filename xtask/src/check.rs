@@ -134,7 +134,7 @@ fn test_in_guest(built: &Built, tests: &Path) -> Result<()> {
 }
 
 pub fn install_test_tools() -> Result<()> {
-    TESTED_SERVERS.into_iter().try_for_each(|major| tools::postgres(major, true))?;
+    TESTED_SERVERS.into_iter().try_for_each(tools::postgres_with_headers)?;
     tools::grpcurl()?;
     tools::nextest()?;
     tools::packages(&["chromium", "curl", "iproute2", "libc6-dbg", "shellcheck"])?;

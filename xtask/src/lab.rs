@@ -32,7 +32,7 @@ pub fn demo() -> Result<()> {
         "The demo builds the agent, which takes a few minutes at first, and runs it beside a throwaway server",
     );
     if greenplum_home().is_none() {
-        tools::postgres(15, false)?;
+        tools::postgres(15)?;
     }
     if let Err(error) = tools::grpcurl() {
         eprintln!("Going on without grpcurl: {error:#}");
@@ -43,7 +43,7 @@ pub fn demo() -> Result<()> {
 }
 
 pub fn bench(benchmark: &Benchmark) -> Result<()> {
-    tools::postgres(15, false)?;
+    tools::postgres(15)?;
     if matches!(benchmark, Benchmark::Overhead { .. }) {
         tools::packages(&["postgresql-15-pg-stat-kcache"])?;
     }

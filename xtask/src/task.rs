@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
-pub const FUZZ_TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "shares"];
+pub const FUZZ_TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "slices"];
 
 /// The servers and kernels that `cargo xtask matrix` tests on.
 pub const MATRIX_ROWS: [&str; 13] = [

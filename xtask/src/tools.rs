@@ -114,19 +114,27 @@ fn is_packaged(major: u32) -> bool {
     succeeds("apt-cache", &["show", &format!("postgresql-{major}")])
 }
 
-/// PostgreSQL with its headers: the distribution's stripped build of 15 if it has one, since that
-/// is what users run, and otherwise conda-forge's.
-pub fn postgres(major: u32, headers: bool) -> Result<()> {
+/// Installs PostgreSQL: the distribution's stripped build of 15 if it has one, since that is what users run,
+/// and otherwise conda-forge's.
+pub fn postgres(major: u32) -> Result<()> {
     if major == 15 {
         if !is_packaged(major) && !postgres_prefix(major).exists() {
             refresh_packages()?;
         }
         if is_packaged(major) {
-            let wanted = ["postgresql-15", "postgresql-server-dev-15", "libkrb5-dev", "libssl-dev"];
-            return packages(&wanted[..if headers { wanted.len() } else { 1 }]);
+            return packages(&["postgresql-15"]);
         }
     }
     conda(&directory().join(format!("postgresql-{major}")), &[&format!("postgresql={major}")])
+}
+
+/// Installs PostgreSQL with the server's headers, which conda-forge's builds always have.
+pub fn postgres_with_headers(major: u32) -> Result<()> {
+    postgres(major)?;
+    if major == 15 && is_packaged(major) {
+        packages(&["postgresql-server-dev-15", "libkrb5-dev", "libssl-dev"])?;
+    }
+    Ok(())
 }
 
 pub fn grpcurl() -> Result<()> {

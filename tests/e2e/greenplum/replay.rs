@@ -91,7 +91,7 @@ fn it_makes_no_difference_whether_segments_or_coordinator_report_first() {
         let mut reports = reports("greenplum-6-detail");
         reports.sort_by_key(|report| match report {
             Report::Servers(_) | Report::SessionOpened(..) => 0,
-            Report::Work(_) | Report::ExecutorJoined(_) | Report::ExecutorLeft(_) => 2,
+            Report::Slice(_) | Report::ExecutorJoined(_) | Report::ExecutorLeft(_) => 2,
             _ if segments_first => 3,
             _ => 1,
         });

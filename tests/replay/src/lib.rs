@@ -104,7 +104,7 @@ pub fn replay(trace: &str, sink: Sink) -> Result<()> {
     static BUFFERS: LazyLock<Option<BufferLayout>> =
         LazyLock::new(|| BufferLayout::new(Layouts::load(&[]).ok()?.find(LAYOUT.0, LAYOUT.1)?).ok());
     let buffers = BUFFERS.as_ref().context("the layout is not built in")?;
-    let mut out = transient_reporter(Analyzer::new(false), sink);
+    let mut out = transient_reporter(Analyzer::default(), sink);
     let mut processes = TrackedProcesses::default();
     let mut formats = HashMap::new();
     let mut servers = Vec::new();

@@ -58,7 +58,7 @@ fn record(name: &str, level: RequestedLevel) -> Result<()> {
     // The last session's processes must be gone, since a trace holds none that it did not see log in.
     sleep(Duration::from_secs(1));
     let collector =
-        Collector::start_within(Bounds::default(), settings, Box::new(|reports, _| reports.clear()))?;
+        Collector::start(Bounds::default(), settings, None, Box::new(|reports, _| reports.clear()))?;
     let mut client = cluster.connect();
     let mut logs = Logs::default();
     let mut expected = String::new();

@@ -74,11 +74,10 @@ const CONSTANTS: &[&str] = &[
 ];
 
 /// Each fact's name in the file, and the C expression that gives it.
-fn facts(is_greenplum: bool) -> Vec<(String, String)> {
+/// `product_fields` are asked for beside those that every product may have.
+fn facts(product_fields: &[(&str, &str)]) -> Vec<(String, String)> {
     let mut facts = Vec::new();
-    for (owner, fields) in
-        FIELDS.iter().chain(GREENPLUM_FIELDS.iter().filter(|_| is_greenplum)).chain(plan_facts::FIELDS)
-    {
+    for (owner, fields) in FIELDS.iter().chain(product_fields).chain(plan_facts::FIELDS) {
         for field in fields.split_whitespace() {
             facts.push((format!("{owner}.{field}"), format!("__builtin_offsetof({owner}, {field})")));
         }
@@ -132,7 +131,8 @@ pub fn generate(pg_config: &Path) -> Result<String> {
     fs::write(scratch.path().join("xlocale.h"), "#include <locale.h>\n")?;
 
     // Not every version has every fact. The compiler says which it lacks, by line.
-    let mut facts = facts(Path::new(&server_headers).join("cdb").exists());
+    let is_greenplum = Path::new(&server_headers).join("cdb").exists();
+    let mut facts = facts(if is_greenplum { GREENPLUM_FIELDS } else { &[] });
     loop {
         fs::write(&source, program(&facts)?)?;
         let compiled = Command::new("cc")

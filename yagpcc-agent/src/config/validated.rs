@@ -71,7 +71,7 @@ impl Config {
         let api_address = self.listen.api_address(self.cluster.role);
         let console_address = self.listen.http.and_then(AddressOrOff::address);
         for address in [api_address, console_address].into_iter().flatten() {
-            Guard { tls: &self.tls, insecure: self.insecure, remedy: PASS_TLS }.server(address, false)?;
+            Guard { tls: &self.tls, insecure: self.insecure, remedy: PASS_TLS }.server(address)?;
         }
         self.history_settings()?;
         if self.is_master() {

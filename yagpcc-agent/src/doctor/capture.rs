@@ -153,10 +153,10 @@ fn report_captured_statements(list: &mut Checklist, info: &ServerInfo, test: &Se
 }
 
 fn report_untrusted_servers(list: &mut Checklist, search: &Search) {
-    if !search.strangers.is_empty() {
+    if !search.untrusted.is_empty() {
         list.heading("Not watched");
     }
-    for untrusted in &search.strangers {
+    for untrusted in &search.untrusted {
         list.off(untrusted.to_string());
     }
 }

@@ -88,7 +88,7 @@ impl SelfTest {
     pub async fn run(bounds: &Bounds, settings: CollectorSettings, dsn: Option<&Dsn>) -> Result<Self> {
         // With no threshold, every statement is kept with its text.
         let store = SharedStore::new(Duration::ZERO);
-        let collector = Collector::start_within(bounds.clone(), settings, store.sink())?;
+        let collector = Collector::start(bounds.clone(), settings, None, store.sink())?;
         let running = collector.handle.servers.borrow().clone();
         let mut servers = Vec::new();
         for info in running {

@@ -152,7 +152,7 @@ impl ClusterOptions {
         if let Some(path) = &self.cluster_token_file {
             Secret::read(path)?;
         }
-        JoinListener::guard(&security.tls, security.insecure).server(address, false)?;
+        JoinListener::guard(&security.tls, security.insecure).server(address)?;
         Ok(())
     }
 }

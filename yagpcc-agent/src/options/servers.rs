@@ -79,7 +79,7 @@ impl ServerOptions {
         let are_users_named = !self.server_user.is_empty();
         let may_record = first_owners == FirstOwners::Record;
         admission.add_first_owners(state_directory, are_users_named, may_record)?;
-        Ok(Bounds { owners: admission.users, most_processes: self.max_processes })
+        Ok(Bounds { owners: admission.users, max_processes: self.max_processes })
     }
 }
 

@@ -3,13 +3,14 @@
 use std::{os::unix::net::UnixListener, sync::Arc};
 
 use anyhow::Result;
-use yagpcc_api::{AccessControl, Api, ConsoleUrl, Counters, Health, Listeners, PageKey, Tokens};
+use yagpcc_api::{AccessControl, Api, ConsoleUrl, Health, Listeners, PageKey, StatementCounters, Tokens};
 use yagpcc_catalog::Catalog;
 use yagpcc_cluster::ClusterNode;
 use yagpcc_collector::CollectorHandle;
 use yagpcc_history::History;
 use yagpcc_model::AgentIdentity;
 use yagpcc_store::SharedStore;
+use yagpcc_upstream::extension::Inbox;
 
 use crate::config::Config;
 
@@ -25,9 +26,10 @@ pub fn bind(config: &Config, extra_socket: Option<UnixListener>) -> Result<Liste
 pub struct ApiParts {
     pub store: SharedStore,
     pub collector: CollectorHandle,
+    pub inbox: Arc<Inbox>,
     pub node: ClusterNode,
     pub history: Arc<History>,
-    pub counters: Counters,
+    pub counters: StatementCounters,
     pub tokens: Option<Tokens>,
     pub console_url: ConsoleUrl,
 }
@@ -40,6 +42,7 @@ pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
     Ok(Arc::new(Api {
         store: parts.store.clone(),
         collector: parts.collector,
+        extension_counts: Box::new(move || parts.inbox.counts()),
         catalog: Arc::new(Catalog::default()),
         node: parts.node,
         history: parts.history,

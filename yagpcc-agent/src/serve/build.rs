@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use yagpcc_api::{Api, ConsoleUrl, Counters, Listeners, Tokens};
+use yagpcc_api::{Api, ConsoleUrl, Listeners, StatementCounters, Tokens};
 use yagpcc_collector::Collector;
 use yagpcc_history::History;
 use yagpcc_store::SharedStore;
 use yagpcc_target::Search;
 use yagpcc_upstream::{
     archive::ArchiveFiles,
+    extension::{ExtensionSource, Inbox},
     pull::{HostServices, PullRecords, with_records},
 };
 
@@ -64,7 +65,7 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
     let tuning = StartupTuning::load(config)?;
     let store = SharedStore::new(tuning.effective.min_precise);
     // The subscribers come before the collector, so that they miss no statement.
-    let counters = Counters::default();
+    let counters = StatementCounters::default();
     store.subscribe(counters.subscriber());
     let history = Arc::new(History::start(history_settings, Arc::new(store.clone()))?);
     if let Some(subscriber) = history.subscriber() {
@@ -74,13 +75,16 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
 
     let records = Arc::new(PullRecords::new(upstream::max_records(config)).into());
     let sink = with_records(&records, opened.role.sink(store.sink()));
-    let collector = Collector::start_within(bounds, tuning.collector_settings(config), sink)?;
+    let inbox = Arc::new(Inbox::default());
+    let extension = Box::new(ExtensionSource::new(Arc::clone(&inbox)));
+    let collector = Collector::start(bounds, tuning.collector_settings(config), Some(extension), sink)?;
 
     let tuner = tuning.into_tuner(config, &store, &collector.handle);
     let (node, join_listener) = opened.role.start(config, tuner)?;
     let parts = ApiParts {
         store,
         collector: collector.handle.clone(),
+        inbox: Arc::clone(&inbox),
         node,
         history,
         counters,
@@ -88,12 +92,11 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         console_url: opened.console.url.clone(),
     };
     let api = api::build(config, parts)?;
-    let host_services = Arc::new(HostServices {
-        collector: collector.handle.clone(),
-        records,
-        max_message_bytes: config.upstream.max_message_bytes(),
-    });
-    let upstream = Box::pin(opened.upstream.start(Arc::clone(&host_services), Arc::clone(&api.health))?);
+    let host_services =
+        Arc::new(HostServices { inbox, records, max_message_bytes: config.upstream.max_message_bytes() });
+    let servers = collector.handle.servers.clone();
+    let upstream =
+        Box::pin(opened.upstream.start(Arc::clone(&host_services), servers, Arc::clone(&api.health))?);
 
     let endpoints =
         Endpoints { api: opened.api, console: opened.console, join_listener, host_services, upstream };

@@ -33,7 +33,7 @@ async fn check_dsn(dsn: &Dsn, running: Vec<Postmaster>) -> Result<()> {
         }
         match Connector::new(postmaster, Some(dsn.clone())).by_dsn(Purpose::default()).await {
             // An untrusted process at the DSN's address must not be able to keep the agent from starting.
-            Ok(_) | Err(ConnectError::Busy(_) | ConnectError::Stranger(_)) => return Ok(()),
+            Ok(_) | Err(ConnectError::Busy(_) | ConnectError::Untrusted(_)) => return Ok(()),
             Err(error) => outcome = Err(error.into()),
         }
     }

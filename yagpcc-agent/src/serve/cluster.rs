@@ -64,7 +64,7 @@ impl PreparedRole {
             }
             Self::Segment { masters, outbox, shutdown } => {
                 let host = SegmentHost {
-                    station: CaptureWorker::new(tuner.collector.clone()),
+                    capture_worker: CaptureWorker::new(tuner.collector.clone()),
                     outbox,
                     tuner,
                     shutdown,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use yagpcc_cluster::{Overrides, Tuner, Tuning};
 use yagpcc_collector::{CollectorHandle, CollectorSettings};
 use yagpcc_store::SharedStore;
-use yagpcc_tracker::output::UnfinishedWork;
+use yagpcc_tracker::UnfinishedWork;
 
 use crate::{config::Config, options::Role};
 

@@ -3,11 +3,12 @@
 use std::{collections::BTreeSet, fs::File, io, os::unix::net::UnixListener, path::Path, sync::Arc};
 
 use anyhow::{Result, anyhow};
+use tokio::sync::watch;
 use yagpcc_api::Health;
-use yagpcc_collector::extension;
 use yagpcc_model::ServerInfo;
 use yagpcc_os::files::{SocketFile, open_log};
 use yagpcc_upstream::{
+    extension,
     ping::PingListener,
     pull::{HostServices, PullListener},
 };
@@ -78,13 +79,12 @@ impl UpstreamListeners {
     pub fn start(
         self,
         services: Arc<HostServices>,
+        mut servers: watch::Receiver<Vec<ServerInfo>>,
         health: Arc<Health>,
     ) -> io::Result<impl Future<Output = Result<()>> + use<>> {
-        let collector = &services.collector;
-        let mut servers = collector.servers.clone();
         let mut has_owner = give_to_owner(&self.socket_files, &servers.borrow_and_update());
         if let Some(socket) = self.extension_socket {
-            extension::listen(socket, Arc::clone(&collector.extension), services.max_message_bytes)?;
+            extension::listen(socket, Arc::clone(&services.inbox), services.max_message_bytes)?;
         }
         Ok(async move {
             // Locals are dropped in reverse, so the lock outlasts the sockets' files.

@@ -221,8 +221,8 @@ fn polling() -> Result<()> {
 }
 
 pub fn run(stop: &Arc<AtomicBool>) -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
     println!("\n| Case | Figure |\n|---|---|");
     real_sessions(stop)?;
     go_on(stop)?;

@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use yagpcc_api::{AccessControl, Api, ConsoleUrl, Counters, Health, Listeners, PageKey};
+use yagpcc_api::{AccessControl, Api, ConsoleUrl, Health, Listeners, PageKey, StatementCounters};
 use yagpcc_cluster::{ClusterNode, Master, MemberIdentity, Overrides, Tuner, Tuning};
 use yagpcc_collector::{Bounds, Collector, CollectorSettings, RequestedLevel};
 use yagpcc_history as history;
 use yagpcc_model::{
-    Activity, ActivitySnapshot, AgentIdentity, Login, Metric, MetricSet, Metrics, Owner, Quality, Report,
-    SessionKey, SessionUsage, Statement, StatementStatus, Timestamp, sql::Analyzer,
+    Activity, ActivitySnapshot, AgentIdentity, ExtensionCounts, Login, Metric, MetricSet, Metrics, Owner,
+    Quality, Report, SessionKey, SessionUsage, Statement, StatementStatus, Timestamp,
+    sql::{Analyzer, TextEnding},
 };
 use yagpcc_net::TlsFiles;
 use yagpcc_store::SharedStore;
@@ -25,7 +26,7 @@ pub struct Server {
 /// A store with that many idle sessions, each of which has run one statement.
 fn store(sessions: i32) -> SharedStore {
     let store = SharedStore::new(Duration::ZERO);
-    let mut analyzer = Analyzer::new(false);
+    let mut analyzer = Analyzer::default();
     let now = Timestamp::now();
     let quality =
         Quality { missing: MetricSet::PLAN_NODE, sampled: MetricSet::CPU_SPLIT, ..Quality::default() };
@@ -51,7 +52,8 @@ fn store(sessions: i32) -> SharedStore {
             parent: None,
             depth: 0,
             owner,
-            sql: analyzer.analyze(&format!("select count(*) from generate_series(1, {id})"), false),
+            sql: analyzer
+                .analyze(&format!("select count(*) from generate_series(1, {id})"), TextEnding::Whole),
             server_query_id: 0,
             status: StatementStatus::Done,
             failure: None,
@@ -102,7 +104,7 @@ impl Server {
             Layouts::load(&[])?,
         );
         let collector =
-            Collector::start_within(Bounds::default(), settings, Box::new(|reports, _| reports.clear()))?;
+            Collector::start(Bounds::default(), settings, None, Box::new(|reports, _| reports.clear()))?;
         let store = store(sessions);
         let tuner = Tuner {
             own: Tuning { requested_level: RequestedLevel::Procfs, budget: 0.0, min_precise: Duration::ZERO },
@@ -121,6 +123,7 @@ impl Server {
             hostname: String::new(),
         };
         let api = Api {
+            extension_counts: Box::new(ExtensionCounts::default),
             health: runtime.block_on(async { Health::start(store.clone()) }),
             history: Arc::new(
                 runtime
@@ -134,7 +137,7 @@ impl Server {
             store,
             collector: collector.handle.clone(),
             catalog: Arc::default(),
-            counters: Counters::default(),
+            counters: StatementCounters::default(),
             identity: AgentIdentity::default(),
             hidden_users: Vec::new(),
             page_key: PageKey::generate()?,

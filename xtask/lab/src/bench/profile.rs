@@ -64,7 +64,8 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
                 go_on(stop)?;
                 let before = cpu_seconds(agent.pid());
                 let time = timed(profiled, sql);
-                (cpu, busy) = (cpu + cpu_seconds(agent.pid()) - before, busy + time);
+                cpu += cpu_seconds(agent.pid()) - before;
+                busy += time;
                 let next = timed(other, sql);
                 half.push(time / std::mem::replace(&mut last, next).midpoint(next) - 1.0);
                 plain.push(next);

@@ -12,7 +12,7 @@ use std::{
 use yagpcc_cluster::{LinkedHost, Outbox, Overrides, Shutdown};
 use yagpcc_model::{
     Executor, ExecutorId, Level, Metrics, Quality, QueryKey, Report, SegmentKey, ServerInfo, SessionRef,
-    Slice, SliceStats, StatementStatus, Timestamp,
+    SliceReport, SliceStats, StatementStatus, Timestamp,
 };
 use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
@@ -64,7 +64,7 @@ impl SimulatedHost {
                         session,
                         owner: Arc::default(),
                     })));
-                    outbox.apply(Report::Work(Box::new(Slice {
+                    outbox.apply(Report::Slice(Box::new(SliceReport {
                         executor: id,
                         ccnt: query.ccnt,
                         stats,

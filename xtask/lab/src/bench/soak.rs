@@ -210,7 +210,8 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
         rounds += 1;
         if began.elapsed() >= length / ROWS * (rows + 1) {
             let (since_last_row, descriptors) = (&soak.memory[shown..], &soak.descriptors[shown..]);
-            (rows, shown) = (rows + 1, soak.memory.len());
+            rows += 1;
+            shown = soak.memory.len();
             println!(
                 "| {:.0} | {} | {} | {:.1} MiB, {:.1} MiB | {} |",
                 began.elapsed().as_secs_f64() / 60.0,

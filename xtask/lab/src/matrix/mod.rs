@@ -30,7 +30,9 @@ pub struct Outcome {
 impl Outcome {
     fn of(name: String, command: &mut Command) -> Result<Self> {
         let mut child = command.stdout(Stdio::piped()).spawn()?;
-        let (mut passed, mut failed, mut is_listing) = (None, Vec::new(), false);
+        let mut passed = None;
+        let mut failed = Vec::new();
+        let mut is_listing = false;
         for line in BufReader::new(child.stdout.take().context("it is piped")?).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
             eprintln!("{line}");
@@ -39,7 +41,9 @@ impl Outcome {
             }
             // The list of failures comes last, after each one's output.
             is_listing = line == "failures:" || (is_listing && line.starts_with("    "));
-            failed.extend(line.strip_prefix("    ").filter(|_| is_listing).map(String::from));
+            if is_listing && let Some(test) = line.strip_prefix("    ") {
+                failed.push(test.to_owned());
+            }
         }
         child.wait()?;
         let passed = passed.with_context(|| format!("the tests on {name} did not finish"))?;
@@ -86,7 +90,7 @@ fn row(name: &str, package: &Path, tests: &Path) -> Result<Outcome> {
             Command::new(tests).args(["--ignored", "in_full::"]),
         ),
         major => {
-            tools::postgres(major.parse()?, false)?;
+            tools::postgres(major.parse()?)?;
             on_server(&postgres_prefix(major.parse()?), "", tests)
         }
     }

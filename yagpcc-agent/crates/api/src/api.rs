@@ -7,25 +7,29 @@ use yagpcc_catalog::Catalog;
 use yagpcc_cluster::{ClusterNode, Master};
 use yagpcc_collector::CollectorHandle;
 use yagpcc_history::{Effort, History, HistoryError, Reader};
-use yagpcc_model::{AgentIdentity, QueryContext, QueryDetails, QueryKey, Timestamp};
+use yagpcc_model::{AgentIdentity, ExtensionCounts, QueryContext, QueryDetails, QueryKey, Timestamp};
 use yagpcc_store::SharedStore;
 
 use crate::{
     auth::AccessControl,
-    counters::Counters,
+    counters::StatementCounters,
     health::Health,
     listing::PageKey,
     requests::{history_refusal, no_such_query},
 };
 
+pub type ReadExtensionCounts = Box<dyn Fn() -> ExtensionCounts + Send + Sync>;
+
 /// The parts of the agent that the services answer from. It implements each service's trait.
 pub struct Api {
     pub store: SharedStore,
     pub collector: CollectorHandle,
+    /// Tells what has become of the messages of the servers' extension.
+    pub extension_counts: ReadExtensionCounts,
     pub catalog: Arc<Catalog>,
     pub node: ClusterNode,
     pub history: Arc<History>,
-    pub counters: Counters,
+    pub counters: StatementCounters,
     pub health: Arc<Health>,
     pub access: AccessControl,
     pub identity: AgentIdentity,

@@ -72,9 +72,9 @@ struct CounterValues {
 
 /// The reading side of the counters.
 #[derive(Default)]
-pub struct Counters(Arc<Mutex<CounterValues>>);
+pub struct StatementCounters(Arc<Mutex<CounterValues>>);
 
-impl Counters {
+impl StatementCounters {
     /// Makes the subscriber that keeps these counters. There must be only one.
     pub fn subscriber(&self) -> impl StoreSubscriber + use<> {
         CountersSubscriber {
@@ -210,7 +210,7 @@ mod tests {
 
     #[test]
     fn any_number_of_users_takes_a_bounded_number_of_labels_and_counts_once() {
-        let counters = Counters::default();
+        let counters = StatementCounters::default();
         let mut store = Store::new(Duration::ZERO);
         store.subscribe(counters.subscriber());
         let keys = (0..1000).map(|id| SessionKey { id, epoch: 1 });

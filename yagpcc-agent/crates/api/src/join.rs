@@ -39,10 +39,11 @@ impl JoinListener {
         token: Option<Secret>,
         insecure: bool,
     ) -> Result<Self, ListenError> {
-        let server = Self::guard(tls, insecure)
-            .server(address, token.is_some())?
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(WINDOW_BYTES);
+        let guard = Self::guard(tls, insecure);
+        let server =
+            if token.is_some() { guard.server_accepting_tokens(address)? } else { guard.server(address)? };
+        let server =
+            server.initial_stream_window_size(WINDOW_BYTES).initial_connection_window_size(WINDOW_BYTES);
         let (incoming, address) = listen::bind(address, "--cluster-listen")?;
         Ok(Self { address, server, incoming, token })
     }

@@ -15,7 +15,7 @@ mod services;
 
 pub use api::Api;
 pub use auth::{AccessControl, COOKIE_SECONDS, Caller, ConsoleUrl, Right, Tokens};
-pub use counters::Counters;
+pub use counters::StatementCounters;
 pub use health::Health;
 pub use join::JoinListener;
 pub use listeners::Listeners;

@@ -43,7 +43,7 @@ impl Listeners {
         let mut tcp = None;
         let mut bound_address = None;
         if let Some(address) = address {
-            let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address, false)?;
+            let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address)?;
             let (incoming, address) = listen::bind(address, "--listen")?;
             tcp = Some((server, incoming));
             bound_address = Some(address);

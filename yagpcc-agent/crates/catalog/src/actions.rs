@@ -18,7 +18,7 @@ const MOVE_FUNCTION: &str = "select nspname || '.' || proname from pg_proc join 
 
 /// A backend, given by its start as well as by its pid, since pids are reused.
 #[derive(Clone, Copy, Debug)]
-pub struct Backend {
+pub struct BackendId {
     pub pid: i32,
     pub started: Option<Timestamp>,
 }
@@ -78,7 +78,7 @@ fn action_statement(call: &str) -> String {
 /// Performs an action. Returns false if its target was gone, and nothing was touched.
 pub async fn perform(
     server: &PersistentConnection,
-    backend: &Backend,
+    backend: &BackendId,
     action: &Action,
 ) -> Result<bool, ActionError> {
     let backend_start = backend.started.map(SystemTime::from);

@@ -16,7 +16,7 @@ use tokio_postgres::{
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use yagpcc_model::{
     Activity, ActivitySnapshot, Login, Owner, Report, Timestamp,
-    sql::{Encoding, mask_label},
+    sql::{Encoding, TextEnding, mask_label},
 };
 
 use crate::{
@@ -57,7 +57,9 @@ impl<'a> ColumnReader<'a> {
     }
 
     fn text(&mut self) -> String {
-        self.value::<RawText>().map(|raw| self.encoding.decode(raw.0, false).into_owned()).unwrap_or_default()
+        self.value::<RawText>()
+            .map(|raw| self.encoding.decode(raw.0, TextEnding::Whole).into_owned())
+            .unwrap_or_default()
     }
 
     fn time(&mut self) -> Option<Timestamp> {

@@ -47,7 +47,7 @@ pub enum ConnectError {
     Elsewhere,
     /// An untrusted user is listening at an address of the DSN.
     #[error("not logging in by the DSN {0}")]
-    Stranger(String),
+    Untrusted(String),
     #[error(
         "cannot connect as the server's owner: {0}; pass --dsn with a role that has pg_monitor and pg_signal_backend, or on Greenplum with a superuser"
     )]
@@ -165,7 +165,7 @@ impl Connector {
         match self.by_dsn(purpose).await {
             // One DSN can name only one of a host's servers.
             Err(ConnectError::Elsewhere) => self.as_owner(purpose).await,
-            Err(error @ ConnectError::Stranger(_)) => self.as_owner(purpose).await.or(Err(error)),
+            Err(error @ ConnectError::Untrusted(_)) => self.as_owner(purpose).await.or(Err(error)),
             connected => connected,
         }
     }
@@ -186,9 +186,9 @@ impl Connector {
                 match self.log_in_quietly(purpose, log_in).await {
                     Ok(client) => self.identify(client, purpose).await,
                     Err(DialError::Postgres(error)) => Err(classify(&error, ConnectError::Dsn)),
-                    Err(error @ DialError::Stranger(_)) => {
+                    Err(error @ DialError::Untrusted(_)) => {
                         let error =
-                            ConnectError::Stranger(format!("at {}, port {}: {error}", host.name, host.port));
+                            ConnectError::Untrusted(format!("at {}, port {}: {error}", host.name, host.port));
                         tracing::warn!("{error}");
                         Err(error)
                     }
@@ -199,7 +199,7 @@ impl Connector {
                 Ok(Ok(connection)) => return Ok(connection),
                 Ok(Err(ConnectError::Elsewhere)) => {}
                 // Any other failure says more than an untrusted listener does.
-                Ok(Err(error @ ConnectError::Stranger(_))) => failure = failure.or(Some(error)),
+                Ok(Err(error @ ConnectError::Untrusted(_))) => failure = failure.or(Some(error)),
                 Ok(Err(error)) => failure = Some(error),
                 Err(_) => failure = Some(ConnectError::Dsn(format!("{} did not answer in time", host.name))),
             }

@@ -19,7 +19,7 @@ mod shutdown;
 mod sql;
 mod topology;
 
-pub use actions::{Action, ActionError, Backend};
+pub use actions::{Action, ActionError, BackendId};
 pub use callbacks::{Claim, Forward, WaitsOnSegments};
 pub use connect::{ConnectError, Connector};
 pub use connection::{Connection, Purpose};

@@ -5,7 +5,7 @@ use std::{collections::hash_map::Entry, time::Duration};
 use foldhash::HashMap;
 use tokio::time::timeout;
 use tokio_postgres::Row;
-use yagpcc_model::sql::Encoding;
+use yagpcc_model::sql::{Encoding, TextEnding};
 
 use crate::{
     connect::Connector,
@@ -67,7 +67,7 @@ impl RelationNames {
                 if let (Ok(oid), Ok(RawText(name)), Ok(encoding)) =
                     (row.try_get(0), row.try_get(1), row.try_get(2))
                 {
-                    let name = Encoding::named(encoding).decode(name, false).into_owned();
+                    let name = Encoding::named(encoding).decode(name, TextEnding::Whole).into_owned();
                     self.0.insert(RelationId { database: database.clone(), oid }, name);
                 }
             }

@@ -14,7 +14,7 @@ use yagpcc_pgconn::Dsn;
 use yagpcc_target::Postmaster;
 
 use crate::{
-    actions::{self, Action, ActionError, Backend},
+    actions::{self, Action, ActionError, BackendId},
     activity,
     callbacks::{Claim, Forward, WaitsOnSegments},
     connect::Connector,
@@ -112,7 +112,7 @@ impl Catalog {
     pub async fn act(
         &self,
         postmaster: i32,
-        backend: &Backend,
+        backend: &BackendId,
         action: &Action,
     ) -> Result<bool, ActionError> {
         let shared = self.action_connection(postmaster)?;

@@ -22,7 +22,7 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    client::{ClientArgs, Connection, rpc_error},
+    client::{AgentChannel, ClientArgs, rpc_error},
     exit::FailureKind,
     output::{Format, print_json, print_line},
     query_id::parse_query_id,
@@ -114,7 +114,7 @@ impl ActionArgs {
     /// Shows the statement, asks, and returns its key in full.
     async fn confirm_query(
         &self,
-        connection: &Connection,
+        connection: &AgentChannel,
         key: QueryKey,
         question: &str,
     ) -> Result<proto::QueryKey> {
@@ -169,7 +169,7 @@ pub async fn cancel(CancelArgs { key, action }: CancelArgs) -> Result<()> {
 
 /// Shows a session, and returns its key in full.
 async fn show_session(
-    connection: &Connection,
+    connection: &AgentChannel,
     key: proto::SessionKey,
 ) -> Result<Option<proto::SessionKey>, tonic::Status> {
     let found = GetGpInfoClient::new(connection.clone())

@@ -41,7 +41,7 @@ pub struct ClientArgs {
 }
 
 /// A channel to the agent that adds the token to each call.
-pub type Connection = InterceptedService<Channel, Bearer>;
+pub type AgentChannel = InterceptedService<Channel, Bearer>;
 
 /// Turns a failed call into an error of one line, with its exit code.
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
@@ -73,12 +73,12 @@ impl ClientArgs {
             .ok_or_else(|| anyhow!("--addr is HOST:PORT, https://HOST:PORT or a socket's path"))
     }
 
-    pub async fn connect(&self) -> Result<Connection> {
+    pub async fn connect(&self) -> Result<AgentChannel> {
         self.connect_with_timeout(TIMEOUT).await
     }
 
     /// Connects, and lets each call take up to `call_timeout`.
-    pub async fn connect_with_timeout(&self, call_timeout: Duration) -> Result<Connection> {
+    pub async fn connect_with_timeout(&self, call_timeout: Duration) -> Result<AgentChannel> {
         let bearer = Bearer::read(self.token_file.as_deref())?;
         let address = match &self.addr {
             Some(address) => address.clone(),

@@ -21,7 +21,7 @@ use yagpcc_proto::{
 };
 
 use crate::{
-    client::{ClientArgs, Connection, rpc_error},
+    client::{AgentChannel, ClientArgs, rpc_error},
     exit::FailureKind,
     output::{Format, print_json, print_line, print_rows},
     query_id::parse_query_id,
@@ -98,7 +98,7 @@ fn host_states(progress: &str) -> Option<&str> {
 /// Starts a profile, and shows its progress until it is over. The first signal stops the profile early, and
 /// a second gives up waiting for it.
 async fn follow(
-    client: &mut ProfilesClient<Connection>,
+    client: &mut ProfilesClient<AgentChannel>,
     request: ext::StartProfileRequest,
 ) -> Result<Profile> {
     let mut interrupt = signal(SignalKind::interrupt())?;

@@ -24,7 +24,7 @@ const MAX_PAGE_ROWS: u32 = 1000;
 struct SessionSelection {
     /// The highest of this first: time, cpu, read, written, spill, rows or any metric's name, of the statement; or `session_cpu`
     #[arg(long, value_name = "METRIC", value_parser = parse_sort_key)]
-    sort: Option<SortKey>,
+    sort: Option<SortColumn>,
     /// Repeatable, as the next four are
     #[arg(long, value_name = "NAME")]
     user: Vec<String>,
@@ -73,17 +73,17 @@ pub struct QueriesArgs {
 
 /// What a list of sessions is sorted by.
 #[derive(Clone, Copy)]
-struct SortKey {
+struct SortColumn {
     field: SessionField,
     /// The column that shows the field; empty if none does.
     column: &'static str,
 }
 
-const BY_SESSION_CPU: SortKey =
-    SortKey { field: SessionField::TotalRunningtimeseconds, column: "session_cpu" };
-const BY_QUERY_CPU: SortKey = SortKey { field: SessionField::QueryRunningtimeseconds, column: "cpu" };
+const BY_SESSION_CPU: SortColumn =
+    SortColumn { field: SessionField::TotalRunningtimeseconds, column: "session_cpu" };
+const BY_QUERY_CPU: SortColumn = SortColumn { field: SessionField::QueryRunningtimeseconds, column: "cpu" };
 
-fn parse_sort_key(name: &str) -> Result<SortKey, &'static str> {
+fn parse_sort_key(name: &str) -> Result<SortColumn, &'static str> {
     if name.trim().eq_ignore_ascii_case(BY_SESSION_CPU.column) {
         return Ok(BY_SESSION_CPU);
     }
@@ -91,7 +91,7 @@ fn parse_sort_key(name: &str) -> Result<SortKey, &'static str> {
         .ok_or("it is time, cpu, read, written, spill, rows, session_cpu, or a name from docs/api.md")?;
     let column = Metric::COMMON.iter().find(|common| common.1 == metric).map_or("", |common| common.0);
     let field = yagpcc_wire::query_field(metric).ok_or("the API cannot sort by that metric")?;
-    Ok(SortKey { field, column })
+    Ok(SortColumn { field, column })
 }
 
 /// Fetches pages until there are `limit` sessions, or no more.
@@ -121,9 +121,9 @@ impl SessionSelection {
         self,
         client: &ClientArgs,
         mut request: GetGpSessionsReq,
-        default_sort: SortKey,
+        default_sort: SortColumn,
     ) -> Result<()> {
-        let SortKey { field, column } = self.sort.unwrap_or(default_sort);
+        let SortColumn { field, column } = self.sort.unwrap_or(default_sort);
         request.field =
             vec![SessionFieldWrapper { field_name: field.into(), order: SortOrder::SortDesc.into() }];
         for (kind, values) in [

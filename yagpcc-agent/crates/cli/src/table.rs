@@ -65,7 +65,7 @@ impl Screen {
     }
 }
 
-struct Column<'a> {
+struct TableColumn<'a> {
     name: &'a str,
     /// The heading, and then the escaped text of each row.
     texts: Vec<String>,
@@ -74,7 +74,7 @@ struct Column<'a> {
     is_elastic: bool,
 }
 
-impl<'a> Column<'a> {
+impl<'a> TableColumn<'a> {
     fn new(name: &'a str, index: usize, rows: &[Vec<Cell>]) -> Self {
         let cells = || rows.iter().map(|row| &row[index]);
         let mut texts = vec![name.to_uppercase()];
@@ -127,10 +127,11 @@ fn colour(column: &str, text: &str) -> Option<&'static str> {
 }
 
 /// Drops columns, and narrows the text, until a line is no wider than `room`.
-fn fit(columns: &mut Vec<Column>, room: usize, sorted_by: &str) {
+fn fit(columns: &mut Vec<TableColumn>, room: usize, sorted_by: &str) {
     // Each column is counted with a space after it. The last has none, hence `room + 1`.
-    let min_width =
-        |column: &Column| 1 + if column.is_elastic { column.width.min(MIN_TEXT_WIDTH) } else { column.width };
+    let min_width = |column: &TableColumn| {
+        1 + if column.is_elastic { column.width.min(MIN_TEXT_WIDTH) } else { column.width }
+    };
     for name in DISPENSABLE.into_iter().filter(|name| *name != sorted_by) {
         if columns.iter().map(min_width).sum::<usize>() > room + 1 {
             columns.retain(|column| column.name != name || column.is_elastic);
@@ -146,7 +147,7 @@ fn fit(columns: &mut Vec<Column>, room: usize, sorted_by: &str) {
 /// Lays out a table, with no line break at its end. The column `sorted_by` is never dropped.
 pub fn render(screen: Screen, header: &[&str], rows: &[Vec<Cell>], sorted_by: &str) -> String {
     let mut columns: Vec<_> =
-        header.iter().enumerate().map(|(index, name)| Column::new(name, index, rows)).collect();
+        header.iter().enumerate().map(|(index, name)| TableColumn::new(name, index, rows)).collect();
     if let Some(room) = screen.width {
         fit(&mut columns, room, sorted_by);
     } else {

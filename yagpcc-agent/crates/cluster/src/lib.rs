@@ -27,7 +27,7 @@ mod wire;
 
 pub use master::{Master, MasterService};
 pub use node::ClusterNode;
-pub use profiles::{CaptureWorker, Job, Target};
+pub use profiles::{CaptureWorker, Job, ProfileTarget};
 pub use protocol::{MAX_MESSAGE_BYTES, MemberIdentity, check_name};
 pub use segment::{Link, LinkedHost, MasterAddress, Outbox, SegmentHost, Shutdown, into_outbox};
 pub use settings::{Overrides, SettingsError, Tuner, Tuning, percentage};

@@ -6,12 +6,12 @@ use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use prost::Message;
 use yagpcc_model::{
     CollectorProgress, CommandRange, Distribution, Executor, Metric, QueryRecord, Report, SegmentConfig,
-    SegmentKey, ServerInfo, SessionKey, SessionRef, Slice, Statement, StatementStatus, Timestamp,
+    SegmentKey, ServerInfo, SessionKey, SessionRef, SliceReport, Statement, StatementStatus, Timestamp,
 };
 use yagpcc_proto::cluster::v1 as proto;
 use yagpcc_store::SharedStore;
 
-use crate::{master::Inbox, segment::Outbox};
+use crate::{master::ReportReceiver, segment::Outbox};
 
 const SESSION: SessionKey = SessionKey { id: 7, epoch: 1000 };
 const SECOND: i64 = 1_000_000_000;
@@ -22,7 +22,7 @@ const SEGMENTS: [i32; 2] = [0, 1];
 /// Statement `n` runs from second `n` for half of one, by the master's clock.
 struct World {
     outbox: Outbox,
-    inbox: Inbox,
+    inbox: ReportReceiver,
     store: SharedStore,
     /// How far the segments' clock is behind.
     offset: i64,
@@ -45,7 +45,7 @@ fn topology() -> Report {
     let segment = |index| SegmentConfig {
         data_directory: "".into(),
         is_stopped_here: false,
-        key: Slice::example(index, 1, 0, StatementStatus::Done, 0).executor.segment,
+        key: SliceReport::example(index, 1, 0, StatementStatus::Done, 0).executor.segment,
         is_primary: true,
         is_up: true,
         host: "a".into(),
@@ -66,7 +66,7 @@ impl World {
         store.apply(topology());
         let mut world = Self {
             outbox: Outbox::new(limit),
-            inbox: Inbox::default(),
+            inbox: ReportReceiver::default(),
             store,
             offset,
             incarnation: 0,
@@ -91,7 +91,7 @@ impl World {
         self.receipts.clear();
         self.incarnation += 1;
         self.inbox.on_registration(self.incarnation);
-        let ids = SEGMENTS.map(|index| Slice::example(index, 1, 0, StatementStatus::Done, 0).executor);
+        let ids = SEGMENTS.map(|index| SliceReport::example(index, 1, 0, StatementStatus::Done, 0).executor);
         let since = self.segment_time(self.on_segments, 8);
         self.outbox.apply(Report::Servers(
             ids.map(|id| ServerInfo {
@@ -113,11 +113,16 @@ impl World {
     }
 
     fn work(&mut self, ccnt: i32, index: i32, status: StatementStatus) {
-        let mut work =
-            Slice::example(index, 1, ccnt, status, cost(ccnt, index) / if status.is_final() { 1 } else { 2 });
+        let mut work = SliceReport::example(
+            index,
+            1,
+            ccnt,
+            status,
+            cost(ccnt, index) / if status.is_final() { 1 } else { 2 },
+        );
         work.stats.began = self.segment_time(ccnt, 1);
         work.stats.observed = self.segment_time(ccnt, 4);
-        self.outbox.apply(Report::Work(Box::new(work)));
+        self.outbox.apply(Report::Slice(Box::new(work)));
     }
 
     fn run_on_segments(&mut self, is_seen_running: bool) {

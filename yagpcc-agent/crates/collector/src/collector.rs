@@ -9,9 +9,9 @@ use crate::{
     commands::{CollectorCommand, CommandQueue},
     ebpf::Kernel,
     event_loop::{EventLoop, StartError},
-    extension::{ExtensionSource, Inbox},
     handle::CollectorHandle,
     settings::{Bounds, CollectorSettings},
+    source::PushSource,
 };
 
 /// Closes the queue of commands however the collector's thread ends, so that nobody waits for it in vain.
@@ -33,22 +33,26 @@ pub struct Collector {
 
 impl Collector {
     /// Starts collecting, and returns once the running servers are being watched.
-    pub fn start_within(bounds: Bounds, settings: CollectorSettings, sink: Sink) -> Result<Self, StartError> {
+    ///
+    /// `extension` is the source for the messages of a server's extension, if any are to be received.
+    pub fn start(
+        bounds: Bounds,
+        settings: CollectorSettings,
+        mut extension: Option<Box<dyn PushSource>>,
+        sink: Sink,
+    ) -> Result<Self, StartError> {
         let commands = Arc::new(CommandQueue::new()?);
-        let to_wake = Arc::clone(&commands);
-        let inbox = Arc::new(Inbox::new(move || to_wake.wake()));
-        let extension = Box::new(ExtensionSource::new(Arc::clone(&inbox)));
+        if let Some(extension) = &mut extension {
+            let commands = Arc::clone(&commands);
+            extension.set_waker(Box::new(move || commands.wake()));
+        }
         let (announce, servers) = watch::channel(Vec::new());
         let event_loop = EventLoop::start(bounds, settings, sink, &commands, announce, extension)?;
         let kernel = event_loop.kernel();
         let queue = CloseOnDrop(Arc::clone(&commands));
         let thread =
             thread::Builder::new().name("collector".into()).spawn(move || event_loop.run(&queue.0))?;
-        Ok(Self {
-            handle: CollectorHandle { commands, servers, extension: inbox },
-            kernel,
-            thread: Some(thread),
-        })
+        Ok(Self { handle: CollectorHandle { commands, servers }, kernel, thread: Some(thread) })
     }
 }
 

@@ -1,6 +1,6 @@
 //! The collector's loop: what it has the sources do, in which order, and how often.
 
-use std::{fmt, io, os::fd::BorrowedFd, thread, time::Duration};
+use std::{io, os::fd::BorrowedFd, thread, time::Duration};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use tokio::sync::{oneshot, watch};
@@ -15,7 +15,8 @@ use yagpcc_tracker::{CpuAttribution, Reporter, UnfinishedWork};
 use crate::{
     clock::{MILLISECOND, SECOND, measure_wall_clock, monotonic},
     commands::{CollectorCommand, CommandQueue},
-    ebpf::{EbpfError, EbpfSettings, EbpfSource, Freshness, Kernel, KernelFeatures, SET_BY_HAND},
+    ebpf::{EbpfError, Kernel, SampleTiming},
+    ebpf_state::{EbpfState, NoEbpf},
     procfs::ProcfsSource,
     servers::Servers,
     settings::{Bounds, CollectorSettings, RequestedLevel},
@@ -68,75 +69,11 @@ impl IntervalTimer {
     }
 }
 
-/// Whether the eBPF source is there.
-enum EbpfState {
-    Running(Box<EbpfSource>),
-    Unavailable(NoEbpf),
-}
-
-/// Why there is no eBPF source.
-enum NoEbpf {
-    NotRequested,
-    LoadFailed(EbpfError),
-    /// `auto` has chosen the extension.
-    ExtensionReports,
-    /// Collecting has finished.
-    Stopped,
-}
-
-impl fmt::Display for NoEbpf {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotRequested => f.write_str(SET_BY_HAND),
-            Self::LoadFailed(error) => error.fmt(f),
-            Self::ExtensionReports => f.write_str("an extension reports, and eBPF follows no server"),
-            Self::Stopped => Ok(()),
-        }
-    }
-}
-
-impl EbpfState {
-    /// Loads the programs, if the requested level has a use for them.
-    fn load(bounds: &Bounds, settings: &CollectorSettings) -> Result<Self, EbpfError> {
-        if !settings.requested_level.wants_ebpf() {
-            return Ok(Self::Unavailable(NoEbpf::NotRequested));
-        }
-        let source = EbpfSource::load(EbpfSettings {
-            max_processes: bounds.most_processes,
-            fixed_probe_set: settings.requested_level.fixed_probe_set(),
-            budget: settings.budget,
-            features: if settings.portable { KernelFeatures::Oldest } else { KernelFeatures::All },
-            plans_after: settings.plans_after.and_then(|after| after.as_nanos().try_into().ok()),
-            observer: settings.record_observer.clone(),
-        })?;
-        Ok(Self::Running(Box::new(source)))
-    }
-
-    fn fall_back(error: EbpfError) -> Self {
-        tracing::warn!("falling back to procfs, whose figures are sampled: {error}");
-        Self::Unavailable(NoEbpf::LoadFailed(error))
-    }
-
-    fn source(&self) -> Option<&EbpfSource> {
-        match self {
-            Self::Running(source) => Some(source),
-            Self::Unavailable(_) => None,
-        }
-    }
-
-    fn source_mut(&mut self) -> Option<&mut EbpfSource> {
-        match self {
-            Self::Running(source) => Some(source),
-            Self::Unavailable(_) => None,
-        }
-    }
-}
-
 /// What is due in one tick.
 #[derive(Clone, Copy)]
 struct Tick {
     now: u64,
-    freshness: Freshness,
+    timing: SampleTiming,
     has_kept_house: bool,
     has_searched: bool,
 }
@@ -145,7 +82,7 @@ struct Tick {
 pub struct EventLoop {
     ebpf: EbpfState,
     procfs: ProcfsSource,
-    extension: Box<dyn PushSource>,
+    extension: Option<Box<dyn PushSource>>,
     /// The level is `Extension` because `auto` chose it, and not the user.
     auto_chose_extension: bool,
     servers: Servers,
@@ -182,7 +119,7 @@ impl EventLoop {
         sink: Sink,
         commands: &CommandQueue,
         announce: watch::Sender<Vec<ServerInfo>>,
-        extension: Box<dyn PushSource>,
+        extension: Option<Box<dyn PushSource>>,
     ) -> Result<Self, StartError> {
         let may_fall_back = settings.requested_level == RequestedLevel::Auto || settings.may_fall_back;
         let ebpf = match EbpfState::load(&bounds, &settings) {
@@ -192,7 +129,7 @@ impl EventLoop {
         };
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(io::Error::from)?;
         wake_on(&wakeups, commands.wakeup_fd())?;
-        let analyzer = Analyzer::new(settings.redact_constants);
+        let analyzer = if settings.redact_constants { Analyzer::redacting() } else { Analyzer::default() };
         let out = match &settings.state_directory {
             Some(directory) => open_reporter(directory, analyzer, sink)?,
             None => transient_reporter(analyzer, sink),
@@ -238,10 +175,10 @@ impl EventLoop {
         self.housekeeping.make_due();
         self.dropped = 0;
         self.servers.search(self.ebpf.source(), &mut self.procfs, began);
-        self.tick(Freshness::WhenDue);
+        self.tick(SampleTiming::WhenDue);
         while self.servers.is_any_starting(monotonic()) && monotonic() - began < MAX_STARTUP_WAIT {
             thread::sleep(Duration::from_nanos(TICK_EVERY_WHILE_A_SERVER_STARTS));
-            self.tick(Freshness::WhenDue);
+            self.tick(SampleTiming::WhenDue);
         }
         release_freed_memory();
         Ok(())
@@ -265,7 +202,7 @@ impl EventLoop {
                     CollectorCommand::Locate { sessions, answer } => _ = answer.send(self.locate(&sessions)),
                     CollectorCommand::Finish(done) => {
                         self.tick_extension();
-                        self.extension.acknowledge();
+                        self.acknowledge_extension();
                         self.forward(forwarded);
                         self.close_sources(self.settings.work_at_exit);
                         drop(done);
@@ -275,10 +212,10 @@ impl EventLoop {
                 }
             }
             self.tick_extension();
-            self.tick(if awaiting_refresh.is_empty() { Freshness::WhenDue } else { Freshness::Now });
+            self.tick(if awaiting_refresh.is_empty() { SampleTiming::WhenDue } else { SampleTiming::Now });
             self.forward(forwarded);
             self.publish();
-            self.extension.acknowledge();
+            self.acknowledge_extension();
             for done in awaiting_refresh {
                 // Whoever asked may have given up.
                 let _ = done.send(());
@@ -288,7 +225,8 @@ impl EventLoop {
 
     fn next_timeout(&self) -> EpollTimeout {
         let now = monotonic();
-        let until = match (self.ebpf.source(), self.extension.receive_within()) {
+        let receive_within = self.extension.as_ref().and_then(|extension| extension.receive_within());
+        let until = match (self.ebpf.source(), receive_within) {
             (Some(_), _) if self.servers.is_any_starting(now) => now + TICK_EVERY_WHILE_A_SERVER_STARTS,
             (_, Some(within)) => return EpollTimeout::try_from(within).unwrap_or(EpollTimeout::ZERO),
             (Some(source), None) if source.is_quiet() => self.sampling.last_fired + SAMPLE_EVERY_WHILE_QUIET,
@@ -319,14 +257,17 @@ impl EventLoop {
         if let Some(ebpf) = self.ebpf.source_mut() {
             each(ebpf, &mut context);
         }
-        each(&mut *self.extension, &mut context);
+        if let Some(extension) = &mut self.extension {
+            each(&mut **extension, &mut context);
+        }
         each(&mut self.procfs, &mut context);
     }
 
     /// Applies the extension's messages. At `auto` they first make it the only source, if eBPF follows no
     /// server.
     fn tick_extension(&mut self) {
-        let may_switch = self.extension.receive() && self.settings.requested_level == RequestedLevel::Auto;
+        let has_messages = self.extension.as_mut().is_some_and(|extension| extension.receive());
+        let may_switch = has_messages && self.settings.requested_level == RequestedLevel::Auto;
         if may_switch && !self.servers.may_any_be_probed() {
             // The sender may be a standby that has just been promoted.
             self.servers.review(self.ebpf.source(), &mut self.procfs, monotonic());
@@ -338,16 +279,21 @@ impl EventLoop {
             self.auto_chose_extension = true;
         }
         let level = self.settings.requested_level;
-        self.extension.tick(&mut SourceContext {
-            now: monotonic(),
-            level,
-            servers: &self.announced,
-            out: &mut self.out,
-        });
+        let mut context =
+            SourceContext { now: monotonic(), level, servers: &self.announced, out: &mut self.out };
+        if let Some(extension) = &mut self.extension {
+            extension.tick(&mut context);
+        }
+    }
+
+    fn acknowledge_extension(&mut self) {
+        if let Some(extension) = &mut self.extension {
+            extension.acknowledge();
+        }
     }
 
     /// Does whatever is due, and passes the reports on.
-    fn tick(&mut self, freshness: Freshness) {
+    fn tick(&mut self, timing: SampleTiming) {
         let now = monotonic();
         let has_kept_house = self.housekeeping.fire_if_due(now, HOUSEKEEPING_EVERY);
         if has_kept_house {
@@ -360,7 +306,7 @@ impl EventLoop {
         if has_searched {
             self.servers.search(self.ebpf.source(), &mut self.procfs, now);
         }
-        let ebpf_has_news = self.tick_ebpf(Tick { now, freshness, has_kept_house, has_searched });
+        let ebpf_has_news = self.tick_ebpf(Tick { now, timing, has_kept_house, has_searched });
         if has_kept_house || ebpf_has_news || self.servers.has_changes() {
             self.report_status();
         }
@@ -379,7 +325,7 @@ impl EventLoop {
 
     /// The part of a tick that needs the probes. Returns whether a new status is due for their sake.
     fn tick_ebpf(&mut self, tick: Tick) -> bool {
-        let Tick { now, freshness, has_kept_house, has_searched } = tick;
+        let Tick { now, timing, has_kept_house, has_searched } = tick;
         let Some(ebpf) = self.ebpf.source_mut() else {
             self.read_through = now;
             return false;
@@ -403,8 +349,8 @@ impl EventLoop {
         if has_searched {
             context.ebpf.adopt_processes(context.out);
         }
-        if self.sampling.fire_if_due(now, SAMPLE_EVERY) || freshness == Freshness::Now {
-            context.ebpf.sample(freshness, context.out);
+        if self.sampling.fire_if_due(now, SAMPLE_EVERY) || timing == SampleTiming::Now {
+            context.ebpf.sample(timing, context.out);
         }
         if has_kept_house {
             context.ebpf.measure_overhead(now);
@@ -415,7 +361,7 @@ impl EventLoop {
             let since = self.out.clock.monotonic(in_doubt.start);
             self.blind_since = Some(self.blind_since.map_or(since, |known| known.min(since)));
         }
-        has_changed || freshness == Freshness::Now
+        has_changed || timing == SampleTiming::Now
     }
 
     fn report_status(&mut self) {
@@ -544,13 +490,15 @@ impl EventLoop {
         let now = monotonic();
         if let Some(ebpf) = self.ebpf.source_mut() {
             // A statement can be resumed only once a sample has shown its `query_start`.
-            ebpf.sample(Freshness::Now, &mut self.out);
+            ebpf.sample(SampleTiming::Now, &mut self.out);
         }
         self.out.hand_over(work, |out| {
             if let Some(ebpf) = self.ebpf.source_mut() {
                 ebpf.close(out);
             }
-            self.extension.close(out);
+            if let Some(extension) = &mut self.extension {
+                extension.close(out);
+            }
             self.procfs.close(out);
         });
         self.read_through = now;

@@ -11,7 +11,6 @@ use yagpcc_target::profile::Located;
 
 use crate::{
     commands::{CollectorCommand, CommandQueue},
-    extension::Inbox,
     settings::RequestedLevel,
 };
 
@@ -23,8 +22,6 @@ pub struct CollectorHandle {
     pub(crate) commands: Arc<CommandQueue>,
     /// The servers that are being watched. The store has heard of each before it is here.
     pub servers: watch::Receiver<Vec<ServerInfo>>,
-    /// Where the messages of a server's extension go.
-    pub extension: Arc<Inbox>,
 }
 
 impl CollectorHandle {

@@ -5,7 +5,7 @@
 //!
 //! - `ebpf` reads the probes' records, at the `detail` and `lean` levels;
 //! - `procfs` polls whatever no probe follows;
-//! - `extension` receives what upstream's server extension sends.
+//! - a [`PushSource`] from the caller receives what a server's extension sends.
 //!
 //! `servers` finds the host's servers and decides which source follows each. `audit` checks the reports
 //! against the kernel's own counts. `state` keeps what must survive a restart.
@@ -15,8 +15,8 @@ mod clock;
 mod collector;
 mod commands;
 pub mod ebpf;
+mod ebpf_state;
 mod event_loop;
-pub mod extension;
 mod handle;
 mod observer;
 mod outages;
@@ -32,5 +32,5 @@ pub use event_loop::StartError;
 pub use handle::CollectorHandle;
 pub use observer::RecordObserver;
 pub use settings::{Bounds, CollectorSettings, RequestedLevel};
-pub use source::{PushSource, Source, SourceContext};
+pub use source::{PushSource, Source, SourceContext, Waker};
 pub use state::transient_reporter;

@@ -5,7 +5,7 @@ use std::{fs::File, ops::Range, sync::Arc};
 use yagpcc_model::{
     ActivitySnapshot, CollectorStatus, Level, Report, ServerInfo, ServerName, ServerStatus, Timestamp,
 };
-use yagpcc_target::{Admission, Postmaster, Search, Stranger, owner_of, works_in};
+use yagpcc_target::{Admission, Postmaster, Search, UntrustedProcess, owner_of, works_in};
 use yagpcc_tracker::Reporter;
 
 use crate::{
@@ -104,7 +104,7 @@ impl Servers {
         self.changed = true;
     }
 
-    fn warn_of(&mut self, untrusted: Stranger) {
+    fn warn_of(&mut self, untrusted: UntrustedProcess) {
         if self.untrusted_owners.len() < MAX_UNTRUSTED_OWNERS
             && !self.untrusted_owners.contains(&untrusted.uid)
         {
@@ -117,7 +117,7 @@ impl Servers {
     pub fn search(&mut self, ebpf: Option<&EbpfSource>, procfs: &mut ProcfsSource, now: u64) {
         self.may_have_missed_one = is_short_of_files();
         let search = Search::among(&self.admission);
-        for &untrusted in &search.strangers {
+        for &untrusted in &search.untrusted {
             self.warn_of(untrusted);
         }
         for postmaster in search.found {

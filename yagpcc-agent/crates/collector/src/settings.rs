@@ -100,12 +100,12 @@ pub struct Bounds {
     /// Names and uids of those whose servers are watched.
     pub owners: Vec<String>,
     /// How many of the servers' processes the probes can follow at once.
-    pub most_processes: u32,
+    pub max_processes: u32,
 }
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self { owners: Admission::usual_owners(), most_processes: Process::CAPACITY }
+        Self { owners: Admission::usual_owners(), max_processes: Process::CAPACITY }
     }
 }
 

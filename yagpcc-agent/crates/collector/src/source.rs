@@ -36,8 +36,14 @@ pub trait Source: Send {
     fn close(&mut self, out: &mut Reporter);
 }
 
+/// Wakes the collector's thread from any other.
+pub type Waker = Box<dyn Fn() + Send + Sync>;
+
 /// A source to which the servers send messages of their own accord.
 pub trait PushSource: Source {
+    /// Gives the source the means to say that a message is waiting. It is called once, before anything else.
+    fn set_waker(&mut self, waker: Waker);
+
     /// Fetches the waiting messages for the next `tick`, and says whether there are any. In between, the loop
     /// may change the level.
     fn receive(&mut self) -> bool;

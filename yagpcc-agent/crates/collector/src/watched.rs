@@ -72,9 +72,7 @@ impl From<EbpfError> for ProbeObstacle {
 
 impl From<InspectError> for ProbeObstacle {
     fn from(error: InspectError) -> Self {
-        let text = error.to_string();
-        let (cause, remedy) = text.split_once("; ").unwrap_or((&text, ""));
-        Self::new(cause.into(), remedy)
+        Self::new(error.to_string(), error.remedy())
     }
 }
 
@@ -230,7 +228,7 @@ impl WatchedServer {
     fn update_info(&mut self, target: &Target) {
         self.info.epoch = Some(target.epoch(&self.postmaster));
         self.info.started = Some(target.started);
-        self.info.limitations.clone_from(&target.gaps);
+        self.info.limitations.clone_from(&target.limitations);
     }
 
     fn start_probing(&mut self, target: Target, context: &mut InspectContext) {
@@ -289,7 +287,7 @@ impl WatchedServer {
                 }
                 context.ebpf.adopt_processes(context.out);
             }
-            Err(error) => tracing::warn!("its probes stay as they are: {error}"),
+            Err(error) => tracing::warn!("its probes stay as they are: {}", ProbeObstacle::from(error)),
         }
         true
     }

@@ -21,7 +21,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(address: SocketAddr, tls: &TlsFiles, insecure: bool) -> Result<Self, ListenError> {
-        let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address, false)?.accept_http1(true);
+        let server = Guard { tls, insecure, remedy: PASS_TLS }.server(address)?.accept_http1(true);
         let (incoming, address) = listen::bind(address, "--http")?;
         Ok(Self { address, is_tls: tls.identity.is_some(), server, incoming })
     }

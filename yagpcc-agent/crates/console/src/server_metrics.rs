@@ -17,14 +17,14 @@ pub fn title(server: &ext::Server) -> String {
 
 /// The values of [`SERVER_LABELS`].
 type ServerLabels<'a> = [&'a str; 3];
-type Servers<'a> = BTreeMap<ServerLabels<'a>, &'a ext::Server>;
+type LabelledServers<'a> = BTreeMap<ServerLabels<'a>, &'a ext::Server>;
 
 const SERVER_LABELS: [&str; 3] = ["host", "server", "data_directory"];
 
 pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
     let titles: Vec<_> = agent.servers.iter().map(title).collect();
     // For a moment after a restart, a server can be listed under its old pid too.
-    let servers: Servers = agent
+    let servers: LabelledServers = agent
         .servers
         .iter()
         .zip(&titles)
@@ -36,7 +36,7 @@ pub fn add_servers(out: &mut Exposition, agent: &ext::AgentStatus, host: &str) {
 }
 
 /// Adds whether each server is up, and its problems. Those that it does not have are there as zeros.
-fn add_health(out: &mut Exposition, servers: &Servers, agent: &ext::AgentStatus, host: &str) {
+fn add_health(out: &mut Exposition, servers: &LabelledServers, agent: &ext::AgentStatus, host: &str) {
     let mirrors = agent.mirrors.iter().map(|mirror| [host, &*mirror.server, &*mirror.data_directory]);
     let mut up: BTreeMap<_, _> = servers.keys().copied().chain(mirrors).map(|labels| (labels, 1.0)).collect();
     let mut problems = BTreeMap::new();
@@ -65,7 +65,7 @@ fn add_health(out: &mut Exposition, servers: &Servers, agent: &ext::AgentStatus,
     );
 }
 
-fn add_levels(out: &mut Exposition, servers: &Servers) {
+fn add_levels(out: &mut Exposition, servers: &LabelledServers) {
     let levels = servers.iter().flat_map(|(&[host, title, directory], server)| {
         Level::ALL.map(|level| {
             ([host, title, directory, level.name()], f64::from(level.name() == server.collector_level))
@@ -79,7 +79,7 @@ fn add_levels(out: &mut Exposition, servers: &Servers) {
     );
 }
 
-fn add_audit(out: &mut Exposition, servers: &Servers) {
+fn add_audit(out: &mut Exposition, servers: &LabelledServers) {
     out.labelled(
         "audited_cpu_seconds_total",
         "CPU of client and executor processes that the audit has checked",

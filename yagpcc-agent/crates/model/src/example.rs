@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    ExecutorId, Metric, Metrics, NodeCounts, Quality, QueryKey, SegmentKey, Slice, SliceStats, Statement,
-    StatementStatus, Timestamp, sql::Analyzer,
+    ExecutorId, Metric, Metrics, NodeCounts, Quality, QueryKey, SegmentKey, SliceReport, SliceStats,
+    Statement, StatementStatus, Timestamp,
+    sql::{Analyzer, TextEnding},
 };
 
 impl Statement {
@@ -17,7 +18,7 @@ impl Statement {
             parent: None,
             depth: 0,
             owner: Arc::default(),
-            sql: Analyzer::new(false).analyze(text, false),
+            sql: Analyzer::default().analyze(text, TextEnding::Whole),
             server_query_id: 0,
             status: StatementStatus::Done,
             failure: None,
@@ -33,7 +34,7 @@ impl Statement {
     }
 }
 
-impl Slice {
+impl SliceReport {
     /// A report from the one process of the segment `index` that runs that slice. Its RSS equals its CPU time.
     pub fn example(index: i32, slice: i32, ccnt: i32, status: StatementStatus, cpu: u64) -> Self {
         let mut metrics = Metrics::default();

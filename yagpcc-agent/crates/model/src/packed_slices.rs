@@ -10,7 +10,7 @@ use prost::encoding::encode_varint;
 use smallvec::SmallVec;
 
 use crate::{
-    ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, Slice, SliceStats, StatementStatus,
+    ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, SliceReport, SliceStats, StatementStatus,
     Timestamp,
     metric::varints::{pack_metrics, read_metrics, take_varint},
 };
@@ -83,13 +83,13 @@ impl<'a> PackedStats<'a> {
 }
 
 impl PackedSlices {
-    pub fn of(report: &Slice) -> Self {
+    pub fn of(report: &SliceReport) -> Self {
         let mut slices = Self::default();
         slices.add(report);
         slices
     }
 
-    pub fn add(&mut self, report: &Slice) {
+    pub fn add(&mut self, report: &SliceReport) {
         self.push(report.executor, &report.stats);
         self.quality.get_or_insert(report.quality).merge(&report.quality);
         self.waits_for_lock |= report.waits_for_lock;
@@ -201,7 +201,7 @@ mod tests {
     fn a_loop_takes_no_more_room_than_its_processes_and_loses_nothing() {
         let mut sum = PackedSlices::default();
         for round in 0..10_000 {
-            let report = Slice::example(round % 3 - 1, 1, 1, StatementStatus::Done, 7);
+            let report = SliceReport::example(round % 3 - 1, 1, 1, StatementStatus::Done, 7);
             let clock_offset = i64::from(round % 2) * 5000;
             sum.merge(&PackedSlices { clock_offset, ..PackedSlices::of(&report) });
         }

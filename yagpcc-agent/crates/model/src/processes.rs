@@ -64,7 +64,7 @@ impl StatementProcesses {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{CommandRange, Distribution, SessionKey, Slice, Statement, StatementStatus, Timestamp};
+    use crate::{CommandRange, Distribution, SessionKey, SliceReport, Statement, StatementStatus, Timestamp};
 
     #[test]
     fn slices_merge_into_segments_and_segments_into_the_total() {
@@ -76,7 +76,7 @@ mod tests {
             (0, 1, StatementStatus::Done, 20),
             (0, 2, StatementStatus::Started, 40),
         ] {
-            statement.amend(1, &(&Slice::example(index, slice, 1, status, cpu)).into());
+            statement.amend(1, &(&SliceReport::example(index, slice, 1, status, cpu)).into());
         }
         let segments: Vec<_> = statement
             .processes()

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::{
     ActivitySnapshot, Annotation, CollectorProgress, CollectorStatus, Executor, ExecutorId, HostReport,
-    LockSnapshot, Login, Metrics, Quality, QueryKey, SegmentConfig, ServerInfo, SessionKey, Slice, Statement,
-    Timestamp,
+    LockSnapshot, Login, Metrics, Quality, QueryKey, SegmentConfig, ServerInfo, SessionKey, SliceReport,
+    Statement, Timestamp,
 };
 
 /// All that a session has used since it began, its running statement included.
@@ -42,7 +42,7 @@ pub enum Report {
     /// Greenplum has given the session this new id, as it does when a gang is lost.
     SessionRenamed(SessionKey, i32),
     ExecutorJoined(Arc<Executor>),
-    Work(Box<Slice>),
+    Slice(Box<SliceReport>),
     ExecutorLeft(ExecutorId),
     /// How far this host's collector has got. It comes after each tick.
     Progress(CollectorProgress),
@@ -60,5 +60,14 @@ pub enum Report {
     ConnectionLost(i32, String),
 }
 
-/// Where reports go. It drains the vector; if its second argument is false and it is busy, it may leave them for later.
-pub type Sink = Box<dyn FnMut(&mut Vec<Report>, bool) + Send>;
+/// What a [`Sink`] does while readers hold the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenBusy {
+    /// It waits for them.
+    Wait,
+    /// It leaves the reports in the vector, to be offered again.
+    Defer,
+}
+
+/// Where reports go. It drains the vector, unless it defers.
+pub type Sink = Box<dyn FnMut(&mut Vec<Report>, WhenBusy) + Send>;

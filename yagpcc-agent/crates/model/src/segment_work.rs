@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::{
     CommandRange, ExecutorId, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality, SegmentKey,
-    Slice, SliceStats,
+    SliceReport, SliceStats,
 };
 
 /// Who reports running slices. Each report replaces the one before from the same source.
@@ -36,8 +36,8 @@ impl SliceUpdate {
     }
 }
 
-impl From<&Slice> for SliceUpdate {
-    fn from(report: &Slice) -> Self {
+impl From<&SliceReport> for SliceUpdate {
+    fn from(report: &SliceReport) -> Self {
         let slices = Arc::new(PackedSlices::of(report));
         if report.stats.status.is_final() {
             Self::Finished(slices)
@@ -114,7 +114,7 @@ impl SegmentWork {
     }
 
     /// What is running under these command counts, as the updates that reported it.
-    pub fn running_changes(&self, commands: CommandRange) -> impl Iterator<Item = (i32, SliceUpdate)> {
+    pub fn running_updates(&self, commands: CommandRange) -> impl Iterator<Item = (i32, SliceUpdate)> {
         let within = self.running.iter().filter(move |((ccnt, _), _)| commands.contains(*ccnt));
         within.map(|((ccnt, source), slices)| {
             (*ccnt, SliceUpdate::Running(source.clone(), Some(Arc::clone(slices))))
@@ -232,7 +232,10 @@ mod tests {
         let mut work = SegmentWork::default();
         assert_eq!(work.skew(), None);
         for (index, slice, cpu) in [(0, 1, 9), (1, 1, 0), (0, 2, 200), (1, 2, 600), (0, 3, 5000)] {
-            work.apply(1, &SliceUpdate::from(&Slice::example(index, slice, 1, StatementStatus::Done, cpu)));
+            work.apply(
+                1,
+                &SliceUpdate::from(&SliceReport::example(index, slice, 1, StatementStatus::Done, cpu)),
+            );
         }
         let skew = work.skew().unwrap();
         assert_eq!((skew.slice, skew.busiest), (2, 1));

@@ -41,7 +41,7 @@ impl SliceStats {
 /// What an executor has done for one message from its coordinator. Until the message is finished,
 /// each report replaces the one before.
 #[derive(Clone, Debug)]
-pub struct Slice {
+pub struct SliceReport {
     pub executor: ExecutorId,
     /// `gp_command_count` as the coordinator sent it, or 0 for work that only the session can be charged with.
     pub ccnt: i32,

@@ -73,7 +73,7 @@ impl NestedStep {
     }
 
     /// Returns what an update under `ccnt` means for this step, or `None` if nothing.
-    pub fn part_of_change(&self, ccnt: i32, update: &SliceUpdate) -> Option<SliceUpdate> {
+    pub fn part_of_update(&self, ccnt: i32, update: &SliceUpdate) -> Option<SliceUpdate> {
         match update {
             SliceUpdate::Finished(slices) => self.part_of(ccnt, slices).map(SliceUpdate::Finished),
             SliceUpdate::Running(source, slices) => {

@@ -1,5 +1,7 @@
 //! Summary statistics of elapsed times.
 
+use std::ops::RangeInclusive;
+
 /// Count, extremes, mean and spread of elapsed times, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -14,7 +16,8 @@ pub struct Timing {
 
 impl Timing {
     /// Rebuilds the statistics from what history stores of them.
-    pub fn restore(calls: u64, total: u64, [min, max]: [u64; 2], standard_deviation: f64) -> Self {
+    pub fn restore(calls: u64, total: u64, extremes: RangeInclusive<u64>, standard_deviation: f64) -> Self {
+        let (min, max) = extremes.into_inner();
         Self { calls, min, max, total, spread: standard_deviation.powi(2) * calls as f64 }
     }
 

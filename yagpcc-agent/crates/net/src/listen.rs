@@ -139,13 +139,17 @@ impl Guard<'_> {
         if is_exposed { Err(ListenError::NeedsTls(address, self.remedy)) } else { Ok(()) }
     }
 
-    /// A server for an address that passes [`Self::check`]. With `has_other_proof`, a client needs no
+    /// A server for an address that passes [`Self::check`]. If there is an authority, every client needs a
     /// certificate.
-    pub fn server(self, address: SocketAddr, has_other_proof: bool) -> Result<Server, ListenError> {
+    pub fn server(self, address: SocketAddr) -> Result<Server, ListenError> {
         self.check(address)?;
-        let client_certificate =
-            if has_other_proof { ClientCertificate::Optional } else { ClientCertificate::Required };
-        with_tls(self.tls, client_certificate)
+        with_tls(self.tls, ClientCertificate::Required)
+    }
+
+    /// Like [`Self::server`], for clients that may present a token in place of a certificate.
+    pub fn server_accepting_tokens(self, address: SocketAddr) -> Result<Server, ListenError> {
+        self.check(address)?;
+        with_tls(self.tls, ClientCertificate::Optional)
     }
 }
 

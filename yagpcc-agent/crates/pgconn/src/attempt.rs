@@ -127,7 +127,7 @@ impl LoginAttempt<'_> {
         if let Some(expected) = self.expected
             && let Some(uid) = expected.untrusted_on_socket(&stream, *port)?
         {
-            return Err(DialError::Stranger(uid));
+            return Err(DialError::Untrusted(uid));
         }
         if let Some(required) = self.dsn.get("requirepeer") {
             let uid = stream.peer_cred()?.uid();
@@ -146,7 +146,7 @@ impl LoginAttempt<'_> {
         if let Some(expected) = self.expected
             && let Some(uid) = expected.untrusted_on_port(&stream).await?
         {
-            return Err(DialError::Stranger(uid));
+            return Err(DialError::Untrusted(uid));
         }
         self.log_in(stream).await
     }
@@ -169,7 +169,7 @@ impl LoginAttempt<'_> {
             };
             // An address that answered says more than a later one that cannot be reached.
             let has_answer =
-                matches!(failure, DialError::Postgres(_) | DialError::Stranger(_) | DialError::Unmet(_));
+                matches!(failure, DialError::Postgres(_) | DialError::Untrusted(_) | DialError::Unmet(_));
             if !has_answer || !matches!(error, DialError::Io(_)) {
                 failure = error;
             }

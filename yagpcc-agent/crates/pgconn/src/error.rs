@@ -43,7 +43,7 @@ pub enum DialError {
         "what listens there belongs to uid {0}, and the server does not; if it is a pooler or a forwarder of yours, pass --server-user for both uids"
     )]
     /// The other end belongs to this user, who is not trusted. Nothing has been sent to it.
-    Stranger(u32),
+    Untrusted(u32),
 }
 
 /// An error with its causes, in one line.

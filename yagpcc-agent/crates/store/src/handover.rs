@@ -26,8 +26,12 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub const fn set_under_way(&mut self, is_under_way: bool) {
-        self.is_under_way = is_under_way;
+    pub const fn begin(&mut self) {
+        self.is_under_way = true;
+    }
+
+    pub const fn end(&mut self) {
+        self.is_under_way = false;
     }
 
     /// Whether a statement is reported as ended only because its source is stopping.

@@ -25,7 +25,7 @@ mod tests;
 
 pub use coverage::ClusterCoverage;
 pub use join::ListedExecutor;
-pub use servers::{WatchedServer, WatchedServers};
+pub use servers::{KnownServer, WatchedServers};
 pub use sessions::{LiveSession, SessionSummary};
 pub use shared::SharedStore;
 pub use store::Store;

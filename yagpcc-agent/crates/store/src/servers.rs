@@ -21,7 +21,7 @@ const MAX_STOPPED_COORDINATORS: usize = 8;
 
 /// A server, with what its SQL connections have said of it.
 #[derive(Clone, Debug)]
-pub struct WatchedServer {
+pub struct KnownServer {
     pub info: ServerInfo,
     pub connection_error: Option<String>,
     /// For a Greenplum coordinator, its cluster in the order of the keys.
@@ -42,7 +42,7 @@ struct EarlierEpoch {
     until: Timestamp,
 }
 
-impl WatchedServer {
+impl KnownServer {
     fn new(info: ServerInfo) -> Self {
         Self {
             info,
@@ -119,9 +119,9 @@ impl WatchedServer {
 
 /// The servers on this host, and the collector's last report on itself.
 pub struct WatchedServers {
-    running: Vec<WatchedServer>,
+    running: Vec<KnownServer>,
     /// The last few coordinators that have stopped, the newest first.
-    stopped_coordinators: VecDeque<WatchedServer>,
+    stopped_coordinators: VecDeque<KnownServer>,
     /// The uid of every server that has been seen.
     owners: BTreeSet<u32>,
     watched_since: Timestamp,
@@ -165,8 +165,8 @@ impl WatchedServers {
         }
     }
 
-    fn new_server(&self, info: &ServerInfo) -> WatchedServer {
-        let mut server = WatchedServer::new(info.clone());
+    fn new_server(&self, info: &ServerInfo) -> KnownServer {
+        let mut server = KnownServer::new(info.clone());
         // A coordinator most likely has the segments that it had, and its first statements come before they are read.
         let mut stopped = self.stopped_coordinators.iter();
         if info.is_coordinator()
@@ -197,15 +197,15 @@ impl WatchedServers {
         self.collector_heard = Instant::now();
     }
 
-    pub(crate) fn get_mut(&mut self, postmaster: i32) -> Option<&mut WatchedServer> {
+    pub(crate) fn get_mut(&mut self, postmaster: i32) -> Option<&mut KnownServer> {
         self.running.iter_mut().find(|server| server.info.pid == postmaster)
     }
 
-    pub(crate) fn get(&self, postmaster: i32) -> Option<&WatchedServer> {
+    pub(crate) fn get(&self, postmaster: i32) -> Option<&KnownServer> {
         self.iter().find(|server| server.info.pid == postmaster)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &WatchedServer> {
+    pub fn iter(&self) -> impl Iterator<Item = &KnownServer> {
         self.running.iter()
     }
 
@@ -213,18 +213,18 @@ impl WatchedServers {
         self.running.is_empty()
     }
 
-    pub(crate) fn coordinators(&self) -> impl Iterator<Item = &WatchedServer> {
+    pub(crate) fn coordinators(&self) -> impl Iterator<Item = &KnownServer> {
         self.iter().filter(|server| server.info.is_coordinator())
     }
 
     /// The coordinator that a session ran on, even after the session has ended.
-    pub(crate) fn coordinator_of(&self, session: SessionKey) -> Option<&WatchedServer> {
+    pub(crate) fn coordinator_of(&self, session: SessionKey) -> Option<&KnownServer> {
         self.coordinators().find(|server| server.info.epoch == Some(session.epoch))
     }
 
     /// The coordinator that an executor works for. Polling cannot tell which cluster a process belongs to,
     /// and so needs there to be only one.
-    pub(crate) fn coordinator_of_executor(&self, session: &SessionRef) -> Option<&WatchedServer> {
+    pub(crate) fn coordinator_of_executor(&self, session: &SessionRef) -> Option<&KnownServer> {
         let mut candidates = self.coordinators().filter(|server| {
             server.info.started.zip(session.cluster_start).is_none_or(|(own, reported)| own == reported)
         });

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::{RwLock, RwLockReadGuard};
 use yagpcc_model::{
     BusySessions, LiveState, ReadHosts, Report, ServerInfo, Sink, StackEnd, StoreSubscriber, Timestamp,
+    WhenBusy,
 };
 
 use crate::store::Store;
@@ -38,11 +39,14 @@ impl SharedStore {
         self.0.write().apply(report);
     }
 
-    /// Returns a sink that applies reports in batches. Unless its caller insists, it waits for no reader.
+    /// Returns a sink that applies reports in batches.
     pub fn sink(&self) -> Sink {
         let lock = Arc::clone(&self.0);
-        Box::new(move |reports, must_wait| {
-            let guard = if must_wait { Some(lock.write()) } else { lock.try_write() };
+        Box::new(move |reports, when_busy| {
+            let guard = match when_busy {
+                WhenBusy::Wait => Some(lock.write()),
+                WhenBusy::Defer => lock.try_write(),
+            };
             if let Some(mut store) = guard {
                 store.apply_all(reports.drain(..));
             }

@@ -16,7 +16,7 @@ use crate::{
     handover::Handover,
     join::{FinishedClaim, JoinTargets, Kept, ListedExecutor, SegmentJoin},
     recent::RecentStatements,
-    servers::{WatchedServer, WatchedServers},
+    servers::{KnownServer, WatchedServers},
     sessions::{LiveSession, SessionTable},
     subscribers::Subscribers,
 };
@@ -95,8 +95,8 @@ impl Store {
             }
             Report::Statement(statement) => self.on_statement(statement),
             Report::Annotation(key, annotation) => self.on_annotation(key, *annotation),
-            Report::HandoverBegun => self.handover.set_under_way(true),
-            Report::HandoverEnded => self.handover.set_under_way(false),
+            Report::HandoverBegun => self.handover.begin(),
+            Report::HandoverEnded => self.handover.end(),
 
             Report::SessionOpened(key, login) => self.on_session_opened(key, *login),
             Report::SessionIdentified(key, login) => self.sessions.identify(key, *login),
@@ -112,7 +112,7 @@ impl Store {
             Report::ExecutorJoined(executor) => {
                 self.with_join(|join, targets| join.on_executor_joined(executor, targets));
             }
-            Report::Work(slice) => self.with_join(|join, targets| join.on_slice(&slice, targets)),
+            Report::Slice(slice) => self.with_join(|join, targets| join.on_slice(&slice, targets)),
             Report::ExecutorLeft(id) => self.join.on_executor_left(id),
             Report::Host(report) => {
                 let follows_others = self.with_join(|join, targets| join.on_host_report(*report, targets));
@@ -389,7 +389,7 @@ impl Store {
         self.servers.resolve(key).into_iter().find_map(|key| self.sessions.get(key))
     }
 
-    pub fn server_of(&self, session: &LiveSession) -> Option<&WatchedServer> {
+    pub fn server_of(&self, session: &LiveSession) -> Option<&KnownServer> {
         self.servers.get(session.login.postmaster)
     }
 

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use yagpcc_model::{
     Bucket, CommandRange, Distribution, Executor, FinishedQuery, HostReport, HostSlices, LockSnapshot,
     LockWait, Login, Metric, Metrics, Owner, PackedSlices, Quality, QueryRecord, QuerySerial, Report,
-    SegmentConfig, SegmentKey, ServerInfo, SessionKey, SessionRef, SessionUsage, Slice, StackEnd, Statement,
-    StatementStatus, StepKind, StoreSubscriber, Timestamp, Usage, WatchedSegment,
+    SegmentConfig, SegmentKey, ServerInfo, SessionKey, SessionRef, SessionUsage, SliceReport, StackEnd,
+    Statement, StatementStatus, StepKind, StoreSubscriber, Timestamp, Usage, WatchedSegment,
 };
 
 use crate::Store;
@@ -175,7 +175,7 @@ fn work_from_before_the_agent_started_is_not_taken_for_the_last_hours() {
     assert!(details_at(559).is_last_hour_partial && !details_at(560).is_last_hour_partial);
 }
 
-/// With a coordinator, and the executor of [`Slice::example`] on segment 0.
+/// With a coordinator, and the executor of [`SliceReport::example`] on segment 0.
 fn cluster() -> Store {
     let mut store = store();
     let coordinator = ServerInfo {
@@ -184,7 +184,7 @@ fn cluster() -> Store {
         probed: true,
         ..ServerInfo::default()
     };
-    let id = Slice::example(0, 1, 0, StatementStatus::Done, 0).executor;
+    let id = SliceReport::example(0, 1, 0, StatementStatus::Done, 0).executor;
     let executor = Executor {
         id,
         session: SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) },
@@ -196,7 +196,7 @@ fn cluster() -> Store {
 }
 
 fn work(store: &mut Store, ccnt: i32, status: StatementStatus, cpu: u64) {
-    store.apply(Report::Work(Box::new(Slice::example(0, 1, ccnt, status, cpu))));
+    store.apply(Report::Slice(Box::new(SliceReport::example(0, 1, ccnt, status, cpu))));
 }
 
 /// Returns its CPU time as the store then has it.
@@ -253,7 +253,7 @@ fn either_count_of_a_simple_query_finds_it_after_its_session_is_forgotten() {
         store.apply(Report::Statement(Arc::new(statement)));
     }
     store.apply(Report::SessionClosed(SESSION));
-    store.apply(Report::ExecutorLeft(Slice::example(0, 1, 0, StatementStatus::Done, 0).executor));
+    store.apply(Report::ExecutorLeft(SliceReport::example(0, 1, 0, StatementStatus::Done, 0).executor));
     store.tick(at(0));
     store.tick(at(60_000));
     let found =
@@ -284,10 +284,10 @@ fn a_plan_that_is_sent_under_a_nested_statements_count_is_not_that_statements() 
     let long = 200 * MILLISECOND;
     report(&mut store, 1, [3, 3], StatementStatus::Done, long);
     report(&mut store, 0, [1, 3], StatementStatus::Started, long);
-    let mut later = Slice::example(0, 1, 3, StatementStatus::Started, 50);
+    let mut later = SliceReport::example(0, 1, 3, StatementStatus::Started, 50);
     later.stats.began = Timestamp::at_minute(101);
     later.stats.observed = Timestamp::at_minute(101);
-    store.apply(Report::Work(Box::new(later)));
+    store.apply(Report::Slice(Box::new(later)));
     assert_eq!([1, 3].map(|ccnt| cpu(&store, ccnt)), [50, 0]);
     assert!(store.is_running(SESSION.query(3)) && !store.is_running(SESSION.query(4)));
 }
@@ -312,7 +312,7 @@ fn report_step(store: &mut Store, key: i32, kind: StepKind, millis: std::ops::Ra
 fn report_remote(store: &mut Store, entries: &[(i32, std::ops::Range<u64>, u64)]) {
     let mut packed = PackedSlices { clock_offset: 1000, ..PackedSlices::default() };
     for (slice, millis, cpu) in entries {
-        let mut work = Slice::example(0, *slice, 3, StatementStatus::Done, *cpu);
+        let mut work = SliceReport::example(0, *slice, 3, StatementStatus::Done, *cpu);
         work.stats.began = at(millis.start);
         work.stats.observed = at(millis.end);
         packed.add(&work);
@@ -392,7 +392,7 @@ fn a_polled_executor_that_is_found_before_its_coordinators_restart_joins_the_new
     for (segment, id, seen) in [(4, 8, restarted - 1), (5, SESSION.id, restarted), (6, 9, restarted)] {
         let seen = Timestamp(i64::from(seen) * 1_000_000_000);
         let session = SessionRef { id, cluster_start: None, epoch: None, seen };
-        let id = Slice::example(segment, 1, 0, StatementStatus::Done, 0).executor;
+        let id = SliceReport::example(segment, 1, 0, StatementStatus::Done, 0).executor;
         store.apply(Report::ExecutorJoined(Arc::new(Executor { id, session, owner: Arc::default() })));
     }
     let segment = Some(SegmentKey::COORDINATOR);
@@ -408,14 +408,14 @@ fn work_that_began_before_the_agent_raises_no_finding_while_its_coordinator_is_u
         let mut store = Store::new(Duration::ZERO);
         let segment = Some(SegmentKey { index: 0, dbid: 2 });
         store.apply(Report::Servers(vec![ServerInfo { segment, watched_since, ..ServerInfo::default() }]));
-        let work = Slice::example(0, 1, 3, StatementStatus::Started, 5000 * MILLISECOND);
+        let work = SliceReport::example(0, 1, 3, StatementStatus::Started, 5000 * MILLISECOND);
         let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
         store.apply(Report::ExecutorJoined(Arc::new(Executor {
             id: work.executor,
             session,
             owner: Arc::default(),
         })));
-        store.apply(Report::Work(Box::new(work)));
+        store.apply(Report::Slice(Box::new(work)));
         for second in 0..20 {
             store.tick(at(1000 * second));
         }

@@ -22,7 +22,7 @@ mod process;
 pub mod profile;
 
 pub use binary::{Binary, BinaryId};
-pub use discovery::{Admission, DataDirectory, Postmaster, Search, Stranger, owner_of, works_in};
+pub use discovery::{Admission, DataDirectory, Postmaster, Search, UntrustedProcess, owner_of, works_in};
 pub use inspect::{InspectError, Inspector, Target, epoch_behind};
 pub use layout::{BufferLayout, Layout, LayoutError, Layouts};
 pub use process::{

@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 use yagpcc_model::{
-    Metric, Metrics, Quality, Report, SegmentKey, SessionKey, Slice, Statement, StatementStatus,
+    Metric, Metrics, Quality, Report, SegmentKey, SessionKey, SliceReport, Statement, StatementStatus,
 };
 
 /// What a process may use between two statements, in receiving, replying and being woken.
@@ -97,7 +97,7 @@ impl CpuAttribution {
     pub(crate) fn on_report(&mut self, report: &Report) {
         match report {
             Report::Statement(statement) if statement.depth == 0 => self.on_statement(statement),
-            Report::Work(report) => self.on_slice(report),
+            Report::Slice(report) => self.on_slice(report),
             Report::SessionOpened(key, login) => {
                 let session = SessionAccount {
                     postmaster: login.postmaster,
@@ -135,7 +135,7 @@ impl CpuAttribution {
         }
     }
 
-    fn on_slice(&mut self, report: &Slice) {
+    fn on_slice(&mut self, report: &SliceReport) {
         let stats = &report.stats;
         self.executors.entry(report.executor.pid).or_default().on_report(stats.status, &stats.metrics);
         if stats.status != StatementStatus::Done {

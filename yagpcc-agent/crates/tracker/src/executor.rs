@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use yagpcc_common::{Interconnect, Lost};
 use yagpcc_model::{
-    Executor, ExecutorId, Failure, Level, MetricSet, Metrics, NodeCounts, Report, Slice, SliceStats,
+    Executor, ExecutorId, Failure, Level, MetricSet, Metrics, NodeCounts, Report, SliceReport, SliceStats,
     StatementStatus,
 };
 
@@ -214,7 +214,7 @@ impl ExecutorTracker {
         if out.checkpoints.is_due(self.checkpoint_owner, now.at) {
             out.checkpoints.save(self.checkpoint_owner, &self.checkpoint(&message));
         }
-        out.send(Report::Work(Box::new(report)));
+        out.send(Report::Slice(Box::new(report)));
         self.message = Some(message);
     }
 
@@ -236,7 +236,7 @@ impl ExecutorTracker {
         let saw_all = self.network.has_seen_teardown() || (is_probed && !self.network.has_seen_layer());
         let teardowns = if saw_all { Teardowns::AllSeen } else { Teardowns::MayBeMissed };
         let report = self.report(&message, now, self.final_status, teardowns, out);
-        out.send(Report::Work(Box::new(report)));
+        out.send(Report::Slice(Box::new(report)));
         self.network.restart_sum();
         self.network.forget_layers();
         self.final_status = StatementStatus::Done;
@@ -266,7 +266,7 @@ impl ExecutorTracker {
         status: StatementStatus,
         teardowns: Teardowns,
         out: &Reporter,
-    ) -> Slice {
+    ) -> SliceReport {
         let mut metrics = self.used(message, now);
         if status.is_final() {
             message.waits.report_final(&mut metrics);
@@ -293,7 +293,7 @@ impl ExecutorTracker {
         quality.settle(&mut metrics);
         let began = out.clock.wall(message.received);
         let observed = out.clock.wall(now.at);
-        Slice {
+        SliceReport {
             executor: self.id,
             ccnt: message.ccnt,
             stats: SliceStats { slice: message.slice, status, began, observed, metrics },

@@ -26,7 +26,7 @@ mod executor;
 mod nested;
 mod network;
 mod open_statement;
-pub mod output;
+mod output;
 mod plans;
 mod protocol;
 mod sample;

@@ -1,6 +1,6 @@
 //! The way from a source to the store, and what every source needs in order to make reports.
 
-use yagpcc_model::{Report, Sink, sql::Analyzer};
+use yagpcc_model::{Report, Sink, WhenBusy, sql::Analyzer};
 
 use crate::{
     attribution::CpuAttribution, ccnt::CcntAllocator, checkpoint::CheckpointStore, clock::WallClock,
@@ -52,15 +52,15 @@ impl Reporter {
         }
         self.pending.push(report);
         if self.pending.len().is_multiple_of(BATCH) {
-            let must_wait = self.pending.len() >= MAX_BACKLOG;
-            (self.sink)(&mut self.pending, must_wait);
+            let when_busy = if self.pending.len() < MAX_BACKLOG { WhenBusy::Defer } else { WhenBusy::Wait };
+            (self.sink)(&mut self.pending, when_busy);
         }
     }
 
     /// Passes on every pending report, and waits for the store if need be.
     pub fn flush(&mut self) {
         if !self.pending.is_empty() {
-            (self.sink)(&mut self.pending, true);
+            (self.sink)(&mut self.pending, WhenBusy::Wait);
         }
     }
 

@@ -5,7 +5,7 @@ use std::{fmt::Write, sync::Arc};
 use xxhash_rust::xxh3::xxh3_64;
 use yagpcc_model::{
     Analysis, Metric, MetricSet, NodeCounts, Plan,
-    sql::{Encoding, SqlText},
+    sql::{Encoding, SqlText, TextEnding},
 };
 
 use crate::{builder::StatementBuilder, output::Reporter};
@@ -131,8 +131,8 @@ impl StatementPlans {
             if Some(index) == own {
                 self.set_own(plan, sample);
             } else {
-                let text = encoding.decode(&plan.sql, plan.is_sql_cut);
-                let nested_sql = out.analyzer.analyze(&text, plan.is_sql_cut);
+                let text = encoding.decode(&plan.sql, TextEnding::from_cut(plan.is_sql_cut));
+                let nested_sql = out.analyzer.analyze(&text, TextEnding::from_cut(plan.is_sql_cut));
                 self.add_nested(&nested_sql.inside(sql), plan);
             }
         }

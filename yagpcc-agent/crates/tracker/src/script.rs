@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use yagpcc_model::sql::{SqlText, statement_ranges};
+use yagpcc_model::sql::{SqlText, TextEnding, statement_ranges};
 
 use crate::output::Reporter;
 
@@ -39,7 +39,7 @@ impl QueryScript {
 
     fn text_of(&self, range: Range<usize>, out: &mut Reporter) -> SqlText {
         let cut = self.whole.cut && range.end >= self.whole.text.trim_end().len();
-        let part = out.analyzer.analyze(&self.whole.text[range], cut);
+        let part = out.analyzer.analyze(&self.whole.text[range], TextEnding::from_cut(cut));
         // The whole string has been masked already, so the part's own analysis finds no credential.
         SqlText { masked: self.whole.masked, hidden: self.whole.hidden.clone(), ..part }
     }

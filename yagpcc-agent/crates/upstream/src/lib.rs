@@ -2,5 +2,6 @@
 
 pub mod archive;
 pub mod config_keys;
+pub mod extension;
 pub mod ping;
 pub mod pull;

@@ -7,7 +7,7 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, MessageDescriptor, Value as Wire};
 use yagpcc_model::{
     Activity, ActivitySnapshot, AgentIdentity, CommandRange, Distribution, Generator, LockSnapshot, LockWait,
-    Login, Metric, Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, SessionUsage, Slice,
+    Login, Metric, Metrics, Owner, Plan, Quality, Report, SegmentKey, SessionKey, SessionUsage, SliceReport,
     Statement, StatementStatus, Timestamp,
 };
 use yagpcc_proto::{GetGpSessionsReq, SessionFieldWrapper, SessionState, SortOrder};
@@ -93,7 +93,8 @@ fn store() -> SharedStore {
             distribution.generator = [None, Some(Generator::Planner), Some(Generator::Optimizer)]
                 [usize::try_from(draw() % 3).unwrap()];
             for slice in 0..draw() % 5 {
-                let mut work = Slice::example(0, slice.try_into().unwrap(), 1, StatementStatus::Done, 0);
+                let mut work =
+                    SliceReport::example(0, slice.try_into().unwrap(), 1, StatementStatus::Done, 0);
                 work.stats.metrics = any!(metrics);
                 distribution.work.apply(1, &(&work).into());
             }

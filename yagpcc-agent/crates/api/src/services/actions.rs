@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use tonic::{Request, Response, Status};
-use yagpcc_catalog::{Action, ActionError, Backend};
+use yagpcc_catalog::{Action, ActionError, BackendId};
 use yagpcc_model::{Level, Login, QueryKey, Report, SessionKey, StackEnd, Timestamp};
 use yagpcc_proto::{
     MoveQueryToResourceGroupRequest, TerminateQueryRequest, TerminateResponse, TerminateResponseStatusCode,
@@ -68,13 +68,13 @@ impl From<ActionError> for NotDone {
 /// The process to signal.
 struct TargetBackend {
     postmaster: i32,
-    backend: Backend,
+    backend: BackendId,
 }
 
 impl TargetBackend {
     fn of(session: &LiveSession, store: &Store) -> Result<Self, NotDone> {
         let server = store.server_of(session).ok_or_else(NotDone::no_such_session)?;
-        let backend = Backend { pid: session.login.pid, started: session.login.started };
+        let backend = BackendId { pid: session.login.pid, started: session.login.started };
         Ok(Self { postmaster: server.info.pid, backend })
     }
 }

@@ -8,7 +8,7 @@ use yagpcc_model::{
     SegmentConfig, SegmentHosts, ServerName, SessionKey, Timestamp, UNNUMBERED,
 };
 use yagpcc_proto::ext::v1::{self as ext, agent_server::Agent};
-use yagpcc_store::{Store, WatchedServer};
+use yagpcc_store::{KnownServer, Store};
 use yagpcc_wire::{fit_in_reply, query_slices, query_stat, segment_key, session_key};
 
 use crate::{
@@ -22,14 +22,14 @@ const MAX_LIMIT: usize = 10_000;
 
 /// What `GetStatus` copies of one server.
 struct ServerSnapshot {
-    server: WatchedServer,
+    server: KnownServer,
     level: &'static str,
     /// Whether an agent follows each of its segments.
     followed: Vec<bool>,
 }
 
 impl ServerSnapshot {
-    fn of(server: &WatchedServer, store: &Store) -> Self {
+    fn of(server: &KnownServer, store: &Store) -> Self {
         Self {
             server: server.clone(),
             level: store.servers().level_of(&server.info).name(),
@@ -42,7 +42,7 @@ impl ServerSnapshot {
     }
 
     fn into_message(self, collector: &CollectorStatus) -> ext::Server {
-        let WatchedServer { info, connection_error, segments, .. } = self.server;
+        let KnownServer { info, connection_error, segments, .. } = self.server;
         let status = collector.servers.iter().find(|status| status.pid == info.pid);
         let audited = status.map(|status| status.audited).unwrap_or_default();
         let gap = |Limitation { what, why, remedy }| ext::Gap { what, why, remedy };
@@ -119,7 +119,7 @@ impl Agent for Api {
             store.servers().iter().map(|server| ServerSnapshot::of(server, &store)).collect();
         drop(store);
 
-        let ExtensionCounts { messages, dropped, skipped, refused } = self.collector.extension.counts();
+        let ExtensionCounts { messages, dropped, skipped, refused } = (self.extension_counts)();
         let probes = collector.probes.iter().map(|probe| ext::Probe {
             name: probe.name.into(),
             attached: probe.attached,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tonic::{Request, Response, Status};
-use yagpcc_cluster::{Job, Target};
+use yagpcc_cluster::{Job, ProfileTarget};
 use yagpcc_model::SessionKey;
 use yagpcc_proto::ext::v1::{
     self as ext, profiles_server::Profiles, start_profile_request::Target as Wanted,
@@ -44,11 +44,11 @@ impl Api {
         request.seconds = within("seconds", request.seconds, 10, 300)?;
         request.hertz = within("hertz", request.hertz, 99, 999)?;
         let target = match request.target {
-            Some(Wanted::QueryKey(key)) => Target::Query(query_key(Some(key))?),
-            Some(Wanted::SessionKey(key)) => {
-                Target::Session(session_key(Some(key))?.ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?)
-            }
-            Some(Wanted::QueryId(id)) => Target::Shape(id),
+            Some(Wanted::QueryKey(key)) => ProfileTarget::Query(query_key(Some(key))?),
+            Some(Wanted::SessionKey(key)) => ProfileTarget::Session(
+                session_key(Some(key))?.ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?,
+            ),
+            Some(Wanted::QueryId(id)) => ProfileTarget::Shape(id),
             None => {
                 return Err(Status::invalid_argument(
                     "a profile needs a query_key, a session_key or a query_id",
@@ -59,9 +59,9 @@ impl Api {
         self.collector.refresh().await;
         let target = target.resolve(&self.store.read())?;
         request.target = Some(match target {
-            Target::Query(key) => Wanted::QueryKey(yagpcc_wire::key(key)),
-            Target::Session(key) => Wanted::SessionKey(yagpcc_wire::session_key(key)),
-            Target::Shape(id) => Wanted::QueryId(id),
+            ProfileTarget::Query(key) => Wanted::QueryKey(yagpcc_wire::key(key)),
+            ProfileTarget::Session(key) => Wanted::SessionKey(yagpcc_wire::session_key(key)),
+            ProfileTarget::Shape(id) => Wanted::QueryId(id),
         });
         Ok(master.profiles.start(master, target, &request)?.status())
     }

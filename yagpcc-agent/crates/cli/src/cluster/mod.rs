@@ -15,7 +15,7 @@ use yagpcc_proto::ext::v1::{
 };
 
 use crate::{
-    client::{ClientArgs, Connection, rpc_error},
+    client::{AgentChannel, ClientArgs, rpc_error},
     output::{Format, print_json, print_line},
 };
 
@@ -58,7 +58,7 @@ fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("write it as NAME=VALUE, such as collector=lean")
 }
 
-async fn status(connection: &Connection) -> Result<ClusterStatus> {
+async fn status(connection: &AgentChannel) -> Result<ClusterStatus> {
     Ok(ClusterClient::new(connection.clone())
         .get_cluster(GetClusterRequest {})
         .await
@@ -96,7 +96,7 @@ async fn stop_agent(client: &ClientArgs, host: String, deadline: Option<Duration
 }
 
 /// Prints each change in the progress of an agent's shutdown, until it has stopped or fallen silent.
-async fn follow_shutdown(connection: &Connection, host: &str) -> Result<()> {
+async fn follow_shutdown(connection: &AgentChannel, host: &str) -> Result<()> {
     let shown = one_line(host);
     let mut last = String::new();
     loop {

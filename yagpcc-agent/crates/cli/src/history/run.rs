@@ -12,7 +12,7 @@ use super::{
     tables::HistoryTables,
 };
 use crate::{
-    client::{Connection, rpc_error},
+    client::{AgentChannel, rpc_error},
     output::{Format, print_json},
 };
 
@@ -46,7 +46,7 @@ async fn fetch_pages<T>(
 
 async fn list_queries(
     options: &HistoryArgs,
-    history: &mut HistoryClient<Connection>,
+    history: &mut HistoryClient<AgentChannel>,
 ) -> Result<ext::ListQueriesResponse> {
     // Made once, so that every page covers the same period.
     let filter = options.filter();
@@ -66,7 +66,7 @@ async fn list_queries(
 
 async fn list_sessions(
     options: &HistoryArgs,
-    history: &mut HistoryClient<Connection>,
+    history: &mut HistoryClient<AgentChannel>,
 ) -> Result<ext::ListSessionSnapshotsResponse> {
     let filter = options.filter();
     let fetch = async |limit, page_token| {
@@ -94,7 +94,7 @@ fn print_reply(
 
 async fn run_subcommand(
     options: &HistoryArgs,
-    history: &mut HistoryClient<Connection>,
+    history: &mut HistoryClient<AgentChannel>,
     tables: &HistoryTables,
 ) -> Result<()> {
     let mut filter = options.filter();
@@ -160,7 +160,7 @@ async fn run_subcommand(
     }
 }
 
-async fn fetch_status(history: &mut HistoryClient<Connection>) -> Result<ext::HistoryStatus> {
+async fn fetch_status(history: &mut HistoryClient<AgentChannel>) -> Result<ext::HistoryStatus> {
     Ok(history.get_history_status(ext::GetHistoryStatusRequest {}).await.map_err(rpc_error)?.into_inner())
 }
 

@@ -11,7 +11,7 @@ use yagpcc_proto::{
     get_gp_info_client::GetGpInfoClient,
 };
 
-use crate::client::{Connection, rpc_error};
+use crate::client::{AgentChannel, rpc_error};
 
 /// The most sessions that are listed: those whose statements have used the most CPU.
 pub const MAX_ROWS: usize = 500;
@@ -37,7 +37,7 @@ pub struct TopSnapshot {
 }
 
 /// Lists the sessions that match or, with no filter, those that run something.
-async fn list(connection: &Connection, filter: Vec<SessionFilter>) -> Result<Vec<SessionState>, Status> {
+async fn list(connection: &AgentChannel, filter: Vec<SessionFilter>) -> Result<Vec<SessionState>, Status> {
     let request = GetGpSessionsReq {
         field: vec![SessionFieldWrapper {
             field_name: SessionField::QueryRunningtimeseconds.into(),
@@ -53,7 +53,7 @@ async fn list(connection: &Connection, filter: Vec<SessionFilter>) -> Result<Vec
     Ok(GetGpInfoClient::new(connection.clone()).get_gp_sessions(request).await?.into_inner().sessions_state)
 }
 
-async fn blocked_and_blockers(connection: &Connection) -> Result<Vec<SessionState>, Status> {
+async fn blocked_and_blockers(connection: &AgentChannel) -> Result<Vec<SessionState>, Status> {
     let mut sessions = list(connection, blocking_tree::blocked_filter()).await?;
     if let Some(blockers) = blocking_tree::missing_blockers_filter(&sessions) {
         sessions.extend(list(connection, blockers).await?);
@@ -69,7 +69,7 @@ fn describe(status: Status) -> String {
     }
 }
 
-async fn try_snapshot(connection: Connection, view: TopView) -> Result<TopSnapshot, Status> {
+async fn try_snapshot(connection: AgentChannel, view: TopView) -> Result<TopSnapshot, Status> {
     let mut info = GetGpInfoClient::new(connection.clone());
     let agent = AgentClient::new(connection.clone()).get_status(GetStatusRequest {}).await?.into_inner();
     let states =
@@ -87,12 +87,12 @@ async fn try_snapshot(connection: Connection, view: TopView) -> Result<TopSnapsh
 }
 
 /// Fetches what a view shows. The error is what to tell the user.
-pub async fn snapshot(connection: Connection, view: TopView) -> Result<TopSnapshot, String> {
+pub async fn snapshot(connection: AgentChannel, view: TopView) -> Result<TopSnapshot, String> {
     try_snapshot(connection, view).await.map_err(describe)
 }
 
 /// Cancels a statement, and returns what to tell the user.
-pub async fn cancel(connection: Connection, key: QueryKey) -> String {
+pub async fn cancel(connection: AgentChannel, key: QueryKey) -> String {
     match ActionServiceClient::new(connection)
         .terminate_query(TerminateQueryRequest { query_key: Some(key) })
         .await

@@ -27,7 +27,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::client::{ClientArgs, Connection};
+use crate::client::{AgentChannel, ClientArgs};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -52,7 +52,7 @@ fn spawn_event_reader() -> io::Result<mpsc::Receiver<Event>> {
 /// screen.
 async fn event_loop(
     terminal: &mut DefaultTerminal,
-    connection: &Connection,
+    connection: &AgentChannel,
     interval: Duration,
 ) -> Result<()> {
     let mut state = TopState::default();

@@ -10,7 +10,7 @@ use crate::{store_access, wire::Decoder};
 
 /// What the master remembers of the reports of one agent process.
 #[derive(Debug, Default)]
-pub struct Inbox {
+pub struct ReportReceiver {
     incarnation: u64,
     /// The numbers of the last report, batch and rosters that were applied.
     receipt: proto::Receipt,
@@ -19,7 +19,7 @@ pub struct Inbox {
     segments: Option<Vec<proto::Segment>>,
 }
 
-impl Inbox {
+impl ReportReceiver {
     /// Prepares for a new registration. A new process numbers its reports and batches afresh.
     pub fn on_registration(&mut self, incarnation: u64) {
         if self.incarnation != incarnation {

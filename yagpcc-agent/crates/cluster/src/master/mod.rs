@@ -12,5 +12,5 @@ mod status;
 
 pub use agent::Master;
 #[cfg(test)]
-pub use inbox::Inbox;
+pub use inbox::ReportReceiver;
 pub use service::MasterService;

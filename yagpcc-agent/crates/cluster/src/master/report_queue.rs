@@ -12,7 +12,7 @@ use yagpcc_model::HostReport;
 use yagpcc_proto::cluster::v1 as proto;
 use yagpcc_store::SharedStore;
 
-use super::{hosts::Departure, inbox::Inbox};
+use super::{hosts::Departure, inbox::ReportReceiver};
 use crate::store_access;
 
 /// Something that has happened to one host. Events are queued with the master's state locked, and
@@ -48,7 +48,7 @@ impl ReportQueue {
 }
 
 fn apply_events(events: &mpsc::Receiver<(Arc<str>, HostEvent)>, store: &SharedStore) {
-    let mut inboxes = HashMap::<_, Inbox>::default();
+    let mut inboxes = HashMap::<_, ReportReceiver>::default();
     for (host, event) in events {
         let inbox = inboxes.entry(Arc::clone(&host)).or_default();
         match event {

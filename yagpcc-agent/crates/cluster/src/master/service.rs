@@ -15,7 +15,7 @@ use super::agent::Master;
 /// The gRPC service that segment agents call.
 pub struct MasterService(pub Arc<Master>);
 
-type Reply<T> = Result<Response<T>, Status>;
+type Answer<T> = Result<Response<T>, Status>;
 type Answers<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 impl MasterService {
@@ -44,33 +44,33 @@ impl master_server::Master for MasterService {
     type ReportsStream = Answers<Receipt>;
     type CapturesStream = Answers<CaptureOrders>;
 
-    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Description> {
+    async fn describe(&self, _: Request<DescribeRequest>) -> Answer<Description> {
         Ok(Response::new(self.0.describe()))
     }
 
-    async fn register(&self, request: Request<RegisterRequest>) -> Reply<Registration> {
+    async fn register(&self, request: Request<RegisterRequest>) -> Answer<Registration> {
         let address = Peer::origin(&request).map(|origin| origin.to_string()).unwrap_or_default();
         self.0.register(request.into_inner(), &address).map(Response::new)
     }
 
-    async fn heartbeats(&self, request: Request<Streaming<Heartbeat>>) -> Reply<Self::HeartbeatsStream> {
+    async fn heartbeats(&self, request: Request<Streaming<Heartbeat>>) -> Answer<Self::HeartbeatsStream> {
         Ok(self.answer_each(request, |master, heartbeat| async move { master.on_heartbeat(heartbeat) }))
     }
 
-    async fn topics(&self, request: Request<Streaming<TopicRequest>>) -> Reply<Self::TopicsStream> {
+    async fn topics(&self, request: Request<Streaming<TopicRequest>>) -> Answer<Self::TopicsStream> {
         Ok(self.answer_each(request, |master, request| async move { master.on_topic_request(request).await }))
     }
 
-    async fn reports(&self, request: Request<Streaming<Report>>) -> Reply<Self::ReportsStream> {
+    async fn reports(&self, request: Request<Streaming<Report>>) -> Answer<Self::ReportsStream> {
         Ok(self.answer_each(request, |master, report| async move { master.on_report(report).await }))
     }
 
-    async fn captures(&self, request: Request<Streaming<CaptureRequest>>) -> Reply<Self::CapturesStream> {
+    async fn captures(&self, request: Request<Streaming<CaptureRequest>>) -> Answer<Self::CapturesStream> {
         Ok(self
             .answer_each(request, |master, request| async move { master.on_capture_request(request).await }))
     }
 
-    async fn unregister(&self, request: Request<Heartbeat>) -> Reply<HeartbeatReply> {
+    async fn unregister(&self, request: Request<Heartbeat>) -> Answer<HeartbeatReply> {
         self.0.unregister(request.into_inner()).map(Response::new)
     }
 }

@@ -18,7 +18,7 @@ use super::{
     dispatcher::CaptureDispatcher,
     job::Job,
     results::ProfileResults,
-    scope::{ProfileScope, Target},
+    scope::{ProfileScope, ProfileTarget},
 };
 use crate::{protocol::random_id, statestore::MembershipSnapshot};
 
@@ -108,7 +108,7 @@ impl<C: ProfiledCluster> ProfileDriver<C> {
     pub fn new(
         cluster: Arc<C>,
         job: Arc<Job>,
-        target: Target,
+        target: ProfileTarget,
         request: &StartProfileRequest,
     ) -> Result<Self, Status> {
         let mut driver = Self {

@@ -17,5 +17,5 @@ pub use dispatcher::CaptureDispatcher;
 pub use driver::ProfiledCluster;
 pub use job::Job;
 pub use registry::ProfileRegistry;
-pub use scope::Target;
+pub use scope::ProfileTarget;
 pub use worker::CaptureWorker;

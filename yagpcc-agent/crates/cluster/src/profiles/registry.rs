@@ -9,7 +9,7 @@ use yagpcc_proto::ext::v1::StartProfileRequest;
 use super::{
     driver::{ProfileDriver, ProfiledCluster},
     job::Job,
-    scope::Target,
+    scope::ProfileTarget,
 };
 
 const MAX_RUNNING: usize = 4;
@@ -25,7 +25,7 @@ impl ProfileRegistry {
     pub fn start(
         &self,
         cluster: &Arc<impl ProfiledCluster>,
-        target: Target,
+        target: ProfileTarget,
         request: &StartProfileRequest,
     ) -> Result<Arc<Job>, Status> {
         let mut jobs = self.0.lock();

@@ -11,14 +11,14 @@ use crate::wire::encode;
 
 /// What a profile is of.
 #[derive(Clone, Copy, Debug)]
-pub enum Target {
+pub enum ProfileTarget {
     Query(QueryKey),
     Session(SessionKey),
     /// Every statement whose SQL has the shape with this id.
     Shape(u64),
 }
 
-impl Target {
+impl ProfileTarget {
     /// Checks that the target exists, and completes its key. A nested statement stands for its top-level one.
     pub fn resolve(self, store: &Store) -> Result<Self, Status> {
         let find_session = |key| {
@@ -56,7 +56,7 @@ impl Target {
 
 /// The sessions and statements that a profile's target has stood for so far.
 pub struct ProfileScope {
-    target: Target,
+    target: ProfileTarget,
     /// The statements found so far, each with the command counts by which its executors know it.
     statements: BTreeMap<QueryKey, CommandRange>,
     /// Those of the statements that were running at the last refresh.
@@ -70,7 +70,7 @@ fn command_range(statement: &Statement) -> CommandRange {
 }
 
 impl ProfileScope {
-    pub const fn new(target: Target) -> Self {
+    pub const fn new(target: ProfileTarget) -> Self {
         Self { target, statements: BTreeMap::new(), running: BTreeSet::new(), sessions: Vec::new() }
     }
 
@@ -89,7 +89,8 @@ impl ProfileScope {
                 self.statements.insert(statement.key, command_range(statement));
                 self.running.insert(statement.key);
             }
-            if selected.is_some() || matches!(self.target, Target::Session(key) if key == session.key) {
+            if selected.is_some() || matches!(self.target, ProfileTarget::Session(key) if key == session.key)
+            {
                 self.sessions.push(encode::session(&SessionRef {
                     id: session.key.id,
                     cluster_start: store.server_of(session).and_then(|server| server.info.started),
@@ -102,12 +103,12 @@ impl ProfileScope {
 
     /// Tells whether the target has ended. A shape never has, since it may run again.
     pub const fn is_over(&self) -> bool {
-        self.sessions.is_empty() && !matches!(self.target, Target::Shape(_))
+        self.sessions.is_empty() && !matches!(self.target, ProfileTarget::Shape(_))
     }
 
     /// Tells whether a finding belongs to the target, and not to another statement of a sampled session.
     pub fn covers(&self, finding: &proto::Finding) -> bool {
-        if matches!(self.target, Target::Session(_)) {
+        if matches!(self.target, ProfileTarget::Session(_)) {
             return true;
         }
         // The session's own backend has no slice, and goes by the count in the statement's key.

@@ -8,7 +8,7 @@ use std::{
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use yagpcc_model::Sink;
+use yagpcc_model::{Sink, WhenBusy};
 use yagpcc_proto::{
     cluster::v1 as proto,
     ext::v1::{ClusterStatus, HostHealth, Problem, ShutdownStatus},
@@ -35,7 +35,7 @@ pub struct SegmentHost {
     pub tuner: Tuner,
     pub shutdown: Shutdown,
     /// Runs this host's part of each profile.
-    pub station: CaptureWorker,
+    pub capture_worker: CaptureWorker,
     /// How many executors were still running when the agent stopped collecting.
     pub abandoned: OnceLock<usize>,
 }
@@ -48,7 +48,7 @@ pub fn into_outbox(outbox: &Arc<Mutex<Outbox>>, mut local: Sink) -> Sink {
         let mut local_reports: Vec<_> = reports.drain(..).filter_map(|report| outbox.apply(report)).collect();
         drop(outbox);
         if !local_reports.is_empty() {
-            local(&mut local_reports, true);
+            local(&mut local_reports, WhenBusy::Wait);
         }
     })
 }
@@ -103,7 +103,7 @@ impl LinkedHost for SegmentHost {
     }
 
     fn capture_worker(&self) -> Option<&CaptureWorker> {
-        Some(&self.station)
+        Some(&self.capture_worker)
     }
 }
 

@@ -13,7 +13,8 @@ use std::{
 use foldhash::HashMap;
 use prost::Message;
 use yagpcc_model::{
-    Executor, ExecutorId, PackedSlices, Report, ServerInfo, SessionRef, Slice, Timestamp, WatchedSegment,
+    Executor, ExecutorId, PackedSlices, Report, ServerInfo, SessionRef, SliceReport, Timestamp,
+    WatchedSegment,
 };
 use yagpcc_proto::cluster::v1 as proto;
 
@@ -45,7 +46,7 @@ struct SessionStatements {
 struct WorkBySession(BTreeMap<SessionId, SessionStatements>);
 
 impl WorkBySession {
-    fn add(&mut self, session: SessionRef, slice: &Slice) {
+    fn add(&mut self, session: SessionRef, slice: &SliceReport) {
         let known = self
             .0
             .entry(session_id(&session))
@@ -120,7 +121,7 @@ impl SealedBatch {
 struct LiveExecutor {
     executor: Arc<Executor>,
     /// The latest figures of the slice that it is running.
-    running: Option<Box<Slice>>,
+    running: Option<Box<SliceReport>>,
 }
 
 /// A report that had room for every batch, and so could say up to when the host has seen everything.
@@ -172,7 +173,7 @@ impl Outbox {
     /// Keeps what the master needs of a report, and hands the report back if this host needs it too.
     pub fn apply(&mut self, report: Report) -> Option<Report> {
         match report {
-            Report::Work(slice) => {
+            Report::Slice(slice) => {
                 if !self.discards_work {
                     self.on_slice(slice);
                 }
@@ -201,7 +202,7 @@ impl Outbox {
         None
     }
 
-    fn on_slice(&mut self, slice: Box<Slice>) {
+    fn on_slice(&mut self, slice: Box<SliceReport>) {
         let Some(live) = self.executors.get_mut(&slice.executor) else { return };
         if !slice.stats.status.is_final() {
             live.running = Some(slice);

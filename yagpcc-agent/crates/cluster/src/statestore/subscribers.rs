@@ -66,7 +66,7 @@ impl Subscriber {
 
 /// The terms on which an agent has been registered.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Admission {
+pub struct Registration {
     pub registration: u64,
     pub protocol: u32,
 }
@@ -107,7 +107,7 @@ impl Statestore {
     }
 
     /// Registers an agent, in place of any earlier registration of its host.
-    pub fn register(&mut self, request: &RegisterRequest, address: String) -> Result<Admission, Status> {
+    pub fn register(&mut self, request: &RegisterRequest, address: String) -> Result<Registration, Status> {
         let host = check_name(&request.host).map_err(Status::invalid_argument)?;
         let protocol = negotiate_protocol(request)?;
         let predecessor = self.take_predecessor(&host, request.incarnation)?;
@@ -125,7 +125,7 @@ impl Statestore {
         };
         let registration = random_id();
         self.subscribers.insert(registration, subscriber);
-        Ok(Admission { registration, protocol })
+        Ok(Registration { registration, protocol })
     }
 
     /// Removes and returns the subscriber that has this name. Fails if that is another live process.
@@ -256,7 +256,7 @@ mod tests {
         store: &mut Statestore,
         incarnation: u64,
         [oldest_protocol, newest_protocol]: [u32; 2],
-    ) -> Result<Admission, Code> {
+    ) -> Result<Registration, Code> {
         let request = RegisterRequest {
             host: "a".into(),
             incarnation,

@@ -7,7 +7,6 @@ use foldhash::HashMap;
 use regex::bytes::Regex;
 use yagpcc_model::{Activity, ActivitySnapshot, CpuSpent, Timestamp};
 use yagpcc_target::Postmaster;
-
 use yagpcc_tracker::{AttributedRound, AuditedProcess};
 
 use crate::procfs::counters::cpu_time;

@@ -4,7 +4,6 @@ use foldhash::HashMap;
 use yagpcc_common::Probe;
 use yagpcc_model::{AUDIT_PATIENCE, ActivitySnapshot, AuditMarks, Metric, MetricSet, ServerInfo, Timestamp};
 use yagpcc_target::Postmaster;
-
 use yagpcc_tracker::{AttributedRound, AuditedServer};
 
 use crate::{ebpf::ProbeFirings, procfs::spill::SpillFiles};

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use yagpcc_common::{Identity, Interconnect, Record, flag, kind, role};
 use yagpcc_model::{
     Generator, Login, Metric, Owner, Timestamp,
-    sql::{Encoding, mask_label},
+    sql::{Encoding, TextEnding, mask_label},
 };
 use yagpcc_target::c_string;
 use yagpcc_tracker::{
@@ -218,7 +218,7 @@ impl<'a> ParsedRecord<'a> {
 /// The login that a process's identity describes, and the encoding of its database.
 pub fn login(identity: &Identity, postmaster: i32) -> (Login, Encoding) {
     let encoding = Encoding::named(&String::from_utf8_lossy(c_string(&identity.encoding)));
-    let text = |bytes: &[u8]| encoding.decode(c_string(bytes), false).into_owned();
+    let text = |bytes: &[u8]| encoding.decode(c_string(bytes), TextEnding::Whole).into_owned();
     let login = Login {
         pid: identity.pid.try_into().unwrap_or(0),
         postmaster,

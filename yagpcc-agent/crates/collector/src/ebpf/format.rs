@@ -39,7 +39,7 @@ impl RecordFormat {
             epoch_pointer: target.server.greenplum.epoch,
             buffers: target.buffers.clone(),
             text_limit: target.text_limit,
-            max_probe_set: target.binary.top_tier(),
+            max_probe_set: target.binary.max_probe_set(),
             capabilities: capabilities(postmaster, target, kernel),
         }
     }

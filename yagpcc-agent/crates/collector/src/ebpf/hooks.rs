@@ -47,7 +47,7 @@ impl Hook {
     /// Whether a uprobe is of use in that server. It is not if another one of its probe set cannot fire.
     pub fn applies_to(&self, binary: &Binary) -> bool {
         let is_out_of_reach =
-            matches!(self.group, HookGroup::Detail(probe_set) if probe_set > binary.top_tier());
+            matches!(self.group, HookGroup::Detail(probe_set) if probe_set > binary.max_probe_set());
         !is_out_of_reach && !binary.sites(self.probe).is_empty()
     }
 

@@ -37,5 +37,5 @@ pub use kernel::Kernel;
 pub use load::KernelFeatures;
 pub use probes::read_stolen_time;
 pub use processes::TrackedProcesses;
-pub(crate) use sampling::Freshness;
+pub(crate) use sampling::SampleTiming;
 pub(crate) use source::{EbpfSettings, EbpfSource};

@@ -5,7 +5,7 @@ use yagpcc_common::Process;
 use yagpcc_model::{NodeCounts, sql::Encoding};
 use yagpcc_target::{
     ProcessMemory,
-    plan::{Executing, Reader},
+    plan::{Executing, PlanReader},
 };
 use yagpcc_tracker::{BackendTracker, ExecutingPlan, PlanSample, RootNodeFigures};
 
@@ -30,7 +30,7 @@ impl ReadingTime {
 
     fn read(&mut self, pid: i32, encoding: Encoding, server: &ProbedServer) -> Vec<Executing> {
         let began = monotonic();
-        let reader = Reader { memory: &ProcessMemory(pid), layout: &server.target.layout, encoding };
+        let reader = PlanReader { memory: &ProcessMemory(pid), layout: &server.target.layout, encoding };
         let plans = server.target.top_context.map(|top| reader.executing(top)).unwrap_or_default();
         self.nanos += monotonic() - began;
         plans

@@ -36,7 +36,7 @@ use crate::clock::{monotonic, nanos};
 const SOCKET_GRACE_NANOS: u64 = 1_000_000_000;
 
 /// Detaches its probe when dropped.
-type Link = Box<dyn Send>;
+type AttachedProbe = Box<dyn Send>;
 
 /// The loaded programs, and those of them that are attached.
 pub struct Probes {
@@ -47,7 +47,7 @@ pub struct Probes {
     clock_reading: Array<MapData, [u64; 2]>,
     stats: PerCpuArray<MapData, Stats>,
     binaries: Vec<Arc<Binary>>,
-    links: HashMap<(Probe, Option<BinaryId>), Link>,
+    links: HashMap<(Probe, Option<BinaryId>), AttachedProbe>,
     /// Threads that are closing links. Each takes an RCU grace period or two.
     detaching: Vec<(Probe, thread::JoinHandle<()>)>,
     generation: ProbeGeneration,
@@ -156,7 +156,7 @@ impl Probes {
 
     /// The hooks that a probe set needs now, each uprobe once for each executable.
     fn wanted(&self, probe_set: ProbeSet) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
-        let is_lean = |binary: &Arc<Binary>| probe_set.min(binary.top_tier()) == ProbeSet::Lean;
+        let is_lean = |binary: &Arc<Binary>| probe_set.min(binary.max_probe_set()) == ProbeSet::Lean;
         let sockets = self.binaries.iter().any(is_lean)
             || (!self.binaries.is_empty() && monotonic() < self.sockets_until);
         let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
@@ -196,7 +196,7 @@ impl Probes {
         Ok(())
     }
 
-    fn attach(&mut self, hook: &Hook, binary: Option<&Binary>) -> Result<Link, ProgramError> {
+    fn attach(&mut self, hook: &Hook, binary: Option<&Binary>) -> Result<AttachedProbe, ProgramError> {
         if let Some(binary) = binary {
             let sites = binary.sites(hook.probe).iter();
             let links = sites.map(|site| self.attach_uprobe(hook.program_at(site.kind), binary, site.offset));
@@ -209,7 +209,12 @@ impl Probes {
         Ok(Box::new(program.take_link(id)?))
     }
 
-    fn attach_uprobe(&mut self, name: &str, binary: &Binary, offset: u64) -> Result<Link, ProgramError> {
+    fn attach_uprobe(
+        &mut self,
+        name: &str,
+        binary: &Binary,
+        offset: u64,
+    ) -> Result<AttachedProbe, ProgramError> {
         let Some(Program::UProbe(program)) = self.ebpf.program_mut(name) else {
             return Err(ProgramError::UnexpectedProgramType);
         };

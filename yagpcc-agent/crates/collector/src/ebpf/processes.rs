@@ -2,7 +2,9 @@
 
 use foldhash::HashMap;
 use yagpcc_common::{Identity, Record, kind, limit};
-use yagpcc_model::{Executor, ExecutorId, MetricSet, SessionKey, SessionRef, Timestamp, UNNUMBERED};
+use yagpcc_model::{
+    Executor, ExecutorId, MetricSet, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding,
+};
 use yagpcc_tracker::{
     BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen, NewBackend,
     ProcessCounters, Reporter,
@@ -183,7 +185,8 @@ impl TrackedProcesses {
         let (mut login, encoding) = decode::login(identity, format.postmaster);
         if !last_text.bytes.is_empty() {
             let EncodedText { bytes, cut } = last_text;
-            login.earlier_statement = Some(out.analyzer.analyze(&encoding.decode(bytes, cut), cut));
+            login.earlier_statement =
+                Some(out.analyzer.analyze_bytes(bytes, encoding, TextEnding::from_cut(cut)));
         }
         let own_pid = login.pid;
         let id = match format.capabilities.greenplum {

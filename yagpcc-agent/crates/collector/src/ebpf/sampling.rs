@@ -24,7 +24,7 @@ const QUIET_RECORDS: u64 = 16;
 
 /// How fresh the figures of running statements must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Freshness {
+pub enum SampleTiming {
     /// Each statement is read when its turn comes.
     WhenDue,
     /// Somebody waits for every one of them.
@@ -67,7 +67,7 @@ fn count_running(processes: &TrackedProcesses) -> usize {
 
 impl EbpfSource {
     /// Reports running statements and session totals, and repairs what lost records have left wrong.
-    pub fn sample(&mut self, freshness: Freshness, out: &mut Reporter) {
+    pub fn sample(&mut self, timing: SampleTiming, out: &mut Reporter) {
         let now = monotonic();
         let stats = *self.control.stats();
         let changes = self.silent_changes(&stats);
@@ -78,11 +78,11 @@ impl EbpfSource {
             .all_idle
             .is_some_and(|idle| idle.changes == changes && now - idle.at < TABLE_EVERY_NANOS);
         let mut trackers = self.processes.backends.values().map(|backend| &backend.tracker);
-        if freshness == Freshness::Now
+        if timing == SampleTiming::Now
             || !is_unchanged
             || trackers.any(|tracker| tracker.is_running() || tracker.has_lost_track())
         {
-            let all_idle = self.run_round(freshness, out);
+            let all_idle = self.run_round(timing, out);
             self.sampling.all_idle = if all_idle { Some(IdleReading { at: now, changes }) } else { None };
         }
         for backend in self.processes.backends.values_mut() {
@@ -110,7 +110,7 @@ impl EbpfSource {
     }
 
     /// Samples the running processes, and says whether it has found every process idle.
-    fn run_round(&mut self, freshness: Freshness, out: &mut Reporter) -> bool {
+    fn run_round(&mut self, timing: SampleTiming, out: &mut Reporter) -> bool {
         let at = monotonic();
         let entries = match self.table.all() {
             Ok(entries) => entries,
@@ -125,7 +125,7 @@ impl EbpfSource {
         self.close_gone(&listing, out);
         self.catch_up_with_losses(&listing, out);
         self.free_stopped_servers(&listing);
-        if freshness == Freshness::WhenDue && count_running(&self.processes) > MANY_RUNNING {
+        if timing == SampleTiming::WhenDue && count_running(&self.processes) > MANY_RUNNING {
             listing.resample_after = RESAMPLE_AMONG_MANY_NANOS;
         }
 

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use yagpcc_model::{
     Activity, ActivitySnapshot, CommandRange, Distribution, Level, Login, Metric, MetricSet, Owner,
     ProcessRole, Quality, Report, SegmentKey, SessionKey, SessionUsage, StatementStatus, Timestamp,
-    UNNUMBERED, sql::SqlText,
+    UNNUMBERED,
+    sql::{SqlText, TextEnding},
 };
 use yagpcc_target::wait_of;
 use yagpcc_tracker::{
@@ -40,7 +41,7 @@ impl PolledRow<'_> {
     fn sql(self, out: &mut Reporter) -> SqlText {
         let bytes = self.row.query.as_deref().unwrap_or_default();
         let cut = bytes.len() + MAX_CHARACTER_BYTES >= self.snapshot.text_limit;
-        out.analyzer.analyze(&self.row.encoding.decode(bytes, cut), cut)
+        out.analyzer.analyze_bytes(bytes, self.row.encoding, TextEnding::from_cut(cut))
     }
 }
 

@@ -79,7 +79,7 @@ fn execution(row: &StatementRow, plan: Plan, analysis: String) -> Execution {
 }
 
 fn timing(row: &StatementRow) -> Timing {
-    let extremes = [row.min_ns.unwrap_or_default(), row.max_ns.unwrap_or_default()];
+    let extremes = row.min_ns.unwrap_or_default()..=row.max_ns.unwrap_or_default();
     Timing::restore(row.calls, row.metrics[Metric::Elapsed], extremes, row.stddev_ns.unwrap_or_default())
 }
 

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use yagpcc_model::{
     Annotation, AuditMarks, Bucket, CollectorStatus, CommandRange, Distribution, Executor, Failure,
-    LiveState, Metric, MetricSet, QueryRecord, Report, SegmentKey, ServerInfo, SessionKey, SessionRef, Slice,
-    Statement, StatementStatus, Timestamp,
+    LiveState, Metric, MetricSet, QueryRecord, Report, SegmentKey, ServerInfo, SessionKey, SessionRef,
+    SliceReport, Statement, StatementStatus, Timestamp,
 };
 use yagpcc_store::SharedStore;
 
@@ -144,7 +144,7 @@ fn a_mark_of_the_audit_does_not_store_a_folded_error_a_second_time() {
 fn a_segments_late_work_reaches_the_bucket_of_a_folded_error_once() {
     let agent = Subscribed::new();
     let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: None, seen: Timestamp(0) };
-    let id = Slice::example(0, 1, 0, StatementStatus::Done, 0).executor;
+    let id = SliceReport::example(0, 1, 0, StatementStatus::Done, 0).executor;
     let segment = Some(SegmentKey::COORDINATOR);
     let coordinator = ServerInfo { epoch: Some(SESSION.epoch), segment, ..ServerInfo::default() };
     agent.store.apply(Report::SessionOpened(SESSION, Box::default()));
@@ -154,7 +154,13 @@ fn a_segments_late_work_reaches_the_bucket_of_a_folded_error_once() {
         let distribution =
             Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: ccnt, last: ccnt }));
         agent.report(Statement { distribution, ..error(ccnt, "select 1 / n", "22012", "no", 7) });
-        agent.store.apply(Report::Work(Box::new(Slice::example(0, 1, ccnt, StatementStatus::Failed, 100))));
+        agent.store.apply(Report::Slice(Box::new(SliceReport::example(
+            0,
+            1,
+            ccnt,
+            StatementStatus::Failed,
+            100,
+        ))));
     }
     let records = agent.take(EVERYTHING);
     assert_eq!(records.len(), 10 + 1);

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
+    encoding::Encoding,
     ending::TextEnding,
     fingerprint::fingerprint,
     secrets::{self, HiddenWords, mask_plan},
@@ -20,6 +21,7 @@ const MAX_CACHE_BYTES: usize = 2 << 20;
 const BYTES_PER_ENTRY: usize = 96;
 
 /// Turns the text that a client sent into a [`SqlText`].
+#[derive(Default)]
 pub struct Analyzer {
     /// Whether the template is served in place of the text.
     redact_constants: bool,
@@ -33,20 +35,19 @@ pub struct Analyzer {
 }
 
 impl Analyzer {
-    /// An analyzer with an empty cache. With `redact_constants`, the template stands in for the text.
-    pub fn new(redact_constants: bool) -> Self {
-        Self {
-            redact_constants,
-            template: String::new(),
-            shapes_by_id: HashMap::default(),
-            shapes_by_fingerprint: HashMap::default(),
-            fingerprint_buffer: Vec::new(),
-            cached_bytes: 0,
-        }
+    /// An analyzer that serves each statement's template in place of its text.
+    pub fn redacting() -> Self {
+        Self { redact_constants: true, ..Self::default() }
     }
 
-    /// Masks a text and finds its shape. `cut` says that the statement goes on past the end of `sql`.
-    pub fn analyze(&mut self, sql: &str, cut: bool) -> SqlText {
+    /// Decodes a text from its database's encoding, and analyses it.
+    pub fn analyze_bytes(&mut self, bytes: &[u8], encoding: Encoding, ending: TextEnding) -> SqlText {
+        self.analyze(&encoding.decode(bytes, ending), ending)
+    }
+
+    /// Masks a text and finds its shape.
+    pub fn analyze(&mut self, sql: &str, ending: TextEnding) -> SqlText {
+        let cut = ending == TextEnding::Cut;
         let fingerprint =
             if self.redact_constants { None } else { fingerprint(sql, &mut self.fingerprint_buffer) };
         if let Some(fingerprint) = fingerprint
@@ -66,7 +67,6 @@ impl Analyzer {
             self.shapes_by_fingerprint.clear();
             self.cached_bytes = 0;
         }
-        let ending = TextEnding::from_cut(cut);
         let is_suspect = secrets::is_suspect(sql);
         let secrets = if is_suspect { secrets::find(sql, ending) } else { Vec::new() };
         let text = secrets::replace(sql, &secrets);

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use super::ending::TextEnding;
+
 /// A database's declared encoding.
 #[derive(Clone, Copy, Debug)]
 pub struct Encoding(&'static encoding_rs::Encoding);
@@ -34,9 +36,9 @@ impl Encoding {
 
     /// Decodes `bytes` to UTF-8.
     ///
-    /// Invalid bytes become U+FFFD. If the text was `cut`, a last incomplete character is dropped.
-    pub fn decode(self, bytes: &[u8], cut: bool) -> Cow<'_, str> {
-        if !cut {
+    /// Invalid bytes become U+FFFD. If the text was cut, a last incomplete character is dropped.
+    pub fn decode(self, bytes: &[u8], ending: TextEnding) -> Cow<'_, str> {
+        if ending == TextEnding::Whole {
             return self.0.decode_without_bom_handling(bytes).0;
         }
         let mut decoder = self.0.new_decoder_without_bom_handling();

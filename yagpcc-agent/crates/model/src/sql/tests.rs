@@ -3,9 +3,10 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
+use crate::sql::TextEnding;
 
 fn analyze(sql: &str) -> SqlText {
-    Analyzer::new(false).analyze(sql, false)
+    Analyzer::default().analyze(sql, TextEnding::Whole)
 }
 
 #[test]
@@ -86,7 +87,9 @@ fn passwords_are_masked_wherever_they_stand() {
         &*analyze("ALTER ROLE r PASSWORD 'a' VALID UNTIL 'b'").text,
         "ALTER ROLE r PASSWORD '********' VALID UNTIL 'b'"
     );
-    assert!(!Analyzer::new(false).analyze("select 'postgres://u:hunter2", true).text.contains("ter2"));
+    assert!(
+        !Analyzer::default().analyze("select 'postgres://u:hunter2", TextEnding::Cut).text.contains("ter2")
+    );
     for harmless in [
         "select password, 'x' from t",
         "select 'http://example.org/a@b'",
@@ -106,7 +109,7 @@ fn messages_hide_what_the_text_hides() {
     assert_eq!(analyze("select 1").censor(message, false), message);
     assert_eq!(analyze("select 'hun\"ter2'").censor(message, true), message);
     assert!(!analyze("select build_sql($1)").censor(message, true).contains("ter2"));
-    let redacted = Analyzer::new(true).analyze("SELECT 'private' /* too */", false);
+    let redacted = Analyzer::redacting().analyze("SELECT 'private' /* too */", TextEnding::Whole);
     assert_eq!((&*redacted.text, redacted.masked), ("select $1", true));
 }
 
@@ -129,10 +132,10 @@ fn every_server_encoding_with_a_decoder_is_decoded() {
         ("EUC_CN", b"\xd6\xd0", "中"),
     ];
     for (name, bytes, text) in cases {
-        assert_eq!(Encoding::named(name).decode(bytes, false), text, "{name}");
+        assert_eq!(Encoding::named(name).decode(bytes, TextEnding::Whole), text, "{name}");
     }
-    assert_eq!(Encoding::named("UTF8").decode(b"a\xe2\x82", true), "a");
-    assert_eq!(Encoding::named("EUC_JP").decode(b"\xa4\xa2\xa4", true), "あ");
+    assert_eq!(Encoding::named("UTF8").decode(b"a\xe2\x82", TextEnding::Cut), "a");
+    assert_eq!(Encoding::named("EUC_JP").decode(b"\xa4\xa2\xa4", TextEnding::Cut), "あ");
 }
 
 proptest! {
@@ -143,7 +146,7 @@ proptest! {
         sql in r#"(password|in|e|u&|é|\$a\$|\$\$|--|/\*|\*/|://|[ \n'"\\$;(),.=<+\-0-9x]){0,24}"#,
         cut: bool,
     ) {
-        let text = Analyzer::new(false).analyze(&sql, cut);
+        let text = Analyzer::default().analyze(&sql, TextEnding::from_cut(cut));
         prop_assert!(text.masked || *text.text == sql);
         let ranges = statement_ranges(&sql);
         prop_assert!(ranges.iter().all(|range| sql.get(range.clone()).is_some_and(|piece| !piece.is_empty())));
@@ -156,9 +159,9 @@ proptest! {
     ) {
         let first: String = pieces.iter().flat_map(|(text, digits, _)| [&**text, digits]).collect();
         let second: String = pieces.iter().flat_map(|(text, _, digits)| [&**text, digits]).collect();
-        let mut analyzer = Analyzer::new(false);
-        analyzer.analyze(&first, false);
-        let (warm, cold) = (analyzer.analyze(&second, false), analyze(&second));
+        let mut analyzer = Analyzer::default();
+        analyzer.analyze(&first, TextEnding::Whole);
+        let (warm, cold) = (analyzer.analyze(&second, TextEnding::Whole), analyze(&second));
         prop_assert_eq!((warm.shape, warm.several, warm.text), (cold.shape, cold.several, cold.text));
     }
 

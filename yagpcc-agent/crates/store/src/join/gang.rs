@@ -165,8 +165,8 @@ impl Gang {
 
     fn give_to_step(&self, statement: &mut Statement, step: &NestedStep) {
         let mut work = self.steps.of(statement.key.ccnt, step);
-        for (ccnt, update) in self.running.running_changes(step.commands) {
-            if let Some(part) = step.part_of_change(ccnt, &update) {
+        for (ccnt, update) in self.running.running_updates(step.commands) {
+            if let Some(part) = step.part_of_update(ccnt, &update) {
                 work.apply(ccnt, &part);
             }
         }

@@ -99,7 +99,7 @@ impl Gangs {
                 is_in_time &= self.apply_late(key, claim, update, targets);
                 continue;
             };
-            let Some(part) = step.part_of_change(key.ccnt, update) else { continue };
+            let Some(part) = step.part_of_update(key.ccnt, update) else { continue };
             // Every step of a loop can have this count, and most of them have nothing to take back.
             let takes_back = matches!(part, SliceUpdate::Running(_, None));
             if !takes_back || has_running_work(key.session.query(claim.ccnt), targets) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use yagpcc_model::{
     CollectorProgress, Executor, ExecutorId, HostReport, HostSlices, Level, Metric, PackedSlices, Problem,
-    QueryKey, SessionExecutors, SessionKey, SessionRef, Slice, SliceSource, SliceUpdate, Timestamp,
+    QueryKey, SessionExecutors, SessionKey, SessionRef, SliceReport, SliceSource, SliceUpdate, Timestamp,
 };
 
 use super::{
@@ -118,7 +118,7 @@ impl SegmentJoin {
     }
 
     /// Applies the report of an executor on this host.
-    pub fn on_slice(&mut self, report: &Slice, targets: &mut JoinTargets) {
+    pub fn on_slice(&mut self, report: &SliceReport, targets: &mut JoinTargets) {
         let source = SliceSource::Executor(report.executor);
         let update = SliceUpdate::from(report);
         let Some(placed) = self.placed.get_mut(&report.executor) else {

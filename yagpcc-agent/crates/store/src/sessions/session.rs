@@ -231,7 +231,7 @@ impl LiveSession {
                 continue;
             }
             let part = match running.step() {
-                Some(step) => step.part_of_change(ccnt, update),
+                Some(step) => step.part_of_update(ccnt, update),
                 None => Some(update.clone()),
             };
             if let Some(part) = part {

@@ -61,7 +61,7 @@ impl Binary {
             return Ok(binary);
         }
         let binary = Arc::new(Self::open(file, wanted)?);
-        for Limitation { what, why, remedy } in binary.gaps() {
+        for Limitation { what, why, remedy } in binary.limitations() {
             let path = std::fs::read_link(binary.path()).unwrap_or_default();
             tracing::warn!("the servers that run {path:?} go without {what}: {why}; {remedy}");
         }
@@ -128,7 +128,7 @@ impl Binary {
     }
 
     /// The most detailed set of probes that can all fire.
-    pub fn top_tier(&self) -> ProbeSet {
+    pub fn max_probe_set(&self) -> ProbeSet {
         let limits = self.placements.iter().filter_map(|(point, placement)| match (point.loss, placement) {
             (Loss::SetsAbove(probe_set), Err(_)) => Some(probe_set),
             _ => None,
@@ -137,7 +137,7 @@ impl Binary {
     }
 
     /// What goes unmeasured for each probe that cannot fire.
-    pub fn gaps(&self) -> impl Iterator<Item = Limitation> {
+    pub fn limitations(&self) -> impl Iterator<Item = Limitation> {
         self.placements.iter().filter_map(|(point, placement)| {
             let what = match point.loss {
                 Loss::Errors => "errors and cancels",

@@ -80,7 +80,7 @@ fn ordinary_builds_are_probed_at_their_functions_entries() {
     for prefix in prefixes.into_iter().chain(yagpcc_tests::greenplum::home()) {
         let file = File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server");
         let binary = Binary::shared(&file, |_| false).unwrap();
-        assert_eq!(binary.gaps().collect::<Vec<_>>(), [], "{}", prefix.display());
+        assert_eq!(binary.limitations().collect::<Vec<_>>(), [], "{}", prefix.display());
         assert_eq!(binary.placements.len(), 11);
         assert_eq!(binary.sites(Probe::UtilityReturn).len(), 2, "one in SPI, and one for SQL functions");
         for (point, _) in binary.placements.iter().filter(|(point, _)| point.probe != Probe::UtilityReturn) {
@@ -183,11 +183,11 @@ fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_probe_set() {
         assemble(&source, &[])
     };
     for sound in ["ExecutorStart", "standard_ExecutorStart"] {
-        assert_eq!(binary(sound).top_tier(), ProbeSet::Nested);
+        assert_eq!(binary(sound).max_probe_set(), ProbeSet::Nested);
     }
     let cloned = binary("clone");
-    assert_eq!(cloned.top_tier(), ProbeSet::Statements);
-    let [limitation] = &cloned.gaps().collect::<Vec<_>>()[..] else { panic!("one probe cannot fire") };
+    assert_eq!(cloned.max_probe_set(), ProbeSet::Statements);
+    let [limitation] = &cloned.limitations().collect::<Vec<_>>()[..] else { panic!("one probe cannot fire") };
     assert_eq!(limitation.what, "nested statements");
     assert!(
         limitation.why.contains("standard_ExecutorStart") && limitation.why.contains("fmgr_sql"),

@@ -42,7 +42,7 @@ impl Admission {
 fn running_owners(admission: &Admission) -> BTreeSet<u32> {
     let search = Search::among(admission);
     let mut owners: BTreeSet<_> = search.found.iter().map(|postmaster| postmaster.uid).collect();
-    for process in search.strangers {
+    for process in search.untrusted {
         if process.has_data_directory() {
             owners.insert(process.uid);
         }

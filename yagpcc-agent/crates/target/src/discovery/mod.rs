@@ -15,4 +15,4 @@ pub use admission::Admission;
 pub use data_directory::DataDirectory;
 pub use postmaster::Postmaster;
 pub use proc::{owner_of, works_in};
-pub use search::{Search, Stranger};
+pub use search::{Search, UntrustedProcess};

@@ -18,17 +18,17 @@ pub struct Search {
     /// The pids of admitted postmasters that the agent lacks the rights to read.
     pub forbidden: Vec<i32>,
     /// The processes that are named like servers, and whose owners are not admitted.
-    pub strangers: Vec<Stranger>,
+    pub untrusted: Vec<UntrustedProcess>,
 }
 
 /// A process that is named like a server, and whose owner is not admitted.
 #[derive(Clone, Copy, Debug)]
-pub struct Stranger {
+pub struct UntrustedProcess {
     pub pid: i32,
     pub uid: u32,
 }
 
-impl Stranger {
+impl UntrustedProcess {
     /// Whether its working directory looks like a data directory of its owner's. No file is opened.
     pub fn has_data_directory(self) -> bool {
         ["postmaster.pid", "PG_VERSION"].iter().all(|name| {
@@ -38,7 +38,7 @@ impl Stranger {
     }
 }
 
-impl std::fmt::Display for Stranger {
+impl std::fmt::Display for UntrustedProcess {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { pid, uid } = self;
         write!(
@@ -71,7 +71,7 @@ impl Search {
             if !admission.admits(uid) {
                 // No server runs as root, and whoever names data directories wants no others.
                 if uid != 0 && admission.data_directories.is_empty() {
-                    search.strangers.push(Stranger { pid, uid });
+                    search.untrusted.push(UntrustedProcess { pid, uid });
                 }
                 continue;
             }
@@ -93,7 +93,7 @@ impl Search {
         if nix::unistd::geteuid().is_root() {
             return None;
         }
-        self.strangers.first().map(|process| process.pid)
+        self.untrusted.first().map(|process| process.pid)
     }
 
     /// What to tell the user about [`Self::out_of_reach`].

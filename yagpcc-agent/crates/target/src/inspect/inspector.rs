@@ -36,12 +36,23 @@ const MAX_CLOCK_SETBACK_SECS: u64 = 86_400;
 pub enum InspectError {
     #[error("it has not finished starting")]
     Starting,
-    #[error("cannot read its executable or memory ({0}); run as root")]
+    #[error("cannot read its executable or memory ({0})")]
     Forbidden(#[from] io::Error),
-    #[error("there is no layout for {0} {1}; {REGENERATE_LAYOUT}")]
+    #[error("there is no layout for {0} {1}")]
     NoLayout(&'static str, String),
-    #[error("{0}; {REGENERATE_LAYOUT}")]
+    #[error(transparent)]
     Mismatch(#[from] Lacking),
+}
+
+impl InspectError {
+    /// What the administrator can do about it. It is empty if there is nothing to do but wait.
+    pub const fn remedy(&self) -> &'static str {
+        match self {
+            Self::Starting => "",
+            Self::Forbidden(_) => "run as root",
+            Self::NoLayout(..) | Self::Mismatch(_) => REGENERATE_LAYOUT,
+        }
+    }
 }
 
 /// One postmaster's inspection, which may take several tries while it starts.
@@ -86,7 +97,7 @@ impl Inspector {
             verdict => verdict?,
         }
 
-        let mut limitations: Vec<_> = loaded.binary.gaps().collect();
+        let mut limitations: Vec<_> = loaded.binary.limitations().collect();
         if is_greenplum {
             let counters =
                 if count_packets { InterconnectCounters::Packets } else { InterconnectCounters::Server };
@@ -129,7 +140,7 @@ impl Inspector {
             wait_events: wait_events.flatten(),
             top_context,
             layout: loaded.layout.clone(),
-            gaps: limitations,
+            limitations,
         })
     }
 }

@@ -40,7 +40,7 @@ pub struct Target {
     pub top_context: Option<u64>,
     pub layout: Layout,
     /// What cannot be measured on this server, and why.
-    pub gaps: Vec<Limitation>,
+    pub limitations: Vec<Limitation>,
 }
 
 impl Target {

@@ -22,7 +22,7 @@ const CONTEXT_WORDS: i32 = 20;
 
 /// An executor that is at work.
 #[derive(Clone, Copy)]
-pub struct Executor {
+pub struct ActiveExecutor {
     /// The address of its `QueryDesc`.
     pub query_desc: u64,
     /// Whether its context is a child of a portal's.
@@ -83,7 +83,7 @@ fn is_active_portal(snapshot: &MemorySnapshot, context: u64, parent: u64) -> boo
 }
 
 /// The executors that are at work. Those of newer portals come first.
-pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<Executor> {
+pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<ActiveExecutor> {
     let mut found = Vec::new();
     let Some(top) = snapshot.at(top_context) else { return found };
     let mut pending = vec![PendingContext { address: top, parent: 0, is_in_portal: false }];
@@ -108,7 +108,7 @@ pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<Executor> {
         if name == "ExecutorState"
             && let Some(query_desc) = query_desc(snapshot, context, parent)
         {
-            found.push(Executor { query_desc, is_portal: is_in_portal });
+            found.push(ActiveExecutor { query_desc, is_portal: is_in_portal });
         }
         if let Some(child) = snapshot.follow(context, "MemoryContextData.firstchild") {
             pending.push(PendingContext { address: child, parent: context, is_in_portal: is_portal });

@@ -13,5 +13,5 @@ mod titles;
 mod tree;
 mod walk;
 
-pub use reader::{Executing, Reader};
+pub use reader::{Executing, PlanReader};
 pub use tree::{Instruments, Tree};

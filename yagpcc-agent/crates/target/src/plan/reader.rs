@@ -4,7 +4,7 @@ use yagpcc_common::Memory;
 use yagpcc_model::sql::Encoding;
 
 use super::{
-    contexts::{self, Executor},
+    contexts::{self, ActiveExecutor},
     snapshot::MemorySnapshot,
     tree::Tree,
     walk,
@@ -29,8 +29,8 @@ pub struct Executing {
 }
 
 impl Executing {
-    fn read(snapshot: &MemorySnapshot, executor: Executor) -> Option<Self> {
-        let Executor { query_desc, is_portal } = executor;
+    fn read(snapshot: &MemorySnapshot, executor: ActiveExecutor) -> Option<Self> {
+        let ActiveExecutor { query_desc, is_portal } = executor;
         let source = snapshot.follow(query_desc, "QueryDesc.sourceText")?;
         let text = snapshot.string(source, MAX_TEXT_BYTES)?;
         let tree = walk::tree(snapshot, query_desc)?;
@@ -44,14 +44,14 @@ impl Executing {
 }
 
 /// Reads plans from one process.
-pub struct Reader<'a, M> {
+pub struct PlanReader<'a, M> {
     pub memory: &'a M,
     pub layout: &'a Layout,
     /// The encoding of the process's database, which names are in.
     pub encoding: Encoding,
 }
 
-impl<M: Memory> Reader<'_, M> {
+impl<M: Memory> PlanReader<'_, M> {
     /// The plans that the process is executing. `top_context` is the address of the variable `TopMemoryContext`.
     pub fn executing(&self, top_context: u64) -> Vec<Executing> {
         let fill = |address, into: &mut [u8]| self.memory.fill(address, into);
@@ -62,7 +62,7 @@ impl<M: Memory> Reader<'_, M> {
 
         let second = MemorySnapshot::new(&fill, self.layout, self.encoding);
         plans.retain(|plan| {
-            let executor = Executor { query_desc: plan.query_desc, is_portal: plan.is_portal };
+            let executor = ActiveExecutor { query_desc: plan.query_desc, is_portal: plan.is_portal };
             Executing::read(&second, executor).is_some_and(|again| again.is_same_plan(plan))
         });
         plans

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use bytemuck::Pod;
 use foldhash::HashMap;
-use yagpcc_model::sql::Encoding;
+use yagpcc_model::sql::{Encoding, TextEnding};
 
 use crate::layout::Layout;
 
@@ -22,7 +22,7 @@ const MAX_NAME_BYTES: usize = 128;
 
 /// Copies a process's memory at an address into a buffer, and says whether that worked.
 type Fill<'a> = &'a dyn Fn(u64, &mut [u8]) -> bool;
-type Page = Box<[u64; 512]>;
+type MemoryPage = Box<[u64; 512]>;
 
 /// The pages that one pass has copied. Its methods name fields as the layout does, such as `Plan.plan_rows`.
 pub struct MemorySnapshot<'a> {
@@ -30,7 +30,7 @@ pub struct MemorySnapshot<'a> {
     pub layout: &'a Layout,
     encoding: Encoding,
     /// Each page that has been asked for, by its address; `None` if it could not be read.
-    pages: RefCell<HashMap<u64, Option<Page>>>,
+    pages: RefCell<HashMap<u64, Option<MemoryPage>>>,
     reads: Cell<u32>,
 }
 
@@ -57,7 +57,7 @@ impl<'a> MemorySnapshot<'a> {
             return None;
         }
         let page = pages.entry(start).or_insert_with(|| {
-            let mut page: Page = bytemuck::zeroed_box();
+            let mut page: MemoryPage = bytemuck::zeroed_box();
             (self.fill)(start, bytemuck::bytes_of_mut(&mut *page)).then_some(page)
         });
         look(&bytemuck::bytes_of(&**page.as_ref()?)[usize::try_from(address - start).ok()?..])
@@ -117,7 +117,7 @@ impl<'a> MemorySnapshot<'a> {
     /// Decodes a name. Control characters are replaced, so that it stays on one line whatever a user has put in it.
     pub fn name(&self, address: u64) -> Option<String> {
         let (bytes, is_cut) = self.string(address, MAX_NAME_BYTES)?;
-        Some(self.encoding.decode(&bytes, is_cut).replace(char::is_control, "\u{fffd}"))
+        Some(self.encoding.decode(&bytes, TextEnding::from_cut(is_cut)).replace(char::is_control, "\u{fffd}"))
     }
 
     /// The pointers in the array at `address`.

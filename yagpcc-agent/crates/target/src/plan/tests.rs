@@ -3,11 +3,10 @@
 use std::{cell::Cell, sync::LazyLock};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-
 use yagpcc_common::Memory;
 use yagpcc_model::sql::Encoding;
 
-use super::{reader::Reader, walk};
+use super::{reader::PlanReader, walk};
 use crate::layout::{Layout, Layouts};
 
 const BASE: u64 = 1 << 20;
@@ -180,7 +179,7 @@ impl FakeHeap {
     }
 
     fn plans(&self) -> Vec<String> {
-        let reader = Reader { memory: self, layout: self.layout, encoding: Encoding::default() };
+        let reader = PlanReader { memory: self, layout: self.layout, encoding: Encoding::default() };
         reader.executing(BASE).iter().map(|plan| plan.tree.print().0).collect()
     }
 }

@@ -1,6 +1,9 @@
 //! Routes a backend's events, and handles those that come at every level: errors, going idle, and the exit.
 
-use yagpcc_model::{Failure, Metric, sql::SqlText};
+use yagpcc_model::{
+    Failure, Metric,
+    sql::{SqlText, TextEnding},
+};
 
 use super::{lean::UntracedMessage, tracker::BackendTracker};
 use crate::{
@@ -65,7 +68,10 @@ impl BackendTracker {
     }
 
     fn failure(&self, sqlstate: u64, message: EncodedText) -> Failure {
-        Failure::from_packed(sqlstate, self.encoding.decode(message.bytes, message.cut).into())
+        Failure::from_packed(
+            sqlstate,
+            self.encoding.decode(message.bytes, TextEnding::from_cut(message.cut)).into(),
+        )
     }
 
     /// The nested statements end here. The top-level one goes on until the backend has rolled back.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use yagpcc_common::Lost;
 use yagpcc_model::{
     Failure, Login, MetricSet, Report, SessionKey, UNNUMBERED,
-    sql::{Encoding, SqlText},
+    sql::{Encoding, SqlText, TextEnding},
 };
 
 use super::phase::Phase;
@@ -135,7 +135,8 @@ impl BackendTracker {
         let last = &self.last_sql;
         let is_repeated = raw.bytes == last.text.as_bytes() && raw.cut == last.cut && !last.masked;
         if !is_repeated {
-            self.last_sql = out.analyzer.analyze(&self.encoding.decode(raw.bytes, raw.cut), raw.cut);
+            self.last_sql =
+                out.analyzer.analyze_bytes(raw.bytes, self.encoding, TextEnding::from_cut(raw.cut));
         }
         self.last_sql.clone()
     }

@@ -44,7 +44,7 @@ pub fn check(subject: TableSubject, steps: &[Step], expected: &[&str]) {
     let reports = Arc::new(Mutex::new(Vec::new()));
     let sent = Arc::clone(&reports);
     let out = Reporter::new(
-        Analyzer::new(false),
+        Analyzer::default(),
         CcntAllocator::new(Box::new(MemoryStore::default()), 0),
         Box::new(MemoryStore::default()),
         WallClock { origin: Timestamp(0) },
@@ -324,7 +324,7 @@ fn line(report: &Report) -> Option<String> {
     match report {
         Report::Statement(statement) => Some(statement_line(statement)),
         Report::SessionRenamed(_, id) => Some(format!("session is now {id}")),
-        Report::Work(report) => {
+        Report::Slice(report) => {
             let stats = &report.stats;
             let cpu = figure(&stats.metrics, &report.quality, Metric::Cpu, MILLISECOND);
             Some(format!("{} {:?} slice={} cpu={cpu}", report.ccnt, stats.status, stats.slice))

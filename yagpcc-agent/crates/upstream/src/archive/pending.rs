@@ -276,7 +276,7 @@ impl StoreSubscriber for ArchiveSubscriber {
 mod tests {
     use std::num::NonZeroU64;
 
-    use yagpcc_model::{CommandRange, Distribution, SegmentKey, SessionKey, Slice};
+    use yagpcc_model::{CommandRange, Distribution, SegmentKey, SessionKey, SliceReport};
 
     use super::*;
 
@@ -329,8 +329,10 @@ mod tests {
             statement.distribution = Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange::NONE));
             add(&mut archive, statement, retention);
         }
-        archive
-            .add_late_work(serial(1), &PackedSlices::of(&Slice::example(0, 1, 1, StatementStatus::Done, 9)));
+        archive.add_late_work(
+            serial(1),
+            &PackedSlices::of(&SliceReport::example(0, 1, 1, StatementStatus::Done, 9)),
+        );
         let due = archive.take_due(Due::By(now));
         assert!(due.statements.is_empty() && due.sums.is_empty());
 

@@ -6,19 +6,19 @@ pub const CONNECTION_SECTION: &str = "master_connection";
 const DEFAULT_PORT: &str = "5432";
 
 /// A key of the section, with libpq's name for it and upstream's default.
-pub(super) struct ConnectionKey {
+pub(super) struct SectionKey {
     pub key: &'static str,
     dsn_key: &'static str,
     default: &'static str,
 }
 
-pub(super) const CONNECTION_KEYS: &[ConnectionKey] = &[
-    ConnectionKey { key: "master_connection.addrs", dsn_key: "host", default: "localhost:5432" },
-    ConnectionKey { key: "master_connection.db", dsn_key: "dbname", default: "postgres" },
-    ConnectionKey { key: "master_connection.user", dsn_key: "user", default: "gpadmin" },
-    ConnectionKey { key: "master_connection.password", dsn_key: "password", default: "" },
-    ConnectionKey { key: "master_connection.sslmode", dsn_key: "sslmode", default: "require" },
-    ConnectionKey { key: "master_connection.sslrootcert", dsn_key: "sslrootcert", default: "" },
+pub(super) const CONNECTION_KEYS: &[SectionKey] = &[
+    SectionKey { key: "master_connection.addrs", dsn_key: "host", default: "localhost:5432" },
+    SectionKey { key: "master_connection.db", dsn_key: "dbname", default: "postgres" },
+    SectionKey { key: "master_connection.user", dsn_key: "user", default: "gpadmin" },
+    SectionKey { key: "master_connection.password", dsn_key: "password", default: "" },
+    SectionKey { key: "master_connection.sslmode", dsn_key: "sslmode", default: "require" },
+    SectionKey { key: "master_connection.sslrootcert", dsn_key: "sslrootcert", default: "" },
 ];
 
 /// The connection string that the section describes. `values_of` gives a key's values, if the file has it.
@@ -26,7 +26,7 @@ pub fn connection_dsn<'a>(values_of: impl Fn(&str) -> Option<&'a [String]>) -> S
     let has_system_roots =
         values_of("master_connection.sslrootcert").is_some_and(|values| values == ["system"]);
     let mut dsn = String::new();
-    for &ConnectionKey { key, dsn_key, default } in CONNECTION_KEYS {
+    for &SectionKey { key, dsn_key, default } in CONNECTION_KEYS {
         let given = values_of(key).unwrap_or_default();
         let values = if given.iter().any(|value| !value.is_empty()) {
             given.iter().map(String::as_str).collect()

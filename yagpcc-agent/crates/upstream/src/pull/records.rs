@@ -12,7 +12,8 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use yagpcc_model::{
-    ExecutorId, Report, SegmentKey, SessionKey, Sink, Slice, SliceStats, Statement, Timestamp, UNNUMBERED,
+    ExecutorId, Report, SegmentKey, SessionKey, Sink, SliceReport, SliceStats, Statement, Timestamp,
+    UNNUMBERED,
 };
 
 const MAX_BYTES: usize = 32 << 20;
@@ -121,7 +122,7 @@ impl PullRecords {
                     .insert(executor.id, KnownExecutor { session: executor.session.id, running: None });
             }
             Report::ExecutorLeft(id) => _ = self.executors.remove(id),
-            Report::Work(slice) => self.on_slice(slice),
+            Report::Slice(slice) => self.on_slice(slice),
             // A connection straight to a segment is unknown to upstream, and its SQL must not reach an open port.
             Report::Statement(statement) if statement.key.session.id < UNNUMBERED => {
                 self.on_statement(statement);
@@ -135,7 +136,7 @@ impl PullRecords {
         }
     }
 
-    fn on_slice(&mut self, report: &Slice) {
+    fn on_slice(&mut self, report: &SliceReport) {
         let Some(executor) = self.executors.get_mut(&report.executor) else { return };
         executor.running = None;
         // Only the session can be charged with this work, and upstream has no record for that.
@@ -252,13 +253,13 @@ pub fn with_records(records: &Arc<Mutex<PullRecords>>, mut rest: Sink) -> Sink {
     let records = Arc::clone(records);
     // `rest` may leave reports, and then gets them again with the next ones.
     let mut seen = 0;
-    Box::new(move |reports, must_wait| {
+    Box::new(move |reports, when_busy| {
         let mut records = records.lock();
         for report in &reports[seen..] {
             records.apply(report);
         }
         drop(records);
-        rest(reports, must_wait);
+        rest(reports, when_busy);
         seen = reports.len();
     })
 }
@@ -283,14 +284,14 @@ mod tests {
     fn a_record_is_sent_whole_whenever_it_has_news_and_a_running_one_is_never_evicted() {
         let mut records = PullRecords::new(2);
         let work = |records: &mut PullRecords, index, ccnt, status, cpu| {
-            let work = Slice::example(index, 1, ccnt, status, cpu);
+            let work = SliceReport::example(index, 1, ccnt, status, cpu);
             let session = SessionRef { id: 7, cluster_start: None, epoch: None, seen: Timestamp(0) };
             records.apply(&Report::ExecutorJoined(Arc::new(Executor {
                 id: work.executor,
                 session,
                 owner: Arc::default(),
             })));
-            records.apply(&Report::Work(Box::new(work)));
+            records.apply(&Report::Slice(Box::new(work)));
         };
         for (status, cpu, sum) in [
             (StatementStatus::Started, 3, 3),

@@ -6,7 +6,6 @@ use parking_lot::Mutex;
 use prost::Message;
 use tonic::{Request, Response, Status};
 use yagpcc_api::{GuardedRoutes, MAX_REQUEST_BYTES, Reply, Right};
-use yagpcc_collector::{CollectorHandle, extension::OfferError};
 use yagpcc_proto::{
     AdditionalQueryStat, ControlResponse, ControlResponseStatusCode, GetInfoReq, GetQueriesInfoReq,
     GetQueriesInfoResponse, InfoRepsonse, MetricResponse, MetricResponseStatusCode, QueryData, QueryInfo,
@@ -18,6 +17,7 @@ use yagpcc_proto::{
 use yagpcc_wire::{MAX_REPLY_BYTES, query_info, segment_key, status, time, to_wire};
 
 use super::records::{PullRecord, PullRecords, RecordKey};
+use crate::extension::{Inbox, OfferError};
 
 /// Each text is cut to this, so that a record with all its five texts fits in a reply.
 const MAX_TEXT_BYTES: usize = 512 << 10;
@@ -26,7 +26,8 @@ const ENTRY_BYTES: usize = 5;
 
 /// What the three services answer from.
 pub struct HostServices {
-    pub collector: CollectorHandle,
+    /// Where the messages of a server's extension go.
+    pub inbox: Arc<Inbox>,
     pub records: Arc<Mutex<PullRecords>>,
     /// The largest message accepted from a server's extension, in bytes.
     pub max_message_bytes: usize,
@@ -103,12 +104,10 @@ fn is_in_order(earlier: Option<prost_types::Timestamp>, later: Option<prost_type
 impl SetQueryInfo for HostServices {
     async fn set_metric_query(&self, request: Request<SetQueryReq>) -> Reply<MetricResponse> {
         let (receipt, stored) = tokio::sync::oneshot::channel();
-        self.collector.extension.offer(request.into_inner(), 0, Some(receipt)).map_err(
-            |error| match error {
-                OfferError::Bad(why) => Status::invalid_argument(why.to_string()),
-                OfferError::Full => Status::unavailable(error.to_string()),
-            },
-        )?;
+        self.inbox.offer(request.into_inner(), 0, Some(receipt)).map_err(|error| match error {
+            OfferError::Bad(why) => Status::invalid_argument(why.to_string()),
+            OfferError::Full => Status::unavailable(error.to_string()),
+        })?;
         // The receipt is given by being dropped.
         let _ = stored.await;
         Ok(Response::new(MetricResponse {

@@ -3,8 +3,8 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use crate::sql::{
-    Analyzer, SqlText, mask_label, mask_plan, mask_stored_message, mask_stored_plan, mask_stored_template,
-    mask_stored_text,
+    Analyzer, SqlText, TextEnding, mask_label, mask_plan, mask_stored_message, mask_stored_plan,
+    mask_stored_template, mask_stored_text, template,
 };
 
 /// Statements with the secret `canary`, one on each line. `↵` stands for a line break.
@@ -17,7 +17,7 @@ fn statements(file: &str) -> impl Iterator<Item = String> {
 }
 
 fn analyze(sql: &str) -> SqlText {
-    Analyzer::new(false).analyze(sql, false)
+    Analyzer::default().analyze(sql, TextEnding::Whole)
 }
 
 fn shows(sql: &SqlText, word: &str) -> bool {
@@ -35,7 +35,7 @@ fn credentials_are_masked_in_texts_and_templates_and_in_what_is_stored() {
     for sql in statements(LEAKS) {
         assert!(sql.contains("canary"), "{sql}");
         let masked = analyze(&sql);
-        let redacted = Analyzer::new(true).analyze(&sql, false);
+        let redacted = Analyzer::redacting().analyze(&sql, TextEnding::Whole);
         let stored = mask_stored_text(&sql);
         if !masked.masked
             || shows(&masked, "canary")
@@ -76,7 +76,7 @@ fn a_text_that_is_cut_in_a_credential_shows_none_of_it() {
     for sql in statements(LEAKS).filter(|sql| !sql.contains("/*later*/")) {
         for (start, _) in sql.match_indices("canary") {
             for end in (start + "cana".len()..sql.len()).filter(|&end| sql.is_char_boundary(end)) {
-                let part = Analyzer::new(false).analyze(&sql[..end], true);
+                let part = Analyzer::default().analyze(&sql[..end], TextEnding::Cut);
                 if shows(&part, "cana") {
                     faults.push(format!("{} became {}", &sql[..end], part.text));
                     break;
@@ -128,16 +128,19 @@ fn only_the_secret_is_masked_and_the_shape_is_kept() {
         let masked = analyze(sql);
         assert_eq!(&*masked.text, expected);
         let mut unmasked_template = String::new();
-        crate::sql::template::write(sql, crate::sql::ending::TextEnding::Whole, &mut unmasked_template);
+        template::write(sql, TextEnding::Whole, &mut unmasked_template);
         assert_eq!(*masked.shape.template, unmasked_template);
     }
 }
 
 #[test]
 fn a_number_is_masked_though_its_shape_was_seen_with_another() {
-    let mut analyzer = Analyzer::new(false);
-    assert!(!analyzer.analyze("update u set pwd = 1", false).masked);
-    assert_eq!(&*analyzer.analyze("update u set pwd = 271828", false).text, "update u set pwd = '********'");
+    let mut analyzer = Analyzer::default();
+    assert!(!analyzer.analyze("update u set pwd = 1", TextEnding::Whole).masked);
+    assert_eq!(
+        &*analyzer.analyze("update u set pwd = 271828", TextEnding::Whole).text,
+        "update u set pwd = '********'"
+    );
 }
 
 #[test]
@@ -164,8 +167,12 @@ fn a_backslash_before_a_quote_is_read_as_the_session_must_have_read_it() {
         (r"select 1, 'dogs\' canary", true, "select $1, $2"),
         (r"select 'a\' canary --', 2", false, "select $1"),
     ] {
-        assert_eq!(&*Analyzer::new(false).analyze(sql, cut).shape.template, template, "{sql}");
-        assert_eq!(&*Analyzer::new(true).analyze(sql, cut).text, template, "{sql}");
+        assert_eq!(
+            &*Analyzer::default().analyze(sql, TextEnding::from_cut(cut)).shape.template,
+            template,
+            "{sql}"
+        );
+        assert_eq!(&*Analyzer::redacting().analyze(sql, TextEnding::from_cut(cut)).text, template, "{sql}");
     }
     assert!(!analyze(r"select 'it\'s; canary'").several);
 }
@@ -174,9 +181,13 @@ fn a_backslash_before_a_quote_is_read_as_the_session_must_have_read_it() {
 fn a_cut_text_matches_its_whole_wherever_the_cut_falls() {
     let sql = "select 1, 'http://host/a', 'host=h password=canary' from t where token = 'canary' limit 1";
     for end in 0..sql.len() {
-        assert!(Analyzer::new(false).analyze(&sql[..end], true).matches(&analyze(sql)), "{}", &sql[..end]);
+        assert!(
+            Analyzer::default().analyze(&sql[..end], TextEnding::Cut).matches(&analyze(sql)),
+            "{}",
+            &sql[..end]
+        );
     }
-    assert!(!Analyzer::new(false).analyze("select 2, 'password=can", true).matches(&analyze(sql)));
+    assert!(!Analyzer::default().analyze("select 2, 'password=can", TextEnding::Cut).matches(&analyze(sql)));
 }
 
 #[test]
@@ -321,7 +332,7 @@ proptest! {
         cut_off in 0..12_usize,
     ) {
         let sql = format!("select '{}' from t", strings.join("', '"));
-        let text = Analyzer::new(true).analyze(&sql[..sql.len() - cut_off], cut_off > 0);
+        let text = Analyzer::redacting().analyze(&sql[..sql.len() - cut_off], TextEnding::from_cut(cut_off > 0));
         prop_assert!(!text.text.contains("can"), "{sql} became {}", text.text);
     }
 

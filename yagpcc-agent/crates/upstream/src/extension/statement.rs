@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use yagpcc_model::{
     Activity, CommandRange, Distribution, Metric, MetricSet, Metrics, Owner, SessionKey, Statement,
-    StatementStatus, Timestamp, sql::SqlText,
+    StatementStatus, Timestamp,
+    sql::{SqlText, TextEnding},
 };
 use yagpcc_tracker::{Reporter, StatementBuilder, StatementOutcome};
 
@@ -71,7 +72,8 @@ impl ExtensionStatement {
         let annotation = message.annotation(&out.analyzer);
         if let Some(info) = message.info {
             if !info.query_text.is_empty() {
-                let sql = out.analyzer.analyze(&info.query_text, is_cut(&info.query_text));
+                let sql =
+                    out.analyzer.analyze(&info.query_text, TextEnding::from_cut(is_cut(&info.query_text)));
                 builder.set_sql(match top_level {
                     Some(top_level) => sql.inside(top_level),
                     None => sql,

@@ -1,10 +1,14 @@
 //! Messages on their way to the collector's thread, and the counts of what became of them.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::oneshot;
+use yagpcc_collector::Waker;
 use yagpcc_model::{ExtensionCounts, Timestamp};
 use yagpcc_proto::SetQueryReq;
 
@@ -43,15 +47,16 @@ struct InboxState {
 }
 
 /// The queue between the threads that receive messages and the collector.
+#[derive(Default)]
 pub struct Inbox {
     state: Mutex<InboxState>,
-    wake: Box<dyn Fn() + Send + Sync>,
+    /// It is set when the collector starts.
+    waker: OnceLock<Waker>,
 }
 
 impl Inbox {
-    /// `wake` has the collector look at the inbox.
-    pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { state: Mutex::default(), wake: Box::new(wake) }
+    pub(super) fn set_waker(&self, waker: Waker) {
+        self.waker.get_or_init(|| waker);
     }
 
     /// Queues a message. `pid` is the sender's, or 0, and `receipt` is dropped once the store has the
@@ -77,8 +82,8 @@ impl Inbox {
         state.waiting.messages.push(message);
         state.waiting.receipts.extend(receipt);
         drop(state);
-        if must_wake {
-            (self.wake)();
+        if must_wake && let Some(wake) = self.waker.get() {
+            wake();
         }
         Ok(())
     }
@@ -123,7 +128,7 @@ impl Inbox {
         self.state.lock().is_polled
     }
 
-    pub(super) fn take(&self) -> Delivery {
+    pub(super) fn drain(&self) -> Delivery {
         let mut state = self.state.lock();
         state.is_polled = !state.waiting.messages.is_empty();
         std::mem::take(&mut state.waiting)

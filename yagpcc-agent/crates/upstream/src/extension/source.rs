@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashSet;
-use yagpcc_model::{ActivitySnapshot, Annotation, Report, ServerInfo, SessionKey, Timestamp};
+use yagpcc_collector::{PushSource, RequestedLevel, Source, SourceContext, Waker};
+use yagpcc_model::{
+    ActivitySnapshot, Annotation, Report, ServerInfo, SessionKey, Timestamp, sql::TextEnding,
+};
 use yagpcc_tracker::Reporter;
 
 use super::{
@@ -11,10 +14,6 @@ use super::{
     message::ExtensionMessage,
     sessions::{ExtensionSessions, TooDeep},
     slices::ExtensionSlices,
-};
-use crate::{
-    settings::RequestedLevel,
-    source::{PushSource, Source, SourceContext},
 };
 
 /// The most sessions, running statements or running slices. Messages that would open more are dropped.
@@ -153,7 +152,7 @@ impl ExtensionSource {
         }
         let Some(epoch) = self.origin_of(message, servers).epoch else { return };
         let text = message.info.as_ref().map(|info| &info.query_text).filter(|text| !text.is_empty());
-        let shape = text.map_or(0, |text| out.analyzer.analyze(text, false).shape.id);
+        let shape = text.map_or(0, |text| out.analyzer.analyze(text, TextEnding::Whole).shape.id);
         let annotation = Annotation { shape, ..message.annotation(&out.analyzer) };
         let key = SessionKey { id: message.session, epoch }.query(message.ccnt);
         out.send(Report::Annotation(key, Box::new(annotation)));
@@ -189,8 +188,12 @@ impl Source for ExtensionSource {
 }
 
 impl PushSource for ExtensionSource {
+    fn set_waker(&mut self, waker: Waker) {
+        self.inbox.set_waker(waker);
+    }
+
     fn receive(&mut self) -> bool {
-        self.received = self.inbox.take();
+        self.received = self.inbox.drain();
         !self.received.messages.is_empty()
     }
 

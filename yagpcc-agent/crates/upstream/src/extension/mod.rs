@@ -5,8 +5,7 @@
 //! that it reports, so nothing is counted twice.
 //!
 //! A message comes from `socket` or from gRPC into the `inbox`, and `source` takes it from there on the
-//! collector's thread. Of the rest of this crate, this module knows only `Source`, `PushSource` and what they
-//! are given.
+//! collector's thread.
 
 mod frames;
 mod inbox;

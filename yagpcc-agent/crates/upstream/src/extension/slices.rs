@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use procfs::{ProcError, process::Process};
 use yagpcc_model::{
-    Executor, ExecutorId, MetricSet, Metrics, NodeCounts, Report, ServerInfo, SessionRef, Slice, SliceStats,
-    StatementStatus, Timestamp, UNNUMBERED,
+    Executor, ExecutorId, MetricSet, Metrics, NodeCounts, Report, ServerInfo, SessionRef, SliceReport,
+    SliceStats, StatementStatus, Timestamp, UNNUMBERED,
 };
 use yagpcc_tracker::Reporter;
 
@@ -33,7 +33,7 @@ impl OpenSliceKey {
 
 /// A slice whose last message has not come.
 struct OpenSlice {
-    report: Slice,
+    report: SliceReport,
     /// When its latest message came.
     heard: Timestamp,
     has_figures: bool,
@@ -52,7 +52,7 @@ impl OpenSlice {
             observed: message.submitted,
             metrics: Metrics::default(),
         };
-        let report = Slice {
+        let report = SliceReport {
             executor: key.executor,
             ccnt: key.ccnt,
             stats,
@@ -111,7 +111,7 @@ impl ExtensionSlices {
             }
             let open = OpenSlice::new(key, &message);
             if !message.is_last() {
-                out.send(Report::Work(Box::new(open.report.clone())));
+                out.send(Report::Slice(Box::new(open.report.clone())));
             }
             Box::new(open)
         });
@@ -139,7 +139,7 @@ impl ExtensionSlices {
         if !open.has_figures {
             report.quality = quality_without(MetricSet::ALL);
         }
-        out.send(Report::Work(report));
+        out.send(Report::Slice(report));
         let count = self.open_per_executor.entry(key.executor).or_insert(1);
         *count -= 1;
         if *count == 0 {
