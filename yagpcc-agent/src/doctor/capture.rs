@@ -111,7 +111,7 @@ fn report_server(list: &mut Checklist, server: &TestedServer, tests: &[SelfTest]
 }
 
 fn report_session(list: &mut Checklist, info: &ServerInfo, session: &SessionFacts) {
-    if info.segment.is_some() && !session.is_superuser {
+    if info.is_greenplum() && !session.is_superuser {
         list.fail("the agent's role is no superuser, which on Greenplum it must be to see and end other users' sessions; pass a --dsn with one");
     } else if !session.sees_everyone {
         list.fail(
@@ -201,7 +201,7 @@ fn report_probes(list: &mut Checklist, tests: &[SelfTest]) {
 /// Lists the metrics that this host lacks, always or at some levels.
 fn report_missing_metrics(list: &mut Checklist, test: &SelfTest) {
     list.heading("Metrics");
-    let has_greenplum = test.servers.iter().any(|server| server.info.segment.is_some());
+    let has_greenplum = test.servers.iter().any(|server| server.info.is_greenplum());
     if test.kernel.is_some() {
         if has_greenplum {
             list.off(

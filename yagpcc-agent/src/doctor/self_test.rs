@@ -156,7 +156,7 @@ async fn run_statements(
     postmaster: &Postmaster,
     execute: impl AsyncFn(&str) -> Result<(), String>,
 ) -> Result<(), String> {
-    if postmaster.segment.is_some() {
+    if postmaster.product.is_greenplum() {
         execute(GREENPLUM_DISPATCH).await?;
         let _ = execute(GREENPLUM_SPILL).await;
     }

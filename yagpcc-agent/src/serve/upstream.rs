@@ -146,8 +146,8 @@ fn give_to_owner(socket_files: &[SocketFile], servers: &[ServerInfo]) -> bool {
 ///
 /// Anyone can start a server, so the sockets go only to an owner who has no rival, and stay theirs.
 fn sole_owner(servers: &[ServerInfo]) -> Option<u32> {
-    let has_greenplum = servers.iter().any(|server| server.segment.is_some());
-    let candidates = servers.iter().filter(|server| server.segment.is_some() == has_greenplum);
+    let has_greenplum = servers.iter().any(ServerInfo::is_greenplum);
+    let candidates = servers.iter().filter(|server| server.is_greenplum() == has_greenplum);
     let owners: BTreeSet<_> = candidates.map(|server| server.uid).collect();
     if owners.len() > 1 {
         tracing::warn!(

@@ -200,7 +200,7 @@ impl ActivityReader<'_> {
         self.prepared = Some(PreparedPoll { connection: Arc::downgrade(&connection), statement });
         let postmaster = self.connector.postmaster.pid;
         let mut rows = self.cache.activities(&rows, postmaster, &self.connector.own_pids());
-        if self.connector.dialect.is_greenplum() {
+        if self.connector.postmaster.product.is_greenplum() {
             // An entry-db executor has a row too, with the id of the backend that started it.
             rows.sort_by_key(|row| (row.session, row.login.started));
             rows.dedup_by_key(|row| row.session);

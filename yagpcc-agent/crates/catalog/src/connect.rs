@@ -24,13 +24,13 @@ use yagpcc_pgconn::{
     APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, identify_backend,
     is_busy, open, user_name,
 };
-use yagpcc_target::Postmaster;
+use yagpcc_target::{Postmaster, product::SessionSettings};
 
 use crate::{
     callbacks::Claim,
     connection::{Connection, Purpose},
     shutdown::ShutdownWatch,
-    sql::Dialect,
+    sql,
 };
 
 /// How often [`Connector::until_stopping`] looks at the server.
@@ -62,7 +62,6 @@ fn classify(error: &tokio_postgres::Error, otherwise: fn(String) -> ConnectError
 /// Opens connections to one server, and holds what they share.
 pub struct Connector {
     pub postmaster: Postmaster,
-    pub(crate) dialect: Dialect,
     dsn: Option<Dsn>,
     pub(crate) claim: Option<Claim>,
     own_pids: Arc<Mutex<HashSet<i32>>>,
@@ -98,7 +97,6 @@ fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> oneshot::Receiver<io::Resu
 impl Connector {
     pub fn new(postmaster: Postmaster, dsn: Option<Dsn>) -> Self {
         Self {
-            dialect: Dialect::of(&postmaster),
             postmaster,
             dsn,
             claim: None,
@@ -147,7 +145,8 @@ impl Connector {
         log_in: impl Fn(Purpose<'a>) -> F,
     ) -> Result<T, DialError> {
         let logged = Purpose { is_logged: true, ..purpose };
-        if purpose.is_logged || !self.dialect.is_greenplum() || self.must_be_logged.load(Ordering::Relaxed) {
+        let is_set_at_login = self.postmaster.product.session_settings == SessionSettings::LoginOptions;
+        if purpose.is_logged || !is_set_at_login || self.must_be_logged.load(Ordering::Relaxed) {
             return log_in(logged).await;
         }
         match log_in(purpose).await {
@@ -179,7 +178,8 @@ impl Connector {
         let mut failure = None;
         for host in &dsn.hosts {
             let log_in = |purpose: Purpose<'a>| {
-                let options = self.dialect.login_options(dsn.get("options"), self.adapt(purpose));
+                let options =
+                    sql::login_options(&self.postmaster.product, dsn.get("options"), self.adapt(purpose));
                 open(dsn, host, purpose.database, options, Some(expected))
             };
             let attempt = async {
@@ -252,7 +252,7 @@ impl Connector {
             .map_err(io::Error::other)??;
         let mut config = Config::new();
         config.user(role).dbname(purpose.database.unwrap_or(DEFAULT_DATABASE)).application_name(APPLICATION);
-        if let Some(options) = self.dialect.login_options(None, self.adapt(purpose)) {
+        if let Some(options) = sql::login_options(&self.postmaster.product, None, self.adapt(purpose)) {
             config.options(options);
         }
         let (client, connection) =
@@ -276,11 +276,11 @@ impl Connector {
         }
 
         let purpose = self.adapt(purpose);
-        let facts = last_row(&client, &self.dialect.set_up(purpose)).await.map_err(busy)?;
+        let facts = last_row(&client, &sql::set_up(&self.postmaster.product, purpose)).await.map_err(busy)?;
         let [postmaster_start, text_limit, sees_everyone, is_superuser] = &facts[..] else {
             return Err(ConnectError::Elsewhere);
         };
-        let started = match self.dialect.epoch_query(purpose) {
+        let started = match sql::epoch_query(&self.postmaster.product, purpose) {
             Some(query) => last_row(&client, query).await.map_err(busy)?.concat(),
             None => postmaster_start.clone(),
         };

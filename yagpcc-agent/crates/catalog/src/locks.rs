@@ -175,7 +175,8 @@ pub async fn poll(
         }
         let Some(activity) = snapshots.borrow_and_update().clone() else { continue };
         let taken = Timestamp::now();
-        let needs_segments = connector.dialect.is_greenplum() && waits_on_segments(activity.postmaster);
+        let needs_segments =
+            connector.postmaster.product.is_greenplum() && waits_on_segments(activity.postmaster);
         let cluster_locks = if needs_segments {
             segments.read(connector).await
         } else {

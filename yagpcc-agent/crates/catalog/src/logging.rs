@@ -1,11 +1,11 @@
 //! Estimates what the agent's polls add to the server's log, where its role may not turn logging off.
 
-use yagpcc_target::Postmaster;
+use yagpcc_target::{Postmaster, product::LogFormat};
 
 use crate::{
     activity,
     connection::Connection,
-    sql::{self, Dialect, PollRole},
+    sql::{self, PollRole},
 };
 
 /// Lists the settings that still log every poll on this connection.
@@ -45,10 +45,9 @@ impl LoggedPolls {
         let logs_text = names != ["log_duration"];
         let text_bytes =
             if logs_text { sql::activity_query(&connection.client, role).await?.len() as u64 } else { 0 };
-        // Greenplum's CSV has the text twice: in the message, and in a column of its own.
-        let bytes_a_poll = match Dialect::of(postmaster) {
-            Dialect::Greenplum6 | Dialect::Greenplum => 2 * text_bytes + CSV_LINE_OVERHEAD_BYTES,
-            Dialect::PostgresBefore15 | Dialect::Postgres => text_bytes + LINE_OVERHEAD_BYTES,
+        let bytes_a_poll = match postmaster.product.log_format {
+            LogFormat::Csv => 2 * text_bytes + CSV_LINE_OVERHEAD_BYTES,
+            LogFormat::Plain => text_bytes + LINE_OVERHEAD_BYTES,
         };
         let polls_a_day = SECONDS_IN_A_DAY / activity::interval(role, 0).as_secs_f64();
         #[expect(

@@ -5,12 +5,12 @@ use std::{sync::LazyLock, time::Duration};
 
 use regex::bytes::Regex;
 use tokio::time::Instant;
-use yagpcc_target::Postmaster;
+use yagpcc_target::{Postmaster, product::ShutdownSign};
 
 /// How long an answer is reused, so that a server's connections share one look.
 const MAX_ANSWER_AGE: Duration = Duration::from_millis(500);
 
-/// Matches the title of a Greenplum 6 process that serves no client. The whole title is matched, so no
+/// Matches the title of a Greenplum process that serves no client. The whole title is matched, so no
 /// user's name can pass for it. The server sets this much even when `update_process_title` is off.
 static AUXILIARY: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?-u)^postgres: +[0-9]+, ([a-z ]+) process *$").expect("it is tested"));
@@ -22,7 +22,7 @@ fn auxiliary_name(title: &[u8]) -> Option<&[u8]> {
 /// Looks at a server's processes and files for signs of a shutdown.
 #[derive(Debug, Default)]
 pub struct ShutdownWatch {
-    /// The pid of Greenplum 6's WAL writer, as last seen.
+    /// The pid of the WAL writer, as last seen.
     wal_writer: Option<i32>,
     last_look: Option<Instant>,
     was_stopping: bool,
@@ -31,7 +31,8 @@ pub struct ShutdownWatch {
 impl ShutdownWatch {
     /// Tells whether the server is shutting down or gone, as of a moment ago.
     ///
-    /// On Greenplum 6 this also holds during a recovery, when it takes no connections either.
+    /// Where the WAL writer is the sign, this also holds during a recovery, when the server takes
+    /// no connections either.
     pub fn is_stopping(&mut self, postmaster: &Postmaster) -> bool {
         if self.last_look.is_none_or(|last_look| last_look.elapsed() > MAX_ANSWER_AGE) {
             self.was_stopping = !postmaster.is_alive() || self.shows_shutdown(postmaster);
@@ -41,11 +42,15 @@ impl ShutdownWatch {
     }
 
     fn shows_shutdown(&mut self, postmaster: &Postmaster) -> bool {
-        if postmaster.major != "9.4" {
-            return postmaster.says_stopping();
+        match postmaster.product.shutdown_sign {
+            ShutdownSign::LockFile => postmaster.says_stopping(),
+            ShutdownSign::WalWriterGone => self.has_dismissed_wal_writer(postmaster),
         }
-        // This version's lock file has no status. But its postmaster dismisses the WAL writer as soon
-        // as a shutdown is asked for, and the checkpointer only after the last client has left.
+    }
+
+    /// The postmaster dismisses the WAL writer as soon as a shutdown is asked for, and the checkpointer only
+    /// after the last client has left.
+    fn has_dismissed_wal_writer(&mut self, postmaster: &Postmaster) -> bool {
         let is_named = |pid: i32, name: &[u8]| {
             Postmaster::title_of(pid).is_some_and(|title| auxiliary_name(&title) == Some(name))
         };

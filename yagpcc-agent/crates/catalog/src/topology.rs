@@ -31,7 +31,7 @@ fn parse_segment(row: &Row, coordinator: &Postmaster) -> Result<SegmentConfig, t
 /// Polls a Greenplum coordinator's list of segments for ever. For any other server it returns at once.
 pub async fn poll(server: &PersistentConnection, forward: &Forward) {
     let connector = &server.connector;
-    if !connector.dialect.is_greenplum() {
+    if !connector.postmaster.product.is_greenplum() {
         return;
     }
     loop {

@@ -188,7 +188,7 @@ impl Servers {
     /// Whether a server is likely to start: there is none, one is down, or one of a cluster has just started.
     pub fn awaits_one(&self, now: u64) -> bool {
         let is_new_in_cluster = |server: &WatchedServer| {
-            server.info.segment.is_some() && now - server.found_at < CLUSTER_STARTS_WITHIN_NANOS
+            server.info.is_greenplum() && now - server.found_at < CLUSTER_STARTS_WITHIN_NANOS
         };
         self.watched.is_empty() || self.outages.has_recent_one() || self.watched.iter().any(is_new_in_cluster)
     }
@@ -205,7 +205,7 @@ impl Servers {
             self.add(postmaster, ebpf, procfs, now);
         }
         let Some(ebpf) = ebpf else { return };
-        for server in self.watched.iter_mut().filter(|server| server.info.segment.is_some()) {
+        for server in self.watched.iter_mut().filter(|server| server.info.is_greenplum()) {
             if let Some(epoch) = ebpf.epoch_of(server.info.pid) {
                 self.changed |= server.info.epoch != Some(epoch);
                 server.info.epoch = Some(epoch);
@@ -277,7 +277,7 @@ impl Servers {
     }
 
     pub fn reinspect_greenplum(&mut self, context: &mut InspectContext) {
-        for server in self.watched.iter_mut().filter(|server| server.info.segment.is_some()) {
+        for server in self.watched.iter_mut().filter(|server| server.info.is_greenplum()) {
             self.changed |= server.reinspect(&self.options, context);
         }
     }

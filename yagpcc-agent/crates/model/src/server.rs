@@ -40,6 +40,10 @@ impl ServerInfo {
         }
     }
 
+    pub const fn is_greenplum(&self) -> bool {
+        self.segment.is_some()
+    }
+
     pub fn is_coordinator(&self) -> bool {
         self.segment.is_some_and(SegmentKey::is_coordinator)
     }

@@ -3,10 +3,11 @@
 //! | Module | Job |
 //! |---|---|
 //! | `discovery` | Finds postmasters, and decides whose are watched |
+//! | [`product`] | How the products and their versions behave differently |
 //! | `layout` | Struct offsets and enum values for each product and version |
 //! | `binary` | An executable's symbols, `static` variables and probe sites |
 //! | `process` | Reads one process's memory, title and waits |
-//! | `inspect` | Combines those four into a [`Target`] that the probes can follow |
+//! | `inspect` | Combines those five into a [`Target`] that the probes can follow |
 //! | [`plan`] | Reads the plans that a process is executing |
 //! | [`profile`] | Samples stacks and counts system calls |
 //!
@@ -19,6 +20,7 @@ mod inspect;
 mod layout;
 pub mod plan;
 mod process;
+pub mod product;
 pub mod profile;
 
 pub use binary::{Binary, BinaryId};

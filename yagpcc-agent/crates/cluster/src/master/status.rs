@@ -73,8 +73,7 @@ fn add_lags(store: &Store, own_name: &str, hosts: &mut HostTable) {
 
 /// Tells whether this is a Greenplum cluster whose master has neither a coordinator nor a standby.
 fn lacks_coordinator(store: &Store, hosts: &HostTable) -> bool {
-    let has_segments =
-        hosts.has_several() || store.servers().iter().any(|server| server.info.segment.is_some());
+    let has_segments = hosts.has_several() || store.servers().iter().any(|server| server.info.is_greenplum());
     let has_coordinator = store.servers().iter().any(|server| server.info.is_coordinator());
     has_segments && !has_coordinator && !store.servers().collector().has_standby()
 }

@@ -61,7 +61,7 @@ fn capabilities(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Se
     if !kernel.has_exact_cpu_time() {
         capabilities.sampled = MetricSet::CPU;
     }
-    if layout.is_present() {
+    if target.product.is_greenplum() {
         capabilities.greenplum = postmaster.segment.map(|segment| GreenplumCapabilities {
             segment,
             has_wide_motion: layout.motion_width == 8,
@@ -78,14 +78,14 @@ fn missing_metrics(target: &Target, kernel: &Kernel) -> MetricSet {
     if target.buffers.is_none() {
         missing |= MetricSet::BUFFERS;
     }
-    if layout.is_present() && layout.statistics == 0 && layout.counted_header == 0 {
+    if target.product.is_greenplum() && layout.statistics == 0 && layout.counted_header == 0 {
         missing |= MetricSet::INTERCONNECT;
     }
     if kernel.layout.task_run_delay == 0 {
         missing |= Metric::CpuWait;
     }
     // Cloudberry tears its interconnects down in a library.
-    if layout.is_present() && !target.binary.exports("TeardownInterconnect") {
+    if target.product.is_greenplum() && !target.binary.exports("TeardownInterconnect") {
         missing |= MetricSet::MOTION;
     }
     if target.binary.cannot_fire(Probe::TempFile) {

@@ -42,7 +42,7 @@ pub fn read_counters(
         counters: reading.counters,
         ..CounterSnapshot::default()
     };
-    if layout.greenplum.is_present() {
+    if server.target.product.is_greenplum() {
         snapshot.session = memory.value(layout.greenplum.session_id)?;
         snapshot.ccnt = memory.value(layout.greenplum.command_count)?;
     }
@@ -112,7 +112,7 @@ pub fn read_sleepers<'a>(
     let target = &server.target;
     let role = match entry.role {
         role::EXECUTOR => ProcessRole::Executor,
-        _ if target.server.greenplum.is_present() => ProcessRole::Coordinator,
+        _ if target.product.is_greenplum() => ProcessRole::Coordinator,
         _ => ProcessRole::Standalone,
     };
     let event_type = |pid| target.wait_events.map_or("", |events| events.kind(ProcessMemory(pid)));
@@ -121,10 +121,10 @@ pub fn read_sleepers<'a>(
 
 /// Reads a process's interconnects. `None` on PostgreSQL.
 pub fn read_network(pid: i32, entry: &Process, server: &ProbedServer) -> Option<NetworkSample> {
-    let layout = &server.target.server.greenplum;
-    if !layout.is_present() {
+    if !server.target.product.is_greenplum() {
         return None;
     }
+    let layout = &server.target.server.greenplum;
     Some(NetworkSample { open: open_interconnects(ProcessMemory(pid), layout), packets: entry.packets })
 }
 

@@ -333,7 +333,7 @@ impl Source for EbpfSource {
     /// Catches up with the Greenplum sessions whose ids have changed while they were idle.
     fn on_activity(&mut self, snapshot: &ActivitySnapshot, context: &mut SourceContext) {
         let Some((slot, server)) = self.servers.find(snapshot.postmaster) else { return };
-        if server.postmaster.segment.is_none() {
+        if !server.postmaster.product.is_greenplum() {
             return;
         }
         for row in &snapshot.rows {

@@ -116,7 +116,7 @@ impl ProcfsSource {
             return None;
         }
         let is_polled_segment = |server: &&ProcfsServer| {
-            server.postmaster.segment.is_some() && server.scope == PollScope::Everything
+            server.postmaster.product.is_greenplum() && server.scope == PollScope::Everything
         };
         self.servers.iter().filter(is_polled_segment).map(|server| server.executors_polled_at).min()
     }

@@ -3,12 +3,13 @@
 use iced_x86::Register;
 use yagpcc_common::{Probe, ProbeSet};
 
+use crate::product::Family;
+
 /// The servers in which a function is probed.
 #[derive(Clone, Copy, Debug)]
 pub enum ProbedServers {
     All,
-    Postgres,
-    Greenplum,
+    Only(Family),
     /// The servers that have the function.
     Exporting,
 }
@@ -135,7 +136,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::NestedEnd,
         function: "standard_ExecutorEnd",
-        servers: ProbedServers::Postgres,
+        servers: ProbedServers::Only(Family::Postgres),
         arguments: &[Register::RDI],
         callers: &[SPI, SQL_FUNCTIONS, caller("PortalCleanup", 1)],
         wrapper: Some("ExecutorEnd"),
@@ -144,7 +145,7 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
     ProbePoint {
         probe: Probe::DistributedEnd,
         function: "FreeQueryDesc",
-        servers: ProbedServers::Greenplum,
+        servers: ProbedServers::Only(Family::Greenplum),
         arguments: &[Register::RDI],
         callers: &[SPI, SQL_FUNCTIONS, caller("PortalCleanup", 1)],
         wrapper: None,

@@ -20,6 +20,7 @@ use super::{
     placement::{self, Placement, Site},
     probe_points::{self, Loss, PROBE_POINTS, ProbePoint, ProbedServers},
 };
+use crate::product::Family;
 
 /// The executables that some server is using. A host's segments all run the same one.
 static IN_USE: Mutex<Vec<Weak<Binary>>> = Mutex::new(Vec::new());
@@ -91,16 +92,15 @@ impl Binary {
         let graph = CallGraph::new(&self.executable, elf);
         let belongs = |point: &&ProbePoint| match point.servers {
             ProbedServers::All => true,
-            ProbedServers::Postgres => !self.is_greenplum(),
-            ProbedServers::Greenplum => self.is_greenplum(),
+            ProbedServers::Only(family) => family == self.family(),
             ProbedServers::Exporting => self.exports(point.function),
         };
         let points = PROBE_POINTS.iter().filter(belongs);
         points.map(|point| (point, placement::place(&self.executable, graph.as_ref(), point))).collect()
     }
 
-    pub fn is_greenplum(&self) -> bool {
-        self.exports("gp_session_id")
+    pub(crate) fn family(&self) -> Family {
+        if self.exports("gp_session_id") { Family::Greenplum } else { Family::Postgres }
     }
 
     /// A name for the file that works even if it has been deleted or is in a container.

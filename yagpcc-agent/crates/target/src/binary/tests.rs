@@ -12,6 +12,7 @@ use super::{
     probe_points::{PROBE_POINTS, ProbedServers},
     probed::Binary,
 };
+use crate::product::Family;
 
 const MACROS: &str = "
     .intel_syntax noprefix
@@ -166,7 +167,9 @@ fn a_probe_that_one_caller_goes_round_is_named_and_limits_the_probe_set() {
             .iter()
             .filter(|point| ![Probe::NestedStart, Probe::UtilityReturn].contains(&point.probe));
         let others: Vec<_> = called
-            .filter(|point| matches!(point.servers, ProbedServers::All | ProbedServers::Postgres))
+            .filter(|point| {
+                matches!(point.servers, ProbedServers::All | ProbedServers::Only(Family::Postgres))
+            })
             .map(|point| format!("exported {0}; ret; end {0}", point.function))
             .collect();
         let source = format!(

@@ -18,7 +18,10 @@ use super::{
     proc::{device_and_inode, every_process, is_shortage_in_proc, works_in},
     segment::segment_in,
 };
-use crate::process::c_string;
+use crate::{
+    process::c_string,
+    product::{Family, Product},
+};
 
 /// The main process of one server.
 #[derive(Clone, Debug)]
@@ -33,6 +36,7 @@ pub struct Postmaster {
     pub data_directory: PathBuf,
     /// The contents of `PG_VERSION`.
     pub major: String,
+    pub product: Product,
     pub port: u16,
     socket_directory: Option<PathBuf>,
     /// Its place in a Greenplum cluster; `None` for PostgreSQL.
@@ -69,8 +73,11 @@ impl Postmaster {
         let major = directory.major()?;
         let settings = directory.settings()?;
         let arguments = process.cmdline().map_err(io::Error::other)?;
+        let segment = segment_in(&settings, &arguments);
+        let family = if segment.is_some() { Family::Greenplum } else { Family::Postgres };
         Ok(Some(Self {
-            segment: segment_in(&settings, &arguments),
+            product: Product::of(family, &major),
+            segment,
             is_in_utility_mode: arguments.iter().any(|argument| argument.ends_with("gp_role=utility")),
             pid,
             own_pid,
@@ -102,7 +109,7 @@ impl Postmaster {
 
     /// Whether it is a Greenplum mirror or standby coordinator.
     pub fn is_mirror(&self) -> bool {
-        self.segment.is_some() && DataDirectory::of_process(self.pid, self.uid).is_standby()
+        self.product.is_greenplum() && DataDirectory::of_process(self.pid, self.uid).is_standby()
     }
 
     pub fn name(&self) -> ServerName {
@@ -168,10 +175,10 @@ impl Postmaster {
         every_process().filter(|stat| stat.ppid == self.pid).map(|stat| stat.pid).collect()
     }
 
-    /// Whether its `PgStartTime` can be read for good. Greenplum sets that twice, and tells its executors
-    /// the second value. Between the two it forks nothing but its logger.
+    /// Whether its `PgStartTime` can be read for good. Where that is set twice, executors are told the
+    /// second value, and until then the postmaster forks nothing but its logger.
     pub fn has_final_start_time(&self) -> bool {
-        self.segment.is_none() || self.children().len() >= 2
+        !self.product.sets_start_time_twice || self.children().len() >= 2
     }
 
     /// The title of one of its processes, or `None` if that is gone.

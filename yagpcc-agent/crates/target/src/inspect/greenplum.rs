@@ -4,7 +4,7 @@ use yagpcc_common::{GreenplumLayout, Memory};
 use yagpcc_model::{Limitation, SegmentKey};
 
 use super::loaded::{LoadedServer, USE_UNSTRIPPED};
-use crate::{discovery::Postmaster, layout::Lacking};
+use crate::{discovery::Postmaster, layout::Lacking, product::EpochSource};
 
 /// Every symbol that only the inspection of Greenplum asks for.
 pub const SYMBOLS: &str = "GpIdentity Gp_interconnect_type Gp_role QEDtxContextInfo TeardownInterconnect am_ftshandler \
@@ -80,10 +80,13 @@ impl LoadedServer {
         {
             return Err(Lacking("the counters in MotionLayerState are not six in a row".into()));
         }
-        // Later versions have no such variable, and in utility mode SQL cannot tell its value. In both
-        // cases the postmaster's start serves as the epoch.
-        let epoch =
-            if postmaster.is_in_utility_mode { 0 } else { self.address("shmDistribTimeStamp").unwrap_or(0) };
+        let epoch = match self.product.epoch {
+            // In utility mode SQL cannot tell the timestamp, so the postmaster's start serves there too.
+            EpochSource::DistributedTimestamp if !postmaster.is_in_utility_mode => {
+                self.address("shmDistribTimeStamp").unwrap_or(0)
+            }
+            _ => 0,
+        };
         Ok(GreenplumLayout {
             session_id: self.address("gp_session_id")?,
             command_count: self.address("gp_command_count")?,

@@ -16,6 +16,7 @@ use crate::{
     discovery::Postmaster,
     layout::{BufferLayout, Lacking, Layouts},
     process::{ProcessMemory, StatusEntry, WaitEvents},
+    product::{Product, StatusEntries},
 };
 
 /// Every symbol that an inspection asks for, other than Greenplum's own.
@@ -75,12 +76,20 @@ impl Inspector {
         let load_address = auxiliary_vector
             .get(&libc::AT_ENTRY)
             .map_or(0, |entry| entry.wrapping_sub(binary.executable.entry));
-        let product = if binary.is_greenplum() { "greenplum" } else { "postgresql" };
-        let Some(layout) = layouts.find(product, &postmaster.major).cloned() else {
-            return Err(InspectError::NoLayout(product, postmaster.major.clone()));
+        // The probes go by the executable, whatever the data directory's settings say.
+        let product = Product::of(binary.family(), &postmaster.major);
+        let layout_name = product.family.layout_name();
+        let Some(layout) = layouts.find(layout_name, &postmaster.major).cloned() else {
+            return Err(InspectError::NoLayout(layout_name, postmaster.major.clone()));
         };
         Ok(Self {
-            loaded: LoadedServer { binary, layout, load_address, memory: ProcessMemory(postmaster.pid) },
+            loaded: LoadedServer {
+                binary,
+                product,
+                layout,
+                load_address,
+                memory: ProcessMemory(postmaster.pid),
+            },
         })
     }
 
@@ -89,11 +98,13 @@ impl Inspector {
     /// With `count_packets`, the probes count Greenplum's packets in place of reading its own counters.
     pub fn finish(&self, postmaster: &Postmaster, count_packets: bool) -> Result<Target, InspectError> {
         let loaded = &self.loaded;
-        let is_greenplum = loaded.binary.is_greenplum();
+        let is_greenplum = loaded.product.is_greenplum();
         let started = loaded.start_time()?;
         let mut server = loaded.essentials()?;
         match loaded.check_status_entry(postmaster, &server, started) {
-            Err(InspectError::Starting) if is_greenplum => loaded.check_status_code(&server.status)?,
+            Err(InspectError::Starting) if loaded.product.status_entries == StatusEntries::ClientsOnly => {
+                loaded.check_status_code(&server.status)?;
+            }
             verdict => verdict?,
         }
 
@@ -128,6 +139,7 @@ impl Inspector {
 
         Ok(Target {
             binary: Arc::clone(&loaded.binary),
+            product: loaded.product,
             started,
             dispatched_epoch: loaded.dispatched_epoch(),
             server,
@@ -236,8 +248,8 @@ impl LoadedServer {
             let Some(address) = memory.follow(server.my_status_entry, 0) else { continue };
             if let Some(entry) = StatusEntry::read(memory, address, &server.status) {
                 // A backend that is logging in or out has no pid there, beside what was there before.
-                // On Greenplum 6 it may be the only process with an entry.
-                if entry.pid == 0 && (entry.backend_start == 0 || self.binary.is_greenplum()) {
+                let may_be_alone = self.product.status_entries == StatusEntries::ClientsOnly;
+                if entry.pid == 0 && (entry.backend_start == 0 || may_be_alone) {
                     continue;
                 }
                 let has_plausible_start =
@@ -257,8 +269,8 @@ impl LoadedServer {
         verdict
     }
 
-    /// Checks the layout of `PgBackendStatus` against the code that writes it. That has to do on an idle
-    /// Greenplum 6 segment, where no process has an entry.
+    /// Checks the layout of `PgBackendStatus` against the code that writes it. That has to do while no
+    /// process has an entry.
     fn check_status_code(&self, status: &StatusLayout) -> Result<(), InspectError> {
         match self
             .statics()

@@ -8,6 +8,7 @@ use crate::{
     binary::{Binary, Statics},
     layout::{Lacking, Layout},
     process::ProcessMemory,
+    product::Product,
 };
 
 /// The remedy for a variable that has no symbol and cannot be found from the code.
@@ -17,6 +18,7 @@ pub const USE_UNSTRIPPED: &str =
 /// Finds a running server's variables, and reads them in its postmaster.
 pub struct LoadedServer {
     pub binary: Arc<Binary>,
+    pub product: Product,
     pub layout: Layout,
     /// What the loader has added to every linked address.
     pub load_address: u64,

@@ -10,11 +10,13 @@ use crate::{
     discovery::Postmaster,
     layout::{BufferLayout, Layout},
     process::{ProcessMemory, WaitEvents},
+    product::Product,
 };
 
 /// A server that the probes can follow.
 pub struct Target {
     pub binary: Arc<Binary>,
+    pub product: Product,
     /// When the postmaster started.
     pub started: Timestamp,
     /// The address at which a running Greenplum executor has its session's epoch, or 0 if it has none.
@@ -44,14 +46,14 @@ pub struct Target {
 }
 
 impl Target {
-    /// The server's epoch, which is `tmid` in a statement's key. On Greenplum 6 it changes with each
-    /// crash recovery, which starts session ids over.
+    /// The server's epoch, which is `tmid` in a statement's key. A crash recovery can change it, and then
+    /// starts session ids over.
     pub fn epoch(&self, postmaster: &Postmaster) -> i32 {
         epoch_behind(self.server.greenplum.epoch, postmaster.pid).unwrap_or(self.started.epoch())
     }
 }
 
-/// The epoch that a Greenplum 6 postmaster has now, by the address of its pointer to it.
+/// The epoch that a postmaster has now, by the address of its pointer to it.
 pub fn epoch_behind(pointer: u64, postmaster: i32) -> Option<i32> {
     if pointer == 0 {
         return None;
