@@ -5,9 +5,9 @@ use std::{fs, os::unix::fs::symlink, process::Command};
 use nix::sys::signal::Signal;
 pub use yagpcc_paths::greenplum_home as home;
 
+pub use crate::postgres::UTILITY_MODE;
 use crate::{Postgres, eventually};
 
-pub const UTILITY_MODE: &str = "-c gp_session_role=utility";
 pub const SEGMENTS: i32 = 2;
 
 /// What `gpinitsystem` sets. The rest, GPORCA and the logging collector included, are the server's defaults.

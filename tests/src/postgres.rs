@@ -19,11 +19,12 @@ use procfs::process::Process;
 use tempfile::TempDir;
 
 use crate::{
-    Client, eventually, free_port,
-    greenplum::UTILITY_MODE,
-    signal,
+    Client, eventually, free_port, signal,
     tools::{self, postgres_prefix},
 };
+
+/// The option with which one postmaster of a Greenplum cluster takes a connection by itself.
+pub const UTILITY_MODE: &str = "-c gp_session_role=utility";
 
 /// Whom servers run as, since they refuse to run as root.
 pub fn unprivileged_user() -> User {

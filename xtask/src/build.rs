@@ -1,12 +1,13 @@
 //! Builds the agent, the end-to-end tests and `yagpcc-lab`.
 
-use std::path::PathBuf;
+use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 use xtask::{
-    shell::{self, cargo, target_directory},
+    shell::{self, cargo, target_directory, workspace},
     tools,
 };
+use yagpcc_paths::LAST_RELEASE;
 
 /// The profiles of the workspace's Cargo.toml that tasks build with.
 #[derive(Clone, Copy)]
@@ -68,6 +69,40 @@ pub fn release_agent() -> Result<PathBuf> {
             .env("CC", compiler),
     )?;
     Ok(target_directory().join("release").join(AGENT_PROGRAM))
+}
+
+/// Builds the last release's agent from the repository's history, unless that has been done.
+pub fn released_agent() -> Result<()> {
+    let installed = yagpcc_paths::released_agent();
+    if installed.exists() {
+        return Ok(());
+    }
+    let work = tempfile::tempdir_in(tools::writable_directory()?)?;
+    let archive = work.path().join("source.tar");
+    shell::run(
+        Command::new("git")
+            .args(["archive", LAST_RELEASE, "--output"])
+            .arg(&archive)
+            .current_dir(workspace()),
+    )
+    .context("the checkout lacks the last release; run `git fetch --unshallow`")?;
+    shell::run(Command::new("tar").arg("--extract").arg("--file").arg(&archive).current_dir(&work))?;
+    shell::run(
+        cargo()
+            .args([
+                "build",
+                "--locked",
+                "--bin",
+                AGENT_PROGRAM,
+                "--config=profile.dev.opt-level=0",
+                "--target-dir",
+            ])
+            .arg(target_directory())
+            .current_dir(&work),
+    )?;
+    let copy = work.path().join(AGENT_PROGRAM);
+    fs::copy(Profile::Dev.directory().join(AGENT_PROGRAM), &copy)?;
+    Ok(fs::rename(copy, installed)?)
 }
 
 /// Builds all the tests, and returns the path of the program that has the end-to-end ones.

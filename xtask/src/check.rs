@@ -12,7 +12,7 @@ use xtask::{
     shell::{self, AGENT, PACKAGE, PROGRAM, cargo, is_root, step, target_directory, timed, workspace},
     tools,
 };
-use yagpcc_paths::{greenplum_home, postgres_prefix};
+use yagpcc_paths::greenplum_home;
 
 use crate::{
     build::{self, AGENT_PROGRAM, LAB_PROGRAM, Profile},
@@ -59,22 +59,6 @@ fn rebuild_ebpf() -> Result<()> {
         "the eBPF sources have changed; run `cargo xtask build-ebpf` and commit its objects"
     );
     ebpf::build()
-}
-
-fn check_layouts() -> Result<()> {
-    let servers = TESTED_SERVERS.map(|major| (format!("postgresql-{major}"), postgres_prefix(major)));
-    for (name, prefix) in
-        servers.into_iter().chain(greenplum_home().map(|home| ("greenplum-9.4".into(), home)))
-    {
-        let file = workspace().join(format!("yagpcc-agent/crates/target/layouts/{name}.toml"));
-        let generated = layout::generate(&prefix.join("bin/pg_config"))?;
-        ensure!(
-            fs::read_to_string(&file)? == generated,
-            "{} differs from what `cargo xtask layout` makes",
-            file.display()
-        );
-    }
-    Ok(())
 }
 
 fn check_dependencies() -> Result<()> {
@@ -151,7 +135,9 @@ fn install_and_check() -> Result<()> {
     timed("Installing servers and tools", install_test_tools)?;
     timed("Installing the virtual machine", || tools::guest_kernel(GUEST_KERNEL))?;
     timed("Checking the console's script and styles", lint_console)?;
-    timed("Comparing the built-in layouts with the servers' headers", check_layouts)?;
+    timed("Comparing the built-in layouts with the servers' headers", || {
+        layout::built_in::check(&TESTED_SERVERS)
+    })?;
     timed("Checking the dependencies and the shell scripts", check_dependencies)
 }
 
@@ -165,6 +151,9 @@ pub fn run(filters: &[String]) -> Result<()> {
         })?;
     } else {
         install_test_tools()?;
+    }
+    if greenplum_home().is_some() {
+        timed("Building the last release's agent", build::released_agent)?;
     }
     let tests = timed("Building the tests", build::tests)?;
     let agent = timed("Building the agent", || Profile::EndToEnd.build(AGENT_PROGRAM))?;

@@ -27,6 +27,7 @@ fn run(task: Task) -> Result<()> {
         Task::Package => package::run().map(drop),
         Task::Fuzz { seconds, parsers } => fuzz::run(seconds, &parsers),
         Task::BuildEbpf => ebpf::build(),
+        Task::Layouts => layout::built_in::rewrite(),
         Task::Layout { pg_config } => layout::generate(&pg_config).map(|file| print!("{file}")),
     }
 }

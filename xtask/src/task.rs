@@ -63,6 +63,8 @@ pub enum Task {
     RecordTraces,
     /// Print the layout file of the server that this pg_config belongs to
     Layout { pg_config: PathBuf },
+    /// Make the layouts that are built into the agent again; Greenplum's needs GPHOME
+    Layouts,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -65,7 +65,7 @@ pub fn packages(names: &[&str]) -> Result<()> {
 }
 
 /// The tools directory, which the servers' unprivileged user must be able to read.
-fn writable_directory() -> Result<PathBuf> {
+pub fn writable_directory() -> Result<PathBuf> {
     let directory = directory();
     if !directory.exists() {
         let owner = nix::unistd::getuid().to_string();

@@ -1,23 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::Server;
-
-/// A server process's memory, as seen from a probe or from the agent.
-pub trait Memory {
-    /// `None` if the page is not mapped.
-    fn value<T: Pod>(&self, address: u64) -> Option<T>;
-
-    /// False if the page is not mapped.
-    fn fill(&self, address: u64, into: &mut [u8]) -> bool;
-
-    /// Copies a C string, cut to fit with its terminator; an unreadable one comes out empty.
-    fn text(&self, address: u64, into: &mut [u8]);
-
-    /// 0 if the page is not mapped, which makes the next step along a chain fail too.
-    fn pointer(&self, address: u64) -> u64 {
-        self.value(address).unwrap_or(0)
-    }
-}
+use crate::{Memory, Server};
 
 /// Who a backend serves. The probes send it at login, because a short connection is gone before
 /// the agent could look; for older backends the agent reads it itself.

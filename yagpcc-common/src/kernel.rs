@@ -19,6 +19,8 @@ pub struct KernelLayout {
     /// 0 without `CONFIG_SCHED_INFO`.
     pub task_run_delay: u32,
     pub task_ioac: u32,
+    /// The counts of minor and major page faults.
+    pub task_faults: [u32; 2],
     pub task_signal: u32,
     pub task_mm: u32,
     pub task_thread_node: u32,
@@ -33,6 +35,10 @@ pub struct KernelLayout {
     pub signal_times: [u32; 3],
     /// The user and kernel time of the children that it has waited for, which add up to their exact time.
     pub signal_children_times: [u32; 2],
+    /// The minor and major page faults of threads that have ended.
+    pub signal_faults: [u32; 2],
+    /// The minor and major page faults of the children that it has waited for.
+    pub signal_children_faults: [u32; 2],
     pub cfs_rq_rq: u32,
     pub rq_clock: u32,
     pub rq_clock_task: u32,

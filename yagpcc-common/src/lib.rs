@@ -7,6 +7,7 @@
 mod greenplum;
 mod identity;
 mod kernel;
+mod memory;
 mod probe;
 mod process;
 mod record;
@@ -14,8 +15,9 @@ mod server;
 mod syscalls;
 
 pub use greenplum::{GreenplumLayout, Interconnect, Packets};
-pub use identity::{Identity, Memory};
+pub use identity::Identity;
 pub use kernel::KernelLayout;
+pub use memory::Memory;
 pub use probe::{Probe, ProbeGeneration, ProbeSet, SiteKind, Stats, setting};
 pub use process::{Lost, PendingStat, Process, role};
 pub use record::{Counters, Record, flag, kind, limit};

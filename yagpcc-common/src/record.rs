@@ -51,7 +51,8 @@ pub mod flag {
     /// The text goes on past [`limit::TEXT`](super::limit::TEXT).
     pub const TEXT_CUT: u16 = 1;
     pub const TEXT_UNREADABLE: u16 = 1 << 1;
-    pub const BUFFERS_UNREADABLE: u16 = 1 << 2;
+    /// `pgBufferUsage` or `pgWalUsage` could not be read.
+    pub const USAGE_UNREADABLE: u16 = 1 << 2;
     /// The round trip held at least one statement: it was no login, notification or bare Sync.
     pub const STATEMENT: u16 = 1 << 3;
     /// The reply's tail is the whole reply.
@@ -77,6 +78,7 @@ pub mod limit {
     pub const REPLY_TAIL: usize = 512;
     pub const REQUEST_TAIL: usize = 1024;
     pub const BUFFER_USAGE: usize = 144;
+    pub const WAL_USAGE: usize = 24;
     pub const RING: u32 = 8 << 20;
 }
 
@@ -97,6 +99,8 @@ pub struct Counters {
     pub queued_ns: u64,
     /// In the order of `/proc/PID/io`.
     pub io: [u64; 7],
+    pub minor_faults: u64,
+    pub major_faults: u64,
     /// These four are zero where they were not read, and then stand as in the record before.
     pub rss_pages: u64,
     pub vsize_pages: u64,
@@ -106,6 +110,8 @@ pub struct Counters {
     pub spill_bytes: u64,
     /// The bytes of `pgBufferUsage`.
     pub buffers: [u8; limit::BUFFER_USAGE],
+    /// The first bytes of `pgWalUsage`, on a server that has it.
+    pub wal: [u8; limit::WAL_USAGE],
 }
 
 /// The fixed start of every ring record. The text, the reply's tail and the request's tail follow.

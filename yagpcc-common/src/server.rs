@@ -7,7 +7,10 @@ use crate::{GreenplumLayout, Memory, role};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Server {
+    /// The address of `pgBufferUsage`.
     pub buffer_usage: u64,
+    /// The address of `pgWalUsage`.
+    pub wal_usage: u64,
     /// The lower of `PqSendStart` and `PqSendPointer`. A stripped binary does not say which is
     /// which, but the pointer never holds the smaller value.
     pub send_marks: u64,

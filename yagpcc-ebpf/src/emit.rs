@@ -160,9 +160,15 @@ impl Draft {
         counters.spill_files = backend.process.spill_files;
         counters.spill_bytes = backend.process.spill_bytes;
         let size = at_most::<{ limit::BUFFER_USAGE }>(backend.server.buffer_usage_size as usize);
+        let buffer_usage = backend.server.buffer_usage;
         // SAFETY: `size` is at most the size of `buffers`.
-        if !unsafe { User::copy(backend.server.buffer_usage, counters.buffers.as_mut_ptr(), size) } {
-            record.flags |= flag::BUFFERS_UNREADABLE;
+        if buffer_usage != 0 && !unsafe { User::copy(buffer_usage, counters.buffers.as_mut_ptr(), size) } {
+            record.flags |= flag::USAGE_UNREADABLE;
+        }
+        let wal_usage = backend.server.wal_usage;
+        // SAFETY: the size is that of `wal`.
+        if wal_usage != 0 && !unsafe { User::copy(wal_usage, counters.wal.as_mut_ptr(), limit::WAL_USAGE) } {
+            record.flags |= flag::USAGE_UNREADABLE;
         }
     }
 

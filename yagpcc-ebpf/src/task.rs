@@ -130,6 +130,9 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     counters.kernel_ns = task.get(|k| &k.task_stime);
     counters.queued_ns = if kernel(|k| &k.task_run_delay) == 0 { 0 } else { task.get(|k| &k.task_run_delay) };
 
+    counters.minor_faults = task.get(|k| &k.task_faults[0]);
+    counters.major_faults = task.get(|k| &k.task_faults[1]);
+
     let own = kernel(|k| &k.task_ioac);
     for (offset, counter) in (0..).step_by(8).zip(&mut counters.io) {
         *counter = task.at(own + offset);
@@ -140,8 +143,10 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
         && process.memory_read_at == period
         && process.has_reaped == 0
     {
-        (counters.rss_pages, counters.vsize_pages, counters.peak_pages, counters.private_pages) =
-            (0, 0, 0, 0);
+        counters.rss_pages = 0;
+        counters.vsize_pages = 0;
+        counters.peak_pages = 0;
+        counters.private_pages = 0;
         counters.programs_ns = 0;
         counters.newest_child = 0;
         return;
@@ -161,6 +166,8 @@ pub fn read_counters(counters: &mut Counters, process: &mut Process, now: u64) {
     counters.cpu_ns += user + in_kernel;
     counters.user_ns += user;
     counters.kernel_ns += in_kernel;
+    counters.minor_faults += reaped.get(|k| &k.signal_children_faults[0]);
+    counters.major_faults += reaped.get(|k| &k.signal_children_faults[1]);
     counters.newest_child = newest_child().unwrap_or(0).into();
     process.has_reaped |= u8::from(counters.programs_ns | counters.newest_child != 0);
 
@@ -194,6 +201,8 @@ pub fn add_other_threads(counters: &mut Counters) {
     counters.cpu_ns += ended.get(|k| &k.signal_times[0]);
     counters.user_ns += ended.get(|k| &k.signal_times[1]);
     counters.kernel_ns += ended.get(|k| &k.signal_times[2]);
+    counters.minor_faults += ended.get(|k| &k.signal_faults[0]);
+    counters.major_faults += ended.get(|k| &k.signal_faults[1]);
 
     // The verifier lets no direct load go from a list's node to the struct around it.
     let word = |base, offset| kernel_field::<u64>(base, offset).unwrap_or(0);
@@ -211,6 +220,8 @@ pub fn add_other_threads(counters: &mut Counters) {
         counters.cpu_ns += word(thread, kernel(|k| &k.task_sum_exec_runtime));
         counters.user_ns += word(thread, kernel(|k| &k.task_utime));
         counters.kernel_ns += word(thread, kernel(|k| &k.task_stime));
+        counters.minor_faults += word(thread, kernel(|k| &k.task_faults[0]));
+        counters.major_faults += word(thread, kernel(|k| &k.task_faults[1]));
         // It wakes the main thread through a pipe, and reaches no disk.
         if let Some(io) = kernel_field::<[u64; 4]>(thread, kernel(|k| &k.task_ioac)) {
             counters.io.iter_mut().zip(io).for_each(|(counter, theirs)| *counter += theirs);

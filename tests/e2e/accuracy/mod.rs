@@ -1,6 +1,7 @@
 //! Each figure against an independent source: procfs, EXPLAIN or the server's log.
 
 mod boundaries;
+pub mod faults_and_wal;
 pub mod programs;
 
 use std::fs::File;

@@ -13,12 +13,13 @@ use yagpcc_wire::from_wire;
 
 use super::{JOIN, cluster_tests, figure, start, with_tables};
 use crate::{
+    accuracy::faults_and_wal::page_faults,
     command_line::printed,
     rig::{Described, Figures, Level, Rig, Setup, assert_near},
 };
 
 cluster_tests! {
-    together [eight_queries_each_get_their_own, spill_matches_each_segments_log, an_error_names_its_segment, short_statements_fold_with_their_segments]
+    together [eight_queries_each_get_their_own, spill_matches_each_segments_log, an_error_names_its_segment, page_faults_are_those_of_all_its_processes, short_statements_fold_with_their_segments]
     detail: Detail, lean: Lean,
 }
 
@@ -46,6 +47,21 @@ pub fn used(rig: &Rig, session: i32) -> [f64; 3] {
         let io = Process::new(pid).unwrap().io().unwrap();
         [cpu + cpu_seconds(pid), read + io.rchar as f64, written + io.wchar as f64]
     })
+}
+
+fn page_faults_are_those_of_all_its_processes(level: Level) {
+    let rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    let session = client.session;
+    let minor_faults = || processes(&rig, session).into_iter().map(|pid| page_faults(pid)[0]).sum::<u64>();
+    let before = minor_faults();
+    client.run(JOIN);
+    let reference = minor_faults() - before;
+
+    let stat = rig.last(&mut client);
+    assert!(reference > 2000, "{reference}");
+    assert_near("minor faults", stat.system().minor_faults as f64, reference as f64, 0.02, 0.0);
+    assert!(!stat.lacks("minor_faults") && stat.lacks("wal_bytes"), "Greenplum 6 counts no WAL: {stat:?}");
 }
 
 fn eight_queries_each_get_their_own(level: Level) {

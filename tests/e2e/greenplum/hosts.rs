@@ -40,7 +40,7 @@ cluster_tests! {
 }
 
 /// Counters that two agents must read alike.
-const EXACT: [&str; 5] =
+pub const EXACT: [&str; 5] =
     ["sent.chunks", "sent.total_bytes", "received.chunks", "shared_blks_hit", "spill.totalBytes"];
 const SHORT_JOIN: &str = "select count(*) from small a join small b on a.m = b.n + 1";
 
@@ -59,9 +59,17 @@ pub struct Spread {
 
 /// `adapt` gets each segment's launch, and its number.
 pub fn spread(level: Level, adapt: impl Fn(Launch, usize) -> Launch) -> Spread {
+    spread_with_master(level, |launch| launch, adapt)
+}
+
+pub fn spread_with_master(
+    level: Level,
+    adapt_master: impl Fn(Launch) -> Launch,
+    adapt: impl Fn(Launch, usize) -> Launch,
+) -> Spread {
     let (hosts, rollout) = (OtherHost::connect(), Rollout::new(OURS[0], PORT));
     let Rig { agent: reference, server } = watch(level, with_tables(Postgres::start_greenplum(&[])), "");
-    let master = rollout.master(agent_for([&server], level), "mdw").start();
+    let master = adapt_master(rollout.master(agent_for([&server], level), "mdw")).start();
     assert_eq!(master.host_when("localhost", &["awaited", "no agent"]).segments.len(), 2);
     let launch =
         |n: usize| adapt(rollout.segment(agent_for([&server.segments[n]], level), &format!("sdw{n}")), n);
@@ -80,7 +88,7 @@ fn complete(agent: &Agent, key: QueryKey) -> QueryStat {
 }
 
 /// Runs a statement, which may fail, and returns it once the master has it whole.
-fn run(master: &Agent, client: &mut Client, sql: &str) -> QueryStat {
+pub fn run(master: &Agent, client: &mut Client, sql: &str) -> QueryStat {
     client.start(sql);
     client.receive();
     let ended = eventually("its end", || {
@@ -97,7 +105,7 @@ fn now() -> f64 {
 
 impl Spread {
     #[track_caller]
-    fn assert_same(&self, ours: &QueryStat, counters: &[&str]) {
+    pub fn assert_same(&self, ours: &QueryStat, counters: &[&str]) {
         self.assert_same_under([ours.key(); 2], counters);
     }
 
@@ -134,7 +142,7 @@ impl Spread {
     }
 
     /// Waits until every host has reported all that has ended so far.
-    fn settle(&self) {
+    pub fn settle(&self) {
         let asked = now();
         for name in ["sdw0", "sdw1"] {
             eventually("its reports", || {

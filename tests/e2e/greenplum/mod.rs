@@ -10,13 +10,14 @@ mod hosts;
 mod investigating;
 mod keys;
 mod lifecycle;
-mod migrating;
 mod network;
 mod politeness;
 mod programs;
+mod releases;
 mod replay;
 mod restarts;
 mod steps;
+mod upstream;
 mod waits;
 
 use yagpcc_model::Metric;

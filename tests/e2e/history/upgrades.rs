@@ -64,6 +64,7 @@ fn a_file_of_version_3_opens_whole_and_masked_on_a_disk_with_no_room_for_a_copy(
     );
     let plain = agent.query(list(&agent, with_text("'readable'"), "")[0].key()).unwrap().query_stat.unwrap();
     assert!(plain.info().plan_text.contains("Function Scan") && plain.rows() == 1, "{plain:?}");
+    assert!(plain.lacks("minor_faults") && plain.lacks("wal_records") && !plain.lacks("rchar"), "{plain:?}");
     let snapshots =
         agent.call(agent.history().list_session_snapshots(ListSessionSnapshotsRequest::default()));
     assert_eq!(snapshots.unwrap().sessions.len(), 3);
@@ -104,7 +105,7 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
 
     for version in [2, 1] {
         admin.run(
-            "drop table rejected, thinned; alter table texts drop tier; \
+            "drop table rejected, thinned; alter table texts drop tier; alter table statements drop later_marks; \
              insert into texts values (1, '2200-01-01', 'select crypt(''canary'', ''old'')'), \
                (2, '2200-01-01', 'invalid input: \"canary\"'), (3, '2200-01-01', 'select $1 s canary $2'), \
                (4, '2200-01-01', 'an unused canary'), (5, '2200-01-01', 'a deleted canary'); \
@@ -126,7 +127,7 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
         let agent = launch.start();
         wait_for_upgrade(&agent);
         assert!(!texts_hold_canary(warehouse), "version {version}");
-        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 3);
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 4);
         let old_ids = "select count(*) from (select id from my_texts union all select text_id from sessions \
             union all select unnest(array[text_id, message_id]) from statements) ids where id between 1 and 5";
         assert_eq!(admin.value::<u32>(old_ids), 0);
@@ -142,9 +143,11 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
             "{plain:?}"
         );
         assert_eq!(plain.lacks("times.locks"), version == 1);
+        assert!(plain.lacks("minor_faults") && plain.lacks("wal_bytes"), "{plain:?}");
 
         client.run(&format!("select pg_sleep(0.05), 'new {version}'"));
         wait_for(&agent, &format!("'new {version}'"), 1);
+        assert!(!list(&agent, with_text(&format!("'new {version}'")), "")[0].lacks("minor_faults"));
         launch = agent.stop(Signal::SIGTERM);
     }
 }
@@ -188,7 +191,7 @@ pub fn check_frozen_schemas(warehouse: &Postgres) {
     let backend = if warehouse.segments.is_empty() { "postgres" } else { "greenplum" };
     let anywhere = if warehouse.segments.is_empty() { "" } else { "distributed randomly" };
     let mut admin = warehouse.connect();
-    for version in 1..=3 {
+    for version in 1..=4 {
         admin.run("drop schema yagpcc cascade; create schema yagpcc; set search_path = yagpcc");
         admin.run(&format!(
             "create table yagpcc_schema (version bigint) {anywhere}; insert into yagpcc_schema values ({version})"
@@ -207,7 +210,7 @@ pub fn check_frozen_schemas(warehouse: &Postgres) {
         let schema = describe_schema(warehouse);
         let differences: Vec<_> = schema.symmetric_difference(&new_schema).collect();
         assert!(differences.is_empty(), "version {version}: {differences:?}");
-        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 3);
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 4);
         launch = agent.stop(Signal::SIGTERM);
     }
 }

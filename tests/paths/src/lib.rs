@@ -53,3 +53,11 @@ pub fn grpcurl() -> PathBuf {
 pub fn promtool() -> PathBuf {
     directory().join("prometheus/usr/bin/promtool")
 }
+
+/// The commit of the last release, whose agents this version must share a cluster with.
+pub const LAST_RELEASE: &str = "83c0c4c";
+
+/// Where the agent of [`LAST_RELEASE`] is, once `cargo xtask test` has built it.
+pub fn released_agent() -> PathBuf {
+    directory().join(format!("yagpcc-{LAST_RELEASE}"))
+}

@@ -19,8 +19,8 @@ use yagpcc_collector::{
     transient_reporter,
 };
 use yagpcc_common::{ProbeSet, Record};
-use yagpcc_model::{Report, SegmentKey, ServerInfo, Sink, Timestamp, sql::Analyzer};
-use yagpcc_target::{BufferLayout, Layouts, Postmaster, Target};
+use yagpcc_model::{MetricSet, Report, SegmentKey, ServerInfo, Sink, Timestamp, sql::Analyzer};
+use yagpcc_target::{BufferLayout, Layouts, Postmaster, ServerCounters, Target};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
 
 /// The only server that traces are made from.
@@ -78,12 +78,13 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat,
         greenplum =
             Some(GreenplumCapabilities { segment, has_wide_motion: false, counts_packets: *counted != "0" });
     }
-    let capabilities = ServerCapabilities { greenplum, ..ServerCapabilities::default() };
+    let capabilities =
+        ServerCapabilities { missing: MetricSet::WAL, greenplum, ..ServerCapabilities::default() };
     let format = RecordFormat {
         postmaster: pid,
         epoch,
         epoch_pointer: 0,
-        buffers: Some(buffers.clone()),
+        counters: ServerCounters { buffers: Some(buffers.clone()), wal: None },
         text_limit: text_limit.parse()?,
         max_probe_set: ProbeSet::Nested,
         capabilities,

@@ -1,5 +1,6 @@
 //! Generates a layout file by compiling a small C program against a server's installed headers.
 
+pub mod built_in;
 mod plan_facts;
 
 use std::{fmt::Write, fs, path::Path, process::Command};
@@ -44,6 +45,7 @@ const FIELDS: &[(&str, &str)] = &[
     ("PortalData", "sourceText queryDesc"),
     ("QueryCompletion", "nprocessed"),
     ("QueryDesc", "sourceText estate"),
+    ("WalUsage", "wal_records wal_bytes"),
     ("instr_time", "tv_nsec tv_usec"),
 ];
 
@@ -59,7 +61,7 @@ const GREENPLUM_FIELDS: &[(&str, &str)] = &[
     ("icpkthdr", "icId dstContentId flags seq"),
 ];
 
-const SIZES: [&str; 4] = ["BufferUsage", "ErrorData", "ICStatistics", "icpkthdr"];
+const SIZES: [&str; 5] = ["BufferUsage", "ErrorData", "ICStatistics", "WalUsage", "icpkthdr"];
 
 const CONSTANTS: &[&str] = &[
     "ERROR",

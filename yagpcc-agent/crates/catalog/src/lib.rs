@@ -20,7 +20,7 @@ mod sql;
 mod topology;
 
 pub use actions::{Action, ActionError, BackendId};
-pub use callbacks::{Claim, Forward, WaitsOnSegments};
+pub use callbacks::Forward;
 pub use connect::{ConnectError, Connector};
 pub use connection::{Connection, Purpose};
 pub use logging::LoggedPolls;

@@ -22,7 +22,7 @@ const SEGMENTS: [i32; 2] = [0, 1];
 /// Statement `n` runs from second `n` for half of one, by the master's clock.
 struct World {
     outbox: Outbox,
-    inbox: ReportReceiver,
+    receiver: ReportReceiver,
     store: SharedStore,
     /// How far the segments' clock is behind.
     offset: i64,
@@ -66,7 +66,7 @@ impl World {
         store.apply(topology());
         let mut world = Self {
             outbox: Outbox::new(limit),
-            inbox: ReportReceiver::default(),
+            receiver: ReportReceiver::default(),
             store,
             offset,
             incarnation: 0,
@@ -90,7 +90,7 @@ impl World {
         self.reports.clear();
         self.receipts.clear();
         self.incarnation += 1;
-        self.inbox.on_registration(self.incarnation);
+        self.receiver.on_registration(self.incarnation);
         let ids = SEGMENTS.map(|index| SliceReport::example(index, 1, 0, StatementStatus::Done, 0).executor);
         let since = self.segment_time(self.on_segments, 8);
         self.outbox.apply(Report::Servers(
@@ -159,7 +159,7 @@ impl World {
     }
 
     fn deliver(&mut self, report: proto::Report) {
-        self.receipts.push(self.inbox.apply(&"a".into(), report, &self.store));
+        self.receipts.push(self.receiver.apply(&"a".into(), report, &self.store));
     }
 
     fn settle(&mut self) {
@@ -209,7 +209,7 @@ impl World {
             (7, _, Some(place)) => self.outbox.on_receipt(&self.receipts[place]),
             (8, ..) => {
                 self.outbox.on_registration();
-                self.inbox.on_registration(self.incarnation);
+                self.receiver.on_registration(self.incarnation);
             }
             _ => {}
         }

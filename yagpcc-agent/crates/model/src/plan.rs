@@ -84,7 +84,7 @@ pub struct Plan {
 
 impl Plan {
     /// The plan's text with each node's counts. `segments` gives the segments' counts, and `ccnt` is the statement's.
-    pub fn analyzed(&self, segments: impl FnOnce() -> NodeCounts, ccnt: i32) -> String {
+    pub(crate) fn analyzed(&self, segments: impl FnOnce() -> NodeCounts, ccnt: i32) -> String {
         let (nodes, backend) = match &self.analysis {
             Analysis::None => return String::new(),
             Analysis::Stored(text) => return text.clone(),
@@ -114,7 +114,7 @@ impl Plan {
 
     /// Moves the live counts to the lines of `text`, which is the same plan as EXPLAIN prints it, with more lines
     /// for each node. Returns `None` if there are no live counts, or if the nodes differ, as when `text` was cut.
-    pub fn counts_for(&self, text: &str) -> Option<Analysis> {
+    pub(crate) fn counts_for(&self, text: &str) -> Option<Analysis> {
         let Analysis::Live(nodes, counts) = &self.analysis else { return None };
         let mut own_nodes =
             self.text.lines().zip(nodes).filter_map(|(line, node)| Some((first_word(line), (*node)?)));

@@ -7,7 +7,7 @@ use crate::units;
 
 /// The metrics that people are shown, in titled groups and with labels. CSV has every metric under its own
 /// name.
-pub const METRIC_GROUPS: [(&str, &[(&str, Metric)]); 10] = [
+pub const METRIC_GROUPS: [(&str, &[(&str, Metric)]); 12] = [
     ("Time", &[("total", Metric::Elapsed), ("before execution", Metric::StartupTime)]),
     ("CPU", &[("total", Metric::Cpu), ("user", Metric::UserCpu), ("kernel", Metric::KernelCpu)]),
     ("Rows", &[("returned or changed", Metric::Rows)]),
@@ -47,6 +47,7 @@ pub const METRIC_GROUPS: [(&str, &[(&str, Metric)]); 10] = [
             ("written", Metric::LocalWritten),
         ],
     ),
+    ("WAL", &[("size", Metric::WalBytes), ("records", Metric::WalRecords)]),
     (
         "Spill",
         &[
@@ -60,6 +61,7 @@ pub const METRIC_GROUPS: [(&str, &[(&str, Metric)]); 10] = [
         "Memory",
         &[("resident", Metric::Rss), ("private", Metric::PrivateBytes), ("address space", Metric::Vsize)],
     ),
+    ("Page faults", &[("minor", Metric::MinorFaults), ("major", Metric::MajorFaults)]),
     ("Nested", &[("statements", Metric::InheritedCalls), ("time", Metric::InheritedTime)]),
 ];
 

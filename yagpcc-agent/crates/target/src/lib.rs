@@ -26,7 +26,7 @@ pub mod profile;
 pub use binary::{Binary, BinaryId};
 pub use discovery::{Admission, DataDirectory, Postmaster, Search, UntrustedProcess, owner_of, works_in};
 pub use inspect::{InspectError, Inspector, Target, epoch_behind};
-pub use layout::{BufferLayout, Layout, LayoutError, Layouts};
+pub use layout::{BufferLayout, Layout, LayoutError, Layouts, ServerCounters};
 pub use process::{
     ProcessMemory, Schedule, StatusEntry, Title, WaitEvents, c_string, open_interconnects, wait_of,
 };

@@ -51,7 +51,7 @@ const WORKERS_LIVED: &str = "workersLived";
 const PROGRAMS_CPU: &str = "programsCpu";
 
 /// What a process has used since it began, and its memory now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessCounters {
     counted: [u64; COUNTED.len()],
     /// Nanoseconds spent on a run queue.
@@ -60,6 +60,12 @@ pub struct ProcessCounters {
     pub workers_lived: u64,
     /// The part of the CPU time that was used by programs which the process started.
     pub programs_cpu: u64,
+}
+
+impl Default for ProcessCounters {
+    fn default() -> Self {
+        Self { counted: [0; COUNTED.len()], queued: 0, workers_lived: 0, programs_cpu: 0 }
+    }
 }
 
 /// A program that a process has started and not yet waited for.
@@ -110,8 +116,8 @@ impl IndexMut<Metric> for ProcessCounters {
 impl ProcessCounters {
     /// Sets `first` and the metrics that follow it in the metric table.
     #[inline]
-    pub fn set_from<const N: usize>(&mut self, first: Metric, values: [u64; N]) {
-        self.counted[slot(first)..][..N].copy_from_slice(&values);
+    pub fn set_from(&mut self, first: Metric, values: &[u64]) {
+        self.counted[slot(first)..][..values.len()].copy_from_slice(values);
     }
 
     pub fn clear(&mut self, metrics: MetricSet) {
@@ -243,7 +249,7 @@ mod tests {
 
     fn counters(cpu: [u64; 3], rss: u64) -> ProcessCounters {
         let mut counters = ProcessCounters::default();
-        counters.set_from(Metric::Cpu, cpu);
+        counters.set_from(Metric::Cpu, &cpu);
         counters[Metric::Rss] = rss;
         counters
     }

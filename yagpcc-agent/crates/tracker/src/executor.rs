@@ -283,10 +283,10 @@ impl ExecutorTracker {
             quality.partial |= MetricSet::COUNTERS | MetricSet::NETWORK | MetricSet::TIMES;
         }
         if now.has_left_program_since(&self.baseline) {
-            quality.partial |= MetricSet::CPU | MetricSet::IO;
+            quality.partial |= MetricSet::KERNEL_COUNTERS;
         }
-        if self.baseline.buffers_stale || now.buffers_stale {
-            quality.partial |= MetricSet::BUFFERS;
+        if self.baseline.server_counters_stale || now.server_counters_stale {
+            quality.partial |= MetricSet::SERVER_COUNTERS;
         }
         self.network.copy_sum_to(&mut metrics);
         self.network.add_marks(teardowns, &mut quality);

@@ -59,11 +59,11 @@ impl ProbedSession {
     ) -> StatementBuilder {
         let metrics = now.since(begin);
         let mut quality = self.capabilities.quality_of(&metrics);
-        if begin.buffers_stale || now.buffers_stale {
-            quality.partial |= MetricSet::BUFFERS.without(quality.missing);
+        if begin.server_counters_stale || now.server_counters_stale {
+            quality.partial |= MetricSet::SERVER_COUNTERS.without(quality.missing);
         }
         if now.has_left_program_since(begin) {
-            quality.partial |= MetricSet::CPU | MetricSet::IO;
+            quality.partial |= MetricSet::KERNEL_COUNTERS;
         }
         let key = self.key().query(ccnt);
         let submitted = out.clock.wall(begin.at);

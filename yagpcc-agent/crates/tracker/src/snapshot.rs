@@ -13,8 +13,8 @@ pub struct CounterSnapshot {
     /// The probes that were attached. If two snapshots differ in this, events between them may be missing.
     pub generation: ProbeGeneration,
     pub counters: ProcessCounters,
-    /// The buffer counters could not be read, and are those of the snapshot before.
-    pub buffers_stale: bool,
+    /// The server's own counters could not be read, and are those of the snapshot before.
+    pub server_counters_stale: bool,
     /// Greenplum's `gp_session_id`.
     pub session: i32,
     /// Greenplum's `gp_command_count`.
@@ -55,8 +55,8 @@ impl CounterSnapshot {
             self.counters[Metric::Cpu] = self.counters.own_cpu() + before.counters.programs_cpu;
             self.counters.programs_cpu = before.counters.programs_cpu;
         }
-        if self.buffers_stale {
-            for metric in MetricSet::BUFFERS.iter() {
+        if self.server_counters_stale {
+            for metric in MetricSet::SERVER_COUNTERS.iter() {
                 self.counters[metric] = before.counters[metric];
             }
         }

@@ -180,7 +180,7 @@ impl SessionTotals {
             quality.partial |= summed | MetricSet::SPILL;
         }
         if self.latest.newest_child != 0 {
-            quality.partial |= MetricSet::CPU | MetricSet::IO;
+            quality.partial |= MetricSet::KERNEL_COUNTERS;
         }
         if self.untracked {
             quality.missing |= summed;

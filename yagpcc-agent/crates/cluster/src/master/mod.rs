@@ -5,12 +5,12 @@
 
 mod agent;
 mod hosts;
-mod inbox;
+mod receiver;
 mod report_queue;
 mod service;
 mod status;
 
 pub use agent::Master;
 #[cfg(test)]
-pub use inbox::ReportReceiver;
+pub use receiver::ReportReceiver;
 pub use service::MasterService;

@@ -12,7 +12,7 @@ use yagpcc_model::HostReport;
 use yagpcc_proto::cluster::v1 as proto;
 use yagpcc_store::SharedStore;
 
-use super::{hosts::Departure, inbox::ReportReceiver};
+use super::{hosts::Departure, receiver::ReportReceiver};
 use crate::store_access;
 
 /// Something that has happened to one host. Events are queued with the master's state locked, and
@@ -50,12 +50,12 @@ impl ReportQueue {
 fn apply_events(events: &mpsc::Receiver<(Arc<str>, HostEvent)>, store: &SharedStore) {
     let mut inboxes = HashMap::<_, ReportReceiver>::default();
     for (host, event) in events {
-        let inbox = inboxes.entry(Arc::clone(&host)).or_default();
+        let receiver = inboxes.entry(Arc::clone(&host)).or_default();
         match event {
-            HostEvent::Registered { incarnation } => inbox.on_registration(incarnation),
+            HostEvent::Registered { incarnation } => receiver.on_registration(incarnation),
             HostEvent::Report { report, reply } => {
                 // If the stream has ended, the host's next report gets the same receipt.
-                let _ = reply.send(inbox.apply(&host, report, store));
+                let _ = reply.send(receiver.apply(&host, report, store));
             }
             HostEvent::Departed(Departure::Failed) => store_access::mark_host_gone(store, host),
             HostEvent::Departed(Departure::Stopped) => {

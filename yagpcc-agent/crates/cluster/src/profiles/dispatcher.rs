@@ -88,7 +88,7 @@ impl CaptureDispatcher {
     }
 
     /// Serves the worker on the master's own host, which takes part like any other.
-    pub async fn serve_locally(&self, host: &str, worker: &CaptureWorker) -> Infallible {
+    pub(crate) async fn serve_locally(&self, host: &str, worker: &CaptureWorker) -> Infallible {
         loop {
             let orders = self.exchange(host, worker.take_news()).await;
             worker.apply_orders(orders);

@@ -34,8 +34,8 @@ impl Decoder {
     pub fn session_work(self, message: proto::SessionWork) -> impl Iterator<Item = HostSlices> {
         let session = self.session(message.session.unwrap_or_default());
         let mut last_quality = Quality::default();
-        message.works.into_iter().map(move |work| {
-            if let Some(changed) = work.quality {
+        message.works.into_iter().map(move |mut work| {
+            if let Some(changed) = work.quality.take() {
                 last_quality = quality::decode(changed);
             }
             HostSlices { session, ccnt: work.ccnt, slices: Arc::new(self.slices(work, last_quality)) }

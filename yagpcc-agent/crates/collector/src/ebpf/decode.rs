@@ -89,7 +89,9 @@ impl<'a> ParsedRecord<'a> {
         counters[Metric::Cpu] = raw.cpu_ns;
         counters[Metric::UserCpu] = raw.user_ns;
         counters[Metric::KernelCpu] = raw.kernel_ns;
-        counters.set_from(Metric::Rchar, raw.io);
+        counters.set_from(Metric::Rchar, &raw.io);
+        counters[Metric::MinorFaults] = raw.minor_faults;
+        counters[Metric::MajorFaults] = raw.major_faults;
         counters[Metric::Vsize] = raw.vsize_pages.wrapping_mul(page);
         counters[Metric::Rss] = raw.rss_pages;
         counters[Metric::VmSize] = raw.vsize_pages.wrapping_mul(page) >> 10;
@@ -99,14 +101,12 @@ impl<'a> ParsedRecord<'a> {
         counters[Metric::SpillBytes] = raw.spill_bytes;
         counters.programs_cpu = raw.programs_ns;
         counters.queued = raw.queued_ns;
-        if let Some(layout) = &format.buffers {
-            counters.set_from(Metric::SharedHit, layout.decode(&raw.buffers));
-        }
+        format.counters.decode(&raw.buffers, &raw.wal, |metric, value| counters[metric] = value);
         CounterSnapshot {
             at: self.record.at,
             generation: self.record.generation.capped_at(format.max_probe_set),
             counters,
-            buffers_stale: format.buffers.is_some() && self.has(flag::BUFFERS_UNREADABLE),
+            server_counters_stale: self.has(flag::USAGE_UNREADABLE),
             session: self.record.session,
             ccnt: self.record.ccnt,
             newest_child: raw.newest_child.try_into().unwrap_or(0),

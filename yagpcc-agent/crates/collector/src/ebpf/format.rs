@@ -2,7 +2,7 @@
 
 use yagpcc_common::{Probe, ProbeSet};
 use yagpcc_model::{Metric, MetricSet};
-use yagpcc_target::{BufferLayout, Postmaster, Target, epoch_behind};
+use yagpcc_target::{Postmaster, ServerCounters, Target, epoch_behind};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
 
 use super::kernel::Kernel;
@@ -16,8 +16,7 @@ pub struct RecordFormat {
     pub epoch: i32,
     /// The address of the postmaster's pointer to its own epoch, or 0.
     pub epoch_pointer: u64,
-    /// `None` if the buffer counters cannot be read.
-    pub buffers: Option<BufferLayout>,
+    pub counters: ServerCounters,
     /// The server's `track_activity_query_size`.
     pub text_limit: usize,
     /// The most detailed probe set whose probes can all fire in it.
@@ -37,7 +36,7 @@ impl RecordFormat {
             postmaster: postmaster.pid,
             epoch: target.started.epoch(),
             epoch_pointer: target.server.greenplum.epoch,
-            buffers: target.buffers.clone(),
+            counters: target.counters.clone(),
             text_limit: target.text_limit,
             max_probe_set: target.binary.max_probe_set(),
             capabilities: capabilities(postmaster, target, kernel),
@@ -55,8 +54,8 @@ fn capabilities(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Se
         ..ServerCapabilities::default()
     };
     if target.binary.cannot_fire(Probe::Worker) {
-        // The server itself adds its parallel workers' buffer counts to their leader's.
-        capabilities.partial = MetricSet::COUNTERS.without(MetricSet::BUFFERS);
+        // The server itself adds its parallel workers' buffer and WAL counts to their leader's.
+        capabilities.partial = MetricSet::COUNTERS.without(MetricSet::SERVER_COUNTERS);
     }
     if !kernel.has_exact_cpu_time() {
         capabilities.sampled = MetricSet::CPU;
@@ -74,10 +73,7 @@ fn capabilities(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Se
 /// The metrics that the probes cannot measure in this server on this kernel.
 fn missing_metrics(target: &Target, kernel: &Kernel) -> MetricSet {
     let layout = &target.server.greenplum;
-    let mut missing = MetricSet::NONE;
-    if target.buffers.is_none() {
-        missing |= MetricSet::BUFFERS;
-    }
+    let mut missing = target.counters.missing();
     if target.product.is_greenplum() && layout.statistics == 0 && layout.counted_header == 0 {
         missing |= MetricSet::INTERCONNECT;
     }

@@ -3,7 +3,7 @@
 
 use bytemuck::Zeroable;
 use yagpcc_common::{Identity, Memory, ProbeGeneration, Process, limit, role};
-use yagpcc_model::{Metric, ProcessRole, Timestamp};
+use yagpcc_model::{ProcessRole, Timestamp};
 use yagpcc_target::{ProcessMemory, StatusEntry, open_interconnects, wait_of};
 use yagpcc_tracker::{
     BackendTracker, CounterSnapshot, NetworkSample, OwnedText, Sleepers, SpillTotals, StatementSample,
@@ -47,11 +47,18 @@ pub fn read_counters(
         snapshot.ccnt = memory.value(layout.greenplum.command_count)?;
     }
     snapshot.counters.set_spill(spill_of(entry));
-    if let Some(buffers) = &server.target.buffers {
-        let mut bytes = [0; limit::BUFFER_USAGE];
-        memory.read(layout.buffer_usage, bytes.get_mut(..layout.buffer_usage_size as usize)?).ok()?;
-        snapshot.counters.set_from(Metric::SharedHit, buffers.decode(&bytes));
+    let mut buffer_usage = [0; limit::BUFFER_USAGE];
+    if layout.buffer_usage != 0 {
+        memory.read(layout.buffer_usage, buffer_usage.get_mut(..layout.buffer_usage_size as usize)?).ok()?;
     }
+    let mut wal_usage = [0; limit::WAL_USAGE];
+    if layout.wal_usage != 0 {
+        memory.read(layout.wal_usage, &mut wal_usage).ok()?;
+    }
+    server
+        .target
+        .counters
+        .decode(&buffer_usage, &wal_usage, |metric, value| snapshot.counters[metric] = value);
     Some(OutsideReading { snapshot, interrupt_pending: reading.interrupt_pending })
 }
 

@@ -132,13 +132,13 @@ impl TrackedProcesses {
         match parsed.introduction() {
             Some(Introduction::Backend(identity)) => {
                 // A page that was never touched cannot be read, and holds zeros.
-                now.buffers_stale = false;
+                now.server_counters_stale = false;
                 let process = NewProcess { pid, born, slot, identity: &identity, baseline: now, format };
                 self.add_backend(process, FirstSeen::AtLogin, EncodedText::default(), out);
             }
             Some(Introduction::Executor(identity)) => {
                 // Its first message pays for all that it has used since its fork.
-                now.buffers_stale = false;
+                now.server_counters_stale = false;
                 now.counters = ProcessCounters::default();
                 let process = NewProcess { pid, born, slot, identity: &identity, baseline: now, format };
                 self.add_executor(process, ExecutorStart::BetweenMessages, None, out);
@@ -158,8 +158,8 @@ impl TrackedProcesses {
             && worker.born == record.born
             && let Some(leader) = self.backends.get_mut(&worker.leader)
         {
-            // The server itself adds a worker's buffer counts to its leader's.
-            now.counters.clear(MetricSet::BUFFERS);
+            // The server itself adds a worker's buffer and WAL counts to its leader's.
+            now.counters.clear(MetricSet::SERVER_COUNTERS);
             now.counters.workers_lived = now.at.saturating_sub(record.born);
             leader.tracker.on_worker_exit(&now.counters);
         } else if record.lost.top_level != 0 {

@@ -41,7 +41,7 @@ pub fn cpu_time(pid: i32) -> Option<u64> {
 
 /// What `/proc` tells of a process.
 pub struct ProcReading {
-    /// Everything but buffers and spill, which the kernel does not know.
+    /// Everything but spill and the server's own counters, which the kernel does not know.
     pub counters: ProcessCounters,
     /// A SIGINT has been sent and not yet handled.
     pub interrupt_pending: bool,
@@ -54,6 +54,8 @@ struct StatFigures {
     /// The user nanoseconds of the children that the process has waited for, in whole ticks.
     reaped_user: u64,
     reaped_kernel: u64,
+    /// The minor and the major page faults, with those of the children that the process has waited for.
+    faults: [u64; 2],
 }
 
 /// Reads all that there is. `None` if the process is gone.
@@ -83,6 +85,7 @@ pub fn read_briefly(pid: i32) -> Option<ProcReading> {
     counters.queued = time_queued(pid);
     let stat = read_stat(pid)?;
     counters.add_program_cpu(stat.reaped_user, stat.reaped_kernel);
+    counters.set_from(Metric::MinorFaults, &stat.faults);
     Some(with_io(pid, counters))
 }
 
@@ -92,6 +95,7 @@ pub fn read_again(pid: i32, known: &ProcessCounters, cpu: u64) -> ProcReading {
     let mut counters = *known;
     if let Some(stat) = read_stat(pid) {
         counters.programs_cpu = stat.reaped_user + stat.reaped_kernel;
+        counters.set_from(Metric::MinorFaults, &stat.faults);
     }
     counters[Metric::Cpu] = cpu + counters.programs_cpu;
     counters.queued = time_queued(pid);
@@ -105,21 +109,26 @@ fn time_queued(pid: i32) -> u64 {
 fn with_io(pid: i32, mut counters: ProcessCounters) -> ProcReading {
     let io = read_io(pid);
     if let Some(io) = io {
-        counters.set_from(Metric::Rchar, io);
+        counters.set_from(Metric::Rchar, &io);
     }
     ProcReading { counters, interrupt_pending: false, has_io: io.is_some() }
 }
 
 fn read_stat(pid: i32) -> Option<StatFigures> {
-    /// The place of `cutime` among the fields that follow the process's name.
-    const CUTIME: usize = 13;
+    /// The place of `minflt` among the fields that follow the process's name.
+    const MINFLT: usize = 7;
     let mut buffer = [0; 512];
     let len = File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut buffer)).ok()?;
     // The name can hold anything, a parenthesis too.
     let name_end = memchr::memrchr(b')', &buffer[..len])?;
     let fields = str::from_utf8(&buffer[name_end + 1..len]).ok()?.split_ascii_whitespace();
-    let mut times = fields.skip(CUTIME).map(|ticks| ticks.parse::<u64>().ok()?.checked_mul(*TICK_NANOS));
-    Some(StatFigures { reaped_user: times.next()??, reaped_kernel: times.next()?? })
+    let mut numbers = fields.skip(MINFLT).map(|field| field.parse::<u64>().ok());
+    let [minflt, cminflt, majflt, cmajflt, _, _, cutime, cstime] = std::array::from_fn(|_| numbers.next()?);
+    Some(StatFigures {
+        reaped_user: cutime?.checked_mul(*TICK_NANOS)?,
+        reaped_kernel: cstime?.checked_mul(*TICK_NANOS)?,
+        faults: [minflt? + cminflt?, majflt? + cmajflt?],
+    })
 }
 
 /// Reads `/proc/PID/io`, whose seven lines are in the order of the I/O metrics. The `procfs` crate's parser

@@ -185,7 +185,7 @@ impl PolledExecutors {
         let own_pid = postmaster.own_pid_of(pid)?;
         reading.counters.merge(&programs::started_since(pid, 0).all);
         let mut capabilities = ServerCapabilities {
-            missing: MetricSet::BUFFERS | MetricSet::NETWORK,
+            missing: MetricSet::SERVER_COUNTERS | MetricSet::NETWORK,
             sampled: MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES,
             ..ServerCapabilities::default()
         };

@@ -75,8 +75,10 @@ fn read_tree(root: i32, room: &mut usize) -> ProcessCounters {
         let kernel = stat.stime.saturating_add_signed(stat.cstime);
         let mut used = ProcessCounters::default();
         used.add_program_cpu(user.saturating_mul(*TICK_NANOS), kernel.saturating_mul(*TICK_NANOS));
+        used[Metric::MinorFaults] = stat.minflt + stat.cminflt;
+        used[Metric::MajorFaults] = stat.majflt + stat.cmajflt;
         // The I/O of a program that has changed its user cannot always be read.
-        used.set_from(Metric::Rchar, counters::read_io(pid).unwrap_or_default());
+        used.set_from(Metric::Rchar, &counters::read_io(pid).unwrap_or_default());
         sum.merge(&used);
         for thread in process.tasks().into_iter().flatten().flatten() {
             unread.extend(children_of(pid, thread.tid));

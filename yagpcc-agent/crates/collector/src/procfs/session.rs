@@ -55,7 +55,7 @@ fn outcome_before(state: &str) -> StatementOutcome<'static> {
 }
 
 /// What a worker does after the last poll of its life is lost, so these are partial wherever there was one.
-const LOST_WITH_WORKERS: MetricSet = MetricSet::CPU.with(MetricSet::IO);
+const LOST_WITH_WORKERS: MetricSet = MetricSet::KERNEL_COUNTERS;
 
 /// A session that is followed by polling.
 pub struct PolledSession {
@@ -299,7 +299,7 @@ impl PolledSession {
 
     /// The marks that all of the session's figures have.
     fn quality(&self) -> Quality {
-        let mut missing = MetricSet::BUFFERS
+        let mut missing = MetricSet::SERVER_COUNTERS
             | MetricSet::INHERITED
             | MetricSet::PLAN_NODE
             | Metric::Rows

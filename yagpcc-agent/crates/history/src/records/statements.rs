@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use yagpcc_model::{Bucket, HostCoverage, QueryKey, QueryRecord, SegmentWork, Statement, Timestamp};
+use yagpcc_model::{
+    Bucket, HostCoverage, PackedMarks, QueryKey, QueryRecord, SegmentWork, Statement, Timestamp,
+};
 
 use super::{
     names::{generator_name, status_name},
@@ -59,9 +61,7 @@ fn precise_row<'a>(
         generator: statement.generator().and_then(generator_name).map(Cow::from),
         slices: statement.slice_count(),
         collector_level: statement.quality.level.name().into(),
-        missing: statement.quality.missing,
-        sampled: statement.quality.sampled,
-        partial: statement.quality.partial,
+        marks: PackedMarks::of(&statement.quality),
         is_batch: statement.quality.batch,
         is_outcome_missing: statement.quality.outcome_missing,
         is_text_cut: statement.sql.cut,
@@ -112,9 +112,7 @@ fn bucket_row<'a>(
         generator: bucket.generator.and_then(generator_name).map(Cow::from),
         slices: bucket.slices,
         collector_level: bucket.quality.level.name().into(),
-        missing: bucket.quality.missing,
-        sampled: bucket.quality.sampled,
-        partial: bucket.quality.partial,
+        marks: PackedMarks::of(&bucket.quality),
         is_batch: bucket.quality.batch,
         is_outcome_missing: bucket.quality.outcome_missing,
         is_text_cut: bucket.sql.cut,

@@ -104,17 +104,15 @@ fn failure(row: &StatementRow, message: String) -> Option<Failure> {
 }
 
 fn quality(row: &StatementRow) -> Quality {
-    let mut missing = row.missing;
+    let mut marks = row.marks.unpack();
     // Rows from before version 2 have neither the processes' times nor marks for them.
     if row.metrics[Metric::ProcessTime] == 0 {
-        missing |= MetricSet::TIMES;
+        marks.missing |= MetricSet::TIMES;
     }
     Quality {
         level: parse_level(&row.collector_level),
-        missing,
-        sampled: row.sampled,
-        partial: row.partial,
         batch: row.is_batch,
         outcome_missing: row.is_outcome_missing,
+        ..marks
     }
 }

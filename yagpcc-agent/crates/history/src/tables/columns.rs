@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 
-use yagpcc_model::{Metric, Metrics, QueryKey, SessionKey, Timestamp};
+use yagpcc_model::{Metric, Metrics, PackedMarks, QueryKey, SessionKey, Timestamp};
 
 use crate::sql::{Dialect, Row, Value, time_from_micros};
 
@@ -216,6 +216,26 @@ impl<'a> Columns<'a> for QueryKey {
 
     fn read(row: &mut Row<'a>) -> Self {
         SessionKey { epoch: row.read(), id: row.read() }.query(row.read())
+    }
+}
+
+/// The quality marks take three words, which are signed in the tables, and a text.
+impl<'a> Columns<'a> for PackedMarks {
+    fn describe(_: &'static str, columns: &mut Vec<Column>) {
+        for name in ["missing", "sampled", "partial"] {
+            i64::describe(name, columns);
+        }
+        String::describe("later_marks", columns);
+    }
+
+    fn write(self, values: &mut Vec<Value<'a>>) {
+        values.extend([self.missing, self.sampled, self.partial].map(|word| Value::from(word.cast_signed())));
+        values.push(self.later.into());
+    }
+
+    fn read(row: &mut Row<'a>) -> Self {
+        let [missing, sampled, partial] = std::array::from_fn(|_| row.read::<i64>().cast_unsigned());
+        Self { missing, sampled, partial, later: row.read() }
     }
 }
 

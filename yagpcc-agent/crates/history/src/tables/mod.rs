@@ -7,7 +7,6 @@
 //! needs a new version in `migrations`.
 
 mod columns;
-mod marks;
 mod rows;
 mod summaries;
 mod table;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use yagpcc_model::{MetricSet, Metrics, QueryKey, Timestamp};
+use yagpcc_model::{Metrics, PackedMarks, QueryKey, Timestamp};
 
 use super::{
     columns::{ColumnType, Scalar, columns, columns_of},
@@ -44,9 +44,7 @@ columns! {
         generator: Option<Cow<'a, str>>,
         slices: usize,
         collector_level: Cow<'a, str>,
-        missing: MetricSet,
-        sampled: MetricSet,
-        partial: MetricSet,
+        marks: PackedMarks,
         is_batch: bool,
         is_outcome_missing: bool,
         is_text_cut: bool,

@@ -3,15 +3,13 @@
 use std::{fs, path::Path};
 
 use rusqlite::{Connection, config::DbConfig};
+use yagpcc_model::MetricSet;
 
 use super::{schema::describe_schema, *};
-use crate::{
-    migrations::{FILE_VERSION, remask::TextIds},
-    records::text_id,
-    tables::RECORD_TABLES,
-};
+use crate::{migrations::remask::TextIds, records::text_id, tables::RECORD_TABLES};
 
-const OLD_VERSIONS: std::ops::Range<usize> = 1..FILE_VERSION;
+/// The versions whose texts are masked by the upgrade. `schema.rs` tests the step from version 4.
+const OLD_VERSIONS: [usize; 3] = [1, 2, 3];
 
 fn copy_of_version(version: usize) -> TempDir {
     let directory = tempfile::tempdir().unwrap();
@@ -55,7 +53,8 @@ fn figures(directory: &TempDir) -> Vec<String> {
     let mut rows = Vec::new();
     for table in RECORD_TABLES {
         let is_later = |name: &str| {
-            Metric::ALL[Metric::ProcessTime as usize..].iter().any(|metric| metric.column() == name)
+            let metrics = &Metric::ALL[Metric::ProcessTime as usize..];
+            name == "later_marks" || metrics.iter().any(|metric| metric.column() == name)
         };
         let names =
             table.column_names().filter(|name| !TextIds::columns_in(table).contains(name) && !is_later(name));
@@ -93,6 +92,8 @@ fn every_older_version_opens_whole_with_the_tables_of_a_new_file_and_no_credenti
         let statements = file.count("statements");
         let ranked = file.reader().list(&everything(), Some(Metric::Cpu), None, 1000).unwrap();
         assert!(statements >= 3 && ranked.len() as u64 == statements, "version {version}");
+        let added = MetricSet::FAULTS | MetricSet::WAL;
+        assert!(ranked.iter().all(|old| old.quality.missing.within(added) == added), "version {version}");
         assert_eq!(
             file.count("(select sum(calls) from hours intersect select sum(calls) from statements)"),
             1

@@ -30,8 +30,14 @@ impl MetricSet {
     pub const WAITS: Self = Self::group(MetricGroup::Waits);
     /// Where the processes' time went when they were not on a CPU.
     pub const TIMES: Self = Self::group(MetricGroup::Times).with(Self::WAITS);
+    pub const FAULTS: Self = Self::group(MetricGroup::Faults);
+    pub const WAL: Self = Self::group(MetricGroup::Wal);
+    /// What the kernel counts for a process. The agent adds that of its parallel workers and its programs.
+    pub const KERNEL_COUNTERS: Self = Self::CPU.with(Self::IO).with(Self::FAULTS);
+    /// What the server counts in a backend's memory. It adds that of the parallel workers itself, as they end.
+    pub const SERVER_COUNTERS: Self = Self::BUFFERS.with(Self::WAL);
     /// Everything that is a difference between two readings of a process's counters.
-    pub const COUNTERS: Self = Self::CPU.with(Self::IO).with(Self::BUFFERS).with(Self::SPILL);
+    pub const COUNTERS: Self = Self::KERNEL_COUNTERS.with(Self::SERVER_COUNTERS).with(Self::SPILL);
     /// What the processes on Greenplum's segments add to. Rows and elapsed times are the coordinator's alone.
     pub const PER_PROCESS: Self = Self::COUNTERS.with(Self::MEMORY).with(Self::NETWORK).with(Self::TIMES);
 
@@ -61,15 +67,15 @@ impl MetricSet {
         self.0[metric as usize / 64] |= 1 << (metric as usize % 64);
     }
 
-    /// Reads the form that [`Self::bits`] makes.
-    pub const fn from_bits(bits: u64) -> Self {
+    /// The set whose members are given by a bit for each id below 64.
+    pub(super) const fn from_first_word(bits: u64) -> Self {
         let mut set = Self::NONE;
         set.0[0] = bits;
-        if set.contains(Metric::DiskWait) { set.with(Self::WAITS) } else { set }
+        set
     }
 
-    /// The metrics with ids below 64. The last of them stands for all the waits, which always have the same marks.
-    pub const fn bits(self) -> u64 {
+    /// A bit for each member with an id below 64.
+    pub(super) const fn first_word(self) -> u64 {
         self.0[0]
     }
 

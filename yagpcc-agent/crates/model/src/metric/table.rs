@@ -82,6 +82,10 @@ macro_rules! for_each_metric {
             64 LockWait             Waits        Nanoseconds Sum "lock_wait_ns" "times.locks" times.locks;
             65 InterconnectWait     Waits        Nanoseconds Sum "interconnect_wait_ns" "times.interconnect" times.interconnect;
             66 ClientWait           Waits        Nanoseconds Sum "client_wait_ns" "times.client" times.client;
+            67 MinorFaults          Faults       Count       Sum "minor_faults_count" "minor_faults" system.minor_faults;
+            68 MajorFaults          Faults       Count       Sum "major_faults_count" "major_faults" system.major_faults;
+            69 WalBytes             Wal          Bytes       Sum "wal_bytes" "wal_bytes" executor.wal_bytes;
+            70 WalRecords           Wal          Count       Sum "wal_records_count" "wal_records" executor.wal_records;
         }
     };
 }
@@ -110,6 +114,10 @@ pub enum MetricGroup {
     Times,
     /// What the processes slept for.
     Waits,
+    /// The kernel's counts of page faults.
+    Faults,
+    /// The server's `pgWalUsage`.
+    Wal,
 }
 
 /// What a metric counts. On the wire, nanoseconds become seconds.

@@ -21,11 +21,6 @@ impl Metrics {
         merge_all(&mut self.0, &other.0);
     }
 
-    /// The first `N` metrics of the table, for work on all of them at once.
-    pub fn first_mut<const N: usize>(&mut self) -> &mut [u64; N] {
-        self.0.first_chunk_mut().expect("there are that many")
-    }
-
     #[inline]
     pub fn add(&mut self, metric: Metric, amount: u64) {
         self[metric] = self[metric].wrapping_add(amount);

@@ -30,7 +30,7 @@ pub struct UntrustedProcess {
 
 impl UntrustedProcess {
     /// Whether its working directory looks like a data directory of its owner's. No file is opened.
-    pub fn has_data_directory(self) -> bool {
+    pub(crate) fn has_data_directory(self) -> bool {
         ["postmaster.pid", "PG_VERSION"].iter().all(|name| {
             let file = fs::symlink_metadata(format!("/proc/{}/cwd/{name}", self.pid));
             file.is_ok_and(|file| file.is_file() && file.uid() == self.uid)
@@ -86,7 +86,7 @@ impl Search {
     }
 
     /// The pid of a server that we lack the privileges to watch.
-    pub fn out_of_reach(&self) -> Option<i32> {
+    pub(crate) fn out_of_reach(&self) -> Option<i32> {
         if let Some(&pid) = self.forbidden.first() {
             return Some(pid);
         }

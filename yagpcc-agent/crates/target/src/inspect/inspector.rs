@@ -14,7 +14,7 @@ use super::{
 use crate::{
     binary::Binary,
     discovery::Postmaster,
-    layout::{BufferLayout, Lacking, Layouts},
+    layout::{BufferLayout, Lacking, Layouts, ServerCounters, WalLayout},
     process::{ProcessMemory, StatusEntry, WaitEvents},
     product::{Product, StatusEntries},
 };
@@ -22,7 +22,7 @@ use crate::{
 /// Every symbol that an inspection asks for, other than Greenplum's own.
 const SYMBOLS: &str = "ActivePortal DatabaseEncoding GetDatabaseEncoding MemoryContextAlloc MyBEEntry MyProcPort \
     PgStartTime PqCommMethods PqRecvBuffer PqRecvPointer PqSendBuffer PqSendPointer QueryCancelPending am_walsender \
-    debug_query_string errordata errordata_stack_depth geterrcode io_method pgBufferUsage \
+    debug_query_string errordata errordata_stack_depth geterrcode io_method pgBufferUsage pgWalUsage \
     pgstat_report_xact_timestamp pgstat_track_activities pgstat_track_activity_query_size pq_getbyte pq_init \
     pq_is_send_pending pq_peekbyte track_io_timing MyProc my_wait_event_info TopMemoryContext WaitEventSetWait";
 
@@ -117,6 +117,8 @@ impl Inspector {
 
         let buffers = loaded.find_buffer_usage(&mut server);
         let buffers = optional(buffers, "buffer counts and I/O times", REGENERATE_LAYOUT, &mut limitations);
+        let wal = loaded.find_wal_usage(&mut server);
+        let wal = optional(wal, "WAL bytes and records", REGENERATE_LAYOUT, &mut limitations);
         optional(
             loaded.find_error_stack(&mut server),
             "errors and cancels",
@@ -143,7 +145,7 @@ impl Inspector {
             started,
             dispatched_epoch: loaded.dispatched_epoch(),
             server,
-            buffers,
+            counters: ServerCounters { buffers, wal: wal.flatten() },
             text_limit: loaded.global::<u32>("pgstat_track_activity_query_size").unwrap_or(0) as usize,
             cancel_pending: loaded.address("QueryCancelPending")?,
             portal_query_desc: loaded.layout.need("PortalData.queryDesc")?,
@@ -292,6 +294,21 @@ impl LoadedServer {
         server.buffer_usage = self.address("pgBufferUsage")?;
         server.buffer_usage_size = expected;
         Ok(buffers)
+    }
+
+    /// Finds `pgWalUsage`; `None` on a server from before PostgreSQL 13, which does not count its WAL.
+    fn find_wal_usage(&self, server: &mut Server) -> Result<Option<WalLayout>, Lacking> {
+        let Ok(symbol) = self.binary.executable.symbol("pgWalUsage") else { return Ok(None) };
+        let expected = self.layout.need("sizeof(WalUsage)")?;
+        if symbol.size != u64::from(expected) {
+            return Err(Lacking(format!(
+                "pgWalUsage has {} bytes, and the layout says {expected}",
+                symbol.size
+            )));
+        }
+        let wal = WalLayout::new(&self.layout)?;
+        server.wal_usage = self.address("pgWalUsage")?;
+        Ok(Some(wal))
     }
 
     /// Finds where a backend has its wait event; `None` on a server from before wait events.

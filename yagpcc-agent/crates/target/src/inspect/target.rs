@@ -8,7 +8,7 @@ use yagpcc_model::{Limitation, Timestamp};
 use crate::{
     binary::Binary,
     discovery::Postmaster,
-    layout::{BufferLayout, Layout},
+    layout::{Layout, ServerCounters},
     process::{ProcessMemory, WaitEvents},
     product::Product,
 };
@@ -23,8 +23,7 @@ pub struct Target {
     pub dispatched_epoch: u64,
     /// The addresses and offsets that the eBPF programs are given.
     pub server: Server,
-    /// How to decode the buffer counters; `None` if they cannot be read.
-    pub buffers: Option<BufferLayout>,
+    pub counters: ServerCounters,
     /// The server's `track_activity_query_size`, in bytes.
     pub text_limit: usize,
     /// The address of `QueryCancelPending`.

@@ -1,15 +1,15 @@
 //! Decodes a copy of `pgBufferUsage`, a backend's buffer counts and I/O times.
 
 use yagpcc_common::limit;
-use yagpcc_model::{Metric, MetricSet};
+use yagpcc_model::{Metric, MetricSet, Unit};
 
 use super::facts::{Lacking, Layout};
 
 /// How to read `pgBufferUsage`, whose times changed both place and format between versions.
 #[derive(Clone, Debug, Default)]
 pub struct BufferLayout {
-    /// The offset of each count, in the order of [`MetricSet::BUFFERS`].
-    counts: [usize; 10],
+    /// The offset of each count. A metric of [`MetricSet::BUFFERS`] has the name of its field.
+    counts: Vec<(Metric, usize)>,
     /// The offsets of the read times. Since PostgreSQL 17, shared and local buffers each have one.
     read_times: Vec<usize>,
     /// The offsets of the write times, likewise.
@@ -24,9 +24,9 @@ impl BufferLayout {
         if layout.need("sizeof(BufferUsage)")? as usize > limit::BUFFER_USAGE {
             return Err(Lacking(format!("BufferUsage is larger than {} bytes", limit::BUFFER_USAGE)));
         }
-        let mut counts = [0; 10];
-        for (offset, metric) in counts.iter_mut().zip(MetricSet::BUFFERS.iter()) {
-            *offset = layout.need(&format!("BufferUsage.{}", metric.name()))? as usize;
+        let mut counts = Vec::new();
+        for metric in MetricSet::BUFFERS.iter().filter(|metric| metric.unit() == Unit::Count) {
+            counts.push((metric, layout.need(&format!("BufferUsage.{}", metric.name()))? as usize));
         }
         let times = |metric: Metric| {
             let offset = |scope| layout.get(&format!("BufferUsage.{scope}{}", metric.name()));
@@ -47,9 +47,9 @@ impl BufferLayout {
         })
     }
 
-    /// The counters in the order of [`MetricSet::BUFFERS`].
+    /// Gives `set` each metric with its value.
     #[inline]
-    pub fn decode(&self, bytes: &[u8; limit::BUFFER_USAGE]) -> [u64; 12] {
+    pub fn decode(&self, bytes: &[u8; limit::BUFFER_USAGE], mut set: impl FnMut(Metric, u64)) {
         let word = |at: usize| {
             bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_ne_bytes(*word))
         };
@@ -57,12 +57,10 @@ impl BufferLayout {
             Some(unit) => word(at).wrapping_mul(1_000_000_000).wrapping_add(word(at + 8).wrapping_mul(unit)),
             None => word(at),
         };
-        let mut values = [0; 12];
-        for (value, offset) in values.iter_mut().zip(self.counts) {
-            *value = word(offset);
+        for &(metric, offset) in &self.counts {
+            set(metric, word(offset));
         }
-        values[10] = self.read_times.iter().map(nanos).fold(0, u64::wrapping_add);
-        values[11] = self.write_times.iter().map(nanos).fold(0, u64::wrapping_add);
-        values
+        set(Metric::BlockReadTime, self.read_times.iter().map(nanos).fold(0, u64::wrapping_add));
+        set(Metric::BlockWriteTime, self.write_times.iter().map(nanos).fold(0, u64::wrapping_add));
     }
 }

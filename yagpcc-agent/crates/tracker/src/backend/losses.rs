@@ -6,8 +6,8 @@ use yagpcc_model::MetricSet;
 use super::tracker::BackendTracker;
 use crate::{builder::StatementOutcome, output::Reporter};
 
-/// What the agent adds to a leader for each parallel worker. The server itself adds the buffer counts.
-const WORKER_METRICS: MetricSet = MetricSet::COUNTERS.without(MetricSet::BUFFERS);
+/// What the agent adds to a leader for each parallel worker.
+const WORKER_METRICS: MetricSet = MetricSet::COUNTERS.without(MetricSet::SERVER_COUNTERS);
 
 fn total(lost: Lost) -> u64 {
     u64::from(lost.top_level) + u64::from(lost.nested)

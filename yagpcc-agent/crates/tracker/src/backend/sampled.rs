@@ -142,7 +142,7 @@ impl BackendTracker {
             None => builder.mark_missing(Metric::Rows),
         }
         if sample.has_workers {
-            builder.mark_partial(MetricSet::BUFFERS);
+            builder.mark_partial(MetricSet::SERVER_COUNTERS);
         }
         // The checkpoint comes first, so that no key is seen that a restart would lose.
         self.save_checkpoint(sample.activity_start, out);

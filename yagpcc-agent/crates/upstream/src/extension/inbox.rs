@@ -61,7 +61,7 @@ impl Inbox {
 
     /// Queues a message. `pid` is the sender's, or 0, and `receipt` is dropped once the store has the
     /// message.
-    pub fn offer(
+    pub(crate) fn offer(
         &self,
         request: SetQueryReq,
         pid: i32,

@@ -68,9 +68,20 @@ pub struct ExtensionMessage {
     pub received: Timestamp,
 }
 
+/// The metrics that the extension can send.
+const MEASURED: MetricSet = MetricSet::CPU
+    .with(MetricSet::IO)
+    .with(MetricSet::BUFFERS)
+    .with(MetricSet::SPILL)
+    .with(MetricSet::INHERITED)
+    .with(MetricSet::PLAN_NODE)
+    .with(MetricSet::NETWORK)
+    .with(MetricSet::of(&[Metric::Vsize, Metric::Rss, Metric::VmSize, Metric::VmPeak]))
+    .with(MetricSet::of(&[Metric::Rows, Metric::Elapsed]));
+
 /// The quality of figures that lack `more`, besides what the extension never measures.
 pub fn quality_without(more: MetricSet) -> Quality {
-    let missing = more | MetricSet::TIMES | Metric::PrivateBytes | Metric::StartupTime;
+    let missing = more | MetricSet::ALL.without(MEASURED);
     Quality {
         level: Level::Extension,
         missing,

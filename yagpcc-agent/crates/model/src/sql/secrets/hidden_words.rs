@@ -58,7 +58,7 @@ impl HiddenWords {
     }
 
     /// Whether anything was taken out, even if it had no word worth keeping.
-    pub const fn has_secrets(&self) -> bool {
+    pub(crate) const fn has_secrets(&self) -> bool {
         self.0.is_some()
     }
 

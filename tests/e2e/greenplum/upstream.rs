@@ -10,12 +10,12 @@ use yagpcc_tests::{
 
 use super::{JOIN, cluster_tests, hosts::spread, with_tables};
 use crate::{
-    migrating::{
+    rig::{Described, Figures, Level, Rig, Setup, printed},
+    upstream::{
         listening,
         pulling::{OPEN, clearing, pull},
         send,
     },
-    rig::{Described, Figures, Level, Rig, Setup, printed},
 };
 
 cluster_tests! {

@@ -1,4 +1,4 @@
-//! The agent in the place of upstream's. `greenplum::migrating` has what needs real segments.
+//! The agent in the place of upstream's. `greenplum::upstream` has what needs real segments.
 
 mod archive;
 mod configuration;
