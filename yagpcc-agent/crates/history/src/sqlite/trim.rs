@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rusqlite::Connection;
 use yagpcc_model::Timestamp;
 
-use super::connection::release_free_pages;
+use super::{connection::release_free_pages, schema::ROW_BYTES};
 use crate::{
     backend::Extent,
     settings::HistorySettings,
@@ -15,6 +15,9 @@ use crate::{
 };
 
 const MAX_ROWS_PER_DELETION: i64 = 1024;
+/// A deletion for room takes at most about this part of its tier, so that the tiers are compared again before a
+/// small one has lost much more than its turn.
+const MIN_DELETIONS_PER_TIER: u64 = 32;
 const MAX_PAGES_PER_RELEASE: u32 = 4096;
 /// The free pages past the limit that are left for the next second's rows.
 const SPARE_BYTES: u64 = 256 << 10;
@@ -111,8 +114,14 @@ impl Trimmer<'_> {
             if !is_too_old && self.size()?.used <= max_used {
                 return Ok(true);
             }
-            let tier = if is_too_old { Tier::Slow } else { self.tier_to_trim()? };
+            let sizes = self.tier_sizes()?;
+            let tier = if is_too_old { Tier::Slow } else { self.tier_to_trim(&sizes)? };
             let rows = &mut rows_by_tier[tier as usize];
+            if !is_too_old {
+                let estimated_rows = sizes.bytes(tier) / ROW_BYTES as u64;
+                let max_rows = (estimated_rows / MIN_DELETIONS_PER_TIER).cast_signed();
+                *rows = max_rows.clamp(1, *rows);
+            }
             let mut before =
                 self.time_after_rows(tier, *rows)?.map_or(i64::MAX, |time| time.saturating_add(1));
             if is_too_old {
@@ -124,13 +133,17 @@ impl Trimmer<'_> {
         Ok(false)
     }
 
-    fn tier_to_trim(&self) -> rusqlite::Result<Tier> {
+    fn tier_sizes(&self) -> rusqlite::Result<TierSizes> {
         let mut sizes = TierSizes::default();
         let mut select = self.connection.prepare_cached("select tier, max(bytes, 0) from tiers")?;
         for row in select.query_map([], |row| <(i64, i64)>::try_from(row))? {
             let (tier, bytes) = row?;
             sizes.add(Tier::from_number(tier), bytes.unsigned_abs());
         }
+        Ok(sizes)
+    }
+
+    fn tier_to_trim(&self, sizes: &TierSizes) -> rusqlite::Result<Tier> {
         let tier = sizes.next_to_trim();
         // The estimate can be wrong if someone has edited the file.
         Ok(if self.oldest(tier)?.is_some() { tier } else { Tier::Slow })

@@ -66,12 +66,13 @@ fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
 #[test]
 fn old_slow_statements_leave_room_for_the_newest_short_ones() {
     let directory = tempfile::tempdir().unwrap();
-    let mut file = open(&directory, Duration::MAX, LIMIT);
-    assert_eq!(file.flood(0..2000, SECOND, StatementStatus::Done).complete_since(), None);
-    file.flood(2000..4000, 5, StatementStatus::Done);
+    // Pages are freed in bursts, and new rows refill them. In a smaller file that would blur the shares.
+    let mut file = open(&directory, Duration::MAX, 4 * LIMIT);
+    assert_eq!(file.flood(0..6000, SECOND, StatementStatus::Done).complete_since(), None);
+    file.flood(6000..10_000, 5, StatementStatus::Done);
     let slow = file.count("statements where tier = 2");
     let brief = file.count("statements where tier = 0");
-    assert!(brief > 50 && slow > 3 * brief, "{slow} slow and {brief} brief");
+    assert!(brief > 200 && slow > 3 * brief, "{slow} slow and {brief} brief");
     file.assert_consistent();
 }
 
