@@ -28,7 +28,7 @@ pub static CHOSEN: LazyLock<&Target> = LazyLock::new(|| {
 });
 
 impl Target {
-    /// Into the working directory, which is the corpus.
+    /// Writes the seeds into the working directory, which is the corpus.
     pub fn write_seeds(&self) {
         for (number, seed) in (self.seeds)().into_iter().enumerate() {
             fs::write(format!("seed-{number}"), seed).expect("the corpus can be written");

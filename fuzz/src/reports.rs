@@ -113,11 +113,12 @@ pub fn check_records(mut bytes: &[u8]) {
 }
 
 pub fn slices() -> Vec<Vec<u8>> {
-    let (mut packed, mut metrics) = (PackedSlices::default(), Metrics::default());
+    let mut packed = PackedSlices::default();
+    let mut metrics = Metrics::default();
     for (index, &metric) in (0..).zip(Metric::ALL.iter().step_by(11)) {
         metrics[metric] = 1_000_000 << index;
-        let (began, executor) =
-            (Timestamp::at_minute(1), ExecutorId { segment: SegmentKey { index, dbid: 2 }, pid: 9 });
+        let began = Timestamp::at_minute(1);
+        let executor = ExecutorId { segment: SegmentKey { index, dbid: 2 }, pid: 9 };
         packed.push(
             executor,
             &SliceStats {
@@ -133,8 +134,8 @@ pub fn slices() -> Vec<Vec<u8>> {
 }
 
 pub fn check_slices(bytes: &[u8]) {
-    let (packed, mut copy) =
-        (PackedSlices { packed: bytes.into(), ..PackedSlices::default() }, PackedSlices::default());
+    let packed = PackedSlices { packed: bytes.into(), ..PackedSlices::default() };
+    let mut copy = PackedSlices::default();
     packed.iter().for_each(|(executor, stats)| copy.push(executor, &stats));
     let figures = |(executor, stats): (_, SliceStats)| (executor, stats.slice, stats.metrics);
     assert!(packed.iter().map(figures).eq(copy.iter().map(figures)));

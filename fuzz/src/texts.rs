@@ -32,10 +32,10 @@ pub fn statements() -> Vec<Vec<u8>> {
 
 pub fn check_sql(bytes: &[u8]) {
     let is_cut = bytes.len() % 2 == 1;
-    let sql = Encoding::named(["UTF8", "EUC_JP", "WIN1251"][bytes.len() % 3])
-        .decode(bytes, TextEnding::from_cut(is_cut));
+    let ending = TextEnding::from_cut(is_cut);
+    let sql = Encoding::named(["UTF8", "EUC_JP", "WIN1251"][bytes.len() % 3]).decode(bytes, ending);
     let mut analyzer = Analyzer::default();
-    let text = analyzer.analyze(&sql, TextEnding::from_cut(is_cut));
+    let text = analyzer.analyze(&sql, ending);
     assert!(text.masked || *text.text == *sql);
     text.censor(&sql, is_cut);
     analyzer.conceal(&sql);
@@ -44,15 +44,13 @@ pub fn check_sql(bytes: &[u8]) {
     check_stored(&sql);
     check_secret(&sql);
 
-    let redacted = Analyzer::redacting().analyze(&sql, TextEnding::from_cut(is_cut));
+    let redacted = Analyzer::redacting().analyze(&sql, ending);
     assert_eq!(*redacted.text, *text.shape.template);
 
     // Shapes are cached by the text without its digits.
     let other = sql.replace('1', "27");
-    let (warm, cold) = (
-        analyzer.analyze(&other, TextEnding::from_cut(is_cut)),
-        Analyzer::default().analyze(&other, TextEnding::from_cut(is_cut)),
-    );
+    let warm = analyzer.analyze(&other, ending);
+    let cold = Analyzer::default().analyze(&other, ending);
     assert_eq!((warm.shape, warm.text, warm.several), (cold.shape, cold.text, cold.several));
 
     let ranges = statement_ranges(&sql);

@@ -34,8 +34,8 @@ pub struct Browser {
 impl Browser {
     /// `YAGPCC_TEST_CHROMIUM` names another than the `chromium` on the path.
     pub fn start() -> Self {
-        let (profile, program) =
-            (tempfile::tempdir().expect("a temporary directory"), std::env::var_os("YAGPCC_TEST_CHROMIUM"));
+        let profile = tempfile::tempdir().expect("a temporary directory");
+        let program = std::env::var_os("YAGPCC_TEST_CHROMIUM");
         let (ours, theirs) = UnixStream::pair().expect("there are descriptors");
         ours.set_read_timeout(Some(Duration::from_mins(1))).expect("it is above 0");
         let child = Command::new("sh")

@@ -29,7 +29,8 @@ impl Certificates {
         root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         root.distinguished_name.push(DnType::CommonName, name);
         let issuer = CertifiedIssuer::self_signed(root, KeyPair::generate()?)?;
-        let (mut leaf, key) = (CertificateParams::new(["localhost".into()])?, KeyPair::generate()?);
+        let mut leaf = CertificateParams::new(["localhost".into()])?;
+        let key = KeyPair::generate()?;
         leaf.distinguished_name.push(DnType::CommonName, "postgres");
         leaf.serial_number = Some(1.into());
         let revocation_list = |serial: u64| {

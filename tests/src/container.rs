@@ -34,7 +34,8 @@ impl Container {
     /// The processes that `work` starts are in it. It cannot start threads.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let open = |name| File::open(format!("/proc/{}/ns/{name}", self.keeper.id())).expect("it is running");
-        let (pids, mounts) = (open("pid_for_children"), open("mnt"));
+        let pids = open("pid_for_children");
+        let mounts = open("mnt");
         apart(|| {
             unshare(CloneFlags::CLONE_FS).expect("we are root");
             setns(pids, CloneFlags::CLONE_NEWPID).expect("we are root");

@@ -39,7 +39,8 @@ pub fn send(path: &Path, request: &SetQueryReq) -> io::Result<()> {
         None,
     )?;
     connect(unconnected.as_raw_fd(), &UnixAddr::new(path)?)?;
-    let (mut stream, bytes) = (UnixStream::from(unconnected), frame(None, &request.encode_to_vec()));
+    let mut stream = UnixStream::from(unconnected);
+    let bytes = frame(None, &request.encode_to_vec());
     let mut rest = &bytes[..];
     while !rest.is_empty() {
         match stream.write(rest) {
@@ -137,7 +138,8 @@ impl Process {
             plan_id: PLAN_ID,
             ..names.clone()
         };
-        let (submitted, ended) = (Some(self.submitted.into()), Some((self.submitted + self.elapsed).into()));
+        let submitted = Some(self.submitted.into());
+        let ended = Some((self.submitted + self.elapsed).into());
         let event = |status: QueryStatus, info, start_time, end_time, query_metrics| SetQueryReq {
             query_status: status.into(),
             datetime: submitted,

@@ -39,7 +39,9 @@ impl Postgres {
         coordinator.launch();
         let mut client = coordinator.connect_with(UTILITY_MODE).expect("it takes connections");
         for (dbid, node) in (1..).zip(coordinator.cluster()) {
-            let (index, port, data) = (dbid - 2, node.port, node.data());
+            let index = dbid - 2;
+            let port = node.port;
+            let data = node.data();
             client.run(&format!(
                 "select gp_add_segment({dbid}::int2, ({index})::int2, 'p', 'p', 'n', 'u', {port}, 'localhost', '127.0.0.1', '{}')",
                 data.display()
@@ -105,7 +107,8 @@ impl Postgres {
 
     /// Gives segment 0 a mirror, the last of `segments`, and waits until it is in step.
     pub fn add_mirror(&mut self) {
-        let (mut mirror, mut client) = (self.segments[0].replica(SEGMENTS + 2, 0), self.connect());
+        let mut mirror = self.segments[0].replica(SEGMENTS + 2, 0);
+        let mut client = self.connect();
         client.run(&format!(
             "select gp_add_segment_mirror(0::int2, 'localhost', '127.0.0.1', {}, '{}')",
             mirror.port,

@@ -33,7 +33,8 @@ impl Agent {
         let host = headers.iter().all(|header| !header.starts_with("Host:")).then_some(&*host);
         let lines =
             headers.iter().copied().chain(host).fold(String::new(), |all, header| all + header + "\r\n");
-        let (mut stream, mut reply) = (TcpStream::connect(address).expect("it listens"), String::new());
+        let mut stream = TcpStream::connect(address).expect("it listens");
+        let mut reply = String::new();
         let request = format!("{request} HTTP/1.0\r\n{lines}Content-Length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).expect("it reads");
         stream.read_to_string(&mut reply).expect("it answers");

@@ -74,7 +74,8 @@ impl Postgres {
     pub(crate) fn create_with(binaries: PathBuf, name: &str, settings: &[&str]) -> Self {
         let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir().expect("a temporary directory");
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("it is ours");
-        let (port, user) = (free_port(), unprivileged_user());
+        let port = free_port();
+        let user = unprivileged_user();
         let built = fs::metadata(binaries.join("postgres")).expect("it is installed").mtime();
         let server = Self {
             binaries,

@@ -1,4 +1,4 @@
-//! `cargo xtask package`.
+//! `cargo xtask package`: a .deb, an .rpm and a tarball.
 
 use std::{
     env::consts::ARCH,
@@ -65,7 +65,7 @@ impl Tree {
         Ok(tree)
     }
 
-    /// It has no entries for directories, so that unpacking it at `/` changes none that exist.
+    /// Builds the tarball. It has no entries for directories, so that unpacking it at `/` changes none that exist.
     fn tarball(&self, into: &Path) -> Result<PathBuf> {
         let path = into.join(format!("yagpcc-{VERSION}-linux-{ARCH}.tar.gz"));
         let mut tar = Command::new("tar");
@@ -74,7 +74,8 @@ impl Tree {
     }
 
     fn rpm(&self, into: &Path) -> Result<PathBuf> {
-        let (work, name) = (tempfile::tempdir()?, format!("yagpcc-{VERSION}-1.{ARCH}.rpm"));
+        let work = tempfile::tempdir()?;
+        let name = format!("yagpcc-{VERSION}-1.{ARCH}.rpm");
         let listed =
             |file: &String| format!("{}/{file}", if file == CONFIG { "%config(noreplace) " } else { "" });
         // Enterprise Linux 7 cannot unpack zstd.
@@ -103,7 +104,7 @@ impl Tree {
         Ok(into.join(name))
     }
 
-    /// Last, since it adds to the tree.
+    /// Builds the .deb. It must come last, since it adds to the tree.
     fn deb(self, into: &Path, compression: &str) -> Result<PathBuf> {
         let architecture = if ARCH == "x86_64" { "amd64" } else { "arm64" };
         let control = format!(
@@ -156,7 +157,7 @@ pub fn for_tests(binary: &Path) -> Result<PathBuf> {
     Tree::new(binary)?.deb(&into, "-Znone")
 }
 
-/// Returns the .deb.
+/// Builds all three packages, and returns the path of the .deb.
 pub fn run() -> Result<PathBuf> {
     tools::packages(&["binutils", "rpm"])?;
     let binary = build::release_agent()?;

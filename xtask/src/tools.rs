@@ -96,7 +96,8 @@ fn micromamba() -> Result<PathBuf> {
 
 /// An environment of conda-forge packages. It counts as installed once it is marked with them.
 fn conda(prefix: &Path, specs: &[&str]) -> Result<()> {
-    let (marker, wanted) = (prefix.join(".installed"), specs.join(" "));
+    let marker = prefix.join(".installed");
+    let wanted = specs.join(" ");
     if fs::read_to_string(&marker).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
@@ -237,7 +238,8 @@ pub fn promtool() -> Result<()> {
 
 /// A C compiler and linker that use nothing of glibc past [`OLDEST_GLIBC`].
 pub fn compiler_for_old_glibc() -> Result<PathBuf> {
-    let (prefix, architecture) = (directory().join("glibc"), std::env::consts::ARCH);
+    let prefix = directory().join("glibc");
+    let architecture = std::env::consts::ARCH;
     let platform = if architecture == "x86_64" { "linux-64" } else { "linux-aarch64" };
     conda(&prefix, &[&format!("gcc_impl_{platform}=14"), &format!("sysroot_{platform}={OLDEST_GLIBC}")])?;
     let compiler = prefix.join(format!("bin/{architecture}-conda-linux-gnu-gcc"));
@@ -346,7 +348,8 @@ pub fn rust_components() -> Result<()> {
 
 /// The directories that hold the eBPF crate's compiler and its linker.
 pub fn bpf_toolchain() -> Result<[PathBuf; 2]> {
-    let (rust, linker) = (directory().join("rust-bpf"), directory().join(format!("bpf-linker-{BPF_LINKER}")));
+    let rust = directory().join("rust-bpf");
+    let linker = directory().join(format!("bpf-linker-{BPF_LINKER}"));
     conda(&rust, &BPF_TOOLCHAIN)?;
     if !linker.join("bin/bpf-linker").exists() {
         announce(&format!("with cargo into {}: bpf-linker {BPF_LINKER}", linker.display()));

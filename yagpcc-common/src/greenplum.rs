@@ -34,7 +34,7 @@ pub struct GreenplumLayout {
     pub query_desc_plan: u32,
     pub query_desc_rows: u32,
     pub motion_counters: u32,
-    /// The size of each of those: 4 or 8.
+    /// The size of each motion counter: 4 or 8.
     pub motion_width: u32,
     /// The size of a datagram's header if datagrams are counted, for want of `statistics`.
     pub counted_header: u32,
@@ -74,7 +74,7 @@ pub struct Packets {
 pub struct Interconnect {
     /// The address of its `MotionLayerState`; 0 if there is none, and then only `packets` is set.
     pub layer: u64,
-    /// The coordinator's number for it.
+    /// The number that the coordinator has given this interconnect.
     pub instance: u32,
     pub has_statistics: u8,
     pub is_udp: u8,

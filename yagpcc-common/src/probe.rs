@@ -95,7 +95,7 @@ pub mod setting {
     pub const COUNT: u32 = 2;
 }
 
-/// One CPU's tallies.
+/// What the programs have counted on one CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Stats {

@@ -95,9 +95,9 @@ pub struct Counters {
     pub programs_ns: u64,
     /// The pid of the newest child that it has not waited for, or 0.
     pub newest_child: u64,
-    /// On a run queue, waiting for a CPU.
+    /// The time spent on a run queue, waiting for a CPU.
     pub queued_ns: u64,
-    /// In the order of `/proc/PID/io`.
+    /// The I/O counters, in the order of `/proc/PID/io`.
     pub io: [u64; 7],
     pub minor_faults: u64,
     pub major_faults: u64,
@@ -125,7 +125,7 @@ pub struct Record {
     pub born: u64,
     /// Monotonic nanoseconds.
     pub at: u64,
-    /// As counted before this record.
+    /// How many of the process's records were lost before this one.
     pub lost: Lost,
     pub generation: ProbeGeneration,
     /// How much of the text went ahead in `TEXT_PART` records.

@@ -21,7 +21,7 @@ pub mod call_kind {
     pub const ON_FILE: u32 = 1;
     /// On a file, and it returns a count of bytes.
     pub const MOVES_BYTES: u32 = 2;
-    /// Higher numbers are plain.
+    /// How many system calls have a kind. Those with higher numbers are plain.
     pub const NUMBERS: u32 = 512;
 }
 
@@ -32,7 +32,7 @@ pub struct CallKey {
     pub inode: u64,
     pub descriptor: u32,
     pub number: u32,
-    /// With it here, no two CPUs ever change one entry.
+    /// The calling thread. With it in the key, no two CPUs ever change one entry.
     pub thread: u32,
     pub kind: u32,
 }

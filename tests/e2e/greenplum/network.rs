@@ -212,6 +212,8 @@ fn a_long_query_keeps_its_traffic_while_short_ones_hold_the_host_at_lean(level: 
     let (rig, stop) = (start(level, &[]), AtomicBool::new(false));
     thread::scope(|scope| {
         let (mut brief, stop) = (rig.server.connect(), &stop);
+        // How fast GPORCA plans depends on its build, and the rate must pass the budget.
+        brief.run("set optimizer = off");
         scope.spawn(move || {
             while !stop.load(Ordering::Relaxed) {
                 brief.run("select * from small where n = 1");

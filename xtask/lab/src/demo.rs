@@ -1,4 +1,4 @@
-//! `cargo xtask demo`.
+//! `cargo xtask demo`: a throwaway server with the agent and a workload, and what the commands then show.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -61,7 +61,7 @@ fn show(agent: &Agent, arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn invite(agent: &Agent) -> Result<()> {
+fn print_things_to_try(agent: &Agent) -> Result<()> {
     let token = std::fs::read_to_string(agent.launch.state().join("read.token"))?;
     println!(
         "\nThe web console, while this runs (--seconds 600 leaves time to look around):\n\n  {}\n\n\
@@ -100,11 +100,12 @@ pub fn run(seconds: u64) -> Result<()> {
         "Collecting at {} ({}); running a workload for {seconds} s",
         status.collector_level, status.level_reason
     ));
-    invite(&agent)?;
+    print_things_to_try(&agent)?;
 
     thread::scope(|scope| {
         for session in WORKLOAD {
-            let (client, stop) = (server.connect(), &*stop);
+            let client = server.connect();
+            let stop = &*stop;
             scope.spawn(move || work(client, session, stop));
         }
         let started = Instant::now();

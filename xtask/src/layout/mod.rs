@@ -125,9 +125,11 @@ int main(void) {
 /// The text of the layout file for the server that `pg_config` describes.
 pub fn generate(pg_config: &Path) -> Result<String> {
     let setting = |name| output(Command::new(pg_config).arg(name)).map(|path| path.trim().to_owned());
-    let (server_headers, other_headers) = (setting("--includedir-server")?, setting("--includedir")?);
+    let server_headers = setting("--includedir-server")?;
+    let other_headers = setting("--includedir")?;
     let scratch = tempfile::tempdir()?;
-    let (source, executable) = (scratch.path().join("layout.c"), scratch.path().join("layout"));
+    let source = scratch.path().join("layout.c");
+    let executable = scratch.path().join("layout");
 
     // A server built against an old C library asks for this header, which newer ones have dropped.
     fs::write(scratch.path().join("xlocale.h"), "#include <locale.h>\n")?;

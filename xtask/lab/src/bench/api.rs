@@ -20,7 +20,12 @@ use yagpcc_proto::{
 };
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds, eventually};
 
-use super::{Background, footprint::cpu_shares, go_on, made_up, statistics::percentile};
+use super::{
+    Background, ensure_not_interrupted,
+    footprint::{CpuUse, measure_cpu},
+    made_up,
+    statistics::percentile,
+};
 
 const CALLS: usize = 2000;
 const STORM: Duration = Duration::from_secs(10);
@@ -126,12 +131,12 @@ fn real_sessions(stop: &AtomicBool) -> Result<()> {
     eventually("every session", || agent.session(clients[4999].pid));
     sleep(Duration::from_secs(2));
     report_latency("5,000 real sessions", &list(&agent.address, |done| done < CALLS)?);
-    let (own, backends) = cpu_shares(&agent, &server, Duration::from_secs(10));
+    let CpuUse { own, backends } = measure_cpu(&agent, &server, Duration::from_secs(10));
     println!(
         "| CPU beside 5,000 idle sessions | {own:.1}% of a core, and {backends:.1}% in its connections' backends |"
     );
     console(&agent)?;
-    go_on(stop)?;
+    ensure_not_interrupted(stop)?;
 
     let _load = Background::spawn(
         server.tool("pgbench").args(["-n", "-S", "-M", "prepared", "-c4", "-j2", "-T86400"]),
@@ -150,7 +155,9 @@ fn real_sessions(stop: &AtomicBool) -> Result<()> {
         )
     };
     for listers in [0, LISTERS] {
-        let (before, polls, over) = (agent.status(), own_statements()?, AtomicBool::new(false));
+        let before = agent.status();
+        let polls = own_statements()?;
+        let over = AtomicBool::new(false);
         let pages = thread::scope(|scope| {
             let threads: Vec<_> = (0..listers)
                 .map(|_| scope.spawn(|| list(&agent.address, |_| !over.load(Ordering::Relaxed))))
@@ -162,7 +169,8 @@ fn real_sessions(stop: &AtomicBool) -> Result<()> {
                 .map(|thread| Ok(thread.join().expect("a lister does not panic")?.len()))
                 .sum::<Result<usize>>()
         })?;
-        let (after, seconds) = (agent.status(), STORM.as_secs_f64());
+        let after = agent.status();
+        let seconds = STORM.as_secs_f64();
         println!(
             "| {listers} clients listing without pause beside pgbench | {:.0} pages/s, {:.0} statements/s, {} drops ({} of them skipped hits), {:.1} SQL polls/s |",
             pages as f64 / seconds,
@@ -182,7 +190,7 @@ fn own_filter() -> Vec<SessionFilter> {
     }]
 }
 
-/// In short turns, so that both sizes meet the same noise.
+/// Times both sizes in short turns, so that both sizes meet the same noise.
 fn made_up_sessions() -> Result<()> {
     let servers = [made_up::Server::start(5_000)?, made_up::Server::start(50_000)?];
     let mut times = [Vec::new(), Vec::new()];
@@ -205,7 +213,7 @@ fn polling() -> Result<()> {
     let agent = Launch::new(&server, "--collector procfs").unprivileged().start();
     let measure = |what: &str| {
         sleep(Duration::from_secs(3));
-        let (own, backends) = cpu_shares(&agent, &server, Duration::from_secs(10));
+        let CpuUse { own, backends } = measure_cpu(&agent, &server, Duration::from_secs(10));
         println!(
             "| procfs with 500 backends, {what} | {own:.1}% of a core, and {backends:.1}% in its connections' backends |"
         );
@@ -225,8 +233,8 @@ pub fn run(stop: &Arc<AtomicBool>) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
     println!("\n| Case | Figure |\n|---|---|");
     real_sessions(stop)?;
-    go_on(stop)?;
+    ensure_not_interrupted(stop)?;
     made_up_sessions()?;
-    go_on(stop)?;
+    ensure_not_interrupted(stop)?;
     polling()
 }

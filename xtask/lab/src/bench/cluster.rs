@@ -21,7 +21,7 @@ use yagpcc_tests::{Agent, Client, Launch, Postgres, Rollout, cpu_seconds, eventu
 use yagpcc_wire::from_wire;
 
 use super::{
-    go_on,
+    ensure_not_interrupted,
     simulated::{SEGMENTS, SLICES, SimulatedHost},
     statistics::percentile,
 };
@@ -195,7 +195,7 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
         }
         joined = hosts;
         measure(&master, hosts, &keys)?;
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
     }
     Ok(())
 }

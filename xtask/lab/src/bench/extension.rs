@@ -13,7 +13,7 @@ use yagpcc_tests::{
     extension::{Process, send},
 };
 
-use super::{footprint::resident_mebibytes, go_on};
+use super::{ensure_not_interrupted, footprint::resident_mebibytes};
 
 const SECONDS: u32 = 60;
 const SESSIONS: u32 = 200;
@@ -24,11 +24,13 @@ pub fn run(per_second: u32, stop: &AtomicBool) -> Result<()> {
     let launch = Launch::watching([], "--collector extension");
     let socket = launch.home().join("frames.sock");
     let agent = launch.with("--extension-socket", &socket).start();
-    let (began, cpu, queries) =
-        (Instant::now(), cpu_seconds(agent.pid()), per_second * SECONDS / MESSAGES_PER_QUERY);
-    let (mut unsent, mut resident) = (0, Vec::new());
+    let began = Instant::now();
+    let cpu = cpu_seconds(agent.pid());
+    let queries = per_second * SECONDS / MESSAGES_PER_QUERY;
+    let mut unsent = 0;
+    let mut resident = Vec::new();
     for number in 0..queries {
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
         let key = QueryKey {
             tmid: 1,
             ssid: (number % SESSIONS + 1).cast_signed(),
@@ -38,8 +40,8 @@ pub fn run(per_second: u32, stop: &AtomicBool) -> Result<()> {
         // One in ten is slow enough to be kept, and stored, by itself.
         let elapsed = backend.elapsed / if number % 10 == 0 { 1 } else { 50 };
         let backend = Process { elapsed, submitted: std::time::SystemTime::now() - elapsed, ..backend };
-        let (own, executors) =
-            (backend.events(), [0, 1, 2, 3].map(|segment| backend.executor(segment, 1, 1).events()));
+        let own = backend.events();
+        let executors = [0, 1, 2, 3].map(|segment| backend.executor(segment, 1, 1).events());
         let events = own[..2].iter().chain(executors.as_flattened()).chain(&own[2..]);
         unsent += events.filter(|event| send(&socket, event).is_err()).count();
         sleep((Duration::from_secs(SECONDS.into()) * number / queries).saturating_sub(began.elapsed()));
@@ -47,7 +49,8 @@ pub fn run(per_second: u32, stop: &AtomicBool) -> Result<()> {
             resident.push(resident_mebibytes(&agent)?);
         }
     }
-    let (seconds, sent) = (began.elapsed().as_secs_f64(), u64::from(queries * MESSAGES_PER_QUERY));
+    let seconds = began.elapsed().as_secs_f64();
+    let sent = u64::from(queries * MESSAGES_PER_QUERY);
     sleep(Duration::from_secs(1));
     let status = agent.status();
     let counts = status.extension.unwrap_or_default();

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds};
 
-use super::{Background, go_on};
+use super::{Background, ensure_not_interrupted};
 
 const IDLE: Duration = Duration::from_secs(20);
 const LOADED_SECONDS: u32 = 70;
@@ -18,19 +18,27 @@ pub fn resident_mebibytes(agent: &Agent) -> Result<f64> {
     Ok(procfs::process::Process::new(agent.pid())?.status()?.vmrss.unwrap_or(0) as f64 / 1024.0)
 }
 
-/// The share of a core that the agent uses over `span`, and that its connections' backends use.
-pub fn cpu_shares(agent: &Agent, server: &Postgres, span: Duration) -> (f64, f64) {
-    let own = server.connect().run("select pid from pg_stat_activity where application_name = 'yagpcc'").rows;
-    let used = || {
-        (
-            cpu_seconds(agent.pid()),
-            own.iter().filter_map(|row| row[0].parse().ok()).map(cpu_seconds).sum::<f64>(),
-        )
-    };
-    let before = used();
+/// CPU time, in percent of one core.
+pub struct CpuUse {
+    /// The agent's own.
+    pub own: f64,
+    /// That of the backends of the agent's connections.
+    pub backends: f64,
+}
+
+/// Sleeps for `span`, and returns what the agent has cost meanwhile.
+pub fn measure_cpu(agent: &Agent, server: &Postgres, span: Duration) -> CpuUse {
+    let rows =
+        server.connect().run("select pid from pg_stat_activity where application_name = 'yagpcc'").rows;
+    let of_backends = || rows.iter().filter_map(|row| row[0].parse().ok()).map(cpu_seconds).sum::<f64>();
+    let own_before = cpu_seconds(agent.pid());
+    let backends_before = of_backends();
     sleep(span);
-    let after = used();
-    ((after.0 - before.0) / span.as_secs_f64() * 100.0, (after.1 - before.1) / span.as_secs_f64() * 100.0)
+    let percent = |seconds: f64| seconds / span.as_secs_f64() * 100.0;
+    CpuUse {
+        own: percent(cpu_seconds(agent.pid()) - own_before),
+        backends: percent(of_backends() - backends_before),
+    }
 }
 
 pub fn run(arguments: &str, stop: &AtomicBool) -> Result<()> {
@@ -38,7 +46,7 @@ pub fn run(arguments: &str, stop: &AtomicBool) -> Result<()> {
     let agent = Launch::new(&server, arguments).start();
     sleep(Duration::from_secs(2));
     println!("\n| The agent | Figure |\n|---|---|");
-    let (own, backends) = cpu_shares(&agent, &server, IDLE);
+    let CpuUse { own, backends } = measure_cpu(&agent, &server, IDLE);
     println!("| Idle server: CPU | {own:.2}% of a core, and {backends:.2}% in its connections' backends |");
     println!("| Idle server: resident memory | {:.0} MiB |", resident_mebibytes(&agent)?);
 
@@ -47,9 +55,11 @@ pub fn run(arguments: &str, stop: &AtomicBool) -> Result<()> {
         std::fs::write(&file, format!("\\set n random(1, 1000000000)\n{script};\n"))?;
         let _load =
             Background::spawn(server.tool("pgbench").args(["-n", "-c4", "-j2", "-T86400", "-f"]).arg(file))?;
-        let (started, before, mut resident) = (Instant::now(), agent.status(), Vec::new());
+        let started = Instant::now();
+        let before = agent.status();
+        let mut resident = Vec::new();
         for _ in 0..LOADED_SECONDS {
-            go_on(stop)?;
+            ensure_not_interrupted(stop)?;
             sleep(Duration::from_secs(1));
             resident.push(resident_mebibytes(&agent)?);
         }

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    go_on, resume_and_reconnect,
+    ensure_not_interrupted, resume_and_reconnect,
     statistics::{median, percent_with_interval},
 };
 
@@ -32,7 +32,7 @@ const WINDOW: Duration = Duration::from_millis(200);
 const SETTLE: Duration = Duration::from_millis(30);
 
 /// The unmonitored measures, and each monitored one over the mean of its neighbours.
-fn take_turns(
+fn alternate_windows(
     cluster: &Postgres,
     agent: &Agent,
     rounds: usize,
@@ -41,9 +41,10 @@ fn take_turns(
 ) -> Result<(Vec<f64>, Vec<f64>)> {
     let mut observer = cluster.connect();
     agent.suspend();
-    let (mut plain, mut ratios) = (vec![measure()], Vec::new());
+    let mut plain = vec![measure()];
+    let mut ratios = Vec::new();
     for round in 0..rounds {
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
         resume_and_reconnect(agent, &mut observer);
         let monitored = measure();
         agent.suspend();
@@ -73,11 +74,14 @@ fn long_statements(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &Atom
     let mut client = cluster.connect();
     for (name, memory, sql) in LONG {
         client.run(&format!("set statement_mem = '{memory}'; {sql}"));
-        let (before, cpu, started) = (hits(agent), cpu_seconds(agent.pid()), Instant::now());
+        let before = hits(agent);
+        let cpu = cpu_seconds(agent.pid());
+        let started = Instant::now();
         (0..10).for_each(|_| _ = client.run(sql));
         let own = (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64();
-        let (hits, level) = ((hits(agent) - before) / 10, agent.status().collector_level);
-        let (plain, ratios) = take_turns(cluster, agent, rounds, stop, || timed(&mut client, sql))?;
+        let hits = (hits(agent) - before) / 10;
+        let level = agent.status().collector_level;
+        let (plain, ratios) = alternate_windows(cluster, agent, rounds, stop, || timed(&mut client, sql))?;
         let added = percent_with_interval(&ratios.iter().map(|ratio| ratio - 1.0).collect::<Vec<_>>());
         println!(
             "| {name} | {:.0} ms | {added} | {level} | {hits} | {:.1}% of a core |",
@@ -89,27 +93,31 @@ fn long_statements(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &Atom
 }
 
 fn single_rows(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &AtomicBool) -> Result<()> {
-    let (done, over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let done = AtomicU64::new(0);
+    let over = AtomicBool::new(false);
     let rate = |window| {
         sleep(SETTLE);
-        let (before, started) = (done.load(Ordering::Relaxed), Instant::now());
+        let before = done.load(Ordering::Relaxed);
+        let started = Instant::now();
         sleep(window);
         (done.load(Ordering::Relaxed) - before) as f64 / started.elapsed().as_secs_f64()
     };
     let measure = || {
         // The governor needs a moment to settle.
         sleep(Duration::from_secs(3));
-        let (before, cpu, started) = (agent.status(), cpu_seconds(agent.pid()), Instant::now());
+        let before = agent.status();
+        let cpu = cpu_seconds(agent.pid());
+        let started = Instant::now();
         sleep(Duration::from_secs(8));
-        let (after, own) =
-            (agent.status(), (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64());
+        let after = agent.status();
+        let own = (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64();
         let hits = after
             .probes
             .iter()
             .zip(&before.probes)
             .map(|(after, before)| after.hits - before.hits)
             .sum::<u64>();
-        let (plain, ratios) = take_turns(cluster, agent, rounds, stop, || rate(WINDOW))?;
+        let (plain, ratios) = alternate_windows(cluster, agent, rounds, stop, || rate(WINDOW))?;
         ensure!(agent.status().dropped_records == 0, "the agent did not keep up");
         println!(
             "| Single rows, {CLIENTS} clients | {:.0} TPS | {} | {} | {} | {:.1}% of a core |",
@@ -123,7 +131,9 @@ fn single_rows(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &AtomicBo
     };
     thread::scope(|scope| {
         for _ in 0..CLIENTS {
-            let (mut client, done, over) = (cluster.connect(), &done, &over);
+            let mut client = cluster.connect();
+            let done = &done;
+            let over = &over;
             scope.spawn(move || {
                 while !over.load(Ordering::Relaxed) {
                     client.run(&format!(

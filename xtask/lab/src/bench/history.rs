@@ -18,7 +18,7 @@ use yagpcc_proto::{
 };
 use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds};
 
-use super::{go_on, statistics::percentile};
+use super::{ensure_not_interrupted, statistics::percentile};
 
 const RATE: u32 = 5000;
 const SECONDS: u32 = 20;
@@ -29,12 +29,15 @@ const DAY_MICROS: i64 = 86_400_000_000;
 fn write(server: &Postgres, what: &str, history: &str) -> Result<()> {
     let agent = Launch::new(server, "--min-precise-duration 0s").with("--history", history).start();
     sleep(Duration::from_secs(1));
-    let (cpu, started) = (cpu_seconds(agent.pid()), Instant::now());
+    let cpu = cpu_seconds(agent.pid());
+    let started = Instant::now();
     server.pgbench(&format!("-n -S -c 4 -R {RATE} -T {SECONDS}"));
-    let (seconds, behind) = (started.elapsed().as_secs_f64(), agent.history_status().waiting);
+    let seconds = started.elapsed().as_secs_f64();
+    let behind = agent.history_status().waiting;
     let cpu = (cpu_seconds(agent.pid()) - cpu) / seconds;
     sleep(Duration::from_secs(3));
-    let (status, seen) = (agent.history_status(), agent.status().statements);
+    let status = agent.history_status();
+    let seen = agent.status().statements;
     ensure!(
         history == "off" || (status.written >= seen && status.dropped == 0),
         "{seen} were seen: {status:?}"
@@ -76,7 +79,7 @@ fn add_days(path: &Path, days: std::ops::Range<i64>, now: i64, stop: &AtomicBool
         file.execute_batch(&format!(
             "insert into statements select {values} from (select *, rowid - 1 + {first} as n from seeds)"
         ))?;
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
     }
     Ok(())
 }
@@ -143,8 +146,9 @@ fn read(agent: &Agent, days: i64, now: SystemTime) -> Result<()> {
 }
 
 pub fn run(stop: &AtomicBool) -> Result<()> {
-    let (server, warehouse, directory) =
-        (Postgres::start(15, &[]), Postgres::start(15, &[]), tempfile::tempdir()?);
+    let server = Postgres::start(15, &[]);
+    let warehouse = Postgres::start(15, &[]);
+    let directory = tempfile::tempdir()?;
     let path = directory.path().join("history.db");
     server.pgbench("-i -q -s 10");
     println!(
@@ -154,7 +158,7 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
         [("Off", "off"), ("SQLite", &*path.to_string_lossy()), ("PostgreSQL", &warehouse.url())]
     {
         write(&server, what, history)?;
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
     }
     drop((server, warehouse));
 

@@ -15,7 +15,7 @@ use anyhow::Result;
 use yagpcc_tests::{Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    go_on,
+    ensure_not_interrupted,
     statistics::{median, percent_with_interval},
 };
 
@@ -52,7 +52,10 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
         "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | Probe hits in a first run |\n|---|---|---|---|---|"
     );
     for (name, sql) in WORKLOADS {
-        let (mut plain, mut added, mut own, mut hits) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut plain = Vec::new();
+        let mut added = Vec::new();
+        let mut own = Vec::new();
+        let mut hits = 0;
         // The loop takes ten times as long as the others.
         let rounds = if sql.starts_with("do") { rounds / 10 } else { rounds / 2 };
         let mut halves = [Vec::new(), Vec::new()];
@@ -71,9 +74,10 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
             hits = all_hits() - before;
 
             let mut cpu = 0.0;
-            let (mut last, mut monitored_time) = (timed(unwatched, sql), 0.0);
+            let mut last = timed(unwatched, sql);
+            let mut monitored_time = 0.0;
             for _ in 0..rounds.max(1) {
-                go_on(stop)?;
+                ensure_not_interrupted(stop)?;
                 let before = cpu_seconds(agent.pid());
                 let monitored = timed(watched, sql);
                 cpu += cpu_seconds(agent.pid()) - before;
@@ -91,7 +95,8 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
         }
         // Averaging one run from each half cancels any difference between the servers themselves.
         added.extend(halves[0].iter().zip(&halves[1]).map(|(first, second)| first.midpoint(*second)));
-        let (plain, own) = (median(&plain) * 1000.0, own[0].midpoint(own[1]) * 100.0);
+        let plain = median(&plain) * 1000.0;
+        let own = own[0].midpoint(own[1]) * 100.0;
         println!("| {name} | {plain:.0} ms | {} | {own:.2}% | {hits} |", percent_with_interval(&added));
     }
     Ok(())

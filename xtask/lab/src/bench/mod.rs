@@ -54,7 +54,7 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
 }
 
 /// Fails after a Ctrl-C, which unwinds the benchmark and so stops its servers.
-fn go_on(stop: &std::sync::atomic::AtomicBool) -> Result<()> {
+fn ensure_not_interrupted(stop: &std::sync::atomic::AtomicBool) -> Result<()> {
     anyhow::ensure!(!stop.load(std::sync::atomic::Ordering::Relaxed), "interrupted");
     Ok(())
 }

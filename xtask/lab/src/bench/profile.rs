@@ -20,7 +20,7 @@ use yagpcc_proto::{
 use yagpcc_tests::{Launch, Postgres, cpu_seconds, eventually};
 
 use super::{
-    go_on,
+    ensure_not_interrupted,
     long_queries::timed,
     statistics::{median, percent_with_interval},
 };
@@ -36,8 +36,8 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
         15,
         &["shared_buffers = 256MB", "work_mem = 1MB", "max_parallel_workers_per_gather = 0"],
     );
-    let (agent, mut clients) =
-        (Launch::new(&server, arguments).start(), [server.connect(), server.connect()]);
+    let agent = Launch::new(&server, arguments).start();
+    let mut clients = [server.connect(), server.connect()];
     clients[0].run("create table t as select id, md5(id::text) as filler from generate_series(1, 300000) id");
     clients[0].run("vacuum analyze");
     let mut first_cpu = CpuSet::new();
@@ -47,7 +47,10 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
 
     println!("\n| Workload | Not profiled | A profile adds | Agent's CPU while it runs |\n|---|---|---|---|");
     for (name, sql, syscalls) in WORKLOADS {
-        let (mut plain, mut halves, mut cpu, mut busy) = (Vec::new(), [Vec::new(), Vec::new()], 0.0, 0.0);
+        let mut plain = Vec::new();
+        let mut halves = [Vec::new(), Vec::new()];
+        let mut cpu = 0.0;
+        let mut busy = 0.0;
         for half in &mut halves {
             clients.reverse();
             let [profiled, other] = &mut clients;
@@ -59,9 +62,10 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
                 timed(profiled, sql);
                 agent.call(profiles().get_profile(handle)).ok().filter(|it| it.hosts[0].samples > 20)
             });
-            let (mut last, began) = (timed(other, sql), Instant::now());
+            let mut last = timed(other, sql);
+            let began = Instant::now();
             for _ in 0..rounds.max(1) {
-                go_on(stop)?;
+                ensure_not_interrupted(stop)?;
                 let before = cpu_seconds(agent.pid());
                 let time = timed(profiled, sql);
                 cpu += cpu_seconds(agent.pid()) - before;

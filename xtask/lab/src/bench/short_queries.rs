@@ -20,7 +20,7 @@ use yagpcc_proto::ext::v1::AgentStatus;
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    Background, Part, go_on, resume_and_reconnect,
+    Background, Part, ensure_not_interrupted, resume_and_reconnect,
     statistics::{median, percent_with_interval},
 };
 
@@ -40,7 +40,7 @@ const WORKLOADS: [(Part, &str, &str); 4] = [
 const SHAPES: &str = "\\set aid random(1, 1000000)\n\\set n random(1, 1000000000)\n\
     select abalance as c:n from pgbench_accounts where aid = :aid;\n";
 
-/// In microseconds since 1970, as pgbench logs them.
+/// A span of time in microseconds since 1970, as pgbench logs them.
 type Span = Range<u128>;
 
 fn now() -> u128 {
@@ -58,11 +58,18 @@ fn unmonitored() -> Span {
     window(WINDOW / 2)
 }
 
-/// The extensions stay loaded, and are switched by their own settings.
-fn switch_peer(admin: &mut Client, on: bool, prepared: bool) {
-    let track = if on { "top" } else { "none" };
+/// Whether the extensions that the agent is compared with are measuring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Peer {
+    On,
+    Off,
+}
+
+/// Switches the extensions by their own settings. They stay loaded.
+fn switch_peer(admin: &mut Client, peer: Peer, workload: Part) {
+    let track = if peer == Peer::On { "top" } else { "none" };
     // A prepared statement gets its id once, and the extensions skip one that has none.
-    let ids = if on || prepared { "on" } else { "off" };
+    let ids = if peer == Peer::On || workload == Part::Prepared { "on" } else { "off" };
     for (name, value) in
         [("pg_stat_statements.track", track), ("pg_stat_kcache.track", track), ("compute_query_id", ids)]
     {
@@ -71,22 +78,32 @@ fn switch_peer(admin: &mut Client, on: bool, prepared: bool) {
     admin.run("select pg_reload_conf()");
 }
 
-/// The level, the probe hits per statement and the share of a core, of an agent left to run.
-fn steady_state(agent: &Agent) -> (String, f64, f64) {
+/// What an agent does when it is left to run.
+struct SteadyState {
+    level: String,
+    hits_per_statement: f64,
+    /// Its CPU time, as a share of one core.
+    cpu: f64,
+}
+
+fn steady_state(agent: &Agent) -> SteadyState {
     let hits = |status: &AgentStatus| status.probes.iter().map(|probe| probe.hits).sum::<u64>();
     sleep(STEADY / 2);
-    let (before, cpu) = (agent.status(), cpu_seconds(agent.pid()));
+    let before = agent.status();
+    let cpu = cpu_seconds(agent.pid());
     sleep(STEADY);
-    let (after, cpu) = (agent.status(), cpu_seconds(agent.pid()) - cpu);
-    let per_statement = (hits(&after) - hits(&before)) as f64 / (after.statements - before.statements) as f64;
-    (after.collector_level, per_statement, cpu / STEADY.as_secs_f64())
+    let after = agent.status();
+    let cpu = cpu_seconds(agent.pid()) - cpu;
+    let hits_per_statement =
+        (hits(&after) - hits(&before)) as f64 / (after.statements - before.statements) as f64;
+    SteadyState { level: after.collector_level, hits_per_statement, cpu: cpu / STEADY.as_secs_f64() }
 }
 
 /// Windows in the order unmonitored, agent, unmonitored, peer, and so on, ending unmonitored.
-fn take_turns(
+fn alternate_windows(
     agent: &Agent,
     admin: &mut Client,
-    prepared: bool,
+    part: Part,
     rounds: usize,
     stop: &AtomicBool,
 ) -> Result<Vec<Span>> {
@@ -94,17 +111,17 @@ fn take_turns(
     admin.run("select pg_stat_statements_reset(), pg_stat_kcache_reset()");
     agent.suspend();
     for _ in 0..rounds {
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
         spans.push(unmonitored());
         resume_and_reconnect(agent, admin);
         sleep(SETTLE);
         spans.push(window(WINDOW));
         agent.suspend();
         spans.push(unmonitored());
-        switch_peer(admin, true, prepared);
+        switch_peer(admin, Peer::On, part);
         sleep(SETTLE);
         spans.push(window(WINDOW));
-        switch_peer(admin, false, prepared);
+        switch_peer(admin, Peer::Off, part);
     }
     spans.push(unmonitored());
     agent.resume();
@@ -158,15 +175,14 @@ pub fn run(wanted: &dyn Fn(Part) -> bool, rounds: usize, arguments: &str, stop: 
         "\n| Workload | Unmonitored | yagpcc loses | The peer loses | Level | Hits per statement | Agent's CPU |\n|---|---|---|---|---|---|---|"
     );
     for (part, name, options) in workloads {
-        let prepared = part == Part::Prepared;
-        switch_peer(&mut admin, false, prepared);
+        switch_peer(&mut admin, Peer::Off, part);
         let load = Background::spawn(
             server.tool("pgbench").args(options.split(' ')).args(["-n", "-c4", "-j2", "-l", "-T86400"]),
         )?;
         let agent = launch.clone().start();
-        let (level, hits, cpu) = steady_state(&agent);
+        let SteadyState { level, hits_per_statement, cpu } = steady_state(&agent);
         let before = agent.status();
-        let spans = take_turns(&agent, &mut admin, prepared, rounds, stop)?;
+        let spans = alternate_windows(&agent, &mut admin, part, rounds, stop)?;
         let after = agent.status();
         // Its log is buffered.
         sleep(5 * WINDOW);
@@ -192,7 +208,7 @@ pub fn run(wanted: &dyn Fn(Part) -> bool, rounds: usize, arguments: &str, stop: 
             percent_with_interval(&each.collect::<Vec<_>>())
         };
         println!(
-            "| {name} | {:.0} TPS | {} | {} | {level} | {hits:.1} | {:.1}% of a core |",
+            "| {name} | {:.0} TPS | {} | {} | {level} | {hits_per_statement:.1} | {:.1}% of a core |",
             median(&rates.iter().copied().step_by(2).collect::<Vec<_>>()),
             loss(1),
             loss(3),

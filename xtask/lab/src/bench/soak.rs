@@ -15,20 +15,20 @@ use nix::sys::signal::Signal;
 use yagpcc_proto::ext::v1::{GroupQueriesRequest, HistoryFilter};
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds, eventually, message, signal};
 
-use super::{Background, footprint::resident_mebibytes, go_on, statistics::median};
+use super::{Background, ensure_not_interrupted, footprint::resident_mebibytes, statistics::median};
 
 const ROUND: Duration = Duration::from_secs(20);
 const ROWS: u32 = 10;
 const SAMPLES_PER_ROUND: u32 = 20;
-/// From the middle third to the last, in mebibytes.
+/// How far resident memory may grow from the middle third of a run to the last, in mebibytes.
 const MAX_GROWTH: f64 = 1.0;
-/// The same for descriptors. A median is steady, so little is allowed.
+/// How many descriptors may be added in that time. A median is steady, so little is allowed.
 const MAX_NEW_DESCRIPTORS: f64 = 1.0;
 /// The agent's lists fill in the first third of this. History's caches take longer, and use most of the allowance.
 const SHORTEST_TELLING_RUN: Duration = Duration::from_mins(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Habit {
+enum ClientKind {
     Lasting,
     /// Each statement has a connection of its own.
     Brief,
@@ -36,11 +36,12 @@ enum Habit {
     Slow,
 }
 
-const CLIENTS: [(Habit, usize); 3] = [(Habit::Lasting, 2), (Habit::Brief, 1), (Habit::Slow, 6)];
+const CLIENTS: [(ClientKind, usize); 3] =
+    [(ClientKind::Lasting, 2), (ClientKind::Brief, 1), (ClientKind::Slow, 6)];
 
-fn statement(number: u64, habit: Habit) -> Vec<Vec<u8>> {
+fn statement(number: u64, kind: ClientKind) -> Vec<Vec<u8>> {
     let sql = match number % 1000 {
-        _ if habit == Habit::Slow => format!("select pg_sleep(0.1), {number}"),
+        _ if kind == ClientKind::Slow => format!("select pg_sleep(0.1), {number}"),
         0 => "select count(*) from (select generate_series(1, 300000) order by 1 desc) spilled".into(),
         1 => {
             "do $$ begin for n in 1..50 loop perform 1 from pgbench_branches where bid = n; end loop; end $$"
@@ -83,12 +84,12 @@ impl Soak {
         eventually("a connection", || self.server.try_connect("counted", "postgres").ok())
     }
 
-    fn work(&self, until: Instant, habit: Habit) -> Client {
+    fn work(&self, until: Instant, kind: ClientKind) -> Client {
         let mut client = self.connect();
         while Instant::now() < until {
-            client.exchange(&statement(self.sent.fetch_add(1, Ordering::Relaxed), habit));
-            sleep(Duration::from_millis(if habit == Habit::Brief { 50 } else { 2 }));
-            if habit == Habit::Brief {
+            client.exchange(&statement(self.sent.fetch_add(1, Ordering::Relaxed), kind));
+            sleep(Duration::from_millis(if kind == ClientKind::Brief { 50 } else { 2 }));
+            if kind == ClientKind::Brief {
                 client = self.connect();
             }
         }
@@ -104,7 +105,7 @@ impl Soak {
         (0..SAMPLES_PER_ROUND).map(sample).collect()
     }
 
-    fn disturb(&self, round: usize) -> Result<()> {
+    fn inject_fault(&self, round: usize) -> Result<()> {
         let command = |arguments: &[&str]| {
             let output = self.agent.cli(arguments);
             ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -143,13 +144,13 @@ impl Soak {
         ]))?;
         let this = &*self;
         let (clients, (memory, descriptors)) = thread::scope(|scope| {
-            let habits = CLIENTS.into_iter().flat_map(|(habit, count)| repeat_n(habit, count));
+            let kinds = CLIENTS.into_iter().flat_map(|(kind, count)| repeat_n(kind, count));
             let workers: Vec<_> =
-                habits.map(|habit| scope.spawn(move || (habit, this.work(until, habit)))).collect();
+                kinds.map(|kind| scope.spawn(move || (kind, this.work(until, kind)))).collect();
             let sampler = scope.spawn(|| this.sample_memory_and_descriptors());
             sleep(ROUND / 2);
             let listed = this.agent.cli(&["sessions"]).status.success();
-            this.disturb(round)?;
+            this.inject_fault(round)?;
             ensure!(listed, "the sessions cannot be listed");
             let clients: Vec<_> =
                 workers.into_iter().map(|worker| worker.join().expect("a client does not panic")).collect();
@@ -159,7 +160,8 @@ impl Soak {
         self.memory.extend(memory);
         self.descriptors.extend(descriptors);
 
-        let (sent, waited) = (self.sent.load(Ordering::Relaxed), Instant::now());
+        let sent = self.sent.load(Ordering::Relaxed);
+        let waited = Instant::now();
         while stored_calls(&self.agent) != Some(sent) {
             ensure!(
                 waited.elapsed() < ROUND,
@@ -169,7 +171,7 @@ impl Soak {
             );
             sleep(Duration::from_millis(200));
         }
-        for (_, client) in clients.iter().filter(|(habit, _)| *habit == Habit::Lasting) {
+        for (_, client) in clients.iter().filter(|(kind, _)| *kind == ClientKind::Lasting) {
             let total = self.agent.session(client.pid).and_then(|it| it.total_metrics?.system_stat);
             let ours = total.context("a session is gone")?.running_time_seconds;
             self.worst_cpu = self.worst_cpu.max((ours / cpu_seconds(client.pid) - 1.0).abs());
@@ -202,14 +204,18 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
     println!(
         "\n| Minute | Statements seen | Counted by their clients, and in history | Memory, median and most | Descriptors, median |\n|---|---|---|---|---|"
     );
-    let (began, length) = (Instant::now(), Duration::from_mins(minutes));
-    let (mut rounds, mut rows, mut shown) = (0, 0, 0);
+    let began = Instant::now();
+    let length = Duration::from_mins(minutes);
+    let mut rounds = 0;
+    let mut rows = 0;
+    let mut shown = 0;
     while rows < ROWS {
-        go_on(stop)?;
+        ensure_not_interrupted(stop)?;
         soak.round(rounds)?;
         rounds += 1;
         if began.elapsed() >= length / ROWS * (rows + 1) {
-            let (since_last_row, descriptors) = (&soak.memory[shown..], &soak.descriptors[shown..]);
+            let since_last_row = &soak.memory[shown..];
+            let descriptors = &soak.descriptors[shown..];
             rows += 1;
             shown = soak.memory.len();
             println!(

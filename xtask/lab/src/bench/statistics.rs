@@ -16,7 +16,8 @@ pub fn median(values: &[f64]) -> f64 {
 pub fn percent_with_interval(fractions: &[f64]) -> String {
     let mut sorted = fractions.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let (middle, reach) = (sorted.len() / 2, sorted.len().isqrt());
+    let middle = sorted.len() / 2;
+    let reach = sorted.len().isqrt();
     let at = |rank: usize| {
         sorted.get(rank.min(sorted.len().saturating_sub(1))).map_or(f64::NAN, |value| value * 100.0)
     };

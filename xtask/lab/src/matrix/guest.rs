@@ -101,8 +101,10 @@ fn fill(root: &Path, package: &Path, tests: &Path) -> Result<()> {
 
 /// Runs the tests of `in_guest` there. It needs root, to keep the files' owners.
 pub fn run(series: &str, package: &Path, tests: &Path) -> Result<Outcome> {
-    let (kernel, work) = (tools::guest_kernel(series)?, tempfile::tempdir()?);
-    let (root, disk) = (work.path().join("root"), work.path().join("disk"));
+    let kernel = tools::guest_kernel(series)?;
+    let work = tempfile::tempdir()?;
+    let root = work.path().join("root");
+    let disk = work.path().join("disk");
     fill(&root, package, tests)?;
     output(
         Command::new("mkfs.ext4").args(["-q", "-O", "^has_journal", "-d"]).args([&root, &disk]).arg("2G"),

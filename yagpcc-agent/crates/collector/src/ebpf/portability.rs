@@ -9,7 +9,9 @@ const TRIED_HELPER: i32 = 158;
 
 /// What is newer about the instruction, if anything.
 fn novelty([opcode, registers, low, high, immediate @ ..]: [u8; 8]) -> Option<&'static str> {
-    let (source, offset, immediate) = (registers >> 4, [low, high] != [0, 0], i32::from_le_bytes(immediate));
+    let source = registers >> 4;
+    let offset = [low, high] != [0, 0];
+    let immediate = i32::from_le_bytes(immediate);
     match (opcode & 7, opcode) {
         (_, 0x85) if source == 2 => Some("a call of a kernel function"),
         (_, 0x85) if source == 0 && immediate > LAST_HELPER && immediate != TRIED_HELPER => Some("a helper"),
