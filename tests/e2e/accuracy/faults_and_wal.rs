@@ -5,7 +5,7 @@ use std::fs::File;
 use ::procfs::process::Process;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use yagpcc_proto::QueryStat;
-use yagpcc_tests::{Client, message};
+use yagpcc_tests::{Client, eventually, message};
 
 use super::wait_until_asleep;
 use crate::rig::{Described, Figures, Level, Setup, assert_near, tests_for};
@@ -14,6 +14,11 @@ tests_for! {
     together [page_faults_match_procfs, wal_matches_explain]
     detail: 15 Detail, lean: 15 Lean, portable: 15 Portable, procfs: 15 Procfs,
     detail_12: 12 Detail, lean_18: 18 Lean,
+}
+
+tests_for! {
+    together [a_canceled_statement_has_its_workers_wal_and_says_that_it_may_lack_some]
+    parallel_detail_18: 18 Detail, parallel_lean_18: 18 Lean,
 }
 
 /// The minor and the major faults of a process and of the children that it has waited for.
@@ -96,6 +101,11 @@ fn wal_matches_explain(setup: Setup) {
         client.receive();
         let stat = rig.stat_when(key, "its end", |stat| stat.completed);
         assert!(stat.lacks("wal_bytes") && stat.lacks("wal_records"), "{stat:?}");
+        let limitations = rig.agent.status().servers.remove(0).gaps;
+        assert_eq!(
+            limitations.iter().any(|it| it.what.starts_with("wal_bytes")),
+            setup.major < 13 && setup.level != Level::Procfs
+        );
         return;
     }
 
@@ -129,4 +139,42 @@ fn wal_matches_explain(setup: Setup) {
     client.start("insert into heap select case when n <= 300 then n else pg_advisory_lock(1)::text::int end from generate_series(1, 301) n");
     let key = rig.running(&client).key();
     rig.stat_when(key, "a record for each row so far", |stat| wal_of(stat)[1] == 300);
+}
+
+/// The server adds its workers' counters to their leader's only if the plan runs to its end.
+fn a_canceled_statement_has_its_workers_wal_and_says_that_it_may_lack_some(setup: Setup) {
+    let rig = setup.start(&[
+        "autovacuum = off",
+        // With this, the first reader of a page after a checkpoint logs all of it.
+        "wal_log_hints = on",
+        "parallel_setup_cost = 0",
+        "min_parallel_table_scan_size = 0",
+        "parallel_leader_participation = off",
+    ]);
+    let mut client = rig.server.connect();
+    client.run("create table t as select generate_series(1, 200000) n");
+    client.run("checkpoint");
+    let position = "select pg_current_wal_insert_lsn() - '0/0'";
+    let before: f64 = client.value(position);
+    let mut admin = rig.server.connect();
+    client.start("select count(*) from t where case when n > 150000 then pg_sleep(60) is null end");
+    let sleeping =
+        "select count(*) from pg_stat_activity where wait_event = 'PgSleep' and leader_pid is not null";
+    eventually("both workers to sleep", || (admin.value::<u32>(sleeping) == 2).then_some(()));
+    admin.run(&format!("select pg_cancel_backend({})", client.pid));
+    assert!(client.receive().error.is_some());
+    let logged = admin.value::<f64>(position) - before;
+
+    let is_partial = |stat: &QueryStat, name: &str| stat.quality().partial.iter().any(|it| it == name);
+    let stat = rig.last(&mut client);
+    assert!(logged > 4e6, "{logged}");
+    assert_near("WAL", stat.executor().wal_bytes as f64, logged, 0.05, 0.0);
+    assert!(is_partial(&stat, "wal_bytes") && is_partial(&stat, "shared_blks_hit"), "{stat:?}");
+    assert!(!is_partial(&stat, "runningTimeSeconds"), "{stat:?}");
+
+    client.run("select count(*) from t");
+    assert!(!is_partial(&rig.last(&mut client), "wal_bytes"), "the next statement is whole");
+    rig.session_when(&client, "its totals to be marked", |session| {
+        session.quality().partial.iter().any(|name| name == "total_metrics.wal_bytes")
+    });
 }

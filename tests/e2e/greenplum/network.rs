@@ -61,7 +61,7 @@ fn counters_are_the_servers_own(level: Level) {
             .servers
             .iter()
             .flat_map(|server| &server.gaps)
-            .all(|gap| gap.why.contains("track_io_timing"))
+            .all(|gap| gap.why.contains("track_io_timing") || gap.what.starts_with("wal_bytes"))
     );
     let mut client = rig.server.connect();
     client.run(LOG_FIGURES);

@@ -32,6 +32,8 @@ pub enum StatementOutcome<'a> {
 #[derive(Clone, Debug)]
 pub struct StatementBuilder {
     statement: Statement,
+    /// Parallel workers have ended during it.
+    had_workers: bool,
 }
 
 impl StatementBuilder {
@@ -63,7 +65,7 @@ impl StatementBuilder {
             distribution: None,
             plan: None,
         };
-        Self { statement }
+        Self { statement, had_workers: false }
     }
 
     /// The statement as it has been described so far.
@@ -156,6 +158,10 @@ impl StatementBuilder {
         self.statement.quality.sampled |= metrics.into();
     }
 
+    pub(crate) const fn note_workers(&mut self) {
+        self.had_workers = true;
+    }
+
     /// Marks it as standing for several statements.
     pub const fn mark_batch(&mut self) {
         self.statement.quality.batch = true;
@@ -189,6 +195,10 @@ impl StatementBuilder {
                     self.statement.sql.censor(&failure.message, failure.is_syntax_error()).into_owned();
                 self.fail(Failure { sqlstate: failure.sqlstate.clone(), message });
                 self.mark_missing(Metric::Rows);
+                if self.had_workers {
+                    // The server may not have added their counts to its own yet, and now never will.
+                    self.mark_partial(MetricSet::SERVER_COUNTERS);
+                }
             }
             StatementOutcome::AbortedTransaction => {
                 let message = "the statement left its transaction aborted".to_owned();

@@ -59,7 +59,9 @@ impl ProbedSession {
     ) -> StatementBuilder {
         let metrics = now.since(begin);
         let mut quality = self.capabilities.quality_of(&metrics);
-        if begin.server_counters_stale || now.server_counters_stale {
+        // When a worker fails, the server drops the counts of those that had finished beside it.
+        let has_lost_a_worker = now.failed_workers != begin.failed_workers;
+        if has_lost_a_worker || begin.server_counters_stale || now.server_counters_stale {
             quality.partial |= MetricSet::SERVER_COUNTERS.without(quality.missing);
         }
         if now.has_left_program_since(begin) {
@@ -70,6 +72,9 @@ impl ProbedSession {
         let elapsed = now.at.saturating_sub(begin.at);
         let mut builder =
             StatementBuilder::new(key, Arc::clone(&self.owner), sql.clone(), submitted, metrics, quality);
+        if now.counters.workers_lived != begin.counters.workers_lived {
+            builder.note_workers();
+        }
         builder.set_status(StatementStatus::Started);
         builder.set_started(Some(submitted));
         builder.observe(submitted.plus_nanos(elapsed), elapsed);

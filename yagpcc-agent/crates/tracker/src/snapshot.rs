@@ -15,6 +15,8 @@ pub struct CounterSnapshot {
     pub counters: ProcessCounters,
     /// The server's own counters could not be read, and are those of the snapshot before.
     pub server_counters_stale: bool,
+    /// How many of a backend's parallel workers have failed so far. Its tracker fills this in.
+    pub failed_workers: u32,
     /// Greenplum's `gp_session_id`.
     pub session: i32,
     /// Greenplum's `gp_command_count`.

@@ -9,6 +9,7 @@ use yagpcc_model::{Level, Metric, MetricSet, Metrics, Quality, SessionUsage, Sta
 
 use crate::{
     counters::{MEMORY, ProcessCounters},
+    event::ProcessExit,
     network::add_traffic,
     output::Reporter,
     session::ProbedSession,
@@ -38,6 +39,8 @@ pub struct SessionTotals {
     pub latest: CounterSnapshot,
     /// The sum over the finished parallel workers.
     workers: Option<Box<ProcessCounters>>,
+    /// How many of those were stopped by an error or a signal.
+    failed_workers: u32,
     /// The sums of [`SUMMED`] over the finished statements.
     sums: [u64; SUMMED.len()],
     /// Motion and interconnect, which are summed from statements too.
@@ -65,6 +68,7 @@ impl SessionTotals {
         Self {
             latest: *now,
             workers: None,
+            failed_workers: 0,
             sums: [0; SUMMED.len()],
             network: None,
             peaks: now.counters,
@@ -84,6 +88,7 @@ impl SessionTotals {
     pub fn advance(&mut self, now: &mut CounterSnapshot) {
         if let Some(workers) = &self.workers {
             now.counters.merge(workers);
+            now.failed_workers = self.failed_workers;
         }
         now.complete_from(&self.latest);
         if now.at >= self.latest.at {
@@ -105,9 +110,16 @@ impl SessionTotals {
         self.has_gaps |= untracked;
     }
 
-    pub fn add_worker(&mut self, worker: &ProcessCounters) {
+    pub fn add_worker(&mut self, mut worker: ProcessCounters, how: ProcessExit) {
+        if matches!(how, ProcessExit::Clean) {
+            // The server adds these to the leader's itself, unless the plan fails before it gets to that.
+            worker.clear(MetricSet::SERVER_COUNTERS);
+        } else {
+            self.failed_workers = self.failed_workers.wrapping_add(1);
+            self.partial |= MetricSet::SERVER_COUNTERS;
+        }
         let workers = self.workers.get_or_insert_default();
-        workers.merge(worker);
+        workers.merge(&worker);
         // Its memory was freed with it, and must not show in later statements.
         workers.clear(MetricSet::MEMORY);
     }
@@ -123,6 +135,9 @@ impl SessionTotals {
         }
         if finished.distribution.is_some() {
             add_traffic(self.network.get_or_insert_default(), metrics);
+        }
+        if finished.failure.is_some() {
+            self.partial |= finished.quality.partial.within(MetricSet::SERVER_COUNTERS);
         }
         self.quality.get_or_insert(finished.quality).merge(&finished.quality);
         self.running = None;

@@ -107,6 +107,7 @@ impl<'a> ParsedRecord<'a> {
             generation: self.record.generation.capped_at(format.max_probe_set),
             counters,
             server_counters_stale: self.has(flag::USAGE_UNREADABLE),
+            failed_workers: 0,
             session: self.record.session,
             ccnt: self.record.ccnt,
             newest_child: raw.newest_child.try_into().unwrap_or(0),
@@ -136,6 +137,12 @@ impl<'a> ParsedRecord<'a> {
             (kind::WORKER, [leader, ..]) => Some(Introduction::Worker { leader: int(leader) }),
             _ => None,
         }
+    }
+
+    /// How the process has ended, if this is its last record.
+    pub fn how_it_exited(&self) -> ProcessExit {
+        let [wait_status, ..] = self.record.args;
+        process_exit(int(wait_status))
     }
 
     /// The record as an event, if it is one. `whole_text` is its text with the parts that went ahead of it.
@@ -168,11 +175,9 @@ impl<'a> ParsedRecord<'a> {
             (kind::NESTED_CATCH, [sqlstate, stack_pointer, _]) => {
                 BackendEvent::NestedCatch { sqlstate, message: text, stack_pointer }
             }
-            (kind::EXIT, [wait_status, received, slice]) => BackendEvent::Exit {
-                how: process_exit(int(wait_status)),
-                received: known(received),
-                slice: int(slice),
-            },
+            (kind::EXIT, [_, received, slice]) => {
+                BackendEvent::Exit { how: self.how_it_exited(), received: known(received), slice: int(slice) }
+            }
             (kind::DISPATCH_DONE, [received, slice, _]) => {
                 BackendEvent::DispatchDone { received: known(received), slice: int(slice) }
             }

@@ -2,9 +2,7 @@
 
 use foldhash::HashMap;
 use yagpcc_common::{Identity, Record, kind, limit};
-use yagpcc_model::{
-    Executor, ExecutorId, MetricSet, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding,
-};
+use yagpcc_model::{Executor, ExecutorId, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding};
 use yagpcc_tracker::{
     BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen, NewBackend,
     ProcessCounters, Reporter,
@@ -148,20 +146,19 @@ impl TrackedProcesses {
                     self.workers.insert(pid, ProbedWorker { leader, seen: now.at, born });
                 }
             }
-            None if parsed.record.kind == kind::EXIT => self.on_untracked_exit(parsed.record, now),
+            None if parsed.record.kind == kind::EXIT => self.on_untracked_exit(parsed, now),
             None => {}
         }
     }
 
-    fn on_untracked_exit(&mut self, record: &Record, now: &mut CounterSnapshot) {
+    fn on_untracked_exit(&mut self, parsed: &ParsedRecord, now: &mut CounterSnapshot) {
+        let record = parsed.record;
         if let Some(worker) = self.workers.remove(&record.pid.cast_signed())
             && worker.born == record.born
             && let Some(leader) = self.backends.get_mut(&worker.leader)
         {
-            // The server itself adds a worker's buffer and WAL counts to its leader's.
-            now.counters.clear(MetricSet::SERVER_COUNTERS);
             now.counters.workers_lived = now.at.saturating_sub(record.born);
-            leader.tracker.on_worker_exit(&now.counters);
+            leader.tracker.on_worker_exit(now.counters, parsed.how_it_exited());
         } else if record.lost.top_level != 0 {
             // It may be a worker whose first record was lost, and then anyone's.
             for backend in self.backends.values_mut() {

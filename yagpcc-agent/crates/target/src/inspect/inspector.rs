@@ -26,6 +26,7 @@ const SYMBOLS: &str = "ActivePortal DatabaseEncoding GetDatabaseEncoding MemoryC
     pgstat_report_xact_timestamp pgstat_track_activities pgstat_track_activity_query_size pq_getbyte pq_init \
     pq_is_send_pending pq_peekbyte track_io_timing MyProc my_wait_event_info TopMemoryContext WaitEventSetWait";
 
+const USE_NEWER_SERVER: &str = "they came with PostgreSQL 13";
 const STATUS_MISMATCH: &str = "PgBackendStatus is not laid out as the layout says";
 const REGENERATE_LAYOUT: &str = "make a layout with `cargo xtask layout PG_CONFIG` and pass it with --layout";
 
@@ -117,8 +118,13 @@ impl Inspector {
 
         let buffers = loaded.find_buffer_usage(&mut server);
         let buffers = optional(buffers, "buffer counts and I/O times", REGENERATE_LAYOUT, &mut limitations);
-        let wal = loaded.find_wal_usage(&mut server);
-        let wal = optional(wal, "WAL bytes and records", REGENERATE_LAYOUT, &mut limitations);
+        let remedy = if loaded.binary.exports("pgWalUsage") { REGENERATE_LAYOUT } else { USE_NEWER_SERVER };
+        let wal = optional(
+            loaded.find_wal_usage(&mut server),
+            "wal_bytes and wal_records",
+            remedy,
+            &mut limitations,
+        );
         optional(
             loaded.find_error_stack(&mut server),
             "errors and cancels",
@@ -145,7 +151,7 @@ impl Inspector {
             started,
             dispatched_epoch: loaded.dispatched_epoch(),
             server,
-            counters: ServerCounters { buffers, wal: wal.flatten() },
+            counters: ServerCounters { buffers, wal },
             text_limit: loaded.global::<u32>("pgstat_track_activity_query_size").unwrap_or(0) as usize,
             cancel_pending: loaded.address("QueryCancelPending")?,
             portal_query_desc: loaded.layout.need("PortalData.queryDesc")?,
@@ -296,9 +302,10 @@ impl LoadedServer {
         Ok(buffers)
     }
 
-    /// Finds `pgWalUsage`; `None` on a server from before PostgreSQL 13, which does not count its WAL.
-    fn find_wal_usage(&self, server: &mut Server) -> Result<Option<WalLayout>, Lacking> {
-        let Ok(symbol) = self.binary.executable.symbol("pgWalUsage") else { return Ok(None) };
+    fn find_wal_usage(&self, server: &mut Server) -> Result<WalLayout, Lacking> {
+        let Ok(symbol) = self.binary.executable.symbol("pgWalUsage") else {
+            return Err(Lacking("the server does not count them".into()));
+        };
         let expected = self.layout.need("sizeof(WalUsage)")?;
         if symbol.size != u64::from(expected) {
             return Err(Lacking(format!(
@@ -308,7 +315,7 @@ impl LoadedServer {
         }
         let wal = WalLayout::new(&self.layout)?;
         server.wal_usage = self.address("pgWalUsage")?;
-        Ok(Some(wal))
+        Ok(wal)
     }
 
     /// Finds where a backend has its wait event; `None` on a server from before wait events.

@@ -14,7 +14,7 @@ use crate::{
     capabilities::ServerCapabilities,
     coordinator::{CoordinatorState, KeyOccasion},
     counters::ProcessCounters,
-    event::EncodedText,
+    event::{EncodedText, ProcessExit},
     output::Reporter,
     session::ProbedSession,
     snapshot::CounterSnapshot,
@@ -184,10 +184,10 @@ impl BackendTracker {
 
     /// Counts the whole life of a parallel worker toward the statement that this backend, its leader, is
     /// running.
-    pub fn on_worker_exit(&mut self, worker: &ProcessCounters) {
-        self.totals.add_worker(worker);
+    pub fn on_worker_exit(&mut self, worker: ProcessCounters, how: ProcessExit) {
+        self.totals.add_worker(worker, how);
         if let Some(open) = self.phase.running_mut() {
-            open.keep_peaks(worker);
+            open.keep_peaks(&worker);
         }
     }
 
