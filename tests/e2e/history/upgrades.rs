@@ -8,7 +8,7 @@ use nix::{
     sys::signal::Signal,
 };
 use yagpcc_model::Metric;
-use yagpcc_proto::ext::v1::{HistoryFilter, ListSessionSnapshotsRequest};
+use yagpcc_proto::ext::v1::{Group, GroupQueriesRequest, HistoryFilter, ListSessionSnapshotsRequest};
 use yagpcc_tests::{Agent, Launch, Postgres, eventually};
 
 use super::{calls, list, start, wait_for, with_text};
@@ -65,6 +65,9 @@ fn a_file_of_version_3_opens_whole_and_masked_on_a_disk_with_no_room_for_a_copy(
     let plain = agent.query(list(&agent, with_text("'readable'"), "")[0].key()).unwrap().query_stat.unwrap();
     assert!(plain.info().plan_text.contains("Function Scan") && plain.rows() == 1, "{plain:?}");
     assert!(plain.lacks("minor_faults") && plain.lacks("wal_records") && !plain.lacks("rchar"), "{plain:?}");
+    let shapes = agent.cli(&["history", "top", "--since", "100y", "--sort", "wal_bytes", "--format", "json"]);
+    let shapes = String::from_utf8_lossy(&shapes.stdout);
+    assert!(shapes.contains("rchar") && !shapes.contains("wal_bytes"), "no total of it is known: {shapes}");
     let snapshots =
         agent.call(agent.history().list_session_snapshots(ListSessionSnapshotsRequest::default()));
     assert_eq!(snapshots.unwrap().sessions.len(), 3);
@@ -144,6 +147,11 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
         );
         assert_eq!(plain.lacks("times.locks"), version == 1);
         assert!(plain.lacks("minor_faults") && plain.lacks("wal_bytes"), "{plain:?}");
+        let by_faults =
+            GroupQueriesRequest { order_by: "minor_faults".into(), ..GroupQueriesRequest::default() };
+        let groups = agent.call(agent.history().group_queries(by_faults)).unwrap().groups;
+        let has_faults = |group: &Group| group.totals.as_ref().unwrap().figures.contains_key("minor_faults");
+        assert!(!groups.is_empty() && !groups.iter().any(has_faults), "{groups:?}");
 
         client.run(&format!("select pg_sleep(0.05), 'new {version}'"));
         wait_for(&agent, &format!("'new {version}'"), 1);

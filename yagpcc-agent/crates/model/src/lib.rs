@@ -51,8 +51,8 @@ pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
 pub use key::{BadQueryKey, CommandRange, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub use metric::{
-    Level, Merge, Metric, MetricGroup, MetricSet, Metrics, PackedMarks, PackedMetrics, Quality, Unit,
-    pack_metrics, unpack_metrics,
+    Level, MarkPlace, Merge, Metric, MetricGroup, MetricSet, Metrics, PackedMarks, PackedMetrics, Quality,
+    Unit, pack_metrics, unpack_metrics,
 };
 pub use packed_slices::{PackedSlices, PackedStats};
 pub use plan::{Analysis, NodeCount, NodeCounts, Plan};

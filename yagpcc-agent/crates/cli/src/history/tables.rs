@@ -48,8 +48,10 @@ impl HistoryTables {
     }
 
     fn totals(&self, totals: &Totals) -> impl Iterator<Item = Cell> {
-        self.metrics()
-            .map(|(_, metric)| self.cell(metric, totals.figures.get(metric.name()).copied().unwrap_or(0.0)))
+        self.metrics().map(|(_, metric)| match totals.figures.get(metric.name()) {
+            Some(&figure) => self.cell(metric, figure),
+            None => Cell::missing(),
+        })
     }
 
     fn cell(&self, metric: Metric, on_wire: f64) -> Cell {

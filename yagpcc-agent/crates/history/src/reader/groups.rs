@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use yagpcc_model::{Merge, Metric, OVERFLOW_TEXT, Timestamp};
+use yagpcc_model::{MarkPlace, Merge, Metric, MetricSet, OVERFLOW_TEXT, Timestamp};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},
@@ -37,7 +37,8 @@ pub enum Ranking {
 pub struct Totals {
     pub calls: u64,
     pub failures: u64,
-    /// The merged figure of each metric, in the metric's own unit.
+    /// The merged figure of each metric, in the metric's own unit. Unless a metric is one of the summary
+    /// metrics, it is left out if none of the statements had it measured.
     pub figures: Vec<(Metric, f64)>,
 }
 
@@ -87,7 +88,7 @@ impl Reader {
         let mut sql = Sql::default();
         let totals = self.select_totals(&mut sql, filter, by, &metrics);
         let ranked = format!(
-            "select totals.*, {score} as score from ({totals}) totals order by score desc, name limit {limit}"
+            "select totals.*, coalesce({score}, -1) as score from ({totals}) totals order by score desc, name limit {limit}"
         );
         let columns = format!("calls, failures, {}", metric_list(&metrics));
         self.collect(&sql.with_text(by.with_names(&ranked, &columns)), |mut row| Group {
@@ -96,7 +97,10 @@ impl Reader {
             totals: Totals {
                 calls: row.read(),
                 failures: row.read(),
-                figures: metrics.iter().map(|&metric| (metric, row.read())).collect(),
+                figures: metrics
+                    .iter()
+                    .filter_map(|&metric| Some((metric, row.read::<Option<f64>>()?)))
+                    .collect(),
             },
         })
     }
@@ -115,7 +119,13 @@ impl Reader {
             self.select_totals(&mut sql, &Filter { period: before, ..filter.clone() }, by, &[metric]);
         let later = self.select_totals(&mut sql, filter, by, &[metric]);
         // A highest or lowest figure is compared as it is.
-        let weight = |side| if metric.merge() == Merge::Sum { format!("{side}.calls") } else { "1".into() };
+        let weight = |side| {
+            if metric.merge() == Merge::Sum {
+                format!("nullif({side}.measured_calls, 0)")
+            } else {
+                "1".into()
+            }
+        };
         let per_call = |side| format!("{side}.{} / {}", metric.column(), weight(side));
         let ranked = format!(
             "select later.name as name, earlier.calls as old_calls, later.calls as new_calls, \
@@ -136,7 +146,8 @@ impl Reader {
         })
     }
 
-    /// A query with a row for each group, which has `name`, `calls`, `failures` and each metric's column.
+    /// A query with a row for each group, which has `name`, `calls`, `failures` and each metric's column. Its
+    /// `measured_calls` are those that the last metric's figure is of.
     fn select_totals(&self, sql: &mut Sql, filter: &Filter, by: Grouping, metrics: &[Metric]) -> String {
         let can_use_hours = self.backend.has_summaries()
             && filter.text.is_empty()
@@ -150,17 +161,23 @@ impl Reader {
             _ => vec![("statements", filter.period.clone())],
         };
         let conditions = filter.and_all_but_period(sql);
+        let figures = comma_list(
+            metrics
+                .iter()
+                .map(|&metric| format!("{} as {}", if_measured(metric, metric.column()), metric.column())),
+        );
+        let measured_calls = metrics.last().map_or("calls".into(), |&metric| if_measured(metric, "calls"));
         let mut selects = Vec::new();
         for (table, period) in sources {
             selects.push(format!(
-                "select {} as name, calls, status, {} from {table} where {}{conditions}",
+                "select {} as name, calls, {measured_calls} as measured_calls, status, {figures} \
+                 from {table} where {}{conditions}",
                 by.column(),
-                metric_list(metrics),
                 during(sql, "ended", &period)
             ));
         }
         format!(
-            "select name, cast(sum(calls) as bigint) as calls, \
+            "select name, cast(sum(calls) as bigint) as calls, cast(sum(measured_calls) as bigint) as measured_calls, \
                cast(sum(case when status = 'done' then 0 else calls end) as bigint) as failures, {} \
              from ({}) pieces group by name",
             comma_list(metrics.iter().map(|&metric| format!("{} as {}", aggregate(metric), metric.column()))),
@@ -196,13 +213,31 @@ fn metric_list(metrics: &[Metric]) -> String {
     comma_list(metrics.iter().map(|metric| metric.column()))
 }
 
+/// An expression that is `value` in a row where the metric was measured, and null in any other.
+///
+/// `hours` keeps no marks, so a summary metric counts as measured in every row, whichever table is read.
+fn if_measured(metric: Metric, value: &str) -> String {
+    if SUMMARY_METRICS.contains(&metric) {
+        return value.into();
+    }
+    let mut is_measured = match MarkPlace::of(metric) {
+        MarkPlace::Bit(bit) => format!("((missing >> {bit}) & 1) = 0"),
+        MarkPlace::Digit(place) => format!("substr(later_marks, {}, 1) in ('0', '2', '4', '6')", place + 1),
+    };
+    if MetricSet::TIMES.contains(metric) {
+        // Rows from before version 2 have neither the processes' times nor marks for them.
+        is_measured = format!("{is_measured} and {} <> 0", Metric::ProcessTime.column());
+    }
+    format!("case when {is_measured} then {value} end")
+}
+
 /// The expression that merges a metric over a group. It is a real number, whose sum cannot overflow.
 fn aggregate(metric: Metric) -> String {
     let value = format!("cast({} as double precision)", metric.column());
     match metric.merge() {
         Merge::Sum => format!("sum({value})"),
         Merge::Max => format!("max({value})"),
-        Merge::Min => format!("coalesce(min(nullif({value}, 0)), 0)"),
+        Merge::Min => format!("coalesce(min(nullif({value}, 0)), max({value}))"),
     }
 }
 

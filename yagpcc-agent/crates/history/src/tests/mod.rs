@@ -4,6 +4,7 @@ mod bad_rows;
 mod floods;
 mod pending;
 mod schema;
+mod totals;
 mod upgrades;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};

@@ -7,7 +7,7 @@ mod table;
 mod values;
 pub(crate) mod varints;
 
-pub use packed_marks::PackedMarks;
+pub use packed_marks::{MarkPlace, PackedMarks};
 pub use quality::{Level, Quality};
 pub use set::MetricSet;
 pub use table::{Merge, Metric, MetricGroup, Unit};
