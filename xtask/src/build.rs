@@ -42,8 +42,15 @@ impl Profile {
 
     /// Builds one of the workspace's programs, and returns its path.
     pub fn build(self, program: &str) -> Result<PathBuf> {
-        shell::run(cargo().args(["build", "--locked", "--bin", program]).args(self.flags()))?;
-        Ok(self.directory().join(program))
+        let [path] = self.build_together([program])?;
+        Ok(path)
+    }
+
+    /// Builds several programs in one run, which keeps every CPU busy to its end.
+    pub fn build_together<const N: usize>(self, programs: [&str; N]) -> Result<[PathBuf; N]> {
+        let wanted = programs.map(|program| format!("--bin={program}"));
+        shell::run(cargo().args(["build", "--locked"]).args(wanted).args(self.flags()))?;
+        Ok(programs.map(|program| self.directory().join(program)))
     }
 }
 

@@ -37,8 +37,8 @@ pub fn demo() -> Result<()> {
     if let Err(error) = tools::grpcurl() {
         eprintln!("Going on without grpcurl: {error:#}");
     }
-    let agent = timed("Building the agent", || Profile::Dev.build(AGENT_PROGRAM))?;
-    let lab = timed("Building the demo", || Profile::Dev.build(LAB_PROGRAM))?;
+    let build = || Profile::Dev.build_together([AGENT_PROGRAM, LAB_PROGRAM]);
+    let [agent, lab] = timed("Building the agent and the demo", build)?;
     hand_over(&lab, &[(AGENT, agent)])
 }
 

@@ -7,7 +7,7 @@ use crate::units;
 
 /// The metrics that people are shown, in titled groups and with labels. CSV has every metric under its own
 /// name.
-pub const METRIC_GROUPS: [(&str, &[(&str, Metric)]); 12] = [
+pub const METRIC_GROUPS: &[(&str, &[(&str, Metric)])] = &[
     ("Time", &[("total", Metric::Elapsed), ("before execution", Metric::StartupTime)]),
     ("CPU", &[("total", Metric::Cpu), ("user", Metric::UserCpu), ("kernel", Metric::KernelCpu)]),
     ("Rows", &[("returned or changed", Metric::Rows)]),

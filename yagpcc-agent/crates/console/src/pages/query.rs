@@ -95,7 +95,7 @@ fn metric_groups(stat: &QueryStat, figures: &MarkedMetrics) -> Markup {
     let interconnect = if stat.slices > 1 { &INTERCONNECT_GROUPS[..] } else { &[] };
     html! {
         div.groups #figures {
-            @for (title, metrics) in interconnect.iter().chain(&METRIC_GROUPS) {
+            @for (title, metrics) in interconnect.iter().chain(METRIC_GROUPS) {
                 section.card {
                     h2 { (title) }
                     dl { @for (label, metric) in *metrics { div { dt { (label) } dd { (figure(&figures.cell(*metric))) } } } }
