@@ -60,12 +60,12 @@ impl ServerSlots {
         }
     }
 
-    /// Frees the slots of stopped servers that no process uses any more, and says whether there were any.
-    pub fn free_stopped(&mut self, is_in_use: impl Fn(u8) -> bool) -> bool {
-        let mut has_freed = false;
+    /// Frees the slots of stopped servers that no process uses any more, and returns those servers.
+    pub fn free_stopped(&mut self, is_in_use: impl Fn(u8) -> bool) -> Vec<ProbedServer> {
+        let mut freed = Vec::new();
         for (slot, server) in (0..=u8::MAX).zip(&mut self.0) {
-            has_freed |= server.take_if(|server| server.has_stopped && !is_in_use(slot)).is_some();
+            freed.extend(server.take_if(|server| server.has_stopped && !is_in_use(slot)));
         }
-        has_freed
+        freed
     }
 }

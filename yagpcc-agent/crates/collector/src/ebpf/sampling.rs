@@ -285,10 +285,8 @@ impl EbpfSource {
 
     fn free_stopped_servers(&mut self, listing: &TableListing) {
         let is_in_use = |slot: u8| listing.entries.values().any(|entry| entry.server == slot);
-        if self.servers.free_stopped(is_in_use)
-            && let Err(error) = self.sync_binaries()
-        {
-            tracing::warn!("{error}");
+        for server in self.servers.free_stopped(is_in_use) {
+            self.await_restart(server.target.binary);
         }
     }
 }

@@ -10,7 +10,7 @@ use aya_log::EbpfLogger;
 use foldhash::{HashMap, HashSet};
 use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Server, limit, role};
 use yagpcc_model::{ActivitySnapshot, CollectorStatus};
-use yagpcc_target::{Postmaster, Target};
+use yagpcc_target::{Binary, BinaryId, Postmaster, Target};
 use yagpcc_tracker::Reporter;
 
 use super::{
@@ -30,7 +30,7 @@ use super::{
     table::ProcessTable,
 };
 use crate::{
-    clock::monotonic,
+    clock::{SECOND, monotonic},
     observer::RecordObserver,
     source::{Source, SourceContext},
 };
@@ -75,8 +75,20 @@ pub(super) struct SamplingState {
     pub is_quiet: bool,
 }
 
+/// How long the uprobes stay on an executable after its last server has stopped. Removing them and attaching them
+/// again can take seconds, in which a server that restarts would run unseen.
+const RESTART_GRACE_NANOS: u64 = 5 * SECOND;
+
+/// The executable of a server that has stopped, and may be restarting.
+struct AwaitedBinary {
+    binary: Arc<Binary>,
+    /// The monotonic time at which its uprobes go.
+    until: u64,
+}
+
 /// Follows servers with the eBPF programs. Dropping it detaches them.
 pub struct EbpfSource {
+    awaited: HashMap<BinaryId, AwaitedBinary>,
     pub kernel: Kernel,
     pub(super) probes: Probes,
     pub(super) control: OverheadControl,
@@ -105,6 +117,7 @@ impl EbpfSource {
             probes: Probes::new(ebpf, kernel, settings.fixed_probe_set.unwrap_or(ProbeSet::Nested))?,
             control: OverheadControl::new(settings.fixed_probe_set, settings.budget, monotonic()),
             servers: ServerSlots::default(),
+            awaited: HashMap::default(),
             processes: TrackedProcesses::default(),
             sampling: SamplingState::default(),
             plans_after: settings.plans_after,
@@ -163,10 +176,25 @@ impl EbpfSource {
         self.servers.mark_stopped(postmaster);
     }
 
-    /// Keeps the uprobes on the executables of the probed servers, and on no others.
-    pub(super) fn sync_binaries(&mut self) -> Result<(), EbpfError> {
+    /// Leaves the uprobes on the executable of a server that has stopped, for a while.
+    pub(super) fn await_restart(&mut self, binary: Arc<Binary>) {
+        self.awaited.insert(binary.id, AwaitedBinary { binary, until: monotonic() + RESTART_GRACE_NANOS });
+    }
+
+    /// Detaches from the executables whose servers have not come back.
+    fn give_up_restarts(&mut self, now: u64) {
+        let has_expired = self.awaited.extract_if(|_, awaited| awaited.until <= now).count() != 0;
+        if has_expired && let Err(error) = self.sync_binaries() {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// Keeps the uprobes on the executables of the probed servers and of those just stopped, and on no others.
+    fn sync_binaries(&mut self) -> Result<(), EbpfError> {
         let targets = || self.servers.iter().map(|(_, server)| &server.target);
-        let by_id: HashMap<_, _> = targets().map(|target| (target.binary.id, &target.binary)).collect();
+        let awaited = self.awaited.values().map(|awaited| &awaited.binary);
+        let binaries = awaited.chain(targets().map(|target| &target.binary));
+        let by_id: HashMap<_, _> = binaries.map(|binary| (binary.id, binary)).collect();
         self.probes.set_counts_packets(targets().any(|target| target.server.greenplum.counted_header != 0));
         self.probes.set_binaries(by_id.into_values().map(Arc::clone).collect())
     }
@@ -322,7 +350,8 @@ impl Source for EbpfSource {
         }
     }
 
-    fn housekeeping(&mut self, _: &mut SourceContext) {
+    fn housekeeping(&mut self, context: &mut SourceContext) {
+        self.give_up_restarts(context.now);
         self.log.flush();
         self.probes.detach_unwanted();
         if let Err(error) = self.probes.calibrate_clock() {
