@@ -20,9 +20,9 @@ pub fn resident_mebibytes(agent: &Agent) -> Result<f64> {
 
 /// CPU time, in percent of one core.
 pub struct CpuUse {
-    /// The agent's own.
+    /// The agent's own CPU time.
     pub own: f64,
-    /// That of the backends of the agent's connections.
+    /// The CPU time of the backends of the agent's connections.
     pub backends: f64,
 }
 

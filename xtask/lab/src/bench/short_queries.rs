@@ -82,7 +82,7 @@ fn switch_peer(admin: &mut Client, peer: Peer, workload: Part) {
 struct SteadyState {
     level: String,
     hits_per_statement: f64,
-    /// Its CPU time, as a share of one core.
+    /// The agent's CPU time, as a share of one core.
     cpu: f64,
 }
 

@@ -32,7 +32,7 @@ const GREENPLUM_6: Product = Product {
     log_format: LogFormat::Csv,
 };
 
-/// It has no built-in layout, so it is polled.
+/// Greenplum 7 has no built-in layout yet, so it is polled.
 const GREENPLUM_7: Product = Product {
     first_major: 12,
     epoch: EpochSource::PostmasterStart,
@@ -76,7 +76,7 @@ pub enum EpochSource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StatusEntries {
     BackgroundProcessesToo,
-    /// An idle server has none.
+    /// Only backends that serve a client have an entry, so an idle server has none.
     ClientsOnly,
 }
 
@@ -92,11 +92,11 @@ pub enum ShutdownSign {
 /// How the agent's own connections get their settings, such as those that keep its polls out of the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SessionSettings {
-    /// By statements, since poolers refuse login options. Only a superuser may turn logging off.
+    /// The agent runs `SET`, since poolers refuse login options. Only a superuser may turn logging off.
     SetBySuperuser,
-    /// The same, and the right to change a setting can be granted.
+    /// The agent runs `SET`, and any role may turn logging off that has been granted the right to.
     SetIfGranted,
-    /// As login options, since `SET` starts a process on every segment, and hangs if one of them does.
+    /// The agent sends login options, since `SET` starts a process on every segment, and hangs if one of them does.
     LoginOptions,
 }
 

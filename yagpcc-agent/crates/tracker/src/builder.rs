@@ -32,7 +32,7 @@ pub enum StatementOutcome<'a> {
 #[derive(Clone, Debug)]
 pub struct StatementBuilder {
     statement: Statement,
-    /// Parallel workers have ended during it.
+    /// Parallel workers have ended while the statement ran.
     had_workers: bool,
 }
 

@@ -39,7 +39,7 @@ pub struct SessionTotals {
     pub latest: CounterSnapshot,
     /// The sum over the finished parallel workers.
     workers: Option<Box<ProcessCounters>>,
-    /// How many of those were stopped by an error or a signal.
+    /// How many parallel workers were stopped by an error or a signal.
     failed_workers: u32,
     /// The sums of [`SUMMED`] over the finished statements.
     sums: [u64; SUMMED.len()],

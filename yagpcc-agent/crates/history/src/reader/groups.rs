@@ -147,7 +147,7 @@ impl Reader {
     }
 
     /// A query with a row for each group, which has `name`, `calls`, `failures` and each metric's column. Its
-    /// `measured_calls` are those that the last metric's figure is of.
+    /// `measured_calls` counts the calls in which the last of `metrics` was measured.
     fn select_totals(&self, sql: &mut Sql, filter: &Filter, by: Grouping, metrics: &[Metric]) -> String {
         let can_use_hours = self.backend.has_summaries()
             && filter.text.is_empty()

@@ -15,8 +15,8 @@ use crate::{
 };
 
 const MAX_ROWS_PER_DELETION: i64 = 1024;
-/// A deletion for room takes at most about this part of its tier, so that the tiers are compared again before a
-/// small one has lost much more than its turn.
+/// At the size limit, one deletion takes at most about one in this many of a tier's rows. The tiers' sizes are
+/// then compared again, so a tier loses few rows after it has stopped being the largest.
 const MIN_DELETIONS_PER_TIER: u64 = 32;
 const MAX_PAGES_PER_RELEASE: u32 = 4096;
 /// The free pages past the limit that are left for the next second's rows.
