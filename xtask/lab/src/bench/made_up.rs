@@ -55,6 +55,7 @@ fn store(sessions: i32) -> SharedStore {
             sql: analyzer
                 .analyze(&format!("select count(*) from generate_series(1, {id})"), TextEnding::Whole),
             server_query_id: 0,
+            calls: 1,
             status: StatementStatus::Done,
             failure: None,
             submitted: now,

@@ -90,6 +90,20 @@ impl Bucket {
         }
     }
 
+    /// Adds the statements of a bucket that is alike.
+    pub fn merge(&mut self, other: &Self) {
+        self.latest_key = other.latest_key;
+        self.histogram.merge(&other.histogram);
+        self.timing.merge(&other.timing);
+        self.metrics.merge(&other.metrics);
+        self.quality.merge(&other.quality);
+        self.began = self.began.min(other.began);
+        self.ended = self.ended.max(other.ended);
+        self.slices = self.slices.max(other.slices);
+        self.generator = self.generator.or(other.generator);
+        self.is_distributed |= other.is_distributed;
+    }
+
     /// Adds finished slices that were reported after their statement had been added.
     pub fn add_work(&mut self, work: &PackedSlices) {
         self.metrics.merge(&work.total);

@@ -20,6 +20,7 @@ impl Statement {
             owner: Arc::default(),
             sql: Analyzer::default().analyze(text, TextEnding::Whole),
             server_query_id: 0,
+            calls: 1,
             status: StatementStatus::Done,
             failure: None,
             submitted,

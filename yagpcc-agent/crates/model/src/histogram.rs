@@ -22,6 +22,12 @@ impl Histogram {
         }
     }
 
+    pub fn merge(&mut self, other: &Self) {
+        for &(lowest, count) in &other.0 {
+            self.add(lowest, count);
+        }
+    }
+
     pub fn bins(&self) -> &[(u64, u64)] {
         &self.0
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    ActivitySnapshot, Annotation, CollectorProgress, CollectorStatus, Executor, ExecutorId, HostReport,
-    LockSnapshot, Login, Metrics, Quality, QueryKey, SegmentConfig, ServerInfo, SessionKey, SliceReport,
-    Statement, Timestamp,
+    ActivitySnapshot, Annotation, Bucket, CollectorProgress, CollectorStatus, Executor, ExecutorId,
+    HostReport, LockSnapshot, Login, Metrics, Quality, QueryKey, SegmentConfig, ServerInfo, SessionKey,
+    SliceReport, Statement, Timestamp,
 };
 
 /// All that a session has used since it began, its running statement included.
@@ -38,6 +38,14 @@ pub enum Report {
     Annotation(QueryKey, Box<Annotation>),
     Usage(Box<SessionUsage>),
     Statement(Arc<Statement>),
+    /// An estimate of the short top-level statements of one shape and owner that have just ended. It is added to
+    /// their bucket of `first_end`'s minute, and no other report has its `first_key`.
+    ///
+    /// Every metric that it has is marked as sampled. If `Elapsed` is, then its calls and timings are estimates too.
+    /// It may have work and no calls.
+    Estimate(Box<Bucket>),
+    /// A finished top-level statement that an estimate already covers. It only becomes its session's latest.
+    Sample(Arc<Statement>),
     SessionClosed(SessionKey),
     /// Greenplum has given the session this new id, as it does when a gang is lost.
     SessionRenamed(SessionKey, i32),

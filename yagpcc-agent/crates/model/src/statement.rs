@@ -21,6 +21,9 @@ pub struct Statement {
     pub sql: SqlText,
     /// The server's own query id, or 0 if it computes none.
     pub server_query_id: i64,
+    /// How many executions of its text the record stands for. It is 1, except for a driver's batch of one
+    /// statement, whose metrics are sums over the calls.
+    pub calls: u64,
     pub status: StatementStatus,
     pub failure: Option<Box<Failure>>,
     /// When the server received the statement.

@@ -30,6 +30,18 @@ impl Timing {
         self.spread += (nanos as f64 - mean_before) * (nanos as f64 - self.mean());
     }
 
+    /// Adds the calls that `other` describes.
+    pub fn merge(&mut self, other: &Self) {
+        if other.calls > 0 {
+            self.min = if self.calls == 0 { other.min } else { self.min.min(other.min) };
+            self.max = self.max.max(other.max);
+            let (own, more) = (self.calls as f64, other.calls as f64);
+            self.spread += other.spread + (other.mean() - self.mean()).powi(2) * own * more / (own + more);
+        }
+        self.total = self.total.saturating_add(other.total);
+        self.calls = self.calls.saturating_add(other.calls);
+    }
+
     pub fn mean(&self) -> f64 {
         self.total as f64 / self.calls.max(1) as f64
     }

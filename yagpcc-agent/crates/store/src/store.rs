@@ -94,6 +94,12 @@ impl Store {
                 self.on_interrupted(statement);
             }
             Report::Statement(statement) => self.on_statement(statement),
+            Report::Estimate(estimate) => self.recent.add_estimate(*estimate),
+            Report::Sample(statement) => {
+                if let Some(session) = self.sessions.get_mut(statement.key.session) {
+                    session.apply_sample(statement);
+                }
+            }
             Report::Annotation(key, annotation) => self.on_annotation(key, *annotation),
             Report::HandoverBegun => self.handover.begin(),
             Report::HandoverEnded => self.handover.end(),

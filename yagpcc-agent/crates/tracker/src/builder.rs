@@ -54,6 +54,7 @@ impl StatementBuilder {
             owner,
             sql,
             server_query_id: 0,
+            calls: 1,
             status: StatementStatus::Submitted,
             failure: None,
             submitted,

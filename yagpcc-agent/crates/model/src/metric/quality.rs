@@ -8,18 +8,20 @@ pub enum Level {
     #[default]
     Procfs,
     Extension,
+    Sampled,
     Lean,
     Detail,
 }
 
 impl Level {
     /// Every level. Agents tell each other a level by its place here, so a new one goes at the end.
-    pub const ALL: [Self; 4] = [Self::Procfs, Self::Lean, Self::Detail, Self::Extension];
+    pub const ALL: [Self; 5] = [Self::Procfs, Self::Lean, Self::Detail, Self::Extension, Self::Sampled];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Procfs => "procfs",
             Self::Extension => "extension",
+            Self::Sampled => "sampled",
             Self::Lean => "lean",
             Self::Detail => "detail",
         }

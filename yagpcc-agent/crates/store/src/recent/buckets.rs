@@ -125,10 +125,40 @@ impl MinuteBuckets {
         self.folded - 1
     }
 
+    /// Adds an estimate to the bucket of the statements that it stands for.
+    pub fn add_estimate(&mut self, mut estimate: Bucket) {
+        let minute = estimate.first_end.minute();
+        if is_new_minute(minute, self.minute) {
+            self.close_minute(minute);
+        }
+        let mut key = BucketKey {
+            shape: estimate.sql.shape.id,
+            owner_hash: self.index.hasher().hash_one(&*estimate.owner),
+            nested: estimate.nested,
+            status: estimate.status as u8,
+            sqlstate_hash: 0,
+        };
+        if !self.index.contains_key(&key) && self.is_full() {
+            key.shape = 0;
+            estimate.sql = SqlText { text: yagpcc_model::OVERFLOW_TEXT.into(), ..SqlText::default() };
+        }
+        if let Some(&index) = self.index.get(&key) {
+            self.open[index].bucket.merge(&estimate);
+            self.open[index].has_changed = true;
+        } else {
+            estimate.start = Timestamp::at_minute(self.minute);
+            self.insert(key, estimate);
+        }
+    }
+
+    const fn is_full(&self) -> bool {
+        self.open.len() >= MAX_BUCKETS_PER_MINUTE || self.text_bytes >= MAX_TEXT_BYTES_PER_MINUTE
+    }
+
     /// Returns the index of a new bucket for `first`, or if the minute is full, of its owner's overflow bucket.
     fn make_bucket(&mut self, key: BucketKey, first: &Statement) -> usize {
         let start = Timestamp::at_minute(self.minute);
-        if self.open.len() < MAX_BUCKETS_PER_MINUTE && self.text_bytes < MAX_TEXT_BYTES_PER_MINUTE {
+        if !self.is_full() {
             return self.insert(key, Bucket::like(first, start));
         }
         let key = BucketKey { shape: 0, sqlstate_hash: 0, ..key };

@@ -90,6 +90,10 @@ impl RecentStatements {
         None
     }
 
+    pub fn add_estimate(&mut self, estimate: Bucket) {
+        self.buckets.add_estimate(estimate);
+    }
+
     /// Changes a finished statement, and publishes the result. Every later change to one goes through here.
     ///
     /// `session` is the statement's, and may have it as its latest even if no list does.

@@ -322,6 +322,13 @@ impl LiveSession {
         }
     }
 
+    /// Shows a finished top-level statement as its latest, without counting it.
+    pub(crate) fn apply_sample(&mut self, statement: Arc<Statement>) {
+        self.summary.state = None;
+        self.stack.clear();
+        self.latest = Some(statement);
+    }
+
     pub(crate) fn note_cancel(&mut self, ccnt: i32) {
         self.cancelled = Some(ccnt);
         let mut stack = std::mem::take(&mut self.stack);
