@@ -1,6 +1,7 @@
 //! Statements' texts: long, cut, in other encodings, and secret.
 
 pub mod credentials;
+pub mod prepared;
 
 use yagpcc_tests::{eventually, message::query};
 

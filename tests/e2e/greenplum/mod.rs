@@ -12,6 +12,7 @@ mod keys;
 mod lifecycle;
 mod network;
 mod politeness;
+mod prepared;
 mod programs;
 mod releases;
 mod replay;

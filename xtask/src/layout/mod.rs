@@ -8,8 +8,9 @@ use std::{fmt::Write, fs, path::Path, process::Command};
 use anyhow::{Context, Result, bail};
 use xtask::shell::output;
 
-const HEADERS: [&str; 9] = [
+const HEADERS: [&str; 10] = [
     "postgres.h",
+    "commands/prepare.h",
     "executor/execdesc.h",
     "executor/instrument.h",
     "libpq/libpq-be.h",
@@ -32,6 +33,7 @@ const FIELDS: &[(&str, &str)] = &[
          blk_read_time blk_write_time shared_blk_read_time shared_blk_write_time local_blk_read_time \
          local_blk_write_time",
     ),
+    ("CachedPlanSource", "query_string"),
     ("EState", "es_processed es_total_processed"),
     ("ErrorData", "elevel sqlerrcode message"),
     ("PGPROC", "wait_event_info"),
@@ -43,6 +45,7 @@ const FIELDS: &[(&str, &str)] = &[
     ),
     ("Port", "remote_host remote_port database_name user_name"),
     ("PortalData", "sourceText queryDesc"),
+    ("PreparedStatement", "plansource prepare_time"),
     ("QueryCompletion", "nprocessed"),
     ("QueryDesc", "sourceText estate"),
     ("WalUsage", "wal_records wal_bytes"),
@@ -64,6 +67,7 @@ const GREENPLUM_FIELDS: &[(&str, &str)] = &[
 const SIZES: [&str; 5] = ["BufferUsage", "ErrorData", "ICStatistics", "WalUsage", "icpkthdr"];
 
 const CONSTANTS: &[&str] = &[
+    "CACHEDPLANSOURCE_MAGIC",
     "ERROR",
     "GP_ROLE_EXECUTE",
     "INTERCONNECT_TYPE_UDPIFC",

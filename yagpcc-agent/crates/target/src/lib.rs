@@ -6,7 +6,7 @@
 //! | [`product`] | How the products and their versions behave differently |
 //! | `layout` | Struct offsets and enum values for each product and version |
 //! | `binary` | An executable's symbols, `static` variables and probe sites |
-//! | `process` | Reads one process's memory, title and waits |
+//! | `process` | Reads one process's memory, title, waits and prepared statements |
 //! | `inspect` | Combines those five into a [`Target`] that the probes can follow |
 //! | [`plan`] | Reads the plans that a process is executing |
 //! | [`profile`] | Samples stacks and counts system calls |
@@ -28,5 +28,6 @@ pub use discovery::{Admission, DataDirectory, Postmaster, Search, UntrustedProce
 pub use inspect::{InspectError, Inspector, Target, epoch_behind};
 pub use layout::{BufferLayout, Layout, LayoutError, Layouts, ServerCounters};
 pub use process::{
-    ProcessMemory, Schedule, StatusEntry, Title, WaitEvents, c_string, open_interconnects, wait_of,
+    PreparedStatements, ProcessMemory, Schedule, StatusEntry, Title, WaitEvents, c_string,
+    open_interconnects, wait_of,
 };

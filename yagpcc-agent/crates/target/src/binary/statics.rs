@@ -9,6 +9,10 @@ use crate::layout::{Lacking, Layout};
 
 /// The most that is decoded of a function.
 const MAX_FUNCTION_BYTES: u64 = 4096;
+/// The most that is decoded of `PostgresMain`, into which the handling of most messages is inlined.
+const MAX_MAIN_LOOP_BYTES: u64 = 128 << 10;
+/// How many instructions before its call of `DropCachedPlan` are taken for `drop_unnamed_stmt`.
+const DROP_INSTRUCTIONS: usize = 8;
 /// How much is decoded of `socket_is_send_pending`, which is one comparison and has no symbol to give its size.
 const ACCESSOR_SIZE: u64 = 48;
 /// The server's `PQ_SEND_BUFFER_SIZE`.
@@ -88,12 +92,25 @@ fn result_stored_in(after_call: &[Instruction]) -> Option<u64> {
     None
 }
 
+/// The variable that the code before a call loads as the first argument, and then overwrites.
+fn argument_taken_from(before_call: &[Instruction]) -> Option<u64> {
+    let position = before_call.iter().rposition(|instruction| writes_any(instruction, &[Register::RDI]))?;
+    let (load, after_load) = before_call[position..].split_first()?;
+    let (variable, 8) = reads(std::slice::from_ref(load)).next()? else { return None };
+    let overwrites = |instruction: &Instruction| {
+        is_store(instruction)
+            && instruction.is_ip_rel_memory_operand()
+            && instruction.ip_rel_memory_address() == variable
+    };
+    after_load.iter().any(overwrites).then_some(variable)
+}
+
 impl Statics<'_> {
     fn decode(&self, address: u64, size: u64) -> Option<Vec<Instruction>> {
         if !self.executable.is_x86 {
             return None;
         }
-        let bytes = self.executable.bytes(address, usize::try_from(size.min(MAX_FUNCTION_BYTES)).ok()?)?;
+        let bytes = self.executable.bytes(address, usize::try_from(size).ok()?)?;
         Some(Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).into_iter().collect())
     }
 
@@ -104,11 +121,22 @@ impl Statics<'_> {
         function: &str,
         pick: impl Fn(&[Instruction]) -> Option<u64>,
     ) -> Result<u64, Lacking> {
+        self.find_within(name, function, MAX_FUNCTION_BYTES, pick)
+    }
+
+    /// Like [`Self::find`], with the most that is decoded of the function.
+    fn find_within(
+        &self,
+        name: &str,
+        function: &str,
+        max_bytes: u64,
+        pick: impl Fn(&[Instruction]) -> Option<u64>,
+    ) -> Result<u64, Lacking> {
         if let Ok(symbol) = self.executable.symbol(name) {
             return Ok(symbol.address);
         }
         let symbol = self.executable.symbol(function)?;
-        let found = self.decode(symbol.address, symbol.size).and_then(|code| pick(&code));
+        let found = self.decode(symbol.address, symbol.size.min(max_bytes)).and_then(|code| pick(&code));
         found.ok_or_else(|| {
             Lacking(format!("{name} has no symbol and cannot be told from the code of {function}"))
         })
@@ -175,11 +203,28 @@ impl Statics<'_> {
         self.find("open_interconnect_handles", "TeardownInterconnect", |code| first_read(code, 8))
     }
 
+    /// Finds the table of prepared statements. `FetchPreparedStatement` begins by asking whether there is one.
+    pub fn prepared_queries(&self) -> Result<u64, Lacking> {
+        self.find("prepared_queries", "FetchPreparedStatement", |code| first_read(code, 8))
+    }
+
+    /// Finds the unnamed prepared statement. `drop_unnamed_stmt` clears the variable and passes what it
+    /// held to `DropCachedPlan`, and an optimizing compiler inlines that into the main loop.
+    pub fn unnamed_statement(&self) -> Result<u64, Lacking> {
+        self.find_within("unnamed_stmt_psrc", "PostgresMain", MAX_MAIN_LOOP_BYTES, |code| {
+            let drop_plan = self.executable.symbol("DropCachedPlan").ok()?.address;
+            sole_address(code.windows(DROP_INSTRUCTIONS + 1).filter_map(|window| {
+                let (call, before_call) = window.split_last()?;
+                if call.near_branch_target() == drop_plan { argument_taken_from(before_call) } else { None }
+            }))
+        })
+    }
+
     /// Whether the function reaches each of these offsets from some register; `None` if its code
     /// cannot be read.
     pub fn uses_fields(&self, function: &str, offsets: &[u32]) -> Option<bool> {
         let symbol = self.executable.symbol(function).ok()?;
-        let code = self.decode(symbol.address, symbol.size)?;
+        let code = self.decode(symbol.address, symbol.size.min(MAX_FUNCTION_BYTES))?;
         let reaches = |instruction: &Instruction, offset: u32| {
             !matches!(instruction.memory_base(), Register::None | Register::RSP)
                 && instruction.memory_displacement64() == u64::from(offset)
@@ -249,7 +294,8 @@ mod tests {
     /// conda-forge's builds keep their symbols, which say what the code should have led to.
     #[test]
     fn the_code_leads_where_the_symbol_table_does() {
-        let hidden = "MyBEEntry DatabaseEncoding errordata errordata_stack_depth PqRecvPointer PqRecvBuffer PqSendBuffer PqSendPointer";
+        let hidden = "MyBEEntry DatabaseEncoding errordata errordata_stack_depth PqRecvPointer PqRecvBuffer PqSendBuffer \
+            prepared_queries unnamed_stmt_psrc PqSendPointer";
         for major in [12, 18] {
             let path = yagpcc_tests::tools::postgres_prefix(major).join("bin/postgres");
             let file = File::open(path).expect("`cargo xtask test` installs this server");
@@ -270,9 +316,11 @@ mod tests {
                 statics.receive_pointer(),
                 statics.receive_buffer(),
                 statics.send_buffer(),
+                statics.prepared_queries(),
+                statics.unnamed_statement(),
             ];
             assert!(
-                found.into_iter().map(Result::unwrap).eq(hidden.split(' ').skip(1).take(6).map(named)),
+                found.into_iter().map(Result::unwrap).eq(hidden.split(' ').skip(1).take(8).map(named)),
                 "{major}"
             );
             let start = named("PqSendStart");

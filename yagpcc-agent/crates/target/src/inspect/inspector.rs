@@ -15,7 +15,7 @@ use crate::{
     binary::Binary,
     discovery::Postmaster,
     layout::{BufferLayout, Lacking, Layouts, ServerCounters, WalLayout},
-    process::{ProcessMemory, StatusEntry, WaitEvents},
+    process::{PreparedStatements, ProcessMemory, StatusEntry, WaitEvents},
     product::{Product, StatusEntries},
 };
 
@@ -24,7 +24,8 @@ const SYMBOLS: &str = "ActivePortal DatabaseEncoding GetDatabaseEncoding MemoryC
     PgStartTime PqCommMethods PqRecvBuffer PqRecvPointer PqSendBuffer PqSendPointer QueryCancelPending am_walsender \
     debug_query_string errordata errordata_stack_depth geterrcode io_method pgBufferUsage pgWalUsage \
     pgstat_report_xact_timestamp pgstat_track_activities pgstat_track_activity_query_size pq_getbyte pq_init \
-    pq_is_send_pending pq_peekbyte track_io_timing MyProc my_wait_event_info TopMemoryContext WaitEventSetWait";
+    pq_is_send_pending pq_peekbyte track_io_timing MyProc my_wait_event_info TopMemoryContext WaitEventSetWait \
+    prepared_queries FetchPreparedStatement unnamed_stmt_psrc PostgresMain DropCachedPlan";
 
 const USE_NEWER_SERVER: &str = "they came with PostgreSQL 13";
 const STATUS_MISMATCH: &str = "PgBackendStatus is not laid out as the layout says";
@@ -143,6 +144,7 @@ impl Inspector {
         let wait_events =
             optional(loaded.wait_events(), "what statements wait for", REGENERATE_LAYOUT, &mut limitations);
         let top_context = optional(loaded.top_context(), "plans", REGENERATE_LAYOUT, &mut limitations);
+        let prepared_statements = loaded.prepared_statements(&mut limitations);
         loaded.note_settings(&mut limitations);
 
         Ok(Target {
@@ -159,6 +161,7 @@ impl Inspector {
             delegates_reads: loaded.delegates_reads(),
             wait_events: wait_events.flatten(),
             top_context,
+            prepared_statements: prepared_statements.unwrap_or_default(),
             layout: loaded.layout.clone(),
             limitations,
         })
@@ -345,6 +348,16 @@ impl LoadedServer {
             return Err(Lacking("MemoryContextData is not laid out as the layout says".into()));
         }
         Ok(variable)
+    }
+
+    /// Finds where backends keep their prepared statements. The postmaster has none, so the table is
+    /// checked each time that a backend's is read.
+    fn prepared_statements(&self, limitations: &mut Vec<Limitation>) -> Option<PreparedStatements> {
+        let what = "whole texts of prepared statements at lean";
+        let table = optional(self.statics().prepared_queries(), what, USE_UNSTRIPPED, limitations)?;
+        let unnamed = self.statics().unnamed_statement().ok().map(|linked| self.relocate(linked));
+        let found = PreparedStatements::new(&self.layout, self.relocate(table), unnamed);
+        optional(found, what, REGENERATE_LAYOUT, limitations)
     }
 
     /// Adds the error stack to `server`, which is left as it was unless everything is found.

@@ -9,7 +9,7 @@ use crate::{
     binary::Binary,
     discovery::Postmaster,
     layout::{Layout, ServerCounters},
-    process::{ProcessMemory, WaitEvents},
+    process::{PreparedStatements, ProcessMemory, WaitEvents},
     product::Product,
 };
 
@@ -39,6 +39,8 @@ pub struct Target {
     pub wait_events: Option<WaitEvents>,
     /// Where `TopMemoryContext` is; `None` if plans cannot be read.
     pub top_context: Option<u64>,
+    /// Where a backend has its prepared statements. If they cannot be found, it yields no text.
+    pub prepared_statements: PreparedStatements,
     pub layout: Layout,
     /// What cannot be measured on this server, and why.
     pub limitations: Vec<Limitation>,

@@ -1,0 +1,89 @@
+//! Reads the texts of a backend's prepared statements.
+
+use yagpcc_common::Memory;
+
+use super::{
+    dynahash::{Bucket, TableShape},
+    memory::ProcessMemory,
+};
+use crate::layout::{Lacking, Layout};
+
+/// The name of the table that `prepared_queries` points to.
+const TABLE_NAME: &str = "Prepared Queries";
+
+/// Where a server's backends keep their prepared statements. The default finds none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PreparedStatements(Option<Locations>);
+
+/// The addresses and offsets that lead to a prepared statement's text.
+#[derive(Clone, Copy, Debug)]
+struct Locations {
+    /// The address of `prepared_queries`, which is null until the backend prepares a named statement.
+    table: u64,
+    /// The address of `unnamed_stmt_psrc`, if it is known.
+    unnamed: Option<u64>,
+    shape: TableShape,
+    /// The offset of `CachedPlanSource.query_string`.
+    source_text: u32,
+    /// The number with which a `CachedPlanSource` starts until it is dropped.
+    source_magic: u32,
+}
+
+impl PreparedStatements {
+    /// `table` and `unnamed` are the addresses of `prepared_queries` and `unnamed_stmt_psrc`.
+    pub(crate) fn new(layout: &Layout, table: u64, unnamed: Option<u64>) -> Result<Self, Lacking> {
+        // An entry is the name, the pointer to the source and then the rest. The time at which it was
+        // prepared is read too, since that tells it from a later statement at the same addresses.
+        let shape = TableShape {
+            name: TABLE_NAME,
+            key_size: layout.need("PreparedStatement.plansource")? as usize,
+            entry_size: layout.need("PreparedStatement.prepare_time")? as usize + size_of::<i64>(),
+        };
+        Ok(Self(Some(Locations {
+            table,
+            unnamed,
+            shape,
+            source_text: layout.need("CachedPlanSource.query_string")?,
+            source_magic: layout.need("CACHEDPLANSOURCE_MAGIC")?,
+        })))
+    }
+
+    /// Up to `limit` bytes of the text that the backend has under this name now, and whether it goes on.
+    ///
+    /// The name and the text are in the database's encoding, and an empty name is the unnamed statement's.
+    /// After `PREPARE`, the text is the whole request that held that command. It is `None` if there is no
+    /// such statement, if it is replaced while it is read, or if this server's cannot be found.
+    pub fn text(&self, memory: ProcessMemory, name: &[u8], limit: usize) -> Option<(Vec<u8>, bool)> {
+        let locations = self.0.as_ref()?;
+        if name.is_empty() {
+            locations.unnamed_text(memory, limit)
+        } else {
+            locations.named_text(memory, name, limit)
+        }
+    }
+}
+
+impl Locations {
+    fn named_text(&self, memory: ProcessMemory, name: &[u8], limit: usize) -> Option<(Vec<u8>, bool)> {
+        let bucket = Bucket::of(memory, memory.follow(self.table, 0)?, self.shape, name)?;
+        let entry = bucket.entry()?;
+        let source = u64::from_ne_bytes(*entry.get(self.shape.key_size..)?.first_chunk()?);
+        let text = self.text_of(memory, source, limit)?;
+        // Had the statement been dropped meanwhile, its memory might have gone to another.
+        (bucket.entry()? == entry).then_some(text)
+    }
+
+    /// Each unnamed statement tends to get the memory of the one before, and nothing else tells them
+    /// apart. So a text counts only if it reads the same twice.
+    fn unnamed_text(&self, memory: ProcessMemory, limit: usize) -> Option<(Vec<u8>, bool)> {
+        let read = || self.text_of(memory, memory.follow(self.unnamed?, 0)?, limit);
+        let text = read()?;
+        (read()? == text).then_some(text)
+    }
+
+    /// The text of the `CachedPlanSource` at `source`, unless that has been dropped by the time it is read.
+    fn text_of(&self, memory: ProcessMemory, source: u64, limit: usize) -> Option<(Vec<u8>, bool)> {
+        let text = memory.string(memory.follow(source, self.source_text)?, limit)?;
+        (memory.value::<u32>(source)? == self.source_magic).then_some(text)
+    }
+}
