@@ -26,10 +26,12 @@ pub enum Probe {
     Teardown,
     PacketSend,
     PacketReceive,
+    Login,
+    Tick,
 }
 
 impl Probe {
-    pub const COUNT: usize = Self::PacketReceive as usize + 1;
+    pub const COUNT: usize = Self::Tick as usize + 1;
 }
 
 /// What the registers hold where a uprobe is placed, and so which program reads them.
@@ -51,6 +53,8 @@ pub enum SiteKind {
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ProbeSet {
+    /// Timer ticks, and the hooks of `Lean` for a window now and then.
+    Sampled,
     /// Round trips, from the backends' socket calls.
     Lean,
     /// Top-level statements, from uprobes.
@@ -68,8 +72,9 @@ pub struct ProbeGeneration(pub u32);
 impl ProbeGeneration {
     pub const fn probe_set(self) -> ProbeSet {
         match self.0 & 3 {
-            0 => ProbeSet::Lean,
-            1 => ProbeSet::Statements,
+            0 => ProbeSet::Sampled,
+            1 => ProbeSet::Lean,
+            2 => ProbeSet::Statements,
             _ => ProbeSet::Nested,
         }
     }
@@ -86,13 +91,40 @@ impl ProbeGeneration {
     }
 }
 
+/// The number of a stretch of time in which every round trip is seen. Equal windows at two moments prove that
+/// no statement passed unseen between them. Above [`ProbeSet::Sampled`] one window stays open.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Window(pub u32);
+
+impl Window {
+    /// Stands for the time between two windows.
+    pub const CLOSED: Self = Self(u32::MAX);
+
+    pub const fn is_open(self) -> bool {
+        self.0 != Self::CLOSED.0
+    }
+
+    /// Whether every round trip has been seen since a moment that was in `earlier`.
+    pub const fn continues(self, earlier: Self) -> bool {
+        self.is_open() && self.0 == earlier.0
+    }
+
+    #[must_use]
+    pub const fn next(self) -> Self {
+        Self(self.0.wrapping_add(1) % Self::CLOSED.0)
+    }
+}
+
 /// Indexes into the `SETTINGS` array, which the agent writes while the programs run.
 pub mod setting {
     /// The present [`ProbeGeneration`](super::ProbeGeneration).
     pub const GENERATION: u32 = 0;
     /// The monotonic clock minus the scheduler's, in nanoseconds.
     pub const CLOCK_SKEW: u32 = 1;
-    pub const COUNT: u32 = 2;
+    /// The present [`Window`](super::Window).
+    pub const WINDOW: u32 = 2;
+    pub const COUNT: u32 = 3;
 }
 
 /// What the programs have counted on one CPU.
@@ -101,8 +133,13 @@ pub mod setting {
 pub struct Stats {
     pub records: u64,
     pub round_trips: u64,
+    /// The requests whose arrival a socket hook has noted.
+    pub receives: u64,
     /// Includes hits by processes that are not watched, since those cost time too.
     pub hits: [u64; Probe::COUNT],
+    /// How many round trips' records were timed, and the nanoseconds that making those took.
+    pub timed: u64,
+    pub timed_nanos: u64,
     pub dropped: u64,
     pub untracked: u64,
 }

@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::Packets;
+use crate::{Packets, Window};
 
 /// Values of [`Process::role`].
 pub mod role {
@@ -18,6 +18,16 @@ pub mod role {
     }
 }
 
+/// Values of [`Process::flushed`].
+pub mod flushes {
+    /// All of the present reply is in the send buffer.
+    pub const NONE: u8 = 0;
+    /// Some of it has left, and the hooks have seen each flush.
+    pub const SEEN: u8 = 1;
+    /// Some of it may have left while no socket hook was there.
+    pub const UNSEEN: u8 = 2;
+}
+
 /// A watched process, keyed by its pid. Once inserted, only its own hooks change it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -28,6 +38,8 @@ pub struct Process {
     pub socket: u64,
     /// The server's own start time of the last statement reported. A new value means a new one.
     pub activity_start: i64,
+    /// The same for the last statement whose text an `OBSERVED` record has had.
+    pub observed_start: i64,
     /// The values of `MyBEEntry` and `PqSendBuffer`, which never change after login.
     pub status_entry: u64,
     pub send_buffer: u64,
@@ -37,12 +49,19 @@ pub struct Process {
     pub spill_bytes: u64,
     pub stat: PendingStat,
     pub lost: Lost,
+    /// The window in which a hook last saw it. What it notes of a round trip holds only within that one.
+    pub window: Window,
+    /// The change count of its status entry, and the bytes in its send buffer, at the last flush.
+    pub changes_at_flush: u32,
+    pub flush_len: u32,
+    /// Non-zero while the present request takes several receives, each of which is reported.
+    pub long_request: u32,
     /// Index into the `SERVERS` array.
     pub server: u8,
     pub role: u8,
     /// Non-zero while the uprobes follow the present round trip.
     pub traced: u8,
-    /// Non-zero once part of the present reply has left the send buffer.
+    /// One of [`flushes`].
     pub flushed: u8,
     /// When its memory figures were last read, in a coarse count that wraps.
     pub memory_read_at: u16,
@@ -96,6 +115,9 @@ impl Lost {
 }
 
 impl Process {
+    /// How many processes can have uprobes of their own at once.
+    pub const MAX_FOCUSED: u32 = 256;
+
     /// How many processes can be watched at once, unless the agent says otherwise.
     pub const CAPACITY: u32 = 16_384;
 }

@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Lost, ProbeGeneration};
+use crate::{Lost, ProbeGeneration, Window};
 
 /// Values of [`Record::kind`], each with what its text and `args` hold.
 pub mod kind {
@@ -44,6 +44,25 @@ pub mod kind {
     pub const INTERCONNECT: u8 = 17;
     /// A nested utility command has returned. Args: the stack pointer.
     pub const UTILITY_RETURN: u8 = 18;
+    /// The request's part holds what one receive has put in the receive buffer. No counters.
+    pub const REQUEST_PART: u8 = 19;
+    /// The reply's part holds the send buffer, as it is flushed before a round trip's end. No counters.
+    pub const REPLY_PART: u8 = 20;
+    /// A look at what the backend is doing. Text, unless `SAME_TEXT`: its present or last statement.
+    /// Args: the [`occasion`](super::occasion), the server's start time, the server's query id.
+    pub const OBSERVED: u8 = 21;
+}
+
+/// What has led to an `OBSERVED` record.
+pub mod occasion {
+    /// The timer has found the backend on a CPU.
+    pub const TICK: u64 = 1;
+    /// The backend has received its first request in this window.
+    pub const REQUEST: u64 = 2;
+    /// The statement has failed, or its process is dying.
+    pub const FAILURE: u64 = 3;
+    /// The backend is about to begin the next message of its request.
+    pub const NEXT_MESSAGE: u64 = 4;
 }
 
 /// Bits of [`Record::flags`].
@@ -55,7 +74,8 @@ pub mod flag {
     pub const USAGE_UNREADABLE: u16 = 1 << 2;
     /// The round trip held at least one statement: it was no login, notification or bare Sync.
     pub const STATEMENT: u16 = 1 << 3;
-    /// The reply's tail is the whole reply.
+    /// None of the reply had left the send buffer. Otherwise the record's reply opens with
+    /// [`limit::REPLY_OVERLAP`](super::limit::REPLY_OVERLAP) bytes of the flush before.
     pub const WHOLE_REPLY: u16 = 1 << 4;
     /// The error ends the process.
     pub const FATAL: u16 = 1 << 5;
@@ -67,16 +87,27 @@ pub mod flag {
     pub const IN_TRANSACTION: u16 = 1 << 8;
     /// GPORCA made the plan.
     pub const OPTIMIZED: u16 = 1 << 9;
+    /// The text is that of the process's last `OBSERVED` record, and is left out.
+    pub const SAME_TEXT: u16 = 1 << 10;
+    /// The text is the status entry's copy, which is cut silently.
+    pub const STATUS_TEXT: u16 = 1 << 11;
+    /// The backend is between two requests.
+    pub const IDLE: u16 = 1 << 12;
+    /// A portal is running.
+    pub const EXECUTING: u16 = 1 << 13;
+    /// The socket hooks have seen every receive and every flush of the round trip.
+    pub const FOLLOWED: u16 = 1 << 14;
 }
 
 /// Sizes in bytes.
 pub mod limit {
     pub const TEXT: usize = TEXT_PART * TEXT_PARTS;
     /// A per-CPU map value holds at most 32 KiB, so long texts travel in parts.
-    pub const TEXT_PART: usize = 16 << 10;
-    pub const TEXT_PARTS: usize = 4;
-    pub const REPLY_TAIL: usize = 512;
-    pub const REQUEST_TAIL: usize = 1024;
+    pub const TEXT_PART: usize = 8 << 10;
+    pub const TEXT_PARTS: usize = 8;
+    /// The size of `PqSendBuffer` and of `PqRecvBuffer`.
+    pub const SOCKET_BUFFER: usize = 8192;
+    pub const REPLY_OVERLAP: usize = 512;
     pub const BUFFER_USAGE: usize = 144;
     pub const WAL_USAGE: usize = 24;
     pub const RING: u32 = 8 << 20;
@@ -114,7 +145,7 @@ pub struct Counters {
     pub wal: [u8; limit::WAL_USAGE],
 }
 
-/// The fixed start of every ring record. The text, the reply's tail and the request's tail follow.
+/// The fixed start of every ring record. The text, the reply's part and the request's part follow.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Record {
@@ -128,6 +159,9 @@ pub struct Record {
     /// How many of the process's records were lost before this one.
     pub lost: Lost,
     pub generation: ProbeGeneration,
+    pub window: Window,
+    /// The change count of the process's status entry, or 0 if that was not read. It rises with every statement.
+    pub changes: u32,
     /// How much of the text went ahead in `TEXT_PART` records.
     pub text_offset: u32,
     pub text_len: u32,

@@ -96,6 +96,8 @@ pub struct StatusLayout {
 
 impl StatusLayout {
     pub const MAX_SPAN: usize = 512;
+    /// The offset of `st_changecount`, which comes first in every version.
+    pub const CHANGE_COUNT: u32 = 0;
 
     pub const fn is_idle(&self, state: u32) -> bool {
         state == self.idle_state || state == self.in_transaction_state || state == self.aborted_state

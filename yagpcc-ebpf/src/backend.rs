@@ -1,11 +1,11 @@
 //! The watched process that a hook fired in.
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, kind, role};
+use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, Window, flushes, kind, role};
 
 use crate::{
     emit::Draft,
-    maps::{PROCESSES, SERVERS, hit},
+    maps::{FOCUSED, PROCESSES, SERVERS, hit},
     memory::User,
 };
 
@@ -31,6 +31,21 @@ pub fn is_main_thread() -> bool {
     ids as u32 == (ids >> 32) as u32
 }
 
+/// Forgets what a client's backend was doing when it was last seen, if that was in another window. Returns
+/// whether it was.
+#[inline(always)]
+pub fn enter_window(process: &mut Process, window: Window) -> bool {
+    if process.window == window || process.role != role::CLIENT {
+        return false;
+    }
+    process.window = window;
+    process.received_at = 0;
+    process.long_request = 0;
+    process.traced = 0;
+    process.flushed = flushes::UNSEEN;
+    true
+}
+
 impl Backend {
     #[inline(always)]
     pub fn current(probe: Probe) -> Option<Self> {
@@ -51,6 +66,11 @@ impl Backend {
         Self::current(probe).filter(|backend| backend.process.traced != 0)
     }
 
+    #[inline(always)]
+    pub fn is_focused(&self) -> bool {
+        FOCUSED.get_ptr(self.pid).is_some()
+    }
+
     /// Tells a client's backend from the postmaster's other children, which also have a status
     /// entry. It is false as long as the entry is missing.
     #[inline(always)]
@@ -68,7 +88,10 @@ impl Backend {
     pub fn announce(&mut self, draft: &mut Draft) {
         self.process.role = self.server.role_of(&User);
         self.process.send_buffer = User.pointer(self.server.send_buffer);
+        draft.read_status(self);
         draft.begin(self, kind::LOGIN);
+        self.process.window = draft.record.window;
+        draft.record.changes = draft.changes();
         draft.record.args[0] = self.process.role.into();
         draft.payload_as::<Identity>().read(&User, self.server);
         draft.send(self);

@@ -9,12 +9,12 @@ use yagpcc_common::{Memory, Record, StatusLayout, flag, kind, limit, role};
 
 use crate::{
     backend::Backend,
-    maps::{RECORDS, generation},
+    maps::{RECORDS, generation, window},
     memory::{User, at_most},
     task,
 };
 
-const PAYLOAD: usize = limit::TEXT_PART + limit::REPLY_TAIL + limit::REQUEST_TAIL;
+const PAYLOAD: usize = limit::TEXT_PART + limit::REPLY_OVERLAP + 2 * limit::SOCKET_BUFFER;
 
 /// Hooks can be preempted by other hooks, so each CPU has several drafts.
 const DRAFTS_PER_CPU: u32 = 4;
@@ -37,8 +37,6 @@ pub struct Draft {
     status: [u64; StatusLayout::MAX_SPAN / 8],
     pub record: Record,
     payload: [u8; PAYLOAD],
-    /// Room for a terminator, and for the verifier's separate bounds on a start and a length.
-    slack: [u8; limit::REQUEST_TAIL],
 }
 
 /// Runs `build` with a draft that no other hook is using; a drop is counted if there is none.
@@ -50,6 +48,13 @@ pub fn with_draft(backend: &mut Backend, build: impl FnOnce(&mut Backend, &mut D
     };
     build(backend, draft);
     draft.add_users(-1);
+}
+
+/// Has the agent read the ring now.
+#[inline(always)]
+pub fn wake_agent() {
+    // With a full ring the agent is awake already.
+    let _ = RECORDS.output::<u32>(0, BPF_RB_FORCE_WAKEUP.into());
 }
 
 /// Sends one record, which `fill` completes.
@@ -119,6 +124,12 @@ impl Draft {
         self.status[offset / 8 % self.status.len()] >> (offset % 8 * 8)
     }
 
+    /// The change count in the status entry that was read last.
+    #[inline(always)]
+    pub fn changes(&self) -> u32 {
+        self.status(StatusLayout::CHANGE_COUNT) as u32
+    }
+
     /// Starts a record with the time and nothing that is counted.
     #[inline(always)]
     pub fn begin_without_counters(&mut self, backend: &Backend, kind: u8) {
@@ -129,6 +140,8 @@ impl Draft {
         record.pid = backend.pid;
         record.born = backend.process.born;
         record.generation = generation();
+        record.window = window();
+        record.changes = 0;
         record.text_offset = 0;
         record.text_len = 0;
         record.reply_len = 0;
@@ -215,8 +228,9 @@ impl Draft {
     /// Copies `len` bytes to the payload's end, and returns how many it could read.
     #[inline(always)]
     pub fn append(&mut self, address: u64, len: usize) -> u16 {
-        let (start, len) = (self.payload_len(), at_most::<{ limit::REQUEST_TAIL }>(len));
-        // SAFETY: `start` is within `payload`, and `slack` follows it.
+        let start = at_most::<{ PAYLOAD - limit::SOCKET_BUFFER }>(self.payload_len());
+        let len = at_most::<{ limit::SOCKET_BUFFER }>(len);
+        // SAFETY: the two bounds keep the copy within `payload`.
         let copied = unsafe { User::copy(address, (&raw mut self.payload).cast::<u8>().add(start), len) };
         if copied { len as u16 } else { 0 }
     }
@@ -226,8 +240,10 @@ impl Draft {
         self.record.lost = backend.process.lost;
         backend.stats.records += 1;
         let count = backend.stats.records;
-        let large = self.record.text_len as usize >= LARGE_RECORD;
-        let wake = (count.is_multiple_of(TRACED_RECORDS_PER_WAKEUP) && backend.process.traced != 0)
+        let large = self.payload_len() >= LARGE_RECORD;
+        let is_nested = matches!(self.record.kind, kind::NESTED_START..=kind::NESTED_CATCH);
+        let wake = (count.is_multiple_of(TRACED_RECORDS_PER_WAKEUP)
+            && (backend.process.traced != 0 || is_nested))
             || ((count.is_multiple_of(RECORDS_PER_LEVEL_CHECK) || large)
                 && RECORDS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(limit::RING / 4));
         let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
@@ -237,14 +253,9 @@ impl Draft {
         let bytes = unsafe { core::slice::from_raw_parts((&raw const self.record).cast::<u8>(), len) };
         if RECORDS.output::<[u8]>(bytes, flags.into()).is_err() {
             // A missing part shows in the next record's `text_offset`, and hides no boundary.
-            count_drop(
-                backend,
-                matches!(
-                    self.record.kind,
-                    kind::TEXT_PART | kind::NESTED_START
-                        ..=kind::NESTED_CATCH | kind::INTERCONNECT | kind::UTILITY_RETURN
-                ),
-            );
+            let is_part = matches!(self.record.kind, kind::TEXT_PART | kind::REQUEST_PART | kind::REPLY_PART);
+            let is_inner = matches!(self.record.kind, kind::INTERCONNECT | kind::UTILITY_RETURN);
+            count_drop(backend, is_part || is_inner || is_nested);
         }
     }
 }

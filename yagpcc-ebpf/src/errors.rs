@@ -2,19 +2,20 @@
 //!
 //! | Uprobe | Yields |
 //! |---|---|
-//! | `EmitErrorReport` | `ERROR`; before a fatal one, `INTERRUPTED` |
+//! | `EmitErrorReport` | `ERROR`; before it, `OBSERVED` at `sampled`, or else `INTERRUPTED` if it is fatal |
 //!
 //! The function also runs for notices and log lines, but not for an error that gets caught.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use aya_log_ebpf::debug;
-use yagpcc_common::{Memory, Probe, Server, flag, kind, role};
+use yagpcc_common::{Memory, Probe, Server, flag, kind, occasion, role};
 
 use crate::{
     backend::Backend,
     emit::{Draft, with_draft},
     executors,
     memory::{User, field},
+    sampled,
 };
 
 /// The `ErrorData` that the server is handling.
@@ -47,17 +48,17 @@ impl PendingError {
 #[uprobe]
 fn error(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Error) else { return };
-    if !role::takes_requests(backend.process.role) {
+    let Some(error) = PendingError::read(backend.server) else { return };
+    if !sampled::is_client(&mut backend) && backend.process.role != role::EXECUTOR {
         return;
     }
-    let Some(error) = PendingError::read(backend.server) else { return };
     if error.fatal {
         debug!(&context, "backend {} is ending on a fatal error", backend.pid);
     }
     executors::note_count(&mut backend);
     executors::note_slice(&mut backend);
     with_draft(&mut backend, |backend, draft| {
-        if error.fatal {
+        if error.fatal || sampled::is_sampled() {
             report_interrupted(backend, draft);
         }
         draft.begin(backend, kind::ERROR);
@@ -70,8 +71,14 @@ fn error(context: ProbeContext) {
 #[inline(always)]
 pub fn report_interrupted(backend: &mut Backend, draft: &mut Draft) {
     let status = &backend.server.status;
+    if backend.process.role != role::CLIENT {
+        return;
+    }
+    if sampled::is_sampled() {
+        sampled::report(backend, draft, occasion::FAILURE);
+        return;
+    }
     if backend.process.traced != 0
-        || backend.process.role != role::CLIENT
         || !draft.read_status(backend)
         || draft.status(status.pid) as u32 == 0
         || draft.status(status.state) as u32 != status.running_state
@@ -80,6 +87,11 @@ pub fn report_interrupted(backend: &mut Backend, draft: &mut Draft) {
     }
     draft.begin(backend, kind::INTERRUPTED);
     draft.record.args[0] = backend.process.received_at;
-    draft.read_text(backend, draft.status(status.text));
+    let mut text = User.pointer(backend.server.debug_query_string);
+    if text == 0 {
+        text = draft.status(status.text);
+        draft.record.flags |= flag::STATUS_TEXT;
+    }
+    draft.read_text(backend, text);
     draft.send(backend);
 }

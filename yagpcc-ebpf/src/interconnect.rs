@@ -5,18 +5,27 @@
 //! | `TeardownInterconnect` | `INTERCONNECT`, just before the server resets or frees the counters |
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Interconnect, Memory, Probe, kind, role};
+use yagpcc_common::{Interconnect, Memory, Probe, ProbeSet, kind, role};
 
 use crate::{
     backend::Backend,
     emit::{Draft, with_draft},
     executors,
+    maps::generation,
     memory::{User, field},
 };
 
 #[uprobe]
 fn teardown(context: ProbeContext) {
-    let Some(mut backend) = Backend::current(Probe::Teardown) else { return };
+    let Some(backend) = Backend::current(Probe::Teardown) else { return };
+    let is_left_to_twin = generation().probe_set() < ProbeSet::Statements && backend.is_focused();
+    if !is_left_to_twin {
+        on_teardown(backend, &context);
+    }
+}
+
+#[inline(always)]
+pub fn on_teardown(mut backend: Backend, context: &ProbeContext) {
     if role::takes_requests(backend.process.role) {
         executors::note_slice(&mut backend);
         let transport = context.arg(0).unwrap_or(0);

@@ -4,7 +4,7 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap, PerCpuArray, RingBuf},
 };
-use yagpcc_common::{KernelLayout, Probe, ProbeGeneration, Process, Server, Stats, limit, setting};
+use yagpcc_common::{KernelLayout, Probe, ProbeGeneration, Process, Server, Stats, Window, limit, setting};
 
 /// Read-only once loaded, so the verifier sees constants and drops the branches not taken.
 #[unsafe(no_mangle)]
@@ -13,6 +13,10 @@ static KERNEL: KernelLayout = unsafe { core::mem::zeroed() };
 
 #[map]
 pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(Process::CAPACITY, 0);
+
+/// The processes that have uprobes of their own, because they run a slow statement.
+#[map]
+pub static FOCUSED: HashMap<u32, u8> = HashMap::with_max_entries(Process::MAX_FOCUSED, 0);
 
 #[map]
 pub static SERVERS: Array<Server> = Array::with_max_entries(Server::CAPACITY, 0);
@@ -36,6 +40,11 @@ pub fn kernel(field: impl FnOnce(&KernelLayout) -> &u32) -> u32 {
 #[inline(always)]
 pub fn generation() -> ProbeGeneration {
     ProbeGeneration(SETTINGS.get(setting::GENERATION).map_or(0, |generation| *generation as u32))
+}
+
+#[inline(always)]
+pub fn window() -> Window {
+    Window(SETTINGS.get(setting::WINDOW).map_or(0, |window| *window as u32))
 }
 
 #[inline(always)]

@@ -23,13 +23,31 @@ use crate::{
     memory::{User, field},
 };
 
-#[uprobe]
-fn nested_start(context: ProbeContext) {
-    let Some(mut backend) = following(Probe::NestedStart) else { return };
+/// Defines the program that is attached for all processes.
+macro_rules! program {
+    ($name:ident, $probe:ident, $handler:ident) => {
+        #[uprobe]
+        fn $name(context: ProbeContext) {
+            if let Some(backend) = following(Probe::$probe) {
+                $handler(backend, &context);
+            }
+        }
+    };
+}
+
+program!(nested_start, NestedStart, on_start);
+program!(nested_end, NestedEnd, on_end);
+program!(distributed_end, DistributedEnd, on_distributed_end);
+program!(nested_utility, NestedUtility, on_utility);
+program!(utility_return, UtilityReturn, on_utility_return);
+program!(nested_catch, NestedCatch, on_catch);
+
+#[inline(always)]
+pub fn on_start(mut backend: Backend, context: &ProbeContext) {
     let server = backend.server;
     let query_desc = context.arg(0).unwrap_or(0);
     let text = User.pointer(field(query_desc, server.query_desc_source_text));
-    let stack = stack_pointer(&context);
+    let stack = stack_pointer(context);
     emit(&mut backend, kind::NESTED_START, |backend, draft| {
         draft.record.args = [query_desc, stack, text];
         let greenplum = &server.greenplum;
@@ -49,9 +67,8 @@ fn nested_start(context: ProbeContext) {
     });
 }
 
-#[uprobe]
-fn nested_end(context: ProbeContext) {
-    let Some(mut backend) = following(Probe::NestedEnd) else { return };
+#[inline(always)]
+pub fn on_end(mut backend: Backend, context: &ProbeContext) {
     let server = backend.server;
     let query_desc = context.arg(0).unwrap_or(0);
     let state = User.pointer(field(query_desc, server.query_desc_estate));
@@ -59,17 +76,15 @@ fn nested_end(context: ProbeContext) {
     emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
 }
 
-#[uprobe]
-fn distributed_end(context: ProbeContext) {
-    let Some(mut backend) = following(Probe::DistributedEnd) else { return };
+#[inline(always)]
+pub fn on_distributed_end(mut backend: Backend, context: &ProbeContext) {
     let query_desc = context.arg(0).unwrap_or(0);
     let rows = User.value(field(query_desc, backend.server.greenplum.query_desc_rows)).unwrap_or(0);
     emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
 }
 
-#[uprobe]
-fn nested_utility(context: ProbeContext) {
-    let Some(mut backend) = following(Probe::NestedUtility) else { return };
+#[inline(always)]
+pub fn on_utility(mut backend: Backend, context: &ProbeContext) {
     let server = backend.server;
     let text = context.arg(1).unwrap_or(0);
     // Both are read first, since the verifier allows the context only at fixed offsets.
@@ -78,25 +93,23 @@ fn nested_utility(context: ProbeContext) {
     if origin == Some(server.utility_subcommand) || text == User.pointer(server.debug_query_string) {
         return;
     }
-    let stack = stack_pointer(&context);
+    let stack = stack_pointer(context);
     emit(&mut backend, kind::NESTED_UTILITY, |backend, draft| {
         draft.record.args = [0, stack, text];
         draft.read_text(backend, text);
     });
 }
 
-#[uprobe]
-fn utility_return(context: ProbeContext) {
-    let Some(mut backend) = following(Probe::UtilityReturn) else { return };
-    let stack = stack_pointer(&context);
+#[inline(always)]
+pub fn on_utility_return(mut backend: Backend, context: &ProbeContext) {
+    let stack = stack_pointer(context);
     emit(&mut backend, kind::UTILITY_RETURN, |_, draft| draft.record.args[0] = stack);
 }
 
-#[uprobe]
-fn nested_catch(context: ProbeContext) {
-    let Some(mut backend) = following(Probe::NestedCatch) else { return };
+#[inline(always)]
+pub fn on_catch(mut backend: Backend, context: &ProbeContext) {
     let Some(error) = PendingError::read(backend.server) else { return };
-    let stack = stack_pointer(&context);
+    let stack = stack_pointer(context);
     emit(&mut backend, kind::NESTED_CATCH, |backend, draft| {
         error.describe(backend, draft);
         draft.record.args[1] = stack;
@@ -106,7 +119,8 @@ fn nested_catch(context: ProbeContext) {
 /// Detaching takes a while, and the generation spares the records until then.
 #[inline(always)]
 fn following(probe: Probe) -> Option<Backend> {
-    Backend::traced(probe).filter(|_| generation().probe_set() == ProbeSet::Nested)
+    let backend = Backend::current(probe).filter(|_| generation().probe_set() == ProbeSet::Nested)?;
+    if backend.process.traced != 0 || backend.is_focused() { Some(backend) } else { None }
 }
 
 /// With no return probes, this is how the agent tells a callee from a later sibling.

@@ -15,8 +15,8 @@ use aya_ebpf::{
 use yagpcc_common::{Memory, Probe};
 
 use crate::{
-    backend::Backend,
-    maps::kernel,
+    backend::{Backend, watched},
+    maps::{hit, kernel},
     memory::{User, kernel_field},
 };
 
@@ -59,10 +59,13 @@ fn count(counter: &mut u32) {
 
 #[raw_tracepoint]
 fn packet_send(context: RawTracePointContext) {
+    let Some(stats) = hit(Probe::PacketSend) else { return };
     if context.arg::<u32>(1) != kernel(|k| &k.syscall_sendto) {
         return;
     }
-    let Some(backend) = Backend::current(Probe::PacketSend) else { return };
+    let Some(backend) = watched().and_then(|(pid, process)| Backend::new(pid, process, stats)) else {
+        return;
+    };
     let Some(header) = header(&backend, context.arg(0)) else { return };
     let packets = &mut backend.process.packets;
     if header.flags & TO_SENDER != 0 {
@@ -92,10 +95,10 @@ fn packet_send(context: RawTracePointContext) {
 #[raw_tracepoint]
 fn packet_receive(context: RawTracePointContext) {
     let (registers, received) = (context.arg(0), context.arg::<i64>(1));
-    if received <= 0 {
+    let Some(stats) = hit(Probe::PacketReceive).filter(|_| received > 0) else { return };
+    let Some(backend) = watched().and_then(|(pid, process)| Backend::new(pid, process, stats)) else {
         return;
-    }
-    let Some(backend) = Backend::current(Probe::PacketReceive) else { return };
+    };
     if kernel_field(registers, kernel(|k| &k.regs_syscall)) != Some(kernel(|k| &k.syscall_recvfrom)) {
         return;
     }

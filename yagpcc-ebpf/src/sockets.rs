@@ -2,50 +2,56 @@
 //!
 //! | Raw tracepoint | Before Linux 6.3 | Yields |
 //! |---|---|---|
-//! | `sock_recv_length` | `sys_exit` | When the round trip began; no record |
-//! | `sock_send_length` | `sys_enter` | `LOGIN`, `ROUND_TRIP`, `DISPATCH_DONE` |
+//! | `sock_recv_length` | `sys_exit` | When the round trip began; `REQUEST_PART`; `OBSERVED`, once in a window |
+//! | `sock_send_length` | `sys_enter` | `LOGIN`, `REPLY_PART`, `ROUND_TRIP`, `DISPATCH_DONE` |
 //!
 //! These fire for the whole host, so each rejects other processes before anything else, and then
 //! every socket but the client's.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use yagpcc_common::{Probe, role};
+use yagpcc_common::{Probe, Stats, flushes, occasion, role};
 
 use crate::{
-    backend::{Backend, is_main_thread, watched},
+    backend::{Backend, enter_window, is_main_thread, watched},
     emit::{Draft, with_draft},
     executors,
-    maps::{hit, kernel},
+    maps::{hit, kernel, window},
     memory::kernel_field,
-    round_trip, task,
+    round_trip, sampled, task, wire,
 };
 
 #[raw_tracepoint]
 fn socket_receive(context: RawTracePointContext) {
-    if context.arg::<i32>(1) > 0 {
-        receiving(Probe::SocketReceive, || Some(context.arg(0)));
+    let Some(stats) = hit(Probe::SocketReceive) else { return };
+    let len = context.arg::<i32>(1);
+    if len > 0 {
+        receiving(stats, len.cast_unsigned().into(), || Some(context.arg(0)));
     }
 }
 
 #[raw_tracepoint]
 fn syscall_exit(context: RawTracePointContext) {
-    if context.arg::<i64>(1) > 0 {
-        receiving(Probe::SyscallExit, || {
+    let Some(stats) = hit(Probe::SyscallExit) else { return };
+    let len = context.arg::<i64>(1);
+    if len > 0 {
+        receiving(stats, len.cast_unsigned(), || {
             let number = kernel_field(context.arg(0), kernel(|k| &k.regs_syscall));
-            descriptor(context.arg(0)).filter(|_| number == Some(kernel(|k| &k.syscall_recvfrom)))
+            if number == Some(kernel(|k| &k.syscall_recvfrom)) { descriptor(context.arg(0)) } else { None }
         });
     }
 }
 
 #[raw_tracepoint]
 fn socket_send(context: RawTracePointContext) {
-    sending(Probe::SocketSend, || Some(context.arg(0)));
+    let Some(stats) = hit(Probe::SocketSend) else { return };
+    sending(stats, || Some(context.arg(0)));
 }
 
 #[raw_tracepoint]
 fn syscall_enter(context: RawTracePointContext) {
+    let Some(stats) = hit(Probe::SyscallEnter) else { return };
     if context.arg::<u32>(1) == kernel(|k| &k.syscall_sendto) {
-        sending(Probe::SyscallEnter, || descriptor(context.arg(0)));
+        sending(stats, || descriptor(context.arg(0)));
     }
 }
 
@@ -57,26 +63,55 @@ fn descriptor(registers: u64) -> Option<u64> {
 
 /// The server's own start time will not do: Execute resets it, and so hides a wait in Bind.
 #[inline(always)]
-fn receiving(probe: Probe, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
-    let stats = hit(probe).filter(|_| is_main_thread())?;
-    let (pid, process) = watched().filter(|(_, it)| it.received_at == 0 && role::takes_requests(it.role))?;
+fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
+    let window = window();
+    if !window.is_open() || !is_main_thread() {
+        return None;
+    }
+    let (pid, process) = watched().filter(|(_, it)| role::takes_requests(it.role))?;
+    let is_in_round_trip = process.received_at != 0 && process.window == window;
+    if is_in_round_trip && process.long_request == 0 {
+        return None;
+    }
     socket().filter(|&socket| process.socket == 0 || process.socket == socket)?;
-    process.received_at = task::now();
-    if process.role == role::EXECUTOR {
-        executors::receive(&mut Backend::new(pid, process, stats)?);
+    let mut backend = Backend::new(pid, process, stats)?;
+    if backend.process.role == role::EXECUTOR {
+        backend.process.window = window;
+        if backend.process.received_at == 0 {
+            backend.process.received_at = task::now();
+            backend.stats.receives += 1;
+            executors::receive(&mut backend);
+        }
+        return None;
+    }
+    if enter_window(backend.process, window) && !sampled::observe(&mut backend, occasion::REQUEST) {
+        // The window has opened in the middle of this request.
+        return None;
+    }
+    if !is_in_round_trip {
+        backend.process.received_at = task::now();
+        backend.stats.receives += 1;
+        backend.process.long_request = wire::begins_long_request(&backend, len).into();
+    }
+    if backend.process.long_request != 0 {
+        wire::report_request_part(&mut backend, len);
     }
     None
 }
 
 #[inline(always)]
-fn sending(probe: Probe, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
-    let stats = hit(probe).filter(|_| is_main_thread())?;
+fn sending(stats: &'static mut Stats, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
+    let window = window();
+    if !window.is_open() || !is_main_thread() {
+        return None;
+    }
     let (pid, process) = watched()?;
     let socket = socket()?;
     let is_foreign = process.socket != 0 && process.socket != socket;
     if is_foreign && process.slice_wanted == 0 {
         return None;
     }
+    enter_window(process, window);
     let mut backend = Backend::new(pid, process, stats)?;
     let logging_in = backend.process.role == role::UNKNOWN;
     if is_foreign {
@@ -97,7 +132,11 @@ fn replying(backend: &mut Backend, draft: &mut Draft, socket: u64) {
     let readable = draft.read_status(backend);
     let state = draft.status(status.state) as u32;
     if !readable || !status.is_idle(state) {
-        backend.process.flushed = u8::from(!logging_in);
+        if !readable && !logging_in {
+            backend.process.flushed = flushes::UNSEEN;
+        } else if backend.process.role == role::CLIENT {
+            wire::on_flush(backend, draft);
+        }
         return executors::note_slice(backend);
     }
     if logging_in {
@@ -115,7 +154,7 @@ fn replying(backend: &mut Backend, draft: &mut Draft, socket: u64) {
     {
         round_trip::finish(backend, draft, state);
     }
-    if backend.process.socket == 0 && round_trip::is_sending_ready(backend) {
+    if backend.process.socket == 0 && wire::is_sending_ready(backend) {
         backend.process.socket = socket;
     }
 }

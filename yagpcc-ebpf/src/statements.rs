@@ -7,15 +7,15 @@
 //! | `EndCommand`; where the compiler has copied it, each place that sends a tag | `COMPLETE` |
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, ProbeSet, kind, role};
+use yagpcc_common::{Memory, Probe, ProbeSet, flushes, kind, role};
 
 use crate::{
-    backend::Backend,
+    backend::{Backend, enter_window},
     emit::{emit, with_draft},
     executors,
-    maps::generation,
+    maps::{generation, window},
     memory::{User, field},
-    round_trip,
+    round_trip, sampled,
 };
 
 #[uprobe]
@@ -24,9 +24,13 @@ fn activity(context: ProbeContext) {
     // Probes attach one by one. The generation says when all are there, and a round trip that they
     // began to follow stays theirs. For an executor this one is enough.
     let is_executor = backend.process.role == role::EXECUTOR;
-    if backend.process.traced == 0 && !is_executor && generation().probe_set() == ProbeSet::Lean {
+    if backend.process.traced == 0 && !is_executor && generation().probe_set() <= ProbeSet::Lean {
         return;
     }
+    if sampled::is_sampled() {
+        return;
+    }
+    enter_window(backend.process, window());
     let logging_in = backend.process.role == role::UNKNOWN;
     let is_followed =
         role::takes_requests(backend.process.role) || (logging_in && backend.find_status_entry());
@@ -59,7 +63,7 @@ fn activity(context: ProbeContext) {
         } else if !logging_in && backend.server.status.is_idle(state) {
             draft.read_status(backend);
             // Without the socket hooks nobody knows whether the reply is still whole.
-            backend.process.flushed = 1;
+            backend.process.flushed = flushes::UNSEEN;
             round_trip::finish(backend, draft, state);
         }
     });

@@ -20,7 +20,7 @@ use yagpcc_collector::{
 };
 use yagpcc_common::{ProbeSet, Record};
 use yagpcc_model::{MetricSet, Report, SegmentKey, ServerInfo, Sink, Timestamp, sql::Analyzer};
-use yagpcc_target::{BufferLayout, Layouts, Postmaster, ServerCounters, Target};
+use yagpcc_target::{BufferLayout, Layouts, Postmaster, PreparedStatements, ServerCounters, Target};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
 
 /// The only server that traces are made from.
@@ -88,6 +88,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat,
         text_limit: text_limit.parse()?,
         max_probe_set: ProbeSet::Nested,
         capabilities,
+        prepared_statements: PreparedStatements::default(),
     };
     let info = ServerInfo {
         pid,

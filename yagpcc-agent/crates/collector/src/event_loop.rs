@@ -15,8 +15,9 @@ use yagpcc_tracker::{CpuAttribution, Reporter, UnfinishedWork};
 use crate::{
     clock::{MILLISECOND, SECOND, measure_wall_clock, monotonic},
     commands::{CollectorCommand, CommandQueue},
-    ebpf::{EbpfError, Kernel, SampleTiming},
+    ebpf::{EbpfError, EbpfSource, Kernel, SampleTiming},
     ebpf_state::{EbpfState, NoEbpf},
+    overhead::OverheadMeter,
     procfs::ProcfsSource,
     servers::Servers,
     settings::{Bounds, CollectorSettings, RequestedLevel},
@@ -74,7 +75,6 @@ impl IntervalTimer {
 struct Tick {
     now: u64,
     timing: SampleTiming,
-    has_kept_house: bool,
     has_searched: bool,
 }
 
@@ -90,6 +90,7 @@ pub struct EventLoop {
     announced: Vec<ServerInfo>,
     announce: watch::Sender<Vec<ServerInfo>>,
     out: Reporter,
+    overhead: OverheadMeter,
     wakeups: Epoll,
     bounds: Bounds,
     settings: CollectorSettings,
@@ -143,6 +144,7 @@ impl EventLoop {
             announced: Vec::new(),
             announce,
             out,
+            overhead: OverheadMeter::new(monotonic()),
             wakeups,
             bounds,
             settings,
@@ -181,13 +183,17 @@ impl EventLoop {
             self.tick(SampleTiming::WhenDue);
         }
         release_freed_memory();
+        self.overhead.skip_to(monotonic());
+        if let Some(source) = self.ebpf.source_mut() {
+            source.skip_to(monotonic());
+        }
         Ok(())
     }
 
     /// Runs until the command to stop.
     pub fn run(mut self, queue: &CommandQueue) {
         loop {
-            self.wait(self.next_timeout());
+            self.wait_until(self.next_tick());
             let mut awaiting_refresh = Vec::new();
             let mut forwarded = Vec::new();
             let mut commands = queue.drain().into_iter();
@@ -223,22 +229,39 @@ impl EventLoop {
         }
     }
 
-    fn next_timeout(&self) -> EpollTimeout {
+    /// The monotonic time at which the next tick is due.
+    fn next_tick(&self) -> u64 {
         let now = monotonic();
         let receive_within = self.extension.as_ref().and_then(|extension| extension.receive_within());
-        let until = match (self.ebpf.source(), receive_within) {
+        match (self.ebpf.source(), receive_within) {
             (Some(_), _) if self.servers.is_any_starting(now) => now + TICK_EVERY_WHILE_A_SERVER_STARTS,
-            (_, Some(within)) => return EpollTimeout::try_from(within).unwrap_or(EpollTimeout::ZERO),
+            (_, Some(within)) => now + u64::try_from(within.as_nanos()).unwrap_or(0),
             (Some(source), None) if source.is_quiet() => self.sampling.last_fired + SAMPLE_EVERY_WHILE_QUIET,
             (Some(_), None) => self.sampling.last_fired + SAMPLE_EVERY,
             (None, None) => self.housekeeping.last_fired + HOUSEKEEPING_EVERY,
-        };
-        EpollTimeout::try_from(until.saturating_sub(now).div_ceil(MILLISECOND)).unwrap_or(EpollTimeout::ZERO)
+        }
     }
 
-    fn wait(&self, timeout: EpollTimeout) {
+    /// Waits for that time or a wake-up, and meanwhile opens and closes the windows of `sampled`.
+    fn wait_until(&mut self, tick: u64) {
+        loop {
+            let edge = self.ebpf.source().and_then(EbpfSource::next_window_edge);
+            let millis =
+                edge.map_or(tick, |edge| edge.min(tick)).saturating_sub(monotonic()).div_ceil(MILLISECOND);
+            let was_woken = self.wait(EpollTimeout::try_from(millis).unwrap_or(EpollTimeout::ZERO));
+            if let Some(source) = self.ebpf.source_mut() {
+                source.switch_window(&mut self.out);
+            }
+            if was_woken || monotonic() >= tick {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether something came before the time was up.
+    fn wait(&self, timeout: EpollTimeout) -> bool {
         // An interrupted wait means only that it is time to look.
-        let _ = self.wakeups.wait(&mut [EpollEvent::empty(); 2], timeout);
+        self.wakeups.wait(&mut [EpollEvent::empty(); 2], timeout) != Ok(0)
     }
 
     /// Detaches the probes, and ignores every command but the one to stop.
@@ -306,7 +329,10 @@ impl EventLoop {
         if has_searched {
             self.servers.search(self.ebpf.source(), &mut self.procfs, now);
         }
-        let ebpf_has_news = self.tick_ebpf(Tick { now, timing, has_kept_house, has_searched });
+        let ebpf_has_news = self.tick_ebpf(Tick { now, timing, has_searched });
+        if has_kept_house {
+            self.overhead.close_span(now, self.ebpf.source_mut().map_or(0.0, EbpfSource::take_probe_cost));
+        }
         if has_kept_house || ebpf_has_news || self.servers.has_changes() {
             self.report_status();
         }
@@ -319,19 +345,20 @@ impl EventLoop {
         self.servers.remove_stopped(self.ebpf.source_mut(), &mut self.procfs, &mut self.out);
         self.out.ccnts.store.release();
         self.out.checkpoints.expire(now);
+        self.overhead.retain_servers(|pid| self.servers.postmaster(pid).is_some());
         self.servers.review(self.ebpf.source(), &mut self.procfs, now);
         self.for_each_source(now, |source, context| source.housekeeping(context));
     }
 
     /// The part of a tick that needs the probes. Returns whether a new status is due for their sake.
     fn tick_ebpf(&mut self, tick: Tick) -> bool {
-        let Tick { now, timing, has_kept_house, has_searched } = tick;
+        let Tick { now, timing, has_searched } = tick;
         let Some(ebpf) = self.ebpf.source_mut() else {
             self.read_through = now;
             return false;
         };
         // The governor comes first, because it does not need the records and a burst of them takes a while.
-        let has_changed = ebpf.govern(now);
+        let has_changed = ebpf.govern(now, self.overhead.own_cpu());
         if self.dropped != ebpf.dropped() {
             self.dropped = ebpf.dropped();
             self.blind_since.get_or_insert(self.read_through);
@@ -352,9 +379,6 @@ impl EventLoop {
         if self.sampling.fire_if_due(now, SAMPLE_EVERY) || timing == SampleTiming::Now {
             context.ebpf.sample(timing, context.out);
         }
-        if has_kept_house {
-            context.ebpf.measure_overhead(now);
-        }
         if self.auditing.fire_if_due(now, AUDIT_EVERY)
             && let Some(in_doubt) = self.servers.run_audit(&mut context)
         {
@@ -366,7 +390,7 @@ impl EventLoop {
 
     fn report_status(&mut self) {
         let mut status = match &self.ebpf {
-            EbpfState::Running(source) => source.status(),
+            EbpfState::Running(source) => source.status(self.overhead.overhead()),
             EbpfState::Unavailable(reason) => CollectorStatus {
                 level: match self.settings.requested_level {
                     RequestedLevel::Extension => Level::Extension,
@@ -374,6 +398,7 @@ impl EventLoop {
                 },
                 reason: reason.to_string(),
                 budget: self.settings.budget,
+                overhead: self.overhead.overhead(),
                 ..CollectorStatus::default()
             },
         };
@@ -423,6 +448,9 @@ impl EventLoop {
     }
 
     fn share_activity(&mut self, snapshot: &ActivitySnapshot) {
+        if let Some(postmaster) = self.servers.postmaster(snapshot.postmaster) {
+            self.overhead.on_activity(snapshot, postmaster);
+        }
         if let Some(ebpf) = self.ebpf.source() {
             self.procfs.set_probed_backends(snapshot.postmaster, ebpf.backends_of(snapshot.postmaster));
         }

@@ -3,7 +3,7 @@
 //! [`Collector`] starts that thread, and a [`CollectorHandle`] reaches it from any other. On it, `event_loop`
 //! drives three implementations of [`Source`]:
 //!
-//! - `ebpf` reads the probes' records, at the `detail` and `lean` levels;
+//! - `ebpf` reads the probes' records, at the levels `detail`, `lean` and `sampled`;
 //! - `procfs` polls whatever no probe follows;
 //! - a [`PushSource`] from the caller receives what a server's extension sends.
 //!
@@ -20,6 +20,7 @@ mod event_loop;
 mod handle;
 mod observer;
 mod outages;
+mod overhead;
 mod procfs;
 mod servers;
 mod settings;

@@ -315,4 +315,9 @@ impl Servers {
         }
         Some(self.settled())
     }
+
+    /// The watched server whose postmaster has this pid.
+    pub fn postmaster(&self, pid: i32) -> Option<&Postmaster> {
+        self.watched.iter().map(|watched| &watched.postmaster).find(|postmaster| postmaster.pid == pid)
+    }
 }

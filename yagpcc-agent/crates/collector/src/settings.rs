@@ -17,6 +17,8 @@ pub enum RequestedLevel {
     Detail,
     /// One record per round trip, from the backends' socket calls
     Lean,
+    /// Slow and failed statements one by one, and the others estimated within the overhead budget
+    Sampled,
     /// Polling, with no eBPF and no root
     Procfs,
     /// Only what upstream's extension, or Cloudberry's, sends
@@ -29,6 +31,7 @@ impl RequestedLevel {
         match self {
             Self::Detail => Some(ProbeSet::Nested),
             Self::Lean => Some(ProbeSet::Lean),
+            Self::Sampled => Some(ProbeSet::Sampled),
             Self::Auto | Self::Procfs | Self::Extension => None,
         }
     }

@@ -135,6 +135,13 @@ impl CpuAttribution {
         }
     }
 
+    /// Notes CPU time of a session that the estimates will stand for.
+    pub(crate) fn on_estimated(&mut self, key: SessionKey, cpu: u64) {
+        if let Some(session) = self.sessions.get_mut(&key) {
+            session.account.finished += cpu;
+        }
+    }
+
     fn on_slice(&mut self, report: &SliceReport) {
         let stats = &report.stats;
         self.executors.entry(report.executor.pid).or_default().on_report(stats.status, &stats.metrics);

@@ -88,6 +88,11 @@ impl StatementBuilder {
         self.statement.sql = sql;
     }
 
+    /// Lets it stand for that many executions of its text.
+    pub(crate) const fn set_calls(&mut self, calls: u64) {
+        self.statement.calls = calls;
+    }
+
     pub const fn set_server_query_id(&mut self, id: i64) {
         self.statement.server_query_id = id;
     }
@@ -225,6 +230,12 @@ impl StatementBuilder {
         let statement = Arc::new(self.statement);
         out.send(Report::Statement(Arc::clone(&statement)));
         statement
+    }
+
+    /// The statement, for a caller that does not report it as one.
+    pub(crate) fn build(mut self) -> Statement {
+        self.statement.quality.settle(&mut self.statement.metrics);
+        self.statement
     }
 
     /// Like [`Self::publish`], for a source that goes on describing the same statement.

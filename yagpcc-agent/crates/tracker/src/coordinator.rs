@@ -146,7 +146,10 @@ impl CoordinatorState {
         began_in: ProbeGeneration,
         now: &CounterSnapshot,
     ) {
-        let was_probed = !now.is_lean() && began_in == now.generation;
+        // A statement with one plan has one teardown, which a uprobe of its own may have seen.
+        let has_seen_only_one =
+            self.network.has_seen_teardown() && self.first_count.is_some_and(|first| now.ccnt <= first + 1);
+        let was_probed = (!now.is_lean() && began_in == now.generation) || has_seen_only_one;
         let teardowns = if was_probed { Teardowns::AllSeen } else { Teardowns::MayBeMissed };
         self.network.copy_sum_to(builder.metrics_mut());
         self.network.add_marks(teardowns, builder.quality_mut());

@@ -2,7 +2,7 @@
 
 use yagpcc_model::{Generator, Timestamp};
 
-use crate::protocol::RoundTripSummary;
+use crate::protocol::TripBytes;
 
 /// A text in the database's encoding. It is empty if it could not be read.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,7 +22,45 @@ pub struct RoundTrip<'a> {
     /// The `query_start` of `pg_stat_activity`.
     pub activity_start: Option<Timestamp>,
     pub server_query_id: i64,
-    pub summary: RoundTripSummary,
+    pub bytes: TripBytes<'a>,
+}
+
+/// What has led to an [`Observation`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    /// The timer has found the backend on a CPU.
+    Tick,
+    /// The backend has received its first request in a window.
+    Request,
+    /// Its statement has failed, or it is dying.
+    Failure,
+    /// It is about to begin the next message of its request.
+    NextMessage,
+    /// The collector has read it from outside.
+    Poll,
+}
+
+/// What a backend was found doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BackendState {
+    Idle {
+        in_transaction: bool,
+    },
+    /// It is working on a statement, and no portal is running.
+    Preparing,
+    Executing,
+}
+
+/// A look at a backend whose statements no hook follows.
+#[derive(Clone, Copy, Debug)]
+pub struct Observation<'a> {
+    pub occasion: Occasion,
+    pub state: BackendState,
+    /// The text of its present or last statement. `None` if that is as in the observation before.
+    pub text: Option<EncodedText<'a>>,
+    /// The `query_start` of `pg_stat_activity`, which tells one statement from the next.
+    pub activity_start: Option<Timestamp>,
+    pub server_query_id: i64,
 }
 
 /// The start of an executor or of a utility command inside a top-level statement.
@@ -76,12 +114,15 @@ pub enum BackendEvent<'a> {
     Error {
         sqlstate: u64,
         message: EncodedText<'a>,
+        /// It ends the process.
+        is_fatal: bool,
     },
     /// The backend is about to die in a statement whose `Begin` no uprobe saw.
     Interrupted {
         text: EncodedText<'a>,
         received: Option<u64>,
     },
+    Observed(Observation<'a>),
     NestedStart(NestedCall<'a>),
     /// The executor with that `QueryDesc` has ended.
     NestedEnd {
@@ -112,14 +153,15 @@ pub enum BackendEvent<'a> {
 }
 
 impl BackendEvent<'_> {
-    /// Whether the event leaves the top-level statement as it is.
-    pub(crate) const fn is_nested(&self) -> bool {
+    /// Whether the event by itself leaves the top-level statement as it is.
+    pub(crate) const fn keeps_statement(&self) -> bool {
         matches!(
             self,
             Self::NestedStart(_)
                 | Self::NestedEnd { .. }
                 | Self::UtilityReturn { .. }
                 | Self::NestedCatch { .. }
+                | Self::Observed(Observation { occasion: Occasion::Tick, .. })
         )
     }
 }

@@ -141,6 +141,11 @@ impl ExecutorTracker {
         self.message.as_ref().map(|message| message.ccnt)
     }
 
+    /// When that message was received.
+    pub fn running_since(&self) -> Option<u64> {
+        self.message.as_ref().map(|message| message.received)
+    }
+
     /// False once the present message's plan is known to have no instrumentation.
     pub fn may_count_nodes(&self) -> bool {
         self.message.as_ref().and_then(|message| message.nodes.as_ref()).is_none_or(|nodes| !nodes.is_empty())

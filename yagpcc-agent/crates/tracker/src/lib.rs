@@ -7,6 +7,7 @@
 //!   `backend/phase.rs`. The tables of events in `tests/` show it at work.
 //! - [`ExecutorTracker`] follows one Greenplum executor.
 //! - [`StatementBuilder`] makes every `Statement`, whichever source has measured it.
+//! - [`Estimator`] scales what the level `sampled` sees of short statements to the sessions' exact totals.
 //! - [`Reporter`] passes the results on to the store.
 //!
 //! Every figure is the difference between two [`CounterSnapshot`]s of a process.
@@ -21,6 +22,7 @@ mod clock;
 mod coordinator;
 mod counters;
 mod cursor;
+mod estimate;
 mod event;
 mod executor;
 mod nested;
@@ -35,22 +37,26 @@ mod session;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod texts;
 mod totals;
 mod waits;
 
 pub use attribution::{AttributedRound, AuditedProcess, AuditedServer, CpuAttribution};
-pub use backend::{BackendTracker, FirstSeen, NewBackend};
+pub use backend::{BackendTracker, FirstSeen, NewBackend, SINGLE_AFTER_NANOS, SlowStatement};
 pub use builder::{StatementBuilder, StatementOutcome};
 pub use capabilities::{GreenplumCapabilities, ServerCapabilities};
 pub use ccnt::{CcntAllocator, CcntLease, CcntStore};
 pub use checkpoint::{Checkpoint, CheckpointOwner, CheckpointStore, SavedCounters};
 pub use clock::WallClock;
 pub use counters::{ChildProgram, ProcessCounters, SpillTotals};
-pub use event::{BackendEvent, EncodedText, NestedCall, ProcessExit, RoundTrip};
+pub use estimate::{Estimator, Flush};
+pub use event::{
+    BackendEvent, BackendState, EncodedText, NestedCall, Observation, Occasion, ProcessExit, RoundTrip,
+};
 pub use executor::{ExecutorStart, ExecutorTracker};
 pub use output::{Reporter, UnfinishedWork};
 pub use plans::{ExecutingPlan, PlanSample, RootNodeFigures};
-pub use protocol::{RoundTripSummary, rows_in_tag};
-pub use sample::{BackendSample, ExecutorSample, NetworkSample, OwnedText, StatementSample};
+pub use protocol::{PreparedTextReader, ReplyExtent, TripBytes, rows_in_tag};
+pub use sample::{BackendSample, ExecutorSample, IdleSample, NetworkSample, OwnedText, StatementSample};
 pub use snapshot::CounterSnapshot;
 pub use waits::{Sleepers, WaitTimes};

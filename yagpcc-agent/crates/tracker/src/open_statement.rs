@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use yagpcc_common::{ProbeGeneration, ProbeSet};
-use yagpcc_model::{Level, Metric, MetricSet, Metrics, Timestamp, sql::SqlText};
+use yagpcc_model::{Metric, MetricSet, Metrics, Timestamp, sql::SqlText};
 
 use crate::{
     builder::StatementBuilder,
@@ -38,6 +38,7 @@ pub enum ExecutionStage {
 pub struct GatheredMarks {
     pub missing: MetricSet,
     pub partial: MetricSet,
+    pub sampled: MetricSet,
     /// It stands for several statements.
     pub batch: bool,
 }
@@ -65,6 +66,8 @@ pub struct OpenStatement {
     paused_before_start: u64,
     /// The rows of the executions that have ended.
     pub rows: u64,
+    /// How many executions of its text it stands for.
+    pub calls: u64,
     pub server_query_id: i64,
     /// The largest memory figures seen while it ran.
     pub peaks: Option<Box<ProcessCounters>>,
@@ -95,6 +98,7 @@ impl OpenStatement {
             paused_nanos: 0,
             paused_before_start: 0,
             rows: 0,
+            calls: 1,
             server_query_id: 0,
             peaks: None,
             marks: GatheredMarks::default(),
@@ -191,7 +195,7 @@ impl OpenStatement {
     /// Learns from the bytes on the wire what no uprobe saw.
     pub fn apply_summary(&mut self, summary: &RoundTripSummary) {
         self.traced = false;
-        self.marks.batch |= summary.executions > 1 || self.sql.several;
+        self.marks.batch |= self.sql.several;
         match summary.rows {
             Some(rows) => self.rows = self.rows.saturating_add(rows),
             None => self.marks.missing |= Metric::Rows,
@@ -255,11 +259,13 @@ impl OpenStatement {
         self.add_figures(builder.metrics_mut(), occasion);
         builder.mark_missing(self.marks.missing);
         builder.mark_partial(self.marks.partial);
+        builder.mark_sampled(self.marks.sampled);
+        builder.set_calls(self.calls);
         if self.marks.batch {
             builder.mark_batch();
         }
         if !self.is_under_uprobes(now) && !matches!(self.stage, ExecutionStage::Completed(Some(_))) {
-            builder.set_level(Level::Lean);
+            builder.set_level(now.untraced_level());
         }
         self.add_startup(&mut builder, now, out);
         self.add_inherited(&mut builder, now);

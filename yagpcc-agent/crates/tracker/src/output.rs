@@ -3,7 +3,11 @@
 use yagpcc_model::{Report, Sink, WhenBusy, sql::Analyzer};
 
 use crate::{
-    attribution::CpuAttribution, ccnt::CcntAllocator, checkpoint::CheckpointStore, clock::WallClock,
+    attribution::CpuAttribution,
+    ccnt::CcntAllocator,
+    checkpoint::CheckpointStore,
+    clock::WallClock,
+    estimate::{Estimator, Flush},
 };
 
 /// Reports are offered to the store in batches of this many: few enough to still be in the CPU's
@@ -29,6 +33,7 @@ pub struct Reporter {
     pub clock: WallClock,
     /// `None` while nothing is audited.
     pub attribution: Option<CpuAttribution>,
+    pub estimator: Estimator,
     handover: Option<UnfinishedWork>,
     pending: Vec<Report>,
     sink: Sink,
@@ -43,7 +48,18 @@ impl Reporter {
         sink: Sink,
     ) -> Self {
         let pending = Vec::with_capacity(BATCH);
-        Self { analyzer, ccnts, checkpoints, clock, attribution: None, handover: None, pending, sink }
+        let estimator = Estimator::default();
+        Self {
+            analyzer,
+            ccnts,
+            checkpoints,
+            clock,
+            attribution: None,
+            estimator,
+            handover: None,
+            pending,
+            sink,
+        }
     }
 
     pub fn send(&mut self, report: Report) {
@@ -54,6 +70,13 @@ impl Reporter {
         if self.pending.len().is_multiple_of(BATCH) {
             let when_busy = if self.pending.len() < MAX_BACKLOG { WhenBusy::Defer } else { WhenBusy::Wait };
             (self.sink)(&mut self.pending, when_busy);
+        }
+    }
+
+    /// Reports the estimates of the short statements since the last call. `now` is a monotonic time.
+    pub fn send_estimates(&mut self, now: u64, flush: Flush) {
+        for estimate in self.estimator.flush(now, self.clock, flush) {
+            self.send(Report::Estimate(Box::new(estimate)));
         }
     }
 

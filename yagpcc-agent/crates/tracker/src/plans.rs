@@ -8,7 +8,7 @@ use yagpcc_model::{
     sql::{Encoding, SqlText, TextEnding},
 };
 
-use crate::{builder::StatementBuilder, output::Reporter};
+use crate::{builder::StatementBuilder, nested::RunningStep, output::Reporter};
 
 /// A plan is read again this often while it has live counts, or statements run inside it.
 const REREAD_CHANGING_NANOS: u64 = 900_000_000;
@@ -120,8 +120,16 @@ impl StatementPlans {
         self.refresh_shown();
     }
 
-    /// Sorts a sample's plans into the own one of the top-level statement `sql`, and nested ones.
-    pub fn on_sample(&mut self, sample: &PlanSample, sql: &SqlText, encoding: Encoding, out: &mut Reporter) {
+    /// Sorts a sample's plans into the own one of the top-level statement `sql`, and nested ones. Returns the
+    /// nested statements that are running, the outermost first.
+    pub fn on_sample(
+        &mut self,
+        sample: &PlanSample,
+        sql: &SqlText,
+        encoding: Encoding,
+        out: &mut Reporter,
+    ) -> Vec<RunningStep> {
+        let mut steps = Vec::new();
         let plans = &sample.executing;
         let mut own = plans.iter().position(|plan| Some(plan.text_address) == sample.text_address);
         if own.is_none() && runs_earlier_text(sql) {
@@ -133,11 +141,18 @@ impl StatementPlans {
             } else {
                 let text = encoding.decode(&plan.sql, TextEnding::from_cut(plan.is_sql_cut));
                 let nested_sql = out.analyzer.analyze(&text, TextEnding::from_cut(plan.is_sql_cut));
-                self.add_nested(&nested_sql.inside(sql), plan);
+                let nested_sql = nested_sql.inside(sql);
+                self.add_nested(&nested_sql, plan);
+                // A cursor's executor is there whether or not it runs.
+                if !plan.is_portal {
+                    let ExecutingPlan { query_desc, text_address, .. } = *plan;
+                    steps.insert(0, RunningStep { query_desc, text_address, sql: nested_sql });
+                }
             }
         }
         let is_steady = own.is_some() && self.root.is_none() && self.nested.is_empty();
         self.due = sample.began + if is_steady { REREAD_STEADY_NANOS } else { REREAD_CHANGING_NANOS };
+        steps
     }
 
     fn add_nested(&mut self, sql: &SqlText, plan: &ExecutingPlan) {
@@ -171,6 +186,10 @@ impl StatementPlans {
         let mut plan = self.own.clone();
         plan.text.extend(self.nested.iter().map(|nested| &*nested.text));
         self.shown = Some(Arc::new(plan));
+    }
+
+    pub const fn has_nested(&self) -> bool {
+        !self.nested.is_empty()
     }
 
     /// The rows that the topmost node has returned.

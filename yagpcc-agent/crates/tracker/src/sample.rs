@@ -33,8 +33,22 @@ pub struct BackendSample {
     pub in_flight: ProcessCounters,
     /// `None` if the backend is idle.
     pub running: Option<StatementSample>,
+    /// What an idle backend has run last. It is read only at `sampled`.
+    pub idle: Option<IdleSample>,
     /// `track_activities` is off, so the server does not say whether the backend is idle.
     pub untracked: bool,
+}
+
+/// The status entry of a backend that was found idle.
+#[derive(Clone, Debug, Default)]
+pub struct IdleSample {
+    /// The text of its last statement.
+    pub text: OwnedText,
+    /// When that statement began.
+    pub activity_start: Option<Timestamp>,
+    /// When it went idle.
+    pub since: Option<Timestamp>,
+    pub in_transaction: bool,
 }
 
 /// The statement that a backend was found running.

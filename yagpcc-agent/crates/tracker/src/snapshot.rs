@@ -1,7 +1,7 @@
 //! One moment in a process's life.
 
-use yagpcc_common::{ProbeGeneration, ProbeSet};
-use yagpcc_model::{Metric, MetricSet, Metrics};
+use yagpcc_common::{ProbeGeneration, ProbeSet, Window};
+use yagpcc_model::{Level, Metric, MetricSet, Metrics};
 
 use crate::counters::{MEMORY, ProcessCounters};
 
@@ -12,6 +12,9 @@ pub struct CounterSnapshot {
     pub at: u64,
     /// The probes that were attached. If two snapshots differ in this, events between them may be missing.
     pub generation: ProbeGeneration,
+    pub window: Window,
+    /// The change count of the process's status entry, if that was read. It rises by a few with each statement.
+    pub changes: Option<u32>,
     pub counters: ProcessCounters,
     /// The server's own counters could not be read, and are those of the snapshot before.
     pub server_counters_stale: bool,
@@ -29,7 +32,17 @@ pub struct CounterSnapshot {
 impl CounterSnapshot {
     /// Whether no uprobe was attached to statements.
     pub(crate) fn is_lean(&self) -> bool {
-        self.generation.probe_set() == ProbeSet::Lean
+        self.generation.probe_set() <= ProbeSet::Lean
+    }
+
+    /// Whether most statements passed with no hook at all.
+    pub(crate) fn is_sampled(&self) -> bool {
+        self.generation.probe_set() == ProbeSet::Sampled
+    }
+
+    /// The level of a statement that no uprobe has followed.
+    pub(crate) fn untraced_level(&self) -> Level {
+        if self.is_sampled() { Level::Sampled } else { Level::Lean }
     }
 
     /// Whether the process has started a program since `begin` and has not waited for it. What that program

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use yagpcc_model::{Level, Metric, MetricSet, Metrics, Quality, SessionUsage, Statement};
+use yagpcc_model::{Metric, MetricSet, Metrics, Quality, SessionUsage, Statement};
 
 use crate::{
     counters::{MEMORY, ProcessCounters},
@@ -51,6 +51,8 @@ pub struct SessionTotals {
     quality: Option<Quality>,
     /// Some statements were not seen.
     has_gaps: bool,
+    /// Some statements were only estimated, and are in no session's sums.
+    pub was_sampled: bool,
     /// Counters that lack some work for good.
     pub partial: MetricSet,
     /// `track_activities` is off, so no statement is seen.
@@ -74,6 +76,7 @@ impl SessionTotals {
             peaks: now.counters,
             quality: None,
             has_gaps: false,
+            was_sampled: false,
             partial: MetricSet::NONE,
             untracked: false,
             lost_records: 0,
@@ -144,6 +147,12 @@ impl SessionTotals {
         self.changed = true;
     }
 
+    /// Adds the rows of statements that have no other figures.
+    pub const fn add_rows(&mut self, rows: u64) {
+        const { assert!(matches!(SUMMED[0], Metric::Rows)) };
+        self.sums[0] = self.sums[0].wrapping_add(rows);
+    }
+
     pub const fn add_lost_records(&mut self, records: u64) {
         self.lost_records += records;
         self.mark_gap();
@@ -194,6 +203,9 @@ impl SessionTotals {
         if self.has_gaps {
             quality.partial |= summed | MetricSet::SPILL;
         }
+        if self.was_sampled {
+            quality.partial |= summed;
+        }
         if self.latest.newest_child != 0 {
             quality.partial |= MetricSet::KERNEL_COUNTERS;
         }
@@ -202,7 +214,7 @@ impl SessionTotals {
         }
         quality.partial = quality.partial.without(quality.missing);
         if self.latest.is_lean() {
-            quality.level = Level::Lean;
+            quality.level = self.latest.untraced_level();
         }
     }
 }

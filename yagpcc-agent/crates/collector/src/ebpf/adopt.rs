@@ -2,7 +2,7 @@
 //! which the kernel's table had no room.
 
 use procfs::process::StatFlags;
-use yagpcc_common::{Memory, ProbeGeneration, Process, role};
+use yagpcc_common::{Memory, ProbeGeneration, Process, flushes, role};
 use yagpcc_model::Timestamp;
 use yagpcc_target::{ProcessMemory, StatusEntry};
 use yagpcc_tracker::{EncodedText, ExecutorStart, FirstSeen, Reporter};
@@ -13,6 +13,7 @@ use super::{
         status_text,
     },
     probed::ProbedServer,
+    probes::ProbeState,
     processes::{NewProcess, ProbedWorker, TrackedProcesses},
     table::ProcessTable,
 };
@@ -31,7 +32,7 @@ fn is_live_child(pid: i32, parent: i32) -> bool {
 pub struct Adoption<'a> {
     pub server: &'a ProbedServer,
     /// The probes that are attached now.
-    pub generation: ProbeGeneration,
+    pub probes: ProbeState,
     pub processes: &'a mut TrackedProcesses,
     pub out: &'a mut Reporter,
 }
@@ -105,7 +106,8 @@ impl Adoption<'_> {
         entry.send_buffer = memory.pointer(layout.send_buffer);
         entry.activity_start = if is_idle { status.activity_start } else { 0 };
         // Nobody saw how much of a reply has already left.
-        entry.flushed = u8::from(entry.activity_start == 0);
+        entry.flushed = if entry.activity_start == 0 { flushes::UNSEEN } else { flushes::NONE };
+        entry.window = self.probes.window;
         if role == role::EXECUTOR && status.state == layout.status.running_state {
             entry.received_at = entry.born;
             entry.ccnt = memory.value(layout.greenplum.command_count).unwrap_or(0);
@@ -121,7 +123,7 @@ impl Adoption<'_> {
             && let Some(address) = message_address(pid, self.server)
             && let Some(text) = read_text(pid, address)
         {
-            let generation = self.generation.capped_at(self.server.format.max_probe_set);
+            let generation = self.probes.generation.capped_at(self.server.format.max_probe_set);
             return backend.tracker.trace_resumed(text.as_raw(), generation, self.out);
         }
         false
@@ -132,7 +134,8 @@ impl Adoption<'_> {
         let server = self.server;
         let status = read_status(pid, entry.status_entry, server);
         // This is a generation that no record has, since no hook saw this moment.
-        let unseen = ProbeGeneration(self.generation.probe_set() as u32);
+        let generation = ProbeGeneration(self.probes.generation.probe_set() as u32);
+        let unseen = ProbeState { generation, ..self.probes };
         let Some(reading) = read_counters(pid, entry, server, unseen) else { return false };
         let Some(identity) = read_identity(pid, server) else { return false };
         // The counters are an idle process's only if it was idle on both sides of their reading.

@@ -1,29 +1,35 @@
-//! Estimates what the probes cost, lets the governor act on that, and says what was spent.
+//! Lets the governor act on what capture costs, and says what was spent.
 
-use nix::time::ClockId;
 use yagpcc_common::{Probe, ProbeSet, Stats};
 use yagpcc_model::{CollectorStatus, Level};
 
 use super::{
-    governor::{Governor, ProbeLoad},
-    hooks::{HOOKS, Hook, HookGroup},
+    error::EbpfError,
+    governor::{Allowance, Governor, NESTED_CPUS},
+    meter::{CostMeter, MeteredLoad},
     probes::Probes,
 };
-use crate::clock::nanos;
+use crate::{
+    clock::{MILLISECOND, SECOND},
+    overhead::host_cpus,
+};
 
 /// The reason that is shown for a level which the user has chosen.
 pub const SET_BY_HAND: &str = "set with --collector or `cluster set`";
 
-/// Typical nanoseconds per hit, the program included; docs/performance.md has the measurements.
-const UPROBE_COST: f64 = 4_000.0;
-const SINGLE_STEPPED_UPROBE_COST: f64 = 9_000.0;
-const TRACEPOINT_COST: f64 = 300.0;
-/// The further cost of a socket hook that writes a record.
-const ROUND_TRIP_COST: f64 = 2_200.0;
+/// Ticks come this far apart, which no load is likely to keep in step with, unless that would take more than
+/// this share of the budget.
+const TICK_NANOS: u64 = 2_003_000;
+const MAX_TICK_NANOS: u64 = 20 * MILLISECOND + 30_000;
+const MAX_TICK_SHARE: f64 = 0.3;
 
-/// The overhead is averaged over this long at least. The first span, which holds the start-up, would
-/// otherwise be only moments long.
-const MIN_SPAN_NANOS: u64 = 1_000_000_000;
+/// At `sampled` the probe on errors may take this share of the budget, saved up for this long. Past that it is
+/// detached for a while.
+const ERROR_SHARE: f64 = 0.4;
+const ERROR_BURST_NANOS: f64 = 10e9;
+const SHED_ERRORS_FOR_NANOS: u64 = 20 * SECOND;
+const ERROR_STORM: &str = "errors go unseen for now, since the server reports too many errors or messages";
+const GREENPLUM_NEEDS_LEAN: &str = "Greenplum is never sampled";
 
 /// A span is busy if its probes cost this much, which is more than the agent's own polls cost in a span.
 const BUSY_SPAN_COST: f64 = 50_000.0;
@@ -38,37 +44,17 @@ const PROBES_ARE_STUCK: &str =
     "the probes could not be changed, so the overhead budget is not kept; see the log";
 const RETRY_AFTER_NANOS: u64 = 2_000_000_000;
 
-/// The hits of a plain statement at full detail.
-const PER_STATEMENT: [Probe; 8] = [
-    Probe::Activity,
-    Probe::Activity,
-    Probe::Execute,
-    Probe::Complete,
-    Probe::NestedStart,
-    Probe::NestedEnd,
-    Probe::DistributedEnd,
-    Probe::Teardown,
-];
-
-/// The costs that add up between two reports of the overhead.
-#[derive(Default)]
-struct OverheadSpan {
-    since: u64,
-    own_cpu_at_start: u64,
-    probe_cost: f64,
-}
-
 /// Who chooses the probe set.
 enum ProbeChoice {
     Governed(Governor),
-    /// It stays as it is, for this reason.
-    Fixed(&'static str),
+    /// The user has.
+    Fixed(ProbeSet),
 }
 
 impl ProbeChoice {
     fn new(fixed_probe_set: Option<ProbeSet>, budget: f64, cpus: f64) -> Self {
         match fixed_probe_set {
-            Some(_) => Self::Fixed(SET_BY_HAND),
+            Some(probe_set) => Self::Fixed(probe_set),
             None => Self::Governed(Governor::new(budget, cpus)),
         }
     }
@@ -84,14 +70,19 @@ pub struct OverheadControl {
     budget: f64,
     cpus: f64,
     stepped_at: u64,
-    /// The programs' counts at the last step.
-    stats: Stats,
-    span: OverheadSpan,
+    pub meter: CostMeter,
+    /// The cheapest probe set that the servers allow.
+    floor: ProbeSet,
+    /// What the probes have cost since [`Self::take_probe_cost`], in nanoseconds.
+    probe_cost: f64,
+    /// The budget of the uprobes on single processes' nested statements.
+    focused_nested: Allowance,
+    has_nested_overspent: bool,
+    errors: Allowance,
+    /// When the probe on errors is attached again.
+    errors_return_at: u64,
     level_changes: u64,
-    /// The fraction of the host's CPU that the last span cost.
-    overhead: f64,
     skipped_hits: u64,
-    lean_is_over_budget: bool,
     /// The programs' counts when the newest server arrived.
     at_last_new_server: Stats,
     /// Since when statements have been ending that no probe saw begin.
@@ -102,18 +93,11 @@ pub struct OverheadControl {
     stuck_at: Option<u64>,
     /// A probe set that is owed whatever the load, and has failed to attach.
     pending: Option<ProbeSet>,
-    over_budget_warning: std::sync::Once,
 }
 
-/// The nanoseconds that one hit of a probe costs.
-fn unit_cost(hook: &Hook, probes: &Probes) -> f64 {
-    if !hook.is_uprobe() {
-        TRACEPOINT_COST
-    } else if probes.is_single_stepped(hook.probe) {
-        SINGLE_STEPPED_UPROBE_COST
-    } else {
-        UPROBE_COST
-    }
+/// Half of what the nested probes get at `detail`, since they come on top of the others.
+fn nested_allowance(budget: f64, cpus: f64) -> Allowance {
+    Allowance::new(budget * cpus.min(NESTED_CPUS) / 2.0, SECOND as f64)
 }
 
 const fn reason_for(probe_set: ProbeSet) -> &'static str {
@@ -121,35 +105,62 @@ const fn reason_for(probe_set: ProbeSet) -> &'static str {
         ProbeSet::Nested => "every probe fits the overhead budget",
         ProbeSet::Statements => "following nested statements would pass the overhead budget",
         ProbeSet::Lean => "uprobes on every statement would pass the overhead budget",
+        ProbeSet::Sampled => "a hook on every statement would pass the overhead budget",
     }
 }
 
 impl OverheadControl {
     pub fn new(fixed_probe_set: Option<ProbeSet>, budget: f64, now: u64) -> Self {
-        // The host's, even if the agent itself is confined to fewer.
-        let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64;
+        let cpus = host_cpus();
         Self {
             choice: ProbeChoice::new(fixed_probe_set, budget, cpus),
             budget,
             cpus,
             stepped_at: now,
-            stats: Stats::default(),
-            span: OverheadSpan {
-                since: now,
-                own_cpu_at_start: nanos(ClockId::CLOCK_PROCESS_CPUTIME_ID),
-                probe_cost: 0.0,
-            },
+            meter: CostMeter::new(now),
+            floor: ProbeSet::Sampled,
+            probe_cost: 0.0,
+            errors: Allowance::new(ERROR_SHARE * budget * cpus, ERROR_BURST_NANOS),
+            errors_return_at: 0,
+            focused_nested: nested_allowance(budget, cpus),
+            has_nested_overspent: false,
             level_changes: 0,
-            overhead: 0.0,
             skipped_hits: 0,
-            lean_is_over_budget: false,
             at_last_new_server: Stats::default(),
             unseen_since: None,
             is_blind: false,
             stuck_at: None,
             pending: None,
-            over_budget_warning: std::sync::Once::new(),
         }
+    }
+
+    /// The budget in CPUs.
+    pub fn budget_cpus(&self) -> f64 {
+        self.budget * self.cpus
+    }
+
+    /// The CPU time between two ticks that the budget allows.
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+    pub fn tick_nanos(&self) -> u64 {
+        ((self.meter.tick_cost() / (MAX_TICK_SHARE * self.budget)) as u64).clamp(TICK_NANOS, MAX_TICK_NANOS)
+    }
+
+    /// Keeps the probe set from going below `floor`, and raises it at once if it has.
+    pub fn set_floor(&mut self, floor: ProbeSet, probes: &mut Probes) {
+        self.floor = floor;
+        if probes.probe_set() < floor {
+            self.stuck_at = None;
+            self.pending = Some(floor);
+            self.move_to(floor, probes, self.stepped_at);
+        }
+    }
+
+    fn change_probes(&mut self, probe_set: ProbeSet, probes: &mut Probes) -> Result<(), EbpfError> {
+        if probes.probe_set() != ProbeSet::Sampled {
+            probes.set_tick_nanos(self.tick_nanos());
+            self.meter.begin_sampling();
+        }
+        probes.change_to(probe_set)
     }
 
     /// Fixes the probe set, or with `None` has a new governor start from the most detailed one.
@@ -158,9 +169,11 @@ impl OverheadControl {
         self.budget = budget;
         self.stuck_at = None;
         self.pending = None;
-        let probe_set = probe_set.unwrap_or(ProbeSet::Nested);
+        self.focused_nested = nested_allowance(budget, self.cpus);
+        self.errors = Allowance::new(ERROR_SHARE * budget * self.cpus, ERROR_BURST_NANOS);
+        let probe_set = probe_set.unwrap_or(ProbeSet::Nested).max(self.floor);
         if probe_set != probes.probe_set() {
-            match probes.change_to(probe_set) {
+            match self.change_probes(probe_set, probes) {
                 Ok(()) => self.level_changes += 1,
                 Err(error) => {
                     tracing::warn!("the collector level stays as it is until another try succeeds: {error}");
@@ -176,12 +189,13 @@ impl OverheadControl {
         self.stuck_at = Some(now);
     }
 
-    /// Moves to `lean` for good, unless the level was set by hand.
-    pub fn do_without_statement_probe(&mut self, probes: &mut Probes) {
-        if self.choice.is_governed() {
+    /// Goes no higher than `lean` from now on, unless the level was set by hand.
+    pub fn do_without_statement_probe(&mut self) {
+        if let ProbeChoice::Governed(governor) = &mut self.choice
+            && governor.ceiling() > ProbeSet::Lean
+        {
             tracing::warn!("collecting at lean: {DEAD_PROBE}");
-            self.configure(Some(ProbeSet::Lean), self.budget, probes);
-            self.choice = ProbeChoice::Fixed(DEAD_PROBE);
+            governor.set_ceiling(ProbeSet::Lean);
         }
     }
 
@@ -192,23 +206,41 @@ impl OverheadControl {
 
     /// The programs' counts as of the last step.
     pub const fn stats(&self) -> &Stats {
-        &self.stats
+        &self.meter.stats
+    }
+
+    /// Leaves out a time of that many nanoseconds in which no probe was attached.
+    pub const fn skip_by(&mut self, nanos: u64) {
+        self.stepped_at += nanos;
+    }
+
+    /// Whether the nested probes have passed their budget since the last call.
+    pub const fn take_nested_overspend(&mut self) -> bool {
+        std::mem::replace(&mut self.has_nested_overspent, false)
+    }
+
+    /// Leaves out all that was used until `now`.
+    pub const fn skip_to(&mut self, now: u64) {
+        self.stepped_at = now;
+        self.meter.skip_own_cpu();
     }
 
     /// Adds up the cost since the last step, and changes the probe set if need be. Returns whether the status
-    /// may have changed.
-    pub fn step(&mut self, probes: &mut Probes, now: u64) -> bool {
+    /// may have changed. `own_cpu` is the CPU time of the agent and its connections.
+    pub fn step(&mut self, probes: &mut Probes, now: u64, own_cpu: u64) -> bool {
         let current = probes.probe_set();
-        let load = self.measure_load(probes, now);
-        self.span.probe_cost += load.cost;
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.stepped_at, now)) as f64;
+        let metered = self.meter.step(probes, now, elapsed, own_cpu, self.budget_cpus());
+        self.probe_cost += metered.in_probes;
+        self.has_nested_overspent |= !self.focused_nested.spend(metered.load.nested_cost, elapsed);
+        let has_shed = self.weather_error_storm(&metered, probes, now);
 
         let is_dead = self.is_statement_probe_dead(now);
-        if is_dead && self.choice.is_governed() {
-            self.do_without_statement_probe(probes);
-            return true;
+        if is_dead {
+            self.do_without_statement_probe();
         }
         let was_blind = self.is_blind;
-        self.is_blind = is_dead && current != ProbeSet::Lean;
+        self.is_blind = is_dead && current > ProbeSet::Lean && !self.choice.is_governed();
         if self.is_blind && !was_blind {
             tracing::warn!("{BLIND}: {DEAD_PROBE}");
         }
@@ -216,43 +248,40 @@ impl OverheadControl {
         if let Some(pending) = self.pending {
             return self.move_to(pending, probes, now);
         }
-        if let ProbeChoice::Governed(governor) = &mut self.choice {
-            let chosen = governor.step(load);
-            if chosen != current {
-                return self.move_to(chosen, probes, now);
+        let chosen = match &mut self.choice {
+            ProbeChoice::Governed(governor) => {
+                governor.set_floor(self.floor);
+                governor.step(metered.load)
             }
+            ProbeChoice::Fixed(probe_set) => self.floor.max(*probe_set),
+        };
+        if chosen != current {
+            return self.move_to(chosen, probes, now);
         }
-        self.stuck_at.take().is_some()
+        self.stuck_at.take().is_some() || has_shed
     }
 
-    /// Reads the programs' counts, and estimates what their hits have cost since the last step.
-    fn measure_load(&mut self, probes: &Probes, now: u64) -> ProbeLoad {
-        let before = std::mem::replace(&mut self.stats, probes.stats());
-        let mut load =
-            ProbeLoad { elapsed: now.saturating_sub(self.stepped_at) as f64, ..ProbeLoad::default() };
-        self.stepped_at = now;
-        let round_trips = self.stats.round_trips.saturating_sub(before.round_trips) as f64;
-        for hook in HOOKS.iter().filter(|hook| probes.applies(hook)) {
-            let index = hook.probe as usize;
-            let unit = unit_cost(hook, probes);
-            let cost = self.stats.hits[index].saturating_sub(before.hits[index]) as f64 * unit;
-            load.cost += cost;
-            if hook.group == HookGroup::Detail(ProbeSet::Nested) {
-                load.nested_cost += cost;
-            }
-            let hits_per_statement = PER_STATEMENT.iter().filter(|&&probe| probe == hook.probe).count();
-            load.detail_cost += round_trips * unit * hits_per_statement as f64;
+    /// Detaches the probe on errors while it costs too much at `sampled`. Returns whether that has changed.
+    fn weather_error_storm(&mut self, metered: &MeteredLoad, probes: &mut Probes, now: u64) -> bool {
+        let fits = self.errors.spend(metered.in_error_probe, metered.load.elapsed);
+        if !fits && !probes.sheds_errors() {
+            self.errors_return_at = now + SHED_ERRORS_FOR_NANOS;
         }
-        if probes.probe_set() == ProbeSet::Lean {
-            load.cost += round_trips * ROUND_TRIP_COST;
+        let sheds = probes.probe_set() == ProbeSet::Sampled && now < self.errors_return_at;
+        if sheds == probes.sheds_errors() {
+            return false;
         }
-        load
+        if let Err(error) = probes.shed_errors(sheds) {
+            tracing::warn!("errors go unseen until another try succeeds: {error}");
+            self.retry_later(probes.probe_set(), now);
+        }
+        true
     }
 
     /// Whether statements have been ending for a while, and none has been seen to begin.
     fn is_statement_probe_dead(&mut self, now: u64) -> bool {
         let hits = |probe: Probe| {
-            self.stats.hits[probe as usize].saturating_sub(self.at_last_new_server.hits[probe as usize])
+            self.meter.stats.hits[probe as usize].saturating_sub(self.at_last_new_server.hits[probe as usize])
         };
         if hits(Probe::Activity) != 0 || hits(Probe::Complete) < DEAD_AFTER_STATEMENTS {
             self.unseen_since = None;
@@ -267,55 +296,64 @@ impl OverheadControl {
         if self.stuck_at.is_some_and(|at| now - at < RETRY_AFTER_NANOS) {
             return false;
         }
-        if let Err(error) = probes.change_to(probe_set) {
+        if let Err(error) = self.change_probes(probe_set, probes) {
             if self.stuck_at.replace(now).is_none() {
                 tracing::warn!("the collector level stays as it is until another try succeeds: {error}");
             }
         } else {
             self.stuck_at = None;
             self.level_changes += 1;
-            let why =
-                if self.pending.take().is_some() { "its probes are attached" } else { reason_for(probe_set) };
+            let why = if self.pending.take().is_some() {
+                "its probes are attached"
+            } else {
+                self.reason(probe_set)
+            };
             tracing::info!("collecting at {}: {why}", level_of(probe_set).name());
         }
         true
     }
 
-    /// Closes the span that the overhead is averaged over.
-    pub fn close_span(&mut self, probes: &Probes, now: u64) {
-        let own_cpu = nanos(ClockId::CLOCK_PROCESS_CPUTIME_ID);
-        let span = std::mem::replace(
-            &mut self.span,
-            OverheadSpan { since: now, own_cpu_at_start: own_cpu, probe_cost: 0.0 },
-        );
-        let capacity = now.saturating_sub(span.since).max(MIN_SPAN_NANOS) as f64 * self.cpus;
-        self.overhead = (span.probe_cost + own_cpu.saturating_sub(span.own_cpu_at_start) as f64) / capacity;
-        self.lean_is_over_budget =
-            probes.probe_set() == ProbeSet::Lean && span.probe_cost / capacity > self.budget;
-        if self.lean_is_over_budget {
-            self.over_budget_warning.call_once(|| {
-                tracing::warn!("even lean costs more than the overhead budget; raise --overhead-budget, or use --collector procfs");
-            });
-        }
+    /// What the probes have cost since the last call, in nanoseconds.
+    pub fn take_probe_cost(&mut self, probes: &Probes) -> f64 {
         // Reading it is dear, and a hit is skipped only when two come at once.
-        if span.probe_cost > BUSY_SPAN_COST {
+        if self.probe_cost > BUSY_SPAN_COST && probes.probe_set() != ProbeSet::Sampled {
             self.skipped_hits = probes.skipped_hits().max(self.skipped_hits);
+        }
+        std::mem::take(&mut self.probe_cost)
+    }
+
+    fn reason(&self, probe_set: ProbeSet) -> &'static str {
+        match &self.choice {
+            ProbeChoice::Governed(governor)
+                if probe_set == ProbeSet::Lean && governor.ceiling() == probe_set =>
+            {
+                DEAD_PROBE
+            }
+            ProbeChoice::Governed(_) => reason_for(probe_set),
+            ProbeChoice::Fixed(fixed) if *fixed < probe_set => GREENPLUM_NEEDS_LEAN,
+            ProbeChoice::Fixed(_) => SET_BY_HAND,
+        }
+    }
+
+    /// Why the governor does no more about an overhead that passes the budget. `None` if the user has chosen.
+    pub fn why_over_budget(&self, probes: &Probes) -> Option<&'static str> {
+        match probes.probe_set() {
+            _ if !self.choice.is_governed() => None,
+            ProbeSet::Lean if self.floor == ProbeSet::Lean => Some("and Greenplum is never sampled"),
+            _ => Some("through a burst, or work that no level lessens"),
         }
     }
 
     pub fn status(&self, probes: &Probes) -> CollectorStatus {
         let probe_set = probes.probe_set();
-        let stats = self.stats;
-        let mut reason = String::from(match self.choice {
-            ProbeChoice::Governed(_) if self.stuck_at.is_some() => PROBES_ARE_STUCK,
-            ProbeChoice::Governed(_) => reason_for(probe_set),
-            ProbeChoice::Fixed(reason) => reason,
-        });
+        let stats = self.meter.stats;
+        let is_stuck = self.stuck_at.is_some() && self.choice.is_governed();
+        let mut reason = String::from(if is_stuck { PROBES_ARE_STUCK } else { self.reason(probe_set) });
         if self.is_blind {
             reason = format!("{reason}; {BLIND}: {DEAD_PROBE}");
         }
-        if self.lean_is_over_budget {
-            reason.push_str("; even lean passes the budget, and nothing cheaper is exact");
+        if probes.sheds_errors() {
+            reason = format!("{reason}; {ERROR_STORM}");
         }
         CollectorStatus {
             level: level_of(probe_set),
@@ -323,7 +361,6 @@ impl OverheadControl {
             reason,
             level_changes: self.level_changes,
             budget: self.budget,
-            overhead: self.overhead,
             dropped: stats.dropped + self.skipped_hits,
             skipped_hits: self.skipped_hits,
             untracked: stats.untracked,
@@ -335,5 +372,9 @@ impl OverheadControl {
 
 /// The level that a probe set gives.
 pub const fn level_of(probe_set: ProbeSet) -> Level {
-    if matches!(probe_set, ProbeSet::Lean) { Level::Lean } else { Level::Detail }
+    match probe_set {
+        ProbeSet::Sampled => Level::Sampled,
+        ProbeSet::Lean => Level::Lean,
+        ProbeSet::Statements | ProbeSet::Nested => Level::Detail,
+    }
 }

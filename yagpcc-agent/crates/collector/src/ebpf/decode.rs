@@ -5,15 +5,15 @@
 
 use std::sync::{Arc, LazyLock};
 
-use yagpcc_common::{Identity, Interconnect, Record, flag, kind, role};
+use yagpcc_common::{Identity, Interconnect, Record, flag, kind, occasion, role};
 use yagpcc_model::{
     Generator, Login, Metric, Owner, Timestamp,
     sql::{Encoding, TextEnding, mask_label},
 };
 use yagpcc_target::c_string;
 use yagpcc_tracker::{
-    BackendEvent, CounterSnapshot, EncodedText, NestedCall, ProcessCounters, ProcessExit, RoundTrip,
-    RoundTripSummary, rows_in_tag,
+    BackendEvent, BackendState, CounterSnapshot, EncodedText, NestedCall, Observation, Occasion,
+    ProcessCounters, ProcessExit, ReplyExtent, RoundTrip, TripBytes, rows_in_tag,
 };
 
 use super::format::RecordFormat;
@@ -24,10 +24,10 @@ static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
 pub struct ParsedRecord<'a> {
     pub record: &'a Record,
     pub text: &'a [u8],
-    /// The last bytes of a round trip's reply.
-    reply: &'a [u8],
-    /// The last bytes of its request.
-    request: &'a [u8],
+    /// Bytes from the send buffer.
+    pub reply: &'a [u8],
+    /// Bytes from the receive buffer.
+    pub request: &'a [u8],
 }
 
 /// What a process's first record says that it is.
@@ -76,7 +76,7 @@ impl<'a> ParsedRecord<'a> {
         Some(Self { record, text, reply, request })
     }
 
-    const fn has(&self, flag: u16) -> bool {
+    pub const fn has(&self, flag: u16) -> bool {
         self.record.flags & flag != 0
     }
 
@@ -105,6 +105,8 @@ impl<'a> ParsedRecord<'a> {
         CounterSnapshot {
             at: self.record.at,
             generation: self.record.generation.capped_at(format.max_probe_set),
+            window: self.record.window,
+            changes: (self.record.changes != 0).then_some(self.record.changes),
             counters,
             server_counters_stale: self.has(flag::USAGE_UNREADABLE),
             failed_workers: 0,
@@ -147,11 +149,11 @@ impl<'a> ParsedRecord<'a> {
 
     /// The record as an event, if it is one. `whole_text` is its text with the parts that went ahead of it.
     #[inline]
-    pub fn event<'t>(&self, whole_text: &'t [u8], text_limit: usize) -> Option<BackendEvent<'t>> {
+    pub fn event<'t>(&'t self, whole_text: &'t [u8], text_limit: usize) -> Option<BackendEvent<'t>> {
         let bytes = if self.has(flag::TEXT_UNREADABLE) { &[] } else { whole_text };
-        let text = EncodedText { bytes, cut: self.has(flag::TEXT_CUT) };
         // The copy in the status entry is cut silently.
-        let status_text = EncodedText { bytes, cut: text.cut || bytes.len() + 1 == text_limit };
+        let is_cut_copy = self.has(flag::STATUS_TEXT) && bytes.len() + 1 == text_limit;
+        let text = EncodedText { bytes, cut: self.has(flag::TEXT_CUT) || is_cut_copy };
         Some(match (self.record.kind, self.record.args) {
             (kind::BEGIN, [received, ..]) => BackendEvent::Begin { text, received: known(received) },
             // "All rows" is the largest `long`.
@@ -160,12 +162,15 @@ impl<'a> ParsedRecord<'a> {
             }
             (kind::COMPLETE, [rows, ..]) => BackendEvent::Complete { rows: rows.max(rows_in_tag(bytes)) },
             (kind::ROUND_TRIP, _) => BackendEvent::Idle {
-                trip: self.round_trip(status_text),
+                trip: self.round_trip(text),
                 in_transaction: self.has(flag::IN_TRANSACTION),
             },
-            (kind::ERROR, [sqlstate, ..]) => BackendEvent::Error { sqlstate, message: text },
+            (kind::ERROR, [sqlstate, ..]) => {
+                BackendEvent::Error { sqlstate, message: text, is_fatal: self.has(flag::FATAL) }
+            }
+            (kind::OBSERVED, _) => BackendEvent::Observed(self.observation(text)?),
             (kind::INTERRUPTED, [received, ..]) => {
-                BackendEvent::Interrupted { text: status_text, received: known(received) }
+                BackendEvent::Interrupted { text, received: known(received) }
             }
             (kind::NESTED_START | kind::NESTED_UTILITY, _) => {
                 BackendEvent::NestedStart(self.nested_call(text))
@@ -186,22 +191,45 @@ impl<'a> ParsedRecord<'a> {
     }
 
     #[inline]
-    fn round_trip<'t>(&self, text: EncodedText<'t>) -> Option<RoundTrip<'t>> {
+    fn round_trip<'t>(&'t self, text: EncodedText<'t>) -> Option<RoundTrip<'t>> {
         if !self.has(flag::STATEMENT) {
             return None;
         }
         let [received, activity_start, server_query_id] = self.record.args;
-        let summary = if self.has(flag::WHOLE_REPLY) && !self.reply.is_empty() {
-            RoundTripSummary::from_whole_reply(self.reply)
-        } else {
-            RoundTripSummary::from_tails(self.reply, self.request)
+        let extent = match (self.has(flag::WHOLE_REPLY), self.has(flag::FOLLOWED)) {
+            (true, _) => ReplyExtent::Whole,
+            (false, true) => ReplyExtent::Followed,
+            (false, false) => ReplyExtent::End,
         };
         Some(RoundTrip {
             text,
             received: known(received),
             activity_start: Timestamp::from_server(activity_start.cast_signed()),
             server_query_id: server_query_id.cast_signed(),
-            summary,
+            bytes: TripBytes { reply: self.reply, extent, request: self.request },
+        })
+    }
+
+    fn observation<'t>(&self, text: EncodedText<'t>) -> Option<Observation<'t>> {
+        let [occasion, activity_start, server_query_id] = self.record.args;
+        let occasion = match occasion {
+            occasion::TICK => Occasion::Tick,
+            occasion::REQUEST => Occasion::Request,
+            occasion::FAILURE => Occasion::Failure,
+            occasion::NEXT_MESSAGE => Occasion::NextMessage,
+            _ => return None,
+        };
+        let state = match (self.has(flag::IDLE), self.has(flag::EXECUTING)) {
+            (true, _) => BackendState::Idle { in_transaction: self.has(flag::IN_TRANSACTION) },
+            (false, true) => BackendState::Executing,
+            (false, false) => BackendState::Preparing,
+        };
+        Some(Observation {
+            occasion,
+            state,
+            text: (!self.has(flag::SAME_TEXT) && occasion != Occasion::Request).then_some(text),
+            activity_start: Timestamp::from_server(activity_start.cast_signed()),
+            server_query_id: server_query_id.cast_signed(),
         })
     }
 

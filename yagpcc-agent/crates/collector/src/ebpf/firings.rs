@@ -20,7 +20,10 @@ impl RecordCounts {
         if let Some(count) = self.by_kind.get_mut(usize::from(record.kind)) {
             *count += 1;
         }
-        let has_counters = !matches!(record.kind, kind::TEXT_PART | kind::INTERCONNECT);
+        let has_counters = !matches!(
+            record.kind,
+            kind::TEXT_PART | kind::INTERCONNECT | kind::REQUEST_PART | kind::REPLY_PART
+        );
         self.with_spill += u64::from(has_counters && record.counters.spill_files != 0);
     }
 

@@ -2,7 +2,7 @@
 
 use yagpcc_common::{Probe, ProbeSet};
 use yagpcc_model::{Metric, MetricSet};
-use yagpcc_target::{Postmaster, ServerCounters, Target, epoch_behind};
+use yagpcc_target::{Postmaster, PreparedStatements, ServerCounters, Target, epoch_behind};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
 
 use super::kernel::Kernel;
@@ -22,6 +22,7 @@ pub struct RecordFormat {
     /// The most detailed probe set whose probes can all fire in it.
     pub max_probe_set: ProbeSet,
     pub capabilities: ServerCapabilities,
+    pub prepared_statements: PreparedStatements,
 }
 
 impl RecordFormat {
@@ -40,6 +41,7 @@ impl RecordFormat {
             text_limit: target.text_limit,
             max_probe_set: target.binary.max_probe_set(),
             capabilities: capabilities(postmaster, target, kernel),
+            prepared_statements: target.prepared_statements,
         }
     }
 }

@@ -7,9 +7,14 @@ const SECOND: f64 = 1e9;
 /// Unspent budget is kept this long, which lets a short burst pass at full detail.
 const BURST_NANOS: f64 = SECOND;
 
+/// At `lean` it is kept longer, since what passes at `sampled` is only estimated.
+const LEAN_BURST_NANOS: f64 = 10.0 * SECOND;
+/// `lean` returns once it would cost less than this share of what is allowed.
+const LEAN_RETURN_SHARE: f64 = 0.7;
+
 /// The nested probes fall on the one backend that runs a loop, so on a large host a share of all
 /// its CPUs would let them slow that backend many times over. They get the share of this many.
-const NESTED_CPUS: f64 = 2.0;
+pub const NESTED_CPUS: f64 = 2.0;
 
 /// How long the load must look light before a probe set is tried again. It doubles each time the probe set
 /// has to be left soon after, since every try costs something.
@@ -22,30 +27,42 @@ const SETTLED_NANOS: f64 = 10.0 * SECOND;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProbeLoad {
     pub elapsed: f64,
-    /// The cost of every probe, the nested ones included.
+    /// The cost of every probe, the nested ones included, and of reading their records.
     pub cost: f64,
     pub nested_cost: f64,
     /// What the same round trips would cost at full detail, with nothing nested in them.
     pub detail_cost: f64,
+    /// What they would cost at `lean`.
+    pub lean_cost: f64,
+    /// The part of the budget that the agent's other work has used.
+    pub other_cost: f64,
 }
 
 /// A budget that fills with time.
 #[derive(Debug)]
-struct Allowance {
+pub struct Allowance {
+    /// In CPUs.
     rate: f64,
+    capacity: f64,
     left: f64,
 }
 
 impl Allowance {
-    fn new(rate: f64) -> Self {
-        Self { rate, left: rate * BURST_NANOS }
+    /// An allowance that saves up for `burst` nanoseconds at most, and starts full.
+    pub fn new(rate: f64, burst: f64) -> Self {
+        Self { rate, capacity: rate * burst, left: rate * burst }
     }
 
     /// Adds the income of `elapsed`, takes `cost` off, and says whether that was affordable.
-    fn spend(&mut self, cost: f64, elapsed: f64) -> bool {
-        let left = (self.left + self.rate * elapsed - cost).min(self.rate * BURST_NANOS);
+    pub fn spend(&mut self, cost: f64, elapsed: f64) -> bool {
+        let left = (self.left + self.rate * elapsed - cost).min(self.capacity);
         self.left = left.max(0.0);
         left >= 0.0
+    }
+
+    /// Whether a tenth of what it can save up is there.
+    pub fn has_savings(&self) -> bool {
+        self.left >= self.capacity / 10.0
     }
 }
 
@@ -53,8 +70,14 @@ impl Allowance {
 #[derive(Debug)]
 pub struct Governor {
     probe_set: ProbeSet,
+    /// The cheapest probe set that the servers allow.
+    floor: ProbeSet,
+    /// The most detailed one whose probes fire.
+    ceiling: ProbeSet,
     /// The budget of all probes.
     all: Allowance,
+    /// The same, saved up for longer.
+    lean: Allowance,
     /// The smaller budget of the nested probes alone.
     nested: Allowance,
     /// Half the budget, spent as if at full detail, so that a probe set returns only with room to spare.
@@ -72,32 +95,60 @@ impl Governor {
     pub fn new(budget: f64, cpus: f64) -> Self {
         Self {
             probe_set: ProbeSet::Nested,
-            all: Allowance::new(budget * cpus),
-            nested: Allowance::new(budget * cpus.min(NESTED_CPUS)),
-            shadow_budget: Allowance::new(budget * cpus / 2.0),
+            floor: ProbeSet::Sampled,
+            ceiling: ProbeSet::Nested,
+            all: Allowance::new(budget * cpus, BURST_NANOS),
+            lean: Allowance::new(budget * cpus, LEAN_BURST_NANOS),
+            nested: Allowance::new(budget * cpus.min(NESTED_CPUS), BURST_NANOS),
+            shadow_budget: Allowance::new(budget * cpus / 2.0, BURST_NANOS),
             calm_for: 0.0,
             since_raised: f64::INFINITY,
             wait: FIRST_WAIT_NANOS,
         }
     }
 
+    /// Keeps the probe set from going below `floor`.
+    pub fn set_floor(&mut self, floor: ProbeSet) {
+        self.floor = floor;
+        self.probe_set = self.probe_set.max(floor);
+    }
+
+    pub const fn ceiling(&self) -> ProbeSet {
+        self.ceiling
+    }
+
+    /// Keeps the probe set from going above `ceiling`.
+    pub const fn set_ceiling(&mut self, ceiling: ProbeSet) {
+        self.ceiling = ceiling;
+    }
+
     /// Accounts for the load since the last step, and returns the probe set to have now.
     pub fn step(&mut self, load: ProbeLoad) -> ProbeSet {
-        let fits = self.all.spend(load.cost, load.elapsed);
+        let fits = self.all.spend(load.cost + load.other_cost, load.elapsed);
+        let lean_fits = self.lean.spend(load.cost + load.other_cost, load.elapsed);
         let nested_fits = self.nested.spend(load.nested_cost, load.elapsed);
-        let calm = self.shadow_budget.spend(load.detail_cost, load.elapsed);
+        let allowed = self.all.rate * load.elapsed - load.other_cost;
+        let mut calm = self.shadow_budget.spend(load.detail_cost + load.other_cost / 2.0, load.elapsed);
+        if self.probe_set == ProbeSet::Sampled {
+            calm = load.lean_cost <= LEAN_RETURN_SHARE * allowed;
+        }
         self.calm_for = if calm { self.calm_for + load.elapsed } else { 0.0 };
         self.since_raised += load.elapsed;
 
         // Probes that were shed still fire until the kernel has removed them.
-        let statements_overspend = !fits && load.cost - load.nested_cost > self.all.rate * load.elapsed;
+        let statements_overspend = !fits && load.cost - load.nested_cost > allowed;
         match self.probe_set {
             ProbeSet::Nested if !fits || !nested_fits => self.lower(ProbeSet::Statements),
             ProbeSet::Statements if statements_overspend => self.lower(ProbeSet::Lean),
+            ProbeSet::Lean if !lean_fits && load.lean_cost > allowed && self.floor == ProbeSet::Sampled => {
+                self.lower(ProbeSet::Sampled);
+            }
+            ProbeSet::Sampled if self.calm_for >= self.wait => self.raise(ProbeSet::Lean),
             ProbeSet::Lean if self.calm_for >= self.wait => self.raise(ProbeSet::Statements),
             ProbeSet::Statements if self.calm_for >= self.wait => self.raise(ProbeSet::Nested),
             _ => {}
         }
+        self.probe_set = self.probe_set.min(self.ceiling);
         self.probe_set
     }
 
@@ -134,7 +185,8 @@ mod tests {
             let cost =
                 nested_cost + if governor.probe_set == ProbeSet::Lean { 0.0 } else { statements * STEP };
             spent += cost;
-            governor.step(ProbeLoad { elapsed: STEP, cost, nested_cost, detail_cost: statements * STEP })
+            let detail_cost = statements * STEP;
+            governor.step(ProbeLoad { elapsed: STEP, cost, nested_cost, detail_cost, ..ProbeLoad::default() })
         };
         let probe_sets = (0..seconds * 10).map(step).collect();
         (probe_sets, spent / (f64::from(seconds) * SECOND))
@@ -152,6 +204,55 @@ mod tests {
             probe_sets,
             [ProbeSet::Statements, ProbeSet::Lean, ProbeSet::Statements, ProbeSet::Nested]
         );
+    }
+
+    /// Runs a load that would cost this fraction of one CPU at `lean`, beside other work of the agent's.
+    fn run_busy(governor: &mut Governor, seconds: u32, lean: f64, other: f64) -> Vec<ProbeSet> {
+        let step = |_| {
+            let (lean_cost, detail_cost) = (lean * STEP, 5.0 * lean * STEP);
+            let cost = match governor.probe_set {
+                ProbeSet::Sampled => 0.0,
+                ProbeSet::Lean => lean_cost,
+                _ => detail_cost,
+            };
+            let other_cost = other * STEP;
+            governor.step(ProbeLoad {
+                elapsed: STEP,
+                cost,
+                nested_cost: 0.0,
+                detail_cost,
+                lean_cost,
+                other_cost,
+            })
+        };
+        let mut probe_sets: Vec<_> = (0..seconds * 10).map(step).collect();
+        probe_sets.dedup();
+        probe_sets
+    }
+
+    #[test]
+    fn a_burst_passes_at_lean_and_a_lasting_load_is_sampled() {
+        let mut governor = Governor::new(0.01, 2.0);
+        assert_eq!(run_busy(&mut governor, 1, 0.08, 0.0), [ProbeSet::Statements, ProbeSet::Lean]);
+        assert_eq!(run_busy(&mut governor, 60, 0.08, 0.0), [ProbeSet::Lean, ProbeSet::Sampled]);
+        assert_eq!(run_busy(&mut governor, 60, 0.01, 0.0), [ProbeSet::Sampled, ProbeSet::Lean]);
+    }
+
+    #[test]
+    fn the_agents_other_work_counts() {
+        assert_eq!(run_busy(&mut Governor::new(0.01, 2.0), 600, 0.015, 0.0).last(), Some(&ProbeSet::Lean));
+        assert_eq!(
+            run_busy(&mut Governor::new(0.01, 2.0), 600, 0.015, 0.01).last(),
+            Some(&ProbeSet::Sampled)
+        );
+    }
+
+    #[test]
+    fn it_stays_above_the_floor() {
+        let mut governor = Governor::new(0.01, 2.0);
+        assert_eq!(run_busy(&mut governor, 60, 0.5, 0.0).last(), Some(&ProbeSet::Sampled));
+        governor.set_floor(ProbeSet::Lean);
+        assert_eq!(run_busy(&mut governor, 60, 0.5, 0.0), [ProbeSet::Lean]);
     }
 
     #[test]

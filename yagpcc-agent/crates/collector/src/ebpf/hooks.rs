@@ -10,6 +10,18 @@ const FILE_UNLINK: &str = "file_unlink";
 /// The programs that stand in for a hook's own, in a server whose compiler has inlined its function.
 pub const SUBSTITUTES: [&str; 3] = [COMMAND_TAG, FILE_STAT, FILE_UNLINK];
 
+/// The programs that are attached for one process, each with the probe that it is the twin of.
+pub const FOCUS_PROGRAMS: [(Probe, &str); 8] = [
+    (Probe::Activity, "focus_activity"),
+    (Probe::Teardown, "focus_teardown"),
+    (Probe::NestedStart, "focus_nested_start"),
+    (Probe::NestedEnd, "focus_nested_end"),
+    (Probe::DistributedEnd, "focus_distributed_end"),
+    (Probe::NestedUtility, "focus_nested_utility"),
+    (Probe::UtilityReturn, "focus_utility_return"),
+    (Probe::NestedCatch, "focus_nested_catch"),
+];
+
 /// The hooks that are attached and detached together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HookGroup {
@@ -25,6 +37,10 @@ pub enum HookGroup {
     Detail(ProbeSet),
     /// Raw tracepoints that count Greenplum's datagrams, while some server needs that.
     Packets,
+    /// The uprobe that finds new sessions at `sampled`.
+    Logins,
+    /// The timer of `sampled`.
+    Ticks,
 }
 
 /// One probe.
@@ -41,7 +57,7 @@ pub struct Hook {
 
 impl Hook {
     pub const fn is_uprobe(&self) -> bool {
-        matches!(self.group, HookGroup::Rare | HookGroup::Detail(_))
+        matches!(self.group, HookGroup::Rare | HookGroup::Logins | HookGroup::Detail(_))
     }
 
     /// Whether a uprobe is of use in that server. It is not if another one of its probe set cannot fire.
@@ -100,6 +116,8 @@ pub const HOOKS: [Hook; Probe::COUNT] = [
     hook(Probe::Teardown, "teardown", "TeardownInterconnect", STATEMENTS, "final interconnect and motion counters"),
     hook(Probe::PacketSend, "packet_send", "sys_enter", HookGroup::Packets, "packets sent"),
     hook(Probe::PacketReceive, "packet_receive", "sys_exit", HookGroup::Packets, "packets received"),
+    hook(Probe::Login, "login", "BeginReportingGUCOptions", HookGroup::Logins, "logins between windows"),
+    hook(Probe::Tick, "tick", "cpu-clock", HookGroup::Ticks, "samples of running statements"),
 ];
 
 pub const fn hook_of(probe: Probe) -> &'static Hook {

@@ -9,7 +9,7 @@ use aya::{
 
 use super::{
     error::EbpfError,
-    hooks::{HOOKS, HookGroup, SUBSTITUTES},
+    hooks::{FOCUS_PROGRAMS, HOOKS, HookGroup, SUBSTITUTES},
     kernel::Kernel,
 };
 
@@ -67,10 +67,11 @@ fn load_for(kernel: &Kernel, max_processes: u32) -> Result<Ebpf, EbpfError> {
     let unused = if kernel.has_socket_tracepoints { HookGroup::Syscalls } else { HookGroup::Sockets };
     let hooks = HOOKS.iter().filter(|hook| hook.group != unused).map(|hook| hook.program);
     let clock = if kernel.has_exact_cpu_time() { Some(CLOCK_PROGRAM) } else { None };
-    for name in hooks.chain(SUBSTITUTES).chain(clock) {
+    for name in hooks.chain(SUBSTITUTES).chain(FOCUS_PROGRAMS.map(|(_, name)| name)).chain(clock) {
         let loaded = match ebpf.program_mut(name) {
             Some(Program::RawTracePoint(program)) => program.load(),
             Some(Program::UProbe(program)) => program.load(),
+            Some(Program::PerfEvent(program)) => program.load(),
             Some(Program::SocketFilter(program)) => program.load(),
             _ => Err(ProgramError::UnexpectedProgramType),
         };

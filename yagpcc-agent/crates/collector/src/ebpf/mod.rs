@@ -1,22 +1,29 @@
-//! The `detail` and `lean` levels: statements from the eBPF programs' records.
+//! The levels `detail`, `lean` and `sampled`: statements from the eBPF programs' records.
 //!
 //! A record goes from the ring (`source`) through `processes`, which finds its process's tracker, and
 //! `decode`, which makes an event of it. Between records, `sampling` has running statements read from outside
-//! (`round`). `control` and `governor` choose the probes that fit the overhead budget, and `probes` attaches
-//! them.
+//! (`round`).
+//!
+//! `meter` adds up what capture costs, `control` and `governor` choose the probes that fit the overhead budget,
+//! and `probes` attaches them. `sampled` runs the cheapest level, by the schedule in `windows`. `slow` chooses the
+//! statements that `focus` gives uprobes of their own.
 
 mod adopt;
 mod control;
+mod costs;
 mod decode;
 mod error;
 mod firings;
+mod focus;
 mod format;
 mod governor;
 mod hooks;
 mod kernel;
 mod load;
 mod locate;
+mod meter;
 mod outside;
+mod own_uprobe;
 mod plans;
 #[cfg(test)]
 mod portability;
@@ -24,9 +31,13 @@ mod probed;
 mod probes;
 mod processes;
 mod round;
+mod sampled;
 mod sampling;
+mod scan;
+mod slow;
 mod source;
 mod table;
+mod windows;
 
 pub(crate) use control::{SET_BY_HAND, level_of};
 pub use error::EbpfError;

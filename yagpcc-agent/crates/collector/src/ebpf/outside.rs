@@ -2,14 +2,15 @@
 //! The probes do nothing for this.
 
 use bytemuck::Zeroable;
-use yagpcc_common::{Identity, Memory, ProbeGeneration, Process, limit, role};
+use yagpcc_common::{Identity, Memory, Process, limit, role};
 use yagpcc_model::{ProcessRole, Timestamp};
-use yagpcc_target::{ProcessMemory, StatusEntry, open_interconnects, wait_of};
+use yagpcc_target::{PreparedStatements, ProcessMemory, StatusEntry, open_interconnects, wait_of};
 use yagpcc_tracker::{
-    BackendTracker, CounterSnapshot, NetworkSample, OwnedText, Sleepers, SpillTotals, StatementSample,
+    BackendTracker, CounterSnapshot, NetworkSample, OwnedText, PreparedTextReader, Sleepers, SpillTotals,
+    StatementSample,
 };
 
-use super::probed::ProbedServer;
+use super::{probed::ProbedServer, probes::ProbeState};
 use crate::{clock::monotonic, procfs::counters};
 
 /// A process as read from outside.
@@ -17,6 +18,20 @@ pub struct OutsideReading {
     pub snapshot: CounterSnapshot,
     /// A cancel request is on its way to the process.
     pub interrupt_pending: bool,
+}
+
+/// The statements that one backend has prepared, as its memory has them now.
+#[derive(Debug)]
+pub struct PreparedInBackend {
+    pub pid: i32,
+    pub statements: PreparedStatements,
+}
+
+impl PreparedTextReader for PreparedInBackend {
+    fn text(&self, name: &[u8]) -> Option<OwnedText> {
+        let (bytes, cut) = self.statements.text(ProcessMemory(self.pid), name, limit::TEXT)?;
+        Some(OwnedText { bytes, cut })
+    }
 }
 
 /// The temporary files that the probes have seen a process delete.
@@ -29,7 +44,7 @@ pub fn read_counters(
     pid: i32,
     entry: &Process,
     server: &ProbedServer,
-    generation: ProbeGeneration,
+    probes: ProbeState,
 ) -> Option<OutsideReading> {
     let memory = ProcessMemory(pid);
     let layout = &server.target.server;
@@ -38,7 +53,8 @@ pub fn read_counters(
         if entry.role == role::EXECUTOR { counters::read_briefly(pid)? } else { counters::read(pid)? };
     let mut snapshot = CounterSnapshot {
         at: monotonic(),
-        generation: generation.capped_at(server.format.max_probe_set),
+        generation: probes.generation.capped_at(server.format.max_probe_set),
+        window: probes.window,
         counters: reading.counters,
         ..CounterSnapshot::default()
     };

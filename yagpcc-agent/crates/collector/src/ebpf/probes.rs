@@ -1,10 +1,10 @@
 //! Keeps the right probes attached for the probe set, and moves between probe sets without a gap.
 //!
 //! The new probe set's probes are attached first, then the generation changes, and only then do the old
-//! ones go. The kernel detaches everything when the agent dies.
+//! ones go. At `sampled` the socket hooks are attached only while a window is open. The kernel detaches everything when the agent dies.
 
 use std::{
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::Arc,
     thread,
 };
@@ -14,18 +14,19 @@ use aya::{
     maps::{Array, MapData, PerCpuArray},
     programs::{
         Program, ProgramError, TestRun, TestRunOptions,
+        perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
         uprobe::{UProbeAttachLocation, UProbeScope},
     },
 };
 use foldhash::HashMap;
 use nix::time::ClockId;
-use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Stats, setting};
+use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Stats, Window, setting};
 use yagpcc_model::ProbeStatus;
 use yagpcc_target::{Binary, BinaryId};
 
 use super::{
     error::EbpfError,
-    hooks::{HOOKS, Hook, HookGroup},
+    hooks::{HOOKS, Hook, HookGroup, hook_of},
     kernel::Kernel,
     load::{CLOCK_PROGRAM, KernelFeatures, load, take_map},
 };
@@ -37,6 +38,20 @@ const SOCKET_GRACE_NANOS: u64 = 1_000_000_000;
 
 /// Detaches its probe when dropped.
 type AttachedProbe = Box<dyn Send>;
+
+/// Which probes are attached at one time.
+#[derive(Clone, Copy, Debug)]
+pub struct ProbeState {
+    pub generation: ProbeGeneration,
+    pub window: Window,
+}
+
+impl ProbeState {
+    /// When a process received the request that it is working on, if the socket hooks have followed it since.
+    pub fn received(self, entry: &Process) -> Option<u64> {
+        (entry.received_at != 0 && self.window.continues(entry.window)).then_some(entry.received_at)
+    }
+}
 
 /// The loaded programs, and those of them that are attached.
 pub struct Probes {
@@ -51,6 +66,13 @@ pub struct Probes {
     /// Threads that are closing links. Each takes an RCU grace period or two.
     detaching: Vec<(Probe, thread::JoinHandle<()>)>,
     generation: ProbeGeneration,
+    window: Window,
+    /// The window that was opened last.
+    last_window: Window,
+    /// The CPU time between two ticks, from when they are next attached.
+    tick_nanos: u64,
+    /// The probe on errors is detached, because it fires too often.
+    sheds_errors: bool,
     /// Until when the socket hooks stay although the probe set has no use for them.
     sockets_until: u64,
     suspended: bool,
@@ -60,7 +82,12 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(mut ebpf: Ebpf, kernel: Kernel, probe_set: ProbeSet) -> Result<Self, EbpfError> {
+    pub fn new(
+        mut ebpf: Ebpf,
+        kernel: Kernel,
+        probe_set: ProbeSet,
+        tick_nanos: u64,
+    ) -> Result<Self, EbpfError> {
         let mut probes = Self {
             settings: take_map(&mut ebpf, "SETTINGS")?,
             clock_reading: take_map(&mut ebpf, "CLOCK_READING")?,
@@ -71,6 +98,10 @@ impl Probes {
             links: HashMap::default(),
             detaching: Vec::new(),
             generation: ProbeGeneration::default(),
+            window: Window::default(),
+            last_window: Window::default(),
+            tick_nanos,
+            sheds_errors: false,
             sockets_until: 0,
             suspended: false,
             counts_packets: false,
@@ -86,6 +117,22 @@ impl Probes {
         self.generation
     }
 
+    pub const fn state(&self) -> ProbeState {
+        ProbeState { generation: self.generation, window: self.window }
+    }
+
+    pub const fn set_tick_nanos(&mut self, nanos: u64) {
+        self.tick_nanos = nanos;
+    }
+
+    pub const fn tick_nanos(&self) -> u64 {
+        self.tick_nanos
+    }
+
+    pub const fn sheds_errors(&self) -> bool {
+        self.sheds_errors
+    }
+
     pub const fn probe_set(&self) -> ProbeSet {
         self.generation.probe_set()
     }
@@ -98,11 +145,11 @@ impl Probes {
     /// Whether any probe set would attach it, for the servers that are watched now.
     pub fn applies(&self, hook: &Hook) -> bool {
         match hook.group {
-            HookGroup::Lifecycle => true,
+            HookGroup::Lifecycle | HookGroup::Ticks => true,
             HookGroup::Sockets => self.kernel.has_socket_tracepoints,
             HookGroup::Syscalls => !self.kernel.has_socket_tracepoints,
             HookGroup::Packets => self.counts_packets,
-            HookGroup::Rare | HookGroup::Detail(_) => {
+            HookGroup::Rare | HookGroup::Logins | HookGroup::Detail(_) => {
                 self.binaries.iter().any(|binary| hook.applies_to(binary))
             }
         }
@@ -125,24 +172,71 @@ impl Probes {
         Ok(())
     }
 
+    fn set(&mut self, setting: u32, value: u32) -> Result<(), EbpfError> {
+        self.settings
+            .set(setting, u64::from(value), 0)
+            .map_err(|error| EbpfError::refused("a setting", &error))
+    }
+
+    fn set_window(&mut self, window: Window) -> Result<(), EbpfError> {
+        self.set(setting::WINDOW, window.0)?;
+        self.window = window;
+        if window.is_open() {
+            self.last_window = window;
+        }
+        Ok(())
+    }
+
     /// Changes to a probe set, in a new generation. On an error the probe set stays as it was.
     pub fn change_to(&mut self, probe_set: ProbeSet) -> Result<(), EbpfError> {
+        let is_sampled = probe_set == ProbeSet::Sampled;
+        self.sheds_errors &= is_sampled;
         self.attach_wanted(probe_set)?;
+        if !is_sampled && !self.window.is_open() {
+            self.set_window(self.last_window.next())?;
+        }
         let generation = self.generation.changed_to(probe_set);
-        self.settings
-            .set(setting::GENERATION, u64::from(generation.0), 0)
-            .map_err(|error| EbpfError::refused("a setting", &error))?;
-        if self.generation.probe_set() == ProbeSet::Lean {
+        self.set(setting::GENERATION, generation.0)?;
+        if self.generation.probe_set() <= ProbeSet::Lean {
             self.sockets_until = monotonic() + SOCKET_GRACE_NANOS;
         }
         self.generation = generation;
+        if is_sampled {
+            self.set_window(Window::CLOSED)?;
+        }
         self.detach_unwanted();
         Ok(())
+    }
+
+    /// Attaches the socket hooks at `sampled`, until [`Self::close_window`].
+    pub fn open_window(&mut self) -> Result<(), EbpfError> {
+        self.attach_wanted(ProbeSet::Lean)?;
+        self.set_window(self.last_window.next())
+    }
+
+    /// Detaches the socket hooks. That waits for no grace period, so it needs no thread.
+    pub fn close_window(&mut self) -> Result<(), EbpfError> {
+        self.set_window(Window::CLOSED)?;
+        self.links.retain(|&(probe, _), _| {
+            !matches!(hook_of(probe).group, HookGroup::Sockets | HookGroup::Syscalls)
+        });
+        Ok(())
+    }
+
+    /// Detaches the probe on errors at `sampled`, or attaches it again.
+    pub fn shed_errors(&mut self, sheds: bool) -> Result<(), EbpfError> {
+        self.sheds_errors = sheds;
+        self.detach_unwanted();
+        self.attach_wanted(self.probe_set())
     }
 
     /// Removes every probe that a plain statement would hit, and returns once they are gone.
     pub fn suspend(&mut self) {
         self.suspended = true;
+        if self.probe_set() == ProbeSet::Sampled {
+            // The hooks go below, whatever the setting says.
+            let _ = self.close_window();
+        }
         self.detach_unwanted();
         for (_, thread) in self.detaching.drain(..) {
             let _ = thread.join();
@@ -154,16 +248,25 @@ impl Probes {
         self.change_to(self.generation.probe_set())
     }
 
+    /// A second descriptor of a loaded program.
+    pub fn program(&self, name: &str) -> Option<OwnedFd> {
+        self.ebpf.program(name)?.fd().ok()?.as_fd().try_clone_to_owned().ok()
+    }
+
     /// The hooks that a probe set needs now, each uprobe once for each executable.
     fn wanted(&self, probe_set: ProbeSet) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
         let is_lean = |binary: &Arc<Binary>| probe_set.min(binary.max_probe_set()) == ProbeSet::Lean;
-        let sockets = self.binaries.iter().any(is_lean)
-            || (!self.binaries.is_empty() && monotonic() < self.sockets_until);
+        let is_sampled = probe_set == ProbeSet::Sampled;
+        let are_kept = if is_sampled { self.window.is_open() } else { monotonic() < self.sockets_until };
+        let sockets = self.binaries.iter().any(is_lean) || (!self.binaries.is_empty() && are_kept);
         let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
-            HookGroup::Lifecycle | HookGroup::Rare => true,
+            HookGroup::Rare => !(self.sheds_errors && hook.probe == Probe::Error),
+            HookGroup::Lifecycle => true,
+            HookGroup::Logins => is_sampled,
             _ if self.suspended => false,
             HookGroup::Sockets | HookGroup::Syscalls => sockets,
             HookGroup::Packets => true,
+            HookGroup::Ticks => is_sampled && !self.binaries.is_empty(),
             HookGroup::Detail(from) => probe_set >= from,
         });
         let mut wanted = Vec::new();
@@ -202,11 +305,28 @@ impl Probes {
             let links = sites.map(|site| self.attach_uprobe(hook.program_at(site.kind), binary, site.offset));
             return Ok(Box::new(links.collect::<Result<Vec<_>, _>>()?));
         }
+        if hook.group == HookGroup::Ticks {
+            return self.attach_ticks(hook);
+        }
         let Some(Program::RawTracePoint(program)) = self.ebpf.program_mut(hook.program) else {
             return Err(ProgramError::UnexpectedProgramType);
         };
         let id = program.attach(hook.point)?;
         Ok(Box::new(program.take_link(id)?))
+    }
+
+    fn attach_ticks(&mut self, hook: &Hook) -> Result<AttachedProbe, ProgramError> {
+        let Some(Program::PerfEvent(program)) = self.ebpf.program_mut(hook.program) else {
+            return Err(ProgramError::UnexpectedProgramType);
+        };
+        let mut links = Vec::new();
+        for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
+            let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
+            let scope = PerfEventScope::AllProcessesOneCpu { cpu };
+            let id = program.attach(clock, scope, SamplePolicy::Period(self.tick_nanos), false)?;
+            links.push(program.take_link(id)?);
+        }
+        Ok(Box::new(links))
     }
 
     fn attach_uprobe(
@@ -283,7 +403,11 @@ impl Probes {
             let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
             info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
         };
-        HOOKS.iter().filter(|hook| !hook.is_uprobe()).filter_map(misses).sum()
+        HOOKS
+            .iter()
+            .filter(|hook| !hook.is_uprobe() && hook.group != HookGroup::Ticks)
+            .filter_map(misses)
+            .sum()
     }
 
     /// The state of each probe that applies to the watched servers.
@@ -296,7 +420,12 @@ impl Probes {
             attached: self.links.keys().any(|(probe, _)| *probe == hook.probe),
             hits: stats.hits[hook.probe as usize],
         };
-        HOOKS.iter().filter(|hook| self.applies(hook)).map(status).collect()
+        let is_sampled = self.probe_set() == ProbeSet::Sampled;
+        let is_listed = |hook: &&Hook| {
+            let is_of_sampled = matches!(hook.group, HookGroup::Logins | HookGroup::Ticks);
+            self.applies(hook) && (is_sampled || !is_of_sampled)
+        };
+        HOOKS.iter().filter(is_listed).map(status).collect()
     }
 }
 
@@ -304,6 +433,6 @@ impl Probes {
 /// thread's CPU. It lets a test hold that against the kernel's own figure.
 pub fn read_stolen_time(features: KernelFeatures) -> Result<u64, EbpfError> {
     let (ebpf, kernel) = load(features, Process::CAPACITY)?;
-    let probes = Probes::new(ebpf, kernel, ProbeSet::Lean)?;
+    let probes = Probes::new(ebpf, kernel, ProbeSet::Lean, 0)?;
     Ok(probes.clock_reading.get(&0, 0).map_or(0, |[_, stolen]| stolen))
 }

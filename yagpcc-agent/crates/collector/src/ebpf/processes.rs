@@ -1,7 +1,7 @@
 //! The processes that records have come from, and where each record goes.
 
 use foldhash::HashMap;
-use yagpcc_common::{Identity, Record, kind, limit};
+use yagpcc_common::{Identity, Record, flag, kind, limit};
 use yagpcc_model::{Executor, ExecutorId, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding};
 use yagpcc_tracker::{
     BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen, NewBackend,
@@ -11,6 +11,7 @@ use yagpcc_tracker::{
 use super::{
     decode::{self, Introduction, ParsedRecord},
     format::RecordFormat,
+    outside::PreparedInBackend,
 };
 use crate::clock::monotonic;
 
@@ -29,6 +30,8 @@ pub(super) struct ProbedBackend {
     /// start a statement.
     pub idle_at_revision: Option<u64>,
     pub sampled_at: u64,
+    /// How many nested statements it has begun since its uprobes were last reviewed.
+    pub nested_starts: u32,
 }
 
 /// A Greenplum executor that the probes follow. Its fields are as in [`ProbedBackend`].
@@ -71,6 +74,8 @@ pub struct TrackedProcesses {
     pub(super) workers: HashMap<i32, ProbedWorker>,
     /// Processes that have just executed something named like a server.
     pub(super) starting: Vec<i32>,
+    /// How many round trips have ended in a window that they did not begin in.
+    pub(super) cut_round_trips: u64,
 }
 
 impl TrackedProcesses {
@@ -93,6 +98,9 @@ impl TrackedProcesses {
             // A leader waits for its workers to exit, so their last records should have come.
             self.give_up_workers(|_, worker| worker.leader == pid);
         }
+        let is_cut =
+            record.kind == kind::ROUND_TRIP && parsed.has(flag::STATEMENT) && !parsed.has(flag::FOLLOWED);
+        self.cut_round_trips += u64::from(is_cut);
         let mut now = parsed.snapshot(format);
         if let Some(backend) = self.backends.get_mut(&pid).filter(|backend| backend.born == record.born) {
             backend.on_record(&parsed, &mut now, format, out);
@@ -194,7 +202,15 @@ impl TrackedProcesses {
         };
         let epoch = if identity.epoch == 0 { format.current_epoch() } else { identity.epoch };
         let key = SessionKey { id, epoch };
-        let backend = NewBackend { key, login, encoding, capabilities: format.capabilities, first_seen };
+        let prepared = PreparedInBackend { pid, statements: format.prepared_statements };
+        let backend = NewBackend {
+            key,
+            login,
+            encoding,
+            capabilities: format.capabilities,
+            first_seen,
+            prepared_texts: Some(Box::new(prepared)),
+        };
         let tracker = BackendTracker::new(backend, baseline, out);
         let backend = ProbedBackend {
             tracker,
@@ -204,6 +220,7 @@ impl TrackedProcesses {
             text_parts: Vec::new(),
             idle_at_revision: None,
             sampled_at: 0,
+            nested_starts: 0,
         };
         self.backends.insert(pid, Box::new(backend));
     }
@@ -285,6 +302,14 @@ impl ProbedBackend {
         if let Some(interconnect) = parsed.interconnect() {
             self.tracker.on_interconnect(&interconnect, record.ccnt);
             return;
+        }
+        match record.kind {
+            kind::REQUEST_PART => return self.tracker.on_request_part(parsed.request, record.window, out),
+            kind::REPLY_PART => return self.tracker.on_reply_part(parsed.reply, record.window),
+            kind::NESTED_START | kind::NESTED_UTILITY => {
+                self.nested_starts = self.nested_starts.saturating_add(1)
+            }
+            _ => {}
         }
         let mut parts = std::mem::take(&mut self.text_parts);
         let is_part = record.kind == kind::TEXT_PART;

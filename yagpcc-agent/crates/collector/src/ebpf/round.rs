@@ -1,18 +1,19 @@
 //! One round of samples, which shares its listings of files and its time for plans among the processes.
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_common::{ProbeGeneration, Process};
-use yagpcc_model::Metric;
+use yagpcc_common::{ProbeSet, Process};
+use yagpcc_model::{Metric, Timestamp};
 use yagpcc_target::Title;
-use yagpcc_tracker::{BackendSample, ExecutorSample, ProcessCounters, WallClock};
+use yagpcc_tracker::{BackendSample, ExecutorSample, IdleSample, ProcessCounters, WallClock};
 
 use super::{
     outside::{
         has_moved_on, read_counters, read_network, read_sleepers, read_slice, read_statement, read_status,
-        spill_of,
+        spill_of, status_text,
     },
     plans::PlanSampler,
     probed::ProbedServer,
+    probes::ProbeState,
     processes::{ProbedBackend, ProbedExecutor, TrackedProcesses},
 };
 use crate::{
@@ -48,7 +49,7 @@ pub struct SampleRound<'a> {
     spill: HashMap<u8, SpillFiles>,
     /// The statements whose shared files some executor has shown, each with its server's slot.
     shown_shared: HashSet<(u8, SpillOwner)>,
-    generation: ProbeGeneration,
+    probes: ProbeState,
     clock: WallClock,
     plans: PlanSampler,
 }
@@ -57,7 +58,7 @@ impl<'a> SampleRound<'a> {
     pub fn new(
         entries: &'a HashMap<i32, Process>,
         processes: &TrackedProcesses,
-        generation: ProbeGeneration,
+        probes: ProbeState,
         clock: WallClock,
         plans: PlanSampler,
     ) -> Self {
@@ -70,7 +71,7 @@ impl<'a> SampleRound<'a> {
             workers_by_leader,
             spill: HashMap::default(),
             shown_shared: HashSet::default(),
-            generation,
+            probes,
             clock,
             plans,
         }
@@ -85,25 +86,42 @@ impl<'a> SampleRound<'a> {
     ) -> Option<BackendFinding> {
         let entry = self.entries.get(&pid)?;
         let tracker = &backend.tracker;
-        let received = if entry.received_at == 0 { None } else { Some(entry.received_at) };
-        let began = tracker.running_since(received);
-        if monotonic().saturating_sub(began) < MIN_AGE_NANOS {
+        let is_sampled = self.probes.generation.probe_set() == ProbeSet::Sampled;
+        let received = self.probes.received(entry);
+        let mut began = tracker.running_since(received);
+        if !is_sampled && monotonic().saturating_sub(began) < MIN_AGE_NANOS {
             return None;
         }
         let layout = &server.target.server.status;
         let status = read_status(pid, entry.status_entry, server)?;
         let is_idle = layout.is_idle(status.state);
-        if is_idle && !tracker.has_lost_track() {
+        if is_idle && !is_sampled && !tracker.has_lost_track() {
             return Some(BackendFinding::Idle);
         }
+        let activity_start = Timestamp::from_server(status.activity_start);
+        if is_sampled
+            && let Some(start) = activity_start.filter(|&start| !tracker.is_running_statement(start))
+        {
+            began = self.clock.monotonic(start);
+        }
         let is_running = status.state == layout.running_state || (!is_idle && tracker.knows_text());
-        let reading = read_counters(pid, entry, server, self.generation)?;
+        let reading = read_counters(pid, entry, server, self.probes)?;
         let mut sample = BackendSample {
             snapshot: reading.snapshot,
             in_flight: ProcessCounters::default(),
             running: None,
+            idle: None,
             untracked: !is_running && status.state > layout.aborted_state,
         };
+        sample.snapshot.changes = Some(status.changes);
+        if is_idle && is_sampled {
+            sample.idle = Some(IdleSample {
+                text: status_text(pid, &status, server).unwrap_or_default(),
+                activity_start,
+                since: Timestamp::from_server(status.state_start),
+                in_transaction: status.state != layout.idle_state,
+            });
+        }
         if is_running {
             let workers = self.workers_by_leader.get(&pid).map_or(&[][..], Vec::as_slice);
             let mut running = read_statement(pid, &status, tracker, server)?;
@@ -174,7 +192,7 @@ impl<'a> SampleRound<'a> {
         if monotonic().saturating_sub(entry.received_at) < MIN_AGE_NANOS {
             return None;
         }
-        let snapshot = read_counters(pid, entry, server, self.generation)?.snapshot;
+        let snapshot = read_counters(pid, entry, server, self.probes)?.snapshot;
         if snapshot.ccnt != entry.ccnt {
             return None;
         }

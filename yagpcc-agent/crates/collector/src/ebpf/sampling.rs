@@ -1,7 +1,7 @@
 //! Which processes are read from outside, and when.
 
 use foldhash::HashMap;
-use yagpcc_common::{Probe, Process, Stats, role};
+use yagpcc_common::{Probe, ProbeSet, Process, Stats, role};
 use yagpcc_tracker::{BackendSample, ExecutorSample, Reporter};
 
 use super::{
@@ -9,6 +9,7 @@ use super::{
     plans::PlanSampler,
     processes::TrackedProcesses,
     round::{BackendFinding, SampleRound},
+    scan::StatusScan,
     source::{EbpfSource, IdleReading, SilentChanges},
 };
 use crate::clock::{MILLISECOND, SECOND, monotonic};
@@ -79,6 +80,7 @@ impl EbpfSource {
             .is_some_and(|idle| idle.changes == changes && now - idle.at < TABLE_EVERY_NANOS);
         let mut trackers = self.processes.backends.values().map(|backend| &backend.tracker);
         if timing == SampleTiming::Now
+            || self.probes.probe_set() == ProbeSet::Sampled
             || !is_unchanged
             || trackers.any(|tracker| tracker.is_running() || tracker.has_lost_track())
         {
@@ -89,6 +91,7 @@ impl EbpfSource {
             backend.tracker.expire_pause(now, out);
             backend.tracker.report_usage(out);
         }
+        self.review_focus(now, out);
         let new_records = stats.records.saturating_sub(self.sampling.records);
         self.sampling.records = stats.records;
         self.sampling.is_quiet = self.sampling.all_idle.is_some() && new_records < QUIET_RECORDS;
@@ -100,8 +103,7 @@ impl EbpfSource {
     }
 
     fn silent_changes(&self, stats: &Stats) -> SilentChanges {
-        let mut receives =
-            stats.hits[Probe::SocketReceive as usize] + stats.hits[Probe::SyscallExit as usize];
+        let mut receives = stats.receives;
         if !self.processes.executors.is_empty() {
             // An executor makes no record when it begins.
             receives += stats.hits[Probe::Activity as usize];
@@ -131,10 +133,21 @@ impl EbpfSource {
 
         let plans = PlanSampler::new(self.plans_after);
         let mut round =
-            SampleRound::new(&listing.entries, &self.processes, self.probes.generation(), out.clock, plans);
+            SampleRound::new(&listing.entries, &self.processes, self.probes.state(), out.clock, plans);
         let mut result = RoundResult { executors: Vec::new(), backends: Vec::new(), all_idle: true };
         self.sample_executors(&listing, &mut round, &mut result);
-        self.sample_backends(&listing, &mut round, &mut result);
+        if self.probes.probe_set() == ProbeSet::Sampled {
+            let scan = StatusScan { entries: &listing.entries, servers: &self.servers, clock: out.clock };
+            let due = scan.find_due(
+                &self.processes.backends,
+                listing.resample_after,
+                timing,
+                self.control.budget_cpus(),
+            );
+            self.sample_due_backends(&due, &mut round, &mut result);
+        } else {
+            self.sample_backends(&listing, &mut round, &mut result);
+        }
 
         // A sample counts only if no record shows that its statement ended while it was taken.
         self.drain(out);
@@ -174,7 +187,22 @@ impl EbpfSource {
         }
     }
 
+    fn sample_due_backends(&self, due: &[i32], round: &mut SampleRound, result: &mut RoundResult) {
+        result.all_idle = false;
+        for &pid in due {
+            if let Some(backend) = self.processes.backends.get(&pid)
+                && let Some(server) = self.servers.get(backend.slot)
+                && let Some(BackendFinding::Sample(sample)) = round.sample_backend(pid, backend, server)
+            {
+                let (revision, network_revision) =
+                    (backend.tracker.revision(), backend.tracker.network_revision());
+                result.backends.push(TakenBackendSample { pid, revision, network_revision, sample });
+            }
+        }
+    }
+
     fn sample_backends(&mut self, listing: &TableListing, round: &mut SampleRound, result: &mut RoundResult) {
+        let probes = self.probes.state();
         for (&pid, backend) in &mut self.processes.backends {
             let (Some(entry), Some(server)) = (listing.entries.get(&pid), self.servers.get(backend.slot))
             else {
@@ -183,7 +211,7 @@ impl EbpfSource {
             let tracker = &backend.tracker;
             let revision = tracker.revision();
             let is_still_idle = backend.idle_at_revision == Some(revision)
-                && entry.received_at == 0
+                && probes.received(entry).is_none()
                 && !tracker.has_lost_track();
             if is_still_idle {
                 continue;
@@ -265,7 +293,7 @@ impl EbpfSource {
     /// Tells the trackers of losses that no later record has shown, and adopts the processes whose login was
     /// lost.
     fn catch_up_with_losses(&mut self, listing: &TableListing, out: &mut Reporter) {
-        let generation = self.probes.generation();
+        let probes = self.probes.state();
         for (&pid, entry) in listing.entries.iter().filter(|(_, entry)| role::takes_requests(entry.role)) {
             if let Some(backend) = self.processes.backends.get_mut(&pid) {
                 if backend.born == entry.born {
@@ -278,7 +306,7 @@ impl EbpfSource {
             } else if entry.lost.top_level != 0
                 && let Some(server) = self.servers.get(entry.server)
             {
-                Adoption { server, generation, processes: &mut self.processes, out }.track(pid, entry);
+                Adoption { server, probes, processes: &mut self.processes, out }.track(pid, entry);
             }
         }
     }

@@ -8,6 +8,7 @@ use std::{
 use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use foldhash::{HashMap, HashSet};
+use nix::time::ClockId;
 use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Server, limit, role};
 use yagpcc_model::{ActivitySnapshot, CollectorStatus};
 use yagpcc_target::{Binary, BinaryId, Postmaster, Target};
@@ -19,6 +20,7 @@ use super::{
     decode::ParsedRecord,
     error::EbpfError,
     firings::ProbeFirings,
+    focus::Focus,
     format::RecordFormat,
     hooks::{HOOKS, Hook, HookGroup},
     kernel::Kernel,
@@ -27,10 +29,11 @@ use super::{
     probed::{ProbedServer, ServerSlots},
     probes::Probes,
     processes::TrackedProcesses,
+    sampled::SampledLevel,
     table::ProcessTable,
 };
 use crate::{
-    clock::{SECOND, monotonic},
+    clock::{SECOND, monotonic, nanos},
     observer::RecordObserver,
     source::{Source, SourceContext},
 };
@@ -79,6 +82,9 @@ pub(super) struct SamplingState {
 /// again can take seconds, in which a server that restarts would run unseen.
 const RESTART_GRACE_NANOS: u64 = 5 * SECOND;
 
+/// The status tells of an overhead from this many times the budget, since it is kept only on average.
+const OVER_BUDGET_FROM: f64 = 1.2;
+
 /// The executable of a server that has stopped, and may be restarting.
 struct AwaitedBinary {
     binary: Arc<Binary>,
@@ -99,6 +105,11 @@ pub struct EbpfSource {
     pub(super) servers: ServerSlots,
     pub(super) processes: TrackedProcesses,
     pub(super) sampling: SamplingState,
+    /// `None` at the other levels.
+    pub(super) sampled: Option<SampledLevel>,
+    pub(super) focus: Focus,
+    /// When the probes were last suspended.
+    suspended_at: u64,
     pub(super) plans_after: Option<u64>,
     observer: Option<Arc<dyn RecordObserver>>,
     read_through: u64,
@@ -108,14 +119,25 @@ impl EbpfSource {
     /// Loads the programs, and attaches those that need no server.
     pub fn load(settings: EbpfSettings) -> Result<Self, EbpfError> {
         let (mut ebpf, kernel) = load(settings.features, settings.max_processes)?;
+        let log = EbpfLogger::init(&mut ebpf).map_err(|error| EbpfError::refused("the log map", &error))?;
+        let ring = take_map(&mut ebpf, "RECORDS")?;
+        let table = ProcessTable::new(take_map(&mut ebpf, "PROCESSES")?);
+        let server_map = take_map(&mut ebpf, "SERVERS")?;
+        let focused = take_map(&mut ebpf, "FOCUSED")?;
+        let control = OverheadControl::new(settings.fixed_probe_set, settings.budget, monotonic());
+        let probe_set = settings.fixed_probe_set.unwrap_or(ProbeSet::Nested);
+        let probes = Probes::new(ebpf, kernel, probe_set, control.tick_nanos())?;
         Ok(Self {
             kernel,
-            log: EbpfLogger::init(&mut ebpf).map_err(|error| EbpfError::refused("the log map", &error))?,
-            ring: take_map(&mut ebpf, "RECORDS")?,
-            table: ProcessTable::new(take_map(&mut ebpf, "PROCESSES")?),
-            server_map: take_map(&mut ebpf, "SERVERS")?,
-            probes: Probes::new(ebpf, kernel, settings.fixed_probe_set.unwrap_or(ProbeSet::Nested))?,
-            control: OverheadControl::new(settings.fixed_probe_set, settings.budget, monotonic()),
+            log,
+            ring,
+            table,
+            server_map,
+            focus: Focus::new(focused, &probes, control.budget_cpus(), monotonic()),
+            probes,
+            control,
+            sampled: None,
+            suspended_at: 0,
             servers: ServerSlots::default(),
             awaited: HashMap::default(),
             processes: TrackedProcesses::default(),
@@ -195,6 +217,10 @@ impl EbpfSource {
         let awaited = self.awaited.values().map(|awaited| &awaited.binary);
         let binaries = awaited.chain(targets().map(|target| &target.binary));
         let by_id: HashMap<_, _> = binaries.map(|binary| (binary.id, binary)).collect();
+        // The executors of a short statement, on all their hosts, could not be joined from samples.
+        let has_greenplum = targets().any(|target| target.product.is_greenplum());
+        self.control
+            .set_floor(if has_greenplum { ProbeSet::Lean } else { ProbeSet::Sampled }, &mut self.probes);
         self.probes.set_counts_packets(targets().any(|target| target.server.greenplum.counted_header != 0));
         self.probes.set_binaries(by_id.into_values().map(Arc::clone).collect())
     }
@@ -203,9 +229,9 @@ impl EbpfSource {
     pub fn adopt_processes(&mut self, out: &mut Reporter) {
         self.sampling.all_idle = None;
         self.drain(out);
-        let generation = self.probes.generation();
+        let probes = self.probes.state();
         for (slot, server) in self.servers.iter().filter(|(_, server)| !server.has_stopped) {
-            Adoption { server, generation, processes: &mut self.processes, out }
+            Adoption { server, probes, processes: &mut self.processes, out }
                 .adopt_children(slot, &mut self.table);
         }
     }
@@ -248,8 +274,13 @@ impl EbpfSource {
     /// Applies the records that are in the ring, and says whether it has emptied it. It stops after a
     /// ringful, so that nothing else starves when they come faster than they can be read.
     pub(super) fn drain(&mut self, out: &mut Reporter) -> bool {
+        self.follow_probes(out);
+        let mut began = None;
         let mut bytes_read = 0;
-        while let Some(bytes) = self.ring.next() {
+        while bytes_read <= limit::RING as usize
+            && let Some(bytes) = self.ring.next()
+        {
+            began.get_or_insert_with(|| nanos(ClockId::CLOCK_THREAD_CPUTIME_ID));
             if let Some(observer) = &self.observer {
                 observer.on_record(&bytes);
             }
@@ -260,11 +291,11 @@ impl EbpfSource {
             }
             self.processes.on_record(&bytes, |slot| Some(&self.servers.get(slot)?.format), out);
             bytes_read += bytes.len();
-            if bytes_read > limit::RING as usize {
-                return false;
-            }
         }
-        true
+        if let Some(began) = began {
+            self.control.meter.work.reading += nanos(ClockId::CLOCK_THREAD_CPUTIME_ID) - began;
+        }
+        bytes_read <= limit::RING as usize
     }
 
     /// The time of the last tick that emptied the ring.
@@ -275,6 +306,7 @@ impl EbpfSource {
     /// Changes the probe set, or with `None` leaves it to the governor.
     pub fn configure(&mut self, fixed_probe_set: Option<ProbeSet>, budget: f64) {
         self.control.configure(fixed_probe_set, budget, &mut self.probes);
+        self.focus.set_budget(self.control.budget_cpus());
     }
 
     /// How many records have not fitted in the ring, as of the governor's last step.
@@ -282,35 +314,67 @@ impl EbpfSource {
         self.control.stats().dropped
     }
 
-    /// Lets the governor act, and says whether the status may have changed.
-    pub fn govern(&mut self, now: u64) -> bool {
-        self.control.step(&mut self.probes, now)
+    /// Lets the governor act, and says whether the status may have changed. `own_cpu` is the CPU time of the
+    /// agent and its connections.
+    pub fn govern(&mut self, now: u64, own_cpu: u64) -> bool {
+        let has_changed = self.control.step(&mut self.probes, now, own_cpu);
+        if has_changed || self.probes.sheds_errors() {
+            for backend in self.processes.backends.values_mut() {
+                let is_blind = self
+                    .servers
+                    .get(backend.slot)
+                    .is_some_and(|server| server.format.capabilities.blind_to_errors);
+                backend.tracker.set_blind_to_errors(is_blind || self.probes.sheds_errors());
+            }
+        }
+        has_changed
     }
 
-    /// Works out the overhead since the last call, for the status.
-    pub fn measure_overhead(&mut self, now: u64) {
-        self.control.close_span(&self.probes, now);
+    /// Leaves what the agent has used until `now` out of the budget, as in starting up.
+    pub const fn skip_to(&mut self, now: u64) {
+        self.control.skip_to(now);
+    }
+
+    /// What the probes have cost since the last call, in nanoseconds.
+    pub fn take_probe_cost(&mut self) -> f64 {
+        self.control.take_probe_cost(&self.probes)
     }
 
     /// Notes that some server's statements do not fire the probe on their starts.
     pub fn on_silent_statement_probe(&mut self) {
-        self.control.do_without_statement_probe(&mut self.probes);
+        self.control.do_without_statement_probe();
     }
 
-    pub fn status(&self) -> CollectorStatus {
-        self.control.status(&self.probes)
+    /// The status, for an agent that costs that fraction of the host's CPU in all.
+    pub fn status(&self, overhead: f64) -> CollectorStatus {
+        let mut status = CollectorStatus { overhead, ..self.control.status(&self.probes) };
+        if let Some(sampled) = &self.sampled {
+            let percent = sampled.share() * 100.0;
+            status.reason =
+                format!("{}; short statements are estimated from {percent:.1}% of the time", status.reason);
+        }
+        if overhead > OVER_BUDGET_FROM * status.budget
+            && let Some(why) = self.control.why_over_budget(&self.probes)
+        {
+            status.reason = format!("{}; the agent is over the budget, {why}", status.reason);
+        }
+        status
     }
 
     /// Detaches every probe that a plain statement would hit.
     pub fn suspend(&mut self, out: &mut Reporter) {
+        self.interrupt_window(out);
         self.probes.suspend();
         self.drain(out);
+        self.suspended_at = monotonic();
     }
 
     /// Attaches the probes again, and tells each tracker what it has missed.
     pub fn resume(&mut self, out: &mut Reporter) {
         self.drain(out);
         let now = monotonic();
+        self.control.skip_by(now - self.suspended_at);
+        self.postpone_sampling(now - self.suspended_at);
         if let Err(error) = self.probes.resume() {
             tracing::error!("statements go unseen until the probes can be attached again: {error}");
             self.control.retry_later(self.probes.probe_set(), now);
@@ -339,7 +403,7 @@ fn should_fire(hook: &Hook, server: &ProbedServer, probe_set: ProbeSet) -> bool 
         HookGroup::Sockets | HookGroup::Syscalls => probe_set == ProbeSet::Lean,
         HookGroup::Rare => hook.applies_to(&server.target.binary) && !is_known_to_be_silent,
         HookGroup::Detail(from) => probe_set >= from && hook.applies_to(&server.target.binary),
-        HookGroup::Lifecycle | HookGroup::Packets => false,
+        HookGroup::Lifecycle | HookGroup::Packets | HookGroup::Logins | HookGroup::Ticks => false,
     }
 }
 
@@ -348,6 +412,9 @@ impl Source for EbpfSource {
         if self.drain(context.out) {
             self.read_through = context.now;
         }
+        self.run_sampled_level(context.now, context.out);
+        let is_too_hot = self.control.take_nested_overspend();
+        self.trim_focus(is_too_hot, context.now, context.out);
     }
 
     fn housekeeping(&mut self, context: &mut SourceContext) {
@@ -359,23 +426,27 @@ impl Source for EbpfSource {
         }
     }
 
-    /// Catches up with the Greenplum sessions whose ids have changed while they were idle.
+    /// Finds the agent's own sessions, and the Greenplum sessions whose ids have changed while they were idle.
     fn on_activity(&mut self, snapshot: &ActivitySnapshot, context: &mut SourceContext) {
         let Some((slot, server)) = self.servers.find(snapshot.postmaster) else { return };
-        if !server.postmaster.product.is_greenplum() {
-            return;
-        }
-        for row in &snapshot.rows {
+        let is_greenplum = server.postmaster.product.is_greenplum();
+        for row in snapshot.rows.iter().filter(|row| is_greenplum || row.own) {
             if let Some(pid) = self.processes.host_pid(slot, row.login.pid)
                 && let Some(backend) = self.processes.backends.get_mut(&pid)
             {
-                backend.tracker.on_polled_session_id(row.session, context.out);
+                if row.own {
+                    backend.tracker.mark_own();
+                }
+                if is_greenplum {
+                    backend.tracker.on_polled_session_id(row.session, context.out);
+                }
             }
         }
     }
 
     fn close(&mut self, out: &mut Reporter) {
         self.drain(out);
+        self.end_sampled_level(out);
         for (_, executor) in self.processes.executors.drain() {
             executor.tracker.close(out);
         }

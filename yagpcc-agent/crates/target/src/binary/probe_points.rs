@@ -29,6 +29,8 @@ pub enum Loss {
     Errors,
     Spill,
     Workers,
+    /// Other probes find a new session a little later.
+    Nothing,
     /// Every set of probes above this one.
     SetsAbove(ProbeSet),
 }
@@ -58,7 +60,7 @@ const SQL_FUNCTIONS: KnownCaller = caller("fmgr_sql", 1);
 const DETAIL: Loss = Loss::SetsAbove(ProbeSet::Lean);
 const NESTING: Loss = Loss::SetsAbove(ProbeSet::Statements);
 
-pub const PROBE_POINTS: [ProbePoint; 13] = [
+pub const PROBE_POINTS: [ProbePoint; 14] = [
     ProbePoint {
         probe: Probe::Error,
         function: "EmitErrorReport",
@@ -85,6 +87,15 @@ pub const PROBE_POINTS: [ProbePoint; 13] = [
         callers: &[caller("ParallelWorkerMain", 1)],
         wrapper: None,
         loss: Loss::Workers,
+    },
+    ProbePoint {
+        probe: Probe::Login,
+        function: "BeginReportingGUCOptions",
+        servers: ProbedServers::Exporting,
+        arguments: &[],
+        callers: &[caller("PostgresMain", 1)],
+        wrapper: None,
+        loss: Loss::Nothing,
     },
     ProbePoint {
         probe: Probe::Activity,

@@ -140,6 +140,7 @@ impl Binary {
     pub fn limitations(&self) -> impl Iterator<Item = Limitation> {
         self.placements.iter().filter_map(|(point, placement)| {
             let what = match point.loss {
+                Loss::Nothing => return None,
                 Loss::Errors => "errors and cancels",
                 Loss::Spill => "spill",
                 Loss::Workers => "the work of parallel workers",

@@ -101,6 +101,7 @@ impl BackendTracker {
     pub(super) fn on_nested_start(&mut self, call: &NestedCall, now: &CounterSnapshot, out: &mut Reporter) {
         let sql = call.text.map(|text| self.analyze(text, out));
         let Phase::Running(open) = &mut self.phase else { return };
+        open.nested.on_probes(now, &self.session, out);
         // Bind runs the top-level plan under a copy of its text, which is no nested statement.
         if let Some(sql) = sql
             && (open.nested.is_inside_one() || !sql.matches(open.sent_text()))

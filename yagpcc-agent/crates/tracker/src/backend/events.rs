@@ -1,7 +1,7 @@
 //! Routes a backend's events, and handles those that come at every level: errors, going idle, and the exit.
 
 use yagpcc_model::{
-    Failure, Metric,
+    Failure, Metric, Timestamp,
     sql::{SqlText, TextEnding},
 };
 
@@ -19,14 +19,19 @@ impl BackendTracker {
     /// added.
     pub fn apply(&mut self, event: &BackendEvent, now: &mut CounterSnapshot, out: &mut Reporter) {
         let postponed_id = self.follow_session_reset(now, out);
+        self.follow_level(self.statement_of(event), now, out);
         self.totals.advance(now);
         if !matches!(event, BackendEvent::Execute { .. }) {
             self.start_new_run_if_continuing(out);
         }
-        if !event.is_nested() {
+        if !event.keeps_statement() {
             self.revision += 1;
         }
+        if self.sampling.is_some() && self.apply_while_sampled(event, now, out) {
+            return;
+        }
         match *event {
+            BackendEvent::Observed(ref observation) => self.on_first_request(observation, now, out),
             BackendEvent::Begin { text, received } => self.on_begin(text, received, now, out),
             BackendEvent::Execute { row_limit } => self.on_execute(row_limit, now, out),
             BackendEvent::Complete { rows } => self.on_complete(rows, now, out),
@@ -37,7 +42,7 @@ impl BackendTracker {
                     self.change_session_id(id, out);
                 }
             }
-            BackendEvent::Error { sqlstate, message } => {
+            BackendEvent::Error { sqlstate, message, .. } => {
                 self.on_error(self.failure(sqlstate, message), now, out);
             }
             BackendEvent::Interrupted { text, received } => {
@@ -67,7 +72,18 @@ impl BackendTracker {
         }
     }
 
-    fn failure(&self, sqlstate: u64, message: EncodedText) -> Failure {
+    /// The `query_start` of the statement that an event is about, as far as that is known.
+    #[inline]
+    fn statement_of(&self, event: &BackendEvent) -> Option<Timestamp> {
+        match event {
+            BackendEvent::Idle { trip, .. } => trip.as_ref()?.activity_start,
+            BackendEvent::Observed(observation) => observation.activity_start,
+            BackendEvent::Begin { .. } => None,
+            _ => self.phase.open()?.query_start,
+        }
+    }
+
+    pub(super) fn failure(&self, sqlstate: u64, message: EncodedText) -> Failure {
         Failure::from_packed(
             sqlstate,
             self.encoding.decode(message.bytes, TextEnding::from_cut(message.cut)).into(),
@@ -83,14 +99,21 @@ impl BackendTracker {
         self.pending_error = Some(failure);
     }
 
+    /// Opens a statement for an error that came before any began, as for an invalid byte in its text.
+    pub(super) fn open_if_refused(&mut self, now: &CounterSnapshot, out: &mut Reporter) {
+        if self.pending_error.is_some() && !self.is_running() {
+            let refused = self.enter_untraced(SqlText::default(), now.at, UntracedMessage::NewPortal, out);
+            refused.marks.missing |= Metric::Elapsed;
+        }
+    }
+
     /// Rows 9 and 10 of the transition table.
     fn on_idle(&mut self, trip: Option<&RoundTrip>, now: &CounterSnapshot, out: &mut Reporter) {
         if let Some(trip) = trip {
             self.apply_round_trip(trip, now, out);
-        } else if self.pending_error.is_some() && !self.is_running() {
-            // It was refused before it began, as for an invalid byte in its text.
-            let refused = self.enter_untraced(SqlText::default(), now.at, UntracedMessage::NewPortal, out);
-            refused.marks.missing |= Metric::Elapsed;
+        } else {
+            self.transcript.on_idle();
+            self.open_if_refused(now, out);
         }
         let failure = self.pending_error.take();
         if let Some(open) = self.phase.running() {
@@ -117,7 +140,7 @@ impl BackendTracker {
     }
 
     /// Row 17 of the transition table.
-    fn on_exit(
+    pub(super) fn on_exit(
         &mut self,
         how: ProcessExit,
         received: Option<u64>,
@@ -142,7 +165,7 @@ impl BackendTracker {
 }
 
 /// The failure of a statement whose backend ended in this way without raising an error.
-fn death(how: ProcessExit) -> Option<Failure> {
+pub(super) fn death(how: ProcessExit) -> Option<Failure> {
     let message = match how {
         ProcessExit::Clean => return None,
         ProcessExit::Code(code) => format!("the backend exited with code {code}"),

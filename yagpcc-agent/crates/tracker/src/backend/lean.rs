@@ -1,6 +1,7 @@
 //! Round trips that the uprobes did not see, or saw only the start of.
 
-use yagpcc_model::{MetricSet, Timestamp, sql::SqlText};
+use yagpcc_common::Window;
+use yagpcc_model::{Metric, MetricSet, Timestamp, sql::SqlText};
 
 use super::{phase::Phase, tracker::BackendTracker};
 use crate::{
@@ -8,7 +9,9 @@ use crate::{
     event::RoundTrip,
     open_statement::{ExecutionStage, OpenStatement},
     output::Reporter,
+    protocol::{Companion, TripContent, TripFacts},
     snapshot::CounterSnapshot,
+    texts::TextReader,
 };
 
 /// What is known of a message whose beginning no uprobe saw.
@@ -88,31 +91,105 @@ impl BackendTracker {
         open
     }
 
+    /// Notes the window of a record that a hook on statements has made.
+    #[inline]
+    pub(super) fn enter_window(&mut self, window: Window) {
+        if !window.continues(self.window) {
+            self.transcript.on_gap();
+        }
+        self.window = window;
+    }
+
+    /// Applies one receive of a request that takes several.
+    pub fn on_request_part(&mut self, bytes: &[u8], window: Window, out: &mut Reporter) {
+        self.enter_window(window);
+        let mut texts =
+            TextReader { analyzer: &mut out.analyzer, encoding: self.encoding, last: &mut self.last_sql };
+        self.transcript.on_request_part(bytes, &mut texts);
+    }
+
+    /// Applies a flush that has come before the end of its round trip.
+    pub fn on_reply_part(&mut self, bytes: &[u8], window: Window) {
+        self.enter_window(window);
+        self.transcript.on_reply_part(bytes);
+    }
+
+    /// What a round trip has run, by its bytes.
+    #[inline]
+    pub(super) fn read_round_trip(
+        &mut self,
+        trip: &RoundTrip,
+        has_failed: bool,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) -> TripContent {
+        self.enter_window(now.window);
+        let facts = TripFacts { has_failed, was_received: trip.received.is_some() };
+        let mut texts =
+            TextReader { analyzer: &mut out.analyzer, encoding: self.encoding, last: &mut self.last_sql };
+        self.transcript.finish(&trip.bytes, trip.text, facts, &mut texts)
+    }
+
     /// Fills in from a round trip's record whatever the uprobes did not see.
     pub(super) fn apply_round_trip(&mut self, trip: &RoundTrip, now: &CounterSnapshot, out: &mut Reporter) {
-        let summary = &trip.summary;
-        if let Phase::Running(open) = &mut self.phase
-            && open.traced
-        {
-            // At `lean` the uprobes that saw the statement begin may have gone since.
-            match open.stage {
-                ExecutionStage::Completed(_) => open.marks.batch |= now.is_lean() && summary.executions > 1,
-                _ if now.is_lean() => {
-                    open.cover_rest_of_script(out);
-                    open.apply_summary(summary);
-                }
-                _ => open.suspend_if_executing(),
-            }
-            open.server_query_id = trip.server_query_id;
-            return;
+        if matches!(&self.phase, Phase::Running(open) if open.traced) {
+            return self.finish_traced(trip, now, out);
         }
-        let sql = self.analyze(trip.text, out);
+        let TripContent { sql, calls, is_several, is_batch, summary, companions, .. } =
+            self.read_round_trip(trip, self.pending_error.is_some(), now, out);
         let start = self.round_trip_start(trip.received, trip.activity_start, now, out);
+        let is_pipeline = is_several || !companions.is_empty();
+        for companion in companions {
+            self.publish_companion(&companion, start, now, out);
+        }
         let message = if summary.binds { UntracedMessage::NewPortal } else { UntracedMessage::MayBeFetch };
+        let whole = is_pipeline.then(|| sql.clone());
         let open = self.enter_untraced(sql, start, message, out);
+        if let Some(whole) = whole {
+            // Samples have seen its statements one at a time, if at all.
+            let has_seen_other = open.sql.shape.id != whole.shape.id;
+            open.marks.batch = is_batch || (is_several && has_seen_other);
+            open.sql = whole;
+        }
         // A sample cannot see a Bind, and may have taken a new run for a further fetch.
         open.marks.batch |= summary.binds && open.is_suspended();
-        open.apply_summary(summary);
+        open.calls = calls;
+        open.apply_summary(&summary);
+        open.server_query_id = if is_batch { 0 } else { trip.server_query_id };
+    }
+
+    /// Ends a round trip that uprobes saw begin. At `lean` they have gone since.
+    fn finish_traced(&mut self, trip: &RoundTrip, now: &CounterSnapshot, out: &mut Reporter) {
+        let summary = now.is_lean().then(|| self.read_round_trip(trip, false, now, out).summary);
+        self.transcript.on_gap();
+        let Phase::Running(open) = &mut self.phase else { return };
         open.server_query_id = trip.server_query_id;
+        let Some(summary) = summary else { return open.suspend_if_executing() };
+        open.marks.batch |= summary.executions > 1;
+        if !matches!(open.stage, ExecutionStage::Completed(_)) {
+            open.cover_rest_of_script(out);
+            open.apply_summary(&summary);
+        }
+    }
+
+    /// Reports statements of a round trip that began at `start`, whose cost is in another record.
+    fn publish_companion(
+        &mut self,
+        companion: &Companion,
+        start: u64,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) {
+        let ccnt = self.session.next_ccnt(|_| None, out);
+        let begin = CounterSnapshot { at: start, ..*now };
+        let mut builder = self.session.measure(ccnt, &companion.sql, &begin, &begin, out);
+        builder.set_level(now.untraced_level());
+        builder.set_calls(companion.calls);
+        builder.metrics_mut()[Metric::Rows] = companion.rows;
+        builder.mark_missing(MetricSet::ALL.without(Metric::Rows.into()));
+        builder.finish(StatementOutcome::Succeeded);
+        // Its cost is in the session's totals all the same, so it brings no marks to those.
+        self.totals.add_rows(companion.rows);
+        builder.publish(out);
     }
 }

@@ -27,6 +27,7 @@ impl BackendTracker {
             return;
         }
         self.session.mark_network_gap();
+        self.transcript.on_loss();
         self.totals.add_lost_records(total(newly_lost));
         if newly_lost.top_level != 0 {
             self.lose_track(out);
@@ -73,6 +74,7 @@ impl BackendTracker {
     /// Row 18 of the transition table.
     fn lose_track(&mut self, out: &mut Reporter) {
         self.pending_error = None;
+        self.transcript.on_gap();
         self.has_lost_track = true;
         let latest = self.totals.latest;
         self.end_statement(StatementOutcome::Lost, &latest, out);

@@ -8,9 +8,13 @@ mod events;
 mod greenplum;
 mod lean;
 mod losses;
+mod outside;
 mod phase;
 mod resume;
 mod sampled;
+mod singles;
 mod tracker;
 
+pub use outside::SlowStatement;
+pub use singles::SINGLE_AFTER_NANOS;
 pub use tracker::{BackendTracker, FirstSeen, NewBackend};

@@ -103,7 +103,7 @@ impl BackendTracker {
     ) -> bool {
         // Only uprobes see an execution begin, so without that time the earlier source had none either.
         let was_traced = self.phase.open().is_some_and(|open| open.started.is_some());
-        if generation.probe_set() == ProbeSet::Lean || !was_traced {
+        if generation.probe_set() <= ProbeSet::Lean || !was_traced {
             return false;
         }
         let sql = self.analyze(text, out);

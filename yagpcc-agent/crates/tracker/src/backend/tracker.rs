@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use yagpcc_common::Lost;
+use yagpcc_common::{Lost, Window};
 use yagpcc_model::{
     Failure, Login, MetricSet, Report, SessionKey, UNNUMBERED,
-    sql::{Encoding, SqlText, TextEnding},
+    sql::{Encoding, SqlText},
 };
 
-use super::phase::Phase;
+use super::{phase::Phase, sampled::SamplingState};
 use crate::{
     builder::StatementOutcome,
     capabilities::ServerCapabilities,
@@ -16,8 +16,10 @@ use crate::{
     counters::ProcessCounters,
     event::{EncodedText, ProcessExit},
     output::Reporter,
+    protocol::{PreparedTextReader, Transcript},
     session::ProbedSession,
     snapshot::CounterSnapshot,
+    texts::TextReader,
     totals::SessionTotals,
 };
 
@@ -39,6 +41,7 @@ pub struct NewBackend {
     pub encoding: Encoding,
     pub capabilities: ServerCapabilities,
     pub first_seen: FirstSeen,
+    pub prepared_texts: Option<Box<dyn PreparedTextReader>>,
 }
 
 /// Turns the events and samples of one client's backend into statements. `phase.rs` has the transition table.
@@ -56,8 +59,17 @@ pub struct BackendTracker {
     pub(super) has_lost_track: bool,
     /// The probes were away until this monotonic time, so an earlier receive may be of any round trip.
     pub(super) gap_until: u64,
-    /// The text analysed last. Most backends repeat it, which saves the work.
+    /// The text analysed last.
     pub(super) last_sql: SqlText,
+    pub(super) transcript: Transcript,
+    /// The window of the last record that a hook on statements has made.
+    pub(super) window: Window,
+    /// `None` unless the backend was last seen at `sampled`.
+    pub(super) sampling: Option<Box<SamplingState>>,
+    /// The change count at which the backend was last found idle from outside.
+    pub(super) polled_changes: Option<u32>,
+    /// It is one of the agent's own connections, whose work is in no estimate.
+    pub(super) is_own: bool,
     /// The kernel's count of this backend's lost records, as last seen.
     pub(super) lost: Lost,
     pub(super) revision: u64,
@@ -68,7 +80,7 @@ pub struct BackendTracker {
 impl BackendTracker {
     /// Begins to track a backend whose counters are `now`, and reports its session.
     pub fn new(backend: NewBackend, now: &CounterSnapshot, out: &mut Reporter) -> Self {
-        let NewBackend { key, login, encoding, capabilities, first_seen } = backend;
+        let NewBackend { key, login, encoding, capabilities, first_seen, prepared_texts } = backend;
         let mut totals = SessionTotals::new(now);
         let mut coordinator = None;
         if first_seen == FirstSeen::Later {
@@ -100,6 +112,11 @@ impl BackendTracker {
             has_lost_track: false,
             gap_until: 0,
             last_sql: SqlText::default(),
+            transcript: Transcript::new(prepared_texts),
+            window: now.window,
+            sampling: None,
+            polled_changes: None,
+            is_own: false,
             lost: Lost::default(),
             revision: 0,
             network_revision: 0,
@@ -132,13 +149,13 @@ impl BackendTracker {
     }
 
     pub(super) fn analyze(&mut self, raw: EncodedText, out: &mut Reporter) -> SqlText {
-        let last = &self.last_sql;
-        let is_repeated = raw.bytes == last.text.as_bytes() && raw.cut == last.cut && !last.masked;
-        if !is_repeated {
-            self.last_sql =
-                out.analyzer.analyze_bytes(raw.bytes, self.encoding, TextEnding::from_cut(raw.cut));
-        }
-        self.last_sql.clone()
+        TextReader { analyzer: &mut out.analyzer, encoding: self.encoding, last: &mut self.last_sql }
+            .read(raw)
+    }
+
+    /// Notes that it is one of the agent's own connections.
+    pub const fn mark_own(&mut self) {
+        self.is_own = true;
     }
 
     /// Ends the open statement, if there is one, and goes to `Idle`. A paused statement has succeeded, and
@@ -168,8 +185,7 @@ impl BackendTracker {
                 open.cover_rest_of_script(out);
             }
             // If the probes have changed, the nested statements may have ended unseen.
-            let inner =
-                if end.generation == open.begin.generation { outcome } else { StatementOutcome::Lost };
+            let inner = if open.nested.is_probed(end) { outcome } else { StatementOutcome::Lost };
             open.nested.close_all(inner, end, &self.session, out);
             let mut builder = open.describe(KeyOccasion::End, end, &mut self.session, out);
             builder.finish(outcome);
@@ -186,6 +202,9 @@ impl BackendTracker {
     /// running.
     pub fn on_worker_exit(&mut self, worker: ProcessCounters, how: ProcessExit) {
         self.totals.add_worker(worker, how);
+        if let Some(sampling) = &mut self.sampling {
+            sampling.on_worker_exit(&worker);
+        }
         if let Some(open) = self.phase.running_mut() {
             open.keep_peaks(&worker);
         }
@@ -204,6 +223,7 @@ impl BackendTracker {
             self.hand_over(out);
         }
         let latest = self.totals.latest;
+        self.stop_sampling(out);
         self.end_statement(StatementOutcome::Lost, &latest, out);
         self.report_usage(out);
         out.ccnts.give_back(&self.session.lease);

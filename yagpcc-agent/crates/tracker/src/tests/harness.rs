@@ -2,14 +2,15 @@
 //!
 //! A line has the `ccnt`, the status, the text, and the milliseconds elapsed and of CPU. Then come, where
 //! they apply: the rows, the parent, the nested calls, Greenplum's counts, the SQLSTATE, and the marks. A
-//! figure that is marked missing is `?`, and one that is marked partial ends in `+`.
+//! figure that is marked missing is `?`, one that is marked partial ends in `+`, and one that the level `sampled`
+//! has only estimated opens with `~`.
 
 use std::{
     fmt::Write,
     sync::{Arc, Mutex},
 };
 
-use yagpcc_common::{Lost, ProbeGeneration, ProbeSet};
+use yagpcc_common::{Lost, ProbeGeneration, ProbeSet, Window, limit};
 use yagpcc_model::{
     self as model, ExecutorId, Level, Login, Metric, Metrics, Quality, Report, SegmentKey, SessionKey,
     SessionRef, Statement, Timestamp, UNNUMBERED,
@@ -19,9 +20,9 @@ use yagpcc_model::{
 use super::{steps::Step, store::MemoryStore};
 use crate::{
     BackendEvent, BackendSample, BackendTracker, CcntAllocator, CounterSnapshot, EncodedText, ExecutorSample,
-    ExecutorStart, ExecutorTracker, FirstSeen, GreenplumCapabilities, NestedCall, NewBackend, OwnedText,
-    ProcessCounters, Reporter, RoundTrip, RoundTripSummary, ServerCapabilities, Sleepers, StatementSample,
-    WallClock,
+    ExecutorStart, ExecutorTracker, FirstSeen, GreenplumCapabilities, NestedCall, NewBackend, Observation,
+    OwnedText, PreparedTextReader, ProcessCounters, ReplyExtent, Reporter, RoundTrip, ServerCapabilities,
+    Sleepers, StatementSample, TripBytes, WallClock,
 };
 
 pub const GREENPLUM: GreenplumCapabilities =
@@ -41,6 +42,11 @@ pub enum TableSubject {
 /// Asserts that the steps give exactly these lines. Every table begins with all probes attached.
 #[track_caller]
 pub fn check(subject: TableSubject, steps: &[Step], expected: &[&str]) {
+    assert_eq!(play(subject, steps), expected);
+}
+
+/// The lines that the steps give.
+pub fn play(subject: TableSubject, steps: &[Step]) -> Vec<String> {
     let reports = Arc::new(Mutex::new(Vec::new()));
     let sent = Arc::clone(&reports);
     let out = Reporter::new(
@@ -55,8 +61,7 @@ pub fn check(subject: TableSubject, steps: &[Step], expected: &[&str]) {
         player.play(step);
     }
     player.out.flush();
-    let lines: Vec<_> = reports.lock().unwrap().iter().filter_map(line).collect();
-    assert_eq!(lines, expected);
+    reports.lock().unwrap().iter().filter_map(line).collect()
 }
 
 /// A simulated process, and its tracker.
@@ -70,6 +75,9 @@ struct Player {
     query_start: Timestamp,
     in_transaction: bool,
     lost: Lost,
+    /// What the receive buffer holds.
+    request: Vec<u8>,
+    has_flushed: bool,
 }
 
 fn raw(text: &str) -> EncodedText<'_> {
@@ -84,14 +92,25 @@ const fn stack_pointer(depth: u64) -> u64 {
     0x100_0000 - depth * 0x1000
 }
 
-fn reply(messages: &str) -> RoundTripSummary {
+/// The bytes of messages that are each a type and a body. A request's are parted by `|`, with `,` for a NUL.
+fn frame<'a>(messages: impl Iterator<Item = &'a str>) -> Vec<u8> {
     let mut bytes = Vec::new();
-    for message in messages.split_whitespace() {
+    for message in messages.filter(|message| !message.is_empty()) {
         bytes.push(message.as_bytes()[0]);
         bytes.extend(u32::try_from(message.len() + 3).unwrap().to_be_bytes());
-        bytes.extend(&message.as_bytes()[1..]);
+        bytes.extend(message[1..].replace(',', "\0").replace('_', " ").bytes());
     }
-    RoundTripSummary::from_whole_reply(&bytes)
+    bytes
+}
+
+/// The backend's prepared statements that no Parse has shown: each name stands for `select NAME`.
+#[derive(Debug)]
+struct EarlierStatements;
+
+impl PreparedTextReader for EarlierStatements {
+    fn text(&self, name: &[u8]) -> Option<OwnedText> {
+        (name != b"gone").then(|| OwnedText { bytes: [b"select ", name].concat(), cut: false })
+    }
 }
 
 impl Player {
@@ -113,6 +132,8 @@ impl Player {
             query_start: Timestamp(0),
             in_transaction: false,
             lost: Lost::default(),
+            request: Vec::new(),
+            has_flushed: false,
         };
         player.track(FirstSeen::AtLogin);
         player
@@ -147,6 +168,7 @@ impl Player {
                 encoding: Encoding::default(),
                 capabilities,
                 first_seen,
+                prepared_texts: Some(Box::new(EarlierStatements)),
             };
             self.backend = Some(BackendTracker::new(backend, &self.now, &mut self.out));
         }
@@ -177,11 +199,40 @@ impl Player {
             Step::Execute(row_limit) => self.apply(&BackendEvent::Execute { row_limit }),
             Step::Complete(rows) => self.apply(&BackendEvent::Complete { rows }),
             Step::Error(sqlstate) => {
-                self.apply(&BackendEvent::Error { sqlstate: packed(sqlstate), message: raw("") });
+                self.apply(&BackendEvent::Error {
+                    sqlstate: packed(sqlstate),
+                    message: raw(""),
+                    is_fatal: false,
+                });
             }
-            Step::Ready => self.end_round_trip(Some(self.trip("", RoundTripSummary::default()))),
+            Step::Ready => self.end_round_trip(Some(self.trip(raw(""), TripBytes::default()))),
             Step::ReadyWithNothing => self.end_round_trip(None),
-            Step::Reply(text, messages) => self.end_round_trip(Some(self.trip(text, reply(messages)))),
+            Step::Request(messages) => self.request = frame(messages.split('|')),
+            Step::RequestPart(messages) => {
+                self.request = frame(messages.split('|'));
+                self.backend.as_mut().unwrap().on_request_part(&self.request, self.now.window, &mut self.out);
+            }
+            Step::Flush(messages) => {
+                self.has_flushed = true;
+                self.backend.as_mut().unwrap().on_reply_part(&frame(messages.split(' ')), self.now.window);
+            }
+            Step::Reply(text, messages) => self.reply(text, messages),
+            Step::OpenWindow(number) => self.now.window = Window(number),
+            Step::CloseWindow => self.now.window = Window::CLOSED,
+            Step::Start => {
+                self.query_start = self.out.clock.wall(self.now.at);
+                self.now.changes = Some(self.now.changes.unwrap_or(0) + 20);
+            }
+            Step::Observe(occasion, state, text) => {
+                let (text, activity_start) = (Some(raw(text)), Some(self.query_start));
+                self.apply(&BackendEvent::Observed(Observation {
+                    occasion,
+                    state,
+                    text,
+                    activity_start,
+                    server_query_id: 0,
+                }));
+            }
             Step::Interrupted(text) => self.apply(&BackendEvent::Interrupted { text: raw(text), received }),
             Step::Exit(how) => self.apply(&BackendEvent::Exit { how, received, slice: 1 }),
             Step::Plan(depth, text) => self.apply(&BackendEvent::NestedStart(call(depth, text))),
@@ -242,9 +293,22 @@ impl Player {
         }
     }
 
-    fn trip(&self, text: &'static str, summary: RoundTripSummary) -> RoundTrip<'static> {
+    fn trip<'a>(&self, text: EncodedText<'a>, bytes: TripBytes<'a>) -> RoundTrip<'a> {
         let activity_start = Some(self.query_start);
-        RoundTrip { text: raw(text), received: self.received, activity_start, server_query_id: 0, summary }
+        RoundTrip { text, received: self.received, activity_start, server_query_id: 0, bytes }
+    }
+
+    fn reply(&mut self, text: &str, messages: &str) {
+        let request = std::mem::take(&mut self.request);
+        let mut reply = frame(messages.split(' '));
+        let mut extent = ReplyExtent::Whole;
+        if std::mem::take(&mut self.has_flushed) {
+            extent = ReplyExtent::Followed;
+            reply.splice(..0, [0; limit::REPLY_OVERLAP]);
+        }
+        let text =
+            text.strip_suffix("...").map_or(raw(text), |start| EncodedText { cut: true, ..raw(start) });
+        self.end_round_trip(Some(self.trip(text, TripBytes { reply: &reply, extent, request: &request })));
     }
 
     fn end_round_trip(&mut self, trip: Option<RoundTrip>) {
@@ -274,8 +338,10 @@ impl Player {
         let snapshot = self.now;
         let in_flight = ProcessCounters::default();
         if let Some(backend) = &mut self.backend {
-            backend
-                .on_sample(BackendSample { snapshot, in_flight, running, untracked: false }, &mut self.out);
+            backend.on_sample(
+                BackendSample { snapshot, in_flight, running, idle: None, untracked: false },
+                &mut self.out,
+            );
             return;
         }
         let sample = ExecutorSample {
@@ -317,7 +383,8 @@ fn figure(metrics: &Metrics, quality: &Quality, metric: Metric, unit: u64) -> St
     if quality.missing.contains(metric) {
         return "?".into();
     }
-    format!("{}{}", metrics[metric] / unit, if quality.partial.contains(metric) { "+" } else { "" })
+    let sign = if quality.level == Level::Sampled && quality.sampled.contains(metric) { "~" } else { "" };
+    format!("{sign}{}{}", metrics[metric] / unit, if quality.partial.contains(metric) { "+" } else { "" })
 }
 
 fn line(report: &Report) -> Option<String> {
@@ -342,6 +409,9 @@ fn statement_line(statement: &Statement) -> String {
     let cpu = shown(Metric::Cpu, MILLISECOND);
     let mut line =
         format!("{ccnt} {status:?} '{}' time={time} cpu={cpu} rows={}", sql.text, shown(Metric::Rows, 1));
+    if statement.calls != 1 {
+        write!(line, " x{}", statement.calls).unwrap();
+    }
     if metrics[Metric::StartupTime] != 0 {
         write!(line, " startup={}", shown(Metric::StartupTime, MILLISECOND)).unwrap();
     }
@@ -359,6 +429,8 @@ fn statement_line(statement: &Statement) -> String {
     }
     for (applies, mark) in [
         (quality.level == Level::Lean, " lean"),
+        (quality.level == Level::Sampled, " sampled"),
+        (sql.cut, " cut"),
         (quality.batch, " batch"),
         (quality.outcome_missing, " no-outcome"),
     ] {

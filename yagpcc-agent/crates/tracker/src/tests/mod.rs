@@ -2,6 +2,7 @@
 //!
 //! `steps` has the vocabulary of the tables, and `harness` says how a report is written down.
 
+mod batches;
 mod endings;
 mod executors;
 mod greenplum;
@@ -9,6 +10,7 @@ mod harness;
 mod levels;
 mod nesting;
 mod protocols;
+mod singles;
 mod steps;
 mod store;
 

@@ -100,7 +100,7 @@ fn a_statement_past_the_end_of_a_cut_string_has_no_text() {
     check(
         TableSubject::Postgres,
         &steps,
-        &["1 Done 'select 1' time=1 cpu=1 rows=1", "2 Done '' time=2 cpu=2 rows=5"],
+        &["1 Done 'select 1' time=1 cpu=1 rows=1", "2 Done '' time=2 cpu=2 rows=5 cut"],
     );
 }
 
@@ -207,21 +207,13 @@ fn a_lean_round_trip_begins_when_it_is_received() {
 }
 
 #[test]
-fn a_lean_string_or_pipeline_is_one_batch() {
+fn a_lean_string_is_one_batch() {
     #[rustfmt::skip]
     let steps = [
         Probes(ProbeSet::Lean), ReadyWithNothing,
         Receive, Work(3), Reply("select 1; select 2", "C1 C2"),
-        Receive, Work(3), Reply("select 4", "1 2 C3 1 2 C4"),
     ];
-    check(
-        TableSubject::Postgres,
-        &steps,
-        &[
-            "1 Done 'select 1; select 2' time=3 cpu=3 rows=3 lean batch",
-            "2 Done 'select 4' time=3 cpu=3 rows=7 lean batch",
-        ],
-    );
+    check(TableSubject::Postgres, &steps, &["1 Done 'select 1; select 2' time=3 cpu=3 rows=3 lean batch"]);
 }
 
 /// Rows 15 and 16 of the transition table.

@@ -2,7 +2,7 @@
 
 use yagpcc_common::ProbeSet;
 
-use crate::{ProcessExit, UnfinishedWork};
+use crate::{BackendState, Occasion, ProcessExit, UnfinishedWork};
 
 pub const DIVISION_BY_ZERO: &str = "22012";
 pub const SYNTAX_ERROR: &str = "42601";
@@ -37,7 +37,20 @@ pub enum Step {
     ReadyWithNothing,
     /// A round trip ends, with this last text and these messages in its reply: `1` and `2` for a Parse and a
     /// Bind, `D` for a row, `s` for a suspended portal, and `C` with its rows for a command tag.
+    /// A text that ends in `...` is cut there.
     Reply(&'static str, &'static str),
+    /// The receive buffer holds these messages, parted by `|`, with `,` for a NUL.
+    Request(&'static str),
+    /// The same, in a request that takes several receives.
+    RequestPart(&'static str),
+    /// These messages of the reply leave before its end. `_` stands for a space.
+    Flush(&'static str),
+    OpenWindow(u32),
+    CloseWindow,
+    /// A statement begins that no hook sees.
+    Start,
+    /// A probe finds the backend in this state and this statement.
+    Observe(Occasion, BackendState, &'static str),
     /// The backend is about to die in this statement.
     Interrupted(&'static str),
     Exit(ProcessExit),

@@ -1,5 +1,11 @@
 //! What a round trip did, read from the last bytes of its reply and of its request.
 
+use super::messages::{
+    BIND, BIND_COMPLETE, CLOSING_TYPES, COMMAND_COMPLETE, DATA_ROW, DESCRIBE, EMPTY_QUERY, EXECUTE,
+    HEADER_BYTES, INCIDENTAL_TYPES, PARSE, PARSE_COMPLETE, PORTAL_SUSPENDED, QUERY, READY_FOR_QUERY,
+    REQUEST_TYPES, SYNC, backwards, forwards, rows_in_tag,
+};
+
 /// How the last execution in a round trip ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ExecutionEnd {
@@ -25,76 +31,9 @@ pub struct RoundTripSummary {
     pub executions: u32,
     /// It made a new portal, and so continues no earlier one.
     pub binds: bool,
+    /// It prepared a statement.
+    pub parses: bool,
 }
-
-/// A message begins with a type byte, and then a length that counts itself.
-const HEADER_BYTES: usize = 5;
-const READY_FOR_QUERY: &[u8] = b"Z\0\0\0\x05";
-
-/// A message's type byte and its body.
-type Message<'a> = (u8, &'a [u8]);
-
-/// Splits the first message off, if it is whole.
-fn first_message(bytes: &[u8]) -> Option<(Message<'_>, &[u8])> {
-    let (&[kind, length @ ..], rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
-    let (body, rest) = rest.split_at_checked((u32::from_be_bytes(length) as usize).checked_sub(4)?)?;
-    Some(((kind, body), rest))
-}
-
-/// The messages of bytes that start where one starts.
-fn forwards(mut bytes: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
-    std::iter::from_fn(move || {
-        let (message, rest) = first_message(bytes)?;
-        bytes = rest;
-        Some(message)
-    })
-}
-
-/// The messages of a tail, the last one first.
-///
-/// A tail starts in the middle of some message, but it ends where one ends: the message before a
-/// known boundary is the nearest one of a known type whose length reaches exactly there.
-fn backwards<'a>(mut bytes: &'a [u8], kinds: &'static [u8]) -> impl Iterator<Item = (u8, &'a [u8])> {
-    std::iter::from_fn(move || {
-        let (start, message) = (0..bytes.len()).rev().find_map(|start| {
-            let (message, rest) = first_message(&bytes[start..])?;
-            if rest.is_empty() && kinds.contains(&message.0) { Some((start, message)) } else { None }
-        })?;
-        bytes = &bytes[..start];
-        Some(message)
-    })
-}
-
-/// The count that ends a command tag such as `INSERT 0 5`; 0 for one such as `BEGIN`.
-pub fn rows_in_tag(tag: &[u8]) -> u64 {
-    let tag = tag.strip_suffix(b"\0").unwrap_or(tag);
-    let digits = tag.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
-    tag[tag.len() - digits..]
-        .iter()
-        .fold(0_u64, |rows, digit| rows.saturating_mul(10).saturating_add((digit - b'0').into()))
-}
-
-// The type bytes of the client's messages.
-const BIND: u8 = b'B';
-const DESCRIBE: u8 = b'D';
-const EXECUTE: u8 = b'E';
-const PARSE: u8 = b'P';
-const QUERY: u8 = b'Q';
-const SYNC: u8 = b'S';
-/// Those, with Close and Flush.
-const REQUEST_TYPES: &[u8] = b"SQPBDECH";
-
-// The type bytes of the server's messages.
-const BIND_COMPLETE: u8 = b'2';
-const COMMAND_COMPLETE: u8 = b'C';
-const DATA_ROW: u8 = b'D';
-const EMPTY_QUERY: u8 = b'I';
-const PORTAL_SUSPENDED: u8 = b's';
-/// The messages that can come just before `ReadyForQuery`.
-const CLOSING_TYPES: &[u8] = b"CsISAN312Ttn";
-/// Those that say nothing of the execution: a changed parameter, a notification, a notice, and a closed
-/// portal.
-const INCIDENTAL_TYPES: &[u8] = b"SAN3";
 
 /// What the tail of a request shows.
 #[derive(Default)]
@@ -152,6 +91,7 @@ impl RoundTripSummary {
                 _ => {
                     data_rows += u64::from(kind == DATA_ROW);
                     summary.binds |= kind == BIND_COMPLETE;
+                    summary.parses |= kind == PARSE_COMPLETE;
                     continue;
                 }
             };
@@ -177,7 +117,7 @@ impl RoundTripSummary {
             None if executions == 0 && (parses || describes(request)) => (ExecutionEnd::NotExecuted, Some(0)),
             _ => (ExecutionEnd::Unknown, None),
         };
-        Self { ending, rows, rows_partial: executions > 1, executions, binds }
+        Self { ending, rows, rows_partial: executions > 1, executions, binds, parses }
     }
 }
 
@@ -215,6 +155,7 @@ mod tests {
             rows_partial: false,
             executions: 2,
             binds: true,
+            parses: false,
         };
         assert_eq!(RoundTripSummary::from_whole_reply(&reply), expected);
         assert_eq!(

@@ -3,9 +3,16 @@
 //! An executor's end is seen, and so is the return from a utility command. In a server where that
 //! return cannot be probed, the command is closed by the next event that comes from no deeper in the
 //! call stack, and its figures are marked partial.
+//!
+//! While no probes are on nested statements, `polled` finds the slow ones from outside.
+
+mod polled;
 
 use std::ops::Range;
 
+pub use polled::RunningStep;
+use polled::Sighting;
+use yagpcc_common::ProbeGeneration;
 use yagpcc_model::{
     CommandRange, Distribution, Failure, Generator, Metric, MetricSet, Metrics, StatementStatus, StepKind,
     sql::SqlText,
@@ -55,6 +62,10 @@ struct NestedFrame {
     inherited: InheritedWork,
     waits: WaitTimes,
     plans: Option<Box<StatementPlans>>,
+    /// Where a sample has last found it running, if no probe may see its end.
+    last_seen: Option<Box<CounterSnapshot>>,
+    /// No probe has seen it begin.
+    was_found: bool,
 }
 
 /// The number and the summed time of the statements that have run inside another, at any depth.
@@ -138,6 +149,11 @@ impl NestedFrame {
         inherited.add_to(&mut builder);
         // Its planning happens before its executor starts, and so counts toward its parent.
         builder.mark_missing(Metric::StartupTime);
+        if self.was_found {
+            builder.set_level(now.untraced_level());
+            builder.mark_partial(MetricSet::COUNTERS | MetricSet::TIMES | Metric::Elapsed);
+            builder.mark_missing(MetricSet::INHERITED);
+        }
         if let Some(coordinator) = &session.coordinator {
             // A plan has just taken its count, and a utility command goes on under the last one. The
             // counts after a cursor's own belong to its siblings.
@@ -177,6 +193,10 @@ pub struct NestedStack {
     incomplete: bool,
     /// The top-level statement's own `QueryDesc`, while its executor runs.
     pub top_level_plan: Option<u64>,
+    /// The probes that the last event or sample came under.
+    generation: Option<ProbeGeneration>,
+    /// The statements that the last sample found running, and that have no frame.
+    sightings: Vec<Sighting>,
 }
 
 impl NestedStack {
@@ -257,6 +277,8 @@ impl NestedStack {
             inherited: InheritedWork::default(),
             waits: WaitTimes::default(),
             plans: None,
+            last_seen: None,
+            was_found: false,
         });
     }
 
@@ -315,6 +337,7 @@ impl NestedStack {
         out: &mut Reporter,
     ) {
         self.top_level_plan.take_if(|own| *own == query_desc);
+        self.forget_sighting(query_desc);
         let runs_it = |frame: &NestedFrame| frame.executor() == Some(query_desc);
         let Some(index) = self.frames.iter().rposition(runs_it) else { return };
         let frame = &mut self.frames[index];
@@ -391,7 +414,11 @@ impl NestedStack {
         while let Some(child) = self.frames[index..].iter().rposition(|frame| frame.parent == ccnt) {
             self.close(index + child, FrameEnd::Inferred, outcome, now, session, out);
         }
-        let frame = self.frames.remove(index);
+        let mut frame = self.frames.remove(index);
+        // What came after it was last seen may be the work of its siblings.
+        let last_seen = frame.last_seen.take().filter(|_| end == FrameEnd::Inferred);
+        let outcome = if last_seen.is_some() { StatementOutcome::Lost } else { outcome };
+        let now = last_seen.as_deref().unwrap_or(now);
         let parent = self.frames.iter_mut().rfind(|parent| parent.ccnt == frame.parent);
         *parent.map_or(&mut self.inherited, |parent| &mut parent.inherited) += frame.passed_to_parent(now.at);
         if let Some(cursor) = self.newest_cursor_under(frame.parent) {

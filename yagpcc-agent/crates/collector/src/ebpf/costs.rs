@@ -1,0 +1,181 @@
+//! What one hit of each kind of probe costs on this host.
+//!
+//! Traps and interrupts cost several times more in some virtual machines than on bare metal, so the agent times
+//! them on a thread of its own. The programs time some of their own records.
+
+use std::{io, thread};
+
+use perf_event::{Builder, events::Software};
+use procfs::process::Process;
+use yagpcc_common::Stats;
+
+use super::{
+    hooks::{Hook, HookGroup},
+    own_uprobe,
+};
+use crate::clock::{MILLISECOND, SECOND, monotonic};
+
+/// The timing waits this long, since removing its uprobes would hold up the attaching of the first ones.
+const MEASURE_AFTER_NANOS: u64 = 3 * SECOND;
+
+/// A record costs its backend this many times what the program times of it. The rest is the hooks' other work,
+/// and the cache lines that the backend has to fetch again.
+const RECORD_COST_FACTOR: f64 = 2.0;
+/// A hook that turns a process away costs this share of a record.
+const REJECTION_SHARE: f64 = 0.04;
+/// The records' mean is over about this many timings.
+const TIMINGS_IN_MEAN: f64 = 256.0;
+
+/// What it costs to enter the kernel, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+struct EntryCosts {
+    /// A uprobe on an instruction that the kernel emulates.
+    trap: f64,
+    /// One on an instruction that it must single-step.
+    stepped_trap: f64,
+    interrupt: f64,
+}
+
+/// These hold until the host's own are known.
+const TYPICAL_ENTRIES: EntryCosts = EntryCosts { trap: 2_000.0, stepped_trap: 7_000.0, interrupt: 4_000.0 };
+const TYPICAL_RECORD_NANOS: f64 = 1_100.0;
+
+enum Measurement {
+    DueAt(u64),
+    Running(thread::JoinHandle<io::Result<EntryCosts>>),
+    Over,
+}
+
+/// The nanoseconds that hits cost.
+pub struct HitCosts {
+    entries: EntryCosts,
+    /// The mean of the programs' own timings of a round trip's record.
+    record: f64,
+    measurement: Measurement,
+}
+
+impl HitCosts {
+    pub const fn new(now: u64) -> Self {
+        let measurement = Measurement::DueAt(now + MEASURE_AFTER_NANOS);
+        Self { entries: TYPICAL_ENTRIES, record: TYPICAL_RECORD_NANOS, measurement }
+    }
+
+    /// Takes in the programs' timings between two readings of their counts, and the agent's own when they are done.
+    pub fn update(&mut self, before: &Stats, after: &Stats, now: u64) {
+        let timed = after.timed.saturating_sub(before.timed) as f64;
+        let nanos = after.timed_nanos.saturating_sub(before.timed_nanos) as f64;
+        self.record = (self.record * TIMINGS_IN_MEAN + nanos) / (TIMINGS_IN_MEAN + timed);
+
+        self.measurement = match std::mem::replace(&mut self.measurement, Measurement::Over) {
+            Measurement::DueAt(due) if now >= due => {
+                let thread = thread::Builder::new().name("hit-costs".into()).spawn(measure);
+                thread.map_or(Measurement::Over, Measurement::Running)
+            }
+            Measurement::Running(thread) if thread.is_finished() => {
+                match thread.join() {
+                    Ok(Ok(entries)) => self.entries = entries,
+                    Ok(Err(error)) => tracing::debug!("the probes' costs are taken as typical: {error}"),
+                    Err(_) => {}
+                }
+                tracing::debug!("the probes cost {:?}", self.entries);
+                Measurement::Over
+            }
+            other => other,
+        };
+    }
+
+    /// What writing a record costs.
+    pub fn record(&self) -> f64 {
+        self.record * RECORD_COST_FACTOR
+    }
+
+    /// What a hit of a hook costs, apart from any record that it writes.
+    pub fn hit(&self, hook: &Hook, is_single_stepped: bool) -> f64 {
+        let entry = match hook.group {
+            HookGroup::Ticks => self.entries.interrupt,
+            _ if !hook.is_uprobe() => 0.0,
+            _ if is_single_stepped => self.entries.stepped_trap,
+            _ => self.entries.trap,
+        };
+        entry + self.record() * REJECTION_SHARE
+    }
+}
+
+/// Functions whose first instructions are known ones.
+mod targets {
+    /// Opens with an instruction that the kernel emulates under a uprobe.
+    #[unsafe(naked)]
+    // SAFETY: it leaves the stack and every register as it found them.
+    pub extern "C" fn emulated() {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::naked_asm!("push rbp", "pop rbp", "ret");
+        #[cfg(target_arch = "aarch64")]
+        core::arch::naked_asm!("b 1f", "1: ret");
+    }
+
+    /// Opens with an instruction that the kernel single-steps under a uprobe.
+    #[unsafe(naked)]
+    // SAFETY: it changes only a register that a callee may.
+    pub extern "C" fn single_stepped() {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::naked_asm!("mov rax, rdi", "ret");
+        #[cfg(target_arch = "aarch64")]
+        core::arch::naked_asm!("add x9, x0, 1", "ret");
+    }
+}
+
+fn measure() -> io::Result<EntryCosts> {
+    Ok(EntryCosts {
+        interrupt: time_interrupt()?,
+        trap: time_trap(targets::emulated)?,
+        stepped_trap: time_trap(targets::single_stepped)?,
+    })
+}
+
+fn median(mut nanos: Vec<u64>) -> io::Result<f64> {
+    nanos.sort_unstable();
+    nanos.get(nanos.len() / 2).map(|&nanos| nanos as f64).ok_or_else(|| io::Error::other("nothing was timed"))
+}
+
+/// Puts a uprobe on one of the agent's own functions, for this thread, and times calls of it.
+fn time_trap(function: extern "C" fn()) -> io::Result<f64> {
+    const CALLS: usize = 101;
+    let address = function as usize as u64;
+    let maps = Process::myself().and_then(|own| own.maps()).map_err(io::Error::other)?;
+    let map = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address));
+    let offset = map.map(|map| address - map.address.0 + map.offset).ok_or(io::ErrorKind::NotFound)?;
+    let mut probe = own_uprobe::open("/proc/self/exe".as_ref(), offset, 0)?;
+    probe.enable()?;
+    let time_call = |_| {
+        let began = monotonic();
+        std::hint::black_box(function)();
+        monotonic() - began
+    };
+    let nanos = (0..CALLS).map(time_call).collect();
+    if probe.read()? < CALLS as u64 {
+        return Err(io::Error::other("the uprobe did not fire"));
+    }
+    median(nanos)
+}
+
+/// Reads the clock over and over under a quick timer, and times the gaps that its interrupts leave.
+fn time_interrupt() -> io::Result<f64> {
+    const PERIOD_NANOS: u64 = 100_000;
+    const MIN_GAP_NANOS: u64 = 500;
+    let _timer = Builder::new(Software::CPU_CLOCK)
+        .include_kernel()
+        .sample_period(PERIOD_NANOS)
+        .enabled(true)
+        .build()?;
+    let mut gaps = Vec::with_capacity(256);
+    let mut last = monotonic();
+    let until = last + 3 * MILLISECOND;
+    while last < until {
+        let now = monotonic();
+        if now - last >= MIN_GAP_NANOS {
+            gaps.push(now - last);
+        }
+        last = now;
+    }
+    median(gaps)
+}

@@ -1,0 +1,176 @@
+//! Estimates of the short statements at the level `sampled`.
+//!
+//! What the short statements of one owner have used together is known exactly, from their sessions' counters.
+//! It is divided among their shapes by two kinds of evidence:
+//!
+//! - A **sample** is a round trip that ends in a window, and has exact figures. Windows take a share of the
+//!   time, so they see that share of the calls, however little CPU those use.
+//! - A **tick** of the timer names the statement that is on a CPU. Ticks never pause, so they see the bursts
+//!   that fall between windows, and every statement that runs for a few of their periods.
+//!
+//! A statement with [`LONG_TICKS`] or more is long, and is counted by its ticks alone. Any other is brief.
+//! `shape` turns the evidence of one shape into figures, and `owner` scales those to the exact totals.
+
+mod owner;
+mod profile;
+mod shape;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use owner::OwnerEvidence;
+use yagpcc_model::{Bucket, MetricSet, Metrics, Owner, QueryKey, Statement, sql::SqlText};
+
+use crate::clock::WallClock;
+
+/// A statement in which this many ticks fall is long.
+pub const LONG_TICKS: u32 = 2;
+
+/// Past this many shapes in all, further ones share one for each owner.
+const MAX_SHAPES: usize = 10_000;
+
+/// The statement that some evidence is of.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub owner: &'a Arc<Owner>,
+    pub sql: &'a SqlText,
+    pub server_query_id: i64,
+    /// A key that no other report has.
+    pub key: QueryKey,
+}
+
+/// What a sample counts for.
+#[derive(Clone, Copy, Debug)]
+pub enum SampleRole {
+    /// It stands for the brief statements that no window has seen. A fetch is no new call.
+    Brief { ticks: u32, is_fetch: bool },
+    /// Ticks have counted it, so it only shows what long statements of its shape use.
+    Long,
+    /// It has been reported by itself, so it only shows what brief statements of its shape use.
+    Failed,
+}
+
+/// One thing that has been seen of a shape. `changes` is the rise of the status entry's change count.
+#[derive(Clone, Copy)]
+pub enum Evidence<'a> {
+    Sample {
+        statement: &'a Statement,
+        changes: Option<f64>,
+        role: SampleRole,
+    },
+    /// Calls in a window whose cost could not be told from that of their neighbours.
+    Calls {
+        calls: u64,
+        rows: Option<u64>,
+        changes: Option<f64>,
+    },
+    /// A tick in a brief statement.
+    Tick,
+    /// A long statement. `between` is what it has used from its first tick to its last.
+    LongRun {
+        ticks: u32,
+        workers_cpu: u64,
+        between: &'a Metrics,
+        until_last_tick: u64,
+    },
+    /// A brief statement that has been reported by itself, with no counters.
+    Uncosted,
+}
+
+/// What a session has used outside the statements that are reported by themselves.
+pub struct Unclaimed {
+    pub used: Metrics,
+    /// The rise of its status entry's change count, which is nearly a count of its statements.
+    pub changes: u64,
+    /// The part of the CPU time for which that rise is not known.
+    pub uncounted_cpu: u64,
+}
+
+/// How much a flush reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flush {
+    /// What the evidence explains. The rest may wait a few seconds for more.
+    Explained,
+    All,
+}
+
+/// How the evidence is being gathered.
+#[derive(Clone, Copy, Debug, Default)]
+struct Sampling {
+    /// The CPU time between two ticks.
+    tick_nanos: f64,
+    /// The CPU time that the hooks add to a round trip in a window.
+    probe_nanos: f64,
+}
+
+/// A moment, with how long windows had been open in all by then.
+#[derive(Clone, Copy, Debug, Default)]
+struct Moment {
+    at: u64,
+    in_windows: u64,
+}
+
+/// Gathers the evidence on short statements, and turns it into buckets.
+#[derive(Debug, Default)]
+pub struct Estimator {
+    owners: HashMap<Arc<Owner>, OwnerEvidence>,
+    shapes: usize,
+    sampling: Sampling,
+    in_windows: u64,
+    flushed: Moment,
+}
+
+impl Estimator {
+    /// Notes how far apart the ticks come, and what the hooks of a window add to a round trip.
+    pub fn configure(&mut self, tick_nanos: u64, probe_nanos: f64) {
+        self.sampling = Sampling { tick_nanos: tick_nanos as f64, probe_nanos };
+    }
+
+    /// Starts over, for evidence that is gathered from the monotonic time `now`.
+    pub fn begin(&mut self, now: u64) {
+        *self =
+            Self { sampling: self.sampling, flushed: Moment { at: now, in_windows: 0 }, ..Self::default() };
+    }
+
+    /// Notes that a window has been open for this long.
+    pub const fn on_window(&mut self, nanos: u64) {
+        self.in_windows += nanos;
+    }
+
+    fn owner(&mut self, owner: &Arc<Owner>) -> &mut OwnerEvidence {
+        self.owners.entry(Arc::clone(owner)).or_insert_with(|| OwnerEvidence::new(self.flushed))
+    }
+
+    pub(crate) fn add(&mut self, subject: Subject, evidence: Evidence) {
+        let (sampling, has_room) = (self.sampling, self.shapes < MAX_SHAPES);
+        let is_new = self.owner(subject.owner).add(subject, evidence, sampling, has_room);
+        self.shapes += usize::from(is_new);
+    }
+
+    /// Adds to an owner's exact total. `missing` are the metrics that cannot be measured in its server.
+    pub(crate) fn on_usage(
+        &mut self,
+        owner: &Arc<Owner>,
+        key: QueryKey,
+        usage: &Unclaimed,
+        missing: MetricSet,
+    ) {
+        self.owner(owner).on_usage(key, usage, missing);
+    }
+
+    /// Returns the estimates for the time since the last call.
+    pub(crate) fn flush(&mut self, now: u64, clock: WallClock, flush: Flush) -> Vec<Bucket> {
+        self.flushed = Moment { at: now, in_windows: self.in_windows };
+        let mut estimates = Vec::new();
+        let is_crowded = self.shapes > MAX_SHAPES / 2;
+        self.owners.retain(|owner, evidence| {
+            estimates.extend(evidence.flush(owner, self.flushed, clock.wall(now), self.sampling, flush));
+            evidence.forget_unseen(now, is_crowded);
+            !evidence.is_empty()
+        });
+        self.shapes = self.owners.values().map(OwnerEvidence::shapes).sum();
+        estimates
+    }
+}

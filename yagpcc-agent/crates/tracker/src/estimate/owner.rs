@@ -1,0 +1,226 @@
+//! Scales the estimates of one owner's shapes to what its sessions have used.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use yagpcc_model::{
+    Bucket, Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, QueryKey, Timestamp, sql::SqlText,
+};
+
+use super::{
+    Evidence, Flush, Moment, Sampling, Subject, Unclaimed,
+    profile::Mean,
+    shape::{ShapeEstimate, ShapeEvidence, blank_bucket, round_with},
+};
+
+const SECOND: u64 = 1_000_000_000;
+/// An owner's estimates wait this long for a first sample of a shape that has many ticks.
+const MAX_HOLD_NANOS: u64 = 6 * SECOND;
+/// They wait only for a shape that has this share of the owner's ticks.
+const MIN_AWAITED_SHARE: f64 = 0.02;
+/// Work that no evidence has explained for this long is reported under no shape.
+const MAX_UNEXPLAINED_NANOS: u64 = 10 * SECOND;
+/// An estimate is raised by no more than this factor to meet the total, since the rest is likelier to belong
+/// to a shape that has not been seen.
+const MAX_STRETCH: f64 = 2.0;
+/// The change count is of no use if it is unknown for this share of the CPU time, as with very short sessions.
+const MAX_UNCOUNTED_SHARE: f64 = 0.1;
+/// The rise of the change count for a plain statement, until a sample has told.
+const USUAL_CHANGES: f64 = 12.0;
+/// The least share of the statements that windows are taken to have seen.
+const MIN_SHARE: f64 = 1e-4;
+/// How long a shape's profile is kept after its last evidence, and how long while there are many.
+const KEEP_NANOS: u64 = 300 * SECOND;
+const KEEP_WHILE_CROWDED_NANOS: u64 = 4 * SECOND;
+
+/// The exact totals that no estimate has had yet.
+#[derive(Debug, Default)]
+struct Unexplained {
+    used: Metrics,
+    changes: u64,
+    uncounted_cpu: u64,
+    /// The part of `used` that has been there since `overdue_since`.
+    overdue: Metrics,
+    overdue_since: u64,
+    /// A key for reporting it under no shape.
+    key: Option<QueryKey>,
+}
+
+#[derive(Debug)]
+pub struct OwnerEvidence {
+    shapes: HashMap<u64, ShapeEvidence>,
+    unexplained: Unexplained,
+    missing: MetricSet,
+    /// The beginning of the time that the shapes' evidence is of.
+    since: Moment,
+}
+
+fn other_queries() -> SqlText {
+    SqlText { text: OVERFLOW_TEXT.into(), ..SqlText::default() }
+}
+
+impl OwnerEvidence {
+    pub fn new(since: Moment) -> Self {
+        let unexplained = Unexplained { overdue_since: since.at, ..Unexplained::default() };
+        Self { shapes: HashMap::default(), unexplained, missing: MetricSet::NONE, since }
+    }
+
+    pub fn shapes(&self) -> usize {
+        self.shapes.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shapes.is_empty() && self.unexplained.used.pack().is_empty()
+    }
+
+    /// Adds evidence, and says whether its shape is a new one.
+    pub fn add(&mut self, subject: Subject, evidence: Evidence, sampling: Sampling, has_room: bool) -> bool {
+        let before = self.shapes.len();
+        let id = subject.sql.shape.id;
+        let id = if has_room || self.shapes.contains_key(&id) { id } else { 0 };
+        let new = || ShapeEvidence::new(if id == 0 { other_queries() } else { subject.sql.clone() }, 0);
+        self.shapes.entry(id).or_insert_with(new).add(
+            subject.key,
+            subject.server_query_id,
+            evidence,
+            sampling,
+        );
+        self.shapes.len() > before
+    }
+
+    pub fn on_usage(&mut self, key: QueryKey, usage: &Unclaimed, missing: MetricSet) {
+        let unexplained = &mut self.unexplained;
+        for metric in MetricSet::COUNTERS.iter() {
+            unexplained.used.add(metric, usage.used[metric]);
+        }
+        unexplained.changes += usage.changes;
+        unexplained.uncounted_cpu += usage.uncounted_cpu;
+        unexplained.key = Some(key);
+        self.missing = missing;
+    }
+
+    pub fn forget_unseen(&mut self, now: u64, is_crowded: bool) {
+        let keep = if is_crowded { KEEP_WHILE_CROWDED_NANOS } else { KEEP_NANOS };
+        self.shapes
+            .retain(|_, shape| shape.has_news() || (!shape.is_chance_find() && now - shape.last_seen < keep));
+    }
+
+    /// Whether the estimates would be much better for waiting.
+    fn awaits_evidence(&self) -> bool {
+        let ticks: u32 = self.shapes.values().map(ShapeEvidence::brief_ticks).sum();
+        let matters =
+            |shape: &ShapeEvidence| f64::from(shape.brief_ticks()) >= MIN_AWAITED_SHARE * f64::from(ticks);
+        self.shapes.values().any(|shape| shape.awaits_sample() && matters(shape))
+    }
+
+    /// The share of the owner's statements that windows have seen.
+    ///
+    /// Their share of the time is only a first guess, since load comes in bursts and hooks slow it. The share at
+    /// which the estimates would have raised the change counts as much as they did rise is right.
+    fn share_seen(&self, now: Moment, sampling: Sampling) -> f64 {
+        let Unexplained { used, changes, uncounted_cpu, .. } = &self.unexplained;
+        let of_time =
+            (now.in_windows - self.since.in_windows) as f64 / (now.at - self.since.at).max(1) as f64;
+        let is_counted =
+            *changes > 0 && (*uncounted_cpu as f64) <= MAX_UNCOUNTED_SHARE * used[Metric::Cpu] as f64;
+        if !is_counted || self.awaits_evidence() {
+            return of_time.clamp(MIN_SHARE, 1.0);
+        }
+        let shapes: Vec<_> = self.shapes.values().filter(|shape| shape.has_news()).collect();
+        let mut usual = Mean::default();
+        for mean in shapes.iter().filter_map(|shape| shape.changes_per_execution().get()) {
+            usual.add(mean, 1.0);
+        }
+        let usual = usual.get().unwrap_or(USUAL_CHANGES);
+        let (mut low, mut high) = (MIN_SHARE, 1.0_f64);
+        for _ in 0..16 {
+            let share = (low * high).sqrt();
+            let estimated: f64 = shapes.iter().map(|shape| shape.changes(share, usual, sampling)).sum();
+            if estimated > *changes as f64 { low = share } else { high = share }
+        }
+        high
+    }
+
+    pub fn flush(
+        &mut self,
+        owner: &Arc<Owner>,
+        now: Moment,
+        wall: Timestamp,
+        sampling: Sampling,
+        flush: Flush,
+    ) -> Vec<Bucket> {
+        let may_wait = flush == Flush::Explained && now.at - self.since.at < MAX_HOLD_NANOS;
+        let has_evidence = self.shapes.values().any(ShapeEvidence::is_counted);
+        let has_work = self.unexplained.used[Metric::Cpu] > 0;
+        if may_wait && (self.awaits_evidence() || has_evidence != has_work) {
+            return Vec::new();
+        }
+        let share = self.share_seen(now, sampling);
+        let mut shapes: Vec<_> = self.shapes.values_mut().filter(|shape| shape.has_news()).collect();
+        let estimates: Vec<_> = shapes.iter_mut().map(|shape| shape.estimate(share, sampling)).collect();
+        let parts = divide(&mut self.unexplained.used, &estimates);
+        let blank = |key| blank_bucket(owner, key, wall, self.missing);
+        let mut buckets = Vec::new();
+        for ((shape, estimate), used) in shapes.into_iter().zip(&estimates).zip(parts) {
+            shape.last_seen = now.at;
+            buckets.extend(shape.close(estimate, used, blank));
+        }
+        self.since = now;
+        self.unexplained.changes = 0;
+        self.unexplained.uncounted_cpu = 0;
+        if let Some((key, metrics)) = self.unexplained.take_overdue(now.at, flush) {
+            buckets.push(Bucket { sql: other_queries(), metrics, ..blank(key) });
+        }
+        buckets
+    }
+}
+
+impl Unexplained {
+    /// Takes the work that has waited too long for evidence.
+    fn take_overdue(&mut self, now: u64, flush: Flush) -> Option<(QueryKey, Metrics)> {
+        for metric in MetricSet::COUNTERS.iter() {
+            let left = self.used[metric];
+            self.overdue[metric] = if flush == Flush::All { left } else { self.overdue[metric].min(left) };
+        }
+        if flush == Flush::Explained && now - self.overdue_since < MAX_UNEXPLAINED_NANOS {
+            return None;
+        }
+        self.overdue_since = now;
+        let overdue = std::mem::take(&mut self.overdue);
+        for metric in MetricSet::COUNTERS.iter() {
+            self.used[metric] -= overdue[metric];
+        }
+        self.overdue.clone_from(&self.used);
+        let key = self.key.as_mut().filter(|_| !overdue.pack().is_empty())?;
+        Some((*key, overdue))
+    }
+}
+
+/// Takes from `total` the part of each estimate, in proportion to them.
+fn divide(total: &mut Metrics, estimates: &[ShapeEstimate]) -> Vec<Metrics> {
+    let mut parts = vec![Metrics::default(); estimates.len()];
+    for metric in MetricSet::COUNTERS.without(MetricSet::CPU_SPLIT).iter() {
+        let estimated: f64 = estimates.iter().map(|estimate| estimate.used[metric as usize]).sum();
+        if estimated <= 0.0 {
+            continue;
+        }
+        let factor = (total[metric] as f64 / estimated).min(MAX_STRETCH);
+        let mut remainder = 0.0;
+        for (part, estimate) in parts.iter_mut().zip(estimates) {
+            part[metric] =
+                round_with(&mut remainder, estimate.used[metric as usize] * factor).min(total[metric]);
+            total[metric] -= part[metric];
+        }
+    }
+    // The kernel splits CPU time by its own ticks, which few samples have, so each part is split as the total is.
+    for part in &mut parts {
+        let (user, kernel) = (total[Metric::UserCpu], total[Metric::KernelCpu]);
+        let cpu = part[Metric::Cpu];
+        let in_kernel = u128::from(cpu) * u128::from(kernel) / u128::from(user + kernel).max(1);
+        part[Metric::KernelCpu] = in_kernel.try_into().unwrap_or(cpu).min(cpu);
+        part[Metric::UserCpu] = cpu - part[Metric::KernelCpu];
+        total[Metric::UserCpu] = user.saturating_sub(part[Metric::UserCpu]);
+        total[Metric::KernelCpu] = kernel.saturating_sub(part[Metric::KernelCpu]);
+    }
+    parts
+}

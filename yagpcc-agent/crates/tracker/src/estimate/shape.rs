@@ -1,0 +1,392 @@
+//! The evidence on one shape of one owner, and the figures that follow from it.
+//!
+//! If windows see the share `p` of all statements, and a tick falls in the share `x` of a shape's brief ones,
+//! then its samples and its ticks together are `p + x` of its brief calls. That weighs each kind of evidence by
+//! how much there is of it: windows for what is quick, and ticks for what is not.
+
+use std::sync::Arc;
+
+use yagpcc_model::{
+    Bucket, Generator, Histogram, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey, Statement,
+    StatementStatus, Timestamp, Timing, sql::SqlText,
+};
+
+use super::{
+    Evidence, SampleRole, Sampling,
+    profile::{Amounts, Mean, Profile, SCALED},
+};
+use crate::counters::MEMORY;
+
+/// With this many ticks a shape is no chance find, and its ticks count even before it has had a sample.
+pub const COMMON_TICKS: u32 = 8;
+
+/// The long statements of a shape since the last flush.
+#[derive(Debug)]
+struct LongRuns {
+    runs: f64,
+    /// By their ticks. The CPU time is the one figure here that covers all of each.
+    used: Amounts,
+    elapsed: f64,
+}
+
+/// What has been seen of a shape since the last flush.
+#[derive(Debug, Default)]
+struct Period {
+    /// The key for its estimate. `None` if nothing has been seen.
+    key: Option<QueryKey>,
+    /// The brief executions in windows.
+    sampled: f64,
+    /// The ticks in brief statements.
+    ticks: u32,
+    /// The brief statements that have been reported with no counters.
+    uncosted: f64,
+    long: Option<Box<LongRuns>>,
+    /// The elapsed times of the brief samples, and of the long statements.
+    brief_times: (Timing, Histogram),
+    long_times: (Timing, Histogram),
+    memory: [u64; MEMORY.len()],
+    is_batch: bool,
+}
+
+/// One shape's figures, before they are scaled to the owner's totals.
+pub struct ShapeEstimate {
+    pub used: Amounts,
+    brief_calls: f64,
+    rows: Option<f64>,
+    elapsed: f64,
+}
+
+#[derive(Debug)]
+pub struct ShapeEvidence {
+    sql: SqlText,
+    server_query_id: i64,
+    period: Period,
+    brief: Profile,
+    long: Profile,
+    /// Whether an earlier period has had a sample with counters. The ticks of a shape that only a sample of this
+    /// period has made known are left out, since they would count only when that sample does.
+    was_known: bool,
+    /// How much evidence there has been in all.
+    sightings: u64,
+    /// When the last flush that had evidence was.
+    pub last_seen: u64,
+    /// The long calls that were reported before any sample had told their rows.
+    calls_without_rows: f64,
+    /// What rounding has left over of the calls and the rows.
+    remainders: [f64; 2],
+}
+
+/// Rounds `amount` together with what earlier roundings have left over.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+pub fn round_with(remainder: &mut f64, amount: f64) -> u64 {
+    let whole = (amount + *remainder).round().max(0.0);
+    *remainder += amount - whole;
+    whole as u64
+}
+
+fn whole(amount: f64) -> u64 {
+    round_with(&mut 0.0, amount)
+}
+
+fn add_time((timing, histogram): &mut (Timing, Histogram), calls: u64, nanos: u64) {
+    timing.merge(&Timing::restore(calls, nanos, nanos / calls..=nanos / calls, 0.0));
+    histogram.add(nanos / calls, calls);
+}
+
+impl ShapeEvidence {
+    pub fn new(sql: SqlText, server_query_id: i64) -> Self {
+        Self {
+            sql,
+            server_query_id,
+            period: Period::default(),
+            brief: Profile::default(),
+            long: Profile::default(),
+            was_known: false,
+            sightings: 0,
+            last_seen: 0,
+            calls_without_rows: 0.0,
+            remainders: [0.0; 2],
+        }
+    }
+
+    pub const fn has_news(&self) -> bool {
+        self.period.key.is_some()
+    }
+
+    /// Whether it has been seen only once, as each of an endless variety of shapes is.
+    pub const fn is_chance_find(&self) -> bool {
+        self.sightings < 2
+    }
+
+    pub const fn brief_ticks(&self) -> u32 {
+        self.period.ticks
+    }
+
+    /// Whether it has run many brief statements, and no sample has told how much CPU one takes.
+    pub fn awaits_sample(&self) -> bool {
+        self.brief.is_empty()
+            && self.long.is_empty()
+            && self.period.long.is_none()
+            && self.period.ticks >= COMMON_TICKS
+    }
+
+    /// Whether a window or a long run has shown that it ran.
+    pub fn is_counted(&self) -> bool {
+        self.period.sampled > 0.0 || self.period.long.is_some() || self.counts_ticks()
+    }
+
+    pub fn add(&mut self, key: QueryKey, server_query_id: i64, evidence: Evidence, sampling: Sampling) {
+        self.period.key.get_or_insert(key);
+        self.sightings += 1;
+        if self.server_query_id == 0 && self.sql.shape.id != 0 {
+            self.server_query_id = server_query_id;
+        }
+        match evidence {
+            Evidence::Sample { statement, changes, role } => {
+                self.add_sample(statement, changes, role, sampling)
+            }
+            Evidence::Calls { calls, rows, changes } => {
+                self.period.sampled += calls as f64;
+                self.brief.add_calls(calls as f64, calls as f64, rows, changes);
+            }
+            Evidence::Tick => self.period.ticks += 1,
+            Evidence::LongRun { ticks, workers_cpu, between, until_last_tick } => {
+                self.sightings += 1;
+                self.add_long_run(ticks, workers_cpu, between, until_last_tick, sampling);
+            }
+            Evidence::Uncosted => self.period.uncosted += 1.0,
+        }
+    }
+
+    fn add_sample(&mut self, sample: &Statement, changes: Option<f64>, role: SampleRole, sampling: Sampling) {
+        let known = |metric| (!sample.quality.missing.contains(metric)).then(|| sample.metrics[metric]);
+        let executions = sample.calls as f64;
+        let profile = if matches!(role, SampleRole::Long) { &mut self.long } else { &mut self.brief };
+        let mut cpu = known(Metric::Cpu).map(|cpu| (cpu as f64 - sampling.probe_nanos).max(cpu as f64 / 2.0));
+        match role {
+            SampleRole::Failed => {}
+            SampleRole::Long => profile.add_calls(executions, executions, known(Metric::Rows), changes),
+            SampleRole::Brief { ticks, is_fetch } => {
+                self.period.sampled += executions;
+                profile.add_calls(
+                    executions,
+                    if is_fetch { 0.0 } else { executions },
+                    known(Metric::Rows),
+                    changes,
+                );
+                if let Some(elapsed) = known(Metric::Elapsed) {
+                    profile.elapsed.add(elapsed as f64, executions);
+                    add_time(&mut self.period.brief_times, sample.calls, elapsed);
+                }
+                // With another tick it would have been long and counted by its ticks, so it is by those here too.
+                if cpu.is_some_and(|cpu| cpu / executions >= sampling.tick_nanos) {
+                    cpu = Some(f64::from(ticks) * sampling.tick_nanos);
+                }
+            }
+        }
+        if let Some(cpu) = cpu {
+            profile.add_counters(sample, cpu);
+        }
+        self.period.is_batch |= sample.quality.batch;
+        self.keep_peaks(&sample.metrics);
+    }
+
+    fn add_long_run(
+        &mut self,
+        ticks: u32,
+        workers_cpu: u64,
+        between: &Metrics,
+        until_last_tick: u64,
+        sampling: Sampling,
+    ) {
+        let long = self.period.long.get_or_insert_with(|| {
+            Box::new(LongRuns { runs: 0.0, used: [0.0; Metric::COUNT], elapsed: 0.0 })
+        });
+        // Half a period lies before the first tick, on average, and half after the last.
+        let stretch = f64::from(ticks) / f64::from(ticks - 1);
+        for metric in SCALED.without(Metric::Cpu.into()).iter() {
+            long.used[metric as usize] += between[metric] as f64 * stretch;
+        }
+        long.used[Metric::Cpu as usize] += f64::from(ticks) * sampling.tick_nanos + workers_cpu as f64;
+        let elapsed = until_last_tick as f64 + sampling.tick_nanos / 2.0;
+        long.runs += 1.0;
+        long.elapsed += elapsed;
+        add_time(&mut self.period.long_times, 1, whole(elapsed));
+        self.keep_peaks(between);
+    }
+
+    fn keep_peaks(&mut self, metrics: &Metrics) {
+        for (peak, metric) in self.period.memory.iter_mut().zip(MEMORY) {
+            *peak = metrics[metric].max(*peak);
+        }
+    }
+
+    fn counts_ticks(&self) -> bool {
+        self.period.ticks >= COMMON_TICKS
+            || (self.period.ticks > 0 && (self.was_known || self.sightings > COMMON_TICKS.into()))
+    }
+
+    /// How many brief executions there have been, if windows have seen that share of them.
+    fn brief_executions(&self, share: f64, sampling: Sampling) -> f64 {
+        let Period { sampled, ticks, .. } = self.period;
+        match self.brief.ticked_cpu.get() {
+            Some(cpu) if self.was_known || self.counts_ticks() => {
+                (sampled + f64::from(ticks)) / (share + cpu / sampling.tick_nanos)
+            }
+            // Each tick has found at least one.
+            _ if self.brief.is_empty() && self.counts_ticks() => ticks.into(),
+            _ => sampled / share,
+        }
+    }
+
+    /// The mean rise of the change count in its samples.
+    pub const fn changes_per_execution(&self) -> Mean {
+        self.brief.changes
+    }
+
+    /// By how much its statements have raised the change count. `usual` is the rise for a shape with no samples.
+    pub fn changes(&self, share: f64, usual: f64, sampling: Sampling) -> f64 {
+        let brief = self.brief.changes.get();
+        let long = self.long.changes.get().or(brief).unwrap_or(usual);
+        let runs = self.period.long.as_ref().map_or(0.0, |long| long.runs);
+        (self.brief_executions(share, sampling) + self.period.uncosted) * brief.unwrap_or(usual) + runs * long
+    }
+
+    /// The period's figures, if windows have seen that share of the statements.
+    pub fn estimate(&mut self, share: f64, sampling: Sampling) -> ShapeEstimate {
+        let executions = self.brief_executions(share, sampling);
+        let mut used = self.brief.used_by(executions + self.period.uncosted).unwrap_or_else(|| {
+            let mut used = [0.0; Metric::COUNT];
+            if self.counts_ticks() || self.period.sampled > 0.0 {
+                used[Metric::Cpu as usize] = f64::from(self.period.ticks) * sampling.tick_nanos;
+            }
+            used
+        });
+        let brief_rows = self.brief.rows.get().or(self.long.rows.get());
+        let mut estimate = ShapeEstimate {
+            brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
+            rows: brief_rows.map(|rows| rows * executions),
+            elapsed: self
+                .brief
+                .elapsed
+                .get()
+                .map_or(used[Metric::Cpu as usize], |elapsed| elapsed * executions),
+            used,
+        };
+        let mut long_calls = 0.0;
+        if let Some(long) = &self.period.long {
+            // Ticks miss what a statement does at its very start and end, and samples do not.
+            let cpu = long.used[Metric::Cpu as usize];
+            let like_samples =
+                self.long.ticked_cpu.get().and_then(|mean| self.long.used_by(cpu / mean.max(1.0)));
+            for (sum, more) in used.iter_mut().zip(like_samples.unwrap_or(long.used)) {
+                *sum += more;
+            }
+            estimate.used = used;
+            estimate.elapsed += long.elapsed;
+            long_calls = long.runs;
+        }
+        match self.long.rows.get().or(brief_rows) {
+            Some(rows) => {
+                let calls = long_calls + std::mem::take(&mut self.calls_without_rows);
+                estimate.rows = Some(estimate.rows.unwrap_or(0.0) + rows * calls);
+            }
+            None => self.calls_without_rows += long_calls + executions,
+        }
+        estimate
+    }
+
+    /// Ends the period, and returns its bucket. `used` is its part of the owner's exact total.
+    pub fn close(
+        &mut self,
+        estimate: &ShapeEstimate,
+        mut used: Metrics,
+        blank: impl FnOnce(QueryKey) -> Bucket,
+    ) -> Option<Bucket> {
+        let period = std::mem::take(&mut self.period);
+        self.was_known = self.brief.ticked_cpu.get().is_some();
+        self.brief.age();
+        self.long.age();
+
+        let [calls_left, rows_left] = &mut self.remainders;
+        let brief_calls = round_with(calls_left, estimate.brief_calls);
+        let (long_timing, mut histogram) = period.long_times;
+        if brief_calls == 0 && long_timing.calls == 0 && used[Metric::Cpu] == 0 && used.pack().is_empty() {
+            return None;
+        }
+        used[Metric::Rows] = round_with(rows_left, estimate.rows.unwrap_or(0.0));
+        used[Metric::Elapsed] = whole(estimate.elapsed);
+        for metric in MetricSet::TIMES.iter() {
+            used[metric] = whole(estimate.used[metric as usize]);
+        }
+        used[Metric::ProcessTime] = used[Metric::Elapsed].max(used[Metric::Cpu]);
+        for (peak, metric) in period.memory.into_iter().zip(MEMORY) {
+            used[metric] = peak;
+        }
+
+        let brief_total = used[Metric::Elapsed].saturating_sub(long_timing.total);
+        let mut timing = stretch_times(period.brief_times, brief_calls, brief_total, &mut histogram);
+        timing.merge(&long_timing);
+        let mut bucket = blank(period.key?);
+        bucket.sql = self.sql.clone();
+        bucket.server_query_id = self.server_query_id;
+        bucket.quality.batch = period.is_batch;
+        if estimate.rows.is_none() {
+            bucket.quality.missing |= Metric::Rows;
+        }
+        bucket.quality.settle(&mut used);
+        Some(Bucket { timing, histogram, metrics: used, ..bucket })
+    }
+}
+
+/// Lets the samples' elapsed times stand for `calls` that took `total` together.
+fn stretch_times(
+    (seen, bins): (Timing, Histogram),
+    calls: u64,
+    total: u64,
+    histogram: &mut Histogram,
+) -> Timing {
+    let mean = total / calls.max(1);
+    if calls == 0 {
+        return Timing::restore(0, total, 0..=0, 0.0);
+    }
+    if seen.calls == 0 {
+        histogram.add(mean, calls);
+        return Timing::restore(calls, total, mean..=mean, 0.0);
+    }
+    let mut remainder = 0.0;
+    for &(nanos, count) in bins.bins() {
+        let count = round_with(&mut remainder, count as f64 * calls as f64 / seen.calls as f64);
+        if count > 0 {
+            histogram.add(nanos, count);
+        }
+    }
+    Timing::restore(calls, total, seen.min.min(mean)..=seen.max.max(mean), seen.standard_deviation())
+}
+
+/// An estimate with no text and no figures. `missing` are the metrics that its server cannot measure.
+pub fn blank_bucket(owner: &Arc<Owner>, key: QueryKey, now: Timestamp, missing: MetricSet) -> Bucket {
+    let missing = missing | MetricSet::PLAN_NODE | MetricSet::INHERITED | Metric::StartupTime;
+    let sampled = (SCALED | MetricSet::MEMORY | Metric::Rows | Metric::Elapsed).without(missing);
+    Bucket {
+        start: Timestamp::at_minute(now.minute()),
+        sql: SqlText::default(),
+        owner: Arc::clone(owner),
+        server_query_id: 0,
+        nested: false,
+        status: StatementStatus::Done,
+        failure: None,
+        first_key: key,
+        first_end: now,
+        latest_key: key,
+        timing: Timing::default(),
+        histogram: Histogram::default(),
+        quality: Quality { level: Level::Sampled, missing, sampled, ..Quality::default() },
+        generator: Some(Generator::Planner),
+        slices: 1,
+        is_distributed: false,
+        began: now,
+        ended: now,
+        metrics: Metrics::default(),
+    }
+}

@@ -1,0 +1,259 @@
+//! Gathers the bytes of a round trip, and says which statement its cost belongs to.
+//!
+//! | The round trip ran | Its cost goes to |
+//! |---|---|
+//! | One statement | That statement, under its whole text |
+//! | One statement many times | That statement, with the calls and the rows of them all |
+//! | Several statements | A shape of its own that lists them |
+//!
+//! Drivers send `BEGIN` along with a transaction's first statement. It costs next to nothing, so it is
+//! counted by itself, and the statement keeps the shape that it has elsewhere.
+
+use yagpcc_common::limit;
+use yagpcc_model::sql::SqlText;
+
+use super::{
+    messages::{EXECUTE, REQUEST_TYPES, first_message},
+    pipeline::Pipeline,
+    prepared::{PreparedTextReader, PreparedTexts},
+    requests::Requests,
+    stream::MessageStream,
+    summary::{ExecutionEnd, RoundTripSummary},
+    tags::TagCounts,
+};
+use crate::{event::EncodedText, texts::TextReader};
+
+/// How much of a reply the probes have seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReplyExtent {
+    /// The record holds all of it.
+    Whole,
+    /// Each earlier flush that can hold a command tag has been reported.
+    Followed,
+    /// Only its end is known.
+    #[default]
+    End,
+}
+
+/// What a backend's socket buffers hold when its round trip ends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TripBytes<'a> {
+    /// Unless it is whole, it opens with [`limit::REPLY_OVERLAP`] bytes of the flush before.
+    pub reply: &'a [u8],
+    pub extent: ReplyExtent,
+    /// The receive buffer, as far as the backend has read it.
+    pub request: &'a [u8],
+}
+
+/// Statements that have succeeded in a round trip whose cost goes to another record.
+#[derive(Clone, Debug)]
+pub struct Companion {
+    pub sql: SqlText,
+    pub calls: u64,
+    pub rows: u64,
+}
+
+/// What a round trip has run.
+#[derive(Debug)]
+pub struct TripContent {
+    /// The statement that its cost belongs to, or the listing of a pipeline.
+    pub sql: SqlText,
+    pub calls: u64,
+    /// It has run more than one statement, apart from a leading `BEGIN`.
+    pub is_several: bool,
+    /// `sql` stands for statements of several shapes, or may do so.
+    pub is_batch: bool,
+    /// It has only fetched more from an earlier execution.
+    pub is_fetch: bool,
+    pub summary: RoundTripSummary,
+    pub companions: Vec<Companion>,
+    /// The statements of a mixed pipeline, each with how often it is known to have run.
+    pub members: Vec<(SqlText, u64)>,
+}
+
+/// What a round trip has sent and received before its end.
+#[derive(Debug, Default)]
+struct Parts {
+    stream: MessageStream,
+    requests: Requests,
+    tags: TagCounts,
+    has_request: bool,
+}
+
+/// The bytes of one backend's present round trip, and the statements that it has prepared.
+#[derive(Debug, Default)]
+pub struct Transcript {
+    prepared: PreparedTexts,
+    /// The last receive that was reported. It is read only once it is known where the round trip ends in it.
+    receive: Vec<u8>,
+    /// How much of `receive` belongs to earlier round trips.
+    consumed: usize,
+    parts: Option<Box<Parts>>,
+}
+
+impl Transcript {
+    pub fn new(reader: Option<Box<dyn PreparedTextReader>>) -> Self {
+        Self { prepared: PreparedTexts::new(reader), ..Self::default() }
+    }
+
+    /// Starts over after messages that were not seen.
+    pub fn on_gap(&mut self) {
+        self.prepared.forget_unnamed();
+        self.on_idle();
+    }
+
+    /// Ends a round trip that has held no statement.
+    pub fn on_idle(&mut self) {
+        self.receive = Vec::new();
+        self.consumed = 0;
+        self.parts = None;
+    }
+
+    /// Notes that a part of the present round trip may have been lost.
+    pub fn on_loss(&mut self) {
+        self.parts.get_or_insert_default().stream.mark_broken();
+    }
+
+    pub fn on_request_part(&mut self, bytes: &[u8], texts: &mut TextReader) {
+        self.read_rest_of_receive(texts);
+        self.receive = bytes.to_vec();
+        self.parts.get_or_insert_default().has_request = true;
+    }
+
+    pub fn on_reply_part(&mut self, bytes: &[u8]) {
+        self.parts.get_or_insert_default().tags.add_flush(bytes);
+    }
+
+    fn read_rest_of_receive(&mut self, texts: &mut TextReader) {
+        let receive = std::mem::take(&mut self.receive);
+        let consumed = std::mem::take(&mut self.consumed);
+        self.feed(receive.get(consumed..).unwrap_or_default(), texts);
+    }
+
+    fn feed(&mut self, bytes: &[u8], texts: &mut TextReader) {
+        let Parts { stream, requests, .. } = &mut **self.parts.get_or_insert_default();
+        stream.feed(bytes, |kind, body| requests.on_message(kind, body, &mut self.prepared, texts));
+    }
+
+    /// Ends a round trip. `shown` is the text in the status entry, which is that of its last message.
+    #[inline]
+    pub fn finish(
+        &mut self,
+        bytes: &TripBytes,
+        shown: EncodedText,
+        facts: TripFacts,
+        texts: &mut TextReader,
+    ) -> TripContent {
+        let is_whole = bytes.extent == ReplyExtent::Whole && !bytes.reply.is_empty();
+        let summary = if is_whole {
+            RoundTripSummary::from_whole_reply(bytes.reply)
+        } else {
+            RoundTripSummary::from_tails(bytes.reply, bytes.request)
+        };
+        let mut content = TripContent {
+            sql: texts.read(shown),
+            calls: 1,
+            is_several: false,
+            is_batch: false,
+            is_fetch: bytes.request.first() == Some(&EXECUTE) && !summary.binds && summary.executions <= 1,
+            summary,
+            companions: Vec::new(),
+            members: Vec::new(),
+        };
+        let is_plain =
+            is_whole && summary.executions <= 1 && !summary.parses && !shown.cut && !facts.has_failed;
+        if !is_plain || self.parts.is_some() || !self.receive.is_empty() {
+            self.read_closely(bytes, facts, &mut content, texts);
+        }
+        content
+    }
+
+    fn read_closely(
+        &mut self,
+        bytes: &TripBytes,
+        facts: TripFacts,
+        content: &mut TripContent,
+        texts: &mut TextReader,
+    ) {
+        let (requests, mut tags) = self.take_parts(bytes.request, facts.was_received, texts);
+        let is_whole = bytes.extent == ReplyExtent::Whole;
+        tags.add(bytes.reply, if is_whole { 0 } else { limit::REPLY_OVERLAP });
+        let is_suspended = content.summary.ending == ExecutionEnd::Suspended;
+        let ended =
+            if is_whole { content.summary.executions.into() } else { tags.tags + u64::from(is_suspended) };
+        let shown = content.sql.clone();
+        if let Some(named) = &requests.last_named {
+            if shown.matches(named) {
+                content.sql = named.clone();
+            } else if !facts.has_failed && requests.executions <= 1 && !content.summary.parses {
+                // The name has been given to another statement while no probe looked.
+                self.prepared.forget_named();
+                return;
+            }
+        }
+
+        let is_simple = requests.is_simple || (requests.executions == 0 && shown.several);
+        let is_one = requests.executions <= 1 && (ended <= 1 || is_simple);
+        if !is_whole && (!is_one || content.sql.several) {
+            let summary = &mut content.summary;
+            let suspended_rows = if is_suspended { summary.rows.unwrap_or(0) } else { 0 };
+            summary.rows = Some(tags.rows.saturating_add(suspended_rows));
+            summary.rows_partial = bytes.extent == ReplyExtent::End || ended < requests.executions;
+            summary.executions = ended.try_into().unwrap_or(u32::MAX);
+        }
+        if !is_one {
+            let pipeline =
+                Pipeline { requests, tags, ended, has_failed: facts.has_failed, extent: bytes.extent };
+            pipeline.describe(content, texts);
+        } else if ended == 1
+            && let Some(executed) = requests.shapes.into_iter().next()
+        {
+            // The status entry may show a statement that was only prepared after this one.
+            content.sql = executed.sql;
+        }
+    }
+
+    /// Reads the rest of the request, and returns all that is known of the round trip's earlier parts.
+    fn take_parts(
+        &mut self,
+        request: &[u8],
+        was_received: bool,
+        texts: &mut TextReader,
+    ) -> (Requests, TagCounts) {
+        let has_request = self.parts.as_ref().is_some_and(|parts| parts.has_request);
+        let is_streamed = has_request || !self.receive.is_empty();
+        if is_streamed {
+            if was_received && !has_request {
+                // The request began in the last receive of the round trip before, and has ended in a new one.
+                self.read_rest_of_receive(texts);
+            }
+            self.feed(request.get(self.consumed..).unwrap_or_default(), texts);
+            self.consumed = request.len();
+            if self.consumed >= self.receive.len() {
+                self.receive = Vec::new();
+                self.consumed = 0;
+            }
+        }
+        let parts = self.parts.take().unwrap_or_default();
+        if is_streamed && parts.stream.is_at_boundary() {
+            return (parts.requests, parts.tags);
+        }
+        if !parts.stream.is_at_boundary() || !starts_with_message(request) {
+            // A Parse may have passed unseen.
+            self.prepared.forget_unnamed();
+        }
+        (Requests::of_buffer(request, &mut self.prepared, texts), parts.tags)
+    }
+}
+
+fn starts_with_message(request: &[u8]) -> bool {
+    first_message(request).is_some_and(|((kind, _), _)| REQUEST_TYPES.contains(&kind))
+}
+
+/// What other records have told of a round trip.
+#[derive(Clone, Copy, Debug)]
+pub struct TripFacts {
+    pub has_failed: bool,
+    /// A socket hook has seen a receive since the round trip before.
+    pub was_received: bool,
+}
