@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use yagpcc_model::{
-    FinishedQuery, Metric, Owner, QuerySerial, SessionLoad, StatementStatus, StoreSubscriber, Usage,
+    Bucket, FinishedQuery, Metric, Owner, QuerySerial, SessionLoad, StatementStatus, StoreSubscriber, Usage,
 };
 use yagpcc_proto::ext::v1::{DurationBucket, Load, LoadPoint, OwnerTotals, RunningTotals};
 use yagpcc_wire::{real, time};
@@ -38,6 +38,8 @@ struct StatementCounts {
     done: u64,
     failed: u64,
     canceled: u64,
+    /// How many of them were estimated from samples.
+    estimated: u64,
     /// How many took up to each bound and longer than the one before, and then the rest.
     durations: [u64; DURATION_BOUNDS.len() + 1],
     elapsed_nanos: u128,
@@ -46,6 +48,18 @@ struct StatementCounts {
 impl StatementCounts {
     const fn all(&self) -> u64 {
         self.done + self.failed + self.canceled
+    }
+
+    const fn add_outcome(&mut self, status: StatementStatus, calls: u64) {
+        match status {
+            StatementStatus::Failed => self.failed += calls,
+            StatementStatus::Canceled => self.canceled += calls,
+            _ => self.done += calls,
+        }
+    }
+
+    fn add_duration(&mut self, nanos: u64, calls: u64) {
+        self.durations[DURATION_BOUNDS.iter().take_while(|&&bound| bound < nanos).count()] += calls;
     }
 }
 
@@ -60,6 +74,7 @@ struct OwnerLabels {
 struct LoadSample {
     sessions: SessionLoad,
     statements: u64,
+    estimated: u64,
     used: Usage,
 }
 
@@ -113,6 +128,8 @@ impl StatementCounters {
             durations,
             elapsed_seconds: counts.elapsed_nanos as f64 / 1e9,
             owners: owners.collect(),
+            estimated: counts.estimated,
+            untimed: counts.all() - counts.durations.iter().sum::<u64>(),
         }
     }
 
@@ -131,6 +148,7 @@ impl StatementCounters {
                 waiting: after.sessions.waiting,
                 statements_per_second: after.statements.saturating_sub(before.statements) as f64 / seconds,
                 rates: figures(&after.used.since(&before.used), seconds),
+                is_estimated: after.estimated > before.estimated,
             });
         }
         Load { points }
@@ -160,14 +178,29 @@ impl StoreSubscriber for CountersSubscriber {
             return;
         }
         let counts = &mut self.statements;
-        match statement.status {
-            StatementStatus::Failed => counts.failed += 1,
-            StatementStatus::Canceled => counts.canceled += 1,
-            _ => counts.done += 1,
+        counts.add_outcome(statement.status, statement.calls);
+        if let Some(nanos) = statement.nanos_per_call() {
+            counts.add_duration(nanos, statement.calls);
         }
-        let elapsed = statement.metrics[Metric::Elapsed];
-        counts.durations[DURATION_BOUNDS.iter().take_while(|&&bound| bound < elapsed).count()] += 1;
-        counts.elapsed_nanos += u128::from(elapsed);
+        counts.elapsed_nanos += u128::from(statement.metrics[Metric::Elapsed]);
+        self.has_counted = true;
+    }
+
+    fn on_estimate(&mut self, estimate: &Bucket) {
+        let counts = &mut self.statements;
+        let calls = estimate.timing.calls;
+        counts.add_outcome(estimate.status, calls);
+        if estimate.quality.sampled.contains(Metric::Elapsed) {
+            counts.estimated += calls;
+        }
+        // The bins' counts are rounded one by one, and the durations must not outnumber the calls.
+        let mut calls_left = calls;
+        for &(nanos, count) in estimate.histogram.bins() {
+            let count = count.min(calls_left);
+            counts.add_duration(nanos, count);
+            calls_left -= count;
+        }
+        counts.elapsed_nanos += u128::from(estimate.metrics[Metric::Elapsed]);
         self.has_counted = true;
     }
 
@@ -189,7 +222,13 @@ impl StoreSubscriber for CountersSubscriber {
         if values.samples.len() == MAX_SAMPLES {
             values.samples.pop_front();
         }
-        values.samples.push_back(LoadSample { sessions, statements: self.statements.all(), used });
+        let counts = &self.statements;
+        values.samples.push_back(LoadSample {
+            sessions,
+            statements: counts.all(),
+            estimated: counts.estimated,
+            used,
+        });
     }
 
     fn on_batch_end(&mut self) {
@@ -203,10 +242,34 @@ impl StoreSubscriber for CountersSubscriber {
 mod tests {
     use std::time::Duration;
 
-    use yagpcc_model::{Login, Metrics, Quality, Report, SessionKey, SessionUsage, Timestamp};
+    use yagpcc_model::{Login, Metrics, Quality, Report, SessionKey, SessionUsage, Statement, Timestamp};
     use yagpcc_store::Store;
 
     use super::*;
+
+    #[test]
+    fn batches_and_estimates_count_as_their_calls_and_an_untimed_call_has_no_duration() {
+        let counters = StatementCounters::default();
+        let mut store = Store::new(Duration::ZERO);
+        store.subscribe(counters.subscriber());
+        let example = |ccnt, nanos| {
+            Statement::example(SessionKey { id: 1, epoch: 1 }.query(ccnt), "x", Timestamp(0), nanos)
+        };
+        let mut untimed = example(1, 0);
+        untimed.quality.missing |= Metric::Elapsed;
+        let batch = Statement { calls: 500, ..example(2, 1000 * MILLISECOND) };
+        let mut estimate = Bucket::example_estimate(&example(3, MILLISECOND / 2), 2000, 0);
+        estimate.histogram.add(50 * MILLISECOND, 1);
+        store.apply(Report::Statement(Arc::new(untimed)));
+        store.apply(Report::Statement(Arc::new(batch)));
+        store.apply(Report::Estimate(Box::new(estimate)));
+
+        let totals = counters.totals();
+        assert_eq!((totals.done, totals.estimated, totals.untimed), (2501, 2000, 1));
+        let durations: Vec<_> = totals.durations.iter().map(|bucket| bucket.statements).collect();
+        assert_eq!(durations[..3], [2000, 2500, 2500]);
+        assert!((totals.elapsed_seconds - 2.0).abs() < 1e-9);
+    }
 
     #[test]
     fn any_number_of_users_takes_a_bounded_number_of_labels_and_counts_once() {

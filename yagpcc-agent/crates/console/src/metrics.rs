@@ -40,8 +40,13 @@ fn add_statements(out: &mut Exposition, totals: &ext::RunningTotals) {
         "statement_duration_seconds",
         "Their elapsed time",
         totals.durations.iter().map(|bucket| (bucket.up_to_seconds, bucket.statements)),
-        outcomes.iter().map(|(_, count)| count).sum(),
+        outcomes.iter().map(|(_, count)| count).sum::<u64>() - totals.untimed,
         totals.elapsed_seconds,
+    );
+    out.single(
+        "estimated_statements_total",
+        "Those of the statements that were estimated from samples",
+        totals.estimated as f64,
     );
     for (metric, name, help) in BY_OWNER {
         let samples = totals.owners.iter().map(|owner| {

@@ -70,16 +70,31 @@ impl Bucket {
 
     /// Makes an empty bucket for statements of any shape that have the owner and the status of `first`.
     pub fn overflow(first: &Statement, start: Timestamp) -> Self {
+        Self::like(first, start).into_overflow()
+    }
+
+    /// Makes this a bucket for statements of any shape, which keeps its owner, its status and its figures.
+    #[must_use]
+    pub fn into_overflow(self) -> Self {
         let sql = SqlText { text: OVERFLOW_TEXT.into(), ..SqlText::default() };
-        Self { sql, server_query_id: 0, failure: None, ..Self::like(first, start) }
+        Self { sql, server_query_id: 0, failure: None, ..self }
+    }
+
+    /// Makes an empty bucket for statements like those of this one.
+    #[must_use]
+    pub fn emptied(&self, start: Timestamp) -> Self {
+        let empty = self.with_metrics(Metrics::default());
+        Self { start, timing: Timing::default(), histogram: Histogram::default(), ..empty }
     }
 
     #[inline]
     pub fn add(&mut self, statement: &Statement) {
         let metrics = statement.total();
         self.latest_key = statement.key;
-        self.histogram.add(metrics[Metric::Elapsed], 1);
-        self.timing.add(metrics[Metric::Elapsed]);
+        if let Some(nanos) = statement.nanos_per_call() {
+            self.histogram.add(nanos, statement.calls);
+        }
+        self.timing.add_calls(statement.calls, metrics[Metric::Elapsed]);
         self.metrics.merge(&metrics);
         self.quality.merge(&statement.quality);
         if self.is_distributed {

@@ -51,6 +51,8 @@ pub enum QueryKind {
 /// What is known of a single statement, and lost in a bucket.
 #[derive(Clone, Debug)]
 pub struct Execution {
+    /// How many executions it stands for, which is more than 1 only for a driver's batch.
+    pub calls: u64,
     /// The `ccnt` of the statement that this one runs inside.
     pub parent: Option<i32>,
     /// When execution began, after any queueing and planning.
@@ -75,6 +77,7 @@ impl QueryDetails {
 
     fn of_statement(statement: &Statement, coverage: HostCoverage) -> Self {
         let execution = Execution {
+            calls: statement.calls,
             parent: statement.parent,
             started: statement.started,
             plan: statement.plan.clone(),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    ExecutorId, Metric, Metrics, NodeCounts, Quality, QueryKey, SegmentKey, SliceReport, SliceStats,
-    Statement, StatementStatus, Timestamp,
+    Bucket, ExecutorId, Level, Metric, MetricSet, Metrics, NodeCounts, Quality, QueryKey, SegmentKey,
+    SliceReport, SliceStats, Statement, StatementStatus, Timestamp,
     sql::{Analyzer, TextEnding},
 };
 
@@ -32,6 +32,20 @@ impl Statement {
             distribution: None,
             plan: None,
         }
+    }
+}
+
+impl Bucket {
+    /// An estimate of `calls` statements like `sample`, which have its elapsed time each and `cpu` together.
+    pub fn example_estimate(sample: &Statement, calls: u64, cpu: u64) -> Self {
+        let mut scaled = Statement { calls, ..sample.clone() };
+        scaled.metrics[Metric::Elapsed] *= calls;
+        scaled.metrics[Metric::Cpu] = cpu;
+        scaled.quality.level = Level::Sampled;
+        scaled.quality.sampled = MetricSet::ALL.without(sample.quality.missing);
+        let mut estimate = Self::like(&scaled, sample.observed);
+        estimate.add(&scaled);
+        estimate
     }
 }
 

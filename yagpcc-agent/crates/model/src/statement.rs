@@ -3,9 +3,9 @@
 use std::{borrow::Cow, sync::Arc};
 
 use crate::{
-    Distribution, Failure, Generator, Metrics, NestedStep, Owner, Plan, Quality, QueryKey, SegmentKey,
-    SegmentWork, SliceStats, SliceUpdate, StatementProcesses, StatementStatus, Timestamp, WorkSpan,
-    sql::SqlText,
+    Distribution, Failure, Generator, Metric, Metrics, NestedStep, Owner, Plan, Quality, QueryKey,
+    SegmentKey, SegmentWork, SliceStats, SliceUpdate, StatementProcesses, StatementStatus, Timestamp,
+    WorkSpan, sql::SqlText,
 };
 
 /// One execution of one statement, as last seen. Its figures are cumulative, so a later report
@@ -46,6 +46,13 @@ pub struct Statement {
 impl Statement {
     pub fn ended(&self) -> Option<Timestamp> {
         self.status.is_final().then_some(self.observed)
+    }
+
+    /// The elapsed time of each of its calls, which for a batch is their mean. `None` if it was not measured.
+    #[inline]
+    pub fn nanos_per_call(&self) -> Option<u64> {
+        let is_measured = !self.quality.missing.contains(Metric::Elapsed);
+        is_measured.then(|| self.metrics[Metric::Elapsed] / self.calls.max(1))
     }
 
     pub fn segment_work(&self) -> Option<&SegmentWork> {

@@ -52,6 +52,10 @@ pub trait StoreSubscriber: Send + Sync {
     /// exit. If it does not, [`Self::on_finished`] follows under the same key.
     fn on_interrupted(&mut self, _statement: &Arc<Statement>) {}
 
+    /// Short top-level statements have been estimated, and come to [`Self::on_finished`] neither before nor after.
+    /// This is for a subscriber that sums statements itself: the bucket of [`Self::on_bucket`] includes the estimate.
+    fn on_estimate(&mut self, _estimate: &Bucket) {}
+
     /// A bucket has changed. Buckets are published each minute, and on [`LiveState::publish_buckets`].
     fn on_bucket(&mut self, _bucket: &Bucket) {}
 

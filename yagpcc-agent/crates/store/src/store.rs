@@ -94,12 +94,8 @@ impl Store {
                 self.on_interrupted(statement);
             }
             Report::Statement(statement) => self.on_statement(statement),
-            Report::Estimate(estimate) => self.recent.add_estimate(*estimate),
-            Report::Sample(statement) => {
-                if let Some(session) = self.sessions.get_mut(statement.key.session) {
-                    session.apply_sample(statement);
-                }
-            }
+            Report::Estimate(estimate) => self.on_estimate(estimate),
+            Report::Sample(statement) => self.on_sample(statement),
             Report::Annotation(key, annotation) => self.on_annotation(key, *annotation),
             Report::HandoverBegun => self.handover.begin(),
             Report::HandoverEnded => self.handover.end(),
@@ -186,6 +182,26 @@ impl Store {
         }
     }
 
+    fn on_estimate(&mut self, mut estimate: Box<Bucket>) {
+        let session = estimate.first_key.session;
+        if self.sessions.is_own(session) {
+            return;
+        }
+        for marks in self.servers.collector().audit_marks.iter().filter(|marks| marks.covers(session)) {
+            marks.mark(&mut estimate.quality);
+            estimate.quality.settle(&mut estimate.metrics);
+        }
+        self.recent.add_estimate(&estimate);
+        self.subscribers.notify(|subscriber| subscriber.on_estimate(&estimate));
+    }
+
+    fn on_sample(&mut self, statement: Arc<Statement>) {
+        self.handover.resume(statement.key);
+        if let Some(session) = self.sessions.get_mut(statement.key.session) {
+            session.apply_sample(statement);
+        }
+    }
+
     /// Keeps a statement running that its source has reported as cut off.
     fn on_interrupted(&mut self, ended: Arc<Statement>) {
         let key = ended.key;
@@ -252,7 +268,7 @@ impl Store {
     }
 
     fn on_session_closed(&mut self, key: SessionKey) {
-        let mut session = self.sessions.remove(key);
+        let mut session = self.sessions.close(key);
         if let Some(session) = &mut session {
             session.publish_usage(&mut self.subscribers);
         }

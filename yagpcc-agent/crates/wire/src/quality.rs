@@ -16,6 +16,18 @@ pub fn metric_names(metrics: MetricSet, prefix: &str) -> impl Iterator<Item = St
     metrics.iter().map(move |metric| [prefix, metric.name()].concat())
 }
 
+/// The marks alone, which are all that a sum over many records has of its quality.
+pub fn marks(quality: &Quality) -> DataQuality {
+    DataQuality {
+        missing: metric_names(quality.missing, "").collect(),
+        sampled: metric_names(quality.sampled, "").collect(),
+        partial: metric_names(quality.partial, "").collect(),
+        is_partial: !quality.partial.is_empty(),
+        batch: quality.batch,
+        ..DataQuality::default()
+    }
+}
+
 /// `freshness` is `None` for figures that are final.
 pub fn data_quality(
     quality: &Quality,
@@ -31,12 +43,8 @@ pub fn data_quality(
         segments_received: count(coverage.expected.saturating_sub(coverage.missing.len())),
         freshness_ms: oldest.map_or(0, |oldest| count(now.since(oldest).as_millis())),
         collector_level: quality.level.name().into(),
-        missing: metric_names(quality.missing, "").collect(),
-        sampled: metric_names(quality.sampled, "").collect(),
-        partial: metric_names(quality.partial, "").collect(),
-        batch: quality.batch,
         missing_hosts: coverage.missing.clone(),
-        ..DataQuality::default()
+        ..marks(quality)
     };
     if quality.outcome_missing {
         message.missing.push("status".into());

@@ -58,6 +58,7 @@ pub fn query_stat(
             stat.stat_kind = StatKind::SkAggregated.into();
             stat.collect_time = Some(time(now));
             stat.end_time = Some(time(Timestamp::at_minute(query.submitted.minute() + 1)));
+            stat.calls = timing.calls;
             stat.aggregated_metrics = Some(aggregated_metrics(timing));
         }
     }
@@ -66,6 +67,7 @@ pub fn query_stat(
 
 fn add_execution(stat: &mut QueryStat, query: &QueryDetails, execution: &Execution) {
     stat.stat_kind = StatKind::SkPrecise.into();
+    stat.calls = execution.calls;
     stat.collect_time = Some(time(query.observed));
     if query.status.is_final() {
         stat.end_time = stat.collect_time;

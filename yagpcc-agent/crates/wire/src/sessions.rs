@@ -78,7 +78,7 @@ fn session_quality(session: &SessionDetails, now: Timestamp) -> DataQuality {
     if session.is_last_hour_partial {
         quality.partial.push("last_metrics".into());
     }
-    if totals.level <= Level::Extension || totals.partial.contains(Metric::Elapsed) {
+    if totals.level <= Level::Sampled || totals.partial.contains(Metric::Elapsed) {
         quality.partial.push("aggregated_metrics".into());
     }
     quality.lost_records = session.lost_records;

@@ -48,7 +48,7 @@ fn precise_row<'a>(
         ended: statement.observed,
         key: statement.key,
         depth: statement.depth,
-        calls: 1,
+        calls: statement.calls,
         status: status_name(statement.status).into(),
         query_id: sql_ids.query_id,
         text_id: sql_ids.text_id,

@@ -64,6 +64,7 @@ fn execution(row: &StatementRow, plan: Plan, analysis: String) -> Execution {
         metrics: row.metrics.as_ref().clone(),
     };
     Execution {
+        calls: row.calls,
         parent: row.parent_ccnt,
         started: row.started,
         plan: if plan.text.is_empty() { None } else { Some(Arc::new(plan)) },

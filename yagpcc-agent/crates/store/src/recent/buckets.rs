@@ -1,19 +1,16 @@
 //! Short statements, folded into a bucket per minute, shape, owner and outcome.
 
-use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher, sync::Arc};
+use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher};
 
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
 use yagpcc_model::{
-    Bucket, Metric, Metrics, PackedMetrics, PackedSlices, QueryKey, Statement, Timestamp,
-    sql::{Shape, SqlText},
+    Bucket, Level, Metric, Metrics, PackedMetrics, PackedSlices, QueryKey, Statement, Timestamp,
 };
 
-/// This many of the newest short statements can be found by key.
-const MAX_REMEMBERED: usize = 100_000;
+use super::bucket_table::{BucketKey, BucketTable, TrackedBucket, pack};
 
-/// Past either of these in one minute, new shapes share one bucket per owner.
-const MAX_BUCKETS_PER_MINUTE: usize = 5_000;
-const MAX_TEXT_BYTES_PER_MINUTE: usize = 4 << 20;
+/// This many of the newest short statements can be found by key, and a minute is kept until as many have followed it.
+const MAX_REMEMBERED: usize = 100_000;
 
 /// Past this, the oldest minutes lose their texts and keep their ids and figures.
 const MAX_CLOSED_TEXT_BYTES: usize = 8 << 20;
@@ -25,53 +22,24 @@ pub const fn is_new_minute(minute: i64, current: i64) -> bool {
     minute > current || minute < current - 1
 }
 
-struct TrackedBucket<M> {
-    bucket: Bucket<M>,
-    /// Whether it has changed since it was last published.
-    has_changed: bool,
-}
-
-impl TrackedBucket<PackedMetrics> {
-    fn unpack(&self) -> Bucket {
-        self.bucket.with_metrics(self.bucket.metrics.unpack())
-    }
-}
-
-fn pack(bucket: &Bucket) -> Bucket<PackedMetrics> {
-    bucket.with_metrics(bucket.metrics.pack())
-}
-
 struct ClosedMinute {
-    buckets: Box<[TrackedBucket<PackedMetrics>]>,
+    minute: i64,
+    table: BucketTable<PackedMetrics>,
     /// How many statements had ever been folded when it closed.
     folded_by_end: u64,
-    text_bytes: usize,
+    /// How many statements had ever been folded or estimated when it closed.
+    seen_by_end: u64,
     /// Whether any of its buckets may have changed since they were last published.
     has_changed: bool,
 }
 
 impl ClosedMinute {
-    fn drop_texts(&mut self) {
-        self.text_bytes = 0;
-        for TrackedBucket { bucket, .. } in &mut self.buckets {
-            let shape = Arc::new(Shape { id: bucket.sql.shape.id, ..Shape::default() });
-            bucket.sql = SqlText { shape, ..SqlText::default() };
-            if let Some(failure) = &mut bucket.failure {
-                Arc::make_mut(failure).message = String::new();
-            }
-        }
+    fn change(&mut self, index: usize, change: impl FnOnce(&mut Bucket)) {
+        let mut bucket = self.table.buckets[index].unpack();
+        change(&mut bucket);
+        self.table.buckets[index] = TrackedBucket { bucket: pack(&bucket), has_changed: true };
+        self.has_changed = true;
     }
-}
-
-/// What the statements in one bucket of a minute have in common.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct BucketKey {
-    shape: u64,
-    owner_hash: u64,
-    nested: bool,
-    status: u8,
-    /// 0 without an error.
-    sqlstate_hash: u64,
 }
 
 /// Where a statement's bucket is.
@@ -84,16 +52,16 @@ struct BucketPosition {
 #[derive(Default)]
 pub struct MinuteBuckets {
     minute: i64,
-    open: Vec<TrackedBucket<Metrics>>,
-    /// The index of each bucket in `open`.
-    index: HashMap<BucketKey, usize>,
-    text_bytes: usize,
+    open: BucketTable<Metrics>,
+    hasher: RandomState,
     closed: VecDeque<ClosedMinute>,
     /// The newest statements, each with the index of its bucket in its minute. Scanning this takes a
     /// tenth of a millisecond, whereas indexing it would cost every statement a cache miss.
     remembered: VecDeque<(QueryKey, u32)>,
     /// How many statements have ever been folded.
     folded: u64,
+    /// How many statements have ever been estimated. An estimate with no calls counts as one.
+    estimated: u64,
 }
 
 impl MinuteBuckets {
@@ -104,7 +72,7 @@ impl MinuteBuckets {
         if is_new_minute(minute, self.minute) {
             self.close_minute(minute);
         }
-        let hasher = self.index.hasher();
+        let hasher = &self.hasher;
         let key = BucketKey {
             shape: statement.sql.shape.id,
             owner_hash: hasher.hash_one(&*statement.owner),
@@ -112,8 +80,9 @@ impl MinuteBuckets {
             status: statement.status as u8,
             sqlstate_hash: statement.failure.as_ref().map_or(0, |failure| hasher.hash_one(&failure.sqlstate)),
         };
-        let index = self.index.get(&key).copied().unwrap_or_else(|| self.make_bucket(key, statement));
-        let tracked = &mut self.open[index];
+        let like = || Bucket::like(statement, Timestamp::at_minute(self.minute));
+        let index = self.open.find_or_make(key, like, |bucket| bucket);
+        let tracked = &mut self.open.buckets[index];
         tracked.bucket.add(statement);
         tracked.has_changed = true;
 
@@ -126,81 +95,79 @@ impl MinuteBuckets {
     }
 
     /// Adds an estimate to the bucket of the statements that it stands for.
-    pub fn add_estimate(&mut self, mut estimate: Bucket) {
+    pub fn add_estimate(&mut self, estimate: &Bucket) {
         let minute = estimate.first_end.minute();
         if is_new_minute(minute, self.minute) {
             self.close_minute(minute);
         }
-        let mut key = BucketKey {
+        let key = BucketKey {
             shape: estimate.sql.shape.id,
-            owner_hash: self.index.hasher().hash_one(&*estimate.owner),
+            owner_hash: self.hasher.hash_one(&*estimate.owner),
             nested: estimate.nested,
             status: estimate.status as u8,
             sqlstate_hash: 0,
         };
-        if !self.index.contains_key(&key) && self.is_full() {
-            key.shape = 0;
-            estimate.sql = SqlText { text: yagpcc_model::OVERFLOW_TEXT.into(), ..SqlText::default() };
+        self.estimated += estimate.timing.calls.max(1);
+        if minute < self.minute {
+            return self.add_late_estimate(key, estimate);
         }
-        if let Some(&index) = self.index.get(&key) {
-            self.open[index].bucket.merge(&estimate);
-            self.open[index].has_changed = true;
-        } else {
-            estimate.start = Timestamp::at_minute(self.minute);
-            self.insert(key, estimate);
-        }
+        let start = Timestamp::at_minute(minute);
+        let index = self.open.find_or_make(key, || estimate.emptied(start), |bucket| bucket);
+        let tracked = &mut self.open.buckets[index];
+        tracked.bucket.merge(estimate);
+        tracked.has_changed = true;
     }
 
-    const fn is_full(&self) -> bool {
-        self.open.len() >= MAX_BUCKETS_PER_MINUTE || self.text_bytes >= MAX_TEXT_BYTES_PER_MINUTE
-    }
-
-    /// Returns the index of a new bucket for `first`, or if the minute is full, of its owner's overflow bucket.
-    fn make_bucket(&mut self, key: BucketKey, first: &Statement) -> usize {
-        let start = Timestamp::at_minute(self.minute);
-        if !self.is_full() {
-            return self.insert(key, Bucket::like(first, start));
+    /// Adds an estimate to the minute before the open one. Estimates come a few seconds late, and one that began
+    /// a bucket of the open minute would have history store that whole bucket under the wrong minute.
+    fn add_late_estimate(&mut self, key: BucketKey, estimate: &Bucket) {
+        let minute = estimate.first_end.minute();
+        if self.closed.back().is_none_or(|last| last.minute != minute) {
+            let (folded_by_end, seen_by_end) =
+                self.closed.back().map_or((0, 0), |last| (last.folded_by_end, last.seen_by_end));
+            let table = BucketTable::default();
+            self.push_closed(ClosedMinute { minute, table, folded_by_end, seen_by_end, has_changed: true });
         }
-        let key = BucketKey { shape: 0, sqlstate_hash: 0, ..key };
-        self.index.get(&key).copied().unwrap_or_else(|| self.insert(key, Bucket::overflow(first, start)))
-    }
-
-    fn insert(&mut self, key: BucketKey, mut bucket: Bucket) -> usize {
-        // Statements with no known shape share a bucket, whatever the server calls them.
-        if key.shape == 0 {
-            bucket.server_query_id = 0;
-        }
-        let index = self.open.len();
-        self.index.insert(key, index);
-        self.text_bytes += bucket.text_bytes();
-        self.open.push(TrackedBucket { bucket, has_changed: true });
-        index
+        let Some(closed) = self.closed.back_mut() else { return };
+        let start = Timestamp::at_minute(minute);
+        let index = closed.table.find_or_make(key, || estimate.emptied(start), |bucket| pack(&bucket));
+        closed.change(index, |bucket| bucket.merge(estimate));
     }
 
     #[cold]
     fn close_minute(&mut self, next: i64) {
-        self.minute = next;
-        self.index.clear();
-        let packed = self
-            .open
-            .drain(..)
-            .map(|open| TrackedBucket { bucket: pack(&open.bucket), has_changed: open.has_changed });
-        self.closed.push_back(ClosedMinute {
-            buckets: packed.collect(),
+        let seen = self.folded + self.estimated;
+        let table = self.open.take_packed();
+        let minute = std::mem::replace(&mut self.minute, next);
+        self.push_closed(ClosedMinute {
+            minute,
+            table,
             folded_by_end: self.folded,
-            text_bytes: std::mem::take(&mut self.text_bytes),
+            seen_by_end: seen,
             has_changed: true,
         });
-        let forgotten = self.folded - self.remembered.len() as u64;
-        while self.closed.pop_front_if(|minute| minute.folded_by_end <= forgotten).is_some() {}
+
+        while let Some(old) = self.closed.pop_front_if(|old| seen - old.seen_by_end >= MAX_REMEMBERED as u64)
+        {
+            let newer = usize::try_from(self.folded - old.folded_by_end).unwrap_or(usize::MAX);
+            self.remembered.drain(..self.remembered.len().saturating_sub(newer));
+        }
 
         let mut kept_bytes = 0;
-        for minute in self.closed.iter_mut().rev().take_while(|minute| minute.text_bytes > 0) {
-            kept_bytes += minute.text_bytes;
+        for closed in self.closed.iter_mut().rev().filter(|closed| closed.table.text_bytes() > 0) {
+            kept_bytes += closed.table.text_bytes();
             if kept_bytes > MAX_CLOSED_TEXT_BYTES {
-                minute.drop_texts();
+                closed.table.drop_texts();
             }
         }
+    }
+
+    /// Only the newest closed minute can still gain buckets, so the one before it lets go of its index.
+    fn push_closed(&mut self, closed: ClosedMinute) {
+        if let Some(last) = self.closed.back_mut() {
+            last.table.drop_index();
+        }
+        self.closed.push_back(closed);
     }
 
     fn locate(&self, number: u64) -> Option<BucketPosition> {
@@ -210,13 +177,32 @@ impl MinuteBuckets {
         Some(BucketPosition { minute, index: index as usize })
     }
 
-    /// Returns a copy of the bucket that a statement was folded into.
+    /// Returns a copy of the bucket that a statement was folded into, or of the estimated one that has this key.
     pub fn find(&self, key: QueryKey) -> Option<Bucket> {
+        self.find_folded(key).or_else(|| self.find_estimated(key))
+    }
+
+    /// A listing shows a bucket under the key of its latest estimate, which is no folded statement's.
+    fn find_estimated(&self, key: QueryKey) -> Option<Bucket> {
+        fn has_key<M>(tracked: &TrackedBucket<M>, key: QueryKey) -> bool {
+            tracked.bucket.latest_key == key && tracked.bucket.quality.level <= Level::Sampled
+        }
+        if self.estimated == 0 {
+            return None;
+        }
+        if let Some(open) = self.open.buckets.iter().find(|open| has_key(open, key)) {
+            return Some(open.bucket.clone());
+        }
+        let mut closed = self.closed.iter().flat_map(|minute| &minute.table.buckets);
+        closed.rfind(|closed| has_key(closed, key)).map(TrackedBucket::unpack)
+    }
+
+    fn find_folded(&self, key: QueryKey) -> Option<Bucket> {
         let newer = self.remembered.iter().rev().position(|(remembered, _)| *remembered == key)?;
         let position = self.locate(self.folded - 1 - newer as u64)?;
         match self.closed.get(position.minute) {
-            Some(minute) => minute.buckets.get(position.index).map(TrackedBucket::unpack),
-            None => self.open.get(position.index).map(|open| open.bucket.clone()),
+            Some(minute) => minute.table.buckets.get(position.index).map(TrackedBucket::unpack),
+            None => self.open.buckets.get(position.index).map(|open| open.bucket.clone()),
         }
     }
 
@@ -224,12 +210,9 @@ impl MinuteBuckets {
     pub fn add_work(&mut self, number: u64, work: &PackedSlices) -> bool {
         let Some(position) = self.locate(number) else { return false };
         if let Some(minute) = self.closed.get_mut(position.minute) {
-            let mut bucket = minute.buckets[position.index].unpack();
-            bucket.add_work(work);
-            minute.buckets[position.index] = TrackedBucket { bucket: pack(&bucket), has_changed: true };
-            minute.has_changed = true;
+            minute.change(position.index, |bucket| bucket.add_work(work));
         } else {
-            let open = &mut self.open[position.index];
+            let open = &mut self.open.buckets[position.index];
             open.bucket.add_work(work);
             open.has_changed = true;
         }
@@ -240,12 +223,12 @@ impl MinuteBuckets {
     pub fn visit_changed(&mut self, mut visit: impl FnMut(&Bucket)) {
         for minute in self.closed.iter_mut().filter(|minute| minute.has_changed) {
             minute.has_changed = false;
-            for closed in minute.buckets.iter_mut().filter(|closed| closed.has_changed) {
+            for closed in minute.table.buckets.iter_mut().filter(|closed| closed.has_changed) {
                 closed.has_changed = false;
                 visit(&closed.unpack());
             }
         }
-        for open in self.open.iter_mut().filter(|open| open.has_changed) {
+        for open in self.open.buckets.iter_mut().filter(|open| open.has_changed) {
             open.has_changed = false;
             visit(&open.bucket);
         }
@@ -253,11 +236,15 @@ impl MinuteBuckets {
 
     /// Returns the `limit` buckets with the most CPU time. A `max_depth` of 0 leaves out nested statements.
     pub fn costliest(&self, limit: usize, max_depth: u32) -> Vec<Bucket> {
-        let mut closed: Vec<_> = self.closed.iter().flat_map(|minute| &minute.buckets).collect();
+        let mut closed: Vec<_> = self.closed.iter().flat_map(|minute| &minute.table.buckets).collect();
         closed.retain(|closed| u32::from(closed.bucket.nested) <= max_depth);
         closed.sort_by_cached_key(|closed| Reverse(closed.bucket.metrics.get(Metric::Cpu)));
-        let open =
-            self.open.iter().map(|open| &open.bucket).filter(|bucket| u32::from(bucket.nested) <= max_depth);
+        let open = self
+            .open
+            .buckets
+            .iter()
+            .map(|open| &open.bucket)
+            .filter(|bucket| u32::from(bucket.nested) <= max_depth);
 
         let mut all: Vec<_> = closed.into_iter().take(limit).map(TrackedBucket::unpack).collect();
         all.extend(open.cloned());

@@ -1,5 +1,6 @@
 //! Finished statements, one by one or in buckets.
 
+mod bucket_table;
 mod buckets;
 mod repeats;
 mod retained;

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use yagpcc_model::{
-    Bucket, FinishedQuery, Metric, PackedSlices, QueryKey, Retention, Statement, StatementStatus, Timestamp,
+    Bucket, FinishedQuery, PackedSlices, QueryKey, Retention, Statement, StatementStatus, Timestamp,
 };
 
 use super::{
@@ -67,7 +67,7 @@ impl RecentStatements {
         // A bucket could not take back the figures that the executors' next reports replace.
         let distribution = statement.distribution.as_ref();
         let lingers = distribution.is_some_and(|segments| segments.lingers || segments.work.is_running());
-        let elapsed = Duration::from_nanos(statement.metrics[Metric::Elapsed]);
+        let elapsed = Duration::from_nanos(statement.nanos_per_call().unwrap_or(0));
         let is_slow = elapsed >= self.min_precise.min(subscribers.precise_from());
         let can_fold = !is_slow && !lingers && statement.submitted >= watched_since;
 
@@ -90,7 +90,7 @@ impl RecentStatements {
         None
     }
 
-    pub fn add_estimate(&mut self, estimate: Bucket) {
+    pub fn add_estimate(&mut self, estimate: &Bucket) {
         self.buckets.add_estimate(estimate);
     }
 

@@ -312,7 +312,7 @@ impl LiveSession {
         match (statement.status.is_final(), index) {
             (true, _) if statement.depth == 0 => {
                 self.stack.clear();
-                self.timing.add(statement.metrics[Metric::Elapsed]);
+                self.timing.add_calls(statement.calls, statement.metrics[Metric::Elapsed]);
                 self.latest = Some(statement);
             }
             (true, Some(index)) => _ = self.stack.remove(index),

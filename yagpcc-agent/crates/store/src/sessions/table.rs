@@ -24,6 +24,8 @@ pub struct SessionTable {
     by_key: HashMap<SessionKey, Box<LiveSession>>,
     /// The newest first.
     own_backends: VecDeque<OwnBackend>,
+    /// The agent's own sessions that have closed, the newest first. An estimate can come after its session's end.
+    closed_own: VecDeque<SessionKey>,
     /// By postmaster, the waits of its last poll of locks whose sessions the collector had not reported yet.
     early_locks: HashMap<i32, EarlyLocks>,
     load_sampled_at: Option<Timestamp>,
@@ -60,8 +62,25 @@ impl SessionTable {
         self.by_key.remove(&key)
     }
 
+    /// Removes a session that has ended.
+    pub fn close(&mut self, key: SessionKey) -> Option<Box<LiveSession>> {
+        let session = self.remove(key)?;
+        if session.is_own() {
+            self.closed_own.truncate(MAX_OWN_BACKENDS);
+            self.closed_own.push_front(key);
+        }
+        Some(session)
+    }
+
+    /// Whether this is one of the agent's own sessions, or lately was.
+    pub fn is_own(&self, key: SessionKey) -> bool {
+        self.get(key).map_or_else(|| self.closed_own.contains(&key), LiveSession::is_own)
+    }
+
     /// Lists a new session, with what has been heard of it before it was reported.
     pub fn open(&mut self, mut session: Box<LiveSession>) {
+        // A later session can be given the same key.
+        self.closed_own.retain(|closed| *closed != session.key);
         for own in &self.own_backends {
             session.claim_if_backend(own.pid, own.started);
         }

@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::BuildHasher,
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -125,7 +126,7 @@ impl PendingArchive {
 
     fn is_short(&self, statement: &Statement) -> bool {
         statement.status == StatementStatus::Done
-            && Duration::from_nanos(statement.metrics[Metric::Elapsed]) < self.rules.min_duration
+            && Duration::from_nanos(statement.nanos_per_call().unwrap_or(0)) < self.rules.min_duration
     }
 
     fn has_room_for(&self, statement: &Statement) -> bool {
@@ -168,39 +169,57 @@ impl PendingArchive {
 
     /// Adds a statement to its sum, and returns the number of that.
     fn sum(&mut self, statement: &Statement) -> u64 {
-        let length = i64::try_from(self.rules.window.as_nanos()).unwrap_or(i64::MAX).max(1);
-        let start = Timestamp(statement.observed.0 - statement.observed.0.rem_euclid(length));
+        let window = self.window_of(statement.observed);
         let key = SumKey {
-            end: Timestamp(start.0.saturating_add(length)),
+            end: window.end,
             shape: statement.sql.shape.id,
             plan: statement.plan.as_ref().map_or(0, |plan| plan.id),
             owner_hash: self.index.hasher().hash_one(&*statement.owner),
         };
-        let number = self.index.get(&key).copied().unwrap_or_else(|| self.begin_sum(key, statement, start));
+        let number = self.index.get(&key).copied().unwrap_or_else(|| {
+            self.begin_sum(key, Bucket::like(statement, window.start), statement.plan.clone())
+        });
         if let Some(sum) = self.sums.get_mut(&number) {
             sum.bucket.add(statement);
         }
         number
     }
 
-    /// Returns the number of a new sum for `first`, or if there are too many, of its owner's overflow sum.
-    fn begin_sum(&mut self, key: SumKey, first: &Statement, start: Timestamp) -> u64 {
+    /// Adds an estimate to the sum of the statements that it stands for.
+    fn sum_estimate(&mut self, estimate: &Bucket) {
+        let window = self.window_of(estimate.first_end);
+        let key = SumKey {
+            end: window.end,
+            shape: estimate.sql.shape.id,
+            plan: 0,
+            owner_hash: self.index.hasher().hash_one(&*estimate.owner),
+        };
+        let known = self.index.get(&key).copied();
+        let number = known.unwrap_or_else(|| self.begin_sum(key, estimate.emptied(window.start), None));
+        if let Some(sum) = self.sums.get_mut(&number) {
+            sum.bucket.merge(estimate);
+        }
+    }
+
+    fn window_of(&self, time: Timestamp) -> Range<Timestamp> {
+        let length = i64::try_from(self.rules.window.as_nanos()).unwrap_or(i64::MAX).max(1);
+        let start = time.0 - time.0.rem_euclid(length);
+        Timestamp(start)..Timestamp(start.saturating_add(length))
+    }
+
+    /// Returns the number of a new sum that begins as `empty`, or if there are too many, of its owner's overflow sum.
+    fn begin_sum(&mut self, key: SumKey, empty: Bucket, plan: Option<Arc<Plan>>) -> u64 {
         let end = key.end;
-        let user_hash = self.index.hasher().hash_one((&first.owner.user, &first.owner.database));
+        let user_hash = self.index.hasher().hash_one((&empty.owner.user, &empty.owner.database));
         let shapes = self.shapes.entry((end, user_hash)).or_default();
         *shapes += 1;
         if *shapes <= self.rules.shapes_per_user && self.sum_bytes < MAX_SUM_BYTES {
-            return self.insert_sum(
-                key,
-                WindowSum { bucket: Bucket::like(first, start), plan: first.plan.clone(), end },
-            );
+            return self.insert_sum(key, WindowSum { bucket: empty, plan, end });
         }
         let key = SumKey { shape: 0, plan: 0, ..key };
         match self.index.get(&key) {
             Some(&number) => number,
-            None => {
-                self.insert_sum(key, WindowSum { bucket: Bucket::overflow(first, start), plan: None, end })
-            }
+            None => self.insert_sum(key, WindowSum { bucket: empty.into_overflow(), plan: None, end }),
         }
     }
 
@@ -255,6 +274,10 @@ impl StoreSubscriber for ArchiveSubscriber {
         self.0.lock().add(query, serial);
     }
 
+    fn on_estimate(&mut self, estimate: &Bucket) {
+        self.0.lock().sum_estimate(estimate);
+    }
+
     fn before_revision(&mut self, key: QueryKey, _: Retention) {
         if let Some(copy) = self.0.lock().waiting.get_mut(&key) {
             *copy = None;
@@ -307,6 +330,30 @@ mod tests {
         let statements = archive.take_due(Due::Everything).statements;
         assert_eq!(&*statements.last().unwrap().sql.text, "vacuum");
         assert_eq!(statements.len() as u64 + archive.dropped, 31_001);
+    }
+
+    #[test]
+    fn a_long_batch_of_short_calls_and_an_estimate_join_the_sum_of_their_shape() {
+        let [min_duration, window, delay] = [1, 600, 10].map(Duration::from_secs);
+        let rules = ArchiveRules { min_duration, window, delay, shapes_per_user: 1 };
+        let archive = Arc::new(Mutex::new(PendingArchive::new(rules)));
+        let key = SessionKey { id: 1, epoch: 1 }.query(1);
+        let example = |text, nanos| Statement::example(key, text, Timestamp(0), nanos);
+        let batch = Statement { calls: 5000, ..example("insert", 2_000_000_000) };
+        add(&mut archive.lock(), batch, Retention::Folded);
+        let mut subscriber = ArchiveSubscriber(Arc::clone(&archive));
+        subscriber.on_estimate(&Bucket::example_estimate(&example("insert", 5), 70, 3));
+        subscriber.on_estimate(&Bucket::example_estimate(&example("commit", 5), 0, 9));
+
+        let due = archive.lock().take_due(Due::Everything);
+        let sums: Vec<_> = due
+            .sums
+            .iter()
+            .map(|WindowSum { bucket, .. }| {
+                (&*bucket.sql.text, bucket.timing.calls, bucket.metrics[Metric::Cpu])
+            })
+            .collect();
+        assert_eq!(sums, [("insert", 5070, 3), ("Other queries", 0, 9)]);
     }
 
     #[test]

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use yagpcc_model::{AgentIdentity, QueryContext, QueryDetails, QueryRecord, SessionKey, StackEnd, Timestamp};
+use yagpcc_model::{
+    AgentIdentity, Level, Metric, QueryContext, QueryDetails, QueryRecord, SessionKey, StackEnd, Statement,
+    Timestamp, Timing,
+};
 use yagpcc_proto::{SessionState, TotalQueryData};
 use yagpcc_store::SharedStore;
-use yagpcc_wire::{query_data, query_stat, session_state, time};
+use yagpcc_wire::{aggregated_metrics, query_data, query_stat, session_state, time};
 
 use super::pending::{ArchiveRules, ArchiveSubscriber, Due, DueRecords, PendingArchive, WindowSum};
 
@@ -53,10 +56,7 @@ impl ArchiveSource {
         let records = self.pending.as_ref().map(|pending| pending.lock().take_due(due));
         drop(store);
         records.into_iter().flat_map(move |DueRecords { statements, sums }| {
-            let statements = statements.into_iter().map(|statement| {
-                let (query, context) = self.describe(&QueryRecord::Precise(statement));
-                query_data(&query, &context, &self.identity, Timestamp::now())
-            });
+            let statements = statements.into_iter().map(|statement| self.statement_message(statement));
             statements.chain(sums.into_iter().map(|sum| self.sum_message(sum)))
         })
     }
@@ -70,10 +70,23 @@ impl ArchiveSource {
         (QueryDetails::of(record, coverage), context)
     }
 
+    fn statement_message(&self, statement: Arc<Statement>) -> TotalQueryData {
+        let mut timing = Timing::default();
+        timing.add_calls(statement.calls, statement.metrics[Metric::Elapsed]);
+        let (query, context) = self.describe(&QueryRecord::Precise(statement));
+        let mut message = query_data(&query, &context, &self.identity, Timestamp::now());
+        // The files have only upstream's fields, of which this is the one that can count a batch's calls.
+        if timing.calls > 1 {
+            message.query_stat.get_or_insert_default().aggregated_metrics = Some(aggregated_metrics(&timing));
+        }
+        message
+    }
+
     fn sum_message(&self, WindowSum { bucket, plan, end }: WindowSum) -> TotalQueryData {
         // A sum of several statements belongs to no session.
         let no_session = SessionKey { id: 0, ..bucket.latest_key.session };
-        let key = if bucket.timing.calls == 1 { bucket.latest_key } else { no_session.query(0) };
+        let is_one_statement = bucket.timing.calls == 1 && bucket.quality.level != Level::Sampled;
+        let key = if is_one_statement { bucket.latest_key } else { no_session.query(0) };
         let (query, context) = self.describe(&QueryRecord::Aggregated(key, Box::new(bucket)));
         let mut stat = query_stat(&query, &context, &self.identity, Timestamp::now());
         stat.end_time = Some(time(end));

@@ -1,5 +1,7 @@
 //! Reports in, and what the store then holds and publishes.
 
+mod sums;
+
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
@@ -21,6 +23,10 @@ struct Published {
     cpu: u64,
     /// The last revision of each statement.
     revisions: BTreeMap<i32, Arc<Statement>>,
+    /// The calls of all estimates.
+    estimated: u64,
+    /// The last state of each bucket, by the `ccnt` of its first statement.
+    buckets: BTreeMap<i32, Bucket>,
 }
 
 struct Recorder(Arc<Mutex<Published>>);
@@ -32,6 +38,14 @@ impl StoreSubscriber for Recorder {
 
     fn on_revised(&mut self, query: FinishedQuery) {
         self.0.lock().revisions.insert(query.statement.key.ccnt, Arc::clone(query.statement));
+    }
+
+    fn on_estimate(&mut self, estimate: &Bucket) {
+        self.0.lock().estimated += estimate.timing.calls;
+    }
+
+    fn on_bucket(&mut self, bucket: &Bucket) {
+        self.0.lock().buckets.insert(bucket.first_key.ccnt, bucket.clone());
     }
 
     fn on_usage(&mut self, _: &Owner, usage: &Usage) {
