@@ -11,7 +11,7 @@ use yagpcc_proto::{
     SessionInfo, SessionState,
     ext::v1::{self as ext, history_server::History},
 };
-use yagpcc_wire::{describe_sql, fit_in_reply, query_stat, real, time, to_wire};
+use yagpcc_wire::{describe_sql, fit_in_reply, marks, query_stat, real, time, to_wire};
 
 use super::history_requests::{self as requests, bounded_filter, filter, limit, metric, position};
 use crate::{
@@ -27,9 +27,9 @@ fn grouping(by: i32) -> Result<Grouping, Status> {
     })
 }
 
-fn totals(Totals { calls, failures, figures }: Totals) -> ext::Totals {
+fn totals(Totals { calls, failures, figures, quality }: Totals) -> ext::Totals {
     let figures = figures.into_iter().map(|(metric, value)| (metric.name().into(), real(metric, value)));
-    ext::Totals { calls, failures, figures: figures.collect() }
+    ext::Totals { calls, failures, figures: figures.collect(), data_quality: Some(marks(&quality)) }
 }
 
 /// One page of messages, and the token of the next page if there is one.
@@ -66,6 +66,7 @@ fn point(point: Point) -> ext::Point {
 fn regression(regression: Regression, metric: Metric) -> ext::Regression {
     let [calls_before, calls_after] = regression.calls;
     let [before, after] = regression.per_call.map(|value| real(metric, value));
+    let [quality_before, quality_after] = regression.quality.map(|quality| Some(marks(&quality)));
     ext::Regression {
         query_id: regression.query_id,
         name: regression.name,
@@ -74,6 +75,9 @@ fn regression(regression: Regression, metric: Metric) -> ext::Regression {
         before,
         after,
         extra: real(metric, regression.extra),
+        quality_before,
+        quality_after,
+        is_uncertain: regression.quality.iter().any(|quality| quality.partial.contains(metric)),
     }
 }
 
@@ -88,6 +92,7 @@ fn plan_use(plan: PlanUse) -> ext::PlanUse {
         calls: plan.calls,
         mean_seconds: real(Metric::Elapsed, plan.mean_nanos),
         query_key: Some(yagpcc_wire::key(plan.latest)),
+        data_quality: Some(marks(&plan.quality)),
     }
 }
 

@@ -12,6 +12,7 @@ const SQLITE_STEPS: [&str; FILE_VERSION] = [
     include_str!("sqlite/3.sql"),
     include_str!("sqlite/4.sql"),
     include_str!("sqlite/5.sql"),
+    include_str!("sqlite/6.sql"),
 ];
 /// Renames the tables of a file from before version 4. `sqlite::masking` then moves their rows.
 const SQLITE_SET_ASIDE: &str = include_str!("sqlite/4_set_aside.sql");
@@ -30,7 +31,7 @@ const GREENPLUM_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("greenplum/4.sql"),
 ];
 
-pub const FILE_VERSION: usize = 5;
+pub const FILE_VERSION: usize = 6;
 pub const WAREHOUSE_VERSION: usize = 4;
 
 /// In a file of an earlier version, texts may hold credentials that are masked today.

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use yagpcc_model::{MarkPlace, Merge, Metric, MetricSet, OVERFLOW_TEXT, Timestamp};
+use yagpcc_model::{Merge, Metric, OVERFLOW_TEXT, Quality, Timestamp};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},
     filter::{Filter, during},
+    marks::read_marks,
 };
 use crate::{
     error::Result,
     sql::{Sql, comma_list},
-    tables::{HOUR_MICROS, SUMMARY_METRICS},
+    tables::{HOUR_MICROS, MarkCount, SUMMARY_METRICS, StoredMark, missing_calls_column},
 };
 
 const HOUR_NANOS: i64 = HOUR_MICROS * 1000;
@@ -40,6 +41,8 @@ pub struct Totals {
     /// The merged figure of each metric, in the metric's own unit. Unless a metric is one of the summary
     /// metrics, it is left out if none of the statements had it measured.
     pub figures: Vec<(Metric, f64)>,
+    /// The marks of those metrics, and whether a batch is among the statements. It has no level.
+    pub quality: Quality,
 }
 
 /// The statements of one shape, user or database.
@@ -63,6 +66,8 @@ pub struct Regression {
     pub per_call: [f64; 2],
     /// The rise in cost. For a metric that adds up, it is multiplied by the later period's calls.
     pub extra: f64,
+    /// The marks of the metric and of the elapsed time, in the earlier period and in the later one.
+    pub quality: [Quality; 2],
 }
 
 impl Reader {
@@ -90,7 +95,8 @@ impl Reader {
         let ranked = format!(
             "select totals.*, coalesce({score}, -1) as score from ({totals}) totals order by score desc, name limit {limit}"
         );
-        let columns = format!("calls, failures, {}", metric_list(&metrics));
+        let marks = comma_list(mark_columns(&metrics));
+        let columns = format!("calls, failures, {}, {marks}", metric_list(&metrics));
         self.collect(&sql.with_text(by.with_names(&ranked, &columns)), |mut row| Group {
             query_id: row.read_id(),
             name: row.read(),
@@ -99,8 +105,12 @@ impl Reader {
                 failures: row.read(),
                 figures: metrics
                     .iter()
-                    .filter_map(|&metric| Some((metric, row.read::<Option<f64>>()?)))
+                    .filter_map(|&metric| {
+                        let figure = row.read::<Option<f64>>();
+                        Some((metric, figure.or(SUMMARY_METRICS.contains(&metric).then_some(0.0))?))
+                    })
                     .collect(),
+                quality: read_marks(&mut row, &metrics),
             },
         })
     }
@@ -114,14 +124,21 @@ impl Reader {
         metric: Metric,
         limit: usize,
     ) -> Result<Vec<Regression>> {
+        // The marks of the elapsed time tell whether the calls are estimates.
+        let mut metrics = vec![Metric::Elapsed, metric];
+        metrics.dedup();
         let mut sql = Sql::default();
         let earlier =
-            self.select_totals(&mut sql, &Filter { period: before, ..filter.clone() }, by, &[metric]);
-        let later = self.select_totals(&mut sql, filter, by, &[metric]);
+            self.select_totals(&mut sql, &Filter { period: before, ..filter.clone() }, by, &metrics);
+        let later = self.select_totals(&mut sql, filter, by, &metrics);
+        let of_sides = |name: fn(&str, &str) -> String| {
+            let side = |side| comma_list(mark_columns(&metrics).map(|column| name(side, &column)));
+            comma_list(["earlier", "later"].map(side))
+        };
         // A highest or lowest figure is compared as it is.
         let weight = |side| {
             if metric.merge() == Merge::Sum {
-                format!("nullif({side}.measured_calls, 0)")
+                format!("nullif({side}.calls - {side}.{}, 0)", missing_calls_column(metric))
             } else {
                 "1".into()
             }
@@ -129,58 +146,61 @@ impl Reader {
         let per_call = |side| format!("{side}.{} / {}", metric.column(), weight(side));
         let ranked = format!(
             "select later.name as name, earlier.calls as old_calls, later.calls as new_calls, \
-               {old} as old_mean, {new} as new_mean, ({new} - {old}) * {new_weight} as score \
+               {old} as old_mean, {new} as new_mean, ({new} - {old}) * {new_weight} as score, {marks} \
              from ({earlier}) earlier join ({later}) later on earlier.name = later.name \
              where {new} > {old} order by score desc, later.name limit {limit}",
             old = per_call("earlier"),
             new = per_call("later"),
             new_weight = weight("later"),
+            marks = of_sides(|side, column| format!("{side}.{column} as {side}_{column}")),
         );
-        let select = by.with_names(&ranked, "old_calls, new_calls, old_mean, new_mean, score");
+        let marks = of_sides(|side, column| format!("{side}_{column}"));
+        let select =
+            by.with_names(&ranked, &format!("old_calls, new_calls, old_mean, new_mean, score, {marks}"));
         self.collect(&sql.with_text(select), |mut row| Regression {
             query_id: row.read_id(),
             name: row.read(),
             calls: [row.read(), row.read()],
             per_call: [row.read(), row.read()],
             extra: row.read(),
+            quality: [read_marks(&mut row, &metrics), read_marks(&mut row, &metrics)],
         })
     }
 
-    /// A query with a row for each group, which has `name`, `calls`, `failures` and each metric's column. Its
-    /// `measured_calls` counts the calls in which the last of `metrics` was measured.
+    /// A query with a row for each group, which has `name`, `calls`, `failures`, each metric's column and the
+    /// counts of their marks. It also counts the calls in which the last of `metrics` is missing.
     fn select_totals(&self, sql: &mut Sql, filter: &Filter, by: Grouping, metrics: &[Metric]) -> String {
         let can_use_hours = self.backend.has_summaries()
             && filter.text.is_empty()
             && metrics.iter().all(|metric| SUMMARY_METRICS.contains(metric));
         let sources = match whole_hours(&filter.period) {
             Some(hours) if can_use_hours => vec![
-                ("statements", filter.period.start..hours.start),
-                ("statements", hours.end..filter.period.end),
-                ("hours", hours),
+                (Source::Statements, filter.period.start..hours.start),
+                (Source::Statements, hours.end..filter.period.end),
+                (Source::Hours, hours),
             ],
-            _ => vec![("statements", filter.period.clone())],
+            _ => vec![(Source::Statements, filter.period.clone())],
         };
         let conditions = filter.and_all_but_period(sql);
-        let figures = comma_list(
-            metrics
-                .iter()
-                .map(|&metric| format!("{} as {}", if_measured(metric, metric.column()), metric.column())),
-        );
-        let measured_calls = metrics.last().map_or("calls".into(), |&metric| if_measured(metric, "calls"));
+        let mut counts = MarkCount::of_rows(metrics, "");
+        counts.extend(metrics.last().map(|&metric| MarkCount::of_missing_calls(metric, "")));
         let mut selects = Vec::new();
-        for (table, period) in sources {
+        for (source, period) in sources {
             selects.push(format!(
-                "select {} as name, calls, {measured_calls} as measured_calls, status, {figures} \
-                 from {table} where {}{conditions}",
+                "select {} as name, calls, status, {}, {} from {} where {}{conditions}",
                 by.column(),
+                comma_list(metrics.iter().map(|&metric| source.figure(metric))),
+                comma_list(counts.iter().map(|count| source.count(count))),
+                source.table(),
                 during(sql, "ended", &period)
             ));
         }
         format!(
-            "select name, cast(sum(calls) as bigint) as calls, cast(sum(measured_calls) as bigint) as measured_calls, \
-               cast(sum(case when status = 'done' then 0 else calls end) as bigint) as failures, {} \
+            "select name, cast(sum(calls) as bigint) as calls, \
+               cast(sum(case when status = 'done' then 0 else calls end) as bigint) as failures, {}, {} \
              from ({}) pieces group by name",
             comma_list(metrics.iter().map(|&metric| format!("{} as {}", aggregate(metric), metric.column()))),
+            comma_list(counts.iter().map(|count| format!("cast(sum({0}) as bigint) as {0}", count.column))),
             selects.join(" union all ")
         )
     }
@@ -213,22 +233,42 @@ fn metric_list(metrics: &[Metric]) -> String {
     comma_list(metrics.iter().map(|metric| metric.column()))
 }
 
-/// An expression that is `value` in a row where the metric was measured, and null in any other.
-///
-/// `hours` keeps no marks, so a summary metric counts as measured in every row, whichever table is read.
-fn if_measured(metric: Metric, value: &str) -> String {
-    if SUMMARY_METRICS.contains(&metric) {
-        return value.into();
+/// The names of the columns that [`read_marks`] reads.
+fn mark_columns(metrics: &[Metric]) -> impl Iterator<Item = String> + use<> {
+    MarkCount::of_rows(metrics, "").into_iter().map(|count| count.column)
+}
+
+/// A table that totals are read from.
+#[derive(Clone, Copy)]
+enum Source {
+    Statements,
+    Hours,
+}
+
+impl Source {
+    const fn table(self) -> &'static str {
+        match self {
+            Self::Statements => "statements",
+            Self::Hours => "hours",
+        }
     }
-    let mut is_measured = match MarkPlace::of(metric) {
-        MarkPlace::Bit(bit) => format!("((missing >> {bit}) & 1) = 0"),
-        MarkPlace::Digit(place) => format!("substr(later_marks, {}, 1) in ('0', '2', '4', '6')", place + 1),
-    };
-    if MetricSet::TIMES.contains(metric) {
-        // Rows from before version 2 have neither the processes' times nor marks for them.
-        is_measured = format!("{is_measured} and {} <> 0", Metric::ProcessTime.column());
+
+    /// A metric's figure in a row, which is null if it was not measured.
+    fn figure(self, metric: Metric) -> String {
+        let is_missing = match self {
+            Self::Statements => StoredMark::Missing.condition(metric, ""),
+            Self::Hours => format!("{} = records", StoredMark::Missing.column(metric)),
+        };
+        format!("case when {is_missing} then null else {0} end as {0}", metric.column())
     }
-    format!("case when {is_measured} then {value} end")
+
+    /// What a row adds to a count of marks.
+    fn count(self, count: &MarkCount) -> String {
+        match self {
+            Self::Statements => format!("{} as {}", count.amount, count.column),
+            Self::Hours => count.column.clone(),
+        }
+    }
 }
 
 /// The expression that merges a metric over a group. It is a real number, whose sum cannot overflow.

@@ -1,10 +1,11 @@
-//! Answers questions about history. Each file but `pool`, `connection`, `filter` and `position` adds one
-//! kind of question to [`Reader`].
+//! Answers questions about history. Each file but `pool`, `connection`, `filter`, `marks` and `position` adds
+//! one kind of question to [`Reader`].
 
 mod connection;
 mod filter;
 mod groups;
 mod lists;
+mod marks;
 mod plans;
 mod pool;
 mod position;

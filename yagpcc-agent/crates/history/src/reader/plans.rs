@@ -1,12 +1,17 @@
 //! Which plans a query's shape has run with, and when.
 
-use yagpcc_model::{Metric, QueryKey, Timestamp};
+use yagpcc_model::{Metric, Quality, QueryKey, Timestamp};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},
     filter::Filter,
+    marks::read_marks,
 };
-use crate::{error::Result, sql::Sql};
+use crate::{
+    error::Result,
+    sql::{Sql, comma_list},
+    tables::MarkCount,
+};
 
 /// The statements of one shape that had one plan.
 #[derive(Clone, Debug)]
@@ -23,6 +28,8 @@ pub struct PlanUse {
     pub plan_template: String,
     /// The key of the last of them.
     pub latest: QueryKey,
+    /// The marks of the elapsed time.
+    pub quality: Quality,
 }
 
 impl Reader {
@@ -33,13 +40,21 @@ impl Reader {
         let conditions = filter.on_statements(&mut sql);
         let elapsed = Metric::Elapsed.column();
         let min_plans = if only_changed { 2 } else { 1 };
+        let counts = MarkCount::of_rows(&[Metric::Elapsed], "");
+        let marks = comma_list(counts.iter().map(|count| &count.column));
+        let count_marks = comma_list(
+            counts
+                .iter()
+                .map(|count| format!("cast(sum({}) over same as bigint) as {}", count.amount, count.column)),
+        );
         // From the inside out: `runs` has the statements, `uses` the last one with each plan, and `chosen` the page.
         let sql = sql.with_text(format!(
-            "select query_id, plan_id, earliest, ended, calls, mean, substr(query.text, 1, {MAX_LISTED_CHARACTERS}), plan.text, tmid, ssid, ccnt from ( \
+            "select query_id, plan_id, earliest, ended, calls, mean, substr(query.text, 1, {MAX_LISTED_CHARACTERS}), plan.text, tmid, ssid, ccnt, {marks} from ( \
                select * from ( \
                  select *, count(*) over (partition by query_id) as plans from ( \
-                   select query_id, plan_id, ended, tmid, ssid, ccnt, min(ended) over same as earliest, count(*) over same as calls, \
-                     avg(cast({elapsed} as double precision)) over same as mean, \
+                   select query_id, plan_id, ended, tmid, ssid, ccnt, min(ended) over same as earliest, \
+                     cast(sum(calls) over same as bigint) as calls, {count_marks}, \
+                     sum(cast({elapsed} as double precision)) over same / nullif(sum(calls) over same, 0) as mean, \
                      row_number() over (partition by query_id, plan_id order by ended desc) as age \
                    from statements where {conditions} and plan_id is not null window same as (partition by query_id, plan_id) \
                  ) runs where age = 1 \
@@ -56,6 +71,7 @@ impl Reader {
             query_template: row.read(),
             plan_template: row.read(),
             latest: row.read(),
+            quality: read_marks(&mut row, &[Metric::Elapsed]),
         })
     }
 }

@@ -5,8 +5,8 @@ use yagpcc_model::Metric;
 use crate::{
     sql::{Dialect, comma_list},
     tables::{
-        HOUR_MICROS, HOURS_KEY, REJECTED, SECOND_MICROS, SESSIONS, SLICES, STATEMENTS, SUMMARY_METRICS,
-        TEXTS, Table, peak_column,
+        HOUR_MICROS, HOURS_KEY, MarkCount, REJECTED, SECOND_MICROS, SESSIONS, SLICES, STATEMENTS,
+        SUMMARY_METRICS, TEXTS, Table, peak_column,
     },
     tier::Tier,
 };
@@ -49,7 +49,13 @@ fn tables() -> String {
 /// The table `hours`, which triggers keep exact through every insert, rewrite and deletion.
 /// The trigger on deletions also deletes the statement's slices.
 fn hours() -> String {
-    let sums = || ["calls"].into_iter().chain(SUMMARY_METRICS.map(Metric::column));
+    // Each column that is a sum, with what the row `new.` or `old.` adds to it.
+    let sums = |row: &'static str| {
+        let figures = ["calls"].into_iter().chain(SUMMARY_METRICS.map(Metric::column));
+        let marks = MarkCount::in_hours(row).into_iter().map(|count| (count.column, count.amount));
+        figures.map(move |column| (column.to_owned(), format!("{row}{column}"))).chain(marks)
+    };
+    let new_key = HOURS_KEY.map(|column| format!("new.{column}"));
     let same_key = HOURS_KEY.map(|column| format!("{column} = old.{column}")).join(" and ");
     let old_hour = format!("ended = old.ended / {HOUR_MICROS} * {HOUR_MICROS} and {same_key}");
     format!(
@@ -63,14 +69,14 @@ fn hours() -> String {
          end;
          create trigger statement_removed after delete on statements begin
            update hours set {subtract} where {old_hour};
-           delete from hours where {old_hour} and calls = 0;
+           delete from hours where {old_hour} and records = 0;
            delete from slices where (ended, tmid, ssid, ccnt) = (old.ended, old.tmid, old.ssid, old.ccnt);
          end;",
-        declarations = comma_list(sums().map(|column| format!("{column} bigint"))),
+        declarations = comma_list(sums("").map(|(column, _)| format!("{column} bigint"))),
         key = HOURS_KEY.join(", "),
-        new_values = comma_list(HOURS_KEY.into_iter().chain(sums()).map(|column| format!("new.{column}"))),
-        add = comma_list(sums().map(|column| format!("{column} = {column} + new.{column}"))),
-        subtract = comma_list(sums().map(|column| format!("{column} = {column} - old.{column}"))),
+        new_values = comma_list(new_key.into_iter().chain(sums("new.").map(|(_, amount)| amount))),
+        add = comma_list(sums("new.").map(|(column, _)| format!("{column} = {column} + excluded.{column}"))),
+        subtract = comma_list(sums("old.").map(|(column, amount)| format!("{column} = {column} - {amount}"))),
     )
 }
 

@@ -7,11 +7,13 @@
 //! needs a new version in `migrations`.
 
 mod columns;
+mod mark_counts;
 mod rows;
 mod summaries;
 mod table;
 
 pub(crate) use columns::{Column, Columns, columns, columns_of};
+pub use mark_counts::{MarkCount, StoredMark, missing_calls_column};
 pub use rows::{
     RECORD_TABLES, REJECTED, RejectedRow, RowTexts, SESSIONS, SLICES, STATEMENTS, SessionRow, SliceRow,
     StatementRow, TEXTS, TextKey, TextRow,

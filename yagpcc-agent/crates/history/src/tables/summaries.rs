@@ -1,7 +1,7 @@
 //! What a file's summary tables hold. Triggers keep them up to date, and a warehouse has none.
 //!
-//! `hours` has the sums of each hour. `peaks` has, for each second, figures that no statement which ended in
-//! it exceeds.
+//! `hours` has the sums of each hour, and the counts of their marks. `peaks` has, for each second, figures that
+//! no statement which ended in it exceeds.
 
 use yagpcc_model::Metric;
 

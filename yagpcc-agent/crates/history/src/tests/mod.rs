@@ -2,6 +2,7 @@
 
 mod bad_rows;
 mod floods;
+mod marks;
 mod pending;
 mod schema;
 mod totals;

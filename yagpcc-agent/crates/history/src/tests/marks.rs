@@ -1,0 +1,224 @@
+//! The calls and the marks of totals, whether they are read from `statements` or from `hours`.
+
+use yagpcc_model::{Bucket, MetricSet, Quality, QueryKind};
+
+use super::*;
+use crate::tables::{STATEMENTS, SUMMARY_METRICS};
+
+/// The first hour but its last minute, which is read from `statements`, and all of it, which is read from `hours`.
+const ENDS: [i64; 2] = [59, 60];
+
+fn during(minutes: std::ops::Range<i64>) -> Filter {
+    Filter {
+        period: Timestamp::at_minute(minutes.start)..Timestamp::at_minute(minutes.end),
+        ..Filter::default()
+    }
+}
+
+fn marked(ccnt: i32, text: &str, minute: i64, cpu: u64, quality: Quality) -> Statement {
+    let mut marked = Statement { quality, ..statement(ccnt, text, minute, cpu) };
+    marked.quality.settle(&mut marked.metrics);
+    marked
+}
+
+fn timed(ccnt: i32, calls: u64, nanos: u64) -> Statement {
+    let mut timed = Statement { calls, ..statement(ccnt, "insert", 0, 5) };
+    timed.metrics[Metric::Elapsed] = nanos;
+    timed
+}
+
+fn put_bucket(file: &mut TestFile, bucket: Bucket) {
+    let mut batch = Batch::default();
+    batch
+        .finished
+        .push((QueryRecord::Aggregated(bucket.first_key, Box::new(bucket)), HostCoverage::default()));
+    file.writer.write(&batch).unwrap();
+}
+
+fn top(file: &TestFile, end: i64, metric: Metric) -> Totals {
+    file.reader()
+        .groups(&during(0..end), Grouping::User, Ranking::Metric(metric), 9)
+        .unwrap()
+        .remove(0)
+        .totals
+}
+
+fn within(quality: Quality, metrics: MetricSet) -> Quality {
+    Quality {
+        missing: quality.missing.within(metrics),
+        sampled: quality.sampled.within(metrics),
+        partial: quality.partial.within(metrics),
+        ..quality
+    }
+}
+
+/// Marks for a statement, mostly none.
+fn any_quality() -> impl Strategy<Value = Quality> {
+    let metrics = [&SUMMARY_METRICS[..], &[Metric::Rss, Metric::WalBytes]].concat();
+    let set = || proptest::sample::subsequence(metrics.clone(), 0..4).prop_map(MetricSet::from_iter);
+    (set(), set(), set(), prop::bool::weighted(0.2)).prop_map(|(missing, sampled, partial, batch)| Quality {
+        missing,
+        sampled,
+        partial,
+        batch,
+        ..Quality::default()
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_totals_marks_are_those_of_its_rows_merged_through_rewrites(rows in vec((0..3_i32, any_quality()), 1..6)) {
+        let directory = tempfile::tempdir().unwrap();
+        let mut file = open(&directory, Duration::MAX, u64::MAX);
+        let mut kept = std::collections::BTreeMap::new();
+        for (ccnt, quality) in rows {
+            let row = marked(ccnt, "select 1", 0, 5, quality);
+            kept.insert(ccnt, row.quality);
+            file.put([row]);
+        }
+        let mut right = *kept.values().next().unwrap();
+        for quality in kept.values() {
+            right.merge(quality);
+        }
+        let summary = MetricSet::of(&SUMMARY_METRICS);
+        for end in ENDS {
+            for metric in [Metric::Cpu, Metric::Rss, Metric::WalBytes] {
+                prop_assert_eq!(top(&file, end, metric).quality, within(right, summary | metric));
+            }
+        }
+        let series = file.reader().series(&during(0..60), u64::MAX).unwrap();
+        prop_assert_eq!(series[0].totals.quality, within(right, summary));
+    }
+}
+
+#[test]
+fn a_host_that_has_not_reported_makes_totals_partial_until_it_has() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let segments_part = MetricSet::of(&SUMMARY_METRICS).within(MetricSet::PER_PROCESS);
+    for (missing, partial) in [(vec!["sdw1".into()], segments_part), (Vec::new(), MetricSet::NONE)] {
+        let mut batch = batch_of([timed(1, 1, 9)]);
+        batch.finished[0].1.missing = missing;
+        file.writer.write(&batch).unwrap();
+        assert_eq!(ENDS.map(|end| top(&file, end, Metric::Cpu).quality.partial), [partial; 2]);
+        assert_eq!(
+            file.reader().series(&during(0..60), u64::MAX).unwrap()[0].totals.quality.partial,
+            partial
+        );
+    }
+}
+
+#[test]
+fn a_batch_counts_as_its_calls_and_an_untimed_call_has_no_part_in_the_percentiles() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let quality = Quality { missing: Metric::Elapsed.into(), ..Quality::default() };
+    let batch = timed(1, 100, 100_000);
+    let key = batch.key;
+    file.put([batch, timed(2, 1, 8000), Statement { quality, ..timed(3, 500, 0) }]);
+
+    assert_eq!(ENDS.map(|end| top(&file, end, Metric::Cpu).calls), [601; 2]);
+    let point = file.reader().series(&during(0..60), u64::MAX).unwrap().remove(0);
+    assert_eq!((point.percentile(1), point.percentile(95), point.max_nanos), (1000, 1000, 8000));
+    let stored = file.reader().find(key).unwrap().unwrap();
+    assert!(matches!(stored.kind, QueryKind::Precise(execution) if execution.calls == 100));
+}
+
+#[test]
+fn work_without_calls_stays_in_its_hour_and_is_no_regression() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    put_bucket(&mut file, Bucket::example_estimate(&timed(1, 1, 9), 0, 70));
+    // Writing a row again deletes it first, which leaves the hour with no calls for a moment.
+    for _ in 0..2 {
+        put_bucket(&mut file, Bucket::example_estimate(&timed(2, 1, 9), 0, 3));
+    }
+    file.put([statement(3, "insert", 60, 500)]);
+
+    for end in ENDS {
+        let totals = top(&file, end, Metric::Cpu);
+        assert!(totals.calls == 0 && totals.figures.contains(&(Metric::Cpu, 73.0)), "{totals:?}");
+    }
+    assert_eq!(file.reader().series(&during(0..60), u64::MAX).unwrap()[0].percentile(50), 0);
+    let worse =
+        file.reader().compare(&during(60..120), during(0..60).period, Grouping::Shape, Metric::Cpu, 9);
+    assert!(worse.unwrap().is_empty());
+}
+
+#[test]
+fn a_comparison_goes_by_what_was_measured_and_has_the_marks_of_both_sides() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let exact = Quality::default();
+    let missing = Quality { missing: Metric::Cpu.into(), ..exact };
+    let estimated = Quality { sampled: MetricSet::from(Metric::Cpu) | Metric::Elapsed, ..exact };
+    file.put([marked(1, "never", 0, 0, missing), marked(2, "never", 60, 900, exact)]);
+    file.put([marked(3, "worse", 0, 0, missing), marked(4, "worse", 0, 100, exact)]);
+    file.put([marked(5, "worse", 60, 130, estimated)]);
+
+    for end in ENDS {
+        let (before, after) = (during(0..end), during(60..60 + end));
+        let worse = file.reader().compare(&after, before.period, Grouping::Shape, Metric::Cpu, 9).unwrap();
+        let found: Vec<_> = worse.iter().map(|group| (&*group.name, group.extra, group.quality)).collect();
+        assert_eq!(found, [("worse", 30.0, [Quality { partial: Metric::Cpu.into(), ..exact }, estimated])]);
+    }
+}
+
+#[test]
+fn the_hours_of_a_file_of_version_5_gain_the_marks_of_their_rows() {
+    let recent = tempfile::tempdir().unwrap();
+    let mut file = open(&recent, Duration::MAX, u64::MAX);
+    let exact = Quality::default();
+    let summary = MetricSet::of(&SUMMARY_METRICS);
+    let qualities = summary.iter().flat_map(|metric| {
+        let set = metric.into();
+        [
+            Quality { missing: set, ..exact },
+            Quality { sampled: set, ..exact },
+            Quality { partial: set, batch: true, ..exact },
+        ]
+    });
+    let rows =
+        (0..).zip(qualities).map(|(ccnt, quality)| marked(ccnt, "select 1", (ccnt * 20).into(), 5, quality));
+    let mut batch = batch_of(rows);
+    batch.finished[0].1.missing = vec!["sdw1".into()];
+    file.writer.write(&batch).unwrap();
+
+    let released = tempfile::tempdir().unwrap();
+    let columns = STATEMENTS.column_list();
+    let steps = [
+        "pragma application_id = 0x59414750; pragma user_version = 5;",
+        include_str!("../migrations/sqlite/1.sql"),
+        include_str!("../migrations/sqlite/2.sql"),
+        include_str!("../migrations/sqlite/3.sql"),
+        include_str!("../migrations/sqlite/4.sql"),
+        include_str!("../migrations/sqlite/5.sql"),
+    ];
+    let connection = rusqlite::Connection::open(path_in(&released)).unwrap();
+    connection.execute_batch(&steps.concat()).unwrap();
+    let stored = connection
+        .prepare("select * from statements")
+        .unwrap()
+        .column_names()
+        .into_iter()
+        .map(Into::into)
+        .collect::<Vec<_>>();
+    let additions = STATEMENTS.add_missing_metrics(&stored, sql::Dialect::Sqlite);
+    connection.execute_batch(&additions.concat()).unwrap();
+    let attach = format!("attach '{}' as recent;", file.path.display());
+    let copy = format!("{attach} insert into statements ({columns}) select {columns} from recent.statements");
+    connection.execute_batch(&copy).unwrap();
+    drop(connection);
+
+    let mut upgraded = open(&released, Duration::MAX, u64::MAX);
+    upgraded.execute(&attach);
+    assert_eq!(upgraded.count("main.statements"), 18);
+    assert_eq!(upgraded.count("main.hours"), 6);
+    assert_eq!(upgraded.count("(select * from main.hours intersect select * from recent.hours)"), 6);
+    assert_eq!(
+        top(&upgraded, 360, Metric::Cpu).quality,
+        Quality { sampled: summary, partial: summary, batch: true, ..exact }
+    );
+}
