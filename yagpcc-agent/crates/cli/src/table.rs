@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use yagpcc_model::sql::split_cut_ending;
 use yagpcc_present::{Cell, Tone, text::one_line};
 
 /// The width at which an elastic text is cut when the output is no terminal. CSV and JSON have it whole.
@@ -102,17 +103,20 @@ impl<'a> TableColumn<'a> {
     }
 }
 
-/// Cuts a text to a width on the screen, ending it with an ellipsis.
+/// Cuts a text to a width on the screen, ending it with an ellipsis. The template of a statement that was
+/// cut when it was read keeps the ending that says so.
 fn cut(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.into();
     }
-    let mut used = 0;
+    let (_, ending) = split_cut_ending(text);
+    let ending = if ending.len() < width { ending } else { "" };
+    let mut used = ending.len();
     let fits = |character: &char| {
         used += character.width().unwrap_or(0);
         used < width
     };
-    text.chars().take_while(fits).chain(['…']).collect()
+    text.chars().take_while(fits).chain(['…']).chain(ending.chars()).collect()
 }
 
 fn colour(column: &str, text: &str) -> Option<&'static str> {
@@ -171,6 +175,12 @@ mod tests {
         let rows = [vec![Cell::text("error"), Cell::text("\x1b[2J")]];
         let table = render(Screen { width: None, has_colour: true }, &["status", "user"], &rows, "");
         assert_eq!(table, format!("{BOLD}STATUS{RESET} {BOLD}USER{RESET}\n{RED}error{RESET}  \\u{{1b}}[2J"));
+    }
+
+    #[test]
+    fn a_shortened_template_still_shows_that_its_text_was_cut() {
+        assert_eq!(cut("select a, b, c from t /* cut */", 20), "select a,… /* cut */");
+        assert_eq!(cut("select a, b, c from t /* cut */", 7), "select…");
     }
 
     #[test]

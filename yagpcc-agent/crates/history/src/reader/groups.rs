@@ -5,7 +5,7 @@ use std::ops::Range;
 use yagpcc_model::{Merge, Metric, OVERFLOW_TEXT, Quality, Timestamp};
 
 use super::{
-    connection::{MAX_LISTED_CHARACTERS, Reader},
+    connection::{Reader, listed_template},
     filter::{Filter, during},
     marks::read_marks,
 };
@@ -219,8 +219,9 @@ impl Grouping {
     fn with_names(self, ranked: &str, columns: &str) -> String {
         match self {
             Self::Shape => format!(
-                "select name, case when name = 0 then '{OVERFLOW_TEXT}' else substr(text, 1, {MAX_LISTED_CHARACTERS}) end, \
-                 {columns} from ({ranked}) ranked left join texts on id = name order by score desc, name"
+                "select name, case when name = 0 then '{OVERFLOW_TEXT}' else {template} end, \
+                 {columns} from ({ranked}) ranked left join texts on id = name order by score desc, name",
+                template = listed_template("text"),
             ),
             Self::User | Self::Database => {
                 format!("select 0, name, {columns} from ({ranked}) ranked order by score desc, name")

@@ -3,7 +3,7 @@
 use yagpcc_model::{Metric, Quality, QueryKey, Timestamp};
 
 use super::{
-    connection::{MAX_LISTED_CHARACTERS, Reader},
+    connection::{Reader, listed_template},
     filter::Filter,
     marks::read_marks,
 };
@@ -39,6 +39,7 @@ impl Reader {
         let mut sql = Sql::default();
         let conditions = filter.on_statements(&mut sql);
         let elapsed = Metric::Elapsed.column();
+        let template = listed_template("query.text");
         let min_plans = if only_changed { 2 } else { 1 };
         let counts = MarkCount::of_rows(&[Metric::Elapsed], "");
         let marks = comma_list(counts.iter().map(|count| &count.column));
@@ -49,7 +50,7 @@ impl Reader {
         );
         // From the inside out: `runs` has the statements, `uses` the last one with each plan, and `chosen` the page.
         let sql = sql.with_text(format!(
-            "select query_id, plan_id, earliest, ended, calls, mean, substr(query.text, 1, {MAX_LISTED_CHARACTERS}), plan.text, tmid, ssid, ccnt, {marks} from ( \
+            "select query_id, plan_id, earliest, ended, calls, mean, {template}, plan.text, tmid, ssid, ccnt, {marks} from ( \
                select * from ( \
                  select *, count(*) over (partition by query_id) as plans from ( \
                    select query_id, plan_id, ended, tmid, ssid, ccnt, min(ended) over same as earliest, \

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{
     Execution, Failure, Histogram, HostCoverage, Metric, MetricSet, Owner, Plan, Quality, QueryDetails,
-    QueryKind, SegmentKey, SegmentWork, Skew, SliceStats, StatementProcesses, Timing,
+    QueryKind, SegmentKey, SegmentWork, Skew, SliceStats, StatementProcesses, Timing, sql::CUT_ENDING,
 };
 
 use super::{
@@ -15,8 +15,12 @@ use crate::tables::{RowTexts, StatementRow};
 
 pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usize) -> QueryDetails {
     let mut sql = read_sql(texts.text, texts.query, row.query_id, max_characters);
-    sql.cut |= row.is_text_cut;
     let is_bucket = row.histogram.as_ref().is_some_and(|json| !json.is_empty());
+    // A bucket's text is its template, which has lost its ending if a list has shortened it.
+    if is_bucket && row.is_text_cut && sql.cut {
+        sql.text = [&sql.text, CUT_ENDING].concat().into();
+    }
+    sql.cut |= row.is_text_cut;
     let kind = if is_bucket {
         QueryKind::Aggregated(timing(&row))
     } else {

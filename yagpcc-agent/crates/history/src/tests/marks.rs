@@ -1,6 +1,9 @@
 //! The calls and the marks of totals, whether they are read from `statements` or from `hours`.
 
-use yagpcc_model::{Bucket, MetricSet, Quality, QueryKind};
+use yagpcc_model::{
+    Bucket, MetricSet, Quality, QueryKind,
+    sql::{Analyzer, CUT_ENDING, TextEnding},
+};
 
 use super::*;
 use crate::tables::{STATEMENTS, SUMMARY_METRICS};
@@ -221,4 +224,22 @@ fn the_hours_of_a_file_of_version_5_gain_the_marks_of_their_rows() {
         top(&upgraded, 360, Metric::Cpu).quality,
         Quality { sampled: summary, partial: summary, batch: true, ..exact }
     );
+}
+
+#[test]
+fn a_cut_template_that_is_too_long_to_list_still_shows_as_cut() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let text = format!("select {}", "column, ".repeat(1000));
+    let sql = Analyzer::default().analyze(&text, TextEnding::Cut);
+    put_bucket(&mut file, Bucket::example_estimate(&Statement { sql, ..timed(1, 1, 5) }, 3, 9));
+    file.put([statement(2, &text, 0, 5)]);
+
+    let groups =
+        file.reader().groups(&during(0..9), Grouping::Shape, Ranking::Metric(Metric::Cpu), 9).unwrap();
+    let names: Vec<_> =
+        groups.iter().map(|group| (group.name.len(), group.name.ends_with(CUT_ENDING))).collect();
+    assert_eq!(names, [(4096, true), (4096, false)]);
+    let listed = file.reader().list(&during(0..9), Some(Metric::Cpu), None, 9).unwrap();
+    assert!(listed.iter().map(|stored| stored.sql.text.ends_with(CUT_ENDING)).eq([true, false]));
 }

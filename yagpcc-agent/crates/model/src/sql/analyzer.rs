@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     encoding::Encoding,
-    ending::TextEnding,
+    ending::{CUT_ENDING, TextEnding},
     fingerprint::fingerprint,
     secrets::{self, HiddenWords, mask_plan},
     split::statement_ranges,
@@ -29,7 +29,7 @@ pub struct Analyzer {
     template: String,
     shapes_by_id: HashMap<u64, Arc<Shape>>,
     /// The shapes of single statements with nothing to hide, which need not be tokenised again.
-    shapes_by_fingerprint: HashMap<u128, Arc<Shape>>,
+    shapes_by_fingerprint: HashMap<(u128, TextEnding), Arc<Shape>>,
     fingerprint_buffer: Vec<u8>,
     cached_bytes: usize,
 }
@@ -51,7 +51,7 @@ impl Analyzer {
         let fingerprint =
             if self.redact_constants { None } else { fingerprint(sql, &mut self.fingerprint_buffer) };
         if let Some(fingerprint) = fingerprint
-            && let Some(shape) = self.shapes_by_fingerprint.get(&fingerprint)
+            && let Some(shape) = self.shapes_by_fingerprint.get(&(fingerprint, ending))
         {
             return SqlText {
                 text: sql.into(),
@@ -73,12 +73,13 @@ impl Analyzer {
         // The template is made of the masked text, since a password without the right quotes looks like
         // a name.
         let findings = template::write(&text, ending, &mut self.template);
+        self.end_template(cut && !sql.is_empty());
         let shape = self.intern_shape();
         if let Some(fingerprint) = fingerprint
             && !is_suspect
             && !findings.inner_semicolon
         {
-            self.shapes_by_fingerprint.insert(fingerprint, Arc::clone(&shape));
+            self.shapes_by_fingerprint.insert((fingerprint, ending), Arc::clone(&shape));
             self.cached_bytes += BYTES_PER_ENTRY;
         }
         SqlText {
@@ -94,6 +95,16 @@ impl Analyzer {
     /// A plan as EXPLAIN prints it, with its credentials masked. `None` if no constant may show.
     pub fn conceal<'a>(&self, plan: &'a str) -> Option<Cow<'a, str>> {
         if self.redact_constants { None } else { Some(mask_plan(plan)) }
+    }
+
+    /// Gives the template of a cut text an ending of its own, so that it never shares a shape with a whole text.
+    fn end_template(&mut self, is_cut: bool) {
+        if is_cut {
+            self.template.push_str(CUT_ENDING);
+        } else if self.template.ends_with(CUT_ENDING) {
+            // A template has no comments, so only a quoted name that is never closed can end like this.
+            self.template.push(' ');
+        }
     }
 
     /// The shared shape of the template that was last written.

@@ -19,7 +19,7 @@ mod text;
 
 pub use analyzer::Analyzer;
 pub use encoding::Encoding;
-pub use ending::TextEnding;
+pub use ending::{CUT_ENDING, TextEnding, split_cut_ending};
 pub use secrets::{holds_credential, mask_label, mask_plan};
 pub use split::statement_ranges;
 pub use stored::{mask_stored_message, mask_stored_plan, mask_stored_template, mask_stored_text};

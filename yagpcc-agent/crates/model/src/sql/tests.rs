@@ -34,6 +34,37 @@ fn templates_drop_constants_and_layout() {
 }
 
 #[test]
+fn a_cut_text_never_has_the_shape_of_a_whole_one() {
+    let mut analyzer = Analyzer::default();
+    // The second round comes from the cache.
+    for _ in 0..2 {
+        for (sql, ending, template) in [
+            ("select a from t", TextEnding::Whole, "select a from t"),
+            ("select a from t", TextEnding::Cut, "select a from t /* cut */"),
+            ("select a from t /* cut */", TextEnding::Whole, "select a from t"),
+            ("select \"a", TextEnding::Cut, "select \"a /* cut */"),
+            ("select \"a /* cut */", TextEnding::Whole, "select \"a /* cut */ "),
+            ("/* a long comment", TextEnding::Cut, " /* cut */"),
+            ("", TextEnding::Cut, ""),
+        ] {
+            assert_eq!(&*analyzer.analyze(sql, ending).shape.template, template, "{sql}");
+        }
+    }
+}
+
+#[test]
+fn the_ending_of_a_cut_template_changes_neither_matching_nor_masking() {
+    let mut redacting = Analyzer::redacting();
+    let start = redacting.analyze("select a, 1", TextEnding::Cut);
+    assert!(start.matches(&redacting.analyze("select a, 1, b from t", TextEnding::Whole)));
+    assert!(!start.matches(&redacting.analyze("select b, 1", TextEnding::Whole)));
+
+    let nested =
+        Analyzer::default().analyze("select 'hunter2", TextEnding::Cut).inside(&analyze("select f()"));
+    assert!(!nested.text.contains("ter2"), "{}", nested.text);
+}
+
+#[test]
 fn one_shape_has_one_id_in_every_protocol_and_release() {
     let id = |sql| analyze(sql).shape.id;
     assert_eq!(id("SELECT * FROM t WHERE a = 7"), id("select *from t where a=$1;"));

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use super::{
-    ending::TextEnding,
+    ending::{TextEnding, split_cut_ending},
     secrets::{self, HiddenWords},
 };
 
@@ -13,6 +13,7 @@ pub struct Shape {
     /// The hash of the template, served as `query_id`. It is 0 for an empty template.
     pub id: u64,
     /// The statement in lower case and uniform spacing, with a placeholder for each constant.
+    /// If the text was cut, it ends in [`super::CUT_ENDING`].
     pub template: Box<str>,
 }
 
@@ -61,9 +62,10 @@ impl SqlText {
         if !self.cut {
             return false;
         }
+        // A redacted text is a template, whose ending is no part of the statement.
+        let mut compared = split_cut_ending(&self.text).0.len();
         // What lies past the cut can decide whether a string is masked, so both are compared up to the
         // first mask.
-        let mut compared = self.text.len();
         for sql in [self, whole] {
             if sql.masked
                 && let Some(first_mask) = sql.text.find(secrets::MASK)
@@ -76,7 +78,8 @@ impl SqlText {
 
     /// Whether the statement selects one constant, with or without a cast, and nothing else.
     fn selects_lone_constant(&self) -> bool {
-        let Some(rest) = self.shape.template.strip_prefix("select $1") else { return false };
+        let (template, _) = split_cut_ending(&self.shape.template);
+        let Some(rest) = template.strip_prefix("select $1") else { return false };
         rest.is_empty() || (rest.starts_with("::") && !rest.contains(" from "))
     }
 

@@ -150,7 +150,7 @@ fn a_backslash_before_a_quote_is_read_as_the_session_must_have_read_it() {
         (r"select pg_sleep(.2), 'it\'s canary'", false, "select pg_sleep($1), $2"),
         (r"select 'a \'canary\' b', 'canary' from t", false, "select $1, $2 from t"),
         (r"select N'dogs\' canary' from t", false, "select $1 from t"),
-        (r"select 'it\'s canary", true, "select $1"),
+        (r"select 'it\'s canary", true, "select $1 /* cut */"),
         // With it on.
         (r"select 'C:\' from t", false, "select $1 from t"),
         (
@@ -161,10 +161,10 @@ fn a_backslash_before_a_quote_is_read_as_the_session_must_have_read_it() {
         (
             r"select a like $1 escape '\' and b like 'x' escape '\' from t",
             true,
-            "select a like $1 escape $2 and b like $3 escape $4 from t",
+            "select a like $1 escape $2 and b like $3 escape $4 from t /* cut */",
         ),
         // With either.
-        (r"select 1, 'dogs\' canary", true, "select $1, $2"),
+        (r"select 1, 'dogs\' canary", true, "select $1, $2 /* cut */"),
         (r"select 'a\' canary --', 2", false, "select $1"),
     ] {
         assert_eq!(
