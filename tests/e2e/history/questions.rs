@@ -150,7 +150,8 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
     );
     assert!(
         table.lines().nth(1).unwrap().contains("binary_file")
-            && table.lines().count() == 21
+            && table.lines().count() == 22
+            && table.ends_with("? not measured\n")
             && !table.contains('\u{1b}'),
         "{table}"
     );
@@ -160,6 +161,11 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
             && csv.contains(",'=1+1 [2J'"),
         "{csv}"
     );
+    // The statements that failed have no count of rows.
+    assert!(csv.contains(",user,marks\n") && csv.ends_with(",rows:partial\n"), "{csv}");
+    let series = history(&["series", "--status", "error", "--format", "csv"]).unwrap();
+    assert!(series.ends_with(",,rows:missing\n"), "{series}");
+    assert!(history(&["plans"]).unwrap().starts_with("Nothing"));
     let json: serde_json::Value = serde_json::from_str(
         &history(&["--status", "error", "--limit", "2000", "--format", "json"]).unwrap(),
     )

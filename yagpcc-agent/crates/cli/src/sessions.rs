@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use yagpcc_model::Metric;
-use yagpcc_present::{Cell, MarkedMetrics, units};
+use yagpcc_present::{Cell, MarkedMetrics, record_calls, units};
 use yagpcc_proto::{
     GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionFilter,
     SessionFilterEnum, SessionState, SortOrder,
@@ -193,14 +193,14 @@ pub async fn sessions(options: SessionsArgs) -> Result<()> {
 fn costliest_row(stat: &QueryStat) -> Vec<Cell> {
     let info = stat.query_info.clone().unwrap_or_default();
     let quality = stat.data_quality.as_ref();
-    let calls = stat.aggregated_metrics.map_or(1, |aggregated| aggregated.calls);
     let mut row = vec![
         Cell::text(units::key(stat.query_key)),
         Cell::text(units::status(stat.query_status(), quality)),
-        Cell::count(calls),
+        record_calls(stat),
     ];
     row.extend(costs(Some(&MarkedMetrics::new(stat.total_query_metrics.as_ref(), quality, 0))));
-    let use_template = calls > 1 && !info.template_query_text.is_empty();
+    let is_several = stat.aggregated_metrics.is_some_and(|bucket| bucket.calls > 1);
+    let use_template = is_several && !info.template_query_text.is_empty();
     row.push(Cell::elastic(if use_template { &info.template_query_text } else { &info.query_text }));
     row
 }

@@ -3,12 +3,32 @@
 use std::{fmt::Write, ops::Range};
 
 use maud::{Markup, html};
-use yagpcc_present::local_time;
+use yagpcc_present::{Mark, local_time};
 
 const WIDTH: f64 = 600.0;
 const HEIGHT: f64 = 100.0;
 /// The most tooltips in a chart. With more points, each tooltip covers several.
 const MAX_TIPS: usize = 100;
+
+/// A value at one time.
+#[derive(Clone)]
+pub struct ChartPoint {
+    /// In Unix seconds.
+    pub time: i64,
+    pub value: f64,
+    /// A missing value leaves a gap, and a sampled or a partial one is drawn dashed.
+    pub marks: Vec<Mark>,
+}
+
+impl ChartPoint {
+    fn is_missing(&self) -> bool {
+        self.marks.contains(&Mark::Missing)
+    }
+
+    fn is_dashed(&self) -> bool {
+        self.marks.iter().any(|mark| matches!(mark, Mark::Sampled | Mark::Partial))
+    }
+}
 
 /// A plot of values over time.
 pub struct Chart<'a> {
@@ -17,15 +37,18 @@ pub struct Chart<'a> {
     pub period: Range<i64>,
     /// The seconds that each point covers. Nothing is drawn where there is no point.
     pub step: i64,
-    /// The name of each line, and its points as time and value.
-    pub lines: Vec<(&'a str, Vec<(i64, f64)>)>,
+    /// The name of each line, and its points.
+    pub lines: Vec<(&'a str, Vec<ChartPoint>)>,
     /// Formats a value for the legend and the tooltips.
     pub format: &'a dyn Fn(f64) -> String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PathKind {
+    /// Has the exact points.
     Line,
+    /// Has the points that are sampled or partial.
+    DashedLine,
     /// Comes down to the axis at both ends of each run of points, so that it can be filled.
     Area,
 }
@@ -37,7 +60,12 @@ impl Chart<'_> {
     }
 
     /// The SVG path of a line, as steps, with the value `top` at the top of the plot.
-    fn path(&self, points: &[(i64, f64)], top: f64, kind: PathKind) -> String {
+    fn path(&self, points: &[ChartPoint], top: f64, kind: PathKind) -> String {
+        let is_drawn = |point: &&ChartPoint| {
+            !point.is_missing()
+                && (kind == PathKind::Area || point.is_dashed() == (kind == PathKind::DashedLine))
+        };
+        let points: Vec<_> = points.iter().filter(is_drawn).map(|point| (point.time, point.value)).collect();
         let mut path = String::new();
         for run in points.chunk_by(|(earlier, _), (later, _)| later - earlier < 2 * self.step) {
             let y = |value: f64| HEIGHT - value / top * (HEIGHT - 2.0);
@@ -65,17 +93,28 @@ impl Chart<'_> {
         full.get(shown).unwrap_or_default().into()
     }
 
+    /// Formats a point's value with the signs of its marks.
+    fn label(&self, point: &ChartPoint) -> String {
+        if point.is_missing() {
+            return "n/a".into();
+        }
+        point.marks.iter().fold((self.format)(point.value), |label, mark| mark.sign(&label))
+    }
+
     fn tip(&self, index: usize, time: i64) -> String {
         let values = self
             .lines
             .iter()
-            .filter_map(|(name, points)| Some(format!("{name} {}", (self.format)(points.get(index)?.1))));
+            .filter_map(|(name, points)| Some(format!("{name} {}", self.label(points.get(index)?))));
         format!("{}: {}", self.time_label(time), values.collect::<Vec<_>>().join(", "))
     }
 
     pub fn render(&self) -> Markup {
-        let top = self.lines.iter().flat_map(|(_, points)| points).map(|point| point.1).fold(0.0, f64::max);
-        let scale = if top > 0.0 { top } else { 1.0 };
+        let measured =
+            || self.lines.iter().flat_map(|(_, points)| points).filter(|point| !point.is_missing());
+        let peak = measured().max_by(|one, other| one.value.total_cmp(&other.value));
+        let scale = peak.map(|peak| peak.value).filter(|&top| top > 0.0).unwrap_or(1.0);
+        let has_dashes = measured().any(ChartPoint::is_dashed);
         let times = self.lines.first().map_or(&[][..], |(_, points)| points);
         let points_per_tip = times.len().div_ceil(MAX_TIPS).max(1);
         let tip_seconds = self.step * i64::try_from(points_per_tip).unwrap_or(1);
@@ -84,21 +123,47 @@ impl Chart<'_> {
                 figcaption {
                     h2 { (self.title) }
                     @for (index, (name, points)) in self.lines.iter().enumerate() {
-                        span class={ "key s" (index) } { (name) " " b { (points.last().map(|last| (self.format)(last.1)).unwrap_or_default()) } }
+                        span class={ "key s" (index) } { (name) " " b { (points.last().map(|last| self.label(last)).unwrap_or_default()) } }
                     }
                 }
-                span.top { @if times.is_empty() { "no figures yet" } @else { "peak " ((self.format)(top)) } }
+                span.top {
+                    @if let Some(peak) = peak { "peak " (self.label(peak)) } @else if times.is_empty() { "no figures yet" } @else { "not measured" }
+                    @if has_dashes { " · dashed where sampled or partial" }
+                }
                 svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none" role="img" aria-label=(self.title) {
                     @for (index, (_, points)) in self.lines.iter().enumerate() {
                         path class={ "area s" (index) } d=(self.path(points, scale, PathKind::Area)) {}
                         path class={ "line s" (index) } d=(self.path(points, scale, PathKind::Line)) {}
+                        @if has_dashes { path class={ "line dashed s" (index) } d=(self.path(points, scale, PathKind::DashedLine)) {} }
                     }
-                    @for (index, &(time, _)) in times.iter().enumerate().step_by(points_per_tip) {
+                    @for (index, &ChartPoint { time, .. }) in times.iter().enumerate().step_by(points_per_tip) {
                         rect x=(format!("{:.1}", self.x(time))) width=(format!("{:.1}", self.x(time + tip_seconds) - self.x(time))) height=(HEIGHT) { title { (self.tip(index, time)) } }
                     }
                 }
                 div.axis { @for time in [self.period.start, self.period.start.midpoint(self.period.end), self.period.end] { span { (self.time_label(time)) } } }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_marked_point_is_dashed_and_signed_and_a_missing_one_leaves_a_gap() {
+        let marks = [vec![], vec![Mark::Missing], vec![Mark::Sampled]];
+        let points = (0..).zip(marks).map(|(time, marks)| ChartPoint { time, value: 7.0, marks }).collect();
+        let lines = vec![("cpu", points)];
+        let chart = Chart { title: "", period: 0..3, step: 1, lines, format: &|value| value.to_string() };
+        let svg = chart.render().into_string();
+        for part in [
+            r#"class="line s0" d="M0.0 2.0V2.0H200.0""#,
+            r#"class="line dashed s0" d="M400.0 2.0V2.0H600.0""#,
+            "cpu n/a<",
+            "cpu ~7<",
+        ] {
+            assert!(svg.contains(part), "{part} in {svg}");
         }
     }
 }

@@ -74,7 +74,7 @@ pub fn render(page: &Page, agent: Option<&AgentSummary>) -> Markup {
                 main #main data-refresh=(page.refresh_seconds) { (banner(problems)) (page.body) }
                 @if agent.is_some() {
                     footer {
-                        span.missing { "n/a" } " not measured · " span.sampled { "~" } " sampled · " span.partial { "+" } " partial · times in "
+                        span.missing { "n/a" } " not measured · " span.sampled { "~" } " sampled · " span.partial { "+" } " partial · * includes batches · ( ) uncertain · times in "
                         (jiff::ZonedDateTime::now().strftime("%Z")) " · keys: " kbd { "1" } "–" kbd { "6" } " pages, " kbd { "/" } " filter, " kbd { "p" } " pause"
                     }
                 }

@@ -2,8 +2,8 @@
 
 use maud::{Markup, html};
 use yagpcc_api::Right;
-use yagpcc_model::Metric;
-use yagpcc_present::{Cell, Tone, units};
+use yagpcc_model::{Metric, sql::split_cut_ending};
+use yagpcc_present::{Cell, Mark, Tone, units};
 use yagpcc_proto::{QueryKey, SessionState};
 
 use crate::page_request::PageRequest;
@@ -15,8 +15,10 @@ pub fn figure(cell: &Cell) -> Markup {
     let text = &cell.readable;
     html! {
         @if text == "?" { span.missing title="Not measured; `yagpcc doctor` says why" { "n/a" } }
+        @else if cell.marks.contains(&Mark::Uncertain) { span.partial title="Uncertain: one of the periods lacks some of the work" { (text) } }
         @else if text.ends_with('+') { span.partial title="Partial: some of the work is not in it" { (text) } }
         @else if text.starts_with('~') { span.sampled title="Sampled" { (text) } }
+        @else if cell.marks.contains(&Mark::Batch) { span title="Includes statements that were sent together" { (text) } }
         @else if text == "0" { span.zero { "0" } }
         @else { (text) }
     }
@@ -46,14 +48,20 @@ pub fn sql_link(key: Option<QueryKey>, text: &str) -> Markup {
 }
 
 /// The start of a statement on one line, as a link unless `path` is empty.
+///
+/// The ending of a cut text's template goes in front, since the column seldom has room for the whole line.
 pub fn link_to(path: &str, sql: &str) -> Markup {
+    let (sql, ending) = split_cut_ending(sql);
     let line: String = sql
         .split_whitespace()
         .flat_map(|word| word.chars().chain([' ']))
         .take(MAX_SHOWN_CHARACTERS)
         .collect();
     let line = if line.is_empty() && !path.is_empty() { "(no text)" } else { line.trim_end() };
-    html! { @if path.is_empty() { (line) } @else { a href=(path) { (line) } } }
+    html! {
+        @if !ending.is_empty() { span.partial title="Only the start of the text was read, so this may stand for several shapes" { (ending.trim_start()) } " " }
+        @if path.is_empty() { (line) } @else { a href=(path) { (line) } }
+    }
 }
 
 pub fn session_sql(session: &SessionState) -> Markup {
@@ -107,5 +115,17 @@ pub fn table_with(
             @if rows.peek().is_none() { p.empty { (if_empty) } }
             @else { div.scroll { table { thead { tr { (headings) } } tbody { @for row in rows { (row) } } } } }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_template_shows_whether_its_text_was_cut() {
+        let whole = "select a, ".repeat(100);
+        let shows_cut = |template: &str| link_to("/history", template).into_string().contains("/* cut */");
+        assert!(shows_cut(&format!("{whole}b /* cut */")) && !shows_cut(&whole));
     }
 }

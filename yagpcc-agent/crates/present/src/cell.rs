@@ -1,5 +1,7 @@
 //! A value in a table.
 
+use crate::Mark;
+
 /// One value, in a form for people and a form for programs.
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
@@ -11,6 +13,8 @@ pub struct Cell {
     pub is_figure: bool,
     /// Whether a table may cut it to the width that the other columns leave.
     pub is_elastic: bool,
+    /// The marks whose signs `readable` has.
+    pub marks: Vec<Mark>,
 }
 
 impl Cell {
@@ -20,12 +24,27 @@ impl Cell {
     }
 
     pub fn figure(readable: impl Into<String>, exact: impl std::fmt::Display) -> Self {
-        Self { readable: readable.into(), exact: exact.to_string(), is_figure: true, is_elastic: false }
+        Self { readable: readable.into(), exact: exact.to_string(), is_figure: true, ..Self::default() }
     }
 
     /// A figure that was not measured.
     pub fn missing() -> Self {
-        Self::figure("?", "")
+        Self::figure("", "").marked(Mark::Missing)
+    }
+
+    /// Adds a mark and its sign. A figure that was not measured takes no other.
+    #[must_use]
+    pub fn marked(mut self, mark: Mark) -> Self {
+        if !self.marks.contains(&Mark::Missing) && !self.marks.contains(&mark) {
+            self.readable = mark.sign(&self.readable);
+            self.marks.push(mark);
+        }
+        self
+    }
+
+    #[must_use]
+    pub fn marked_if(self, applies: bool, mark: Mark) -> Self {
+        if applies { self.marked(mark) } else { self }
     }
 
     /// Whether this figure was not measured.

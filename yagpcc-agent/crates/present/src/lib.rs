@@ -8,7 +8,9 @@ pub mod breakdown;
 mod cell;
 pub mod history_gap;
 pub mod local_time;
+mod mark;
 mod marked_metrics;
+mod marked_sums;
 pub mod profile;
 pub mod statement;
 pub mod text;
@@ -16,5 +18,7 @@ mod tone;
 pub mod units;
 
 pub use cell::Cell;
+pub use mark::{Mark, legend};
 pub use marked_metrics::MarkedMetrics;
+pub use marked_sums::{MarkedChange, MarkedSums, record_calls};
 pub use tone::Tone;

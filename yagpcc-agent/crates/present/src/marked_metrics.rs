@@ -4,7 +4,7 @@ use yagpcc_model::{Metric, MetricSet, Metrics, Unit};
 use yagpcc_proto::{DataQuality, GpMetrics};
 use yagpcc_wire::from_wire;
 
-use crate::{cell::Cell, units::duration};
+use crate::{cell::Cell, mark::Mark, units::duration};
 
 /// The metrics of a statement or a session, with what is known of their quality.
 pub struct MarkedMetrics<'a> {
@@ -57,12 +57,9 @@ impl<'a> MarkedMetrics<'a> {
     /// Gives a figure the marks of the metric that it is derived from.
     pub fn marked(&self, metric: Metric, cell: Cell) -> Cell {
         let Some(quality) = self.quality else { return cell };
-        let lacks_hosts = !quality.missing_hosts.is_empty()
-            && MetricSet::PER_PROCESS.contains(metric)
-            && !cell.is_missing();
-        let sampled = if self.is_listed(metric, &quality.sampled) { "~" } else { "" };
-        let partial = if lacks_hosts || self.is_listed(metric, &quality.partial) { "+" } else { "" };
-        Cell { readable: format!("{sampled}{}{partial}", cell.readable), ..cell }
+        let lacks_hosts = !quality.missing_hosts.is_empty() && MetricSet::PER_PROCESS.contains(metric);
+        cell.marked_if(self.is_listed(metric, &quality.sampled), Mark::Sampled)
+            .marked_if(lacks_hosts || self.is_listed(metric, &quality.partial), Mark::Partial)
     }
 }
 

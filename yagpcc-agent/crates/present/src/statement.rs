@@ -105,14 +105,16 @@ pub fn shown_plan(info: &QueryInfo) -> String {
     info.analyze_text.lines().chain(rest).collect::<Vec<_>>().join("\n")
 }
 
-/// Describes the short statements that a record adds up; empty for a single statement.
+/// Describes the statements that a record adds up; empty for a single statement.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "nanoseconds that began as u64")]
 fn describe_calls(stat: &QueryStat) -> String {
-    let Some(calls) = stat.aggregated_metrics else { return String::new() };
+    let Some(calls) = stat.aggregated_metrics else {
+        return if stat.calls > 1 { format!("{} in one batch, added up", stat.calls) } else { String::new() };
+    };
     let time = |nanos: f64| units::duration(nanos as u64);
     format!(
         "{} short statements of this shape, added up; min {}, mean {}, max {}, stddev {}",
-        calls.calls,
+        crate::record_calls(stat).readable,
         time(calls.min_time),
         time(calls.mean_time),
         time(calls.max_time),

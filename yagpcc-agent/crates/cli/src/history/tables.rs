@@ -3,7 +3,7 @@
 use anyhow::Result;
 use yagpcc_model::Metric;
 use yagpcc_present::{
-    Cell, MarkedMetrics, local_time,
+    Cell, MarkedChange, MarkedMetrics, MarkedSums, legend, local_time, record_calls,
     text::{lines, one_line},
     units,
 };
@@ -37,6 +37,25 @@ impl HistoryTables {
         print_sorted_rows(self.format, header, &rows, sorted_by.map_or("", |(name, _)| name))
     }
 
+    /// Prints rows whose figures can have marks. CSV gets a last column for them, and a table a legend.
+    fn print_marked(&self, header: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Result<()> {
+        if self.format == Format::Csv {
+            let with_marks = |mut row: Vec<Cell>| {
+                row.push(marks_cell(header, &row));
+                row
+            };
+            return self.print(&[header, &["marks"]].concat(), rows.map(with_marks));
+        }
+        let rows: Vec<_> = rows.collect();
+        let legend = legend(rows.iter().flatten());
+        self.print(header, rows.into_iter())?;
+        // Like the warnings, it is kept out of what a pipe reads.
+        if !legend.is_empty() {
+            eprintln!("{legend}");
+        }
+        Ok(())
+    }
+
     /// A header with the metrics' columns between `before` and `after`.
     fn header<'a>(&self, before: &[&'a str], after: &[&'a str]) -> Vec<&'a str> {
         before
@@ -48,14 +67,8 @@ impl HistoryTables {
     }
 
     fn totals(&self, totals: &Totals) -> impl Iterator<Item = Cell> {
-        self.metrics().map(|(_, metric)| match totals.figures.get(metric.name()) {
-            Some(&figure) => self.cell(metric, figure),
-            None => Cell::missing(),
-        })
-    }
-
-    fn cell(&self, metric: Metric, on_wire: f64) -> Cell {
-        units::amount(metric, on_wire, self.page_size)
+        let sums = MarkedSums::of(totals, self.page_size);
+        self.metrics().map(move |(_, metric)| sums.figure(totals, metric))
     }
 
     pub fn plans(&self, plans: &[PlanUse]) -> Result<()> {
@@ -63,9 +76,10 @@ impl HistoryTables {
         let row = |plan: &PlanUse| {
             let mut row = vec![local_time::cell(plan.first_seen), local_time::cell(plan.last_seen)];
             row.extend([plan.query_id.to_string(), plan.plan_id.to_string()].map(Cell::text));
+            let sums = MarkedSums { quality: plan.data_quality.as_ref(), page_size: self.page_size };
             row.extend([
                 Cell::count(plan.calls),
-                self.cell(Metric::Elapsed, plan.mean_seconds),
+                sums.latency(plan.calls, plan.mean_seconds),
                 Cell::elastic(&plan.template_query_text),
             ]);
             if !is_table {
@@ -75,10 +89,10 @@ impl HistoryTables {
         };
         let header = ["first", "last", "query_id", "plan_id", "calls", "mean", "query"];
         if !is_table {
-            return self.print(&[&header[..], &["plan"]].concat(), plans.iter().map(row));
+            return self.print_marked(&[&header[..], &["plan"]].concat(), plans.iter().map(row));
         }
         // A plan has too many lines for a cell, so the plans follow the table.
-        self.print(&header, plans.iter().map(row))?;
+        self.print_marked(&header, plans.iter().map(row))?;
         for plan in plans {
             let key = units::key(plan.query_key);
             print_line(&format!(
@@ -105,7 +119,7 @@ impl HistoryTables {
                 ]
                 .map(Cell::text),
             );
-            row.push(Cell::count(stat.aggregated_metrics.map_or(1, |all| all.calls)));
+            row.push(record_calls(stat));
             let figures = MarkedMetrics::new(stat.total_query_metrics.as_ref(), quality, self.page_size);
             row.extend(
                 self.metrics()
@@ -114,7 +128,7 @@ impl HistoryTables {
             );
             row
         };
-        self.print(
+        self.print_marked(
             &self.header(&["when", "key", "user", "database", "status", "calls"], &["query"]),
             queries.iter().map(row),
         )
@@ -123,31 +137,31 @@ impl HistoryTables {
     pub fn groups(&self, groups: &[Group], by: Grouping) -> Result<()> {
         let row = |group: &Group| {
             let totals = group.totals.clone().unwrap_or_default();
-            let mean = totals
-                .figures
-                .get(Metric::Elapsed.name())
-                .map_or(0.0, |time| time / totals.calls.max(1) as f64);
-            let first =
-                [Cell::count(totals.calls), Cell::count(totals.failures), self.cell(Metric::Elapsed, mean)];
+            let sums = MarkedSums::of(&totals, self.page_size);
+            let first = [sums.calls(totals.calls), Cell::count(totals.failures), sums.mean(&totals)];
             first
                 .into_iter()
                 .chain(self.totals(&totals))
                 .chain(group_cells(by, group.query_id, &group.name))
                 .collect()
         };
-        self.print(&self.header(&["calls", "failures", "mean"], group_header(by)), groups.iter().map(row))
+        self.print_marked(
+            &self.header(&["calls", "failures", "mean"], group_header(by)),
+            groups.iter().map(row),
+        )
     }
 
     pub fn series(&self, points: &[Point]) -> Result<()> {
         let row = |point: &Point| {
             let totals = point.totals.clone().unwrap_or_default();
+            let sums = MarkedSums::of(&totals, self.page_size);
             let times = [point.p50_seconds, point.p95_seconds, point.p99_seconds, point.max_seconds]
-                .map(|seconds| self.cell(Metric::Elapsed, seconds));
+                .map(|seconds| sums.latency(totals.calls, seconds));
             let first =
-                [local_time::cell(point.start), Cell::count(totals.calls), Cell::count(totals.failures)];
+                [local_time::cell(point.start), sums.calls(totals.calls), Cell::count(totals.failures)];
             first.into_iter().chain(times).chain(self.totals(&totals)).collect()
         };
-        self.print(
+        self.print_marked(
             &self.header(&["from", "calls", "failures", "p50", "p95", "p99", "max"], &[]),
             points.iter().map(row),
         )
@@ -159,28 +173,13 @@ impl HistoryTables {
         }
         let metric = self.sorted_by.unwrap_or(Metric::Elapsed);
         let row = |group: &Regression| {
-            let ratio = group.after / group.before;
-            let change = if ratio.is_finite() {
-                Cell::figure(format!("{ratio:.2}x"), ratio)
-            } else {
-                Cell::figure("", "")
-            };
-            let [extra, before, after] =
-                [group.extra, group.before, group.after].map(|value| self.cell(metric, value));
-            [
-                vec![
-                    extra,
-                    change,
-                    before,
-                    after,
-                    Cell::count(group.calls_before),
-                    Cell::count(group.calls_after),
-                ],
-                group_cells(by, group.query_id, &group.name),
-            ]
-            .concat()
+            let MarkedChange { extra, ratio, before, after, calls_before, calls_after } =
+                MarkedChange::of(group, metric, self.page_size);
+            let mut row = vec![extra, ratio, before, after, calls_before, calls_after];
+            row.extend(group_cells(by, group.query_id, &group.name));
+            row
         };
-        self.print(
+        self.print_marked(
             &[&["extra", "change", "before", "after", "calls_before", "calls_after"][..], group_header(by)]
                 .concat(),
             regressions.iter().map(row),
@@ -263,6 +262,15 @@ impl HistoryTables {
     }
 }
 
+/// Lists the marks in a row, each after the name of its column, as in `calls:sampled cpu:partial`.
+fn marks_cell(header: &[&str], row: &[Cell]) -> Cell {
+    let marks = header
+        .iter()
+        .zip(row)
+        .flat_map(|(column, cell)| cell.marks.iter().map(move |mark| format!("{column}:{}", mark.name())));
+    Cell::text(marks.collect::<Vec<_>>().join(" "))
+}
+
 /// The columns that name a group. Only a shape has an id.
 const fn group_header(by: Grouping) -> &'static [&'static str] {
     match by {
@@ -278,5 +286,19 @@ fn group_cells(by: Grouping, query_id: u64, name: &str) -> Vec<Cell> {
         vec![Cell::text(query_id.to_string()), Cell::elastic(name)]
     } else {
         vec![Cell::elastic(name)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use yagpcc_present::Mark;
+
+    use super::*;
+
+    #[test]
+    fn csv_names_each_mark_by_its_column() {
+        let row = [Cell::count(5).marked(Mark::Sampled).marked(Mark::Batch), Cell::count(0), Cell::missing()];
+        let marks = marks_cell(&["calls", "failures", "rows"], &row);
+        assert_eq!((&*row[0].exact, &*marks.exact), ("5", "calls:sampled calls:batch rows:missing"));
     }
 }

@@ -3,14 +3,14 @@
 use maud::{Markup, html};
 use tonic::Status;
 use yagpcc_model::Metric;
-use yagpcc_present::{MarkedMetrics, local_time, units};
+use yagpcc_present::{Cell, MarkedChange, MarkedMetrics, MarkedSums, local_time, record_calls, units};
 use yagpcc_proto::{
     QueryStat,
     ext::v1::{self as ext, HistoryFilter, history_server::History},
 };
 
 use crate::{
-    chart::Chart,
+    chart::{Chart, ChartPoint},
     layout::Page,
     page_request::PageRequest,
     widgets::{amount, badge, figure, link_to, sql_link, table},
@@ -44,26 +44,23 @@ fn filter(request: &PageRequest) -> Result<HistoryFilter, Status> {
     })
 }
 
-fn total(totals: Option<&ext::Totals>, metric: Metric) -> f64 {
-    totals.and_then(|totals| totals.figures.get(metric.name())).copied().unwrap_or(0.0)
+/// Makes a line of a series. `figure` gives a point's value, and the cell that has its marks.
+fn line(
+    series: &ext::Series,
+    figure: impl Fn(&ext::Point, &ext::Totals, MarkedSums) -> (f64, Cell),
+) -> Vec<ChartPoint> {
+    let points = series.points.iter().filter_map(|point| {
+        let totals = point.totals.as_ref()?;
+        let (value, cell) = figure(point, totals, MarkedSums::of(totals, 0));
+        Some(ChartPoint { time: point.start.unwrap_or_default().seconds, value, marks: cell.marks })
+    });
+    points.collect()
 }
 
 fn charts(series: &ext::Series, filter: &HistoryFilter, (name, metric): (&str, Metric)) -> Markup {
     let step = series.step.unwrap_or_default().seconds;
     let start = filter.since.unwrap_or_default().seconds;
     let end = filter.until.unwrap_or_default().seconds;
-    let line = |name, value: &dyn Fn(&ext::Point) -> f64| {
-        (
-            name,
-            series
-                .points
-                .iter()
-                .map(|point| (point.start.unwrap_or_default().seconds, value(point)))
-                .collect(),
-        )
-    };
-    let count =
-        |name, of: fn(&ext::Totals) -> u64| line(name, &|point| point.totals.as_ref().map_or(0, of) as f64);
     let chart = |title, lines, metric| {
         Chart {
             title,
@@ -74,18 +71,26 @@ fn charts(series: &ext::Series, filter: &HistoryFilter, (name, metric): (&str, M
         }
         .render()
     };
-    let calls = vec![count("all", |totals| totals.calls), count("failed", |totals| totals.failures)];
-    let latencies = vec![
-        line("p50", &|point| point.p50_seconds),
-        line("p95", &|point| point.p95_seconds),
-        line("p99", &|point| point.p99_seconds),
+    let calls = vec![
+        ("all", line(series, |_, totals, sums| (totals.calls as f64, sums.calls(totals.calls)))),
+        ("failed", line(series, |_, totals, _| (totals.failures as f64, Cell::count(totals.failures)))),
     ];
-    let cost = vec![line(name, &|point| total(point.totals.as_ref(), metric))];
+    let latency = |seconds: fn(&ext::Point) -> f64| {
+        line(series, |point, totals, sums| (seconds(point), sums.latency(totals.calls, seconds(point))))
+    };
+    let latencies = vec![
+        ("p50", latency(|point| point.p50_seconds)),
+        ("p95", latency(|point| point.p95_seconds)),
+        ("p99", latency(|point| point.p99_seconds)),
+    ];
+    let cost = line(series, |_, totals, sums| {
+        (totals.figures.get(metric.name()).copied().unwrap_or(0.0), sums.figure(totals, metric))
+    });
     html! {
         div.charts.three {
             (chart("Calls", calls, Metric::Rows))
             (chart("Latency", latencies, Metric::Elapsed))
-            (chart("Total", cost, metric))
+            (chart("Total", vec![(name, cost)], metric))
         }
     }
 }
@@ -97,7 +102,7 @@ fn statement_row(stat: &QueryStat) -> Markup {
     html! {
         tr {
             td { (local_time::cell(stat.start_time).readable) } td.name { (info.user_name) } td { (badge(units::status(stat.query_status(), quality))) }
-            td.n { (stat.aggregated_metrics.map_or(1, |all| all.calls)) }
+            td.n { (figure(&record_calls(stat))) }
             @for (_, metric) in Metric::COMMON { td.n { (figure(&figures.cell(metric))) } }
             td.sql { (sql_link(stat.query_key, &info.query_text)) }
         }
@@ -106,10 +111,11 @@ fn statement_row(stat: &QueryStat) -> Markup {
 
 fn plan_changes(plans: &[ext::PlanUse]) -> Markup {
     let row = |plan: &ext::PlanUse| {
+        let sums = MarkedSums { quality: plan.data_quality.as_ref(), page_size: 0 };
         html! {
             tr {
                 td { (local_time::cell(plan.first_seen).readable) } td { (local_time::cell(plan.last_seen).readable) }
-                td.n { (plan.calls) } td.n { (amount(Metric::Elapsed, plan.mean_seconds)) }
+                td.n { (plan.calls) } td.n { (figure(&sums.latency(plan.calls, plan.mean_seconds))) }
                 td.sql { (sql_link(plan.query_key, &plan.template_query_text)) pre.plan { (plan.template_plan_text) } }
             }
         }
@@ -161,15 +167,14 @@ fn cost_table(title: &str, first: &[&str], last: &str, rows: impl Iterator<Item 
 
 fn top_shapes(request: &PageRequest, groups: &[ext::Group], sort: &str) -> Markup {
     let rows = groups.iter().map(|group| {
-        let totals = group.totals.as_ref();
-        let calls = totals.map_or(0, |totals| totals.calls);
-        let failures = totals.map_or(0, |totals| totals.failures);
+        let totals = group.totals.clone().unwrap_or_default();
+        let sums = MarkedSums::of(&totals, 0);
         html! {
             tr {
-                td.n { (calls) }
-                td.n { (amount(Metric::Rows, failures as f64)) }
-                td.n { (amount(Metric::Elapsed, total(totals, Metric::Elapsed) / calls.max(1) as f64)) }
-                @for (_, metric) in Metric::COMMON { td.n { (amount(metric, total(totals, metric))) } }
+                td.n { (figure(&sums.calls(totals.calls))) }
+                td.n { (amount(Metric::Rows, totals.failures as f64)) }
+                td.n { (figure(&sums.mean(&totals))) }
+                @for (_, metric) in Metric::COMMON { td.n { (figure(&sums.figure(&totals, metric))) } }
                 (shape_cell(request, group.query_id, &group.name))
             }
         }
@@ -189,10 +194,10 @@ fn top_statements(statements: &[QueryStat], sort: &str) -> Markup {
 
 fn regressions(request: &PageRequest, shapes: &[ext::Regression], sort: &str, metric: Metric) -> Markup {
     let rows = shapes.iter().map(|shape| {
+        let change = MarkedChange::of(shape, metric, 0);
         html! {
             tr {
-                @for value in [shape.extra, shape.before, shape.after] { td.n { (amount(metric, value)) } }
-                td.n { (shape.calls_after) }
+                @for cell in [change.extra, change.before, change.after, change.calls_after] { td.n { (figure(&cell)) } }
                 (shape_cell(request, shape.query_id, &shape.name))
             }
         }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use tonic::Status;
 use yagpcc_model::{Metric, Timestamp};
-use yagpcc_present::units;
+use yagpcc_present::{Mark, units};
 use yagpcc_proto::{
     GetGpSessionsReq, GetTotalSessionsReq, SessionField,
     ext::v1::{
@@ -13,7 +13,12 @@ use yagpcc_proto::{
 };
 
 use super::sessions::{SessionList, list, sorted_by};
-use crate::{chart::Chart, layout::Page, page_request::PageRequest, widgets::tile};
+use crate::{
+    chart::{Chart, ChartPoint},
+    layout::Page,
+    page_request::PageRequest,
+    widgets::tile,
+};
 
 /// The time that each point of the load covers.
 const STEP_SECONDS: i64 = 5;
@@ -37,8 +42,14 @@ fn charts(points: &[LoadPoint]) -> Markup {
     let end = points.last().map_or(now, |last| start(last) + STEP_SECONDS);
     let period = points.first().map_or(end, start).min(end - MIN_PERIOD_SECONDS)..end;
     let line = |name, value: &dyn Fn(&LoadPoint) -> f64| {
-        (name, points.iter().map(|point| (start(point), value(point))).collect())
+        let exact = |point| ChartPoint { time: start(point), value: value(point), marks: Vec::new() };
+        (name, points.iter().map(exact).collect())
     };
+    let statements = points.iter().map(|point| ChartPoint {
+        time: start(point),
+        value: point.statements_per_second,
+        marks: Vec::from_iter(point.is_estimated.then_some(Mark::Sampled)),
+    });
     let rate_line = |name, metric| line(name, &|point| rate(point, metric));
     let chart = |title, lines, format| {
         Chart { title, period: period.clone(), step: STEP_SECONDS, lines, format }.render()
@@ -55,7 +66,7 @@ fn charts(points: &[LoadPoint]) -> Markup {
         div.charts {
             (chart("CPU", vec![rate_line("cores", Metric::Cpu)], &number))
             (chart("Sessions", vec![line("running", &|point| point.running as f64), line("waiting", &|point| point.waiting as f64)], &number))
-            (chart("Statements", vec![line("per second", &|point| point.statements_per_second)], &number))
+            (chart("Statements", vec![("per second", statements.collect())], &number))
             (chart("Data", moved, &bytes_per_second))
         }
     }
