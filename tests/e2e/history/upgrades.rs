@@ -67,7 +67,11 @@ fn a_file_of_version_3_opens_whole_and_masked_on_a_disk_with_no_room_for_a_copy(
     assert!(plain.lacks("minor_faults") && plain.lacks("wal_records") && !plain.lacks("rchar"), "{plain:?}");
     let shapes = agent.cli(&["history", "top", "--since", "100y", "--sort", "wal_bytes", "--format", "json"]);
     let shapes = String::from_utf8_lossy(&shapes.stdout);
-    assert!(shapes.contains("rchar") && !shapes.contains("wal_bytes"), "no total of it is known: {shapes}");
+    assert!(
+        shapes.contains("\"rchar\":") && !shapes.contains("\"wal_bytes\":"),
+        "no total of it is known: {shapes}"
+    );
+    assert!(shapes.contains("\"wal_bytes\""), "it is marked as missing: {shapes}");
     let snapshots =
         agent.call(agent.history().list_session_snapshots(ListSessionSnapshotsRequest::default()));
     assert_eq!(snapshots.unwrap().sessions.len(), 3);
