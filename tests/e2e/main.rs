@@ -7,6 +7,7 @@ mod cluster;
 mod command_line;
 mod connection;
 mod console;
+mod drivers;
 mod endings;
 mod faults;
 mod governor;

@@ -5,6 +5,7 @@ mod browser;
 mod certificates;
 mod client;
 mod container;
+pub mod drivers;
 pub mod extension;
 pub mod greenplum;
 pub mod greenplum_log;

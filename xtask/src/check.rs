@@ -12,7 +12,7 @@ use xtask::{
     shell::{self, AGENT, PACKAGE, PROGRAM, cargo, is_root, step, target_directory, timed, workspace},
     tools,
 };
-use yagpcc_paths::greenplum_home;
+use yagpcc_paths::{PYTHON, greenplum_home};
 
 use crate::{
     build::{self, AGENT_PROGRAM, LAB_PROGRAM, Profile},
@@ -47,6 +47,20 @@ fn lint_console() -> Result<()> {
         shell::run(
             Command::new(&deno).args(arguments).current_dir(&assets).env("DENO_NO_UPDATE_CHECK", "1"),
         )?;
+    }
+    Ok(())
+}
+
+/// Checks the Python that drives psycopg. The tests compile the Java, with warnings as errors.
+fn lint_drivers() -> Result<()> {
+    let linters = tools::python_linters()?;
+    for (program, arguments) in [
+        ("ruff", &["format", "--no-cache", "--check"][..]),
+        ("ruff", &["check", "--no-cache"]),
+        ("mypy", &["--strict", "--cache-dir=/dev/null", "--python-executable", PYTHON, "."]),
+    ] {
+        let mut linter = Command::new(linters.join(program));
+        shell::run(linter.args(arguments).current_dir(workspace().join("tests/drivers")))?;
     }
     Ok(())
 }
@@ -119,6 +133,7 @@ fn test_in_guest(built: &Built, tests: &Path) -> Result<()> {
 
 pub fn install_test_tools() -> Result<()> {
     TESTED_SERVERS.into_iter().try_for_each(tools::postgres_with_headers)?;
+    tools::drivers()?;
     tools::grpcurl()?;
     tools::nextest()?;
     tools::packages(&["chromium", "curl", "iproute2", "libc6-dbg", "shellcheck"])?;
@@ -135,6 +150,7 @@ fn install_and_check() -> Result<()> {
     timed("Installing servers and tools", install_test_tools)?;
     timed("Installing the virtual machine", || tools::guest_kernel(GUEST_KERNEL))?;
     timed("Checking the console's script and styles", lint_console)?;
+    timed("Checking the drivers' Python", lint_drivers)?;
     timed("Comparing the built-in layouts with the servers' headers", || {
         layout::built_in::check(&TESTED_SERVERS)
     })?;

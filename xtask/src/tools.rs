@@ -142,6 +142,11 @@ pub fn grpcurl() -> Result<()> {
     conda(&directory().join("grpcurl"), &["grpcurl"])
 }
 
+/// Installs psycopg 3 and pgJDBC, with Python and a Java compiler.
+pub fn drivers() -> Result<()> {
+    packages(&["python3-psycopg", "libpostgresql-jdbc-java", "default-jdk-headless"])
+}
+
 /// Where apt looks for packages.
 pub enum Archive {
     /// The sources that this host is set up with.
@@ -285,7 +290,7 @@ pub fn postgres_with_lto() -> Result<PathBuf> {
 
 fn build_postgres(recipe: &Recipe) -> Result<PathBuf> {
     let prefix = directory().join(recipe.name);
-    if prefix.join("bin/pgbench").exists() {
+    if prefix.join("bin/pgbench").exists() && prefix.join("lib/pg_stat_statements.so").exists() {
         return Ok(prefix);
     }
     packages(&["bison", "bzip2", "flex", "libssl-dev", "make"])?;
@@ -304,6 +309,7 @@ fn build_postgres(recipe: &Recipe) -> Result<PathBuf> {
         server=src/backend/postgres
         eval "$3"
         make --silent --directory=contrib/auto_explain install
+        make --silent --directory=contrib/pg_stat_statements install
         make --silent --directory=contrib/pgcrypto install
         make --silent install
         strip "$0/bin/postgres""#;
@@ -324,6 +330,12 @@ pub fn cargo_deny() -> Result<PathBuf> {
 pub fn deno() -> Result<PathBuf> {
     let prefix = directory().join("deno");
     conda(&prefix, &["deno=2.8"]).map(|()| prefix.join("bin/deno"))
+}
+
+/// Returns the directory that has ruff and mypy.
+pub fn python_linters() -> Result<PathBuf> {
+    let prefix = directory().join("python-linters");
+    conda(&prefix, &["ruff=0.16", "mypy=2.3"]).map(|()| prefix.join("bin"))
 }
 
 /// Returns the program of cargo-nextest: the one on the `PATH`, or else conda-forge's.

@@ -54,6 +54,12 @@ pub fn promtool() -> PathBuf {
     directory().join("prometheus/usr/bin/promtool")
 }
 
+/// The distribution's Python, which has the distribution's psycopg. The one on the `PATH` may be another.
+pub const PYTHON: &str = "/usr/bin/python3";
+
+/// The distribution's pgJDBC.
+pub const JDBC_DRIVER: &str = "/usr/share/java/postgresql.jar";
+
 /// The commit of the last release, whose agents this version must share a cluster with.
 pub const LAST_RELEASE: &str = "83c0c4c";
 

@@ -1,0 +1,252 @@
+//! What real drivers send is charged to the right shapes.
+//!
+//! The agent's figures are history's totals by shape, as `yagpcc history top` shows them. The references are
+//! the same server's `pg_stat_statements`, and the kernel's count of the backend's CPU time.
+
+use procfs::process::Process;
+use yagpcc_model::{
+    Metric,
+    sql::{Analyzer, TextEnding},
+};
+use yagpcc_proto::ext::v1::{Group, GroupQueriesRequest, HistoryFilter};
+use yagpcc_tests::{
+    Agent, Client, Postgres,
+    drivers::{Commits, Protocol, Sending, USER, Workload},
+};
+
+use crate::{
+    history::wait_for,
+    rig::{Setup, assert_near, tests_for},
+};
+
+tests_for! {
+    together [
+        a_delete_is_not_charged_for_the_scan_in_its_pipeline,
+        a_commit_is_not_charged_for_the_scan_in_its_pipeline,
+        a_jdbc_batch_has_its_calls_and_rows_with_autocommit,
+        a_jdbc_batch_has_its_calls_and_rows_in_a_transaction,
+        executemany_has_its_calls_and_rows_with_autocommit,
+        executemany_has_its_calls_and_rows_in_a_transaction,
+        long_simple_queries_keep_their_shapes,
+        long_unnamed_statements_keep_their_shapes,
+        long_named_statements_keep_their_shapes,
+    ]
+    detail: 15 Detail,
+}
+
+/// What some statements have done and cost together.
+#[derive(Clone, Copy, Debug, Default)]
+struct Totals {
+    calls: u64,
+    rows: u64,
+    /// The agent's CPU time, or the time of execution in `pg_stat_statements`.
+    seconds: f64,
+}
+
+/// The totals of one shape.
+#[derive(Debug)]
+struct ShapeTotals {
+    query_id: u64,
+    template: String,
+    totals: Totals,
+}
+
+fn sum<'a>(shapes: impl IntoIterator<Item = &'a ShapeTotals>) -> Totals {
+    shapes.into_iter().fold(Totals::default(), |sum, shape| Totals {
+        calls: sum.calls + shape.totals.calls,
+        rows: sum.rows + shape.totals.rows,
+        seconds: sum.seconds + shape.totals.seconds,
+    })
+}
+
+/// The totals of the shape that the whole of `sql` has.
+fn totals_of(shapes: &[ShapeTotals], sql: &str) -> Totals {
+    let query_id = Analyzer::default().analyze(sql, TextEnding::Whole).shape.id;
+    sum(shapes.iter().filter(|shape| shape.query_id == query_id))
+}
+
+fn read_history(agent: &Agent) -> Vec<ShapeTotals> {
+    let filter = HistoryFilter { users: vec![USER.into()], ..HistoryFilter::default() };
+    let request = GroupQueriesRequest { filter: Some(filter), limit: 1000, ..GroupQueriesRequest::default() };
+    let shape_of = |group: Group| {
+        let totals = group.totals.unwrap();
+        let figure = |metric: Metric| totals.figures[metric.name()];
+        ShapeTotals {
+            query_id: group.query_id,
+            template: group.name,
+            totals: Totals {
+                calls: totals.calls,
+                rows: format!("{:.0}", figure(Metric::Rows)).parse().unwrap(),
+                seconds: figure(Metric::Cpu),
+            },
+        }
+    };
+    agent.call(agent.history().group_queries(request)).unwrap().groups.into_iter().map(shape_of).collect()
+}
+
+fn read_pg_stat_statements(admin: &mut Client, major: u32) -> Vec<ShapeTotals> {
+    let milliseconds = if major >= 13 { "total_exec_time" } else { "total_time" };
+    let reply = admin.run(&format!(
+        "select query, calls, rows, {milliseconds} / 1000 from pg_stat_statements where userid = '{USER}'::regrole"
+    ));
+    let shape_of = |row: &Vec<String>| {
+        let shape = Analyzer::default().analyze(&row[0], TextEnding::Whole).shape;
+        ShapeTotals {
+            query_id: shape.id,
+            template: shape.template.to_string(),
+            totals: Totals {
+                calls: row[1].parse().unwrap(),
+                rows: row[2].parse().unwrap(),
+                seconds: row[3].parse().unwrap(),
+            },
+        }
+    };
+    reply.rows.iter().map(shape_of).collect()
+}
+
+/// The CPU time of the server's processes that have ended, in seconds.
+fn cpu_of_ended_backends(server: &Postgres) -> f64 {
+    let stat = Process::new(server.pid()).unwrap().stat().unwrap();
+    (stat.cutime + stat.cstime) as f64 / procfs::ticks_per_second() as f64
+}
+
+/// What the agent and the references say of one workload.
+#[derive(Debug)]
+struct Outcome {
+    ours: Vec<ShapeTotals>,
+    reference: Vec<ShapeTotals>,
+    /// The CPU time of the driver's backend in seconds, as the kernel counts it.
+    backend_cpu: f64,
+}
+
+/// Runs the workload on a new server, on which `schema` has been run.
+fn observe(setup: Setup, schema: &str, workload: &Workload) -> Outcome {
+    let rig = setup.start_with(&["shared_preload_libraries = 'pg_stat_statements'"], "");
+    let mut admin = rig.server.connect();
+    admin.run(&format!("create extension pg_stat_statements; create role {USER} login superuser; {schema}"));
+
+    let cpu_before = cpu_of_ended_backends(&rig.server);
+    workload.run(&rig.server);
+    let backend_cpu = cpu_of_ended_backends(&rig.server) - cpu_before;
+
+    // Every level records a statement of a second, and history stores it no sooner than those before it.
+    admin.run("select pg_sleep(1) as end_of_workload");
+    wait_for(&rig.agent, "end_of_workload", 1);
+    let reference = read_pg_stat_statements(&mut admin, setup.major);
+    Outcome { ours: read_history(&rig.agent), reference, backend_cpu }
+}
+
+impl Outcome {
+    /// Asserts that a count of the agent's is that of `pg_stat_statements`.
+    #[track_caller]
+    fn assert_count(&self, what: &str, ours: u64, reference: u64) {
+        assert_eq!(ours, reference, "{what}, by the agent and by pg_stat_statements: {self:#?}");
+    }
+
+    /// Asserts that the statement has run `count` times, and that its shape has those calls and their rows.
+    #[track_caller]
+    fn assert_calls_and_rows(&self, sql: &str, count: u32) {
+        let ours = totals_of(&self.ours, sql);
+        let reference = totals_of(&self.reference, sql);
+        assert!(reference.calls == u64::from(count) && reference.rows > 0, "{self:#?}");
+        self.assert_count("calls", ours.calls, reference.calls);
+        self.assert_count("rows", ours.rows, reference.rows);
+    }
+}
+
+const PIPELINES: u32 = 40;
+/// It has no constant, so it reads the same in the template of a whole pipeline.
+const SCAN: &str = "select max(md5(note)) from notes";
+
+/// Runs pipelines that have the scan and then `trivial`, which the driver may be the one to add.
+///
+/// The agent may split a pipeline among its statements, or give it a shape that lists them.
+fn check_pipelines(setup: Setup, commits: Commits, statements: &[&str], trivial: &str) {
+    let schema = "create table notes as select repeat(n::text, 4) note from generate_series(1, 100000) n; \
+                  create table queue as select generate_series(1, 7) n";
+    let workload = Workload { sending: Sending::PsycopgPipelines, commits, count: PIPELINES, statements };
+    let outcome = observe(setup, schema, &workload);
+    let Outcome { ours, reference, backend_cpu } = &outcome;
+    let lists_both = |shape: &&ShapeTotals| shape.template.contains(SCAN) && shape.template.contains(trivial);
+    let whole_pipelines = sum(ours.iter().filter(lists_both));
+
+    assert!(totals_of(reference, SCAN).seconds > 0.9 * sum(reference).seconds, "{outcome:#?}");
+    let share = totals_of(ours, trivial).seconds / sum(ours).seconds;
+    assert!(share < 0.01, "`{trivial}` has {:.1}% of the CPU: {outcome:#?}", share * 100.0);
+    let charged_for_scans = totals_of(ours, SCAN).seconds + whole_pipelines.seconds;
+    // The kernel's count is in whole ticks, and includes the backend's start and exit.
+    assert_near("the scans' CPU", charged_for_scans, *backend_cpu, 0.05, 0.05);
+
+    for sql in [SCAN, trivial] {
+        let calls = totals_of(reference, sql).calls;
+        assert_eq!(calls, u64::from(PIPELINES), "{outcome:#?}");
+        outcome.assert_count(sql, totals_of(ours, sql).calls + whole_pipelines.calls, calls);
+    }
+    outcome.assert_count("rows", sum(ours).rows, sum(reference).rows);
+}
+
+fn a_delete_is_not_charged_for_the_scan_in_its_pipeline(setup: Setup) {
+    let delete = "delete from queue";
+    check_pipelines(setup, Commits::Automatically, &[SCAN, delete], delete);
+}
+
+fn a_commit_is_not_charged_for_the_scan_in_its_pipeline(setup: Setup) {
+    check_pipelines(setup, Commits::Explicitly, &[SCAN], "commit");
+}
+
+fn check_batch(setup: Setup, sending: Sending, commits: Commits) {
+    let insert = "insert into events (n) values ($1)";
+    let workload = Workload { sending, commits, count: 5000, statements: &[insert] };
+    observe(setup, "create table events (n int)", &workload).assert_calls_and_rows(insert, workload.count);
+}
+
+fn a_jdbc_batch_has_its_calls_and_rows_with_autocommit(setup: Setup) {
+    check_batch(setup, Sending::JdbcBatch, Commits::Automatically);
+}
+
+fn a_jdbc_batch_has_its_calls_and_rows_in_a_transaction(setup: Setup) {
+    check_batch(setup, Sending::JdbcBatch, Commits::Explicitly);
+}
+
+fn executemany_has_its_calls_and_rows_with_autocommit(setup: Setup) {
+    check_batch(setup, Sending::PsycopgBatch, Commits::Automatically);
+}
+
+fn executemany_has_its_calls_and_rows_in_a_transaction(setup: Setup) {
+    check_batch(setup, Sending::PsycopgBatch, Commits::Explicitly);
+}
+
+/// Two queries of about `bytes` that differ only at their ends, as an ORM writes them.
+fn orm_queries(alias: &str, bytes: usize) -> [String; 2] {
+    let mut columns = Vec::new();
+    while columns.join(", ").len() < bytes {
+        columns.push(format!("{alias}.customer_id as {alias}_column_{}", columns.len()));
+    }
+    let columns = columns.join(", ");
+    ["id", "customer_id"].map(|key| format!("select {columns} from orders {alias} where {alias}.{key} = $1"))
+}
+
+fn check_long_texts(setup: Setup, protocol: Protocol) {
+    let schema = "create table orders as select n id, n / 3 customer_id from generate_series(1, 1000) n";
+    let queries = [orm_queries("narrow", 1300), orm_queries("wide", 7 * 1024)].concat();
+    let statements: Vec<_> = queries.iter().map(String::as_str).collect();
+    let sending = Sending::PsycopgInTurns(protocol);
+    let workload = Workload { sending, commits: Commits::Automatically, count: 200, statements: &statements };
+    let outcome = observe(setup, schema, &workload);
+    assert_eq!(outcome.ours.len(), statements.len(), "shapes: {outcome:#?}");
+    for sql in &statements {
+        outcome.assert_calls_and_rows(sql, workload.count);
+    }
+}
+
+fn long_simple_queries_keep_their_shapes(setup: Setup) {
+    check_long_texts(setup, Protocol::Simple);
+}
+
+fn long_unnamed_statements_keep_their_shapes(setup: Setup) {
+    check_long_texts(setup, Protocol::Unnamed);
+}
+
+fn long_named_statements_keep_their_shapes(setup: Setup) {
+    check_long_texts(setup, Protocol::Named);
+}
