@@ -5,6 +5,7 @@
 
 pub mod counters;
 mod executors;
+mod files;
 pub mod programs;
 mod session;
 mod sessions;

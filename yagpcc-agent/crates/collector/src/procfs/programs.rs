@@ -6,7 +6,10 @@ use procfs::process::Process;
 use yagpcc_model::Metric;
 use yagpcc_tracker::{ChildProgram, ProcessCounters};
 
-use super::counters::{self, TICK_NANOS};
+use super::{
+    counters::{self, TICK_NANOS},
+    files::CounterFiles,
+};
 use crate::clock::{monotonic, nanos};
 
 /// One reading covers at most this many processes, the newest programs first.
@@ -78,7 +81,7 @@ fn read_tree(root: i32, room: &mut usize) -> ProcessCounters {
         used[Metric::MinorFaults] = stat.minflt + stat.cminflt;
         used[Metric::MajorFaults] = stat.majflt + stat.cmajflt;
         // The I/O of a program that has changed its user cannot always be read.
-        used.set_from(Metric::Rchar, &counters::read_io(pid).unwrap_or_default());
+        used.set_from(Metric::Rchar, &counters::read_io(&mut CounterFiles::of(pid)).unwrap_or_default());
         sum.merge(&used);
         for thread in process.tasks().into_iter().flatten().flatten() {
             unread.extend(children_of(pid, thread.tid));

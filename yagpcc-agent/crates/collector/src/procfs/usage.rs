@@ -5,7 +5,9 @@ use yagpcc_model::{Metric, MetricSet};
 use yagpcc_tracker::ProcessCounters;
 
 use super::{
-    counters, programs,
+    counters,
+    files::CounterFiles,
+    programs,
     spill::{SpillFiles, SpillHistory, SpillOwner},
 };
 
@@ -46,10 +48,15 @@ pub struct BackendUsage {
     pub interrupt_pending: bool,
     /// Its I/O counters may be read.
     pub has_io: bool,
+    counter_files: CounterFiles,
     /// Its CPU time when its memory was last read.
     memory_read_at: u64,
     /// The programs that it has not waited for, as last read.
     programs: ProcessCounters,
+    /// It had such programs when they were last read.
+    has_programs: bool,
+    /// It was in a statement when it was last measured.
+    was_in_statement: bool,
     workers: HashMap<PidPair, ProcessCounters>,
     /// The sum over the workers that are gone, as last seen.
     departed_workers: ProcessCounters,
@@ -60,17 +67,20 @@ impl BackendUsage {
     /// Reads a backend for the first time. `None` if it is gone.
     pub fn read(pids: PidPair) -> Option<Self> {
         let reading = counters::read(pids.host)?;
-        let programs = programs::started_since(pids.host, 0).all;
+        let programs = programs::started_since(pids.host, 0);
         let mut total = reading.counters;
-        total.merge(&programs);
+        total.merge(&programs.all);
         Some(Self {
             pids,
             own: ProcessCounters::default(),
             total,
             interrupt_pending: false,
             has_io: reading.has_io,
+            counter_files: CounterFiles::of(pids.host),
             memory_read_at: 0,
-            programs,
+            programs: programs.all,
+            has_programs: programs.newest.is_some(),
+            was_in_statement: false,
             workers: HashMap::default(),
             departed_workers: ProcessCounters::default(),
             files: SpillHistory::default(),
@@ -107,8 +117,16 @@ impl BackendUsage {
             return Measurement::Gone;
         }
         let programs_before = self.programs;
-        if load == BackendLoad::InStatement || (has_run && self.programs != ProcessCounters::default()) {
-            self.programs = programs::started_since(self.pids.host, 0).all;
+        // A backend that has not run since its programs were last looked for has started none.
+        let may_have_changed = match load {
+            BackendLoad::InStatement => has_run || self.has_programs || !self.was_in_statement,
+            BackendLoad::Idle => has_run && self.has_programs,
+        };
+        self.was_in_statement = load == BackendLoad::InStatement;
+        if may_have_changed {
+            let programs = programs::started_since(self.pids.host, 0);
+            self.programs = programs.all;
+            self.has_programs = programs.newest.is_some();
         }
         if !has_run && self.programs == programs_before && !self.has_workers() && !self.has_files() {
             return Measurement::Unchanged;
@@ -131,14 +149,16 @@ impl BackendUsage {
             || self.memory_read_at == 0
             || cpu.saturating_sub(self.memory_read_at) > MEMORY_EVERY_CPU_NANOS;
         let reading = if needs_memory {
-            let reading = counters::read(self.pids.host)?;
+            let reading = counters::read_all(&mut self.counter_files)?;
             self.memory_read_at = cpu;
             reading
         } else {
-            counters::read_again(self.pids.host, &self.own, cpu)
+            counters::read_again(&mut self.counter_files, &self.own, cpu)
         };
         self.own = reading.counters;
         self.interrupt_pending = reading.interrupt_pending;
+        // The first reading keeps no file open, so a backend that stays idle takes no room from a busy one.
+        self.counter_files.keep_open();
         Some(())
     }
 
