@@ -1,13 +1,21 @@
 //! The procfs level, reached as `auto` reaches it: as the server's own user, who cannot load eBPF.
 
 use ::procfs::process::Process;
+use yagpcc_model::sql::{Analyzer, TextEnding};
 use yagpcc_proto::QueryStatus;
-use yagpcc_tests::{cpu_seconds, eventually};
+use yagpcc_tests::{
+    cpu_seconds, eventually,
+    message::{bind, execute, extended, parse, query, sync},
+};
 
 use crate::rig::{Described, Figures, Setup, assert_near, burn, tests_for};
 
 tests_for! {
-    together [totals_are_exact_and_statements_sampled, parallel_workers_count_toward_their_leader]
+    together [
+        totals_are_exact_and_statements_sampled,
+        parallel_workers_count_toward_their_leader,
+        a_running_statement_has_its_whole_text,
+    ]
     procfs: 15 Procfs, procfs_12: 12 Procfs, procfs_18: 18 Procfs,
 }
 
@@ -90,4 +98,39 @@ fn parallel_workers_count_toward_their_leader(setup: Setup) {
     let key = rig.running(&client).key();
     let stat = rig.stat_when(key, "the workers' time", |stat| stat.cpu() > 1.0);
     assert!(cpu_seconds(client.pid) < 0.5 && stat.quality().is_partial);
+}
+
+/// A statement of exactly `bytes` that waits for an advisory lock, and ends in the name `ending`.
+fn long_statement(bytes: usize, ending: &str) -> String {
+    let mut sql = String::from("select pg_advisory_xact_lock(1)");
+    while sql.len() + 100 < bytes {
+        sql.push_str(", 'é' as padding");
+    }
+    format!("{sql}{}, 1 as {ending}", " ".repeat(bytes - sql.len() - ", 1 as ".len() - ending.len()))
+}
+
+fn a_running_statement_has_its_whole_text(setup: Setup) {
+    let rig = setup.start(&[]);
+    let (mut client, mut gate) = (rig.server.connect(), rig.server.connect());
+    let [simple, unnamed, named] = ["simple", "unnamed", "named"].map(|ending| long_statement(8192, ending));
+    // This one fills the status entry, which cannot show that nothing follows.
+    let just_fitting = long_statement(1023, "fitting");
+    client.exchange(&[parse("kept", &named), sync()]);
+    for (sql, request) in [
+        (&simple, query(&simple)),
+        (&unnamed, [extended(&unnamed), sync()].concat()),
+        (&named, [bind("kept"), execute(0), sync()].concat()),
+        (&just_fitting, query(&just_fitting)),
+    ] {
+        gate.run("select pg_advisory_lock(1)");
+        client.send(&request);
+        let key = rig.running(&client).key();
+        gate.run("select pg_advisory_unlock(1)");
+        client.receive();
+
+        let done = rig.stat_when(key, "its end", |stat| stat.completed);
+        let query_id = Analyzer::default().analyze(sql, TextEnding::Whole).shape.id;
+        assert_eq!((done.text().len(), done.info().query_text_cut), (sql.len(), false));
+        assert_eq!((done.text(), done.info().query_id), (sql.as_str(), query_id));
+    }
 }

@@ -99,7 +99,7 @@ impl Servers {
         if ebpf.is_some() {
             server.begin_inspection(&self.options, now);
         }
-        procfs.add_server(server.postmaster.clone(), server.poll_scope(), now);
+        procfs.add_server(server.postmaster.clone(), server.poll_scope(), &self.options.layouts, now);
         self.watched.push(server);
         self.changed = true;
     }

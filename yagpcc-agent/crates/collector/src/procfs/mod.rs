@@ -12,6 +12,7 @@ mod sessions;
 mod source;
 pub mod spill;
 mod statement;
+mod texts;
 pub mod titles;
 mod usage;
 

@@ -17,6 +17,7 @@ use yagpcc_tracker::{
 use super::{
     spill::SpillFiles,
     statement::PolledStatement,
+    texts::TextReader,
     titles::TitleCounts,
     usage::{BackendLoad, BackendUsage, Measurement, PidPair},
 };
@@ -35,13 +36,30 @@ const MAX_CHARACTER_BYTES: usize = 4;
 pub struct PolledRow<'a> {
     pub row: &'a Activity,
     pub snapshot: &'a ActivitySnapshot,
+    /// `None` while the server's memory cannot be read.
+    pub texts: Option<&'a TextReader>,
+}
+
+/// Whether the row's text fills its status entry, and so may go on.
+pub fn may_be_cut(row: &Activity, snapshot: &ActivitySnapshot) -> bool {
+    row.query.as_deref().unwrap_or_default().len() + MAX_CHARACTER_BYTES >= snapshot.text_limit
 }
 
 impl PolledRow<'_> {
+    /// The text as the row has it.
     fn sql(self, out: &mut Reporter) -> SqlText {
         let bytes = self.row.query.as_deref().unwrap_or_default();
-        let cut = bytes.len() + MAX_CHARACTER_BYTES >= self.snapshot.text_limit;
-        out.analyzer.analyze_bytes(bytes, self.row.encoding, TextEnding::from_cut(cut))
+        let ending = TextEnding::from_cut(may_be_cut(self.row, self.snapshot));
+        out.analyzer.analyze_bytes(bytes, self.row.encoding, ending)
+    }
+
+    /// The text as the backend's memory has it, if the row has less and the statement is still running.
+    fn sql_in_memory(self, host_pid: i32, out: &mut Reporter) -> Option<SqlText> {
+        if self.row.state != "active" || !may_be_cut(self.row, self.snapshot) {
+            return None;
+        }
+        let text = self.texts?.read(host_pid, self.row)?;
+        Some(out.analyzer.analyze_bytes(&text.bytes, self.row.encoding, text.ending))
     }
 }
 
@@ -89,7 +107,7 @@ impl PolledSession {
         previous: Option<Timestamp>,
         out: &mut Reporter,
     ) -> Option<Self> {
-        let PolledRow { row, snapshot } = seen;
+        let PolledRow { row, snapshot, .. } = seen;
         let key = SessionKey { id: row.session, epoch: snapshot.epoch };
         let mut usage = BackendUsage::read(PidPair { host: host_pid, own: row.login.pid })?;
         let mut first_polled = snapshot.taken;
@@ -170,7 +188,7 @@ impl PolledSession {
 
     /// Opens and ends statements as the row says. `before` has the counters of the last poll.
     fn apply_row(&mut self, seen: PolledRow, before: &ProcessCounters, out: &mut Reporter) {
-        let PolledRow { row, snapshot } = seen;
+        let PolledRow { row, snapshot, .. } = seen;
         let Some(query_start) = row.query_start else {
             // `track_activities` has been switched off.
             if let Some(open) = self.open.take() {
@@ -187,6 +205,13 @@ impl PolledSession {
         self.last_query_start = Some(query_start);
         if is_new {
             self.begin_statement(seen, query_start, before, out);
+        }
+        if let Some(open) = &mut self.open
+            && !open.has_text_from_memory
+            && let Some(sql) = seen.sql_in_memory(self.usage.pids.host, out)
+        {
+            open.sql = sql;
+            open.has_text_from_memory = true;
         }
         if row.state != "active"
             && let Some(mut open) = self.open.take()
@@ -233,6 +258,7 @@ impl PolledSession {
             commands: first_count
                 .map_or(CommandRange::NONE, |first| CommandRange { first, last: CommandRange::OPEN }),
             sql: seen.sql(out),
+            has_text_from_memory: false,
             query_start,
             server_query_id: seen.row.server_query_id,
             baseline,

@@ -10,6 +10,7 @@ use yagpcc_tracker::Reporter;
 use super::{
     session::{PolledRow, PolledSession},
     spill::SpillFiles,
+    texts::TextReader,
     titles::leader_in_title,
 };
 
@@ -66,6 +67,7 @@ impl PolledSessions {
         postmaster: &Postmaster,
         snapshot: &ActivitySnapshot,
         probed: Option<&HashSet<i32>>,
+        texts: Option<&TextReader>,
         out: &mut Reporter,
     ) {
         let (workers, mut rows): (Vec<&Activity>, Vec<_>) =
@@ -92,7 +94,7 @@ impl PolledSessions {
         };
         for row in rows {
             if let Some(session) = self.by_id.get_mut(&row.session) {
-                session.poll(Some(PolledRow { row, snapshot }), &spill, out);
+                session.poll(Some(PolledRow { row, snapshot, texts }), &spill, out);
             }
         }
         self.previous = Some(snapshot.taken);
@@ -129,8 +131,13 @@ impl PolledSessions {
         for &row in rows {
             if let Entry::Vacant(vacant) = self.by_id.entry(row.session)
                 && let Some(pid) = pids.of(row.login.pid)
-                && let Some(session) =
-                    PolledSession::open(pid, segment, PolledRow { row, snapshot }, self.previous, out)
+                && let Some(session) = PolledSession::open(
+                    pid,
+                    segment,
+                    PolledRow { row, snapshot, texts: None },
+                    self.previous,
+                    out,
+                )
             {
                 vacant.insert(session);
             }

@@ -2,10 +2,12 @@
 
 use foldhash::HashSet;
 use yagpcc_model::{ActivitySnapshot, SegmentKey};
-use yagpcc_target::Postmaster;
+use yagpcc_target::{Layouts, Postmaster};
 use yagpcc_tracker::{Reporter, UnfinishedWork};
 
-use super::{executors::PolledExecutors, sessions::PolledSessions};
+use super::{
+    executors::PolledExecutors, session::may_be_cut, sessions::PolledSessions, texts::LazyTextReader,
+};
 use crate::{
     clock::MILLISECOND,
     settings::RequestedLevel,
@@ -34,11 +36,23 @@ struct ProcfsServer {
     probed_backends: HashSet<i32>,
     sessions: PolledSessions,
     executors: PolledExecutors,
+    texts: LazyTextReader,
     sessions_polled_at: u64,
     executors_polled_at: u64,
 }
 
 impl ProcfsServer {
+    /// Gets ready to read whole texts, if the snapshot has one that is cut.
+    fn prepare_texts(&mut self, snapshot: &ActivitySnapshot, now: u64) {
+        let mut clients_rows = snapshot.rows.iter().filter(|row| !row.own);
+        if self.scope == PollScope::Everything
+            && self.texts.get().is_none()
+            && clients_rows.any(|row| may_be_cut(row, snapshot))
+        {
+            self.texts.prepare(&self.postmaster, now);
+        }
+    }
+
     fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
         if self.scope == PollScope::Everything {
             self.executors.poll(&self.postmaster, out);
@@ -58,7 +72,7 @@ pub struct ProcfsSource {
 }
 
 impl ProcfsSource {
-    pub fn add_server(&mut self, postmaster: Postmaster, scope: PollScope, now: u64) {
+    pub fn add_server(&mut self, postmaster: Postmaster, scope: PollScope, layouts: &Layouts, now: u64) {
         self.has_new_scope = true;
         self.servers.push(ProcfsServer {
             postmaster,
@@ -66,6 +80,7 @@ impl ProcfsSource {
             probed_backends: HashSet::default(),
             sessions: PolledSessions::default(),
             executors: PolledExecutors::default(),
+            texts: LazyTextReader::new(layouts.clone()),
             sessions_polled_at: now,
             executors_polled_at: 0,
         });
@@ -161,6 +176,7 @@ impl Source for ProcfsSource {
         if self.servers[index].scope == PollScope::Nothing || !context.level.allows_polling() {
             return;
         }
+        self.servers[index].prepare_texts(snapshot, context.now);
         // Executors come first, so that each statement is reported with what its segments have done.
         if self.servers[index].postmaster.segment.is_some_and(SegmentKey::is_coordinator) {
             for server in &mut self.servers {
@@ -169,7 +185,7 @@ impl Source for ProcfsSource {
         }
         let server = &mut self.servers[index];
         let probed = if server.scope == PollScope::Unprobed { Some(&server.probed_backends) } else { None };
-        server.sessions.on_snapshot(&server.postmaster, snapshot, probed, context.out);
+        server.sessions.on_snapshot(&server.postmaster, snapshot, probed, server.texts.get(), context.out);
         server.sessions_polled_at = context.now;
     }
 

@@ -9,6 +9,8 @@ pub struct PolledStatement {
     /// On Greenplum, the counts that it has taken.
     pub commands: CommandRange,
     pub sql: SqlText,
+    /// `sql` is from the backend's memory, so no later poll can find more of it.
+    pub has_text_from_memory: bool,
     pub query_start: Timestamp,
     pub server_query_id: i64,
     /// The counters at the poll before it began, so other statements of that interval count toward it.
