@@ -6,6 +6,7 @@
 pub mod counters;
 mod executors;
 mod files;
+mod pace;
 pub mod programs;
 mod session;
 mod sessions;
@@ -16,4 +17,5 @@ mod texts;
 pub mod titles;
 mod usage;
 
+pub use pace::PollPacer;
 pub use source::{PollScope, ProcfsSource};

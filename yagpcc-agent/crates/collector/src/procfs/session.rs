@@ -16,14 +16,11 @@ use yagpcc_tracker::{
 
 use super::{
     spill::SpillFiles,
-    statement::PolledStatement,
+    statement::{PolledStatement, has_neighbours_cpu},
     texts::TextReader,
     titles::TitleCounts,
     usage::{BackendLoad, BackendUsage, Measurement, PidPair},
 };
-
-/// CPU time beyond a statement's elapsed time by more than this belongs to its neighbours.
-const CPU_SLACK_NANOS: u64 = 1_000_000;
 
 /// A statement younger than this gets no checkpoint, since it will most likely be over before the next poll.
 const MIN_CHECKPOINT_AGE: Duration = Duration::from_millis(20);
@@ -93,6 +90,8 @@ pub struct PolledSession {
     /// Since when its counters are known.
     first_polled: Timestamp,
     last_polled: Timestamp,
+    /// The time between its last two polls.
+    interval: Duration,
     had_workers: bool,
     in_transaction: bool,
 }
@@ -138,6 +137,7 @@ impl PolledSession {
             blocked_in: None,
             first_polled,
             last_polled: snapshot.taken,
+            interval: Duration::ZERO,
             had_workers: false,
             in_transaction: false,
         })
@@ -175,6 +175,7 @@ impl PolledSession {
         }
         let now = Timestamp::now();
         if let Some(seen) = seen {
+            self.interval = seen.snapshot.taken.since(self.last_polled);
             self.in_transaction = seen.row.transaction_start.is_some();
             self.apply_row(seen, &before, out);
         }
@@ -388,10 +389,8 @@ impl PolledSession {
         out.checkpoints.remove(self.key().into());
         let mut builder = self.describe(open, counters, end);
         open.waits.report_final(builder.metrics_mut());
-        // A brief statement that seems to have used more CPU than time has mostly its neighbours' figures.
-        let is_brief = end.since(open.query_start) < Duration::from_secs(1);
-        let own_cpu = counters.own_cpu().saturating_sub(open.baseline.own_cpu());
-        if is_brief && !open.had_workers && own_cpu > end.nanos_since(open.query_start) + CPU_SLACK_NANOS {
+        let own_cpu = Duration::from_nanos(counters.own_cpu().saturating_sub(open.baseline.own_cpu()));
+        if !open.had_workers && has_neighbours_cpu(own_cpu, end.since(open.query_start), self.interval) {
             builder.mark_missing(MetricSet::COUNTERS | MetricSet::TIMES);
         }
         builder.finish(outcome);

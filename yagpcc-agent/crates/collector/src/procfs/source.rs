@@ -1,20 +1,24 @@
 //! The procfs source: which servers it polls, and when.
 
+use std::sync::Arc;
+
 use foldhash::HashSet;
+use nix::time::ClockId;
 use yagpcc_model::{ActivitySnapshot, SegmentKey};
 use yagpcc_target::{Layouts, Postmaster};
 use yagpcc_tracker::{Reporter, UnfinishedWork};
 
 use super::{
-    executors::PolledExecutors, session::may_be_cut, sessions::PolledSessions, texts::LazyTextReader,
+    executors::PolledExecutors, pace::PollPacer, session::may_be_cut, sessions::PolledSessions,
+    texts::LazyTextReader,
 };
 use crate::{
-    clock::MILLISECOND,
+    clock::{MILLISECOND, monotonic, nanos},
     settings::RequestedLevel,
     source::{Source, SourceContext},
 };
 
-/// A server that has sent no snapshot for this long is polled through `/proc` alone.
+/// A server whose snapshot is overdue by this long is polled through `/proc` alone.
 const SILENT_AFTER_NANOS: u64 = 2500 * MILLISECOND;
 /// Housekeeping polls the executors that no coordinator's snapshot has led to for this long.
 const EXECUTORS_STALE_AFTER_NANOS: u64 = 500 * MILLISECOND;
@@ -38,6 +42,8 @@ struct ProcfsServer {
     executors: PolledExecutors,
     texts: LazyTextReader,
     sessions_polled_at: u64,
+    /// Until when the pacer holds back the next snapshot.
+    snapshot_held_until: u64,
     executors_polled_at: u64,
 }
 
@@ -51,6 +57,15 @@ impl ProcfsServer {
         {
             self.texts.prepare(&self.postmaster, now);
         }
+    }
+
+    /// Whether the database has stopped answering. A snapshot that the pacer holds back is not overdue.
+    fn is_silent(&mut self, now: u64, pacer: &PollPacer) -> bool {
+        if now.saturating_sub(self.sessions_polled_at) <= SILENT_AFTER_NANOS {
+            self.snapshot_held_until = if self.scope == PollScope::Everything { pacer.ready_at() } else { 0 };
+            return false;
+        }
+        now.saturating_sub(self.snapshot_held_until) > SILENT_AFTER_NANOS
     }
 
     fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
@@ -69,9 +84,39 @@ pub struct ProcfsSource {
     orphans: Vec<(Postmaster, PolledExecutors)>,
     /// A server has been added or has changed its scope since the last tick.
     has_new_scope: bool,
+    /// It paces the servers that no probe follows. The catalog's polls of their sessions go by it too.
+    pub pacer: Arc<PollPacer>,
+    /// Until when housekeeping's next polls wait for the pacer. It is fixed when they fall due, so that other
+    /// polls cannot put them off for ever.
+    held_until: Option<u64>,
+    /// The store has yet to apply the reports of a poll that is paced.
+    has_unpaid_reports: bool,
+}
+
+fn thread_cpu() -> u64 {
+    nanos(ClockId::CLOCK_THREAD_CPUTIME_ID)
 }
 
 impl ProcfsSource {
+    /// Forgets every server, and keeps the pacer.
+    pub fn reset(&mut self) {
+        *self = Self { pacer: Arc::clone(&self.pacer), ..Self::default() };
+    }
+
+    /// Charges the pacer with what this thread has used since its CPU time was `cpu_before`.
+    fn charge_since(&self, cpu_before: u64) {
+        self.pacer.charge_at(monotonic(), thread_cpu().saturating_sub(cpu_before));
+    }
+
+    /// Whether the pacer lets housekeeping poll now.
+    fn take_turn(&mut self, now: u64) -> bool {
+        let is_due = now >= *self.held_until.get_or_insert(self.pacer.ready_at());
+        if is_due {
+            self.held_until = None;
+        }
+        is_due
+    }
+
     pub fn add_server(&mut self, postmaster: Postmaster, scope: PollScope, layouts: &Layouts, now: u64) {
         self.has_new_scope = true;
         self.servers.push(ProcfsServer {
@@ -82,6 +127,7 @@ impl ProcfsSource {
             executors: PolledExecutors::default(),
             texts: LazyTextReader::new(layouts.clone()),
             sessions_polled_at: now,
+            snapshot_held_until: 0,
             executors_polled_at: 0,
         });
     }
@@ -140,6 +186,12 @@ impl ProcfsSource {
 impl Source for ProcfsSource {
     /// Reads where a new server's executors stand, since whatever they begin before that is partial.
     fn tick(&mut self, context: &mut SourceContext) {
+        if std::mem::take(&mut self.has_unpaid_reports) {
+            // The store applies reports on this thread, and that is part of a poll's cost.
+            let cpu_before = thread_cpu();
+            context.out.flush();
+            self.charge_since(cpu_before);
+        }
         if !std::mem::take(&mut self.has_new_scope) || !context.level.allows_polling() {
             return;
         }
@@ -159,15 +211,23 @@ impl Source for ProcfsSource {
         if !context.level.allows_polling() {
             return;
         }
+        let cpu_before = thread_cpu();
+        let may_poll = self.take_turn(context.now);
         for server in &mut self.servers {
-            if server.executors_polled_at < context.now.saturating_sub(EXECUTORS_STALE_AFTER_NANOS) {
+            if may_poll
+                && server.executors_polled_at < context.now.saturating_sub(EXECUTORS_STALE_AFTER_NANOS)
+            {
                 server.poll_executors(context.now, context.out);
             }
         }
         for server in &mut self.servers {
-            if server.sessions_polled_at < context.now.saturating_sub(SILENT_AFTER_NANOS) {
+            if server.is_silent(context.now, &self.pacer) && may_poll {
                 server.sessions.poll_without_snapshot(&server.postmaster, context.out);
             }
+        }
+        if self.servers.iter().any(|server| server.scope == PollScope::Everything) {
+            self.charge_since(cpu_before);
+            self.has_unpaid_reports = true;
         }
     }
 
@@ -176,7 +236,9 @@ impl Source for ProcfsSource {
         if self.servers[index].scope == PollScope::Nothing || !context.level.allows_polling() {
             return;
         }
+        // This is done once, and is not charged, since paying for it would hold polling back for seconds.
         self.servers[index].prepare_texts(snapshot, context.now);
+        let cpu_before = thread_cpu();
         // Executors come first, so that each statement is reported with what its segments have done.
         if self.servers[index].postmaster.segment.is_some_and(SegmentKey::is_coordinator) {
             for server in &mut self.servers {
@@ -187,6 +249,10 @@ impl Source for ProcfsSource {
         let probed = if server.scope == PollScope::Unprobed { Some(&server.probed_backends) } else { None };
         server.sessions.on_snapshot(&server.postmaster, snapshot, probed, server.texts.get(), context.out);
         server.sessions_polled_at = context.now;
+        if server.scope == PollScope::Everything {
+            self.charge_since(cpu_before);
+            self.has_unpaid_reports = true;
+        }
     }
 
     fn close(&mut self, out: &mut Reporter) {

@@ -1,7 +1,24 @@
 //! A statement that polling has found running.
 
+use std::time::Duration;
+
 use yagpcc_model::{CommandRange, Metrics, Timestamp, sql::SqlText};
 use yagpcc_tracker::{Checkpoint, ProcessCounters, WaitTimes, WallClock};
+
+/// A statement is brief if it is shorter than this, or than the time between two polls.
+const BRIEF: Duration = Duration::from_secs(1);
+
+/// A statement shorter than [`BRIEF`] may seem to use this much more CPU than time. A longer one may by a tenth.
+const CPU_SLACK: Duration = Duration::from_millis(1);
+
+/// Whether a brief statement seems to have used more CPU than time, and so has its neighbours' figures.
+/// `interval` is the time between two polls.
+pub fn has_neighbours_cpu(cpu: Duration, elapsed: Duration, interval: Duration) -> bool {
+    if elapsed < BRIEF {
+        return cpu > elapsed + CPU_SLACK;
+    }
+    elapsed < interval && cpu > elapsed + elapsed / 10
+}
 
 /// What is known of a polled session's open statement.
 pub struct PolledStatement {
@@ -53,5 +70,24 @@ impl PolledStatement {
         self.waits = resumed.waits;
         self.timed_from = clock.wall(checkpoint.counted_from);
         self.found_running = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slower_pace_makes_longer_statements_brief() {
+        for (cpu, elapsed, interval, expected) in [
+            (300, 300, 500, false),
+            (400, 300, 500, true),
+            (4000, 2000, 500, false),
+            (4000, 2000, 6000, true),
+            (2100, 2000, 6000, false),
+        ] {
+            let [cpu, elapsed, interval] = [cpu, elapsed, interval].map(Duration::from_millis);
+            assert_eq!(has_neighbours_cpu(cpu, elapsed, interval), expected, "{cpu:?} in {elapsed:?}");
+        }
     }
 }
