@@ -54,5 +54,12 @@ pub async fn follow(api: &Api, dsn: Option<Dsn>) {
     let waits_on_segments = Arc::new(move |pid| store.read().waits_on_segments(pid));
     let store = api.store.clone();
     let claim_backend = Arc::new(move |pid, started| store.claim_backend(pid, started));
-    api.catalog.follow(dsn, api.collector.servers.clone(), forward, waits_on_segments, claim_backend).await;
+    let pacer = Arc::clone(&api.collector.poll_pacer);
+    let pace = Arc::new(move |cpu| {
+        pacer.charge(cpu);
+        pacer.delay()
+    });
+    api.catalog
+        .follow(dsn, api.collector.servers.clone(), forward, waits_on_segments, claim_backend, pace)
+        .await;
 }

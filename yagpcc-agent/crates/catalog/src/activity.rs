@@ -8,7 +8,7 @@ use std::{
 };
 
 use foldhash::{HashMap, HashMapExt, HashSet};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
 use tokio_postgres::{
     Row, Statement,
     types::{FromSql, Type},
@@ -20,19 +20,20 @@ use yagpcc_model::{
 };
 
 use crate::{
-    callbacks::Forward,
+    callbacks::{Forward, Pace},
     connect::Connector,
     connection::{Connection, RawText},
+    metered::metered,
     persistent::PersistentConnection,
     sql::{self, PollRole},
 };
 
 /// With more sessions than this, polls beside probes come less often.
 const MANY_SESSIONS_BESIDE_PROBES: usize = 1000;
-/// With more sessions than this, polls without probes come less often, but still more than once a second.
+/// With more sessions than this, polls without probes come less often.
 const MANY_SESSIONS_ALONE: usize = 200;
 
-/// Returns the time between two polls of a server that has this many sessions.
+/// Returns the time between two polls of a server that has this many sessions. Without probes, [`Pace`] can add to it.
 pub const fn interval(role: PollRole, sessions: usize) -> Duration {
     Duration::from_millis(match role {
         PollRole::BesideProbes if sessions > MANY_SESSIONS_BESIDE_PROBES => 2000,
@@ -230,13 +231,15 @@ pub async fn poll(
     role: PollRole,
     snapshots: &watch::Sender<Option<Arc<ActivitySnapshot>>>,
     forward: &Forward,
+    pace: &Pace,
 ) {
     let connector = &*server.connector;
     let postmaster = connector.postmaster.pid;
     let mut reader = ActivityReader { connector, role, prepared: None, cache: RowCache::default() };
     let mut last_failure = None;
     loop {
-        match server.run(|connection| reader.read(connection)).await {
+        let mut cpu = Duration::ZERO;
+        match metered(&mut cpu, server.run(|connection| reader.read(connection))).await {
             Ok(snapshot) => {
                 if last_failure.take().is_some() {
                     tracing::info!("connected to the server with pid {postmaster}");
@@ -258,5 +261,12 @@ pub async fn poll(
         }
         let sessions = snapshots.borrow().as_ref().map_or(0, |snapshot| snapshot.rows.len());
         connector.next_tick(interval(role, sessions)).await;
+        if matches!(role, PollRole::Alone) {
+            // By now the collector has counted its own part of the poll.
+            let delay = pace(cpu);
+            if !delay.is_zero() {
+                sleep(delay).await;
+            }
+        }
     }
 }

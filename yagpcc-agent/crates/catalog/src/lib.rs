@@ -12,6 +12,7 @@ mod connect;
 mod connection;
 mod locks;
 mod logging;
+mod metered;
 mod persistent;
 mod relation_names;
 mod servers;

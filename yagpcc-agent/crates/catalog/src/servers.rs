@@ -16,7 +16,7 @@ use yagpcc_target::Postmaster;
 use crate::{
     actions::{self, Action, ActionError, BackendId},
     activity,
-    callbacks::{Claim, Forward, WaitsOnSegments},
+    callbacks::{Claim, Forward, Pace, WaitsOnSegments},
     connect::Connector,
     connection::Purpose,
     locks,
@@ -54,6 +54,7 @@ impl Catalog {
         forward: Forward,
         waits: WaitsOnSegments,
         claim: Claim,
+        pace: Pace,
     ) {
         let mut tasks = JoinSet::new();
         loop {
@@ -64,7 +65,13 @@ impl Catalog {
                 connector.claim = Some(Arc::clone(&claim));
                 let actions = Arc::new(PersistentConnection::new(Arc::new(connector), Purpose::ACTIONS));
                 let role = PollRole::new(probed);
-                let polls = poll_server(Arc::clone(&actions), role, Arc::clone(&forward), Arc::clone(&waits));
+                let polls = poll_server(
+                    Arc::clone(&actions),
+                    role,
+                    Arc::clone(&forward),
+                    Arc::clone(&waits),
+                    Arc::clone(&pace),
+                );
                 PolledServer { actions, task: tasks.spawn(polls), probed }
             });
             while tasks.try_join_next().is_some() {}
@@ -148,6 +155,7 @@ async fn poll_server(
     role: PollRole,
     forward: Forward,
     waits: WaitsOnSegments,
+    pace: Pace,
 ) {
     let activity = PersistentConnection::new(Arc::clone(&actions.connector), Purpose::default());
     let locks = PersistentConnection::new(Arc::clone(&actions.connector), Purpose::COORDINATOR_POLLS);
@@ -155,7 +163,7 @@ async fn poll_server(
     let poll_activity = async {
         // The first snapshot should already know the other two connections for the agent's own.
         let _ = tokio::join!(actions.current(), locks.current());
-        activity::poll(&activity, role, &snapshots, &forward).await;
+        activity::poll(&activity, role, &snapshots, &forward, &pace).await;
     };
     tokio::join!(
         actions.keep_open(),

@@ -49,10 +49,11 @@ impl Collector {
         let (announce, servers) = watch::channel(Vec::new());
         let event_loop = EventLoop::start(bounds, settings, sink, &commands, announce, extension)?;
         let kernel = event_loop.kernel();
+        let poll_pacer = event_loop.poll_pacer();
         let queue = CloseOnDrop(Arc::clone(&commands));
         let thread =
             thread::Builder::new().name("collector".into()).spawn(move || event_loop.run(&queue.0))?;
-        Ok(Self { handle: CollectorHandle { commands, servers }, kernel, thread: Some(thread) })
+        Ok(Self { handle: CollectorHandle { commands, servers, poll_pacer }, kernel, thread: Some(thread) })
     }
 }
 

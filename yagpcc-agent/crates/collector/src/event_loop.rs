@@ -1,6 +1,6 @@
 //! The collector's loop: what it has the sources do, in which order, and how often.
 
-use std::{io, os::fd::BorrowedFd, thread, time::Duration};
+use std::{io, os::fd::BorrowedFd, sync::Arc, thread, time::Duration};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use tokio::sync::{oneshot, watch};
@@ -17,7 +17,7 @@ use crate::{
     commands::{CollectorCommand, CommandQueue},
     ebpf::{EbpfError, Kernel, SampleTiming},
     ebpf_state::{EbpfState, NoEbpf},
-    procfs::ProcfsSource,
+    procfs::{PollPacer, ProcfsSource},
     servers::Servers,
     settings::{Bounds, CollectorSettings, RequestedLevel},
     source::{PushSource, Source, SourceContext},
@@ -156,6 +156,10 @@ impl EventLoop {
         };
         event_loop.begin_collecting()?;
         Ok(event_loop)
+    }
+
+    pub fn poll_pacer(&self) -> Arc<PollPacer> {
+        Arc::clone(&self.procfs.pacer)
     }
 
     pub fn kernel(&self) -> Option<Kernel> {
@@ -450,7 +454,7 @@ impl EventLoop {
         self.close_sources(UnfinishedWork::Delivered);
         self.settings.requested_level = level;
         self.ebpf = EbpfState::load(&self.bounds, &self.settings).unwrap_or_else(EbpfState::fall_back);
-        self.procfs = ProcfsSource::default();
+        self.procfs.reset();
         self.servers = Servers::new(&self.bounds, &self.settings);
         self.publish();
         if let Err(error) = self.begin_collecting() {

@@ -11,6 +11,7 @@ use yagpcc_target::profile::Located;
 
 use crate::{
     commands::{CollectorCommand, CommandQueue},
+    procfs::PollPacer,
     settings::RequestedLevel,
 };
 
@@ -22,6 +23,8 @@ pub struct CollectorHandle {
     pub(crate) commands: Arc<CommandQueue>,
     /// The servers that are being watched. The store has heard of each before it is here.
     pub servers: watch::Receiver<Vec<ServerInfo>>,
+    /// It paces the polls of the servers that no probe follows.
+    pub poll_pacer: Arc<PollPacer>,
 }
 
 impl CollectorHandle {
