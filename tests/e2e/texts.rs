@@ -20,10 +20,9 @@ fn long_texts_are_cut_and_marked(setup: Setup) {
     let megabyte = |start: &str| format!("{start:<22}'{}'", "€".repeat(350_000));
     let exactly_the_limit = format!("select '{}'", "x".repeat(LIMIT - 9));
     let brief_limit = if setup.is_detail() { LIMIT } else { 1023 };
-    let slow_limit = if setup.level == Level::Procfs { 1023 } else { LIMIT };
     for (sql, limit) in [
         (megabyte("select 1,"), brief_limit),
-        (megabyte("select pg_sleep(1),"), slow_limit),
+        (megabyte("select pg_sleep(2),"), LIMIT),
         (exactly_the_limit, brief_limit),
     ] {
         client.run(&sql);
@@ -33,7 +32,7 @@ fn long_texts_are_cut_and_marked(setup: Setup) {
         let (info, cut) = (session.info(), sql.len() > limit);
         // A short statement is read whole too, if a sample happens to catch it.
         assert!(
-            [limit, slow_limit].map(|limit| &sql[..sql.floor_char_boundary(limit)]).contains(&session.text()),
+            [limit, LIMIT].map(|limit| &sql[..sql.floor_char_boundary(limit)]).contains(&session.text()),
             "{} bytes",
             session.text().len()
         );

@@ -200,7 +200,7 @@ impl PolledSession {
         // Execute resets the start of a statement that was blocked in Parse or Bind.
         let was_just_unblocked = self.blocked_in.is_some()
             && self.blocked_in == row.transaction_start
-            && self.open.as_ref().is_some_and(|open| open.sql.matches(&seen.sql(out)));
+            && self.open.as_ref().is_some_and(|open| open.sql_in_row.matches(&seen.sql(out)));
         let is_new = !was_just_unblocked && self.last_query_start != Some(query_start);
         self.blocked_in = if row.waits_for_lock() { row.transaction_start } else { None };
         self.last_query_start = Some(query_start);
@@ -208,11 +208,9 @@ impl PolledSession {
             self.begin_statement(seen, query_start, before, out);
         }
         if let Some(open) = &mut self.open
-            && !open.has_text_from_memory
-            && let Some(sql) = seen.sql_in_memory(self.usage.pids.host, out)
+            && open.sql_in_memory.is_none()
         {
-            open.sql = sql;
-            open.has_text_from_memory = true;
+            open.sql_in_memory = seen.sql_in_memory(self.usage.pids.host, out);
         }
         if row.state != "active"
             && let Some(mut open) = self.open.take()
@@ -258,8 +256,8 @@ impl PolledSession {
             ccnt,
             commands: first_count
                 .map_or(CommandRange::NONE, |first| CommandRange { first, last: CommandRange::OPEN }),
-            sql: seen.sql(out),
-            has_text_from_memory: false,
+            sql_in_row: seen.sql(out),
+            sql_in_memory: None,
             query_start,
             server_query_id: seen.row.server_query_id,
             baseline,
@@ -356,13 +354,13 @@ impl PolledSession {
         let owner = Arc::clone(&self.owner);
         let used = open.used(counters, at);
         let mut builder =
-            StatementBuilder::new(key, owner, open.sql.clone(), open.query_start, used, self.quality());
+            StatementBuilder::new(key, owner, open.sql().clone(), open.query_start, used, self.quality());
         builder.set_status(StatementStatus::Started);
         builder.set_started(Some(open.query_start));
         builder.observe(at, at.nanos_since(open.query_start));
         builder.set_server_query_id(open.server_query_id);
         builder.mark_sampled(MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES);
-        if open.sql.several {
+        if open.sql().several {
             builder.mark_batch();
         }
         if open.had_workers {

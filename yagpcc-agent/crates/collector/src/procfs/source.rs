@@ -50,10 +50,10 @@ struct ProcfsServer {
 impl ProcfsServer {
     /// Gets ready to read whole texts, if the snapshot has one that is cut.
     fn prepare_texts(&mut self, snapshot: &ActivitySnapshot, now: u64) {
-        let mut clients_rows = snapshot.rows.iter().filter(|row| !row.own);
+        let mut others_rows = snapshot.rows.iter().filter(|row| !row.own);
         if self.scope == PollScope::Everything
             && self.texts.get().is_none()
-            && clients_rows.any(|row| may_be_cut(row, snapshot))
+            && others_rows.any(|row| may_be_cut(row, snapshot))
         {
             self.texts.prepare(&self.postmaster, now);
         }

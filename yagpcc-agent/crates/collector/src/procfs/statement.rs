@@ -25,9 +25,10 @@ pub struct PolledStatement {
     pub ccnt: i32,
     /// On Greenplum, the counts that it has taken.
     pub commands: CommandRange,
-    pub sql: SqlText,
-    /// `sql` is from the backend's memory, so no later poll can find more of it.
-    pub has_text_from_memory: bool,
+    /// Its text as `pg_stat_activity` shows it.
+    pub sql_in_row: SqlText,
+    /// Its text from the backend's memory, which is read only if the row's is cut.
+    pub sql_in_memory: Option<SqlText>,
     pub query_start: Timestamp,
     pub server_query_id: i64,
     /// The counters at the poll before it began, so other statements of that interval count toward it.
@@ -44,6 +45,11 @@ pub struct PolledStatement {
 }
 
 impl PolledStatement {
+    /// As much of its text as is known.
+    pub fn sql(&self) -> &SqlText {
+        self.sql_in_memory.as_ref().unwrap_or(&self.sql_in_row)
+    }
+
     /// What it has used by the time `at`, when the session's counters were `counters`.
     pub fn used(&self, counters: &ProcessCounters, at: Timestamp) -> Metrics {
         let mut counters = *counters;

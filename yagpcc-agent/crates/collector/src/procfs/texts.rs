@@ -97,3 +97,53 @@ impl LazyTextReader {
         release_freed_memory();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::*;
+
+    const RUNNING: u32 = 2;
+    const QUERY_START: u32 = 5000;
+
+    fn address_of<T>(value: &T) -> u64 {
+        std::ptr::from_ref(black_box(value)) as u64
+    }
+
+    /// Reads this process as a backend with that `debug_query_string` and that status entry. Its row shows
+    /// `select a`, begun at [`QUERY_START`].
+    fn read(text_address: u64, state: u32, activity_start: u32) -> Option<Vec<u8>> {
+        let entry = [u64::from(state), activity_start.into(), 0];
+        let entry_address = address_of(&entry);
+        let reader = TextReader {
+            debug_query_string: address_of(&text_address),
+            my_status_entry: address_of(&entry_address),
+            status: StatusLayout {
+                span: 24,
+                state: 0,
+                activity_start: 8,
+                running_state: RUNNING,
+                ..StatusLayout::default()
+            },
+        };
+        let row = Activity {
+            query: Some(b"select a".into()),
+            query_start: Timestamp::from_server(QUERY_START.into()),
+            ..Activity::default()
+        };
+        reader.read(std::process::id().cast_signed(), &row).map(|text| text.bytes)
+    }
+
+    #[test]
+    fn only_the_text_of_the_rows_own_statement_is_taken() {
+        let text = address_of(b"select a, b\0");
+        assert_eq!(read(text, RUNNING, QUERY_START), Some(b"select a, b".into()));
+        assert_eq!(read(text, RUNNING, QUERY_START + 1), None, "a later statement begins alike");
+        assert_eq!(read(text, RUNNING + 1, QUERY_START), None, "it has ended");
+        assert_eq!(read(address_of(b"select b, a\0"), RUNNING, QUERY_START), None, "it is another text");
+        for wild in [0, 1, u64::MAX] {
+            assert_eq!(read(wild, RUNNING, QUERY_START), None);
+        }
+    }
+}
