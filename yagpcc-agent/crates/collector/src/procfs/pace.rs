@@ -10,9 +10,9 @@ use std::{
 
 use crate::clock::{SECOND, monotonic};
 
-/// Each nanosecond of CPU time is paid for with this many of waiting, which makes 1.4% of a core. The rest of
+/// Each nanosecond of CPU time is paid for with this many of waiting, which makes 1.25% of a core. The rest of
 /// 2% is for the work that a poll causes on other threads, such as writing history.
-const WAIT_PER_CPU: u64 = 70;
+const WAIT_PER_CPU: u64 = 80;
 
 /// This much waiting may be owed before a poll is held back, so that one dear poll among cheap ones delays
 /// nothing.
@@ -78,17 +78,17 @@ mod tests {
 
     #[test]
     fn cheap_polls_are_not_held_back_even_by_one_dear_one() {
-        let costs = [2, 2, 40, 2, 2, 2, 2].map(|millis| millis * MILLISECOND);
+        let costs = [2, 2, 30, 2, 2, 2, 2].map(|millis| millis * MILLISECOND);
         assert_eq!(intervals(&poll_times(costs)), [SECOND; 6]);
     }
 
     #[test]
     fn dear_polls_use_the_same_share_of_a_core_however_dear_they_are() {
-        for pattern in [&[17][..], &[158], &[800], &[1, 1, 300]] {
+        for pattern in [&[17][..], &[158], &[700], &[1, 1, 300]] {
             let costs: Vec<_> = pattern.repeat(300).into_iter().map(|millis| millis * MILLISECOND).collect();
             let elapsed = poll_times(costs.iter().copied()).pop().unwrap() - START;
             let hundredths_of_a_percent = costs.iter().sum::<u64>() * 10_000 / elapsed;
-            assert!((120..150).contains(&hundredths_of_a_percent), "{pattern:?}: {hundredths_of_a_percent}");
+            assert!((115..130).contains(&hundredths_of_a_percent), "{pattern:?}: {hundredths_of_a_percent}");
         }
     }
 
