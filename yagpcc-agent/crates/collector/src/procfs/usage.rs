@@ -55,8 +55,8 @@ pub struct BackendUsage {
     programs: ProcessCounters,
     /// It had such programs when they were last read.
     has_programs: bool,
-    /// It was in a statement when it was last measured.
-    was_in_statement: bool,
+    /// What it was doing when it was last measured.
+    last_load: BackendLoad,
     workers: HashMap<PidPair, ProcessCounters>,
     /// The sum over the workers that are gone, as last seen.
     departed_workers: ProcessCounters,
@@ -80,7 +80,7 @@ impl BackendUsage {
             memory_read_at: 0,
             programs: programs.all,
             has_programs: programs.newest.is_some(),
-            was_in_statement: false,
+            last_load: BackendLoad::Idle,
             workers: HashMap::default(),
             departed_workers: ProcessCounters::default(),
             files: SpillHistory::default(),
@@ -119,10 +119,10 @@ impl BackendUsage {
         let programs_before = self.programs;
         // A backend that has not run since its programs were last looked for has started none.
         let may_have_changed = match load {
-            BackendLoad::InStatement => has_run || self.has_programs || !self.was_in_statement,
+            BackendLoad::InStatement => has_run || self.has_programs || self.last_load == BackendLoad::Idle,
             BackendLoad::Idle => has_run && self.has_programs,
         };
-        self.was_in_statement = load == BackendLoad::InStatement;
+        self.last_load = load;
         if may_have_changed {
             let programs = programs::started_since(self.pids.host, 0);
             self.programs = programs.all;
