@@ -13,6 +13,7 @@ pub enum Level {
     Lean,
     /// `lean` with only what the oldest kernel has.
     Portable,
+    Sampled,
     /// As the server's own user.
     Procfs,
 }
@@ -53,6 +54,7 @@ impl Setup {
             Level::Auto | Level::Procfs => "auto",
             Level::Detail => "detail",
             Level::Lean => "lean",
+            Level::Sampled => "sampled",
             Level::Portable => "lean --portable-probes",
         };
         let launch = Launch::new(server, &format!("--collector {collector} {arguments}"));

@@ -5,13 +5,17 @@
 
 pub mod counters;
 mod executors;
+mod files;
+mod pace;
 pub mod programs;
 mod session;
 mod sessions;
 mod source;
 pub mod spill;
 mod statement;
+mod texts;
 pub mod titles;
 mod usage;
 
+pub use pace::PollPacer;
 pub use source::{PollScope, ProcfsSource};

@@ -16,13 +16,11 @@ use yagpcc_tracker::{
 
 use super::{
     spill::SpillFiles,
-    statement::PolledStatement,
+    statement::{PolledStatement, has_neighbours_cpu},
+    texts::TextReader,
     titles::TitleCounts,
     usage::{BackendLoad, BackendUsage, Measurement, PidPair},
 };
-
-/// CPU time beyond a statement's elapsed time by more than this belongs to its neighbours.
-const CPU_SLACK_NANOS: u64 = 1_000_000;
 
 /// A statement younger than this gets no checkpoint, since it will most likely be over before the next poll.
 const MIN_CHECKPOINT_AGE: Duration = Duration::from_millis(20);
@@ -35,13 +33,30 @@ const MAX_CHARACTER_BYTES: usize = 4;
 pub struct PolledRow<'a> {
     pub row: &'a Activity,
     pub snapshot: &'a ActivitySnapshot,
+    /// `None` while the server's memory cannot be read.
+    pub texts: Option<&'a TextReader>,
+}
+
+/// Whether the row's text fills its status entry, and so may go on.
+pub fn may_be_cut(row: &Activity, snapshot: &ActivitySnapshot) -> bool {
+    row.query.as_deref().unwrap_or_default().len() + MAX_CHARACTER_BYTES >= snapshot.text_limit
 }
 
 impl PolledRow<'_> {
+    /// The text as the row has it.
     fn sql(self, out: &mut Reporter) -> SqlText {
         let bytes = self.row.query.as_deref().unwrap_or_default();
-        let cut = bytes.len() + MAX_CHARACTER_BYTES >= self.snapshot.text_limit;
-        out.analyzer.analyze_bytes(bytes, self.row.encoding, TextEnding::from_cut(cut))
+        let ending = TextEnding::from_cut(may_be_cut(self.row, self.snapshot));
+        out.analyzer.analyze_bytes(bytes, self.row.encoding, ending)
+    }
+
+    /// The text as the backend's memory has it, if the row has less and the statement is still running.
+    fn sql_in_memory(self, host_pid: i32, out: &mut Reporter) -> Option<SqlText> {
+        if self.row.state != "active" || !may_be_cut(self.row, self.snapshot) {
+            return None;
+        }
+        let text = self.texts?.read(host_pid, self.row)?;
+        Some(out.analyzer.analyze_bytes(&text.bytes, self.row.encoding, text.ending))
     }
 }
 
@@ -75,6 +90,8 @@ pub struct PolledSession {
     /// Since when its counters are known.
     first_polled: Timestamp,
     last_polled: Timestamp,
+    /// The time between its last two polls.
+    interval: Duration,
     had_workers: bool,
     in_transaction: bool,
 }
@@ -89,7 +106,7 @@ impl PolledSession {
         previous: Option<Timestamp>,
         out: &mut Reporter,
     ) -> Option<Self> {
-        let PolledRow { row, snapshot } = seen;
+        let PolledRow { row, snapshot, .. } = seen;
         let key = SessionKey { id: row.session, epoch: snapshot.epoch };
         let mut usage = BackendUsage::read(PidPair { host: host_pid, own: row.login.pid })?;
         let mut first_polled = snapshot.taken;
@@ -120,6 +137,7 @@ impl PolledSession {
             blocked_in: None,
             first_polled,
             last_polled: snapshot.taken,
+            interval: Duration::ZERO,
             had_workers: false,
             in_transaction: false,
         })
@@ -157,6 +175,7 @@ impl PolledSession {
         }
         let now = Timestamp::now();
         if let Some(seen) = seen {
+            self.interval = seen.snapshot.taken.since(self.last_polled);
             self.in_transaction = seen.row.transaction_start.is_some();
             self.apply_row(seen, &before, out);
         }
@@ -170,7 +189,7 @@ impl PolledSession {
 
     /// Opens and ends statements as the row says. `before` has the counters of the last poll.
     fn apply_row(&mut self, seen: PolledRow, before: &ProcessCounters, out: &mut Reporter) {
-        let PolledRow { row, snapshot } = seen;
+        let PolledRow { row, snapshot, .. } = seen;
         let Some(query_start) = row.query_start else {
             // `track_activities` has been switched off.
             if let Some(open) = self.open.take() {
@@ -181,12 +200,17 @@ impl PolledSession {
         // Execute resets the start of a statement that was blocked in Parse or Bind.
         let was_just_unblocked = self.blocked_in.is_some()
             && self.blocked_in == row.transaction_start
-            && self.open.as_ref().is_some_and(|open| open.sql.matches(&seen.sql(out)));
+            && self.open.as_ref().is_some_and(|open| open.sql_in_row.matches(&seen.sql(out)));
         let is_new = !was_just_unblocked && self.last_query_start != Some(query_start);
         self.blocked_in = if row.waits_for_lock() { row.transaction_start } else { None };
         self.last_query_start = Some(query_start);
         if is_new {
             self.begin_statement(seen, query_start, before, out);
+        }
+        if let Some(open) = &mut self.open
+            && open.sql_in_memory.is_none()
+        {
+            open.sql_in_memory = seen.sql_in_memory(self.usage.pids.host, out);
         }
         if row.state != "active"
             && let Some(mut open) = self.open.take()
@@ -232,7 +256,8 @@ impl PolledSession {
             ccnt,
             commands: first_count
                 .map_or(CommandRange::NONE, |first| CommandRange { first, last: CommandRange::OPEN }),
-            sql: seen.sql(out),
+            sql_in_row: seen.sql(out),
+            sql_in_memory: None,
             query_start,
             server_query_id: seen.row.server_query_id,
             baseline,
@@ -329,13 +354,13 @@ impl PolledSession {
         let owner = Arc::clone(&self.owner);
         let used = open.used(counters, at);
         let mut builder =
-            StatementBuilder::new(key, owner, open.sql.clone(), open.query_start, used, self.quality());
+            StatementBuilder::new(key, owner, open.sql().clone(), open.query_start, used, self.quality());
         builder.set_status(StatementStatus::Started);
         builder.set_started(Some(open.query_start));
         builder.observe(at, at.nanos_since(open.query_start));
         builder.set_server_query_id(open.server_query_id);
         builder.mark_sampled(MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES);
-        if open.sql.several {
+        if open.sql().several {
             builder.mark_batch();
         }
         if open.had_workers {
@@ -362,10 +387,8 @@ impl PolledSession {
         out.checkpoints.remove(self.key().into());
         let mut builder = self.describe(open, counters, end);
         open.waits.report_final(builder.metrics_mut());
-        // A brief statement that seems to have used more CPU than time has mostly its neighbours' figures.
-        let is_brief = end.since(open.query_start) < Duration::from_secs(1);
-        let own_cpu = counters.own_cpu().saturating_sub(open.baseline.own_cpu());
-        if is_brief && !open.had_workers && own_cpu > end.nanos_since(open.query_start) + CPU_SLACK_NANOS {
+        let own_cpu = Duration::from_nanos(counters.own_cpu().saturating_sub(open.baseline.own_cpu()));
+        if !open.had_workers && has_neighbours_cpu(own_cpu, end.since(open.query_start), self.interval) {
             builder.mark_missing(MetricSet::COUNTERS | MetricSet::TIMES);
         }
         builder.finish(outcome);

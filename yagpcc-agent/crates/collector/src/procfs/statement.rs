@@ -1,14 +1,34 @@
 //! A statement that polling has found running.
 
+use std::time::Duration;
+
 use yagpcc_model::{CommandRange, Metrics, Timestamp, sql::SqlText};
 use yagpcc_tracker::{Checkpoint, ProcessCounters, WaitTimes, WallClock};
+
+/// A statement is brief if it is shorter than this, or than the time between two polls.
+const BRIEF: Duration = Duration::from_secs(1);
+
+/// A statement shorter than [`BRIEF`] may seem to use this much more CPU than time. A longer one may by a tenth.
+const CPU_SLACK: Duration = Duration::from_millis(1);
+
+/// Whether a brief statement seems to have used more CPU than time, and so has its neighbours' figures.
+/// `interval` is the time between two polls.
+pub fn has_neighbours_cpu(cpu: Duration, elapsed: Duration, interval: Duration) -> bool {
+    if elapsed < BRIEF {
+        return cpu > elapsed + CPU_SLACK;
+    }
+    elapsed < interval && cpu > elapsed + elapsed / 10
+}
 
 /// What is known of a polled session's open statement.
 pub struct PolledStatement {
     pub ccnt: i32,
     /// On Greenplum, the counts that it has taken.
     pub commands: CommandRange,
-    pub sql: SqlText,
+    /// Its text as `pg_stat_activity` shows it.
+    pub sql_in_row: SqlText,
+    /// Its text from the backend's memory, which is read only if the row's is cut.
+    pub sql_in_memory: Option<SqlText>,
     pub query_start: Timestamp,
     pub server_query_id: i64,
     /// The counters at the poll before it began, so other statements of that interval count toward it.
@@ -25,6 +45,11 @@ pub struct PolledStatement {
 }
 
 impl PolledStatement {
+    /// As much of its text as is known.
+    pub fn sql(&self) -> &SqlText {
+        self.sql_in_memory.as_ref().unwrap_or(&self.sql_in_row)
+    }
+
     /// What it has used by the time `at`, when the session's counters were `counters`.
     pub fn used(&self, counters: &ProcessCounters, at: Timestamp) -> Metrics {
         let mut counters = *counters;
@@ -51,5 +76,24 @@ impl PolledStatement {
         self.waits = resumed.waits;
         self.timed_from = clock.wall(checkpoint.counted_from);
         self.found_running = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slower_pace_makes_longer_statements_brief() {
+        for (cpu, elapsed, interval, expected) in [
+            (300, 300, 500, false),
+            (400, 300, 500, true),
+            (4000, 2000, 500, false),
+            (4000, 2000, 6000, true),
+            (2100, 2000, 6000, false),
+        ] {
+            let [cpu, elapsed, interval] = [cpu, elapsed, interval].map(Duration::from_millis);
+            assert_eq!(has_neighbours_cpu(cpu, elapsed, interval), expected, "{cpu:?} in {elapsed:?}");
+        }
     }
 }
