@@ -1,1 +1,208 @@
+//! The estimator against simulated loads, whose true figures are known.
 
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+use yagpcc_model::{Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp};
+
+use super::{Estimator, Evidence, Flush, LONG_TICKS, SampleRole, Subject, Unclaimed};
+use crate::clock::WallClock;
+
+const MICROSECOND: u64 = 1_000;
+const MILLISECOND: u64 = 1_000_000;
+const SECOND: u64 = 1_000_000_000;
+const TICK: u64 = 2_003_000;
+const WINDOW: u64 = 10 * MILLISECOND;
+/// Windows take 4% of the time.
+const PERIOD: u64 = 25 * WINDOW;
+const CHANGES: u64 = 12;
+
+/// A statement that uses about this much CPU time, and reads and returns this much.
+#[derive(Clone, Copy)]
+struct Kind {
+    text: &'static str,
+    cpu: u64,
+    read: u64,
+    rows: u64,
+}
+
+const LOOKUP: Kind = Kind { text: "select lookup", cpu: 40 * MICROSECOND, read: 8192, rows: 1 };
+const PING: Kind = Kind { text: "select ping", cpu: 15 * MICROSECOND, read: 0, rows: 1 };
+const RANGE: Kind = Kind { text: "select range", cpu: 900 * MICROSECOND, read: 81_920, rows: 100 };
+const EDGE: Kind = Kind { text: "select edge", cpu: 3 * MILLISECOND, read: 163_840, rows: 7 };
+const REPORT: Kind = Kind { text: "select report", cpu: 20 * MILLISECOND, read: 819_200, rows: 12 };
+
+/// Calls, CPU time, bytes read and rows.
+type Totals = [u64; 4];
+
+/// One CPU that runs one session's statements, under ticks and windows.
+struct Simulation {
+    estimator: Estimator,
+    owner: Arc<Owner>,
+    examples: HashMap<&'static str, Statement>,
+    now: u64,
+    draws: u64,
+    seed: u64,
+    unclaimed: Unclaimed,
+    truth: HashMap<&'static str, Totals>,
+    estimates: HashMap<String, Totals>,
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        let mut estimator = Estimator::default();
+        estimator.configure(TICK, 0.0);
+        Self {
+            estimator,
+            owner: Arc::default(),
+            examples: HashMap::default(),
+            now: 0,
+            draws: 0,
+            seed,
+            unclaimed: Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 },
+            truth: HashMap::default(),
+            estimates: HashMap::default(),
+        }
+    }
+
+    fn draw(&mut self, below: u64) -> u64 {
+        self.draws += 1;
+        xxh3_64_with_seed(&self.draws.to_ne_bytes(), self.seed) % below
+    }
+
+    /// When the window that is open at `at` was opened.
+    fn window_at(&self, at: u64) -> Option<u64> {
+        let period = at / PERIOD;
+        let opened = period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !self.seed) % (PERIOD - WINDOW);
+        (opened..opened + WINDOW).contains(&at).then_some(opened)
+    }
+
+    fn pass(&mut self, nanos: u64) {
+        let before = self.now;
+        self.now += nanos;
+        self.estimator.on_window((self.now / PERIOD - before / PERIOD) * WINDOW);
+        if self.now / (2 * SECOND) != before / (2 * SECOND) {
+            self.flush(Flush::Explained);
+        }
+    }
+
+    fn flush(&mut self, flush: Flush) {
+        let key = SessionKey { id: 1, epoch: 1 }.query(1);
+        self.estimator.on_usage(&self.owner, key, &self.unclaimed, MetricSet::NONE);
+        self.unclaimed = Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 };
+        for bucket in self.estimator.flush(self.now, WallClock { origin: Timestamp(0) }, flush) {
+            assert!(bucket.quality.sampled.contains(Metric::Cpu) && bucket.quality.sampled.contains(Metric::Elapsed));
+            let [cpu, read, rows] = [Metric::Cpu, Metric::Rchar, Metric::Rows].map(|metric| bucket.metrics[metric]);
+            add(self.estimates.entry(bucket.sql.text.to_string()).or_default(), [bucket.timing.calls, cpu, read, rows]);
+        }
+    }
+
+    fn run(&mut self, kind: Kind) {
+        let cpu = kind.cpu * 3 / 4 + self.draw(kind.cpu / 2);
+        let (began, ended) = (self.now, self.now + cpu);
+        let key = SessionKey { id: 1, epoch: 1 }.query(1);
+        let window = self.window_at(ended);
+        let example = || Statement::example(key, kind.text, Timestamp(0), 0);
+        let statement = self.examples.entry(kind.text).or_insert_with(example);
+        for (metric, amount) in [(Metric::Cpu, cpu), (Metric::Elapsed, cpu), (Metric::Rchar, kind.read), (Metric::Rows, kind.rows)] {
+            statement.metrics[metric] = amount;
+        }
+        let is_followed = window.is_some_and(|opened| opened <= began);
+        statement.quality.missing = if is_followed { MetricSet::NONE } else { MetricSet::COUNTERS };
+
+        let subject = Subject { owner: &self.owner, sql: &statement.sql, server_query_id: 0, key };
+        let ticks = u32::try_from(ended / TICK - began / TICK).unwrap();
+        if ticks >= LONG_TICKS {
+            let mut between = Metrics::default();
+            between[Metric::Rchar] = kind.read * u64::from(ticks - 1) * TICK / cpu;
+            let until_last_tick = ended / TICK * TICK - began;
+            self.estimator.add(subject, Evidence::LongRun { ticks, workers_cpu: 0, between: &between, until_last_tick });
+        } else if ticks == 1 {
+            self.estimator.add(subject, Evidence::Tick);
+        }
+        if window.is_some() {
+            let role = if ticks >= LONG_TICKS { SampleRole::Long } else { SampleRole::Brief { ticks, is_fetch: false } };
+            let changes = is_followed.then_some(CHANGES as f64);
+            self.estimator.add(subject, Evidence::Sample { statement, changes, role });
+        }
+        self.unclaimed.used.add(Metric::Cpu, cpu);
+        self.unclaimed.used.add(Metric::Rchar, kind.read);
+        self.unclaimed.changes += CHANGES;
+        add(self.truth.entry(kind.text).or_default(), [1, cpu, kind.read, kind.rows]);
+        self.pass(cpu);
+    }
+}
+
+fn add(sum: &mut Totals, more: Totals) {
+    sum.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
+}
+
+fn sum<'a>(all: impl Iterator<Item = &'a Totals>) -> Totals {
+    let mut sum = Totals::default();
+    all.for_each(|totals| add(&mut sum, *totals));
+    sum
+}
+
+/// Runs `step` for a minute, and holds the estimates to the truth.
+#[track_caller]
+fn check(step: impl Fn(&mut Simulation)) {
+    for seed in 1..=2 {
+        let mut simulation = Simulation::new(seed);
+        while simulation.now < 60 * SECOND {
+            step(&mut simulation);
+        }
+        simulation.flush(Flush::All);
+        let Simulation { truth, estimates, .. } = simulation;
+        let whole = sum(truth.values());
+        assert_eq!(sum(estimates.values())[1..3], whole[1..3], "the CPU time and the bytes must add up");
+        for (text, right) in &truth {
+            assert!(20 * right[0] >= whole[0] || 20 * right[1] >= whole[1], "{text} is too rare to check");
+            for (estimate, right) in estimates[*text].into_iter().zip(*right) {
+                assert!(estimate.abs_diff(right) <= right / 20, "{text}, seed {seed}: {estimates:?} for {truth:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_mix_of_quick_and_slow_shapes_is_estimated() {
+    check(|simulation| {
+        let kind = match simulation.draw(10_000) {
+            0..3 => REPORT,
+            3..23 => EDGE,
+            23..73 => RANGE,
+            73..700 => PING,
+            _ => LOOKUP,
+        };
+        simulation.run(kind);
+    });
+}
+
+#[test]
+fn a_shape_that_comes_in_bursts_is_estimated() {
+    check(|simulation| {
+        let is_burst = simulation.now % (5 * SECOND) < 300 * MILLISECOND;
+        simulation.run(if is_burst { RANGE } else { LOOKUP });
+    });
+}
+
+#[test]
+fn a_load_with_the_windows_period_is_estimated() {
+    check(|simulation| match simulation.now % PERIOD / MILLISECOND {
+        0..20 => simulation.run(RANGE),
+        20..150 => simulation.run(LOOKUP),
+        _ => simulation.pass(MILLISECOND),
+    });
+}
+
+#[test]
+fn work_that_nothing_explains_is_charged_to_no_shape() {
+    let mut simulation = Simulation::new(1);
+    while simulation.now < 30 * SECOND {
+        simulation.run(PING);
+        simulation.unclaimed.used.add(Metric::Rchar, 100);
+    }
+    let read = |text: &str| simulation.estimates[text][2];
+    assert!(read(PING.text) == 0 && read(OVERFLOW_TEXT) > 0, "{:?}", simulation.estimates);
+}
