@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use yagpcc_model::{Merge, Metric, OVERFLOW_TEXT, Quality, Timestamp};
+use yagpcc_model::{MarkPlace, Merge, Metric, MetricSet, OVERFLOW_TEXT, Quality, Timestamp};
 
 use super::{
     connection::{Reader, listed_template},
@@ -186,13 +186,13 @@ impl Reader {
         counts.extend(metrics.last().map(|&metric| MarkCount::of_missing_calls(metric, "")));
         let mut selects = Vec::new();
         for (source, period) in sources {
+            let conditions = during(sql, "ended", &period) + &conditions;
             selects.push(format!(
-                "select {} as name, calls, status, {}, {} from {} where {}{conditions}",
+                "select {} as name, calls, status, {}, {} from {}",
                 by.column(),
                 comma_list(metrics.iter().map(|&metric| source.figure(metric))),
                 comma_list(counts.iter().map(|count| source.count(count))),
-                source.table(),
-                during(sql, "ended", &period)
+                source.rows(by, metrics, &conditions),
             ));
         }
         format!(
@@ -247,11 +247,32 @@ enum Source {
 }
 
 impl Source {
-    const fn table(self) -> &'static str {
-        match self {
-            Self::Statements => "statements",
-            Self::Hours => "hours",
+    /// The SQL after `from` that gives the rows which meet some conditions.
+    ///
+    /// Statements with the same marks are added up first, since testing every mark of every row would take longer
+    /// than all the rest. They then count as one record, which is enough to tell none from some and from all.
+    fn rows(self, by: Grouping, metrics: &[Metric], conditions: &str) -> String {
+        if matches!(self, Self::Hours) {
+            return format!("hours where {conditions}");
         }
+        let mut columns =
+            vec!["status", by.column(), "missing", "sampled", "partial", "is_batch", "missing_hosts"];
+        if metrics.iter().any(|&metric| matches!(MarkPlace::of(metric), MarkPlace::Digit(_))) {
+            columns.push("later_marks");
+        }
+        let columns = comma_list(columns);
+        let mut key = columns.clone();
+        let mut summed = MetricSet::of(metrics);
+        if !summed.within(MetricSet::TIMES).is_empty() {
+            // In the oldest rows, only this tells that the processes' times are missing.
+            key = format!("{key}, statements.{} = 0", Metric::ProcessTime.column());
+            summed |= Metric::ProcessTime;
+        }
+        let sums =
+            comma_list(summed.iter().map(|metric| format!("{} as {}", aggregate(metric), metric.column())));
+        format!(
+            "(select {columns}, sum(calls) as calls, {sums} from statements where {conditions} group by {key}) alike"
+        )
     }
 
     /// A metric's figure in a row, which is null if it was not measured.

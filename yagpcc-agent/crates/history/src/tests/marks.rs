@@ -205,7 +205,6 @@ fn the_hours_of_a_file_of_version_5_gain_the_marks_of_their_rows() {
         .prepare("select * from statements")
         .unwrap()
         .column_names()
-        .into_iter()
         .map(Into::into)
         .collect::<Vec<_>>();
     let additions = STATEMENTS.add_missing_metrics(&stored, sql::Dialect::Sqlite);
@@ -242,4 +241,17 @@ fn a_cut_template_that_is_too_long_to_list_still_shows_as_cut() {
     assert_eq!(names, [(4096, true), (4096, false)]);
     let listed = file.reader().list(&during(0..9), Some(Metric::Cpu), None, 9).unwrap();
     assert!(listed.iter().map(|stored| stored.sql.text.ends_with(CUT_ENDING)).eq([true, false]));
+}
+
+#[test]
+fn a_row_from_before_the_processes_times_makes_their_total_partial() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    file.put([timed(1, 1, 9)]);
+    assert_eq!(top(&file, 60, Metric::LockWait).quality.missing, Metric::LockWait.into());
+
+    let mut newer = timed(2, 1, 9);
+    newer.metrics[Metric::ProcessTime] = 9;
+    file.put([newer]);
+    assert_eq!(top(&file, 60, Metric::LockWait).quality.partial, Metric::LockWait.into());
 }
