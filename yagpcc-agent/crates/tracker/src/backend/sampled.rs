@@ -436,7 +436,7 @@ impl BackendTracker {
                 calls => 2 * self.long_runs_of(&content.sql, began) > calls,
             };
             let role = match (is_long, has_failed) {
-                (true, _) => SampleRole::Long,
+                (true, _) => SampleRole::Long { ticks },
                 (false, true) => SampleRole::Failed,
                 (false, false) => SampleRole::Brief { ticks, is_fetch: content.is_fetch },
             };

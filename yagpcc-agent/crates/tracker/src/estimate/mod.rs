@@ -47,7 +47,7 @@ pub enum SampleRole {
     /// It stands for the brief statements that no window has seen. A fetch is no new call.
     Brief { ticks: u32, is_fetch: bool },
     /// Ticks have counted it, so it only shows what long statements of its shape use.
-    Long,
+    Long { ticks: u32 },
     /// It has been reported by itself, so it only shows what brief statements of its shape use.
     Failed,
 }

@@ -161,11 +161,16 @@ impl ShapeEvidence {
     fn add_sample(&mut self, sample: &Statement, changes: Option<f64>, role: SampleRole, sampling: Sampling) {
         let known = |metric| (!sample.quality.missing.contains(metric)).then(|| sample.metrics[metric]);
         let executions = sample.calls as f64;
-        let profile = if matches!(role, SampleRole::Long) { &mut self.long } else { &mut self.brief };
+        let profile = if matches!(role, SampleRole::Long { .. }) { &mut self.long } else { &mut self.brief };
         let mut cpu = known(Metric::Cpu).map(|cpu| (cpu as f64 - sampling.probe_nanos).max(cpu as f64 / 2.0));
         match role {
             SampleRole::Failed => {}
-            SampleRole::Long => profile.add_calls(executions, executions, known(Metric::Rows), changes),
+            SampleRole::Long { ticks } => {
+                profile.add_calls(executions, executions, known(Metric::Rows), changes);
+                // Its like are counted by their ticks. Only a batch or parallel workers use much more than those.
+                let by_ticks = f64::from(ticks) * sampling.tick_nanos;
+                cpu = cpu.map(|cpu| if cpu < by_ticks + sampling.tick_nanos { by_ticks } else { cpu });
+            }
             SampleRole::Brief { ticks, is_fetch } => {
                 self.period.sampled += executions;
                 profile.add_calls(

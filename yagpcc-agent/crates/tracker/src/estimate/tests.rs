@@ -73,9 +73,9 @@ impl Simulation {
 
     /// When the window that is open at `at` was opened.
     fn window_at(&self, at: u64) -> Option<u64> {
-        let period = at / PERIOD;
-        let opened = period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !self.seed) % (PERIOD - WINDOW);
-        (opened..opened + WINDOW).contains(&at).then_some(opened)
+        let start = |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !self.seed) % PERIOD;
+        let starts = [(at / PERIOD).saturating_sub(1), at / PERIOD].map(start);
+        starts.into_iter().find(|&opened| (opened..opened + WINDOW).contains(&at))
     }
 
     fn pass(&mut self, nanos: u64) {
@@ -122,7 +122,7 @@ impl Simulation {
             self.estimator.add(subject, Evidence::Tick);
         }
         if window.is_some() {
-            let role = if ticks >= LONG_TICKS { SampleRole::Long } else { SampleRole::Brief { ticks, is_fetch: false } };
+            let role = if ticks >= LONG_TICKS { SampleRole::Long { ticks } } else { SampleRole::Brief { ticks, is_fetch: false } };
             let changes = is_followed.then_some(CHANGES as f64);
             self.estimator.add(subject, Evidence::Sample { statement, changes, role });
         }
