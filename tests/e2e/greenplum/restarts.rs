@@ -216,7 +216,12 @@ const WORK_THEN_SLEEP: &str = "\
 
 /// Starts [`WORK_THEN_SLEEP`], and returns its key and the session's CPU time before it.
 fn start_and_await_sleep(rig: &Rig, client: &mut Client) -> (QueryKey, f64) {
-    client.run("select count(*) from big");
+    let first = "select count(*) from big";
+    client.run(first);
+    // If the last poll found that statement running, the next one's work up to the next poll would go to it.
+    rig.session_when(client, "its end", |it| {
+        it.running_query_info.as_ref().is_some_and(|it| it.query_text == first && it.end_time.is_some())
+    });
     eventually("the gang", || (rig.executors(client.session).len() == 2).then_some(()));
     let before = cpu_of(&rig.server, client.session);
     client.start(WORK_THEN_SLEEP);
