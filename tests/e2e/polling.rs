@@ -1,11 +1,18 @@
 //! The procfs level, reached as `auto` reaches it: as the server's own user, who cannot load eBPF.
 
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
 use ::procfs::process::Process;
+use nix::sys::signal::Signal;
 use yagpcc_model::sql::{Analyzer, TextEnding};
 use yagpcc_proto::QueryStatus;
 use yagpcc_tests::{
     cpu_seconds, eventually,
     message::{bind, execute, extended, parse, query, sync},
+    signal,
 };
 
 use crate::rig::{Described, Figures, Setup, assert_near, burn, tests_for};
@@ -15,6 +22,7 @@ tests_for! {
         totals_are_exact_and_statements_sampled,
         parallel_workers_count_toward_their_leader,
         a_running_statement_has_its_whole_text,
+        a_statement_whose_last_work_no_poll_saw_is_partial,
     ]
     procfs: 15 Procfs, procfs_12: 12 Procfs, procfs_18: 18 Procfs,
 }
@@ -37,7 +45,7 @@ fn totals_are_exact_and_statements_sampled(setup: Setup) {
     rig.session_when(&client, "a quiet poll", |session| {
         session.text() == burn(1_000_000) && session.running_query_level == 0
     });
-    let (before, started) = (cpu_seconds(client.pid), std::time::Instant::now());
+    let (before, started) = (cpu_seconds(client.pid), Instant::now());
     let sql = "select pg_advisory_lock(1), pg_sleep(1) from (select md5(generate_series(1, 500000)::text) order by 1 offset 499999) s";
     client.start(sql);
 
@@ -133,4 +141,27 @@ fn a_running_statement_has_its_whole_text(setup: Setup) {
         assert_eq!((done.text().len(), done.info().query_text_cut), (sql.len(), false));
         assert_eq!((done.text(), done.info().query_id), (sql.as_str(), query_id));
     }
+}
+
+/// Stopping the agent makes a long pause between two polls, as a slow pace does.
+fn a_statement_whose_last_work_no_poll_saw_is_partial(setup: Setup) {
+    let rig = setup.start(&[]);
+    let (mut client, mut gate) = (rig.server.connect(), rig.server.connect());
+    gate.run("select pg_advisory_lock(1)");
+    eventually("the session", || rig.agent.session(client.session));
+    let began = Instant::now();
+    client.start(&format!("select pg_advisory_xact_lock(1), pg_sleep(1), ({})", burn(1_000_000)));
+    let running = rig.running(&client);
+    assert!(!running.quality().is_partial, "{running:?}");
+
+    signal(rig.agent.pid(), Signal::SIGSTOP);
+    gate.run("select pg_advisory_unlock(1)");
+    client.receive();
+    client.run("select 1");
+    // The later statement has the greater part of the pause, and so gets all of its work.
+    sleep(began.elapsed() + Duration::from_millis(100));
+    signal(rig.agent.pid(), Signal::SIGCONT);
+
+    let done = rig.stat_when(running.key(), "its end", |stat| stat.completed);
+    assert!(done.quality().partial.contains(&"runningTimeSeconds".into()), "{:?}", done.quality());
 }

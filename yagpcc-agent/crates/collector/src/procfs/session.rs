@@ -25,6 +25,10 @@ use super::{
 /// A statement younger than this gets no checkpoint, since it will most likely be over before the next poll.
 const MIN_CHECKPOINT_AGE: Duration = Duration::from_millis(20);
 
+/// A statement is marked partial if it may have run for longer than this after its last poll, and that work is not
+/// counted. Less than this is within the error of a sampled figure.
+const MAX_UNSEEN: Duration = Duration::from_secs(1);
+
 /// A multi-byte character is dropped whole when `pg_stat_activity` cuts a text.
 const MAX_CHARACTER_BYTES: usize = 4;
 
@@ -242,8 +246,11 @@ impl PolledSession {
             earlier.commands.last =
                 earlier.commands.last.min(first_count.map_or(earlier_last_count, |first| first - 1));
             // The interval's work goes to whichever of the two statements can have had more of it.
-            if query_start.since(self.last_polled) > seen.snapshot.taken.since(query_start) {
+            let unseen = query_start.since(self.last_polled);
+            if unseen > seen.snapshot.taken.since(query_start) {
                 baseline = self.usage.total;
+            } else {
+                earlier.lacks_last_work = unseen > MAX_UNSEEN;
             }
             self.finish(&earlier, &baseline, query_start, StatementOutcome::FoundGone, out);
         }
@@ -263,6 +270,7 @@ impl PolledSession {
             baseline,
             peaks: self.usage.total,
             found_running: query_start < self.first_polled,
+            lacks_last_work: false,
             had_workers: false,
             timed_from: query_start.max(self.first_polled),
             waits: WaitTimes::default(),
@@ -367,7 +375,8 @@ impl PolledSession {
             builder.mark_partial(LOST_WITH_WORKERS);
         }
         // Without counts from a title, its segments' work cannot be found.
-        if open.found_running || (self.titles.is_some() && open.commands == CommandRange::NONE) {
+        let lacks_counts = self.titles.is_some() && open.commands == CommandRange::NONE;
+        if open.found_running || open.lacks_last_work || lacks_counts {
             builder.mark_partial(MetricSet::COUNTERS | MetricSet::TIMES);
         }
         if let Some(titles) = &self.titles {

@@ -36,6 +36,8 @@ pub struct PolledStatement {
     pub peaks: ProcessCounters,
     /// It was running before its session was first polled.
     pub found_running: bool,
+    /// What it may have done for seconds after its last poll is not counted.
+    pub lacks_last_work: bool,
     pub had_workers: bool,
     /// Since when its processes' time counts, which is never earlier than their counters do.
     pub timed_from: Timestamp,
