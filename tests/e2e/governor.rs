@@ -11,7 +11,10 @@ use yagpcc_tests::{
     message::{bind, execute, extended, parse, query, sync},
 };
 
-use crate::rig::{Described, Figures, Rig, Setup, calls};
+use crate::{
+    history::{self, wait_for},
+    rig::{Described, Figures, Level, Rig, Setup, assert_near, calls},
+};
 
 fn attached(rig: &Rig, name: &str) -> bool {
     rig.agent.status().probes.iter().any(|probe| probe.name == name && probe.attached)
@@ -20,9 +23,10 @@ fn attached(rig: &Rig, name: &str) -> bool {
 #[test]
 fn no_statement_is_lost_or_doubled_while_the_level_changes() {
     let _turn = crate::turns::alone();
-    let rig = Setup::AUTO.start_with(&[], "");
+    // This budget is enough for `lean`, and too little for uprobes on every statement.
+    let rig = Setup::AUTO.start_with(&[], "--overhead-budget 8%");
     let (hurry, stop) = (AtomicBool::new(false), AtomicBool::new(false));
-    let wait_for = |level: &str| {
+    let wait_for_level = |level: &str| {
         eventually(level, || Some(rig.agent.status()).filter(|status| status.collector_level == level))
     };
     let mut sleeper = rig.server.connect();
@@ -48,6 +52,7 @@ fn no_statement_is_lost_or_doubled_while_the_level_changes() {
                         client.run("select pg_sleep(0.04)");
                         count += 1;
                     }
+                    thread::sleep(Duration::from_micros(100));
                 }
                 (client, count)
             })
@@ -55,13 +60,13 @@ fn no_statement_is_lost_or_doubled_while_the_level_changes() {
         let changes = scope.spawn(|| {
             for _ in 0..2 {
                 hurry.store(true, Ordering::Relaxed);
-                wait_for("lean");
+                wait_for_level("lean");
                 thread::sleep(Duration::from_millis(300));
                 hurry.store(false, Ordering::Relaxed);
-                wait_for("detail");
+                wait_for_level("detail");
             }
             hurry.store(true, Ordering::Relaxed);
-            wait_for("lean");
+            wait_for_level("lean");
         });
         let changed = changes.join();
         stop.store(true, Ordering::Relaxed);
@@ -106,14 +111,38 @@ fn a_hot_loop_sheds_only_the_nested_probes() {
 }
 
 #[test]
-fn it_says_when_even_lean_is_over_budget() {
+fn a_load_past_the_budget_is_sampled_until_it_ends() {
     let _turn = crate::turns::alone();
-    let rig = Setup::AUTO.start_with(&[], "--overhead-budget 0.001%");
+    let rig = Setup::AUTO.start_with(&[], "");
     let mut client = rig.server.connect();
-    let status = eventually("it to say so", || {
-        (0..1000).for_each(|_| _ = client.run("select 1"));
-        Some(rig.agent.status()).filter(|status| status.level_reason.contains("even lean"))
+    let mut sent = 0;
+    let mut send = || {
+        (0..2000).for_each(|_| _ = client.run("select 1 as busy"));
+        sent += 2000;
+    };
+    eventually("sampled", || {
+        send();
+        (rig.agent.status().collector_level == "sampled").then_some(())
     });
-    assert!(status.collector_level == "lean" && status.overhead > status.overhead_budget);
-    assert!(rig.agent.log().contains("even lean costs more"));
+    let hits = || {
+        let probes = rig.agent.status().probes.into_iter();
+        probes.filter(|probe| probe.name == "sock_send_length").map(|probe| probe.hits).sum::<u64>()
+    };
+    let before = hits();
+    (0..100).for_each(|_| send());
+    // The client's sends are hits too.
+    assert!(hits() - before < 2 * 200_000 / 4, "most statements must pass with no hook");
+
+    eventually("detail", || (rig.agent.status().collector_level == "detail").then_some(()));
+    client.run("select 'end_of_load'");
+    wait_for(&rig.agent, "end_of_load", 1);
+    assert_near("the calls", history::calls(&rig.agent, "as busy") as f64, f64::from(sent), 0.02, 0.0);
+    assert_eq!(rig.agent.status().dropped_records, 0);
+}
+
+#[test]
+fn the_agents_own_cpu_is_in_the_overhead_at_procfs() {
+    let _turn = crate::turns::together();
+    let rig = Setup { major: 15, level: Level::Procfs }.start(&[]);
+    eventually("an overhead", || (rig.agent.status().overhead > 0.0).then_some(()));
 }

@@ -147,6 +147,7 @@ fn batches_are_split_or_marked(setup: Setup) {
             assert!(batch.quality().batch && batch.executor().total >= 0.1, "{batch:?}");
             let rows = (batch.rows(), batch.quality().partial.contains(&"ntuples".into()));
             assert_eq!(rows, (7, false), "{batch:?}");
+            assert!(parts.iter().all(|(sql, _)| batch.text().contains(sql)), "{batch:?}");
         }
     }
 
@@ -156,10 +157,9 @@ fn batches_are_split_or_marked(setup: Setup) {
         sync(),
     ]);
     let large = rig.last(&mut client);
-    assert_eq!(
-        (large.rows(), large.quality().batch, large.quality().is_partial),
-        (2000, !setup.is_detail(), !setup.is_detail())
-    );
+    let expected = if setup.is_detail() { (1, 2000) } else { (2, 5000) };
+    assert_eq!((large.calls, large.rows()), expected);
+    assert!(!large.quality().batch && !large.quality().is_partial, "{large:?}");
 }
 
 fn fetches_from_one_portal_are_one_statement(setup: Setup) {

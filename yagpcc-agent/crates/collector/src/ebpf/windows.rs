@@ -12,6 +12,8 @@ const MAX_LENGTH_NANOS: f64 = 120.0 * MILLISECOND as f64;
 /// The windows' share of the time stays within these, whatever the budget.
 const MIN_SHARE: f64 = 0.004;
 const MAX_SHARE: f64 = 0.5;
+/// Windows are made shorter than the least length before they come further apart than this.
+const MAX_PERIOD_NANOS: f64 = 1000.0 * MILLISECOND as f64;
 /// A window is long enough for attaching and detaching to be no more than this share of its cost.
 const MAX_SWITCH_SHARE: f64 = 0.25;
 /// Windows grow while they cut more than the first share of their round trips, and shrink below the second.
@@ -81,8 +83,9 @@ impl WindowSchedule {
         let worth_switching =
             costs.switch * (1.0 - MAX_SWITCH_SHARE) / (MAX_SWITCH_SHARE * costs.while_open.max(1e-9));
         self.length = worth_switching.clamp(self.fitting_length, MAX_LENGTH_NANOS);
-        self.share =
-            (costs.allowed / (costs.while_open + costs.switch / self.length)).clamp(MIN_SHARE, MAX_SHARE);
+        let affordable = costs.allowed / (costs.while_open + costs.switch / self.length);
+        self.share = affordable.clamp(MIN_SHARE, MAX_SHARE);
+        self.length = self.length.min(self.share * MAX_PERIOD_NANOS);
     }
 
     /// Notes the share of the round trips that have ended in a window which they did not begin in.
@@ -151,6 +154,12 @@ mod tests {
         let early = windows.iter().filter(|(opened, _)| *opened as f64 % period < period / 4.0).count();
         let share = early as f64 / windows.len() as f64;
         assert!((share - 0.25).abs() < 0.03, "{share}");
+    }
+
+    #[test]
+    fn with_nothing_to_spend_there_is_still_a_window_each_second() {
+        let costs = WindowCosts { while_open: 0.0, allowed: 0.0, ..COSTS };
+        assert_eq!(windows(WindowSchedule::new(0, costs), 60).len(), 60);
     }
 
     #[test]

@@ -191,8 +191,7 @@ impl Unexplained {
             self.used[metric] -= overdue[metric];
         }
         self.overdue.clone_from(&self.used);
-        let key = self.key.as_mut().filter(|_| !overdue.pack().is_empty())?;
-        Some((*key, overdue))
+        Some((self.key.filter(|_| !overdue.pack().is_empty())?, overdue))
     }
 }
 
@@ -222,5 +221,7 @@ fn divide(total: &mut Metrics, estimates: &[ShapeEstimate]) -> Vec<Metrics> {
         total[Metric::UserCpu] = user.saturating_sub(part[Metric::UserCpu]);
         total[Metric::KernelCpu] = kernel.saturating_sub(part[Metric::KernelCpu]);
     }
+    total[Metric::KernelCpu] = total[Metric::KernelCpu].min(total[Metric::Cpu]);
+    total[Metric::UserCpu] = total[Metric::Cpu] - total[Metric::KernelCpu];
     parts
 }

@@ -309,6 +309,8 @@ impl ShapeEvidence {
         blank: impl FnOnce(QueryKey) -> Bucket,
     ) -> Option<Bucket> {
         let period = std::mem::take(&mut self.period);
+        // Without a sample, each tick has counted as one call, though it may stand for many.
+        let are_calls_too_few = self.brief.is_empty() && self.long.is_empty() && period.long.is_none();
         self.was_known = self.brief.ticked_cpu.get().is_some();
         self.brief.age();
         self.long.age();
@@ -336,6 +338,9 @@ impl ShapeEvidence {
         bucket.sql = self.sql.clone();
         bucket.server_query_id = self.server_query_id;
         bucket.quality.batch = period.is_batch;
+        if are_calls_too_few {
+            bucket.quality.partial |= Metric::Elapsed;
+        }
         if estimate.rows.is_none() {
             bucket.quality.missing |= Metric::Rows;
         }
