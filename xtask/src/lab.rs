@@ -44,10 +44,15 @@ pub fn demo() -> Result<()> {
 
 pub fn bench(benchmark: &Benchmark) -> Result<()> {
     tools::postgres(15)?;
-    if matches!(benchmark, Benchmark::Overhead { .. }) {
+    let mut given = None;
+    if let Benchmark::Overhead(options) = benchmark {
         tools::packages(&["postgresql-15-pg-stat-kcache"])?;
+        given = options.binary.as_ref();
     }
-    let agent = timed("Building the agent for release", build::release_agent)?;
+    let agent = match given {
+        Some(path) => path.canonicalize().with_context(|| format!("cannot find {}", path.display()))?,
+        None => timed("Building the agent for release", build::release_agent)?,
+    };
     let lab = timed("Building the benchmarks", || Profile::Benchmark.build(LAB_PROGRAM))?;
     hand_over(&lab, &[(AGENT, agent)])
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub const FUZZ_TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "slices"];
 
@@ -77,24 +77,47 @@ pub enum Part {
     Long,
     Profile,
     Footprint,
-    /// Needs GPHOME
+    /// Single rows; needs GPHOME
     Greenplum,
+    /// Long statements; needs GPHOME
+    GreenplumLong,
+}
+
+#[derive(Args)]
+pub struct OverheadOptions {
+    /// Interleaved rounds per workload
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(4..))]
+    pub rounds: u16,
+    /// Only these parts
+    #[arg(long, value_delimiter = ',')]
+    pub only: Vec<Part>,
+    /// The agents to compare on short statements, each as arguments for `yagpcc serve` or as "default"; the first
+    /// is measured twice in each round
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "default,--collector lean",
+        allow_hyphen_values = true
+    )]
+    pub configs: Vec<String>,
+    /// More arguments for every `yagpcc serve`, such as "--portable-probes"
+    #[arg(long, default_value = "", allow_hyphen_values = true)]
+    pub agent: String,
+    /// The length of a window of short statements, in milliseconds
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(20..=5000))]
+    pub window: u64,
+    /// Let the kernel move pgbench and its backends between CPUs, which is noisier
+    #[arg(long)]
+    pub unpinned: bool,
+    /// Measure this `yagpcc`, and build none
+    #[arg(long)]
+    pub binary: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 pub enum Benchmark {
     /// What monitoring costs the database, beside no monitoring and beside the peer extensions
-    Overhead {
-        /// Interleaved rounds per workload
-        #[arg(long, default_value_t = 150)]
-        rounds: usize,
-        /// Only these parts
-        #[arg(long, value_delimiter = ',')]
-        only: Vec<Part>,
-        /// Arguments for `yagpcc serve`, such as "--collector detail"
-        #[arg(long, default_value = "", allow_hyphen_values = true)]
-        agent: String,
-    },
+    Overhead(OverheadOptions),
     /// How fast listings are, and what polling costs
     Api,
     /// What 25, 100 and 250 simulated hosts cost a real master; needs GPHOME

@@ -1,20 +1,21 @@
-//! What monitoring costs a Greenplum cluster.
+//! Time added to a Greenplum cluster's long statements.
 //!
 //! Windows with the agent take turns with windows in which it is suspended, and each is compared
 //! with those on its two sides. The cluster keeps every CPU busy, so the agent's own CPU time is
 //! part of the loss.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicU64, Ordering},
-    thread::{self, sleep},
+    sync::atomic::AtomicBool,
+    thread::sleep,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    ensure_not_interrupted, resume_and_reconnect,
+    contender::resume_and_reconnect,
+    ensure_not_interrupted,
     statistics::{median, percent_with_interval},
 };
 
@@ -27,8 +28,6 @@ const LONG: [(&str, &str, &str); 2] = [
     ("Spilling aggregate", "2MB", "select count(*) from (select s, count(*) from big group by 1) x"),
 ];
 
-const CLIENTS: u64 = 4;
-const WINDOW: Duration = Duration::from_millis(200);
 const SETTLE: Duration = Duration::from_millis(30);
 
 /// The unmonitored measures, and each monitored one over the mean of its neighbours.
@@ -92,63 +91,6 @@ fn long_statements(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &Atom
     Ok(())
 }
 
-fn single_rows(cluster: &Postgres, agent: &Agent, rounds: usize, stop: &AtomicBool) -> Result<()> {
-    let done = AtomicU64::new(0);
-    let over = AtomicBool::new(false);
-    let rate = |window| {
-        sleep(SETTLE);
-        let before = done.load(Ordering::Relaxed);
-        let started = Instant::now();
-        sleep(window);
-        (done.load(Ordering::Relaxed) - before) as f64 / started.elapsed().as_secs_f64()
-    };
-    let measure = || {
-        // The governor needs a moment to settle.
-        sleep(Duration::from_secs(3));
-        let before = agent.status();
-        let cpu = cpu_seconds(agent.pid());
-        let started = Instant::now();
-        sleep(Duration::from_secs(8));
-        let after = agent.status();
-        let own = (cpu_seconds(agent.pid()) - cpu) / started.elapsed().as_secs_f64();
-        let hits = after
-            .probes
-            .iter()
-            .zip(&before.probes)
-            .map(|(after, before)| after.hits - before.hits)
-            .sum::<u64>();
-        let (plain, ratios) = alternate_windows(cluster, agent, rounds, stop, || rate(WINDOW))?;
-        ensure!(agent.status().dropped_records == 0, "the agent did not keep up");
-        println!(
-            "| Single rows, {CLIENTS} clients | {:.0} TPS | {} | {} | {} | {:.1}% of a core |",
-            median(&plain),
-            percent_with_interval(&ratios.iter().map(|ratio| 1.0 - ratio).collect::<Vec<_>>()),
-            after.collector_level,
-            hits / (after.statements - before.statements),
-            own * 100.0
-        );
-        Ok(())
-    };
-    thread::scope(|scope| {
-        for _ in 0..CLIENTS {
-            let mut client = cluster.connect();
-            let done = &done;
-            let over = &over;
-            scope.spawn(move || {
-                while !over.load(Ordering::Relaxed) {
-                    client.run(&format!(
-                        "select m from small where n = {}",
-                        1 + done.fetch_add(1, Ordering::Relaxed) % 100
-                    ));
-                }
-            });
-        }
-        let measured = measure();
-        over.store(true, Ordering::Relaxed);
-        measured
-    })
-}
-
 pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
     let cluster = Postgres::start_greenplum(&["shared_buffers = 256MB"]);
     cluster.connect().run(TABLES);
@@ -156,6 +98,5 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
     println!(
         "\n| Workload | Unmonitored | yagpcc costs | Level | Hits per statement | Agent's CPU |\n|---|---|---|---|---|---|"
     );
-    long_statements(&cluster, &agent, rounds, stop)?;
-    single_rows(&cluster, &agent, rounds, stop)
+    long_statements(&cluster, &agent, rounds, stop)
 }

@@ -1,9 +1,12 @@
 //! Time added to long statements.
 //!
-//! Two like servers run each statement in turn, one watched and one not, and change places half
-//! way. Each has its own copy of the executable, so that uprobes reach only the watched one. One
-//! backend leaves a CPU free, where the agent's work would go unnoticed, so the agent's CPU time is
-//! added to the statement's time.
+//! Two like servers run each statement at the same time on the same CPU, one watched and one not. The kernel
+//! switches between them every few milliseconds, so whatever slows the machine slows both, and their CPU times can
+//! be compared closely. A probe's cost is part of the CPU time of the backend that hits it.
+//!
+//! The servers change places half way, which cancels any difference between them. Each has its own copy of the
+//! executable, so that uprobes reach only the watched one. The agent works on another CPU, where it would go
+//! unnoticed, so its share of a core is added to the result.
 
 use std::{
     sync::atomic::AtomicBool,
@@ -11,13 +14,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
 use yagpcc_tests::{Client, Launch, Postgres, cpu_seconds};
 
 use super::{
-    ensure_not_interrupted,
-    statistics::{median, percent_with_interval},
+    allowed_cpus,
+    contender::{CpuMeter, hits, polling_backend},
+    ensure_not_interrupted, pin,
+    statistics::{Estimate, mean, median},
 };
+
+/// The agent publishes its counts once a second.
+const PUBLISHED_AFTER: Duration = Duration::from_millis(1100);
 
 const WORKLOADS: [(&str, &str); 4] = [
     ("Scan", "select count(*) from big where filler like '%abc%'"),
@@ -46,58 +55,113 @@ fn server() -> (Postgres, Client) {
     (server, client)
 }
 
+/// The runs of one statement while the servers keep their places.
+#[derive(Default)]
+struct Runs {
+    /// The CPU seconds that the second server took.
+    plain: Vec<f64>,
+    /// The logarithm of the first server's CPU time over the second's.
+    excess: Vec<f64>,
+}
+
+fn run_side_by_side(
+    servers: &mut [(Postgres, Client); 2],
+    sql: &str,
+    count: usize,
+    stop: &AtomicBool,
+) -> Result<Runs> {
+    let mut runs = Runs::default();
+    for run in 0..count {
+        ensure_not_interrupted(stop)?;
+        let before = servers.each_ref().map(|(_, client)| cpu_seconds(client.pid));
+        // They take turns to start first.
+        for index in [run % 2, 1 - run % 2] {
+            servers[index].1.start(sql);
+        }
+        for (_, client) in servers.iter_mut() {
+            let error = client.receive().error;
+            ensure!(error.is_none(), "{sql} failed: {error:?}");
+        }
+        let [first, second] = [0, 1].map(|index| cpu_seconds(servers[index].1.pid) - before[index]);
+        runs.plain.push(second);
+        runs.excess.push((first / second).ln());
+    }
+    Ok(runs)
+}
+
+/// What the first place adds, from runs before and after the servers have changed places.
+///
+/// No run is left out, since the dearest may be those in which the governor tries its probes again.
+fn added(halves: &[Runs]) -> Estimate {
+    let pairs = halves[0].excess.iter().zip(&halves[1].excess);
+    Estimate::mean(&pairs.map(|(before, after)| before.midpoint(*after).exp_m1()).collect::<Vec<_>>())
+}
+
+/// One statement's figures, with an entry for each half of the benchmark.
+#[derive(Default)]
+struct Figures {
+    watched: Vec<Runs>,
+    /// The runs in which neither server is watched.
+    null: Vec<Runs>,
+    /// The CPU time of the agent and its connection, as a share of one core.
+    agent_cpu: Vec<f64>,
+    hits_per_run: Vec<f64>,
+}
+
 pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
     let mut servers = [server(), server()];
-    println!(
-        "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | Probe hits in a first run |\n|---|---|---|---|---|"
-    );
-    for (name, sql) in WORKLOADS {
-        let mut plain = Vec::new();
-        let mut added = Vec::new();
-        let mut own = Vec::new();
-        let mut hits = 0;
-        // The loop takes ten times as long as the others.
-        let rounds = if sql.starts_with("do") { rounds / 10 } else { rounds / 2 };
-        let mut halves = [Vec::new(), Vec::new()];
-        for half in &mut halves {
-            servers.reverse();
-            let [(server, watched), (_, unwatched)] = &mut servers;
-            timed(unwatched, sql);
-            let agent = Launch::new(server, arguments).start();
-            let all_hits = || {
-                // The counts are published once a second.
-                sleep(Duration::from_millis(1100));
-                agent.status().probes.iter().map(|probe| probe.hits).sum::<u64>()
-            };
-            let before = all_hits();
-            timed(watched, sql);
-            hits = all_hits() - before;
-
-            let mut cpu = 0.0;
-            let mut last = timed(unwatched, sql);
-            let mut monitored_time = 0.0;
-            for _ in 0..rounds.max(1) {
-                ensure_not_interrupted(stop)?;
-                let before = cpu_seconds(agent.pid());
-                let monitored = timed(watched, sql);
-                cpu += cpu_seconds(agent.pid()) - before;
-                let next = timed(unwatched, sql);
-                half.push(monitored / std::mem::replace(&mut last, next).midpoint(next) - 1.0);
-                monitored_time += monitored;
-                plain.push(next);
-            }
-            let share = cpu / monitored_time;
-            for ratio in half.iter_mut() {
-                *ratio += share;
-            }
-            own.push(share);
-            agent.stop(nix::sys::signal::Signal::SIGTERM);
+    let cpu = allowed_cpus()?[0];
+    for (_, client) in &mut servers {
+        pin(client.pid, cpu)?;
+        for (_, sql) in WORKLOADS {
+            client.run(sql);
         }
-        // Averaging one run from each half cancels any difference between the servers themselves.
-        added.extend(halves[0].iter().zip(&halves[1]).map(|(first, second)| first.midpoint(*second)));
-        let plain = median(&plain) * 1000.0;
-        let own = own[0].midpoint(own[1]) * 100.0;
-        println!("| {name} | {plain:.0} ms | {} | {own:.2}% | {hits} |", percent_with_interval(&added));
+    }
+    // The loop takes several times as long as the others.
+    let count = |sql: &str| if sql.starts_with("do") { rounds / 12 } else { rounds / 4 }.max(2);
+
+    let mut all = WORKLOADS.map(|_| Figures::default());
+    for _ in 0..2 {
+        servers.reverse();
+        for ((_, sql), figures) in WORKLOADS.iter().zip(&mut all) {
+            figures.null.push(run_side_by_side(&mut servers, sql, (count(sql) / 2).max(2), stop)?);
+        }
+        let agent = Launch::new(&servers[0].0, arguments).start();
+        let backend = polling_backend(&mut servers[0].0.connect());
+        sleep(PUBLISHED_AFTER);
+        for ((name, sql), figures) in WORKLOADS.iter().zip(&mut all) {
+            let before = agent.status();
+            let meter = CpuMeter::start(&agent, backend);
+            let started = Instant::now();
+            figures.watched.push(run_side_by_side(&mut servers, sql, count(sql), stop)?);
+            let elapsed = started.elapsed();
+            // What the agent has put off until now is charged too.
+            sleep(PUBLISHED_AFTER);
+            figures.agent_cpu.push(meter.seconds() / elapsed.as_secs_f64());
+            let after = agent.status();
+            ensure!(
+                after.statements - before.statements >= count(sql) as u64,
+                "{name}: the agent missed some runs"
+            );
+            figures.hits_per_run.push((hits(&after) - hits(&before)) as f64 / count(sql) as f64);
+        }
+        agent.stop(Signal::SIGTERM);
+    }
+
+    println!(
+        "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | With no agent | Probe hits in a run |\n|---|---|---|---|---|---|"
+    );
+    for ((name, _), figures) in WORKLOADS.iter().zip(&all) {
+        let plain: Vec<_> = figures.watched.iter().flat_map(|runs| &runs.plain).copied().collect();
+        let agent_cpu = mean(&figures.agent_cpu);
+        println!(
+            "| {name} | {:.0} ms | {} | {:.2}% | {} | {:.0} |",
+            median(&plain) * 1000.0,
+            added(&figures.watched).plus(agent_cpu),
+            agent_cpu * 100.0,
+            added(&figures.null),
+            mean(&figures.hits_per_run)
+        );
     }
     Ok(())
 }

@@ -1,71 +1,100 @@
 //! `cargo xtask bench`. Each benchmark prints a Markdown table for docs/performance.md.
 
+mod alternation;
 mod api;
 mod cluster;
+mod comparison;
+mod contender;
 mod extension;
 mod footprint;
 mod greenplum;
 mod history;
 mod long_queries;
 mod made_up;
+mod pgbench;
 mod profile;
 mod short_queries;
 mod simulated;
+mod single_rows;
 mod soak;
 mod statistics;
+mod upstream_extension;
 
-use anyhow::Result;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, ensure};
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
 use xtask::{
     shell::interrupted,
-    task::{Benchmark, Part},
+    task::{Benchmark, OverheadOptions, Part},
 };
-use yagpcc_tests::{Agent, Client, eventually};
 
 pub fn run(benchmark: &Benchmark) -> Result<()> {
     let stop = interrupted()?;
-    let (rounds, only, agent) = match benchmark {
-        Benchmark::Overhead { rounds, only, agent } => (rounds, only, agent),
-        Benchmark::Extension { rate } => return extension::run(*rate, &stop),
-        Benchmark::Soak { minutes } => return soak::run(*minutes, &stop),
-        Benchmark::Api => return api::run(&stop),
-        Benchmark::History => return history::run(&stop),
-        Benchmark::Cluster => return cluster::run(&stop),
-    };
+    match benchmark {
+        Benchmark::Overhead(options) => overhead(options, &stop),
+        Benchmark::Extension { rate } => extension::run(*rate, &stop),
+        Benchmark::Soak { minutes } => soak::run(*minutes, &stop),
+        Benchmark::Api => api::run(&stop),
+        Benchmark::History => history::run(&stop),
+        Benchmark::Cluster => cluster::run(&stop),
+    }
+}
+
+fn overhead(options: &OverheadOptions, stop: &AtomicBool) -> Result<()> {
+    let OverheadOptions { only, agent, .. } = options;
+    let rounds = usize::from(options.rounds);
     let wanted = |part| only.is_empty() || only.contains(&part);
-    short_queries::run(&wanted, *rounds, agent, &stop)?;
+    let has_greenplum = yagpcc_tests::greenplum::home().is_some();
+    ensure!(
+        has_greenplum || !(only.contains(&Part::Greenplum) || only.contains(&Part::GreenplumLong)),
+        "set GPHOME to a Greenplum 6 installation"
+    );
+
+    // A failed check is reported at the end, so that it does not cost the figures of the other parts.
+    let mut failures = short_queries::run(&wanted, options, stop)?;
     if wanted(Part::Long) {
-        long_queries::run(*rounds, agent, &stop)?;
+        long_queries::run(rounds, agent, stop)?;
     }
     if wanted(Part::Profile) {
-        profile::run(*rounds, agent, &stop)?;
+        profile::run(rounds, agent, stop)?;
     }
     if wanted(Part::Footprint) {
-        footprint::run(agent, &stop)?;
+        footprint::run(agent, stop)?;
     }
-    match yagpcc_tests::greenplum::home() {
-        Some(_) if wanted(Part::Greenplum) => greenplum::run(*rounds, agent, &stop)?,
-        None if only.is_empty() => eprintln!("SKIPPED: Greenplum, since GPHOME is not set"),
-        home => anyhow::ensure!(
-            home.is_some() || !wanted(Part::Greenplum),
-            "set GPHOME to a Greenplum 6 installation"
-        ),
+    if has_greenplum && wanted(Part::GreenplumLong) {
+        greenplum::run(rounds, agent, stop)?;
     }
+    if has_greenplum && wanted(Part::Greenplum) {
+        failures.extend(single_rows::run(options, stop)?);
+    }
+    if !has_greenplum && only.is_empty() {
+        eprintln!("SKIPPED: Greenplum, since GPHOME is not set");
+    }
+    ensure!(failures.is_empty(), "some checks failed:\n{}", failures.join("\n"));
     Ok(())
 }
 
 /// Fails after a Ctrl-C, which unwinds the benchmark and so stops its servers.
-fn ensure_not_interrupted(stop: &std::sync::atomic::AtomicBool) -> Result<()> {
-    anyhow::ensure!(!stop.load(std::sync::atomic::Ordering::Relaxed), "interrupted");
+fn ensure_not_interrupted(stop: &AtomicBool) -> Result<()> {
+    ensure!(!stop.load(Ordering::Relaxed), "interrupted");
     Ok(())
 }
 
-/// Resumes the agent, and waits until it has connected again and polled once. An agent that is left to run
-/// connects only once, so that cost must stay out of the windows.
-fn resume_and_reconnect(agent: &Agent, observer: &mut Client) {
-    let polled =
-        "select count(*) from pg_stat_activity where query like 'select encoding,%' and state = 'idle'";
-    agent.resume();
-    eventually("the agent's first poll", || (observer.value::<u32>(polled) > 0).then_some(()));
+/// The numbers of the CPUs that this process may run on.
+fn allowed_cpus() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::this())?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
+/// Keeps a process on one CPU.
+fn pin(pid: i32, cpu: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(cpu)?;
+    Ok(sched_setaffinity(Pid::from_raw(pid), &only)?)
 }
 
 /// A child process that is killed when it goes out of scope.

@@ -1,0 +1,137 @@
+//! Upstream's extension, open-gpdb/yagp_hooks_collector, as a rival on Greenplum.
+//!
+//! It stays loaded, and each session switches it by its setting. Its messages go to a socket whose reader throws
+//! them away, so what an agent would spend on them is not part of its cost.
+
+use std::{
+    io,
+    os::unix::net::{UnixListener, UnixStream},
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    thread,
+};
+
+use anyhow::Result;
+use tempfile::TempDir;
+use yagpcc_tests::{Client, give_away, greenplum};
+
+use super::comparison::Rival;
+
+pub const LIBRARY: &str = "yagp_hooks_collector";
+
+pub fn is_installed() -> bool {
+    greenplum::home().is_some_and(|home| home.join(format!("lib/postgresql/{LIBRARY}.so")).exists())
+}
+
+/// Whether the clients are to have the extension on.
+#[derive(Clone, Default)]
+pub struct Switch(Arc<AtomicBool>);
+
+impl Switch {
+    /// A follower for a new session, in which the extension is off.
+    pub fn follower(&self) -> SwitchFollower {
+        SwitchFollower { switch: self.clone(), is_on: false }
+    }
+}
+
+/// Keeps one session's setting in step with the switch. A reload of the configuration could reach a query's
+/// processes at different points of it, so the setting is changed between queries.
+pub struct SwitchFollower {
+    switch: Switch,
+    is_on: bool,
+}
+
+impl SwitchFollower {
+    pub fn apply_to(&mut self, client: &mut Client) {
+        let is_wanted = self.switch.0.load(Ordering::Relaxed);
+        if is_wanted != self.is_on {
+            client.run(&format!("set yagpcc.enable = {is_wanted}"));
+            self.is_on = is_wanted;
+        }
+    }
+}
+
+pub struct UpstreamExtension {
+    switch: Switch,
+    directory: TempDir,
+    messages: Arc<AtomicU64>,
+}
+
+impl UpstreamExtension {
+    /// Starts the reader of its messages, which lasts as long as the process.
+    pub fn listen(switch: Switch) -> Result<Self> {
+        let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir()?;
+        let extension = Self { switch, directory, messages: Arc::default() };
+        let listener = UnixListener::bind(extension.socket())?;
+        give_away(extension.directory.path());
+        give_away(&extension.socket());
+        let messages = Arc::clone(&extension.messages);
+        thread::spawn(move || {
+            // Each message comes on a connection of its own.
+            let has_message =
+                |stream: &mut UnixStream| io::copy(stream, &mut io::sink()).is_ok_and(|bytes| bytes > 0);
+            for mut stream in listener.incoming().map_while(Result::ok) {
+                messages.fetch_add(has_message(&mut stream).into(), Ordering::Relaxed);
+            }
+        });
+        Ok(extension)
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.directory.path().join("messages.sock")
+    }
+
+    /// The lines for every postmaster's `postgresql.conf`.
+    pub fn settings(&self) -> [String; 3] {
+        [
+            format!("shared_preload_libraries = '{LIBRARY}'"),
+            format!("yagpcc.uds_path = '{}'", self.socket().display()),
+            "yagpcc.enable = off".to_owned(),
+        ]
+    }
+}
+
+impl Rival for UpstreamExtension {
+    fn name(&self) -> &'static str {
+        "Upstream's extension"
+    }
+
+    fn switch_on(&mut self) {
+        self.switch.0.store(true, Ordering::Relaxed);
+    }
+
+    fn switch_off(&mut self) {
+        self.switch.0.store(false, Ordering::Relaxed);
+    }
+
+    fn seen(&mut self) -> u64 {
+        self.messages.load(Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use yagpcc_tests::eventually;
+
+    use super::*;
+
+    #[test]
+    fn the_reader_counts_messages_and_not_connections() -> Result<()> {
+        let mut extension = UpstreamExtension::listen(Switch::default())?;
+        for length in [0, 10, 1 << 20] {
+            UnixStream::connect(extension.socket())?.write_all(&vec![0; length])?;
+        }
+        // The reader has finished with the others once it has taken most of a further one.
+        let mut unfinished = UnixStream::connect(extension.socket())?;
+        unfinished.write_all(&vec![0; 1 << 22])?;
+        assert_eq!(extension.seen(), 2);
+        drop(unfinished);
+        eventually("the last message", || (extension.seen() == 3).then_some(()));
+        Ok(())
+    }
+}
