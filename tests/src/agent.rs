@@ -241,10 +241,17 @@ impl Agent {
 
     /// As Ctrl-Z does. It returns once the agent has detached and stopped.
     pub fn suspend(&self) {
+        self.ask_to_suspend();
+        eventually("the agent to stop", || self.is_suspended().then_some(()));
+    }
+
+    /// Begins a suspension, and does not wait for it.
+    pub fn ask_to_suspend(&self) {
         signal(self.pid(), Signal::SIGTSTP);
-        eventually("the agent to stop", || {
-            (procfs::process::Process::new(self.pid()).ok()?.stat().ok()?.state == 'T').then_some(())
-        });
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        procfs::process::Process::new(self.pid()).and_then(|it| it.stat()).is_ok_and(|stat| stat.state == 'T')
     }
 
     pub fn resume(&self) {

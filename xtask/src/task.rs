@@ -86,7 +86,7 @@ pub enum Part {
 #[derive(Args)]
 pub struct OverheadOptions {
     /// Interleaved rounds per workload
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(4..))]
+    #[arg(long, default_value_t = 72, value_parser = clap::value_parser!(u16).range(4..))]
     pub rounds: u16,
     /// Only these parts
     #[arg(long, value_delimiter = ',')]
@@ -103,8 +103,8 @@ pub struct OverheadOptions {
     /// More arguments for every `yagpcc serve`, such as "--portable-probes"
     #[arg(long, default_value = "", allow_hyphen_values = true)]
     pub agent: String,
-    /// The length of a window of short statements, in milliseconds
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(20..=5000))]
+    /// The length of a window of short statements, in milliseconds; only a longer one holds the agent's polls
+    #[arg(long, default_value_t = 160, value_parser = clap::value_parser!(u64).range(20..=5000))]
     pub window: u64,
     /// Let the kernel move pgbench and its backends between CPUs, which is noisier
     #[arg(long)]

@@ -26,6 +26,8 @@ const LEAD_IN: Duration = Duration::from_secs(1);
 const MAX_ESTIMATE_ERROR: f64 = 0.05;
 /// An agent whose probes fire less in its turns than this share of their steady rate has had it too easy.
 const MIN_RELATIVE_HITS: f64 = 0.8;
+/// A stall of the machine can make a window outlast the agent's turn, but not in more than this share of them.
+const MAX_CUT_SHARE: f64 = 0.1;
 
 /// Clients that keep a server busy.
 pub trait Load {
@@ -139,6 +141,9 @@ fn faults(outcome: &Outcome) -> Vec<String> {
     }
     if outcome.level_changes > 0 {
         faults.push(format!("it changed its level {} times in its windows", outcome.level_changes));
+    }
+    if outcome.cut_share > MAX_CUT_SHARE {
+        faults.push(format!("it stopped before the end of {:.0}% of its windows", outcome.cut_share * 100.0));
     }
     if outcome.relative_hits < MIN_RELATIVE_HITS {
         faults.push(

@@ -4,6 +4,10 @@
 //! That detaches the probes which statements hit, closes its connections and stops all its threads. But it does
 //! some work as it stops and as it resumes, such as reading its ring and writing history, and no window holds
 //! that. So it first runs undisturbed, and its windows are then corrected to the CPU time that it took there.
+//!
+//! An agent that is asked to suspend closes its connections, and goes on capturing while they end. A window that
+//! fits is put in that time, which would otherwise be lost. Its polls and history's writes are then all charged
+//! through the correction.
 
 use std::{
     thread::sleep,
@@ -24,6 +28,10 @@ use super::{
 /// The governor has this long under the load to choose a level.
 const WARM_UP: Duration = Duration::from_secs(4);
 const STEADY_SECONDS: u32 = 10;
+/// How long an agent goes on capturing after it was asked to suspend.
+const GRACE: Duration = Duration::from_millis(200);
+/// The first part of that, in which it writes history and its backends exit.
+const DISCONNECTING: Duration = Duration::from_millis(20);
 /// An estimate is in history after the agent has run for this long.
 const STORED_AFTER: Duration = Duration::from_secs(9);
 
@@ -33,11 +41,11 @@ pub fn polling_backend(observer: &mut Client) -> i32 {
     eventually("the agent's first poll", || observer.run(polled).rows.first()?[0].parse().ok())
 }
 
-/// Resumes the agent, and returns its polling backend once it has connected again. An agent that is left to run
+/// Resumes the agent, and waits until it has connected again and polled once. An agent that is left to run
 /// connects only once, so that cost must stay out of the windows.
-pub fn resume_and_reconnect(agent: &Agent, observer: &mut Client) -> i32 {
+pub fn resume_and_reconnect(agent: &Agent, observer: &mut Client) {
     agent.resume();
-    polling_backend(observer)
+    polling_backend(observer);
 }
 
 pub fn hits(status: &AgentStatus) -> u64 {
@@ -112,7 +120,7 @@ fn steady_state(agent: &Agent, observer: &mut Client, load: &dyn Load, user: &st
     })
 }
 
-/// The agent's status, and how long it had run in its turns by then.
+/// The agent's status, and how long it had run in its earlier turns.
 struct Reading {
     status: AgentStatus,
     run_for: Duration,
@@ -125,6 +133,8 @@ pub struct Outcome {
     pub cpu_outside_windows: f64,
     /// The rate of its probes' hits in its turns, over their steady rate.
     pub relative_hits: f64,
+    /// The share of its turns in which it had stopped by the end of the window.
+    pub cut_share: f64,
     /// How often it changed its level in its turns, and the records that it dropped in them.
     pub level_changes: u64,
     pub dropped_records: u64,
@@ -138,8 +148,11 @@ pub struct Contender {
     /// The user who ran the steady load.
     user: String,
     steady: SteadyState,
-    /// How long it has run in its turns, with resuming and settling.
+    /// How long it has captured in its turns, in their windows and around them.
     run_for: Duration,
+    turns: u32,
+    /// The turns in which it had stopped by the end of the window.
+    cut_turns: u32,
     window_seconds: f64,
     window_cpu: f64,
     /// Its CPU time when it was last suspended.
@@ -164,10 +177,20 @@ impl Contender {
             user,
             steady,
             run_for: Duration::ZERO,
+            turns: 0,
+            cut_turns: 0,
             window_seconds: 0.0,
             window_cpu: 0.0,
             readings: Vec::new(),
         })
+    }
+
+    fn metered_window(&mut self, length: Duration) -> Span {
+        let before = cpu_seconds(self.agent.pid());
+        let span = window(length);
+        self.window_cpu += cpu_seconds(self.agent.pid()) - before;
+        self.window_seconds += seconds(&span);
+        span
     }
 
     /// Lets the agent run for one window.
@@ -177,17 +200,26 @@ impl Contender {
         ensure!(while_suspended < 0.002, "the agent used {while_suspended} s of CPU while it was suspended");
 
         let resumed = Instant::now();
-        let backend = resume_and_reconnect(&self.agent, &mut self.observer);
-        sleep(SETTLE);
-        let meter = CpuMeter::start(&self.agent, backend);
-        let span = window(length);
-        self.window_cpu += meter.seconds();
-        self.window_seconds += seconds(&span);
-        self.run_for += resumed.elapsed();
+        resume_and_reconnect(&self.agent, &mut self.observer);
         if self.readings.is_empty() || is_last_round {
             self.readings.push(Reading { status: self.agent.status(), run_for: self.run_for });
         }
-        self.agent.suspend();
+        let fits_in_grace = length + DISCONNECTING + SETTLE * 2 <= GRACE;
+        let span = if fits_in_grace {
+            self.agent.ask_to_suspend();
+            self.run_for += resumed.elapsed() + GRACE;
+            sleep(DISCONNECTING);
+            self.metered_window(length)
+        } else {
+            sleep(SETTLE);
+            let span = self.metered_window(length);
+            self.agent.ask_to_suspend();
+            self.run_for += resumed.elapsed() + GRACE;
+            span
+        };
+        self.turns += 1;
+        self.cut_turns += u32::from(self.agent.is_suspended());
+        eventually("the agent to stop", || self.agent.is_suspended().then_some(()));
         self.cpu_when_suspended = cpu_seconds(self.agent.pid());
         Ok(span)
     }
@@ -212,6 +244,7 @@ impl Contender {
             relative_hits: (hits(&last.status) - hits(&first.status)) as f64
                 / between
                 / self.steady.hits_per_second,
+            cut_share: f64::from(self.cut_turns) / f64::from(self.turns),
             level_changes: last.status.level_changes - first.status.level_changes,
             dropped_records: last.status.dropped_records - self.steady.dropped_records,
             stored_calls: groups
