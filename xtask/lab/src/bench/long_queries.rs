@@ -100,6 +100,8 @@ fn added(halves: &[Runs]) -> Estimate {
 /// One statement's figures, with an entry for each half of the benchmark.
 #[derive(Default)]
 struct Figures {
+    /// The first run under a new agent, in which the governor has yet to learn what its probes cost.
+    first: Vec<Runs>,
     watched: Vec<Runs>,
     /// The runs in which neither server is watched.
     null: Vec<Runs>,
@@ -128,16 +130,22 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
         }
         let agent = Launch::new(&servers[0].0, arguments).start();
         let backend = polling_backend(&mut servers[0].0.connect());
-        sleep(PUBLISHED_AFTER);
         for ((name, sql), figures) in WORKLOADS.iter().zip(&mut all) {
+            figures.first.push(run_side_by_side(&mut servers, sql, 1, stop)?);
+            sleep(PUBLISHED_AFTER);
             let before = agent.status();
             let meter = CpuMeter::start(&agent, backend);
             let started = Instant::now();
             figures.watched.push(run_side_by_side(&mut servers, sql, count(sql), stop)?);
             let elapsed = started.elapsed();
-            // What the agent has put off until now is charged too.
-            sleep(PUBLISHED_AFTER);
-            figures.agent_cpu.push(meter.seconds() / elapsed.as_secs_f64());
+            let during = meter.seconds();
+            // What the agent has put off is what the next idle second takes more than the one after it.
+            let [next, idle] = [(); 2].map(|()| {
+                let meter = CpuMeter::start(&agent, backend);
+                sleep(PUBLISHED_AFTER);
+                meter.seconds()
+            });
+            figures.agent_cpu.push((during + (next - idle).max(0.0)) / elapsed.as_secs_f64());
             let after = agent.status();
             ensure!(
                 after.statements - before.statements >= count(sql) as u64,
@@ -149,18 +157,19 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
     }
 
     println!(
-        "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | With no agent | Probe hits in a run |\n|---|---|---|---|---|---|"
+        "\n| Workload | Unmonitored | yagpcc adds | Of that, the agent's CPU | With no agent | Probe hits in a run | Added to the first run |\n|---|---|---|---|---|---|---|"
     );
     for ((name, _), figures) in WORKLOADS.iter().zip(&all) {
         let plain: Vec<_> = figures.watched.iter().flat_map(|runs| &runs.plain).copied().collect();
         let agent_cpu = mean(&figures.agent_cpu);
         println!(
-            "| {name} | {:.0} ms | {} | {:.2}% | {} | {:.0} |",
+            "| {name} | {:.0} ms | {} | {:.2}% | {} | {:.0} | {:.1}% |",
             median(&plain) * 1000.0,
             added(&figures.watched).plus(agent_cpu),
             agent_cpu * 100.0,
             added(&figures.null),
-            mean(&figures.hits_per_run)
+            mean(&figures.hits_per_run),
+            (added(&figures.first).mean + agent_cpu) * 100.0
         );
     }
     Ok(())

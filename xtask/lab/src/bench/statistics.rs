@@ -111,7 +111,8 @@ mod tests {
             let values: Vec<_> = (1..10).map(|rank| f64::from(rank) / 100.0).chain([outlier]).collect();
             Estimate::trimmed_mean(&values).to_string()
         };
-        assert_eq!(with(0.1), "5.50% (2.93 to 8.07)");
+        // The standard error is 0.010897, and the tables give 2.365 for seven degrees of freedom.
+        assert_eq!(with(0.1), "5.50% (2.92 to 8.08)");
         assert_eq!(with(9.0), with(0.1));
     }
 
