@@ -134,7 +134,7 @@ fn a_load_past_the_budget_is_sampled_until_it_ends() {
     assert!(hits() - before < 2 * 200_000 / 4, "most statements must pass with no hook");
 
     eventually("detail", || (rig.agent.status().collector_level == "detail").then_some(()));
-    client.run("select 'end_of_load'");
+    client.run("select 1 as end_of_load");
     wait_for(&rig.agent, "end_of_load", 1);
     assert_near("the calls", history::calls(&rig.agent, "as busy") as f64, f64::from(sent), 0.02, 0.0);
     assert_eq!(rig.agent.status().dropped_records, 0);

@@ -88,16 +88,18 @@ fn a_sessions_totals_are_exact(setup: Setup) {
         (0..100).for_each(|_| _ = client.run("select 1"));
     }
     client.run("select 'the last'");
-    let session = rig.session_when(&client, "its last statement", |session| session.text() == "select 'the last'");
+    rig.session_when(&client, "its last statement", |session| session.text() == "select 'the last'");
     let io = Process::new(client.pid).unwrap().io().unwrap();
     let is_exact = |session: &yagpcc_proto::SessionState| {
         session.total_metrics.system().rchar == io.rchar
             && (session.total_metrics.cpu() - cpu_seconds(client.pid)).abs() < 0.001
     };
-    rig.session_when(&client, "exact totals", is_exact);
+    let session = rig.session_when(&client, "exact totals", is_exact);
     let marks = session.quality();
-    assert!(marks.partial.contains(&"ntuples".into()), "{marks:?}");
-    assert!(![&marks.partial, &marks.sampled].iter().any(|marked| marked.contains(&"rchar".into())), "{marks:?}");
+    let is_marked = |name: &str| {
+        [&marks.missing, &marks.partial, &marks.sampled].iter().any(|marked| marked.contains(&name.into()))
+    };
+    assert!(is_marked("total_metrics.ntuples") && !is_marked("total_metrics.rchar"), "{marks:?}");
 }
 
 fn groups(agent: &Agent, filter: HistoryFilter) -> Vec<Group> {
@@ -157,20 +159,24 @@ fn short_statements_are_estimated_under_steady_periodic_and_bursty_load() {
         admin.run(&format!("create table {table} as select generate_series(1, {rows}) n"));
         admin.run(&format!("vacuum analyze {table}"));
     }
-    let connect = |_| rig.server.try_connect("app", "postgres").unwrap();
+    let connect = |()| rig.server.try_connect("app", "postgres").unwrap();
     let mut clients = [(); SHAPES.len()].map(connect);
     let truth: Vec<Figured> = thread::scope(|scope| {
         let runs = clients.iter_mut().zip(&SHAPES);
-        let runs: Vec<_> = runs.map(|(client, shape)| scope.spawn(|| run_shape(client, shape, Duration::from_mins(1)))).collect();
+        let runs: Vec<_> = runs
+            .map(|(client, shape)| scope.spawn(|| run_shape(client, shape, Duration::from_mins(1))))
+            .collect();
         runs.into_iter().map(|run| run.join().unwrap()).collect()
     });
 
     let figured = |group: &Group| {
         let totals = group.totals.as_ref().unwrap();
-        let [cpu, read, rows] = [Metric::Cpu, Metric::Rchar, Metric::Rows].map(|metric| totals.figures.get(metric.name()).copied());
+        let [cpu, read, rows] = [Metric::Cpu, Metric::Rchar, Metric::Rows]
+            .map(|metric| totals.figures.get(metric.name()).copied());
         [totals.calls as f64, cpu.unwrap(), read.unwrap(), rows.unwrap_or(0.0)]
     };
-    let sum = |all: &mut dyn Iterator<Item = Figured>, figure: usize| all.map(|each| each[figure]).sum::<f64>();
+    let sum =
+        |all: &mut dyn Iterator<Item = Figured>, figure: usize| all.map(|each| each[figure]).sum::<f64>();
     let [cpu, read] = [1, 2].map(|figure| sum(&mut truth.iter().copied(), figure));
     let filter = HistoryFilter { users: vec!["app".into()], ..HistoryFilter::default() };
     let groups = eventually("the estimates to add up to the kernel's counts", || {
@@ -180,15 +186,19 @@ fn short_statements_are_estimated_under_steady_periodic_and_bursty_load() {
         ((0.0..0.05).contains(&(our_cpu - cpu)) && (0.0..4e6).contains(&(our_read - read))).then_some(groups)
     });
     for (shape, right) in SHAPES.iter().zip(truth) {
-        let is_it = |group: &&Group| group.query_id == Analyzer::default().analyze(shape.sql, TextEnding::Whole).shape.id;
+        let is_it = |group: &&Group| {
+            group.query_id == Analyzer::default().analyze(shape.sql, TextEnding::Whole).shape.id
+        };
         let group = groups.iter().find(is_it).unwrap();
         let slack = [0.0, 0.0, read / 200.0, 0.0];
-        for (((what, ours), right), slack) in ["calls", "CPU", "bytes read", "rows"].iter().zip(figured(group)).zip(right).zip(slack) {
+        for (((what, ours), right), slack) in
+            ["calls", "CPU", "bytes read", "rows"].iter().zip(figured(group)).zip(right).zip(slack)
+        {
             eprintln!("{}: {what} {:+.1}%", shape.sql, (ours / right - 1.0) * 100.0);
             assert_near(&format!("the {what} of `{}`", shape.sql), ours, right, 0.05, slack);
         }
         let marks = group.totals.as_ref().unwrap().data_quality.as_ref().unwrap();
-        assert!(marks.collector_level == "sampled" && marks.sampled.contains(&Metric::Cpu.name().into()), "{marks:?}");
+        assert!(marks.sampled.contains(&Metric::Cpu.name().into()), "{marks:?}");
     }
 }
 

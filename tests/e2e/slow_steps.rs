@@ -59,7 +59,9 @@ fn the_quick_steps_of_a_slow_statement_are_exact(setup: Setup) {
     client.receive();
 
     let is_job = |stat: &QueryStat| stat.completed && stat.text() == job;
-    let all = eventually("its end", || Some(rig.agent.statements(client.session)).filter(|all| all.iter().any(is_job)));
+    let all = eventually("its end", || {
+        Some(rig.agent.statements(client.session)).filter(|all| all.iter().any(is_job))
+    });
     let sleeps: Vec<_> = all.iter().filter(|stat| stat.text().starts_with("select pg_sleep")).collect();
     assert_eq!(sleeps.iter().map(|stat| (stat.query_level, stat.rows())).collect::<Vec<_>>(), [(1, 2); 3]);
     for sleep in sleeps {

@@ -212,6 +212,7 @@ impl OverheadControl {
     /// Leaves out a time of that many nanoseconds in which no probe was attached.
     pub const fn skip_by(&mut self, nanos: u64) {
         self.stepped_at += nanos;
+        self.meter.settle();
     }
 
     /// Whether the nested probes have passed their budget since the last call.
@@ -222,7 +223,7 @@ impl OverheadControl {
     /// Leaves out all that was used until `now`.
     pub const fn skip_to(&mut self, now: u64) {
         self.stepped_at = now;
-        self.meter.skip_own_cpu();
+        self.meter.settle();
     }
 
     /// Adds up the cost since the last step, and changes the probe set if need be. Returns whether the status

@@ -31,6 +31,7 @@ const MAX_OTHER_SHARE: f64 = 0.75;
 const RESERVE_SHARE: f64 = 0.05;
 /// Attaching a hook interrupts the other CPUs too, so it costs this many times what the agent's clock shows.
 const SWITCH_COST_FACTOR: f64 = 1.5;
+const SETTLING_NANOS: f64 = SECOND;
 const TYPICAL_SWITCH_NANOS: f64 = 300_000.0;
 
 /// A ratio of two sums, in which the past fades.
@@ -53,11 +54,12 @@ impl FadingRatio {
     }
 }
 
-/// What the collector has done since the last step. All are nanoseconds.
+/// What the collector has done since the last step. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CollectorWork {
-    /// The CPU time of reading and applying records.
+    /// The CPU time of reading and applying records, and how many those were.
     pub reading: u64,
+    pub records: u64,
     /// The CPU time of opening and closing windows, and how many were closed.
     pub switching: u64,
     pub windows: u64,
@@ -81,7 +83,9 @@ pub struct CostMeter {
     pub stats: Stats,
     pub work: CollectorWork,
     /// The CPU time of the agent and its connections at the last step.
-    own_cpu: Option<u64>,
+    own_cpu: u64,
+    /// For how many more nanoseconds the agent's other work is left out.
+    settling: f64,
     /// The CPUs that the agent takes for anything but records and windows.
     other: FadingRatio,
     /// The CPUs that `lean` takes, or would.
@@ -98,7 +102,8 @@ impl CostMeter {
             hits: HitCosts::new(now),
             stats: Stats::default(),
             work: CollectorWork::default(),
-            own_cpu: None,
+            own_cpu: 0,
+            settling: SETTLING_NANOS,
             other: FadingRatio::default(),
             lean: FadingRatio::default(),
             outside_windows: FadingRatio::default(),
@@ -107,9 +112,10 @@ impl CostMeter {
         }
     }
 
-    /// Leaves what the agent has used until now out of the next step.
-    pub const fn skip_own_cpu(&mut self) {
-        self.own_cpu = None;
+    /// Leaves out the agent's other work for a moment, in which it connects to the servers after a start or a
+    /// suspension. That is done once, and must not take the probes' budget for the seconds after.
+    pub const fn settle(&mut self) {
+        self.settling = SETTLING_NANOS;
     }
 
     /// Reads the programs' counts, and works out the costs of the last `elapsed` nanoseconds. `own_cpu` is the
@@ -128,7 +134,7 @@ impl CostMeter {
         let risen = |count: &dyn Fn(&Stats) -> u64| count(&self.stats).saturating_sub(count(&before)) as f64;
         let records = risen(&|stats| stats.records);
         let round_trips = risen(&|stats| stats.round_trips);
-        self.reading_per_record.add(work.reading as f64, records, elapsed, 5.0 * SECOND);
+        self.reading_per_record.add(work.reading as f64, work.records as f64, elapsed, 5.0 * SECOND);
         let per_record = self.hits.record() + self.reading_per_record.get();
 
         let mut metered = MeteredLoad { in_probes: records * self.hits.record(), ..MeteredLoad::default() };
@@ -154,12 +160,17 @@ impl CostMeter {
         let switching = work.switching as f64 * SWITCH_COST_FACTOR;
         metered.in_probes += switching - work.switching as f64;
         load.elapsed = elapsed;
-        load.cost = metered.in_probes + (work.reading + work.switching) as f64;
+        // Records are read a step after they are counted, so their reading goes by its mean.
+        load.cost = metered.in_probes + records * self.reading_per_record.get() + work.switching as f64;
         load.nested_cost = load.nested_cost.min(load.cost);
 
-        let own = self.own_cpu.replace(own_cpu).map_or(0, |before| own_cpu.saturating_sub(before));
+        let own = own_cpu.saturating_sub(std::mem::replace(&mut self.own_cpu, own_cpu));
         let other = (own as f64 - (work.reading + work.switching) as f64).min(budget * SECOND);
-        self.other.add(other, elapsed, elapsed, 5.0 * SECOND);
+        if self.settling > 0.0 {
+            self.settling -= elapsed;
+        } else {
+            self.other.add(other, elapsed, elapsed, 5.0 * SECOND);
+        }
         load.other_cost = self.other.get().clamp(0.0, MAX_OTHER_SHARE * budget) * elapsed;
         if probes.probe_set() == ProbeSet::Sampled {
             self.lean.add(in_sockets, work.in_windows as f64, elapsed, 2.0 * SECOND);

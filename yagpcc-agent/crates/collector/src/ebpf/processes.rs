@@ -307,7 +307,7 @@ impl ProbedBackend {
             kind::REQUEST_PART => return self.tracker.on_request_part(parsed.request, record.window, out),
             kind::REPLY_PART => return self.tracker.on_reply_part(parsed.reply, record.window),
             kind::NESTED_START | kind::NESTED_UTILITY => {
-                self.nested_starts = self.nested_starts.saturating_add(1)
+                self.nested_starts = self.nested_starts.saturating_add(1);
             }
             _ => {}
         }

@@ -291,6 +291,7 @@ impl EbpfSource {
             }
             self.processes.on_record(&bytes, |slot| Some(&self.servers.get(slot)?.format), out);
             bytes_read += bytes.len();
+            self.control.meter.work.records += 1;
         }
         if let Some(began) = began {
             self.control.meter.work.reading += nanos(ClockId::CLOCK_THREAD_CPUTIME_ID) - began;

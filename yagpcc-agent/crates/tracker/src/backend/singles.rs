@@ -105,7 +105,7 @@ impl BackendTracker {
                 return false;
             }
             (_, BackendState::Idle { .. }) => {
-                self.end_without_rows(&CounterSnapshot { at: idle_since, ..*now }, out)
+                self.end_without_rows(&CounterSnapshot { at: idle_since, ..*now }, out);
             }
             (Occasion::NextMessage, _) if open.seen_executing => self.end_without_rows(now, out),
             _ => {}

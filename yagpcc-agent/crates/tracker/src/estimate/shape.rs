@@ -143,7 +143,7 @@ impl ShapeEvidence {
         }
         match evidence {
             Evidence::Sample { statement, changes, role } => {
-                self.add_sample(statement, changes, role, sampling)
+                self.add_sample(statement, changes, role, sampling);
             }
             Evidence::Calls { calls, rows, changes } => {
                 self.period.sampled += calls as f64;

@@ -73,7 +73,8 @@ impl Simulation {
 
     /// When the window that is open at `at` was opened.
     fn window_at(&self, at: u64) -> Option<u64> {
-        let start = |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !self.seed) % PERIOD;
+        let start =
+            |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !self.seed) % PERIOD;
         let starts = [(at / PERIOD).saturating_sub(1), at / PERIOD].map(start);
         starts.into_iter().find(|&opened| (opened..opened + WINDOW).contains(&at))
     }
@@ -92,9 +93,16 @@ impl Simulation {
         self.estimator.on_usage(&self.owner, key, &self.unclaimed, MetricSet::NONE);
         self.unclaimed = Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 };
         for bucket in self.estimator.flush(self.now, WallClock { origin: Timestamp(0) }, flush) {
-            assert!(bucket.quality.sampled.contains(Metric::Cpu) && bucket.quality.sampled.contains(Metric::Elapsed));
-            let [cpu, read, rows] = [Metric::Cpu, Metric::Rchar, Metric::Rows].map(|metric| bucket.metrics[metric]);
-            add(self.estimates.entry(bucket.sql.text.to_string()).or_default(), [bucket.timing.calls, cpu, read, rows]);
+            assert!(
+                bucket.quality.sampled.contains(Metric::Cpu)
+                    && bucket.quality.sampled.contains(Metric::Elapsed)
+            );
+            let [cpu, read, rows] =
+                [Metric::Cpu, Metric::Rchar, Metric::Rows].map(|metric| bucket.metrics[metric]);
+            add(
+                self.estimates.entry(bucket.sql.text.to_string()).or_default(),
+                [bucket.timing.calls, cpu, read, rows],
+            );
         }
     }
 
@@ -105,7 +113,12 @@ impl Simulation {
         let window = self.window_at(ended);
         let example = || Statement::example(key, kind.text, Timestamp(0), 0);
         let statement = self.examples.entry(kind.text).or_insert_with(example);
-        for (metric, amount) in [(Metric::Cpu, cpu), (Metric::Elapsed, cpu), (Metric::Rchar, kind.read), (Metric::Rows, kind.rows)] {
+        for (metric, amount) in [
+            (Metric::Cpu, cpu),
+            (Metric::Elapsed, cpu),
+            (Metric::Rchar, kind.read),
+            (Metric::Rows, kind.rows),
+        ] {
             statement.metrics[metric] = amount;
         }
         let is_followed = window.is_some_and(|opened| opened <= began);
@@ -117,12 +130,19 @@ impl Simulation {
             let mut between = Metrics::default();
             between[Metric::Rchar] = kind.read * u64::from(ticks - 1) * TICK / cpu;
             let until_last_tick = ended / TICK * TICK - began;
-            self.estimator.add(subject, Evidence::LongRun { ticks, workers_cpu: 0, between: &between, until_last_tick });
+            self.estimator.add(
+                subject,
+                Evidence::LongRun { ticks, workers_cpu: 0, between: &between, until_last_tick },
+            );
         } else if ticks == 1 {
             self.estimator.add(subject, Evidence::Tick);
         }
         if window.is_some() {
-            let role = if ticks >= LONG_TICKS { SampleRole::Long { ticks } } else { SampleRole::Brief { ticks, is_fetch: false } };
+            let role = if ticks >= LONG_TICKS {
+                SampleRole::Long { ticks }
+            } else {
+                SampleRole::Brief { ticks, is_fetch: false }
+            };
             let changes = is_followed.then_some(CHANGES as f64);
             self.estimator.add(subject, Evidence::Sample { statement, changes, role });
         }
@@ -159,7 +179,10 @@ fn check(step: impl Fn(&mut Simulation)) {
         for (text, right) in &truth {
             assert!(20 * right[0] >= whole[0] || 20 * right[1] >= whole[1], "{text} is too rare to check");
             for (estimate, right) in estimates[*text].into_iter().zip(*right) {
-                assert!(estimate.abs_diff(right) <= right / 20, "{text}, seed {seed}: {estimates:?} for {truth:?}");
+                assert!(
+                    estimate.abs_diff(right) <= right / 20,
+                    "{text}, seed {seed}: {estimates:?} for {truth:?}"
+                );
             }
         }
     }

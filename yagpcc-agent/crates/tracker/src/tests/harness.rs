@@ -235,25 +235,13 @@ impl Player {
             }
             Step::Interrupted(text) => self.apply(&BackendEvent::Interrupted { text: raw(text), received }),
             Step::Exit(how) => self.apply(&BackendEvent::Exit { how, received, slice: 1 }),
-            Step::Plan(depth, text) => self.apply(&BackendEvent::NestedStart(call(depth, text))),
-            Step::Cursor(depth, text) => {
-                // Its address differs from that of the siblings which start at its depth.
-                let cursor = NestedCall { is_cursor: true, query_desc: Some(0), ..call(depth, text) };
-                self.apply(&BackendEvent::NestedStart(cursor));
-            }
-            Step::Utility(depth, text) => {
-                self.apply(&BackendEvent::NestedStart(NestedCall { query_desc: None, ..call(depth, text) }));
-            }
-            Step::CursorEnd(rows) => self.apply(&BackendEvent::NestedEnd { query_desc: 0, rows }),
-            Step::PlanEnd(depth, rows) => self.apply(&BackendEvent::NestedEnd { query_desc: depth, rows }),
-            Step::UtilityReturn(depth) => {
-                self.apply(&BackendEvent::UtilityReturn { stack_pointer: stack_pointer(depth) });
-            }
-            Step::Catch(depth, sqlstate) => self.apply(&BackendEvent::NestedCatch {
-                sqlstate: packed(sqlstate),
-                message: raw(""),
-                stack_pointer: stack_pointer(depth) + 1,
-            }),
+            Step::Plan(..)
+            | Step::Cursor(..)
+            | Step::Utility(..)
+            | Step::CursorEnd(_)
+            | Step::PlanEnd(..)
+            | Step::UtilityReturn(_)
+            | Step::Catch(..) => self.play_nested(step),
             Step::Answer(slice) => {
                 self.apply(&BackendEvent::DispatchDone { received, slice });
                 self.received = None;
@@ -282,6 +270,31 @@ impl Player {
                 }
             }
             Step::Close => close(&mut self.backend, &mut self.executor, &mut self.out),
+        }
+    }
+
+    fn play_nested(&mut self, step: Step) {
+        match step {
+            Step::Plan(depth, text) => self.apply(&BackendEvent::NestedStart(call(depth, text))),
+            Step::Cursor(depth, text) => {
+                // Its address differs from that of the siblings which start at its depth.
+                let cursor = NestedCall { is_cursor: true, query_desc: Some(0), ..call(depth, text) };
+                self.apply(&BackendEvent::NestedStart(cursor));
+            }
+            Step::Utility(depth, text) => {
+                self.apply(&BackendEvent::NestedStart(NestedCall { query_desc: None, ..call(depth, text) }));
+            }
+            Step::CursorEnd(rows) => self.apply(&BackendEvent::NestedEnd { query_desc: 0, rows }),
+            Step::PlanEnd(depth, rows) => self.apply(&BackendEvent::NestedEnd { query_desc: depth, rows }),
+            Step::UtilityReturn(depth) => {
+                self.apply(&BackendEvent::UtilityReturn { stack_pointer: stack_pointer(depth) });
+            }
+            Step::Catch(depth, sqlstate) => self.apply(&BackendEvent::NestedCatch {
+                sqlstate: packed(sqlstate),
+                message: raw(""),
+                stack_pointer: stack_pointer(depth) + 1,
+            }),
+            _ => unreachable!("it is no step of a nested statement"),
         }
     }
 
