@@ -45,10 +45,13 @@ pub fn begins_long_request(backend: &Backend, len: u64) -> bool {
         return false;
     }
     let buffer = backend.server.receive_buffer;
+    if len < BUFFER && User.value(buffer.wrapping_add(len - HEADER)) == Some(SYNC) {
+        return false;
+    }
     match User.value::<[u8; 5]>(buffer) {
         Some([b'Q', length @ ..]) => u64::from(u32::from_be_bytes(length)) >= len,
         Some([b'X', ..]) | None => false,
-        Some(_) => len == BUFFER || User.value(buffer.wrapping_add(len - HEADER)) != Some(SYNC),
+        Some(_) => true,
     }
 }
 

@@ -21,7 +21,7 @@ pub const SET_BY_HAND: &str = "set with --collector or `cluster set`";
 /// this share of the budget.
 const TICK_NANOS: u64 = 2_003_000;
 const MAX_TICK_NANOS: u64 = 20 * MILLISECOND + 30_000;
-const MAX_TICK_SHARE: f64 = 0.3;
+const MAX_TICK_SHARE: f64 = 0.4;
 
 /// At `sampled` the probe on errors may take this share of the budget, saved up for this long. Past that it is
 /// detached for a while.

@@ -20,7 +20,9 @@ const MEASURE_AFTER_NANOS: u64 = 3 * SECOND;
 
 /// A record costs its backend this many times what the program times of it. The rest is the hooks' other work,
 /// and the cache lines that the backend has to fetch again.
-const RECORD_COST_FACTOR: f64 = 2.0;
+const RECORD_COST_FACTOR: f64 = 2.8;
+/// The same for a trap or an interrupt, which is timed in a loop with everything in the cache.
+const ENTRY_COST_FACTOR: f64 = 2.0;
 /// A hook that turns a process away costs this share of a record.
 const REJECTION_SHARE: f64 = 0.04;
 /// The records' mean is over about this many timings.
@@ -37,8 +39,8 @@ struct EntryCosts {
 }
 
 /// These hold until the host's own are known.
-const TYPICAL_ENTRIES: EntryCosts = EntryCosts { trap: 2_000.0, stepped_trap: 7_000.0, interrupt: 4_000.0 };
-const TYPICAL_RECORD_NANOS: f64 = 1_100.0;
+const TYPICAL_ENTRIES: EntryCosts = EntryCosts { trap: 700.0, stepped_trap: 4_000.0, interrupt: 4_000.0 };
+const TYPICAL_RECORD_NANOS: f64 = 900.0;
 
 enum Measurement {
     DueAt(u64),
@@ -97,7 +99,7 @@ impl HitCosts {
             _ if is_single_stepped => self.entries.stepped_trap,
             _ => self.entries.trap,
         };
-        entry + self.record() * REJECTION_SHARE
+        entry * ENTRY_COST_FACTOR + self.record() * REJECTION_SHARE
     }
 }
 

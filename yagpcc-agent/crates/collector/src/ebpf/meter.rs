@@ -192,7 +192,7 @@ impl CostMeter {
 
     /// What a tick costs, with its record.
     pub fn tick_cost(&self) -> f64 {
-        self.hits.hit(hook_of(Probe::Tick), false) + 2.0 * self.hits.record()
+        self.hits.hit(hook_of(Probe::Tick), false) + 1.5 * self.hits.record()
     }
 
     /// What windows cost, and what is left for them of a budget of that many CPUs.

@@ -234,7 +234,13 @@ impl BackendTracker {
     ) {
         if !self.is_own {
             let key = self.next_key(out);
-            let subject = Subject { owner: &self.session.owner, sql, server_query_id: query_id, key };
+            let subject = Subject {
+                owner: &self.session.owner,
+                sql,
+                server_query_id: query_id,
+                key,
+                window: self.window,
+            };
             out.estimator.add(subject, evidence);
         }
     }

@@ -9,8 +9,11 @@
 //!   that fall between windows, and every statement that runs for a few of their periods.
 //!
 //! A statement with [`LONG_TICKS`] or more is long, and is counted by its ticks alone. Any other is brief.
-//! `shape` turns the evidence of one shape into figures, and `owner` scales those to the exact totals.
+//! `shape` turns the evidence of one shape into figures. `calls` fits the counts of an owner's shapes to the
+//! server's own count of changes, and `owner` scales their other figures to the exact totals.
 
+mod calls;
+mod clumping;
 mod owner;
 mod profile;
 mod shape;
@@ -21,6 +24,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use owner::OwnerEvidence;
+use yagpcc_common::Window;
 use yagpcc_model::{Bucket, MetricSet, Metrics, Owner, QueryKey, Statement, sql::SqlText};
 
 use crate::clock::WallClock;
@@ -39,6 +43,8 @@ pub struct Subject<'a> {
     pub server_query_id: i64,
     /// A key that no other report has.
     pub key: QueryKey,
+    /// The window that it has ended in, if it is a sample.
+    pub window: Window,
 }
 
 /// What a sample counts for.
@@ -105,10 +111,11 @@ struct Sampling {
     probe_nanos: f64,
 }
 
-/// A moment, with how long windows had been open in all by then.
+/// A moment, with how many windows there had been by then, and how long they had been open in all.
 #[derive(Clone, Copy, Debug, Default)]
 struct Moment {
     at: u64,
+    windows: u64,
     in_windows: u64,
 }
 
@@ -118,6 +125,7 @@ pub struct Estimator {
     owners: HashMap<Arc<Owner>, OwnerEvidence>,
     shapes: usize,
     sampling: Sampling,
+    windows: u64,
     in_windows: u64,
     flushed: Moment,
 }
@@ -130,17 +138,23 @@ impl Estimator {
 
     /// Starts over, for evidence that is gathered from the monotonic time `now`.
     pub fn begin(&mut self, now: u64) {
-        *self =
-            Self { sampling: self.sampling, flushed: Moment { at: now, in_windows: 0 }, ..Self::default() };
+        *self = Self {
+            sampling: self.sampling,
+            flushed: Moment { at: now, ..Moment::default() },
+            ..Self::default()
+        };
     }
 
     /// Notes that a window has been open for this long.
     pub const fn on_window(&mut self, nanos: u64) {
+        self.windows += 1;
         self.in_windows += nanos;
     }
 
     fn owner(&mut self, owner: &Arc<Owner>) -> &mut OwnerEvidence {
-        self.owners.entry(Arc::clone(owner)).or_insert_with(|| OwnerEvidence::new(self.flushed))
+        self.owners
+            .entry(Arc::clone(owner))
+            .or_insert_with(|| OwnerEvidence::new(self.flushed, self.sampling))
     }
 
     pub(crate) fn add(&mut self, subject: Subject, evidence: Evidence) {
@@ -162,7 +176,7 @@ impl Estimator {
 
     /// Returns the estimates for the time since the last call.
     pub(crate) fn flush(&mut self, now: u64, clock: WallClock, flush: Flush) -> Vec<Bucket> {
-        self.flushed = Moment { at: now, in_windows: self.in_windows };
+        self.flushed = Moment { at: now, windows: self.windows, in_windows: self.in_windows };
         let mut estimates = Vec::new();
         let is_crowded = self.shapes > MAX_SHAPES / 2;
         self.owners.retain(|owner, evidence| {

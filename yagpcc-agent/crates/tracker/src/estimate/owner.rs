@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use yagpcc_common::Window;
 use yagpcc_model::{
     Bucket, Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, QueryKey, Timestamp, sql::SqlText,
 };
 
 use super::{
     Evidence, Flush, Moment, Sampling, Subject, Unclaimed,
-    profile::Mean,
+    calls::CallCounter,
+    clumping::OwnerCounts,
     shape::{ShapeEstimate, ShapeEvidence, blank_bucket, round_with},
 };
 
@@ -25,10 +27,13 @@ const MAX_UNEXPLAINED_NANOS: u64 = 10 * SECOND;
 const MAX_STRETCH: f64 = 2.0;
 /// The change count is of no use if it is unknown for this share of the CPU time, as with very short sessions.
 const MAX_UNCOUNTED_SHARE: f64 = 0.1;
-/// The rise of the change count for a plain statement, until a sample has told.
-const USUAL_CHANGES: f64 = 12.0;
-/// The least share of the statements that windows are taken to have seen.
-const MIN_SHARE: f64 = 1e-4;
+/// The hooks' cost in a sample is corrected by this share of each period's error, given this many calls that
+/// average less than this CPU time.
+const PROBE_GAIN: f64 = 0.3;
+const MIN_CALLS_TO_CORRECT: f64 = 2000.0;
+const MAX_NANOS_TO_CORRECT: f64 = 150_000.0;
+/// It stays within this many times the cost of a record.
+const MAX_PROBE_FACTOR: f64 = 3.0;
 /// How long a shape's profile is kept after its last evidence, and how long while there are many.
 const KEEP_NANOS: u64 = 300 * SECOND;
 const KEEP_WHILE_CROWDED_NANOS: u64 = 4 * SECOND;
@@ -37,6 +42,8 @@ const KEEP_WHILE_CROWDED_NANOS: u64 = 4 * SECOND;
 #[derive(Debug, Default)]
 struct Unexplained {
     used: Metrics,
+    /// The CPU time and the change counts' rise since the last flush.
+    newest_cpu: u64,
     changes: u64,
     uncounted_cpu: u64,
     /// The part of `used` that has been there since `overdue_since`.
@@ -51,6 +58,12 @@ pub struct OwnerEvidence {
     shapes: HashMap<u64, ShapeEvidence>,
     unexplained: Unexplained,
     missing: MetricSet,
+    counts: OwnerCounts,
+    counter: CallCounter,
+    /// The last window that had samples, and their shapes.
+    window: (Window, Vec<u64>),
+    /// The CPU time that the hooks add to one of its samples.
+    probe_nanos: f64,
     /// The beginning of the time that the shapes' evidence is of.
     since: Moment,
 }
@@ -60,9 +73,18 @@ fn other_queries() -> SqlText {
 }
 
 impl OwnerEvidence {
-    pub fn new(since: Moment) -> Self {
+    pub fn new(since: Moment, sampling: Sampling) -> Self {
         let unexplained = Unexplained { overdue_since: since.at, ..Unexplained::default() };
-        Self { shapes: HashMap::default(), unexplained, missing: MetricSet::NONE, since }
+        Self {
+            shapes: HashMap::default(),
+            unexplained,
+            missing: MetricSet::NONE,
+            counts: OwnerCounts::default(),
+            counter: CallCounter::default(),
+            window: (Window::CLOSED, Vec::new()),
+            probe_nanos: sampling.probe_nanos,
+            since,
+        }
     }
 
     pub fn shapes(&self) -> usize {
@@ -79,13 +101,36 @@ impl OwnerEvidence {
         let id = subject.sql.shape.id;
         let id = if has_room || self.shapes.contains_key(&id) { id } else { 0 };
         let new = || ShapeEvidence::new(if id == 0 { other_queries() } else { subject.sql.clone() }, 0);
-        self.shapes.entry(id).or_insert_with(new).add(
+        if matches!(evidence, Evidence::Sample { .. } | Evidence::Calls { .. })
+            && subject.window != self.window.0
+        {
+            self.count_window();
+            self.window.0 = subject.window;
+        }
+        let shape = self.shapes.entry(id).or_insert_with(new);
+        let was_in_window = shape.in_window > 0.0;
+        shape.add(
             subject.key,
             subject.server_query_id,
             evidence,
-            sampling,
+            Sampling { probe_nanos: self.probe_nanos, ..sampling },
         );
+        if !was_in_window && shape.in_window > 0.0 {
+            self.window.1.push(id);
+        }
         self.shapes.len() > before
+    }
+
+    /// Adds the samples of the last window to the sums over windows.
+    fn count_window(&mut self) {
+        let ids = std::mem::take(&mut self.window.1);
+        let total: f64 = ids.iter().filter_map(|id| self.shapes.get(id)).map(|shape| shape.in_window).sum();
+        self.counts.add(total);
+        for id in ids {
+            if let Some(shape) = self.shapes.get_mut(&id) {
+                shape.counts.add(std::mem::take(&mut shape.in_window), total);
+            }
+        }
     }
 
     pub fn on_usage(&mut self, key: QueryKey, usage: &Unclaimed, missing: MetricSet) {
@@ -93,6 +138,7 @@ impl OwnerEvidence {
         for metric in MetricSet::COUNTERS.iter() {
             unexplained.used.add(metric, usage.used[metric]);
         }
+        unexplained.newest_cpu += usage.used[Metric::Cpu];
         unexplained.changes += usage.changes;
         unexplained.uncounted_cpu += usage.uncounted_cpu;
         unexplained.key = Some(key);
@@ -113,32 +159,12 @@ impl OwnerEvidence {
         self.shapes.values().any(|shape| shape.awaits_sample() && matters(shape))
     }
 
-    /// The share of the owner's statements that windows have seen.
-    ///
-    /// Their share of the time is only a first guess, since load comes in bursts and hooks slow it. The share at
-    /// which the estimates would have raised the change counts as much as they did rise is right.
-    fn share_seen(&self, now: Moment, sampling: Sampling) -> f64 {
+    /// The rise of the change counts, if it can be held against the estimates.
+    fn known_changes(&self) -> Option<f64> {
         let Unexplained { used, changes, uncounted_cpu, .. } = &self.unexplained;
-        let of_time =
-            (now.in_windows - self.since.in_windows) as f64 / (now.at - self.since.at).max(1) as f64;
         let is_counted =
             *changes > 0 && (*uncounted_cpu as f64) <= MAX_UNCOUNTED_SHARE * used[Metric::Cpu] as f64;
-        if !is_counted || self.awaits_evidence() {
-            return of_time.clamp(MIN_SHARE, 1.0);
-        }
-        let shapes: Vec<_> = self.shapes.values().filter(|shape| shape.has_news()).collect();
-        let mut usual = Mean::default();
-        for mean in shapes.iter().filter_map(|shape| shape.changes_per_execution().get()) {
-            usual.add(mean, 1.0);
-        }
-        let usual = usual.get().unwrap_or(USUAL_CHANGES);
-        let (mut low, mut high) = (MIN_SHARE, 1.0_f64);
-        for _ in 0..16 {
-            let share = (low * high).sqrt();
-            let estimated: f64 = shapes.iter().map(|shape| shape.changes(share, usual, sampling)).sum();
-            if estimated > *changes as f64 { low = share } else { high = share }
-        }
-        high
+        (is_counted && !self.awaits_evidence()).then_some(*changes as f64)
     }
 
     pub fn flush(
@@ -155,9 +181,23 @@ impl OwnerEvidence {
         if may_wait && (self.awaits_evidence() || has_evidence != has_work) {
             return Vec::new();
         }
-        let share = self.share_seen(now, sampling);
+        self.count_window();
+        self.counts.add_windows(now.windows - self.since.windows);
+        let changes = self.known_changes();
+        let of_time =
+            (now.in_windows - self.since.in_windows) as f64 / (now.at - self.since.at).max(1) as f64;
         let mut shapes: Vec<_> = self.shapes.values_mut().filter(|shape| shape.has_news()).collect();
-        let estimates: Vec<_> = shapes.iter_mut().map(|shape| shape.estimate(share, sampling)).collect();
+        let counts = self.counter.count(&shapes, self.counts, of_time, changes, sampling);
+        let estimates: Vec<_> = shapes
+            .iter_mut()
+            .zip(counts)
+            .map(|(shape, count)| shape.estimate(count.executions, sampling))
+            .collect();
+        if changes.is_some() {
+            let correction = PROBE_GAIN * excess_cpu_per_call(&estimates, self.unexplained.newest_cpu);
+            self.probe_nanos =
+                (self.probe_nanos + correction).clamp(0.0, MAX_PROBE_FACTOR * sampling.probe_nanos);
+        }
         let parts = divide(&mut self.unexplained.used, &estimates);
         let blank = |key| blank_bucket(owner, key, wall, self.missing);
         let mut buckets = Vec::new();
@@ -166,6 +206,9 @@ impl OwnerEvidence {
             buckets.extend(shape.close(estimate, used, blank));
         }
         self.since = now;
+        self.counts.age();
+        self.shapes.values_mut().for_each(|shape| shape.counts.age());
+        self.unexplained.newest_cpu = 0;
         self.unexplained.changes = 0;
         self.unexplained.uncounted_cpu = 0;
         if let Some((key, metrics)) = self.unexplained.take_overdue(now.at, flush) {
@@ -193,6 +236,15 @@ impl Unexplained {
         self.overdue.clone_from(&self.used);
         Some((self.key.filter(|_| !overdue.pack().is_empty())?, overdue))
     }
+}
+
+/// By how much the estimates pass the CPU time that was used, for each call. It is 0 unless the calls are many and
+/// quick, so that the hooks' own cost can be told from chance.
+fn excess_cpu_per_call(estimates: &[ShapeEstimate], used: u64) -> f64 {
+    let calls: f64 = estimates.iter().map(|estimate| estimate.brief_calls).sum();
+    let estimated: f64 = estimates.iter().map(|estimate| estimate.used[Metric::Cpu as usize]).sum();
+    let can_tell = calls >= MIN_CALLS_TO_CORRECT && used as f64 / calls < MAX_NANOS_TO_CORRECT;
+    if can_tell { (estimated - used as f64) / calls } else { 0.0 }
 }
 
 /// Takes from `total` the part of each estimate, in proportion to them.

@@ -2,7 +2,7 @@
 //!
 //! If windows see the share `p` of all statements, and a tick falls in the share `x` of a shape's brief ones,
 //! then its samples and its ticks together are `p + x` of its brief calls. That weighs each kind of evidence by
-//! how much there is of it: windows for what is quick, and ticks for what is not.
+//! how much there is of it: windows for what is quick, and ticks for what is not, or comes in clumps.
 
 use std::sync::Arc;
 
@@ -13,12 +13,19 @@ use yagpcc_model::{
 
 use super::{
     Evidence, SampleRole, Sampling,
-    profile::{Amounts, Mean, Profile, SCALED},
+    clumping::ShapeCounts,
+    profile::{Amounts, Profile, SCALED},
 };
 use crate::counters::MEMORY;
 
 /// With this many ticks a shape is no chance find, and its ticks count even before it has had a sample.
 pub const COMMON_TICKS: u32 = 8;
+
+/// The error of an estimate by ticks hangs on the CPU time of a sample, in which the hooks' own cost is not known
+/// well. That matters for statements of up to about this much.
+const CHEAP_NANOS: f64 = 200_000.0;
+/// Every estimate takes at least this part in a correction, against the most doubtful.
+const MIN_DOUBT: f64 = 0.05;
 
 /// The long statements of a shape since the last flush.
 #[derive(Debug)]
@@ -51,13 +58,30 @@ struct Period {
 /// One shape's figures, before they are scaled to the owner's totals.
 pub struct ShapeEstimate {
     pub used: Amounts,
-    brief_calls: f64,
+    pub brief_calls: f64,
     rows: Option<f64>,
     elapsed: f64,
 }
 
+/// A first count of a shape's brief executions.
+#[derive(Clone, Copy)]
+pub struct FirstCount {
+    pub executions: f64,
+    /// From 0 to 1, how much of a common error it is likely to have.
+    pub doubt: f64,
+    /// The square of its own relative error, from the amount of evidence.
+    pub variance: f64,
+    /// The mean rise of the change count in its samples.
+    pub changes_each: Option<f64>,
+    /// Its other executions, which are known by number.
+    pub counted: f64,
+}
+
 #[derive(Debug)]
 pub struct ShapeEvidence {
+    pub counts: ShapeCounts,
+    /// Its samples in the last window that had any.
+    pub in_window: f64,
     sql: SqlText,
     server_query_id: i64,
     period: Period,
@@ -72,6 +96,8 @@ pub struct ShapeEvidence {
     pub last_seen: u64,
     /// The long calls that were reported before any sample had told their rows.
     calls_without_rows: f64,
+    /// The ticks that were reported as one call each, before any sample had told how many calls one stands for.
+    ticks_without_calls: f64,
     /// What rounding has left over of the calls and the rows.
     remainders: [f64; 2],
 }
@@ -96,6 +122,8 @@ fn add_time((timing, histogram): &mut (Timing, Histogram), calls: u64, nanos: u6
 impl ShapeEvidence {
     pub fn new(sql: SqlText, server_query_id: i64) -> Self {
         Self {
+            counts: ShapeCounts::default(),
+            in_window: 0.0,
             sql,
             server_query_id,
             period: Period::default(),
@@ -105,6 +133,7 @@ impl ShapeEvidence {
             sightings: 0,
             last_seen: 0,
             calls_without_rows: 0.0,
+            ticks_without_calls: 0.0,
             remainders: [0.0; 2],
         }
     }
@@ -147,6 +176,7 @@ impl ShapeEvidence {
             }
             Evidence::Calls { calls, rows, changes } => {
                 self.period.sampled += calls as f64;
+                self.in_window += calls as f64;
                 self.brief.add_calls(calls as f64, calls as f64, rows, changes);
             }
             Evidence::Tick => self.period.ticks += 1,
@@ -173,6 +203,7 @@ impl ShapeEvidence {
             }
             SampleRole::Brief { ticks, is_fetch } => {
                 self.period.sampled += executions;
+                self.in_window += executions;
                 profile.add_calls(
                     executions,
                     if is_fetch { 0.0 } else { executions },
@@ -231,35 +262,32 @@ impl ShapeEvidence {
             || (self.period.ticks > 0 && (self.was_known || self.sightings > COMMON_TICKS.into()))
     }
 
-    /// How many brief executions there have been, if windows have seen that share of them.
-    fn brief_executions(&self, share: f64, sampling: Sampling) -> f64 {
-        let Period { sampled, ticks, .. } = self.period;
-        match self.brief.ticked_cpu.get() {
+    /// How many brief executions there have been, if windows have seen that share of them in such clumps.
+    pub fn first_count(&self, share: f64, clumping: f64, sampling: Sampling) -> FirstCount {
+        let Period { sampled, ticks, uncosted, ref long, .. } = self.period;
+        let (executions, doubt) = match self.brief.ticked_cpu.get() {
             Some(cpu) if self.was_known || self.counts_ticks() => {
-                (sampled + f64::from(ticks)) / (share + cpu / sampling.tick_nanos)
+                let by_windows = share / clumping;
+                let seen = by_windows + cpu / sampling.tick_nanos;
+                let doubt = (by_windows / seen).max(CHEAP_NANOS / (CHEAP_NANOS + cpu));
+                ((sampled / clumping + f64::from(ticks)) / seen, doubt.max(MIN_DOUBT))
             }
             // Each tick has found at least one.
-            _ if self.brief.is_empty() && self.counts_ticks() => ticks.into(),
-            _ => sampled / share,
+            _ if self.brief.is_empty() && self.counts_ticks() => (ticks.into(), MIN_DOUBT),
+            _ => (sampled / share, 1.0),
+        };
+        FirstCount {
+            executions,
+            doubt,
+            variance: 1.0 / (sampled / clumping + f64::from(ticks)).max(1.0),
+            changes_each: self.brief.changes.get().or(self.long.changes.get()),
+            counted: uncosted + long.as_ref().map_or(0.0, |long| long.runs),
         }
     }
 
-    /// The mean rise of the change count in its samples.
-    pub const fn changes_per_execution(&self) -> Mean {
-        self.brief.changes
-    }
-
-    /// By how much its statements have raised the change count. `usual` is the rise for a shape with no samples.
-    pub fn changes(&self, share: f64, usual: f64, sampling: Sampling) -> f64 {
-        let brief = self.brief.changes.get();
-        let long = self.long.changes.get().or(brief).unwrap_or(usual);
-        let runs = self.period.long.as_ref().map_or(0.0, |long| long.runs);
-        (self.brief_executions(share, sampling) + self.period.uncosted) * brief.unwrap_or(usual) + runs * long
-    }
-
-    /// The period's figures, if windows have seen that share of the statements.
-    pub fn estimate(&mut self, share: f64, sampling: Sampling) -> ShapeEstimate {
-        let executions = self.brief_executions(share, sampling);
+    /// The period's figures, if it has had that many brief executions.
+    pub fn estimate(&mut self, executions: f64, sampling: Sampling) -> ShapeEstimate {
+        let executions = executions.max(self.period.sampled);
         let mut used = self.brief.used_by(executions + self.period.uncosted).unwrap_or_else(|| {
             let mut used = [0.0; Metric::COUNT];
             if self.counts_ticks() || self.period.sampled > 0.0 {
@@ -267,6 +295,14 @@ impl ShapeEvidence {
             }
             used
         });
+        let mut executions = executions;
+        if let Some(cpu) = self.brief.ticked_cpu.get() {
+            // Their CPU time has been reported already.
+            executions += std::mem::take(&mut self.ticks_without_calls)
+                * (sampling.tick_nanos / cpu.max(1.0) - 1.0).max(0.0);
+        } else if self.brief.is_empty() && self.counts_ticks() {
+            self.ticks_without_calls += f64::from(self.period.ticks);
+        }
         let brief_rows = self.brief.rows.get().or(self.long.rows.get());
         let mut estimate = ShapeEstimate {
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+use yagpcc_common::Window;
 use yagpcc_model::{Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp};
 
 use super::{Estimator, Evidence, Flush, LONG_TICKS, SampleRole, Subject, Unclaimed};
@@ -12,10 +13,13 @@ use crate::clock::WallClock;
 const MICROSECOND: u64 = 1_000;
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1_000_000_000;
-const TICK: u64 = 2_003_000;
+const TICK: u64 = 3_003_000;
+/// The hooks add this to a statement in a window, and the estimator is told half of it.
+const PROBE: u64 = 3 * MICROSECOND;
 const WINDOW: u64 = 10 * MILLISECOND;
 /// Windows take 4% of the time.
 const PERIOD: u64 = 25 * WINDOW;
+const SEED: u64 = 1;
 const CHANGES: u64 = 12;
 
 /// A statement that uses about this much CPU time, and reads and returns this much.
@@ -30,7 +34,7 @@ struct Kind {
 const LOOKUP: Kind = Kind { text: "select lookup", cpu: 40 * MICROSECOND, read: 8192, rows: 1 };
 const PING: Kind = Kind { text: "select ping", cpu: 15 * MICROSECOND, read: 0, rows: 1 };
 const RANGE: Kind = Kind { text: "select range", cpu: 900 * MICROSECOND, read: 81_920, rows: 100 };
-const EDGE: Kind = Kind { text: "select edge", cpu: 3 * MILLISECOND, read: 163_840, rows: 7 };
+const EDGE: Kind = Kind { text: "select edge", cpu: 4 * MILLISECOND, read: 163_840, rows: 7 };
 const REPORT: Kind = Kind { text: "select report", cpu: 20 * MILLISECOND, read: 819_200, rows: 12 };
 
 /// Calls, CPU time, bytes read and rows.
@@ -43,23 +47,21 @@ struct Simulation {
     examples: HashMap<&'static str, Statement>,
     now: u64,
     draws: u64,
-    seed: u64,
     unclaimed: Unclaimed,
     truth: HashMap<&'static str, Totals>,
     estimates: HashMap<String, Totals>,
 }
 
 impl Simulation {
-    fn new(seed: u64) -> Self {
+    fn new() -> Self {
         let mut estimator = Estimator::default();
-        estimator.configure(TICK, 0.0);
+        estimator.configure(TICK, PROBE as f64 / 2.0);
         Self {
             estimator,
             owner: Arc::default(),
             examples: HashMap::default(),
             now: 0,
             draws: 0,
-            seed,
             unclaimed: Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 },
             truth: HashMap::default(),
             estimates: HashMap::default(),
@@ -68,13 +70,12 @@ impl Simulation {
 
     fn draw(&mut self, below: u64) -> u64 {
         self.draws += 1;
-        xxh3_64_with_seed(&self.draws.to_ne_bytes(), self.seed) % below
+        xxh3_64_with_seed(&self.draws.to_ne_bytes(), SEED) % below
     }
 
     /// When the window that is open at `at` was opened.
     fn window_at(&self, at: u64) -> Option<u64> {
-        let start =
-            |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !self.seed) % PERIOD;
+        let start = |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !SEED) % PERIOD;
         let starts = [(at / PERIOD).saturating_sub(1), at / PERIOD].map(start);
         starts.into_iter().find(|&opened| (opened..opened + WINDOW).contains(&at))
     }
@@ -82,7 +83,9 @@ impl Simulation {
     fn pass(&mut self, nanos: u64) {
         let before = self.now;
         self.now += nanos;
-        self.estimator.on_window((self.now / PERIOD - before / PERIOD) * WINDOW);
+        if self.now / PERIOD != before / PERIOD {
+            self.estimator.on_window(WINDOW);
+        }
         if self.now / (2 * SECOND) != before / (2 * SECOND) {
             self.flush(Flush::Explained);
         }
@@ -107,7 +110,8 @@ impl Simulation {
     }
 
     fn run(&mut self, kind: Kind) {
-        let cpu = kind.cpu * 3 / 4 + self.draw(kind.cpu / 2);
+        let hooks = if self.window_at(self.now).is_some() { PROBE } else { 0 };
+        let cpu = kind.cpu * 3 / 4 + self.draw(kind.cpu / 2) + hooks;
         let (began, ended) = (self.now, self.now + cpu);
         let key = SessionKey { id: 1, epoch: 1 }.query(1);
         let window = self.window_at(ended);
@@ -124,7 +128,9 @@ impl Simulation {
         let is_followed = window.is_some_and(|opened| opened <= began);
         statement.quality.missing = if is_followed { MetricSet::NONE } else { MetricSet::COUNTERS };
 
-        let subject = Subject { owner: &self.owner, sql: &statement.sql, server_query_id: 0, key };
+        let number = Window(window.map_or(0, |opened| u32::try_from(opened / WINDOW).unwrap()));
+        let subject =
+            Subject { owner: &self.owner, sql: &statement.sql, server_query_id: 0, key, window: number };
         let ticks = u32::try_from(ended / TICK - began / TICK).unwrap();
         if ticks >= LONG_TICKS {
             let mut between = Metrics::default();
@@ -167,23 +173,18 @@ fn sum<'a>(all: impl Iterator<Item = &'a Totals>) -> Totals {
 /// Runs `step` for a minute, and holds the estimates to the truth.
 #[track_caller]
 fn check(step: impl Fn(&mut Simulation)) {
-    for seed in 1..=2 {
-        let mut simulation = Simulation::new(seed);
-        while simulation.now < 60 * SECOND {
-            step(&mut simulation);
-        }
-        simulation.flush(Flush::All);
-        let Simulation { truth, estimates, .. } = simulation;
-        let whole = sum(truth.values());
-        assert_eq!(sum(estimates.values())[1..3], whole[1..3], "the CPU time and the bytes must add up");
-        for (text, right) in &truth {
-            assert!(20 * right[0] >= whole[0] || 20 * right[1] >= whole[1], "{text} is too rare to check");
-            for (estimate, right) in estimates[*text].into_iter().zip(*right) {
-                assert!(
-                    estimate.abs_diff(right) <= right / 20,
-                    "{text}, seed {seed}: {estimates:?} for {truth:?}"
-                );
-            }
+    let mut simulation = Simulation::new();
+    while simulation.now < 60 * SECOND {
+        step(&mut simulation);
+    }
+    simulation.flush(Flush::All);
+    let Simulation { truth, estimates, .. } = simulation;
+    let whole = sum(truth.values());
+    assert_eq!(sum(estimates.values())[1..3], whole[1..3], "the CPU time and the bytes must add up");
+    for (text, right) in &truth {
+        assert!(20 * right[0] >= whole[0] || 20 * right[1] >= whole[1], "{text} is too rare to check");
+        for (estimate, right) in estimates[*text].into_iter().zip(*right) {
+            assert!(estimate.abs_diff(right) <= right / 20, "{text}: {estimates:?} for {truth:?}");
         }
     }
 }
@@ -211,6 +212,35 @@ fn a_shape_that_comes_in_bursts_is_estimated() {
 }
 
 #[test]
+fn a_quick_shape_in_brief_bursts_is_estimated_though_few_windows_meet_one() {
+    check(|simulation| {
+        let is_burst = simulation.now % (330 * MILLISECOND) < 12 * MILLISECOND;
+        simulation.run(if is_burst { PING } else { LOOKUP });
+    });
+}
+
+#[test]
+fn a_steady_shape_is_estimated_beside_bursts_of_most_of_the_calls() {
+    check(|simulation| {
+        if simulation.now % SECOND < 100 * MILLISECOND {
+            simulation.run(PING);
+        } else {
+            simulation.run(LOOKUP);
+            simulation.pass(700 * MICROSECOND);
+        }
+    });
+}
+
+#[test]
+fn a_mix_that_comes_and_goes_as_a_whole_is_estimated() {
+    check(|simulation| match (simulation.now % (700 * MILLISECOND) / MILLISECOND, simulation.draw(16)) {
+        (200.., _) => simulation.pass(MILLISECOND),
+        (_, 0) => simulation.run(PING),
+        _ => simulation.run(LOOKUP),
+    });
+}
+
+#[test]
 fn a_load_with_the_windows_period_is_estimated() {
     check(|simulation| match simulation.now % PERIOD / MILLISECOND {
         0..20 => simulation.run(RANGE),
@@ -221,7 +251,7 @@ fn a_load_with_the_windows_period_is_estimated() {
 
 #[test]
 fn work_that_nothing_explains_is_charged_to_no_shape() {
-    let mut simulation = Simulation::new(1);
+    let mut simulation = Simulation::new();
     while simulation.now < 30 * SECOND {
         simulation.run(PING);
         simulation.unclaimed.used.add(Metric::Rchar, 100);

@@ -1,0 +1,106 @@
+//! Fits the counts of an owner's shapes to the rise of its sessions' change counts.
+//!
+//! The server counts each change to a backend's status entry, and a statement makes about a dozen. Samples tell
+//! how many each shape makes, so the counts' exact rise says how many statements there have been.
+
+use super::{
+    Sampling,
+    clumping::{Mix, OwnerCounts},
+    profile::Mean,
+    shape::{FirstCount, ShapeEvidence},
+};
+
+/// The rise of the change count for a plain statement, until a sample has told.
+const USUAL_CHANGES: f64 = 12.0;
+/// The least share of the statements that windows are taken to have seen.
+const MIN_SHARE: f64 = 1e-4;
+/// The square of the relative error that the counts of an owner's shapes have in common.
+const COMMON_VARIANCE: f64 = 0.04 * 0.04;
+/// Hooks slow a load that waits for its replies by no more than this share.
+const MAX_SLOWDOWN: f64 = 0.25;
+
+/// Counts the brief executions of an owner's shapes.
+#[derive(Debug, Default)]
+pub struct CallCounter {
+    /// By what share the owner's load has been found to slow down in windows.
+    slowdown: f64,
+}
+
+/// The rise of the change count that goes with each count.
+struct ChangeModel {
+    usual: f64,
+}
+
+impl ChangeModel {
+    fn new(counts: &[FirstCount]) -> Self {
+        let mut usual = Mean::default();
+        for each in counts.iter().filter_map(|count| count.changes_each) {
+            usual.add(each, 1.0);
+        }
+        Self { usual: usual.get().unwrap_or(USUAL_CHANGES) }
+    }
+
+    fn each(&self, count: &FirstCount) -> f64 {
+        count.changes_each.unwrap_or(self.usual)
+    }
+
+    fn of_estimated(&self, count: &FirstCount) -> f64 {
+        count.executions * self.each(count)
+    }
+
+    fn total(&self, counts: &[FirstCount]) -> f64 {
+        counts.iter().map(|count| (count.executions + count.counted) * self.each(count)).sum()
+    }
+}
+
+impl CallCounter {
+    /// `of_time` is the windows' share of the time, and `changes` the rise of the change counts if it is known.
+    pub fn count(
+        &mut self,
+        shapes: &[&mut ShapeEvidence],
+        owner: OwnerCounts,
+        of_time: f64,
+        changes: Option<f64>,
+        sampling: Sampling,
+    ) -> Vec<FirstCount> {
+        let mix = Mix::of(shapes.iter().map(|shape| shape.counts), owner);
+        let count_at = |share: f64| -> Vec<_> {
+            shapes
+                .iter()
+                .map(|shape| shape.first_count(share, shape.counts.clumping(owner, mix), sampling))
+                .collect()
+        };
+        let mut counts = count_at((of_time * (1.0 - self.slowdown)).clamp(MIN_SHARE, 1.0));
+        let Some(changes) = changes else { return counts };
+        let model = ChangeModel::new(&counts);
+        if mix == Mix::Steady {
+            // Windows have met the same share of each shape, and that is the one at which the counts fit.
+            let (mut low, mut high) = (MIN_SHARE, 1.0_f64);
+            for _ in 0..12 {
+                let share = (low * high).sqrt();
+                counts = count_at(share);
+                if model.total(&counts) > changes { low = share } else { high = share }
+            }
+        }
+        let common_error = correct(&mut counts, changes, &model);
+        self.slowdown = (self.slowdown + common_error).clamp(0.0, MAX_SLOWDOWN);
+        counts
+    }
+}
+
+/// Makes the counts fit. Each takes a part of the correction by how likely it is to be the cause: through the error
+/// that they have in common, or through its own. Returns the share by which the common error has raised them.
+fn correct(counts: &mut [FirstCount], changes: f64, model: &ChangeModel) -> f64 {
+    let lacking = changes - model.total(counts);
+    let common =
+        COMMON_VARIANCE * counts.iter().map(|count| count.doubt * model.of_estimated(count)).sum::<f64>();
+    let part = |count: &FirstCount| count.doubt * common + count.variance * model.of_estimated(count);
+    let whole: f64 = counts.iter().map(|count| part(count) * model.of_estimated(count)).sum();
+    if whole <= 0.0 {
+        return 0.0;
+    }
+    for count in counts {
+        count.executions *= (1.0 + part(count) * lacking / whole).max(0.0);
+    }
+    common * lacking / whole
+}
