@@ -13,7 +13,7 @@ server_user: [postgres, gpadmin]
 # Without it, the agent connects to each server's socket as the server's owner.
 #dsn: postgres://yagpcc@localhost:5432/postgres
 
-# auto, detail, lean or procfs. auto gives the most detail that fits the budget, a share of the host's CPU.
+# auto, detail, lean, sampled or procfs. auto gives the most detail that fits the budget, a share of the host's CPU.
 #collector: auto
 #overhead_budget: 1%
 

@@ -30,7 +30,7 @@ fn tick(_: PerfEventContext) {
 fn login(_: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Login) else { return };
     if is_sampled() && backend.process.role == role::UNKNOWN && backend.find_status_entry() {
-        with_draft(&mut backend, |backend, draft| backend.announce(draft));
+        with_draft(&mut backend, Backend::announce);
     }
 }
 
@@ -47,7 +47,7 @@ pub fn is_client(backend: &mut Backend) -> bool {
         && User.pointer(backend.server.debug_query_string) != 0
         && backend.find_status_entry()
     {
-        with_draft(backend, |backend, draft| backend.announce(draft));
+        with_draft(backend, Backend::announce);
     }
     backend.process.role == role::CLIENT
 }

@@ -205,10 +205,10 @@ fn report_missing_metrics(list: &mut Checklist, test: &SelfTest) {
     if test.kernel.is_some() {
         if has_greenplum {
             list.off(
-                "interconnect and motion at lean: they are as last sampled, and short statements have none",
+                "interconnect and motion of short statements at lean: they are as last sampled, if at all",
             );
         }
-        list.off("startup_time, inherited_calls and inherited_time while at lean: they need uprobes; raise --overhead-budget, or use --collector detail");
+        list.off("startup_time, inherited_calls and inherited_time while at lean or sampled: they need uprobes; raise --overhead-budget, or use --collector detail");
         list.off("rows of a running INSERT, UPDATE or DELETE at lean: they come when it ends");
         list.off("rows of each plan node, nloops, tuplecount, firsttuple and startup, unless the server instruments the plan: use EXPLAIN ANALYZE, auto_explain.log_analyze or gp_enable_query_metrics");
     } else {

@@ -15,7 +15,7 @@ pub struct CaptureOptions {
     /// How statements are captured
     #[arg(long, env = "YAGPCC_COLLECTOR", default_value = "auto", ignore_case = true)]
     pub collector: RequestedLevel,
-    /// Share of the host's CPU that `auto` lets the probes use
+    /// Share of the host's CPU that `auto` and `sampled` let the agent use, with its probes
     #[arg(long, env = "YAGPCC_OVERHEAD_BUDGET", default_value = "1%", value_name = "PERCENT", value_parser = percentage)]
     pub overhead_budget: f64,
     /// Statements that succeed faster than this are folded into per-minute buckets

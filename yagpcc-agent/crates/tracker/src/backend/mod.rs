@@ -13,7 +13,9 @@ mod phase;
 mod resume;
 mod sampled;
 mod singles;
+mod ticks;
 mod tracker;
+mod windowed;
 
 pub use outside::SlowStatement;
 pub use singles::SINGLE_AFTER_NANOS;

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use yagpcc_model::{Failure, Metric, MetricSet, sql::SqlText};
 
-use super::{events::death, phase::Phase, sampled::is_next_message, tracker::BackendTracker};
+use super::{events::death, phase::Phase, ticks::is_next_message, tracker::BackendTracker};
 use crate::{
     builder::StatementOutcome,
     estimate::{Evidence, LONG_TICKS},

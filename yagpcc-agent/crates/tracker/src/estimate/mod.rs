@@ -12,6 +12,7 @@
 //! `shape` turns the evidence of one shape into figures. `calls` fits the counts of an owner's shapes to the
 //! server's own count of changes, and `owner` scales their other figures to the exact totals.
 
+mod bucket;
 mod calls;
 mod clumping;
 mod owner;

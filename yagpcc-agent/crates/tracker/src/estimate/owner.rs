@@ -10,9 +10,10 @@ use yagpcc_model::{
 
 use super::{
     Evidence, Flush, Moment, Sampling, Subject, Unclaimed,
+    bucket::{blank_bucket, round_with},
     calls::CallCounter,
     clumping::OwnerCounts,
-    shape::{ShapeEstimate, ShapeEvidence, blank_bucket, round_with},
+    shape::{ShapeEstimate, ShapeEvidence},
 };
 
 const SECOND: u64 = 1_000_000_000;

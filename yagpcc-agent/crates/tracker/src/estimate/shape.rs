@@ -4,15 +4,13 @@
 //! then its samples and its ticks together are `p + x` of its brief calls. That weighs each kind of evidence by
 //! how much there is of it: windows for what is quick, and ticks for what is not, or comes in clumps.
 
-use std::sync::Arc;
-
 use yagpcc_model::{
-    Bucket, Generator, Histogram, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey, Statement,
-    StatementStatus, Timestamp, Timing, sql::SqlText,
+    Bucket, Histogram, Metric, MetricSet, Metrics, QueryKey, Statement, Timing, sql::SqlText,
 };
 
 use super::{
     Evidence, SampleRole, Sampling,
+    bucket::{add_time, round_with, stretch_times, whole},
     clumping::ShapeCounts,
     profile::{Amounts, Profile, SCALED},
 };
@@ -100,23 +98,6 @@ pub struct ShapeEvidence {
     ticks_without_calls: f64,
     /// What rounding has left over of the calls and the rows.
     remainders: [f64; 2],
-}
-
-/// Rounds `amount` together with what earlier roundings have left over.
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
-pub fn round_with(remainder: &mut f64, amount: f64) -> u64 {
-    let whole = (amount + *remainder).round().max(0.0);
-    *remainder += amount - whole;
-    whole as u64
-}
-
-fn whole(amount: f64) -> u64 {
-    round_with(&mut 0.0, amount)
-}
-
-fn add_time((timing, histogram): &mut (Timing, Histogram), calls: u64, nanos: u64) {
-    timing.merge(&Timing::restore(calls, nanos, nanos / calls..=nanos / calls, 0.0));
-    histogram.add(nanos / calls, calls);
 }
 
 impl ShapeEvidence {
@@ -382,57 +363,5 @@ impl ShapeEvidence {
         }
         bucket.quality.settle(&mut used);
         Some(Bucket { timing, histogram, metrics: used, ..bucket })
-    }
-}
-
-/// Lets the samples' elapsed times stand for `calls` that took `total` together.
-fn stretch_times(
-    (seen, bins): (Timing, Histogram),
-    calls: u64,
-    total: u64,
-    histogram: &mut Histogram,
-) -> Timing {
-    let mean = total / calls.max(1);
-    if calls == 0 {
-        return Timing::restore(0, total, 0..=0, 0.0);
-    }
-    if seen.calls == 0 {
-        histogram.add(mean, calls);
-        return Timing::restore(calls, total, mean..=mean, 0.0);
-    }
-    let mut remainder = 0.0;
-    for &(nanos, count) in bins.bins() {
-        let count = round_with(&mut remainder, count as f64 * calls as f64 / seen.calls as f64);
-        if count > 0 {
-            histogram.add(nanos, count);
-        }
-    }
-    Timing::restore(calls, total, seen.min.min(mean)..=seen.max.max(mean), seen.standard_deviation())
-}
-
-/// An estimate with no text and no figures. `missing` are the metrics that its server cannot measure.
-pub fn blank_bucket(owner: &Arc<Owner>, key: QueryKey, now: Timestamp, missing: MetricSet) -> Bucket {
-    let missing = missing | MetricSet::PLAN_NODE | MetricSet::INHERITED | Metric::StartupTime;
-    let sampled = (SCALED | MetricSet::MEMORY | Metric::Rows | Metric::Elapsed).without(missing);
-    Bucket {
-        start: Timestamp::at_minute(now.minute()),
-        sql: SqlText::default(),
-        owner: Arc::clone(owner),
-        server_query_id: 0,
-        nested: false,
-        status: StatementStatus::Done,
-        failure: None,
-        first_key: key,
-        first_end: now,
-        latest_key: key,
-        timing: Timing::default(),
-        histogram: Histogram::default(),
-        quality: Quality { level: Level::Sampled, missing, sampled, ..Quality::default() },
-        generator: Some(Generator::Planner),
-        slices: 1,
-        is_distributed: false,
-        began: now,
-        ended: now,
-        metrics: Metrics::default(),
     }
 }

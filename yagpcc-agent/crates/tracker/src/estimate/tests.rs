@@ -74,7 +74,7 @@ impl Simulation {
     }
 
     /// When the window that is open at `at` was opened.
-    fn window_at(&self, at: u64) -> Option<u64> {
+    fn window_at(at: u64) -> Option<u64> {
         let start = |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !SEED) % PERIOD;
         let starts = [(at / PERIOD).saturating_sub(1), at / PERIOD].map(start);
         starts.into_iter().find(|&opened| (opened..opened + WINDOW).contains(&at))
@@ -110,11 +110,11 @@ impl Simulation {
     }
 
     fn run(&mut self, kind: Kind) {
-        let hooks = if self.window_at(self.now).is_some() { PROBE } else { 0 };
+        let hooks = if Self::window_at(self.now).is_some() { PROBE } else { 0 };
         let cpu = kind.cpu * 3 / 4 + self.draw(kind.cpu / 2) + hooks;
         let (began, ended) = (self.now, self.now + cpu);
         let key = SessionKey { id: 1, epoch: 1 }.query(1);
-        let window = self.window_at(ended);
+        let window = Self::window_at(ended);
         let example = || Statement::example(key, kind.text, Timestamp(0), 0);
         let statement = self.examples.entry(kind.text).or_insert_with(example);
         for (metric, amount) in [

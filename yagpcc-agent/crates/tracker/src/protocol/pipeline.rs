@@ -59,7 +59,14 @@ impl Pipeline {
         content.is_several = calls > 1;
         let may_be_one_shape = is_certain || calls == 1 || (is_all_named && !tags.is_mixed);
         if statements.len() > 1 || !may_be_one_shape {
-            content.sql = list(&statements, TextEnding::from_cut(!is_certain), texts.analyzer);
+            let mut listing = list(&statements, TextEnding::from_cut(!is_certain), texts.analyzer);
+            // The statements have been masked already, so the listing's own analysis has found no credential. An
+            // error can quote one of the last statement, even if that is not listed.
+            for sql in statements.iter().chain([last]) {
+                listing.masked |= sql.masked;
+                listing.hidden = listing.hidden.union(&sql.hidden);
+            }
+            content.sql = listing;
             content.is_batch = true;
             content.members = shapes.into_iter().map(|shape| (shape.sql, shape.executions)).collect();
             return;
@@ -97,11 +104,5 @@ fn list(statements: &[SqlText], mut ending: TextEnding, analyzer: &mut Analyzer)
             break;
         }
     }
-    let mut listing = analyzer.analyze(&text, ending);
-    // The statements have been masked already, so this analysis has found no credential.
-    for sql in statements {
-        listing.masked |= sql.masked;
-        listing.hidden = listing.hidden.union(&sql.hidden);
-    }
-    listing
+    analyzer.analyze(&text, ending)
 }

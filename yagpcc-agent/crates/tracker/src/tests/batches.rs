@@ -25,6 +25,17 @@ fn a_mixed_pipeline_is_a_shape_that_lists_its_statements() {
 }
 
 #[test]
+fn a_listing_shows_no_credential() {
+    check_lean(
+        &[
+            Request("P,alter role a password 'hush',|B,,|E,|B,a,|E,|S"),
+            Reply("select a", "1 2 CALTER_ROLE, 2 CSELECT_1,"),
+        ],
+        &["1 Done 'alter role a password '********';\nselect a' time=8 cpu=8 rows=1 lean batch"],
+    );
+}
+
+#[test]
 fn a_batch_of_one_statement_has_its_calls_and_rows() {
     check_lean(
         &[

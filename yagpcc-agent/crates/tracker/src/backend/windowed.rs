@@ -1,0 +1,138 @@
+//! The round trips that end in a window at `sampled`, which are the samples of the estimates.
+
+use yagpcc_model::{Metric, MetricSet, Statement, sql::SqlText};
+
+use super::tracker::BackendTracker;
+use crate::{
+    builder::StatementOutcome,
+    estimate::{Evidence, LONG_TICKS, SampleRole},
+    event::RoundTrip,
+    output::Reporter,
+    protocol::{Companion, ExecutionEnd, TripContent},
+    snapshot::CounterSnapshot,
+};
+
+/// A session's latest statement is shown anew this often.
+const SHOW_EVERY_NANOS: u64 = 1_000_000_000;
+/// A round trip whose start no window has seen is taken to have begun no earlier than this.
+const MAX_UNSEEN_NANOS: u64 = 1_000_000_000;
+
+impl BackendTracker {
+    /// A round trip that has executed nothing leaves its cost to the next one, as a Parse does to its execution.
+    pub(super) fn on_round_trip_without_cost(&mut self, now: &CounterSnapshot) {
+        self.transcript.on_idle();
+        if !now.window.continues(self.last_idle.window) {
+            self.last_idle = *now;
+        }
+    }
+
+    pub(super) fn on_sampled_round_trip(
+        &mut self,
+        trip: &RoundTrip,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) {
+        let reported = self.sampling.as_ref().and_then(|sampling| sampling.reported);
+        let has_failed = reported.is_some() && reported == trip.activity_start && !self.is_running();
+        let content = self.read_round_trip(trip, has_failed, now, out);
+        let was_single = self.end_single_with(trip, &content, now, out);
+        let is_bare_parse = content.summary.ending == ExecutionEnd::NotExecuted && !has_failed;
+        if is_bare_parse && !was_single {
+            return self.on_round_trip_without_cost(now);
+        }
+        if now.window.is_open() && !was_single {
+            self.sample_round_trip(trip, &content, has_failed, now, out);
+        }
+        self.last_idle = *now;
+    }
+
+    /// Gives the estimator a round trip that has ended in a window.
+    fn sample_round_trip(
+        &mut self,
+        trip: &RoundTrip,
+        content: &TripContent,
+        has_failed: bool,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) {
+        let is_followed = now.window.continues(self.last_idle.window);
+        let changes = now.changes.zip(self.last_idle.changes).filter(|_| is_followed);
+        let changes = changes.map(|(now, before)| f64::from(now.wrapping_sub(before)));
+        let statement = self.describe_sample(trip, content, is_followed, now, out);
+        let began = if is_followed { self.last_idle.at } else { now.at.saturating_sub(MAX_UNSEEN_NANOS) };
+        let own_run = self.sampling.as_ref().and_then(|sampling| sampling.run.as_ref());
+        let own_run =
+            own_run.filter(|run| run.start == trip.activity_start || (is_followed && run.first.at > began));
+        let ticks = own_run.map_or(0, |run| run.ticks);
+        self.end_run(out);
+
+        for Companion { sql, calls, rows } in &content.companions {
+            let evidence = Evidence::Calls { calls: *calls, rows: Some(*rows), changes: Some(0.0) };
+            self.add_evidence(sql, 0, evidence, out);
+        }
+        // Ticks tell the statements of a pipeline apart, so here it is split, and only its calls are of use.
+        let executions: u64 = content.members.iter().map(|(_, calls)| calls).sum();
+        for (sql, calls) in &content.members {
+            let calls = calls.saturating_sub(self.long_runs_of(sql, began));
+            let changes = changes.map(|changes| changes * calls as f64 / executions as f64);
+            if calls > 0 && !has_failed {
+                self.add_evidence(sql, 0, Evidence::Calls { calls, rows: None, changes }, out);
+            }
+        }
+        if content.members.is_empty() {
+            let is_long = match content.calls {
+                1 => ticks >= LONG_TICKS,
+                calls => 2 * self.long_runs_of(&content.sql, began) > calls,
+            };
+            let role = match (is_long, has_failed) {
+                (true, _) => SampleRole::Long { ticks },
+                (false, true) => SampleRole::Failed,
+                (false, false) => SampleRole::Brief { ticks, is_fetch: content.is_fetch },
+            };
+            let evidence = Evidence::Sample { statement: &statement, changes, role };
+            self.add_evidence(&content.sql, trip.server_query_id, evidence, out);
+        }
+        if !has_failed {
+            self.show_as_latest(trip.activity_start, SHOW_EVERY_NANOS, now, out, |_, _| statement);
+        }
+    }
+
+    /// How many long runs of that shape have ended since the monotonic time `since`.
+    fn long_runs_of(&self, sql: &SqlText, since: u64) -> u64 {
+        let runs = self.sampling.iter().flat_map(|sampling| &sampling.long_runs);
+        runs.filter(|&&(shape, at)| shape == sql.shape.id && at >= since).count() as u64
+    }
+
+    fn describe_sample(
+        &self,
+        trip: &RoundTrip,
+        content: &TripContent,
+        is_followed: bool,
+        now: &CounterSnapshot,
+        out: &Reporter,
+    ) -> Statement {
+        let mut begin = if is_followed { self.last_idle } else { *now };
+        let server_start =
+            trip.activity_start.filter(|_| !is_followed).map(|start| out.clock.monotonic(start));
+        begin.at = trip.received.or(server_start).unwrap_or(begin.at).min(now.at);
+        let mut builder = self.session.measure(0, &content.sql, &begin, now, out);
+        builder.set_level(now.untraced_level());
+        builder.set_calls(content.calls);
+        builder.mark_missing(MetricSet::INHERITED | Metric::StartupTime);
+        match content.summary.rows {
+            Some(rows) => builder.metrics_mut()[Metric::Rows] = rows,
+            None => builder.mark_missing(Metric::Rows),
+        }
+        if !is_followed {
+            builder.mark_missing(MetricSet::COUNTERS | MetricSet::TIMES);
+        }
+        if !is_followed && content.is_several {
+            builder.mark_missing(Metric::Elapsed);
+        }
+        if content.is_batch || content.sql.several {
+            builder.mark_batch();
+        }
+        builder.finish(StatementOutcome::Succeeded);
+        builder.build()
+    }
+}
