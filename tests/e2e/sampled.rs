@@ -99,7 +99,7 @@ fn a_sessions_totals_are_exact(setup: Setup) {
     let is_marked = |name: &str| {
         [&marks.missing, &marks.partial, &marks.sampled].iter().any(|marked| marked.contains(&name.into()))
     };
-    assert!(is_marked("total_metrics.ntuples") && !is_marked("total_metrics.rchar"), "{marks:?}");
+    assert!(is_marked("total_metrics.ntuples") && !is_marked("total_metrics.wchar"), "{marks:?}");
 }
 
 fn groups(agent: &Agent, filter: HistoryFilter) -> Vec<Group> {

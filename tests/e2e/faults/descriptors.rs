@@ -135,7 +135,8 @@ fn clients_wait_their_turn_and_keep_no_cpu_busy() {
 #[test]
 fn the_governor_says_that_it_cannot_act_and_tries_again() {
     let _turn = alone();
-    let rig = Setup::AUTO.start_with(&[], "");
+    // This budget is enough for `lean`, and too little for uprobes on every statement.
+    let rig = Setup::AUTO.start_with(&[], "--overhead-budget 15%");
     let (mut client, mut sent) = (rig.server.connect(), 1);
     // The collector's thread opens one file in its first turn, for the count of CPUs.
     client.run("select 1");
