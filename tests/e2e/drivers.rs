@@ -10,13 +10,14 @@ use yagpcc_model::{
 };
 use yagpcc_proto::ext::v1::{Group, GroupQueriesRequest, HistoryFilter};
 use yagpcc_tests::{
-    Agent, Client, Postgres,
+    Agent, Certificates, Client, Postgres,
     drivers::{Commits, Protocol, Sending, USER, Workload},
+    eventually, give_away,
 };
 
 use crate::{
     history::wait_for,
-    rig::{Setup, assert_near, tests_for},
+    rig::{Level, Rig, Setup, assert_near, tests_for},
 };
 
 tests_for! {
@@ -33,6 +34,25 @@ tests_for! {
     ]
     detail: 15 Detail,
     lean: 15 Lean,
+}
+
+tests_for! {
+    alone [
+        a_delete_is_not_charged_for_the_scan_in_its_pipeline,
+        a_jdbc_batch_has_its_calls_and_rows_in_a_transaction,
+        long_named_statements_keep_their_shapes,
+    ]
+    sampled: 15 Sampled,
+}
+
+tests_for! {
+    together [tls_hides_no_statement_of_a_pipeline, tls_hides_no_call_of_a_batch]
+    encrypted_lean: 15 Lean,
+}
+
+/// How often a statement runs. Estimates need some seconds of load.
+fn repeats(setup: Setup, exactly: u32, for_estimates: u32) -> u32 {
+    if setup.level == Level::Sampled { for_estimates } else { exactly }
 }
 
 /// What some statements have done and cost together.
@@ -71,7 +91,7 @@ fn read_history(agent: &Agent) -> Vec<ShapeTotals> {
     let request = GroupQueriesRequest { filter: Some(filter), limit: 1000, ..GroupQueriesRequest::default() };
     let shape_of = |group: Group| {
         let totals = group.totals.unwrap();
-        let figure = |metric: Metric| totals.figures[metric.name()];
+        let figure = |metric: Metric| totals.figures.get(metric.name()).copied().unwrap_or(0.0);
         ShapeTotals {
             query_id: group.query_id,
             template: group.name,
@@ -118,30 +138,59 @@ struct Outcome {
     reference: Vec<ShapeTotals>,
     /// The CPU time of the driver's backend in seconds, as the kernel counts it.
     backend_cpu: f64,
+    is_estimated: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transport {
+    Plain,
+    /// The drivers use TLS if the server offers it.
+    Tls,
 }
 
 /// Runs the workload on a new server, on which `schema` has been run.
-fn observe(setup: Setup, schema: &str, workload: &Workload) -> Outcome {
-    let rig = setup.start_with(&["shared_preload_libraries = 'pg_stat_statements'"], "");
+fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload) -> Outcome {
+    let mut server = Postgres::create(setup.major, &["shared_preload_libraries = 'pg_stat_statements'"]);
+    if transport == Transport::Tls {
+        Certificates::new(&server.data(), "own").unwrap().files().iter().for_each(|file| give_away(file));
+        server.configure(&[
+            "ssl = on",
+            "ssl_cert_file = 'own.crt'",
+            "ssl_key_file = 'own.key'",
+            "log_connections = on",
+        ]);
+    }
+    server.launch();
+    let rig = Rig { agent: setup.launch(&server, "").start(), server };
     let mut admin = rig.server.connect();
     admin.run(&format!("create extension pg_stat_statements; create role {USER} login superuser; {schema}"));
 
     let cpu_before = cpu_of_ended_backends(&rig.server);
     workload.run(&rig.server);
+    assert_eq!(rig.server.log().contains("SSL enabled"), transport == Transport::Tls);
     let backend_cpu = cpu_of_ended_backends(&rig.server) - cpu_before;
 
     // Every level records a statement of a second, and history stores it no sooner than those before it.
     admin.run("select pg_sleep(1) as end_of_workload");
     wait_for(&rig.agent, "end_of_workload", 1);
     let reference = read_pg_stat_statements(&mut admin, setup.major);
-    Outcome { ours: read_history(&rig.agent), reference, backend_cpu }
+    let is_estimated = setup.level == Level::Sampled;
+    let has_all = |ours: &Vec<ShapeTotals>| !is_estimated || sum(ours).seconds > 0.98 * backend_cpu - 0.03;
+    let mut ours = eventually("the estimates", || Some(read_history(&rig.agent)).filter(has_all));
+    // What no estimate explains has no shape.
+    ours.retain(|shape| !is_estimated || shape.query_id != 0);
+    Outcome { ours, reference, backend_cpu, is_estimated }
 }
 
 impl Outcome {
-    /// Asserts that a count of the agent's is that of `pg_stat_statements`.
+    /// Asserts that a count of the agent's is that of `pg_stat_statements`, or within 5% of it if it is an estimate.
     #[track_caller]
     fn assert_count(&self, what: &str, ours: u64, reference: u64) {
-        assert_eq!(ours, reference, "{what}, by the agent and by pg_stat_statements: {self:#?}");
+        let slack = if self.is_estimated { reference / 20 } else { 0 };
+        assert!(
+            ours.abs_diff(reference) <= slack,
+            "{what}: {ours} by the agent, {reference} by pg_stat_statements: {self:#?}"
+        );
     }
 
     /// Asserts that the statement has run `count` times, and that its shape has those calls and their rows.
@@ -162,12 +211,12 @@ const SCAN: &str = "select max(md5(note)) from notes";
 /// Runs pipelines that have the scan and then `trivial`, which the driver may be the one to add.
 ///
 /// The agent may split a pipeline among its statements, or give it a shape that lists them.
-fn check_pipelines(setup: Setup, commits: Commits, statements: &[&str], trivial: &str) {
+fn check_pipelines(setup: Setup, transport: Transport, commits: Commits, statements: &[&str], trivial: &str) {
     let schema = "create table notes as select repeat(n::text, 4) note from generate_series(1, 100000) n; \
                   create table queue as select generate_series(1, 7) n";
     let workload = Workload { sending: Sending::PsycopgPipelines, commits, count: PIPELINES, statements };
-    let outcome = observe(setup, schema, &workload);
-    let Outcome { ours, reference, backend_cpu } = &outcome;
+    let outcome = observe(setup, transport, schema, &workload);
+    let Outcome { ours, reference, backend_cpu, is_estimated } = &outcome;
     let lists_both = |shape: &&ShapeTotals| shape.template.contains(SCAN) && shape.template.contains(trivial);
     let whole_pipelines = sum(ours.iter().filter(lists_both));
 
@@ -178,6 +227,10 @@ fn check_pipelines(setup: Setup, commits: Commits, statements: &[&str], trivial:
     // The kernel's count is in whole ticks, and includes the backend's start and exit.
     assert_near("the scans' CPU", charged_for_scans, *backend_cpu, 0.05, 0.05);
 
+    if *is_estimated {
+        // Ticks have counted the scans. So few pipelines are too little evidence of their other statements.
+        return outcome.assert_count(SCAN, totals_of(ours, SCAN).calls, totals_of(reference, SCAN).calls);
+    }
     for sql in [SCAN, trivial] {
         let calls = totals_of(reference, sql).calls;
         assert_eq!(calls, u64::from(PIPELINES), "{outcome:#?}");
@@ -188,33 +241,45 @@ fn check_pipelines(setup: Setup, commits: Commits, statements: &[&str], trivial:
 
 fn a_delete_is_not_charged_for_the_scan_in_its_pipeline(setup: Setup) {
     let delete = "delete from queue";
-    check_pipelines(setup, Commits::Automatically, &[SCAN, delete], delete);
+    check_pipelines(setup, Transport::Plain, Commits::Automatically, &[SCAN, delete], delete);
 }
 
 fn a_commit_is_not_charged_for_the_scan_in_its_pipeline(setup: Setup) {
-    check_pipelines(setup, Commits::Explicitly, &[SCAN], "commit");
+    check_pipelines(setup, Transport::Plain, Commits::Explicitly, &[SCAN], "commit");
 }
 
-fn check_batch(setup: Setup, sending: Sending, commits: Commits) {
+fn tls_hides_no_statement_of_a_pipeline(setup: Setup) {
+    let delete = "delete from queue";
+    check_pipelines(setup, Transport::Tls, Commits::Automatically, &[SCAN, delete], delete);
+}
+
+fn tls_hides_no_call_of_a_batch(setup: Setup) {
+    for sending in [Sending::JdbcBatch, Sending::PsycopgBatch] {
+        check_batch(setup, Transport::Tls, sending, Commits::Explicitly);
+    }
+}
+
+fn check_batch(setup: Setup, transport: Transport, sending: Sending, commits: Commits) {
     let insert = "insert into events (n) values ($1)";
-    let workload = Workload { sending, commits, count: 5000, statements: &[insert] };
-    observe(setup, "create table events (n int)", &workload).assert_calls_and_rows(insert, workload.count);
+    let workload = Workload { sending, commits, count: repeats(setup, 5000, 400_000), statements: &[insert] };
+    observe(setup, transport, "create table events (n int)", &workload)
+        .assert_calls_and_rows(insert, workload.count);
 }
 
 fn a_jdbc_batch_has_its_calls_and_rows_with_autocommit(setup: Setup) {
-    check_batch(setup, Sending::JdbcBatch, Commits::Automatically);
+    check_batch(setup, Transport::Plain, Sending::JdbcBatch, Commits::Automatically);
 }
 
 fn a_jdbc_batch_has_its_calls_and_rows_in_a_transaction(setup: Setup) {
-    check_batch(setup, Sending::JdbcBatch, Commits::Explicitly);
+    check_batch(setup, Transport::Plain, Sending::JdbcBatch, Commits::Explicitly);
 }
 
 fn executemany_has_its_calls_and_rows_with_autocommit(setup: Setup) {
-    check_batch(setup, Sending::PsycopgBatch, Commits::Automatically);
+    check_batch(setup, Transport::Plain, Sending::PsycopgBatch, Commits::Automatically);
 }
 
 fn executemany_has_its_calls_and_rows_in_a_transaction(setup: Setup) {
-    check_batch(setup, Sending::PsycopgBatch, Commits::Explicitly);
+    check_batch(setup, Transport::Plain, Sending::PsycopgBatch, Commits::Explicitly);
 }
 
 /// Two queries of about `bytes` that differ only at their ends, as an ORM writes them.
@@ -228,12 +293,18 @@ fn orm_queries(alias: &str, bytes: usize) -> [String; 2] {
 }
 
 fn check_long_texts(setup: Setup, protocol: Protocol) {
-    let schema = "create table orders as select n id, n / 3 customer_id from generate_series(1, 1000) n";
+    let schema = "create table orders as select n id, n / 3 customer_id from generate_series(1, 20000) n; \
+                  create index on orders (id); create index on orders (customer_id); analyze orders";
     let queries = [orm_queries("narrow", 1300), orm_queries("wide", 7 * 1024)].concat();
     let statements: Vec<_> = queries.iter().map(String::as_str).collect();
     let sending = Sending::PsycopgInTurns(protocol);
-    let workload = Workload { sending, commits: Commits::Automatically, count: 200, statements: &statements };
-    let outcome = observe(setup, schema, &workload);
+    let workload = Workload {
+        sending,
+        commits: Commits::Automatically,
+        count: repeats(setup, 200, 5000),
+        statements: &statements,
+    };
+    let outcome = observe(setup, Transport::Plain, schema, &workload);
     assert_eq!(outcome.ours.len(), statements.len(), "shapes: {outcome:#?}");
     for sql in &statements {
         outcome.assert_calls_and_rows(sql, workload.count);

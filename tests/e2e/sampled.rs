@@ -213,6 +213,18 @@ fn a_storm_of_errors_sheds_their_probe_and_says_so() {
     });
     assert!(status.probes.iter().any(|probe| probe.name == "EmitErrorReport" && !probe.attached));
 
+    (0..50_000).for_each(|_| _ = client.exchange(&[query("select 1 / 0")]));
+    let filter = HistoryFilter { text: "select".into(), ..HistoryFilter::default() };
+    let storm = |group: &Group| group.name == "select $1 / $2";
+    let totals = eventually("the estimates of the storm", || {
+        groups(&rig.agent, filter.clone())
+            .into_iter()
+            .find(storm)?
+            .totals
+            .filter(|totals| totals.calls > 45_000)
+    });
+    assert_near("the failures", totals.failures as f64, totals.calls as f64, 0.05, 0.0);
+
     let text = "select pg_sleep(1), 1 / (random() * 0)::int";
     client.exchange(&[query(text)]);
     let is_it = |stat: &QueryStat| stat.completed && stat.text() == text;

@@ -19,7 +19,7 @@ pub use identity::Identity;
 pub use kernel::KernelLayout;
 pub use memory::Memory;
 pub use probe::{Probe, ProbeGeneration, ProbeSet, SiteKind, Stats, Window, setting};
-pub use process::{Lost, PendingStat, Process, flushes, role};
+pub use process::{Lost, PendingStat, Process, flushes, request, role};
 pub use record::{Counters, Record, flag, kind, limit, occasion};
 pub use server::{Server, StatusLayout};
 pub use syscalls::{CallKey, CallStats, FileLayout, TracedThread, call_kind};

@@ -28,6 +28,16 @@ pub mod flushes {
     pub const UNSEEN: u8 = 2;
 }
 
+/// Values of [`Process::request`].
+pub mod request {
+    /// No further receive of the present request is of interest.
+    pub const SETTLED: u16 = 0;
+    /// It takes several receives, each of which is reported.
+    pub const LONG: u16 = 1;
+    /// It comes in encrypted records, each of which is reported when the next begins.
+    pub const ENCRYPTED: u16 = 2;
+}
+
 /// A watched process, keyed by its pid. Once inserted, only its own hooks change it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -54,8 +64,10 @@ pub struct Process {
     /// The change count of its status entry, and the bytes in its send buffer, at the last flush.
     pub changes_at_flush: u32,
     pub flush_len: u32,
-    /// Non-zero while the present request takes several receives, each of which is reported.
-    pub long_request: u32,
+    /// One of [`request`].
+    pub request: u16,
+    /// How much of the body of an encrypted record has been received.
+    pub record_len: u16,
     /// Index into the `SERVERS` array.
     pub server: u8,
     pub role: u8,

@@ -45,6 +45,7 @@ pub mod kind {
     /// A nested utility command has returned. Args: the stack pointer.
     pub const UTILITY_RETURN: u8 = 18;
     /// The request's part holds what one receive has put in the receive buffer. No counters.
+    /// Args: 0, or the length of the encrypted record whose text the part opens with, if it is not empty.
     pub const REQUEST_PART: u8 = 19;
     /// The reply's part holds the send buffer, as it is flushed before a round trip's end. No counters.
     pub const REPLY_PART: u8 = 20;

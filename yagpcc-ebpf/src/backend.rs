@@ -1,7 +1,7 @@
 //! The watched process that a hook fired in.
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, Window, flushes, kind, role};
+use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, Window, flushes, kind, request, role};
 
 use crate::{
     emit::Draft,
@@ -40,7 +40,7 @@ pub fn enter_window(process: &mut Process, window: Window) -> bool {
     }
     process.window = window;
     process.received_at = 0;
-    process.long_request = 0;
+    process.request = request::SETTLED;
     process.traced = 0;
     process.flushed = flushes::UNSEEN;
     true

@@ -2,7 +2,7 @@
 //! the level changes both are attached: whichever fires first reports it, and the other then
 //! finds nothing new.
 
-use yagpcc_common::{ProbeSet, flag, flushes, kind};
+use yagpcc_common::{ProbeSet, flag, flushes, kind, request};
 
 use crate::{backend::Backend, emit::Draft, interconnect, task, wire};
 
@@ -46,7 +46,7 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32) {
     }
     backend.process.activity_start = activity_start;
     backend.process.received_at = 0;
-    backend.process.long_request = 0;
+    backend.process.request = request::SETTLED;
     backend.process.flushed = flushes::NONE;
     draft.send(backend);
     backend.process.traced = 0;

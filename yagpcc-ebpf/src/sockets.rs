@@ -9,7 +9,7 @@
 //! every socket but the client's.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use yagpcc_common::{Probe, Stats, flushes, occasion, role};
+use yagpcc_common::{Probe, Stats, flushes, occasion, request, role};
 
 use crate::{
     backend::{Backend, enter_window, is_main_thread, watched},
@@ -70,7 +70,7 @@ fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Optio
     }
     let (pid, process) = watched().filter(|(_, it)| role::takes_requests(it.role))?;
     let is_in_round_trip = process.received_at != 0 && process.window == window;
-    if is_in_round_trip && process.long_request == 0 {
+    if is_in_round_trip && process.request == request::SETTLED {
         return None;
     }
     socket().filter(|&socket| process.socket == 0 || process.socket == socket)?;
@@ -91,10 +91,13 @@ fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Optio
     if !is_in_round_trip {
         backend.process.received_at = task::now();
         backend.stats.receives += 1;
-        backend.process.long_request = wire::begins_long_request(&backend, len).into();
+        backend.process.request = wire::kind_of_request(&backend, len);
+        backend.process.record_len = 0;
     }
-    if backend.process.long_request != 0 {
-        wire::report_request_part(&mut backend, len);
+    match backend.process.request {
+        request::LONG => wire::report_request_part(&mut backend, len, 0),
+        request::ENCRYPTED if is_in_round_trip => wire::on_encrypted_receive(&mut backend, len),
+        _ => {}
     }
     None
 }

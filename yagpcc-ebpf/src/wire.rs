@@ -1,6 +1,6 @@
 //! The backend's socket buffers, which tell what a round trip has run. Both hold plain text even under TLS.
 
-use yagpcc_common::{Memory, Server, flag, flushes, kind, limit};
+use yagpcc_common::{Memory, Server, flag, flushes, kind, limit, request};
 
 use crate::{
     backend::Backend,
@@ -11,6 +11,8 @@ use crate::{
 const BUFFER: u64 = limit::SOCKET_BUFFER as u64;
 /// A message's type and length. A TLS record's header is as long, and is received by itself.
 const HEADER: u64 = 5;
+/// A TLS record is at most this much longer than its text, with the usual ciphers.
+const MAX_RECORD_OVERHEAD: u64 = 24;
 const SYNC: [u8; 5] = [b'S', 0, 0, 0, 4];
 
 /// `PqSendPointer`.
@@ -37,29 +39,48 @@ pub fn is_sending_ready(backend: &Backend) -> bool {
     matches!(message, Some([b'Z', 0, 0, 0, 5]))
 }
 
-/// Whether a request goes on past the `len` bytes that its first receive has put in the receive buffer. An
-/// encrypted one never counts, since its receives fill another buffer.
+/// Which of [`request`] a request is whose first receive has given `len` bytes.
 #[inline(always)]
-pub fn begins_long_request(backend: &Backend, len: u64) -> bool {
-    if len <= HEADER || len > BUFFER {
-        return false;
-    }
+pub fn kind_of_request(backend: &Backend, len: u64) -> u16 {
     let buffer = backend.server.receive_buffer;
-    if len < BUFFER && User.value(buffer.wrapping_add(len - HEADER)) == Some(SYNC) {
-        return false;
+    let ends_with_sync = || len < BUFFER && User.value(buffer.wrapping_add(len - HEADER)) == Some(SYNC);
+    if len == HEADER {
+        // So is a bare Sync, which has no further receive.
+        return request::ENCRYPTED;
+    }
+    if len < HEADER || len > BUFFER || ends_with_sync() {
+        return request::SETTLED;
     }
     match User.value::<[u8; 5]>(buffer) {
-        Some([b'Q', length @ ..]) => u64::from(u32::from_be_bytes(length)) >= len,
-        Some([b'X', ..]) | None => false,
-        Some(_) => true,
+        Some([b'Q', length @ ..]) if u64::from(u32::from_be_bytes(length)) < len => request::SETTLED,
+        Some([b'X', ..]) | None => request::SETTLED,
+        Some(_) => request::LONG,
     }
 }
 
-/// Reports the `len` bytes that have just been received, since the next receive will overwrite them.
+/// Notes a further receive of an encrypted request. When the next record's header comes, the receive buffer
+/// still holds the text of the last one, unless that was too long for it.
 #[inline(always)]
-pub fn report_request_part(backend: &mut Backend, len: u64) {
+pub fn on_encrypted_receive(backend: &mut Backend, len: u64) {
+    let record_len = u64::from(backend.process.record_len);
+    if len != HEADER || record_len == 0 {
+        backend.process.record_len = (record_len + len).min(u16::MAX.into()) as u16;
+        return;
+    }
+    backend.process.record_len = 0;
+    let fits = record_len <= BUFFER + MAX_RECORD_OVERHEAD;
+    if !fits {
+        backend.process.request = request::SETTLED;
+    }
+    report_request_part(backend, if fits { record_len } else { 0 }, record_len);
+}
+
+/// Reports the first `len` bytes of the receive buffer, since the next receive will overwrite them.
+#[inline(always)]
+pub fn report_request_part(backend: &mut Backend, len: u64, record_len: u64) {
     with_draft(backend, |backend, draft| {
         draft.begin_without_counters(backend, kind::REQUEST_PART);
+        draft.record.args[0] = record_len;
         draft.record.request_len = draft.append(backend.server.receive_buffer, len as usize);
         draft.send(backend);
     });

@@ -27,6 +27,11 @@ cluster_tests! {
 }
 
 cluster_tests! {
+    alone [a_slow_statement_has_its_final_counters]
+    slow_at_lean: Lean,
+}
+
+cluster_tests! {
     alone [lost_packets_show_in_their_query_alone, a_long_query_keeps_its_traffic_while_short_ones_hold_the_host_at_lean]
     auto: Auto,
 }
@@ -205,7 +210,21 @@ fn see_it_grow(rig: &Rig, client: &mut yagpcc_tests::Client) -> QueryStat {
 fn a_running_statement_has_traffic(level: Level) {
     let rig = start(level, &[]);
     let ended = see_it_grow(&rig, &mut rig.server.connect());
-    assert_eq!(ended.quality().partial.contains(&"sent.total_bytes".into()), level != Level::Detail);
+    assert!(level != Level::Detail || !ended.quality().partial.contains(&"sent.total_bytes".into()));
+}
+
+/// All of the traffic comes in the statement's last moments, after the last sample.
+fn a_slow_statement_has_its_final_counters(level: Level) {
+    let rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    let sql = "select generate_series(1, 500) from (select pg_sleep(3) from gp_dist_random('gp_id') offset 0) slept";
+    let rows = client.run(sql).rows.len() as u64;
+    let stat = rig.ended(&client, sql);
+    let [sent, received] =
+        ["sent.chunks", "received.chunks"].map(|name| figure(stat.total_query_metrics, name));
+    // Each segment ends its stream with one more chunk.
+    assert_eq!((sent, received), (rows + 2, rows + 2), "{stat:?}");
+    assert!(!stat.quality().partial.contains(&"sent.chunks".into()), "{stat:?}");
 }
 
 fn a_long_query_keeps_its_traffic_while_short_ones_hold_the_host_at_lean(level: Level) {

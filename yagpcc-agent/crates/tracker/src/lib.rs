@@ -56,7 +56,7 @@ pub use event::{
 pub use executor::{ExecutorStart, ExecutorTracker};
 pub use output::{Reporter, UnfinishedWork};
 pub use plans::{ExecutingPlan, PlanSample, RootNodeFigures};
-pub use protocol::{PreparedTextReader, ReplyExtent, TripBytes, rows_in_tag};
+pub use protocol::{PreparedTextReader, ReplyExtent, RequestPart, TripBytes, rows_in_tag};
 pub use sample::{BackendSample, ExecutorSample, IdleSample, NetworkSample, OwnedText, StatementSample};
 pub use snapshot::CounterSnapshot;
 pub use waits::{Sleepers, WaitTimes};

@@ -13,7 +13,7 @@ use yagpcc_model::{
 use yagpcc_target::c_string;
 use yagpcc_tracker::{
     BackendEvent, BackendState, CounterSnapshot, EncodedText, NestedCall, Observation, Occasion,
-    ProcessCounters, ProcessExit, ReplyExtent, RoundTrip, TripBytes, rows_in_tag,
+    ProcessCounters, ProcessExit, ReplyExtent, RequestPart, RoundTrip, TripBytes, rows_in_tag,
 };
 
 use super::format::RecordFormat;
@@ -27,7 +27,7 @@ pub struct ParsedRecord<'a> {
     /// Bytes from the send buffer.
     pub reply: &'a [u8],
     /// Bytes from the receive buffer.
-    pub request: &'a [u8],
+    request: &'a [u8],
 }
 
 /// What a process's first record says that it is.
@@ -113,6 +113,17 @@ impl<'a> ParsedRecord<'a> {
             session: self.record.session,
             ccnt: self.record.ccnt,
             newest_child: raw.newest_child.try_into().unwrap_or(0),
+        }
+    }
+
+    /// The record as a part of a request.
+    pub fn request_part(&self) -> RequestPart<'a> {
+        match self.record.args {
+            [0, ..] => RequestPart::Plain(self.request),
+            [len, ..] => RequestPart::Decrypted {
+                buffer: self.request,
+                record_len: len.try_into().unwrap_or(usize::MAX),
+            },
         }
     }
 

@@ -304,7 +304,9 @@ impl ProbedBackend {
             return;
         }
         match record.kind {
-            kind::REQUEST_PART => return self.tracker.on_request_part(parsed.request, record.window, out),
+            kind::REQUEST_PART => {
+                return self.tracker.on_request_part(parsed.request_part(), record.window, out);
+            }
             kind::REPLY_PART => return self.tracker.on_reply_part(parsed.reply, record.window),
             kind::NESTED_START | kind::NESTED_UTILITY => {
                 self.nested_starts = self.nested_starts.saturating_add(1);

@@ -13,6 +13,8 @@ use crate::clock::{SECOND, monotonic, nanos};
 /// Sessions' totals are taken for the estimates this often, which the audit's rounds depend on.
 const TOTALS_EVERY_NANOS: u64 = SECOND;
 const ESTIMATES_EVERY_NANOS: u64 = 2 * SECOND;
+/// All samples in an estimate weigh the same, so it ends early if the windows' share changes by this factor.
+const MAX_CHANGE_OF_SHARE: f64 = 1.3;
 /// The windows' length is judged by no fewer round trips than this.
 const MIN_ROUND_TRIPS: u64 = 20;
 
@@ -115,11 +117,13 @@ impl EbpfSource {
             sampled.schedule.on_cut_share((round_trips.1 - sampled.round_trips.1) as f64 / ended as f64);
             sampled.round_trips = round_trips;
         }
+        let share = sampled.share();
         sampled.schedule.fit_to(costs);
+        let has_share_changed = (sampled.share() / share).max(share / sampled.share()) > MAX_CHANGE_OF_SHARE;
         for backend in self.processes.backends.values_mut() {
             backend.tracker.report_unclaimed(out);
         }
-        if now.saturating_sub(sampled.estimates_at) >= ESTIMATES_EVERY_NANOS {
+        if has_share_changed || now.saturating_sub(sampled.estimates_at) >= ESTIMATES_EVERY_NANOS {
             sampled.estimates_at = now;
             out.send_estimates(now, Flush::Explained);
         }

@@ -9,7 +9,7 @@ use crate::{
     event::RoundTrip,
     open_statement::{ExecutionStage, OpenStatement},
     output::Reporter,
-    protocol::{Companion, TripContent, TripFacts},
+    protocol::{Companion, RequestPart, TripContent, TripFacts},
     snapshot::CounterSnapshot,
     texts::TextReader,
 };
@@ -101,11 +101,11 @@ impl BackendTracker {
     }
 
     /// Applies one receive of a request that takes several.
-    pub fn on_request_part(&mut self, bytes: &[u8], window: Window, out: &mut Reporter) {
+    pub fn on_request_part(&mut self, part: RequestPart, window: Window, out: &mut Reporter) {
         self.enter_window(window);
         let mut texts =
             TextReader { analyzer: &mut out.analyzer, encoding: self.encoding, last: &mut self.last_sql };
-        self.transcript.on_request_part(bytes, &mut texts);
+        self.transcript.on_request_part(part, &mut texts);
     }
 
     /// Applies a flush that has come before the end of its round trip.

@@ -1,7 +1,7 @@
 //! The timer's ticks at `sampled`, gathered by the statement that they fall in.
 
 use yagpcc_common::limit;
-use yagpcc_model::{Timestamp, sql::SqlText};
+use yagpcc_model::{Metric, Timestamp, sql::SqlText};
 
 use super::tracker::BackendTracker;
 use crate::{
@@ -40,10 +40,20 @@ pub fn is_next_message(before: &CounterSnapshot, now: &CounterSnapshot) -> bool 
 }
 
 impl TickRun {
+    /// Whether the backend has used the CPU for much of the time since the last tick, and so has not gone idle.
+    fn has_worked_on(&self, now: &CounterSnapshot) -> bool {
+        let cpu = now.counters[Metric::Cpu].saturating_sub(self.last.counters[Metric::Cpu]);
+        let queued = now.counters.queued.saturating_sub(self.last.counters.queued);
+        2 * (cpu + queued) >= now.at.saturating_sub(self.last.at)
+    }
+
     /// Whether the statement that began at `start` with this text is the run's.
     pub fn is_of(&self, start: Option<Timestamp>, sql: &SqlText, now: &CounterSnapshot) -> bool {
         self.start == start
-            || (!self.has_executed && self.sql.text == sql.text && is_next_message(&self.last, now))
+            || (!self.has_executed
+                && self.sql.text == sql.text
+                && is_next_message(&self.last, now)
+                && self.has_worked_on(now))
     }
 }
 

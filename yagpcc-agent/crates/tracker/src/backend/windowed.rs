@@ -5,10 +5,10 @@ use yagpcc_model::{Metric, MetricSet, Statement, sql::SqlText};
 use super::tracker::BackendTracker;
 use crate::{
     builder::StatementOutcome,
-    estimate::{Evidence, LONG_TICKS, SampleRole},
+    estimate::{CountsAs, Evidence, LONG_TICKS, SampleRole},
     event::RoundTrip,
     output::Reporter,
-    protocol::{Companion, ExecutionEnd, TripContent},
+    protocol::{Companion, ExecutionEnd, Member, TripContent},
     snapshot::CounterSnapshot,
 };
 
@@ -16,6 +16,14 @@ use crate::{
 const SHOW_EVERY_NANOS: u64 = 1_000_000_000;
 /// A round trip whose start no window has seen is taken to have begun no earlier than this.
 const MAX_UNSEEN_NANOS: u64 = 1_000_000_000;
+
+const fn counts_as(content: &TripContent) -> CountsAs {
+    match (content.has_error, content.is_fetch) {
+        (true, _) => CountsAs::Failure,
+        (false, true) => CountsAs::Fetch,
+        (false, false) => CountsAs::Success,
+    }
+}
 
 impl BackendTracker {
     /// A round trip that has executed nothing leaves its cost to the next one, as a Parse does to its execution.
@@ -36,7 +44,8 @@ impl BackendTracker {
         let has_failed = reported.is_some() && reported == trip.activity_start && !self.is_running();
         let content = self.read_round_trip(trip, has_failed, now, out);
         let was_single = self.end_single_with(trip, &content, now, out);
-        let is_bare_parse = content.summary.ending == ExecutionEnd::NotExecuted && !has_failed;
+        let is_bare_parse =
+            content.summary.ending == ExecutionEnd::NotExecuted && !has_failed && !content.has_error;
         if is_bare_parse && !was_single {
             return self.on_round_trip_without_cost(now);
         }
@@ -70,13 +79,17 @@ impl BackendTracker {
             let evidence = Evidence::Calls { calls: *calls, rows: Some(*rows), changes: Some(0.0) };
             self.add_evidence(sql, 0, evidence, out);
         }
-        // Ticks tell the statements of a pipeline apart, so here it is split, and only its calls are of use.
-        let executions: u64 = content.members.iter().map(|(_, calls)| calls).sum();
-        for (sql, calls) in &content.members {
-            let calls = calls.saturating_sub(self.long_runs_of(sql, began));
+        // Ticks tell the statements of a pipeline apart, so here it is split, and its cost is of no use.
+        let executions: u64 = content.members.iter().map(|member| member.calls).sum();
+        for &Member { ref sql, calls: all_calls, rows } in &content.members {
+            let calls = all_calls.saturating_sub(self.long_runs_of(sql, began));
+            if let Some(rows) = rows.filter(|_| calls == 0) {
+                self.add_evidence(sql, 0, Evidence::RowsOfLong { calls: all_calls, rows }, out);
+            }
+            let rows = rows.map(|rows| rows / all_calls * calls + rows % all_calls * calls / all_calls);
             let changes = changes.map(|changes| changes * calls as f64 / executions as f64);
             if calls > 0 && !has_failed {
-                self.add_evidence(sql, 0, Evidence::Calls { calls, rows: None, changes }, out);
+                self.add_evidence(sql, 0, Evidence::Calls { calls, rows, changes }, out);
             }
         }
         if content.members.is_empty() {
@@ -87,12 +100,12 @@ impl BackendTracker {
             let role = match (is_long, has_failed) {
                 (true, _) => SampleRole::Long { ticks },
                 (false, true) => SampleRole::Failed,
-                (false, false) => SampleRole::Brief { ticks, is_fetch: content.is_fetch },
+                (false, false) => SampleRole::Brief { ticks, counts_as: counts_as(content) },
             };
             let evidence = Evidence::Sample { statement: &statement, changes, role };
             self.add_evidence(&content.sql, trip.server_query_id, evidence, out);
         }
-        if !has_failed {
+        if !has_failed && !content.has_error {
             self.show_as_latest(trip.activity_start, SHOW_EVERY_NANOS, now, out, |_, _| statement);
         }
     }

@@ -53,6 +53,17 @@ pub fn stretch_times(
     Timing::restore(calls, total, seen.min.min(mean)..=seen.max.max(mean), seen.standard_deviation())
 }
 
+/// The failed calls of the shape that `succeeded` is of, which has all of the cost.
+pub fn failures_beside(succeeded: &Bucket, calls: u64) -> Option<Bucket> {
+    (calls > 0).then(|| Bucket {
+        status: StatementStatus::Failed,
+        // History tells two buckets with one key apart by this time.
+        first_end: succeeded.first_end.plus_nanos(1000),
+        timing: Timing::restore(calls, 0, 0..=0, 0.0),
+        ..succeeded.emptied(succeeded.start)
+    })
+}
+
 /// An estimate with no text and no figures. `missing` are the metrics that its server cannot measure.
 pub fn blank_bucket(owner: &Arc<Owner>, key: QueryKey, now: Timestamp, missing: MetricSet) -> Bucket {
     let missing = missing | MetricSet::PLAN_NODE | MetricSet::INHERITED | Metric::StartupTime;

@@ -11,11 +11,15 @@ use super::{
 };
 
 /// The rise of the change count for a plain statement, until a sample has told.
-const USUAL_CHANGES: f64 = 12.0;
+pub const USUAL_CHANGES: f64 = 12.0;
 /// The least share of the statements that windows are taken to have seen.
 const MIN_SHARE: f64 = 1e-4;
 /// The square of the relative error that the counts of an owner's shapes have in common.
 const COMMON_VARIANCE: f64 = 0.04 * 0.04;
+/// The fit raises a count by no more than this factor, and this many of its standard errors. The rest is likelier
+/// to belong to a shape that has not been seen.
+const MAX_RAISE: f64 = 1.5;
+const MAX_STANDARD_ERRORS: f64 = 3.0;
 /// Hooks slow a load that waits for its replies by no more than this share.
 const MAX_SLOWDOWN: f64 = 0.25;
 
@@ -55,12 +59,13 @@ impl ChangeModel {
 
 impl CallCounter {
     /// `of_time` is the windows' share of the time, and `changes` the rise of the change counts if it is known.
+    /// That is lessened by what the counts explain.
     pub fn count(
         &mut self,
         shapes: &[&mut ShapeEvidence],
         owner: OwnerCounts,
         of_time: f64,
-        changes: Option<f64>,
+        changes: Option<&mut f64>,
         sampling: Sampling,
     ) -> Vec<FirstCount> {
         let mix = Mix::of(shapes.iter().map(|shape| shape.counts), owner);
@@ -71,8 +76,14 @@ impl CallCounter {
                 .collect()
         };
         let mut counts = count_at((of_time * (1.0 - self.slowdown)).clamp(MIN_SHARE, 1.0));
-        let Some(changes) = changes else { return counts };
+        let Some(unexplained) = changes else { return counts };
         let model = ChangeModel::new(&counts);
+        let limit =
+            |count: &FirstCount| count.executions * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt());
+        let limits: Vec<_> = counts.iter().map(limit).collect();
+        // What a shape with many ticks and no sample has changed is not known, and must go to no other.
+        let is_any_unknown = shapes.iter().any(|shape| shape.awaits_sample());
+        let changes = if is_any_unknown { unexplained.min(model.total(&counts)) } else { *unexplained };
         if mix == Mix::Steady {
             // Windows have met the same share of each shape, and that is the one at which the counts fit.
             let (mut low, mut high) = (MIN_SHARE, 1.0_f64);
@@ -84,6 +95,10 @@ impl CallCounter {
         }
         let common_error = correct(&mut counts, changes, &model);
         self.slowdown = (self.slowdown + common_error).clamp(0.0, MAX_SLOWDOWN);
+        for (count, limit) in counts.iter_mut().zip(limits) {
+            count.executions = count.executions.min(limit);
+        }
+        *unexplained = if is_any_unknown { 0.0 } else { (*unexplained - model.total(&counts)).max(0.0) };
         counts
     }
 }

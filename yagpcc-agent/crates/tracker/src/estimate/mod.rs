@@ -48,11 +48,21 @@ pub struct Subject<'a> {
     pub window: Window,
 }
 
+/// What kind of call a brief sample is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CountsAs {
+    Success,
+    /// It has failed while the probe on errors was away.
+    Failure,
+    /// It has fetched more from an earlier call, and is no new one.
+    Fetch,
+}
+
 /// What a sample counts for.
 #[derive(Clone, Copy, Debug)]
 pub enum SampleRole {
-    /// It stands for the brief statements that no window has seen. A fetch is no new call.
-    Brief { ticks: u32, is_fetch: bool },
+    /// It stands for the brief statements that no window has seen.
+    Brief { ticks: u32, counts_as: CountsAs },
     /// Ticks have counted it, so it only shows what long statements of its shape use.
     Long { ticks: u32 },
     /// It has been reported by itself, so it only shows what brief statements of its shape use.
@@ -72,6 +82,11 @@ pub enum Evidence<'a> {
         calls: u64,
         rows: Option<u64>,
         changes: Option<f64>,
+    },
+    /// The rows of long calls in a window, which ticks have counted.
+    RowsOfLong {
+        calls: u64,
+        rows: u64,
     },
     /// A tick in a brief statement.
     Tick,

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use yagpcc_common::Window;
 use yagpcc_model::{
-    Bucket, Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, QueryKey, Timestamp, sql::SqlText,
+    Bucket, Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, QueryKey, Timestamp, Timing, sql::SqlText,
 };
 
 use super::{
     Evidence, Flush, Moment, Sampling, Subject, Unclaimed,
-    bucket::{blank_bucket, round_with},
-    calls::CallCounter,
+    bucket::{blank_bucket, failures_beside, round_with, whole},
+    calls::{CallCounter, USUAL_CHANGES},
     clumping::OwnerCounts,
     shape::{ShapeEstimate, ShapeEvidence},
 };
@@ -26,6 +26,12 @@ const MAX_UNEXPLAINED_NANOS: u64 = 10 * SECOND;
 /// An estimate is raised by no more than this factor to meet the total, since the rest is likelier to belong
 /// to a shape that has not been seen.
 const MAX_STRETCH: f64 = 2.0;
+/// The same for CPU time, which ticks tell well. With very short sessions, much of it goes to their ends.
+const MAX_CPU_STRETCH: f64 = 1.25;
+const MAX_CPU_STRETCH_OF_SHORT_SESSIONS: f64 = 1.02;
+/// Less unexplained work than this waits to become more.
+const NOTABLE: [(Metric, u64); 4] =
+    [(Metric::Cpu, 1_000_000), (Metric::Rchar, 1 << 16), (Metric::Wchar, 1 << 16), (Metric::SpillBytes, 1)];
 /// The change count is of no use if it is unknown for this share of the CPU time, as with very short sessions.
 const MAX_UNCOUNTED_SHARE: f64 = 0.1;
 /// The hooks' cost in a sample is corrected by this share of each period's error, given this many calls that
@@ -43,12 +49,14 @@ const KEEP_WHILE_CROWDED_NANOS: u64 = 4 * SECOND;
 #[derive(Debug, Default)]
 struct Unexplained {
     used: Metrics,
-    /// The CPU time and the change counts' rise since the last flush.
+    /// The rise of the change counts.
+    changes: f64,
+    /// The CPU time since the last flush, and the part of it for which that rise is not known.
     newest_cpu: u64,
-    changes: u64,
     uncounted_cpu: u64,
     /// The part of `used` that has been there since `overdue_since`.
     overdue: Metrics,
+    overdue_changes: f64,
     overdue_since: u64,
     /// A key for reporting it under no shape.
     key: Option<QueryKey>,
@@ -92,8 +100,11 @@ impl OwnerEvidence {
         self.shapes.len()
     }
 
+    /// Whether nothing is left to report, and no shape is remembered.
     pub fn is_empty(&self) -> bool {
-        self.shapes.is_empty() && self.unexplained.used.pack().is_empty()
+        self.shapes.is_empty()
+            && self.unexplained.used.pack().is_empty()
+            && self.unexplained.changes < USUAL_CHANGES
     }
 
     /// Adds evidence, and says whether its shape is a new one.
@@ -140,7 +151,7 @@ impl OwnerEvidence {
             unexplained.used.add(metric, usage.used[metric]);
         }
         unexplained.newest_cpu += usage.used[Metric::Cpu];
-        unexplained.changes += usage.changes;
+        unexplained.changes += usage.changes as f64;
         unexplained.uncounted_cpu += usage.uncounted_cpu;
         unexplained.key = Some(key);
         self.missing = missing;
@@ -160,12 +171,10 @@ impl OwnerEvidence {
         self.shapes.values().any(|shape| shape.awaits_sample() && matters(shape))
     }
 
-    /// The rise of the change counts, if it can be held against the estimates.
-    fn known_changes(&self) -> Option<f64> {
-        let Unexplained { used, changes, uncounted_cpu, .. } = &self.unexplained;
-        let is_counted =
-            *changes > 0 && (*uncounted_cpu as f64) <= MAX_UNCOUNTED_SHARE * used[Metric::Cpu] as f64;
-        (is_counted && !self.awaits_evidence()).then_some(*changes as f64)
+    /// Whether the rise of the change counts can be held against the estimates.
+    fn are_changes_known(&self) -> bool {
+        let Unexplained { changes, newest_cpu, uncounted_cpu, .. } = self.unexplained;
+        changes > 0.0 && uncounted_cpu as f64 <= MAX_UNCOUNTED_SHARE * newest_cpu as f64
     }
 
     pub fn flush(
@@ -184,7 +193,12 @@ impl OwnerEvidence {
         }
         self.count_window();
         self.counts.add_windows(now.windows - self.since.windows);
-        let changes = self.known_changes();
+        let are_changes_known = self.are_changes_known();
+        let has_awaited = self.awaits_evidence();
+        if !are_changes_known {
+            self.unexplained.changes = 0.0;
+        }
+        let changes = are_changes_known.then_some(&mut self.unexplained.changes);
         let of_time =
             (now.in_windows - self.since.in_windows) as f64 / (now.at - self.since.at).max(1) as f64;
         let mut shapes: Vec<_> = self.shapes.values_mut().filter(|shape| shape.has_news()).collect();
@@ -194,48 +208,66 @@ impl OwnerEvidence {
             .zip(counts)
             .map(|(shape, count)| shape.estimate(count.executions, sampling))
             .collect();
-        if changes.is_some() {
+        if are_changes_known && !has_awaited {
             let correction = PROBE_GAIN * excess_cpu_per_call(&estimates, self.unexplained.newest_cpu);
             self.probe_nanos =
                 (self.probe_nanos + correction).clamp(0.0, MAX_PROBE_FACTOR * sampling.probe_nanos);
         }
-        let parts = divide(&mut self.unexplained.used, &estimates);
+        let max_cpu_stretch =
+            if are_changes_known { MAX_CPU_STRETCH } else { MAX_CPU_STRETCH_OF_SHORT_SESSIONS };
+        let parts = divide(&mut self.unexplained.used, &estimates, max_cpu_stretch);
         let blank = |key| blank_bucket(owner, key, wall, self.missing);
         let mut buckets = Vec::new();
         for ((shape, estimate), used) in shapes.into_iter().zip(&estimates).zip(parts) {
             shape.last_seen = now.at;
-            buckets.extend(shape.close(estimate, used, blank));
+            let Some(bucket) = shape.close(estimate, used, blank) else { continue };
+            buckets.extend(failures_beside(&bucket, whole(estimate.failures)));
+            buckets.push(bucket);
         }
         self.since = now;
         self.counts.age();
         self.shapes.values_mut().for_each(|shape| shape.counts.age());
         self.unexplained.newest_cpu = 0;
-        self.unexplained.changes = 0;
         self.unexplained.uncounted_cpu = 0;
-        if let Some((key, metrics)) = self.unexplained.take_overdue(now.at, flush) {
-            buckets.push(Bucket { sql: other_queries(), metrics, ..blank(key) });
+        if let Some((key, metrics, calls)) = self.unexplained.take_overdue(now.at, flush) {
+            let timing = Timing::restore(calls, 0, 0..=0, 0.0);
+            let mut other = Bucket { sql: other_queries(), metrics, timing, ..blank(key) };
+            if calls > 0 {
+                other.quality.partial |= MetricSet::of(&[Metric::Elapsed, Metric::Rows]);
+            }
+            buckets.push(other);
         }
         buckets
     }
 }
 
 impl Unexplained {
-    /// Takes the work that has waited too long for evidence.
-    fn take_overdue(&mut self, now: u64, flush: Flush) -> Option<(QueryKey, Metrics)> {
+    /// Takes the work that has waited too long for evidence, with about how many calls that is.
+    fn take_overdue(&mut self, now: u64, flush: Flush) -> Option<(QueryKey, Metrics, u64)> {
+        let takes_all = flush == Flush::All;
         for metric in MetricSet::COUNTERS.iter() {
             let left = self.used[metric];
-            self.overdue[metric] = if flush == Flush::All { left } else { self.overdue[metric].min(left) };
+            self.overdue[metric] = if takes_all { left } else { self.overdue[metric].min(left) };
         }
-        if flush == Flush::Explained && now - self.overdue_since < MAX_UNEXPLAINED_NANOS {
+        self.overdue_changes = if takes_all { self.changes } else { self.overdue_changes.min(self.changes) };
+        if !takes_all && now - self.overdue_since < MAX_UNEXPLAINED_NANOS {
             return None;
         }
-        self.overdue_since = now;
+        let calls = whole((self.overdue_changes / USUAL_CHANGES).floor());
+        let is_notable =
+            |(metric, least): (Metric, u64)| self.overdue[metric] >= if takes_all { 1 } else { least };
+        let key = self.key.filter(|_| calls > 0 || NOTABLE.into_iter().any(is_notable));
         let overdue = std::mem::take(&mut self.overdue);
-        for metric in MetricSet::COUNTERS.iter() {
-            self.used[metric] -= overdue[metric];
+        if key.is_some() {
+            for metric in MetricSet::COUNTERS.iter() {
+                self.used[metric] -= overdue[metric];
+            }
+            self.changes -= self.overdue_changes;
         }
+        self.overdue_since = now;
         self.overdue.clone_from(&self.used);
-        Some((self.key.filter(|_| !overdue.pack().is_empty())?, overdue))
+        self.overdue_changes = self.changes;
+        Some((key?, overdue, calls))
     }
 }
 
@@ -249,14 +281,15 @@ fn excess_cpu_per_call(estimates: &[ShapeEstimate], used: u64) -> f64 {
 }
 
 /// Takes from `total` the part of each estimate, in proportion to them.
-fn divide(total: &mut Metrics, estimates: &[ShapeEstimate]) -> Vec<Metrics> {
+fn divide(total: &mut Metrics, estimates: &[ShapeEstimate], max_cpu_stretch: f64) -> Vec<Metrics> {
     let mut parts = vec![Metrics::default(); estimates.len()];
     for metric in MetricSet::COUNTERS.without(MetricSet::CPU_SPLIT).iter() {
         let estimated: f64 = estimates.iter().map(|estimate| estimate.used[metric as usize]).sum();
         if estimated <= 0.0 {
             continue;
         }
-        let factor = (total[metric] as f64 / estimated).min(MAX_STRETCH);
+        let max_stretch = if metric == Metric::Cpu { max_cpu_stretch } else { MAX_STRETCH };
+        let factor = (total[metric] as f64 / estimated).min(max_stretch);
         let mut remainder = 0.0;
         for (part, estimate) in parts.iter_mut().zip(estimates) {
             part[metric] =

@@ -38,8 +38,9 @@ impl Mean {
 /// The means of a shape's brief statements, or of its long ones. A sample need not tell them all.
 #[derive(Debug, Default)]
 pub struct Profile {
-    /// The share of the executions that are calls, and not further fetches.
+    /// The share of the executions that are successful calls, and the share that are failed ones.
     pub calls: Mean,
+    pub failures: Mean,
     pub rows: Mean,
     pub elapsed: Mean,
     pub changes: Mean,
@@ -86,9 +87,14 @@ impl Profile {
     pub fn age(&mut self) {
         let factor = (MAX_PAST_SAMPLES / self.samples).min(1.0);
         self.samples *= factor;
-        for mean in
-            [&mut self.calls, &mut self.rows, &mut self.elapsed, &mut self.changes, &mut self.ticked_cpu]
-        {
+        for mean in [
+            &mut self.calls,
+            &mut self.failures,
+            &mut self.rows,
+            &mut self.elapsed,
+            &mut self.changes,
+            &mut self.ticked_cpu,
+        ] {
             mean.scale(factor);
         }
         for sum in self.used.iter_mut().flat_map(|used| used.iter_mut()) {

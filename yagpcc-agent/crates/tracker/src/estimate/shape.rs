@@ -9,7 +9,7 @@ use yagpcc_model::{
 };
 
 use super::{
-    Evidence, SampleRole, Sampling,
+    CountsAs, Evidence, SampleRole, Sampling,
     bucket::{add_time, round_with, stretch_times, whole},
     clumping::ShapeCounts,
     profile::{Amounts, Profile, SCALED},
@@ -57,6 +57,9 @@ struct Period {
 pub struct ShapeEstimate {
     pub used: Amounts,
     pub brief_calls: f64,
+    pub failures: f64,
+    /// The counters that no evidence has told.
+    unknown: MetricSet,
     rows: Option<f64>,
     elapsed: f64,
 }
@@ -160,6 +163,7 @@ impl ShapeEvidence {
                 self.in_window += calls as f64;
                 self.brief.add_calls(calls as f64, calls as f64, rows, changes);
             }
+            Evidence::RowsOfLong { calls, rows } => self.long.rows.add(rows as f64, calls as f64),
             Evidence::Tick => self.period.ticks += 1,
             Evidence::LongRun { ticks, workers_cpu, between, until_last_tick } => {
                 self.sightings += 1;
@@ -175,6 +179,8 @@ impl ShapeEvidence {
         let profile = if matches!(role, SampleRole::Long { .. }) { &mut self.long } else { &mut self.brief };
         let mut cpu = known(Metric::Cpu).map(|cpu| (cpu as f64 - sampling.probe_nanos).max(cpu as f64 / 2.0));
         match role {
+            // Until a sample says otherwise, the shape's ticks are in statements that have been reported.
+            SampleRole::Failed if profile.is_empty() => profile.add_calls(executions, 0.0, None, changes),
             SampleRole::Failed => {}
             SampleRole::Long { ticks } => {
                 profile.add_calls(executions, executions, known(Metric::Rows), changes);
@@ -182,15 +188,18 @@ impl ShapeEvidence {
                 let by_ticks = f64::from(ticks) * sampling.tick_nanos;
                 cpu = cpu.map(|cpu| if cpu < by_ticks + sampling.tick_nanos { by_ticks } else { cpu });
             }
-            SampleRole::Brief { ticks, is_fetch } => {
+            SampleRole::Brief { ticks, counts_as } => {
                 self.period.sampled += executions;
                 self.in_window += executions;
                 profile.add_calls(
                     executions,
-                    if is_fetch { 0.0 } else { executions },
+                    if counts_as == CountsAs::Success { executions } else { 0.0 },
                     known(Metric::Rows),
                     changes,
                 );
+                profile
+                    .failures
+                    .add(if counts_as == CountsAs::Failure { executions } else { 0.0 }, executions);
                 if let Some(elapsed) = known(Metric::Elapsed) {
                     profile.elapsed.add(elapsed as f64, executions);
                     add_time(&mut self.period.brief_times, sample.calls, elapsed);
@@ -266,6 +275,14 @@ impl ShapeEvidence {
         }
     }
 
+    fn unknown_counters(&self) -> MetricSet {
+        match (self.brief.ticked_cpu.get(), &self.period.long) {
+            (None, None) if self.period.ticks == 0 => SCALED,
+            (None, None) => SCALED.without(MetricSet::CPU),
+            _ => MetricSet::NONE,
+        }
+    }
+
     /// The period's figures, if it has had that many brief executions.
     pub fn estimate(&mut self, executions: f64, sampling: Sampling) -> ShapeEstimate {
         let executions = executions.max(self.period.sampled);
@@ -287,6 +304,8 @@ impl ShapeEvidence {
         let brief_rows = self.brief.rows.get().or(self.long.rows.get());
         let mut estimate = ShapeEstimate {
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
+            failures: executions * self.brief.failures.get().unwrap_or(0.0),
+            unknown: self.unknown_counters(),
             rows: brief_rows.map(|rows| rows * executions),
             elapsed: self
                 .brief
@@ -335,7 +354,7 @@ impl ShapeEvidence {
         let [calls_left, rows_left] = &mut self.remainders;
         let brief_calls = round_with(calls_left, estimate.brief_calls);
         let (long_timing, mut histogram) = period.long_times;
-        if brief_calls == 0 && long_timing.calls == 0 && used[Metric::Cpu] == 0 && used.pack().is_empty() {
+        if brief_calls == 0 && long_timing.calls == 0 && estimate.failures < 0.5 && used.pack().is_empty() {
             return None;
         }
         used[Metric::Rows] = round_with(rows_left, estimate.rows.unwrap_or(0.0));
@@ -355,6 +374,7 @@ impl ShapeEvidence {
         bucket.sql = self.sql.clone();
         bucket.server_query_id = self.server_query_id;
         bucket.quality.batch = period.is_batch;
+        bucket.quality.missing |= estimate.unknown;
         if are_calls_too_few {
             bucket.quality.partial |= Metric::Elapsed;
         }

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use yagpcc_common::Window;
 use yagpcc_model::{Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp};
 
-use super::{Estimator, Evidence, Flush, LONG_TICKS, SampleRole, Subject, Unclaimed};
+use super::{CountsAs, Estimator, Evidence, Flush, LONG_TICKS, SampleRole, Subject, Unclaimed};
 use crate::clock::WallClock;
 
 const MICROSECOND: u64 = 1_000;
@@ -147,7 +147,7 @@ impl Simulation {
             let role = if ticks >= LONG_TICKS {
                 SampleRole::Long { ticks }
             } else {
-                SampleRole::Brief { ticks, is_fetch: false }
+                SampleRole::Brief { ticks, counts_as: CountsAs::Success }
             };
             let changes = is_followed.then_some(CHANGES as f64);
             self.estimator.add(subject, Evidence::Sample { statement, changes, role });

@@ -16,4 +16,6 @@ mod transcript;
 pub use messages::rows_in_tag;
 pub use prepared::PreparedTextReader;
 pub use summary::{ExecutionEnd, RoundTripSummary};
-pub use transcript::{Companion, ReplyExtent, Transcript, TripBytes, TripContent, TripFacts};
+pub use transcript::{
+    Companion, Member, ReplyExtent, RequestPart, Transcript, TripBytes, TripContent, TripFacts,
+};

@@ -4,11 +4,16 @@ use yagpcc_common::limit;
 use yagpcc_model::sql::{Analyzer, SqlText, TextEnding};
 
 use super::{
-    requests::Requests,
+    requests::{RequestedShape, Requests},
     tags::TagCounts,
-    transcript::{Companion, ReplyExtent, TripContent},
+    transcript::{Companion, Member, ReplyExtent, TripContent},
 };
 use crate::texts::TextReader;
+
+/// A request that was not all seen passes for a batch if this many executions at its end have one shape.
+const MIN_SEEN_OF_BATCH: u64 = 4;
+/// This stands in a listing for the statements that were not seen.
+const UNSEEN: &str = "...";
 
 /// A round trip that has asked for more than one execution.
 pub struct Pipeline {
@@ -23,17 +28,17 @@ pub struct Pipeline {
 impl Pipeline {
     /// `content` comes in with the statement of the last message that the backend worked on.
     pub fn describe(self, content: &mut TripContent, texts: &mut TextReader) {
-        let Self { requests, tags, ended, has_failed, extent } = self;
+        let Self { mut requests, tags, ended, has_failed, extent } = self;
         // After an error the server skips the rest. One in the commit comes after the last execution.
-        let has_failed_in_commit = has_failed && requests.executions == ended;
+        let has_failed_in_commit = has_failed && requests.executions == ended && !requests.is_partial;
         let ran = match has_failed {
             true if has_failed_in_commit => ended,
             true => ended + 1,
             false => ended.max(requests.executions),
         };
-        let is_all_seen = requests.executions >= ran && extent != ReplyExtent::End;
+        let is_all_seen = requests.executions >= ran && !requests.is_partial && extent != ReplyExtent::End;
         let is_all_named = requests.first_unlisted.is_none_or(|place| place >= ran);
-        let mut shapes = requests.shapes;
+        let mut shapes = std::mem::take(&mut requests.shapes);
         shapes.retain(|shape| shape.place < ran || !is_all_seen);
 
         let mut calls = ran;
@@ -57,8 +62,12 @@ impl Pipeline {
         }
 
         content.is_several = calls > 1;
-        let may_be_one_shape = is_certain || calls == 1 || (is_all_named && !tags.is_mixed);
+        let looks_like_batch = is_all_named && !tags.is_mixed && requests.executions >= MIN_SEEN_OF_BATCH;
+        let may_be_one_shape = is_certain || calls == 1 || looks_like_batch;
         if statements.len() > 1 || !may_be_one_shape {
+            if !is_certain {
+                statements.insert(0, SqlText { text: UNSEEN.into(), ..SqlText::default() });
+            }
             let mut listing = list(&statements, TextEnding::from_cut(!is_certain), texts.analyzer);
             // The statements have been masked already, so the listing's own analysis has found no credential. An
             // error can quote one of the last statement, even if that is not listed.
@@ -68,7 +77,16 @@ impl Pipeline {
             }
             content.sql = listing;
             content.is_batch = true;
-            content.members = shapes.into_iter().map(|shape| (shape.sql, shape.executions)).collect();
+            let are_rows_known =
+                is_certain && tags.tags == requests.executions && requests.order.len() as u64 == tags.tags;
+            let member = |shape: RequestedShape| {
+                let each = requests.order.iter().zip(&tags.rows_in_order);
+                let own = each.filter(|(id, _)| **id == Some(shape.sql.shape.id));
+                let rows =
+                    are_rows_known.then(|| own.fold(0, |sum: u64, (_, rows)| sum.saturating_add(*rows)));
+                Member { sql: shape.sql, calls: shape.executions, rows }
+            };
+            content.members = shapes.into_iter().map(member).collect();
             return;
         }
         content.sql = statements.swap_remove(0);

@@ -39,8 +39,9 @@ impl PreparedTexts {
         if self.bytes > MAX_BYTES {
             self.forget_named();
         }
-        self.bytes += BYTES_PER_ENTRY + sql.as_ref().map_or(0, SqlText::bytes);
-        self.named.insert(name.into(), sql);
+        let size = |sql: &Option<SqlText>| BYTES_PER_ENTRY + sql.as_ref().map_or(0, SqlText::bytes);
+        self.bytes += size(&sql);
+        self.bytes -= self.named.insert(name.into(), sql).as_ref().map_or(0, size);
     }
 
     pub fn remove(&mut self, name: &[u8]) {

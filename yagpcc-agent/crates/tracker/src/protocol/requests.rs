@@ -5,7 +5,8 @@ use yagpcc_model::sql::SqlText;
 
 use super::{
     messages::{
-        BIND, CLOSE, EXECUTE, PARSE, QUERY, REQUEST_TYPES, SYNC, backwards, first_message, split_string,
+        BIND, CLOSE, DESCRIBE, EXECUTE, PARSE, QUERY, REQUEST_TYPES, SYNC, backwards, first_message,
+        split_string,
     },
     prepared::PreparedTexts,
 };
@@ -13,6 +14,8 @@ use crate::{event::EncodedText, texts::TextReader};
 
 /// A pipeline's text lists no more shapes than this.
 const MAX_SHAPES: usize = 32;
+/// The rows of a pipeline's statements are told apart if it has no more executions than this.
+pub const MAX_IN_ORDER: usize = 256;
 /// A driver binds a portal just before it executes it, so only the last few are remembered.
 const MAX_PORTALS: usize = 8;
 
@@ -38,6 +41,10 @@ pub struct Requests {
     pub last_named: Option<SqlText>,
     /// The request is a Query message, which can hold several statements.
     pub is_simple: bool,
+    /// Its start has not been seen.
+    pub is_partial: bool,
+    /// The id of each execution's shape, for the first [`MAX_IN_ORDER`].
+    pub order: Vec<Option<u64>>,
     portals: Vec<(Box<[u8]>, Option<SqlText>)>,
 }
 
@@ -50,7 +57,15 @@ fn statement(bytes: &[u8], texts: &mut TextReader) -> SqlText {
 
 impl Requests {
     /// Reads the last round trip in a receive buffer, which may begin in the middle of a message.
-    pub fn of_buffer(buffer: &[u8], prepared: &mut PreparedTexts, texts: &mut TextReader) -> Self {
+    ///
+    /// `shown` is the whole text in the status entry. If nothing in the buffer is parsed, that is the statement of its
+    /// last Bind.
+    pub fn of_buffer(
+        buffer: &[u8],
+        shown: Option<&SqlText>,
+        prepared: &mut PreparedTexts,
+        texts: &mut TextReader,
+    ) -> Self {
         let mut messages = smallvec::SmallVec::<[_; 8]>::new();
         let mut rest = buffer;
         while let Some((message, after)) =
@@ -66,8 +81,17 @@ impl Requests {
         let earlier = &messages[..messages.len().saturating_sub(1)];
         let start =
             earlier.iter().rposition(|&(kind, _)| matches!(kind, SYNC | QUERY)).map_or(0, |end| end + 1);
+        let messages = &messages[start..];
+        if let Some(shown) = shown
+            && !messages.iter().any(|&(kind, _)| matches!(kind, PARSE | QUERY))
+            && let [.., (BIND, bind), (EXECUTE, _), (SYNC, _)]
+            | [.., (BIND, bind), (DESCRIBE, _), (EXECUTE, _), (SYNC, _)] = messages
+            && let Some((name, _)) = split_string(bind).and_then(|(_, rest)| split_string(rest))
+        {
+            prepared.insert(name, Some(shown.clone()));
+        }
         let mut requests = Self::default();
-        for &(kind, body) in &messages[start..] {
+        for &(kind, body) in messages {
             requests.on_message(kind, body, prepared, texts);
         }
         requests
@@ -118,6 +142,9 @@ impl Requests {
         let place = self.executions;
         self.executions += 1;
         let id = sql.as_ref().map(|sql| sql.shape.id);
+        if self.order.len() < MAX_IN_ORDER {
+            self.order.push(id);
+        }
         if let Some(shape) = self.shapes.iter_mut().find(|shape| Some(shape.sql.shape.id) == id) {
             shape.executions += 1;
         } else if let Some(sql) = sql.filter(|_| self.shapes.len() < MAX_SHAPES) {

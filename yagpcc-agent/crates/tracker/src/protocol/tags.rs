@@ -6,11 +6,18 @@
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
+use yagpcc_common::limit;
 
-use super::messages::{HEADER_BYTES, first_message, rows_in_tag};
+use super::{
+    messages::{HEADER_BYTES, first_message, rows_in_tag},
+    requests::MAX_IN_ORDER,
+};
 
 /// No tag's message is longer than this.
 const MAX_TAG_BYTES: usize = 80;
+
+/// The field of an error's message that is never translated.
+const ERROR_SEVERITY: &[u8] = b"\0VERROR\0";
 
 static TAG_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"C\0\0\0"));
 
@@ -23,6 +30,10 @@ pub struct TagCounts {
     pub begins: bool,
     /// The tags after that one have more than one verb.
     pub is_mixed: bool,
+    /// The last flush has held an error, which the server sends at once.
+    pub has_error: bool,
+    /// The rows in each of the first [`MAX_IN_ORDER`] tags.
+    pub rows_in_order: Vec<u64>,
     verb: Vec<u8>,
     /// The end of the last flush, in which a tag may have begun.
     carried: Vec<u8>,
@@ -39,6 +50,8 @@ fn verb_of(body: &[u8]) -> Option<&[u8]> {
 
 impl TagCounts {
     pub fn add_flush(&mut self, flush: &[u8]) {
+        self.has_error =
+            flush.len() < limit::SOCKET_BUFFER && memchr::memmem::find(flush, ERROR_SEVERITY).is_some();
         let mut bytes = std::mem::take(&mut self.carried);
         let overlap = bytes.len();
         bytes.extend_from_slice(flush);
@@ -57,6 +70,9 @@ impl TagCounts {
                 self.verb = verb.to_vec();
             } else {
                 self.is_mixed |= self.verb != verb;
+            }
+            if self.rows_in_order.len() < MAX_IN_ORDER {
+                self.rows_in_order.push(rows_in_tag(body));
             }
             self.tags += 1;
             self.rows = self.rows.saturating_add(rows_in_tag(body));

@@ -13,7 +13,7 @@ use yagpcc_common::limit;
 use yagpcc_model::sql::SqlText;
 
 use super::{
-    messages::{EXECUTE, REQUEST_TYPES, first_message},
+    messages::{EXECUTE, HEADER_BYTES, REQUEST_TYPES, first_message, forwards},
     pipeline::Pipeline,
     prepared::{PreparedTextReader, PreparedTexts},
     requests::Requests,
@@ -45,6 +45,26 @@ pub struct TripBytes<'a> {
     pub request: &'a [u8],
 }
 
+/// What a receive buffer has held before its round trip's end.
+#[derive(Clone, Copy, Debug)]
+pub enum RequestPart<'a> {
+    /// All of one receive, which may go on into the next round trip.
+    Plain(&'a [u8]),
+    /// The buffer opens with the text of a TLS record of that length. It is empty if the text did not fit.
+    Decrypted { buffer: &'a [u8], record_len: usize },
+}
+
+/// How much longer a record is than its text: in TLS 1.3, and in TLS 1.2 with AES-GCM and with `ChaCha20`.
+const RECORD_OVERHEADS: [usize; 3] = [17, 24, 16];
+
+/// The executions of one shape in a mixed pipeline.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub sql: SqlText,
+    pub calls: u64,
+    pub rows: Option<u64>,
+}
+
 /// Statements that have succeeded in a round trip whose cost goes to another record.
 #[derive(Clone, Debug)]
 pub struct Companion {
@@ -65,10 +85,12 @@ pub struct TripContent {
     pub is_batch: bool,
     /// It has only fetched more from an earlier execution.
     pub is_fetch: bool,
+    /// Its reply shows an error.
+    pub has_error: bool,
     pub summary: RoundTripSummary,
     pub companions: Vec<Companion>,
-    /// The statements of a mixed pipeline, each with how often it is known to have run.
-    pub members: Vec<(SqlText, u64)>,
+    /// The known statements of a mixed pipeline.
+    pub members: Vec<Member>,
 }
 
 /// What a round trip has sent and received before its end.
@@ -89,6 +111,8 @@ pub struct Transcript {
     /// How much of `receive` belongs to earlier round trips.
     consumed: usize,
     parts: Option<Box<Parts>>,
+    /// The place in [`RECORD_OVERHEADS`] of the one that has fitted the session's records.
+    cipher: usize,
 }
 
 impl Transcript {
@@ -114,10 +138,23 @@ impl Transcript {
         self.parts.get_or_insert_default().stream.mark_broken();
     }
 
-    pub fn on_request_part(&mut self, bytes: &[u8], texts: &mut TextReader) {
+    pub fn on_request_part(&mut self, part: RequestPart, texts: &mut TextReader) {
         self.read_rest_of_receive(texts);
-        self.receive = bytes.to_vec();
         self.parts.get_or_insert_default().has_request = true;
+        match part {
+            RequestPart::Plain(bytes) => self.receive = bytes.to_vec(),
+            RequestPart::Decrypted { buffer, record_len } => {
+                let text = |cipher: usize| buffer.get(..record_len.checked_sub(RECORD_OVERHEADS[cipher])?);
+                let mut ciphers = [self.cipher].into_iter().chain(0..RECORD_OVERHEADS.len());
+                self.cipher = ciphers
+                    .find(|&cipher| text(cipher).is_some_and(is_whole_messages))
+                    .unwrap_or(self.cipher);
+                match text(self.cipher) {
+                    Some(text) => self.feed(text, texts),
+                    None => self.on_loss(),
+                }
+            }
+        }
     }
 
     pub fn on_reply_part(&mut self, bytes: &[u8]) {
@@ -156,6 +193,7 @@ impl Transcript {
             is_several: false,
             is_batch: false,
             is_fetch: bytes.request.first() == Some(&EXECUTE) && !summary.binds && summary.executions <= 1,
+            has_error: self.parts.as_ref().is_some_and(|parts| parts.tags.has_error),
             summary,
             companions: Vec::new(),
             members: Vec::new(),
@@ -175,7 +213,8 @@ impl Transcript {
         content: &mut TripContent,
         texts: &mut TextReader,
     ) {
-        let (requests, mut tags) = self.take_parts(bytes.request, facts.was_received, texts);
+        let last_bound = Some(&content.sql).filter(|shown| !shown.cut && !facts.has_failed);
+        let (requests, mut tags) = self.take_parts(bytes.request, last_bound, facts.was_received, texts);
         let is_whole = bytes.extent == ReplyExtent::Whole;
         tags.add(bytes.reply, if is_whole { 0 } else { limit::REPLY_OVERLAP });
         let is_suspended = content.summary.ending == ExecutionEnd::Suspended;
@@ -193,7 +232,8 @@ impl Transcript {
         }
 
         let is_simple = requests.is_simple || (requests.executions == 0 && shown.several);
-        let is_one = requests.executions <= 1 && (ended <= 1 || is_simple);
+        let may_hide_one = requests.is_partial && facts.has_failed && ended == 1;
+        let is_one = requests.executions <= 1 && ((ended <= 1 && !may_hide_one) || is_simple);
         if !is_whole && (!is_one || content.sql.several) {
             let summary = &mut content.summary;
             let suspended_rows = if is_suspended { summary.rows.unwrap_or(0) } else { 0 };
@@ -217,6 +257,7 @@ impl Transcript {
     fn take_parts(
         &mut self,
         request: &[u8],
+        last_bound: Option<&SqlText>,
         was_received: bool,
         texts: &mut TextReader,
     ) -> (Requests, TagCounts) {
@@ -238,12 +279,19 @@ impl Transcript {
         if is_streamed && parts.stream.is_at_boundary() {
             return (parts.requests, parts.tags);
         }
-        if !parts.stream.is_at_boundary() || !starts_with_message(request) {
+        let is_partial = !parts.stream.is_at_boundary() || !starts_with_message(request);
+        if is_partial {
             // A Parse may have passed unseen.
             self.prepared.forget_unnamed();
         }
-        (Requests::of_buffer(request, &mut self.prepared, texts), parts.tags)
+        let mut requests = Requests::of_buffer(request, last_bound, &mut self.prepared, texts);
+        requests.is_partial = is_partial;
+        (requests, parts.tags)
     }
+}
+
+fn is_whole_messages(bytes: &[u8]) -> bool {
+    forwards(bytes).map(|(_, body)| HEADER_BYTES + body.len()).sum::<usize>() == bytes.len()
 }
 
 fn starts_with_message(request: &[u8]) -> bool {

@@ -86,17 +86,29 @@ fn the_calls_before_an_error_have_succeeded_and_those_after_it_never_ran() {
     );
 }
 
-/// Under TLS only the last part of a long request is seen.
 #[test]
-fn a_request_that_was_not_all_seen_is_marked() {
-    let end = Request("B,a,|E,|B,a,|E,|S");
+fn a_pipeline_in_several_tls_records_is_listed_whole() {
     check_lean(
-        &[end, Flush("2 CSELECT_1,"), Reply("select a", "2 CSELECT_1, 2 CSELECT_1,")],
-        &["1 Done 'select a' time=8 cpu=8 rows=3 x3 lean batch"],
+        &[EncryptedPart("B,a,|E,"), Request("B,b,|E,|S"), Reply("select b", "2 CSELECT_1, 2 CSELECT_1,")],
+        &["1 Done 'select a;\nselect b' time=8 cpu=8 rows=2 lean batch"],
+    );
+}
+
+#[test]
+fn a_request_that_was_not_all_seen_passes_for_a_batch_only_if_its_end_is_one() {
+    let unseen = [EncryptedPart(""), Flush("2 CSELECT_1,")];
+    let tags = "2 CSELECT_1, 2 CSELECT_1, 2 CSELECT_1, 2 CSELECT_1,";
+    check_lean(
+        &[&unseen[..], &[Request("B,a,|E,|B,a,|E,|B,a,|E,|B,a,|E,|S"), Reply("select a", tags)]].concat(),
+        &["1 Done 'select a' time=8 cpu=8 rows=5 x5 lean batch"],
     );
     check_lean(
-        &[end, Flush("2 CDELETE_1,"), Reply("select a", "2 CSELECT_1, 2 CSELECT_1,")],
-        &["1 Done 'select a' time=8 cpu=8 rows=3 lean cut batch"],
+        &[&unseen[..], &[Request("B,a,|E,|S"), Reply("select a", "2 CSELECT_1,")]].concat(),
+        &["1 Done '...;\nselect a' time=8 cpu=8 rows=2 lean cut batch"],
+    );
+    check_lean(
+        &[&unseen[..], &[Request("B,a,|E,|S"), Error(DIVISION_BY_ZERO), Reply("select a", "2 E")]].concat(),
+        &["1 Failed '...;\nselect a' time=8 cpu=8 rows=? (22012) lean cut batch"],
     );
 }
 
@@ -104,7 +116,7 @@ fn a_request_that_was_not_all_seen_is_marked() {
 fn a_statement_whose_name_is_not_found_is_in_no_other_shape() {
     check_lean(
         &[Request("B,gone,|E,|B,a,|E,|S"), Reply("select a", "2 CSELECT_1, 2 CSELECT_1,")],
-        &["1 Done 'select a' time=8 cpu=8 rows=2 lean cut batch"],
+        &["1 Done '...;\nselect a' time=8 cpu=8 rows=2 lean cut batch"],
     );
 }
 

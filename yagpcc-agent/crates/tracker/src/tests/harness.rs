@@ -21,8 +21,8 @@ use super::{steps::Step, store::MemoryStore};
 use crate::{
     BackendEvent, BackendSample, BackendTracker, CcntAllocator, CounterSnapshot, EncodedText, ExecutorSample,
     ExecutorStart, ExecutorTracker, FirstSeen, GreenplumCapabilities, NestedCall, NewBackend, Observation,
-    OwnedText, PreparedTextReader, ProcessCounters, ReplyExtent, Reporter, RoundTrip, ServerCapabilities,
-    Sleepers, StatementSample, TripBytes, WallClock,
+    OwnedText, PreparedTextReader, ProcessCounters, ReplyExtent, Reporter, RequestPart, RoundTrip,
+    ServerCapabilities, Sleepers, StatementSample, TripBytes, WallClock,
 };
 
 pub const GREENPLUM: GreenplumCapabilities =
@@ -210,7 +210,22 @@ impl Player {
             Step::Request(messages) => self.request = frame(messages.split('|')),
             Step::RequestPart(messages) => {
                 self.request = frame(messages.split('|'));
-                self.backend.as_mut().unwrap().on_request_part(&self.request, self.now.window, &mut self.out);
+                self.backend.as_mut().unwrap().on_request_part(
+                    RequestPart::Plain(&self.request),
+                    self.now.window,
+                    &mut self.out,
+                );
+            }
+            Step::EncryptedPart(messages) => {
+                let mut buffer = frame(messages.split('|'));
+                // The buffer has older bytes past the record's text.
+                buffer.extend([b'E'; 24]);
+                let record_len = if messages.is_empty() { 16_384 } else { buffer.len() };
+                let part = RequestPart::Decrypted {
+                    buffer: if messages.is_empty() { &[] } else { &buffer },
+                    record_len,
+                };
+                self.backend.as_mut().unwrap().on_request_part(part, self.now.window, &mut self.out);
             }
             Step::Flush(messages) => {
                 self.has_flushed = true;

@@ -43,6 +43,8 @@ pub enum Step {
     Request(&'static str),
     /// The same, in a request that takes several receives.
     RequestPart(&'static str),
+    /// The same, in a TLS record. With no messages, the record was too long for the buffer.
+    EncryptedPart(&'static str),
     /// These messages of the reply leave before its end. `_` stands for a space.
     Flush(&'static str),
     OpenWindow(u32),
