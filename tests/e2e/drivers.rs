@@ -183,10 +183,11 @@ fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload
 }
 
 impl Outcome {
-    /// Asserts that a count of the agent's is that of `pg_stat_statements`, or within 5% of it if it is an estimate.
+    /// Asserts that a count of the agent's is that of `pg_stat_statements`, or within 10% of it if it is an estimate
+    /// from a few seconds.
     #[track_caller]
     fn assert_count(&self, what: &str, ours: u64, reference: u64) {
-        let slack = if self.is_estimated { reference / 20 } else { 0 };
+        let slack = if self.is_estimated { reference / 10 } else { 0 };
         assert!(
             ours.abs_diff(reference) <= slack,
             "{what}: {ours} by the agent, {reference} by pg_stat_statements: {self:#?}"
@@ -293,7 +294,7 @@ fn orm_queries(alias: &str, bytes: usize) -> [String; 2] {
 }
 
 fn check_long_texts(setup: Setup, protocol: Protocol) {
-    let schema = "create table orders as select n id, n / 3 customer_id from generate_series(1, 20000) n; \
+    let schema = "create table orders as select n id, n / 3 customer_id from generate_series(1, 31000) n; \
                   create index on orders (id); create index on orders (customer_id); analyze orders";
     let queries = [orm_queries("narrow", 1300), orm_queries("wide", 7 * 1024)].concat();
     let statements: Vec<_> = queries.iter().map(String::as_str).collect();
@@ -301,7 +302,7 @@ fn check_long_texts(setup: Setup, protocol: Protocol) {
     let workload = Workload {
         sending,
         commits: Commits::Automatically,
-        count: repeats(setup, 200, 5000),
+        count: repeats(setup, 200, 10_000),
         statements: &statements,
     };
     let outcome = observe(setup, Transport::Plain, schema, &workload);

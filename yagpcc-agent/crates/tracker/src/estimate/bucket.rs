@@ -54,11 +54,11 @@ pub fn stretch_times(
 }
 
 /// The failed calls of the shape that `succeeded` is of, which has all of the cost.
-pub fn failures_beside(succeeded: &Bucket, calls: u64) -> Option<Bucket> {
+pub fn failures_beside(succeeded: &Bucket, key: QueryKey, calls: u64) -> Option<Bucket> {
     (calls > 0).then(|| Bucket {
         status: StatementStatus::Failed,
-        // History tells two buckets with one key apart by this time.
-        first_end: succeeded.first_end.plus_nanos(1000),
+        first_key: key,
+        latest_key: key,
         timing: Timing::restore(calls, 0, 0..=0, 0.0),
         ..succeeded.emptied(succeeded.start)
     })

@@ -221,7 +221,8 @@ impl OwnerEvidence {
         for ((shape, estimate), used) in shapes.into_iter().zip(&estimates).zip(parts) {
             shape.last_seen = now.at;
             let Some(bucket) = shape.close(estimate, used, blank) else { continue };
-            buckets.extend(failures_beside(&bucket, whole(estimate.failures)));
+            let failures = whole(estimate.failures);
+            buckets.extend(estimate.key_of_failures.and_then(|key| failures_beside(&bucket, key, failures)));
             buckets.push(bucket);
         }
         self.since = now;

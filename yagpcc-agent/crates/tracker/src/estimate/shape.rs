@@ -39,6 +39,8 @@ struct LongRuns {
 struct Period {
     /// The key for its estimate. `None` if nothing has been seen.
     key: Option<QueryKey>,
+    /// The key for the estimate of its failures.
+    second_key: Option<QueryKey>,
     /// The brief executions in windows.
     sampled: f64,
     /// The ticks in brief statements.
@@ -58,6 +60,7 @@ pub struct ShapeEstimate {
     pub used: Amounts,
     pub brief_calls: f64,
     pub failures: f64,
+    pub key_of_failures: Option<QueryKey>,
     /// The counters that no evidence has told.
     unknown: MetricSet,
     rows: Option<f64>,
@@ -149,7 +152,9 @@ impl ShapeEvidence {
     }
 
     pub fn add(&mut self, key: QueryKey, server_query_id: i64, evidence: Evidence, sampling: Sampling) {
-        self.period.key.get_or_insert(key);
+        if *self.period.key.get_or_insert(key) != key {
+            self.period.second_key = Some(key);
+        }
         self.sightings += 1;
         if self.server_query_id == 0 && self.sql.shape.id != 0 {
             self.server_query_id = server_query_id;
@@ -305,6 +310,7 @@ impl ShapeEvidence {
         let mut estimate = ShapeEstimate {
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
             failures: executions * self.brief.failures.get().unwrap_or(0.0),
+            key_of_failures: self.period.second_key,
             unknown: self.unknown_counters(),
             rows: brief_rows.map(|rows| rows * executions),
             elapsed: self

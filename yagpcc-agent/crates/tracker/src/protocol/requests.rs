@@ -77,6 +77,9 @@ impl Requests {
         if !rest.is_empty() {
             messages = backwards(buffer, REQUEST_TYPES).collect();
             messages.reverse();
+            // The first Execute may have lost its Bind.
+            let whole = messages.iter().position(|&(kind, _)| !matches!(kind, DESCRIBE | EXECUTE));
+            messages.drain(..whole.unwrap_or(0));
         }
         let earlier = &messages[..messages.len().saturating_sub(1)];
         let start =
