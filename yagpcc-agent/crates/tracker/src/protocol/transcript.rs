@@ -75,6 +75,7 @@ pub struct Companion {
 
 /// What a round trip has run.
 #[derive(Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct TripContent {
     /// The statement that its cost belongs to, or the listing of a pipeline.
     pub sql: SqlText,

@@ -207,31 +207,11 @@ impl Player {
             }
             Step::Ready => self.end_round_trip(Some(self.trip(raw(""), TripBytes::default()))),
             Step::ReadyWithNothing => self.end_round_trip(None),
-            Step::Request(messages) => self.request = frame(messages.split('|')),
-            Step::RequestPart(messages) => {
-                self.request = frame(messages.split('|'));
-                self.backend.as_mut().unwrap().on_request_part(
-                    RequestPart::Plain(&self.request),
-                    self.now.window,
-                    &mut self.out,
-                );
-            }
-            Step::EncryptedPart(messages) => {
-                let mut buffer = frame(messages.split('|'));
-                // The buffer has older bytes past the record's text.
-                buffer.extend([b'E'; 24]);
-                let record_len = if messages.is_empty() { 16_384 } else { buffer.len() };
-                let part = RequestPart::Decrypted {
-                    buffer: if messages.is_empty() { &[] } else { &buffer },
-                    record_len,
-                };
-                self.backend.as_mut().unwrap().on_request_part(part, self.now.window, &mut self.out);
-            }
-            Step::Flush(messages) => {
-                self.has_flushed = true;
-                self.backend.as_mut().unwrap().on_reply_part(&frame(messages.split(' ')), self.now.window);
-            }
-            Step::Reply(text, messages) => self.reply(text, messages),
+            Step::Request(_)
+            | Step::RequestPart(_)
+            | Step::EncryptedPart(_)
+            | Step::Flush(_)
+            | Step::Reply(..) => self.play_bytes(step),
             Step::OpenWindow(number) => self.now.window = Window(number),
             Step::CloseWindow => self.now.window = Window::CLOSED,
             Step::Start => {
@@ -285,6 +265,37 @@ impl Player {
                 }
             }
             Step::Close => close(&mut self.backend, &mut self.executor, &mut self.out),
+        }
+    }
+
+    fn play_bytes(&mut self, step: Step) {
+        match step {
+            Step::Request(messages) => self.request = frame(messages.split('|')),
+            Step::RequestPart(messages) => {
+                self.request = frame(messages.split('|'));
+                self.backend.as_mut().unwrap().on_request_part(
+                    RequestPart::Plain(&self.request),
+                    self.now.window,
+                    &mut self.out,
+                );
+            }
+            Step::EncryptedPart(messages) => {
+                let mut buffer = frame(messages.split('|'));
+                // The buffer has older bytes past the record's text.
+                buffer.extend([b'E'; 24]);
+                let record_len = if messages.is_empty() { 16_384 } else { buffer.len() };
+                let part = RequestPart::Decrypted {
+                    buffer: if messages.is_empty() { &[] } else { &buffer },
+                    record_len,
+                };
+                self.backend.as_mut().unwrap().on_request_part(part, self.now.window, &mut self.out);
+            }
+            Step::Flush(messages) => {
+                self.has_flushed = true;
+                self.backend.as_mut().unwrap().on_reply_part(&frame(messages.split(' ')), self.now.window);
+            }
+            Step::Reply(text, messages) => self.reply(text, messages),
+            _ => unreachable!("it is no step of the socket buffers"),
         }
     }
 
