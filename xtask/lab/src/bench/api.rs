@@ -126,7 +126,7 @@ fn console(agent: &Agent) -> Result<()> {
 fn real_sessions(stop: &AtomicBool) -> Result<()> {
     let server = Postgres::start(15, &["max_connections = 5100"]);
     server.pgbench("-i -q -s 1");
-    let agent = Launch::new(&server, "--insecure").start();
+    let agent = Launch::new(&server, "--insecure --overhead-budget 20%").start();
     let clients = connect(&server, 5000);
     eventually("every session", || agent.session(clients[4999].pid));
     sleep(Duration::from_secs(2));

@@ -43,7 +43,8 @@ pub fn measure_cpu(agent: &Agent, server: &Postgres, span: Duration) -> CpuUse {
 
 pub fn run(arguments: &str, stop: &AtomicBool) -> Result<()> {
     let server = Postgres::start(15, &[]);
-    let agent = Launch::new(&server, arguments).start();
+    // Under this budget an idle server is at `detail`, and a saturated one at `lean`, which takes the most memory.
+    let agent = Launch::new(&server, &format!("--overhead-budget 20% {arguments}")).start();
     sleep(Duration::from_secs(2));
     println!("\n| The agent | Figure |\n|---|---|");
     let CpuUse { own, backends } = measure_cpu(&agent, &server, IDLE);

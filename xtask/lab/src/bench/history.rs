@@ -27,7 +27,8 @@ const PER_DAY: i64 = 1_000_000;
 const DAY_MICROS: i64 = 86_400_000_000;
 
 fn write(server: &Postgres, what: &str, history: &str) -> Result<()> {
-    let agent = Launch::new(server, "--min-precise-duration 0s").with("--history", history).start();
+    let agent =
+        Launch::new(server, "--collector lean --min-precise-duration 0s").with("--history", history).start();
     sleep(Duration::from_secs(1));
     let cpu = cpu_seconds(agent.pid());
     let started = Instant::now();

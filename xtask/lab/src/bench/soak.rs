@@ -198,7 +198,8 @@ pub fn run(minutes: u64, stop: &AtomicBool) -> Result<()> {
     server.launch();
     server.pgbench("-i -q");
     server.connect().run("create role counted superuser login");
-    let agent = Launch::new(&server, "").start();
+    // The counts must be exact, so the budget is one under which `auto` goes no lower than `lean`.
+    let agent = Launch::new(&server, "--overhead-budget 20%").start();
     let mut soak =
         Soak { agent, server, sent: 0.into(), worst_cpu: 0.0, memory: Vec::new(), descriptors: Vec::new() };
     println!(
