@@ -48,7 +48,7 @@ pub fn kind_of_request(backend: &Backend, len: u64) -> u16 {
         // So is a bare Sync, which has no further receive.
         return request::ENCRYPTED;
     }
-    if len < HEADER || len > BUFFER || ends_with_sync() {
+    if !(HEADER..=BUFFER).contains(&len) || ends_with_sync() {
         return request::SETTLED;
     }
     match User.value::<[u8; 5]>(buffer) {
