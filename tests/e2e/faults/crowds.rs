@@ -36,7 +36,8 @@ fn check_crowds(short: u64, idle: usize) {
     let (_, most) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE).unwrap();
     nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, most, most).unwrap();
     let server = Postgres::start(15, &[&format!("max_connections = {}", idle + 50)]);
-    let agent = Launch::new(&server, "").start();
+    // Each level has its own number of descriptors.
+    let agent = Launch::new(&server, "--collector detail").start();
     agent.wait_for_first_poll();
     let (entries, descriptors, _) =
         eventually("its connections", || (listed(&agent) == 3).then(|| holdings(&agent)));
