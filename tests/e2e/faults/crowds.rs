@@ -1,6 +1,6 @@
 //! Very many connections.
 
-use std::{fs, thread};
+use std::{fs, path::Path, thread};
 
 use aya::maps::{HashMap, Map, MapData, MapInfo};
 use procfs::process::Process;
@@ -21,7 +21,13 @@ fn holdings(agent: &Agent) -> (usize, usize, u64) {
     let table = Map::HashMap(MapData::from_id(table).unwrap());
     let table = HashMap::<_, u32, [u8; size_of::<yagpcc_common::Process>()]>::try_from(table).unwrap();
     let process = Process::new(agent.pid()).unwrap();
-    (table.keys().count(), process.fd_count().unwrap(), process.status().unwrap().rssanon.unwrap())
+    // The counters of a polled process stay open while it works, as the server's own do now and then.
+    let is_of_live_process = |path: &Path| path.starts_with("/proc") && path.exists();
+    let open = fs::read_dir(format!("/proc/{}/fd", agent.pid())).unwrap().flatten();
+    let (polled, others): (Vec<_>, Vec<_>) =
+        open.filter_map(|it| fs::read_link(it.path()).ok()).partition(|path| is_of_live_process(path));
+    assert!(polled.len() <= 3 * 8, "{polled:?}");
+    (table.keys().count(), others.len(), process.status().unwrap().rssanon.unwrap())
 }
 
 fn listed(agent: &Agent) -> usize {
