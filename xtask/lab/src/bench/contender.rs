@@ -155,7 +155,7 @@ pub struct Contender {
     cut_turns: u32,
     window_seconds: f64,
     window_cpu: f64,
-    /// Its CPU time when it was last suspended.
+    /// The agent's CPU seconds when it was last suspended.
     cpu_when_suspended: f64,
     /// The readings from its first turn and from its last.
     readings: Vec<Reading>,

@@ -27,7 +27,7 @@ struct OwnBackend {
 
 pub struct OverheadMeter {
     cpus: f64,
-    /// By the postmaster, and the pid that it knows.
+    /// The backends of the agent's connections, keyed by the postmaster's pid and the pid that the server shows.
     backends: HashMap<(i32, i32), OwnBackend>,
     /// The CPU nanoseconds of those backends, past and present.
     in_backends: u64,

@@ -32,7 +32,7 @@ pub enum Occasion {
     Tick,
     /// The backend has received its first request in a window.
     Request,
-    /// Its statement has failed, or it is dying.
+    /// The backend's statement has failed, or the backend is dying.
     Failure,
     /// It is about to begin the next message of its request.
     NextMessage,

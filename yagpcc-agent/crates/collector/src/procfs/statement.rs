@@ -25,9 +25,9 @@ pub struct PolledStatement {
     pub ccnt: i32,
     /// On Greenplum, the counts that it has taken.
     pub commands: CommandRange,
-    /// Its text as `pg_stat_activity` shows it.
+    /// The statement's text as `pg_stat_activity` shows it.
     pub sql_in_row: SqlText,
-    /// Its text from the backend's memory, which is read only if the row's is cut.
+    /// The statement's text from the backend's memory, which is read only if `sql_in_row` is cut.
     pub sql_in_memory: Option<SqlText>,
     pub query_start: Timestamp,
     pub server_query_id: i64,

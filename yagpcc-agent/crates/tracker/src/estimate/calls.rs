@@ -26,7 +26,7 @@ const MAX_SLOWDOWN: f64 = 0.25;
 /// Counts the brief executions of an owner's shapes.
 #[derive(Debug, Default)]
 pub struct CallCounter {
-    /// By what share the owner's load has been found to slow down in windows.
+    /// The fraction by which the owner's rate of statements drops while a window is open, as learnt so far.
     slowdown: f64,
 }
 

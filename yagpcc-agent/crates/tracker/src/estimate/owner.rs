@@ -272,8 +272,8 @@ impl Unexplained {
     }
 }
 
-/// By how much the estimates pass the CPU time that was used, for each call. It is 0 unless the calls are many and
-/// quick, so that the hooks' own cost can be told from chance.
+/// Returns the estimated CPU nanoseconds minus those really `used`, divided by the calls. That is the hooks' cost
+/// that is still in each sample. It is 0 unless the calls are many and quick, since chance would hide that cost.
 fn excess_cpu_per_call(estimates: &[ShapeEstimate], used: u64) -> f64 {
     let calls: f64 = estimates.iter().map(|estimate| estimate.brief_calls).sum();
     let estimated: f64 = estimates.iter().map(|estimate| estimate.used[Metric::Cpu as usize]).sum();

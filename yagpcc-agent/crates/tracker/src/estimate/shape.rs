@@ -29,7 +29,8 @@ const MIN_DOUBT: f64 = 0.05;
 #[derive(Debug)]
 struct LongRuns {
     runs: f64,
-    /// By their ticks. The CPU time is the one figure here that covers all of each.
+    /// What the statements have used. The CPU time is their ticks times the period, and the other counters are
+    /// scaled up from the span between each one's first and last tick.
     used: Amounts,
     elapsed: f64,
 }
@@ -77,14 +78,14 @@ pub struct FirstCount {
     pub variance: f64,
     /// The mean rise of the change count in its samples.
     pub changes_each: Option<f64>,
-    /// Its other executions, which are known by number.
+    /// The shape's executions that need no estimate: the long ones, and those reported by themselves.
     pub counted: f64,
 }
 
 #[derive(Debug)]
 pub struct ShapeEvidence {
     pub counts: ShapeCounts,
-    /// Its samples in the last window that had any.
+    /// How many of the shape's executions the owner's latest window has sampled.
     pub in_window: f64,
     sql: SqlText,
     server_query_id: i64,

@@ -67,8 +67,8 @@ pub const EMPTY_QUERY: u8 = b'I';
 pub const PORTAL_SUSPENDED: u8 = b's';
 /// The messages that can come just before `ReadyForQuery`.
 pub const CLOSING_TYPES: &[u8] = b"CsISAN312Ttn";
-/// Those that say nothing of the execution: a changed parameter, a notification, a notice, and a closed
-/// portal.
+/// The closing messages that say nothing of the execution: a changed parameter, a notification, a notice, and a
+/// closed portal.
 pub const INCIDENTAL_TYPES: &[u8] = b"SAN3";
 
 /// Splits a C string off the start of a message's body. `None` if it does not end there.

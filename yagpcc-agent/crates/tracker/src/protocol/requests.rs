@@ -41,7 +41,7 @@ pub struct Requests {
     pub last_named: Option<SqlText>,
     /// The request is a Query message, which can hold several statements.
     pub is_simple: bool,
-    /// Its start has not been seen.
+    /// The start of the request has not been seen, so it may have held other statements.
     pub is_partial: bool,
     /// The id of each execution's shape, for the first [`MAX_IN_ORDER`].
     pub order: Vec<Option<u64>>,
