@@ -240,7 +240,12 @@ impl Postgres {
 
     /// With settings as in `PGOPTIONS`, and no statement run.
     pub fn connect_with(&self, options: &str) -> std::io::Result<Client> {
-        Client::connect(&self.socket(), "postgres", "postgres", options)
+        self.connect_as("postgres", options)
+    }
+
+    /// Like [`Self::connect_with`], for any user.
+    pub fn connect_as(&self, user: &str, options: &str) -> std::io::Result<Client> {
+        Client::connect(&self.socket(), user, "postgres", options)
     }
 
     /// A connection of which the server logs nothing, and which starts nothing on a segment.

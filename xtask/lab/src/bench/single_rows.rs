@@ -7,12 +7,12 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use xtask::task::OverheadOptions;
-use yagpcc_tests::{Client, Postgres};
+use yagpcc_tests::Postgres;
 
 use super::{
     alternation::{Timeline, now},
     comparison::{self, Load, Rival},
-    upstream_extension::{self, Switch, UpstreamExtension},
+    upstream_extension::{self, Session, Switch, UpstreamExtension},
 };
 
 const TABLE: &str =
@@ -35,11 +35,9 @@ struct SingleRows<'a> {
 
 impl SingleRows<'_> {
     /// Sends queries until `is_over`, and returns when each ended.
-    fn query(&self, mut client: Client, is_over: &AtomicBool) -> Vec<u64> {
+    fn query(mut client: Session, is_over: &AtomicBool) -> Vec<u64> {
         let mut ends = Vec::new();
-        let mut extension = self.extension.follower();
         while !is_over.load(Ordering::Relaxed) {
-            extension.apply_to(&mut client);
             client.run(&format!("select m from small where n = {}", 1 + ends.len() % 100));
             ends.push(now());
         }
@@ -49,14 +47,13 @@ impl SingleRows<'_> {
 
 impl Load for SingleRows<'_> {
     fn run(&self, user: &str, meanwhile: &mut dyn FnMut() -> Result<()>) -> Result<Timeline> {
-        let clients = (0..CLIENTS)
-            .map(|_| self.cluster.try_connect(user, "postgres"))
-            .collect::<Result<Vec<_>, _>>()?;
+        let clients =
+            (0..CLIENTS).map(|_| self.extension.connect(self.cluster, user)).collect::<Result<Vec<_>>>()?;
         let is_over = &AtomicBool::new(false);
         thread::scope(|scope| {
             let ending = SetOnDrop(is_over);
             let threads: Vec<_> =
-                clients.into_iter().map(|client| scope.spawn(move || self.query(client, is_over))).collect();
+                clients.into_iter().map(|client| scope.spawn(move || Self::query(client, is_over))).collect();
             meanwhile()?;
             drop(ending);
             let mut ends = Vec::new();
@@ -68,8 +65,7 @@ impl Load for SingleRows<'_> {
     }
 
     fn statements(&self, transactions: u64) -> u64 {
-        // Each client asks for its session's id as it connects.
-        transactions + CLIENTS
+        transactions + CLIENTS * Session::OPENING_STATEMENTS
     }
 }
 

@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::Result;
 use tempfile::TempDir;
-use yagpcc_tests::{Client, give_away, greenplum};
+use yagpcc_tests::{Client, Postgres, give_away, greenplum};
 
 use super::comparison::Rival;
 
@@ -31,26 +31,37 @@ pub fn is_installed() -> bool {
 pub struct Switch(Arc<AtomicBool>);
 
 impl Switch {
-    /// A follower for a new session, in which the extension is off.
-    pub fn follower(&self) -> SwitchFollower {
-        SwitchFollower { switch: self.clone(), is_on: false }
+    /// Opens a session that follows the switch, with the extension off. A server without the extension accepts the
+    /// setting too.
+    pub fn connect(&self, cluster: &Postgres, user: &str) -> Result<Session> {
+        // The extension stays off for good in a process whose first statement finds it off. So the session starts
+        // with it on, and runs a statement on every segment.
+        let mut client = cluster.connect_as(user, "-c yagpcc.enable=on")?;
+        client.run("select count(*) from gp_dist_random('gp_id')");
+        client.run("set yagpcc.enable = off");
+        Ok(Session { client, switch: self.clone(), is_on: false })
     }
 }
 
-/// Keeps one session's setting in step with the switch. A reload of the configuration could reach a query's
+/// A client that keeps its setting in step with the switch. A reload of the configuration could reach a query's
 /// processes at different points of it, so the setting is changed between queries.
-pub struct SwitchFollower {
+pub struct Session {
+    client: Client,
     switch: Switch,
     is_on: bool,
 }
 
-impl SwitchFollower {
-    pub fn apply_to(&mut self, client: &mut Client) {
+impl Session {
+    /// How many statements [`Switch::connect`] sends.
+    pub const OPENING_STATEMENTS: u64 = 2;
+
+    pub fn run(&mut self, sql: &str) {
         let is_wanted = self.switch.0.load(Ordering::Relaxed);
         if is_wanted != self.is_on {
-            client.run(&format!("set yagpcc.enable = {is_wanted}"));
+            self.client.run(&format!("set yagpcc.enable = {is_wanted}"));
             self.is_on = is_wanted;
         }
+        self.client.run(sql);
     }
 }
 
