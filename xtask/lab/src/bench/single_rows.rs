@@ -72,8 +72,9 @@ impl Load for SingleRows<'_> {
 /// Prints the table, and returns the checks that failed.
 pub fn run(options: &OverheadOptions, stop: &AtomicBool) -> Result<Vec<String>> {
     let switch = Switch::default();
-    let mut extension =
-        upstream_extension::is_installed().then(|| UpstreamExtension::listen(switch.clone())).transpose()?;
+    let mut extension = upstream_extension::is_installed()
+        .then(|| UpstreamExtension::listen(switch.clone(), CLIENTS))
+        .transpose()?;
     let mut settings = vec!["shared_buffers = 256MB".to_owned()];
     settings.extend(extension.iter().flat_map(UpstreamExtension::settings));
     let cluster = Postgres::start_greenplum(&settings.iter().map(String::as_str).collect::<Vec<_>>());

@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::Result;
 use tempfile::TempDir;
-use yagpcc_tests::{Client, Postgres, give_away, greenplum};
+use yagpcc_tests::{Client, Postgres, eventually, give_away, greenplum};
 
 use super::comparison::Rival;
 
@@ -26,9 +26,12 @@ pub fn is_installed() -> bool {
     greenplum::home().is_some_and(|home| home.join(format!("lib/postgresql/{LIBRARY}.so")).exists())
 }
 
-/// Whether the clients are to have the extension on.
+/// Turns the extension on and off in the clients' sessions.
 #[derive(Clone, Default)]
-pub struct Switch(Arc<AtomicBool>);
+pub struct Switch {
+    is_wanted: Arc<AtomicBool>,
+    sessions_on: Arc<AtomicU64>,
+}
 
 impl Switch {
     /// Opens a session that follows the switch, with the extension off. A server without the extension accepts the
@@ -40,6 +43,15 @@ impl Switch {
         client.run("select count(*) from gp_dist_random('gp_id')");
         client.run("set yagpcc.enable = off");
         Ok(Session { client, switch: self.clone(), is_on: false })
+    }
+
+    /// Returns when all the sessions, of which there are `sessions`, have changed their setting.
+    fn set(&self, is_wanted: bool, sessions: u64) {
+        self.is_wanted.store(is_wanted, Ordering::Relaxed);
+        let expected = if is_wanted { sessions } else { 0 };
+        eventually("the sessions to switch the extension", || {
+            (self.sessions_on.load(Ordering::Acquire) == expected).then_some(())
+        });
     }
 }
 
@@ -56,10 +68,15 @@ impl Session {
     pub const OPENING_STATEMENTS: u64 = 2;
 
     pub fn run(&mut self, sql: &str) {
-        let is_wanted = self.switch.0.load(Ordering::Relaxed);
+        let is_wanted = self.switch.is_wanted.load(Ordering::Relaxed);
         if is_wanted != self.is_on {
             self.client.run(&format!("set yagpcc.enable = {is_wanted}"));
             self.is_on = is_wanted;
+            if is_wanted {
+                self.switch.sessions_on.fetch_add(1, Ordering::Release);
+            } else {
+                self.switch.sessions_on.fetch_sub(1, Ordering::Release);
+            }
         }
         self.client.run(sql);
     }
@@ -67,15 +84,17 @@ impl Session {
 
 pub struct UpstreamExtension {
     switch: Switch,
+    sessions: u64,
     directory: TempDir,
     messages: Arc<AtomicU64>,
 }
 
 impl UpstreamExtension {
-    /// Starts the reader of its messages, which lasts as long as the process.
-    pub fn listen(switch: Switch) -> Result<Self> {
+    /// Starts the reader of its messages, which lasts as long as the process. That many `sessions` must be
+    /// sending queries whenever it is switched.
+    pub fn listen(switch: Switch, sessions: u64) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir()?;
-        let extension = Self { switch, directory, messages: Arc::default() };
+        let extension = Self { switch, sessions, directory, messages: Arc::default() };
         let listener = UnixListener::bind(extension.socket())?;
         give_away(extension.directory.path());
         give_away(&extension.socket());
@@ -111,11 +130,11 @@ impl Rival for UpstreamExtension {
     }
 
     fn switch_on(&mut self) {
-        self.switch.0.store(true, Ordering::Relaxed);
+        self.switch.set(true, self.sessions);
     }
 
     fn switch_off(&mut self) {
-        self.switch.0.store(false, Ordering::Relaxed);
+        self.switch.set(false, self.sessions);
     }
 
     fn seen(&mut self) -> u64 {
@@ -127,13 +146,11 @@ impl Rival for UpstreamExtension {
 mod tests {
     use std::io::Write;
 
-    use yagpcc_tests::eventually;
-
     use super::*;
 
     #[test]
     fn the_reader_counts_messages_and_not_connections() -> Result<()> {
-        let mut extension = UpstreamExtension::listen(Switch::default())?;
+        let mut extension = UpstreamExtension::listen(Switch::default(), 0)?;
         for length in [0, 10, 1 << 20] {
             UnixStream::connect(extension.socket())?.write_all(&vec![0; length])?;
         }
