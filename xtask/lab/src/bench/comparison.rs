@@ -44,7 +44,7 @@ pub trait Rival {
     fn switch_on(&mut self);
     fn switch_off(&mut self);
 
-    /// How many statements or messages it has recorded.
+    /// How many statements it has recorded.
     fn seen(&mut self) -> u64;
 }
 

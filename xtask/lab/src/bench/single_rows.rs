@@ -84,8 +84,14 @@ pub fn run(options: &OverheadOptions, stop: &AtomicBool) -> Result<Vec<String>> 
     let load = SingleRows { cluster: &cluster, extension: switch };
     let rival = extension.as_mut().map(|extension| extension as &mut dyn Rival);
     let workload = format!("Greenplum, single rows, {CLIENTS} clients");
-    let failures = comparison::run(&workload, &cluster, &load, rival, options, stop)?;
-    if extension.is_none() {
+    let mut failures = comparison::run(&workload, &cluster, &load, rival, options, stop)?;
+    if let Some(extension) = extension {
+        let name = extension.name();
+        let strays = extension.stray_messages();
+        if strays > 0 {
+            failures.push(format!("{workload}, {name}: it sent {strays} messages while it was off"));
+        }
+    } else {
         println!(
             "\nSKIPPED: UPSTREAM'S EXTENSION IS NOT IN THIS TABLE, since GPHOME has no lib/postgresql/{}.so",
             upstream_extension::LIBRARY

@@ -4,7 +4,8 @@
 //! them away, so what an agent would spend on them is not part of its cost.
 
 use std::{
-    io,
+    io::{self, Read},
+    net::Shutdown,
     os::unix::net::{UnixListener, UnixStream},
     path::PathBuf,
     sync::{
@@ -21,6 +22,8 @@ use yagpcc_tests::{Client, Postgres, eventually, give_away, greenplum};
 use super::comparison::Rival;
 
 pub const LIBRARY: &str = "yagp_hooks_collector";
+/// The backend and the one executor of a single-row query each report its submission, start, end and completion.
+const MESSAGES_PER_QUERY: u64 = 8;
 
 pub fn is_installed() -> bool {
     greenplum::home().is_some_and(|home| home.join(format!("lib/postgresql/{LIBRARY}.so")).exists())
@@ -86,7 +89,11 @@ pub struct UpstreamExtension {
     switch: Switch,
     sessions: u64,
     directory: TempDir,
+    /// The messages that have come since it was last switched.
     messages: Arc<AtomicU64>,
+    messages_while_on: u64,
+    /// This is `None` before its first turn, since sessions send messages as they open.
+    messages_while_off: Option<u64>,
 }
 
 impl UpstreamExtension {
@@ -94,7 +101,14 @@ impl UpstreamExtension {
     /// sending queries whenever it is switched.
     pub fn listen(switch: Switch, sessions: u64) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("yagpcc-").tempdir()?;
-        let extension = Self { switch, sessions, directory, messages: Arc::default() };
+        let extension = Self {
+            switch,
+            sessions,
+            directory,
+            messages: Arc::default(),
+            messages_while_on: 0,
+            messages_while_off: None,
+        };
         let listener = UnixListener::bind(extension.socket())?;
         give_away(extension.directory.path());
         give_away(&extension.socket());
@@ -114,6 +128,23 @@ impl UpstreamExtension {
         self.directory.path().join("messages.sock")
     }
 
+    /// Waits for the reader to catch up, and returns how many messages have come since the last call.
+    fn take_messages(&self) -> u64 {
+        // The reader takes connections in order, so it closes this empty one after it has counted the others.
+        let wait = || {
+            let mut stream = UnixStream::connect(self.socket())?;
+            stream.shutdown(Shutdown::Write)?;
+            stream.read_to_end(&mut Vec::new())
+        };
+        wait().expect("the reader is running");
+        self.messages.swap(0, Ordering::Relaxed)
+    }
+
+    /// How many messages it has sent outside its turns, from the first of them on. It must be off.
+    pub fn stray_messages(self) -> u64 {
+        self.messages_while_off.map_or(0, |earlier| earlier + self.take_messages())
+    }
+
     /// The lines for every postmaster's `postgresql.conf`.
     pub fn settings(&self) -> [String; 3] {
         [
@@ -130,15 +161,18 @@ impl Rival for UpstreamExtension {
     }
 
     fn switch_on(&mut self) {
+        let messages = self.take_messages();
+        self.messages_while_off = Some(self.messages_while_off.map_or(0, |earlier| earlier + messages));
         self.switch.set(true, self.sessions);
     }
 
     fn switch_off(&mut self) {
         self.switch.set(false, self.sessions);
+        self.messages_while_on += self.take_messages();
     }
 
     fn seen(&mut self) -> u64 {
-        self.messages.load(Ordering::Relaxed)
+        self.messages_while_on / MESSAGES_PER_QUERY
     }
 }
 
@@ -148,18 +182,32 @@ mod tests {
 
     use super::*;
 
+    fn send(extension: &UpstreamExtension, messages: u64, length: usize) -> io::Result<()> {
+        (0..messages).try_for_each(|_| UnixStream::connect(extension.socket())?.write_all(&vec![0; length]))
+    }
+
     #[test]
     fn the_reader_counts_messages_and_not_connections() -> Result<()> {
-        let mut extension = UpstreamExtension::listen(Switch::default(), 0)?;
+        let extension = UpstreamExtension::listen(Switch::default(), 0)?;
         for length in [0, 10, 1 << 20] {
-            UnixStream::connect(extension.socket())?.write_all(&vec![0; length])?;
+            send(&extension, 1, length)?;
         }
-        // The reader has finished with the others once it has taken most of a further one.
-        let mut unfinished = UnixStream::connect(extension.socket())?;
-        unfinished.write_all(&vec![0; 1 << 22])?;
-        assert_eq!(extension.seen(), 2);
-        drop(unfinished);
-        eventually("the last message", || (extension.seen() == 3).then_some(()));
+        assert_eq!(extension.take_messages(), 2);
+        Ok(())
+    }
+
+    #[test]
+    fn messages_in_its_turns_are_queries_and_later_ones_are_strays() -> Result<()> {
+        let mut extension = UpstreamExtension::listen(Switch::default(), 0)?;
+        send(&extension, 100, 1)?;
+        for strays in [MESSAGES_PER_QUERY, 1] {
+            extension.switch_on();
+            send(&extension, 3 * MESSAGES_PER_QUERY, 1)?;
+            extension.switch_off();
+            send(&extension, strays, 1)?;
+        }
+        assert_eq!(extension.seen(), 6);
+        assert_eq!(extension.stray_messages(), MESSAGES_PER_QUERY + 1);
         Ok(())
     }
 }
