@@ -75,7 +75,8 @@ pub fn run(options: &OverheadOptions, stop: &AtomicBool) -> Result<Vec<String>> 
     let mut extension = upstream_extension::is_installed()
         .then(|| UpstreamExtension::listen(switch.clone(), CLIENTS))
         .transpose()?;
-    let mut settings = vec!["shared_buffers = 256MB".to_owned()];
+    // GPORCA would spend most of the time on planning, which would flatter every monitor.
+    let mut settings = vec!["shared_buffers = 256MB".to_owned(), "optimizer = off".to_owned()];
     settings.extend(extension.iter().flat_map(UpstreamExtension::settings));
     let cluster = Postgres::start_greenplum(&settings.iter().map(String::as_str).collect::<Vec<_>>());
     cluster.connect().run(TABLE);
