@@ -18,6 +18,9 @@ use crate::clock::{MILLISECOND, SECOND, monotonic};
 /// The timing waits this long, since removing its uprobes would hold up the attaching of the first ones.
 const MEASURE_AFTER_NANOS: u64 = 3 * SECOND;
 
+/// The period of the timer whose interrupts are timed.
+const TIMER_PERIOD_NANOS: u64 = 100_000;
+
 /// A record costs its backend this many times what the program times of it. The rest is the hooks' other work,
 /// and the cache lines that the backend has to fetch again.
 const RECORD_COST_FACTOR: f64 = 2.8;
@@ -160,24 +163,58 @@ fn time_trap(function: extern "C" fn()) -> io::Result<f64> {
     median(nanos)
 }
 
-/// Reads the clock over and over under a quick timer, and times the gaps that its interrupts leave.
+/// Times the gaps that the interrupts of a quick timer leave in this thread's running.
 fn time_interrupt() -> io::Result<f64> {
-    const PERIOD_NANOS: u64 = 100_000;
-    const MIN_GAP_NANOS: u64 = 500;
     let _timer = Builder::new(Software::CPU_CLOCK)
         .include_kernel()
-        .sample_period(PERIOD_NANOS)
+        .sample_period(TIMER_PERIOD_NANOS)
         .enabled(true)
         .build()?;
-    let mut gaps = Vec::with_capacity(256);
-    let mut last = monotonic();
-    let until = last + 3 * MILLISECOND;
-    while last < until {
-        let now = monotonic();
-        if now - last >= MIN_GAP_NANOS {
-            gaps.push(now - last);
+    median(interrupt_gaps(monotonic))
+}
+
+/// Reads the clock over and over, and returns the gaps that interrupts have left. A gap of a whole period is another
+/// task's turn on the CPU, and on a busy host those can take up most of the time.
+fn interrupt_gaps(mut clock: impl FnMut() -> u64) -> Vec<u64> {
+    const WANTED: usize = 31;
+    const MIN_GAP_NANOS: u64 = 500;
+    let mut gaps = Vec::with_capacity(WANTED);
+    let mut running = 0;
+    let mut last = clock();
+    while gaps.len() < WANTED && running < 10 * MILLISECOND {
+        let now = clock();
+        let gap = now - last;
+        if (MIN_GAP_NANOS..TIMER_PERIOD_NANOS).contains(&gap) {
+            gaps.push(gap);
         }
+        running += gap.min(TIMER_PERIOD_NANOS);
         last = now;
     }
-    median(gaps)
+    gaps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A clock that advances by each of these steps in turn, over and over.
+    fn clock(steps: &[u64]) -> impl FnMut() -> u64 {
+        let mut steps = steps.iter().cycle();
+        let mut now = 0;
+        move || {
+            now += steps.next().unwrap();
+            now
+        }
+    }
+
+    #[test]
+    fn other_tasks_turns_are_not_taken_for_interrupts() {
+        let gaps = interrupt_gaps(clock(&[30, 900_000, 30, 4_000_000, 30, 4_500, 30]));
+        assert_eq!(median(gaps).ok(), Some(4_500.0));
+    }
+
+    #[test]
+    fn the_timing_ends_if_no_interrupt_comes() {
+        assert_eq!(interrupt_gaps(clock(&[30, 900_000])), [0; 0]);
+    }
 }
