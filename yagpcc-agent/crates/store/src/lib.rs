@@ -14,6 +14,7 @@ mod annotations;
 mod coverage;
 mod handover;
 mod join;
+mod lookups;
 mod recent;
 mod servers;
 mod sessions;
