@@ -160,6 +160,20 @@ fn batches_are_split_or_marked(setup: Setup) {
     let expected = if setup.is_detail() { (1, 2000) } else { (2, 5000) };
     assert_eq!((large.calls, large.rows()), expected);
     assert!(!large.quality().batch && !large.quality().is_partial, "{large:?}");
+
+    // The end of this pipeline comes by itself, and looks like the whole request of one prepared statement.
+    let texts = ["select 1 as before", "select 2 as opening", "select 3 as closing"];
+    client.exchange(&[parse("a", texts[0]), parse("b", texts[1]), parse("c", texts[2]), sync()]);
+    client.exchange(&[bind("a"), execute(0), sync(), bind("b"), execute(0)]);
+    client.exchange(&[bind("c"), execute(0), sync()]);
+    let statements = rig.since(&mut client);
+    let listing = texts[1..].join(";\n");
+    let expected = if setup.is_detail() {
+        texts.map(|sql| (sql, 1)).to_vec()
+    } else {
+        vec![(texts[0], 1), (&*listing, 2)]
+    };
+    assert_eq!(texts_and_rows(&statements), expected);
 }
 
 fn fetches_from_one_portal_are_one_statement(setup: Setup) {

@@ -36,6 +36,14 @@ pub mod request {
     pub const LONG: u16 = 1;
     /// It comes in encrypted records, each of which is reported when the next begins.
     pub const ENCRYPTED: u16 = 2;
+    /// It is one Query, or one Bind with its Execute and Sync. Unless it fails or its text is cut, the status
+    /// entry and the reply tell all that it has run.
+    pub const LONE: u16 = 3;
+
+    /// Whether the further receives of such a request are reported.
+    pub const fn is_streamed(request: u16) -> bool {
+        request == LONG || request == ENCRYPTED
+    }
 }
 
 /// A watched process, keyed by its pid. Once inserted, only its own hooks change it.

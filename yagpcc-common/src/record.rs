@@ -68,7 +68,7 @@ pub mod occasion {
 
 /// Bits of [`Record::flags`].
 pub mod flag {
-    /// The text goes on past [`limit::TEXT`](super::limit::TEXT).
+    /// The text goes on past [`limit::TEXT`](super::limit::TEXT), or it may go on past the status entry's copy.
     pub const TEXT_CUT: u16 = 1;
     pub const TEXT_UNREADABLE: u16 = 1 << 1;
     /// `pgBufferUsage` or `pgWalUsage` could not be read.
@@ -90,14 +90,12 @@ pub mod flag {
     pub const OPTIMIZED: u16 = 1 << 9;
     /// The text is that of the process's last `OBSERVED` record, and is left out.
     pub const SAME_TEXT: u16 = 1 << 10;
-    /// The text is the status entry's copy, which is cut silently.
-    pub const STATUS_TEXT: u16 = 1 << 11;
     /// The backend is between two requests.
-    pub const IDLE: u16 = 1 << 12;
+    pub const IDLE: u16 = 1 << 11;
     /// A portal is running.
-    pub const EXECUTING: u16 = 1 << 13;
+    pub const EXECUTING: u16 = 1 << 12;
     /// The socket hooks have seen every receive and every flush of the round trip.
-    pub const FOLLOWED: u16 = 1 << 14;
+    pub const FOLLOWED: u16 = 1 << 13;
 }
 
 /// Sizes in bytes.
@@ -110,7 +108,7 @@ pub mod limit {
     pub const SOCKET_BUFFER: usize = 8192;
     pub const REPLY_OVERLAP: usize = 512;
     pub const BUFFER_USAGE: usize = 144;
-    pub const WAL_USAGE: usize = 24;
+    pub const WAL_USAGE: usize = 32;
     pub const RING: u32 = 8 << 20;
 }
 
@@ -140,10 +138,10 @@ pub struct Counters {
     pub private_pages: u64,
     pub spill_files: u64,
     pub spill_bytes: u64,
-    /// The bytes of `pgBufferUsage`.
-    pub buffers: [u8; limit::BUFFER_USAGE],
     /// The first bytes of `pgWalUsage`, on a server that has it.
     pub wal: [u8; limit::WAL_USAGE],
+    /// The bytes of `pgBufferUsage`. GCC lays the two out like this, and one read then fills both.
+    pub buffers: [u8; limit::BUFFER_USAGE],
 }
 
 /// The fixed start of every ring record. The text, the reply's part and the request's part follow.

@@ -92,6 +92,9 @@ pub struct StatusLayout {
     pub idle_state: u32,
     pub in_transaction_state: u32,
     pub aborted_state: u32,
+    /// The entry's copy of a text is cut silently. One of this many bytes or more may have been.
+    pub cut_from: u32,
+    pub padding: u32,
 }
 
 impl StatusLayout {

@@ -19,7 +19,18 @@ pub struct Backend {
 /// The current process's entry; `None`, after one look-up, for every other process on the host.
 #[inline(always)]
 pub fn watched() -> Option<(u32, &'static mut Process)> {
-    let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+    entry_of((bpf_get_current_pid_tgid() >> 32) as u32)
+}
+
+/// Like [`watched`], and `None` too in any thread but the main one.
+#[inline(always)]
+pub fn watched_main_thread() -> Option<(u32, &'static mut Process)> {
+    let ids = bpf_get_current_pid_tgid();
+    if ids as u32 == (ids >> 32) as u32 { entry_of(ids as u32) } else { None }
+}
+
+#[inline(always)]
+fn entry_of(pid: u32) -> Option<(u32, &'static mut Process)> {
     // SAFETY: only the process's own hooks change its entry, and they run one at a time.
     Some((pid, unsafe { &mut *PROCESSES.get_ptr_mut(pid)? }))
 }

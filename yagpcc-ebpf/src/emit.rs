@@ -1,11 +1,13 @@
 //! Building a record and handing it to the ring.
 
+use core::mem::offset_of;
+
 use aya_ebpf::{
     bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     macros::map,
     maps::PerCpuArray,
 };
-use yagpcc_common::{Memory, Record, StatusLayout, flag, kind, limit, role};
+use yagpcc_common::{Counters, Memory, Record, Server, StatusLayout, flag, kind, limit, role};
 
 use crate::{
     backend::Backend,
@@ -16,8 +18,8 @@ use crate::{
 
 const PAYLOAD: usize = limit::TEXT_PART + limit::REPLY_OVERLAP + 2 * limit::SOCKET_BUFFER;
 
-/// Hooks can be preempted by other hooks, so each CPU has several drafts.
-const DRAFTS_PER_CPU: u32 = 4;
+/// Hooks can be preempted by other hooks, so each CPU has several drafts. One more follows them.
+const SHARED_DRAFTS: u32 = 4;
 
 /// Waking the agent costs more than a record does, so it mostly comes on its own timer. The
 /// ring's level is looked at once in this many records.
@@ -27,7 +29,7 @@ const TRACED_RECORDS_PER_WAKEUP: u64 = 256;
 const LARGE_RECORD: usize = 4096;
 
 #[map]
-static DRAFTS: PerCpuArray<Draft> = PerCpuArray::with_max_entries(DRAFTS_PER_CPU, 0);
+static DRAFTS: PerCpuArray<Draft> = PerCpuArray::with_max_entries(SHARED_DRAFTS + 1, 0);
 
 /// A record under construction. Building it here, and not in the ring, lets it take only the
 /// bytes that it needs.
@@ -75,10 +77,36 @@ fn count_drop(backend: &mut Backend, nested: bool) {
     backend.stats.dropped += 1;
 }
 
+/// Copies `pgWalUsage` and `pgBufferUsage`, as far as the server has them. Returns whether it could.
+#[inline(always)]
+fn read_usage(counters: &mut Counters, server: &Server) -> bool {
+    const WAL_AT: usize = offset_of!(Counters, wal);
+    const { assert!(offset_of!(Counters, buffers) == WAL_AT + limit::WAL_USAGE) };
+    let size = at_most::<{ limit::BUFFER_USAGE }>(server.buffer_usage_size as usize);
+    if server.wal_usage.wrapping_add(limit::WAL_USAGE as u64) == server.buffer_usage {
+        let both = core::ptr::from_mut(counters).cast::<u8>().wrapping_add(WAL_AT);
+        // SAFETY: `buffers` follows `wal` without a gap, and `size` is at most its size.
+        return unsafe { User::copy(server.wal_usage, both, limit::WAL_USAGE + size) };
+    }
+    let has_wal = server.wal_usage == 0 || User.fill(server.wal_usage, &mut counters.wal);
+    // SAFETY: `size` is at most the size of `buffers`.
+    let has_buffers = server.buffer_usage == 0
+        || unsafe { User::copy(server.buffer_usage, counters.buffers.as_mut_ptr(), size) };
+    has_wal && has_buffers
+}
+
 impl Draft {
+    /// The draft of the hook on sending. It needs no lock, since the kernel never runs a tracepoint's program
+    /// twice at once on one CPU.
+    #[inline(always)]
+    pub fn of_send_hook() -> Option<&'static mut Self> {
+        // SAFETY: no other program takes this index.
+        Some(unsafe { &mut *DRAFTS.get_ptr_mut(SHARED_DRAFTS)? })
+    }
+
     #[inline(always)]
     fn acquire() -> Option<&'static mut Self> {
-        for index in 0..DRAFTS_PER_CPU {
+        for index in 0..SHARED_DRAFTS {
             if let Some(draft) = Self::try_lock(index) {
                 return Some(draft);
             }
@@ -172,15 +200,7 @@ impl Draft {
         }
         counters.spill_files = backend.process.spill_files;
         counters.spill_bytes = backend.process.spill_bytes;
-        let size = at_most::<{ limit::BUFFER_USAGE }>(backend.server.buffer_usage_size as usize);
-        let buffer_usage = backend.server.buffer_usage;
-        // SAFETY: `size` is at most the size of `buffers`.
-        if buffer_usage != 0 && !unsafe { User::copy(buffer_usage, counters.buffers.as_mut_ptr(), size) } {
-            record.flags |= flag::USAGE_UNREADABLE;
-        }
-        let wal_usage = backend.server.wal_usage;
-        // SAFETY: the size is that of `wal`.
-        if wal_usage != 0 && !unsafe { User::copy(wal_usage, counters.wal.as_mut_ptr(), limit::WAL_USAGE) } {
+        if !read_usage(counters, backend.server) {
             record.flags |= flag::USAGE_UNREADABLE;
         }
     }
@@ -217,6 +237,23 @@ impl Draft {
             }
         }
         self.record.flags |= flag::TEXT_CUT;
+    }
+
+    /// Like [`Self::read_text`]. If `address` is 0, it takes the copy in the status entry that was read last.
+    #[inline(always)]
+    pub fn read_text_or_copy(&mut self, backend: &mut Backend, address: u64) {
+        let status = &backend.server.status;
+        self.read_text(backend, if address == 0 { self.status(status.text) } else { address });
+        if address == 0 && self.record.text_offset + self.record.text_len >= status.cut_from {
+            self.record.flags |= flag::TEXT_CUT;
+        }
+    }
+
+    /// The last bytes of the payload, which must have that many.
+    #[inline(always)]
+    pub fn last_bytes(&self) -> Option<&[u8; 6]> {
+        let start = at_most::<{ PAYLOAD - 6 }>(self.payload_len().wrapping_sub(6));
+        self.payload.get(start..)?.first_chunk()
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use aya_log_ebpf::debug;
-use yagpcc_common::{Memory, Probe, Server, flag, kind, occasion, role};
+use yagpcc_common::{Memory, Probe, Server, flag, kind, occasion, request, role};
 
 use crate::{
     backend::Backend,
@@ -55,6 +55,9 @@ fn error(context: ProbeContext) {
     if error.fatal {
         debug!(&context, "backend {} is ending on a fatal error", backend.pid);
     }
+    if backend.process.request == request::LONE {
+        backend.process.request = request::SETTLED;
+    }
     executors::note_count(&mut backend);
     executors::note_slice(&mut backend);
     with_draft(&mut backend, |backend, draft| {
@@ -87,11 +90,6 @@ pub fn report_interrupted(backend: &mut Backend, draft: &mut Draft) {
     }
     draft.begin(backend, kind::INTERRUPTED);
     draft.record.args[0] = backend.process.received_at;
-    let mut text = User.pointer(backend.server.debug_query_string);
-    if text == 0 {
-        text = draft.status(status.text);
-        draft.record.flags |= flag::STATUS_TEXT;
-    }
-    draft.read_text(backend, text);
+    draft.read_text_or_copy(backend, User.pointer(backend.server.debug_query_string));
     draft.send(backend);
 }

@@ -44,7 +44,7 @@ fn focus_activity(context: ProbeContext) {
     }
     with_draft(&mut backend, |backend, draft| {
         draft.read_status(backend);
-        round_trip::finish(backend, draft, state);
+        round_trip::finish(backend, draft, state, 0);
     });
     // The agent detaches the probes when it finds the statement ended.
     let _ = FOCUSED.remove(backend.pid);

@@ -26,6 +26,7 @@ mod maps;
 mod memory;
 mod nested;
 mod packets;
+mod requests;
 mod round_trip;
 mod sampled;
 mod sockets;

@@ -11,9 +11,10 @@ const TIME_EVERY: u64 = 16;
 /// A record that has taken longer than this was interrupted.
 const MAX_TIMED_NANOS: u64 = 10_000;
 
-/// Reports that the backend is idle. `draft` must hold its status entry.
+/// Reports that the backend is idle. `draft` must hold its status entry. `sent` is the length of the send that the
+/// hook has fired for, or 0 if that is not known.
 #[inline(always)]
-pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32) {
+pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32, sent: u64) {
     let status = &backend.server.status;
     let activity_start = draft.status(status.activity_start).cast_signed();
     let traced = backend.process.traced != 0;
@@ -36,17 +37,18 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32) {
             draft.record.args[2] = draft.status(status.query_id);
         }
         if !traced {
-            draft.record.flags |= flag::STATUS_TEXT;
-            draft.read_text(backend, draft.status(status.text));
+            draft.read_text_or_copy(backend, 0);
         }
         // Uprobes that are still attached have told all that the buffers could.
         if !traced || draft.record.generation.probe_set() <= ProbeSet::Lean {
-            wire::append_buffers(backend, draft);
+            wire::append_buffers(backend, draft, sent);
         }
     }
     backend.process.activity_start = activity_start;
     backend.process.received_at = 0;
-    backend.process.request = request::SETTLED;
+    if backend.process.request == request::LONE {
+        backend.process.request = request::SETTLED;
+    }
     backend.process.flushed = flushes::NONE;
     draft.send(backend);
     backend.process.traced = 0;

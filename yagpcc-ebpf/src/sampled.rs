@@ -98,12 +98,8 @@ pub fn report(backend: &mut Backend, draft: &mut Draft, occasion: u64) -> bool {
     } else {
         backend.process.observed_start = activity_start;
         // The whole text is there only while a message is being worked on.
-        let mut text = if is_idle { 0 } else { User.pointer(server.debug_query_string) };
-        if text == 0 {
-            text = draft.status(server.status.text);
-            draft.record.flags |= flag::STATUS_TEXT;
-        }
-        draft.read_text(backend, text);
+        let whole = if is_idle { 0 } else { User.pointer(server.debug_query_string) };
+        draft.read_text_or_copy(backend, whole);
     }
     draft.send(backend);
     is_idle

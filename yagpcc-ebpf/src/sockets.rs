@@ -12,12 +12,12 @@ use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use yagpcc_common::{Probe, Stats, flushes, occasion, request, role};
 
 use crate::{
-    backend::{Backend, enter_window, is_main_thread, watched},
-    emit::{Draft, with_draft},
+    backend::{Backend, enter_window, watched_main_thread},
+    emit::Draft,
     executors,
     maps::{hit, kernel, window},
     memory::kernel_field,
-    round_trip, sampled, task, wire,
+    requests, round_trip, sampled, task, wire,
 };
 
 #[raw_tracepoint]
@@ -44,14 +44,14 @@ fn syscall_exit(context: RawTracePointContext) {
 #[raw_tracepoint]
 fn socket_send(context: RawTracePointContext) {
     let Some(stats) = hit(Probe::SocketSend) else { return };
-    sending(stats, || Some(context.arg(0)));
+    sending(stats, context.arg::<i32>(1).max(0).cast_unsigned().into(), || Some(context.arg(0)));
 }
 
 #[raw_tracepoint]
 fn syscall_enter(context: RawTracePointContext) {
     let Some(stats) = hit(Probe::SyscallEnter) else { return };
     if context.arg::<u32>(1) == kernel(|k| &k.syscall_sendto) {
-        sending(stats, || descriptor(context.arg(0)));
+        sending(stats, 0, || descriptor(context.arg(0)));
     }
 }
 
@@ -65,12 +65,12 @@ fn descriptor(registers: u64) -> Option<u64> {
 #[inline(always)]
 fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
     let window = window();
-    if !window.is_open() || !is_main_thread() {
+    if !window.is_open() {
         return None;
     }
-    let (pid, process) = watched().filter(|(_, it)| role::takes_requests(it.role))?;
+    let (pid, process) = watched_main_thread().filter(|(_, it)| role::takes_requests(it.role))?;
     let is_in_round_trip = process.received_at != 0 && process.window == window;
-    if is_in_round_trip && process.request == request::SETTLED {
+    if is_in_round_trip && !request::is_streamed(process.request) {
         return None;
     }
     socket().filter(|&socket| process.socket == 0 || process.socket == socket)?;
@@ -91,24 +91,24 @@ fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Optio
     if !is_in_round_trip {
         backend.process.received_at = task::now();
         backend.stats.receives += 1;
-        backend.process.request = wire::kind_of_request(&backend, len);
+        backend.process.request = requests::kind_of(&backend, len);
         backend.process.record_len = 0;
     }
     match backend.process.request {
-        request::LONG => wire::report_request_part(&mut backend, len, 0),
-        request::ENCRYPTED if is_in_round_trip => wire::on_encrypted_receive(&mut backend, len),
+        request::LONG => requests::report_part(&mut backend, len, 0),
+        request::ENCRYPTED if is_in_round_trip => requests::on_encrypted_receive(&mut backend, len),
         _ => {}
     }
     None
 }
 
 #[inline(always)]
-fn sending(stats: &'static mut Stats, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
+fn sending(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Option<u64>) -> Option<()> {
     let window = window();
-    if !window.is_open() || !is_main_thread() {
+    if !window.is_open() {
         return None;
     }
-    let (pid, process) = watched()?;
+    let (pid, process) = watched_main_thread()?;
     let socket = socket()?;
     let is_foreign = process.socket != 0 && process.socket != socket;
     if is_foreign && process.slice_wanted == 0 {
@@ -120,17 +120,13 @@ fn sending(stats: &'static mut Stats, socket: impl FnOnce() -> Option<u64>) -> O
     if is_foreign {
         executors::note_slice(&mut backend);
     } else if role::takes_requests(backend.process.role) || (logging_in && backend.find_status_entry()) {
-        with_draft(
-            &mut backend,
-            #[inline(always)]
-            |backend, draft| replying(backend, draft, socket),
-        );
+        replying(&mut backend, Draft::of_send_hook()?, socket, len);
     }
     None
 }
 
 #[inline(always)]
-fn replying(backend: &mut Backend, draft: &mut Draft, socket: u64) {
+fn replying(backend: &mut Backend, draft: &mut Draft, socket: u64, len: u64) {
     let (status, logging_in) = (&backend.server.status, backend.process.role == role::UNKNOWN);
     let readable = draft.read_status(backend);
     let state = draft.status(status.state) as u32;
@@ -155,7 +151,7 @@ fn replying(backend: &mut Backend, draft: &mut Draft, socket: u64) {
         || backend.process.traced != 0
         || draft.status(status.activity_start).cast_signed() != backend.process.activity_start
     {
-        round_trip::finish(backend, draft, state);
+        round_trip::finish(backend, draft, state, len);
     }
     if backend.process.socket == 0 && wire::is_sending_ready(backend) {
         backend.process.socket = socket;

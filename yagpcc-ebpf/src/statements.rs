@@ -64,7 +64,7 @@ fn activity(context: ProbeContext) {
             draft.read_status(backend);
             // Without the socket hooks nobody knows whether the reply is still whole.
             backend.process.flushed = flushes::UNSEEN;
-            round_trip::finish(backend, draft, state);
+            round_trip::finish(backend, draft, state, 0);
         }
     });
 }

@@ -1,19 +1,16 @@
-//! The backend's socket buffers, which tell what a round trip has run. Both hold plain text even under TLS.
+//! The backend's socket buffers at a send, which tell what a round trip has run. Both hold plain text even under TLS.
 
 use yagpcc_common::{Memory, Server, flag, flushes, kind, limit, request};
 
 use crate::{
     backend::Backend,
-    emit::{Draft, with_draft},
+    emit::Draft,
     memory::{User, field},
 };
 
 const BUFFER: u64 = limit::SOCKET_BUFFER as u64;
-/// A message's type and length. A TLS record's header is as long, and is received by itself.
-const HEADER: u64 = 5;
-/// A TLS record is at most this much longer than its text, with the usual ciphers.
-const MAX_RECORD_OVERHEAD: u64 = 24;
-const SYNC: [u8; 5] = [b'S', 0, 0, 0, 4];
+/// The header of that message. One byte follows it.
+const READY_FOR_QUERY: [u8; 5] = [b'Z', 0, 0, 0, 5];
 
 /// `PqSendPointer`.
 #[inline(always)]
@@ -36,54 +33,7 @@ pub fn is_sending_ready(backend: &Backend) -> bool {
     let start = unsent_end(backend.server).and_then(|end| end.checked_sub(6));
     let message =
         start.and_then(|start| User.value::<[u8; 5]>(backend.process.send_buffer.wrapping_add(start)));
-    matches!(message, Some([b'Z', 0, 0, 0, 5]))
-}
-
-/// Which of [`request`] a request is whose first receive has given `len` bytes.
-#[inline(always)]
-pub fn kind_of_request(backend: &Backend, len: u64) -> u16 {
-    let buffer = backend.server.receive_buffer;
-    let ends_with_sync = || len < BUFFER && User.value(buffer.wrapping_add(len - HEADER)) == Some(SYNC);
-    if len == HEADER {
-        // So is a bare Sync, which has no further receive.
-        return request::ENCRYPTED;
-    }
-    if !(HEADER..=BUFFER).contains(&len) || ends_with_sync() {
-        return request::SETTLED;
-    }
-    match User.value::<[u8; 5]>(buffer) {
-        Some([b'Q', length @ ..]) if u64::from(u32::from_be_bytes(length)) < len => request::SETTLED,
-        Some([b'X', ..]) | None => request::SETTLED,
-        Some(_) => request::LONG,
-    }
-}
-
-/// Notes a further receive of an encrypted request. When the next record's header comes, the receive buffer
-/// still holds the text of the last one, unless that was too long for it.
-#[inline(always)]
-pub fn on_encrypted_receive(backend: &mut Backend, len: u64) {
-    let record_len = u64::from(backend.process.record_len);
-    if len != HEADER || record_len == 0 {
-        backend.process.record_len = (record_len + len).min(u16::MAX.into()) as u16;
-        return;
-    }
-    backend.process.record_len = 0;
-    let fits = record_len <= BUFFER + MAX_RECORD_OVERHEAD;
-    if !fits {
-        backend.process.request = request::SETTLED;
-    }
-    report_request_part(backend, if fits { record_len } else { 0 }, record_len);
-}
-
-/// Reports the first `len` bytes of the receive buffer, since the next receive will overwrite them.
-#[inline(always)]
-pub fn report_request_part(backend: &mut Backend, len: u64, record_len: u64) {
-    with_draft(backend, |backend, draft| {
-        draft.begin_without_counters(backend, kind::REQUEST_PART);
-        draft.record.args[0] = record_len;
-        draft.record.request_len = draft.append(backend.server.receive_buffer, len as usize);
-        draft.send(backend);
-    });
+    message == Some(READY_FOR_QUERY)
 }
 
 /// Notes a send before the round trip's end, and reports it if it can hold a command tag. `draft` must hold
@@ -111,12 +61,34 @@ pub fn on_flush(backend: &mut Backend, draft: &mut Draft) {
     }
 }
 
-/// Appends what is left of the reply, and the request as far as the receive buffer holds it.
+/// Appends the whole reply if a send of `sent` bytes has had all of it, and returns whether that was so.
 #[inline(always)]
-pub fn append_buffers(backend: &Backend, draft: &mut Draft) {
+fn append_sent(backend: &Backend, draft: &mut Draft, sent: u64) -> bool {
+    if sent <= READY_FOR_QUERY.len() as u64 {
+        return false;
+    }
+    draft.record.reply_len = draft.append(backend.process.send_buffer, sent as usize);
+    if draft.record.reply_len != 0 && matches!(draft.last_bytes(), Some([b'Z', 0, 0, 0, 5, _])) {
+        draft.record.flags |= flag::FOLLOWED | flag::WHOLE_REPLY;
+        return true;
+    }
+    draft.record.reply_len = 0;
+    false
+}
+
+/// Appends what is left of the reply, and the request as far as the receive buffer holds it. Most round trips
+/// are lone statements, whose requests would tell nothing new.
+#[inline(always)]
+pub fn append_buffers(backend: &Backend, draft: &mut Draft, sent: u64) {
     const OVERLAP: u64 = limit::REPLY_OVERLAP as u64;
     let server = backend.server;
     let buffer = backend.process.send_buffer;
+    let is_plain = backend.process.request == request::LONE
+        && backend.process.flushed == flushes::NONE
+        && draft.record.flags & (flag::TEXT_CUT | flag::TEXT_UNREADABLE) == 0;
+    if is_plain && append_sent(backend, draft, sent) {
+        return;
+    }
     let Some(end) = unsent_end(server) else { return };
     if backend.process.flushed != flushes::UNSEEN {
         draft.record.flags |= flag::FOLLOWED;
@@ -128,7 +100,7 @@ pub fn append_buffers(backend: &Backend, draft: &mut Draft) {
         draft.record.reply_len = draft.append(buffer.wrapping_add(BUFFER - OVERLAP), OVERLAP as usize);
     }
     draft.record.reply_len += draft.append(buffer, end as usize);
-    if let Some(end) = User.value::<u32>(server.receive_pointer) {
+    if !is_plain && let Some(end) = User.value::<u32>(server.receive_pointer) {
         draft.record.request_len = draft.append(server.receive_buffer, end as usize);
     }
 }

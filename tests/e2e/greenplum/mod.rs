@@ -18,6 +18,7 @@ mod releases;
 mod replay;
 mod restarts;
 mod steps;
+mod texts;
 mod upstream;
 mod waits;
 

@@ -51,8 +51,8 @@ impl RecordObserver for TraceRecorder {
         let started = target.started.0;
         let counted = target.server.greenplum.counted_header;
         self.write_line(&format!(
-            "server {slot} {} {index} {dbid} {epoch} {started} {} {counted}",
-            postmaster.pid, target.text_limit
+            "server {slot} {} {index} {dbid} {epoch} {started} {counted}",
+            postmaster.pid
         ));
     }
 
@@ -67,8 +67,8 @@ impl RecordObserver for TraceRecorder {
 
 /// Reads the numbers of a `server` line. A dbid of 0 stands for a PostgreSQL.
 fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat, ServerInfo)> {
-    let [slot, pid, index, dbid, epoch, started, text_limit, counted] = numbers else {
-        bail!("a server has eight numbers")
+    let [slot, pid, index, dbid, epoch, started, counted] = numbers else {
+        bail!("a server has seven numbers")
     };
     let pid = pid.parse()?;
     let epoch = epoch.parse()?;
@@ -85,7 +85,6 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat,
         epoch,
         epoch_pointer: 0,
         counters: ServerCounters { buffers: Some(buffers.clone()), wal: None },
-        text_limit: text_limit.parse()?,
         max_probe_set: ProbeSet::Nested,
         capabilities,
         prepared_statements: PreparedStatements::default(),

@@ -160,11 +160,9 @@ impl<'a> ParsedRecord<'a> {
 
     /// The record as an event, if it is one. `whole_text` is its text with the parts that went ahead of it.
     #[inline]
-    pub fn event<'t>(&'t self, whole_text: &'t [u8], text_limit: usize) -> Option<BackendEvent<'t>> {
+    pub fn event<'t>(&'t self, whole_text: &'t [u8]) -> Option<BackendEvent<'t>> {
         let bytes = if self.has(flag::TEXT_UNREADABLE) { &[] } else { whole_text };
-        // The copy in the status entry is cut silently.
-        let is_cut_copy = self.has(flag::STATUS_TEXT) && bytes.len() + 1 == text_limit;
-        let text = EncodedText { bytes, cut: self.has(flag::TEXT_CUT) || is_cut_copy };
+        let text = EncodedText { bytes, cut: self.has(flag::TEXT_CUT) };
         Some(match (self.record.kind, self.record.args) {
             (kind::BEGIN, [received, ..]) => BackendEvent::Begin { text, received: known(received) },
             // "All rows" is the largest `long`.

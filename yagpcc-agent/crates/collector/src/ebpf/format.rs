@@ -17,8 +17,6 @@ pub struct RecordFormat {
     /// The address of the postmaster's pointer to its own epoch, or 0.
     pub epoch_pointer: u64,
     pub counters: ServerCounters,
-    /// The server's `track_activity_query_size`.
-    pub text_limit: usize,
     /// The most detailed probe set whose probes can all fire in it.
     pub max_probe_set: ProbeSet,
     pub capabilities: ServerCapabilities,
@@ -38,7 +36,6 @@ impl RecordFormat {
             epoch: target.started.epoch(),
             epoch_pointer: target.server.greenplum.epoch,
             counters: target.counters.clone(),
-            text_limit: target.text_limit,
             max_probe_set: target.binary.max_probe_set(),
             capabilities: capabilities(postmaster, target, kernel),
             prepared_statements: target.prepared_statements,

@@ -103,7 +103,7 @@ pub fn read_text(pid: i32, address: u64) -> Option<OwnedText> {
 /// The statement in a status entry, which holds only `track_activity_query_size` of it.
 pub fn status_text(pid: i32, status: &StatusEntry, server: &ProbedServer) -> Option<OwnedText> {
     let mut text = read_text(pid, status.text)?;
-    text.cut |= text.bytes.len() + 1 == server.target.text_limit;
+    text.cut |= text.bytes.len() >= server.target.server.status.cut_from as usize;
     Some(text)
 }
 

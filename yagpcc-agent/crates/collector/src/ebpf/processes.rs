@@ -103,11 +103,11 @@ impl TrackedProcesses {
         self.cut_round_trips += u64::from(is_cut);
         let mut now = parsed.snapshot(format);
         if let Some(backend) = self.backends.get_mut(&pid).filter(|backend| backend.born == record.born) {
-            backend.on_record(&parsed, &mut now, format, out);
+            backend.on_record(&parsed, &mut now, out);
         } else if let Some(executor) =
             self.executors.get_mut(&pid).filter(|executor| executor.born == record.born)
         {
-            executor.on_record(&parsed, &mut now, format, out);
+            executor.on_record(&parsed, &mut now, out);
         } else {
             self.on_untracked_record(&parsed, &mut now, format, out);
         }
@@ -290,13 +290,7 @@ impl TrackedProcesses {
 
 impl ProbedBackend {
     #[inline]
-    fn on_record(
-        &mut self,
-        parsed: &ParsedRecord,
-        now: &mut CounterSnapshot,
-        format: &RecordFormat,
-        out: &mut Reporter,
-    ) {
+    fn on_record(&mut self, parsed: &ParsedRecord, now: &mut CounterSnapshot, out: &mut Reporter) {
         let record = parsed.record;
         self.tracker.on_lost_count(record.lost, out);
         if let Some(interconnect) = parsed.interconnect() {
@@ -333,24 +327,18 @@ impl ProbedBackend {
             // A part was lost, and the rest would pass for a different statement.
             _ => &[],
         };
-        if let Some(event) = parsed.event(text, format.text_limit) {
+        if let Some(event) = parsed.event(text) {
             self.tracker.apply(&event, now, out);
         }
     }
 }
 
 impl ProbedExecutor {
-    fn on_record(
-        &mut self,
-        parsed: &ParsedRecord,
-        now: &mut CounterSnapshot,
-        format: &RecordFormat,
-        out: &mut Reporter,
-    ) {
+    fn on_record(&mut self, parsed: &ParsedRecord, now: &mut CounterSnapshot, out: &mut Reporter) {
         self.tracker.on_lost_count(parsed.record.lost, out);
         if let Some(interconnect) = parsed.interconnect() {
             self.tracker.on_interconnect(&interconnect);
-        } else if let Some(event) = parsed.event(&[], format.text_limit) {
+        } else if let Some(event) = parsed.event(&[]) {
             self.tracker.apply(&event, now, out);
         }
     }

@@ -154,7 +154,6 @@ impl Inspector {
             dispatched_epoch: loaded.dispatched_epoch(),
             server,
             counters: ServerCounters { buffers, wal },
-            text_limit: loaded.global::<u32>("pgstat_track_activity_query_size").unwrap_or(0) as usize,
             cancel_pending: loaded.address("QueryCancelPending")?,
             portal_query_desc: loaded.layout.need("PortalData.queryDesc")?,
             estate_live_rows: loaded.layout.need("EState.es_processed")?,
@@ -197,6 +196,15 @@ impl LoadedServer {
         self.layout.get("IOMETHOD_WORKER").is_some_and(|worker| self.global("io_method") == Some(worker))
     }
 
+    /// The length from which the copy of a text in a status entry may have been cut.
+    fn shortest_cut_text(&self) -> u32 {
+        const MAX_CHARACTER_BYTES: u32 = 4;
+        let Some(size) = self.global::<u32>("pgstat_track_activity_query_size") else { return u32::MAX };
+        // Before PostgreSQL 11 the copy is cut between two characters.
+        let cuts_anywhere = self.layout.get("PgBackendStatus.st_activity_raw").is_some();
+        size.saturating_sub(if cuts_anywhere { 1 } else { MAX_CHARACTER_BYTES })
+    }
+
     /// The addresses and offsets that every level of capture needs.
     fn essentials(&self) -> Result<Server, Lacking> {
         let fact = |name| self.layout.need(name);
@@ -213,6 +221,8 @@ impl LoadedServer {
             idle_state: fact("STATE_IDLE")?,
             in_transaction_state: fact("STATE_IDLEINTRANSACTION")?,
             aborted_state: fact("STATE_IDLEINTRANSACTION_ABORTED")?,
+            cut_from: self.shortest_cut_text(),
+            padding: 0,
         };
         let offsets = [
             status.pid,

@@ -24,8 +24,6 @@ pub struct Target {
     /// The addresses and offsets that the eBPF programs are given.
     pub server: Server,
     pub counters: ServerCounters,
-    /// The server's `track_activity_query_size`, in bytes.
-    pub text_limit: usize,
     /// The address of `QueryCancelPending`.
     pub cancel_pending: u64,
     /// The offset of `PortalData.queryDesc`.
