@@ -10,11 +10,11 @@ use crate::{
     estimate::{Estimator, Flush},
 };
 
-/// Reports are offered to the store in batches of this many: few enough to still be in the CPU's
-/// cache, and enough to make taking its lock cheap.
-const BATCH: usize = 64;
+/// Reports are offered to the store in batches of this many. The C library keeps seven freed blocks of each size at
+/// hand, so the next batch's statements take the memory of this one's, which is still in the CPU's cache.
+const BATCH: usize = 6;
 /// While readers hold the store, reports gather up to this many before the collector waits.
-const MAX_BACKLOG: usize = 64 * BATCH;
+const MAX_BACKLOG: usize = 4096;
 
 /// What becomes of the work that a source reports for the executors that it leaves running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

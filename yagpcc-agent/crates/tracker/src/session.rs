@@ -52,7 +52,7 @@ impl ProbedSession {
     pub fn measure(
         &self,
         ccnt: i32,
-        sql: &SqlText,
+        sql: SqlText,
         begin: &CounterSnapshot,
         now: &CounterSnapshot,
         out: &Reporter,
@@ -71,7 +71,7 @@ impl ProbedSession {
         let submitted = out.clock.wall(begin.at);
         let elapsed = now.at.saturating_sub(begin.at);
         let mut builder =
-            StatementBuilder::new(key, Arc::clone(&self.owner), sql.clone(), submitted, metrics, quality);
+            StatementBuilder::new(key, Arc::clone(&self.owner), sql, submitted, metrics, quality);
         if now.counters.workers_lived != begin.counters.workers_lived {
             builder.note_workers();
         }

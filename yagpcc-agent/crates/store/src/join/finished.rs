@@ -130,6 +130,8 @@ impl FinishedClaims {
     pub fn top_level(&self, ccnt: i32) -> Option<&FinishedClaim> {
         [&self.top_level, &self.lingering]
             .into_iter()
+            // Most work is reported before its statement has ended, and a search would cost it cache misses.
+            .filter(|list| list.back().is_some_and(|newest| ccnt <= newest.commands.last))
             .filter_map(|list| list.get(list.partition_point(|claim| claim.commands.last < ccnt)))
             .find(|claim| claim.commands.contains(ccnt))
     }

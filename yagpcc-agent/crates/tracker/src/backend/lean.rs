@@ -135,9 +135,14 @@ impl BackendTracker {
         if matches!(&self.phase, Phase::Running(open) if open.traced) {
             return self.finish_traced(trip, now, out);
         }
-        let TripContent { sql, calls, is_several, is_batch, summary, companions, .. } =
-            self.read_round_trip(trip, self.pending_error.is_some(), now, out);
+        let content = self.read_round_trip(trip, self.pending_error.is_some(), now, out);
         let start = self.round_trip_start(trip.received, trip.activity_start, now, out);
+        if let Some(rows) = content.rows_of_lone_statement()
+            && self.has_seen_nothing_since(start)
+        {
+            return self.publish_lone(content.sql, rows, trip.server_query_id, start, now, out);
+        }
+        let TripContent { sql, calls, is_several, is_batch, summary, companions, .. } = content;
         let is_pipeline = is_several || !companions.is_empty();
         for companion in companions {
             self.publish_companion(&companion, start, now, out);
@@ -156,6 +161,40 @@ impl BackendTracker {
         open.calls = calls;
         open.apply_summary(&summary);
         open.server_query_id = if is_batch { 0 } else { trip.server_query_id };
+    }
+
+    /// Whether a round trip that began at `start` follows straight on the last one, with nothing to add to its record.
+    const fn has_seen_nothing_since(&self, start: u64) -> bool {
+        matches!(self.phase, Phase::Idle)
+            && self.pending_error.is_none()
+            && self.session.coordinator.is_none()
+            && !self.has_lost_track
+            && start >= self.last_idle.at
+    }
+
+    /// Reports a statement that has begun and succeeded in one round trip. It is rows 14 and 10 of the transition
+    /// table in one step, since nearly all the statements of a busy server are such.
+    #[inline]
+    fn publish_lone(
+        &mut self,
+        sql: SqlText,
+        rows: u64,
+        server_query_id: i64,
+        start: u64,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) {
+        // The caller is about to replace this snapshot with `now`.
+        self.last_idle.at = start;
+        let ccnt = self.session.next_ccnt(|_| None, out);
+        let mut builder = self.session.measure(ccnt, sql, &self.last_idle, now, out);
+        builder.set_level(now.untraced_level());
+        builder.set_server_query_id(server_query_id);
+        builder.metrics_mut()[Metric::Rows] = rows;
+        builder.mark_missing(MetricSet::INHERITED | Metric::StartupTime);
+        builder.finish(StatementOutcome::Succeeded);
+        builder.quality_mut().outcome_missing = self.session.capabilities.blind_to_errors;
+        self.totals.add_finished(&builder.publish(out));
     }
 
     /// Ends a round trip that uprobes saw begin. At `lean` they have gone since.
@@ -182,7 +221,7 @@ impl BackendTracker {
     ) {
         let ccnt = self.session.next_ccnt(|_| None, out);
         let begin = CounterSnapshot { at: start, ..*now };
-        let mut builder = self.session.measure(ccnt, &companion.sql, &begin, &begin, out);
+        let mut builder = self.session.measure(ccnt, companion.sql.clone(), &begin, &begin, out);
         builder.set_level(now.untraced_level());
         builder.set_calls(companion.calls);
         builder.metrics_mut()[Metric::Rows] = companion.rows;

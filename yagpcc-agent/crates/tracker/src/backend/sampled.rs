@@ -327,7 +327,7 @@ impl BackendTracker {
         self.show_as_latest(Some(start), 0, now, out, |tracker, out| {
             let end = CounterSnapshot { at: since, ..*now };
             let begin = CounterSnapshot { at: out.clock.monotonic(start).min(since), ..end };
-            let mut builder = tracker.session.measure(0, &sql, &begin, &end, out);
+            let mut builder = tracker.session.measure(0, sql, &begin, &end, out);
             builder.set_level(now.untraced_level());
             builder.mark_missing(MetricSet::ALL.without(Metric::Elapsed.into()));
             builder.finish(StatementOutcome::Ended);

@@ -128,7 +128,7 @@ impl BackendTracker {
         let server_start =
             trip.activity_start.filter(|_| !is_followed).map(|start| out.clock.monotonic(start));
         begin.at = trip.received.or(server_start).unwrap_or(begin.at).min(now.at);
-        let mut builder = self.session.measure(0, &content.sql, &begin, now, out);
+        let mut builder = self.session.measure(0, content.sql.clone(), &begin, now, out);
         builder.set_level(now.untraced_level());
         builder.set_calls(content.calls);
         builder.mark_missing(MetricSet::INHERITED | Metric::StartupTime);

@@ -139,7 +139,7 @@ impl NestedFrame {
         out: &Reporter,
     ) -> StatementBuilder {
         let span = self.span(now);
-        let mut builder = session.measure(self.ccnt, &self.sql, span.start, span.end, out);
+        let mut builder = session.measure(self.ccnt, self.sql.clone(), span.start, span.end, out);
         builder.nest_in(self.parent, self.depth);
         // A cursor's span leaves its siblings out, and so tells neither its beginning nor its end.
         let began = out.clock.wall(self.begin.at);

@@ -41,7 +41,8 @@ pub struct TripBytes<'a> {
     /// Unless it is whole, it opens with [`limit::REPLY_OVERLAP`] bytes of the flush before.
     pub reply: &'a [u8],
     pub extent: ReplyExtent,
-    /// The receive buffer, as far as the backend has read it.
+    /// The receive buffer, as far as the backend has read it. It is empty for a lone statement that has its whole
+    /// text and its whole reply, and has not failed.
     pub request: &'a [u8],
 }
 
@@ -92,6 +93,18 @@ pub struct TripContent {
     pub companions: Vec<Companion>,
     /// The known statements of a mixed pipeline.
     pub members: Vec<Member>,
+}
+
+impl TripContent {
+    /// The rows, if the round trip has run one statement to its end and nothing else.
+    #[inline]
+    pub fn rows_of_lone_statement(&self) -> Option<u64> {
+        let is_lone = self.calls == 1
+            && !(self.is_several || self.is_batch || self.sql.several)
+            && self.companions.is_empty();
+        let is_complete = self.summary.ending == ExecutionEnd::Completed && !self.summary.rows_partial;
+        self.summary.rows.filter(|_| is_lone && is_complete)
+    }
 }
 
 /// What a round trip has sent and received before its end.
