@@ -205,6 +205,32 @@ fn short_statements_are_estimated_under_steady_periodic_and_bursty_load() {
 }
 
 #[test]
+fn errors_are_recorded_among_a_flood_of_notices() {
+    let _turn = crate::turns::alone();
+    let rig = SAMPLED.start_with(&[], "");
+    let mut client = rig.server.connect();
+    let failures_of = |client: &mut Client, text: &str| {
+        client.exchange(&[query(text)]);
+        eventually(text, || {
+            let statements = rig.agent.statements(client.session).into_iter();
+            let messages: Vec<_> =
+                statements.filter(|stat| stat.text() == text).map(|stat| stat.message).collect();
+            (!messages.is_empty()).then_some(messages)
+        })
+    };
+    assert_eq!(failures_of(&mut client, "select 1 / 0 as early"), ["division by zero"]);
+
+    let mut talker = rig.server.connect();
+    eventually("the probe on messages to be shed", || {
+        talker.run("do $$ begin for n in 1..20000 loop raise notice 'n'; end loop; end $$");
+        let probes = rig.agent.status().probes;
+        probes.iter().any(|probe| probe.name == "EmitErrorReport" && !probe.attached).then_some(())
+    });
+    assert_eq!(failures_of(&mut client, "select 1 / 0 as late"), ["division by zero"]);
+    assert!(!rig.agent.status().level_reason.contains("errors go unseen"));
+}
+
+#[test]
 fn a_storm_of_errors_sheds_their_probe_and_says_so() {
     let _turn = crate::turns::alone();
     let rig = SAMPLED.start_with(&["log_min_messages = fatal"], "");
@@ -213,7 +239,9 @@ fn a_storm_of_errors_sheds_their_probe_and_says_so() {
         (0..2000).for_each(|_| _ = client.exchange(&[query("select 1 / 0")]));
         Some(rig.agent.status()).filter(|status| status.level_reason.contains("errors go unseen"))
     });
-    assert!(status.probes.iter().any(|probe| probe.name == "EmitErrorReport" && !probe.attached));
+    for name in ["EmitErrorReport", "disable_all_timeouts"] {
+        assert!(status.probes.iter().any(|probe| probe.name == name && !probe.attached), "{name}");
+    }
 
     (0..50_000).for_each(|_| _ = client.exchange(&[query("select 1 / 0")]));
     let filter = HistoryFilter { text: "select".into(), ..HistoryFilter::default() };

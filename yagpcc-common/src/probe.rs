@@ -27,6 +27,7 @@ pub enum Probe {
     PacketSend,
     PacketReceive,
     Login,
+    Recovery,
     Tick,
 }
 

@@ -31,17 +31,17 @@ pub mod flushes {
 /// Values of [`Process::request`].
 pub mod request {
     /// No further receive of the present request is of interest.
-    pub const SETTLED: u16 = 0;
+    pub const SETTLED: u8 = 0;
     /// It takes several receives, each of which is reported.
-    pub const LONG: u16 = 1;
+    pub const LONG: u8 = 1;
     /// It comes in encrypted records, each of which is reported when the next begins.
-    pub const ENCRYPTED: u16 = 2;
+    pub const ENCRYPTED: u8 = 2;
     /// It is one Query, or one Bind with its Execute and Sync. Unless it fails or its text is cut, the status
     /// entry and the reply tell all that it has run.
-    pub const LONE: u16 = 3;
+    pub const LONE: u8 = 3;
 
     /// Whether the further receives of such a request are reported.
-    pub const fn is_streamed(request: u16) -> bool {
+    pub const fn is_streamed(request: u8) -> bool {
         request == LONG || request == ENCRYPTED
     }
 }
@@ -73,7 +73,9 @@ pub struct Process {
     pub changes_at_flush: u32,
     pub flush_len: u32,
     /// One of [`request`].
-    pub request: u16,
+    pub request: u8,
+    /// Non-zero once the probe on recovery has reported the error that is being handled.
+    pub has_reported_error: u8,
     /// How much of the body of an encrypted record has been received.
     pub record_len: u16,
     /// Index into the `SERVERS` array.

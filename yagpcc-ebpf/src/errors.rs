@@ -3,8 +3,10 @@
 //! | Uprobe | Yields |
 //! |---|---|
 //! | `EmitErrorReport` | `ERROR`; before it, `OBSERVED` at `sampled`, or else `INTERRUPTED` if it is fatal |
+//! | `disable_all_timeouts`, at `sampled` | The same, unless it is fatal |
 //!
-//! The function also runs for notices and log lines, but not for an error that gets caught.
+//! Neither runs for an error that gets caught. The first also runs for each notice and each line of the log, so a busy
+//! server may have to do without it. A backend calls the second only as it recovers from an error, just before the first.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use aya_log_ebpf::debug;
@@ -49,18 +51,38 @@ impl PendingError {
 fn error(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Error) else { return };
     let Some(error) = PendingError::read(backend.server) else { return };
-    if !sampled::is_client(&mut backend) && backend.process.role != role::EXECUTOR {
+    let is_reported = core::mem::take(&mut backend.process.has_reported_error) != 0;
+    if is_reported && !error.fatal && sampled::is_sampled() {
         return;
     }
     if error.fatal {
         debug!(&context, "backend {} is ending on a fatal error", backend.pid);
     }
+    report(&mut backend, &error);
+}
+
+#[uprobe]
+fn recovery(_: ProbeContext) {
+    let Some(mut backend) = Backend::current(Probe::Recovery) else { return };
+    if sampled::is_sampled()
+        && let Some(error) = PendingError::read(backend.server)
+    {
+        backend.process.has_reported_error = 1;
+        report(&mut backend, &error);
+    }
+}
+
+#[inline(always)]
+fn report(backend: &mut Backend, error: &PendingError) {
+    if !sampled::is_client(backend) && backend.process.role != role::EXECUTOR {
+        return;
+    }
     if backend.process.request == request::LONE {
         backend.process.request = request::SETTLED;
     }
-    executors::note_count(&mut backend);
-    executors::note_slice(&mut backend);
-    with_draft(&mut backend, |backend, draft| {
+    executors::note_count(backend);
+    executors::note_slice(backend);
+    with_draft(backend, |backend, draft| {
         if error.fatal || sampled::is_sampled() {
             report_interrupted(backend, draft);
         }

@@ -29,7 +29,7 @@ static REQUEST_HEAD: PerCpuArray<[u8; HEAD]> = PerCpuArray::with_max_entries(1, 
 
 /// Which of [`request`] a request is whose first receive has given `len` bytes.
 #[inline(always)]
-pub fn kind_of(backend: &Backend, len: u64) -> u16 {
+pub fn kind_of(backend: &Backend, len: u64) -> u8 {
     if len == HEADER {
         // So is a bare Sync, which has no further receive.
         return request::ENCRYPTED;
@@ -43,7 +43,7 @@ pub fn kind_of(backend: &Backend, len: u64) -> u16 {
 }
 
 #[inline(always)]
-fn kind_of_plain(buffer: u64, len: u64) -> Option<u16> {
+fn kind_of_plain(buffer: u64, len: u64) -> Option<u8> {
     if !(HEADER..=BUFFER).contains(&len) {
         return None;
     }

@@ -8,6 +8,7 @@ use super::{
     governor::{Allowance, Governor, NESTED_CPUS},
     meter::{CostMeter, MeteredLoad},
     probes::Probes,
+    storms::{Storm, StormWatch},
 };
 use crate::{
     clock::{MILLISECOND, SECOND},
@@ -23,11 +24,6 @@ const TICK_NANOS: u64 = 2_003_000;
 const MAX_TICK_NANOS: u64 = 20 * MILLISECOND + 30_000;
 const MAX_TICK_SHARE: f64 = 0.4;
 
-/// At `sampled` the probe on errors may take this share of the budget, saved up for this long. Past that it is
-/// detached for a while.
-const ERROR_SHARE: f64 = 0.4;
-const ERROR_BURST_NANOS: f64 = 10e9;
-const SHED_ERRORS_FOR_NANOS: u64 = 20 * SECOND;
 const ERROR_STORM: &str = "errors go unseen for now, since the server reports too many errors or messages";
 const GREENPLUM_NEEDS_LEAN: &str = "Greenplum is never sampled";
 
@@ -78,9 +74,7 @@ pub struct OverheadControl {
     /// The budget of the uprobes on single processes' nested statements.
     focused_nested: Allowance,
     has_nested_overspent: bool,
-    errors: Allowance,
-    /// When the probe on errors is attached again.
-    errors_return_at: u64,
+    storms: StormWatch,
     level_changes: u64,
     skipped_hits: u64,
     /// The programs' counts when the newest server arrived.
@@ -120,8 +114,7 @@ impl OverheadControl {
             meter: CostMeter::new(now),
             floor: ProbeSet::Sampled,
             probe_cost: 0.0,
-            errors: Allowance::new(ERROR_SHARE * budget * cpus, ERROR_BURST_NANOS),
-            errors_return_at: 0,
+            storms: StormWatch::new(budget * cpus),
             focused_nested: nested_allowance(budget, cpus),
             has_nested_overspent: false,
             level_changes: 0,
@@ -170,7 +163,7 @@ impl OverheadControl {
         self.stuck_at = None;
         self.pending = None;
         self.focused_nested = nested_allowance(budget, self.cpus);
-        self.errors = Allowance::new(ERROR_SHARE * budget * self.cpus, ERROR_BURST_NANOS);
+        self.storms = StormWatch::new(self.budget_cpus());
         let probe_set = probe_set.unwrap_or(ProbeSet::Nested).max(self.floor);
         if probe_set != probes.probe_set() {
             match self.change_probes(probe_set, probes) {
@@ -234,7 +227,7 @@ impl OverheadControl {
         let metered = self.meter.step(probes, now, elapsed, own_cpu, self.budget_cpus());
         self.probe_cost += metered.in_probes;
         self.has_nested_overspent |= !self.focused_nested.spend(metered.load.nested_cost, elapsed);
-        let has_shed = self.weather_error_storm(&metered, probes, now);
+        let has_shed = self.weather_storm(&metered, probes, now);
 
         let is_dead = self.is_statement_probe_dead(now);
         if is_dead {
@@ -262,17 +255,14 @@ impl OverheadControl {
         self.stuck_at.take().is_some() || has_shed
     }
 
-    /// Detaches the probe on errors while it costs too much at `sampled`. Returns whether that has changed.
-    fn weather_error_storm(&mut self, metered: &MeteredLoad, probes: &mut Probes, now: u64) -> bool {
-        let fits = self.errors.spend(metered.in_error_probe, metered.load.elapsed);
-        if !fits && !probes.sheds_errors() {
-            self.errors_return_at = now + SHED_ERRORS_FOR_NANOS;
-        }
-        let sheds = probes.probe_set() == ProbeSet::Sampled && now < self.errors_return_at;
-        if sheds == probes.sheds_errors() {
+    /// Detaches the probes on errors while they cost too much at `sampled`. Returns whether that has changed.
+    fn weather_storm(&mut self, metered: &MeteredLoad, probes: &mut Probes, now: u64) -> bool {
+        let storm = self.storms.step(metered, now);
+        let storm = if probes.probe_set() == ProbeSet::Sampled { storm } else { Storm::None };
+        if storm == probes.storm() {
             return false;
         }
-        if let Err(error) = probes.shed_errors(sheds) {
+        if let Err(error) = probes.shed_for(storm) {
             tracing::warn!("errors go unseen until another try succeeds: {error}");
             self.retry_later(probes.probe_set(), now);
         }
@@ -353,7 +343,7 @@ impl OverheadControl {
         if self.is_blind {
             reason = format!("{reason}; {BLIND}: {DEAD_PROBE}");
         }
-        if probes.sheds_errors() {
+        if probes.misses_errors() {
             reason = format!("{reason}; {ERROR_STORM}");
         }
         CollectorStatus {

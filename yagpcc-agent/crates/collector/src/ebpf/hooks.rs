@@ -37,8 +37,8 @@ pub enum HookGroup {
     Detail(ProbeSet),
     /// Raw tracepoints that count Greenplum's datagrams, while some server needs that.
     Packets,
-    /// The uprobe that finds new sessions at `sampled`.
-    Logins,
+    /// The uprobes of `sampled`, which stand in for hooks that it cannot afford.
+    StandIns,
     /// The timer of `sampled`.
     Ticks,
 }
@@ -57,7 +57,7 @@ pub struct Hook {
 
 impl Hook {
     pub const fn is_uprobe(&self) -> bool {
-        matches!(self.group, HookGroup::Rare | HookGroup::Logins | HookGroup::Detail(_))
+        matches!(self.group, HookGroup::Rare | HookGroup::StandIns | HookGroup::Detail(_))
     }
 
     /// Whether a uprobe is of use in that server. It is not if another one of its probe set cannot fire.
@@ -116,7 +116,8 @@ pub const HOOKS: [Hook; Probe::COUNT] = [
     hook(Probe::Teardown, "teardown", "TeardownInterconnect", STATEMENTS, "final interconnect and motion counters"),
     hook(Probe::PacketSend, "packet_send", "sys_enter", HookGroup::Packets, "packets sent"),
     hook(Probe::PacketReceive, "packet_receive", "sys_exit", HookGroup::Packets, "packets received"),
-    hook(Probe::Login, "login", "BeginReportingGUCOptions", HookGroup::Logins, "logins between windows"),
+    hook(Probe::Login, "login", "BeginReportingGUCOptions", HookGroup::StandIns, "logins between windows"),
+    hook(Probe::Recovery, "recovery", "disable_all_timeouts", HookGroup::StandIns, "errors among many messages"),
     hook(Probe::Tick, "tick", "cpu-clock", HookGroup::Ticks, "samples of running statements"),
 ];
 

@@ -73,8 +73,10 @@ pub struct MeteredLoad {
     pub load: ProbeLoad,
     /// What the probes have cost the processes that they fired in.
     pub in_probes: f64,
-    /// The part of that which the probe on errors has had.
+    /// What the probe on errors and messages has cost, with its records.
     pub in_error_probe: f64,
+    /// The same for the probe on recovery from errors.
+    pub in_recovery_probe: f64,
 }
 
 pub struct CostMeter {
@@ -151,8 +153,12 @@ impl CostMeter {
                 HookGroup::Rare | HookGroup::Packets => in_rare += hits * unit,
                 _ => {}
             }
-            if hook.probe == Probe::Error {
-                metered.in_error_probe = hits * unit + (2.0 * hits).min(records) * per_record;
+            // An error makes two records at `sampled`.
+            let with_errors = hits * unit + (2.0 * hits).min(records) * per_record;
+            match hook.probe {
+                Probe::Error => metered.in_error_probe = with_errors,
+                Probe::Recovery => metered.in_recovery_probe = with_errors,
+                _ => {}
             }
             let hits_per_statement = PER_STATEMENT.iter().filter(|&&probe| probe == hook.probe).count();
             load.detail_cost += round_trips * (unit + per_record) * hits_per_statement as f64;

@@ -36,6 +36,7 @@ mod sampling;
 mod scan;
 mod slow;
 mod source;
+mod storms;
 mod table;
 mod windows;
 

@@ -29,6 +29,7 @@ use super::{
     hooks::{HOOKS, Hook, HookGroup, hook_of},
     kernel::Kernel,
     load::{CLOCK_PROGRAM, KernelFeatures, load, take_map},
+    storms::Storm,
 };
 use crate::clock::{monotonic, nanos};
 
@@ -71,8 +72,8 @@ pub struct Probes {
     last_window: Window,
     /// The CPU time between two ticks, from when they are next attached.
     tick_nanos: u64,
-    /// The probe on errors is detached, because it fires too often.
-    sheds_errors: bool,
+    /// What the probes on errors are detached for.
+    storm: Storm,
     /// Until when the socket hooks stay although the probe set has no use for them.
     sockets_until: u64,
     suspended: bool,
@@ -101,7 +102,7 @@ impl Probes {
             window: Window::default(),
             last_window: Window::default(),
             tick_nanos,
-            sheds_errors: false,
+            storm: Storm::None,
             sockets_until: 0,
             suspended: false,
             counts_packets: false,
@@ -129,8 +130,21 @@ impl Probes {
         self.tick_nanos
     }
 
-    pub const fn sheds_errors(&self) -> bool {
-        self.sheds_errors
+    pub const fn storm(&self) -> Storm {
+        self.storm
+    }
+
+    /// Whether a storm has left that executable with no probe on errors.
+    pub fn misses_errors_of(&self, binary: &Binary) -> bool {
+        match self.storm {
+            Storm::None => false,
+            Storm::Messages => !hook_of(Probe::Recovery).applies_to(binary),
+            Storm::Errors => true,
+        }
+    }
+
+    pub fn misses_errors(&self) -> bool {
+        self.binaries.iter().any(|binary| self.misses_errors_of(binary))
     }
 
     pub const fn probe_set(&self) -> ProbeSet {
@@ -149,7 +163,7 @@ impl Probes {
             HookGroup::Sockets => self.kernel.has_socket_tracepoints,
             HookGroup::Syscalls => !self.kernel.has_socket_tracepoints,
             HookGroup::Packets => self.counts_packets,
-            HookGroup::Rare | HookGroup::Logins | HookGroup::Detail(_) => {
+            HookGroup::Rare | HookGroup::StandIns | HookGroup::Detail(_) => {
                 self.binaries.iter().any(|binary| hook.applies_to(binary))
             }
         }
@@ -190,7 +204,9 @@ impl Probes {
     /// Changes to a probe set, in a new generation. On an error the probe set stays as it was.
     pub fn change_to(&mut self, probe_set: ProbeSet) -> Result<(), EbpfError> {
         let is_sampled = probe_set == ProbeSet::Sampled;
-        self.sheds_errors &= is_sampled;
+        if !is_sampled {
+            self.storm = Storm::None;
+        }
         self.attach_wanted(probe_set)?;
         if !is_sampled && !self.window.is_open() {
             self.set_window(self.last_window.next())?;
@@ -223,9 +239,9 @@ impl Probes {
         Ok(())
     }
 
-    /// Detaches the probe on errors at `sampled`, or attaches it again.
-    pub fn shed_errors(&mut self, sheds: bool) -> Result<(), EbpfError> {
-        self.sheds_errors = sheds;
+    /// Detaches the probes on errors that the storm makes too dear, and attaches the others again.
+    pub fn shed_for(&mut self, storm: Storm) -> Result<(), EbpfError> {
+        self.storm = storm;
         self.detach_unwanted();
         self.attach_wanted(self.probe_set())
     }
@@ -260,9 +276,9 @@ impl Probes {
         let are_kept = if is_sampled { self.window.is_open() } else { monotonic() < self.sockets_until };
         let sockets = self.binaries.iter().any(is_lean) || (!self.binaries.is_empty() && are_kept);
         let hooks = HOOKS.iter().filter(|hook| self.applies(hook)).filter(|hook| match hook.group {
-            HookGroup::Rare => !(self.sheds_errors && hook.probe == Probe::Error),
-            HookGroup::Lifecycle => true,
-            HookGroup::Logins => is_sampled,
+            _ if self.storm.sheds(hook.probe) => false,
+            HookGroup::Rare | HookGroup::Lifecycle => true,
+            HookGroup::StandIns => is_sampled,
             _ if self.suspended => false,
             HookGroup::Sockets | HookGroup::Syscalls => sockets,
             HookGroup::Packets => true,
@@ -422,7 +438,7 @@ impl Probes {
         };
         let is_sampled = self.probe_set() == ProbeSet::Sampled;
         let is_listed = |hook: &&Hook| {
-            let is_of_sampled = matches!(hook.group, HookGroup::Logins | HookGroup::Ticks);
+            let is_of_sampled = matches!(hook.group, HookGroup::StandIns | HookGroup::Ticks);
             self.applies(hook) && (is_sampled || !is_of_sampled)
         };
         HOOKS.iter().filter(is_listed).map(status).collect()

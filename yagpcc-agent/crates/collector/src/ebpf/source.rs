@@ -319,13 +319,13 @@ impl EbpfSource {
     /// agent and its connections.
     pub fn govern(&mut self, now: u64, own_cpu: u64) -> bool {
         let has_changed = self.control.step(&mut self.probes, now, own_cpu);
-        if has_changed || self.probes.sheds_errors() {
+        if has_changed || self.probes.misses_errors() {
             for backend in self.processes.backends.values_mut() {
-                let is_blind = self
-                    .servers
-                    .get(backend.slot)
-                    .is_some_and(|server| server.format.capabilities.blind_to_errors);
-                backend.tracker.set_blind_to_errors(is_blind || self.probes.sheds_errors());
+                let Some(server) = self.servers.get(backend.slot) else { continue };
+                let is_blind = server.format.capabilities.blind_to_errors;
+                backend
+                    .tracker
+                    .set_blind_to_errors(is_blind || self.probes.misses_errors_of(&server.target.binary));
             }
         }
         has_changed
@@ -404,7 +404,7 @@ fn should_fire(hook: &Hook, server: &ProbedServer, probe_set: ProbeSet) -> bool 
         HookGroup::Sockets | HookGroup::Syscalls => probe_set == ProbeSet::Lean,
         HookGroup::Rare => hook.applies_to(&server.target.binary) && !is_known_to_be_silent,
         HookGroup::Detail(from) => probe_set >= from && hook.applies_to(&server.target.binary),
-        HookGroup::Lifecycle | HookGroup::Packets | HookGroup::Logins | HookGroup::Ticks => false,
+        HookGroup::Lifecycle | HookGroup::Packets | HookGroup::StandIns | HookGroup::Ticks => false,
     }
 }
 

@@ -29,7 +29,7 @@ pub enum Loss {
     Errors,
     Spill,
     Workers,
-    /// Other probes find a new session a little later.
+    /// Other probes do its job, later or at a higher cost.
     Nothing,
     /// Every set of probes above this one.
     SetsAbove(ProbeSet),
@@ -60,7 +60,7 @@ const SQL_FUNCTIONS: KnownCaller = caller("fmgr_sql", 1);
 const DETAIL: Loss = Loss::SetsAbove(ProbeSet::Lean);
 const NESTING: Loss = Loss::SetsAbove(ProbeSet::Statements);
 
-pub const PROBE_POINTS: [ProbePoint; 14] = [
+pub const PROBE_POINTS: [ProbePoint; 15] = [
     ProbePoint {
         probe: Probe::Error,
         function: "EmitErrorReport",
@@ -91,6 +91,15 @@ pub const PROBE_POINTS: [ProbePoint; 14] = [
     ProbePoint {
         probe: Probe::Login,
         function: "BeginReportingGUCOptions",
+        servers: ProbedServers::Exporting,
+        arguments: &[],
+        callers: &[caller("PostgresMain", 1)],
+        wrapper: None,
+        loss: Loss::Nothing,
+    },
+    ProbePoint {
+        probe: Probe::Recovery,
+        function: "disable_all_timeouts",
         servers: ProbedServers::Exporting,
         arguments: &[],
         callers: &[caller("PostgresMain", 1)],

@@ -82,7 +82,7 @@ fn ordinary_builds_are_probed_at_their_functions_entries() {
         let file = File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server");
         let binary = Binary::shared(&file, |_| false).unwrap();
         assert_eq!(binary.limitations().collect::<Vec<_>>(), [], "{}", prefix.display());
-        assert_eq!(binary.placements.len(), 12);
+        assert_eq!(binary.placements.len(), 13);
         assert_eq!(binary.sites(Probe::UtilityReturn).len(), 2, "one in SPI, and one for SQL functions");
         for (point, _) in binary.placements.iter().filter(|(point, _)| point.probe != Probe::UtilityReturn) {
             assert_sites(&binary, point.probe, SiteKind::Entry, &[point.function]);
