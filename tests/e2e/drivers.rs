@@ -40,6 +40,7 @@ tests_for! {
     alone [
         a_delete_is_not_charged_for_the_scan_in_its_pipeline,
         a_jdbc_batch_has_its_calls_and_rows_in_a_transaction,
+        executemany_has_its_calls_and_rows_in_a_transaction,
         long_named_statements_keep_their_shapes,
     ]
     sampled: 15 Sampled,
@@ -262,7 +263,9 @@ fn tls_hides_no_call_of_a_batch(setup: Setup) {
 
 fn check_batch(setup: Setup, transport: Transport, sending: Sending, commits: Commits) {
     let insert = "insert into events (n) values ($1)";
-    let workload = Workload { sending, commits, count: repeats(setup, 5000, 400_000), statements: &[insert] };
+    let for_estimates = if matches!(sending, Sending::JdbcBatch) { 400_000 } else { 60_000 };
+    let workload =
+        Workload { sending, commits, count: repeats(setup, 5000, for_estimates), statements: &[insert] };
     observe(setup, transport, "create table events (n int)", &workload)
         .assert_calls_and_rows(insert, workload.count);
 }

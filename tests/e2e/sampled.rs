@@ -61,6 +61,11 @@ fn slow_and_failed_statements_are_recorded_one_by_one(setup: Setup) {
     assert_near("its time", stat.executor().total, elapsed, 0.02, 0.03);
     assert_eq!((stat.rows(), stat.lacks("ntuples"), &*stat.quality().collector_level), (1, false, "sampled"));
 
+    let in_pipeline = "select pg_sleep(0.25) from generate_series(1, 4)";
+    client.exchange(&[extended("select 1"), extended(in_pipeline), extended("select 2"), sync()]);
+    let stat = recorded(&rig, &client, in_pipeline);
+    assert_eq!((stat.rows(), stat.lacks("ntuples")), (4, false));
+
     for number in 0..10 {
         // A session that is this short may meet no window and no tick.
         let mut brief = rig.server.connect();
@@ -141,11 +146,11 @@ fn run_shape(client: &mut Client, shape: &Shape, length: Duration) -> Figured {
     [calls as f64, after[0] - before[0], after[1] - before[1], rows as f64]
 }
 
-/// The shapes share a user, so only the estimates tell them apart.
+/// The shapes share a user, so only the estimates tell them apart. Each has a session of its own, which makes the quick
+/// ones' counts all but exact. The estimator's simulations have shapes that share a session.
 #[test]
 fn short_statements_are_estimated_under_steady_periodic_and_bursty_load() {
-    /// The aim is 5%. Chance takes a quick shape in brief bursts past that in some runs.
-    const MAX_ERROR: f64 = 0.1;
+    const MAX_ERROR: f64 = 0.05;
     const SHAPES: [Shape; 4] = [
         Shape { sql: "select n from small where n < 3", burst: 100, period: Duration::from_millis(10) },
         Shape { sql: "select 1 as periodic", burst: 500, period: Duration::from_millis(250) },

@@ -64,6 +64,8 @@ pub mod occasion {
     pub const FAILURE: u64 = 3;
     /// The backend is about to begin the next message of its request.
     pub const NEXT_MESSAGE: u64 = 4;
+    /// The backend is sending a part of its reply, in a round trip whose start no hook has seen.
+    pub const FLUSH: u64 = 5;
 }
 
 /// Bits of [`Record::flags`].

@@ -3,6 +3,7 @@
 //! | Hook | Yields |
 //! |---|---|
 //! | A `cpu-clock` event on each CPU | `OBSERVED`, for the backend that it interrupts |
+//! | The hook on sends, in a window | `OBSERVED`, for a flush in a round trip that has begun earlier |
 //! | Uprobe `BeginReportingGUCOptions` | `LOGIN`, which no socket hook is there to see |
 
 use aya_ebpf::{
@@ -16,7 +17,13 @@ use crate::{
     emit::{Draft, with_draft},
     maps::generation,
     memory::User,
+    wire,
 };
+
+/// A look carries this much of what the backend has last read from its client, which is a few messages.
+const REQUEST_TAIL: u64 = 1024;
+/// It does so only if this much of the reply is waiting, as it is inside a pipeline.
+const MIN_PIPELINE_REPLY: u64 = 256;
 
 #[perf_event]
 fn tick(_: PerfEventContext) {
@@ -58,6 +65,35 @@ pub fn observe(backend: &mut Backend, occasion: u64) -> bool {
     let mut is_idle = false;
     with_draft(backend, |backend, draft| is_idle = report(backend, draft, occasion));
     is_idle
+}
+
+/// Reports a flush in a round trip that has begun before the window, unless it holds only more rows of one result.
+/// `draft` must hold the status entry.
+#[inline(always)]
+pub fn on_unfollowed_flush(backend: &mut Backend, draft: &mut Draft) {
+    if is_sampled() && draft.changes() != backend.process.changes_at_flush {
+        backend.process.changes_at_flush = draft.changes();
+        report(backend, draft, occasion::FLUSH);
+    }
+}
+
+/// Appends the reply that has not left yet, whose command tags show how far a pipeline has got, and the messages
+/// that the backend has read last.
+#[inline(always)]
+fn append_buffers(backend: &Backend, draft: &mut Draft) {
+    let server = backend.server;
+    let unsent = wire::unsent_end(server).unwrap_or(0);
+    if unsent == 0 {
+        return;
+    }
+    draft.record.reply_len = draft.append(backend.process.send_buffer, unsent as usize);
+    if unsent >= MIN_PIPELINE_REPLY
+        && let Some(end) = User.value::<u32>(server.receive_pointer)
+    {
+        let len = u64::from(end).min(REQUEST_TAIL);
+        let start = server.receive_buffer.wrapping_add(u64::from(end) - len);
+        draft.record.request_len = draft.append(start, len as usize);
+    }
 }
 
 /// Like [`observe`], with a draft that is at hand.
@@ -104,6 +140,10 @@ pub fn report(backend: &mut Backend, draft: &mut Draft, occasion: u64) -> bool {
             draft.record.flags |= flag::STATUS_TEXT;
         }
         draft.read_text(backend, text);
+    }
+    let is_repeated_tick = occasion == occasion::TICK && draft.record.flags & flag::SAME_TEXT != 0;
+    if !is_idle && !is_repeated_tick && occasion != occasion::FAILURE {
+        append_buffers(backend, draft);
     }
     draft.send(backend);
     is_idle

@@ -17,7 +17,7 @@ const SYNC: [u8; 5] = [b'S', 0, 0, 0, 4];
 
 /// `PqSendPointer`.
 #[inline(always)]
-fn unsent_end(server: &Server) -> Option<u64> {
+pub fn unsent_end(server: &Server) -> Option<u64> {
     let marks = User.value::<[u32; 3]>(server.send_marks)?;
     let other = match server.send_mark_gap {
         0 => 0,
@@ -96,7 +96,7 @@ pub fn on_flush(backend: &mut Backend, draft: &mut Draft) {
     let process = &mut *backend.process;
     if process.flushed == flushes::UNSEEN || process.traced != 0 {
         process.flushed = flushes::UNSEEN;
-        return;
+        return crate::sampled::on_unfollowed_flush(backend, draft);
     }
     process.flushed = flushes::SEEN;
     let len = unsent_end(backend.server).unwrap_or(0);

@@ -2,7 +2,7 @@
 
 use yagpcc_model::{Generator, Timestamp};
 
-use crate::protocol::TripBytes;
+use crate::protocol::{SocketBuffers, TripBytes};
 
 /// A text in the database's encoding. It is empty if it could not be read.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +36,8 @@ pub enum Occasion {
     Failure,
     /// It is about to begin the next message of its request.
     NextMessage,
+    /// It is sending a part of its reply, in a round trip that has begun before the window.
+    Flush,
     /// The collector has read it from outside.
     Poll,
 }
@@ -58,6 +60,8 @@ pub struct Observation<'a> {
     pub state: BackendState,
     /// The text of its present or last statement. `None` if that is as in the observation before.
     pub text: Option<EncodedText<'a>>,
+    /// They are empty if the backend is idle, and at a further tick in the same message.
+    pub buffers: SocketBuffers<'a>,
     /// The `query_start` of `pg_stat_activity`, which tells one statement from the next.
     pub activity_start: Option<Timestamp>,
     pub server_query_id: i64,
@@ -161,7 +165,7 @@ impl BackendEvent<'_> {
                 | Self::NestedEnd { .. }
                 | Self::UtilityReturn { .. }
                 | Self::NestedCatch { .. }
-                | Self::Observed(Observation { occasion: Occasion::Tick, .. })
+                | Self::Observed(Observation { occasion: Occasion::Tick | Occasion::Flush, .. })
         )
     }
 }

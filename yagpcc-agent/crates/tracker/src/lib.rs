@@ -42,7 +42,7 @@ mod totals;
 mod waits;
 
 pub use attribution::{AttributedRound, AuditedProcess, AuditedServer, CpuAttribution};
-pub use backend::{BackendTracker, FirstSeen, NewBackend, SINGLE_AFTER_NANOS, SlowStatement};
+pub use backend::{BackendTracker, FirstSeen, NewBackend, SINGLE_AFTER_NANOS, Sighting, SlowStatement};
 pub use builder::{StatementBuilder, StatementOutcome};
 pub use capabilities::{GreenplumCapabilities, ServerCapabilities};
 pub use ccnt::{CcntAllocator, CcntLease, CcntStore};
@@ -56,7 +56,7 @@ pub use event::{
 pub use executor::{ExecutorStart, ExecutorTracker};
 pub use output::{Reporter, UnfinishedWork};
 pub use plans::{ExecutingPlan, PlanSample, RootNodeFigures};
-pub use protocol::{PreparedTextReader, ReplyExtent, RequestPart, TripBytes, rows_in_tag};
+pub use protocol::{PreparedTextReader, ReplyExtent, RequestPart, SocketBuffers, TripBytes, rows_in_tag};
 pub use sample::{BackendSample, ExecutorSample, IdleSample, NetworkSample, OwnedText, StatementSample};
 pub use snapshot::CounterSnapshot;
 pub use waits::{Sleepers, WaitTimes};

@@ -221,13 +221,14 @@ impl<'a> ParsedRecord<'a> {
         })
     }
 
-    fn observation<'t>(&self, text: EncodedText<'t>) -> Option<Observation<'t>> {
+    fn observation<'t>(&'t self, text: EncodedText<'t>) -> Option<Observation<'t>> {
         let [occasion, activity_start, server_query_id] = self.record.args;
         let occasion = match occasion {
             occasion::TICK => Occasion::Tick,
             occasion::REQUEST => Occasion::Request,
             occasion::FAILURE => Occasion::Failure,
             occasion::NEXT_MESSAGE => Occasion::NextMessage,
+            occasion::FLUSH => Occasion::Flush,
             _ => return None,
         };
         let state = match (self.has(flag::IDLE), self.has(flag::EXECUTING)) {
@@ -239,6 +240,7 @@ impl<'a> ParsedRecord<'a> {
             occasion,
             state,
             text: (!self.has(flag::SAME_TEXT) && occasion != Occasion::Request).then_some(text),
+            buffers: yagpcc_tracker::SocketBuffers { reply: self.reply, request: self.request },
             activity_start: Timestamp::from_server(activity_start.cast_signed()),
             server_query_id: server_query_id.cast_signed(),
         })

@@ -37,6 +37,7 @@ mod scan;
 mod slow;
 mod source;
 mod table;
+mod waiting;
 mod windows;
 
 pub(crate) use control::{SET_BY_HAND, level_of};

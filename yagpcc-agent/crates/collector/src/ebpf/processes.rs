@@ -166,7 +166,7 @@ impl TrackedProcesses {
             && let Some(leader) = self.backends.get_mut(&worker.leader)
         {
             now.counters.workers_lived = now.at.saturating_sub(record.born);
-            leader.tracker.on_worker_exit(now.counters, parsed.how_it_exited());
+            leader.tracker.on_worker_exit(now.counters, record.born, parsed.how_it_exited());
         } else if record.lost.top_level != 0 {
             // It may be a worker whose first record was lost, and then anyone's.
             for backend in self.backends.values_mut() {

@@ -6,6 +6,7 @@ use yagpcc_tracker::{Flush, Reporter};
 
 use super::{
     source::EbpfSource,
+    waiting::WaitScan,
     windows::{WindowEdge, WindowSchedule},
 };
 use crate::clock::{SECOND, monotonic, nanos};
@@ -21,6 +22,7 @@ const MIN_ROUND_TRIPS: u64 = 20;
 /// What the source keeps while the level is `sampled`.
 pub struct SampledLevel {
     schedule: WindowSchedule,
+    pub scan: WaitScan,
     /// When the window that is open was opened.
     opened_at: Option<u64>,
     totals_at: u64,
@@ -37,17 +39,24 @@ impl SampledLevel {
 }
 
 impl EbpfSource {
-    /// When a window is next to be opened or closed.
+    /// When a window is next to be opened or closed, or a scan to be made.
     pub fn next_window_edge(&self) -> Option<u64> {
         let sampled = self.sampled.as_ref().filter(|_| self.probes.probe_set() == ProbeSet::Sampled)?;
-        Some(sampled.schedule.next().0)
+        Some(sampled.schedule.next().0.min(sampled.scan.wakes_at().unwrap_or(u64::MAX)))
     }
 
-    /// Opens or closes a window, if that is due.
+    /// Opens or closes a window and scans the status entries, each if it is due.
     pub fn switch_window(&mut self, out: &mut Reporter) {
+        if self.probes.probe_set() == ProbeSet::Sampled {
+            self.open_or_close_window(out);
+            self.scan_for_waits(out);
+        }
+    }
+
+    fn open_or_close_window(&mut self, out: &mut Reporter) {
         let Some(sampled) = &mut self.sampled else { return };
         let (due, edge) = sampled.schedule.next();
-        if monotonic() < due || self.probes.probe_set() != ProbeSet::Sampled {
+        if monotonic() < due {
             return;
         }
         let cpu = nanos(ClockId::CLOCK_THREAD_CPUTIME_ID);
@@ -143,6 +152,7 @@ impl EbpfSource {
                     now,
                     self.control.meter.window_costs(self.control.budget_cpus()),
                 ),
+                scan: WaitScan::default(),
                 opened_at: None,
                 totals_at: now,
                 estimates_at: now,

@@ -127,6 +127,9 @@ impl EbpfSource {
         self.close_gone(&listing, out);
         self.catch_up_with_losses(&listing, out);
         self.free_stopped_servers(&listing);
+        if let Some(sampled) = &mut self.sampled {
+            sampled.scan.follow(&listing.entries);
+        }
         if timing == SampleTiming::WhenDue && count_running(&self.processes) > MANY_RUNNING {
             listing.resample_after = RESAMPLE_AMONG_MANY_NANOS;
         }

@@ -2,8 +2,8 @@
 //!
 //! All that it uses ends up in one of two places. A statement that fails or is found slow is reported by
 //! itself (`singles`). The rest goes to the [`Estimator`](crate::Estimator) as an exact total, along with the
-//! evidence by which that is divided among shapes: the round trips that end in a window (`windowed`), and the
-//! timer's ticks (`ticks`).
+//! evidence by which that is divided among shapes: the round trips that end in a window (`windowed`), the
+//! timer's ticks (`ticks`), the scans of the status entries (`scanned`), and the progress of batches (`batched`).
 
 use std::sync::Arc;
 
@@ -11,21 +11,33 @@ use smallvec::SmallVec;
 use yagpcc_common::Window;
 use yagpcc_model::{Metric, MetricSet, QueryKey, Report, Statement, Timestamp, sql::SqlText};
 
-use super::{phase::Phase, ticks::TickRun, tracker::BackendTracker};
+use super::{
+    batched::BatchFinder,
+    phase::Phase,
+    ticks::{ExitedWorkers, TickRun},
+    tracker::BackendTracker,
+};
 use crate::{
     builder::StatementOutcome,
     counters::ProcessCounters,
     estimate::{Evidence, Subject, Unclaimed},
     event::{BackendEvent, BackendState, Observation, Occasion},
     output::Reporter,
+    protocol::SocketBuffers,
     sample::IdleSample,
     snapshot::CounterSnapshot,
 };
+
+/// How many long runs are remembered for the round trip that they belong to.
+const MAX_LONG_RUNS: usize = 16;
 
 /// What only a sampled backend needs.
 #[derive(Debug, Default)]
 pub struct SamplingState {
     pub run: Option<TickRun>,
+    pub batch: BatchFinder,
+    /// The parallel workers whose statement no look has found since they were forked.
+    pub exited_workers: Option<Box<ExitedWorkers>>,
     /// The counters up to which all has gone to the estimator or to a single statement.
     claimed: ProcessCounters,
     /// The change count at that point.
@@ -40,17 +52,35 @@ pub struct SamplingState {
     pub reported: Option<Timestamp>,
     /// The latest snapshot that is known to be from inside the open statement.
     pub last_inside: CounterSnapshot,
-    /// The shape of each recent long run, and when it was last seen.
+    /// When a scan has last found the open statement.
+    pub last_sighted: u64,
+    /// The shape of each recent statement that was long or reported by itself, and when it was last seen.
     pub long_runs: SmallVec<[(u64, u64); 2]>,
     /// The `query_start` of the session's latest statement as it is shown, and when that was sent.
     shown: (Option<Timestamp>, u64),
 }
 
 impl SamplingState {
-    pub fn on_worker_exit(&mut self, worker: &ProcessCounters) {
+    pub fn on_worker_exit(&mut self, worker: &ProcessCounters, born: u64) {
+        // Workers that had exited before this one was forked may be those of another statement.
+        let exited = match &mut self.exited_workers {
+            Some(exited) if born <= exited.died => exited,
+            none => none.insert(Box::new(ExitedWorkers { born, ..ExitedWorkers::default() })),
+        };
+        exited.born = exited.born.min(born);
+        exited.died = born + worker.workers_lived;
+        exited.used.merge(worker);
         if let Some(run) = &mut self.run {
-            run.workers_cpu += worker[Metric::Cpu];
+            run.adopt(&mut self.exited_workers);
         }
+    }
+
+    /// Notes a call that has been counted by itself, so that the sample of its pipeline leaves it out.
+    pub fn note_counted(&mut self, sql: &SqlText, last_seen: u64) {
+        if self.long_runs.len() == MAX_LONG_RUNS {
+            self.long_runs.remove(0);
+        }
+        self.long_runs.push((sql.shape.id, last_seen));
     }
 
     /// Whether a tick has found a new statement after that monotonic time.
@@ -221,6 +251,9 @@ impl BackendTracker {
             BackendEvent::Observed(ref observation) => self.on_observation(observation, now, out),
             BackendEvent::Idle { ref trip, in_transaction } => {
                 self.totals.in_transaction = in_transaction;
+                if let Some(sampling) = &mut self.sampling {
+                    sampling.batch.on_round_trip_end();
+                }
                 match trip {
                     Some(trip) => self.on_sampled_round_trip(trip, now, out),
                     None => self.on_round_trip_without_cost(now),
@@ -273,6 +306,8 @@ impl BackendTracker {
                 self.end_run(out);
                 self.last_idle = *now;
             }
+            (Occasion::Request, _) => self.count_batch_calls(observation, now, out),
+            (Occasion::Flush, _) if self.is_in_batch(&sql) => self.count_batch_calls(observation, now, out),
             (Occasion::Failure, BackendState::Preparing | BackendState::Executing) => {
                 self.open_single(observation, sql, now, out);
             }
@@ -307,6 +342,7 @@ impl BackendTracker {
             occasion: Occasion::Poll,
             state: BackendState::Idle { in_transaction: idle.in_transaction },
             text: None,
+            buffers: SocketBuffers::default(),
             activity_start: idle.activity_start,
             server_query_id: 0,
         };

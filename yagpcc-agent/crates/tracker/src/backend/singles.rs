@@ -15,7 +15,7 @@ use crate::{
     event::{BackendState, Observation, Occasion, ProcessExit, RoundTrip},
     open_statement::{ExecutionStage, OpenStatement},
     output::Reporter,
-    protocol::{ExecutionEnd, TripContent},
+    protocol::{ExecutionEnd, SocketBuffers, TripContent},
     sample::StatementSample,
     snapshot::CounterSnapshot,
 };
@@ -40,12 +40,13 @@ impl BackendTracker {
         }
         sampling.last_inside = *now;
         let run = sampling.run.take_if(|run| run.is_of(start, &sql, now));
+        sampling.batch.end();
         self.end_run(out);
         let found_began = start.map_or(now.at, |start| out.clock.monotonic(start).min(now.at));
         let began = run.as_ref().map_or(found_began, |run| run.began);
         let is_brief =
             now.at - began < SINGLE_AFTER_NANOS && run.as_ref().is_none_or(|run| run.ticks < LONG_TICKS);
-        let first = run.as_ref().filter(|_| !is_brief).map_or(*now, |run| run.first);
+        let first = run.as_ref().filter(|run| !is_brief && run.ticks > 0).map_or(*now, |run| run.first);
         let sql = run.map(|run| run.sql).filter(|whole| sql.cut && !whole.cut).unwrap_or(sql);
         self.give_to_estimator(&first, out);
 
@@ -97,7 +98,7 @@ impl BackendTracker {
         let (Some(open), Some(sampling)) = (self.phase.open_mut(), &mut self.sampling) else { return false };
         open.query_start = found.activity_start;
         open.seen_executing |= found.state == BackendState::Executing;
-        let seen = std::mem::replace(&mut sampling.last_inside, *now).at;
+        let seen = std::mem::replace(&mut sampling.last_inside, *now).at.max(sampling.last_sighted);
         match (found.occasion, found.state) {
             // The backend has waited for this request, for a time that is not known.
             (Occasion::Request, BackendState::Idle { .. }) => {
@@ -105,9 +106,11 @@ impl BackendTracker {
                 return false;
             }
             (_, BackendState::Idle { .. }) => {
-                self.end_without_rows(&CounterSnapshot { at: idle_since, ..*now }, out);
+                self.end_with_rows(None, &CounterSnapshot { at: idle_since, ..*now }, out);
             }
-            (Occasion::NextMessage, _) if open.seen_executing => self.end_without_rows(now, out),
+            (Occasion::NextMessage, _) if open.seen_executing => {
+                self.end_with_rows(found.buffers.last_rows(), now, out);
+            }
             _ => {}
         }
         true
@@ -117,7 +120,7 @@ impl BackendTracker {
     pub(super) fn end_unseen(&mut self, left_by: u64, out: &mut Reporter) {
         if let Some(sampling) = &self.sampling {
             let inside = sampling.last_inside;
-            self.end_between(inside.at..left_by, &inside, out);
+            self.end_between(inside.at.max(sampling.last_sighted)..left_by, &inside, out);
         }
     }
 
@@ -126,13 +129,15 @@ impl BackendTracker {
         let Some(open) = self.phase.open_mut() else { return };
         open.marks.sampled |= MetricSet::COUNTERS | MetricSet::TIMES | Metric::Elapsed;
         let at = span.start.midpoint(span.end.max(span.start));
-        self.end_without_rows(&CounterSnapshot { at, ..*counters }, out);
+        self.end_with_rows(None, &CounterSnapshot { at, ..*counters }, out);
     }
 
-    /// Ends the open statement as a success. An error would have been seen.
-    fn end_without_rows(&mut self, end: &CounterSnapshot, out: &mut Reporter) {
-        if let Some(open) = self.phase.open_mut() {
-            open.marks.missing |= Metric::Rows;
+    /// Ends the open statement as a success, with its rows if they are known. An error would have been seen.
+    fn end_with_rows(&mut self, rows: Option<u64>, end: &CounterSnapshot, out: &mut Reporter) {
+        let Some(open) = self.phase.open_mut() else { return };
+        match rows {
+            Some(rows) => open.rows = rows,
+            None => open.marks.missing |= Metric::Rows,
         }
         self.end_single(StatementOutcome::Succeeded, end, out);
     }
@@ -145,6 +150,9 @@ impl BackendTracker {
         open.stage = ExecutionStage::Completed(None);
         sampling.reported = open.query_start;
         sampling.claim(end);
+        if matches!(outcome, StatementOutcome::Succeeded) {
+            sampling.note_counted(&open.sql, end.at);
+        }
         self.revision += 1;
         self.end_statement(outcome, end, out);
     }
@@ -161,6 +169,7 @@ impl BackendTracker {
             occasion: Occasion::Poll,
             state: BackendState::Executing,
             text: None,
+            buffers: SocketBuffers { reply: trip.bytes.reply, request: &[] },
             activity_start: trip.activity_start,
             server_query_id: trip.server_query_id,
         };
@@ -170,11 +179,12 @@ impl BackendTracker {
         let Some(open) = self.phase.open_mut() else { return false };
         let summary = &content.summary;
         if content.is_several || summary.ending == ExecutionEnd::Unknown {
-            open.marks.missing |= Metric::Rows;
+            // It has been the last statement of its pipeline.
+            self.end_with_rows(found.buffers.last_rows(), now, out);
         } else {
             open.apply_summary(summary);
+            self.end_single(StatementOutcome::Succeeded, now, out);
         }
-        self.end_single(StatementOutcome::Succeeded, now, out);
         true
     }
 
@@ -219,6 +229,7 @@ impl BackendTracker {
             occasion: Occasion::Poll,
             state: if sample.executing { BackendState::Executing } else { BackendState::Preparing },
             text: None,
+            buffers: SocketBuffers::default(),
             activity_start: sample.activity_start,
             server_query_id: sample.server_query_id,
         };

@@ -1,11 +1,12 @@
 //! The timer's ticks at `sampled`, gathered by the statement that they fall in.
 
 use yagpcc_common::limit;
-use yagpcc_model::{Metric, Timestamp, sql::SqlText};
+use yagpcc_model::{Metric, MetricSet, Metrics, Timestamp, sql::SqlText};
 
-use super::tracker::BackendTracker;
+use super::{scanned::Sighting, tracker::BackendTracker};
 use crate::{
-    estimate::{Evidence, LONG_TICKS},
+    counters::ProcessCounters,
+    estimate::{Evidence, LONG_TICKS, LongRun},
     event::{BackendState, Observation},
     output::Reporter,
     snapshot::CounterSnapshot,
@@ -13,10 +14,17 @@ use crate::{
 
 /// The change count rises by no more than this from a statement's Parse to its Execute.
 const MAX_CHANGES_WHILE_PREPARING: u32 = 12;
-/// How many long runs are remembered for the round trip that they belong to.
-const MAX_LONG_RUNS: usize = 16;
 
-/// The ticks that have fallen in one statement.
+/// The parallel workers of one statement that have exited.
+#[derive(Debug, Default)]
+pub struct ExitedWorkers {
+    /// When the first of them was forked, and when the last has exited.
+    pub born: u64,
+    pub died: u64,
+    pub used: ProcessCounters,
+}
+
+/// The ticks that have fallen in one statement. There are none if only a scan has found it.
 #[derive(Debug)]
 pub struct TickRun {
     /// The `query_start` of its latest message.
@@ -24,13 +32,28 @@ pub struct TickRun {
     /// When its first message that a tick has found began.
     pub began: u64,
     pub sql: SqlText,
-    server_query_id: i64,
+    pub server_query_id: i64,
     pub ticks: u32,
-    has_executed: bool,
+    pub has_executed: bool,
+    /// The counters at its first tick and at its last. Until it has had one, they are from before it.
     pub first: CounterSnapshot,
-    last: CounterSnapshot,
-    /// The CPU time of its parallel workers, which no tick counts.
-    pub workers_cpu: u64,
+    pub last: CounterSnapshot,
+    /// The last scan that has found it.
+    sighting: Option<Sighting>,
+    /// What its parallel workers have used, which no tick counts.
+    workers: Option<Box<Workers>>,
+    /// It is a call of a batch, which counts it.
+    is_in_batch: bool,
+}
+
+#[derive(Debug, Default)]
+struct Workers {
+    all: ProcessCounters,
+    /// When the last of them has exited. Their statement has run at least until then.
+    died: u64,
+    /// Those that have exited before the run's first tick, and before its last.
+    at_first_tick: ProcessCounters,
+    at_last_tick: ProcessCounters,
 }
 
 /// Whether a statement that was being prepared at `before` can be the same one at `now`, in a later message.
@@ -40,6 +63,92 @@ pub fn is_next_message(before: &CounterSnapshot, now: &CounterSnapshot) -> bool 
 }
 
 impl TickRun {
+    pub const fn new(sql: SqlText, began: u64, now: &CounterSnapshot, is_in_batch: bool) -> Self {
+        Self {
+            start: None,
+            began,
+            sql,
+            server_query_id: 0,
+            ticks: 0,
+            has_executed: false,
+            first: *now,
+            last: *now,
+            sighting: None,
+            workers: None,
+            is_in_batch,
+        }
+    }
+
+    /// Whether it is counted by itself, and not by the windows' samples of its like.
+    pub const fn is_long(&self) -> bool {
+        self.ticks >= LONG_TICKS || self.sighting.is_some() || self.workers.is_some()
+    }
+
+    /// When it was last known to be running.
+    pub fn last_seen(&self) -> u64 {
+        self.sighting.map_or(0, |sighting| sighting.at).max(self.last.at)
+    }
+
+    pub const fn on_sighting(&mut self, sighting: Sighting) {
+        self.sighting = Some(sighting);
+        self.has_executed = true;
+    }
+
+    /// Takes over the workers, if it was running when they were forked.
+    pub fn adopt(&mut self, exited: &mut Option<Box<ExitedWorkers>>) {
+        let running_until = self.last_seen().max(self.workers.as_ref().map_or(0, |workers| workers.died));
+        if let Some(own) = exited.take_if(|workers| (self.began..=running_until).contains(&workers.born)) {
+            let workers = self.workers.get_or_insert_default();
+            workers.all.merge(&own.used);
+            workers.died = own.died;
+        }
+    }
+
+    fn add_tick(
+        &mut self,
+        tick: &Observation,
+        now: &CounterSnapshot,
+        exited: &mut Option<Box<ExitedWorkers>>,
+    ) {
+        self.start = tick.activity_start;
+        self.ticks += 1;
+        self.has_executed |= tick.state != BackendState::Preparing;
+        self.server_query_id = tick.server_query_id;
+        self.last = *now;
+        if self.ticks == 1 {
+            self.first = *now;
+        }
+        self.adopt(exited);
+        if let Some(workers) = &mut self.workers {
+            workers.at_last_tick = workers.all;
+            if self.ticks == 1 {
+                workers.at_first_tick = workers.all;
+            }
+        }
+    }
+
+    fn describe(&self) -> LongRun {
+        let mut between = self.last.since(&self.first);
+        let mut of_workers = Metrics::default();
+        if let Some(workers) = &self.workers {
+            let within = ProcessCounters::between(&workers.at_first_tick, &workers.at_last_tick);
+            for metric in MetricSet::COUNTERS.iter() {
+                between[metric] = between[metric].saturating_sub(within[metric]);
+                of_workers[metric] = workers.all[metric];
+            }
+        }
+        // A later tick tells the end better than the scan does.
+        let sighting = self.sighting.filter(|sighting| sighting.at >= self.last.at);
+        let likely_end = sighting.map_or(0, |sighting| sighting.at.midpoint(sighting.next_at));
+        LongRun {
+            ticks: self.ticks,
+            between,
+            workers: of_workers,
+            until_last_tick: self.last.at.saturating_sub(self.began),
+            by_scans: likely_end.saturating_sub(self.began),
+        }
+    }
+
     /// Whether the backend has used the CPU for much of the time since the last tick, and so has not gone idle.
     fn has_worked_on(&self, now: &CounterSnapshot) -> bool {
         let cpu = now.counters[Metric::Cpu].saturating_sub(self.last.counters[Metric::Cpu]);
@@ -61,7 +170,7 @@ impl BackendTracker {
     pub(super) fn on_tick(
         &mut self,
         tick: &Observation,
-        sql: SqlText,
+        mut sql: SqlText,
         now: &CounterSnapshot,
         out: &mut Reporter,
     ) {
@@ -70,59 +179,45 @@ impl BackendTracker {
         let is_idle = matches!(tick.state, BackendState::Idle { .. });
         if let Some(run) = sampling.run.as_mut().filter(|run| run.is_of(start, &sql, now)) {
             // A window has counted the statement by the ticks that it had when it ended.
-            if is_idle && run.ticks < LONG_TICKS {
+            if is_idle && !run.is_long() && !run.is_in_batch {
                 let (sql, query_id) = (run.sql.clone(), run.server_query_id);
                 return self.add_evidence(&sql, query_id, Evidence::Tick, out);
             }
-            run.start = start;
-            run.ticks += 1;
-            run.has_executed |= tick.state != BackendState::Preparing;
-            run.server_query_id = tick.server_query_id;
-            run.last = *now;
-            return;
+            return run.add_tick(tick, now, &mut sampling.exited_workers);
         }
         let is_reported = sampling.reported == start;
+        // Between two messages of a batch, only the status entry has the text.
+        if let Some(whole) = sampling.batch.statement().filter(|whole| sql.cut && sql.matches(whole)) {
+            sql = whole.clone();
+        }
         self.end_run(out);
         // The status entry's copy of a long text would pass for another shape.
         let is_status_copy = sql.cut && sql.text.len() < limit::TEXT / 2;
         if is_reported || is_status_copy || sql.is_missing() {
             return;
         }
+        let is_in_batch = self.on_tick_in_batch(tick, &sql, now, out);
         if is_idle {
-            return self.add_evidence(&sql, tick.server_query_id, Evidence::Tick, out);
+            if !is_in_batch {
+                self.add_evidence(&sql, tick.server_query_id, Evidence::Tick, out);
+            }
+            return;
         }
         let Some(sampling) = &mut self.sampling else { return };
-        sampling.run = Some(TickRun {
-            start,
-            began: start.map_or(now.at, |start| out.clock.monotonic(start).min(now.at)),
-            sql,
-            server_query_id: tick.server_query_id,
-            ticks: 1,
-            has_executed: tick.state == BackendState::Executing,
-            first: *now,
-            last: *now,
-            workers_cpu: 0,
-        });
+        let began = start.map_or(now.at, |start| out.clock.monotonic(start).min(now.at));
+        let run = sampling.run.insert(TickRun::new(sql, began, now, is_in_batch));
+        run.add_tick(tick, now, &mut sampling.exited_workers);
     }
 
     /// Gives the estimator the ticks of a statement that is over.
     pub(super) fn end_run(&mut self, out: &mut Reporter) {
         let Some(sampling) = &mut self.sampling else { return };
-        let Some(run) = sampling.run.take() else { return };
-        if run.ticks < LONG_TICKS {
+        let Some(mut run) = sampling.run.take().filter(|run| !run.is_in_batch) else { return };
+        run.adopt(&mut sampling.exited_workers);
+        if !run.is_long() {
             return self.add_evidence(&run.sql, run.server_query_id, Evidence::Tick, out);
         }
-        if sampling.long_runs.len() == MAX_LONG_RUNS {
-            sampling.long_runs.remove(0);
-        }
-        sampling.long_runs.push((run.sql.shape.id, run.last.at));
-        let between = run.last.since(&run.first);
-        let evidence = Evidence::LongRun {
-            ticks: run.ticks,
-            workers_cpu: run.workers_cpu,
-            between: &between,
-            until_last_tick: run.last.at.saturating_sub(run.began),
-        };
-        self.add_evidence(&run.sql, run.server_query_id, evidence, out);
+        sampling.note_counted(&run.sql, run.last_seen());
+        self.add_evidence(&run.sql, run.server_query_id, Evidence::LongRun(&run.describe()), out);
     }
 }

@@ -199,11 +199,11 @@ impl BackendTracker {
     }
 
     /// Counts the whole life of a parallel worker toward the statement that this backend, its leader, is
-    /// running.
-    pub fn on_worker_exit(&mut self, worker: ProcessCounters, how: ProcessExit) {
+    /// running. The worker was forked at the monotonic time `born`.
+    pub fn on_worker_exit(&mut self, worker: ProcessCounters, born: u64, how: ProcessExit) {
         self.totals.add_worker(worker, how);
         if let Some(sampling) = &mut self.sampling {
-            sampling.on_worker_exit(&worker);
+            sampling.on_worker_exit(&worker, born);
         }
         if let Some(open) = self.phase.running_mut() {
             open.keep_peaks(&worker);

@@ -2,10 +2,10 @@
 
 use yagpcc_model::{Metric, MetricSet, Statement, sql::SqlText};
 
-use super::tracker::BackendTracker;
+use super::{ticks::TickRun, tracker::BackendTracker};
 use crate::{
     builder::StatementOutcome,
-    estimate::{CountsAs, Evidence, LONG_TICKS, SampleRole},
+    estimate::{CountsAs, Evidence, SampleRole},
     event::RoundTrip,
     output::Reporter,
     protocol::{Companion, ExecutionEnd, Member, TripContent},
@@ -66,13 +66,14 @@ impl BackendTracker {
     ) {
         let is_followed = now.window.continues(self.last_idle.window);
         let changes = now.changes.zip(self.last_idle.changes).filter(|_| is_followed);
-        let changes = changes.map(|(now, before)| f64::from(now.wrapping_sub(before)));
+        let changes = changes.map(|(now, before)| now.wrapping_sub(before));
         let statement = self.describe_sample(trip, content, is_followed, now, out);
         let began = if is_followed { self.last_idle.at } else { now.at.saturating_sub(MAX_UNSEEN_NANOS) };
         let own_run = self.sampling.as_ref().and_then(|sampling| sampling.run.as_ref());
         let own_run =
             own_run.filter(|run| run.start == trip.activity_start || (is_followed && run.first.at > began));
         let ticks = own_run.map_or(0, |run| run.ticks);
+        let is_long_run = own_run.is_some_and(TickRun::is_long);
         self.end_run(out);
 
         for Companion { sql, calls, rows } in &content.companions {
@@ -87,14 +88,22 @@ impl BackendTracker {
                 self.add_evidence(sql, 0, Evidence::RowsOfLong { calls: all_calls, rows }, out);
             }
             let rows = rows.map(|rows| rows / all_calls * calls + rows % all_calls * calls / all_calls);
-            let changes = changes.map(|changes| changes * calls as f64 / executions as f64);
+            let changes = changes.map(|changes| f64::from(changes) * calls as f64 / executions as f64);
             if calls > 0 && !has_failed {
                 self.add_evidence(sql, 0, Evidence::Calls { calls, rows, changes }, out);
             }
         }
-        if content.members.is_empty() {
+        if self.is_in_batch(&content.sql) {
+            // The batch counts these calls. A round trip that has been followed shows what one of them does.
+            if let Some(changes) = changes.filter(|_| content.calls > 1 && !has_failed) {
+                let (calls, rows) = (content.calls, content.summary.rows);
+                let elapsed = statement.metrics[Metric::Elapsed];
+                let evidence = Evidence::BatchCalls { calls, rows, changes: changes.into(), elapsed };
+                self.add_evidence(&content.sql, trip.server_query_id, evidence, out);
+            }
+        } else if content.members.is_empty() {
             let is_long = match content.calls {
-                1 => ticks >= LONG_TICKS,
+                1 => is_long_run,
                 calls => 2 * self.long_runs_of(&content.sql, began) > calls,
             };
             let role = match (is_long, has_failed) {
@@ -102,7 +111,7 @@ impl BackendTracker {
                 (false, true) => SampleRole::Failed,
                 (false, false) => SampleRole::Brief { ticks, counts_as: counts_as(content) },
             };
-            let evidence = Evidence::Sample { statement: &statement, changes, role };
+            let evidence = Evidence::Sample { statement: &statement, changes: changes.map(f64::from), role };
             self.add_evidence(&content.sql, trip.server_query_id, evidence, out);
         }
         if !has_failed && !content.has_error {

@@ -22,12 +22,15 @@ const MAX_RAISE: f64 = 1.5;
 const MAX_STANDARD_ERRORS: f64 = 3.0;
 /// Hooks slow a load that waits for its replies by no more than this share.
 const MAX_SLOWDOWN: f64 = 0.25;
+/// The slowdown is learnt only after this many fits. Their error comes from the hooks' cost, which is learnt first.
+const FITS_TO_SETTLE: u64 = 3;
 
 /// Counts the brief executions of an owner's shapes.
 #[derive(Debug, Default)]
 pub struct CallCounter {
     /// The fraction by which the owner's rate of statements drops while a window is open, as learnt so far.
     slowdown: f64,
+    fits: u64,
 }
 
 /// The rise of the change count that goes with each count.
@@ -53,7 +56,9 @@ impl ChangeModel {
     }
 
     fn total(&self, counts: &[FirstCount]) -> f64 {
-        counts.iter().map(|count| (count.executions + count.counted) * self.each(count)).sum()
+        let of =
+            |count: &FirstCount| (count.executions + count.counted) * self.each(count) + count.in_batches;
+        counts.iter().map(of).sum()
     }
 }
 
@@ -69,18 +74,22 @@ impl CallCounter {
         sampling: Sampling,
     ) -> Vec<FirstCount> {
         let mix = Mix::of(shapes.iter().map(|shape| shape.counts), owner);
-        let count_at = |share: f64| -> Vec<_> {
+        let count_at = |share: f64, mix: Mix| -> Vec<_> {
             shapes
                 .iter()
                 .map(|shape| shape.first_count(share, shape.counts.clumping(owner, mix), sampling))
                 .collect()
         };
-        let mut counts = count_at((of_time * (1.0 - self.slowdown)).clamp(MIN_SHARE, 1.0));
+        let share = (of_time * (1.0 - self.slowdown)).clamp(MIN_SHARE, 1.0);
+        let mut counts = count_at(share, mix);
         let Some(unexplained) = changes else { return counts };
         let model = ChangeModel::new(&counts);
         let limit =
             |count: &FirstCount| count.executions * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt());
-        let limits: Vec<_> = counts.iter().map(limit).collect();
+        // Windows may have missed most of a load that comes and goes, however steady its mix is.
+        let by_themselves = count_at(share, Mix::Changing);
+        let limits: Vec<_> =
+            counts.iter().zip(&by_themselves).map(|(count, alone)| limit(count).max(limit(alone))).collect();
         // What a shape with many ticks and no sample has changed is not known, and must go to no other.
         let is_any_unknown = shapes.iter().any(|shape| shape.awaits_sample());
         let changes = if is_any_unknown { unexplained.min(model.total(&counts)) } else { *unexplained };
@@ -89,12 +98,15 @@ impl CallCounter {
             let (mut low, mut high) = (MIN_SHARE, 1.0_f64);
             for _ in 0..12 {
                 let share = (low * high).sqrt();
-                counts = count_at(share);
+                counts = count_at(share, mix);
                 if model.total(&counts) > changes { low = share } else { high = share }
             }
         }
         let common_error = correct(&mut counts, changes, &model);
-        self.slowdown = (self.slowdown + common_error).clamp(0.0, MAX_SLOWDOWN);
+        self.fits += 1;
+        if self.fits > FITS_TO_SETTLE {
+            self.slowdown = (self.slowdown + common_error).clamp(0.0, MAX_SLOWDOWN);
+        }
         for (count, limit) in counts.iter_mut().zip(limits) {
             count.executions = count.executions.min(limit);
         }

@@ -8,13 +8,18 @@
 //! - A **tick** of the timer names the statement that is on a CPU. Ticks never pause, so they see the bursts
 //!   that fall between windows, and every statement that runs for a few of their periods.
 //!
-//! A statement with [`LONG_TICKS`] or more is long, and is counted by its ticks alone. Any other is brief.
+//! A statement is long if it has [`LONG_TICKS`] or more, has been found by a scan, or is known to have had parallel
+//! workers. It is then counted by itself. Any other is brief. Where one session runs nothing but one shape, its own
+//! change count gives the calls: see `batch` and `dedicated`.
+//!
 //! `shape` turns the evidence of one shape into figures. `calls` fits the counts of an owner's shapes to the
 //! server's own count of changes, and `owner` scales their other figures to the exact totals.
 
+mod batch;
 mod bucket;
 mod calls;
 mod clumping;
+mod dedicated;
 mod owner;
 mod profile;
 mod shape;
@@ -69,6 +74,19 @@ pub enum SampleRole {
     Failed,
 }
 
+/// What is known of a long statement.
+#[derive(Debug, Default)]
+pub struct LongRun {
+    pub ticks: u32,
+    /// What its own process has used from its first tick to its last.
+    pub between: Metrics,
+    /// All that its parallel workers have used.
+    pub workers: Metrics,
+    /// The nanoseconds from its start to its last tick, and to its end as far as scans have told that.
+    pub until_last_tick: u64,
+    pub by_scans: u64,
+}
+
 /// One thing that has been seen of a shape. `changes` is the rise of the status entry's change count.
 #[derive(Clone, Copy)]
 pub enum Evidence<'a> {
@@ -90,12 +108,18 @@ pub enum Evidence<'a> {
     },
     /// A tick in a brief statement.
     Tick,
-    /// A long statement. `between` is what it has used from its first tick to its last.
-    LongRun {
-        ticks: u32,
-        workers_cpu: u64,
-        between: &'a Metrics,
-        until_last_tick: u64,
+    LongRun(&'a LongRun),
+    /// All that a batch has done from one tick to the next.
+    BatchSpan {
+        used: &'a Metrics,
+        changes: u64,
+    },
+    /// Some calls of a batch, which show what each does. Spans have counted them.
+    BatchCalls {
+        calls: u64,
+        rows: Option<u64>,
+        changes: u64,
+        elapsed: u64,
     },
     /// A brief statement that has been reported by itself, with no counters.
     Uncosted,

@@ -13,6 +13,7 @@ use super::{
     bucket::{blank_bucket, failures_beside, round_with, whole},
     calls::{CallCounter, USUAL_CHANGES},
     clumping::OwnerCounts,
+    dedicated::DedicatedSessions,
     shape::{ShapeEstimate, ShapeEvidence},
 };
 
@@ -34,9 +35,9 @@ const NOTABLE: [(Metric, u64); 4] =
     [(Metric::Cpu, 1_000_000), (Metric::Rchar, 1 << 16), (Metric::Wchar, 1 << 16), (Metric::SpillBytes, 1)];
 /// The change count is of no use if it is unknown for this share of the CPU time, as with very short sessions.
 const MAX_UNCOUNTED_SHARE: f64 = 0.1;
-/// The hooks' cost in a sample is corrected by this share of each period's error, given this many calls that
-/// average less than this CPU time.
-const PROBE_GAIN: f64 = 0.3;
+/// The hooks' cost in a sample is corrected by at least this share of each period's error, and by all of the first.
+/// That needs this many calls that average less than this CPU time.
+const MIN_PROBE_GAIN: f64 = 0.3;
 const MIN_CALLS_TO_CORRECT: f64 = 2000.0;
 const MAX_NANOS_TO_CORRECT: f64 = 150_000.0;
 /// It stays within this many times the cost of a record.
@@ -69,10 +70,13 @@ pub struct OwnerEvidence {
     missing: MetricSet,
     counts: OwnerCounts,
     counter: CallCounter,
+    sessions: DedicatedSessions,
     /// The last window that had samples, and their shapes.
     window: (Window, Vec<u64>),
     /// The CPU time that the hooks add to one of its samples.
     probe_nanos: f64,
+    /// How many periods have corrected that.
+    probe_corrections: f64,
     /// The beginning of the time that the shapes' evidence is of.
     since: Moment,
 }
@@ -90,8 +94,10 @@ impl OwnerEvidence {
             missing: MetricSet::NONE,
             counts: OwnerCounts::default(),
             counter: CallCounter::default(),
+            sessions: DedicatedSessions::default(),
             window: (Window::CLOSED, Vec::new()),
             probe_nanos: sampling.probe_nanos,
+            probe_corrections: 0.0,
             since,
         }
     }
@@ -119,6 +125,7 @@ impl OwnerEvidence {
             self.count_window();
             self.window.0 = subject.window;
         }
+        self.sessions.add(subject.key.session, id, evidence);
         let shape = self.shapes.entry(id).or_insert_with(new);
         let was_in_window = shape.in_window > 0.0;
         shape.add(
@@ -146,6 +153,7 @@ impl OwnerEvidence {
     }
 
     pub fn on_usage(&mut self, key: QueryKey, usage: &Unclaimed, missing: MetricSet) {
+        self.sessions.on_usage(key.session, usage);
         let unexplained = &mut self.unexplained;
         for metric in MetricSet::COUNTERS.iter() {
             unexplained.used.add(metric, usage.used[metric]);
@@ -168,7 +176,9 @@ impl OwnerEvidence {
         let ticks: u32 = self.shapes.values().map(ShapeEvidence::brief_ticks).sum();
         let matters =
             |shape: &ShapeEvidence| f64::from(shape.brief_ticks()) >= MIN_AWAITED_SHARE * f64::from(ticks);
-        self.shapes.values().any(|shape| shape.awaits_sample() && matters(shape))
+        self.shapes
+            .values()
+            .any(|shape| (shape.awaits_sample() && matters(shape)) || shape.awaits_batch_calls())
     }
 
     /// Whether the rise of the change counts can be held against the estimates.
@@ -193,6 +203,12 @@ impl OwnerEvidence {
         }
         self.count_window();
         self.counts.add_windows(now.windows - self.since.windows);
+        for (id, session) in self.sessions.close(now.at) {
+            if let Some(shape) = self.shapes.get_mut(&id) {
+                shape.count_by_session(session);
+            }
+        }
+        self.shapes.values_mut().for_each(|shape| shape.give_ticks_to_batches(sampling));
         let are_changes_known = self.are_changes_known();
         let has_awaited = self.awaits_evidence();
         if !are_changes_known {
@@ -208,8 +224,12 @@ impl OwnerEvidence {
             .zip(counts)
             .map(|(shape, count)| shape.estimate(count.executions, sampling))
             .collect();
-        if are_changes_known && !has_awaited {
-            let correction = PROBE_GAIN * excess_cpu_per_call(&estimates, self.unexplained.newest_cpu);
+        if are_changes_known
+            && !has_awaited
+            && let Some(excess) = excess_cpu_per_call(&estimates, self.unexplained.newest_cpu)
+        {
+            self.probe_corrections += 1.0;
+            let correction = excess * MIN_PROBE_GAIN.max(1.0 / self.probe_corrections);
             self.probe_nanos =
                 (self.probe_nanos + correction).clamp(0.0, MAX_PROBE_FACTOR * sampling.probe_nanos);
         }
@@ -273,12 +293,13 @@ impl Unexplained {
 }
 
 /// Returns the estimated CPU nanoseconds minus those really `used`, divided by the calls. That is the hooks' cost
-/// that is still in each sample. It is 0 unless the calls are many and quick, since chance would hide that cost.
-fn excess_cpu_per_call(estimates: &[ShapeEstimate], used: u64) -> f64 {
+/// that is still in each sample. It is `None` unless the calls are many and quick, since chance would hide that cost.
+fn excess_cpu_per_call(estimates: &[ShapeEstimate], used: u64) -> Option<f64> {
     let calls: f64 = estimates.iter().map(|estimate| estimate.brief_calls).sum();
-    let estimated: f64 = estimates.iter().map(|estimate| estimate.used[Metric::Cpu as usize]).sum();
+    let estimated: f64 =
+        estimates.iter().map(|estimate| estimate.used[Metric::Cpu as usize] + estimate.overstated_cpu).sum();
     let can_tell = calls >= MIN_CALLS_TO_CORRECT && used as f64 / calls < MAX_NANOS_TO_CORRECT;
-    if can_tell { (estimated - used as f64) / calls } else { 0.0 }
+    can_tell.then(|| (estimated - used as f64) / calls)
 }
 
 /// Takes from `total` the part of each estimate, in proportion to them.

@@ -12,6 +12,12 @@ const MAX_PAST_SAMPLES: f64 = 32.0;
 /// An amount of each metric, which need not be whole.
 pub type Amounts = [f64; Metric::COUNT];
 
+pub fn add_amounts(sums: &mut Amounts, more: &Amounts) {
+    for (sum, more) in sums.iter_mut().zip(more) {
+        *sum += more;
+    }
+}
+
 /// A sum, and how many executions it is over.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mean {
@@ -29,7 +35,7 @@ impl Mean {
         (self.executions > 0.0).then(|| self.sum / self.executions)
     }
 
-    fn scale(&mut self, factor: f64) {
+    pub fn scale(&mut self, factor: f64) {
         self.sum *= factor;
         self.executions *= factor;
     }
@@ -67,14 +73,14 @@ impl Profile {
         }
     }
 
-    /// Adds a sample's counters. `cpu` stands in for its CPU time.
-    pub fn add_counters(&mut self, sample: &Statement, cpu: f64) {
+    /// Adds a sample's counters. `cpu` stands in for its CPU time, and ticks can fall in `ticked_cpu` of that.
+    pub fn add_counters(&mut self, sample: &Statement, cpu: f64, ticked_cpu: f64) {
         let used = self.used.get_or_insert_with(|| Box::new([0.0; Metric::COUNT]));
         for metric in SCALED.without(Metric::Cpu.into()).iter() {
             used[metric as usize] += sample.metrics[metric] as f64;
         }
         used[Metric::Cpu as usize] += cpu;
-        self.ticked_cpu.add(cpu, sample.calls as f64);
+        self.ticked_cpu.add(ticked_cpu, sample.calls as f64);
     }
 
     /// What that many executions use. `None` if no sample has had counters.

@@ -9,10 +9,12 @@ use yagpcc_model::{
 };
 
 use super::{
-    CountsAs, Evidence, SampleRole, Sampling,
+    CountsAs, Evidence, LONG_TICKS, LongRun, SampleRole, Sampling,
+    batch::BatchEvidence,
     bucket::{add_time, round_with, stretch_times, whole},
     clumping::ShapeCounts,
-    profile::{Amounts, Profile, SCALED},
+    dedicated::SessionPeriod,
+    profile::{Amounts, Profile, SCALED, add_amounts},
 };
 use crate::counters::MEMORY;
 
@@ -24,6 +26,8 @@ pub const COMMON_TICKS: u32 = 8;
 const CHEAP_NANOS: f64 = 200_000.0;
 /// Every estimate takes at least this part in a correction, against the most doubtful.
 const MIN_DOUBT: f64 = 0.05;
+/// A session whose CPU time per call is further than this factor from the samples' has run something else too.
+const MAX_SESSION_CPU_FACTOR: f64 = 2.0;
 
 /// The long statements of a shape since the last flush.
 #[derive(Debug)]
@@ -33,6 +37,8 @@ struct LongRuns {
     /// scaled up from the span between each one's first and last tick.
     used: Amounts,
     elapsed: f64,
+    /// Whether any of them has shown its other counters.
+    has_counters: bool,
 }
 
 /// What has been seen of a shape since the last flush.
@@ -48,6 +54,9 @@ struct Period {
     ticks: u32,
     /// The brief statements that have been reported with no counters.
     uncosted: f64,
+    /// The executions and the CPU time of the sessions that have run nothing else, whose evidence is left out above.
+    dedicated: f64,
+    dedicated_cpu: f64,
     long: Option<Box<LongRuns>>,
     /// The elapsed times of the brief samples, and of the long statements.
     brief_times: (Timing, Histogram),
@@ -59,11 +68,14 @@ struct Period {
 /// One shape's figures, before they are scaled to the owner's totals.
 pub struct ShapeEstimate {
     pub used: Amounts,
+    /// By how much samples would have overstated the CPU time of the sessions that have run nothing else.
+    pub overstated_cpu: f64,
     pub brief_calls: f64,
     pub failures: f64,
     pub key_of_failures: Option<QueryKey>,
     /// The counters that no evidence has told.
     unknown: MetricSet,
+    lacks_batch_calls: bool,
     rows: Option<f64>,
     elapsed: f64,
 }
@@ -78,8 +90,10 @@ pub struct FirstCount {
     pub variance: f64,
     /// The mean rise of the change count in its samples.
     pub changes_each: Option<f64>,
-    /// The shape's executions that need no estimate: the long ones, and those reported by themselves.
+    /// The shape's executions that need no estimate, such as the long ones and those reported by themselves.
     pub counted: f64,
+    /// The rise of the change count in its batches.
+    pub in_batches: f64,
 }
 
 #[derive(Debug)]
@@ -92,6 +106,7 @@ pub struct ShapeEvidence {
     period: Period,
     brief: Profile,
     long: Profile,
+    batches: Option<Box<BatchEvidence>>,
     /// Whether an earlier period has had a sample with counters. The ticks of a shape that only a sample of this
     /// period has made known are left out, since they would count only when that sample does.
     was_known: bool,
@@ -101,8 +116,9 @@ pub struct ShapeEvidence {
     pub last_seen: u64,
     /// The long calls that were reported before any sample had told their rows.
     calls_without_rows: f64,
-    /// The ticks that were reported as one call each, before any sample had told how many calls one stands for.
+    /// The ticks that were reported before any sample had told how many calls one stands for, and as how many.
     ticks_without_calls: f64,
+    calls_for_ticks: f64,
     /// What rounding has left over of the calls and the rows.
     remainders: [f64; 2],
 }
@@ -117,11 +133,13 @@ impl ShapeEvidence {
             period: Period::default(),
             brief: Profile::default(),
             long: Profile::default(),
+            batches: None,
             was_known: false,
             sightings: 0,
             last_seen: 0,
             calls_without_rows: 0.0,
             ticks_without_calls: 0.0,
+            calls_for_ticks: 0.0,
             remainders: [0.0; 2],
         }
     }
@@ -144,12 +162,25 @@ impl ShapeEvidence {
         self.brief.is_empty()
             && self.long.is_empty()
             && self.period.long.is_none()
+            && self.batches.is_none()
             && self.period.ticks >= COMMON_TICKS
     }
 
-    /// Whether a window or a long run has shown that it ran.
+    /// Whether it has run in a batch, and no look has told how many calls that was.
+    pub fn awaits_batch_calls(&self) -> bool {
+        self.batches.as_ref().is_some_and(|batches| batches.awaits_calls())
+    }
+
+    fn changes_in_batches(&self) -> f64 {
+        self.batches.as_ref().map_or(0.0, |batches| batches.changes())
+    }
+
+    /// Whether a window, a batch or a long run has shown that it ran.
     pub fn is_counted(&self) -> bool {
-        self.period.sampled > 0.0 || self.period.long.is_some() || self.counts_ticks()
+        self.period.sampled > 0.0
+            || self.period.long.is_some()
+            || self.changes_in_batches() > 0.0
+            || self.counts_ticks()
     }
 
     pub fn add(&mut self, key: QueryKey, server_query_id: i64, evidence: Evidence, sampling: Sampling) {
@@ -171,9 +202,16 @@ impl ShapeEvidence {
             }
             Evidence::RowsOfLong { calls, rows } => self.long.rows.add(rows as f64, calls as f64),
             Evidence::Tick => self.period.ticks += 1,
-            Evidence::LongRun { ticks, workers_cpu, between, until_last_tick } => {
+            Evidence::LongRun(run) => {
                 self.sightings += 1;
-                self.add_long_run(ticks, workers_cpu, between, until_last_tick, sampling);
+                self.add_long_run(run, sampling);
+            }
+            Evidence::BatchSpan { used, changes } => {
+                self.batches.get_or_insert_default().add_span(used, changes);
+                self.keep_peaks(used);
+            }
+            Evidence::BatchCalls { calls, rows, changes, elapsed } => {
+                self.batches.get_or_insert_default().add_calls(calls, rows, changes, elapsed);
             }
             Evidence::Uncosted => self.period.uncosted += 1.0,
         }
@@ -184,6 +222,7 @@ impl ShapeEvidence {
         let executions = sample.calls as f64;
         let profile = if matches!(role, SampleRole::Long { .. }) { &mut self.long } else { &mut self.brief };
         let mut cpu = known(Metric::Cpu).map(|cpu| (cpu as f64 - sampling.probe_nanos).max(cpu as f64 / 2.0));
+        let mut ticked_cpu = None;
         match role {
             // Until a sample says otherwise, the shape's ticks are in statements that have been reported.
             SampleRole::Failed if profile.is_empty() => profile.add_calls(executions, 0.0, None, changes),
@@ -192,7 +231,8 @@ impl ShapeEvidence {
                 profile.add_calls(executions, executions, known(Metric::Rows), changes);
                 // Its like are counted by their ticks. Only a batch or parallel workers use much more than those.
                 let by_ticks = f64::from(ticks) * sampling.tick_nanos;
-                cpu = cpu.map(|cpu| if cpu < by_ticks + sampling.tick_nanos { by_ticks } else { cpu });
+                let is_by_ticks = |cpu| ticks >= LONG_TICKS && cpu < by_ticks + sampling.tick_nanos;
+                cpu = cpu.map(|cpu| if is_by_ticks(cpu) { by_ticks } else { cpu });
             }
             SampleRole::Brief { ticks, counts_as } => {
                 self.period.sampled += executions;
@@ -211,36 +251,35 @@ impl ShapeEvidence {
                     add_time(&mut self.period.brief_times, sample.calls, elapsed);
                 }
                 // With another tick it would have been long and counted by its ticks, so it is by those here too.
-                if cpu.is_some_and(|cpu| cpu / executions >= sampling.tick_nanos) {
-                    cpu = Some(f64::from(ticks) * sampling.tick_nanos);
+                match cpu.map(|cpu| cpu / executions / sampling.tick_nanos) {
+                    // No tick falls in parallel workers, so this says nothing of how likely one was.
+                    Some(2.0..) => ticked_cpu = Some(executions * sampling.tick_nanos / 2.0),
+                    Some(1.0..) => cpu = Some(f64::from(ticks.max(1)) * sampling.tick_nanos),
+                    _ => {}
                 }
             }
         }
         if let Some(cpu) = cpu {
-            profile.add_counters(sample, cpu);
+            profile.add_counters(sample, cpu, ticked_cpu.unwrap_or(cpu));
         }
         self.period.is_batch |= sample.quality.batch;
         self.keep_peaks(&sample.metrics);
     }
 
-    fn add_long_run(
-        &mut self,
-        ticks: u32,
-        workers_cpu: u64,
-        between: &Metrics,
-        until_last_tick: u64,
-        sampling: Sampling,
-    ) {
+    fn add_long_run(&mut self, run: &LongRun, sampling: Sampling) {
+        let &LongRun { ticks, ref between, ref workers, until_last_tick, by_scans } = run;
         let long = self.period.long.get_or_insert_with(|| {
-            Box::new(LongRuns { runs: 0.0, used: [0.0; Metric::COUNT], elapsed: 0.0 })
+            Box::new(LongRuns { runs: 0.0, used: [0.0; Metric::COUNT], elapsed: 0.0, has_counters: false })
         });
         // Half a period lies before the first tick, on average, and half after the last.
-        let stretch = f64::from(ticks) / f64::from(ticks - 1);
+        let stretch = f64::from(ticks) / f64::from(ticks.max(LONG_TICKS) - 1);
         for metric in SCALED.without(Metric::Cpu.into()).iter() {
-            long.used[metric as usize] += between[metric] as f64 * stretch;
+            long.used[metric as usize] += between[metric] as f64 * stretch + workers[metric] as f64;
         }
-        long.used[Metric::Cpu as usize] += f64::from(ticks) * sampling.tick_nanos + workers_cpu as f64;
-        let elapsed = until_last_tick as f64 + sampling.tick_nanos / 2.0;
+        long.used[Metric::Cpu as usize] +=
+            f64::from(ticks) * sampling.tick_nanos + workers[Metric::Cpu] as f64;
+        long.has_counters |= ticks >= LONG_TICKS || workers[Metric::Cpu] > 0;
+        let elapsed = (until_last_tick as f64 + sampling.tick_nanos / 2.0).max(by_scans as f64);
         long.runs += 1.0;
         long.elapsed += elapsed;
         add_time(&mut self.period.long_times, 1, whole(elapsed));
@@ -258,9 +297,34 @@ impl ShapeEvidence {
             || (self.period.ticks > 0 && (self.was_known || self.sightings > COMMON_TICKS.into()))
     }
 
+    /// Counts the calls of a session that has run nothing else by its change count, and not by its evidence.
+    pub fn count_by_session(&mut self, session: SessionPeriod) {
+        let (Some(changes), Some(cpu)) = (self.brief.changes.get(), self.brief.ticked_cpu.get()) else {
+            return;
+        };
+        let executions = session.changes / changes;
+        let factor = session.cpu / (executions * cpu);
+        if (1.0 / MAX_SESSION_CPU_FACTOR..=MAX_SESSION_CPU_FACTOR).contains(&factor) {
+            self.period.sampled = (self.period.sampled - session.sampled).max(0.0);
+            self.period.ticks = self.period.ticks.saturating_sub(session.ticks);
+            self.period.dedicated += executions;
+            self.period.dedicated_cpu += session.cpu;
+        }
+    }
+
+    /// Takes the brief statements for calls of batches, if only batches have shown what the shape uses.
+    pub fn give_ticks_to_batches(&mut self, sampling: Sampling) {
+        if let Some(batches) = &mut self.batches
+            && self.brief.ticked_cpu.get().is_none()
+        {
+            batches.add_cpu(f64::from(std::mem::take(&mut self.period.ticks)) * sampling.tick_nanos);
+            self.period.sampled = 0.0;
+        }
+    }
+
     /// How many brief executions there have been, if windows have seen that share of them in such clumps.
     pub fn first_count(&self, share: f64, clumping: f64, sampling: Sampling) -> FirstCount {
-        let Period { sampled, ticks, uncosted, ref long, .. } = self.period;
+        let Period { sampled, ticks, uncosted, dedicated, ref long, .. } = self.period;
         let (executions, doubt) = match self.brief.ticked_cpu.get() {
             Some(cpu) if self.was_known || self.counts_ticks() => {
                 let by_windows = share / clumping;
@@ -277,21 +341,31 @@ impl ShapeEvidence {
             doubt,
             variance: 1.0 / (sampled / clumping + f64::from(ticks)).max(1.0),
             changes_each: self.brief.changes.get().or(self.long.changes.get()),
-            counted: uncosted + long.as_ref().map_or(0.0, |long| long.runs),
+            counted: uncosted + dedicated + long.as_ref().map_or(0.0, |long| long.runs),
+            in_batches: self.changes_in_batches(),
         }
     }
 
     fn unknown_counters(&self) -> MetricSet {
-        match (self.brief.ticked_cpu.get(), &self.period.long) {
-            (None, None) if self.period.ticks == 0 => SCALED,
-            (None, None) => SCALED.without(MetricSet::CPU),
-            _ => MetricSet::NONE,
+        let long = self.period.long.as_ref();
+        if self.brief.ticked_cpu.get().is_some()
+            || self.changes_in_batches() > 0.0
+            || long.is_some_and(|long| long.has_counters || self.long.ticked_cpu.get().is_some())
+        {
+            MetricSet::NONE
+        } else if long.is_some() || self.period.ticks > 0 {
+            SCALED.without(MetricSet::CPU)
+        } else {
+            SCALED
         }
     }
 
     /// The period's figures, if it has had that many brief executions.
     pub fn estimate(&mut self, executions: f64, sampling: Sampling) -> ShapeEstimate {
-        let executions = executions.max(self.period.sampled);
+        // Each tick has found a call of its own, whatever the fit says.
+        let ticked =
+            if self.brief.is_empty() && self.counts_ticks() { self.period.ticks.into() } else { 0.0 };
+        let executions = executions.max(self.period.sampled).max(ticked);
         let mut used = self.brief.used_by(executions + self.period.uncosted).unwrap_or_else(|| {
             let mut used = [0.0; Metric::COUNT];
             if self.counts_ticks() || self.period.sampled > 0.0 {
@@ -299,20 +373,30 @@ impl ShapeEvidence {
             }
             used
         });
-        let mut executions = executions;
+        let mut executions = executions + self.period.dedicated;
+        let mut overstated_cpu = 0.0;
+        if let Some(mut more) = self.brief.used_by(self.period.dedicated) {
+            overstated_cpu = more[Metric::Cpu as usize] - self.period.dedicated_cpu;
+            more[Metric::Cpu as usize] = self.period.dedicated_cpu;
+            add_amounts(&mut used, &more);
+        }
         if let Some(cpu) = self.brief.ticked_cpu.get() {
             // Their CPU time has been reported already.
-            executions += std::mem::take(&mut self.ticks_without_calls)
-                * (sampling.tick_nanos / cpu.max(1.0) - 1.0).max(0.0);
-        } else if self.brief.is_empty() && self.counts_ticks() {
+            let calls = std::mem::take(&mut self.ticks_without_calls) * sampling.tick_nanos / cpu.max(1.0);
+            executions += (calls - std::mem::take(&mut self.calls_for_ticks)).max(0.0);
+        } else if self.counts_ticks() {
             self.ticks_without_calls += f64::from(self.period.ticks);
+            self.calls_for_ticks += executions;
         }
-        let brief_rows = self.brief.rows.get().or(self.long.rows.get());
+        let brief_rows =
+            self.brief.rows.get().or(self.long.rows.get()).or_else(|| self.batches.as_ref()?.rows());
         let mut estimate = ShapeEstimate {
+            overstated_cpu,
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
             failures: executions * self.brief.failures.get().unwrap_or(0.0),
             key_of_failures: self.period.second_key,
             unknown: self.unknown_counters(),
+            lacks_batch_calls: self.awaits_batch_calls(),
             rows: brief_rows.map(|rows| rows * executions),
             elapsed: self
                 .brief
@@ -325,12 +409,10 @@ impl ShapeEvidence {
         if let Some(long) = &self.period.long {
             // Ticks miss what a statement does at its very start and end, and samples do not.
             let cpu = long.used[Metric::Cpu as usize];
-            let like_samples =
-                self.long.ticked_cpu.get().and_then(|mean| self.long.used_by(cpu / mean.max(1.0)));
-            for (sum, more) in used.iter_mut().zip(like_samples.unwrap_or(long.used)) {
-                *sum += more;
-            }
-            estimate.used = used;
+            // Statements that mostly wait have too few ticks to be weighed by those.
+            let runs = |mean: f64| if mean < sampling.tick_nanos { long.runs } else { cpu / mean };
+            let like_samples = self.long.ticked_cpu.get().and_then(|mean| self.long.used_by(runs(mean)));
+            add_amounts(&mut estimate.used, like_samples.as_ref().unwrap_or(&long.used));
             estimate.elapsed += long.elapsed;
             long_calls = long.runs;
         }
@@ -340,6 +422,15 @@ impl ShapeEvidence {
                 estimate.rows = Some(estimate.rows.unwrap_or(0.0) + rows * calls);
             }
             None => self.calls_without_rows += long_calls + executions,
+        }
+        if let Some(batches) = &mut self.batches {
+            let batch = batches.estimate();
+            add_amounts(&mut estimate.used, &batch.used);
+            estimate.brief_calls += batch.calls;
+            estimate.elapsed += batch.elapsed;
+            if let Some(rows) = batch.rows {
+                *estimate.rows.get_or_insert(0.0) += rows;
+            }
         }
         estimate
     }
@@ -353,7 +444,8 @@ impl ShapeEvidence {
     ) -> Option<Bucket> {
         let period = std::mem::take(&mut self.period);
         // Without a sample, each tick has counted as one call, though it may stand for many.
-        let are_calls_too_few = self.brief.is_empty() && self.long.is_empty() && period.long.is_none();
+        let are_calls_too_few =
+            self.brief.is_empty() && self.long.is_empty() && period.long.is_none() && self.batches.is_none();
         self.was_known = self.brief.ticked_cpu.get().is_some();
         self.brief.age();
         self.long.age();
@@ -384,6 +476,9 @@ impl ShapeEvidence {
         bucket.quality.missing |= estimate.unknown;
         if are_calls_too_few {
             bucket.quality.partial |= Metric::Elapsed;
+        }
+        if estimate.lacks_batch_calls {
+            bucket.quality.partial |= MetricSet::of(&[Metric::Elapsed, Metric::Rows]);
         }
         if estimate.rows.is_none() {
             bucket.quality.missing |= Metric::Rows;

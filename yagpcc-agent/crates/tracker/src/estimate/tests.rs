@@ -7,20 +7,21 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use yagpcc_common::Window;
 use yagpcc_model::{Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp};
 
-use super::{CountsAs, Estimator, Evidence, Flush, LONG_TICKS, SampleRole, Subject, Unclaimed};
+use super::{CountsAs, Estimator, Evidence, Flush, LONG_TICKS, LongRun, SampleRole, Subject, Unclaimed};
 use crate::clock::WallClock;
 
 const MICROSECOND: u64 = 1_000;
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1_000_000_000;
-const TICK: u64 = 3_003_000;
+/// No load here keeps in step with it.
+const TICK: u64 = 3_014_159;
 /// The hooks add this to a statement in a window, and the estimator is told half of it.
 const PROBE: u64 = 3 * MICROSECOND;
 const WINDOW: u64 = 10 * MILLISECOND;
-/// Windows take 4% of the time.
+/// Windows take 4% of the time, as they do on a saturated server.
 const PERIOD: u64 = 25 * WINDOW;
-const SEED: u64 = 1;
 const CHANGES: u64 = 12;
+const SEEDS: u64 = 2;
 
 /// A statement that uses about this much CPU time, and reads and returns this much.
 #[derive(Clone, Copy)]
@@ -40,29 +41,37 @@ const REPORT: Kind = Kind { text: "select report", cpu: 20 * MILLISECOND, read: 
 /// Calls, CPU time, bytes read and rows.
 type Totals = [u64; 4];
 
-/// One CPU that runs one session's statements, under ticks and windows.
+/// One CPU that runs one owner's statements, under ticks and windows.
 struct Simulation {
     estimator: Estimator,
     owner: Arc<Owner>,
     examples: HashMap<&'static str, Statement>,
+    seed: u64,
+    /// The time from one window to the next, on average.
+    period: u64,
+    /// The id of the session that runs the statements, and what each session has used.
+    session: i32,
+    unclaimed: HashMap<i32, Unclaimed>,
     now: u64,
     draws: u64,
-    unclaimed: Unclaimed,
     truth: HashMap<&'static str, Totals>,
     estimates: HashMap<String, Totals>,
 }
 
 impl Simulation {
-    fn new() -> Self {
+    fn new(seed: u64) -> Self {
         let mut estimator = Estimator::default();
         estimator.configure(TICK, PROBE as f64 / 2.0);
         Self {
             estimator,
             owner: Arc::default(),
             examples: HashMap::default(),
+            seed,
+            period: PERIOD,
+            session: 1,
+            unclaimed: HashMap::default(),
             now: 0,
             draws: 0,
-            unclaimed: Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 },
             truth: HashMap::default(),
             estimates: HashMap::default(),
         }
@@ -70,20 +79,21 @@ impl Simulation {
 
     fn draw(&mut self, below: u64) -> u64 {
         self.draws += 1;
-        xxh3_64_with_seed(&self.draws.to_ne_bytes(), SEED) % below
+        xxh3_64_with_seed(&self.draws.to_ne_bytes(), self.seed) % below
     }
 
     /// When the window that is open at `at` was opened.
-    fn window_at(at: u64) -> Option<u64> {
-        let start = |period: u64| period * PERIOD + xxh3_64_with_seed(&period.to_ne_bytes(), !SEED) % PERIOD;
-        let starts = [(at / PERIOD).saturating_sub(1), at / PERIOD].map(start);
+    fn window_at(&self, at: u64) -> Option<u64> {
+        let offset = |number: u64| xxh3_64_with_seed(&number.to_ne_bytes(), !self.seed) % self.period;
+        let start = |number: u64| number * self.period + offset(number);
+        let starts = [(at / self.period).saturating_sub(1), at / self.period].map(start);
         starts.into_iter().find(|&opened| (opened..opened + WINDOW).contains(&at))
     }
 
     fn pass(&mut self, nanos: u64) {
         let before = self.now;
         self.now += nanos;
-        if self.now / PERIOD != before / PERIOD {
+        if self.now / self.period != before / self.period {
             self.estimator.on_window(WINDOW);
         }
         if self.now / (2 * SECOND) != before / (2 * SECOND) {
@@ -92,9 +102,10 @@ impl Simulation {
     }
 
     fn flush(&mut self, flush: Flush) {
-        let key = SessionKey { id: 1, epoch: 1 }.query(1);
-        self.estimator.on_usage(&self.owner, key, &self.unclaimed, MetricSet::NONE);
-        self.unclaimed = Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 };
+        for (id, unclaimed) in self.unclaimed.drain() {
+            let key = SessionKey { id, epoch: 1 }.query(1);
+            self.estimator.on_usage(&self.owner, key, &unclaimed, MetricSet::NONE);
+        }
         for bucket in self.estimator.flush(self.now, WallClock { origin: Timestamp(0) }, flush) {
             assert!(
                 bucket.quality.sampled.contains(Metric::Cpu)
@@ -110,11 +121,11 @@ impl Simulation {
     }
 
     fn run(&mut self, kind: Kind) {
-        let hooks = if Self::window_at(self.now).is_some() { PROBE } else { 0 };
+        let hooks = if self.window_at(self.now).is_some() { PROBE } else { 0 };
         let cpu = kind.cpu * 3 / 4 + self.draw(kind.cpu / 2) + hooks;
         let (began, ended) = (self.now, self.now + cpu);
-        let key = SessionKey { id: 1, epoch: 1 }.query(1);
-        let window = Self::window_at(ended);
+        let key = SessionKey { id: self.session, epoch: 1 }.query(1);
+        let window = self.window_at(ended);
         let example = || Statement::example(key, kind.text, Timestamp(0), 0);
         let statement = self.examples.entry(kind.text).or_insert_with(example);
         for (metric, amount) in [
@@ -136,10 +147,8 @@ impl Simulation {
             let mut between = Metrics::default();
             between[Metric::Rchar] = kind.read * u64::from(ticks - 1) * TICK / cpu;
             let until_last_tick = ended / TICK * TICK - began;
-            self.estimator.add(
-                subject,
-                Evidence::LongRun { ticks, workers_cpu: 0, between: &between, until_last_tick },
-            );
+            let run = LongRun { ticks, between, until_last_tick, ..LongRun::default() };
+            self.estimator.add(subject, Evidence::LongRun(&run));
         } else if ticks == 1 {
             self.estimator.add(subject, Evidence::Tick);
         }
@@ -152,11 +161,33 @@ impl Simulation {
             let changes = is_followed.then_some(CHANGES as f64);
             self.estimator.add(subject, Evidence::Sample { statement, changes, role });
         }
-        self.unclaimed.used.add(Metric::Cpu, cpu);
-        self.unclaimed.used.add(Metric::Rchar, kind.read);
-        self.unclaimed.changes += CHANGES;
+        let unclaimed = self.unclaimed();
+        unclaimed.used.add(Metric::Cpu, cpu);
+        unclaimed.used.add(Metric::Rchar, kind.read);
+        unclaimed.changes += CHANGES;
         add(self.truth.entry(kind.text).or_default(), [1, cpu, kind.read, kind.rows]);
         self.pass(cpu);
+    }
+
+    fn unclaimed(&mut self) -> &mut Unclaimed {
+        let nothing = || Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 };
+        self.unclaimed.entry(self.session).or_insert_with(nothing)
+    }
+
+    /// Runs `step` for that many seconds, and has all estimates reported.
+    fn of(seed: u64, seconds: u64, step: impl Fn(&mut Self)) -> Self {
+        let mut simulation = Self::new(seed);
+        while simulation.now < seconds * SECOND {
+            step(&mut simulation);
+        }
+        simulation.flush(Flush::All);
+        simulation
+    }
+
+    /// The relative errors of a shape's figures.
+    fn errors(&self, text: &str) -> [f64; 4] {
+        let (estimate, right) = (self.estimates[text], self.truth[text]);
+        [0, 1, 2, 3].map(|at| (estimate[at] as f64 - right[at] as f64) / right[at].max(1) as f64)
     }
 }
 
@@ -170,23 +201,25 @@ fn sum<'a>(all: impl Iterator<Item = &'a Totals>) -> Totals {
     sum
 }
 
-/// Runs `step` for a minute, and holds the estimates to the truth.
+/// Runs `step` for a minute with each of the seeds, and holds the estimates to the truth.
 #[track_caller]
-fn check(step: impl Fn(&mut Simulation)) {
-    let mut simulation = Simulation::new();
-    while simulation.now < 60 * SECOND {
-        step(&mut simulation);
-    }
-    simulation.flush(Flush::All);
-    let Simulation { truth, estimates, .. } = simulation;
-    let whole = sum(truth.values());
-    assert_eq!(sum(estimates.values())[1..3], whole[1..3], "the CPU time and the bytes must add up");
-    for (text, right) in &truth {
-        assert!(20 * right[0] >= whole[0] || 20 * right[1] >= whole[1], "{text} is too rare to check");
-        for (estimate, right) in estimates[*text].into_iter().zip(*right) {
-            assert!(estimate.abs_diff(right) <= right / 20, "{text}: {estimates:?} for {truth:?}");
+fn check_within(max_error: f64, seeds: u64, step: impl Fn(&mut Simulation)) -> Vec<Simulation> {
+    let simulations: Vec<_> = (1..=seeds).map(|seed| Simulation::of(seed, 60, &step)).collect();
+    for simulation @ Simulation { truth, estimates, seed, .. } in &simulations {
+        let whole = sum(truth.values());
+        assert_eq!(sum(estimates.values())[1..3], whole[1..3], "the CPU time and the bytes must add up");
+        for (text, right) in truth {
+            assert!(20 * right[0] >= whole[0] || 20 * right[1] >= whole[1], "{text} is too rare to check");
+            let errors = simulation.errors(text);
+            assert!(errors.iter().all(|error| error.abs() <= max_error), "{text}, seed {seed}: {errors:?}");
         }
     }
+    simulations
+}
+
+#[track_caller]
+fn check(step: impl Fn(&mut Simulation)) {
+    check_within(0.05, SEEDS, step);
 }
 
 #[test]
@@ -221,7 +254,7 @@ fn a_quick_shape_in_brief_bursts_is_estimated_though_few_windows_meet_one() {
 
 #[test]
 fn a_steady_shape_is_estimated_beside_bursts_of_most_of_the_calls() {
-    check(|simulation| {
+    let simulations = check_within(0.05, 8, |simulation| {
         if simulation.now % SECOND < 100 * MILLISECOND {
             simulation.run(PING);
         } else {
@@ -229,14 +262,20 @@ fn a_steady_shape_is_estimated_beside_bursts_of_most_of_the_calls() {
             simulation.pass(700 * MICROSECOND);
         }
     });
+    let bias = simulations.iter().map(|simulation| simulation.errors(LOOKUP.text)[0]).sum::<f64>() / 8.0;
+    assert!(bias.abs() <= 0.012, "the calls are off by {bias} on average");
 }
 
 #[test]
 fn a_mix_that_comes_and_goes_as_a_whole_is_estimated() {
-    check(|simulation| match (simulation.now % (700 * MILLISECOND) / MILLISECOND, simulation.draw(16)) {
-        (200.., _) => simulation.pass(MILLISECOND),
-        (_, 0) => simulation.run(PING),
-        _ => simulation.run(LOOKUP),
+    check(|simulation| {
+        // The CPU is idle for most of the time, so the same budget buys three times the windows.
+        simulation.period = PERIOD / 3;
+        match (simulation.now % (700 * MILLISECOND) / MILLISECOND, simulation.draw(16)) {
+            (200.., _) => simulation.pass(MILLISECOND),
+            (_, 0) => simulation.run(PING),
+            _ => simulation.run(LOOKUP),
+        }
     });
 }
 
@@ -250,12 +289,60 @@ fn a_load_with_the_windows_period_is_estimated() {
 }
 
 #[test]
+fn sessions_that_run_one_shape_each_are_counted_by_their_own_changes() {
+    check_within(0.01, SEEDS, |simulation| {
+        // The bursts use so little CPU that ticks alone are several percent off.
+        let is_burst = simulation.now % (250 * MILLISECOND) < 15 * MILLISECOND;
+        simulation.session = if is_burst { 2 } else { 1 };
+        simulation.run(if is_burst { PING } else { LOOKUP });
+        let pause = simulation.draw(if is_burst { 40 } else { 200 });
+        simulation.pass(pause * MICROSECOND);
+    });
+}
+
+#[test]
+fn a_session_that_takes_up_a_second_shape_does_not_charge_it_to_the_first() {
+    check(|simulation| {
+        let is_second = simulation.now > 21 * SECOND && simulation.draw(4) == 0;
+        simulation.run(if is_second { PING } else { LOOKUP });
+    });
+}
+
+#[test]
 fn work_that_nothing_explains_is_charged_to_no_shape() {
-    let mut simulation = Simulation::new();
-    while simulation.now < 30 * SECOND {
+    let simulation = Simulation::of(1, 10, |simulation| {
         simulation.run(PING);
-        simulation.unclaimed.used.add(Metric::Rchar, 100);
-    }
+        simulation.unclaimed().used.add(Metric::Rchar, 100);
+    });
     let read = |text: &str| simulation.estimates[text][2];
     assert!(read(PING.text) == 0 && read(OVERFLOW_TEXT) > 0, "{:?}", simulation.estimates);
+}
+
+#[test]
+fn the_ending_of_very_short_sessions_is_charged_to_no_shape() {
+    const ENDING: u64 = 200 * MICROSECOND;
+    let simulation = Simulation::of(1, 30, |simulation| {
+        simulation.session += 1;
+        simulation.run(RANGE);
+        // Nothing has read the change count since the session's login.
+        let unclaimed = simulation.unclaimed();
+        unclaimed.used.add(Metric::Cpu, ENDING);
+        unclaimed.uncounted_cpu = unclaimed.used[Metric::Cpu];
+        unclaimed.changes = 0;
+        simulation.pass(ENDING);
+    });
+    let errors = simulation.errors(RANGE.text);
+    assert!(errors[0].abs() <= 0.05 && errors[1].abs() <= 0.05, "{errors:?}");
+}
+
+#[test]
+fn the_calls_of_shapes_that_were_not_seen_go_to_none_that_was() {
+    let simulation = Simulation::of(1, 30, |simulation| {
+        simulation.run(RANGE);
+        // A hundred statements pass that no tick and no window finds.
+        simulation.unclaimed().changes += 100 * CHANGES;
+        simulation.pass(20 * MILLISECOND);
+    });
+    let (calls, right) = (|text: &str| simulation.estimates[text][0], simulation.truth[RANGE.text][0]);
+    assert!(calls(RANGE.text) < 3 * right && calls(OVERFLOW_TEXT) > 95 * right, "{:?}", simulation.estimates);
 }

@@ -4,6 +4,7 @@
 //! statements that those execute, and `tags` count the reply's command tags. `summary` is all that a plain
 //! round trip needs.
 
+mod buffers;
 mod messages;
 mod pipeline;
 mod prepared;
@@ -13,6 +14,7 @@ mod summary;
 mod tags;
 mod transcript;
 
+pub use buffers::SocketBuffers;
 pub use messages::rows_in_tag;
 pub use prepared::PreparedTextReader;
 pub use summary::{ExecutionEnd, RoundTripSummary};

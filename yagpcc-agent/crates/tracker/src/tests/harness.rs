@@ -3,7 +3,7 @@
 //! A line has the `ccnt`, the status, the text, and the milliseconds elapsed and of CPU. Then come, where
 //! they apply: the rows, the parent, the nested calls, Greenplum's counts, the SQLSTATE, and the marks. A
 //! figure that is marked missing is `?`, one that is marked partial ends in `+`, and one that the level `sampled`
-//! has only estimated opens with `~`.
+//! has only estimated opens with `~`. The line of a shape's estimate opens with that too, and has its calls.
 
 use std::{
     fmt::Write,
@@ -20,9 +20,10 @@ use yagpcc_model::{
 use super::{steps::Step, store::MemoryStore};
 use crate::{
     BackendEvent, BackendSample, BackendTracker, CcntAllocator, CounterSnapshot, EncodedText, ExecutorSample,
-    ExecutorStart, ExecutorTracker, FirstSeen, GreenplumCapabilities, NestedCall, NewBackend, Observation,
-    OwnedText, PreparedTextReader, ProcessCounters, ReplyExtent, Reporter, RequestPart, RoundTrip,
-    ServerCapabilities, Sleepers, StatementSample, TripBytes, WallClock,
+    ExecutorStart, ExecutorTracker, FirstSeen, Flush, GreenplumCapabilities, NestedCall, NewBackend,
+    Observation, OwnedText, PreparedTextReader, ProcessCounters, ProcessExit, ReplyExtent, Reporter,
+    RequestPart, RoundTrip, ServerCapabilities, Sighting, Sleepers, SocketBuffers, StatementSample,
+    TripBytes, WallClock,
 };
 
 pub const GREENPLUM: GreenplumCapabilities =
@@ -78,6 +79,8 @@ struct Player {
     /// What the receive buffer holds.
     request: Vec<u8>,
     has_flushed: bool,
+    /// What the send buffer holds in the middle of a round trip.
+    unsent: Vec<u8>,
 }
 
 fn raw(text: &str) -> EncodedText<'_> {
@@ -134,7 +137,9 @@ impl Player {
             lost: Lost::default(),
             request: Vec::new(),
             has_flushed: false,
+            unsent: Vec::new(),
         };
+        player.out.estimator.configure(2 * MILLISECOND, 0.0);
         player.track(FirstSeen::AtLogin);
         player
     }
@@ -214,20 +219,13 @@ impl Player {
             | Step::Reply(..) => self.play_bytes(step),
             Step::OpenWindow(number) => self.now.window = Window(number),
             Step::CloseWindow => self.now.window = Window::CLOSED,
-            Step::Start => {
-                self.query_start = self.out.clock.wall(self.now.at);
-                self.now.changes = Some(self.now.changes.unwrap_or(0) + 20);
-            }
-            Step::Observe(occasion, state, text) => {
-                let (text, activity_start) = (Some(raw(text)), Some(self.query_start));
-                self.apply(&BackendEvent::Observed(Observation {
-                    occasion,
-                    state,
-                    text,
-                    activity_start,
-                    server_query_id: 0,
-                }));
-            }
+            Step::Start
+            | Step::Observe(..)
+            | Step::Calls(..)
+            | Step::SendUnseen
+            | Step::Scan(_)
+            | Step::WorkerExit(_)
+            | Step::Estimate => self.play_sampled(step),
             Step::Interrupted(text) => self.apply(&BackendEvent::Interrupted { text: raw(text), received }),
             Step::Exit(how) => self.apply(&BackendEvent::Exit { how, received, slice: 1 }),
             Step::Plan(..)
@@ -296,6 +294,56 @@ impl Player {
             }
             Step::Reply(text, messages) => self.reply(text, messages),
             _ => unreachable!("it is no step of the socket buffers"),
+        }
+    }
+
+    fn start_unseen(&mut self, changes: u32) {
+        self.query_start = self.out.clock.wall(self.now.at);
+        self.now.changes = Some(self.now.changes.unwrap_or(0) + changes);
+    }
+
+    fn play_sampled(&mut self, step: Step) {
+        let at = self.now.at;
+        match step {
+            Step::Start => self.start_unseen(20),
+            Step::Calls(calls, messages) => {
+                self.start_unseen(8 * calls);
+                self.unsent.extend(frame(messages.split(' ')).repeat(calls as usize));
+            }
+            Step::SendUnseen => self.unsent.clear(),
+            Step::Observe(occasion, state, text) => {
+                let (reply, request) = (self.unsent.clone(), self.request.clone());
+                self.apply(&BackendEvent::Observed(Observation {
+                    occasion,
+                    state,
+                    text: Some(raw(text)),
+                    buffers: SocketBuffers { reply: &reply, request: &request },
+                    activity_start: Some(self.query_start),
+                    server_query_id: 0,
+                }));
+            }
+            Step::Scan(text) => {
+                let (start, changes) = (self.query_start, self.now.changes.unwrap());
+                let sighting =
+                    Sighting { start, server_query_id: 0, changes, at, next_at: at + 50 * MILLISECOND };
+                let read_text = || Some(OwnedText { bytes: text.into(), cut: false });
+                self.backend.as_mut().unwrap().on_sighting(sighting, read_text, &mut self.out);
+            }
+            Step::WorkerExit(millis) => {
+                let mut worker = ProcessCounters::default();
+                worker.workers_lived = millis * MILLISECOND;
+                worker[Metric::Cpu] = worker.workers_lived;
+                worker[Metric::Rchar] = millis;
+                let born = at - worker.workers_lived;
+                self.backend.as_mut().unwrap().on_worker_exit(worker, born, ProcessExit::Clean);
+            }
+            Step::Estimate => {
+                self.apply(&BackendEvent::Idle { trip: None, in_transaction: false });
+                self.backend.as_mut().unwrap().flush_sampling(&mut self.out);
+                self.out.estimator.on_window(at);
+                self.out.send_estimates(at, Flush::All);
+            }
+            _ => unreachable!("it is no step of the level `sampled`"),
         }
     }
 
@@ -429,6 +477,13 @@ fn figure(metrics: &Metrics, quality: &Quality, metric: Metric, unit: u64) -> St
 fn line(report: &Report) -> Option<String> {
     match report {
         Report::Statement(statement) => Some(statement_line(statement)),
+        Report::Estimate(estimate) => {
+            let shown = |metric, unit| figure(&estimate.metrics, &estimate.quality, metric, unit);
+            let [time, cpu] = [Metric::Elapsed, Metric::Cpu].map(|metric| shown(metric, MILLISECOND));
+            let [read, rows] = [Metric::Rchar, Metric::Rows].map(|metric| shown(metric, 1));
+            let (text, calls) = (&estimate.sql.text, estimate.timing.calls);
+            Some(format!("~ '{text}' x{calls} time={time} cpu={cpu} read={read} rows={rows}"))
+        }
         Report::SessionRenamed(_, id) => Some(format!("session is now {id}")),
         Report::Slice(report) => {
             let stats = &report.stats;

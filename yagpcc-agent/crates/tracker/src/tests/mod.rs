@@ -4,6 +4,7 @@
 
 mod batches;
 mod endings;
+mod estimates;
 mod executors;
 mod greenplum;
 mod harness;

@@ -109,3 +109,41 @@ fn the_first_statement_after_the_level_has_none_of_the_unseen_ones_cost() {
         &["Done 'select b' time=2 cpu=2 rows=1 lean"],
     );
 }
+
+#[test]
+fn a_slow_statement_in_a_pipeline_has_its_own_rows() {
+    let slow = [Wait(300), Sample("select a"), Wait(700)];
+    let expected = [
+        "Started 'select a' time=300 cpu=~0 rows=? sampled",
+        "Done 'select a' time=1000 cpu=~0 rows=4 sampled",
+    ];
+    let next_message = Observe(Occasion::NextMessage, BackendState::Preparing, "select b");
+    check_sampled(
+        &[&slow[..], &[Request("B,b,|E,|B,a,|E,|S"), Reply("select a", "2 CSELECT_1, 2 CSELECT_4,")]]
+            .concat(),
+        &expected,
+    );
+    let slow =
+        [Calls(1, "2 CSELECT_1, 2 CSELECT_4,"), Wait(300), Sample("select a"), Wait(700), next_message];
+    check_sampled(&slow, &expected);
+}
+
+#[test]
+fn scans_narrow_the_end_of_a_slow_statement() {
+    check_sampled(
+        &[
+            Wait(210),
+            Sample("select a"),
+            Wait(150),
+            Scan("select a"),
+            Wait(20),
+            Start,
+            Work(1),
+            tick("select b"),
+        ],
+        &[
+            "Started 'select a' time=210 cpu=~0 rows=? sampled",
+            "Done 'select a' time=~370 cpu=~0 rows=? sampled",
+        ],
+    );
+}

@@ -53,6 +53,16 @@ pub enum Step {
     Start,
     /// A probe finds the backend in this state and this statement.
     Observe(Occasion, BackendState, &'static str),
+    /// A pipeline runs this many calls that no hook sees, each of which adds these messages to the send buffer.
+    Calls(u32, &'static str),
+    /// The send buffer is flushed, which no hook sees.
+    SendUnseen,
+    /// A scan of the status entries finds this statement running, and the next comes 50 ms later.
+    Scan(&'static str),
+    /// A parallel worker exits that has worked for this long, and has read as many bytes.
+    WorkerExit(u64),
+    /// The estimates are reported, with ticks 2 ms apart and windows that have taken all of the time.
+    Estimate,
     /// The backend is about to die in this statement.
     Interrupted(&'static str),
     Exit(ProcessExit),
