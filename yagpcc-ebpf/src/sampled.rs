@@ -2,7 +2,7 @@
 //!
 //! | Hook | Yields |
 //! |---|---|
-//! | A `cpu-clock` event on each CPU | `OBSERVED`, for the backend that it interrupts |
+//! | A `cpu-clock` event on each CPU | `OBSERVED`, for the backend that it interrupts, and once for a parallel worker |
 //! | The hook on sends, in a window | `OBSERVED`, for a flush in a round trip that has begun earlier |
 //! | Uprobe `BeginReportingGUCOptions` | `LOGIN`, which no socket hook is there to see |
 
@@ -28,9 +28,20 @@ const MIN_PIPELINE_REPLY: u64 = 256;
 #[perf_event]
 fn tick(_: PerfEventContext) {
     let Some(mut backend) = Backend::current(Probe::Tick) else { return };
-    if is_sampled() && is_main_thread() && is_client(&mut backend) {
+    if is_sampled() && is_main_thread() && (is_client(&mut backend) || is_unseen_worker(&mut backend)) {
         observe(&mut backend, occasion::TICK);
     }
+}
+
+/// Whether it is a parallel worker whose statement has not been reported yet. Its status entry has the start of its
+/// leader's statement.
+#[inline(always)]
+fn is_unseen_worker(backend: &mut Backend) -> bool {
+    if backend.process.role != role::PARALLEL_WORKER || backend.process.observed_start != 0 {
+        return false;
+    }
+    backend.process.status_entry = User.pointer(backend.server.my_status_entry);
+    backend.process.status_entry != 0 && User.pointer(backend.server.debug_query_string) != 0
 }
 
 #[uprobe]

@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use yagpcc_common::{Identity, Record, flag, kind, limit};
 use yagpcc_model::{Executor, ExecutorId, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding};
 use yagpcc_tracker::{
-    BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen, NewBackend,
-    ProcessCounters, Reporter,
+    BackendEvent, BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen,
+    NewBackend, ProcessCounters, Reporter,
 };
 
 use super::{
@@ -155,7 +155,21 @@ impl TrackedProcesses {
                 }
             }
             None if parsed.record.kind == kind::EXIT => self.on_untracked_exit(parsed, now),
+            None if parsed.record.kind == kind::OBSERVED => self.on_worker_tick(parsed, format, out),
             None => {}
+        }
+    }
+
+    fn on_worker_tick(&mut self, parsed: &ParsedRecord, format: &RecordFormat, out: &mut Reporter) {
+        let record = parsed.record;
+        if let Some(worker) = self.workers.get(&record.pid.cast_signed())
+            && worker.born == record.born
+            && let Some(leader) = self.backends.get_mut(&worker.leader)
+            // The first parts of a long text have not been kept.
+            && let text = if record.text_offset == 0 { parsed.text } else { &[] }
+            && let Some(BackendEvent::Observed(tick)) = parsed.event(text, format.text_limit)
+        {
+            leader.tracker.on_worker_tick(&tick, record.at, out);
         }
     }
 

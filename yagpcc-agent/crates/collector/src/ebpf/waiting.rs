@@ -87,16 +87,12 @@ impl EbpfSource {
             for (pid, address, status, start) in running {
                 let Some(backend) = self.processes.backends.get_mut(&pid) else { continue };
                 let Some(server) = self.servers.get(backend.slot) else { continue };
-                let StatusEntry { query_id: server_query_id, changes, .. } = status;
+                let sighting = Sighting { start, server_query_id: status.query_id, at, next_at };
                 let read = || {
                     texts += 1;
                     if texts > MAX_TEXTS { None } else { text_of(pid, address, &status, server) }
                 };
-                backend.tracker.on_sighting(
-                    Sighting { start, server_query_id, changes, at, next_at },
-                    read,
-                    out,
-                );
+                backend.tracker.on_sighting(sighting, read, out);
             }
             cost += nanos(ClockId::CLOCK_THREAD_CPUTIME_ID) - began;
         }

@@ -24,7 +24,7 @@ pub struct ExitedWorkers {
     pub used: ProcessCounters,
 }
 
-/// The ticks that have fallen in one statement. There are none if only a scan has found it.
+/// The ticks that have fallen in one statement. There are none if it has only been sighted.
 #[derive(Debug)]
 pub struct TickRun {
     /// The `query_start` of its latest message.
@@ -38,7 +38,7 @@ pub struct TickRun {
     /// The counters at its first tick and at its last. Until it has had one, they are from before it.
     pub first: CounterSnapshot,
     pub last: CounterSnapshot,
-    /// The last scan that has found it.
+    /// The last scan, or tick in a worker, that has found it.
     sighting: Option<Sighting>,
     /// What its parallel workers have used, which no tick counts.
     workers: Option<Box<Workers>>,
@@ -94,9 +94,13 @@ impl TickRun {
         self.has_executed = true;
     }
 
+    fn workers_died(&self) -> u64 {
+        self.workers.as_ref().map_or(0, |workers| workers.died)
+    }
+
     /// Takes over the workers, if it was running when they were forked.
     pub fn adopt(&mut self, exited: &mut Option<Box<ExitedWorkers>>) {
-        let running_until = self.last_seen().max(self.workers.as_ref().map_or(0, |workers| workers.died));
+        let running_until = self.last_seen().max(self.workers_died());
         if let Some(own) = exited.take_if(|workers| (self.began..=running_until).contains(&workers.born)) {
             let workers = self.workers.get_or_insert_default();
             workers.all.merge(&own.used);
@@ -145,7 +149,7 @@ impl TickRun {
             between,
             workers: of_workers,
             until_last_tick: self.last.at.saturating_sub(self.began),
-            by_scans: likely_end.saturating_sub(self.began),
+            without_ticks: likely_end.max(self.workers_died()).saturating_sub(self.began),
         }
     }
 

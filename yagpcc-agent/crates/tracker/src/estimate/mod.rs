@@ -82,9 +82,9 @@ pub struct LongRun {
     pub between: Metrics,
     /// All that its parallel workers have used.
     pub workers: Metrics,
-    /// The nanoseconds from its start to its last tick, and to its end as far as scans have told that.
+    /// The nanoseconds from its start to its last tick, and to its end as far as scans and workers have told that.
     pub until_last_tick: u64,
-    pub by_scans: u64,
+    pub without_ticks: u64,
 }
 
 /// One thing that has been seen of a shape. `changes` is the rise of the status entry's change count.
@@ -189,6 +189,11 @@ impl Estimator {
     pub const fn on_window(&mut self, nanos: u64) {
         self.windows += 1;
         self.in_windows += nanos;
+    }
+
+    /// Whether there has been evidence on that shape of the owner's.
+    pub(crate) fn knows(&self, owner: &Arc<Owner>, sql: &SqlText) -> bool {
+        self.owners.get(owner).is_some_and(|evidence| evidence.knows(sql))
     }
 
     fn owner(&mut self, owner: &Arc<Owner>) -> &mut OwnerEvidence {

@@ -106,6 +106,10 @@ impl OwnerEvidence {
         self.shapes.len()
     }
 
+    pub fn knows(&self, sql: &SqlText) -> bool {
+        self.shapes.contains_key(&sql.shape.id)
+    }
+
     /// Whether nothing is left to report, and no shape is remembered.
     pub fn is_empty(&self) -> bool {
         self.shapes.is_empty()

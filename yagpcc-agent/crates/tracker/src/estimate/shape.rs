@@ -26,8 +26,10 @@ pub const COMMON_TICKS: u32 = 8;
 const CHEAP_NANOS: f64 = 200_000.0;
 /// Every estimate takes at least this part in a correction, against the most doubtful.
 const MIN_DOUBT: f64 = 0.05;
-/// A session whose CPU time per call is further than this factor from the samples' has run something else too.
-const MAX_SESSION_CPU_FACTOR: f64 = 2.0;
+/// A session's calls are not like the samples if their mean CPU time differs by more than this share, and these
+/// nanoseconds for the hooks.
+const MAX_SESSION_CPU_ERROR: f64 = 0.1;
+const MAX_HOOKS_ERROR_NANOS: f64 = 5000.0;
 
 /// The long statements of a shape since the last flush.
 #[derive(Debug)]
@@ -267,7 +269,7 @@ impl ShapeEvidence {
     }
 
     fn add_long_run(&mut self, run: &LongRun, sampling: Sampling) {
-        let &LongRun { ticks, ref between, ref workers, until_last_tick, by_scans } = run;
+        let &LongRun { ticks, ref between, ref workers, until_last_tick, without_ticks } = run;
         let long = self.period.long.get_or_insert_with(|| {
             Box::new(LongRuns { runs: 0.0, used: [0.0; Metric::COUNT], elapsed: 0.0, has_counters: false })
         });
@@ -279,7 +281,7 @@ impl ShapeEvidence {
         long.used[Metric::Cpu as usize] +=
             f64::from(ticks) * sampling.tick_nanos + workers[Metric::Cpu] as f64;
         long.has_counters |= ticks >= LONG_TICKS || workers[Metric::Cpu] > 0;
-        let elapsed = (until_last_tick as f64 + sampling.tick_nanos / 2.0).max(by_scans as f64);
+        let elapsed = (until_last_tick as f64 + sampling.tick_nanos / 2.0).max(without_ticks as f64);
         long.runs += 1.0;
         long.elapsed += elapsed;
         add_time(&mut self.period.long_times, 1, whole(elapsed));
@@ -303,8 +305,7 @@ impl ShapeEvidence {
             return;
         };
         let executions = session.changes / changes;
-        let factor = session.cpu / (executions * cpu);
-        if (1.0 / MAX_SESSION_CPU_FACTOR..=MAX_SESSION_CPU_FACTOR).contains(&factor) {
+        if (session.cpu / executions - cpu).abs() <= MAX_SESSION_CPU_ERROR * cpu + MAX_HOOKS_ERROR_NANOS {
             self.period.sampled = (self.period.sampled - session.sampled).max(0.0);
             self.period.ticks = self.period.ticks.saturating_sub(session.ticks);
             self.period.dedicated += executions;

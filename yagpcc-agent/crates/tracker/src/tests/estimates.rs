@@ -140,3 +140,25 @@ fn a_scan_adds_no_time_to_a_statement_that_ticks_have_followed_to_its_end() {
         &["~ 'select a' x1 time=~63 cpu=~62 read=~0 rows=?"],
     );
 }
+
+#[test]
+fn a_tick_in_a_worker_counts_a_known_statement_whose_leader_only_waits() {
+    let known = [
+        Calls(1, ""),
+        Work(2),
+        tick("select a"),
+        Work(2),
+        tick("select a"),
+        Calls(1, ""),
+        Work(2),
+        tick("begin"),
+    ];
+    let parallel = |text| [Calls(1, ""), Wait(10), WorkerTick(text), Wait(10), WorkerExit(18)];
+    check_estimates(
+        &[&known[..], &parallel("select a"), &parallel("select nested")].concat(),
+        &[
+            "~ 'Other queries' x0 time=~0 cpu=~14 read=~0 rows=~0",
+            "~ 'select a' x2 time=~25 cpu=~27 read=~36 rows=?",
+        ],
+    );
+}

@@ -224,6 +224,7 @@ impl Player {
             | Step::Calls(..)
             | Step::SendUnseen
             | Step::Scan(_)
+            | Step::WorkerTick(_)
             | Step::WorkerExit(_)
             | Step::Estimate => self.play_sampled(step),
             Step::Interrupted(text) => self.apply(&BackendEvent::Interrupted { text: raw(text), received }),
@@ -323,11 +324,21 @@ impl Player {
                 }));
             }
             Step::Scan(text) => {
-                let (start, changes) = (self.query_start, self.now.changes.unwrap());
-                let sighting =
-                    Sighting { start, server_query_id: 0, changes, at, next_at: at + 50 * MILLISECOND };
+                let start = self.query_start;
+                let sighting = Sighting { start, server_query_id: 0, at, next_at: at + 50 * MILLISECOND };
                 let read_text = || Some(OwnedText { bytes: text.into(), cut: false });
                 self.backend.as_mut().unwrap().on_sighting(sighting, read_text, &mut self.out);
+            }
+            Step::WorkerTick(text) => {
+                let tick = Observation {
+                    occasion: crate::Occasion::Tick,
+                    state: crate::BackendState::Preparing,
+                    text: Some(raw(text)),
+                    buffers: SocketBuffers::default(),
+                    activity_start: Some(self.query_start),
+                    server_query_id: 0,
+                };
+                self.backend.as_mut().unwrap().on_worker_tick(&tick, at, &mut self.out);
             }
             Step::WorkerExit(millis) => {
                 let mut worker = ProcessCounters::default();

@@ -59,6 +59,8 @@ pub enum Step {
     SendUnseen,
     /// A scan of the status entries finds this statement running, and the next comes 50 ms later.
     Scan(&'static str),
+    /// A tick falls in a parallel worker whose plan has this text.
+    WorkerTick(&'static str),
     /// A parallel worker exits that has worked for this long, and has read as many bytes.
     WorkerExit(u64),
     /// The estimates are reported, with ticks 2 ms apart and windows that have taken all of the time.
