@@ -254,8 +254,8 @@ impl ShapeEvidence {
                 }
                 // With another tick it would have been long and counted by its ticks, so it is by those here too.
                 match cpu.map(|cpu| cpu / executions / sampling.tick_nanos) {
-                    // No tick falls in parallel workers, so this says nothing of how likely one was.
-                    Some(2.0..) => ticked_cpu = Some(executions * sampling.tick_nanos / 2.0),
+                    // Ticks have missed the rest, as they miss what parallel workers use.
+                    Some(2.0..) => ticked_cpu = Some(executions * sampling.tick_nanos),
                     Some(1.0..) => cpu = Some(f64::from(ticks.max(1)) * sampling.tick_nanos),
                     _ => {}
                 }
