@@ -263,7 +263,7 @@ fn tls_hides_no_call_of_a_batch(setup: Setup) {
 
 fn check_batch(setup: Setup, transport: Transport, sending: Sending, commits: Commits) {
     let insert = "insert into events (n) values ($1)";
-    let for_estimates = if matches!(sending, Sending::JdbcBatch) { 400_000 } else { 60_000 };
+    let for_estimates = if matches!(sending, Sending::JdbcBatch) { 400_000 } else { 100_000 };
     let workload =
         Workload { sending, commits, count: repeats(setup, 5000, for_estimates), statements: &[insert] };
     observe(setup, transport, "create table events (n int)", &workload)
