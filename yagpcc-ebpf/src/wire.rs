@@ -14,7 +14,7 @@ const READY_FOR_QUERY: [u8; 5] = [b'Z', 0, 0, 0, 5];
 
 /// `PqSendPointer`.
 #[inline(always)]
-fn unsent_end(server: &Server) -> Option<u64> {
+pub fn unsent_end(server: &Server) -> Option<u64> {
     let marks = User.value::<[u32; 3]>(server.send_marks)?;
     let other = match server.send_mark_gap {
         0 => 0,
@@ -46,7 +46,7 @@ pub fn on_flush(backend: &mut Backend, draft: &mut Draft) {
     let process = &mut *backend.process;
     if process.flushed == flushes::UNSEEN || process.traced != 0 {
         process.flushed = flushes::UNSEEN;
-        return;
+        return crate::sampled::on_unfollowed_flush(backend, draft);
     }
     process.flushed = flushes::SEEN;
     let len = unsent_end(backend.server).unwrap_or(0);

@@ -38,6 +38,7 @@ mod slow;
 mod source;
 mod storms;
 mod table;
+mod waiting;
 mod windows;
 
 pub(crate) use control::{SET_BY_HAND, level_of};

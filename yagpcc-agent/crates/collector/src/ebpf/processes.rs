@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use yagpcc_common::{Identity, Record, flag, kind, limit};
 use yagpcc_model::{Executor, ExecutorId, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding};
 use yagpcc_tracker::{
-    BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen, NewBackend,
-    ProcessCounters, Reporter,
+    BackendEvent, BackendTracker, CounterSnapshot, EncodedText, ExecutorStart, ExecutorTracker, FirstSeen,
+    NewBackend, ProcessCounters, Reporter,
 };
 
 use super::{
@@ -155,7 +155,21 @@ impl TrackedProcesses {
                 }
             }
             None if parsed.record.kind == kind::EXIT => self.on_untracked_exit(parsed, now),
+            None if parsed.record.kind == kind::OBSERVED => self.on_worker_tick(parsed, out),
             None => {}
+        }
+    }
+
+    fn on_worker_tick(&mut self, parsed: &ParsedRecord, out: &mut Reporter) {
+        let record = parsed.record;
+        if let Some(worker) = self.workers.get(&record.pid.cast_signed())
+            && worker.born == record.born
+            && let Some(leader) = self.backends.get_mut(&worker.leader)
+            // The first parts of a long text have not been kept.
+            && let text = if record.text_offset == 0 { parsed.text } else { &[] }
+            && let Some(BackendEvent::Observed(tick)) = parsed.event(text)
+        {
+            leader.tracker.on_worker_tick(&tick, record.at, out);
         }
     }
 
@@ -166,7 +180,7 @@ impl TrackedProcesses {
             && let Some(leader) = self.backends.get_mut(&worker.leader)
         {
             now.counters.workers_lived = now.at.saturating_sub(record.born);
-            leader.tracker.on_worker_exit(now.counters, parsed.how_it_exited());
+            leader.tracker.on_worker_exit(now.counters, record.born, parsed.how_it_exited());
         } else if record.lost.top_level != 0 {
             // It may be a worker whose first record was lost, and then anyone's.
             for backend in self.backends.values_mut() {
