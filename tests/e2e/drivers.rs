@@ -46,6 +46,12 @@ tests_for! {
     sampled: 15 Sampled,
 }
 
+// A long batch makes the governor leave `detail` in the middle of it.
+tests_for! {
+    together [a_jdbc_batch_has_its_calls_and_rows_in_a_transaction, executemany_has_its_calls_and_rows_in_a_transaction]
+    auto: 15 Auto,
+}
+
 tests_for! {
     together [tls_hides_no_statement_of_a_pipeline, tls_hides_no_call_of_a_batch]
     encrypted_lean: 15 Lean,
@@ -264,8 +270,9 @@ fn tls_hides_no_call_of_a_batch(setup: Setup) {
 fn check_batch(setup: Setup, transport: Transport, sending: Sending, commits: Commits) {
     let insert = "insert into events (n) values ($1)";
     let for_estimates = if matches!(sending, Sending::JdbcBatch) { 400_000 } else { 100_000 };
+    let exactly = if setup.level == Level::Auto { 30_000 } else { 5000 };
     let workload =
-        Workload { sending, commits, count: repeats(setup, 5000, for_estimates), statements: &[insert] };
+        Workload { sending, commits, count: repeats(setup, exactly, for_estimates), statements: &[insert] };
     observe(setup, transport, "create table events (n int)", &workload)
         .assert_calls_and_rows(insert, workload.count);
 }

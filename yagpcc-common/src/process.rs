@@ -142,4 +142,10 @@ impl Process {
 
     /// How many processes can be watched at once, unless the agent says otherwise.
     pub const CAPACITY: u32 = 16_384;
+
+    /// Whether the socket hooks have reported parts of its present round trip, and so have to see the rest.
+    pub const fn has_reported_parts(&self) -> bool {
+        let has_parts = self.flushed == flushes::SEEN || request::is_streamed(self.request);
+        self.received_at != 0 && self.traced == 0 && has_parts
+    }
 }

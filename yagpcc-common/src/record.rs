@@ -11,13 +11,13 @@ pub mod kind {
     /// Text: an `Identity`. Args: its role.
     pub const LOGIN: u8 = 3;
     /// The backend began a Query, Parse, Bind or Execute message. Text: the statement.
-    /// Args: time of receipt or 0.
+    /// Args: time of receipt or 0, how many bytes the send buffer holds.
     pub const BEGIN: u8 = 4;
     /// Planning is over. Args: the row limit.
     pub const EXECUTE: u8 = 5;
     /// A statement succeeded. Text: its tag on old servers. Args: its rows on newer ones.
     pub const COMPLETE: u8 = 6;
-    /// The backend is idle again. Text, unless `BEGIN` had it: the last statement.
+    /// The backend is idle again. Text, unless uprobes have followed it all: the last statement.
     /// Args: time of receipt or 0, the server's start time, the server's query id.
     pub const ROUND_TRIP: u8 = 7;
     /// Text: the message. Args: the packed SQLSTATE.

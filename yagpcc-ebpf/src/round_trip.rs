@@ -36,11 +36,9 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32, sent: u64) {
         if status.query_id != 0 {
             draft.record.args[2] = draft.status(status.query_id);
         }
-        if !traced {
-            draft.read_text_or_copy(backend, 0);
-        }
-        // Uprobes that are still attached have told all that the buffers could.
+        // Uprobes that are still attached have told all that the status entry and the buffers could.
         if !traced || draft.record.generation.probe_set() <= ProbeSet::Lean {
+            draft.read_text_or_copy(backend, 0);
             wire::append_buffers(backend, draft, sent);
         }
     }

@@ -7,7 +7,7 @@
 //! | `EndCommand`; where the compiler has copied it, each place that sends a tag | `COMPLETE` |
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, ProbeSet, flushes, kind, role};
+use yagpcc_common::{Memory, Probe, ProbeSet, Process, flushes, kind, role};
 
 use crate::{
     backend::{Backend, enter_window},
@@ -15,14 +15,14 @@ use crate::{
     executors,
     maps::{generation, window},
     memory::{User, field},
-    round_trip, sampled,
+    round_trip, sampled, wire,
 };
 
 #[uprobe]
 fn activity(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Activity) else { return };
     // Probes attach one by one. The generation says when all are there, and a round trip that they
-    // began to follow stays theirs. For an executor this one is enough.
+    // began to follow stays theirs until a socket hook takes it over. For an executor this one is enough.
     let is_executor = backend.process.role == role::EXECUTOR;
     if backend.process.traced == 0 && !is_executor && generation().probe_set() <= ProbeSet::Lean {
         return;
@@ -43,6 +43,10 @@ fn activity(context: ProbeContext) {
     if is_executor && is_running {
         return executors::run(&mut backend);
     }
+    let unsent = if is_running { wire::unsent_end(backend.server).unwrap_or(0) } else { 0 };
+    if is_running && has_answered_untraced(backend.process, unsent) {
+        return;
+    }
 
     with_draft(&mut backend, |backend, draft| {
         if logging_in {
@@ -56,17 +60,30 @@ fn activity(context: ProbeContext) {
             }
         } else if is_running {
             backend.process.traced = 1;
+            backend.process.flushed = flushes::UNSEEN;
             draft.begin(backend, kind::BEGIN);
             draft.record.args[0] = backend.process.received_at;
+            draft.record.args[1] = unsent;
             draft.read_text(backend, text);
             draft.send(backend);
         } else if !logging_in && backend.server.status.is_idle(state) {
             draft.read_status(backend);
-            // Without the socket hooks nobody knows whether the reply is still whole.
-            backend.process.flushed = flushes::UNSEEN;
+            if !backend.process.has_reported_parts() {
+                // Without the socket hooks nobody knows whether the reply is still whole.
+                backend.process.flushed = flushes::UNSEEN;
+            }
             round_trip::finish(backend, draft, state, 0);
         }
     });
+}
+
+/// Whether statements of the present round trip have run before the uprobes came. It then stays with the socket
+/// hooks, since the first statement that uprobes saw would be charged with those.
+#[inline(always)]
+fn has_answered_untraced(process: &Process, unsent: u64) -> bool {
+    const PARSE_COMPLETE_BYTES: u64 = 5;
+    let has_answered = unsent > PARSE_COMPLETE_BYTES || process.flushed == flushes::SEEN;
+    process.traced == 0 && process.received_at != 0 && has_answered
 }
 
 #[uprobe]

@@ -1,11 +1,13 @@
 //! The backend's socket buffers at a send, which tell what a round trip has run. Both hold plain text even under TLS.
 
-use yagpcc_common::{Memory, Server, flag, flushes, kind, limit, request};
+use yagpcc_common::{Memory, ProbeSet, Server, flag, flushes, kind, limit, request};
 
 use crate::{
     backend::Backend,
     emit::Draft,
+    maps::generation,
     memory::{User, field},
+    sampled, task,
 };
 
 const BUFFER: u64 = limit::SOCKET_BUFFER as u64;
@@ -44,9 +46,18 @@ pub fn is_sending_ready(backend: &Backend) -> bool {
 #[inline(always)]
 pub fn on_flush(backend: &mut Backend, draft: &mut Draft) {
     let process = &mut *backend.process;
-    if process.flushed == flushes::UNSEEN || process.traced != 0 {
-        process.flushed = flushes::UNSEEN;
-        return crate::sampled::on_unfollowed_flush(backend, draft);
+    if process.traced != 0 && generation().probe_set() == ProbeSet::Lean {
+        // The uprobes are going or gone, so the rest of the round trip is counted from its reply.
+        process.traced = 0;
+        process.flushed = flushes::SEEN;
+        process.flush_len = 0;
+        process.changes_at_flush = 0;
+        if process.received_at == 0 {
+            process.received_at = task::now();
+        }
+    }
+    if process.flushed == flushes::UNSEEN {
+        return sampled::on_unfollowed_flush(backend, draft);
     }
     process.flushed = flushes::SEEN;
     let len = unsent_end(backend.server).unwrap_or(0);

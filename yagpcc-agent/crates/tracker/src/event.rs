@@ -100,6 +100,8 @@ pub enum BackendEvent<'a> {
     Begin {
         text: EncodedText<'a>,
         received: Option<u64>,
+        /// How many bytes of the reply to earlier messages the send buffer holds.
+        unsent: usize,
     },
     /// A portal begins to run. A `row_limit` of 0 means all rows.
     Execute {

@@ -164,7 +164,11 @@ impl<'a> ParsedRecord<'a> {
         let bytes = if self.has(flag::TEXT_UNREADABLE) { &[] } else { whole_text };
         let text = EncodedText { bytes, cut: self.has(flag::TEXT_CUT) };
         Some(match (self.record.kind, self.record.args) {
-            (kind::BEGIN, [received, ..]) => BackendEvent::Begin { text, received: known(received) },
+            (kind::BEGIN, [received, unsent, _]) => BackendEvent::Begin {
+                text,
+                received: known(received),
+                unsent: unsent.try_into().unwrap_or(0),
+            },
             // "All rows" is the largest `long`.
             (kind::EXECUTE, [count, ..]) => {
                 BackendEvent::Execute { row_limit: if count > u32::MAX.into() { 0 } else { count } }

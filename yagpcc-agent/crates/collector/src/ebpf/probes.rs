@@ -224,6 +224,13 @@ impl Probes {
         Ok(())
     }
 
+    /// Keeps the socket hooks for a while longer, if they have not gone yet.
+    pub fn keep_sockets(&mut self, now: u64) {
+        if now < self.sockets_until {
+            self.sockets_until = now + SOCKET_GRACE_NANOS;
+        }
+    }
+
     /// Attaches the socket hooks at `sampled`, until [`Self::close_window`].
     pub fn open_window(&mut self) -> Result<(), EbpfError> {
         self.attach_wanted(ProbeSet::Lean)?;

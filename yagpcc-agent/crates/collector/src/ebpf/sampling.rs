@@ -121,6 +121,9 @@ impl EbpfSource {
                 return false;
             }
         };
+        if entries.values().any(Process::has_reported_parts) {
+            self.probes.keep_sockets(at);
+        }
         let mut listing = TableListing { entries, at, resample_after: 0 };
         // Whatever happened before the table was read is in the ring by now.
         self.drain(out);

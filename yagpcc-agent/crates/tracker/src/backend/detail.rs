@@ -18,10 +18,13 @@ impl BackendTracker {
         &mut self,
         text: EncodedText,
         received: Option<u64>,
+        unsent: usize,
         now: &CounterSnapshot,
         out: &mut Reporter,
     ) {
         let sql = self.analyze(text, out);
+        self.enter_window(now.window);
+        self.transcript.on_traced_message(&sql, unsent);
         // Only a round trip's first message begins when the request is received.
         let start = if self.is_running() { now.at } else { self.trusted_receive(received).unwrap_or(now.at) };
         if let Some(open) = self.phase.open_mut()

@@ -32,7 +32,7 @@ impl BackendTracker {
         }
         match *event {
             BackendEvent::Observed(ref observation) => self.on_first_request(observation, now, out),
-            BackendEvent::Begin { text, received } => self.on_begin(text, received, now, out),
+            BackendEvent::Begin { text, received, unsent } => self.on_begin(text, received, unsent, now, out),
             BackendEvent::Execute { row_limit } => self.on_execute(row_limit, now, out),
             BackendEvent::Complete { rows } => self.on_complete(rows, now, out),
             BackendEvent::Idle { ref trip, in_transaction } => {

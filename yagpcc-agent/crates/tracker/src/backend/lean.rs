@@ -197,17 +197,32 @@ impl BackendTracker {
         self.totals.add_finished(&builder.publish(out));
     }
 
-    /// Ends a round trip that uprobes saw begin. At `lean` they have gone since.
+    /// Ends a round trip that uprobes saw begin. If they have gone since, its bytes tell what has followed.
     fn finish_traced(&mut self, trip: &RoundTrip, now: &CounterSnapshot, out: &mut Reporter) {
-        let summary = now.is_lean().then(|| self.read_round_trip(trip, false, now, out).summary);
+        let has_bytes = now.is_lean() || !trip.bytes.reply.is_empty();
+        let content = has_bytes.then(|| self.read_round_trip(trip, self.pending_error.is_some(), now, out));
         self.transcript.on_gap();
+        for companion in content.iter().flat_map(|content| &content.companions) {
+            self.publish_companion(companion, now.at, now, out);
+        }
         let Phase::Running(open) = &mut self.phase else { return };
         open.server_query_id = trip.server_query_id;
-        let Some(summary) = summary else { return open.suspend_if_executing() };
-        open.marks.batch |= summary.executions > 1;
+        let Some(content) = content else { return open.suspend_if_executing() };
+        if content.is_several || !content.companions.is_empty() {
+            // The statement that the uprobes saw last stands for the rest of the pipeline, its own rows included.
+            if content.is_batch && content.sql.shape.id != open.sql.shape.id {
+                open.server_query_id = 0;
+            }
+            open.marks.batch = content.is_batch;
+            open.sql = content.sql;
+            open.calls = content.calls;
+            open.rows = 0;
+            return open.apply_summary(&content.summary);
+        }
+        open.marks.batch |= content.summary.executions > 1;
         if !matches!(open.stage, ExecutionStage::Completed(_)) {
             open.cover_rest_of_script(out);
-            open.apply_summary(&summary);
+            open.apply_summary(&content.summary);
         }
     }
 

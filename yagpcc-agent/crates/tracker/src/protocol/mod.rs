@@ -12,6 +12,7 @@ mod requests;
 mod stream;
 mod summary;
 mod tags;
+mod traced;
 mod transcript;
 
 pub use buffers::SocketBuffers;

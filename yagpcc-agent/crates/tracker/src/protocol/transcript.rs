@@ -20,6 +20,7 @@ use super::{
     stream::MessageStream,
     summary::{ExecutionEnd, RoundTripSummary},
     tags::TagCounts,
+    traced::TracedStart,
 };
 use crate::{event::EncodedText, texts::TextReader};
 
@@ -125,6 +126,8 @@ pub struct Transcript {
     /// How much of `receive` belongs to earlier round trips.
     consumed: usize,
     parts: Option<Box<Parts>>,
+    /// `None` unless uprobes have seen a message of the present round trip.
+    traced: Option<TracedStart>,
     /// The place in [`RECORD_OVERHEADS`] of the one that has fitted the session's records.
     cipher: usize,
 }
@@ -145,6 +148,19 @@ impl Transcript {
         self.receive = Vec::new();
         self.consumed = 0;
         self.parts = None;
+        self.traced = None;
+    }
+
+    /// Starts over at a message that a uprobe has seen begin, while the send buffer held `unsent` bytes.
+    pub fn on_traced_message(&mut self, sql: &SqlText, unsent: usize) {
+        let traced = TracedStart::after(self.traced.as_ref(), sql, unsent);
+        self.on_gap();
+        self.traced = Some(traced);
+    }
+
+    /// How many bytes at the start of the send buffer belong to statements that uprobes have reported.
+    fn take_traced_reply(&mut self) -> usize {
+        self.traced.as_mut().map_or(0, |traced| std::mem::take(&mut traced.unsent))
     }
 
     /// Notes that a part of the present round trip may have been lost.
@@ -172,7 +188,8 @@ impl Transcript {
     }
 
     pub fn on_reply_part(&mut self, bytes: &[u8]) {
-        self.parts.get_or_insert_default().tags.add_flush(bytes);
+        let untraced = bytes.get(self.take_traced_reply()..).unwrap_or(bytes);
+        self.parts.get_or_insert_default().tags.add_flush(untraced);
     }
 
     fn read_rest_of_receive(&mut self, texts: &mut TextReader) {
@@ -214,7 +231,7 @@ impl Transcript {
         };
         let is_plain =
             is_whole && summary.executions <= 1 && !summary.parses && !shown.cut && !facts.has_failed;
-        if !is_plain || self.parts.is_some() || !self.receive.is_empty() {
+        if !is_plain || self.parts.is_some() || !self.receive.is_empty() || self.traced.is_some() {
             self.read_closely(bytes, facts, &mut content, texts);
         }
         content
@@ -228,12 +245,17 @@ impl Transcript {
         texts: &mut TextReader,
     ) {
         let last_bound = Some(&content.sql).filter(|shown| !shown.cut && !facts.has_failed);
-        let (requests, mut tags) = self.take_parts(bytes.request, last_bound, facts.was_received, texts);
+        let (mut requests, mut tags) = self.take_parts(bytes.request, last_bound, facts.was_received, texts);
         let is_whole = bytes.extent == ReplyExtent::Whole;
-        tags.add(bytes.reply, if is_whole { 0 } else { limit::REPLY_OVERLAP });
+        tags.add(bytes.reply, if is_whole { 0 } else { limit::REPLY_OVERLAP + self.take_traced_reply() });
         let is_suspended = content.summary.ending == ExecutionEnd::Suspended;
         let ended =
             if is_whole { content.summary.executions.into() } else { tags.tags + u64::from(is_suspended) };
+        if let Some(traced) = self.traced.take().filter(|_| !requests.is_simple && !content.sql.several) {
+            traced.fit(&mut requests, ended, facts.has_failed);
+            content.summary.executions = content.summary.executions.min(1);
+            content.summary.rows_partial = false;
+        }
         let shown = content.sql.clone();
         if let Some(named) = &requests.last_named {
             if shown.matches(named) {

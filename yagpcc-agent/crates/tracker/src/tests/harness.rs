@@ -199,7 +199,7 @@ impl Player {
             Step::InTransaction => self.in_transaction = true,
             Step::Begin(text) => {
                 self.query_start = self.out.clock.wall(self.now.at);
-                self.apply(&BackendEvent::Begin { text: raw(text), received });
+                self.apply(&BackendEvent::Begin { text: raw(text), received, unsent: 0 });
             }
             Step::Execute(row_limit) => self.apply(&BackendEvent::Execute { row_limit }),
             Step::Complete(rows) => self.apply(&BackendEvent::Complete { rows }),
