@@ -14,7 +14,7 @@ use yagpcc_model::{
 };
 use yagpcc_proto::{
     QueryStat, QueryStatus,
-    ext::v1::{Group, GroupQueriesRequest, HistoryFilter},
+    ext::v1::{Group, GroupQueriesRequest, HistoryFilter, Totals},
 };
 use yagpcc_tests::{
     Agent, Client, cpu_seconds, eventually,
@@ -233,6 +233,12 @@ fn errors_are_recorded_among_a_flood_of_notices() {
     });
     assert_eq!(failures_of(&mut client, "select 1 / 0 as late"), ["division by zero"]);
     assert!(!rig.agent.status().level_reason.contains("errors go unseen"));
+
+    client.start("select pg_sleep(600)");
+    let key = rig.running(&client).key();
+    talker.run(&format!("select pg_terminate_backend({})", client.pid));
+    let ended = rig.stat_when(key, "its end", |stat| stat.completed);
+    assert!(ended.lacks("status"), "a fatal error that was not seen must not pass for a success: {ended:?}");
 }
 
 #[test]
@@ -259,6 +265,10 @@ fn a_storm_of_errors_sheds_their_probe_and_says_so() {
             .filter(|totals| totals.calls > 45_000)
     });
     assert_near("the failures", totals.failures as f64, totals.calls as f64, 0.05, 0.0);
+    let successes = HistoryFilter { statuses: vec![QueryStatus::Done.into()], ..filter };
+    let cpu = |totals: &Totals| totals.figures.get(Metric::Cpu.name()).copied().unwrap_or(0.0);
+    let of_successes = groups(&rig.agent, successes).into_iter().find(storm).and_then(|group| group.totals);
+    assert!(of_successes.as_ref().map_or(0.0, cpu) < cpu(&totals) / 2.0, "{of_successes:?} of {totals:?}");
 
     let text = "select pg_sleep(1), 1 / (random() * 0)::int";
     client.exchange(&[query(text)]);

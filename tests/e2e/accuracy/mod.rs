@@ -267,6 +267,17 @@ fn spill_matches_the_log(setup: Setup) {
         assert_eq!((spill.file_count, spill.total_bytes), (after.0 - before.0, after.1 - before.1));
         assert!(spill.total_bytes > 500_000);
     }
+
+    // In a transaction the portal, and with it the file, lasts until the next statement.
+    let before = logged_spill(&rig.server.log());
+    client.run("begin");
+    client.exchange(&[message::extended("select count(*) from generate_series(1, 200000)"), message::sync()]);
+    client.exchange(&[message::extended("commit"), message::sync()]);
+    let statements = rig.since(&mut client);
+    let [_, count, commit] = &statements[..] else { panic!("{statements:?}") };
+    let logged = logged_spill(&rig.server.log()).1 - before.1;
+    assert_near("the spill of the count", count.spill().total_bytes as f64, logged as f64, 0.05, 0.0);
+    assert_eq!((commit.spill().file_count, commit.spill().total_bytes), (0, 0));
 }
 
 fn parallel_workers_count_once(setup: Setup) {

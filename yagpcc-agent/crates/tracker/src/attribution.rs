@@ -89,7 +89,7 @@ pub struct CpuAttribution {
 fn lacks_spill(metrics: &Metrics, quality: &Quality) -> bool {
     metrics[Metric::TempWritten] != 0
         && metrics[Metric::SpillFiles] == 0
-        && !(quality.missing | quality.partial).contains(Metric::SpillFiles)
+        && !(quality.missing | quality.partial).contains(Metric::SpillBytes)
 }
 
 impl CpuAttribution {

@@ -10,7 +10,7 @@ use yagpcc_model::{
     Report, Statement, StatementStatus, Timestamp, sql::SqlText,
 };
 
-use crate::output::Reporter;
+use crate::{output::Reporter, spill::keep_own_spill};
 
 /// What a source knows of how a statement ended.
 #[derive(Clone, Copy, Debug)]
@@ -166,6 +166,20 @@ impl StatementBuilder {
 
     pub(crate) const fn note_workers(&mut self) {
         self.had_workers = true;
+    }
+
+    /// Leaves a finished top-level statement on PostgreSQL only the spill that it has written. Returns the bytes that
+    /// are an estimate, because the server has not deleted their files yet.
+    #[inline]
+    pub(crate) fn keep_own_spill(&mut self) -> u64 {
+        let Statement { quality, metrics, distribution, .. } = &mut self.statement;
+        let is_in_doubt = (quality.missing | quality.partial).contains(Metric::TempWritten);
+        if is_in_doubt || distribution.is_some() || !keep_own_spill(metrics) {
+            return 0;
+        }
+        quality.sampled |= Metric::SpillBytes;
+        quality.partial |= Metric::SpillFiles;
+        metrics[Metric::SpillBytes]
     }
 
     /// Marks it as standing for several statements.

@@ -35,6 +35,7 @@ mod sample;
 mod script;
 mod session;
 mod snapshot;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod texts;

@@ -193,6 +193,7 @@ impl BackendTracker {
         builder.metrics_mut()[Metric::Rows] = rows;
         builder.mark_missing(MetricSet::INHERITED | Metric::StartupTime);
         builder.finish(StatementOutcome::Succeeded);
+        builder.keep_own_spill();
         builder.quality_mut().outcome_missing = self.session.capabilities.blind_to_errors;
         self.totals.add_finished(&builder.publish(out));
     }

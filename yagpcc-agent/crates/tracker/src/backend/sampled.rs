@@ -94,6 +94,11 @@ impl SamplingState {
         }
     }
 
+    /// Keeps from the estimator the bytes of files that a single statement has been charged with before their deletion.
+    pub(super) fn claim_spill(&mut self, bytes: u64) {
+        self.claimed[Metric::SpillBytes] = self.claimed[Metric::SpillBytes].saturating_add(bytes);
+    }
+
     /// Moves the claim on to `until`, and returns what lay between.
     pub fn claim(&mut self, until: &CounterSnapshot) -> Unclaimed {
         let used = until.counters.used_since(&self.claimed);

@@ -212,7 +212,12 @@ impl BackendTracker {
             Some(failure) if matches!(how, ProcessExit::Signal(_)) => {
                 self.end_single(StatementOutcome::Failed(&failure), now, out);
             }
-            _ => self.end_unseen(now.at, out),
+            // The error that has ended the process was not seen, or it would have ended the statement too.
+            Some(_) => {
+                self.set_blind_to_errors(true);
+                self.end_unseen(now.at, out);
+            }
+            None => self.end_unseen(now.at, out),
         }
     }
 

@@ -10,6 +10,7 @@ use crate::{
     event::{BackendState, Observation},
     output::Reporter,
     snapshot::CounterSnapshot,
+    spill::keep_own_spill,
 };
 
 /// The change count rises by no more than this from a statement's Parse to its Execute.
@@ -140,6 +141,9 @@ impl TickRun {
                 between[metric] = between[metric].saturating_sub(within[metric]);
                 of_workers[metric] = workers.all[metric];
             }
+        }
+        if self.workers.is_none() {
+            keep_own_spill(&mut between);
         }
         // A later tick tells the end better than the scan does.
         let sighting = self.sighting.filter(|sighting| sighting.at >= self.last.at);

@@ -189,6 +189,10 @@ impl BackendTracker {
             open.nested.close_all(inner, end, &self.session, out);
             let mut builder = open.describe(KeyOccasion::End, end, &mut self.session, out);
             builder.finish(outcome);
+            let undeleted = builder.keep_own_spill();
+            if let Some(sampling) = &mut self.sampling {
+                sampling.claim_spill(undeleted);
+            }
             builder.quality_mut().outcome_missing |= self.session.capabilities.blind_to_errors;
             self.totals.add_finished(&builder.publish(out));
         }

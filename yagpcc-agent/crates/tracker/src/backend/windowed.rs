@@ -155,6 +155,7 @@ impl BackendTracker {
             builder.mark_batch();
         }
         builder.finish(StatementOutcome::Succeeded);
+        builder.keep_own_spill();
         builder.build()
     }
 }

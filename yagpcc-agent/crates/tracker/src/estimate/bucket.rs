@@ -53,15 +53,25 @@ pub fn stretch_times(
     Timing::restore(calls, total, seen.min.min(mean)..=seen.max.max(mean), seen.standard_deviation())
 }
 
-/// The failed calls of the shape that `succeeded` is of, which has all of the cost.
-pub fn failures_beside(succeeded: &Bucket, key: QueryKey, calls: u64) -> Option<Bucket> {
-    (calls > 0).then(|| Bucket {
+/// Takes from a shape's estimate the part of its counters that its failed calls have used, and returns their bucket.
+/// `calls` of them are estimated, and `uncosted` have been reported by themselves.
+pub fn split_off_failures(all: &mut Bucket, key: QueryKey, calls: u64, uncosted: u64) -> Option<Bucket> {
+    if calls + uncosted == 0 {
+        return None;
+    }
+    let mut failed = Bucket {
         status: StatementStatus::Failed,
         first_key: key,
         latest_key: key,
         timing: Timing::restore(calls, 0, 0..=0, 0.0),
-        ..succeeded.emptied(succeeded.start)
-    })
+        ..all.emptied(all.start)
+    };
+    let share = (calls + uncosted) as f64 / (calls + uncosted + all.timing.calls) as f64;
+    for metric in MetricSet::COUNTERS.iter() {
+        failed.metrics[metric] = whole(all.metrics[metric] as f64 * share).min(all.metrics[metric]);
+        all.metrics[metric] -= failed.metrics[metric];
+    }
+    (calls > 0 || !failed.metrics.pack().is_empty()).then_some(failed)
 }
 
 /// An estimate with no text and no figures. `missing` are the metrics that its server cannot measure.

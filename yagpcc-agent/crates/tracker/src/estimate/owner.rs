@@ -10,7 +10,7 @@ use yagpcc_model::{
 
 use super::{
     Evidence, Flush, Moment, Sampling, Subject, Unclaimed,
-    bucket::{blank_bucket, failures_beside, round_with, whole},
+    bucket::{blank_bucket, round_with, split_off_failures, whole},
     calls::{CallCounter, USUAL_CHANGES},
     clumping::OwnerCounts,
     dedicated::DedicatedSessions,
@@ -244,9 +244,11 @@ impl OwnerEvidence {
         let mut buckets = Vec::new();
         for ((shape, estimate), used) in shapes.into_iter().zip(&estimates).zip(parts) {
             shape.last_seen = now.at;
-            let Some(bucket) = shape.close(estimate, used, blank) else { continue };
-            let failures = whole(estimate.failures);
-            buckets.extend(estimate.key_of_failures.and_then(|key| failures_beside(&bucket, key, failures)));
+            let Some(mut bucket) = shape.close(estimate, used, blank) else { continue };
+            if let Some(key) = estimate.key_of_failures {
+                let (failures, uncosted) = (whole(estimate.failures), whole(estimate.uncosted));
+                buckets.extend(split_off_failures(&mut bucket, key, failures, uncosted));
+            }
             buckets.push(bucket);
         }
         self.since = now;

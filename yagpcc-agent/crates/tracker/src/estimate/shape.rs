@@ -5,7 +5,7 @@
 //! how much there is of it: windows for what is quick, and ticks for what is not, or comes in clumps.
 
 use yagpcc_model::{
-    Bucket, Histogram, Metric, MetricSet, Metrics, QueryKey, Statement, Timing, sql::SqlText,
+    Bucket, Histogram, Metric, MetricSet, Metrics, QueryKey, Statement, StatementStatus, Timing, sql::SqlText,
 };
 
 use super::{
@@ -74,6 +74,8 @@ pub struct ShapeEstimate {
     pub overstated_cpu: f64,
     pub brief_calls: f64,
     pub failures: f64,
+    /// The failures that have been reported by themselves, with no counters.
+    pub uncosted: f64,
     pub key_of_failures: Option<QueryKey>,
     /// The counters that no evidence has told.
     unknown: MetricSet,
@@ -395,6 +397,7 @@ impl ShapeEvidence {
             overstated_cpu,
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
             failures: executions * self.brief.failures.get().unwrap_or(0.0),
+            uncosted: self.period.uncosted,
             key_of_failures: self.period.second_key,
             unknown: self.unknown_counters(),
             lacks_batch_calls: self.awaits_batch_calls(),
@@ -473,6 +476,10 @@ impl ShapeEvidence {
         let mut bucket = blank(period.key?);
         bucket.sql = self.sql.clone();
         bucket.server_query_id = self.server_query_id;
+        if timing.calls == 0 && (estimate.failures >= 0.5 || period.uncosted > 0.0) {
+            // Its calls have all failed, and are counted elsewhere.
+            bucket.status = StatementStatus::Failed;
+        }
         bucket.quality.batch = period.is_batch;
         bucket.quality.missing |= estimate.unknown;
         if are_calls_too_few {

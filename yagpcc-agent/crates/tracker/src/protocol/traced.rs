@@ -24,6 +24,11 @@ impl TracedStart {
         Self { sql: sql.clone(), repeats: 1 + earlier.map_or(0, |before| before.repeats), unsent }
     }
 
+    /// Whether the message is a Query of several statements.
+    pub const fn is_script(&self) -> bool {
+        self.sql.several
+    }
+
     /// Fits what the receive buffer shows to the `ended` executions that the reply has had since the message.
     ///
     /// The buffer can begin before the message or long after it, so it tells shapes and no counts.

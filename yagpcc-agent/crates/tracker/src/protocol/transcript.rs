@@ -251,7 +251,8 @@ impl Transcript {
         let is_suspended = content.summary.ending == ExecutionEnd::Suspended;
         let ended =
             if is_whole { content.summary.executions.into() } else { tags.tags + u64::from(is_suspended) };
-        if let Some(traced) = self.traced.take().filter(|_| !requests.is_simple && !content.sql.several) {
+        requests.is_simple |= self.traced.as_ref().is_some_and(TracedStart::is_script);
+        if let Some(traced) = self.traced.take().filter(|_| !requests.is_simple) {
             traced.fit(&mut requests, ended, facts.has_failed);
             content.summary.executions = content.summary.executions.min(1);
             content.summary.rows_partial = false;
