@@ -11,8 +11,8 @@ const BLOCK_BYTES: u64 = 8192;
 /// No build has blocks of more than this many times that size.
 const MAX_BLOCK_FACTOR: u64 = 4;
 
-/// Takes others' files out of what a statement has used on PostgreSQL, and estimates its own if they have outlasted
-/// it. Returns whether it has estimated them.
+/// Corrects the spill in `used`, the figures of one statement on PostgreSQL. Deleted files that are too large to be
+/// the statement's own are left out, and its own undeleted files are estimated. Returns whether it made an estimate.
 #[inline]
 pub fn keep_own_spill(used: &mut Metrics) -> bool {
     let written = used[Metric::TempWritten].saturating_mul(BLOCK_BYTES);

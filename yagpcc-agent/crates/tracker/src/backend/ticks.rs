@@ -47,13 +47,15 @@ pub struct TickRun {
     is_in_batch: bool,
 }
 
+/// The summed counters of a statement's parallel workers that have exited.
 #[derive(Debug, Default)]
 struct Workers {
     all: ProcessCounters,
-    /// When the last of them has exited. Their statement has run at least until then.
+    /// When the last worker exited. The statement has run at least until then.
     died: u64,
-    /// Those that have exited before the run's first tick, and before its last.
+    /// The sum over the workers that had exited by the first tick in their leader.
     at_first_tick: ProcessCounters,
+    /// The sum over the workers that had exited by the last tick in their leader.
     at_last_tick: ProcessCounters,
 }
 

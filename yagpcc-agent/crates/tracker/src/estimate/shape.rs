@@ -70,7 +70,8 @@ struct Period {
 /// One shape's figures, before they are scaled to the owner's totals.
 pub struct ShapeEstimate {
     pub used: Amounts,
-    /// By how much samples would have overstated the CPU time of the sessions that have run nothing else.
+    /// For the sessions that have run only this shape, the CPU nanoseconds that samples predict minus those that
+    /// the sessions really used. The hooks' own cost in a sample is learnt from this excess.
     pub overstated_cpu: f64,
     pub brief_calls: f64,
     pub failures: f64,
