@@ -1,6 +1,6 @@
 //! Tables of events, and the statements that they must give. They need no root and no server.
 //!
-//! `steps` has the vocabulary of the tables, and `harness` says how a report is written down.
+//! `steps` has the vocabulary of the tables, and `lines` says how a report is written down.
 
 mod batches;
 mod endings;
@@ -9,6 +9,7 @@ mod executors;
 mod greenplum;
 mod harness;
 mod levels;
+mod lines;
 mod nesting;
 mod protocols;
 mod singles;
