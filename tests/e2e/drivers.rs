@@ -48,7 +48,7 @@ tests_for! {
 
 // A long batch makes the governor leave `detail` in the middle of it.
 tests_for! {
-    together [a_jdbc_batch_has_its_calls_and_rows_in_a_transaction, executemany_has_its_calls_and_rows_in_a_transaction]
+    alone [a_jdbc_batch_has_its_calls_and_rows_in_a_transaction, executemany_has_its_calls_and_rows_in_a_transaction]
     auto: 15 Auto,
 }
 
@@ -181,7 +181,9 @@ fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload
     admin.run("select pg_sleep(1) as end_of_workload");
     wait_for(&rig.agent, "end_of_workload", 1);
     let reference = read_pg_stat_statements(&mut admin, setup.major);
-    let is_estimated = setup.level == Level::Sampled;
+    assert!(setup.level != Level::Auto || rig.agent.status().level_changes > 0, "the level has not changed");
+    // On a slow machine the governor goes on to `sampled`.
+    let is_estimated = rig.agent.log().contains("collecting at sampled");
     let has_all = |ours: &Vec<ShapeTotals>| !is_estimated || sum(ours).seconds > 0.98 * backend_cpu - 0.03;
     let mut ours = eventually("the estimates", || Some(read_history(&rig.agent)).filter(has_all));
     // What no estimate explains has no shape.

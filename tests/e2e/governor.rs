@@ -92,36 +92,6 @@ fn no_statement_is_lost_or_doubled_while_the_level_changes() {
 }
 
 #[test]
-fn a_batch_keeps_its_calls_and_rows_when_the_level_changes_in_the_middle_of_it() {
-    const INSERT: &str = "insert into events values (nextval('progress'))";
-    const CALLS_PER_PART: usize = 700;
-    let _turn = crate::turns::together();
-    let rig = Setup { major: 15, level: Level::Detail }.start(&[]);
-    let (mut client, mut admin) = (rig.server.connect(), rig.server.connect());
-    admin.run("create table events (n int); create sequence progress");
-    client.exchange(&[parse("insert", INSERT), sync()]);
-
-    let mut sent = 0;
-    for levels in [&["detail", "lean"][..], &["lean", "detail"], &["detail", "lean", "detail"]] {
-        for &level in levels {
-            assert!(rig.agent.cli(&["cluster", "set", &format!("collector={level}")]).status.success());
-            eventually(level, || (rig.agent.status().collector_level == level).then_some(()));
-            client.send(&[bind("insert"), execute(0)].concat().repeat(CALLS_PER_PART));
-            sent += CALLS_PER_PART;
-            let progress = "select last_value from progress";
-            eventually("the inserts", || (admin.value::<usize>(progress) == sent).then_some(()));
-        }
-        client.exchange(&[sync()]);
-        let statements = rig.since(&mut client);
-        assert!(statements.iter().all(|stat| stat.text() == INSERT), "{levels:?}: {statements:?}");
-        let calls: u64 = statements.iter().map(|stat| stat.calls).sum();
-        let rows: u64 = statements.iter().map(Figures::rows).sum();
-        let expected = (levels.len() * CALLS_PER_PART) as u64;
-        assert_eq!((calls, rows), (expected, expected), "{levels:?}");
-    }
-}
-
-#[test]
 fn a_hot_loop_sheds_only_the_nested_probes() {
     let _turn = crate::turns::alone();
     let rig = Setup::AUTO.start(&[]);

@@ -14,6 +14,7 @@ mod governor;
 mod greenplum;
 mod history;
 mod investigating;
+mod level_changes;
 mod lifecycle;
 mod listing;
 mod nesting;

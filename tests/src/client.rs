@@ -41,6 +41,10 @@ pub mod message {
         framed(b'S', &[])
     }
 
+    pub fn flush() -> Vec<u8> {
+        framed(b'H', &[])
+    }
+
     /// Parse, Bind and Execute, with no Sync.
     pub fn extended(sql: &str) -> Vec<u8> {
         [parse("", sql), bind(""), execute(0)].concat()
@@ -94,6 +98,13 @@ impl Client {
             None if client.pid != 0 => Ok(Self { session: client.pid, ..client }),
             error => Err(io::Error::other(format!("cannot log in: {error:?}"))),
         }
+    }
+
+    /// The same connection, for a thread that receives while this one sends. No reply may be on its way.
+    #[must_use]
+    pub fn duplicate(&self) -> Self {
+        let stream = self.stream.get_ref().try_clone().expect("there is a descriptor to spare");
+        Self { stream: BufReader::new(stream), ..*self }
     }
 
     pub fn send(&mut self, messages: &[u8]) {

@@ -86,11 +86,23 @@ impl ProbeGeneration {
         if self.probe_set() as u32 > top as u32 { Self(self.0 & !3 | top as u32) } else { self }
     }
 
+    /// A number for the present spell of uprobes on statements, or 0 if there are none. Equal numbers at two moments
+    /// show that the uprobes have stayed between them.
+    pub const fn uprobe_spell(self) -> u8 {
+        if self.probe_set() as u32 > ProbeSet::Lean as u32 { (self.0 >> 2 & 0x7f) as u8 + 1 } else { 0 }
+    }
+
+    /// Above the two bits of the probe set, seven count the spells of uprobes, and the rest count all changes.
     #[must_use]
     pub const fn changed_to(self, probe_set: ProbeSet) -> Self {
-        Self((self.0 & !3).wrapping_add(4) | probe_set as u32)
+        let ends_spell = self.uprobe_spell() != 0 && probe_set as u32 <= ProbeSet::Lean as u32;
+        let step = 1 << 9 | (ends_spell as u32) << 2;
+        Self((self.0 & !3).wrapping_add(step) | probe_set as u32)
     }
 }
+
+/// The socket hooks stay this long after the uprobes have come, for the round trips that are under way.
+pub const SOCKET_GRACE_NANOS: u64 = 1_000_000_000;
 
 /// The number of a stretch of time in which every round trip is seen. Equal windows at two moments prove that
 /// no statement passed unseen between them. Above [`ProbeSet::Sampled`] one window stays open.

@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Packets, Window};
+use crate::{Packets, ProbeGeneration, Window};
 
 /// Values of [`Process::role`].
 pub mod role {
@@ -66,6 +66,7 @@ pub struct Process {
     pub spill_files: u64,
     pub spill_bytes: u64,
     pub stat: PendingStat,
+    pub mark: ReplyMark,
     pub lost: Lost,
     /// The window in which a hook last saw it. What it notes of a round trip holds only within that one.
     pub window: Window,
@@ -81,7 +82,7 @@ pub struct Process {
     /// Index into the `SERVERS` array.
     pub server: u8,
     pub role: u8,
-    /// Non-zero while the uprobes follow the present round trip.
+    /// The [spell of uprobes](ProbeGeneration::uprobe_spell) that has followed the present round trip, or 0.
     pub traced: u8,
     /// One of [`flushes`].
     pub flushed: u8,
@@ -107,6 +108,17 @@ pub struct PendingStat {
     pub buffer: u64,
     /// A hash of what the buffer held before the call.
     pub digest: u64,
+}
+
+/// The place in a backend's send buffer up to which the uprobes have accounted for the reply.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct ReplyMark {
+    /// The eight bytes before `end`. They are likely to change if the buffer is flushed and filled anew.
+    pub tail: u64,
+    pub end: u32,
+    /// The buffer holds at least this much until it is flushed.
+    pub min_len: u32,
 }
 
 /// How many of a process's records did not fit in the ring.
@@ -142,6 +154,11 @@ impl Process {
 
     /// How many processes can be watched at once, unless the agent says otherwise.
     pub const CAPACITY: u32 = 16_384;
+
+    /// Whether uprobes began to follow its present round trip, and have gone since. They do not take it up again.
+    pub const fn has_lost_uprobes(&self, generation: ProbeGeneration) -> bool {
+        self.traced != 0 && self.traced != generation.uprobe_spell()
+    }
 
     /// Whether the socket hooks have reported parts of its present round trip, and so have to see the rest.
     pub const fn has_reported_parts(&self) -> bool {

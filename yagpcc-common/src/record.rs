@@ -15,7 +15,8 @@ pub mod kind {
     pub const BEGIN: u8 = 4;
     /// Planning is over. Args: the row limit.
     pub const EXECUTE: u8 = 5;
-    /// A statement succeeded. Text: its tag on old servers. Args: its rows on newer ones.
+    /// A statement succeeded. Text: its tag on old servers.
+    /// Args: its rows on newer ones, how many bytes the send buffer holds.
     pub const COMPLETE: u8 = 6;
     /// The backend is idle again. Text, unless uprobes have followed it all: the last statement.
     /// Args: time of receipt or 0, the server's start time, the server's query id.
@@ -52,6 +53,8 @@ pub mod kind {
     /// A look at what the backend is doing. Text, unless `SAME_TEXT`: its present or last statement.
     /// Args: the [`occasion`](super::occasion), the server's start time, the server's query id.
     pub const OBSERVED: u8 = 21;
+    /// Some of the reply has left unseen since the last record of a uprobe, or may have if there was none. No counters.
+    pub const UNSEEN_FLUSH: u8 = 22;
 }
 
 /// What has led to an `OBSERVED` record.

@@ -5,7 +5,7 @@ use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, Window, flu
 
 use crate::{
     emit::Draft,
-    maps::{FOCUSED, PROCESSES, SERVERS, hit},
+    maps::{FOCUSED, PROCESSES, SERVERS, generation, hit},
     memory::User,
 };
 
@@ -74,7 +74,12 @@ impl Backend {
     /// The current backend, if the uprobes are following its round trip.
     #[inline(always)]
     pub fn traced(probe: Probe) -> Option<Self> {
-        Self::current(probe).filter(|backend| backend.process.traced != 0)
+        Self::current(probe).filter(Self::is_traced)
+    }
+
+    #[inline(always)]
+    pub fn is_traced(&self) -> bool {
+        self.process.traced != 0 && !self.process.has_lost_uprobes(generation())
     }
 
     #[inline(always)]

@@ -19,6 +19,7 @@ mod emit;
 mod errors;
 mod executors;
 mod focus;
+mod handover;
 mod interconnect;
 mod lifecycle;
 mod loadable;

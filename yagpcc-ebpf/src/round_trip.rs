@@ -2,7 +2,7 @@
 //! the level changes both are attached: whichever fires first reports it, and the other then
 //! finds nothing new.
 
-use yagpcc_common::{ProbeSet, flag, flushes, kind, request};
+use yagpcc_common::{flag, flushes, kind, request};
 
 use crate::{backend::Backend, emit::Draft, interconnect, task, wire};
 
@@ -37,7 +37,7 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32, sent: u64) {
             draft.record.args[2] = draft.status(status.query_id);
         }
         // Uprobes that are still attached have told all that the status entry and the buffers could.
-        if !traced || draft.record.generation.probe_set() <= ProbeSet::Lean {
+        if !traced || backend.process.has_lost_uprobes(draft.record.generation) {
             draft.read_text_or_copy(backend, 0);
             wire::append_buffers(backend, draft, sent);
         }

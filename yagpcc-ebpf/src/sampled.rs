@@ -82,7 +82,7 @@ pub fn observe(backend: &mut Backend, occasion: u64) -> bool {
 /// `draft` must hold the status entry.
 #[inline(always)]
 pub fn on_unfollowed_flush(backend: &mut Backend, draft: &mut Draft) {
-    if is_sampled() && draft.changes() != backend.process.changes_at_flush {
+    if draft.changes() != backend.process.changes_at_flush {
         backend.process.changes_at_flush = draft.changes();
         report(backend, draft, occasion::FLUSH);
     }

@@ -3,7 +3,7 @@
 //! | Raw tracepoint | Before Linux 6.3 | Yields |
 //! |---|---|---|
 //! | `sock_recv_length` | `sys_exit` | When the round trip began; `REQUEST_PART`; `OBSERVED`, once in a window |
-//! | `sock_send_length` | `sys_enter` | `LOGIN`, `REPLY_PART`, `ROUND_TRIP`, `DISPATCH_DONE` |
+//! | `sock_send_length` | `sys_enter` | `LOGIN`, `UNSEEN_FLUSH`, `REPLY_PART`, `ROUND_TRIP`, `DISPATCH_DONE` |
 //!
 //! These fire for the whole host, so each rejects other processes before anything else, and then
 //! every socket but the client's.
@@ -13,9 +13,9 @@ use yagpcc_common::{Probe, Stats, flushes, occasion, request, role};
 
 use crate::{
     backend::{Backend, enter_window, watched_main_thread},
-    emit::Draft,
-    executors,
-    maps::{hit, kernel, window},
+    emit::{Draft, with_draft},
+    executors, handover,
+    maps::{generation, hit, kernel, window},
     memory::kernel_field,
     requests, round_trip, sampled, task, wire,
 };
@@ -69,8 +69,10 @@ fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Optio
         return None;
     }
     let (pid, process) = watched_main_thread().filter(|(_, it)| role::takes_requests(it.role))?;
-    let is_in_round_trip = process.received_at != 0 && process.window == window;
-    if is_in_round_trip && !request::is_streamed(process.request) {
+    let has_lost_uprobes =
+        process.traced != 0 && process.window == window && process.has_lost_uprobes(generation());
+    let is_in_round_trip = has_lost_uprobes || (process.received_at != 0 && process.window == window);
+    if is_in_round_trip && !has_lost_uprobes && !request::is_streamed(process.request) {
         return None;
     }
     socket().filter(|&socket| process.socket == 0 || process.socket == socket)?;
@@ -88,7 +90,9 @@ fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Optio
         // The window has opened in the middle of this request.
         return None;
     }
-    if !is_in_round_trip {
+    if has_lost_uprobes {
+        with_draft(&mut backend, handover::take_over);
+    } else if !is_in_round_trip {
         backend.process.received_at = task::now();
         backend.stats.receives += 1;
         backend.process.request = requests::kind_of(&backend, len);
@@ -151,6 +155,10 @@ fn replying(backend: &mut Backend, draft: &mut Draft, socket: u64, len: u64) {
         || backend.process.traced != 0
         || draft.status(status.activity_start).cast_signed() != backend.process.activity_start
     {
+        if backend.process.traced != 0 && backend.process.has_lost_uprobes(generation()) {
+            handover::check_mark(backend, draft);
+            backend.process.flushed = flushes::SEEN;
+        }
         round_trip::finish(backend, draft, state, len);
     }
     if backend.process.socket == 0 && wire::is_sending_ready(backend) {

@@ -7,27 +7,25 @@
 //! | `EndCommand`; where the compiler has copied it, each place that sends a tag | `COMPLETE` |
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, ProbeSet, Process, flushes, kind, role};
+use yagpcc_common::{Memory, Probe, ProbeSet, Process, SOCKET_GRACE_NANOS, flushes, kind, role};
 
 use crate::{
     backend::{Backend, enter_window},
-    emit::{emit, with_draft},
+    emit::{Draft, emit, with_draft},
     executors,
+    handover::{self, Seen},
     maps::{generation, window},
     memory::{User, field},
-    round_trip, sampled, wire,
+    round_trip, task, wire,
 };
 
 #[uprobe]
 fn activity(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Activity) else { return };
-    // Probes attach one by one. The generation says when all are there, and a round trip that they
-    // began to follow stays theirs until a socket hook takes it over. For an executor this one is enough.
+    // Probes come and go one by one, and the generation says when all are there. For an executor this one is enough.
+    let generation = generation();
     let is_executor = backend.process.role == role::EXECUTOR;
-    if backend.process.traced == 0 && !is_executor && generation().probe_set() <= ProbeSet::Lean {
-        return;
-    }
-    if sampled::is_sampled() {
+    if generation.probe_set() == ProbeSet::Sampled || (generation.uprobe_spell() == 0 && !is_executor) {
         return;
     }
     enter_window(backend.process, window());
@@ -44,7 +42,8 @@ fn activity(context: ProbeContext) {
         return executors::run(&mut backend);
     }
     let unsent = if is_running { wire::unsent_end(backend.server).unwrap_or(0) } else { 0 };
-    if is_running && has_answered_untraced(backend.process, unsent) {
+    let has_lost_uprobes = backend.process.has_lost_uprobes(generation);
+    if is_running && (has_lost_uprobes || has_answered_untraced(backend.process, unsent)) {
         return;
     }
 
@@ -59,8 +58,9 @@ fn activity(context: ProbeContext) {
                 executors::finish(backend, draft);
             }
         } else if is_running {
-            backend.process.traced = 1;
+            backend.process.traced = generation.uprobe_spell();
             backend.process.flushed = flushes::UNSEEN;
+            handover::mark_reply(backend, unsent, Seen::Message);
             draft.begin(backend, kind::BEGIN);
             draft.record.args[0] = backend.process.received_at;
             draft.record.args[1] = unsent;
@@ -68,13 +68,23 @@ fn activity(context: ProbeContext) {
             draft.send(backend);
         } else if !logging_in && backend.server.status.is_idle(state) {
             draft.read_status(backend);
-            if !backend.process.has_reported_parts() {
+            if has_lost_uprobes {
+                handover::check_mark(backend, draft);
+            }
+            if !is_followed_by_sockets(backend.process) {
                 // Without the socket hooks nobody knows whether the reply is still whole.
                 backend.process.flushed = flushes::UNSEEN;
             }
             round_trip::finish(backend, draft, state, 0);
         }
     });
+}
+
+/// Whether the socket hooks have seen the present round trip begin, and are sure to be there still.
+#[inline(always)]
+fn is_followed_by_sockets(process: &Process) -> bool {
+    let is_recent = process.traced == 0 && task::now().wrapping_sub(process.received_at) < SOCKET_GRACE_NANOS;
+    is_recent || process.has_reported_parts()
 }
 
 /// Whether statements of the present round trip have run before the uprobes came. It then stays with the socket
@@ -89,7 +99,7 @@ fn has_answered_untraced(process: &Process, unsent: u64) -> bool {
 #[uprobe]
 fn execute(context: ProbeContext) {
     let Some(mut backend) = Backend::current(Probe::Execute) else { return };
-    if backend.process.traced == 0 {
+    if !backend.is_traced() {
         return executors::note_slice(&mut backend);
     }
     let row_limit = context.arg(1).unwrap_or(0);
@@ -100,10 +110,20 @@ fn execute(context: ProbeContext) {
 fn complete(context: ProbeContext) {
     let Some(mut backend) = Backend::traced(Probe::Complete) else { return };
     let completion = context.arg(0).unwrap_or(0);
-    emit(&mut backend, kind::COMPLETE, |backend, draft| match backend.server.completion_rows {
-        0 => draft.read_text(backend, completion),
-        offset => draft.record.args[0] = User.value(field(completion, offset)).unwrap_or(0),
+    emit(&mut backend, kind::COMPLETE, |backend, draft| {
+        note_place_of_tag(backend, draft);
+        match backend.server.completion_rows {
+            0 => draft.read_text(backend, completion),
+            offset => draft.record.args[0] = User.value(field(completion, offset)).unwrap_or(0),
+        }
     });
+}
+
+#[inline(always)]
+fn note_place_of_tag(backend: &mut Backend, draft: &mut Draft) {
+    let unsent = wire::unsent_end(backend.server).unwrap_or(0);
+    handover::mark_reply(backend, unsent, Seen::Tag);
+    draft.record.args[1] = unsent;
 }
 
 /// The arguments are those of `pq_putmessage('C', tag, length)`.
@@ -111,5 +131,8 @@ fn complete(context: ProbeContext) {
 fn command_tag(context: ProbeContext) {
     let Some(mut backend) = Backend::traced(Probe::Complete) else { return };
     let tag = context.arg(1).unwrap_or(0);
-    emit(&mut backend, kind::COMPLETE, |backend, draft| draft.read_text(backend, tag));
+    emit(&mut backend, kind::COMPLETE, |backend, draft| {
+        note_place_of_tag(backend, draft);
+        draft.read_text(backend, tag);
+    });
 }

@@ -1,13 +1,13 @@
 //! The backend's socket buffers at a send, which tell what a round trip has run. Both hold plain text even under TLS.
 
-use yagpcc_common::{Memory, ProbeSet, Server, flag, flushes, kind, limit, request};
+use yagpcc_common::{Memory, Server, flag, flushes, kind, limit, request};
 
 use crate::{
     backend::Backend,
     emit::Draft,
-    maps::generation,
+    handover,
     memory::{User, field},
-    sampled, task,
+    sampled,
 };
 
 const BUFFER: u64 = limit::SOCKET_BUFFER as u64;
@@ -45,20 +45,16 @@ pub fn is_sending_ready(backend: &Backend) -> bool {
 /// shows. So the rows of a large result cost no records, and a flush that is tried again makes no second one.
 #[inline(always)]
 pub fn on_flush(backend: &mut Backend, draft: &mut Draft) {
-    let process = &mut *backend.process;
-    if process.traced != 0 && generation().probe_set() == ProbeSet::Lean {
-        // The uprobes are going or gone, so the rest of the round trip is counted from its reply.
-        process.traced = 0;
-        process.flushed = flushes::SEEN;
-        process.flush_len = 0;
-        process.changes_at_flush = 0;
-        if process.received_at == 0 {
-            process.received_at = task::now();
+    if backend.process.flushed == flushes::UNSEEN {
+        if sampled::is_sampled() {
+            return sampled::on_unfollowed_flush(backend, draft);
         }
+        if backend.is_traced() {
+            return;
+        }
+        handover::take_over(backend, draft);
     }
-    if process.flushed == flushes::UNSEEN {
-        return sampled::on_unfollowed_flush(backend, draft);
-    }
+    let process = &mut *backend.process;
     process.flushed = flushes::SEEN;
     let len = unsent_end(backend.server).unwrap_or(0);
     let has_moved_on = draft.changes() != process.changes_at_flush;
@@ -67,6 +63,7 @@ pub fn on_flush(backend: &mut Backend, draft: &mut Draft) {
     process.flush_len = len as u32;
     if is_new && len != 0 {
         draft.begin_without_counters(backend, kind::REPLY_PART);
+        draft.record.changes = draft.changes();
         draft.record.reply_len = draft.append(backend.process.send_buffer, len as usize);
         draft.send(backend);
     }

@@ -11,7 +11,7 @@ use procfs::process::Process;
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{Client, cpu_seconds, eventually, message};
 
-use crate::rig::{Described, Figures, Setup, assert_near, burn, seconds, tests_for};
+use crate::rig::{Described, Figures, Rig, Setup, assert_near, burn, seconds, tests_for};
 
 tests_for! {
     together [
@@ -267,17 +267,36 @@ fn spill_matches_the_log(setup: Setup) {
         assert_eq!((spill.file_count, spill.total_bytes), (after.0 - before.0, after.1 - before.1));
         assert!(spill.total_bytes > 500_000);
     }
+    assert_spill_stays_with_its_writer(&rig);
+}
 
-    // In a transaction the portal, and with it the file, lasts until the next statement.
-    let before = logged_spill(&rig.server.log());
+/// In a transaction a driver's portal, and with it its files, lasts until the next statement. Each statement must have
+/// about the spill that it has by itself, where the figure is that of the log.
+pub fn assert_spill_stays_with_its_writer(rig: &Rig) {
+    let large = "select count(*) from generate_series(1, 400000)";
+    let small = "select count(*) from generate_series(1, 250000)";
+    // The inner scan's first file is deleted when the loop rescans it, and only the second outlasts the statement.
+    let twice = "select count(*) from (values (250000), (250001)) v (n), generate_series(1, n)";
+    let mut client = rig.server.connect();
+    let alone = [large, small, twice].map(|sql| {
+        client.run(sql);
+        rig.last(&mut client).spill().total_bytes as f64
+    });
+    assert!(alone.iter().all(|&bytes| bytes > 1e6), "{alone:?}");
+
     client.run("begin");
-    client.exchange(&[message::extended("select count(*) from generate_series(1, 200000)"), message::sync()]);
+    client.exchange(&[message::extended(twice), message::sync()]);
+    client.exchange(&[message::extended(large), message::sync()]);
+    client.exchange(&[message::extended(small), message::sync()]);
+    client.run(large);
     client.exchange(&[message::extended("commit"), message::sync()]);
     let statements = rig.since(&mut client);
-    let [_, count, commit] = &statements[..] else { panic!("{statements:?}") };
-    let logged = logged_spill(&rig.server.log()).1 - before.1;
-    assert_near("the spill of the count", count.spill().total_bytes as f64, logged as f64, 0.05, 0.0);
-    assert_eq!((commit.spill().file_count, commit.spill().total_bytes), (0, 0));
+    let expected = [0.0, alone[2], alone[0], alone[1], alone[0], 0.0];
+    assert_eq!(statements.len(), expected.len());
+    for (stat, expected) in statements.iter().zip(expected) {
+        assert_near(stat.text(), stat.spill().total_bytes as f64, expected, 0.05, 0.0);
+        assert_eq!(stat.quality().sampled.contains(&"spill.totalBytes".into()), expected > 0.0, "{stat:?}");
+    }
 }
 
 fn parallel_workers_count_once(setup: Setup) {

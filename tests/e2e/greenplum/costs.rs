@@ -13,7 +13,7 @@ use yagpcc_wire::from_wire;
 
 use super::{JOIN, cluster_tests, figure, start, with_tables};
 use crate::{
-    accuracy::faults_and_wal::page_faults,
+    accuracy::{assert_spill_stays_with_its_writer, faults_and_wal::page_faults},
     command_line::printed,
     rig::{Described, Figures, Level, Rig, Setup, assert_near},
 };
@@ -149,6 +149,7 @@ fn spill_matches_each_segments_log(level: Level) {
             }
         }
     }
+    assert_spill_stays_with_its_writer(&rig);
 }
 
 fn running_spill_is_what_is_on_disk(level: Level) {

@@ -55,13 +55,12 @@ impl<'a> MarkedSums<'a> {
         self.latency(totals.calls, seconds / totals.calls.max(1) as f64)
     }
 
-    /// Formats a number of calls, which is an estimate if the elapsed time is. An estimate that lacks some of the
-    /// time lacks calls too.
+    /// Formats a number of calls, which is an estimate if the elapsed time is. A sum that lacks some of the time can
+    /// lack calls too.
     pub fn calls(self, calls: u64) -> Cell {
-        let is_estimate = self.is_sampled(Metric::Elapsed);
         Cell::count(calls)
-            .marked_if(is_estimate, Mark::Sampled)
-            .marked_if(is_estimate && self.lists(Metric::Elapsed, |quality| &quality.partial), Mark::Partial)
+            .marked_if(self.is_sampled(Metric::Elapsed), Mark::Sampled)
+            .marked_if(self.lists(Metric::Elapsed, |quality| &quality.partial), Mark::Partial)
             .marked_if(self.quality.is_some_and(|quality| quality.batch), Mark::Batch)
     }
 }
@@ -124,14 +123,14 @@ mod tests {
     }
 
     #[test]
-    fn only_estimated_calls_lack_what_their_time_lacks() {
-        let marks_of_calls = |sampled| {
-            let quality = DataQuality { sampled, partial: names(Metric::Elapsed), ..DataQuality::default() };
+    fn calls_can_lack_what_their_time_lacks() {
+        let marks_of_calls = |partial| {
+            let quality = DataQuality { partial, ..DataQuality::default() };
             let calls = MarkedSums { quality: Some(&quality), page_size: 0 }.calls(5);
             calls.marks.iter().map(|mark| mark.name()).collect::<Vec<_>>()
         };
-        assert_eq!(marks_of_calls(names(Metric::Elapsed)), ["sampled", "partial"]);
-        assert_eq!(marks_of_calls(Vec::new()), [""; 0]);
+        assert_eq!(marks_of_calls(names(Metric::Elapsed)), ["partial"]);
+        assert_eq!(marks_of_calls(names(Metric::Cpu)), [""; 0]);
     }
 
     #[test]

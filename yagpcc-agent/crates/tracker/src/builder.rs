@@ -10,7 +10,7 @@ use yagpcc_model::{
     Report, Statement, StatementStatus, Timestamp, sql::SqlText,
 };
 
-use crate::{output::Reporter, spill::keep_own_spill};
+use crate::{output::Reporter, spill::SpillContext};
 
 /// What a source knows of how a statement ended.
 #[derive(Clone, Copy, Debug)]
@@ -168,18 +168,21 @@ impl StatementBuilder {
         self.had_workers = true;
     }
 
-    /// Leaves a finished top-level statement on PostgreSQL only the spill that it has written. Returns the bytes that
-    /// are an estimate, because the server has not deleted their files yet.
+    /// Leaves a top-level statement only the spill that it has written. If that is an estimate, it returns how many
+    /// of the bytes are in no file that the server has deleted.
     #[inline]
-    pub(crate) fn keep_own_spill(&mut self) -> u64 {
-        let Statement { quality, metrics, distribution, .. } = &mut self.statement;
-        let is_in_doubt = (quality.missing | quality.partial).contains(Metric::TempWritten);
-        if is_in_doubt || distribution.is_some() || !keep_own_spill(metrics) {
-            return 0;
+    pub(crate) fn keep_own_spill(&mut self, context: SpillContext) -> Option<u64> {
+        let Statement { quality, metrics, .. } = &mut self.statement;
+        if (quality.missing | quality.partial).contains(Metric::TempWritten) {
+            if context.has_leftovers {
+                quality.sampled |= MetricSet::SPILL;
+            }
+            return None;
         }
+        let undeleted = context.keep_own_spill(metrics)?;
         quality.sampled |= Metric::SpillBytes;
         quality.partial |= Metric::SpillFiles;
-        metrics[Metric::SpillBytes]
+        Some(undeleted)
     }
 
     /// Marks it as standing for several statements.

@@ -110,6 +110,8 @@ pub enum BackendEvent<'a> {
     /// A statement has run to its end, and its command tag is being sent.
     Complete {
         rows: u64,
+        /// How many bytes come before the tag in the send buffer.
+        unsent: usize,
     },
     /// The backend is ready for the next request. `trip` is `None` if the last one held no statement.
     Idle {

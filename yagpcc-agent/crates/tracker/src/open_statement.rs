@@ -60,6 +60,8 @@ pub struct OpenStatement {
     pub seen_executing: bool,
     /// Uprobes saw its latest message begin.
     pub traced: bool,
+    /// It runs by the extended protocol, whose portal lasts until the next Bind or the end of the transaction.
+    pub keeps_portal: bool,
     /// How long it has been paused in all, in nanoseconds.
     paused_nanos: u64,
     /// The part of `paused_nanos` that came before its execution began.
@@ -95,6 +97,7 @@ impl OpenStatement {
             stage: ExecutionStage::Preparing,
             seen_executing: false,
             traced: false,
+            keeps_portal: false,
             paused_nanos: 0,
             paused_before_start: 0,
             rows: 0,
@@ -195,6 +198,7 @@ impl OpenStatement {
     /// Learns from the bytes on the wire what no uprobe saw.
     pub fn apply_summary(&mut self, summary: &RoundTripSummary) {
         self.traced = false;
+        self.keeps_portal |= summary.is_extended;
         self.marks.batch |= self.sql.several;
         match summary.rows {
             Some(rows) => self.rows = self.rows.saturating_add(rows),

@@ -77,7 +77,9 @@ impl Adoption<'_> {
             if !self.track(pid, &entry) {
                 return;
             }
-            entry.traced = self.trace_if_resumed(pid).into();
+            if self.trace_if_resumed(pid) {
+                entry.traced = self.probes.generation.uprobe_spell();
+            }
         }
         if !table.add(pid, entry) {
             self.processes.close(pid, self.out);
@@ -106,7 +108,7 @@ impl Adoption<'_> {
         entry.send_buffer = memory.pointer(layout.send_buffer);
         entry.activity_start = if is_idle { status.activity_start } else { 0 };
         // Nobody saw how much of a reply has already left.
-        entry.flushed = if entry.activity_start == 0 { flushes::UNSEEN } else { flushes::NONE };
+        entry.flushed = if is_idle { flushes::NONE } else { flushes::UNSEEN };
         entry.window = self.probes.window;
         if role == role::EXECUTOR && status.state == layout.status.running_state {
             entry.received_at = entry.born;

@@ -173,7 +173,10 @@ impl<'a> ParsedRecord<'a> {
             (kind::EXECUTE, [count, ..]) => {
                 BackendEvent::Execute { row_limit: if count > u32::MAX.into() { 0 } else { count } }
             }
-            (kind::COMPLETE, [rows, ..]) => BackendEvent::Complete { rows: rows.max(rows_in_tag(bytes)) },
+            (kind::COMPLETE, [rows, unsent, _]) => BackendEvent::Complete {
+                rows: rows.max(rows_in_tag(bytes)),
+                unsent: unsent.try_into().unwrap_or(0),
+            },
             (kind::ROUND_TRIP, _) => BackendEvent::Idle {
                 trip: self.round_trip(text),
                 in_transaction: self.has(flag::IN_TRANSACTION),

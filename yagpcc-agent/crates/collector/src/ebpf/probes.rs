@@ -20,7 +20,7 @@ use aya::{
 };
 use foldhash::HashMap;
 use nix::time::ClockId;
-use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, Stats, Window, setting};
+use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, SOCKET_GRACE_NANOS, Stats, Window, setting};
 use yagpcc_model::ProbeStatus;
 use yagpcc_target::{Binary, BinaryId};
 
@@ -32,10 +32,6 @@ use super::{
     storms::Storm,
 };
 use crate::clock::{monotonic, nanos};
-
-/// A backend that went idle just before the uprobes arrived still owes its send. The socket hooks
-/// stay this long to see it.
-const SOCKET_GRACE_NANOS: u64 = 1_000_000_000;
 
 /// Detaches its probe when dropped.
 type AttachedProbe = Box<dyn Send>;

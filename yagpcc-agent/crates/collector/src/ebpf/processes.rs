@@ -313,9 +313,10 @@ impl ProbedBackend {
         }
         match record.kind {
             kind::REQUEST_PART => {
-                return self.tracker.on_request_part(parsed.request_part(), record.window, out);
+                return self.tracker.on_request_part(parsed.request_part(), now, out);
             }
-            kind::REPLY_PART => return self.tracker.on_reply_part(parsed.reply, record.window),
+            kind::REPLY_PART => return self.tracker.on_reply_part(parsed.reply, now),
+            kind::UNSEEN_FLUSH => return self.tracker.on_unseen_flush(now),
             kind::NESTED_START | kind::NESTED_UTILITY => {
                 self.nested_starts = self.nested_starts.saturating_add(1);
             }

@@ -32,6 +32,7 @@ impl BackendTracker {
         {
             open.suspend_if_executing();
             if open.is_preparing() {
+                open.keeps_portal = true;
                 open.traced = true;
                 self.phase.go_on(start);
                 return;

@@ -11,6 +11,7 @@ use crate::{
     event::{BackendEvent, EncodedText, ProcessExit, RoundTrip},
     open_statement::ExecutionStage,
     output::Reporter,
+    protocol::SocketBuffers,
     snapshot::CounterSnapshot,
 };
 
@@ -19,7 +20,9 @@ impl BackendTracker {
     /// added.
     pub fn apply(&mut self, event: &BackendEvent, now: &mut CounterSnapshot, out: &mut Reporter) {
         let postponed_id = self.follow_session_reset(now, out);
-        self.follow_level(self.statement_of(event), now, out);
+        let buffers =
+            if let BackendEvent::Observed(look) = event { look.buffers } else { SocketBuffers::default() };
+        self.follow_level(self.statement_of(event), buffers, now, out);
         self.totals.advance(now);
         if !matches!(event, BackendEvent::Execute { .. }) {
             self.start_new_run_if_continuing(out);
@@ -34,10 +37,14 @@ impl BackendTracker {
             BackendEvent::Observed(ref observation) => self.on_first_request(observation, now, out),
             BackendEvent::Begin { text, received, unsent } => self.on_begin(text, received, unsent, now, out),
             BackendEvent::Execute { row_limit } => self.on_execute(row_limit, now, out),
-            BackendEvent::Complete { rows } => self.on_complete(rows, now, out),
+            BackendEvent::Complete { rows, unsent } => {
+                self.transcript.on_traced_tag(unsent);
+                self.on_complete(rows, now, out);
+            }
             BackendEvent::Idle { ref trip, in_transaction } => {
                 self.totals.in_transaction = in_transaction;
                 self.on_idle(trip.as_ref(), now, out);
+                self.has_leftover_spill &= in_transaction;
                 if let Some(id) = postponed_id {
                     self.change_session_id(id, out);
                 }
@@ -116,7 +123,8 @@ impl BackendTracker {
             self.open_if_refused(now, out);
         }
         let failure = self.pending_error.take();
-        if let Some(open) = self.phase.running() {
+        if let Some(open) = self.phase.running_mut() {
+            open.keeps_portal &= self.totals.in_transaction;
             let may_go_on = match open.stage {
                 ExecutionStage::Preparing => open.script.is_none(),
                 // A portal ends with its transaction.
@@ -131,6 +139,7 @@ impl BackendTracker {
         }
         self.last_idle = *now;
         self.has_lost_track = false;
+        self.follows_estimates = false;
         if let Some(coordinator) = &mut self.session.coordinator {
             if self.phase.open().is_none() {
                 coordinator.set_last_count(now.ccnt);

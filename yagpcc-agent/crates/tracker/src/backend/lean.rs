@@ -1,13 +1,13 @@
-//! Round trips that the uprobes did not see, or saw only the start of.
+//! Round trips that the uprobes did not see.
 
 use yagpcc_common::Window;
 use yagpcc_model::{Metric, MetricSet, Timestamp, sql::SqlText};
 
-use super::{phase::Phase, tracker::BackendTracker};
+use super::{handover::split_with_estimates, phase::Phase, tracker::BackendTracker};
 use crate::{
     builder::StatementOutcome,
     event::RoundTrip,
-    open_statement::{ExecutionStage, OpenStatement},
+    open_statement::OpenStatement,
     output::Reporter,
     protocol::{Companion, RequestPart, TripContent, TripFacts},
     snapshot::CounterSnapshot,
@@ -84,6 +84,8 @@ impl BackendTracker {
         if self.has_lost_track {
             // The counters since `last_idle` have other statements in them.
             open.marks.missing = MetricSet::COUNTERS;
+        } else if self.follows_estimates {
+            open.marks.sampled = MetricSet::COUNTERS | MetricSet::TIMES;
         } else if start < self.last_idle.at {
             // It was running before the agent began to watch.
             open.marks.partial = MetricSet::COUNTERS;
@@ -100,18 +102,33 @@ impl BackendTracker {
         self.window = window;
     }
 
+    /// Notes the window and the time of a record from the middle of a round trip.
+    fn enter_part(&mut self, now: &CounterSnapshot) {
+        // A hook can make its record just after the window has closed.
+        if now.window.is_open() {
+            self.enter_window(now.window);
+        }
+        self.transcript.date_part(now.at);
+    }
+
     /// Applies one receive of a request that takes several.
-    pub fn on_request_part(&mut self, part: RequestPart, window: Window, out: &mut Reporter) {
-        self.enter_window(window);
+    pub fn on_request_part(&mut self, part: RequestPart, now: &CounterSnapshot, out: &mut Reporter) {
+        self.enter_part(now);
         let mut texts =
             TextReader { analyzer: &mut out.analyzer, encoding: self.encoding, last: &mut self.last_sql };
         self.transcript.on_request_part(part, &mut texts);
     }
 
     /// Applies a flush that has come before the end of its round trip.
-    pub fn on_reply_part(&mut self, bytes: &[u8], window: Window) {
-        self.enter_window(window);
-        self.transcript.on_reply_part(bytes);
+    pub fn on_reply_part(&mut self, bytes: &[u8], now: &CounterSnapshot) {
+        self.enter_part(now);
+        self.transcript.on_reply_part(bytes, now.at, now.changes.unwrap_or(0));
+    }
+
+    /// Notes that some of the reply has left while no socket hook followed it.
+    pub fn on_unseen_flush(&mut self, now: &CounterSnapshot) {
+        self.enter_part(now);
+        self.transcript.on_unseen_flush();
     }
 
     /// What a round trip has run, by its bytes.
@@ -140,9 +157,23 @@ impl BackendTracker {
         if let Some(rows) = content.rows_of_lone_statement()
             && self.has_seen_nothing_since(start)
         {
-            return self.publish_lone(content.sql, rows, trip.server_query_id, start, now, out);
+            return self.publish_lone(content, rows, trip.server_query_id, start, now, out);
         }
-        let TripContent { sql, calls, is_several, is_batch, summary, companions, .. } = content;
+        let server_query_id = if content.is_batch { 0 } else { trip.server_query_id };
+        self.add_untraced(content, start, now, out).server_query_id = server_query_id;
+    }
+
+    /// Makes the running statement stand for what a round trip has run that began at `start`.
+    pub(super) fn add_untraced(
+        &mut self,
+        content: TripContent,
+        start: u64,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) -> &mut OpenStatement {
+        let TripContent { sql, calls, is_several, is_batch, lacks_start, mut summary, companions, .. } =
+            content;
+        let follows_estimates = self.follows_estimates;
         let is_pipeline = is_several || !companions.is_empty();
         for companion in companions {
             self.publish_companion(&companion, start, now, out);
@@ -159,8 +190,14 @@ impl BackendTracker {
         // A sample cannot see a Bind, and may have taken a new run for a further fetch.
         open.marks.batch |= summary.binds && open.is_suspended();
         open.calls = calls;
+        if is_several && follows_estimates {
+            open.marks.sampled |= split_with_estimates();
+            summary.rows_partial = false;
+        } else if is_several && lacks_start {
+            open.marks.partial |= MetricSet::COUNTERS | MetricSet::TIMES | Metric::Elapsed;
+        }
         open.apply_summary(&summary);
-        open.server_query_id = if is_batch { 0 } else { trip.server_query_id };
+        open
     }
 
     /// Whether a round trip that began at `start` follows straight on the last one, with nothing to add to its record.
@@ -169,6 +206,7 @@ impl BackendTracker {
             && self.pending_error.is_none()
             && self.session.coordinator.is_none()
             && !self.has_lost_track
+            && !self.follows_estimates
             && start >= self.last_idle.at
     }
 
@@ -177,7 +215,7 @@ impl BackendTracker {
     #[inline]
     fn publish_lone(
         &mut self,
-        sql: SqlText,
+        content: TripContent,
         rows: u64,
         server_query_id: i64,
         start: u64,
@@ -187,48 +225,19 @@ impl BackendTracker {
         // The caller is about to replace this snapshot with `now`.
         self.last_idle.at = start;
         let ccnt = self.session.next_ccnt(|_| None, out);
-        let mut builder = self.session.measure(ccnt, sql, &self.last_idle, now, out);
+        let mut builder = self.session.measure(ccnt, content.sql, &self.last_idle, now, out);
         builder.set_level(now.untraced_level());
         builder.set_server_query_id(server_query_id);
         builder.metrics_mut()[Metric::Rows] = rows;
         builder.mark_missing(MetricSet::INHERITED | Metric::StartupTime);
         builder.finish(StatementOutcome::Succeeded);
-        builder.keep_own_spill();
+        self.settle_spill(&mut builder, content.summary.is_extended && self.totals.in_transaction);
         builder.quality_mut().outcome_missing = self.session.capabilities.blind_to_errors;
         self.totals.add_finished(&builder.publish(out));
     }
 
-    /// Ends a round trip that uprobes saw begin. If they have gone since, its bytes tell what has followed.
-    fn finish_traced(&mut self, trip: &RoundTrip, now: &CounterSnapshot, out: &mut Reporter) {
-        let has_bytes = now.is_lean() || !trip.bytes.reply.is_empty();
-        let content = has_bytes.then(|| self.read_round_trip(trip, self.pending_error.is_some(), now, out));
-        self.transcript.on_gap();
-        for companion in content.iter().flat_map(|content| &content.companions) {
-            self.publish_companion(companion, now.at, now, out);
-        }
-        let Phase::Running(open) = &mut self.phase else { return };
-        open.server_query_id = trip.server_query_id;
-        let Some(content) = content else { return open.suspend_if_executing() };
-        if content.is_several || !content.companions.is_empty() {
-            // The statement that the uprobes saw last stands for the rest of the pipeline, its own rows included.
-            if content.is_batch && content.sql.shape.id != open.sql.shape.id {
-                open.server_query_id = 0;
-            }
-            open.marks.batch = content.is_batch;
-            open.sql = content.sql;
-            open.calls = content.calls;
-            open.rows = 0;
-            return open.apply_summary(&content.summary);
-        }
-        open.marks.batch |= content.summary.executions > 1;
-        if !matches!(open.stage, ExecutionStage::Completed(_)) {
-            open.cover_rest_of_script(out);
-            open.apply_summary(&content.summary);
-        }
-    }
-
     /// Reports statements of a round trip that began at `start`, whose cost is in another record.
-    fn publish_companion(
+    pub(super) fn publish_companion(
         &mut self,
         companion: &Companion,
         start: u64,

@@ -7,6 +7,7 @@ mod batched;
 mod detail;
 mod events;
 mod greenplum;
+mod handover;
 mod lean;
 mod losses;
 mod outside;

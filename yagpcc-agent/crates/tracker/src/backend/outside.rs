@@ -7,6 +7,7 @@ use crate::{
     builder::StatementOutcome,
     coordinator::KeyOccasion,
     output::Reporter,
+    protocol::SocketBuffers,
     sample::{BackendSample, StatementSample},
     snapshot::CounterSnapshot,
 };
@@ -102,7 +103,8 @@ impl BackendTracker {
         if is_outdated || self.follow_session_reset(&mut now, out).is_some() {
             return;
         }
-        self.follow_level(running.as_ref().and_then(|running| running.activity_start), &now, out);
+        let start = running.as_ref().and_then(|running| running.activity_start);
+        self.follow_level(start, SocketBuffers::default(), &now, out);
         self.totals.advance(&mut now);
         self.totals.set_untracked(untracked);
         self.start_new_run_if_continuing(out);
@@ -138,6 +140,9 @@ impl BackendTracker {
         self.end_statement(StatementOutcome::Lost, now, out);
         self.last_idle = *now;
         self.has_lost_track = false;
+        if std::mem::take(&mut self.follows_estimates) {
+            self.transcript.on_gap();
+        }
         if let Some(coordinator) = &mut self.session.coordinator {
             coordinator.end_statement(Some(now.ccnt));
         }
@@ -185,6 +190,9 @@ impl BackendTracker {
         }
         if sample.has_workers {
             builder.mark_partial(MetricSet::SERVER_COUNTERS);
+        }
+        if self.has_leftover_spill {
+            builder.keep_own_spill(self.spill_context(true));
         }
         // The checkpoint comes first, so that no key is seen that a restart would lose.
         self.save_checkpoint(sample.activity_start, out);

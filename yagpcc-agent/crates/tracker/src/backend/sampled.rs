@@ -134,16 +134,18 @@ impl BackendTracker {
     }
 
     /// Enters or leaves `sampled`, by the probes that `now` was taken under. `start` is the `query_start` of the
-    /// statement that the backend is in.
+    /// statement that the backend is in, and `buffers` are what a probe has copied at that moment.
     #[inline]
     pub(super) fn follow_level(
         &mut self,
         start: Option<Timestamp>,
+        buffers: SocketBuffers,
         now: &CounterSnapshot,
         out: &mut Reporter,
     ) {
         if now.is_sampled() {
             if self.sampling.is_none() {
+                self.report_counted_calls(buffers, now, out);
                 self.start_sampling(out);
             }
             if std::mem::take(&mut self.has_lost_track) {
@@ -151,11 +153,15 @@ impl BackendTracker {
             }
             return;
         }
-        if self.sampling.is_some() {
+        if let Some(sampling) = &self.sampling {
+            let batch = sampling.batch.statement().cloned();
             if self.phase.open().is_some_and(|open| open.query_start != start) {
                 self.end_unseen(now.at, out);
             }
             self.stop_sampling(out);
+            if let Some(sql) = batch.filter(|_| !self.is_running()) {
+                self.take_batch_from_estimates(sql, now.window);
+            }
         }
         self.has_lost_track |= !now.window.continues(self.last_idle.window) && !self.is_running();
     }
@@ -168,6 +174,7 @@ impl BackendTracker {
         }
         self.totals.was_sampled = true;
         self.pending_error = None;
+        self.follows_estimates = false;
         self.sampling = Some(Box::new(SamplingState {
             claimed: latest.counters,
             claimed_changes: latest.changes,
@@ -263,6 +270,7 @@ impl BackendTracker {
                     Some(trip) => self.on_sampled_round_trip(trip, now, out),
                     None => self.on_round_trip_without_cost(now),
                 }
+                self.has_leftover_spill &= in_transaction;
             }
             BackendEvent::Error { sqlstate, message, is_fatal } => {
                 let failure = self.failure(sqlstate, message);
@@ -358,6 +366,7 @@ impl BackendTracker {
         self.totals.in_transaction = idle.in_transaction;
         self.follow_single(&observation, &sql, since, now, out);
         self.end_run(out);
+        self.has_leftover_spill &= idle.in_transaction;
         let Some(start) = idle.activity_start.filter(|_| matches!(self.phase, Phase::Idle)) else { return };
         // One that ended before the level was reached has been reported with its figures.
         if since <= self.last_idle.at

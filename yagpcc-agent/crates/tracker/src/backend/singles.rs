@@ -148,6 +148,7 @@ impl BackendTracker {
         open.marks.batch |= open.sent_text().several;
         open.cover_rest_of_script(out);
         open.stage = ExecutionStage::Completed(None);
+        open.keeps_portal &= self.totals.in_transaction;
         sampling.reported = open.query_start;
         sampling.claim(end);
         if matches!(outcome, StatementOutcome::Succeeded) {

@@ -10,7 +10,7 @@ use crate::{
     event::{BackendState, Observation},
     output::Reporter,
     snapshot::CounterSnapshot,
-    spill::keep_own_spill,
+    spill::SpillContext,
 };
 
 /// The change count rises by no more than this from a statement's Parse to its Execute.
@@ -145,7 +145,7 @@ impl TickRun {
             }
         }
         if self.workers.is_none() {
-            keep_own_spill(&mut between);
+            SpillContext::default().keep_own_spill(&mut between);
         }
         // A later tick tells the end better than the scan does.
         let sighting = self.sighting.filter(|sighting| sighting.at >= self.last.at);

@@ -10,7 +10,7 @@ use yagpcc_model::{
 
 use super::{phase::Phase, sampled::SamplingState};
 use crate::{
-    builder::StatementOutcome,
+    builder::{StatementBuilder, StatementOutcome},
     capabilities::ServerCapabilities,
     coordinator::{CoordinatorState, KeyOccasion},
     counters::ProcessCounters,
@@ -19,6 +19,7 @@ use crate::{
     protocol::{PreparedTextReader, Transcript},
     session::ProbedSession,
     snapshot::CounterSnapshot,
+    spill::SpillContext,
     texts::TextReader,
     totals::SessionTotals,
 };
@@ -46,6 +47,7 @@ pub struct NewBackend {
 
 /// Turns the events and samples of one client's backend into statements. `phase.rs` has the transition table.
 #[derive(Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct BackendTracker {
     pub(super) session: ProbedSession,
     pub(super) encoding: Encoding,
@@ -57,8 +59,12 @@ pub struct BackendTracker {
     pub(super) last_idle: CounterSnapshot,
     /// Records were lost since `last_idle`, so more than one statement may have run.
     pub(super) has_lost_track: bool,
+    /// `last_idle` is the last look inside a batch at `sampled`, which has gone on since.
+    pub(super) follows_estimates: bool,
     /// The probes were away until this monotonic time, so an earlier receive may be of any round trip.
     pub(super) gap_until: u64,
+    /// A statement of the present transaction has left temporary files.
+    pub(super) has_leftover_spill: bool,
     /// The text analysed last.
     pub(super) last_sql: SqlText,
     pub(super) transcript: Transcript,
@@ -110,7 +116,9 @@ impl BackendTracker {
             pending_error: None,
             last_idle: *now,
             has_lost_track: false,
+            follows_estimates: false,
             gap_until: 0,
+            has_leftover_spill: false,
             last_sql: SqlText::default(),
             transcript: Transcript::new(prepared_texts),
             window: now.window,
@@ -171,6 +179,7 @@ impl BackendTracker {
             out.checkpoints.remove(self.session.key().into());
         }
         let end = paused_since.unwrap_or(now);
+        let last_count = end.ccnt;
         let outcome = if paused_since.is_some() { StatementOutcome::Succeeded } else { outcome };
         open.suspend_if_executing();
         let is_bare_parse = open.is_preparing()
@@ -189,17 +198,30 @@ impl BackendTracker {
             open.nested.close_all(inner, end, &self.session, out);
             let mut builder = open.describe(KeyOccasion::End, end, &mut self.session, out);
             builder.finish(outcome);
-            let undeleted = builder.keep_own_spill();
-            if let Some(sampling) = &mut self.sampling {
-                sampling.claim_spill(undeleted);
-            }
+            let keeps_portal = open.keeps_portal && !matches!(outcome, StatementOutcome::Failed(_));
+            self.settle_spill(&mut builder, keeps_portal);
             builder.quality_mut().outcome_missing |= self.session.capabilities.blind_to_errors;
             self.totals.add_finished(&builder.publish(out));
         }
         if let Some(coordinator) = &mut self.session.coordinator {
-            coordinator.end_statement(Some(end.ccnt));
+            coordinator.end_statement(Some(last_count));
         }
         self.phase = Phase::Idle;
+    }
+
+    pub(super) const fn spill_context(&self, keeps_portal: bool) -> SpillContext {
+        let is_greenplum = self.session.capabilities.greenplum.is_some();
+        SpillContext { is_greenplum, has_leftovers: self.has_leftover_spill, keeps_portal }
+    }
+
+    /// Leaves a finished statement only its own spill, and notes if its files may be deleted in a later one.
+    #[inline]
+    pub(super) fn settle_spill(&mut self, builder: &mut StatementBuilder, keeps_portal: bool) {
+        let Some(undeleted) = builder.keep_own_spill(self.spill_context(keeps_portal)) else { return };
+        self.has_leftover_spill = true;
+        if let Some(sampling) = &mut self.sampling {
+            sampling.claim_spill(undeleted);
+        }
     }
 
     /// Counts the whole life of a parallel worker toward the statement that this backend, its leader, is

@@ -155,7 +155,7 @@ impl BackendTracker {
             builder.mark_batch();
         }
         builder.finish(StatementOutcome::Succeeded);
-        builder.keep_own_spill();
+        builder.keep_own_spill(self.spill_context(content.summary.is_extended && self.totals.in_transaction));
         builder.build()
     }
 }

@@ -6,6 +6,7 @@
 
 mod buffers;
 mod messages;
+mod pace;
 mod pipeline;
 mod prepared;
 mod requests;

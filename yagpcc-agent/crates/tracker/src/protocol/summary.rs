@@ -6,6 +6,8 @@ use super::messages::{
     REQUEST_TYPES, SYNC, backwards, forwards, rows_in_tag,
 };
 
+const SYNC_MESSAGE: [u8; HEADER_BYTES] = [SYNC, 0, 0, 0, 4];
+
 /// How the last execution in a round trip ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ExecutionEnd {
@@ -21,6 +23,7 @@ pub enum ExecutionEnd {
 
 /// What the messages of one round trip say of the statements in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct RoundTripSummary {
     pub ending: ExecutionEnd,
     /// `None` if the bytes do not say.
@@ -31,6 +34,8 @@ pub struct RoundTripSummary {
     pub executions: u32,
     /// It made a new portal, and so continues no earlier one.
     pub binds: bool,
+    /// It has used the extended protocol.
+    pub is_extended: bool,
     /// It prepared a statement.
     pub parses: bool,
 }
@@ -100,12 +105,13 @@ impl RoundTripSummary {
             total = total.saturating_add(rows);
             data_rows = 0;
         }
-        Self { rows: Some(total), ..summary }
+        Self { rows: Some(total), is_extended: summary.binds, ..summary }
     }
 
     /// Reads the last bytes of a reply and of its request, which tell the rows of the last execution only.
     pub fn from_tails(reply: &[u8], request: &[u8]) -> Self {
         let RequestTail { executions, row_limit, binds, parses } = RequestTail::read(request);
+        let is_extended = request.ends_with(&SYNC_MESSAGE);
         let last =
             backwards(before_ready(reply), CLOSING_TYPES).find(|(kind, _)| !INCIDENTAL_TYPES.contains(kind));
         let (ending, rows) = match last {
@@ -117,7 +123,7 @@ impl RoundTripSummary {
             None if executions == 0 && (parses || describes(request)) => (ExecutionEnd::NotExecuted, Some(0)),
             _ => (ExecutionEnd::Unknown, None),
         };
-        Self { ending, rows, rows_partial: executions > 1, executions, binds, parses }
+        Self { ending, rows, rows_partial: executions > 1, executions, binds, is_extended, parses }
     }
 }
 
@@ -155,6 +161,7 @@ mod tests {
             rows_partial: false,
             executions: 2,
             binds: true,
+            is_extended: true,
             parses: false,
         };
         assert_eq!(RoundTripSummary::from_whole_reply(&reply), expected);

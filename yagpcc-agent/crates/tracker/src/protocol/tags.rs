@@ -23,6 +23,7 @@ static TAG_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"C\0\0\0"));
 
 /// The command tags of a reply so far.
 #[derive(Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct TagCounts {
     pub tags: u64,
     pub rows: u64,
@@ -34,6 +35,8 @@ pub struct TagCounts {
     pub has_error: bool,
     /// The rows in each of the first [`MAX_IN_ORDER`] tags.
     pub rows_in_order: Vec<u64>,
+    /// The next tag has been reported by other means, and does not count.
+    pub skips_next: bool,
     verb: Vec<u8>,
     /// The end of the last flush, in which a tag may have begun.
     carried: Vec<u8>,
@@ -64,6 +67,9 @@ impl TagCounts {
         for start in TAG_START.find_iter(bytes) {
             let Some(((_, body), rest)) = first_message(&bytes[start..]) else { continue };
             let Some(verb) = verb_of(body).filter(|_| bytes.len() - rest.len() > overlap) else { continue };
+            if std::mem::take(&mut self.skips_next) {
+                continue;
+            }
             if self.tags == 0 && matches!(verb, b"BEGIN" | b"START TRANSACTION") {
                 self.begins = true;
             } else if self.verb.is_empty() {

@@ -7,6 +7,16 @@ use super::requests::{RequestedShape, Requests};
 
 /// A call in a batch is a Bind and an Execute.
 const MESSAGES_PER_CALL: u64 = 2;
+/// One call has a Parse too at most.
+const MAX_MESSAGES_OF_CALL: u64 = 3;
+
+/// The part of the send buffer that the uprobes have accounted for.
+#[derive(Clone, Copy, Debug)]
+pub struct ReportedReply {
+    pub len: usize,
+    /// They have also reported the command tag that follows it.
+    pub with_next_tag: bool,
+}
 
 /// The last message that the uprobes have seen begin.
 #[derive(Debug)]
@@ -14,14 +24,39 @@ pub struct TracedStart {
     sql: SqlText,
     /// How many messages in a row have had its shape.
     repeats: u64,
-    /// How many bytes the send buffer held then. It is 0 once those have been flushed.
-    pub unsent: usize,
+    /// They have seen its command tag.
+    is_complete: bool,
+    /// It is `None` once a flush has been reported.
+    pub reply: Option<ReportedReply>,
 }
 
 impl TracedStart {
     pub fn after(before: Option<&Self>, sql: &SqlText, unsent: usize) -> Self {
         let earlier = before.filter(|before| before.sql.shape.id == sql.shape.id);
-        Self { sql: sql.clone(), repeats: 1 + earlier.map_or(0, |before| before.repeats), unsent }
+        Self {
+            sql: sql.clone(),
+            repeats: 1 + earlier.map_or(0, |before| before.repeats),
+            is_complete: false,
+            reply: Some(ReportedReply { len: unsent, with_next_tag: false }),
+        }
+    }
+
+    /// The start of a round trip that ticks have found to repeat one statement.
+    pub const fn of_batch(sql: SqlText) -> Self {
+        Self { sql, repeats: u32::MAX as u64, is_complete: false, reply: None }
+    }
+
+    pub const fn on_tag(&mut self, unsent: usize) {
+        self.is_complete = true;
+        self.reply = Some(ReportedReply { len: unsent, with_next_tag: true });
+    }
+
+    /// Notes that what was reported has left the send buffer.
+    pub const fn on_unseen_flush(&mut self) {
+        if let Some(reply) = &mut self.reply {
+            // If the buffer was full, the reported tag opens the next one. Without its first byte it is no tag.
+            *reply = ReportedReply { len: reply.with_next_tag as usize, with_next_tag: false };
+        }
     }
 
     /// Whether the message is a Query of several statements.
@@ -29,15 +64,18 @@ impl TracedStart {
         self.sql.several
     }
 
-    /// Fits what the receive buffer shows to the `ended` executions that the reply has had since the message.
+    /// Fits what the receive buffer shows to the `ended` executions that the uprobes have not reported.
     ///
     /// The buffer can begin before the message or long after it, so it tells shapes and no counts.
     pub fn fit(self, requests: &mut Requests, ended: u64, has_failed: bool) {
-        requests.executions = ended.min(requests.executions + self.repeats / MESSAGES_PER_CALL);
+        // One finished call, such as a `BEGIN`, says nothing of what follows it.
+        let goes_on = !self.is_complete || self.repeats > MAX_MESSAGES_OF_CALL;
+        let earlier_calls = if goes_on { self.repeats / MESSAGES_PER_CALL } else { 0 };
+        requests.executions = ended.min(requests.executions + earlier_calls);
         requests.is_partial = ended + u64::from(has_failed) > 1;
         if !requests.is_partial {
             requests.shapes.clear();
-        } else if requests.shapes.iter().all(|shape| shape.sql.shape.id != self.sql.shape.id) {
+        } else if goes_on && requests.shapes.iter().all(|shape| shape.sql.shape.id != self.sql.shape.id) {
             requests.shapes.insert(0, RequestedShape { sql: self.sql, place: 0, executions: 1 });
         }
     }

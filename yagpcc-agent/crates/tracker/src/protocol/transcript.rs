@@ -13,7 +13,9 @@ use yagpcc_common::limit;
 use yagpcc_model::sql::SqlText;
 
 use super::{
+    buffers::SocketBuffers,
     messages::{EXECUTE, HEADER_BYTES, REQUEST_TYPES, first_message, forwards},
+    pace::{Pace, Progress},
     pipeline::Pipeline,
     prepared::{PreparedTextReader, PreparedTexts},
     requests::Requests,
@@ -90,6 +92,8 @@ pub struct TripContent {
     pub is_fetch: bool,
     /// Its reply shows an error.
     pub has_error: bool,
+    /// It has begun before the probes followed it, so `calls` can leave some out.
+    pub lacks_start: bool,
     pub summary: RoundTripSummary,
     pub companions: Vec<Companion>,
     /// The known statements of a mixed pipeline.
@@ -115,6 +119,11 @@ struct Parts {
     requests: Requests,
     tags: TagCounts,
     has_request: bool,
+    /// No probe has seen the first part of the reply.
+    lacks_start: bool,
+    /// The monotonic time of the first part.
+    began: Option<u64>,
+    pace: Option<Pace>,
 }
 
 /// The bytes of one backend's present round trip, and the statements that it has prepared.
@@ -158,9 +167,40 @@ impl Transcript {
         self.traced = Some(traced);
     }
 
-    /// How many bytes at the start of the send buffer belong to statements that uprobes have reported.
-    fn take_traced_reply(&mut self) -> usize {
-        self.traced.as_mut().map_or(0, |traced| std::mem::take(&mut traced.unsent))
+    /// Notes a command tag that a uprobe has seen, while the send buffer held `unsent` bytes.
+    pub const fn on_traced_tag(&mut self, unsent: usize) {
+        if let Some(traced) = &mut self.traced {
+            traced.on_tag(unsent);
+        }
+    }
+
+    /// Notes that the present round trip is a batch of that statement, though its request was not followed.
+    pub fn on_known_batch(&mut self, sql: SqlText) {
+        self.traced = Some(TracedStart::of_batch(sql));
+    }
+
+    /// Notes that some of the reply has left while no socket hook followed it.
+    pub fn on_unseen_flush(&mut self) {
+        match &mut self.traced {
+            Some(traced) => traced.on_unseen_flush(),
+            None => self.parts.get_or_insert_default().lacks_start = true,
+        }
+    }
+
+    /// Notes the monotonic time of a part of the request or of the reply.
+    pub fn date_part(&mut self, at: u64) {
+        self.parts.get_or_insert_default().began.get_or_insert(at);
+    }
+
+    /// The monotonic time of the present round trip's first part.
+    pub fn began(&self) -> Option<u64> {
+        self.parts.as_ref()?.began
+    }
+
+    /// What the present round trip has done between its flushes, if those have shown several executions that no
+    /// uprobe has reported.
+    pub fn counted_progress(&self) -> Option<Progress> {
+        Some(self.parts.as_ref().filter(|parts| parts.tags.tags > 1)?.pace?.between_flushes())
     }
 
     /// Notes that a part of the present round trip may have been lost.
@@ -187,9 +227,13 @@ impl Transcript {
         }
     }
 
-    pub fn on_reply_part(&mut self, bytes: &[u8]) {
-        let untraced = bytes.get(self.take_traced_reply()..).unwrap_or(bytes);
-        self.parts.get_or_insert_default().tags.add_flush(untraced);
+    /// Applies a flush at the monotonic time `at`, when the status entry had the change count `changes`.
+    pub fn on_reply_part(&mut self, bytes: &[u8], at: u64, changes: u32) {
+        let reported = self.traced.as_mut().and_then(|traced| traced.reply.take());
+        let Parts { tags, pace, .. } = &mut **self.parts.get_or_insert_default();
+        tags.skips_next |= reported.is_some_and(|reported| reported.with_next_tag);
+        tags.add_flush(bytes.get(reported.map_or(0, |reported| reported.len)..).unwrap_or_default());
+        *pace = Some(Pace::after(*pace, tags, at, changes));
     }
 
     fn read_rest_of_receive(&mut self, texts: &mut TextReader) {
@@ -225,6 +269,7 @@ impl Transcript {
             is_batch: false,
             is_fetch: bytes.request.first() == Some(&EXECUTE) && !summary.binds && summary.executions <= 1,
             has_error: self.parts.as_ref().is_some_and(|parts| parts.tags.has_error),
+            lacks_start: self.parts.as_ref().is_some_and(|parts| parts.lacks_start),
             summary,
             companions: Vec::new(),
             members: Vec::new(),
@@ -234,6 +279,47 @@ impl Transcript {
         if !is_plain || self.parts.is_some() || !self.receive.is_empty() || self.traced.is_some() {
             self.read_closely(bytes, facts, &mut content, texts);
         }
+        content
+    }
+
+    /// Ends the reading of a round trip whose rest no probe will see, and returns what it has run so far. `shown` is
+    /// the statement that was last seen in it.
+    pub fn cut_short(
+        &mut self,
+        buffers: SocketBuffers,
+        shown: SqlText,
+        texts: &mut TextReader,
+    ) -> TripContent {
+        let Parts { mut requests, mut tags, .. } = *self.parts.take().unwrap_or_default();
+        if requests.shapes.is_empty() {
+            requests = Requests::of_buffer(buffers.request, None, &mut self.prepared, texts);
+        }
+        tags.add_flush(buffers.reply);
+        let ended = tags.tags;
+        if let Some(traced) = self.traced.take() {
+            traced.fit(&mut requests, ended, false);
+        }
+        self.on_gap();
+        requests.executions = requests.executions.min(ended);
+        let mut content = TripContent {
+            sql: shown,
+            calls: 1,
+            is_several: true,
+            is_batch: false,
+            is_fetch: false,
+            has_error: false,
+            lacks_start: false,
+            summary: RoundTripSummary {
+                ending: ExecutionEnd::Completed,
+                rows: Some(tags.rows),
+                executions: ended.try_into().unwrap_or(u32::MAX),
+                ..RoundTripSummary::default()
+            },
+            companions: Vec::new(),
+            members: Vec::new(),
+        };
+        Pipeline { requests, tags, ended, has_failed: false, extent: ReplyExtent::End }
+            .describe(&mut content, texts);
         content
     }
 
@@ -247,15 +333,27 @@ impl Transcript {
         let last_bound = Some(&content.sql).filter(|shown| !shown.cut && !facts.has_failed);
         let (mut requests, mut tags) = self.take_parts(bytes.request, last_bound, facts.was_received, texts);
         let is_whole = bytes.extent == ReplyExtent::Whole;
-        tags.add(bytes.reply, if is_whole { 0 } else { limit::REPLY_OVERLAP + self.take_traced_reply() });
+        let extent = if content.lacks_start { ReplyExtent::End } else { bytes.extent };
+        content.lacks_start = extent == ReplyExtent::End;
+        let overlap = if is_whole { 0 } else { limit::REPLY_OVERLAP };
+        match self.traced.as_ref().and_then(|traced| traced.reply) {
+            Some(reported) => {
+                tags.skips_next = reported.with_next_tag;
+                tags.add(bytes.reply.get(overlap.saturating_add(reported.len)..).unwrap_or_default(), 0);
+            }
+            None => tags.add(bytes.reply, overlap),
+        }
         let is_suspended = content.summary.ending == ExecutionEnd::Suspended;
         let ended =
             if is_whole { content.summary.executions.into() } else { tags.tags + u64::from(is_suspended) };
-        requests.is_simple |= self.traced.as_ref().is_some_and(TracedStart::is_script);
-        if let Some(traced) = self.traced.take().filter(|_| !requests.is_simple) {
-            traced.fit(&mut requests, ended, facts.has_failed);
-            content.summary.executions = content.summary.executions.min(1);
-            content.summary.rows_partial = false;
+        let is_script = self.traced.as_ref().is_some_and(TracedStart::is_script);
+        requests.is_simple |= is_script;
+        if let Some(traced) = self.traced.take() {
+            content.summary.executions = ended.try_into().unwrap_or(u32::MAX);
+            if !requests.is_simple {
+                traced.fit(&mut requests, ended, facts.has_failed);
+                content.summary.rows_partial = false;
+            }
         }
         let shown = content.sql.clone();
         if let Some(named) = &requests.last_named {
@@ -271,16 +369,15 @@ impl Transcript {
         let is_simple = requests.is_simple || (requests.executions == 0 && shown.several);
         let may_hide_one = requests.is_partial && facts.has_failed && ended == 1;
         let is_one = requests.executions <= 1 && ((ended <= 1 && !may_hide_one) || is_simple);
-        if !is_whole && (!is_one || content.sql.several) {
+        if !is_whole && (!is_one || content.sql.several || is_script) {
             let summary = &mut content.summary;
             let suspended_rows = if is_suspended { summary.rows.unwrap_or(0) } else { 0 };
             summary.rows = Some(tags.rows.saturating_add(suspended_rows));
-            summary.rows_partial = bytes.extent == ReplyExtent::End || ended < requests.executions;
+            summary.rows_partial = extent == ReplyExtent::End || ended < requests.executions;
             summary.executions = ended.try_into().unwrap_or(u32::MAX);
         }
         if !is_one {
-            let pipeline =
-                Pipeline { requests, tags, ended, has_failed: facts.has_failed, extent: bytes.extent };
+            let pipeline = Pipeline { requests, tags, ended, has_failed: facts.has_failed, extent };
             pipeline.describe(content, texts);
         } else if ended == 1
             && let Some(executed) = requests.shapes.into_iter().next()

@@ -193,7 +193,7 @@ impl Player {
                 self.apply(&BackendEvent::Begin { text: raw(text), received, unsent: 0 });
             }
             Step::Execute(row_limit) => self.apply(&BackendEvent::Execute { row_limit }),
-            Step::Complete(rows) => self.apply(&BackendEvent::Complete { rows }),
+            Step::Complete(rows) => self.apply(&BackendEvent::Complete { rows, unsent: 0 }),
             Step::Error(sqlstate) => {
                 self.apply(&BackendEvent::Error {
                     sqlstate: packed(sqlstate),
@@ -265,7 +265,7 @@ impl Player {
                 self.request = frame(messages.split('|'));
                 self.backend.as_mut().unwrap().on_request_part(
                     RequestPart::Plain(&self.request),
-                    self.now.window,
+                    &self.now,
                     &mut self.out,
                 );
             }
@@ -278,11 +278,11 @@ impl Player {
                     buffer: if messages.is_empty() { &[] } else { &buffer },
                     record_len,
                 };
-                self.backend.as_mut().unwrap().on_request_part(part, self.now.window, &mut self.out);
+                self.backend.as_mut().unwrap().on_request_part(part, &self.now, &mut self.out);
             }
             Step::Flush(messages) => {
                 self.has_flushed = true;
-                self.backend.as_mut().unwrap().on_reply_part(&frame(messages.split(' ')), self.now.window);
+                self.backend.as_mut().unwrap().on_reply_part(&frame(messages.split(' ')), &self.now);
             }
             Step::Reply(text, messages) => self.reply(text, messages),
             _ => unreachable!("it is no step of the socket buffers"),
