@@ -11,7 +11,10 @@ use std::{
 };
 
 use procfs::process::{FDTarget, LimitValue, Process};
-use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds, eventually};
+use yagpcc_tests::{
+    Agent, Launch, Postgres, cpu_seconds, eventually,
+    message::{extended, sync},
+};
 
 use super::{audit::await_problem, check_main_job};
 use crate::{
@@ -135,15 +138,16 @@ fn clients_wait_their_turn_and_keep_no_cpu_busy() {
 #[test]
 fn the_governor_says_that_it_cannot_act_and_tries_again() {
     let _turn = alone();
-    // This budget is enough for `lean`, and too little for uprobes on every statement.
-    let rig = Setup::AUTO.start_with(&[], "--overhead-budget 15%");
+    let rig = Setup::AUTO.start_with(&[], "--overhead-budget 3%");
     let (mut client, mut sent) = (rig.server.connect(), 1);
     // The collector's thread opens one file in its first turn, for the count of CPUs.
     client.run("select 1");
     rig.session_when(&client, "that turn", |session| calls(session) == sent);
+    // A batch is cheap at `lean` and dear at `detail`, however long this machine takes for a round trip.
+    let batch = [extended("select 1").repeat(300), sync()];
     let mut status_under_load = || {
-        (0..1000).for_each(|_| _ = client.run("select 1"));
-        sent += 1000;
+        client.exchange(&batch);
+        sent += 300;
         rig.agent.status()
     };
     let stuck = without_descriptors(&rig.agent, || {
