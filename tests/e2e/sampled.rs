@@ -276,3 +276,33 @@ fn a_storm_of_errors_sheds_their_probe_and_says_so() {
     let stat = eventually(text, || rig.agent.statements(client.session).into_iter().find(is_it));
     assert!(stat.lacks("status"), "a failure that was not seen must not pass for a success: {stat:?}");
 }
+
+/// The ticks in a second, on all CPUs.
+fn tick_rate(agent: &Agent) -> f64 {
+    let ticks = || agent.status().probes.iter().find(|probe| probe.name == "cpu-clock").unwrap().hits;
+    let next_count = || {
+        let stale = ticks();
+        eventually("a new status", || Some((ticks(), Instant::now())).filter(|&(count, _)| count != stale))
+    };
+    let (before, began) = next_count();
+    thread::sleep(Duration::from_millis(1500));
+    let (after, ended) = next_count();
+    (after - before) as f64 / (ended - began).as_secs_f64()
+}
+
+#[test]
+fn ticks_fit_the_budget_from_the_start_and_when_it_changes() {
+    let _turn = crate::turns::together();
+    let rig = SAMPLED.start_with(&[], "--overhead-budget 2%");
+    let set = |setting: &str| assert!(rig.agent.cli(&["cluster", "set", setting]).status.success());
+    let at_start = tick_rate(&rig.agent);
+
+    set("overhead-budget=0.05%");
+    eventually("fewer ticks", || (tick_rate(&rig.agent) < 0.6 * at_start).then_some(()));
+
+    // By now the agent has measured all that it will of this host.
+    set("overhead-budget=2%");
+    let later =
+        eventually("more ticks", || Some(tick_rate(&rig.agent)).filter(|&rate| rate > 0.7 * at_start));
+    assert!(later < 1.5 * at_start, "{at_start} ticks a second at the start, and {later} later");
+}

@@ -1,7 +1,7 @@
 //! What one hit of each kind of probe costs on this host.
 //!
 //! Traps and interrupts cost several times more in some virtual machines than on bare metal, so the agent times
-//! them on a thread of its own. The programs time some of their own records.
+//! them on its own threads. The programs time some of their own records.
 
 use std::{io, thread};
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::clock::{MILLISECOND, SECOND, monotonic};
 
-/// The timing waits this long, since removing its uprobes would hold up the attaching of the first ones.
+/// The timing of uprobes waits this long, since removing them would hold up the attaching of the first ones.
 const MEASURE_AFTER_NANOS: u64 = 3 * SECOND;
 
 /// The period of the timer whose interrupts are timed.
@@ -24,45 +24,52 @@ const TIMER_PERIOD_NANOS: u64 = 100_000;
 /// A record costs its backend this many times what the program times of it. The rest is the hooks' other work,
 /// and the cache lines that the backend has to fetch again.
 const RECORD_COST_FACTOR: f64 = 2.8;
-/// The same for a trap or an interrupt, which is timed in a loop with everything in the cache.
-const ENTRY_COST_FACTOR: f64 = 2.0;
+/// A trap or an interrupt is timed in a loop, with everything in the cache. Under load it costs as much again, up to
+/// this. A longer one is the hypervisor's work, which takes no more of the backend's cache lines.
+const MAX_CACHE_NANOS: f64 = 5_000.0;
 /// A hook that turns a process away costs this share of a record.
 const REJECTION_SHARE: f64 = 0.04;
 /// The records' mean is over about this many timings.
 const TIMINGS_IN_MEAN: f64 = 256.0;
 
-/// What it costs to enter the kernel, in nanoseconds.
+/// What a uprobe's trap costs, in nanoseconds.
 #[derive(Clone, Copy, Debug)]
-struct EntryCosts {
-    /// A uprobe on an instruction that the kernel emulates.
-    trap: f64,
-    /// One on an instruction that it must single-step.
-    stepped_trap: f64,
-    interrupt: f64,
+struct TrapCosts {
+    /// On an instruction that the kernel emulates.
+    emulated: f64,
+    /// On one that it must single-step.
+    single_stepped: f64,
 }
 
 /// These hold until the host's own are known.
-const TYPICAL_ENTRIES: EntryCosts = EntryCosts { trap: 700.0, stepped_trap: 4_000.0, interrupt: 4_000.0 };
+const TYPICAL_TRAPS: TrapCosts = TrapCosts { emulated: 700.0, single_stepped: 4_000.0 };
+const TYPICAL_INTERRUPT_NANOS: f64 = 4_000.0;
 const TYPICAL_RECORD_NANOS: f64 = 900.0;
 
 enum Measurement {
     DueAt(u64),
-    Running(thread::JoinHandle<io::Result<EntryCosts>>),
+    Running(thread::JoinHandle<io::Result<TrapCosts>>),
     Over,
 }
 
 /// The nanoseconds that hits cost.
 pub struct HitCosts {
-    entries: EntryCosts,
+    traps: TrapCosts,
+    interrupt: f64,
     /// The mean of the programs' own timings of a round trip's record.
     record: f64,
     measurement: Measurement,
 }
 
 impl HitCosts {
-    pub const fn new(now: u64) -> Self {
+    /// Times an interrupt, which takes a few milliseconds. The period of the first ticks depends on that.
+    pub fn new(now: u64) -> Self {
+        let interrupt = time_interrupt()
+            .inspect(|nanos| tracing::debug!("an interrupt costs {nanos} ns"))
+            .inspect_err(|error| tracing::debug!("an interrupt's cost is taken as typical: {error}"))
+            .unwrap_or(TYPICAL_INTERRUPT_NANOS);
         let measurement = Measurement::DueAt(now + MEASURE_AFTER_NANOS);
-        Self { entries: TYPICAL_ENTRIES, record: TYPICAL_RECORD_NANOS, measurement }
+        Self { traps: TYPICAL_TRAPS, interrupt, record: TYPICAL_RECORD_NANOS, measurement }
     }
 
     /// Takes in the programs' timings between two readings of their counts, and the agent's own when they are done.
@@ -73,16 +80,16 @@ impl HitCosts {
 
         self.measurement = match std::mem::replace(&mut self.measurement, Measurement::Over) {
             Measurement::DueAt(due) if now >= due => {
-                let thread = thread::Builder::new().name("hit-costs".into()).spawn(measure);
+                let thread = thread::Builder::new().name("hit-costs".into()).spawn(time_traps);
                 thread.map_or(Measurement::Over, Measurement::Running)
             }
             Measurement::Running(thread) if thread.is_finished() => {
                 match thread.join() {
-                    Ok(Ok(entries)) => self.entries = entries,
-                    Ok(Err(error)) => tracing::debug!("the probes' costs are taken as typical: {error}"),
+                    Ok(Ok(traps)) => self.traps = traps,
+                    Ok(Err(error)) => tracing::debug!("the uprobes' costs are taken as typical: {error}"),
                     Err(_) => {}
                 }
-                tracing::debug!("the probes cost {:?}", self.entries);
+                tracing::debug!("the uprobes cost {:?}", self.traps);
                 Measurement::Over
             }
             other => other,
@@ -97,12 +104,12 @@ impl HitCosts {
     /// What a hit of a hook costs, apart from any record that it writes.
     pub fn hit(&self, hook: &Hook, is_single_stepped: bool) -> f64 {
         let entry = match hook.group {
-            HookGroup::Ticks => self.entries.interrupt,
+            HookGroup::Ticks => self.interrupt,
             _ if !hook.is_uprobe() => 0.0,
-            _ if is_single_stepped => self.entries.stepped_trap,
-            _ => self.entries.trap,
+            _ if is_single_stepped => self.traps.single_stepped,
+            _ => self.traps.emulated,
         };
-        entry * ENTRY_COST_FACTOR + self.record() * REJECTION_SHARE
+        entry + entry.min(MAX_CACHE_NANOS) + self.record() * REJECTION_SHARE
     }
 }
 
@@ -129,11 +136,10 @@ mod targets {
     }
 }
 
-fn measure() -> io::Result<EntryCosts> {
-    Ok(EntryCosts {
-        interrupt: time_interrupt()?,
-        trap: time_trap(targets::emulated)?,
-        stepped_trap: time_trap(targets::single_stepped)?,
+fn time_traps() -> io::Result<TrapCosts> {
+    Ok(TrapCosts {
+        emulated: time_trap(targets::emulated)?,
+        single_stepped: time_trap(targets::single_stepped)?,
     })
 }
 

@@ -122,6 +122,17 @@ impl Probes {
         self.tick_nanos = nanos;
     }
 
+    /// Gives the ticks another period at once. On an error they stay as they were.
+    pub fn retime_ticks(&mut self, nanos: u64) -> Result<(), ProgramError> {
+        let key = (Probe::Tick, None);
+        if self.links.contains_key(&key) {
+            let link = self.attach_ticks(hook_of(Probe::Tick), nanos)?;
+            self.links.insert(key, link);
+        }
+        self.tick_nanos = nanos;
+        Ok(())
+    }
+
     pub const fn tick_nanos(&self) -> u64 {
         self.tick_nanos
     }
@@ -325,7 +336,7 @@ impl Probes {
             return Ok(Box::new(links.collect::<Result<Vec<_>, _>>()?));
         }
         if hook.group == HookGroup::Ticks {
-            return self.attach_ticks(hook);
+            return self.attach_ticks(hook, self.tick_nanos);
         }
         let Some(Program::RawTracePoint(program)) = self.ebpf.program_mut(hook.program) else {
             return Err(ProgramError::UnexpectedProgramType);
@@ -334,7 +345,7 @@ impl Probes {
         Ok(Box::new(program.take_link(id)?))
     }
 
-    fn attach_ticks(&mut self, hook: &Hook) -> Result<AttachedProbe, ProgramError> {
+    fn attach_ticks(&mut self, hook: &Hook, nanos: u64) -> Result<AttachedProbe, ProgramError> {
         let Some(Program::PerfEvent(program)) = self.ebpf.program_mut(hook.program) else {
             return Err(ProgramError::UnexpectedProgramType);
         };
@@ -342,7 +353,7 @@ impl Probes {
         for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
             let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
             let scope = PerfEventScope::AllProcessesOneCpu { cpu };
-            let id = program.attach(clock, scope, SamplePolicy::Period(self.tick_nanos), false)?;
+            let id = program.attach(clock, scope, SamplePolicy::Period(nanos), false)?;
             links.push(program.take_link(id)?);
         }
         Ok(Box::new(links))

@@ -25,6 +25,8 @@ pub struct SampledLevel {
     pub scan: WaitScan,
     /// When the window that is open was opened.
     opened_at: Option<u64>,
+    /// The budget, in CPUs, that the ticks' period was chosen for.
+    budget: f64,
     totals_at: u64,
     estimates_at: u64,
     /// How many round trips had ended in windows, and had been cut by one, when their length was last judged.
@@ -132,7 +134,15 @@ impl EbpfSource {
         for backend in self.processes.backends.values_mut() {
             backend.tracker.report_unclaimed(out);
         }
-        if has_share_changed || now.saturating_sub(sampled.estimates_at) >= ESTIMATES_EVERY_NANOS {
+        let budget = self.control.budget_cpus();
+        if std::mem::replace(&mut sampled.budget, budget).total_cmp(&budget).is_ne() {
+            // All ticks in an estimate stand for the same time.
+            sampled.estimates_at = now;
+            out.send_estimates(now, Flush::All);
+            if let Err(error) = self.probes.retime_ticks(self.control.tick_nanos()) {
+                tracing::warn!("the ticks keep the period that the earlier budget gave them: {error}");
+            }
+        } else if has_share_changed || now.saturating_sub(sampled.estimates_at) >= ESTIMATES_EVERY_NANOS {
             sampled.estimates_at = now;
             out.send_estimates(now, Flush::Explained);
         }
@@ -154,6 +164,7 @@ impl EbpfSource {
                 ),
                 scan: WaitScan::default(),
                 opened_at: None,
+                budget: self.control.budget_cpus(),
                 totals_at: now,
                 estimates_at: now,
                 round_trips: (self.control.stats().round_trips, self.processes.cut_round_trips),
