@@ -57,6 +57,11 @@ impl SqlText {
         self.text == other.text || self.is_start_of(other) || other.is_start_of(self)
     }
 
+    /// Whether this text is cut, and could have been cut from one that has the shape of `whole`.
+    pub fn is_start_of_shape(&self, whole: &Self) -> bool {
+        self.cut && whole.shape.template.starts_with(split_cut_ending(&self.shape.template).0)
+    }
+
     /// Whether this text is cut, and `whole` could be what it was cut from.
     fn is_start_of(&self, whole: &Self) -> bool {
         if !self.cut {

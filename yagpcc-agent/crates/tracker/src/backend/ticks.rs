@@ -201,10 +201,12 @@ impl BackendTracker {
             sql = whole.clone();
         }
         self.end_run(out);
-        // The status entry's copy of a long text would pass for another shape.
-        let is_status_copy = sql.cut && sql.text.len() < limit::TEXT / 2;
-        if is_reported || is_status_copy || sql.is_missing() {
+        if is_reported || sql.is_missing() {
             return;
+        }
+        // The status entry's copy of a long text would pass for another shape.
+        if sql.cut && sql.text.len() < limit::TEXT / 2 {
+            return self.add_evidence(&sql, 0, Evidence::CutTick, out);
         }
         let is_in_batch = self.on_tick_in_batch(tick, &sql, now, out);
         if is_idle {

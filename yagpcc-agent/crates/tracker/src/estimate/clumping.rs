@@ -49,6 +49,11 @@ impl ShapeCounts {
         *self = Self { sum: self.sum * KEPT, squares: self.squares * KEPT, products: self.products * KEPT };
     }
 
+    /// How many samples there have been lately.
+    pub const fn samples(self) -> f64 {
+        self.sum
+    }
+
     /// How many of its samples are worth one that is drawn by itself.
     pub fn clumping(self, owner: OwnerCounts, mix: Mix) -> f64 {
         if self.sum == 0.0 {

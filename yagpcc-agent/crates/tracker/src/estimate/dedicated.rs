@@ -18,6 +18,12 @@ const KEEP_NANOS: u64 = 60 * SECOND;
 const MIN_SIGHTINGS_TO_KEEP: u64 = 8;
 /// The change count is of no use if it is unknown for this share of the CPU time.
 const MAX_UNCOUNTED_SHARE: f64 = 0.1;
+/// A session's calls are like the samples if their mean CPU time is within these factors of the samples', give or take
+/// what a wake-up costs in a virtual machine. Less may be a quicker shape that has not been seen. More is seldom a
+/// slower one, since ticks would have found that.
+const MIN_CPU_FACTOR: f64 = 0.8;
+const MAX_CPU_FACTOR: f64 = 2.0;
+const WAKE_UP_NANOS: f64 = 20_000.0;
 
 /// What a session has done since the last flush.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +37,14 @@ pub struct SessionPeriod {
     /// Some of its statements are counted in another way.
     has_counted: bool,
     has_changed_shape: bool,
+}
+
+impl SessionPeriod {
+    /// Whether it can have been that many executions of a shape whose samples use `cpu` nanoseconds each.
+    pub fn is_like_samples(&self, executions: f64, cpu: f64) -> bool {
+        let likely = MIN_CPU_FACTOR * cpu - WAKE_UP_NANOS..=MAX_CPU_FACTOR * cpu + WAKE_UP_NANOS;
+        likely.contains(&(self.cpu / executions))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -63,9 +77,14 @@ impl DedicatedSessions {
                 session.period.sampled += statement.calls as f64;
                 session.samples += 1.0;
             }
-            Evidence::Tick => session.period.ticks += 1,
+            Evidence::Tick | Evidence::CutTick => session.period.ticks += 1,
             _ => session.period.has_counted = true,
         }
+    }
+
+    /// The id of the session's shape, if it seems to run no other.
+    pub fn only_shape(&self, key: SessionKey) -> Option<u64> {
+        self.0.get(&key).filter(|session| session.samples >= MIN_SAMPLES).map(|session| session.shape)
     }
 
     pub fn on_usage(&mut self, key: SessionKey, usage: &Unclaimed) {

@@ -19,6 +19,7 @@ mod batch;
 mod bucket;
 mod calls;
 mod clumping;
+mod cut_ticks;
 mod dedicated;
 mod owner;
 mod profile;
@@ -108,6 +109,8 @@ pub enum Evidence<'a> {
     },
     /// A tick in a brief statement.
     Tick,
+    /// A tick between two messages, whose subject is only the start of a long text.
+    CutTick,
     LongRun(&'a LongRun),
     /// All that a batch has done from one tick to the next.
     BatchSpan {

@@ -13,6 +13,7 @@ use super::{
     bucket::{blank_bucket, round_with, split_off_failures, whole},
     calls::{CallCounter, USUAL_CHANGES},
     clumping::OwnerCounts,
+    cut_ticks::CutTicks,
     dedicated::DedicatedSessions,
     shape::{ShapeEstimate, ShapeEvidence},
 };
@@ -71,6 +72,7 @@ pub struct OwnerEvidence {
     counts: OwnerCounts,
     counter: CallCounter,
     sessions: DedicatedSessions,
+    cut_ticks: CutTicks,
     /// The last window that had samples, and their shapes.
     window: (Window, Vec<u64>),
     /// The CPU time that the hooks add to one of its samples.
@@ -95,6 +97,7 @@ impl OwnerEvidence {
             counts: OwnerCounts::default(),
             counter: CallCounter::default(),
             sessions: DedicatedSessions::default(),
+            cut_ticks: CutTicks::default(),
             window: (Window::CLOSED, Vec::new()),
             probe_nanos: sampling.probe_nanos,
             probe_corrections: 0.0,
@@ -120,7 +123,15 @@ impl OwnerEvidence {
     /// Adds evidence, and says whether its shape is a new one.
     pub fn add(&mut self, subject: Subject, evidence: Evidence, sampling: Sampling, has_room: bool) -> bool {
         let before = self.shapes.len();
-        let id = subject.sql.shape.id;
+        let mut id = subject.sql.shape.id;
+        if matches!(evidence, Evidence::CutTick) {
+            let is_it = |id: &u64| self.shapes.get(id).is_some_and(|shape| shape.begins_like(subject.sql));
+            let Some(only_shape) = self.sessions.only_shape(subject.key.session).filter(is_it) else {
+                self.cut_ticks.add(subject.sql);
+                return false;
+            };
+            id = only_shape;
+        }
         let id = if has_room || self.shapes.contains_key(&id) { id } else { 0 };
         let new = || ShapeEvidence::new(if id == 0 { other_queries() } else { subject.sql.clone() }, 0);
         if matches!(evidence, Evidence::Sample { .. } | Evidence::Calls { .. })
@@ -207,6 +218,7 @@ impl OwnerEvidence {
         }
         self.count_window();
         self.counts.add_windows(now.windows - self.since.windows);
+        self.cut_ticks.share_among(&mut self.shapes);
         for (id, session) in self.sessions.close(now.at) {
             if let Some(shape) = self.shapes.get_mut(&id) {
                 shape.count_by_session(session);
@@ -308,20 +320,19 @@ fn excess_cpu_per_call(estimates: &[ShapeEstimate], used: u64) -> Option<f64> {
     can_tell.then(|| (estimated - used as f64) / calls)
 }
 
-/// Takes from `total` the part of each estimate, in proportion to them.
+/// Takes from `total` the part of each estimate: what is exact in it, and of the rest a share in proportion.
 fn divide(total: &mut Metrics, estimates: &[ShapeEstimate], max_cpu_stretch: f64) -> Vec<Metrics> {
     let mut parts = vec![Metrics::default(); estimates.len()];
     for metric in MetricSet::COUNTERS.without(MetricSet::CPU_SPLIT).iter() {
-        let estimated: f64 = estimates.iter().map(|estimate| estimate.used[metric as usize]).sum();
-        if estimated <= 0.0 {
-            continue;
-        }
+        let exact = |estimate: &ShapeEstimate| if metric == Metric::Cpu { estimate.exact_cpu } else { 0.0 };
+        let estimated = |estimate: &ShapeEstimate| estimate.used[metric as usize] - exact(estimate);
+        let left = (total[metric] as f64 - estimates.iter().map(exact).sum::<f64>()).max(0.0);
         let max_stretch = if metric == Metric::Cpu { max_cpu_stretch } else { MAX_STRETCH };
-        let factor = (total[metric] as f64 / estimated).min(max_stretch);
+        let factor = (left / estimates.iter().map(estimated).sum::<f64>()).min(max_stretch);
         let mut remainder = 0.0;
         for (part, estimate) in parts.iter_mut().zip(estimates) {
-            part[metric] =
-                round_with(&mut remainder, estimate.used[metric as usize] * factor).min(total[metric]);
+            let amount = exact(estimate) + estimated(estimate) * factor;
+            part[metric] = round_with(&mut remainder, amount).min(total[metric]);
             total[metric] -= part[metric];
         }
     }

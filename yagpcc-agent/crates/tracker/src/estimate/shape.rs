@@ -26,10 +26,6 @@ pub const COMMON_TICKS: u32 = 8;
 const CHEAP_NANOS: f64 = 200_000.0;
 /// Every estimate takes at least this part in a correction, against the most doubtful.
 const MIN_DOUBT: f64 = 0.05;
-/// A session's calls are not like the samples if their mean CPU time differs by more than this share, and these
-/// nanoseconds for the hooks.
-const MAX_SESSION_CPU_ERROR: f64 = 0.1;
-const MAX_HOOKS_ERROR_NANOS: f64 = 5000.0;
 
 /// The long statements of a shape since the last flush.
 #[derive(Debug)]
@@ -73,6 +69,8 @@ pub struct ShapeEstimate {
     /// For the sessions that have run only this shape, the CPU nanoseconds that samples predict minus those that
     /// the sessions really used. The hooks' own cost in a sample is learnt from this excess.
     pub overstated_cpu: f64,
+    /// The part of the CPU time that those sessions have used, which is no estimate.
+    pub exact_cpu: f64,
     pub brief_calls: f64,
     pub failures: f64,
     /// The failures that have been reported by themselves, with no counters.
@@ -206,7 +204,7 @@ impl ShapeEvidence {
                 self.brief.add_calls(calls as f64, calls as f64, rows, changes);
             }
             Evidence::RowsOfLong { calls, rows } => self.long.rows.add(rows as f64, calls as f64),
-            Evidence::Tick => self.period.ticks += 1,
+            Evidence::Tick | Evidence::CutTick => self.add_ticks(1),
             Evidence::LongRun(run) => {
                 self.sightings += 1;
                 self.add_long_run(run, sampling);
@@ -220,6 +218,15 @@ impl ShapeEvidence {
             }
             Evidence::Uncosted => self.period.uncosted += 1.0,
         }
+    }
+
+    pub const fn add_ticks(&mut self, ticks: u32) {
+        self.period.ticks += ticks;
+    }
+
+    /// Whether a text of this shape may have been cut to `start`.
+    pub fn begins_like(&self, start: &SqlText) -> bool {
+        start.is_start_of_shape(&self.sql)
     }
 
     fn add_sample(&mut self, sample: &Statement, changes: Option<f64>, role: SampleRole, sampling: Sampling) {
@@ -308,7 +315,7 @@ impl ShapeEvidence {
             return;
         };
         let executions = session.changes / changes;
-        if (session.cpu / executions - cpu).abs() <= MAX_SESSION_CPU_ERROR * cpu + MAX_HOOKS_ERROR_NANOS {
+        if session.is_like_samples(executions, cpu) {
             self.period.sampled = (self.period.sampled - session.sampled).max(0.0);
             self.period.ticks = self.period.ticks.saturating_sub(session.ticks);
             self.period.dedicated += executions;
@@ -396,6 +403,7 @@ impl ShapeEvidence {
             self.brief.rows.get().or(self.long.rows.get()).or_else(|| self.batches.as_ref()?.rows());
         let mut estimate = ShapeEstimate {
             overstated_cpu,
+            exact_cpu: self.period.dedicated_cpu,
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
             failures: executions * self.brief.failures.get().unwrap_or(0.0),
             uncosted: self.period.uncosted,

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use yagpcc_common::Window;
-use yagpcc_model::{Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp};
+use yagpcc_model::{
+    Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp,
+    sql::{Analyzer, SqlText, TextEnding},
+};
 
 use super::{CountsAs, Estimator, Evidence, Flush, LONG_TICKS, LongRun, SampleRole, Subject, Unclaimed};
 use crate::clock::WallClock;
@@ -38,6 +41,13 @@ const RANGE: Kind = Kind { text: "select range", cpu: 900 * MICROSECOND, read: 8
 const EDGE: Kind = Kind { text: "select edge", cpu: 4 * MILLISECOND, read: 163_840, rows: 7 };
 const REPORT: Kind = Kind { text: "select report", cpu: 20 * MILLISECOND, read: 819_200, rows: 12 };
 
+/// The status entry has only this much of the next two, which spend this CPU time between messages.
+const LONG_START: &str = "select many, columns from";
+const BETWEEN_MESSAGES: u64 = 30 * MICROSECOND;
+const BY_KEY: Kind = Kind { text: "select many, columns from t where key", ..LOOKUP };
+const BY_NAME: Kind =
+    Kind { text: "select many, columns from t where name", cpu: 150 * MICROSECOND, ..LOOKUP };
+
 /// Calls, CPU time, bytes read and rows.
 type Totals = [u64; 4];
 
@@ -46,6 +56,7 @@ struct Simulation {
     estimator: Estimator,
     owner: Arc<Owner>,
     examples: HashMap<&'static str, Statement>,
+    long_start: SqlText,
     seed: u64,
     /// The time from one window to the next, on average.
     period: u64,
@@ -66,6 +77,7 @@ impl Simulation {
             estimator,
             owner: Arc::default(),
             examples: HashMap::default(),
+            long_start: Analyzer::default().analyze(LONG_START, TextEnding::Cut),
             seed,
             period: PERIOD,
             session: 1,
@@ -150,7 +162,11 @@ impl Simulation {
             let run = LongRun { ticks, between, until_last_tick, ..LongRun::default() };
             self.estimator.add(subject, Evidence::LongRun(&run));
         } else if ticks == 1 {
-            self.estimator.add(subject, Evidence::Tick);
+            if kind.text.starts_with(LONG_START) && ended % TICK < BETWEEN_MESSAGES {
+                self.estimator.add(Subject { sql: &self.long_start, ..subject }, Evidence::CutTick);
+            } else {
+                self.estimator.add(subject, Evidence::Tick);
+            }
         }
         if window.is_some() {
             let role = if ticks >= LONG_TICKS {
@@ -237,6 +253,16 @@ fn a_mix_of_quick_and_slow_shapes_is_estimated() {
 }
 
 #[test]
+fn long_texts_keep_the_ticks_that_find_only_their_start() {
+    check(|simulation| {
+        // With so few windows, the ticks weigh most.
+        simulation.period = 4 * PERIOD;
+        let kind = [BY_KEY, BY_NAME, LOOKUP][usize::try_from(simulation.draw(3)).unwrap()];
+        simulation.run(kind);
+    });
+}
+
+#[test]
 fn a_shape_that_comes_in_bursts_is_estimated() {
     check(|simulation| {
         let is_burst = simulation.now % (5 * SECOND) < 300 * MILLISECOND;
@@ -297,6 +323,19 @@ fn sessions_that_run_one_shape_each_are_counted_by_their_own_changes() {
         simulation.run(if is_burst { PING } else { LOOKUP });
         let pause = simulation.draw(if is_burst { 40 } else { 200 });
         simulation.pass(pause * MICROSECOND);
+    });
+}
+
+#[test]
+fn a_session_with_one_shape_is_counted_though_its_calls_vary_in_cost() {
+    check_within(0.01, SEEDS, |simulation| {
+        simulation.period = 4 * PERIOD;
+        let is_burst = simulation.now % (250 * MILLISECOND) < 60 * MILLISECOND;
+        simulation.session = if is_burst { 2 } else { 1 };
+        // A wake-up is dear while the client and its backend are on different CPUs.
+        let wake_up = if simulation.now / (1700 * MILLISECOND) % 2 == 0 { 0 } else { 20 * MICROSECOND };
+        let kind = if is_burst { PING } else { LOOKUP };
+        simulation.run(Kind { cpu: kind.cpu + wake_up, ..kind });
     });
 }
 
