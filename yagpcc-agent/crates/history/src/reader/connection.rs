@@ -1,7 +1,5 @@
 //! The connection on which a question is asked.
 
-use yagpcc_model::sql::CUT_ENDING;
-
 use crate::{
     backend::Backend,
     error::Result,
@@ -11,12 +9,16 @@ use crate::{
 /// How much of each text a list shows.
 pub const MAX_LISTED_CHARACTERS: usize = 4096;
 
-/// An expression for as much of a template as a list shows. The template of a cut text keeps its ending.
+/// An expression for as much of a template as a list shows. A long one loses its middle, since an ORM's statements often
+/// differ only at their ends, and that of a cut text says so.
 pub fn listed_template(column: &str) -> String {
-    let kept = MAX_LISTED_CHARACTERS - CUT_ENDING.len();
+    const GAP: &str = " /* ... */ ";
+    const TAIL: usize = MAX_LISTED_CHARACTERS / 4;
+    let head = MAX_LISTED_CHARACTERS - GAP.len() - TAIL;
     format!(
-        "case when length({column}) > {MAX_LISTED_CHARACTERS} and {column} like '%{CUT_ENDING}' \
-         then substr({column}, 1, {kept}) || '{CUT_ENDING}' else substr({column}, 1, {MAX_LISTED_CHARACTERS}) end"
+        "case when length({column}) > {MAX_LISTED_CHARACTERS} \
+         then substr({column}, 1, {head}) || '{GAP}' || substr({column}, length({column}) - {TAIL} + 1) \
+         else {column} end"
     )
 }
 

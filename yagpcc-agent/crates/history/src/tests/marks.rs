@@ -255,3 +255,20 @@ fn a_row_from_before_the_processes_times_makes_their_total_partial() {
     file.put([newer]);
     assert_eq!(top(&file, 60, Metric::LockWait).quality.partial, Metric::LockWait.into());
 }
+
+#[test]
+fn long_templates_that_differ_only_at_their_ends_are_told_apart_in_a_ranking() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let text = |key: &str| format!("select {}last from t where {key}", "column, ".repeat(1000));
+    file.put([statement(1, &text("id"), 0, 5), statement(2, &text("name"), 0, 5)]);
+
+    let groups =
+        file.reader().groups(&during(0..9), Grouping::Shape, Ranking::Metric(Metric::Cpu), 9).unwrap();
+    for key in ["where id", "where name"] {
+        assert!(
+            groups.iter().any(|group| group.name.ends_with(key) && group.name.contains("/* ... */")),
+            "{key}"
+        );
+    }
+}
