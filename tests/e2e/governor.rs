@@ -128,6 +128,13 @@ fn a_load_past_the_budget_is_sampled_until_it_ends() {
         let probes = rig.agent.status().probes.into_iter();
         probes.filter(|probe| probe.name == "sock_send_length").map(|probe| probe.hits).sum::<u64>()
     };
+    let changes = rig.agent.status().level_changes;
+    assert!(rig.agent.cli(&["cluster", "set", "overhead-budget=0.9%"]).status.success());
+    let lowered = eventually("the lower budget", || {
+        send();
+        Some(rig.agent.status()).filter(|status| status.overhead_budget < 0.0095)
+    });
+    assert_eq!(lowered.level_changes, changes, "a lower budget must not bring the dearer probes back");
     let before = hits();
     (0..100).for_each(|_| send());
     // The client's sends are hits too.

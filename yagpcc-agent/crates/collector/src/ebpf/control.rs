@@ -156,15 +156,21 @@ impl OverheadControl {
         probes.change_to(probe_set)
     }
 
-    /// Fixes the probe set, or with `None` has a new governor start from the most detailed one.
+    /// Fixes the probe set, or with `None` has a new governor start from the most detailed one. If the budget has only
+    /// been lowered, it starts from the present one, since a load that was too much for the others still is.
     pub fn configure(&mut self, probe_set: Option<ProbeSet>, budget: f64, probes: &mut Probes) {
+        let is_lowered = self.choice.is_governed() && budget < self.budget;
+        let first = if is_lowered { probes.probe_set() } else { ProbeSet::Nested };
         self.choice = ProbeChoice::new(probe_set, budget, self.cpus);
+        if let ProbeChoice::Governed(governor) = &mut self.choice {
+            governor.start_from(first);
+        }
         self.budget = budget;
         self.stuck_at = None;
         self.pending = None;
         self.focused_nested = nested_allowance(budget, self.cpus);
         self.storms = StormWatch::new(self.budget_cpus());
-        let probe_set = probe_set.unwrap_or(ProbeSet::Nested).max(self.floor);
+        let probe_set = probe_set.unwrap_or(first).max(self.floor);
         if probe_set != probes.probe_set() {
             match self.change_probes(probe_set, probes) {
                 Ok(()) => self.level_changes += 1,

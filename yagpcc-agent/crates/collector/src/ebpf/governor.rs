@@ -107,6 +107,10 @@ impl Governor {
         }
     }
 
+    pub const fn start_from(&mut self, probe_set: ProbeSet) {
+        self.probe_set = probe_set;
+    }
+
     /// Keeps the probe set from going below `floor`.
     pub fn set_floor(&mut self, floor: ProbeSet) {
         self.floor = floor;
