@@ -108,7 +108,9 @@ impl BatchFinder {
         let has_tag = !sql.several && buffers.may_hold_tag();
         let is_deep = has_tag && buffers.reply.len() >= MIN_REPLY_BYTES;
         let is_other = self.streak.as_ref().is_some_and(|streak| streak.sql.shape.id != sql.shape.id);
-        if is_deep && (is_other || buffers.names_several_statements()) {
+        // One batch often follows another.
+        let is_interleaved = is_other && self.statement().is_none();
+        if is_deep && (is_interleaved || buffers.names_several_statements()) {
             self.on_mix(now.at);
             return None;
         }
@@ -195,7 +197,8 @@ impl BackendTracker {
         let Some(before) = sampling.batch.on_tick(sql, tick.buffers, now) else { return false };
         let Some((changes, earlier)) = now.changes.zip(before.changes) else { return false };
         let used = &now.since(&before);
-        let span = Evidence::BatchSpan { used, changes: changes.wrapping_sub(earlier).into() };
+        let changes = changes.wrapping_sub(earlier).into();
+        let span = Evidence::BatchSpan { used, changes, rows_each: tick.buffers.recent_rows_each() };
         self.add_evidence(sql, tick.server_query_id, span, out);
         self.count_batch_calls(tick, now, out);
         true

@@ -18,6 +18,7 @@ mod scanned;
 mod singles;
 mod ticks;
 mod tracker;
+mod usual_pipeline;
 mod windowed;
 
 pub use outside::SlowStatement;

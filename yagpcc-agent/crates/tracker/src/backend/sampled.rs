@@ -16,6 +16,7 @@ use super::{
     phase::Phase,
     ticks::{ExitedWorkers, TickRun},
     tracker::BackendTracker,
+    usual_pipeline::UsualPipeline,
 };
 use crate::{
     builder::StatementOutcome,
@@ -31,11 +32,21 @@ use crate::{
 /// How many long runs are remembered for the round trip that they belong to.
 const MAX_LONG_RUNS: usize = 16;
 
+/// A recent statement that was long or reported by itself.
+#[derive(Clone, Copy, Debug)]
+pub struct CountedRun {
+    pub shape: u64,
+    pub last_seen: u64,
+    /// The change count at that time, if it was read.
+    pub changes: Option<u32>,
+}
+
 /// What only a sampled backend needs.
 #[derive(Debug, Default)]
 pub struct SamplingState {
     pub run: Option<TickRun>,
     pub batch: BatchFinder,
+    pub usual_pipeline: UsualPipeline,
     /// The parallel workers whose statement no look has found since they were forked.
     pub exited_workers: Option<Box<ExitedWorkers>>,
     /// The counters up to which all has gone to the estimator or to a single statement.
@@ -54,8 +65,7 @@ pub struct SamplingState {
     pub last_inside: CounterSnapshot,
     /// When a scan has last found the open statement.
     pub last_sighted: u64,
-    /// The shape of each recent statement that was long or reported by itself, and when it was last seen.
-    pub long_runs: SmallVec<[(u64, u64); 2]>,
+    pub long_runs: SmallVec<[CountedRun; 2]>,
     /// The `query_start` of the session's latest statement as it is shown, and when that was sent.
     shown: (Option<Timestamp>, u64),
 }
@@ -76,11 +86,11 @@ impl SamplingState {
     }
 
     /// Notes a call that has been counted by itself, so that the sample of its pipeline leaves it out.
-    pub fn note_counted(&mut self, sql: &SqlText, last_seen: u64) {
+    pub fn note_counted(&mut self, sql: &SqlText, last_seen: u64, changes: Option<u32>) {
         if self.long_runs.len() == MAX_LONG_RUNS {
             self.long_runs.remove(0);
         }
-        self.long_runs.push((sql.shape.id, last_seen));
+        self.long_runs.push(CountedRun { shape: sql.shape.id, last_seen, changes });
     }
 
     /// Whether a tick has found a new statement after that monotonic time.

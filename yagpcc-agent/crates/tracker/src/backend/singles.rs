@@ -152,7 +152,7 @@ impl BackendTracker {
         sampling.reported = open.query_start;
         sampling.claim(end);
         if matches!(outcome, StatementOutcome::Succeeded) {
-            sampling.note_counted(&open.sql, end.at);
+            sampling.note_counted(&open.sql, end.at, None);
         }
         self.revision += 1;
         self.end_statement(outcome, end, out);

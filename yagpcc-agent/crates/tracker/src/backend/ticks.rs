@@ -229,7 +229,8 @@ impl BackendTracker {
         if !run.is_long() {
             return self.add_evidence(&run.sql, run.server_query_id, Evidence::Tick, out);
         }
-        sampling.note_counted(&run.sql, run.last_seen());
+        let changes = run.last.changes.filter(|_| run.ticks > 0);
+        sampling.note_counted(&run.sql, run.last_seen(), changes);
         self.add_evidence(&run.sql, run.server_query_id, Evidence::LongRun(&run.describe()), out);
     }
 }

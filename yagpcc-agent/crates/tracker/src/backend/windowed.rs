@@ -2,7 +2,7 @@
 
 use yagpcc_model::{Metric, MetricSet, Statement, sql::SqlText};
 
-use super::{ticks::TickRun, tracker::BackendTracker};
+use super::{sampled::CountedRun, ticks::TickRun, tracker::BackendTracker};
 use crate::{
     builder::StatementOutcome,
     estimate::{CountsAs, Evidence, SampleRole},
@@ -16,6 +16,25 @@ use crate::{
 const SHOW_EVERY_NANOS: u64 = 1_000_000_000;
 /// A round trip whose start no window has seen is taken to have begun no earlier than this.
 const MAX_UNSEEN_NANOS: u64 = 1_000_000_000;
+/// Nor does the change count rise by more than this, from inside its first execution to its end, for each execution.
+const MAX_CHANGES_PER_EXECUTION: u64 = 14;
+
+/// The earliest that a round trip can have begun.
+#[derive(Clone, Copy)]
+struct TripStart {
+    at: u64,
+    /// The change count at its end, and how much less that was inside its first execution at most. It is needed only if the
+    /// time is a guess.
+    changes: Option<(u32, u64)>,
+}
+
+impl TripStart {
+    fn precedes(self, run: &CountedRun) -> bool {
+        let is_near =
+            |((end, max_rise), inside): ((u32, u64), u32)| u64::from(end.wrapping_sub(inside)) <= max_rise;
+        run.last_seen >= self.at && self.changes.zip(run.changes).is_none_or(is_near)
+    }
+}
 
 const fn counts_as(content: &TripContent) -> CountsAs {
     match (content.has_error, content.is_fetch) {
@@ -42,7 +61,7 @@ impl BackendTracker {
     ) {
         let reported = self.sampling.as_ref().and_then(|sampling| sampling.reported);
         let has_failed = reported.is_some() && reported == trip.activity_start && !self.is_running();
-        let content = self.read_round_trip(trip, has_failed, now, out);
+        let mut content = self.read_round_trip(trip, has_failed, now, out);
         let was_single = self.end_single_with(trip, &content, now, out);
         let is_bare_parse =
             content.summary.ending == ExecutionEnd::NotExecuted && !has_failed && !content.has_error;
@@ -50,6 +69,9 @@ impl BackendTracker {
             return self.on_round_trip_without_cost(now);
         }
         if now.window.is_open() && !was_single {
+            if let Some(sampling) = &mut self.sampling {
+                sampling.usual_pipeline.complete(&mut content);
+            }
             self.sample_round_trip(trip, &content, has_failed, now, out);
         }
         self.last_idle = *now;
@@ -82,8 +104,14 @@ impl BackendTracker {
         }
         // Ticks tell the statements of a pipeline apart, so here it is split, and its cost is of no use.
         let executions: u64 = content.members.iter().map(|member| member.calls).sum();
+        let max_rise = executions.max(content.calls) * MAX_CHANGES_PER_EXECUTION;
+        let start =
+            TripStart { at: began, changes: now.changes.filter(|_| !is_followed).map(|end| (end, max_rise)) };
         for &Member { ref sql, calls: all_calls, rows } in &content.members {
-            let calls = all_calls.saturating_sub(self.long_runs_of(sql, began));
+            let calls = all_calls.saturating_sub(self.long_runs_of(sql, start));
+            if calls < all_calls && !has_failed {
+                self.add_evidence(sql, 0, Evidence::CountedCalls { calls: all_calls - calls }, out);
+            }
             if let Some(rows) = rows.filter(|_| calls == 0) {
                 self.add_evidence(sql, 0, Evidence::RowsOfLong { calls: all_calls, rows }, out);
             }
@@ -104,7 +132,7 @@ impl BackendTracker {
         } else if content.members.is_empty() {
             let is_long = match content.calls {
                 1 => is_long_run,
-                calls => 2 * self.long_runs_of(&content.sql, began) > calls,
+                calls => 2 * self.long_runs_of(&content.sql, start) > calls,
             };
             let role = match (is_long, has_failed) {
                 (true, _) => SampleRole::Long { ticks },
@@ -119,10 +147,10 @@ impl BackendTracker {
         }
     }
 
-    /// How many long runs of that shape have ended since the monotonic time `since`.
-    fn long_runs_of(&self, sql: &SqlText, since: u64) -> u64 {
+    /// How many long runs of that shape have ended in the round trip.
+    fn long_runs_of(&self, sql: &SqlText, start: TripStart) -> u64 {
         let runs = self.sampling.iter().flat_map(|sampling| &sampling.long_runs);
-        runs.filter(|&&(shape, at)| shape == sql.shape.id && at >= since).count() as u64
+        runs.filter(|run| run.shape == sql.shape.id && start.precedes(run)).count() as u64
     }
 
     fn describe_sample(

@@ -45,6 +45,9 @@ pub struct BatchEvidence {
     /// The spans since the last flush, and the earlier ones, which fade.
     new: Spans,
     past: Spans,
+    /// The rows of a call in the spans since the last flush. Those cover the whole batch, whose rows can differ from one
+    /// end to the other.
+    new_rows: Mean,
     /// The rise of the change count whose cost has been reported before its calls were known.
     uncounted_changes: f64,
     /// The means for one call.
@@ -55,7 +58,10 @@ pub struct BatchEvidence {
 }
 
 impl BatchEvidence {
-    pub fn add_span(&mut self, used: &Metrics, changes: u64) {
+    pub fn add_span(&mut self, used: &Metrics, changes: u64, rows_each: Option<f64>) {
+        if let Some(rows_each) = rows_each {
+            self.new_rows.add(rows_each * changes as f64, changes as f64);
+        }
         for metric in SCALED.iter() {
             self.new.used[metric as usize] += used[metric] as f64;
         }
@@ -113,10 +119,11 @@ impl BatchEvidence {
         // Spans take in the pauses between batches, and the calls that were counted tend to be the slower ones.
         let per_change = self.past.used[Metric::ProcessTime as usize] / self.past.changes.max(1.0);
         let by_spans = per_change * self.changes.get().unwrap_or(0.0);
+        let rows_each = std::mem::take(&mut self.new_rows).get().or(self.rows.get());
         let estimate = BatchEstimate {
             used: new.used,
             calls,
-            rows: self.changes_per_call().and(self.rows.get()).map(|rows| rows * calls),
+            rows: self.changes_per_call().and(rows_each).map(|rows| rows * calls),
             elapsed: self.elapsed.get().unwrap_or(0.0).min(by_spans) * calls,
         };
         if new.changes > 0.0 {

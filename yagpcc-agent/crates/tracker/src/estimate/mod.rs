@@ -102,6 +102,10 @@ pub enum Evidence<'a> {
         rows: Option<u64>,
         changes: Option<f64>,
     },
+    /// Calls of a pipeline in a window that were long, and so have been counted.
+    CountedCalls {
+        calls: u64,
+    },
     /// The rows of long calls in a window, which ticks have counted.
     RowsOfLong {
         calls: u64,
@@ -116,6 +120,8 @@ pub enum Evidence<'a> {
     BatchSpan {
         used: &'a Metrics,
         changes: u64,
+        /// The mean rows of its last calls.
+        rows_each: Option<f64>,
     },
     /// Some calls of a batch, which show what each does. Spans have counted them.
     BatchCalls {

@@ -48,6 +48,8 @@ struct Period {
     second_key: Option<QueryKey>,
     /// The brief executions in windows.
     sampled: f64,
+    /// The long ones in pipelines in windows.
+    sampled_long: f64,
     /// The ticks in brief statements.
     ticks: u32,
     /// The brief statements that have been reported with no counters.
@@ -203,14 +205,15 @@ impl ShapeEvidence {
                 self.in_window += calls as f64;
                 self.brief.add_calls(calls as f64, calls as f64, rows, changes);
             }
+            Evidence::CountedCalls { calls } => self.period.sampled_long += calls as f64,
             Evidence::RowsOfLong { calls, rows } => self.long.rows.add(rows as f64, calls as f64),
             Evidence::Tick | Evidence::CutTick => self.add_ticks(1),
             Evidence::LongRun(run) => {
                 self.sightings += 1;
                 self.add_long_run(run, sampling);
             }
-            Evidence::BatchSpan { used, changes } => {
-                self.batches.get_or_insert_default().add_span(used, changes);
+            Evidence::BatchSpan { used, changes, rows_each } => {
+                self.batches.get_or_insert_default().add_span(used, changes, rows_each);
                 self.keep_peaks(used);
             }
             Evidence::BatchCalls { calls, rows, changes, elapsed } => {
@@ -335,7 +338,9 @@ impl ShapeEvidence {
 
     /// How many brief executions there have been, if windows have seen that share of them in such clumps.
     pub fn first_count(&self, share: f64, clumping: f64, sampling: Sampling) -> FirstCount {
-        let Period { sampled, ticks, uncosted, dedicated, ref long, .. } = self.period;
+        let Period { sampled, sampled_long, ticks, uncosted, dedicated, ref long, .. } = self.period;
+        let has_succeeded = self.brief.calls.get().is_none_or(|calls| calls > 0.0);
+        let long_runs = long.as_ref().map_or(0.0, |long| long.runs);
         let (executions, doubt) = match self.brief.ticked_cpu.get() {
             Some(cpu) if self.was_known || self.counts_ticks() => {
                 let by_windows = share / clumping;
@@ -343,8 +348,13 @@ impl ShapeEvidence {
                 let doubt = (by_windows / seen).max(CHEAP_NANOS / (CHEAP_NANOS + cpu));
                 ((sampled / clumping + f64::from(ticks)) / seen, doubt.max(MIN_DOUBT))
             }
-            // Each tick has found at least one.
-            _ if self.brief.is_empty() && self.counts_ticks() => (ticks.into(), MIN_DOUBT),
+            // No sample of a pipeline tells what one call uses. Whether a call was long is a matter of chance, so all of
+            // them show how many there are beside the pipeline's other statements.
+            None if sampled + sampled_long > 0.0 && ticks >= COMMON_TICKS => {
+                (((sampled + sampled_long) / share - long_runs).max(ticks.into()), 1.0)
+            }
+            // Each tick has found at least one, unless those have all failed and been reported.
+            None if sampled == 0.0 && has_succeeded && self.counts_ticks() => (ticks.into(), MIN_DOUBT),
             _ => (sampled / share, 1.0),
         };
         FirstCount {
@@ -352,7 +362,7 @@ impl ShapeEvidence {
             doubt,
             variance: 1.0 / (sampled / clumping + f64::from(ticks)).max(1.0),
             changes_each: self.brief.changes.get().or(self.long.changes.get()),
-            counted: uncosted + dedicated + long.as_ref().map_or(0.0, |long| long.runs),
+            counted: uncosted + dedicated + long_runs,
             in_batches: self.changes_in_batches(),
         }
     }

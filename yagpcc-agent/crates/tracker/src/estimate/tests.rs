@@ -333,7 +333,8 @@ fn a_session_with_one_shape_is_counted_though_its_calls_vary_in_cost() {
         let is_burst = simulation.now % (250 * MILLISECOND) < 60 * MILLISECOND;
         simulation.session = if is_burst { 2 } else { 1 };
         // A wake-up is dear while the client and its backend are on different CPUs.
-        let wake_up = if simulation.now / (1700 * MILLISECOND) % 2 == 0 { 0 } else { 20 * MICROSECOND };
+        let wake_up =
+            if (simulation.now / (1700 * MILLISECOND)).is_multiple_of(2) { 0 } else { 20 * MICROSECOND };
         let kind = if is_burst { PING } else { LOOKUP };
         simulation.run(Kind { cpu: kind.cpu + wake_up, ..kind });
     });

@@ -8,6 +8,8 @@ use super::{
 
 /// This many of a request's last messages tell whether it repeats one statement.
 const RECENT_MESSAGES: usize = 16;
+/// This much of a reply has the command tags of about two dozen writes.
+const RECENT_REPLY_BYTES: usize = 512;
 
 /// What a backend's socket buffers hold while it works on a request.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +40,12 @@ impl SocketBuffers<'_> {
         let mut counts = TagCounts::default();
         counts.add(self.reply.get(part).unwrap_or_default(), 0);
         Executions { calls: counts.tags, rows: counts.rows, is_mixed: counts.is_mixed }
+    }
+
+    /// The mean rows of the last few executions, if those have one verb.
+    pub fn recent_rows_each(&self) -> Option<f64> {
+        let recent = self.executions(self.reply.len().saturating_sub(RECENT_REPLY_BYTES)..self.reply.len());
+        (recent.calls > 0 && !recent.is_mixed).then(|| recent.rows as f64 / recent.calls as f64)
     }
 
     /// The rows of the execution that has just ended, if the reply still ends with its command tag.

@@ -16,13 +16,17 @@ const fn tick(text: &'static str) -> Step {
     Observe(Occasion::Tick, BackendState::Executing, text)
 }
 
-#[track_caller]
-fn check_estimates(steps: &[Step], expected: &[&str]) {
+fn estimates(steps: &[Step]) -> Vec<String> {
     let before = [Start, ReadyWithNothing, Probes(ProbeSet::Sampled), CloseWindow, ReadyWithNothing];
     let mut lines = play(TableSubject::Postgres, &[&before, steps, &[Estimate]].concat());
     lines.retain(|line| line.starts_with('~'));
     lines.sort();
-    assert_eq!(lines, expected);
+    lines
+}
+
+#[track_caller]
+fn check_estimates(steps: &[Step], expected: &[&str]) {
+    assert_eq!(estimates(steps), expected);
 }
 
 /// A batch in which a tick follows each 20 calls, and an unseen flush each 200.
@@ -161,4 +165,42 @@ fn a_tick_in_a_worker_counts_a_known_statement_whose_leader_only_waits() {
             "~ 'select a' x2 time=~25 cpu=~27 read=~36 rows=?",
         ],
     );
+}
+
+#[test]
+fn a_batch_that_follows_another_has_its_calls_at_once() {
+    let updates = [Work(2), Calls(20, "2 CUPDATE_1,"), tick("update t")].repeat(10);
+    check_estimates(
+        &[&batch(1)[..], &updates].concat(),
+        &[
+            "~ 'insert into t' x200 time=~20 cpu=~20 read=~0 rows=~400",
+            "~ 'update t' x200 time=~20 cpu=~20 read=~0 rows=~200",
+        ],
+    );
+}
+
+#[test]
+fn a_batch_has_the_rows_of_the_parts_in_which_no_calls_were_counted() {
+    let matching_nothing = [Work(2), SendUnseen, Calls(20, "2 CINSERT_0_0,"), tick(INSERT)].repeat(10);
+    let lines = estimates(&[&batch(1)[..], &matching_nothing].concat());
+    let rows: u64 = lines[0].rsplit_once("rows=~").unwrap().1.parse().unwrap();
+    assert!(lines[0].contains(" x400 ") && (340..=460).contains(&rows), "{lines:?}");
+}
+
+#[test]
+fn a_long_run_of_an_earlier_pipeline_hides_no_call_of_one_that_a_window_cuts() {
+    let earlier = [Calls(1, ""), Work(2), tick("select a"), Work(2), tick("select a"), Calls(4, "")];
+    let cut = [OpenWindow(1), Request("B,a,|E,|B,b,|E,|S"), Reply("select b", "2 CSELECT_3, 2 CSELECT_1,")];
+    let lines = estimates(&[&earlier[..], &cut].concat());
+    assert!(lines[0].starts_with("~ 'select a' x2 "), "{lines:?}");
+}
+
+#[test]
+fn a_pipeline_whose_start_has_left_the_buffer_has_the_statements_of_its_like() {
+    let reply = Reply("select b", "2 CSELECT_3, 2 CSELECT_1,");
+    let whole = [Start, Work(1), Request("B,a,|E,|B,b,|E,|S"), reply].repeat(2);
+    let cut = [CloseWindow, Start, OpenWindow(1), Request("B,b,|E,|S"), reply];
+    let lines = estimates(&[&[OpenWindow(1), ReadyWithNothing], &whole[..], &cut].concat());
+    let calls: Vec<_> = lines.iter().filter(|line| line.contains("select")).map(|line| &line[..15]).collect();
+    assert_eq!(calls, ["~ 'select a' x3", "~ 'select b' x3"]);
 }
