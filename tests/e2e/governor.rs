@@ -3,7 +3,7 @@
 use std::{
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use yagpcc_tests::{
@@ -135,10 +135,14 @@ fn a_load_past_the_budget_is_sampled_until_it_ends() {
         Some(rig.agent.status()).filter(|status| status.overhead_budget < 0.0095)
     });
     assert_eq!(lowered.level_changes, changes, "a lower budget must not bring the dearer probes back");
-    let before = hits();
-    (0..100).for_each(|_| send());
+    let (before, began) = (hits(), Instant::now());
+    let mut statements = 0;
+    while began.elapsed() < Duration::from_secs(8) {
+        send();
+        statements += 2000;
+    }
     // The client's sends are hits too.
-    assert!(hits() - before < 2 * 200_000 / 4, "most statements must pass with no hook");
+    assert!(hits() - before < 2 * statements / 4, "most statements must pass with no hook");
 
     eventually("detail", || (rig.agent.status().collector_level == "detail").then_some(()));
     client.run("select 1 as end_of_load");

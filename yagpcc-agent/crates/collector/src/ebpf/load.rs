@@ -1,6 +1,10 @@
 //! Loads the compiled programs into the kernel.
 
-use std::os::unix::fs::MetadataExt;
+use std::{
+    os::unix::fs::MetadataExt,
+    sync::{Mutex, PoisonError},
+    thread,
+};
 
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
@@ -67,17 +71,34 @@ fn load_for(kernel: &Kernel, max_processes: u32) -> Result<Ebpf, EbpfError> {
     let unused = if kernel.has_socket_tracepoints { HookGroup::Syscalls } else { HookGroup::Sockets };
     let hooks = HOOKS.iter().filter(|hook| hook.group != unused).map(|hook| hook.program);
     let clock = if kernel.has_exact_cpu_time() { Some(CLOCK_PROGRAM) } else { None };
-    for name in hooks.chain(SUBSTITUTES).chain(FOCUS_PROGRAMS.map(|(_, name)| name)).chain(clock) {
-        let loaded = match ebpf.program_mut(name) {
-            Some(Program::RawTracePoint(program)) => program.load(),
-            Some(Program::UProbe(program)) => program.load(),
-            Some(Program::PerfEvent(program)) => program.load(),
-            Some(Program::SocketFilter(program)) => program.load(),
-            _ => Err(ProgramError::UnexpectedProgramType),
-        };
-        loaded.map_err(|error| EbpfError::refused(format!("the program {name}"), &error))?;
-    }
+    let wanted: Vec<_> =
+        hooks.chain(SUBSTITUTES).chain(FOCUS_PROGRAMS.map(|(_, name)| name)).chain(clock).collect();
+    load_programs(ebpf.programs_mut().filter(|(name, _)| wanted.contains(name)).collect())?;
     Ok(ebpf)
+}
+
+/// Loads the programs on two threads. The verifier takes most of the time in which a restarting agent sees nothing.
+fn load_programs(programs: Vec<(&str, &mut Program)>) -> Result<(), EbpfError> {
+    let queue = Mutex::new(programs);
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).pop();
+    let load_rest = || std::iter::from_fn(next).try_for_each(|(name, program)| load_program(name, program));
+    thread::scope(|scope| {
+        // If no thread can be had, this one loads them all.
+        let helper = thread::Builder::new().name("load".into()).spawn_scoped(scope, load_rest);
+        let own = load_rest();
+        own.and(helper.map_or(Ok(()), |helper| helper.join().expect("loading does not panic")))
+    })
+}
+
+fn load_program(name: &str, program: &mut Program) -> Result<(), EbpfError> {
+    let loaded = match program {
+        Program::RawTracePoint(program) => program.load(),
+        Program::UProbe(program) => program.load(),
+        Program::PerfEvent(program) => program.load(),
+        Program::SocketFilter(program) => program.load(),
+        _ => Err(ProgramError::UnexpectedProgramType),
+    };
+    loaded.map_err(|error| EbpfError::refused(format!("the program {name}"), &error))
 }
 
 /// Takes one of the object's maps, by the name and type that the eBPF crate gives it.
