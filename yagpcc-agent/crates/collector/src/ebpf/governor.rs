@@ -76,7 +76,9 @@ pub struct Governor {
     ceiling: ProbeSet,
     /// The budget of all probes.
     all: Allowance,
-    /// The same, saved up for longer.
+    /// The same without the nested probes, so that a hot loop leaves the others their burst.
+    statements: Allowance,
+    /// The budget of all probes, saved up for longer.
     lean: Allowance,
     /// The smaller budget of the nested probes alone.
     nested: Allowance,
@@ -98,6 +100,7 @@ impl Governor {
             floor: ProbeSet::Sampled,
             ceiling: ProbeSet::Nested,
             all: Allowance::new(budget * cpus, BURST_NANOS),
+            statements: Allowance::new(budget * cpus, BURST_NANOS),
             lean: Allowance::new(budget * cpus, LEAN_BURST_NANOS),
             nested: Allowance::new(budget * cpus.min(NESTED_CPUS), BURST_NANOS),
             shadow_budget: Allowance::new(budget * cpus / 2.0, BURST_NANOS),
@@ -140,10 +143,11 @@ impl Governor {
         self.since_raised += load.elapsed;
 
         // Probes that were shed still fire until the kernel has removed them.
-        let statements_overspend = !fits && load.cost - load.nested_cost > allowed;
+        let statements_fit =
+            self.statements.spend(load.cost - load.nested_cost + load.other_cost, load.elapsed);
         match self.probe_set {
             ProbeSet::Nested if !fits || !nested_fits => self.lower(ProbeSet::Statements),
-            ProbeSet::Statements if statements_overspend => self.lower(ProbeSet::Lean),
+            ProbeSet::Statements if !statements_fit => self.lower(ProbeSet::Lean),
             ProbeSet::Lean if !lean_fits && load.lean_cost > allowed && self.floor == ProbeSet::Sampled => {
                 self.lower(ProbeSet::Sampled);
             }
@@ -257,6 +261,20 @@ mod tests {
         assert_eq!(run_busy(&mut governor, 60, 0.5, 0.0).last(), Some(&ProbeSet::Sampled));
         governor.set_floor(ProbeSet::Lean);
         assert_eq!(run_busy(&mut governor, 60, 0.5, 0.0), [ProbeSet::Lean]);
+    }
+
+    #[test]
+    fn a_statement_just_after_a_hot_loop_does_not_cost_the_uprobes() {
+        let mut governor = Governor::new(0.01, 2.0);
+        let hot = ProbeLoad {
+            elapsed: STEP / 2.0,
+            cost: STEP / 2.0,
+            nested_cost: STEP / 2.0,
+            ..ProbeLoad::default()
+        };
+        assert_eq!(governor.step(hot), ProbeSet::Statements);
+        let brief = ProbeLoad { elapsed: 3e6, cost: 2e5, ..ProbeLoad::default() };
+        assert_eq!(governor.step(brief), ProbeSet::Statements);
     }
 
     #[test]
