@@ -204,5 +204,8 @@ fn tls_mutual_tls_and_insecure() {
     let agent = Launch::new(&server, "--insecure").start();
     assert_eq!(rights(&agent.address, || grpcurl(&["-plaintext"])), ["ok"; 2]);
     let client = server.connect();
-    assert_eq!(eventually("a session", || agent.session(client.pid)).quality().collector_level, "detail");
+    // A poll can find the session before the record of its login has been read.
+    eventually("a session at detail", || {
+        agent.session(client.pid).filter(|session| session.quality().collector_level == "detail")
+    });
 }

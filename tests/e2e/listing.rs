@@ -67,6 +67,10 @@ fn filters_are_or_within_a_type_and_and_between_types(setup: Setup) {
         .unwrap()
         .tm_id;
 
+    // The poll that has found the blocker is not the one that reads the application's name.
+    let by_application = || ids(&rig.agent, filtered(&[(Kind::SessionFilterApplicationName, "web")]));
+    eventually("the application's name", || by_application().pop());
+
     let (id, epoch, other_epoch) = (clients[1].pid.to_string(), epoch.to_string(), (epoch - 1).to_string());
     let cases: [Case; 17] = [
         (&[(Kind::SessionFilterHost, "db1")], &[0, 1, 2]),
