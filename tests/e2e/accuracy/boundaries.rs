@@ -32,7 +32,19 @@ tests_for! {
     detail: 15 Detail, lean: 15 Lean, portable: 15 Portable,
 }
 
+/// Some statements in a row: what the hypervisor has stolen meanwhile, and how many had the kernel's CPU time.
+struct Round {
+    stolen_millis: u64,
+    right: usize,
+}
+
+fn stolen_millis() -> u64 {
+    KernelStats::current().unwrap().total.steal_ms().unwrap_or(0)
+}
+
 fn a_millisecond_stays_with_its_statement(setup: Setup) {
+    const JUDGED_ROUNDS: usize = 9;
+    const MAX_ROUNDS: usize = 80;
     let rig = setup.start(&[]);
     let mut client = rig.server.connect();
     let pair = [burn(20_000), "select 1".into()];
@@ -41,16 +53,26 @@ fn a_millisecond_stays_with_its_statement(setup: Setup) {
     }
     rig.since(&mut client);
 
-    // A busy host can disturb a few rounds. Time that went to the neighbour would spoil most statements of every one.
-    let mut right_per_round = [(); 9].map(|()| {
+    // The kernel takes stolen time off at other moments than the agent does, so it is a reference only while the
+    // hypervisor steals little. The rounds are chosen by that alone, and never by their results.
+    let mut rounds: Vec<Round> = Vec::new();
+    let count_quiet = |rounds: &[Round]| rounds.iter().filter(|round| round.stolen_millis <= 10).count();
+    while count_quiet(&rounds) < JUDGED_ROUNDS && rounds.len() < MAX_ROUNDS {
+        let before = stolen_millis();
         let reference: Vec<_> =
             pair.iter().cycle().take(200).map(|sql| kernel_cpu(&mut client, sql)).collect();
+        let stolen_millis = stolen_millis() - before;
         let statements = rig.since(&mut client);
         assert_eq!(statements.len(), 200);
         let tolerance = reference.iter().step_by(2).copied().fold(f64::INFINITY, f64::min) / 4.0;
         let is_right = |(stat, reference): &(&QueryStat, f64)| (stat.cpu() - reference).abs() < tolerance;
-        statements.iter().zip(reference).filter(is_right).count()
-    });
+        rounds
+            .push(Round { stolen_millis, right: statements.iter().zip(reference).filter(is_right).count() });
+    }
+    rounds.sort_by_key(|round| round.stolen_millis);
+
+    // A busy host can disturb a few rounds. Time that went to the neighbour would spoil most statements of every one.
+    let mut right_per_round: Vec<_> = rounds[..JUDGED_ROUNDS].iter().map(|round| round.right).collect();
     right_per_round.sort_unstable();
     let median = right_per_round[right_per_round.len() / 2];
     assert!(median >= 180, "of 200, only {right_per_round:?} were within a quarter of the longer statement");

@@ -199,7 +199,7 @@ fn a_probe_that_never_fires_is_named_and_done_without() {
     assert_eq!(rig.agent.log().matches("statements are being missed").count(), 1);
 
     rig.agent.stop(nix::sys::signal::Signal::SIGTERM);
-    rig.agent = Launch::new(&rig.server, "--min-precise-duration 0s").start();
+    rig.agent = Launch::new(&rig.server, "--min-precise-duration 0s --overhead-budget 50%").start();
     check_drop_to_lean(&rig);
 }
 
@@ -208,7 +208,9 @@ fn a_probe_that_stops_firing_after_an_upgrade_is_done_without() {
     let (_turn, mut server) = (together(), Postgres::create(15, &[]));
     server.copy_executable();
     server.launch();
-    let mut rig = Rig { agent: Launch::new(&server, "--min-precise-duration 0s").start(), server };
+    // On a crowded machine the default budget can end `detail` before the upgrade does.
+    let agent = Launch::new(&server, "--min-precise-duration 0s --overhead-budget 50%").start();
+    let mut rig = Rig { agent, server };
     assert_eq!(check_main_job(&rig, &rig.server).quality().collector_level, "detail");
 
     rig.server.stop(nix::sys::signal::Signal::SIGINT);
