@@ -76,7 +76,7 @@ pub struct Governor {
     ceiling: ProbeSet,
     /// The budget of all probes.
     all: Allowance,
-    /// The same without the nested probes, so that a hot loop leaves the others their burst.
+    /// The budget of the probes that are not nested ones, so that a hot loop does not use up their burst.
     statements: Allowance,
     /// The budget of all probes, saved up for longer.
     lean: Allowance,

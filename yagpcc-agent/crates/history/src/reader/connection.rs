@@ -10,7 +10,7 @@ use crate::{
 pub const MAX_LISTED_CHARACTERS: usize = 4096;
 
 /// An expression for as much of a template as a list shows. A long one loses its middle, since an ORM's statements often
-/// differ only at their ends, and that of a cut text says so.
+/// differ only at their ends. That also keeps the ending which marks the template of a cut text.
 pub fn listed_template(column: &str) -> String {
     const GAP: &str = " /* ... */ ";
     const TAIL: usize = MAX_LISTED_CHARACTERS / 4;

@@ -16,7 +16,8 @@ pub struct UsualPipeline {
 }
 
 impl UsualPipeline {
-    /// Learns from a mixed pipeline that was seen whole, and gives one that was not the statements of its like.
+    /// Remembers a mixed pipeline that was seen whole. One that was cut gets the usual pipeline's statements, if it has
+    /// as many executions and no other shape.
     pub fn complete(&mut self, content: &mut TripContent) {
         if !content.is_batch || !content.sql.several {
             return;

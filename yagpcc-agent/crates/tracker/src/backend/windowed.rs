@@ -16,15 +16,15 @@ use crate::{
 const SHOW_EVERY_NANOS: u64 = 1_000_000_000;
 /// A round trip whose start no window has seen is taken to have begun no earlier than this.
 const MAX_UNSEEN_NANOS: u64 = 1_000_000_000;
-/// Nor does the change count rise by more than this, from inside its first execution to its end, for each execution.
+/// From inside a round trip's first execution to its end, the change count rises by at most this much for each execution.
 const MAX_CHANGES_PER_EXECUTION: u64 = 14;
 
 /// The earliest that a round trip can have begun.
 #[derive(Clone, Copy)]
 struct TripStart {
     at: u64,
-    /// The change count at its end, and how much less that was inside its first execution at most. It is needed only if the
-    /// time is a guess.
+    /// The change count at the round trip's end, and the most that it can have risen since the first execution. It is
+    /// `None` if a window has seen the start, since `at` is exact then.
     changes: Option<(u32, u64)>,
 }
 

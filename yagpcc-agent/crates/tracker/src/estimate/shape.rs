@@ -48,7 +48,7 @@ struct Period {
     second_key: Option<QueryKey>,
     /// The brief executions in windows.
     sampled: f64,
-    /// The long ones in pipelines in windows.
+    /// The long executions among the statements of the pipelines that windows have seen.
     sampled_long: f64,
     /// The ticks in brief statements.
     ticks: u32,
