@@ -108,7 +108,7 @@ pub fn check_records(mut bytes: &[u8]) {
     }
     let cluster: Vec<_> = TRACES[0].lines().filter(|line| line.starts_with("server ")).collect();
     for servers in [&cluster.join("\n"), "server 0 1 -1 0 1700000000 1700000000000000000 0"] {
-        store_and_read(|sink| replay(&format!("{servers}\n{records}"), sink).expect("it is a trace"));
+        store_and_read(|sink| replay(&format!("{servers}\n{records}"), "9.4", sink).expect("it is a trace"));
     }
 }
 

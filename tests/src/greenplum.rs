@@ -1,6 +1,6 @@
 //! A throwaway Greenplum cluster on this host, from the installation that `GPHOME` names.
 
-use std::{fs, os::unix::fs::symlink, process::Command};
+use std::{fs, os::unix::fs::symlink, process::Command, sync::LazyLock};
 
 use nix::sys::signal::Signal;
 pub use yagpcc_paths::greenplum_home as home;
@@ -11,9 +11,34 @@ use crate::{Postgres, eventually};
 pub const SEGMENTS: i32 = 2;
 
 /// What `gpinitsystem` sets. The rest, GPORCA and the logging collector included, are the server's defaults.
-const COORDINATOR_SETTINGS: [&str; 4] =
-    ["max_connections = 250", "shared_buffers = 128000kB", "log_statement = all", "checkpoint_segments = 8"];
+const COORDINATOR_SETTINGS: [&str; 3] =
+    ["max_connections = 250", "shared_buffers = 128000kB", "log_statement = all"];
 const SEGMENT_SETTINGS: [&str; 2] = ["max_connections = 750", "shared_buffers = 128000kB"];
+
+/// The major versions of Greenplum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    Six,
+    Seven,
+}
+
+/// The version that `GPHOME` has.
+pub fn version() -> Version {
+    static VERSION: LazyLock<Version> = LazyLock::new(|| {
+        let pg_config = home().expect("GPHOME names a Greenplum installation").join("bin/pg_config");
+        let said = Command::new(pg_config).arg("--version").output().expect("it has pg_config").stdout;
+        if said.starts_with(b"PostgreSQL 9.") { Version::Six } else { Version::Seven }
+    });
+    *VERSION
+}
+
+/// The first of these for Greenplum 6, and the second for Greenplum 7.
+pub fn by_version<T>(on_six: T, on_seven: T) -> T {
+    match version() {
+        Version::Six => on_six,
+        Version::Seven => on_seven,
+    }
+}
 
 fn succeed(command: &mut Command) {
     let output = command.output().expect("the program runs");
@@ -25,7 +50,10 @@ fn node(dbid: i32, index: i32, settings: &[&str]) -> Postgres {
     assert!(binaries.join("postgres").exists(), "GPHOME has no bin/postgres");
     let content = format!("gp_contentid = {index}");
     let usual: &[&str] = if index < 0 { &COORDINATOR_SETTINGS } else { &SEGMENT_SETTINGS };
-    let node = Postgres::create_with(binaries, "greenplum", &[usual, &[&*content], settings].concat());
+    let own = [&*content, by_version("checkpoint_segments = 8", "")];
+    let mut node = Postgres::create_with(binaries, "greenplum", &[usual, &own, settings].concat());
+    let role: &[&str] = if index < 0 { &["-c", "gp_role=utility"] } else { &["-c", "gp_role=execute"] };
+    node.arguments = by_version(&[], role);
     fs::write(node.data().join("internal.auto.conf"), format!("gp_dbid = {dbid}\n")).expect("it is writable");
     crate::give_away(&node.data().join("internal.auto.conf"));
     node
@@ -49,7 +77,7 @@ impl Postgres {
         }
         coordinator.stop(Signal::SIGINT);
         // This is what makes it dispatch.
-        coordinator.arguments = &["-E"];
+        coordinator.arguments = by_version(&["-E"], &["-c", "gp_role=dispatch"]);
         coordinator
     }
 
@@ -69,6 +97,14 @@ impl Postgres {
         let usual = std::mem::replace(&mut self.arguments, &["-c", "gp_role=utility"]);
         self.launch();
         self.arguments = usual;
+    }
+
+    /// The epoch that the server itself would give a new session, before any crash.
+    pub fn epoch(&self) -> i32 {
+        self.connect().value(by_version(
+            "begin; select max(split_part(distributed_id, '-', 1)) from gp_distributed_xacts",
+            "select floor(extract(epoch from pg_postmaster_start_time()))",
+        ))
     }
 
     /// Itself, and then its segments.
@@ -97,8 +133,9 @@ impl Postgres {
         succeed(self.tool("pg_ctl").args(["reload", "-D"]).arg(self.data()));
         let settings = fs::read(replica.data().join("postgresql.conf")).expect("it exists");
         fs::remove_dir_all(replica.data()).expect("it is ours");
+        let method = by_version("--xlog-method=stream", "--wal-method=stream --create-slot");
         let options = format!(
-            "-h 127.0.0.1 -R -c fast --xlog-method=stream --slot=internal_wal_replication_slot --target-gp-dbid {dbid} -D"
+            "-h 127.0.0.1 -R -c fast {method} --slot=internal_wal_replication_slot --target-gp-dbid {dbid} -D"
         );
         succeed(self.tool("pg_basebackup").args(options.split(' ')).arg(replica.data()));
         fs::write(replica.data().join("postgresql.conf"), settings).expect("it is writable");
@@ -135,9 +172,10 @@ impl Postgres {
         ));
         standby.arguments = self.arguments;
         standby.spawn();
-        let in_step =
-            "select count(*) from pg_stat_replication where replay_location = pg_current_xlog_location()";
-        eventually("the standby to be in step", || (client.value::<u32>(in_step) == 1).then_some(()));
+        let has_replayed =
+            by_version("replay_location = pg_current_xlog_location()", "replay_lsn = pg_current_wal_lsn()");
+        let in_step = format!("select count(*) from pg_stat_replication where {has_replayed}");
+        eventually("the standby to be in step", || (client.value::<u32>(&in_step) == 1).then_some(()));
         standby
     }
 

@@ -39,7 +39,8 @@ mod column {
 
 /// All that the server's logging collector has written, once it has caught up.
 pub fn collected(server: &Postgres) -> Vec<u8> {
-    let Ok(entries) = fs::read_dir(server.data().join("pg_log")) else { return Vec::new() };
+    let entries = ["pg_log", "log"].iter().find_map(|name| fs::read_dir(server.data().join(name)).ok());
+    let Some(entries) = entries else { return Vec::new() };
     let children = if server.is_running() { server.children() } else { Vec::new() };
     for (pid, _) in children.iter().filter(|(_, title)| title.contains("logger process")) {
         // A line in its pipe makes it runnable at once, and it sleeps again only when that is written.

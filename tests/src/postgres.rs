@@ -186,7 +186,7 @@ impl Postgres {
         eventually("the server to start", || {
             let exited = self.postmaster.as_mut()?.try_wait().ok()?;
             assert!(exited.is_none(), "the server did not start:\n{}", self.log());
-            let is_dispatcher = self.arguments.contains(&"-E");
+            let is_dispatcher = self.arguments.iter().any(|it| ["-E", "gp_role=dispatch"].contains(it));
             self.connect_with(if self.is_greenplum && !is_dispatcher { UTILITY_MODE } else { "" }).ok()
         });
     }

@@ -16,7 +16,7 @@ use yagpcc_paths::{PYTHON, greenplum_home};
 
 use crate::{
     build::{self, AGENT_PROGRAM, LAB_PROGRAM, Profile},
-    ebpf, layout, package,
+    ebpf, layouts, package,
 };
 
 const TESTED_SERVERS: [u32; 3] = [12, 15, 18];
@@ -151,9 +151,7 @@ fn install_and_check() -> Result<()> {
     timed("Installing the virtual machine", || tools::guest_kernel(GUEST_KERNEL))?;
     timed("Checking the console's script and styles", lint_console)?;
     timed("Checking the drivers' Python", lint_drivers)?;
-    timed("Comparing the built-in layouts with the servers' headers", || {
-        layout::built_in::check(&TESTED_SERVERS)
-    })?;
+    timed("Comparing the built-in layouts with the servers' headers", || layouts::check(&TESTED_SERVERS))?;
     timed("Checking the dependencies and the shell scripts", check_dependencies)
 }
 

@@ -64,6 +64,6 @@ pub fn matrix() -> Result<()> {
 }
 
 pub fn record_traces() -> Result<()> {
-    greenplum_home().context("set GPHOME to a Greenplum 6 installation")?;
+    greenplum_home().context("set GPHOME to a Greenplum installation")?;
     hand_over(&Profile::EndToEnd.build(LAB_PROGRAM)?, &[])
 }

@@ -1,6 +1,6 @@
 //! The project's tasks: `cargo xtask --help` lists them.
 //!
-//! This program depends on none of the agent's crates, so that it builds in seconds. For a task that runs
+//! This program depends on only the smallest of the agent's crates, so that it builds in seconds. For a task that runs
 //! servers and agents, it installs and builds what is needed, and then hands over to `yagpcc-lab`.
 
 mod build;
@@ -8,7 +8,7 @@ mod check;
 mod ebpf;
 mod fuzz;
 mod lab;
-mod layout;
+mod layouts;
 mod package;
 
 use std::process::ExitCode;
@@ -27,8 +27,8 @@ fn run(task: Task) -> Result<()> {
         Task::Package => package::run().map(drop),
         Task::Fuzz { seconds, parsers } => fuzz::run(seconds, &parsers),
         Task::BuildEbpf => ebpf::build(),
-        Task::Layouts => layout::built_in::rewrite(),
-        Task::Layout { pg_config } => layout::generate(&pg_config).map(|file| print!("{file}")),
+        Task::Layouts => layouts::rewrite(),
+        Task::Layout { pg_config } => layouts::generate(&pg_config).map(|file| print!("{file}")),
     }
 }
 

@@ -10,6 +10,7 @@ use yagpcc_cli::exit;
 
 use crate::{
     config::{ConfigFile, DefaultsOf, ExplicitValues},
+    layout::LayoutOptions,
     options::{DoctorOptions, ServeOptions},
 };
 
@@ -32,6 +33,8 @@ pub enum ProgramCommand {
     Serve(Box<ServeOptions>),
     /// Check what can be measured on this host, and say how to get the rest
     Doctor(DoctorOptions),
+    /// Describe a fork's or a new version's data structures to the agent, from its headers
+    Layout(LayoutOptions),
     #[command(flatten)]
     Client(yagpcc_cli::Command),
     /// Print a completion script

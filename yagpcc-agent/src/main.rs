@@ -1,8 +1,9 @@
-//! The `yagpcc` program. `serve` and `doctor` are here; the other commands are in [`yagpcc_cli`].
+//! The `yagpcc` program. `serve`, `doctor` and `layout` are here; the other commands are in [`yagpcc_cli`].
 
 mod command_line;
 mod config;
 mod doctor;
+mod layout;
 mod logging;
 mod options;
 mod serve;
@@ -65,6 +66,7 @@ async fn run_command(Invocation { command, file }: Invocation) -> Result<ExitCod
     match command {
         ProgramCommand::Serve(options) => return Box::pin(serve::run(*options, file.as_ref())).await,
         ProgramCommand::Doctor(options) => doctor::run(&options, file.as_ref()).await?,
+        ProgramCommand::Layout(options) => layout::run(&options)?,
         ProgramCommand::Client(command) => command.run().await?,
         ProgramCommand::Completions { shell } => manual::completions(shell, Cli::command())?,
         ProgramCommand::Man => manual::man(&Cli::command())?,

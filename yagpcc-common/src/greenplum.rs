@@ -13,6 +13,10 @@ pub struct GreenplumLayout {
     pub role: u64,
     /// `shmDistribTimeStamp`, a pointer into shared memory.
     pub epoch: u64,
+    /// `PMAcceptingConnectionsStartTime`, which each crash recovery sets anew.
+    pub accepting_since: u64,
+    /// The setting that asks for GPORCA.
+    pub optimizer: u64,
     /// `PgStartTime`, which in an executor is the coordinator's.
     pub start_time: u64,
     pub am_fts_handler: u64,
@@ -22,6 +26,7 @@ pub struct GreenplumLayout {
     /// The head of the list of open interconnects. A node's first field is its transport.
     pub open_interconnects: u64,
 
+    pub dispatch_role: u32,
     pub execute_role: u32,
     pub udp_type: u32,
     pub transport_estate: u32,
@@ -38,6 +43,15 @@ pub struct GreenplumLayout {
     pub motion_width: u32,
     /// The size of a datagram's header if datagrams are counted, for want of `statistics`.
     pub counted_header: u32,
+    pub padding: u32,
+}
+
+/// What made a plan.
+pub mod generator {
+    pub const PLANNER: u8 = 0;
+    pub const GPORCA: u8 = 1;
+    /// The Postgres planner did, though the session asks for GPORCA.
+    pub const FALLBACK: u8 = 2;
 }
 
 impl GreenplumLayout {
@@ -45,10 +59,18 @@ impl GreenplumLayout {
         self.session_id != 0
     }
 
-    /// Whether GPORCA made this `PlannedStmt`.
+    /// The [`generator`] of this `PlannedStmt`. GPORCA is asked only in a session that dispatches.
     #[inline]
-    pub fn is_optimized(&self, memory: &impl Memory, plan: u64) -> bool {
-        memory.value::<u32>(plan.wrapping_add(self.plan_generator.into())) == Some(1)
+    pub fn generator(&self, memory: &impl Memory, plan: u64) -> u8 {
+        let is_gporca_asked_for = || {
+            memory.value::<u8>(self.optimizer).unwrap_or(0) != 0
+                && memory.value(self.role) == Some(self.dispatch_role)
+        };
+        match memory.value::<u32>(plan.wrapping_add(self.plan_generator.into())) {
+            Some(1) => generator::GPORCA,
+            Some(0) if is_gporca_asked_for() => generator::FALLBACK,
+            _ => generator::PLANNER,
+        }
     }
 }
 
@@ -80,7 +102,8 @@ pub struct Interconnect {
     pub is_udp: u8,
     /// It is being torn down, and `statistics` reset.
     pub is_closing: u8,
-    pub is_optimized: u8,
+    /// The [`generator`] of its plan.
+    pub generator: u8,
     /// The bytes of `ic_statistics`, which all of the process's interconnects share.
     pub statistics: [u32; 24],
     /// Chunks, bytes and tuple bytes sent, then the same received, each `motion_width` wide.
@@ -111,7 +134,7 @@ impl Interconnect {
         }
         let instance = field(follow(transport, layout.transport_slice_table), layout.slice_table_instance);
         self.instance = memory.value(instance).unwrap_or(0);
-        self.is_optimized = layout.is_optimized(memory, follow(estate, layout.estate_plan)).into();
+        self.generator = layout.generator(memory, follow(estate, layout.estate_plan));
         let motion = bytemuck::bytes_of_mut(&mut self.motion);
         let counters = field(self.layer, layout.motion_counters);
         let is_read = if layout.motion_width == 4 {

@@ -20,7 +20,8 @@ pub struct Identity {
     pub encoding: [u8; 24],
     /// On Greenplum, when the coordinator's postmaster started, in microseconds since 2000.
     pub cluster_start: i64,
-    /// On Greenplum, when this server's shared memory was made, in Unix seconds.
+    /// On Greenplum 6, when this server's shared memory was made, in Unix seconds. Later versions do not keep
+    /// that, and there it is when the server began to take connections.
     pub epoch: i32,
     /// On Greenplum, `gp_session_id`.
     pub session: i32,
@@ -44,7 +45,10 @@ impl Identity {
         memory.text(follow(port, server.port_remote_port), &mut self.client_port);
         memory.text(follow(memory.pointer(server.database_encoding), 0), &mut self.encoding);
         self.cluster_start = memory.value(server.greenplum.start_time).unwrap_or(0);
-        self.epoch = memory.value(memory.pointer(server.greenplum.epoch)).unwrap_or(0);
+        let greenplum = &server.greenplum;
+        let epoch =
+            if greenplum.epoch == 0 { greenplum.accepting_since } else { memory.pointer(greenplum.epoch) };
+        self.epoch = memory.value(epoch).unwrap_or(0);
         self.session = memory.value(server.greenplum.session_id).unwrap_or(0);
     }
 }

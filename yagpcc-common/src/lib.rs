@@ -14,7 +14,7 @@ mod record;
 mod server;
 mod syscalls;
 
-pub use greenplum::{GreenplumLayout, Interconnect, Packets};
+pub use greenplum::{GreenplumLayout, Interconnect, Packets, generator};
 pub use identity::Identity;
 pub use kernel::KernelLayout;
 pub use memory::Memory;

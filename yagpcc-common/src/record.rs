@@ -101,6 +101,8 @@ pub mod flag {
     pub const EXECUTING: u16 = 1 << 12;
     /// The socket hooks have seen every receive and every flush of the round trip.
     pub const FOLLOWED: u16 = 1 << 13;
+    /// GPORCA was asked for, and the Postgres planner made the plan.
+    pub const FELL_BACK: u16 = 1 << 14;
 }
 
 /// Sizes in bytes.

@@ -13,7 +13,7 @@
 //! wrappers open with one that it must single-step, at nearly four times the cost.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, ProbeSet, flag, kind};
+use yagpcc_common::{Memory, Probe, ProbeSet, flag, generator, kind};
 
 use crate::{
     backend::Backend,
@@ -51,10 +51,13 @@ pub fn on_start(mut backend: Backend, context: &ProbeContext) {
     emit(&mut backend, kind::NESTED_START, |backend, draft| {
         draft.record.args = [query_desc, stack, text];
         let greenplum = &server.greenplum;
-        if greenplum.is_present()
-            && greenplum.is_optimized(&User, User.pointer(field(query_desc, greenplum.query_desc_plan)))
-        {
-            draft.record.flags |= flag::OPTIMIZED;
+        if greenplum.is_present() {
+            let plan = User.pointer(field(query_desc, greenplum.query_desc_plan));
+            draft.record.flags |= match greenplum.generator(&User, plan) {
+                generator::GPORCA => flag::OPTIMIZED,
+                generator::FALLBACK => flag::FELL_BACK,
+                _ => 0,
+            };
         }
         if text == User.pointer(server.debug_query_string) {
             draft.record.flags |= flag::OWN_PLAN;

@@ -13,7 +13,7 @@ use yagpcc_proto::{
     GetGpSessionsReq, MoveQueryToResourceGroupRequest, QueryKey, QueryStatus, SessionInfo,
     action_service_client::ActionServiceClient,
 };
-use yagpcc_tests::{Client, Launch, Postgres, eventually, signal};
+use yagpcc_tests::{Client, Launch, Postgres, eventually, greenplum::by_version, signal};
 
 use super::{cluster_tests, start, watch, with_tables};
 use crate::{
@@ -50,9 +50,12 @@ fn a_lock_on_a_segment_names_its_holder(level: Level) {
         (&*info.state, info.blocked_by_sess_id, &*info.locked_item, &*info.wait_mode),
         ("blocked", holder.session.into(), "transactionid", "ShareLock")
     );
+    let waits = by_version("waiting", "(wait_event_type = 'Lock') is true");
     assert!(
-        !holder
-            .value::<bool>(&format!("select waiting::text from pg_stat_activity where pid = {}", waiter.pid)),
+        !holder.value::<bool>(&format!(
+            "select ({waits})::text from pg_stat_activity where pid = {}",
+            waiter.pid
+        )),
         "only the segment knows"
     );
 
@@ -219,8 +222,9 @@ fn resource_groups_queue_and_take_moved_statements(level: Level) {
     let _groups = ControlGroups::new();
     let rig = start(level, &["gp_resource_manager = group"]);
     let mut admin = rig.server.connect();
-    admin.run("create resource group narrow with (concurrency = 1, cpu_rate_limit = 10, memory_limit = 10)");
-    admin.run("create resource group roomy with (concurrency = 5, cpu_rate_limit = 10, memory_limit = 20)");
+    let limits = by_version("cpu_rate_limit = 10, memory_limit = 15", "cpu_max_percent = 50");
+    admin.run(&format!("create resource group narrow with (concurrency = 1, {limits})"));
+    admin.run(&format!("create resource group roomy with (concurrency = 5, {limits})"));
     admin.run("create role analyst login resource group narrow; grant select on big, small to analyst");
     // The agent's own role must not have to queue.
     admin.run("alter resource group admin_group set concurrency 1");

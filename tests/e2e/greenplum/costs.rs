@@ -1,6 +1,6 @@
 //! CPU, I/O, memory, spill and skew on each segment, against procfs and the server's log.
 
-use std::thread;
+use std::{fs::DirEntry, path::Path, thread};
 
 use procfs::process::Process;
 use yagpcc_model::{Metric, Metrics};
@@ -61,7 +61,7 @@ fn page_faults_are_those_of_all_its_processes(level: Level) {
     let stat = rig.last(&mut client);
     assert!(reference > 2000, "{reference}");
     assert_near("minor faults", stat.system().minor_faults as f64, reference as f64, 0.02, 0.0);
-    assert!(!stat.lacks("minor_faults") && stat.lacks("wal_bytes"), "Greenplum 6 counts no WAL: {stat:?}");
+    assert!(!stat.lacks("minor_faults") && stat.lacks("wal_bytes"), "Greenplum counts no WAL: {stat:?}");
 }
 
 fn eight_queries_each_get_their_own(level: Level) {
@@ -152,21 +152,24 @@ fn spill_matches_each_segments_log(level: Level) {
     assert_spill_stays_with_its_writer(&rig);
 }
 
+/// The size of the plain files in a directory, and in those below it.
+fn bytes_in(directory: &Path) -> u64 {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let bytes = |entry: DirEntry| match entry.metadata() {
+        Ok(metadata) if metadata.is_dir() => bytes_in(&entry.path()),
+        Ok(metadata) if metadata.is_file() => metadata.len(),
+        _ => 0,
+    };
+    entries.map(bytes).sum()
+}
+
 fn running_spill_is_what_is_on_disk(level: Level) {
     let rig = start(level, &SPILLING);
     let mut client = rig.server.connect();
     // Its shared scan has been written whole before the first row can sleep.
     client.start("with c as (select * from big) select count(*) from c a join c b on a.n = b.m + 1 where pg_sleep(600 + 0 * a.n * b.n) is null");
     let key = rig.running(&client).key();
-    let on_disk = |segment: &Postgres| {
-        let files = std::fs::read_dir(segment.data().join("base/pgsql_tmp")).into_iter().flatten().flatten();
-        let spilled = files.filter(|file| file.file_name().to_string_lossy().starts_with("pgsql_tmp_"));
-        spilled
-            .filter_map(|file| file.metadata().ok())
-            .filter(std::fs::Metadata::is_file)
-            .map(|it| it.len())
-            .sum::<u64>()
-    };
+    let on_disk = |segment: &Postgres| bytes_in(&segment.data().join("base/pgsql_tmp"));
     eventually("each segment's files, counted once", || {
         let segments = rig.agent.query(key).unwrap().segment_query_metrics;
         let ours = segments.iter().skip(1).map(|segment| figure(segment.segment_metrics, "spill.totalBytes"));

@@ -36,8 +36,7 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
     let mut client = rig.server.connect();
     client.run("create function total() returns bigint language plpgsql as $$ begin return (select sum(length(s)) from big); end $$");
     client.exchange(&[parse("kept", "select count(*) from big where s like '%a%'"), sync()]);
-    let epoch: i32 = client.value("begin; select split_part(distributed_id, '-', 1) from gp_distributed_xacts where gp_session_id > 0 order by 1 desc");
-    client.run("rollback");
+    let epoch = rig.server.epoch();
     let rows = (0..50_000).map(|n| format!("{n}\t1\n")).collect::<Vec<_>>().concat();
     let cases = [
         ("a simple query", query(JOIN)),
@@ -229,8 +228,8 @@ fn a_session_in_utility_mode_has_its_servers_epoch(level: Level) {
 fn titles_tell_whose_statement_a_process_runs(level: Level) {
     let rig = start(level, &[]);
     let mut client = rig.server.connect();
-    let epoch: i32 = client.value("begin; select split_part(distributed_id, '-', 1) from gp_distributed_xacts where gp_session_id > 0 order by 1 desc");
-    rig.finished(&mut client, "rollback");
+    let epoch = rig.server.epoch();
+    rig.finished(&mut client, "select 1");
     let sql = "select count(*), count(case when a.n <= 8 then pg_sleep(0.4) end) from big a join big b on a.s = b.s";
     for request in [
         query(sql),

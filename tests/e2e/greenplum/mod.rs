@@ -11,6 +11,7 @@ mod investigating;
 mod keys;
 mod lifecycle;
 mod network;
+mod plans;
 mod politeness;
 mod prepared;
 mod programs;
@@ -40,7 +41,7 @@ macro_rules! cluster_tests {
     (@one $turn:ident $module:ident $level:ident [$($test:ident),+ $(,)?]) => {
         mod $module {$(
             #[test]
-            #[ignore = "needs a Greenplum 6 installation in GPHOME"]
+            #[ignore = "needs a Greenplum installation in GPHOME"]
             fn $test() {
                 let _turn = $crate::turns::$turn();
                 super::$test($crate::rig::Level::$level);

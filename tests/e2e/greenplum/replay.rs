@@ -15,7 +15,8 @@ fn reports(name: &str) -> Vec<Report> {
     let trace = read(&format!("{name}.trace"));
     let all = Arc::new(Mutex::new(Vec::new()));
     let sink = Arc::clone(&all);
-    replay(&trace, Box::new(move |reports, _| sink.lock().unwrap().append(reports))).unwrap();
+    let major = if name.starts_with("greenplum-6") { "9.4" } else { "12" };
+    replay(&trace, major, Box::new(move |reports, _| sink.lock().unwrap().append(reports))).unwrap();
     std::mem::take(&mut all.lock().unwrap())
 }
 
@@ -81,20 +82,25 @@ fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
 
 #[test]
 fn recorded_statements_have_the_figures_that_the_server_logged() {
-    assert!(check("greenplum-6-detail", Level::Detail, reports("greenplum-6-detail")) > 150);
-    assert!(check("greenplum-6-lean", Level::Lean, reports("greenplum-6-lean")) > 25);
+    for version in [6, 7] {
+        for (level, at_least) in [(Level::Detail, 150), (Level::Lean, 25)] {
+            let name = &format!("greenplum-{version}-{}", level.name());
+            assert!(check(name, level, reports(name)) > at_least, "{name}");
+        }
+    }
 }
 
 #[test]
 fn it_makes_no_difference_whether_segments_or_coordinator_report_first() {
-    for segments_first in [false, true] {
-        let mut reports = reports("greenplum-6-detail");
+    let names = ["greenplum-6-detail", "greenplum-7-detail"];
+    for (name, segments_first) in names.into_iter().flat_map(|name| [(name, false), (name, true)]) {
+        let mut reports = reports(name);
         reports.sort_by_key(|report| match report {
             Report::Servers(_) | Report::SessionOpened(..) => 0,
             Report::Slice(_) | Report::ExecutorJoined(_) | Report::ExecutorLeft(_) => 2,
             _ if segments_first => 3,
             _ => 1,
         });
-        check("greenplum-6-detail", Level::Detail, reports);
+        check(name, Level::Detail, reports);
     }
 }

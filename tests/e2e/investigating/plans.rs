@@ -1,5 +1,8 @@
 //! Plans that were read from a backend's memory, against EXPLAIN's.
 
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{Client, eventually};
 
@@ -74,24 +77,33 @@ const POSTGRES_STATEMENTS: [&str; 6] = [
     "create table made as select * from b where NAP",
 ];
 
-/// Nodes and the labels of subplans. EXPLAIN makes up aliases, and looks functions' names up.
-fn tree<'a>(lines: impl Iterator<Item = &'a str>) -> String {
+/// A name after " on ", and any alias after that.
+static SCANNED: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#" on ("[^"]+"|[^ ]+)(?: ("[^"]+"|[^ (]+))?( +\((?:cost|dynamic))"#).unwrap()
+});
+/// The number that EXPLAIN adds to a name that a statement uses twice.
+static ADDED_NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"_[0-9]+("?)$"#).unwrap());
+
+/// Nodes and the labels of subplans, without aliases. EXPLAIN makes those up, and looks functions' names up.
+pub fn tree<'a>(lines: impl Iterator<Item = &'a str>) -> String {
     let is_label =
         |line: &str| ["InitPlan ", "SubPlan ", "CTE "].iter().any(|label| line.trim().starts_with(label));
     let plain = |line: &str| {
-        let Some((node, (names, costs))) =
-            line.split_once(" on ").and_then(|(node, rest)| Some((node, rest.split_once("  (")?)))
-        else {
-            return format!("{line}\n");
+        let is_named_by_alias =
+            ["Function Scan", "Subquery Scan", "Values Scan"].iter().any(|it| line.contains(it));
+        let without_alias = |found: &Captures| {
+            let mut name = found[1].to_owned();
+            if is_named_by_alias {
+                name = ADDED_NUMBER.replace(found.get(2).map_or(&name, |it| it.as_str()), "$1").into_owned();
+            }
+            format!(" on {}{}", name.trim_matches('"'), &found[3])
         };
-        let mut names = names.split(' ');
-        let name = if node.ends_with("Function Scan") { names.next_back() } else { names.next() }.unwrap();
-        format!("{node} on {}  ({costs}\n", name.trim_matches('"').trim_end_matches("_1"))
+        format!("{}\n", SCANNED.replace(line, without_alias))
     };
     lines.filter(|line| line.contains("(cost=") || is_label(line)).map(plain).collect()
 }
 
-fn explained(client: &mut Client, sql: &str) -> String {
+pub fn explained(client: &mut Client, sql: &str) -> String {
     tree(client.run(&format!("explain {sql}")).rows.iter().map(|row| &*row[0]))
 }
 

@@ -20,11 +20,10 @@ use yagpcc_collector::{
 };
 use yagpcc_common::{ProbeSet, Record};
 use yagpcc_model::{MetricSet, Report, SegmentKey, ServerInfo, Sink, Timestamp, sql::Analyzer};
-use yagpcc_target::{BufferLayout, Layouts, Postmaster, PreparedStatements, ServerCounters, Target};
+use yagpcc_target::{
+    BufferLayout, EpochReader, Layouts, Postmaster, PreparedStatements, ServerCounters, Target,
+};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
-
-/// The only server that traces are made from.
-const LAYOUT: (&str, &str) = ("greenplum", "9.4");
 
 /// Writes a trace, as the observer of a collector.
 #[derive(Debug)]
@@ -47,7 +46,7 @@ impl TraceRecorder {
 impl RecordObserver for TraceRecorder {
     fn on_server(&self, slot: u8, postmaster: &Postmaster, target: &Target) {
         let SegmentKey { index, dbid } = postmaster.segment.unwrap_or(SegmentKey::COORDINATOR);
-        let epoch = target.epoch(postmaster);
+        let epoch = target.epoch.current();
         let started = target.started.0;
         let counted = target.server.greenplum.counted_header;
         self.write_line(&format!(
@@ -82,8 +81,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat,
         ServerCapabilities { missing: MetricSet::WAL, greenplum, ..ServerCapabilities::default() };
     let format = RecordFormat {
         postmaster: pid,
-        epoch,
-        epoch_pointer: 0,
+        epoch: EpochReader::Fixed(epoch),
         counters: ServerCounters { buffers: Some(buffers.clone()), wal: None },
         max_probe_set: ProbeSet::Nested,
         capabilities,
@@ -100,11 +98,12 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat,
     Ok((slot.parse()?, format, info))
 }
 
-/// Sends the sink the reports that the trace's records make.
-pub fn replay(trace: &str, sink: Sink) -> Result<()> {
-    static BUFFERS: LazyLock<Option<BufferLayout>> =
-        LazyLock::new(|| BufferLayout::new(Layouts::load(&[]).ok()?.find(LAYOUT.0, LAYOUT.1)?).ok());
-    let buffers = BUFFERS.as_ref().context("the layout is not built in")?;
+/// Sends the sink the reports that the trace's records make. `major` is the version of PostgreSQL that the
+/// cluster is made from.
+pub fn replay(trace: &str, major: &str, sink: Sink) -> Result<()> {
+    static LAYOUTS: LazyLock<Option<Layouts>> = LazyLock::new(|| Layouts::load(&[]).ok());
+    let layout = LAYOUTS.as_ref().and_then(|layouts| layouts.find("greenplum", major));
+    let buffers = &BufferLayout::new(layout.context("the layout is not built in")?)?;
     let mut out = transient_reporter(Analyzer::default(), sink);
     let mut processes = TrackedProcesses::default();
     let mut formats = HashMap::new();

@@ -11,6 +11,7 @@ use yagpcc_replay::TraceRecorder;
 use yagpcc_target::Layouts;
 use yagpcc_tests::{
     Postgres, cpu_seconds,
+    greenplum::by_version,
     greenplum_log::{LOG_FIGURES, Logs, sums},
     message::{extended, query, sync},
 };
@@ -47,9 +48,11 @@ fn cpu_of(cluster: &Postgres, session: i32) -> Result<f64> {
 }
 
 fn record(name: &str, level: RequestedLevel) -> Result<()> {
-    let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-6-{name}.{ending}"));
+    let version = by_version(6, 7);
+    let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-{version}-{name}.{ending}"));
     let cluster = Postgres::start_greenplum(&["log_statement = all", "statement_mem = 2MB"]);
     cluster.connect().run(TABLES);
+    let epoch = cluster.epoch();
     let directories = cluster.cluster().map(Postgres::data).collect();
     let settings = CollectorSettings {
         record_observer: Some(Arc::new(TraceRecorder::create(&path("trace"))?)),
@@ -62,9 +65,7 @@ fn record(name: &str, level: RequestedLevel) -> Result<()> {
     let mut client = cluster.connect();
     let mut logs = Logs::default();
     let mut expected = String::new();
-    let epoch: i32 =
-        client.value("begin; select max(split_part(distributed_id, '-', 1)) from gp_distributed_xacts");
-    client.run(&format!("rollback; {LOG_FIGURES}"));
+    client.run(LOG_FIGURES);
     for (sql, is_extended) in STATEMENTS {
         logs.new_lines(&cluster);
         let before = cpu_of(&cluster, client.session)?;

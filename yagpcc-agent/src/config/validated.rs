@@ -47,7 +47,7 @@ impl Config {
             "--tls-ca needs --tls-cert and --tls-key"
         );
         let config = Self {
-            collector: options.servers.collector_settings(options.capture.collector)?,
+            collector: options.servers.collector_settings(options.capture.collector, &options.state.own())?,
             hostname: options.replies.hostname()?,
             state_directory: options.state.own(),
             servers: options.servers,

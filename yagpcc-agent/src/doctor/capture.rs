@@ -15,7 +15,7 @@ use crate::options::{DoctorOptions, FirstOwners};
 
 pub async fn check(list: &mut Checklist, options: &DoctorOptions) -> Result<()> {
     let dsn = options.servers.dsn()?;
-    let settings = options.servers.collector_settings(RequestedLevel::Procfs)?;
+    let settings = options.servers.collector_settings(RequestedLevel::Procfs, &options.state.own())?;
     let bounds = options.servers.bounds(&options.state.own(), FirstOwners::ReadOnly)?;
     let tests = test_each_level(list, &bounds, &settings, dsn.as_ref()).await?;
     // What does not depend on the level is read from the first test.

@@ -23,7 +23,7 @@ pub struct ServerOptions {
     /// How many of the servers' processes eBPF follows at once; further ones are polled
     #[arg(long, env = "YAGPCC_MAX_PROCESSES", default_value_t = yagpcc_common::Process::CAPACITY, value_name = "N", value_parser = clap::value_parser!(u32).range(16..=1 << 20))]
     max_processes: u32,
-    /// Struct layout of a server that is not built in, from `cargo xtask layout`; repeatable
+    /// Struct layout of a server that is not built in, from `yagpcc layout --output`; repeatable
     #[arg(long = "layout", env = "YAGPCC_LAYOUT", value_name = "FILE")]
     layouts: Vec<PathBuf>,
     /// Use only what Linux 5.8 has, whatever this kernel offers
@@ -53,7 +53,11 @@ impl ServerOptions {
     }
 
     /// The settings of a collector that watches these servers and keeps no state.
-    pub fn collector_settings(&self, level: RequestedLevel) -> Result<CollectorSettings> {
+    pub fn collector_settings(
+        &self,
+        level: RequestedLevel,
+        state_directory: &Path,
+    ) -> Result<CollectorSettings> {
         // The loss of one disk must not leave the servers on the others unwatched.
         if let Some(first) = self.data_directories.first()
             && self.data_directories.iter().all(|path| matches!(path.try_exists(), Ok(false)))
@@ -63,7 +67,7 @@ impl ServerOptions {
                 first.display()
             );
         }
-        let layouts = Layouts::load(&self.layouts)?;
+        let layouts = Layouts::load(&self.layouts)?.with_saved_in(state_directory);
         Ok(CollectorSettings {
             portable: self.portable_probes,
             count_packets: self.count_packets,

@@ -155,7 +155,7 @@ fn other_machines() -> std::io::Result<Runtime> {
 }
 
 pub fn run(stop: &AtomicBool) -> Result<()> {
-    ensure!(yagpcc_tests::greenplum::home().is_some(), "set GPHOME to a Greenplum 6 installation");
+    ensure!(yagpcc_tests::greenplum::home().is_some(), "set GPHOME to a Greenplum installation");
     let cluster = Postgres::start_greenplum(&[]);
     let port = free_port();
     let rollout = Rollout::new("127.0.0.1", port);

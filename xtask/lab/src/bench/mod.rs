@@ -51,7 +51,7 @@ fn overhead(options: &OverheadOptions, stop: &AtomicBool) -> Result<()> {
     let has_greenplum = yagpcc_tests::greenplum::home().is_some();
     ensure!(
         has_greenplum || !(only.contains(&Part::Greenplum) || only.contains(&Part::GreenplumLong)),
-        "set GPHOME to a Greenplum 6 installation"
+        "set GPHOME to a Greenplum installation"
     );
 
     // A failed check is reported at the end, so that it does not cost the figures of the other parts.

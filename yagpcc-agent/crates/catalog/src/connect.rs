@@ -287,10 +287,15 @@ impl Connector {
         let (Ok(started), Ok(text_limit)) = (started.parse::<i64>(), text_limit.parse()) else {
             return Err(ConnectError::Busy("it does not say when it started".into()));
         };
+        let mut epoch = Timestamp(started.saturating_mul(1_000_000_000)).epoch();
+        if self.postmaster.has_epoch_of_shared_memory() {
+            // A crash after this would end the connection too.
+            epoch = epoch.max(self.postmaster.shared_memory_time().unwrap_or(epoch));
+        }
         self.own_pids.lock().insert(pid);
         Ok(Connection {
             client,
-            epoch: Timestamp(started.saturating_mul(1_000_000_000)).epoch(),
+            epoch,
             text_limit,
             sees_everyone: sees_everyone == "t",
             is_superuser: is_superuser == "on",

@@ -1,6 +1,6 @@
 //! The servers on this host, as they come and go, and which source follows each.
 
-use std::{fs::File, ops::Range, sync::Arc};
+use std::{fs::File, ops::Range, sync::Arc, time::SystemTime};
 
 use yagpcc_model::{
     ActivitySnapshot, CollectorStatus, Level, Report, ServerInfo, ServerName, ServerStatus, Timestamp,
@@ -38,6 +38,8 @@ pub struct Servers {
     /// The uids that have been warned of.
     untrusted_owners: Vec<u32>,
     options: InspectOptions,
+    /// When the saved layouts had last changed, as of the last look.
+    layouts_changed_at: Option<SystemTime>,
     watched: Vec<WatchedServer>,
     /// Greenplum's mirrors, which run nothing until they are promoted.
     mirrors: Vec<Postmaster>,
@@ -63,6 +65,7 @@ impl Servers {
                 layouts: settings.layouts.clone(),
                 count_packets: settings.count_packets,
             },
+            layouts_changed_at: settings.layouts.changed_at(),
             watched: Vec::new(),
             mirrors: Vec::new(),
             candidates: Vec::new(),
@@ -265,6 +268,7 @@ impl Servers {
     /// Runs a round of the audit, and acts on its findings. Returns the span in which segments' figures are
     /// in doubt.
     pub fn run_audit(&mut self, context: &mut InspectContext) -> Option<Range<Timestamp>> {
+        self.take_up_layouts(context);
         self.audit.run(&self.watched, context.ebpf, context.out.attribution.as_mut()?);
         let findings = &self.audit.findings;
         if findings.is_statement_probe_silent {
@@ -274,6 +278,17 @@ impl Servers {
             self.changed |= server.reinspect(&self.options, context);
         }
         findings.segments_in_doubt.clone()
+    }
+
+    /// Inspects every server again if a layout has been saved or removed.
+    fn take_up_layouts(&mut self, context: &mut InspectContext) {
+        let changed_at = self.options.layouts.changed_at();
+        if std::mem::replace(&mut self.layouts_changed_at, changed_at) == changed_at {
+            return;
+        }
+        for server in &mut self.watched {
+            self.changed |= server.reinspect_now(&self.options, context);
+        }
     }
 
     pub fn reinspect_greenplum(&mut self, context: &mut InspectContext) {

@@ -226,7 +226,7 @@ impl WatchedServer {
     }
 
     fn update_info(&mut self, target: &Target) {
-        self.info.epoch = Some(target.epoch(&self.postmaster));
+        self.info.epoch = Some(target.epoch.current());
         self.info.started = Some(target.started);
         self.info.limitations.clone_from(&target.limitations);
     }
@@ -271,9 +271,13 @@ impl WatchedServer {
     /// Throws away what is known of the server and finds it out again, unless that has just been done.
     /// Returns whether it has done so.
     pub fn reinspect(&mut self, options: &InspectOptions, context: &mut InspectContext) -> bool {
-        if !self.is_settled()
-            || self.reinspected_at.is_some_and(|at| context.now - at < REINSPECT_EVERY_NANOS)
-        {
+        let is_recent = self.reinspected_at.is_some_and(|at| context.now - at < REINSPECT_EVERY_NANOS);
+        !is_recent && self.reinspect_now(options, context)
+    }
+
+    /// Like [`Self::reinspect`], however lately that has been done.
+    pub fn reinspect_now(&mut self, options: &InspectOptions, context: &mut InspectContext) -> bool {
+        if !self.is_settled() {
             return false;
         }
         self.reinspected_at = Some(context.now);

@@ -71,7 +71,10 @@ impl Annotation {
     pub fn apply(&self, statement: &mut Statement) {
         self.apply_plan(statement);
         if let Some(distribution) = &mut statement.distribution {
-            distribution.generator = self.generator.or(distribution.generator);
+            // An extension does not tell a fallback from the planner.
+            if distribution.generator != Some(Generator::Fallback) {
+                distribution.generator = self.generator.or(distribution.generator);
+            }
         }
         if self.server_query_id != 0 {
             statement.server_query_id = self.server_query_id;

@@ -9,6 +9,8 @@ pub enum Generator {
     Planner,
     /// GPORCA.
     Optimizer,
+    /// PostgreSQL's planner, after GPORCA had been asked for.
+    Fallback,
 }
 
 /// How a Greenplum statement is spread over the segments.

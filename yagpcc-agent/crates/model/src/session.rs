@@ -57,7 +57,7 @@ pub struct Activity {
     pub state: String,
     pub wait_event_type: String,
     pub wait_event: String,
-    /// "lock", "replication", "resgroup" or empty.
+    /// "lock", "replication", "resgroup", "resqueue" or empty. Greenplum 6 says "lock" for a resource queue too.
     pub waiting_reason: String,
     pub xid: String,
     pub xmin: String,
@@ -78,8 +78,9 @@ pub struct Activity {
 }
 
 impl Activity {
+    /// Whether `pg_locks` has a row for its wait, as it has for a place in a resource queue.
     pub fn waits_for_lock(&self) -> bool {
-        self.waiting_reason == "lock"
+        matches!(&*self.waiting_reason, "lock" | "resqueue")
     }
 }
 

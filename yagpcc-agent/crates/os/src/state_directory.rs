@@ -6,7 +6,8 @@ use clap::Args;
 
 /// The name of the agent's API socket in its state directory.
 pub const SOCKET_NAME: &str = "yagpcc.sock";
-const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
+/// The default state directory of root.
+pub const SYSTEM_STATE_DIRECTORY: &str = "/var/lib/yagpcc";
 
 #[derive(Args, Clone)]
 pub struct StateDirectory {

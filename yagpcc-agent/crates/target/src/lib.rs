@@ -25,9 +25,9 @@ pub mod profile;
 
 pub use binary::{Binary, BinaryId};
 pub use discovery::{Admission, DataDirectory, Postmaster, Search, UntrustedProcess, owner_of, works_in};
-pub use inspect::{InspectError, Inspector, Target, epoch_behind};
+pub use inspect::{EpochReader, InspectError, Inspector, Target};
 pub use layout::{BufferLayout, Layout, LayoutError, Layouts, ServerCounters};
 pub use process::{
     PreparedStatements, ProcessMemory, Schedule, StatusEntry, Title, WaitEvents, c_string,
-    open_interconnects, wait_of,
+    open_interconnects, wait_named, wait_of,
 };

@@ -12,6 +12,7 @@ const POSTGRES_12: Product = Product {
     first_major: 12,
     epoch: EpochSource::PostmasterStart,
     sets_start_time_twice: false,
+    has_wait_events: true,
     status_entries: StatusEntries::BackgroundProcessesToo,
     shutdown_sign: ShutdownSign::LockFile,
     session_settings: SessionSettings::SetBySuperuser,
@@ -26,16 +27,18 @@ const GREENPLUM_6: Product = Product {
     first_major: 9,
     epoch: EpochSource::DistributedTimestamp,
     sets_start_time_twice: true,
+    has_wait_events: false,
     status_entries: StatusEntries::ClientsOnly,
     shutdown_sign: ShutdownSign::WalWriterGone,
     session_settings: SessionSettings::LoginOptions,
     log_format: LogFormat::Csv,
 };
 
-/// Greenplum 7 has no built-in layout yet, so it is polled.
+/// Cloudberry, which is made from a later PostgreSQL, behaves likewise.
 const GREENPLUM_7: Product = Product {
     first_major: 12,
-    epoch: EpochSource::PostmasterStart,
+    epoch: EpochSource::SharedMemoryTime,
+    has_wait_events: true,
     status_entries: StatusEntries::BackgroundProcessesToo,
     shutdown_sign: ShutdownSign::LockFile,
     ..GREENPLUM_6
@@ -50,6 +53,7 @@ pub struct Product {
     pub epoch: EpochSource,
     /// The postmaster sets `PgStartTime` again after it has forked its logger.
     pub sets_start_time_twice: bool,
+    pub has_wait_events: bool,
     pub status_entries: StatusEntries,
     pub shutdown_sign: ShutdownSign,
     pub session_settings: SessionSettings,
@@ -70,6 +74,8 @@ pub enum EpochSource {
     PostmasterStart,
     /// The timestamp in the ids of distributed transactions, which changes with each crash recovery.
     DistributedTimestamp,
+    /// The postmaster's start, or after a crash recovery the time at which that made new shared memory.
+    SharedMemoryTime,
 }
 
 /// Which processes have a `PgBackendStatus`, against which a layout can be checked.

@@ -4,7 +4,7 @@
 //! The server raises `gp_command_count` when a simple query arrives, and again for each plan that it starts.
 //! Segments and the server's log know a statement by the count of its own plan, so that becomes its key.
 
-use yagpcc_common::{Interconnect, ProbeGeneration};
+use yagpcc_common::{Interconnect, ProbeGeneration, generator};
 use yagpcc_model::{CommandRange, Distribution, Generator, Metrics, SegmentKey, UNNUMBERED};
 
 use crate::{
@@ -45,7 +45,11 @@ pub struct CoordinatorState {
 }
 
 const fn generator_of(interconnect: &Interconnect) -> Generator {
-    if interconnect.is_optimized != 0 { Generator::Optimizer } else { Generator::Planner }
+    match interconnect.generator {
+        generator::GPORCA => Generator::Optimizer,
+        generator::FALLBACK => Generator::Fallback,
+        _ => Generator::Planner,
+    }
 }
 
 impl CoordinatorState {

@@ -13,6 +13,11 @@ use crate::{builder::StatementBuilder, nested::RunningStep, output::Reporter};
 /// A plan is read again this often while it has live counts, or statements run inside it.
 const REREAD_CHANGING_NANOS: u64 = 900_000_000;
 const REREAD_STEADY_NANOS: u64 = 5_000_000_000;
+/// A large plan is read again no sooner than this many times what its reading took.
+const REREAD_PER_READING_TIME: u64 = 500;
+
+/// What stands in place of a plan whose reading was given up.
+const TOO_LARGE_NOTICE: &str = "... (the plan is too large to read)\n";
 
 /// Limits on the plans of nested statements that are shown below a statement's own.
 const MAX_NESTED: usize = 8;
@@ -24,6 +29,10 @@ const MAX_NESTED_TITLE_CHARACTERS: usize = 200;
 pub struct PlanSample {
     /// The monotonic time at which the reading began.
     pub began: u64,
+    /// How many nanoseconds it took.
+    pub took: u64,
+    /// It was given up for its size, so there may be further plans.
+    pub is_too_large: bool,
     /// The address in `debug_query_string`, which the top-level statement's own plan has as its
     /// `text_address`.
     pub text_address: Option<u64>,
@@ -151,7 +160,12 @@ impl StatementPlans {
             }
         }
         let is_steady = own.is_some() && self.root.is_none() && self.nested.is_empty();
-        self.due = sample.began + if is_steady { REREAD_STEADY_NANOS } else { REREAD_CHANGING_NANOS };
+        let pause = if is_steady { REREAD_STEADY_NANOS } else { REREAD_CHANGING_NANOS };
+        self.due = sample.began + pause.max(sample.took * REREAD_PER_READING_TIME);
+        if sample.is_too_large && self.own.text.is_empty() {
+            self.own.text = TOO_LARGE_NOTICE.into();
+            self.refresh_shown();
+        }
         steps
     }
 

@@ -38,7 +38,7 @@ pub const fn status(status: StatementStatus) -> proto::QueryStatus {
 pub const fn generator(generator: Option<Generator>) -> proto::PlanGenerator {
     match generator {
         None => proto::PlanGenerator::Unspecified,
-        Some(Generator::Planner) => proto::PlanGenerator::Planner,
+        Some(Generator::Planner | Generator::Fallback) => proto::PlanGenerator::Planner,
         Some(Generator::Optimizer) => proto::PlanGenerator::Optimizer,
     }
 }

@@ -35,7 +35,9 @@ const ACTIVITY_COLUMNS: [(&str, &str, &str); 26] = [
     (
         "waiting_reason",
         "text",
-        "case when wait_event_type = 'Lock' then 'lock' when wait_event = 'SyncRep' then 'replication' end",
+        "case when wait_event_type = 'Lock' then 'lock' \
+         when wait_event = 'SyncRep' or wait_event_type = 'Replication' then 'replication' \
+         when wait_event_type = 'ResourceGroup' then 'resgroup' when wait_event_type = 'ResourceQueue' then 'resqueue' end",
     ),
     ("backend_xid", "text", "null"),
     ("backend_xmin", "text", "null"),

@@ -254,7 +254,13 @@ impl<'a> ParsedRecord<'a> {
     #[inline]
     fn nested_call<'t>(&self, text: EncodedText<'t>) -> NestedCall<'t> {
         let [query_desc, stack_pointer, text_address] = self.record.args;
-        let generator = if self.has(flag::OPTIMIZED) { Generator::Optimizer } else { Generator::Planner };
+        let generator = if self.has(flag::OPTIMIZED) {
+            Generator::Optimizer
+        } else if self.has(flag::FELL_BACK) {
+            Generator::Fallback
+        } else {
+            Generator::Planner
+        };
         NestedCall {
             query_desc: known(query_desc),
             stack_pointer,

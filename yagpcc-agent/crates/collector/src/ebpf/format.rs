@@ -2,7 +2,7 @@
 
 use yagpcc_common::{Probe, ProbeSet};
 use yagpcc_model::{Metric, MetricSet};
-use yagpcc_target::{Postmaster, PreparedStatements, ServerCounters, Target, epoch_behind};
+use yagpcc_target::{EpochReader, Postmaster, PreparedStatements, ServerCounters, Target};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
 
 use super::kernel::Kernel;
@@ -12,10 +12,7 @@ use super::kernel::Kernel;
 pub struct RecordFormat {
     /// The pid of its postmaster.
     pub postmaster: i32,
-    /// The epoch of its sessions, if the server keeps none of its own.
-    pub epoch: i32,
-    /// The address of the postmaster's pointer to its own epoch, or 0.
-    pub epoch_pointer: u64,
+    pub epoch: EpochReader,
     pub counters: ServerCounters,
     /// The most detailed probe set whose probes can all fire in it.
     pub max_probe_set: ProbeSet,
@@ -24,17 +21,10 @@ pub struct RecordFormat {
 }
 
 impl RecordFormat {
-    /// The epoch of a session that has not told its own. A probe cannot read a page of shared memory
-    /// that its process has yet to touch, and one in utility mode has no use for that page.
-    pub(super) fn current_epoch(&self) -> i32 {
-        epoch_behind(self.epoch_pointer, self.postmaster).unwrap_or(self.epoch)
-    }
-
     pub(super) fn new(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Self {
         Self {
             postmaster: postmaster.pid,
-            epoch: target.started.epoch(),
-            epoch_pointer: target.server.greenplum.epoch,
+            epoch: target.epoch.clone(),
             counters: target.counters.clone(),
             max_probe_set: target.binary.max_probe_set(),
             capabilities: capabilities(postmaster, target, kernel),

@@ -138,8 +138,8 @@ pub fn read_sleepers<'a>(
         _ if target.product.is_greenplum() => ProcessRole::Coordinator,
         _ => ProcessRole::Standalone,
     };
-    let event_type = |pid| target.wait_events.map_or("", |events| events.kind(ProcessMemory(pid)));
-    pids.into_iter().filter_map(|&pid| wait_of(pid, role, || event_type(pid))).collect()
+    let event = |pid| target.wait_events?.read(ProcessMemory(pid));
+    pids.into_iter().filter_map(|&pid| wait_of(pid, role, || event(pid))).collect()
 }
 
 /// Reads a process's interconnects. `None` on PostgreSQL.

@@ -5,7 +5,7 @@ use yagpcc_common::Process;
 use yagpcc_model::{NodeCounts, sql::Encoding};
 use yagpcc_target::{
     ProcessMemory,
-    plan::{Executing, PlanReader},
+    plan::{Executing, PlanReader, Reading},
 };
 use yagpcc_tracker::{BackendTracker, ExecutingPlan, PlanSample, RootNodeFigures};
 
@@ -13,31 +13,42 @@ use super::{outside::message_address, probed::ProbedServer};
 use crate::clock::{MILLISECOND, monotonic};
 
 /// A round starts no further reading of a kind after this much of it, and whoever is left waits for the next.
+/// What a large plan takes beyond this is charged to the rounds that follow.
 const MAX_NANOS_PER_ROUND: u64 = 4 * MILLISECOND;
 /// An executor is read in one round out of this many, by chance, so that the same ones are not always first.
 const ROUNDS_PER_EXECUTOR: u64 = 4;
 
-/// The time that a round has spent on the plans of one kind of process.
-#[derive(Default)]
+/// The time that has been spent on the plans of one kind of process, and that no round has yet paid for.
+#[derive(Clone, Copy, Default)]
 struct ReadingTime {
     nanos: u64,
 }
 
+/// [`PlanReader::executing`] or [`PlanReader::instrumented`].
+type Method<'a> = fn(&PlanReader<'a, ProcessMemory>, u64) -> Reading;
+
 impl ReadingTime {
-    const fn is_used_up(&self) -> bool {
+    const fn is_used_up(self) -> bool {
         self.nanos >= MAX_NANOS_PER_ROUND
     }
 
-    fn read(&mut self, pid: i32, encoding: Encoding, server: &ProbedServer) -> Vec<Executing> {
+    fn read<'a>(
+        &mut self,
+        memory: &'a ProcessMemory,
+        encoding: Encoding,
+        server: &'a ProbedServer,
+        method: Method<'a>,
+    ) -> Reading {
         let began = monotonic();
-        let reader = PlanReader { memory: &ProcessMemory(pid), layout: &server.target.layout, encoding };
-        let plans = server.target.top_context.map(|top| reader.executing(top)).unwrap_or_default();
+        let reader = PlanReader { memory, layout: &server.target.layout, encoding };
+        let reading = server.target.top_context.map(|top| method(&reader, top)).unwrap_or_default();
         self.nanos += monotonic() - began;
-        plans
+        reading
     }
 }
 
-/// Decides which processes have their plans read in one round, and reads them.
+/// Decides which processes have their plans read in each round, and reads them.
+#[derive(Clone, Copy)]
 pub struct PlanSampler {
     /// How many nanoseconds a statement must have run. `None` reads no plans.
     min_age: Option<u64>,
@@ -48,6 +59,13 @@ pub struct PlanSampler {
 impl PlanSampler {
     pub fn new(min_age: Option<u64>) -> Self {
         Self { min_age, on_backends: ReadingTime::default(), on_executors: ReadingTime::default() }
+    }
+
+    /// Allows the next round its time.
+    pub fn begin_round(&mut self) {
+        for time in [&mut self.on_backends, &mut self.on_executors] {
+            time.nanos = time.nanos.saturating_sub(MAX_NANOS_PER_ROUND);
+        }
     }
 
     fn is_old_enough(&self, running_since: u64) -> bool {
@@ -69,11 +87,15 @@ impl PlanSampler {
             return None;
         }
         let text_address = message_address(pid, server);
-        let plans = self.on_backends.read(pid, tracker.encoding(), server);
+        let Reading { plans, is_too_large } =
+            self.on_backends.read(&ProcessMemory(pid), tracker.encoding(), server, PlanReader::executing);
         let mut worker_counts = NodeCounts::default();
         if plans.iter().any(|plan| plan.tree.root().is_some()) {
             for &worker in workers {
-                let theirs = self.on_backends.read(worker, tracker.encoding(), server);
+                let theirs = self
+                    .on_backends
+                    .read(&ProcessMemory(worker), tracker.encoding(), server, PlanReader::instrumented)
+                    .plans;
                 worker_counts.add(&outermost_counts(worker, &theirs, 0, server).unwrap_or_default());
             }
         }
@@ -82,6 +104,8 @@ impl PlanSampler {
         }
         Some(PlanSample {
             began,
+            took: monotonic() - began,
+            is_too_large,
             text_address,
             executing: plans.into_iter().map(print).collect(),
             worker_counts,
@@ -100,7 +124,10 @@ impl PlanSampler {
         if !is_drawn || self.on_executors.is_used_up() || !self.is_old_enough(entry.received_at) {
             return None;
         }
-        let plans = self.on_executors.read(pid, Encoding::default(), server);
+        let plans = self
+            .on_executors
+            .read(&ProcessMemory(pid), Encoding::default(), server, PlanReader::instrumented)
+            .plans;
         outermost_counts(pid, &plans, entry.ccnt, server)
     }
 }

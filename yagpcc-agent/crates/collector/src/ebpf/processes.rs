@@ -214,8 +214,7 @@ impl TrackedProcesses {
             // A connection straight to a segment has no session id.
             Some(_) => UNNUMBERED | own_pid,
         };
-        let epoch = if identity.epoch == 0 { format.current_epoch() } else { identity.epoch };
-        let key = SessionKey { id, epoch };
+        let key = SessionKey { id, epoch: format.epoch.of_login(identity.epoch) };
         let prepared = PreparedInBackend { pid, statements: format.prepared_statements };
         let backend = NewBackend {
             key,

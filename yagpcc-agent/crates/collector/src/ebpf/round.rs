@@ -51,7 +51,7 @@ pub struct SampleRound<'a> {
     shown_shared: HashSet<(u8, SpillOwner)>,
     probes: ProbeState,
     clock: WallClock,
-    plans: PlanSampler,
+    pub plans: PlanSampler,
 }
 
 impl<'a> SampleRound<'a> {

@@ -6,7 +6,6 @@ use yagpcc_tracker::{BackendSample, ExecutorSample, Reporter};
 
 use super::{
     adopt::Adoption,
-    plans::PlanSampler,
     processes::TrackedProcesses,
     round::{BackendFinding, SampleRound},
     scan::StatusScan,
@@ -137,9 +136,9 @@ impl EbpfSource {
             listing.resample_after = RESAMPLE_AMONG_MANY_NANOS;
         }
 
-        let plans = PlanSampler::new(self.plans_after);
+        self.plans.begin_round();
         let mut round =
-            SampleRound::new(&listing.entries, &self.processes, self.probes.state(), out.clock, plans);
+            SampleRound::new(&listing.entries, &self.processes, self.probes.state(), out.clock, self.plans);
         let mut result = RoundResult { executors: Vec::new(), backends: Vec::new(), all_idle: true };
         self.sample_executors(&listing, &mut round, &mut result);
         if self.probes.probe_set() == ProbeSet::Sampled {
@@ -154,6 +153,7 @@ impl EbpfSource {
         } else {
             self.sample_backends(&listing, &mut round, &mut result);
         }
+        self.plans = round.plans;
 
         // A sample counts only if no record shows that its statement ended while it was taken.
         self.drain(out);

@@ -26,6 +26,7 @@ use super::{
     kernel::Kernel,
     load::{KernelFeatures, load, take_map},
     outside::running_query_start,
+    plans::PlanSampler,
     probed::{ProbedServer, ServerSlots},
     probes::Probes,
     processes::TrackedProcesses,
@@ -110,7 +111,7 @@ pub struct EbpfSource {
     pub(super) focus: Focus,
     /// When the probes were last suspended.
     suspended_at: u64,
-    pub(super) plans_after: Option<u64>,
+    pub(super) plans: PlanSampler,
     observer: Option<Arc<dyn RecordObserver>>,
     read_through: u64,
 }
@@ -142,7 +143,7 @@ impl EbpfSource {
             awaited: HashMap::default(),
             processes: TrackedProcesses::default(),
             sampling: SamplingState::default(),
-            plans_after: settings.plans_after,
+            plans: PlanSampler::new(settings.plans_after),
             observer: settings.observer,
             read_through: 0,
         })
@@ -245,7 +246,7 @@ impl EbpfSource {
 
     /// The epoch that a probed server has now.
     pub fn epoch_of(&self, postmaster: i32) -> Option<i32> {
-        self.servers.find(postmaster).map(|(_, server)| server.target.epoch(&server.postmaster))
+        self.servers.find(postmaster).map(|(_, server)| server.target.epoch.current())
     }
 
     /// The probe set with which a server is followed, or `None` if the probes do not follow it.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_model::{Executor, ExecutorId, MetricSet, ProcessRole, SegmentKey, SessionRef, Timestamp};
-use yagpcc_target::{Postmaster, Title, wait_of};
+use yagpcc_model::{Executor, ExecutorId, MetricSet, ProcessRole, SegmentKey, SessionRef, Timestamp, Wait};
+use yagpcc_target::{Postmaster, ProcessMemory, Title, WaitEvents, wait_of};
 use yagpcc_tracker::{
     BackendEvent, CounterSnapshot, ExecutorSample, ExecutorStart, ExecutorTracker, GreenplumCapabilities,
     ProcessCounters, Reporter, ServerCapabilities, SpillTotals,
@@ -59,6 +59,7 @@ impl PolledExecutor {
         title: Title,
         shared_growth: SpillTotals,
         spill: &SpillFiles,
+        wait_events: Option<WaitEvents>,
         out: &mut Reporter,
     ) -> Option<()> {
         let running = self.tracker.running_ccnt();
@@ -82,7 +83,9 @@ impl PolledExecutor {
         self.shared_files += shared_growth;
         now.counters.set_spill(own_files + self.shared_files);
         if let Some(ccnt) = title.ccnt {
-            let wait = wait_of(pid, ProcessRole::Executor, || if title.waits_for_lock { "Lock" } else { "" });
+            let wait = wait_of(pid, ProcessRole::Executor, || {
+                if title.waits_for_lock { Some(Wait::Lock) } else { wait_events?.read(ProcessMemory(pid)) }
+            });
             let sample = ExecutorSample {
                 snapshot: CounterSnapshot { ccnt, ..now },
                 in_flight: ProcessCounters::default(),
@@ -120,7 +123,7 @@ impl PolledExecutors {
         self.by_pid.is_empty()
     }
 
-    pub fn poll(&mut self, postmaster: &Postmaster, out: &mut Reporter) {
+    pub fn poll(&mut self, postmaster: &Postmaster, wait_events: Option<WaitEvents>, out: &mut Reporter) {
         let Some(segment) = postmaster.segment else { return };
         if postmaster.is_out_of_reach() {
             return;
@@ -147,7 +150,7 @@ impl PolledExecutors {
             {
                 shared_growth = self.gang_files.entry(gang).or_default().growth(gang, &spill);
             }
-            if executor.poll(pid, title, shared_growth, &spill, out).is_some() {
+            if executor.poll(pid, title, shared_growth, &spill, wait_events, out).is_some() {
                 self.by_pid.insert(pid, executor);
             } else {
                 executor.tracker.close(out);

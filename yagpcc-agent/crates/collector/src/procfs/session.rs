@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 use yagpcc_model::{
     Activity, ActivitySnapshot, CommandRange, Distribution, Level, Login, Metric, MetricSet, Owner,
     ProcessRole, Quality, Report, SegmentKey, SessionKey, SessionUsage, StatementStatus, Timestamp,
-    UNNUMBERED,
+    UNNUMBERED, Wait,
     sql::{SqlText, TextEnding},
 };
-use yagpcc_target::wait_of;
+use yagpcc_target::{wait_named, wait_of};
 use yagpcc_tracker::{
     CcntLease, Checkpoint, ProcessCounters, Reporter, SavedCounters, Sleepers, StatementBuilder,
     StatementOutcome, WaitTimes,
@@ -44,6 +44,11 @@ pub struct PolledRow<'a> {
 /// Whether the row's text fills its status entry, and so may go on.
 pub fn may_be_cut(row: &Activity, snapshot: &ActivitySnapshot) -> bool {
     row.query.as_deref().unwrap_or_default().len() + MAX_CHARACTER_BYTES >= snapshot.text_limit
+}
+
+/// The wait that a row shows. Greenplum 6 has no wait events, and tells only of locks.
+fn wait_in(row: &Activity) -> Option<Wait> {
+    if row.waits_for_lock() { Some(Wait::Lock) } else { wait_named(&row.wait_event_type, &row.wait_event) }
 }
 
 impl PolledRow<'_> {
@@ -164,7 +169,7 @@ impl PolledSession {
     pub fn add_worker(&mut self, host_pid: i32, row: &Activity) {
         let lived = row.login.started.map_or(0, |started| Timestamp::now().nanos_since(started));
         self.usage.add_worker(PidPair { host: host_pid, own: row.login.pid }, lived);
-        self.sleeping_workers.extend(wait_of(host_pid, ProcessRole::Standalone, || &row.wait_event_type));
+        self.sleeping_workers.extend(wait_of(host_pid, ProcessRole::Standalone, || wait_in(row)));
         self.had_workers = true;
     }
 
@@ -287,9 +292,8 @@ impl PolledSession {
         let mut sleepers = std::mem::take(&mut self.sleeping_workers);
         let Some(open) = &mut self.open else { return };
         if let Some(PolledRow { row, .. }) = seen {
-            let event_type = || if row.waits_for_lock() { "Lock" } else { &row.wait_event_type };
             let role = if self.titles.is_some() { ProcessRole::Coordinator } else { ProcessRole::Standalone };
-            sleepers.extend(wait_of(self.usage.pids.host, role, event_type));
+            sleepers.extend(wait_of(self.usage.pids.host, role, || wait_in(row)));
         }
         open.waits.on_sample(&open.used(&self.usage.total, now), &sleepers);
         open.peaks.keep_peaks(&self.usage.total);

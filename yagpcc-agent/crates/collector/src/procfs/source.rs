@@ -70,7 +70,12 @@ impl ProcfsServer {
 
     fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
         if self.scope == PollScope::Everything {
-            self.executors.poll(&self.postmaster, out);
+            // No view on the coordinator has the executors' wait events.
+            if self.postmaster.product.has_wait_events && !self.executors.is_empty() {
+                self.texts.prepare(&self.postmaster, now);
+            }
+            let wait_events = self.texts.get().and_then(|reader| reader.wait_events);
+            self.executors.poll(&self.postmaster, wait_events, out);
         }
         self.executors_polled_at = now;
     }
@@ -205,7 +210,7 @@ impl Source for ProcfsSource {
     /// Keeps the figures moving where no snapshots come.
     fn housekeeping(&mut self, context: &mut SourceContext) {
         self.orphans.retain_mut(|(postmaster, executors)| {
-            executors.poll(postmaster, context.out);
+            executors.poll(postmaster, None, context.out);
             !executors.is_empty()
         });
         if !context.level.allows_polling() {

@@ -73,15 +73,19 @@ fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES)
 }
 
-/// Reads the owner from `pgsql_tmp1234.5` or a directory `pgsql_tmp1234.5.fileset`; on Greenplum from
-/// `pgsql_tmp_Sort_1_1234.5` or `pgsql_tmp_SIRW_SESSION_COUNT_1`.
+/// Reads the statement from the name of a shared scan's file, which is `SIRW_SESSION_COUNT_1` after any prefix.
+fn shared_scan_owner(name: &str) -> Option<SpillOwner> {
+    let name = name.strip_prefix(PREFIX).unwrap_or(name).trim_start_matches('_');
+    let mut numbers = name.strip_prefix("SIRW_")?.split('_').map(str::parse);
+    Some(SpillOwner::Statement { session: numbers.next()?.ok()?, ccnt: numbers.next()?.ok()? })
+}
+
+/// Reads the process from `pgsql_tmp1234.5`, or from a directory `pgsql_tmp1234.5.fileset`. Greenplum 6 has
+/// `pgsql_tmp_Sort_1_1234.5` for the former, and Greenplum 7 `pgsql_tmpHashJoin1234.5`.
 fn owner(name: &str) -> Option<SpillOwner> {
-    let name = name.strip_prefix(PREFIX)?;
-    if let Some(shared) = name.strip_prefix("_SIRW_") {
-        let mut numbers = shared.split('_').map(str::parse);
-        return Some(SpillOwner::Statement { session: numbers.next()?.ok()?, ccnt: numbers.next()?.ok()? });
-    }
-    name.split_once('.')?.0.rsplit('_').next()?.parse().ok().map(SpillOwner::Process)
+    let (before_counter, _) = name.strip_prefix(PREFIX)?.split_once('.')?;
+    let pid = before_counter.rsplit(|character: char| !character.is_ascii_digit()).next()?;
+    pid.parse().ok().map(SpillOwner::Process)
 }
 
 impl SpillFiles {
@@ -90,13 +94,16 @@ impl SpillFiles {
         let parents = tablespaces.map(|version| version.path()).chain([postmaster.path("base")]);
         let named = parents
             .flat_map(|parent| entries(&parent.join(PREFIX)))
-            .filter_map(|entry| Some((owner(entry.file_name().to_str()?)?, entry)));
+            .map(|entry| (entry.file_name().to_str().and_then(owner), entry));
         let files = named.flat_map(|(owner, entry)| {
             let mut inside = None;
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 inside = Some(entries(&entry.path()));
             }
-            inside.into_iter().flatten().chain([entry]).map(move |entry| (owner, entry))
+            // Greenplum 7 has all sessions' shared scans in one directory, which is named after whoever made it.
+            inside.into_iter().flatten().chain([entry]).filter_map(move |entry| {
+                Some((entry.file_name().to_str().and_then(shared_scan_owner).or(owner)?, entry))
+            })
         });
 
         let mut listed = Self::default();
@@ -122,5 +129,35 @@ impl SpillFiles {
 
     pub fn of(&self, owner: SpillOwner) -> &[SpillFile] {
         self.0.get(&owner).map_or(&[], Vec::as_slice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_products_names_give_their_owners() {
+        for name in [
+            "pgsql_tmp1234.5",
+            "pgsql_tmp1234.5.fileset",
+            "pgsql_tmp_Sort_1_1234.5",
+            "pgsql_tmpHashJoin1234.5",
+            "pgsql_tmpslice1_tuplestore1234.5",
+        ] {
+            assert_eq!(
+                (owner(name), shared_scan_owner(name)),
+                (Some(SpillOwner::Process(1234)), None),
+                "{name}"
+            );
+        }
+        for name in ["pgsql_tmp_SIRW_7_12_0", "SIRW_7_12_0.0"] {
+            assert_eq!(
+                shared_scan_owner(name),
+                Some(SpillOwner::Statement { session: 7, ccnt: 12 }),
+                "{name}"
+            );
+        }
+        assert_eq!(owner("pgsql_tmpSort.5"), None);
     }
 }

@@ -4,7 +4,9 @@
 use yagpcc_common::{StatusLayout, limit};
 use yagpcc_model::{Activity, Timestamp, sql::TextEnding};
 use yagpcc_os::heap::release_freed_memory;
-use yagpcc_target::{InspectError, Inspector, Layouts, Postmaster, ProcessMemory, StatusEntry};
+use yagpcc_target::{
+    InspectError, Inspector, Layouts, Postmaster, ProcessMemory, StatusEntry, Target, WaitEvents,
+};
 
 use crate::{clock::SECOND, ebpf::probed_functions};
 
@@ -25,16 +27,19 @@ pub struct TextReader {
     /// The address of a backend's pointer to its status entry.
     my_status_entry: u64,
     status: StatusLayout,
+    /// Where a process has its wait event, which the same inspection finds.
+    pub wait_events: Option<WaitEvents>,
 }
 
 impl TextReader {
     fn inspect(postmaster: &Postmaster, layouts: &Layouts) -> Result<Self, InspectError> {
         let inspector = Inspector::new(postmaster, layouts, &probed_functions())?;
-        let server = inspector.finish(postmaster, false)?.server;
+        let Target { server, wait_events, .. } = inspector.finish(postmaster, false)?;
         Ok(Self {
             debug_query_string: server.debug_query_string,
             my_status_entry: server.my_status_entry,
             status: server.status,
+            wait_events,
         })
     }
 
@@ -57,7 +62,7 @@ impl TextReader {
     }
 }
 
-/// One server's [`TextReader`]. Making it means reading the executable, which waits until a text is cut.
+/// One server's [`TextReader`]. Making it means reading the executable, which waits until it is needed.
 pub enum LazyTextReader {
     Pending { layouts: Layouts, try_at: u64, pause: u64 },
     Ready(TextReader),
@@ -119,6 +124,7 @@ mod tests {
         let reader = TextReader {
             debug_query_string: address_of(&text_address),
             my_status_entry: address_of(&entry_address),
+            wait_events: None,
             status: StatusLayout {
                 span: 24,
                 state: 0,

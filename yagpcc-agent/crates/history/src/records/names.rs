@@ -8,8 +8,8 @@ const STATUSES: [(StatementStatus, &str); 4] = [
     (StatementStatus::Canceled, "canceled"),
     (StatementStatus::Started, "running"),
 ];
-const GENERATORS: [(Generator, &str); 2] =
-    [(Generator::Planner, "planner"), (Generator::Optimizer, "optimizer")];
+const GENERATORS: [(Generator, &str); 3] =
+    [(Generator::Planner, "planner"), (Generator::Optimizer, "optimizer"), (Generator::Fallback, "fallback")];
 
 fn name_of<T: Copy + PartialEq>(names: &[(T, &'static str)], wanted: T) -> Option<&'static str> {
     names.iter().find(|(value, _)| *value == wanted).map(|(_, name)| *name)

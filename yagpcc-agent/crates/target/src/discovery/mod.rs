@@ -10,6 +10,7 @@ mod postmaster;
 mod proc;
 mod search;
 mod segment;
+mod shared_memory;
 
 pub use admission::Admission;
 pub use data_directory::DataDirectory;

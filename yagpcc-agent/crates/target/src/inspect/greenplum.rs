@@ -1,15 +1,20 @@
 //! The part of a server's inspection that only the Greenplum family has.
 
-use yagpcc_common::{GreenplumLayout, Memory};
-use yagpcc_model::{Limitation, SegmentKey};
+use std::sync::Arc;
 
-use super::loaded::{LoadedServer, USE_UNSTRIPPED};
+use yagpcc_common::{GreenplumLayout, Memory};
+use yagpcc_model::{Limitation, SegmentKey, Timestamp};
+
+use super::{
+    epoch::EpochReader,
+    loaded::{LoadedServer, USE_UNSTRIPPED},
+};
 use crate::{discovery::Postmaster, layout::Lacking, product::EpochSource};
 
 /// Every symbol that only the inspection of Greenplum asks for.
 pub const SYMBOLS: &str = "GpIdentity Gp_interconnect_type Gp_role QEDtxContextInfo TeardownInterconnect am_ftshandler \
     currentSliceId getActiveMotionConns gp_command_count gp_session_id ic_statistics open_interconnect_handles \
-    shmDistribTimeStamp update_process_title";
+    shmDistribTimeStamp update_process_title PMAcceptingConnectionsStartTime optimizer";
 
 /// The places in a datagram's header that the probes read.
 const HEADER_FIELDS: [(&str, u32); 4] =
@@ -93,6 +98,9 @@ impl LoadedServer {
             slice: self.address("currentSliceId")?,
             role: self.address("Gp_role")?,
             epoch,
+            accepting_since: self.address("PMAcceptingConnectionsStartTime").unwrap_or(0),
+            optimizer: self.address("optimizer").unwrap_or(0),
+            dispatch_role: fact("GP_ROLE_DISPATCH").unwrap_or(u32::MAX),
             start_time: self.address("PgStartTime")?,
             am_fts_handler: self.address("am_ftshandler")?,
             interconnect_type: self.address("Gp_interconnect_type")?,
@@ -148,6 +156,25 @@ impl LoadedServer {
             return Err(Lacking("icpkthdr is not laid out as known".into()));
         }
         self.layout.need("sizeof(icpkthdr)")
+    }
+
+    pub(super) fn epoch_reader(
+        &self,
+        postmaster: &Postmaster,
+        layout: &GreenplumLayout,
+        started: Timestamp,
+    ) -> EpochReader {
+        let started = started.epoch();
+        if layout.epoch != 0 {
+            EpochReader::Kept { postmaster: self.memory, pointer: layout.epoch, started }
+        } else if postmaster.has_epoch_of_shared_memory() {
+            EpochReader::SharedMemoryTime {
+                postmaster: postmaster.clone().into(),
+                latest: Arc::new(started.into()),
+            }
+        } else {
+            EpochReader::Fixed(started)
+        }
     }
 
     /// Where a running executor has its session's epoch; 0 where epochs are the postmaster's start.

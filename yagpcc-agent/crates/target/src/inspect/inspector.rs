@@ -151,6 +151,7 @@ impl Inspector {
             binary: Arc::clone(&loaded.binary),
             product: loaded.product,
             started,
+            epoch: loaded.epoch_reader(postmaster, &server.greenplum, started),
             dispatched_epoch: loaded.dispatched_epoch(),
             server,
             counters: ServerCounters { buffers, wal },
@@ -334,7 +335,7 @@ impl LoadedServer {
     /// Finds where a backend has its wait event; `None` on a server from before wait events.
     fn wait_events(&self) -> Result<Option<WaitEvents>, Lacking> {
         if let Ok(pointer) = self.address("my_wait_event_info") {
-            return Ok(Some(WaitEvents { pointer, offset: 0 }));
+            return Ok(Some(WaitEvents::new(pointer, 0, &self.layout)));
         }
         if self.binary.executable.symbol("WaitEventSetWait").is_err() {
             return Ok(None);
@@ -343,7 +344,7 @@ impl LoadedServer {
         if self.statics().uses_fields("WaitEventSetWait", &[offset]) == Some(false) {
             return Err(Lacking("PGPROC is not laid out as the layout says".into()));
         }
-        Ok(Some(WaitEvents { pointer: self.address("MyProc")?, offset }))
+        Ok(Some(WaitEvents::new(self.address("MyProc")?, offset, &self.layout)))
     }
 
     /// Finds `TopMemoryContext`, where the search for plans starts. Only its name is checked here, since

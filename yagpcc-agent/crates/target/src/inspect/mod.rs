@@ -3,10 +3,12 @@
 //! An optional feature that fails its check is turned off and reported as a `Limitation`; the rest
 //! goes on working.
 
+mod epoch;
 mod greenplum;
 mod inspector;
 mod loaded;
 mod target;
 
+pub use epoch::EpochReader;
 pub use inspector::{InspectError, Inspector};
-pub use target::{Target, epoch_behind};
+pub use target::Target;

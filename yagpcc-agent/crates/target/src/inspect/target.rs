@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use yagpcc_common::{Memory, Server};
+use yagpcc_common::Server;
 use yagpcc_model::{Limitation, Timestamp};
 
+use super::epoch::EpochReader;
 use crate::{
     binary::Binary,
-    discovery::Postmaster,
     layout::{Layout, ServerCounters},
-    process::{PreparedStatements, ProcessMemory, WaitEvents},
+    process::{PreparedStatements, WaitEvents},
     product::Product,
 };
 
@@ -19,6 +19,7 @@ pub struct Target {
     pub product: Product,
     /// When the postmaster started.
     pub started: Timestamp,
+    pub epoch: EpochReader,
     /// The address at which a running Greenplum executor has its session's epoch, or 0 if it has none.
     pub dispatched_epoch: u64,
     /// The addresses and offsets that the eBPF programs are given.
@@ -42,21 +43,4 @@ pub struct Target {
     pub layout: Layout,
     /// What cannot be measured on this server, and why.
     pub limitations: Vec<Limitation>,
-}
-
-impl Target {
-    /// The server's epoch, which is `tmid` in a statement's key. A crash recovery can change it, and then
-    /// starts session ids over.
-    pub fn epoch(&self, postmaster: &Postmaster) -> i32 {
-        epoch_behind(self.server.greenplum.epoch, postmaster.pid).unwrap_or(self.started.epoch())
-    }
-}
-
-/// The epoch that a postmaster has now, by the address of its pointer to it.
-pub fn epoch_behind(pointer: u64, postmaster: i32) -> Option<i32> {
-    if pointer == 0 {
-        return None;
-    }
-    let memory = ProcessMemory(postmaster);
-    memory.value(memory.follow(pointer, 0)?).filter(|&epoch| epoch != 0)
 }

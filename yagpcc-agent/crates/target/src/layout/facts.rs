@@ -1,4 +1,4 @@
-//! Layout files: the built-in ones, and those that `--layout` names.
+//! One layout file.
 
 use std::{
     collections::BTreeMap,
@@ -9,16 +9,7 @@ use std::{
 
 use serde::Deserialize;
 
-const BUILT_IN: [&str; 8] = [
-    include_str!("../../layouts/greenplum-9.4.toml"),
-    include_str!("../../layouts/postgresql-12.toml"),
-    include_str!("../../layouts/postgresql-13.toml"),
-    include_str!("../../layouts/postgresql-14.toml"),
-    include_str!("../../layouts/postgresql-15.toml"),
-    include_str!("../../layouts/postgresql-16.toml"),
-    include_str!("../../layouts/postgresql-17.toml"),
-    include_str!("../../layouts/postgresql-18.toml"),
-];
+use super::build::Build;
 
 /// The largest layout file that is accepted: fifteen times a generated one.
 const MAX_FILE_BYTES: u64 = 128 << 10;
@@ -30,7 +21,7 @@ pub enum LayoutError {
     Unreadable(PathBuf, io::Error),
     #[error("{0} is no layout file: it is larger than 128 KiB")]
     TooLarge(PathBuf),
-    #[error("{path} is no layout file: line {line}: {problem}; make one with `cargo xtask layout PG_CONFIG`")]
+    #[error("{path} is no layout file: line {line}: {problem}; make one with `yagpcc layout PG_CONFIG`")]
     Invalid { path: PathBuf, line: usize, problem: String },
 }
 
@@ -40,6 +31,8 @@ pub enum LayoutError {
 pub struct Layout {
     product: String,
     major: String,
+    /// The `PG_VERSION_STR` of the one build that it is for; `None` if it is for any.
+    build: Option<String>,
     facts: BTreeMap<String, u32>,
 }
 
@@ -64,7 +57,15 @@ impl Layout {
         self.get(fact).ok_or_else(|| Lacking(format!("the layout has no {fact}")))
     }
 
-    fn load(path: &Path) -> Result<Self, LayoutError> {
+    pub(super) fn is_for_version(&self, product: &str, major: &str) -> bool {
+        self.product.eq_ignore_ascii_case(product) && self.major == major
+    }
+
+    pub(super) fn is_for_build(&self, build: &Build) -> bool {
+        self.build.as_ref().is_none_or(|own| *own == build.0)
+    }
+
+    pub(super) fn load(path: &Path) -> Result<Self, LayoutError> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
@@ -82,54 +83,5 @@ impl Layout {
                 problem: error.message().to_owned(),
             }
         })
-    }
-}
-
-/// Every known layout. The user's come first, and so override the built-in ones.
-#[derive(Clone, Debug)]
-pub struct Layouts(Vec<Layout>);
-
-impl Layouts {
-    pub fn load(files: &[PathBuf]) -> Result<Self, LayoutError> {
-        let mut layouts = Vec::new();
-        for path in files {
-            layouts.push(Layout::load(path)?);
-        }
-        for text in BUILT_IN {
-            layouts.push(toml::from_str(text).expect("built-in layouts are tested"));
-        }
-        Ok(Self(layouts))
-    }
-
-    pub fn find(&self, product: &str, major: &str) -> Option<&Layout> {
-        self.0.iter().find(|layout| layout.product.eq_ignore_ascii_case(product) && layout.major == major)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn load(contents: impl AsRef<[u8]>) -> Result<Layouts, LayoutError> {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, contents).unwrap();
-        Layouts::load(&[file.path().into()])
-    }
-
-    #[test]
-    fn a_file_saved_on_windows_overrides_the_built_in_one() {
-        let text = "\u{feff}product = \"PostgreSQL\"\r\nmajor = \"15\"\r\n[facts]\r\nERROR = 99\r\n";
-        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for layouts in [load(text).unwrap(), load(utf16).unwrap()] {
-            assert_eq!(layouts.find("postgresql", "15").unwrap().get("ERROR"), Some(99));
-            assert_eq!(layouts.find("postgresql", "12").unwrap().get("ERROR"), Some(20));
-        }
-    }
-
-    #[test]
-    fn a_bad_file_is_refused_with_its_line() {
-        let error = load("product = \"x\"\nmajor = \"1\"\n[facts]\nERROR = -1\n").unwrap_err().to_string();
-        assert!(error.contains("line 4"), "{error}");
-        assert!(matches!(Layouts::load(&["/dev/zero".into()]), Err(LayoutError::TooLarge(_))));
     }
 }

@@ -2,9 +2,13 @@
 //! `ActivePortal` has none for INSERT, COPY, EXPLAIN ANALYZE or a function's statements.
 
 use super::snapshot::MemorySnapshot;
+use crate::process::CONTEXT_OFFSET;
 
 const MAX_EXECUTORS: usize = 32;
 const MAX_CONTEXTS: usize = 4096;
+/// The most children of an executor's context that are visited. Each node of its plan has one, and those of the
+/// functions that it calls are newer, and so come first.
+const MAX_EXECUTOR_CHILDREN: usize = 512;
 
 // A block starts with its context, the block before, the next, and the end of what is in use.
 const NEXT_BLOCK_OFFSET: u64 = 16;
@@ -35,13 +39,15 @@ struct PendingContext {
     /// The parent that it must name, or 0 for the top context.
     parent: u64,
     is_in_portal: bool,
+    /// How many more of its parent's children may be visited.
+    later_siblings: usize,
 }
 
-/// The first struct in the context's blocks whose `field` holds `pointer`, and that `accepts` agrees to.
+/// The first struct in the context's blocks that holds `pointer` at `offset`, and that `accepts` agrees to.
 fn search(
     snapshot: &MemorySnapshot,
     context: u64,
-    field: &str,
+    offset: u32,
     pointer: u64,
     accepts: impl Fn(u64) -> bool,
 ) -> Option<u64> {
@@ -51,7 +57,7 @@ fn search(
     });
     blocks.take(MAX_BLOCKS).take_while(|&block| word(block, 0) == Some(context)).find_map(|block| {
         let end = word(block, END_OF_USE_OFFSET).filter(|end| end.wrapping_sub(block) <= MAX_BLOCK_BYTES)?;
-        snapshot.search(block..end, field, pointer, &accepts)
+        snapshot.search(block..end, offset, pointer, &accepts)
     })
 }
 
@@ -61,12 +67,13 @@ fn query_desc(snapshot: &MemorySnapshot, context: u64, parent: u64) -> Option<u6
     let blocks = words.into_iter().rev().filter(|&block| snapshot.at(block) == Some(context));
     let estate = [context].into_iter().chain(blocks).find_map(|start| {
         let is_estate = |estate| snapshot.holds(estate, "EState.type", "T_EState");
-        snapshot.search(start..start.checked_add(ESTATE_REACH)?, "EState.es_query_cxt", context, is_estate)
+        let offset = snapshot.layout.get("EState.es_query_cxt")?;
+        snapshot.search(start..start.checked_add(ESTATE_REACH)?, offset, context, is_estate)
     })?;
     // Utility commands make executors with no plan.
     snapshot.follow(estate, "EState.es_plannedstmt")?;
     // Its `plannedstmt` would not tell: Greenplum replaces that with a copy when it dispatches.
-    search(snapshot, parent, "QueryDesc.estate", estate, |candidate| {
+    search(snapshot, parent, snapshot.layout.get("QueryDesc.estate")?, estate, |candidate| {
         snapshot
             .follow(candidate, "QueryDesc.planstate")
             .and_then(|root| snapshot.follow(root, "PlanState.state"))
@@ -79,24 +86,31 @@ fn is_active_portal(snapshot: &MemorySnapshot, context: u64, parent: u64) -> boo
     let is_active = |portal| snapshot.holds(portal, "PortalData.status", "PORTAL_ACTIVE");
     ["PortalData.portalContext", "PortalData.heap"]
         .iter()
-        .any(|field| search(snapshot, parent, field, context, is_active).is_some())
+        .filter_map(|field| snapshot.layout.get(field))
+        .any(|offset| search(snapshot, parent, offset, context, is_active).is_some())
 }
 
 /// The executors that are at work. Those of newer portals come first.
 pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<ActiveExecutor> {
     let mut found = Vec::new();
     let Some(top) = snapshot.at(top_context) else { return found };
-    let mut pending = vec![PendingContext { address: top, parent: 0, is_in_portal: false }];
+    let mut pending =
+        vec![PendingContext { address: top, parent: 0, is_in_portal: false, later_siblings: 0 }];
     for _ in 0..MAX_CONTEXTS {
         if found.len() >= MAX_EXECUTORS {
             break;
         }
-        let Some(PendingContext { address: context, parent, is_in_portal }) = pending.pop() else { break };
+        let Some(PendingContext { address: context, parent, is_in_portal, later_siblings }) = pending.pop()
+        else {
+            break;
+        };
         if snapshot.get(context, "MemoryContextData.parent") != Some(parent) {
             continue;
         }
-        if let Some(sibling) = snapshot.follow(context, "MemoryContextData.nextchild") {
-            pending.push(PendingContext { address: sibling, parent, is_in_portal });
+        if let Some(later_siblings) = later_siblings.checked_sub(1)
+            && let Some(sibling) = snapshot.follow(context, "MemoryContextData.nextchild")
+        {
+            pending.push(PendingContext { address: sibling, parent, is_in_portal, later_siblings });
         }
         let name = snapshot.follow(context, "MemoryContextData.name").and_then(|name| snapshot.name(name));
         let name = name.unwrap_or_default();
@@ -111,8 +125,32 @@ pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<ActiveExecu
             found.push(ActiveExecutor { query_desc, is_portal: is_in_portal });
         }
         if let Some(child) = snapshot.follow(context, "MemoryContextData.firstchild") {
-            pending.push(PendingContext { address: child, parent: context, is_in_portal: is_portal });
+            let later_siblings = if name == "ExecutorState" { MAX_EXECUTOR_CHILDREN } else { MAX_CONTEXTS };
+            pending.push(PendingContext {
+                address: child,
+                parent: context,
+                is_in_portal: is_portal,
+                later_siblings,
+            });
         }
     }
     found
+}
+
+/// The address of the backend's `HTAB` with this name. It lies in a child of the top context that is named after it.
+pub fn hash_table(snapshot: &MemorySnapshot, top_context: u64, name: &str) -> Option<u64> {
+    let first = snapshot.follow(snapshot.at(top_context)?, "MemoryContextData.firstchild");
+    let children =
+        std::iter::successors(first, |&child| snapshot.follow(child, "MemoryContextData.nextchild"));
+    let is_named = |context, field| {
+        snapshot.follow(context, field).and_then(|text| snapshot.name(text)).is_some_and(|text| text == name)
+    };
+    let context = children.take(MAX_CONTEXTS).find(|&child| {
+        is_named(child, "MemoryContextData.ident") || is_named(child, "MemoryContextData.name")
+    })?;
+    // The table's name follows its context in the struct.
+    search(snapshot, context, CONTEXT_OFFSET, context, |table| {
+        let text = table.checked_add(u64::from(CONTEXT_OFFSET) + 8).and_then(|field| snapshot.at(field));
+        text.and_then(|text| snapshot.name(text)).is_some_and(|text| text == name)
+    })
 }

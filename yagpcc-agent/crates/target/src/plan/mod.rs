@@ -4,8 +4,12 @@
 //! node must lead back to its executor, and a plan counts only if it reads the same twice.
 
 mod contexts;
+mod exec_slices;
+mod flows;
+mod fold;
 mod motion;
 mod reader;
+mod relations;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -13,5 +17,5 @@ mod titles;
 mod tree;
 mod walk;
 
-pub use reader::{Executing, PlanReader};
+pub use reader::{Executing, PlanReader, Reading};
 pub use tree::{Instruments, Tree};

@@ -1,132 +1,89 @@
-//! What Greenplum 6 adds to a plan: motions between slices, and estimates for each segment.
+//! What Greenplum adds to a plan: motions between slices, and the slices that subplans run in.
 
-use super::snapshot::MemorySnapshot;
+use super::{exec_slices::ExecSlices, flows::FlowSlices, snapshot::MemorySnapshot};
 
-/// The kinds of motion that `Motion.motionType` alone tells, with EXPLAIN's words for them.
-const REDISTRIBUTIONS: [(&str, &str); 2] =
-    [("MOTIONTYPE_HASH", "Redistribute"), ("MOTIONTYPE_EXPLICIT", "Explicit Redistribute")];
-/// The loci of rows that are all in one process.
-const SINGLE_LOCI: [&str; 3] = ["CdbLocusType_Entry", "CdbLocusType_SingleQE", "CdbLocusType_SegmentGeneral"];
 /// The kinds of gang that run on the coordinator.
-const COORDINATOR_GANGS: [&str; 2] = ["GANGTYPE_UNALLOCATED", "GANGTYPE_ENTRYDB_READER"];
+pub const COORDINATOR_GANGS: [&str; 2] = ["GANGTYPE_UNALLOCATED", "GANGTYPE_ENTRYDB_READER"];
 
-/// A Motion node, as EXPLAIN shows it.
-pub struct MotionNode {
-    pub title: String,
-    /// The slice that sends its rows.
-    pub slice: i32,
-    /// How many segments run that slice; `None` if the coordinator does.
+/// The slice that a node runs in.
+#[derive(Clone, Copy, Default)]
+pub struct SlicePlace {
+    pub index: i32,
+    /// How many processes on segments run it; `None` if the coordinator does.
     pub segments: Option<i32>,
-    /// What EXPLAIN divides its estimate of rows by.
-    pub row_divisor: i32,
 }
 
-/// What EXPLAIN puts after a motion or a subplan.
-pub fn slice_label(slice: i32, segments: Option<i32>) -> String {
-    match segments {
-        Some(count) => format!("  (slice{slice}; segments: {count})"),
-        None => format!("  (slice{slice})"),
+impl SlicePlace {
+    /// What EXPLAIN puts after a motion or a subplan.
+    pub fn label(self) -> String {
+        match self.segments {
+            Some(count) => format!("  (slice{}; segments: {count})", self.index),
+            None => format!("  (slice{})", self.index),
+        }
     }
 }
 
-/// An executor's table of slices, which is empty on PostgreSQL.
-pub struct SliceTable<'a> {
-    snapshot: &'a MemorySnapshot<'a>,
-    /// The address of each `Slice`, by its index.
-    slices: Vec<u64>,
-    /// Whether GPORCA made the plan.
-    is_gporca: bool,
-    largest_gang: i32,
+/// A Motion node, as EXPLAIN shows it.
+pub struct MotionNode {
+    /// What it does with its rows, such as "Gather".
+    pub name: &'static str,
+    pub senders: i32,
+    pub receivers: i32,
+    /// The slice that sends its rows.
+    pub slice: SlicePlace,
+    /// What EXPLAIN divides its estimate of rows by; `None` if it shows that as it is.
+    pub row_divisor: Option<i32>,
+}
+
+impl MotionNode {
+    pub fn title(&self) -> String {
+        format!("{} Motion {}:{}{}", self.name, self.senders, self.receivers, self.slice.label())
+    }
+}
+
+/// An executor's table of slices.
+pub enum SliceTable<'a> {
+    /// PostgreSQL has none.
+    Absent,
+    Flows(FlowSlices<'a>),
+    Exec(ExecSlices<'a>),
 }
 
 impl<'a> SliceTable<'a> {
     pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64) -> Self {
-        let table = snapshot.follow(estate, "EState.es_sliceTable");
-        let slices = table.and_then(|table| snapshot.list(table, "SliceTable.slices")).unwrap_or_default();
-        let planned = snapshot.follow(estate, "EState.es_plannedstmt");
-        let is_gporca = planned
-            .is_some_and(|planned| snapshot.holds(planned, "PlannedStmt.planGen", "PLANGEN_OPTIMIZER"));
-        let gang_sizes = slices.iter().filter_map(|&slice| snapshot.get(slice, "Slice.gangSize"));
-        let largest_gang = gang_sizes.max().unwrap_or(1);
-        Self { snapshot, slices, is_gporca, largest_gang }
-    }
-
-    fn slice(&self, index: i32) -> Option<u64> {
-        self.slices.get(usize::try_from(index).ok()?).copied()
-    }
-
-    fn has_locus(&self, flow: Option<u64>, locus: &str) -> bool {
-        flow.is_some_and(|flow| self.snapshot.holds(flow, "Flow.locustype", locus))
-    }
-
-    /// The flow, if it says how many segments run its node. Those of GPORCA's plans do not.
-    const fn counted(&self, flow: Option<u64>) -> Option<u64> {
-        if self.is_gporca { None } else { flow }
-    }
-
-    /// What EXPLAIN divides a node's estimate of rows by; `None` on a server with no segments.
-    pub fn row_divisor(&self, plan: u64) -> Option<i32> {
-        let snapshot = self.snapshot;
-        snapshot.layout.get("Slice.gangSize")?;
-        let flow = snapshot.follow(plan, "Plan.flow");
-        if snapshot.flag(plan, "Plan.directDispatch.isDirectDispatch")
-            || SINGLE_LOCI.iter().any(|locus| self.has_locus(flow, locus))
-        {
-            return Some(1);
+        if snapshot.layout.get("sizeof(ExecSlice)").is_some() {
+            Self::Exec(ExecSlices::new(snapshot, estate))
+        } else if snapshot.layout.get("Slice.gangSize").is_some() {
+            Self::Flows(FlowSlices::new(snapshot, estate))
+        } else {
+            Self::Absent
         }
-        match self.counted(flow) {
-            Some(flow) => snapshot.get(flow, "Flow.numsegments"),
-            None => Some(self.largest_gang),
-        }
-    }
-
-    /// How many processes send a motion's rows.
-    fn senders(&self, sending_slice: u64, child_flow: Option<u64>) -> Option<i32> {
-        let snapshot = self.snapshot;
-        if snapshot.flag(sending_slice, "Slice.directDispatch.isDirectDispatch") {
-            return snapshot.list(sending_slice, "Slice.directDispatch.contentIds")?.len().try_into().ok();
-        }
-        match self.counted(child_flow) {
-            Some(flow) if snapshot.holds(flow, "Flow.flotype", "FLOW_SINGLETON") => Some(1),
-            Some(flow) => snapshot.get(flow, "Flow.numsegments"),
-            None => snapshot.get(sending_slice, "Slice.gangSize"),
-        }
-    }
-
-    /// How many processes receive the rows of a motion that does not gather them.
-    fn receivers(&self, plan: u64, sending_slice: u64) -> Option<i32> {
-        let snapshot = self.snapshot;
-        if let Some(flow) = self.counted(snapshot.follow(plan, "Plan.flow")) {
-            return snapshot.get(flow, "Flow.numsegments");
-        }
-        let parent = self.slice(snapshot.get(sending_slice, "Slice.parentIndex")?)?;
-        snapshot.get(parent, "Slice.gangSize")
     }
 
     /// Describes the Motion node at `plan`.
     pub fn motion(&self, plan: u64) -> Option<MotionNode> {
-        let snapshot = self.snapshot;
-        let slice = snapshot.get(plan, "Motion.motionID")?;
-        let sending_slice = self.slice(slice)?;
-        let child_flow = snapshot.follow(snapshot.follow(plan, "Plan.lefttree")?, "Plan.flow");
-        let name = match snapshot.choose(plan, "Motion.motionType", &REDISTRIBUTIONS) {
-            Some(name) => name,
-            None if snapshot.flag(plan, "Motion.isBroadcast") => "Broadcast",
-            None if self.has_locus(child_flow, "CdbLocusType_Replicated") => "Explicit Gather",
-            None => "Gather",
-        };
-        let gathers = name.ends_with("Gather");
-        let gang_size = snapshot.get(sending_slice, "Slice.gangSize")?;
-        let senders = self.senders(sending_slice, child_flow)?;
-        let receivers = if gathers { 1 } else { self.receivers(plan, sending_slice)? };
-        let is_on_coordinator =
-            COORDINATOR_GANGS.iter().any(|gang| snapshot.holds(sending_slice, "Slice.gangType", gang));
-        let segments = if is_on_coordinator { None } else { Some(senders) };
-        Some(MotionNode {
-            title: format!("{name} Motion {senders}:{receivers}{}", slice_label(slice, segments)),
-            slice,
-            segments,
-            row_divisor: if gathers { 1 } else { gang_size },
-        })
+        match self {
+            Self::Absent => None,
+            Self::Flows(slices) => slices.motion(plan),
+            Self::Exec(slices) => slices.motion(plan),
+        }
+    }
+
+    /// What EXPLAIN divides the estimate of rows by, for a node other than a motion.
+    pub fn row_divisor(&self, plan: u64) -> Option<i32> {
+        match self {
+            Self::Flows(slices) => slices.row_divisor(plan),
+            Self::Absent | Self::Exec(_) => None,
+        }
+    }
+
+    /// The slice of the `SubPlan` at `subplan`, whose top node is at `plan` and whose user runs in `outer`.
+    /// It is `None` where EXPLAIN does not name that slice.
+    pub fn subplan_slice(&self, subplan: u64, plan: u64, outer: SlicePlace) -> Option<SlicePlace> {
+        match self {
+            Self::Absent => None,
+            Self::Flows(slices) => slices.subplan_slice(subplan, plan, outer),
+            Self::Exec(slices) => slices.subplan_slice(subplan),
+        }
     }
 }

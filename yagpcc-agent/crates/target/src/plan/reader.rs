@@ -14,6 +14,13 @@ use crate::layout::Layout;
 /// How much of a statement's text is read: enough to tell which statement it is.
 const MAX_TEXT_BYTES: usize = 4096;
 
+/// Which plans have their nodes read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trees {
+    All,
+    OnlyInstrumented,
+}
+
 /// A plan that a process is executing.
 #[derive(Clone, Debug)]
 pub struct Executing {
@@ -29,11 +36,18 @@ pub struct Executing {
 }
 
 impl Executing {
-    fn read(snapshot: &MemorySnapshot, executor: ActiveExecutor) -> Option<Self> {
+    fn read<'a>(
+        snapshot: &'a MemorySnapshot<'a>,
+        executor: ActiveExecutor,
+        top_context: u64,
+        trees: Trees,
+    ) -> Option<Self> {
         let ActiveExecutor { query_desc, is_portal } = executor;
         let source = snapshot.follow(query_desc, "QueryDesc.sourceText")?;
         let text = snapshot.string(source, MAX_TEXT_BYTES)?;
-        let tree = walk::tree(snapshot, query_desc)?;
+        let root = snapshot.follow(query_desc, "QueryDesc.planstate")?;
+        let is_wanted = trees == Trees::All || snapshot.follow(root, "PlanState.instrument").is_some();
+        let tree = if is_wanted { walk::tree(snapshot, query_desc, top_context)? } else { Tree::default() };
         Some(Self { query_desc, source, text, is_portal, tree })
     }
 
@@ -41,6 +55,14 @@ impl Executing {
     fn is_same_plan(&self, other: &Self) -> bool {
         self.source == other.source && self.text == other.text && self.tree.print() == other.tree.print()
     }
+}
+
+/// What one reading of a process has found.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub plans: Vec<Executing>,
+    /// The reading was given up for its size, so there may be further plans.
+    pub is_too_large: bool,
 }
 
 /// Reads plans from one process.
@@ -53,18 +75,30 @@ pub struct PlanReader<'a, M> {
 
 impl<M: Memory> PlanReader<'_, M> {
     /// The plans that the process is executing. `top_context` is the address of the variable `TopMemoryContext`.
-    pub fn executing(&self, top_context: u64) -> Vec<Executing> {
+    pub fn executing(&self, top_context: u64) -> Reading {
+        self.read(top_context, Trees::All)
+    }
+
+    /// Like [`Self::executing`], but a plan whose nodes the server does not instrument is given an empty tree.
+    pub fn instrumented(&self, top_context: u64) -> Reading {
+        self.read(top_context, Trees::OnlyInstrumented)
+    }
+
+    fn read(&self, top_context: u64, trees: Trees) -> Reading {
         let fill = |address, into: &mut [u8]| self.memory.fill(address, into);
         let first = MemorySnapshot::new(&fill, self.layout, self.encoding);
         let executors = contexts::executors(&first, top_context);
-        let mut plans: Vec<_> =
-            executors.into_iter().filter_map(|executor| Executing::read(&first, executor)).collect();
+        let mut plans: Vec<_> = executors
+            .into_iter()
+            .filter_map(|executor| Executing::read(&first, executor, top_context, trees))
+            .collect();
 
         let second = MemorySnapshot::new(&fill, self.layout, self.encoding);
         plans.retain(|plan| {
             let executor = ActiveExecutor { query_desc: plan.query_desc, is_portal: plan.is_portal };
-            Executing::read(&second, executor).is_some_and(|again| again.is_same_plan(plan))
+            Executing::read(&second, executor, top_context, trees)
+                .is_some_and(|again| again.is_same_plan(plan))
         });
-        plans
+        Reading { plans, is_too_large: first.is_over_budget() }
     }
 }

@@ -1,4 +1,4 @@
-//! A process's memory as one pass sees it: each page is copied once, and the pass has a budget.
+//! A process's memory as one pass sees it: pages are copied whole and kept, and the pass has a budget.
 
 use std::cell::{Cell, RefCell};
 
@@ -6,59 +6,70 @@ use bytemuck::Pod;
 use foldhash::HashMap;
 use yagpcc_model::sql::{Encoding, TextEnding};
 
-use crate::layout::Layout;
+use crate::{layout::Layout, process::Fill};
 
 const PAGE: u64 = size_of::<[u64; 512]>() as u64;
-/// The most pages that a pass copies. With [`MAX_READS`], it keeps a pass to some tens of
-/// milliseconds, whatever the memory holds.
-const MAX_PAGES: usize = 3072;
+/// The most pages that a pass holds. When it has that many, it starts afresh.
+const MAX_KEPT_PAGES: usize = 1024;
+/// The most pages that a pass copies. With [`MAX_READS`], it keeps a pass to some tenths of a second,
+/// whatever the memory holds. A scan of 10,000 partitions takes about a quarter of each.
+const MAX_COPIES: u32 = 100_000;
 /// The most reads that a pass makes, of new pages or of copied ones.
-const MAX_READS: u32 = 200_000;
+const MAX_READS: u32 = 1_000_000;
 /// The most items that are read of a list or an array.
-const MAX_LIST_LENGTH: usize = 1 << 14;
+pub const MAX_LIST_LENGTH: usize = 1 << 15;
 /// The most that is read of a name: twice the server's longest identifier, which leaves room for what
 /// stands before one in a label.
 const MAX_NAME_BYTES: usize = 128;
 
-/// Copies a process's memory at an address into a buffer, and says whether that worked.
-type Fill<'a> = &'a dyn Fn(u64, &mut [u8]) -> bool;
 type MemoryPage = Box<[u64; 512]>;
+/// The pointers in a `List`, each of which is `None` if it cannot be read.
+pub type ListItems<'a> = Box<dyn Iterator<Item = Option<u64>> + 'a>;
 
 /// The pages that one pass has copied. Its methods name fields as the layout does, such as `Plan.plan_rows`.
 pub struct MemorySnapshot<'a> {
-    fill: Fill<'a>,
+    /// The process's memory as it is now.
+    pub memory: Fill<'a>,
     pub layout: &'a Layout,
     encoding: Encoding,
     /// Each page that has been asked for, by its address; `None` if it could not be read.
     pages: RefCell<HashMap<u64, Option<MemoryPage>>>,
     reads: Cell<u32>,
+    copies: Cell<u32>,
 }
 
 impl<'a> MemorySnapshot<'a> {
-    pub fn new(fill: Fill<'a>, layout: &'a Layout, encoding: Encoding) -> Self {
-        Self { fill, layout, encoding, pages: RefCell::default(), reads: Cell::new(0) }
+    pub fn new(memory: Fill<'a>, layout: &'a Layout, encoding: Encoding) -> Self {
+        Self {
+            memory,
+            layout,
+            encoding,
+            pages: RefCell::default(),
+            reads: Cell::new(0),
+            copies: Cell::new(0),
+        }
     }
 
     /// Whether the pass has used up its budget. Every read then fails, and would pass for something that is absent.
     pub fn is_over_budget(&self) -> bool {
-        self.reads.get() > MAX_READS
+        self.reads.get() > MAX_READS || self.copies.get() > MAX_COPIES
     }
 
     /// Gives `look` the bytes from `address` to the end of its page.
     fn with_page<T>(&self, address: u64, look: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
         let mut pages = self.pages.borrow_mut();
-        if pages.len() > MAX_PAGES {
-            self.reads.set(u32::MAX);
-        } else {
-            self.reads.set(self.reads.get().saturating_add(1));
+        if pages.len() > MAX_KEPT_PAGES {
+            pages.clear();
         }
+        self.reads.set(self.reads.get().saturating_add(1));
         let start = address / PAGE * PAGE;
         if self.is_over_budget() || start == 0 {
             return None;
         }
         let page = pages.entry(start).or_insert_with(|| {
+            self.copies.set(self.copies.get() + 1);
             let mut page: MemoryPage = bytemuck::zeroed_box();
-            (self.fill)(start, bytemuck::bytes_of_mut(&mut *page)).then_some(page)
+            (self.memory)(start, bytemuck::bytes_of_mut(&mut *page)).then_some(page)
         });
         look(&bytemuck::bytes_of(&**page.as_ref()?)[usize::try_from(address - start).ok()?..])
     }
@@ -126,30 +137,41 @@ impl<'a> MemorySnapshot<'a> {
         (0..count as u64).map(|index| self.at(address.checked_add(8 * index)?)).collect()
     }
 
-    /// The pointers in the `List` that the field leads to, which is linked before PostgreSQL 13.
-    pub fn list(&self, base: u64, field: &str) -> Option<Vec<u64>> {
-        let list = self.get(base, field)?;
-        if list == 0 {
-            return Some(Vec::new());
+    /// The length of the `List` that the field leads to.
+    pub fn list_length(&self, base: u64, field: &str) -> Option<i32> {
+        match self.get(base, field)? {
+            0 => Some(0),
+            list => self.get(list, "List.length"),
         }
-        let length = self.get(list, "List.length")?;
-        if let Some(elements) = self.get(list, "List.elements") {
-            return self.array(elements, length);
+    }
+
+    /// Reads the `List` that the field leads to, as far as it is asked for. It is linked before PostgreSQL 13.
+    pub fn items(&'a self, base: u64, field: &str) -> Option<ListItems<'a>> {
+        let list = self.get(base, field)?;
+        let length = usize::try_from(self.list_length(base, field)?).ok()?.min(MAX_LIST_LENGTH);
+        if let Some(elements) = self.get::<u64>(list, "List.elements") {
+            return Some(Box::new(
+                (0..length as u64).map(move |index| self.at(elements.checked_add(8 * index)?)),
+            ));
         }
         let cells =
             std::iter::successors(self.follow(list, "List.head"), |&cell| self.follow(cell, "ListCell.next"));
-        cells.take(usize::try_from(length).ok()?.min(MAX_LIST_LENGTH)).map(|cell| self.at(cell)).collect()
+        Some(Box::new(cells.take(length).map(|cell| self.at(cell))))
     }
 
-    /// The first struct between these addresses whose `field` holds `pointer`, and that `accepts` agrees to.
+    /// The pointers in the `List` that the field leads to.
+    pub fn list(&'a self, base: u64, field: &str) -> Option<Vec<u64>> {
+        self.items(base, field)?.collect()
+    }
+
+    /// The first struct between these addresses that holds `pointer` at `offset`, and that `accepts` agrees to.
     pub fn search(
         &self,
         within: std::ops::Range<u64>,
-        field: &str,
+        offset: u32,
         pointer: u64,
         accepts: impl Fn(u64) -> bool,
     ) -> Option<u64> {
-        let offset = self.layout.get(field)?;
         let mut from = within.start;
         while from < within.end {
             let (hit, words_in_page) = self.with_page(from, |bytes| {

@@ -10,7 +10,8 @@ use super::{reader::PlanReader, walk};
 use crate::layout::{Layout, Layouts};
 
 const BASE: u64 = 1 << 20;
-const SERVERS: [(&str, &str); 3] = [("postgresql", "12"), ("postgresql", "18"), ("greenplum", "9.4")];
+const SERVERS: [(&str, &str); 4] =
+    [("postgresql", "12"), ("postgresql", "18"), ("greenplum", "9.4"), ("greenplum", "12")];
 static LAYOUTS: LazyLock<Layouts> = LazyLock::new(|| Layouts::load(&[]).unwrap());
 
 /// A process's memory, from `BASE` on. Its first word is the variable `TopMemoryContext`.
@@ -180,7 +181,7 @@ impl FakeHeap {
 
     fn plans(&self) -> Vec<String> {
         let reader = PlanReader { memory: self, layout: self.layout, encoding: Encoding::default() };
-        reader.executing(BASE).iter().map(|plan| plan.tree.print().0).collect()
+        reader.executing(BASE).plans.iter().map(|plan| plan.tree.print().0).collect()
     }
 }
 

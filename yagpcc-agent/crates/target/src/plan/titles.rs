@@ -3,7 +3,10 @@
 use foldhash::HashMap;
 use heck::ToTitleCase;
 
-use super::snapshot::MemorySnapshot;
+use super::{
+    relations::{Relations, quoted},
+    snapshot::MemorySnapshot,
+};
 
 /// The kinds whose title is not the words of their name.
 const IRREGULAR_TITLES: [(&str, &str); 17] = [
@@ -11,7 +14,6 @@ const IRREGULAR_TITLES: [(&str, &str); 17] = [
     ("BitmapAnd", "BitmapAnd"),
     ("BitmapOr", "BitmapOr"),
     ("CteScan", "CTE Scan"),
-    ("DML", "DML"),
     ("HashJoin", "Hash"),
     ("LockRows", "LockRows"),
     ("Material", "Materialize"),
@@ -22,6 +24,7 @@ const IRREGULAR_TITLES: [(&str, &str); 17] = [
     ("ShareInputScan", "Shared Scan"),
     ("SplitUpdate", "Split"),
     ("TableFuncScan", "Table Function Scan"),
+    ("TupleSplit", "TupleSplit"),
     ("WindowAgg", "WindowAgg"),
     ("WorkTableScan", "WorkTable Scan"),
 ];
@@ -52,25 +55,20 @@ const SET_OPERATIONS: [(&str, &str); 4] = [
 const SPLIT_COMBINES: u32 = 1;
 const SPLIT_SKIPS_FINAL: u32 = 2;
 
-/// A name, in double quotes unless it is all lower-case letters, digits and underscores.
-fn quoted(name: &str) -> String {
-    let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-    if is_plain { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
-}
-
 /// Makes the titles of one executor's nodes.
 pub struct NodeTitles<'a> {
     snapshot: &'a MemorySnapshot<'a>,
     /// The name of each node's struct, by its `NodeTag`.
     kinds: HashMap<u32, &'a str>,
-    /// The address of each `RangeTblEntry`.
-    range_table: Vec<u64>,
+    relations: Relations<'a>,
+    estate: u64,
 }
 
 impl<'a> NodeTitles<'a> {
-    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64) -> Option<Self> {
+    /// `top_context` is the address of the variable `TopMemoryContext`.
+    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64, top_context: u64) -> Option<Self> {
         let kinds = snapshot.layout.starting_with("T_").map(|(name, tag)| (tag, name)).collect();
-        Some(Self { snapshot, kinds, range_table: snapshot.list(estate, "EState.es_range_table")? })
+        Some(Self { snapshot, kinds, relations: Relations::new(snapshot, estate, top_context)?, estate })
     }
 
     /// The name of a node's struct, or "Unknown", since a fork may have kinds that the layout does not.
@@ -78,23 +76,30 @@ impl<'a> NodeTitles<'a> {
         self.snapshot.at(plan).and_then(|tag| self.kinds.get(&tag).copied()).unwrap_or("Unknown")
     }
 
-    /// The name of the open relation that the field points to.
-    fn relation(&self, base: u64, field: &str) -> Option<String> {
-        let snapshot = self.snapshot;
-        let class = snapshot.follow(snapshot.follow(base, field)?, "RelationData.rd_rel")?;
-        snapshot.name(snapshot.address(class, "FormData_pg_class.relname")?).as_deref().map(quoted)
+    /// The words for a kind of node.
+    pub fn name(kind: &str) -> String {
+        match IRREGULAR_TITLES.iter().find(|&&(irregular, _)| irregular == kind) {
+            Some(&(_, title)) => title.into(),
+            None => kind.to_title_case(),
+        }
+    }
+
+    /// The name of the table that a scan has open.
+    pub fn scanned_table(&self, state: u64) -> Option<String> {
+        self.relations.opened(state, "ScanState.ss_currentRelation")
     }
 
     /// What a scan reads, and the name that the statement gives that.
     fn target(&self, kind: &str, plan: u64, state: u64) -> Option<String> {
         let snapshot = self.snapshot;
-        let number: u32 = snapshot.get(plan, "Scan.scanrelid")?;
-        let entry = *self.range_table.get((number as usize).checked_sub(1)?)?;
+        let entry = self.relations.entry(snapshot.get(plan, "Scan.scanrelid")?)?;
         let text = |base, field| snapshot.name(snapshot.follow(base, field)?).as_deref().map(quoted);
         let alias = |field| text(snapshot.follow(entry, field)?, "Alias.aliasname");
         let object = match kind {
             "CteScan" | "WorkTableScan" => text(entry, "RangeTblEntry.ctename"),
-            _ => self.relation(state, "ScanState.ss_currentRelation"),
+            // What a dynamic scan has open is the partition that it has come to.
+            _ if kind.starts_with("Dynamic") => self.relations.by_oid(entry, "RangeTblEntry.relid"),
+            _ => self.scanned_table(state),
         };
         let object = object.or_else(|| alias("RangeTblEntry.eref"))?;
         Some(match alias("RangeTblEntry.alias") {
@@ -103,14 +108,38 @@ impl<'a> NodeTitles<'a> {
         })
     }
 
+    /// The number by which Greenplum 6 pairs a dynamic scan with its partition selector.
+    fn dynamic_scan_id(&self, kind: &str, plan: u64) -> String {
+        let id = self.snapshot.get::<i32>(plan, &format!("{kind}.partIndexPrintable"));
+        id.filter(|&id| id != 0).map(|id| format!(" (dynamic scan id: {id})")).unwrap_or_default()
+    }
+
+    /// What follows "Partition Selector".
+    fn selector_details(&self, plan: u64) -> Option<String> {
+        if let Some(parameter) = self.snapshot.get::<i32>(plan, "PartitionSelector.paramid") {
+            return Some(format!(" (selector id: ${parameter})"));
+        }
+        let table = self.relations.by_oid(plan, "PartitionSelector.relid");
+        let table = table.map(|table| format!(" for {table}")).unwrap_or_default();
+        Some(match self.snapshot.get::<i32>(plan, "PartitionSelector.scanId")? {
+            0 => table,
+            id => format!("{table} (dynamic scan id: {id})"),
+        })
+    }
+
     /// What follows a scan's name in its title.
     fn scan_details(&self, kind: &str, plan: u64, state: u64, slice: i32) -> Option<String> {
         let snapshot = self.snapshot;
-        let target = || self.target(kind, plan, state).unwrap_or_default();
+        let target =
+            || self.target(kind, plan, state).unwrap_or_default() + &self.dynamic_scan_id(kind, plan);
+        let on_index = |field| self.relations.by_oid(plan, field).map(|index| format!(" on {index}"));
         let by_index = |index, direction| {
             let backward = if snapshot.get(plan, direction) == Some(-1_i32) { " Backward" } else { "" };
-            let using =
-                self.relation(state, index).map(|index| format!(" using {index}")).unwrap_or_default();
+            let using = self
+                .relations
+                .opened(state, index)
+                .map(|index| format!(" using {index}"))
+                .unwrap_or_default();
             format!("{backward}{using}{}", target())
         };
         Some(match kind {
@@ -119,8 +148,11 @@ impl<'a> NodeTitles<'a> {
                 by_index("IndexOnlyScanState.ioss_RelationDesc", "IndexOnlyScan.indexorderdir")
             }
             "BitmapIndexScan" => {
-                format!(" on {}", self.relation(state, "BitmapIndexScanState.biss_RelationDesc")?)
+                format!(" on {}", self.relations.opened(state, "BitmapIndexScanState.biss_RelationDesc")?)
             }
+            "DynamicIndexScan" => on_index("IndexScan.indexid").unwrap_or_default() + &target(),
+            "DynamicIndexOnlyScan" => on_index("IndexOnlyScan.indexid").unwrap_or_default() + &target(),
+            "DynamicBitmapIndexScan" => on_index("BitmapIndexScan.indexid")?,
             "ShareInputScan" => {
                 format!(" (share slice:id {slice}:{})", snapshot.get::<i32>(plan, "ShareInputScan.share_id")?)
             }
@@ -143,7 +175,11 @@ impl<'a> NodeTitles<'a> {
             ""
         };
         let strategy = self.snapshot.choose(plan, "Agg.aggstrategy", &AGGREGATES)?;
-        Some(format!("{stage}{strategy}Aggregate"))
+        // Greenplum 6 has streaming aggregates too, but no stages, and its EXPLAIN names neither.
+        let has_stages = self.snapshot.layout.get("Agg.aggsplit").is_some();
+        let streaming =
+            if has_stages && self.snapshot.flag(plan, "Agg.streaming") { "Streaming " } else { "" };
+        Some(format!("{streaming}{stage}{strategy}Aggregate"))
     }
 
     fn modify_table_title(&self, plan: u64, state: u64) -> Option<String> {
@@ -152,7 +188,7 @@ impl<'a> NodeTitles<'a> {
         let result = snapshot
             .follow(state, "ModifyTableState.rootResultRelInfo")
             .or_else(|| snapshot.follow(state, "ModifyTableState.resultRelInfo"));
-        Some(match result.and_then(|result| self.relation(result, "ResultRelInfo.ri_RelationDesc")) {
+        Some(match result.and_then(|result| self.relations.opened(result, "ResultRelInfo.ri_RelationDesc")) {
             Some(table) => format!("{operation} on {table}"),
             None => operation.into(),
         })
@@ -161,10 +197,7 @@ impl<'a> NodeTitles<'a> {
     /// The title of the node whose `Plan` and `PlanState` these are, and which runs in `slice`.
     pub fn title(&self, kind: &str, plan: u64, state: u64, slice: i32) -> Option<String> {
         let snapshot = self.snapshot;
-        let name = match IRREGULAR_TITLES.iter().find(|&&(irregular, _)| irregular == kind) {
-            Some(&(_, title)) => title.into(),
-            None => kind.to_title_case(),
-        };
+        let name = Self::name(kind);
         let title = match kind {
             "NestLoop" | "HashJoin" | "MergeJoin" => match snapshot.choose(plan, "Join.jointype", &JOINS)? {
                 "" if kind == "NestLoop" => name,
@@ -177,6 +210,16 @@ impl<'a> NodeTitles<'a> {
                 format!("{strategy}SetOp {}", snapshot.choose(plan, "SetOp.cmd", &SET_OPERATIONS)?)
             }
             "ModifyTable" => self.modify_table_title(plan, state)?,
+            "DML" => {
+                let planned = snapshot.follow(self.estate, "EState.es_plannedstmt")?;
+                snapshot.choose(planned, "PlannedStmt.commandType", &OPERATIONS).unwrap_or(kind).into()
+            }
+            "PartitionSelector" => name + &self.selector_details(plan).unwrap_or_default(),
+            "ForeignScan" | "DynamicForeignScan" => {
+                let operation = snapshot.choose(plan, "ForeignScan.operation", &OPERATIONS).unwrap_or("Scan");
+                name.replace("Scan", operation)
+                    + &self.scan_details(kind, plan, state, slice).unwrap_or_default()
+            }
             _ if kind.ends_with("Scan") => {
                 name + &self.scan_details(kind, plan, state, slice).unwrap_or_default()
             }

@@ -42,7 +42,20 @@ pub(super) struct PlanNode {
     pub instruments: Option<Instruments>,
 }
 
-/// A node, or the label of a subplan.
+impl PlanNode {
+    /// Adds the figures of a node that runs after this one.
+    pub fn add(&mut self, other: &Self) {
+        self.total_cost += other.total_cost;
+        self.rows += other.rows;
+        if let (Some(sum), Some(other)) = (&mut self.instruments, other.instruments) {
+            let NodeCount { rows, loops } = other.counted();
+            sum.rows = sum.rows.saturating_add(rows);
+            sum.loops = sum.loops.saturating_add(loops);
+        }
+    }
+}
+
+/// A node, several nodes that are folded, or the label of a subplan.
 #[derive(Clone, Debug)]
 pub(super) struct PlanLine {
     /// The text before the estimates, with its indentation.

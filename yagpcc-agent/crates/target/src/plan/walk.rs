@@ -5,8 +5,9 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::{
-    motion::{SliceTable, slice_label},
-    snapshot::MemorySnapshot,
+    fold::{Folded, Folder, MAX_UNFOLDED_CHILDREN, Outline},
+    motion::{SlicePlace, SliceTable},
+    snapshot::{MAX_LIST_LENGTH, MemorySnapshot},
     titles::NodeTitles,
     tree::{Instruments, PlanLine, PlanNode, Tree},
 };
@@ -17,6 +18,8 @@ const MAX_DEPTH: usize = 100;
 pub const MAX_PLAN_BYTES: usize = 128 << 10;
 /// What the estimates add to a line.
 const ESTIMATE_BYTES: usize = 50;
+/// How many levels of a child are compared, to tell whether it is like its siblings.
+const MAX_OUTLINE_DEPTH: usize = 8;
 const CUT_NOTICE: &str = "... (the rest of the plan is left out)";
 
 /// The nodes that keep children in an array, with the fields of the array and of its length.
@@ -35,9 +38,7 @@ struct NodePosition {
     depth: usize,
     /// How many spaces its line is indented by.
     column: usize,
-    slice: i32,
-    /// How many segments run that slice; `None` if the coordinator does.
-    segments: Option<i32>,
+    slice: SlicePlace,
 }
 
 /// One walk in progress. Its steps return `None` if the memory is not as an executor's would be.
@@ -74,7 +75,7 @@ fn instruments(snapshot: &MemorySnapshot, at: u64) -> Option<Instruments> {
     })
 }
 
-impl PlanWalk<'_> {
+impl<'a> PlanWalk<'a> {
     fn push(&mut self, column: usize, title: &str, node: Option<PlanNode>) {
         self.bytes += column + title.len() + ESTIMATE_BYTES;
         self.tree.lines.push(PlanLine { title: format!("{:column$}{title}", ""), node });
@@ -120,13 +121,10 @@ impl PlanWalk<'_> {
                 .or_else(|| snapshot.follow(subplan_state, "SubPlanState.xprstate.expr"))?;
             let mut label = snapshot.name(snapshot.follow(subplan, "SubPlan.plan_name")?)?;
             let mut inner = NodePosition { column: position.column + 2, ..position };
-            if let Some(own_slice) = snapshot.get::<i32>(subplan, "SubPlan.qDispSliceId") {
-                // An init plan has a slice of its own on the coordinator, and any other runs in its user's.
-                if own_slice > 0 {
-                    inner.slice = own_slice;
-                    inner.segments = None;
-                }
-                label += &slice_label(inner.slice, inner.segments);
+            let plan = snapshot.follow(state, "PlanState.plan")?;
+            if let Some(slice) = self.slices.subplan_slice(subplan, plan, position.slice) {
+                inner.slice = slice;
+                label += &slice.label();
             }
             self.push(position.column, &label, None);
             self.add_node(state, inner)?;
@@ -134,33 +132,26 @@ impl PlanWalk<'_> {
         Some(())
     }
 
-    /// Adds the node whose `PlanState` this is, and everything below it.
-    fn add_node(&mut self, state: u64, mut position: NodePosition) -> Option<()> {
-        let snapshot = self.snapshot;
-        if !self.has_room(position) {
-            return Some(());
-        }
-        if snapshot.follow(state, "PlanState.state")? != self.estate || !self.seen.insert(state) {
+    /// The `Plan` of a `PlanState` that belongs to this executor.
+    fn plan_of(&self, state: u64) -> Option<u64> {
+        if self.snapshot.follow(state, "PlanState.state")? != self.estate {
             return None;
         }
-        let plan = snapshot.follow(state, "PlanState.plan")?;
-        let kind = self.titles.kind(plan);
-        let mut title = self.titles.title(kind, plan, state, position.slice)?;
+        self.snapshot.follow(state, "PlanState.plan")
+    }
+
+    /// Reads a node's estimates, as EXPLAIN shows them, and its actual figures.
+    fn figures(&self, kind: &str, plan: u64, state: u64) -> Option<PlanNode> {
+        let snapshot = self.snapshot;
         let mut rows: f64 = snapshot.get(plan, "Plan.plan_rows")?;
-        let mut row_divisor = self.slices.row_divisor(plan);
-        if kind == "Motion"
-            && let Some(motion) = self.slices.motion(plan)
-        {
-            title = motion.title;
-            row_divisor = Some(motion.row_divisor);
-            position.slice = motion.slice;
-            position.segments = motion.segments;
-        }
+        let row_divisor = match kind {
+            "Motion" => self.slices.motion(plan).and_then(|motion| motion.row_divisor),
+            _ => self.slices.row_divisor(plan),
+        };
         if let Some(divisor) = row_divisor {
             rows = f64::ceil(rows / f64::from(divisor.max(1)));
         }
-        self.tree.is_parallel |= kind.starts_with("Gather");
-        let node = PlanNode {
+        Some(PlanNode {
             id: snapshot.get(plan, "Plan.plan_node_id")?,
             startup_cost: snapshot.get(plan, "Plan.startup_cost")?,
             total_cost: snapshot.get(plan, "Plan.total_cost")?,
@@ -169,15 +160,84 @@ impl PlanWalk<'_> {
             instruments: snapshot
                 .follow(state, "PlanState.instrument")
                 .and_then(|at| instruments(snapshot, at)),
-        };
+        })
+    }
+
+    /// Adds the kinds of a node and of those below it to `outline`.
+    fn add_to_outline(&self, state: u64, depth: usize, outline: &mut Outline<'a>) -> Option<()> {
+        let kind = self.titles.kind(self.plan_of(state)?);
+        outline.push((depth, kind));
+        if depth < MAX_OUTLINE_DEPTH {
+            for child in self.children(kind, state)? {
+                self.add_to_outline(child, depth + 1, outline)?;
+            }
+        }
+        Some(())
+    }
+
+    /// Names a folded child by the first scan in it, such as "Seq Scan on sales_2024".
+    fn describe_folded(&self, mut state: u64) -> Option<String> {
+        for _ in 0..MAX_OUTLINE_DEPTH {
+            let kind = self.titles.kind(self.plan_of(state)?);
+            if let Some(table) = kind.ends_with("Scan").then(|| self.titles.scanned_table(state)).flatten() {
+                return Some(format!(", up to {} on {table}", NodeTitles::name(kind)));
+            }
+            state = *self.children(kind, state)?.first()?;
+        }
+        None
+    }
+
+    /// Adds the first few of each sort among many children, and a line for the rest of each.
+    fn add_folded(&mut self, children: &[u64], position: NodePosition) -> Option<()> {
+        let mut folder = Folder::default();
+        for &child in children {
+            let mut outline = Outline::new();
+            self.add_to_outline(child, 0, &mut outline)?;
+            let node = self.figures(outline.first()?.1, self.plan_of(child)?, child)?;
+            if !folder.fold(child, outline, node) {
+                self.add_node(child, position)?;
+            }
+        }
+        for Folded { count, sum, last } in folder.finish() {
+            if self.has_room(position) {
+                let last = self.describe_folded(last).unwrap_or_default();
+                self.push(position.column, &format!("... and {count} more{last}"), Some(sum));
+            }
+        }
+        self.is_cut |= children.len() >= MAX_LIST_LENGTH;
+        Some(())
+    }
+
+    /// Adds the node whose `PlanState` this is, and everything below it.
+    fn add_node(&mut self, state: u64, mut position: NodePosition) -> Option<()> {
+        if !self.has_room(position) {
+            return Some(());
+        }
+        if !self.seen.insert(state) {
+            return None;
+        }
+        let plan = self.plan_of(state)?;
+        let kind = self.titles.kind(plan);
+        let mut title = self.titles.title(kind, plan, state, position.slice.index)?;
+        if kind == "Motion"
+            && let Some(motion) = self.slices.motion(plan)
+        {
+            title = motion.title();
+            position.slice = motion.slice;
+        }
+        self.tree.is_parallel |= kind.starts_with("Gather");
+        let node = self.figures(kind, plan, state)?;
         let arrow = if position.depth == 0 { "" } else { "->  " };
         self.push(position.column, &[arrow, &title].concat(), Some(node));
 
         let below =
             NodePosition { depth: position.depth + 1, column: position.column + arrow.len() + 2, ..position };
         self.add_subplans(state, "PlanState.initPlan", below)?;
-        for child in self.children(kind, state)? {
-            self.add_node(child, below)?;
+        let children = self.children(kind, state)?;
+        if children.len() > MAX_UNFOLDED_CHILDREN {
+            self.add_folded(&children, below)?;
+        } else {
+            children.into_iter().try_for_each(|child| self.add_node(child, below))?;
         }
         self.add_subplans(state, "PlanState.subPlan", below)
     }
@@ -185,7 +245,7 @@ impl PlanWalk<'_> {
 
 /// Reads the plan of the executor with this `QueryDesc`; `None` if anything is not as an executor's
 /// memory would be.
-pub fn tree(snapshot: &MemorySnapshot, query_desc: u64) -> Option<Tree> {
+pub fn tree<'a>(snapshot: &'a MemorySnapshot<'a>, query_desc: u64, top_context: u64) -> Option<Tree> {
     let estate = snapshot.follow(query_desc, "QueryDesc.estate")?;
     if !snapshot.holds(estate, "EState.type", "T_EState") {
         return None;
@@ -193,7 +253,7 @@ pub fn tree(snapshot: &MemorySnapshot, query_desc: u64) -> Option<Tree> {
     let mut walk = PlanWalk {
         snapshot,
         estate,
-        titles: NodeTitles::new(snapshot, estate)?,
+        titles: NodeTitles::new(snapshot, estate, top_context)?,
         slices: SliceTable::new(snapshot, estate),
         seen: HashSet::default(),
         bytes: 0,

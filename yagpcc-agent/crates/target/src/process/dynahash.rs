@@ -1,12 +1,11 @@
-//! Looks a string up in one of a backend's own hash tables, the `HTAB`s of `dynahash.c`.
+//! Looks a key up in one of a backend's own hash tables, the `HTAB`s of `dynahash.c`.
 //!
 //! Their structs are in no header, so no layout has them. The offsets here hold from PostgreSQL 12 to 18
-//! and in Greenplum 6, and a table that does not bear them out yields nothing.
+//! and in Greenplum 6 and 7, and a table that does not bear them out yields nothing.
 
 use bytemuck::{Pod, Zeroable};
-use yagpcc_common::Memory;
 
-use super::memory::{ProcessMemory, c_string};
+use super::memory::{Fill, c_string};
 
 /// Where `HASHHDR` may have its [`BucketMasks`]. They follow one list of free entries before
 /// PostgreSQL 9.6, and 32 lists since. In a backend's own table, all lists but the first are zeros.
@@ -20,6 +19,9 @@ const MAX_ENTRY_BYTES: usize = 1024;
 
 /// The most entries that are read of one bucket. The server splits buckets so that they average one.
 const MAX_CHAIN: usize = 64;
+
+/// Where `HTAB` has its memory context.
+pub const CONTEXT_OFFSET: u32 = 48;
 
 /// The start of `HTAB`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -64,12 +66,27 @@ impl BucketMasks {
     }
 }
 
-/// What a table with strings for keys must look like.
+/// How a table hashes and compares its keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyKind {
+    /// Up to their terminator.
+    String,
+    /// In their whole size.
+    Bytes,
+}
+
+fn value<T: Pod>(memory: Fill, address: u64) -> Option<T> {
+    let mut value = T::zeroed();
+    memory(address, bytemuck::bytes_of_mut(&mut value)).then_some(value)
+}
+
+/// What a table must look like.
 #[derive(Clone, Copy, Debug)]
 pub struct TableShape {
     /// The name that the server gave it.
     pub name: &'static str,
-    /// The size of the key with which each entry starts, its terminator included.
+    pub key_kind: KeyKind,
+    /// The size of the key with which each entry starts, any terminator included.
     pub key_size: usize,
     /// How much of an entry is read.
     pub entry_size: usize,
@@ -77,7 +94,7 @@ pub struct TableShape {
 
 /// The bucket in which a table has the entry for one key, if it has any.
 pub struct Bucket<'a> {
-    memory: ProcessMemory,
+    memory: Fill<'a>,
     shape: TableShape,
     key: &'a [u8],
     /// The address of the pointer to the bucket's first element.
@@ -86,24 +103,25 @@ pub struct Bucket<'a> {
 
 impl<'a> Bucket<'a> {
     /// Finds the key's bucket in the `HTAB` at `table`. A long key is cut, as the server cuts it.
-    pub fn of(memory: ProcessMemory, table: u64, shape: TableShape, key: &'a [u8]) -> Option<Self> {
-        let control: Control = memory.value(table)?;
+    pub fn of(memory: Fill<'a>, table: u64, shape: TableShape, key: &'a [u8]) -> Option<Self> {
+        let control: Control = value(memory, table)?;
         if control.key_size != shape.key_size as u64 || shape.entry_size > MAX_ENTRY_BYTES {
             return None;
         }
-        let (name, is_longer) = memory.string(control.name, shape.name.len())?;
-        if is_longer || name != shape.name.as_bytes() {
+        let mut name = vec![0; shape.name.len() + 1];
+        if !memory(control.name, &mut name) || c_string(&name) != shape.name.as_bytes() {
             return None;
         }
         let masks = MASKS_OFFSETS
             .into_iter()
-            .filter_map(|offset| memory.value::<BucketMasks>(control.header.checked_add(offset)?))
+            .filter_map(|offset| value::<BucketMasks>(memory, control.header.checked_add(offset)?))
             .find(|masks| masks.are_plausible(control.key_size))?;
 
-        let key = &key[..key.len().min(shape.key_size.checked_sub(1)?)];
+        let terminator = usize::from(shape.key_kind == KeyKind::String);
+        let key = &key[..key.len().min(shape.key_size.checked_sub(terminator)?)];
         let bucket = u64::from(masks.bucket_of(hash(key)?));
         let segment_number = bucket.checked_div(control.buckets_per_segment)?;
-        let segment = memory.follow(control.directory.checked_add(8 * segment_number)?, 0)?;
+        let segment: u64 = value(memory, control.directory.checked_add(8 * segment_number)?)?;
         let head = segment.checked_add(8 * (bucket % control.buckets_per_segment))?;
         Some(Self { memory, shape, key, head })
     }
@@ -111,23 +129,24 @@ impl<'a> Bucket<'a> {
     /// Reads the key's entry as it is now.
     pub fn entry(&self) -> Option<Vec<u8>> {
         let mut element = vec![0; ELEMENT_HEADER_BYTES + self.shape.entry_size];
-        let mut address = self.memory.follow(self.head, 0)?;
+        let mut address = value(self.memory, self.head)?;
         for _ in 0..MAX_CHAIN {
-            self.memory.read(address, &mut element).ok()?;
+            if address == 0 || !(self.memory)(address, &mut element) {
+                break;
+            }
             let (header, entry) = element.split_at(ELEMENT_HEADER_BYTES);
-            if c_string(entry.get(..self.shape.key_size)?) == self.key {
+            let stored = entry.get(..self.shape.key_size)?;
+            let stored = if self.shape.key_kind == KeyKind::String { c_string(stored) } else { stored };
+            if stored == self.key {
                 return Some(entry.to_vec());
             }
             address = u64::from_ne_bytes(*header.first_chunk()?);
-            if address == 0 {
-                break;
-            }
         }
         None
     }
 }
 
-/// The hash that a little-endian server gives a string; `None` for one of 4 GiB.
+/// The hash that a little-endian server gives a string or an OID; `None` for one of 4 GiB.
 ///
 /// It is Bob Jenkins's lookup3, but for its starting value and the place of the last bytes.
 fn hash(key: &[u8]) -> Option<u32> {
@@ -168,9 +187,13 @@ fn hash(key: &[u8]) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use yagpcc_common::Memory;
 
-    const SHAPE: TableShape = TableShape { name: "Table", key_size: 8, entry_size: 16 };
+    use super::*;
+    use crate::ProcessMemory;
+
+    const SHAPE: TableShape =
+        TableShape { name: "Table", key_kind: KeyKind::String, key_size: 8, entry_size: 16 };
 
     /// Looks a key up in a table in this process, after `damage` has had its way with it. The table has
     /// one bucket, whose one element has the key "only" and links to itself.
@@ -193,7 +216,7 @@ mod tests {
         };
         damage(&mut control, &mut masks);
         let memory = ProcessMemory(std::process::id().cast_signed());
-        Bucket::of(memory, address(&control), SHAPE, key)?.entry()
+        Bucket::of(&|address, into| memory.fill(address, into), address(&control), SHAPE, key)?.entry()
     }
 
     #[test]

@@ -13,6 +13,9 @@ use yagpcc_common::Memory;
 /// The size of a page. Reading a string stops at each multiple of it, in case the next page is not mapped.
 const PAGE: usize = 4096;
 
+/// Copies a process's memory at an address into a buffer, and says whether that worked.
+pub type Fill<'a> = &'a dyn Fn(u64, &mut [u8]) -> bool;
+
 /// The memory of the process with this pid.
 #[derive(Clone, Copy, Debug)]
 pub struct ProcessMemory(pub i32);

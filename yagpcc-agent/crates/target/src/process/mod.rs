@@ -7,12 +7,15 @@ mod prepared;
 mod scheduling;
 mod status;
 mod title;
+mod wait_event;
 mod waiting;
 
+pub use dynahash::{Bucket, CONTEXT_OFFSET, KeyKind, TableShape};
 pub use interconnects::open_interconnects;
-pub use memory::{ProcessMemory, c_string};
+pub use memory::{Fill, ProcessMemory, c_string};
 pub use prepared::PreparedStatements;
 pub use scheduling::{Asleep, Schedule};
 pub use status::StatusEntry;
 pub use title::Title;
-pub use waiting::{WaitEvents, wait_of};
+pub use wait_event::{WaitEvents, wait_named};
+pub use waiting::wait_of;

@@ -3,7 +3,7 @@
 use yagpcc_common::Memory;
 
 use super::{
-    dynahash::{Bucket, TableShape},
+    dynahash::{Bucket, KeyKind, TableShape},
     memory::ProcessMemory,
 };
 use crate::layout::{Lacking, Layout};
@@ -36,6 +36,7 @@ impl PreparedStatements {
         // prepared is read too, since that tells it from a later statement at the same addresses.
         let shape = TableShape {
             name: TABLE_NAME,
+            key_kind: KeyKind::String,
             key_size: layout.need("PreparedStatement.plansource")? as usize,
             entry_size: layout.need("PreparedStatement.prepare_time")? as usize + size_of::<i64>(),
         };
@@ -65,7 +66,8 @@ impl PreparedStatements {
 
 impl Locations {
     fn named_text(&self, memory: ProcessMemory, name: &[u8], limit: usize) -> Option<(Vec<u8>, bool)> {
-        let bucket = Bucket::of(memory, memory.follow(self.table, 0)?, self.shape, name)?;
+        let fill = |address, into: &mut [u8]| memory.fill(address, into);
+        let bucket = Bucket::of(&fill, memory.follow(self.table, 0)?, self.shape, name)?;
         let entry = bucket.entry()?;
         let source = u64::from_ne_bytes(*entry.get(self.shape.key_size..)?.first_chunk()?);
         let text = self.text_of(memory, source, limit)?;

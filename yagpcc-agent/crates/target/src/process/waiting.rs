@@ -50,8 +50,6 @@ impl Asleep {
             Descriptor::Socket if is_udp(pid, first) => Wait::Interconnect,
             // This is a library's connection, as to gpfdist or to PXF.
             Descriptor::Socket => Wait::Disk,
-            // The slices that share a scan wait for each other on named pipes.
-            Descriptor::File => Wait::Interconnect,
             // The pipe is its latch's. `pg_sleep` polls nothing else, whatever its timeout.
             Descriptor::Pipe if count == 1 => Wait::Other,
             Descriptor::Pipe
@@ -60,7 +58,8 @@ impl Asleep {
                 Wait::Interconnect
             }
             Descriptor::Pipe if is_queued(pid) => Wait::Lock,
-            Descriptor::Pipe | Descriptor::Other => Wait::Other,
+            // The slices that share a scan wait for each other on named pipes.
+            Descriptor::Pipe | Descriptor::File | Descriptor::Other => Wait::Other,
         })
     }
 
@@ -119,47 +118,13 @@ fn is_udp(pid: i32, socket: u64) -> bool {
     rustix::fs::getxattr(path, "system.sockprotoname", &mut protocol).is_ok() && protocol.starts_with(b"UDP")
 }
 
-/// Where a backend says what it waits for: at `offset` from what the variable at `pointer` holds.
-#[derive(Clone, Copy, Debug)]
-pub struct WaitEvents {
-    pub(crate) pointer: u64,
-    pub(crate) offset: u32,
-}
-
-impl WaitEvents {
-    /// The event's type, as `pg_stat_activity` names it.
-    pub fn kind(self, memory: ProcessMemory) -> &'static str {
-        let base = memory.follow(self.pointer, 0);
-        let event: Option<u32> = base.and_then(|base| memory.value(base.checked_add(self.offset.into())?));
-        // The top byte is the event's class, such as `PG_WAIT_LOCK`.
-        match event.unwrap_or(0) >> 24 {
-            0x01 => "LWLock",
-            0x03 => "Lock",
-            0x04 => "BufferPin",
-            0x06 => "Client",
-            0x08 => "IPC",
-            0x09 => "Timeout",
-            0x0A => "IO",
-            _ => "",
-        }
-    }
-}
-
 /// What a process is waiting for; `None` while it runs or could.
 ///
-/// `event_type` gives the type of the server's wait event, or "" if there is none.
-pub fn wait_of<'a>(pid: i32, role: ProcessRole, event_type: impl FnOnce() -> &'a str) -> Option<Wait> {
+/// `event` gives the wait that the server's own wait event stands for, if there is one.
+pub fn wait_of(pid: i32, role: ProcessRole, event: impl FnOnce() -> Option<Wait>) -> Option<Wait> {
     match run_state(pid)? {
-        'R' => return None,
-        'D' => return Some(Wait::Disk),
-        _ => {}
+        'R' => None,
+        'D' => Some(Wait::Disk),
+        _ => Some(event().or_else(|| Asleep::of(pid)?.classify(pid, role)).unwrap_or(Wait::Other)),
     }
-    Some(match event_type() {
-        "LWLock" | "Lock" | "BufferPin" => Wait::Lock,
-        "Client" => Wait::Client,
-        "IO" => Wait::Disk,
-        "IPC" if role != ProcessRole::Standalone => Wait::Interconnect,
-        "" => Asleep::of(pid).and_then(|asleep| asleep.classify(pid, role)).unwrap_or(Wait::Other),
-        _ => Wait::Other,
-    })
 }
