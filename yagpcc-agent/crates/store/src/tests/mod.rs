@@ -1,5 +1,6 @@
 //! Reports in, and what the store then holds and publishes.
 
+mod parallel;
 mod sums;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
