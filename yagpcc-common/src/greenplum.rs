@@ -38,6 +38,9 @@ pub struct GreenplumLayout {
     pub motion_width: u32,
     /// The size of a datagram's header if datagrams are counted, for want of `statistics`.
     pub counted_header: u32,
+    /// Where a node of the list of open interconnects keeps the next.
+    pub next_interconnect: u32,
+    pub padding: u32,
 }
 
 impl GreenplumLayout {
@@ -89,7 +92,7 @@ pub struct Interconnect {
 }
 
 impl Interconnect {
-    /// Where a node of the list of open ones keeps the next. The struct is private, so no header can
+    /// Where a node of Greenplum's list of open ones keeps the next. The struct is private, so no header can
     /// tell; a wrong place leads to nothing that passes for an interconnect.
     pub const NEXT: u32 = 16;
     /// A coordinator's backend has one for each open cursor.

@@ -48,7 +48,7 @@ pub fn report_open(backend: &mut Backend, draft: &mut Draft) {
     }
     for _ in 0..Interconnect::MAX_OPEN {
         report(backend, draft, User.pointer(node), false);
-        node = User.pointer(field(node, Interconnect::NEXT));
+        node = User.pointer(field(node, backend.server.greenplum.next_interconnect));
         if node == 0 {
             break;
         }

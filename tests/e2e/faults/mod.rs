@@ -10,6 +10,7 @@ mod descriptors;
 mod idle_connections;
 mod impostors;
 mod in_guest;
+mod libraries;
 mod signals;
 
 use yagpcc_proto::{QueryStat, QueryStatus};

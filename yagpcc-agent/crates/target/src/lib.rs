@@ -5,7 +5,7 @@
 //! | `discovery` | Finds postmasters, and decides whose are watched |
 //! | [`product`] | How the products and their versions behave differently |
 //! | `layout` | Struct offsets and enum values for each product and version |
-//! | `binary` | An executable's symbols, `static` variables and probe sites |
+//! | `binary` | The symbols, `static` variables and probe sites of a server's executable and libraries |
 //! | `process` | Reads one process's memory, title, waits and prepared statements |
 //! | `inspect` | Combines those five into a [`Target`] that the probes can follow |
 //! | [`plan`] | Reads the plans that a process is executing |
@@ -23,7 +23,7 @@ mod process;
 pub mod product;
 pub mod profile;
 
-pub use binary::{Binary, BinaryId};
+pub use binary::{Binary, BinaryId, FileId, ObjectFile};
 pub use discovery::{Admission, DataDirectory, Postmaster, Search, UntrustedProcess, owner_of, works_in};
 pub use inspect::{InspectError, Inspector, Target, epoch_behind};
 pub use layout::{BufferLayout, Layout, LayoutError, Layouts, ServerCounters};

@@ -98,7 +98,7 @@ fn attach(
         programs.iter().rev().filter(|(probe, _)| kind.has(*probe) && hook_of(*probe).applies_to(binary))
     {
         for site in binary.sites(*probe) {
-            let mut event = own_uprobe::open(&binary.path(), site.offset, pid)?;
+            let mut event = own_uprobe::open(&binary.file_of(*probe).path(), site.offset, pid)?;
             event.set_bpf(program.as_raw_fd())?;
             event.enable()?;
             events.push(event);

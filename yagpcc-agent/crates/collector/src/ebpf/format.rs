@@ -79,8 +79,7 @@ fn missing_metrics(target: &Target, kernel: &Kernel) -> MetricSet {
     if kernel.layout.task_run_delay == 0 {
         missing |= Metric::CpuWait;
     }
-    // Cloudberry tears its interconnects down in a library.
-    if target.product.is_greenplum() && !target.binary.exports("TeardownInterconnect") {
+    if target.product.is_greenplum() && !target.sees_teardowns {
         missing |= MetricSet::MOTION;
     }
     if target.binary.cannot_fire(Probe::TempFile) {

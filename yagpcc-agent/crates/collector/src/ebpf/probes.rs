@@ -22,7 +22,7 @@ use foldhash::HashMap;
 use nix::time::ClockId;
 use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, Process, SOCKET_GRACE_NANOS, Stats, Window, setting};
 use yagpcc_model::ProbeStatus;
-use yagpcc_target::{Binary, BinaryId};
+use yagpcc_target::{Binary, FileId, ObjectFile};
 
 use super::{
     error::EbpfError,
@@ -59,7 +59,7 @@ pub struct Probes {
     clock_reading: Array<MapData, [u64; 2]>,
     stats: PerCpuArray<MapData, Stats>,
     binaries: Vec<Arc<Binary>>,
-    links: HashMap<(Probe, Option<BinaryId>), AttachedProbe>,
+    links: HashMap<(Probe, Option<FileId>), AttachedProbe>,
     /// Threads that are closing links. Each takes an RCU grace period or two.
     detaching: Vec<(Probe, thread::JoinHandle<()>)>,
     generation: ProbeGeneration,
@@ -283,7 +283,7 @@ impl Probes {
         self.ebpf.program(name)?.fd().ok()?.as_fd().try_clone_to_owned().ok()
     }
 
-    /// The hooks that a probe set needs now, each uprobe once for each executable.
+    /// The hooks that a probe set needs now, each uprobe once for each binary.
     fn wanted(&self, probe_set: ProbeSet) -> Vec<(&'static Hook, Option<Arc<Binary>>)> {
         let is_lean = |binary: &Arc<Binary>| probe_set.min(binary.max_probe_set()) == ProbeSet::Lean;
         let is_sampled = probe_set == ProbeSet::Sampled;
@@ -313,7 +313,7 @@ impl Probes {
 
     fn attach_wanted(&mut self, probe_set: ProbeSet) -> Result<(), EbpfError> {
         for (hook, binary) in self.wanted(probe_set) {
-            let key = (hook.probe, binary.as_ref().map(|binary| binary.id));
+            let key = (hook.probe, binary.as_ref().map(|binary| binary.file_of(hook.probe).id));
             if !self.links.contains_key(&key) {
                 // A probe that is attached twice would report everything twice.
                 for (_, thread) in self.detaching.extract_if(.., |(probe, _)| *probe == hook.probe) {
@@ -331,8 +331,9 @@ impl Probes {
 
     fn attach(&mut self, hook: &Hook, binary: Option<&Binary>) -> Result<AttachedProbe, ProgramError> {
         if let Some(binary) = binary {
+            let file = binary.file_of(hook.probe);
             let sites = binary.sites(hook.probe).iter();
-            let links = sites.map(|site| self.attach_uprobe(hook.program_at(site.kind), binary, site.offset));
+            let links = sites.map(|site| self.attach_uprobe(hook.program_at(site.kind), file, site.offset));
             return Ok(Box::new(links.collect::<Result<Vec<_>, _>>()?));
         }
         if hook.group == HookGroup::Ticks {
@@ -362,14 +363,14 @@ impl Probes {
     fn attach_uprobe(
         &mut self,
         name: &str,
-        binary: &Binary,
+        file: &ObjectFile,
         offset: u64,
     ) -> Result<AttachedProbe, ProgramError> {
         let Some(Program::UProbe(program)) = self.ebpf.program_mut(name) else {
             return Err(ProgramError::UnexpectedProgramType);
         };
         let location = UProbeAttachLocation::AbsoluteOffset(offset);
-        let id = program.attach(location, binary.path(), UProbeScope::AllProcesses)?;
+        let id = program.attach(location, file.path(), UProbeScope::AllProcesses)?;
         Ok(Box::new(program.take_link(id)?))
     }
 
@@ -378,7 +379,7 @@ impl Probes {
         let wanted = self.wanted(self.generation.probe_set());
         let wanted: Vec<_> = wanted
             .iter()
-            .map(|(hook, binary)| (hook.probe, binary.as_ref().map(|binary| binary.id)))
+            .map(|(hook, binary)| (hook.probe, binary.as_ref().map(|binary| binary.file_of(hook.probe).id)))
             .collect();
         self.detaching.retain(|(_, thread)| !thread.is_finished());
         for ((probe, _), link) in self.links.extract_if(|key, _| !wanted.contains(key)) {

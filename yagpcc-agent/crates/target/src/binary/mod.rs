@@ -1,9 +1,14 @@
-//! A server's executable: where its functions and variables are, and where the uprobes go.
+//! A server's executable and libraries: where its functions and variables are, and where the uprobes go.
 //!
 //! Servers are usually stripped, so what has no symbol is found from the machine code.
 
+mod call_graph;
 mod code;
-mod executable;
+mod functions;
+mod interconnect;
+mod linkage;
+mod mapped;
+mod object_file;
 mod placement;
 mod probe_points;
 mod probed;
@@ -11,5 +16,7 @@ mod statics;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 
-pub use probed::{Binary, BinaryId};
+pub use mapped::MappedFiles;
+pub use object_file::{FileId, ObjectFile};
+pub use probed::{Address, Binary, BinaryId};
 pub use statics::Statics;

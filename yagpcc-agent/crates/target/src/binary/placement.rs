@@ -1,4 +1,4 @@
-//! Decides where each uprobe goes in one executable, or that it cannot fire there.
+//! Decides where each uprobe goes in one file, or that it cannot fire there.
 //!
 //! An exported function keeps its symbol even if nothing calls it any more. With link-time
 //! optimization the compiler may copy it into its callers, clone it for some of them, or split it
@@ -6,12 +6,16 @@
 //! callers that matter are seen to go there. Otherwise it goes on the body, or on something that
 //! every copy has to do.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{FlowControl, Mnemonic, OpKind, Register};
 use yagpcc_common::{Probe, SiteKind};
 
 use super::{
-    code::{CallGraph, extent, target_outside, writes_any, writes_outside_stack},
-    executable::Executable,
+    call_graph::CallGraph,
+    code::x86::{
+        branch_target, extent, is_indirect, relative_address, target_outside, writes_any,
+        writes_outside_stack,
+    },
+    object_file::ObjectFile,
     probe_points::{KnownCaller, ProbePoint},
 };
 
@@ -38,36 +42,32 @@ const fn is_push(code: &[u8]) -> bool {
     matches!(code, [0x50..=0x57, ..] | [0x41, 0x50..=0x57, ..])
 }
 
-fn site(executable: &Executable, kind: SiteKind, address: u64) -> Option<Site> {
-    let is_single_stepped = !is_push(&executable.bytes(address, 2)?);
-    Some(Site { kind, offset: executable.file_offset(address)?, is_single_stepped })
+fn site(file: &ObjectFile, kind: SiteKind, address: u64) -> Option<Site> {
+    let is_single_stepped = !is_push(&file.bytes(address, 2)?);
+    Some(Site { kind, offset: file.file_offset(address)?, is_single_stepped })
 }
 
-fn sites(executable: &Executable, kind: SiteKind, addresses: &[u64]) -> Option<Vec<Site>> {
-    addresses.iter().map(|&address| site(executable, kind, address)).collect()
+fn sites(file: &ObjectFile, kind: SiteKind, addresses: &[u64]) -> Option<Vec<Site>> {
+    addresses.iter().map(|&address| site(file, kind, address)).collect()
 }
 
 /// The site at the start of a function. `endbr64` changes nothing, so a push after it does as well, for less.
-fn entry_sites(executable: &Executable, function: u64) -> Option<Vec<Site>> {
-    let start = executable.bytes(function, ENDBR64.len() + 2)?;
+fn entry_sites(file: &ObjectFile, function: u64) -> Option<Vec<Site>> {
+    let start = file.bytes(function, ENDBR64.len() + 2)?;
     let skipped = if start.strip_prefix(&ENDBR64).is_some_and(is_push) { ENDBR64.len() } else { 0 };
-    sites(executable, SiteKind::Entry, &[function.checked_add(skipped as u64)?])
+    sites(file, SiteKind::Entry, &[function.checked_add(skipped as u64)?])
 }
 
-fn is_indirect(instruction: &Instruction) -> bool {
-    matches!(instruction.flow_control(), FlowControl::IndirectCall | FlowControl::IndirectBranch)
-}
-
-/// Places one probe in one executable.
+/// Places one probe in one file.
 struct Placer<'a, 'elf> {
-    executable: &'a Executable,
-    graph: &'a CallGraph<'elf>,
+    file: &'a ObjectFile,
+    graph: &'a CallGraph<'a, 'elf>,
     point: &'a ProbePoint,
 }
 
 impl Placer<'_, '_> {
     fn address(&self, name: &str) -> Option<u64> {
-        self.executable.symbol(name).ok().map(|symbol| symbol.address)
+        self.file.symbol(name).map(|symbol| symbol.address)
     }
 
     /// Whether `caller` calls `targets` from at least `wanted` places; `None` if its code is not there to read.
@@ -95,7 +95,8 @@ impl Placer<'_, '_> {
     fn split_body(&self, function: u64) -> Option<u64> {
         let header = self.graph.function(function)?;
         let bounds = extent(&header);
-        let mut targets = header.iter().filter_map(|instruction| target_outside(instruction, &bounds));
+        let mut targets =
+            header.iter().filter_map(|instruction| target_outside(self.file, instruction, &bounds));
         let body = targets.next()?;
         if targets.any(|other| other != body) || self.graph.is_exported(body) {
             return None;
@@ -117,9 +118,9 @@ impl Placer<'_, '_> {
     /// if some such call has no instruction before it at which the tag is certain to be in its register.
     fn tag_sends_in(&self, function: u64, methods: u64) -> Option<Vec<u64>> {
         let code = self.graph.function(function).unwrap_or_default();
-        let uses_methods = code.iter().any(|instruction| {
-            instruction.is_ip_rel_memory_operand() && instruction.ip_rel_memory_address() == methods
-        });
+        let is_methods =
+            |address| address == methods || self.file.linkage.got_target(address) == Some(methods);
+        let uses_methods = code.iter().filter_map(relative_address).any(is_methods);
         let mut found = Vec::new();
         for (index, load) in code.iter().enumerate() {
             let loads_message_type = load.mnemonic() == Mnemonic::Mov
@@ -132,7 +133,7 @@ impl Placer<'_, '_> {
             let rest = &code[index..];
             let call_index = rest.iter().position(|next| next.flow_control() != FlowControl::Next)?;
             let call = &rest[call_index];
-            if call.flow_control() == FlowControl::Call {
+            if call.mnemonic() == Mnemonic::Call && branch_target(self.file, call).is_some() {
                 continue;
             }
             // The call itself takes no probe, since the kernel's stepping would leave a shadow stack behind.
@@ -158,11 +159,11 @@ impl Placer<'_, '_> {
         if found.is_empty() {
             return None;
         }
-        sites(self.executable, SiteKind::CommandTag, &found)
+        sites(self.file, SiteKind::CommandTag, &found)
     }
 
     /// The sites in the PLT stubs of these libc functions, if the probed function's callers go through them.
-    /// Code that was compiled with `-fno-plt` does not, even where the executable has a stub.
+    /// Code that was compiled with `-fno-plt` does not, even where the file has a stub.
     fn libc_call_sites(&self, kind: SiteKind, names: &[&str]) -> Option<Vec<Site>> {
         let jumps = self.graph.plt_stubs(names);
         let starts: Vec<_> =
@@ -170,7 +171,7 @@ impl Placer<'_, '_> {
         if self.bypassing_caller(&starts).is_some() {
             return None;
         }
-        sites(self.executable, kind, &jumps)
+        sites(self.file, kind, &jumps)
     }
 
     /// The sites that stand in for `pgstat_report_tempfile`. The server learns a temporary file's size
@@ -195,8 +196,8 @@ impl Placer<'_, '_> {
                 }
                 let code = self.graph.function(reached).unwrap_or_default();
                 for (call, next) in code.iter().zip(code.iter().skip(1)) {
-                    let calls_it =
-                        call.flow_control() == FlowControl::Call && is_probed(call.near_branch_target());
+                    let calls_it = call.mnemonic() == Mnemonic::Call
+                        && branch_target(self.file, call).is_some_and(is_probed);
                     // A call takes no probe, since the kernel's stepping would leave a shadow stack behind.
                     let takes_probe =
                         matches!(next.flow_control(), FlowControl::Next | FlowControl::UnconditionalBranch);
@@ -208,7 +209,7 @@ impl Placer<'_, '_> {
         }
         found.sort_unstable();
         found.dedup();
-        sites(self.executable, SiteKind::AfterCall, &found).unwrap_or_default()
+        sites(self.file, SiteKind::AfterCall, &found).unwrap_or_default()
     }
 
     fn place(&self, function: u64) -> Placement {
@@ -219,8 +220,7 @@ impl Placer<'_, '_> {
         let body = if self.point.probe == Probe::TempFile { None } else { self.split_body(function) };
         let entries: Vec<_> = body.into_iter().chain([function]).collect();
         let Some(caller) = self.bypassing_caller(&entries) else {
-            return entry_sites(self.executable, body.unwrap_or(function))
-                .ok_or_else(|| unreadable(self.point));
+            return entry_sites(self.file, body.unwrap_or(function)).ok_or_else(|| unreadable(self.point));
         };
         let substitute = match self.point.probe {
             Probe::TempFile => self.file_deletion_sites(),
@@ -240,15 +240,20 @@ fn unreadable(point: &ProbePoint) -> String {
     format!("the code of {} cannot be read", point.function)
 }
 
-/// Finds the sites of one probe.
+/// Finds the sites of a probe on functions that are called only through pointers, and so cannot be inlined.
+pub fn place_on_entries(file: &ObjectFile, point: &ProbePoint, functions: &[u64]) -> Placement {
+    let sites: Option<Vec<_>> = functions.iter().map(|&function| entry_sites(file, function)).collect();
+    Ok(sites.ok_or_else(|| unreadable(point))?.concat())
+}
+
+/// Finds the sites of one probe, whose function is at the address `function` of `file`.
 ///
 /// Without a call graph nothing can be checked. The probe then goes on the function's entry or, if it
-/// is for a return, nowhere.
-pub fn place(executable: &Executable, graph: Option<&CallGraph>, point: &ProbePoint) -> Placement {
-    let function = executable.symbol(point.function).map_err(|lacking| lacking.0)?.address;
+/// is for a return, nowhere. Nor is a caller in another file checked: it can only call by name.
+pub fn place(file: &ObjectFile, graph: Option<&CallGraph>, point: &ProbePoint, function: u64) -> Placement {
     match graph {
-        Some(graph) => Placer { executable, graph, point }.place(function),
+        Some(graph) => Placer { file, graph, point }.place(function),
         None if point.probe == Probe::UtilityReturn => Ok(Vec::new()),
-        None => entry_sites(executable, function).ok_or_else(|| unreadable(point)),
+        None => entry_sites(file, function).ok_or_else(|| unreadable(point)),
     }
 }

@@ -4,18 +4,24 @@ use yagpcc_common::{GreenplumLayout, Memory};
 use yagpcc_model::{Limitation, SegmentKey};
 
 use super::loaded::{LoadedServer, USE_UNSTRIPPED};
-use crate::{discovery::Postmaster, layout::Lacking, product::EpochSource};
+use crate::{binary::Address, discovery::Postmaster, layout::Lacking, product::EpochSource};
 
 /// Every symbol that only the inspection of Greenplum asks for.
-pub const SYMBOLS: &str = "GpIdentity Gp_interconnect_type Gp_role QEDtxContextInfo TeardownInterconnect am_ftshandler \
-    currentSliceId getActiveMotionConns gp_command_count gp_session_id ic_statistics open_interconnect_handles \
-    shmDistribTimeStamp update_process_title";
+pub const SYMBOLS: &str = "CurrentMotionIPCLayer GpIdentity Gp_interconnect_type Gp_role QEDtxContextInfo \
+    TeardownInterconnect am_ftshandler currentSliceId getActiveMotionConns gp_command_count gp_session_id \
+    ic_statistics open_interconnect_handles shmDistribTimeStamp update_process_title";
 
 /// The places in a datagram's header that the probes read.
 const HEADER_FIELDS: [(&str, u32); 4] =
     [("icpkthdr.icId", 24), ("icpkthdr.dstContentId", 40), ("icpkthdr.flags", 48), ("icpkthdr.seq", 56)];
+/// The sizes of the headers that are known to have those places, for a server whose layout cannot say.
+/// The longer one has two times and a count of retries at its end.
+const KNOWN_HEADER_SIZES: [u32; 2] = [64, 88];
 /// The size of `ICStatistics` with its 17 known fields.
 const STATISTICS_SIZE: u32 = 96;
+
+const USE_KNOWN_INTERCONNECT: &str =
+    "use the interconnect udpifc, tcp or proxy, and a layout that was made from the server's own headers";
 
 /// Where the interconnect's figures should come from.
 #[derive(Clone, Copy)]
@@ -35,23 +41,7 @@ impl LoadedServer {
         limitations: &mut Vec<Limitation>,
     ) -> Result<GreenplumLayout, Lacking> {
         let mut layout = self.greenplum_essentials(postmaster)?;
-        match self.statics().open_interconnects().and_then(|linked| self.unused_in_postmaster(linked)) {
-            Ok(address) => layout.open_interconnects = address,
-            Err(why) => {
-                let what = "interconnect and motion of running statements";
-                limitations.push(Limitation::new(what, why.0, USE_UNSTRIPPED));
-            }
-        }
-        match counters {
-            InterconnectCounters::Server => match self.interconnect_statistics() {
-                Ok(address) => layout.statistics = address,
-                Err(why) => limitations.push(self.count_packets_instead(&mut layout, why, USE_UNSTRIPPED)),
-            },
-            InterconnectCounters::Packets => {
-                let why = Lacking("--count-packets is set".into());
-                limitations.push(self.count_packets_instead(&mut layout, why, "leave it out"));
-            }
-        }
+        self.inspect_interconnect(&mut layout, counters, limitations);
         if self.global::<u8>("update_process_title") == Some(0) {
             let remedy = "set update_process_title = on";
             limitations.push(Limitation::new(
@@ -61,6 +51,55 @@ impl LoadedServer {
             ));
         }
         Ok(layout)
+    }
+
+    fn inspect_interconnect(
+        &self,
+        layout: &mut GreenplumLayout,
+        counters: InterconnectCounters,
+        limitations: &mut Vec<Limitation>,
+    ) {
+        if let Err(why) = self.check_interconnect_module() {
+            limitations.push(Limitation::new(
+                "motion and interconnect counters",
+                why.0,
+                USE_KNOWN_INTERCONNECT,
+            ));
+            return;
+        }
+        if let Err(why) = self.find_open_interconnects(layout) {
+            let what = "interconnect and motion of running statements";
+            limitations.push(Limitation::new(what, why.0, USE_UNSTRIPPED));
+        }
+        match counters {
+            InterconnectCounters::Server => match self.interconnect_statistics() {
+                Ok(address) => layout.statistics = address,
+                Err(why) => limitations.push(self.count_packets_instead(layout, why, USE_UNSTRIPPED)),
+            },
+            InterconnectCounters::Packets => {
+                let why = Lacking("--count-packets is set".into());
+                limitations.push(self.count_packets_instead(layout, why, "leave it out"));
+            }
+        }
+    }
+
+    /// Checks that a server whose interconnect is a module uses one of the tables that were found in it.
+    pub(super) fn check_interconnect_module(&self) -> Result<(), Lacking> {
+        let Some(module) = self.binary.interconnect_module()? else { return Ok(()) };
+        let current = self.global::<u64>("CurrentMotionIPCLayer");
+        let is_current =
+            |&linked: &u64| Some(self.relocate(Address { file: module.file, linked })) == current;
+        if !module.tables.iter().any(is_current) {
+            return Err(Lacking("the server uses an interconnect that is not in interconnect.so".into()));
+        }
+        Ok(())
+    }
+
+    fn find_open_interconnects(&self, layout: &mut GreenplumLayout) -> Result<(), Lacking> {
+        let list = self.statics().open_interconnects()?;
+        layout.open_interconnects = self.unused_in_postmaster(list.head)?;
+        layout.next_interconnect = list.next;
+        Ok(())
     }
 
     /// The addresses and offsets that the probes cannot follow Greenplum without.
@@ -116,8 +155,12 @@ impl LoadedServer {
     /// Has the probes count packets, if their header is as known. Returns what is lost by not reading
     /// the server's own counters.
     fn count_packets_instead(&self, layout: &mut GreenplumLayout, why: Lacking, remedy: &str) -> Limitation {
-        let Ok(size) = self.header_size() else {
-            return Limitation::new("interconnect counters", why.0, USE_UNSTRIPPED);
+        let size = match self.header_size() {
+            Ok(size) => size,
+            Err(unknown) => {
+                let why = format!("{why}, and packets cannot be counted because {unknown}");
+                return Limitation::new("interconnect counters", why, remedy);
+            }
         };
         layout.counted_header = size;
         Limitation::new("interconnect counters but those of packets", why.0, remedy)
@@ -125,7 +168,7 @@ impl LoadedServer {
 
     /// Relocates an interconnect's variable, and checks it. The postmaster moves no tuples, so the
     /// variable must begin with zeros there.
-    fn unused_in_postmaster(&self, linked: u64) -> Result<u64, Lacking> {
+    fn unused_in_postmaster(&self, linked: Address) -> Result<u64, Lacking> {
         let address = self.relocate(linked);
         if self.memory.value::<u64>(address) != Some(0) {
             return Err(Lacking("what the code leads to is in use in the postmaster".into()));
@@ -144,10 +187,22 @@ impl LoadedServer {
 
     /// The size of a datagram's header, if the fields that the probes read are where they expect them.
     fn header_size(&self) -> Result<u32, Lacking> {
+        if self.layout.get("sizeof(icpkthdr)").is_none() {
+            return self.header_size_in_code();
+        }
         if HEADER_FIELDS.iter().any(|&(field, offset)| self.layout.get(field) != Some(offset)) {
             return Err(Lacking("icpkthdr is not laid out as known".into()));
         }
         self.layout.need("sizeof(icpkthdr)")
+    }
+
+    /// [`Self::header_size`] for a server that has `icpkthdr` in no installed header file.
+    fn header_size_in_code(&self) -> Result<u32, Lacking> {
+        match self.binary.interconnect_module()?.and_then(|module| module.header_size) {
+            Some(size) if KNOWN_HEADER_SIZES.contains(&size) => Ok(size),
+            Some(size) => Err(Lacking(format!("icpkthdr has {size} bytes, which no known version has"))),
+            None => Err(Lacking("the size of icpkthdr is neither in the layout nor in the code".into())),
+        }
     }
 
     /// Where a running executor has its session's epoch; 0 where epochs are the postmaster's start.

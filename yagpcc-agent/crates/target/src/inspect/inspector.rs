@@ -1,8 +1,7 @@
 //! Inspects one postmaster, and makes a [`Target`] of it.
 
-use std::{fs::File, io, sync::Arc};
+use std::{io, sync::Arc};
 
-use procfs::process::Process;
 use yagpcc_common::{Memory, Server, StatusLayout};
 use yagpcc_model::{Limitation, Timestamp};
 
@@ -12,11 +11,11 @@ use super::{
     target::Target,
 };
 use crate::{
-    binary::Binary,
+    binary::{Binary, MappedFiles},
     discovery::Postmaster,
     layout::{BufferLayout, Lacking, Layouts, ServerCounters, WalLayout},
     process::{PreparedStatements, ProcessMemory, StatusEntry, WaitEvents},
-    product::{Product, StatusEntries},
+    product::{Family, Product, StatusEntries},
 };
 
 /// Every symbol that an inspection asks for, other than Greenplum's own.
@@ -64,20 +63,17 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    /// Reads the server's executable and chooses its layout. `functions` are those that will be probed.
+    /// Reads the server's files and chooses its layout. `functions` are those that will be probed.
     pub fn new(postmaster: &Postmaster, layouts: &Layouts, functions: &[&str]) -> Result<Self, InspectError> {
         let wanted: foldhash::HashSet<_> = SYMBOLS
             .split_whitespace()
             .chain(greenplum::SYMBOLS.split_whitespace())
             .chain(functions.iter().copied())
             .collect();
-        let file = File::open(format!("/proc/{}/exe", postmaster.pid))?;
-        let binary = Binary::shared(&file, |name| wanted.contains(name))?;
-        let auxiliary_vector =
-            Process::new(postmaster.pid).and_then(|process| process.auxv()).map_err(io::Error::other)?;
-        let load_address = auxiliary_vector
-            .get(&libc::AT_ENTRY)
-            .map_or(0, |entry| entry.wrapping_sub(binary.executable.entry));
+        let mapped = MappedFiles::of(postmaster.pid)?;
+        let greenplum_layout = layouts.find(Family::Greenplum.layout_name(), &postmaster.major);
+        let binary = Binary::shared(&mapped.files, |name| wanted.contains(name), greenplum_layout)?;
+        let load_addresses = mapped.load_addresses(&binary)?;
         // The probes go by the executable, whatever the data directory's settings say.
         let product = Product::of(binary.family(), &postmaster.major);
         let layout_name = product.family.layout_name();
@@ -89,7 +85,7 @@ impl Inspector {
                 binary,
                 product,
                 layout,
-                load_address,
+                load_addresses,
                 memory: ProcessMemory(postmaster.pid),
             },
         })
@@ -158,6 +154,7 @@ impl Inspector {
             portal_query_desc: loaded.layout.need("PortalData.queryDesc")?,
             estate_live_rows: loaded.layout.need("EState.es_processed")?,
             delegates_reads: loaded.delegates_reads(),
+            sees_teardowns: is_greenplum && loaded.check_interconnect_module().is_ok(),
             wait_events: wait_events.flatten(),
             top_context,
             prepared_statements: prepared_statements.unwrap_or_default(),
@@ -304,7 +301,7 @@ impl LoadedServer {
     }
 
     fn find_buffer_usage(&self, server: &mut Server) -> Result<BufferLayout, Lacking> {
-        let actual = self.binary.executable.symbol("pgBufferUsage")?.size;
+        let actual = self.binary.size_of("pgBufferUsage")?;
         let expected = self.layout.need("sizeof(BufferUsage)")?;
         if actual != u64::from(expected) {
             return Err(Lacking(format!("pgBufferUsage has {actual} bytes, and the layout says {expected}")));
@@ -316,15 +313,12 @@ impl LoadedServer {
     }
 
     fn find_wal_usage(&self, server: &mut Server) -> Result<WalLayout, Lacking> {
-        let Ok(symbol) = self.binary.executable.symbol("pgWalUsage") else {
+        let Ok(actual) = self.binary.size_of("pgWalUsage") else {
             return Err(Lacking("the server does not count them".into()));
         };
         let expected = self.layout.need("sizeof(WalUsage)")?;
-        if symbol.size != u64::from(expected) {
-            return Err(Lacking(format!(
-                "pgWalUsage has {} bytes, and the layout says {expected}",
-                symbol.size
-            )));
+        if actual != u64::from(expected) {
+            return Err(Lacking(format!("pgWalUsage has {actual} bytes, and the layout says {expected}")));
         }
         let wal = WalLayout::new(&self.layout)?;
         server.wal_usage = self.address("pgWalUsage")?;
@@ -336,7 +330,7 @@ impl LoadedServer {
         if let Ok(pointer) = self.address("my_wait_event_info") {
             return Ok(Some(WaitEvents { pointer, offset: 0 }));
         }
-        if self.binary.executable.symbol("WaitEventSetWait").is_err() {
+        if !self.binary.exports("WaitEventSetWait") {
             return Ok(None);
         }
         let offset = self.layout.need("PGPROC.wait_event_info")?;

@@ -1,11 +1,11 @@
-//! A server's executable as it is loaded in its postmaster.
+//! A server's files as they are loaded in its postmaster.
 
 use std::sync::Arc;
 
 use yagpcc_common::Memory;
 
 use crate::{
-    binary::{Binary, Statics},
+    binary::{Address, Binary, Statics},
     layout::{Lacking, Layout},
     process::ProcessMemory,
     product::Product,
@@ -20,20 +20,20 @@ pub struct LoadedServer {
     pub binary: Arc<Binary>,
     pub product: Product,
     pub layout: Layout,
-    /// What the loader has added to every linked address.
-    pub load_address: u64,
+    /// What the loader has added to the linked addresses of each of the binary's files.
+    pub load_addresses: Vec<u64>,
     pub memory: ProcessMemory,
 }
 
 impl LoadedServer {
     /// Turns an address as linked into one in the server's processes.
-    pub fn relocate(&self, linked: u64) -> u64 {
-        linked.wrapping_add(self.load_address)
+    pub fn relocate(&self, address: Address) -> u64 {
+        address.linked.wrapping_add(self.load_addresses[address.file])
     }
 
     /// A symbol's address in the server's processes.
     pub fn address(&self, symbol: &str) -> Result<u64, Lacking> {
-        Ok(self.relocate(self.binary.executable.symbol(symbol)?.address))
+        Ok(self.relocate(self.binary.address(symbol)?))
     }
 
     /// A global's value in the postmaster.
@@ -42,6 +42,6 @@ impl LoadedServer {
     }
 
     pub fn statics(&self) -> Statics<'_> {
-        Statics { executable: &self.binary.executable, layout: &self.layout }
+        Statics { binary: &self.binary, layout: &self.layout }
     }
 }

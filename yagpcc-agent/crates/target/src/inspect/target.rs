@@ -33,6 +33,8 @@ pub struct Target {
     pub estate_live_rows: u32,
     /// Whether other processes read for the backends, as PostgreSQL 18's I/O workers do.
     pub delegates_reads: bool,
+    /// Whether the end of each interconnect can be seen, without which its motion counters are lost.
+    pub sees_teardowns: bool,
     /// Where a backend has its wait event; `None` if the server has none, or they cannot be found.
     pub wait_events: Option<WaitEvents>,
     /// Where `TopMemoryContext` is; `None` if plans cannot be read.

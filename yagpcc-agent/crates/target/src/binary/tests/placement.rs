@@ -1,57 +1,21 @@
-//! Executables that are assembled to look as other compilers and versions make them.
+//! Where the uprobes go.
 
-use std::{
-    fs::{self, File},
-    process::Command,
-    sync::Arc,
-};
+use std::{fs::File, sync::Arc};
 
 use yagpcc_common::{Probe, ProbeSet, SiteKind};
 
-use super::{
-    probe_points::{PROBE_POINTS, ProbedServers},
-    probed::Binary,
+use super::assemble;
+use crate::{
+    binary::{
+        Binary,
+        probe_points::{PROBE_POINTS, ProbedServers},
+    },
+    product::Family,
 };
-use crate::product::Family;
-
-const MACROS: &str = "
-    .intel_syntax noprefix
-    .macro private name
-        .type \\name, @function
-        \\name: .cfi_startproc
-    .endm
-    .macro exported name
-        .globl \\name
-        private \\name
-    .endm
-    .macro end name
-        .cfi_endproc
-        .size \\name, . - \\name
-    .endm
-    .macro variable name, bytes
-        .pushsection .bss
-        .type \\name, @object
-        \\name: .zero \\bytes
-        .popsection
-    .endm
-";
-
-/// Assembles and links `source`. Its labels stay as symbols, unless `hidden` names them.
-pub fn assemble(source: &str, hidden: &[&str]) -> Binary {
-    let directory = tempfile::tempdir().unwrap();
-    fs::write(directory.path().join("server.s"), format!("{MACROS}{source}\n")).unwrap();
-    let options = "-shared -nostdlib -Wl,-Bsymbolic,--eh-frame-hdr -o server server.s";
-    let linked = Command::new("cc").args(options.split(' ')).current_dir(&directory).output().unwrap();
-    assert!(linked.status.success(), "{}", String::from_utf8_lossy(&linked.stderr));
-    Binary::open(&File::open(directory.path().join("server")).unwrap(), |name| !hidden.contains(&name))
-        .unwrap()
-}
 
 #[track_caller]
 fn assert_sites(binary: &Binary, probe: Probe, kind: SiteKind, labels: &[&str]) {
-    let offset = |label: &&str| {
-        binary.executable.file_offset(binary.executable.symbol(label).unwrap().address).unwrap()
-    };
+    let offset = |label: &&str| binary.files[0].file_offset(binary.address(label).unwrap().linked).unwrap();
     let expected: Vec<_> = labels.iter().map(|label| (kind, offset(label))).collect();
     let found: Vec<_> = binary.sites(probe).iter().map(|site| (site.kind, site.offset)).collect();
     assert_eq!(found, expected);
@@ -79,15 +43,21 @@ fn send_tag(label: &str) -> String {
 fn ordinary_builds_are_probed_at_their_functions_entries() {
     let prefixes = [12, 15, 18].map(yagpcc_tests::tools::postgres_prefix);
     for prefix in prefixes.into_iter().chain(yagpcc_tests::greenplum::home()) {
-        let file = File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server");
-        let binary = Binary::shared(&file, |_| false).unwrap();
+        let files =
+            [File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server")];
+        let binary = Binary::shared(&files, |_| false, None).unwrap();
         assert_eq!(binary.limitations().collect::<Vec<_>>(), [], "{}", prefix.display());
-        assert_eq!(binary.placements.len(), 13);
+        assert_eq!(binary.probes.len(), 13);
         assert_eq!(binary.sites(Probe::UtilityReturn).len(), 2, "one in SPI, and one for SQL functions");
-        for (point, _) in binary.placements.iter().filter(|(point, _)| point.probe != Probe::UtilityReturn) {
+        for point in binary
+            .probes
+            .iter()
+            .map(|placed| placed.point)
+            .filter(|point| point.probe != Probe::UtilityReturn)
+        {
             assert_sites(&binary, point.probe, SiteKind::Entry, &[point.function]);
         }
-        assert!(Arc::ptr_eq(&binary, &Binary::shared(&file, |_| false).unwrap()), "it was read twice");
+        assert!(Arc::ptr_eq(&binary, &Binary::shared(&files, |_| false, None).unwrap()), "it was read twice");
     }
 }
 

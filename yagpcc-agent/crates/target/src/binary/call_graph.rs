@@ -1,7 +1,7 @@
-//! An x86-64 executable's functions, and the direct calls between them.
+//! The direct calls between the functions of one x86-64 file.
 //!
-//! Stripping leaves the unwinding tables, which have every function's bounds. Code is decoded only
-//! from the start of a function, so each address that comes out of here is that of an instruction.
+//! Code is decoded only from the start of a function, so each address that comes out of here is that of an
+//! instruction.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,35 +11,24 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
-use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register,
+use iced_x86::{FlowControl, Instruction};
+use object::{Architecture, Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
+
+use super::{
+    code::x86::{self, extent, target_outside},
+    functions::Functions,
+    object_file::{Elf, ObjectFile},
 };
-use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 
-use super::executable::{Elf, Executable};
-
-// These bound the work on a hostile file. A server's own figures are under a tenth of each.
-const MAX_SECTION_BYTES: u64 = 64 << 20;
+// These bound the work on a hostile file. A server's own figures are under a fifth of each.
 const MAX_FUNCTION_BYTES: u64 = 2 << 20;
 const MAX_WALKED_BYTES: u64 = 32 << 20;
 
-/// The sections of the procedure linkage table (PLT), through whose stubs the executable calls its libraries.
-const PLT_SECTIONS: [&str; 3] = [".plt", ".plt.sec", ".plt.got"];
-
-struct ElfSection<'a> {
-    address: u64,
-    bytes: &'a [u8],
-}
-
-/// An executable's functions and their calls, which are decoded as they are asked for.
-pub struct CallGraph<'a> {
-    executable: &'a Executable,
-    elf: &'a Elf<'a>,
-    /// `.eh_frame`, the unwinding tables.
-    frames: ElfSection<'a>,
-    /// `.eh_frame_hdr`, their index by address.
-    frame_index: ElfSection<'a>,
+/// A file's functions and their calls, which are decoded as they are asked for.
+pub struct CallGraph<'a, 'elf> {
+    file: &'a ObjectFile,
+    elf: &'elf Elf<'elf>,
+    functions: Functions<'elf>,
     exported: HashSet<u64>,
     /// The target of each direct call and jump out of the functions that have been walked.
     calls: RefCell<HashMap<u64, Rc<[u64]>>>,
@@ -47,50 +36,17 @@ pub struct CallGraph<'a> {
     walked_bytes: Cell<u64>,
 }
 
-/// Where a direct call or jump goes, unless it stays inside `function`.
-pub fn target_outside(instruction: &Instruction, function: &Range<u64>) -> Option<u64> {
-    let target = instruction.near_branch_target();
-    (target != 0 && !function.contains(&target)).then_some(target)
-}
-
-/// The addresses that these consecutive instructions take up.
-pub fn extent(instructions: &[Instruction]) -> Range<u64> {
-    instructions.first().map_or(0, Instruction::ip)..instructions.last().map_or(0, Instruction::next_ip)
-}
-
-const fn is_write(access: OpAccess) -> bool {
-    matches!(access, OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite)
-}
-
-/// Whether the instruction may change any part of these 64-bit registers.
-pub fn writes_any(instruction: &Instruction, registers: &[Register]) -> bool {
-    let mut factory = InstructionInfoFactory::new();
-    let mut used = factory.info(instruction).used_registers().iter();
-    used.any(|used| is_write(used.access()) && registers.contains(&used.register().full_register()))
-}
-
-pub fn writes_outside_stack(instruction: &Instruction) -> bool {
-    let mut factory = InstructionInfoFactory::new();
-    let mut used = factory.info(instruction).used_memory().iter();
-    used.any(|used| is_write(used.access()) && used.base() != Register::RSP)
-}
-
-impl<'a> CallGraph<'a> {
+impl<'a, 'elf> CallGraph<'a, 'elf> {
     /// Finds the unwinding tables; `None` if there are none, or the architecture is not x86-64.
-    pub fn new(executable: &'a Executable, elf: &'a Elf<'a>) -> Option<Self> {
-        if !executable.is_x86 {
+    pub fn new(file: &'a ObjectFile, elf: &'elf Elf<'elf>) -> Option<Self> {
+        if file.architecture != Architecture::X86_64 {
             return None;
         }
-        let section = |name| {
-            let section = elf.section_by_name(name).filter(|section| section.size() <= MAX_SECTION_BYTES)?;
-            Some(ElfSection { address: section.address(), bytes: section.data().ok()? })
-        };
         let exported = elf.dynamic_symbols().filter(ObjectSymbol::is_definition);
         Some(Self {
-            executable,
+            file,
             elf,
-            frames: section(".eh_frame")?,
-            frame_index: section(".eh_frame_hdr")?,
+            functions: Functions::new(elf)?,
             exported: exported.map(|symbol| symbol.address()).collect(),
             calls: RefCell::default(),
             walked_bytes: Cell::new(0),
@@ -103,21 +59,13 @@ impl<'a> CallGraph<'a> {
 
     /// The bounds of the function that holds `address`. A function's cold part counts as one of its own.
     pub fn bounds(&self, address: u64) -> Option<Range<u64>> {
-        let bases = BaseAddresses::default()
-            .set_eh_frame(self.frames.address)
-            .set_eh_frame_hdr(self.frame_index.address);
-        let index = EhFrameHdr::new(self.frame_index.bytes, LittleEndian).parse(&bases, 8).ok()?;
-        let frames = EhFrame::new(self.frames.bytes, LittleEndian);
-        let entry =
-            index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset).ok()?;
-        Some(entry.initial_address()..entry.end_address())
+        self.functions.bounds(address)
     }
 
     fn decode(&self, range: Range<u64>) -> Option<Vec<Instruction>> {
         let size = range.end.checked_sub(range.start).filter(|&size| size <= MAX_FUNCTION_BYTES)?;
-        let bytes = self.executable.bytes(range.start, usize::try_from(size).ok()?)?;
-        let decoder = Decoder::with_ip(64, &bytes, range.start, DecoderOptions::NONE);
-        let instructions: Vec<_> = decoder.into_iter().collect();
+        let bytes = self.file.bytes(range.start, usize::try_from(size).ok()?)?;
+        let instructions = x86::instructions(range.start, &bytes);
         if instructions.iter().any(Instruction::is_invalid) {
             return None;
         }
@@ -138,7 +86,10 @@ impl<'a> CallGraph<'a> {
             let instructions = self.function(start).unwrap_or_default();
             let bounds = extent(&instructions);
             self.walked_bytes.set(self.walked_bytes.get() + bounds.end.saturating_sub(bounds.start));
-            instructions.iter().filter_map(|instruction| target_outside(instruction, &bounds)).collect()
+            instructions
+                .iter()
+                .filter_map(|instruction| target_outside(self.file, instruction, &bounds))
+                .collect()
         };
         Rc::clone(self.calls.borrow_mut().entry(start).or_insert_with(find))
     }
@@ -152,7 +103,10 @@ impl<'a> CallGraph<'a> {
         std::iter::from_fn(move || {
             let function = queue.pop_front()?;
             for &target in self.calls_from(function).iter() {
-                if Some(target) != through && self.is_exported(target) {
+                // The unwinding tables take the PLT for one function, which would seem to call all the others.
+                if (Some(target) != through && self.is_exported(target))
+                    || self.file.linkage.is_in_plt(target)
+                {
                     continue;
                 }
                 // A jump to a cold part may land in the middle of it.
@@ -179,11 +133,9 @@ impl<'a> CallGraph<'a> {
                 slots.insert(slot);
             }
         }
-        let sections = PLT_SECTIONS.iter().filter_map(|name| self.elf.section_by_name(name));
+        let sections = self.file.linkage.plt.iter();
         sections
-            .filter_map(|section| {
-                self.decode(section.address()..section.address().checked_add(section.size())?)
-            })
+            .filter_map(|section| self.decode(section.clone()))
             .flatten()
             .filter(|instruction| {
                 instruction.flow_control() == FlowControl::IndirectBranch
