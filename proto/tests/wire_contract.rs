@@ -35,7 +35,7 @@ fn ours(pool: &DescriptorPool, kind: &str, owner: &str, name: &str) -> Option<St
 fn every_row_of_the_contract_holds() {
     let pool = DescriptorPool::decode(yagpcc_proto::DESCRIPTORS).unwrap();
     let rows: Vec<_> = include_str!("wire-contract.tsv").lines().skip(1).collect();
-    assert_eq!(rows.len(), 510);
+    assert_eq!(rows.len(), 726);
     for row in rows {
         let [_file, kind, owner, name, number, types] = row.split('\t').collect::<Vec<_>>()[..] else {
             panic!("not six columns: {row}");

@@ -92,8 +92,12 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         console_url: opened.console.url.clone(),
     };
     let api = api::build(config, parts)?;
-    let host_services =
-        Arc::new(HostServices { inbox, records, max_message_bytes: config.upstream.max_message_bytes() });
+    let host_services = Arc::new(HostServices {
+        inbox,
+        records,
+        local_host: Arc::clone(api.node.local_host()),
+        max_message_bytes: config.upstream.max_message_bytes(),
+    });
     let servers = collector.handle.servers.clone();
     let upstream =
         Box::pin(opened.upstream.start(Arc::clone(&host_services), servers, Arc::clone(&api.health))?);

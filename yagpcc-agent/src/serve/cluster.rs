@@ -12,6 +12,7 @@ use yagpcc_cluster::{
     CaptureWorker, ClusterNode, Link, Master, MasterAddress, MemberIdentity, Outbox, SegmentHost, Shutdown,
     Tuner, into_outbox,
 };
+use yagpcc_host::LocalHost;
 use yagpcc_model::Sink;
 use yagpcc_net::Secret;
 
@@ -65,6 +66,7 @@ impl PreparedRole {
             Self::Segment { masters, outbox, shutdown } => {
                 let host = SegmentHost {
                     capture_worker: CaptureWorker::new(tuner.collector.clone()),
+                    local_host: LocalHost::start(tuner.collector.servers.clone())?,
                     outbox,
                     tuner,
                     shutdown,

@@ -5,7 +5,9 @@
 mod api;
 mod auth;
 mod counters;
+mod databases;
 mod health;
+mod hosts;
 mod join;
 mod listeners;
 mod listing;

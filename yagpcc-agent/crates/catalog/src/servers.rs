@@ -19,6 +19,7 @@ use crate::{
     callbacks::{Claim, Forward, Pace, WaitsOnSegments},
     connect::Connector,
     connection::Purpose,
+    databases::ServerDatabases,
     locks,
     persistent::PersistentConnection,
     sql::PollRole,
@@ -33,6 +34,7 @@ const CLOSE_GRACE: Duration = Duration::from_millis(200);
 
 struct PolledServer {
     actions: Arc<PersistentConnection>,
+    databases: Arc<ServerDatabases>,
     task: AbortHandle,
     /// Whether probes watched the server when its polls began. If that changes, the polls start anew.
     probed: bool,
@@ -64,15 +66,21 @@ impl Catalog {
                 let mut connector = Connector::new(postmaster, dsn.clone());
                 connector.claim = Some(Arc::clone(&claim));
                 let actions = Arc::new(PersistentConnection::new(Arc::new(connector), Purpose::ACTIONS));
+                let locks = Arc::new(PersistentConnection::new(
+                    Arc::clone(&actions.connector),
+                    Purpose::COORDINATOR_POLLS,
+                ));
+                let databases = Arc::new(ServerDatabases::new(Arc::clone(&locks)));
                 let role = PollRole::new(probed);
                 let polls = poll_server(
                     Arc::clone(&actions),
+                    locks,
                     role,
                     Arc::clone(&forward),
                     Arc::clone(&waits),
                     Arc::clone(&pace),
                 );
-                PolledServer { actions, task: tasks.spawn(polls), probed }
+                PolledServer { actions, databases, task: tasks.spawn(polls), probed }
             });
             while tasks.try_join_next().is_some() {}
             tokio::select! {
@@ -143,6 +151,11 @@ impl Catalog {
         Ok(())
     }
 
+    /// Returns what answers questions about a server's databases, or `None` if the server has stopped.
+    pub fn databases(&self, postmaster: i32) -> Option<Arc<ServerDatabases>> {
+        self.servers.lock().get(&postmaster).map(|server| Arc::clone(&server.databases))
+    }
+
     fn action_connection(&self, postmaster: i32) -> Result<Arc<PersistentConnection>, ActionError> {
         let connection = self.servers.lock().get(&postmaster).map(|server| Arc::clone(&server.actions));
         connection.ok_or_else(|| ActionError::Unavailable("the server has stopped".into()))
@@ -152,13 +165,13 @@ impl Catalog {
 /// Keeps one server's three connections open, and runs its polls.
 async fn poll_server(
     actions: Arc<PersistentConnection>,
+    locks: Arc<PersistentConnection>,
     role: PollRole,
     forward: Forward,
     waits: WaitsOnSegments,
     pace: Pace,
 ) {
     let activity = PersistentConnection::new(Arc::clone(&actions.connector), Purpose::default());
-    let locks = PersistentConnection::new(Arc::clone(&actions.connector), Purpose::COORDINATOR_POLLS);
     let (snapshots, latest_snapshot) = watch::channel(None);
     let poll_activity = async {
         // The first snapshot should already know the other two connections for the agent's own.

@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `master` | Accepts agents, detects their failures, and puts their reports in the store |
+//! | `master` | Accepts agents, detects their failures, puts their reports in the store, and asks them about processes |
 //! | `segment` | Finds the master, and buffers work until the master has acknowledged it |
 //! | `statestore` | The versioned maps that the master sends to every agent, and the membership read from them |
 //! | `profiles` | Runs a profile on many hosts |
@@ -25,9 +25,10 @@ mod store_access;
 mod tests;
 mod wire;
 
-pub use master::{Master, MasterService};
+pub use master::{Master, MasterService, ProcessDetail};
 pub use node::ClusterNode;
 pub use profiles::{CaptureWorker, Job, ProfileTarget};
 pub use protocol::{MAX_MESSAGE_BYTES, MemberIdentity, check_name};
 pub use segment::{Link, LinkedHost, MasterAddress, Outbox, SegmentHost, Shutdown, into_outbox};
 pub use settings::{Overrides, SettingsError, Tuner, Tuning, percentage};
+pub use status::is_reporting;

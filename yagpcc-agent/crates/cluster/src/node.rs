@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use yagpcc_host::LocalHost;
 use yagpcc_proto::ext::v1::ClusterStatus;
 
 use crate::{
@@ -17,6 +18,14 @@ pub enum ClusterNode {
 }
 
 impl ClusterNode {
+    /// The reader of this host's resources and processes.
+    pub fn local_host(&self) -> &Arc<LocalHost> {
+        match self {
+            Self::Master(master) => &master.local_host,
+            Self::Segment(link) => &link.local.local_host,
+        }
+    }
+
     /// Describes the cluster as this agent sees it, for `yagpcc cluster`.
     pub fn status(&self) -> ClusterStatus {
         match self {

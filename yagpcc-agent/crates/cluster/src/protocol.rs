@@ -2,7 +2,8 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use yagpcc_proto::cluster::v1::Member;
+use yagpcc_host::{LocalHost, ProcessScope};
+use yagpcc_proto::cluster::v1::{Member, SurveyAnswer, SurveyQuestion};
 
 /// The protocol versions that this release speaks. A release keeps speaking the version of the one
 /// before it, so hosts can be upgraded one by one.
@@ -43,6 +44,14 @@ pub fn check_name(name: &str) -> Result<String, &'static str> {
         return Err("a name has 1 to 255 bytes, and no space, slash or control character");
     }
     Ok(name.into())
+}
+
+/// Answers a question about this host's processes, unless they cannot be read.
+pub async fn answer_survey(host: &LocalHost, question: SurveyQuestion) -> Option<SurveyAnswer> {
+    let scope = if question.brief { ProcessScope::Brief } else { ProcessScope::WithWorkers };
+    let read = host.read_processes(question.processes, scope).await;
+    let processes = read.inspect_err(|error| tracing::debug!("{error}")).ok()?;
+    Some(SurveyAnswer { processes })
 }
 
 /// Returns a random id. It is never 0, which stands for none on the wire.

@@ -32,7 +32,10 @@ pub use collector::Collector;
 pub use event_loop::StartError;
 pub use handle::CollectorHandle;
 pub use observer::RecordObserver;
-pub use procfs::PollPacer;
+pub use procfs::{
+    PollPacer,
+    spill::{SpillFiles, SpillOwner},
+};
 pub use settings::{Bounds, CollectorSettings, RequestedLevel};
 pub use source::{PushSource, Source, SourceContext, Waker};
 pub use state::transient_reporter;

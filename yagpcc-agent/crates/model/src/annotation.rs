@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Analysis, Generator, MetricSet, Statement};
+use crate::{Analysis, Generator, JsonPlans, MetricSet, Statement};
 
 /// What an extension has told of one statement. An empty part leaves the statement's own as it is.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +11,7 @@ pub struct Annotation {
     pub plan: String,
     pub template: String,
     pub analysis: String,
+    pub json: JsonPlans,
     pub generator: Option<Generator>,
     pub server_query_id: i64,
     /// The values of [`MetricSet::PLAN_NODE`] for the plan's top node, in order.
@@ -28,6 +29,13 @@ impl Annotation {
         let is_another_plan = self.plan_id != 0 && later.plan_id != 0 && later.plan_id != self.plan_id;
         if is_another_plan && !later.plan.is_empty() {
             self.analysis.clear();
+            self.json = JsonPlans::default();
+        }
+        if !later.json.plan.is_empty() {
+            self.json.plan = later.json.plan;
+        }
+        if !later.json.analysis.is_empty() {
+            self.json.analysis = later.json.analysis;
         }
         if !later.plan.is_empty() {
             self.plan = later.plan;
@@ -50,7 +58,7 @@ impl Annotation {
     }
 
     pub const fn bytes(&self) -> usize {
-        size_of::<Self>() + self.plan.len() + self.template.len() + self.analysis.len()
+        size_of::<Self>() + self.plan.len() + self.template.len() + self.analysis.len() + self.json.bytes()
     }
 
     /// Whether this annotation, which the extension sent under `ccnt`, describes `statement`.
@@ -70,6 +78,7 @@ impl Annotation {
     /// Writes the annotation into `statement`. Doing so twice changes nothing more.
     pub fn apply(&self, statement: &mut Statement) {
         self.apply_plan(statement);
+        self.apply_json(statement);
         if let Some(distribution) = &mut statement.distribution {
             distribution.generator = self.generator.or(distribution.generator);
         }
@@ -87,9 +96,37 @@ impl Annotation {
         }
     }
 
+    /// A plan quotes a password with nothing around it that says so, so only its template is safe then.
+    const fn may_quote_credential(&self, statement: &Statement) -> bool {
+        statement.sql.masked || self.holds_credential
+    }
+
+    fn apply_json(&self, statement: &mut Statement) {
+        let may_quote_credential = self.may_quote_credential(statement);
+        let Some(distribution) = &mut statement.distribution else { return };
+        if may_quote_credential {
+            distribution.json_plans = None;
+            return;
+        }
+        // A new plan outdates the JSON of the one before.
+        let has_new_plan = !self.plan.is_empty();
+        if !has_new_plan && self.json.bytes() == 0 {
+            return;
+        }
+        let mut json = self.json.clone();
+        if !has_new_plan && let Some(earlier) = &distribution.json_plans {
+            if json.plan.is_empty() {
+                json.plan.clone_from(&earlier.plan);
+            }
+            if json.analysis.is_empty() {
+                json.analysis.clone_from(&earlier.analysis);
+            }
+        }
+        distribution.json_plans = (json.bytes() > 0).then(|| Arc::new(json));
+    }
+
     fn apply_plan(&self, statement: &mut Statement) {
-        // A plan quotes a password with nothing around it that says so, so only its template is safe then.
-        let may_quote_credential = statement.sql.masked || self.holds_credential;
+        let may_quote_credential = self.may_quote_credential(statement);
         let text = if may_quote_credential { &self.template } else { &self.plan };
         let analysis = if may_quote_credential { "" } else { &self.analysis };
         if text.is_empty() && analysis.is_empty() {

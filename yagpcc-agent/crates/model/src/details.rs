@@ -4,9 +4,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Activity, Bucket, Failure, Generator, HostCoverage, LockWait, Metrics, Owner, Plan, Quality, QueryKey,
-    QueryRecord, SegmentConfig, SegmentKey, SegmentWork, SessionKey, Skew, Statement, StatementProcesses,
-    StatementStatus, Timestamp, Timing, sql::SqlText,
+    Activity, Bucket, Failure, Generator, HostCoverage, JsonPlans, LockWait, Metrics, Owner, Plan, Quality,
+    QueryKey, QueryRecord, SegmentConfig, SegmentKey, SegmentWork, SessionKey, Skew, Statement,
+    StatementProcesses, StatementStatus, Timestamp, Timing, sql::SqlText,
 };
 
 /// Where the agent says that it is.
@@ -60,6 +60,8 @@ pub struct Execution {
     pub plan: Option<Arc<Plan>>,
     /// The plan with what each node has counted, or empty.
     pub analysis: String,
+    /// What a server's extension has sent of the plan in JSON. History does not keep it.
+    pub json_plans: Option<Arc<JsonPlans>>,
     pub skew: Option<Skew>,
     /// Each process's part. In a listing of history, the backend stands for them all.
     pub processes: StatementProcesses,
@@ -82,6 +84,7 @@ impl QueryDetails {
             started: statement.started,
             plan: statement.plan.clone(),
             analysis: statement.analysis(),
+            json_plans: statement.json_plans().cloned(),
             skew: statement.segment_work().and_then(SegmentWork::skew),
             processes: statement.processes(),
             stored_hosts: BTreeMap::new(),

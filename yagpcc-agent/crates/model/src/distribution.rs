@@ -1,5 +1,7 @@
 //! What a statement on Greenplum has beyond one on PostgreSQL.
 
+use std::sync::Arc;
+
 use crate::{CommandRange, SegmentKey, SegmentWork, StepKind};
 
 /// What made a statement's plan.
@@ -11,6 +13,21 @@ pub enum Generator {
     Optimizer,
 }
 
+/// A statement's plan as a server's extension has sent it in JSON, with its credentials masked.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct JsonPlans {
+    /// Empty if none was sent.
+    pub plan: String,
+    /// The plan with what each node has counted. Empty if none was sent.
+    pub analysis: String,
+}
+
+impl JsonPlans {
+    pub const fn bytes(&self) -> usize {
+        self.plan.len() + self.analysis.len()
+    }
+}
+
 /// How a Greenplum statement is spread over the segments.
 #[derive(Clone, Debug)]
 pub struct Distribution {
@@ -19,6 +36,7 @@ pub struct Distribution {
     pub commands: CommandRange,
     /// `None` if the statement has no plan, or none was seen.
     pub generator: Option<Generator>,
+    pub json_plans: Option<Arc<JsonPlans>>,
     /// Whether the segments may work on after the statement has ended, as they do for a cursor.
     pub lingers: bool,
     /// How a nested statement claims the segments' work. It means nothing for a top-level one.
@@ -33,6 +51,7 @@ impl Distribution {
             coordinator,
             commands,
             generator: None,
+            json_plans: None,
             lingers: false,
             step_kind: StepKind::Plan,
             work: SegmentWork::default(),

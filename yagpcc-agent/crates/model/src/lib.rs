@@ -45,7 +45,7 @@ pub use details::{
     AgentIdentity, Execution, QueryContext, QueryDetails, QueryKind, SegmentHosts, SessionDetails, StackEnd,
     StaleSources,
 };
-pub use distribution::{Distribution, Generator};
+pub use distribution::{Distribution, Generator, JsonPlans};
 pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};

@@ -186,13 +186,23 @@ impl SegmentWork {
         self.parts().map(|part| size_of::<PackedSlices>() + part.packed.capacity() + part.nodes.bytes()).sum()
     }
 
+    /// The skew of the slice in which it costs most.
+    pub fn skew(&self) -> Option<Skew> {
+        let all = self.parts().flat_map(PackedSlices::packed_stats);
+        Skew::worst(all.map(|stats| (stats.slice, stats.executor.segment, stats.cpu())))
+    }
+}
+
+impl Skew {
     /// The skew of the slice whose busiest segment has the most CPU time above the mean. By the
     /// ratio alone, a slice that does next to nothing would often win.
-    pub fn skew(&self) -> Option<Skew> {
+    ///
+    /// Each item of `cpu_times` is a slice, a segment, and nanoseconds that the slice has used there.
+    pub fn worst(cpu_times: impl IntoIterator<Item = (i32, SegmentKey, u64)>) -> Option<Self> {
         let mut cpu_by_slice = BTreeMap::<i32, CpuBySegment>::new();
-        for stats in self.parts().flat_map(PackedSlices::packed_stats) {
-            let cpu = cpu_by_slice.entry(stats.slice).or_default().entry(stats.executor.segment).or_default();
-            *cpu = cpu.saturating_add(stats.cpu());
+        for (slice, segment, nanos) in cpu_times {
+            let cpu = cpu_by_slice.entry(slice).or_default().entry(segment).or_default();
+            *cpu = cpu.saturating_add(nanos);
         }
         let skews = cpu_by_slice.iter().filter_map(|(&slice, cpu)| SliceSkew::of(slice, cpu));
         let worst = skews.max_by(|a, b| a.excess_nanos.total_cmp(&b.excess_nanos))?;

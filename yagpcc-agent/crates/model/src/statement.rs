@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use crate::{
-    Distribution, Failure, Generator, Metric, Metrics, NestedStep, Owner, Plan, Quality, QueryKey,
+    Distribution, Failure, Generator, JsonPlans, Metric, Metrics, NestedStep, Owner, Plan, Quality, QueryKey,
     SegmentKey, SegmentWork, SliceStats, SliceUpdate, StatementProcesses, StatementStatus, Timestamp,
     WorkSpan, sql::SqlText,
 };
@@ -64,6 +64,12 @@ impl Statement {
         self.sql.bytes()
             + self.failure.as_ref().map_or(0, |failure| failure.message.len())
             + self.plan.as_deref().map_or(0, Plan::bytes)
+            + self.json_plans().map_or(0, |json| json.bytes())
+    }
+
+    /// What a server's extension has sent of its plan in JSON.
+    pub fn json_plans(&self) -> Option<&Arc<JsonPlans>> {
+        self.distribution.as_ref()?.json_plans.as_ref()
     }
 
     /// The plan with what each node has counted. It is empty unless the server instruments the plan.

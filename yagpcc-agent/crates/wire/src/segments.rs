@@ -42,6 +42,7 @@ pub fn whole_as_segment(whole: &proto::QueryStat) -> proto::SegmentMetrics {
         segment_metrics: whole.total_query_metrics,
         query_key: whole.query_key,
         query_info: None,
+        skew: None,
         time_breakdown: whole.time_breakdown,
     }
 }
@@ -100,6 +101,7 @@ pub fn segment_metrics(
             segment_metrics: Some(to_wire(&sum.metrics)),
             query_key: whole.query_key,
             query_info: None,
+            skew: whole.skew.filter(|skew| skew.segindex == segment.index),
             time_breakdown,
         });
     });

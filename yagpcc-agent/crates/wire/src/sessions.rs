@@ -8,6 +8,7 @@ use yagpcc_proto::{DataQuality, QueryDesc, SessionInfo, SessionState};
 use crate::{
     metrics::to_wire,
     quality::{Freshness, data_quality, metric_names},
+    runtime::{WorkState, runtime_metrics},
     texts::{describe_sql, query_info},
     values::{aggregated_metrics, count, key, session_key, status, time},
 };
@@ -25,6 +26,8 @@ pub fn session_state(session: SessionDetails, identity: &AgentIdentity, now: Tim
         None => session.earlier_sql.as_ref().map(|sql| describe_sql(sql, &session.owner, usize::MAX)),
     };
     let failure = shown.and_then(|shown| shown.failure.as_deref());
+    let shown_total = shown.map(Statement::total);
+    let running_total = shown_total.as_deref().filter(|_| !session.stack.is_empty());
     SessionState {
         time: Some(time(now)),
         cluster_id: identity.cluster_id.clone(),
@@ -33,7 +36,8 @@ pub fn session_state(session: SessionDetails, identity: &AgentIdentity, now: Tim
         // These three are there even when empty, since clients of upstream count on that.
         running_query: Some(shown.map(|shown| key(shown.key)).unwrap_or_default()),
         running_query_info: Some(info.unwrap_or_default()),
-        query_metrics: Some(shown.map(|shown| to_wire(&shown.total())).unwrap_or_default()),
+        query_metrics: Some(shown_total.as_deref().map(to_wire).unwrap_or_default()),
+        runtime_metrics: running_total.map(|total| runtime_metrics(total, WorkState::Active)),
         running_query_status: shown.map_or(0, |shown| status(shown.status).into()),
         total_metrics: Some(to_wire(&session.total)),
         last_metrics: Some(to_wire(&session.last_hour)),

@@ -5,18 +5,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tonic::{Request, Response, Status};
-use yagpcc_model::{StackEnd, Timestamp};
+use prost::Message;
+use tonic::{Code, Request, Response, Status};
+use yagpcc_model::{QueryKind, StackEnd, Timestamp};
 use yagpcc_proto::{
-    GetGpQueriesReq, GetGpQueryReq, GetGpQueryResponse, GetGpSessionReq, GetGpSessionResponse,
-    GetGpSessionsReq, GetGpSessionsResponse, GetTotalSessionsReq, GetTotalSessionsResponse, SessionStat,
+    GetGpExtensionsReq, GetGpExtensionsResponse, GetGpHostRunningQueriesReq, GetGpHostRunningQueriesResponse,
+    GetGpHostsRunningQueriesReq, GetGpHostsRunningQueriesResponse, GetGpPidProcInfoReq, GetGpQueriesReq,
+    GetGpQueryReq, GetGpQueryResponse, GetGpQueryRunningMatricsReq, GetGpQueryRunningMatricsResponse,
+    GetGpSessionReq, GetGpSessionResponse, GetGpSessionsReq, GetGpSessionsResponse, GetTotalSessionsReq,
+    GetTotalSessionsResponse, GpPidProcInfoResponse, ListDatabasesReq, ListDatabasesResponse, SessionStat,
     get_gp_info_server::GetGpInfo,
 };
 use yagpcc_store::SharedStore;
-use yagpcc_wire::{query_data, session_state};
+use yagpcc_wire::{add_json_plans, query_data, query_stat, running_matrix, session_state};
 
 use crate::{
     api::Api,
+    databases, hosts,
     listing::Listing,
     requests::{NO_SUCH_SESSION, Reply, query_key, session_key},
 };
@@ -66,16 +71,27 @@ impl GetGpInfo for Api {
             key.and_then(|key| store.session(key)).ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?;
         let details = store.session_details(session, StackEnd::Innermost, &self.identity.hostname, now);
         drop(store);
-        Ok(Response::new(GetGpSessionResponse {
-            sessions_state: Some(session_state(details, &self.identity, now)),
-        }))
+        let sent = details.shown.as_ref().and_then(|shown| shown.json_plans().cloned());
+        let mut state = session_state(details, &self.identity, now);
+        let bytes = state.encoded_len();
+        if let (Some(info), Some(quality)) = (&mut state.running_query_info, &mut state.data_quality) {
+            add_json_plans(info, quality, sent.as_deref(), bytes);
+        }
+        Ok(Response::new(GetGpSessionResponse { sessions_state: Some(state) }))
     }
 
     async fn get_gp_query(&self, request: Request<GetGpQueryReq>) -> Reply<GetGpQueryResponse> {
         let key = query_key(request.get_ref().query_key)?;
         await_first_poll(&self.store).await;
         let (query, context) = self.find_query(key).await?;
-        let data = query_data(&query, &context, &self.identity, Timestamp::now());
+        let mut data = query_data(&query, &context, &self.identity, Timestamp::now());
+        let bytes = data.encoded_len();
+        if let QueryKind::Precise(execution) = &query.kind
+            && let Some(stat) = &mut data.query_stat
+            && let (Some(info), Some(quality)) = (&mut stat.query_info, &mut stat.data_quality)
+        {
+            add_json_plans(info, quality, execution.json_plans.as_deref(), bytes);
+        }
         Ok(Response::new(GetGpQueryResponse { queries_data: Some(data) }))
     }
 
@@ -95,5 +111,60 @@ impl GetGpInfo for Api {
         }
         let counts = counts.into_iter().map(|(state, count)| SessionStat { state: state.into(), count });
         Ok(Response::new(GetTotalSessionsResponse { sessions_stat: counts.collect() }))
+    }
+
+    async fn get_gp_extensions(
+        &self,
+        request: Request<GetGpExtensionsReq>,
+    ) -> Reply<GetGpExtensionsResponse> {
+        databases::list_extensions(self, &request.get_ref().database_name).await.map(Response::new)
+    }
+
+    async fn list_databases(&self, _: Request<ListDatabasesReq>) -> Reply<ListDatabasesResponse> {
+        databases::list_databases(self).await.map(Response::new)
+    }
+
+    async fn get_gp_query_running_matrics(
+        &self,
+        request: Request<GetGpQueryRunningMatricsReq>,
+    ) -> Reply<GetGpQueryRunningMatricsResponse> {
+        let nothing = || Ok(Response::new(GetGpQueryRunningMatricsResponse::default()));
+        let mut key = query_key(request.get_ref().query_key)?;
+        await_first_poll(&self.store).await;
+        if key.ccnt == 0 {
+            let store = self.store.read();
+            let Some(running) = store.session(key.session).and_then(|session| session.stack.first()) else {
+                return nothing();
+            };
+            key = running.key;
+        }
+        let (query, context) = match self.find_query(key).await {
+            Err(status) if status.code() == Code::NotFound => return nothing(),
+            found => found?,
+        };
+        let QueryKind::Precise(execution) = &query.kind else { return nothing() };
+        let stat = query_stat(&query, &context, &self.identity, Timestamp::now());
+        Ok(Response::new(running_matrix(execution, stat.data_quality.unwrap_or_default())))
+    }
+
+    async fn get_gp_hosts_running_queries(
+        &self,
+        request: Request<GetGpHostsRunningQueriesReq>,
+    ) -> Reply<GetGpHostsRunningQueriesResponse> {
+        hosts::list_hosts(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_gp_host_running_queries(
+        &self,
+        request: Request<GetGpHostRunningQueriesReq>,
+    ) -> Reply<GetGpHostRunningQueriesResponse> {
+        hosts::list_host_queries(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_gp_pid_proc_info(
+        &self,
+        request: Request<GetGpPidProcInfoReq>,
+    ) -> Reply<GpPidProcInfoResponse> {
+        hosts::list_processes(self, request.into_inner()).await.map(Response::new)
     }
 }

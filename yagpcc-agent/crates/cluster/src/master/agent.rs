@@ -17,6 +17,7 @@ use tokio::{
     time::sleep,
 };
 use tonic::Status;
+use yagpcc_host::LocalHost;
 use yagpcc_model::{Timestamp, WorkSpan};
 use yagpcc_proto::cluster::v1 as proto;
 use yagpcc_store::Store;
@@ -46,6 +47,7 @@ pub struct Master {
     /// Tells this process from any earlier master.
     incarnation: u64,
     pub(super) tuner: Tuner,
+    pub(crate) local_host: Arc<LocalHost>,
     pub(super) state: Mutex<MasterState>,
     reports: ReportQueue,
     /// Whether a coordinator ran here on the last tick. Heartbeats use this, so as not to wait for the store.
@@ -56,7 +58,7 @@ pub struct Master {
 }
 
 impl Master {
-    /// Makes a master whose only member is itself, and starts the thread that applies reports.
+    /// Makes a master whose only member is itself, and starts its threads.
     pub fn start(identity: MemberIdentity, tuner: Tuner) -> io::Result<Arc<Self>> {
         let mut state = MasterState::default();
         state.statestore.membership.put(&identity.host, Some(identity.member().encode_to_vec()));
@@ -67,6 +69,7 @@ impl Master {
             state: Mutex::new(state),
             had_coordinator: AtomicBool::new(store_access::has_coordinator(&tuner.store)),
             reports: ReportQueue::start(tuner.store.clone())?,
+            local_host: LocalHost::start(tuner.collector.servers.clone())?,
             tuner,
             stop_requested: Notify::new(),
             dispatcher: CaptureDispatcher::default(),
@@ -111,6 +114,7 @@ impl Master {
         let known = state.hosts.entry(host.into()).or_default();
         known.departure = Some(departure);
         known.stop_within_ms = None;
+        known.surveys = None;
         self.reports.push(host, HostEvent::Departed(departure));
     }
 
@@ -193,7 +197,9 @@ impl Master {
                 self.reports.push(&name, HostEvent::Forgotten);
             }
         }
-        state.hosts.entry(host.clone()).or_default().departure = None;
+        let known = state.hosts.entry(host.clone()).or_default();
+        known.departure = None;
+        known.surveys = None;
         self.reports.push(host, HostEvent::Registered { incarnation: request.incarnation });
         drop(state);
         tracing::info!("the agent on {host} has joined from {address}");
@@ -204,6 +210,7 @@ impl Master {
             protocol: admission.protocol,
             master_incarnation: self.incarnation,
             time: Timestamp::now().0,
+            has_surveys: true,
         })
     }
 

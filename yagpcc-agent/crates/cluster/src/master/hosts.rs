@@ -1,9 +1,10 @@
 //! What the master knows of the hosts.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use yagpcc_proto::ext::v1::HostHealth;
 
+use super::surveys::SurveyQueue;
 use crate::statestore::{Membership, Statestore};
 
 /// How an agent has left the cluster.
@@ -24,6 +25,8 @@ pub struct KnownHost {
     pub departure: Option<Departure>,
     /// A request to stop that the agent has yet to confirm. With 0, the agent keeps its own deadline.
     pub stop_within_ms: Option<u64>,
+    /// The questions for its agent, once that has asked for some under its present registration.
+    pub surveys: Option<Arc<SurveyQueue>>,
 }
 
 /// Everything behind the master's lock.

@@ -9,8 +9,10 @@ mod receiver;
 mod report_queue;
 mod service;
 mod status;
+mod surveys;
 
 pub use agent::Master;
 #[cfg(test)]
 pub use receiver::ReportReceiver;
 pub use service::MasterService;
+pub use surveys::ProcessDetail;

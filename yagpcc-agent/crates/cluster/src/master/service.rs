@@ -7,7 +7,8 @@ use tonic::{Request, Response, Status, Streaming};
 use yagpcc_net::Peer;
 use yagpcc_proto::cluster::v1::{
     CaptureOrders, CaptureRequest, DescribeRequest, Description, Heartbeat, HeartbeatReply, Receipt,
-    RegisterRequest, Registration, Report, TopicRequest, TopicUpdate, master_server,
+    RegisterRequest, Registration, Report, SurveyOrder, SurveyRequest, TopicRequest, TopicUpdate,
+    master_server,
 };
 
 use super::agent::Master;
@@ -43,6 +44,7 @@ impl master_server::Master for MasterService {
     type TopicsStream = Answers<TopicUpdate>;
     type ReportsStream = Answers<Receipt>;
     type CapturesStream = Answers<CaptureOrders>;
+    type SurveysStream = Answers<SurveyOrder>;
 
     async fn describe(&self, _: Request<DescribeRequest>) -> Answer<Description> {
         Ok(Response::new(self.0.describe()))
@@ -68,6 +70,11 @@ impl master_server::Master for MasterService {
     async fn captures(&self, request: Request<Streaming<CaptureRequest>>) -> Answer<Self::CapturesStream> {
         Ok(self
             .answer_each(request, |master, request| async move { master.on_capture_request(request).await }))
+    }
+
+    async fn surveys(&self, request: Request<Streaming<SurveyRequest>>) -> Answer<Self::SurveysStream> {
+        Ok(self
+            .answer_each(request, |master, request| async move { master.on_survey_request(request).await }))
     }
 
     async fn unregister(&self, request: Request<Heartbeat>) -> Answer<HeartbeatReply> {

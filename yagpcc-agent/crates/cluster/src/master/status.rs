@@ -1,7 +1,10 @@
 //! The cluster as the master shows it: the members, against the database's own list of hosts.
 
 use yagpcc_model::{SegmentConfig, Timestamp};
-use yagpcc_proto::{SegmentKey, ext::v1::ClusterStatus};
+use yagpcc_proto::{
+    SegmentKey,
+    ext::v1::{ClusterStatus, HostHealth},
+};
 use yagpcc_store::Store;
 
 use super::{
@@ -11,7 +14,7 @@ use super::{
 use crate::{
     protocol::millis,
     statestore::SUSPECT_AFTER,
-    status::{HostState, HostTable, describe_members, problems},
+    status::{HostState, HostTable, describe_members, is_reporting, problems},
     store_access,
 };
 
@@ -22,7 +25,9 @@ impl Master {
         status.role = if store_access::is_standby(&self.tuner.store) { "standby" } else { "master" }.into();
         status.settings = self.tuner.in_force.lock().shown().collect();
         store_access::read(&self.tuner.store, |store| {
-            hosts.get_or_add(own_name, HostState::Alive).health = Some(problems::collector_health(store));
+            let health =
+                HostHealth { resources: self.local_host.resources(), ..problems::collector_health(store) };
+            hosts.get_or_add(own_name, HostState::Alive).health = Some(health);
             add_lags(store, own_name, &mut hosts);
             status.problems = problems::found_by(hosts.reporting());
             place_segments(store, own_name, &mut status, &mut hosts);
@@ -55,6 +60,12 @@ fn describe_agents(state: &mut MasterState) -> (ClusterStatus, HostTable) {
         // The limit also counts the heartbeat that is due.
         if subscriber.missed_heartbeats + 1 >= SUSPECT_AFTER {
             hosts.set_state(&subscriber.host, HostState::Suspect);
+        }
+    }
+    // The rest of a silent host's health is shown as last heard, but its CPU and memory would pass for present.
+    for host in hosts.rows_mut().filter(|host| !is_reporting(host)) {
+        if let Some(health) = &mut host.health {
+            health.resources = None;
         }
     }
     (status, hosts)

@@ -8,6 +8,7 @@ use std::{
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use yagpcc_host::LocalHost;
 use yagpcc_model::{Sink, WhenBusy};
 use yagpcc_proto::{
     cluster::v1 as proto,
@@ -34,6 +35,7 @@ pub struct SegmentHost {
     pub outbox: Arc<Mutex<Outbox>>,
     pub tuner: Tuner,
     pub shutdown: Shutdown,
+    pub local_host: Arc<LocalHost>,
     /// Runs this host's part of each profile.
     pub capture_worker: CaptureWorker,
     /// How many executors were still running when the agent stopped collecting.
@@ -82,6 +84,7 @@ impl LinkedHost for SegmentHost {
             buffered_bytes: outbox.buffered_bytes as u64,
             overflowed: outbox.overflowed,
             shutdown,
+            resources: self.local_host.resources(),
             ..collector
         }
     }
@@ -104,6 +107,10 @@ impl LinkedHost for SegmentHost {
 
     fn capture_worker(&self) -> Option<&CaptureWorker> {
         Some(&self.capture_worker)
+    }
+
+    fn local_host(&self) -> Option<&LocalHost> {
+        Some(&self.local_host)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds the master, registers with it, and keeps the protocol's four streams going.
+//! Finds the master, registers with it, and keeps the protocol's streams going.
 
 use std::{
     convert::Infallible,
@@ -14,6 +14,7 @@ use tokio::{
     task::JoinSet,
     time::{sleep, sleep_until, timeout_at},
 };
+use yagpcc_host::LocalHost;
 use yagpcc_model::Timestamp;
 use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
@@ -28,7 +29,8 @@ use super::{
 use crate::{
     profiles::CaptureWorker,
     protocol::{
-        HEARTBEAT_INTERVAL, MEMBERSHIP_TOPIC, MemberIdentity, PROTOCOL_VERSIONS, SETTINGS_TOPIC, random_id,
+        HEARTBEAT_INTERVAL, MEMBERSHIP_TOPIC, MemberIdentity, PROTOCOL_VERSIONS, SETTINGS_TOPIC,
+        answer_survey, random_id,
     },
     settings::Overrides,
     statestore::{Membership, Replica},
@@ -63,6 +65,11 @@ pub trait LinkedHost: Send + Sync {
 
     /// Returns what runs the host's captures, or `None` if the host takes no part in profiles.
     fn capture_worker(&self) -> Option<&CaptureWorker> {
+        None
+    }
+
+    /// Returns what reads the host's processes, or `None` if the host answers no questions about them.
+    fn local_host(&self) -> Option<&LocalHost> {
         None
     }
 }
@@ -194,20 +201,25 @@ impl<H: LinkedHost> Link<H> {
         // Heartbeats have a connection of their own, so that no large report holds them up.
         let mut control = master.connect().await?;
         let bulk = master.connect().await?;
-        let registration = self.register(master, &mut control).await?;
+        let proto::Registration { id: registration, has_surveys, .. } =
+            self.register(master, &mut control).await?;
         tracing::info!("joined the master at {}", master.name);
         self.local.on_registration();
         tokio::select! {
             lost = self.send_heartbeats(control, registration) => lost,
             lost = self.follow_topics(bulk.clone(), registration) => lost,
             lost = self.run_captures(bulk.clone(), registration) => lost,
+            lost = self.answer_surveys(bulk.clone(), registration), if has_surveys => lost,
             lost = self.send_reports(bulk, registration) => lost,
             lost = self.watch_for_failover(master) => lost,
         }
     }
 
-    /// Registers with a master, and returns the registration's id.
-    async fn register(&self, master: &MasterAddress, client: &mut MasterClient) -> Result<u64, LinkError> {
+    async fn register(
+        &self,
+        master: &MasterAddress,
+        client: &mut MasterClient,
+    ) -> Result<proto::Registration, LinkError> {
         let request = proto::RegisterRequest {
             host: self.identity.host.clone(),
             incarnation: self.incarnation,
@@ -228,7 +240,7 @@ impl<H: LinkedHost> Link<H> {
             Some(JoinedMaster { name: master.name.clone(), client: client.clone(), registration: reply.id });
         state.error.clear();
         state.master_has_coordinator = true;
-        Ok(reply.id)
+        Ok(reply)
     }
 
     /// Returns the host's health, with the link's own figures added.
@@ -353,6 +365,24 @@ impl<H: LinkedHost> Link<H> {
             let request = proto::CaptureRequest { registration, news: worker.take_news() };
             let reply = stream.ask(request, DELAYED_ANSWER_TIMEOUT).await?;
             worker.apply_orders(reply.orders);
+        }
+    }
+
+    /// Answers the master's questions about this host's processes.
+    async fn answer_surveys(
+        &self,
+        mut client: MasterClient,
+        registration: u64,
+    ) -> Result<Infallible, LinkError> {
+        let Some(host) = self.local.local_host() else { return pending().await };
+        let mut stream = RequestStream::open(|requests| client.surveys(requests)).await?;
+        let mut answer = None;
+        loop {
+            let request = proto::SurveyRequest { registration, answer };
+            answer = match stream.ask(request, DELAYED_ANSWER_TIMEOUT).await?.question {
+                Some(question) => answer_survey(host, question).await,
+                None => None,
+            };
         }
     }
 

@@ -40,7 +40,8 @@ impl HostState {
     }
 }
 
-fn is_reporting(host: &Host) -> bool {
+/// Whether a host's agent is sending its heartbeats and reports.
+pub fn is_reporting(host: &Host) -> bool {
     HostState::REPORTING.iter().any(|state| state.name() == host.state)
 }
 

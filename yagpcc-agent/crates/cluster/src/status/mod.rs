@@ -3,4 +3,4 @@
 mod hosts;
 pub mod problems;
 
-pub use hosts::{HostState, HostTable, describe_members};
+pub use hosts::{HostState, HostTable, describe_members, is_reporting};

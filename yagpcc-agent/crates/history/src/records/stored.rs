@@ -73,6 +73,7 @@ fn execution(row: &StatementRow, plan: Plan, analysis: String) -> Execution {
         started: row.started,
         plan: if plan.text.is_empty() { None } else { Some(Arc::new(plan)) },
         analysis,
+        json_plans: None,
         skew: skew(row),
         processes: StatementProcesses {
             coordinator: SegmentKey::COORDINATOR,

@@ -92,6 +92,11 @@ impl Analyzer {
         }
     }
 
+    /// Whether no constant may show in a text or a plan.
+    pub const fn redacts_constants(&self) -> bool {
+        self.redact_constants
+    }
+
     /// A plan as EXPLAIN prints it, with its credentials masked. `None` if no constant may show.
     pub fn conceal<'a>(&self, plan: &'a str) -> Option<Cow<'a, str>> {
         if self.redact_constants { None } else { Some(mask_plan(plan)) }

@@ -22,6 +22,10 @@ fn with_times(
     let mut object = object(name, message, JsonStyle::Protobuf);
     // Upstream's API has these, and its files do not.
     object.retain(|name, _| !["skew", "dataQuality"].contains(&&**name));
+    // A line has the plans as texts, and the same plans in JSON would double its size.
+    if let Some(Value::Object(info)) = object.get_mut("queryInfo") {
+        info.retain(|name, _| !["planJson", "analyzeJson"].contains(&&**name));
+    }
     for (name, value) in ["collectTime", "startTime", "endTime"].into_iter().zip(times) {
         object.insert(name.into(), time(value.or(times[0]), zone, WHOLE_SECONDS));
     }

@@ -150,9 +150,10 @@ const IGNORED_KEYS: &[IgnoredKeys] = &[
         keys: &["procfs_enabled", "procfs_refresh_interval", "extended_procfs_stat"],
         reason: "running statements always have live figures; `collector` says from where",
     },
+    IgnoredKeys { keys: &["csv_port", "ui_port"], reason: "the console and the /csv/ routes are at `http`" },
     IgnoredKeys {
-        keys: &["csv_port", "ui_port", "extensions_cache_ttl_sec"],
-        reason: "the console is at `http`, and the commands have --format csv",
+        keys: &["extensions_cache_ttl_sec"],
+        reason: "a database's extensions are kept for a minute",
     },
     IgnoredKeys { keys: &["clickhouse"], reason: NO_CLICKHOUSE },
 ];

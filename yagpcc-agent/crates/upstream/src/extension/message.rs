@@ -3,12 +3,14 @@
 use std::ops::RangeInclusive;
 
 use yagpcc_model::{
-    Annotation, Generator, Level, Metric, MetricSet, Metrics, Quality, SegmentKey, StatementStatus,
-    Timestamp,
+    Annotation, Generator, JsonPlans, Level, Metric, MetricSet, Metrics, Quality, SegmentKey,
+    StatementStatus, Timestamp,
     sql::{Analyzer, holds_credential, mask_plan},
 };
 use yagpcc_proto::{GpMetrics, PlanGenerator, QueryInfo, QueryStatus, SetQueryReq};
 use yagpcc_wire::from_wire;
+
+use super::json_plan::mask_json_plan;
 
 /// A running time above this is a date. The extension subtracts its baseline from the time of day, and can
 /// lack one.
@@ -209,6 +211,8 @@ impl ExtensionMessage {
         let none = QueryInfo::default();
         let info = self.info.as_ref().unwrap_or(&none);
         let conceal = |text| analyzer.conceal(text).map(String::from);
+        let conceal_json =
+            |json| if analyzer.redacts_constants() { String::new() } else { mask_json_plan(json) };
         // The extension takes only constants out of a template, and a foreign table's program is none.
         let template = mask_plan(&info.template_plan_text);
         let figures =
@@ -218,6 +222,10 @@ impl ExtensionMessage {
             plan: conceal(&info.plan_text).unwrap_or_else(|| template.to_string()),
             template: template.into(),
             analysis: conceal(&info.analyze_text).unwrap_or_default(),
+            json: JsonPlans {
+                plan: conceal_json(&info.plan_json),
+                analysis: conceal_json(&info.analyze_json),
+            },
             generator: match info.generator() {
                 PlanGenerator::Unspecified => None,
                 PlanGenerator::Planner => Some(Generator::Planner),

@@ -9,6 +9,7 @@
 
 mod frames;
 mod inbox;
+mod json_plan;
 mod message;
 mod sessions;
 mod slices;

@@ -6,10 +6,12 @@ use parking_lot::Mutex;
 use prost::Message;
 use tonic::{Request, Response, Status};
 use yagpcc_api::{GuardedRoutes, MAX_REQUEST_BYTES, Reply, Right};
+use yagpcc_host::{LocalHost, ProcessScope};
 use yagpcc_proto::{
-    AdditionalQueryStat, ControlResponse, ControlResponseStatusCode, GetInfoReq, GetQueriesInfoReq,
-    GetQueriesInfoResponse, InfoRepsonse, MetricResponse, MetricResponseStatusCode, QueryData, QueryInfo,
-    QueryKey, ResetStatReq, SetQueryReq,
+    AdditionalQueryStat, ControlResponse, ControlResponseStatusCode, GetHostStatReq, GetHostStatResponse,
+    GetInfoReq, GetPidProcInfoReq, GetPidProcInfoResponse, GetQueriesInfoReq, GetQueriesInfoResponse,
+    InfoRepsonse, MetricResponse, MetricResponseStatusCode, QueryData, QueryInfo, QueryKey, ResetStatReq,
+    SetQueryReq,
     agent_control_server::{AgentControl, AgentControlServer},
     get_query_info_server::{GetQueryInfo, GetQueryInfoServer},
     set_query_info_server::{SetQueryInfo, SetQueryInfoServer},
@@ -29,6 +31,7 @@ pub struct HostServices {
     /// Where the messages of a server's extension go.
     pub inbox: Arc<Inbox>,
     pub records: Arc<Mutex<PullRecords>>,
+    pub local_host: Arc<LocalHost>,
     /// The largest message accepted from a server's extension, in bytes.
     pub max_message_bytes: usize,
 }
@@ -159,6 +162,22 @@ impl GetQueryInfo for HostServices {
             records.clear(sent);
         }
         Ok(Response::new(GetQueriesInfoResponse { queries_data }))
+    }
+
+    async fn get_pid_proc_stat(&self, request: Request<GetPidProcInfoReq>) -> Reply<GetPidProcInfoResponse> {
+        let read = self.local_host.read_processes(request.into_inner().segment_process, ProcessScope::Named);
+        let pid_proc_data = read.await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let reply = GetPidProcInfoResponse { pid_proc_data };
+        if reply.encoded_len() > MAX_REPLY_BYTES {
+            return Err(Status::resource_exhausted("those processes are over 4 MiB; ask for fewer"));
+        }
+        Ok(Response::new(reply))
+    }
+
+    async fn get_host_stat(&self, _: Request<GetHostStatReq>) -> Reply<GetHostStatResponse> {
+        let stat = yagpcc_host::host_stat()
+            .map_err(|error| Status::unavailable(format!("cannot read /proc: {error}")))?;
+        Ok(Response::new(GetHostStatResponse { resources: self.local_host.resources(), ..stat }))
     }
 }
 
