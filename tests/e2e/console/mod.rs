@@ -1,5 +1,6 @@
 //! The web console and `/metrics`.
 
 mod browsing;
+mod csv_routes;
 mod guards;
 mod metrics;

@@ -16,6 +16,7 @@ mod prepared;
 mod programs;
 mod releases;
 mod replay;
+mod resources;
 mod restarts;
 mod steps;
 mod texts;

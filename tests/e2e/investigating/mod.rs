@@ -1,5 +1,6 @@
 //! Plans, the time breakdown and profiles. `greenplum::investigating` runs some of these with Greenplum.
 
 pub mod breakdown;
+pub mod plan_json;
 pub mod plans;
 pub mod profiles;

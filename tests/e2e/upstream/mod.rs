@@ -3,6 +3,7 @@
 mod archive;
 mod configuration;
 mod frames;
+mod json_plans;
 pub mod pulling;
 mod source;
 

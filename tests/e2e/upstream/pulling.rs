@@ -17,7 +17,7 @@ fn dial(agent: &Agent, address: &str) -> Channel {
     agent.runtime.block_on(Channel::from_shared(format!("http://{address}")).unwrap().connect()).unwrap()
 }
 
-fn open_port(agent: &Agent) -> Channel {
+pub fn open_port(agent: &Agent) -> Channel {
     dial(agent, agent.log().split_once("may pull from ").unwrap().1.split(',').next().unwrap())
 }
 

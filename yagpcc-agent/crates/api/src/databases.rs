@@ -45,7 +45,7 @@ async fn list_servers(api: &Api) -> Result<ListedServers, Status> {
                 listed.servers.push(ListedServer { reader, data_directory, databases });
             }
             Err(error) => {
-                listed.errors.push(format!("cannot list the databases of {}: {error}", server.name()))
+                listed.errors.push(format!("cannot list the databases of {}: {error}", server.name()));
             }
         }
     }

@@ -9,6 +9,7 @@ mod cluster;
 mod console;
 pub mod exit;
 mod history;
+mod hosts;
 pub mod manual;
 mod output;
 mod profile;
@@ -29,6 +30,8 @@ pub enum Command {
     Queries(sessions::QueriesArgs),
     /// Show one statement's text, status and figures
     Query(query::QueryArgs),
+    /// Show each host's CPU, load, memory and disks, and the statements that use them
+    Hosts(hosts::HostsArgs),
     /// Sample a running statement's stacks on every host, and write a flame graph
     Profile(profile::ProfileArgs),
     /// Watch running statements live, with their rates, their segments and who blocks whom
@@ -53,6 +56,7 @@ impl Command {
             Self::Sessions(options) => sessions::sessions(options).await,
             Self::Queries(options) => sessions::queries(options).await,
             Self::Query(options) => query::run(options).await,
+            Self::Hosts(options) => hosts::run(options).await,
             Self::Profile(options) => profile::run(options).await,
             Self::Top(options) => top::run(options).await,
             Self::Console(options) => console::run(options).await,

@@ -4,7 +4,10 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use prost_reflect::{DescriptorPool, DynamicMessage};
-use yagpcc_present::{Cell, text::is_unsafe};
+use yagpcc_present::{
+    Cell,
+    text::{csv_text, is_unsafe},
+};
 
 use crate::{table, table::Screen};
 
@@ -18,23 +21,13 @@ pub enum Format {
     Csv,
 }
 
-/// The text of a cell in CSV. Unsafe characters become spaces, and a leading apostrophe keeps a spreadsheet
-/// from running the text as a formula.
-fn csv_cell(cell: &Cell) -> String {
-    let text: String = cell
-        .exact
-        .chars()
-        .map(
-            |character| {
-                if is_unsafe(character) && !matches!(character, '\n' | '\t') { ' ' } else { character }
-            },
-        )
-        .collect();
-    if !cell.is_figure && text.trim_start().starts_with(['=', '+', '-', '@']) {
-        format!("'{text}")
-    } else {
-        text
-    }
+/// Lists the marks in a row, each after the name of its column, as in `calls:sampled cpu:partial`.
+pub fn marks_cell(header: &[&str], row: &[Cell]) -> Cell {
+    let marks = header
+        .iter()
+        .zip(row)
+        .flat_map(|(column, cell)| cell.marks.iter().map(move |mark| format!("{column}:{}", mark.name())));
+    Cell::text(marks.collect::<Vec<_>>().join(" "))
 }
 
 /// Prints a line as it is, so users' text must have been escaped. Unlike `println!`, it does not panic on a
@@ -55,7 +48,7 @@ pub fn print_sorted_rows(format: Format, header: &[&str], rows: &[Vec<Cell>], so
         let mut csv = csv::Writer::from_writer(Vec::new());
         csv.write_record(header)?;
         for row in rows {
-            csv.write_record(row.iter().map(csv_cell))?;
+            csv.write_record(row.iter().map(csv_text))?;
         }
         return Ok(out.write_all(&csv.into_inner()?)?);
     }
@@ -77,22 +70,4 @@ pub fn print_json(type_name: &str, message: &impl prost::Message) -> Result<()> 
         }
     };
     Ok(writeln!(io::stdout(), "{}", json.chars().map(escape).collect::<String>())?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_text_in_csv_is_never_a_formula() {
-        for (cell, written) in [
-            (Cell::text("=1+1"), "'=1+1"),
-            (Cell::text("\r@x"), "' @x"),
-            (Cell::text("a\n\x1bb"), "a\n b"),
-            (Cell::count(-1), "-1"),
-            (Cell::missing(), ""),
-        ] {
-            assert_eq!(csv_cell(&cell), written);
-        }
-    }
 }

@@ -6,12 +6,16 @@ use tonic::{Request, Status};
 use yagpcc_api::Api;
 use yagpcc_model::{Level, Metric};
 use yagpcc_proto::{
-    GetTotalSessionsReq, SessionStat,
+    GetGpHostsRunningQueriesReq, GetTotalSessionsReq, SessionStat,
     ext::v1::{self as ext, agent_server::Agent, cluster_server::Cluster, history_server::History},
     get_gp_info_server::GetGpInfo,
 };
 
-use crate::{exposition::Exposition, server_metrics::add_servers};
+use crate::{
+    exposition::Exposition,
+    host_metrics::{add_resources, add_workload},
+    server_metrics::add_servers,
+};
 
 /// The counters that are labelled by database and user: metric, name and help text.
 const BY_OWNER: [(Metric, &str, &str); 8] = [
@@ -164,5 +168,14 @@ pub async fn render(api: &Api) -> Result<String, Status> {
     }
     add_servers(&mut out, &agent, &api.identity.hostname);
     add_hosts(&mut out, &cluster.hosts);
+    add_resources(&mut out, &cluster.hosts);
+    if cluster.role != "segment" {
+        // Anyone may scrape, so a scrape must make no host read its processes.
+        let request = GetGpHostsRunningQueriesReq { costliest_queries: 0, skip_processes: true };
+        add_workload(
+            &mut out,
+            &api.get_gp_hosts_running_queries(Request::new(request)).await?.get_ref().hosts,
+        );
+    }
     out.text().map_err(|error| Status::internal(error.to_string()))
 }

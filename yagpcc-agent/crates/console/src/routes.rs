@@ -12,7 +12,7 @@ use tonic::{Code, Status, metadata::MetadataMap};
 use yagpcc_api::{Api, COOKIE_SECONDS, Caller, Right};
 
 use crate::{
-    guard, layout,
+    csv, guard, layout,
     layout::{AgentSummary, Page},
     metrics,
     page_request::{PageRequest, UrlParameters},
@@ -20,6 +20,8 @@ use crate::{
 };
 
 const MAX_FORM_BYTES: usize = 16 << 10;
+
+const CSV_PREFIX: &str = "/csv/";
 
 /// The static files: path, content type and text.
 const ASSETS: [(&str, &str, &str); 3] = [
@@ -68,10 +70,10 @@ impl Console {
         let is_post = request.method == Method::POST;
         let query_string = request.uri.query().unwrap_or_default();
         let parameters = UrlParameters::parse(if is_post { body } else { query_string.as_bytes() });
+        let is_csv = path.starts_with(CSV_PREFIX);
+        let is_allowed = [Method::GET, Method::HEAD].contains(&request.method) || (is_post && !is_csv);
         match path {
-            _ if !is_post && ![Method::GET, Method::HEAD].contains(&request.method) => {
-                StatusCode::METHOD_NOT_ALLOWED.into_response()
-            }
+            _ if !is_allowed => StatusCode::METHOD_NOT_ALLOWED.into_response(),
             "/ping" => self.api.health.ping().await.into_response(),
             // Under TLS the browser has checked the name against our certificate.
             _ if !self.is_tls && !guard::has_known_host(request, &self.host_names) => (
@@ -89,6 +91,7 @@ impl Console {
                     (StatusCode::INTERNAL_SERVER_ERROR, status.message().to_owned()).into_response()
                 }
             },
+            _ if is_csv => self.csv(request).await.unwrap_or_else(|status| csv::failure(&status)),
             "/sign-in" => self.sign_in(request, &parameters),
             "/sign-out" if is_post => self.sign_out(request),
             _ => match ASSETS.iter().find(|(asset_path, ..)| *asset_path == path) {
@@ -143,18 +146,28 @@ impl Console {
         html(StatusCode::UNAUTHORIZED, &layout::sign_in(why, local_path(parameters.get("next"))), None)
     }
 
-    /// Identifies the caller, and answers with the page or the action at the request's path.
-    async fn page(&self, request: &Parts, parameters: UrlParameters) -> Result<Response, Status> {
+    /// Returns the right and the caller that a request's token or cookie shows, or fails if that is not `needed`.
+    fn identify(&self, needed: Right, request: &Parts) -> Result<(Right, Caller), Status> {
         let credentials = tonic::Request::from_parts(
             MetadataMap::from_headers(request.headers.clone()),
             request.extensions.clone(),
             (),
         );
+        self.api.access.identify(needed, &credentials, guard::cookie(request, &self.cookie_name))
+    }
+
+    async fn csv(&self, request: &Parts) -> Result<Response, Status> {
+        self.identify(Right::Read, request)?;
+        let name = request.uri.path().strip_prefix(CSV_PREFIX).unwrap_or_default();
+        csv::answer(&self.api, name, request.uri.query().unwrap_or_default()).await
+    }
+
+    /// Identifies the caller, and answers with the page or the action at the request's path.
+    async fn page(&self, request: &Parts, parameters: UrlParameters) -> Result<Response, Status> {
         let path: Vec<_> = request.uri.path().split('/').filter(|part| !part.is_empty()).collect();
         let is_post = request.method == Method::POST;
         let needed = if is_post || path.first() == Some(&"profile") { Right::Admin } else { Right::Read };
-        let (right, caller) =
-            self.api.access.identify(needed, &credentials, guard::cookie(request, &self.cookie_name))?;
+        let (right, caller) = self.identify(needed, request)?;
         let request = PageRequest {
             api: &self.api,
             right,

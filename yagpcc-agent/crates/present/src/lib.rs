@@ -7,6 +7,7 @@ pub mod blocking_tree;
 pub mod breakdown;
 mod cell;
 pub mod history_gap;
+pub mod hosts;
 pub mod local_time;
 mod mark;
 mod marked_metrics;

@@ -6,6 +6,13 @@ use yagpcc_wire::from_wire;
 
 use crate::{cell::Cell, mark::Mark, units::duration};
 
+/// Begins the names in a session's quality that apply only to its totals.
+const SESSION_SCOPE: &str = "total_metrics.";
+
+fn is_listed(metric: Metric, scope: &str, names: &[String]) -> bool {
+    names.iter().any(|name| name.strip_prefix(scope).unwrap_or(name) == metric.name())
+}
+
 /// The metrics of a statement or a session, with what is known of their quality.
 pub struct MarkedMetrics<'a> {
     pub metrics: Metrics,
@@ -24,7 +31,7 @@ impl<'a> MarkedMetrics<'a> {
     /// The totals of a session over its whole life.
     pub fn session_totals(session: &'a yagpcc_proto::SessionState) -> Self {
         Self {
-            scope: "total_metrics.",
+            scope: SESSION_SCOPE,
             ..Self::new(session.total_metrics.as_ref(), session.data_quality.as_ref(), 0)
         }
     }
@@ -34,8 +41,14 @@ impl<'a> MarkedMetrics<'a> {
         Self::new(session.query_metrics.as_ref(), session.data_quality.as_ref(), 0)
     }
 
+    /// Whether `quality` lists a metric as missing: of its statement, or if `is_of_session`, of a session's totals.
+    pub fn is_missing(metric: Metric, quality: Option<&DataQuality>, is_of_session: bool) -> bool {
+        let scope = if is_of_session { SESSION_SCOPE } else { "" };
+        quality.is_some_and(|quality| is_listed(metric, scope, &quality.missing))
+    }
+
     fn is_listed(&self, metric: Metric, names: &[String]) -> bool {
-        names.iter().any(|name| name.strip_prefix(self.scope).unwrap_or(name) == metric.name())
+        is_listed(metric, self.scope, names)
     }
 
     /// Formats a metric. For people, `?` is missing, `~` sampled and `+` partial.

@@ -9,11 +9,11 @@ use yagpcc_proto::{
     DataQuality, GetGpHostsRunningQueriesReq, GetGpHostsRunningQueriesResponse, GpPidProcInfo,
     RunningHostInfo, RunningQueryInfo,
 };
-use yagpcc_wire::{count, skew};
+use yagpcc_wire::{WorkState, count, runtime_metrics, skew};
 
 use super::{
-    placement::{PlacedHost, Placement, is_workload},
-    rows::{held_by, host_quality, lacks_host, running_row, survey},
+    placement::{PlacedHost, Placement, add_on_host, is_workload},
+    rows::{RUNTIME, held_by, host_quality, lacks_host, running_row, survey},
 };
 use crate::api::Api;
 
@@ -24,11 +24,12 @@ const COSTLIEST_TEXT_BYTES: usize = 256;
 
 /// The fields that count a host's sessions and statements.
 const COUNT_FIELDS: [&str; 3] = ["active_queries", "active_slices", "total_sessions"];
-/// The fields that sum a metric of the running statements, each with those that it depends on.
-const DISK_FIELDS: [(&str, &[Metric]); 3] = [
-    ("disk_usage", &[Metric::ReadBytes, Metric::WriteBytes]),
-    ("disk_reads", &[Metric::ReadBytes]),
-    ("disk_writes", &[Metric::WriteBytes]),
+/// The fields that are sums over the running statements, each with the metrics that it depends on.
+const SUM_FIELDS: [(&str, MetricSet); 4] = [
+    ("disk_usage", MetricSet::of(&[Metric::ReadBytes, Metric::WriteBytes])),
+    ("disk_reads", MetricSet::of(&[Metric::ReadBytes])),
+    ("disk_writes", MetricSet::of(&[Metric::WriteBytes])),
+    ("running_metrics", RUNTIME),
 ];
 /// The fields that sum what the sessions' processes hold.
 const HELD_FIELDS: [&str; 3] = ["memory_usage", "private_bytes", "spill_bytes"];
@@ -49,7 +50,7 @@ fn add_resources(row: &mut RunningHostInfo, quality: &mut DataQuality, placed: &
 fn add_statements(row: &mut RunningHostInfo, quality: &mut DataQuality, placed: &PlacedHost) {
     if !placed.is_current {
         quality.missing.extend(COUNT_FIELDS.map(String::from));
-        quality.missing.extend(DISK_FIELDS.map(|(name, _)| name.into()));
+        quality.missing.extend(SUM_FIELDS.map(|(name, _)| name.into()));
         return;
     }
     let running = || placed.sessions.values().filter_map(|on_host| Some((on_host, on_host.running()?)));
@@ -57,17 +58,19 @@ fn add_statements(row: &mut RunningHostInfo, quality: &mut DataQuality, placed: 
     for (_, (_, work)) in running() {
         row.active_queries += 1;
         row.active_slices += count(work.running_slices);
-        total.merge(&work.metrics);
+        add_on_host(&mut total, &work.metrics);
     }
     row.total_sessions = count(placed.sessions.len());
     row.disk_reads = count(total[Metric::ReadBytes]);
     row.disk_writes = count(total[Metric::WriteBytes]);
     row.disk_usage = row.disk_reads.saturating_add(row.disk_writes);
+    let state = if row.active_slices > 0 { WorkState::Active } else { WorkState::Idle };
+    row.running_metrics = Some(runtime_metrics(&total, state));
     let cpu_times = running().flat_map(|(_, (_, work))| &work.cpu_times);
     row.skew = Skew::worst(cpu_times.map(|&(_, segment, nanos)| (-1, segment, nanos))).map(skew);
 
-    for (name, metrics) in DISK_FIELDS {
-        let has_any = |marked: MetricSet| metrics.iter().any(|&metric| marked.contains(metric));
+    for (name, metrics) in SUM_FIELDS {
+        let has_any = |marked: MetricSet| !marked.within(metrics).is_empty();
         let is_partial = running().any(|(on_host, (statement, _))| {
             lacks_host(placed, on_host) || has_any(statement.quality.missing | statement.quality.partial)
         });

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use foldhash::HashMap;
 use tonic::Status;
 use yagpcc_model::{
-    HostCoverage, Metric, Metrics, Owner, SegmentHosts, SegmentKey, SessionKey, Statement, Timestamp,
-    UNNUMBERED,
+    HostCoverage, Metric, MetricSet, Metrics, Owner, SegmentHosts, SegmentKey, SessionKey, Statement,
+    Timestamp, UNNUMBERED,
 };
 use yagpcc_proto::{SegmentProcess, ext::v1::Host};
 use yagpcc_store::{KnownServer, LiveSession, Store};
@@ -68,6 +68,16 @@ pub struct WorkOnHost {
     pub running_slices: usize,
     /// A slice, a segment and its CPU time, for each executor.
     pub cpu_times: Vec<(i32, SegmentKey, u64)>,
+}
+
+/// Adds the figures of other processes on the same host. A host holds the sum of their memory, whereas merging
+/// takes the maximum.
+pub fn add_on_host(sum: &mut Metrics, more: &Metrics) {
+    let before = sum.clone();
+    sum.merge(more);
+    for metric in MetricSet::MEMORY.iter() {
+        sum[metric] = before[metric].saturating_add(more[metric]);
+    }
 }
 
 /// One session's part of one host.
@@ -199,23 +209,19 @@ impl Placement {
 
     /// Divides the figures of a session's running statement among the hosts.
     fn add_work(&mut self, session: &Arc<SessionCopy>, own_name: &str) {
-        const MEMORY: [Metric; 3] = [Metric::Rss, Metric::VmPeak, Metric::PrivateBytes];
         let Some(statement) = &session.running else { return };
         let slices = statement.processes().slices_by_process(|executor, slice| (executor, slice));
-        for ((executor, slice), stats) in slices {
+        for ((executor, slice), mut stats) in slices {
             let is_backend = executor.pid == 0;
             let name = if is_backend { own_name } else { session.agent_of(executor.segment, own_name) };
             let Some(host) = self.0.get_mut(name) else { continue };
             let work = host.entry(session).work.get_or_insert_default();
 
-            // Merging takes the maximum of memory, whereas a host holds the sum.
-            let memory_before = MEMORY.map(|metric| work.metrics[metric]);
-            work.metrics.merge(&stats.metrics);
             let is_running = !stats.status.is_final();
-            for (metric, before) in MEMORY.into_iter().zip(memory_before) {
-                let held = if is_running { stats.metrics[metric] } else { 0 };
-                work.metrics[metric] = before.saturating_add(held);
+            if !is_running {
+                stats.metrics.clear(MetricSet::MEMORY);
             }
+            add_on_host(&mut work.metrics, &stats.metrics);
             work.running_slices += usize::from(is_running);
             if !executor.segment.is_coordinator() {
                 work.cpu_times.push((slice, executor.segment, stats.metrics[Metric::Cpu]));

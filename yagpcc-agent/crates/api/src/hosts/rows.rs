@@ -11,7 +11,7 @@ use yagpcc_wire::{WorkState, count, key, marks, runtime_metrics, skew, time};
 use super::placement::{PlacedHost, SessionOnHost, WorkOnHost};
 
 /// The metrics that a `RuntimeMetrics` has.
-const RUNTIME: MetricSet = MetricSet::CPU.with(MetricSet::IO).with(HELD);
+pub const RUNTIME: MetricSet = MetricSet::CPU.with(MetricSet::IO).with(HELD);
 /// Those of them that an idle session has.
 const HELD: MetricSet =
     MetricSet::of(&[Metric::Rss, Metric::VmPeak, Metric::PrivateBytes]).with(MetricSet::SPILL);

@@ -12,7 +12,7 @@ use yagpcc_proto::{
     ext::v1::{Group, Grouping, HistoryStatus, PlanUse, Point, Regression, Totals},
 };
 
-use crate::output::{Format, print_line, print_rows, print_sorted_rows};
+use crate::output::{Format, marks_cell, print_line, print_rows, print_sorted_rows};
 
 /// Prints history's replies as tables or as CSV.
 pub struct HistoryTables {
@@ -260,15 +260,6 @@ impl HistoryTables {
         }
         Ok(())
     }
-}
-
-/// Lists the marks in a row, each after the name of its column, as in `calls:sampled cpu:partial`.
-fn marks_cell(header: &[&str], row: &[Cell]) -> Cell {
-    let marks = header
-        .iter()
-        .zip(row)
-        .flat_map(|(column, cell)| cell.marks.iter().map(move |mark| format!("{column}:{}", mark.name())));
-    Cell::text(marks.collect::<Vec<_>>().join(" "))
 }
 
 /// The columns that name a group. Only a shape has an id.

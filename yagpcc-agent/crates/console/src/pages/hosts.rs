@@ -1,4 +1,4 @@
-//! The cluster's agents, and what this one costs and lacks.
+//! The cluster's hosts and agents, and what this one costs and lacks.
 
 use maud::{Markup, html};
 use tonic::Status;
@@ -8,6 +8,7 @@ use yagpcc_proto::ext::v1::{
     self as ext, agent_server::Agent, cluster_server::Cluster, history_server::History,
 };
 
+use super::resources::resources;
 use crate::{
     layout::Page,
     page_request::PageRequest,
@@ -53,6 +54,7 @@ pub async fn hosts(request: &PageRequest<'_>) -> Result<Page, Status> {
     let cluster = request.api.get_cluster(request.rpc(ext::GetClusterRequest {})).await?.into_inner();
     let history =
         request.api.get_history_status(request.rpc(ext::GetHistoryStatusRequest {})).await?.into_inner();
+    let resources = resources(request).await?;
     let percent = |share: f64| html! { (format!("{:.2}%", share * 100.0)) };
     let history_facts = [
         ("location", html! { (history.location) }),
@@ -75,6 +77,7 @@ pub async fn hosts(request: &PageRequest<'_>) -> Result<Page, Status> {
             (tile("Dropped records", &html! { span.urgent[agent.dropped_records > 0] { (agent.dropped_records) } }, None))
             (tile("Level changes", &html! { (agent.level_changes) }, None))
         }
+        (resources)
         (table("Agents", &["Host", "State", "Group", "Level", "Version", "#Primaries", "#Lag", "#Drops", "#Overflow", "#Buffered"], cluster.hosts.iter().map(host_row), ""))
         (table("Servers on this host", &["Server", "Pid", "Data directory", "Level", "#CPU audited", "#In no statement", "Not measured"], agent.servers.iter().map(server_row), "None is running."))
         section.card {
