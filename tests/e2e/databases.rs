@@ -1,7 +1,7 @@
 //! `ListDatabases` and `GetGPExtensions`, against the catalog.
 
 use yagpcc_proto::{DatabaseExtensionsInfo, GetGpExtensionsReq, ListDatabasesReq};
-use yagpcc_tests::{Agent, Postgres, eventually};
+use yagpcc_tests::{Agent, Postgres, eventually, unprivileged_user};
 
 use crate::{
     rig::{Level, Rig, Setup},
@@ -45,18 +45,21 @@ fn extensions_are_the_catalogs_and_reading_them_holds_no_database() {
         Setup { major: 15, level: Level::Procfs }.start(&["log_connections = on", "log_statement = all"]);
     let mut admin = rig.server.connect_quietly();
     admin.run(&format!("create database \"{ODD}\""));
+    // With a role named after the server's owner, the agent's first try to log in succeeds.
+    admin.run(&format!("create role {} superuser login", unprivileged_user().name));
     admin.run("create database closed allow_connections false");
     rig.server
         .try_connect("postgres", ODD)
         .unwrap()
         .run("create schema \"s é\"; create extension pg_trgm schema \"s é\"");
 
+    let logged_before = rig.server.log().len();
     compare_with_catalog(&rig, &[ODD, "postgres"]);
     let logins = agent_logins(&rig.server);
     assert_eq!(extensions(&rig.agent, ODD)[0].extensions.len(), 2);
     assert_eq!([extensions(&rig.agent, "closed"), extensions(&rig.agent, "template1")], [[], []]);
     assert!(logins > 0 && agent_logins(&rig.server) == logins, "a second call logs in again");
-    let log = rig.server.log();
+    let log = &rig.server.log()[logged_before..];
     assert!(
         !["ERROR", "FATAL", "has_database_privilege", "pg_get_userbyid"].iter().any(|it| log.contains(it)),
         "{log}"

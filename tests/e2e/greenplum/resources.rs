@@ -219,5 +219,10 @@ fn json_plans_and_extensions_are_the_servers(level: Level) {
     let rig = watch(level, server, "--plan-after 0s");
     compare_with_catalog(&rig, &["other", "postgres"]);
     rig.server.connect().run("drop database other");
-    compare_with_explain(&rig, &STATEMENTS, &["Parallel Aware", "Partial Mode"]);
+
+    // Greenplum's JSON differs from its own text in the rows and under `BitmapOr`. It also makes up an alias
+    // for a CTE's second copy, and like any version before 14 it calls an update's child a member.
+    let is_comparable = |sql: &&str| !["or m = 5", "with c", "update"].iter().any(|part| sql.contains(part));
+    let statements: Vec<_> = STATEMENTS.into_iter().filter(is_comparable).collect();
+    compare_with_explain(&rig, &statements, &["Parallel Aware", "Partial Mode", "Plan Rows"]);
 }

@@ -1,5 +1,6 @@
 //! A host's resources, sessions and processes, against `/proc` and SQL. `greenplum::resources` has clusters.
 
+mod containers;
 mod processes;
 mod resources;
 

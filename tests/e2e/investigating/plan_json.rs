@@ -1,5 +1,7 @@
 //! `plan_json` and `analyze_json`, against `EXPLAIN (FORMAT JSON)`.
 
+use std::collections::BTreeSet;
+
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use yagpcc_proto::{GetGpSessionsReq, QueryStat};
@@ -47,7 +49,11 @@ const REQUIRED: [&str; 15] = [
 /// Lists where a node and those below it differ from EXPLAIN's, in any key of ours but the `unknown` ones.
 fn differences(ours: &Value, theirs: &Value, unknown: &[&str]) -> Vec<String> {
     let own_keys = ours.as_object().unwrap().keys().map(String::as_str);
-    let keys = own_keys.chain(REQUIRED).filter(|key| *key != "Plans" && !unknown.contains(key));
+    let keys = own_keys
+        .chain(REQUIRED)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .filter(|key| *key != "Plans" && !unknown.contains(key));
     let differs = |key: &&str| match (ours[key].as_f64(), theirs[key].as_f64()) {
         (Some(a), Some(b)) => (a - b).abs() > 1e-9,
         _ => ours[key] != theirs[key],
@@ -64,8 +70,8 @@ fn differences(ours: &Value, theirs: &Value, unknown: &[&str]) -> Vec<String> {
     found
 }
 
-/// Starts each statement, compares its plan with EXPLAIN's, and returns the last. `unknown` has the keys that
-/// this server's EXPLAIN lacks.
+/// Starts each statement, compares its plan with EXPLAIN's, and returns the last. The `unknown` keys are not
+/// compared.
 pub fn compare_with_explain(rig: &Rig, statements: &[&str], unknown: &[&str]) -> QueryStat {
     let mut started = Vec::new();
     for both in statements {

@@ -19,11 +19,11 @@ use crate::{
     persistent::{PersistentConnection, QueryError},
 };
 
-/// Templates are left out, since nobody can copy a database while the agent is connected to it. A limit of -2
-/// marks a database whose drop was interrupted.
+/// Templates are left out, since nobody can copy a database while the agent is connected to it. Greenplum
+/// marks `postgres` as one, and that is listed all the same. A limit of -2 marks a database whose drop was interrupted.
 const DATABASES: &str = "\
     select oid, datname::text, has_database_privilege(oid, 'connect') from pg_database \
-    where datallowconn and not datistemplate and datconnlimit <> -2";
+    where datallowconn and (not datistemplate or datname = 'postgres') and datconnlimit <> -2";
 
 /// A backend that waited for a locked catalog would stay in the database, and keep it from being dropped.
 const LOCK_TIMEOUT: &str = "set lock_timeout = '1s'";

@@ -16,6 +16,9 @@ use crate::{
     widgets::{amount, badge, figure, table, tile},
 };
 
+/// The hosts' resources change no more often, and each refresh makes every host read its sessions' processes.
+const REFRESH_SECONDS: u32 = 5;
+
 /// A cell with a value in the unit of `metric`, or the mark for what is not known.
 fn optional_cell(metric: Metric, value: Option<f64>) -> Markup {
     html! { td.n { (value.map_or_else(|| figure(&Cell::missing()), |value| amount(metric, value))) } }
@@ -88,5 +91,5 @@ pub async fn hosts(request: &PageRequest<'_>) -> Result<Page, Status> {
             }
         }
     };
-    Ok(Page { title: "Hosts".into(), tab: "/hosts", refresh_seconds: 2, body })
+    Ok(Page { title: "Hosts".into(), tab: "/hosts", refresh_seconds: REFRESH_SECONDS, body })
 }
