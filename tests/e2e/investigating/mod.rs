@@ -2,5 +2,6 @@
 
 pub mod breakdown;
 pub mod partitions;
+pub mod plan_json;
 pub mod plans;
 pub mod profiles;
