@@ -11,6 +11,7 @@ mod databases;
 mod drivers;
 mod endings;
 mod faults;
+mod forks;
 mod governor;
 mod greenplum;
 mod history;

@@ -102,7 +102,10 @@ fn test(built: &Built, filters: &[String]) -> Result<()> {
         nextest.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
     }
     if greenplum_home().is_some() {
-        nextest.args(["--run-ignored=all", "--filterset=not test(in_guest::) and not test(in_full::)"]);
+        nextest.args([
+            "--run-ignored=all",
+            "--filterset=not test(in_guest::) and not test(in_full::) and not test(in_matrix_)",
+        ]);
     }
     shell::run(nextest.args(filters))
 }

@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 pub const FUZZ_TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "slices"];
 
 /// The servers and kernels that `cargo xtask matrix` tests on.
-pub const MATRIX_ROWS: [&str; 13] = [
+pub const MATRIX_ROWS: [&str; 14] = [
     "12",
     "13",
     "14",
@@ -17,6 +17,7 @@ pub const MATRIX_ROWS: [&str; 13] = [
     "18",
     "non-pie",
     "lto",
+    "shifted-tags",
     "crowds",
     "linux-5.10",
     "linux-6.1",

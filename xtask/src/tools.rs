@@ -262,6 +262,8 @@ pub fn compiler_for_old_glibc() -> Result<PathBuf> {
 struct Recipe {
     /// The installation's name in the tools directory.
     name: &'static str,
+    /// A shell command that changes the source first.
+    change: &'static str,
     compiler_flags: &'static str,
     linker_flags: &'static str,
     /// A shell command that fails unless the flags took effect on `$server`, which still has its symbols.
@@ -272,6 +274,7 @@ struct Recipe {
 pub fn postgres_without_pie() -> Result<PathBuf> {
     build_postgres(&Recipe {
         name: "postgresql-without-pie",
+        change: "",
         compiler_flags: "-fno-pie",
         linker_flags: "-no-pie",
         proof: r#"readelf --file-header "$server" | grep --quiet 'Type: *EXEC'"#,
@@ -282,9 +285,21 @@ pub fn postgres_without_pie() -> Result<PathBuf> {
 pub fn postgres_with_lto() -> Result<PathBuf> {
     build_postgres(&Recipe {
         name: "postgresql-with-lto",
+        change: "",
         compiler_flags: "-O2 -flto -fcf-protection",
         linker_flags: "",
         proof: r#"nm "$server" | grep --quiet '[.]lto_priv[.]'"#,
+    })
+}
+
+/// PostgreSQL 15 with a new tag before those of the joins, which is where open-gpdb has added one to Greenplum's.
+pub fn postgres_with_shifted_tags() -> Result<PathBuf> {
+    build_postgres(&Recipe {
+        name: "postgresql-with-shifted-tags",
+        change: r"sed --in-place 's/^\tT_NestLoop,/\tT_Added, T_NestLoop,/' src/include/nodes/nodes.h",
+        compiler_flags: "-O1",
+        linker_flags: "",
+        proof: "grep --quiet T_Added src/include/nodes/nodes.h",
     })
 }
 
@@ -303,6 +318,7 @@ fn build_postgres(recipe: &Recipe) -> Result<PathBuf> {
         .current_dir(&work))?;
     let script = r#"
         tar --extract --strip-components=1 --file postgresql-15_*.orig.tar.bz2
+        eval "$4"
         ./configure --quiet --prefix="$0" --without-readline --without-zlib --with-ssl=openssl LDFLAGS_EX="$2"
         export COPT="$1"
         make --silent --jobs="$(nproc)"
@@ -316,7 +332,7 @@ fn build_postgres(recipe: &Recipe) -> Result<PathBuf> {
     run(Command::new("sh")
         .args(["-ec", script])
         .arg(&prefix)
-        .args([recipe.compiler_flags, recipe.linker_flags, recipe.proof])
+        .args([recipe.compiler_flags, recipe.linker_flags, recipe.proof, recipe.change])
         .current_dir(&work))?;
     Ok(prefix)
 }

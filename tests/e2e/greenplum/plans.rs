@@ -149,7 +149,7 @@ fn gporcas_plans_are_explains(level: Level) {
     let ran = compare(&with_tables(level, "on", TABLES), &STATEMENTS);
     assert_covers(
         &ran,
-        &["Dynamic Seq Scan on parts p", "Dynamic Bitmap Index Scan on ", "Shared Scan", "Split"],
+        &["Dynamic Seq Scan on parts", "Dynamic Bitmap Index Scan on ", "Shared Scan", "Split"],
     );
     let on_six = ["Insert  (", "Update  (", "Delete  (", "Partition Selector for parts (dynamic scan id: 1)"];
     let on_seven =

@@ -28,7 +28,8 @@ pub fn check_folded(rig: &Rig, partitions: usize) {
     let stat = with_plan(rig, &client, "(cost=");
     let (shown, folded) = stat.info().plan_text.trim_end().rsplit_once('\n').unwrap();
     assert!(tree(shown.lines()).lines().eq(theirs.into_iter().chain(scans[..3].iter().copied())), "{shown}");
-    let last = scans[partitions - 1].split_once("->  ").unwrap().1.split_once("  (").unwrap().0;
+    let last =
+        scans[partitions - 1].split_once("->  ").unwrap().1.split(' ').take(4).collect::<Vec<_>>().join(" ");
     assert!(folded.contains(&format!("  ... and {} more, up to {last}  (cost=", partitions - 3)), "{folded}");
     for word in ["..", "rows="] {
         let sum: f64 = scans[3..].iter().map(|scan| estimate(scan, word)).sum();

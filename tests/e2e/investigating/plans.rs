@@ -84,21 +84,25 @@ static SCANNED: LazyLock<Regex> = LazyLock::new(|| {
 /// The number that EXPLAIN adds to a name that a statement uses twice.
 static ADDED_NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"_[0-9]+("?)$"#).unwrap());
 
-/// Nodes and the labels of subplans, without aliases. EXPLAIN makes those up, and looks functions' names up.
+/// Nodes and the labels of subplans, without what EXPLAIN makes up to tell aliases apart. It also looks functions' names up.
 pub fn tree<'a>(lines: impl Iterator<Item = &'a str>) -> String {
     let is_label =
         |line: &str| ["InitPlan ", "SubPlan ", "CTE "].iter().any(|label| line.trim().starts_with(label));
     let plain = |line: &str| {
         let is_named_by_alias =
             ["Function Scan", "Subquery Scan", "Values Scan"].iter().any(|it| line.contains(it));
-        let without_alias = |found: &Captures| {
-            let mut name = found[1].to_owned();
-            if is_named_by_alias {
-                name = ADDED_NUMBER.replace(found.get(2).map_or(&name, |it| it.as_str()), "$1").into_owned();
-            }
-            format!(" on {}{}", name.trim_matches('"'), &found[3])
+        let as_written = |found: &Captures| {
+            let name = &found[1];
+            let alias = found.get(2).map(|alias| ADDED_NUMBER.replace(alias.as_str(), "$1"));
+            let names = match alias {
+                Some(alias) if is_named_by_alias => alias.into_owned(),
+                None if is_named_by_alias => ADDED_NUMBER.replace(name, "$1").into_owned(),
+                Some(alias) if alias != name => format!("{name} {alias}"),
+                _ => name.to_owned(),
+            };
+            format!(" on {}{}", names.replace('"', ""), &found[3])
         };
-        format!("{}\n", SCANNED.replace(line, without_alias))
+        format!("{}\n", SCANNED.replace(line, as_written))
     };
     lines.filter(|line| line.contains("(cost=") || is_label(line)).map(plain).collect()
 }

@@ -85,6 +85,12 @@ fn row(name: &str, package: &Path, tests: &Path) -> Result<Outcome> {
     match name {
         "non-pie" => on_server(&tools::postgres_without_pie()?, ", not position-independent", tests),
         "lto" => on_server(&tools::postgres_with_lto()?, ", with link-time optimization", tests),
+        "shifted-tags" => Outcome::of(
+            "PostgreSQL 15, with one more node tag".into(),
+            Command::new(tests)
+                .args(["--ignored", "in_matrix_"])
+                .env("YAGPCC_TEST_POSTGRES", tools::postgres_with_shifted_tags()?),
+        ),
         "crowds" => Outcome::of(
             "100,000 short connections and 5,000 idle ones".into(),
             Command::new(tests).args(["--ignored", "in_full::"]),

@@ -70,6 +70,8 @@ pub struct Connector {
     shutdown: Mutex<ShutdownWatch>,
     /// Set once Greenplum has refused a login that turned logging off, so that later ones do not try.
     must_be_logged: AtomicBool,
+    /// The role that the server's owner last got in as. It is tried first, since the server logs each refusal.
+    owner_role: Mutex<Option<String>>,
 }
 
 /// Connects to a Unix socket with a user's identity, and no more than that user's rights.
@@ -104,6 +106,7 @@ impl Connector {
             origin: Instant::now(),
             shutdown: Mutex::default(),
             must_be_logged: AtomicBool::new(false),
+            owner_role: Mutex::default(),
         }
     }
 
@@ -219,12 +222,17 @@ impl Connector {
             let mut roles: Vec<_> =
                 user_name(uid.into()).into_iter().chain([DEFAULT_DATABASE.into()]).collect();
             roles.dedup();
+            let last_role = self.owner_role.lock().clone();
+            roles.sort_by_key(|role| Some(role) != last_role.as_ref());
             let mut failure = None;
             for role in roles {
                 let socket = directory.join(format!(".s.PGSQL.{port}"));
                 let log_in = |purpose: Purpose<'a>| self.log_in_as_owner(socket.clone(), &role, purpose);
                 match self.log_in_quietly(purpose, log_in).await {
-                    Ok(client) => return self.identify(client, purpose).await,
+                    Ok(client) => {
+                        *self.owner_role.lock() = Some(role.clone());
+                        return self.identify(client, purpose).await;
+                    }
                     Err(DialError::Postgres(error))
                         if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) =>
                     {

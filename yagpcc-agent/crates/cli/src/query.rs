@@ -5,7 +5,7 @@ use clap::Args;
 use yagpcc_model::{MetricSet, QueryKey};
 use yagpcc_present::{
     Cell, MarkedMetrics, breakdown,
-    statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, SLICE_COSTS, facts, shown_plan},
+    statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, SLICE_COSTS, facts, note_below, shown_plan},
     text::{lines, one_line},
     units,
 };
@@ -93,8 +93,11 @@ fn query_text(stat: &QueryStat) -> &str {
 /// Prints one row, with every fact and every metric.
 fn print_csv(stat: &QueryStat, figures: &MarkedMetrics) -> Result<()> {
     let mut columns = Vec::from(facts(stat).map(|(name, fact)| (name, Cell::text(fact))));
+    // Scripts may count columns, so a later one goes at the end.
+    let optimizer = columns.pop();
     columns.push(("query", Cell::text(query_text(stat))));
     columns.extend(MetricSet::ALL.iter().map(|metric| (metric.name(), figures.cell(metric))));
+    columns.extend(optimizer);
     let (header, row): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
     print_rows(Format::Csv, &header, &[row])
 }
@@ -114,6 +117,9 @@ fn print_summary(stat: &QueryStat, figures: &MarkedMetrics) -> Result<()> {
             .map(|(label, metric)| format!("{label} {}", figures.cell(*metric).readable))
             .collect();
         print_line(&format!("{title:<14} {}", values.join(", ")))?;
+        if let Some(note) = note_below(title, stat) {
+            print_line(&format!("{:<14} {note}", ""))?;
+        }
     }
     Ok(())
 }

@@ -211,7 +211,9 @@ impl WatchedServer {
     fn may_pass(&mut self, error: &InspectError, now: u64) -> bool {
         match error {
             InspectError::Starting => now - self.found_at < MAX_STARTING_NANOS,
-            InspectError::Mismatch(_) => now - *self.mismatched_at.get_or_insert(now) < MAX_MISMATCH_NANOS,
+            InspectError::Mismatch { .. } => {
+                now - *self.mismatched_at.get_or_insert(now) < MAX_MISMATCH_NANOS
+            }
             _ => false,
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::plan_facts;
 
-const HEADERS: [&str; 15] = [
+const HEADERS: [&str; 16] = [
     "postgres.h",
     "commands/prepare.h",
     "executor/execdesc.h",
@@ -18,6 +18,7 @@ const HEADERS: [&str; 15] = [
     "cdb/cdbinterconnect.h",
     "cdb/cdbvars.h",
     "cdb/ic_udpifc.h",
+    "cdb/ml_ipc.h",
 ];
 
 const FIELDS: &[(&str, &str)] = &[
@@ -52,6 +53,7 @@ const GREENPLUM_FIELDS: &[(&str, &str)] = &[
     ("ChunkTransportState", "sliceTable estate"),
     ("DtxContextInfo", "distributedSnapshot.distribTransactionTimeStamp"),
     ("EState", "interconnect_context motionlayer_context"),
+    ("MotionIPCLayer", "ic_type GetMaxTupleChunkSize TeardownInterconnect GetActiveMotionConns"),
     ("MotionLayerState", "stat_total_chunks_sent stat_total_bytes_sent stat_tuple_bytes_recvd"),
     ("PlannedStmt", "planGen"),
     ("QueryDesc", "es_processed"),

@@ -1,9 +1,11 @@
 //! What is shown of one statement.
 
 use yagpcc_model::Metric;
-use yagpcc_proto::{QueryInfo, QueryStat};
+use yagpcc_proto::{PlanGenerator, QueryInfo, QueryStat};
 
 use crate::units;
+
+const SHARED_BLOCKS: &str = "Shared blocks";
 
 /// The metrics that people are shown, in titled groups and with labels. CSV has every metric under its own
 /// name.
@@ -30,7 +32,7 @@ pub const METRIC_GROUPS: &[(&str, &[(&str, Metric)])] = &[
         ],
     ),
     (
-        "Shared blocks",
+        SHARED_BLOCKS,
         &[
             ("hit", Metric::SharedHit),
             ("read", Metric::SharedRead),
@@ -64,6 +66,14 @@ pub const METRIC_GROUPS: &[(&str, &[(&str, Metric)])] = &[
     ("Page faults", &[("minor", Metric::MinorFaults), ("major", Metric::MajorFaults)]),
     ("Nested", &[("statements", Metric::InheritedCalls), ("time", Metric::InheritedTime)]),
 ];
+
+/// What must be said beside Greenplum's counts of blocks, which are otherwise taken for all that was read.
+pub const APPEND_OPTIMIZED_NOTE: &str = "Greenplum's append-optimized tables are read and written without buffers, so counts of blocks leave them out.";
+
+/// The note that belongs below a group of a statement's metrics, if any does.
+pub fn note_below(title: &str, stat: &QueryStat) -> Option<&'static str> {
+    (title == SHARED_BLOCKS && stat.slices > 1).then_some(APPEND_OPTIMIZED_NOTE)
+}
 
 /// Further groups, for a statement that runs on several segments.
 pub const INTERCONNECT_GROUPS: [(&str, &[(&str, Metric)]); 2] = [
@@ -137,8 +147,18 @@ fn describe_skew(stat: &QueryStat) -> String {
     format!("{:.2} in slice {}, where segment {} is the busiest", skew.skew, skew.slice_id, skew.segindex)
 }
 
+/// Names what made the plan. PostgreSQL has no choice, and nothing is said there.
+fn describe_optimizer(stat: &QueryStat, info: &QueryInfo) -> &'static str {
+    match info.generator() {
+        PlanGenerator::Optimizer => "GPORCA",
+        PlanGenerator::Planner if info.optimizer_fell_back => "Postgres planner, after GPORCA fell back",
+        PlanGenerator::Planner if stat.slices > 1 => "Postgres planner",
+        PlanGenerator::Planner | PlanGenerator::Unspecified => "",
+    }
+}
+
 /// The facts about a statement that are not metrics, by name; empty where they do not apply.
-pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
+pub fn facts(stat: &QueryStat) -> [(&'static str, String); 17] {
     let info = stat.query_info.clone().unwrap_or_default();
     let quality = stat.data_quality.clone().unwrap_or_default();
     let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
@@ -149,6 +169,7 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
     if info.query_text_cut {
         level += ", text cut";
     }
+    let optimizer = describe_optimizer(stat, &info);
     [
         ("key", units::key(stat.query_key)),
         ("status", units::status(stat.query_status(), Some(&quality)).into()),
@@ -166,6 +187,7 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 16] {
         ("missing", quality.missing_hosts.join(", ")),
         ("calls", describe_calls(stat)),
         ("level", level),
+        ("optimizer", optimizer.into()),
     ]
 }
 

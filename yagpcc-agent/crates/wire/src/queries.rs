@@ -1,6 +1,8 @@
 //! A statement or a bucket as a `QueryStat`, whether it is from memory or from history.
 
-use yagpcc_model::{AgentIdentity, Execution, Metric, QueryContext, QueryDetails, QueryKind, Timestamp};
+use yagpcc_model::{
+    AgentIdentity, Execution, Generator, Metric, QueryContext, QueryDetails, QueryKind, Timestamp,
+};
 use yagpcc_proto::{QueryInfo, QueryStat, StatKind, TotalQueryData};
 
 use crate::{
@@ -26,6 +28,7 @@ pub fn query_stat(
         query_info: Some(QueryInfo {
             server_query_id: query.server_query_id,
             generator: generator(query.generator).into(),
+            optimizer_fell_back: query.generator == Some(Generator::Fallback),
             ..describe_sql(&query.sql, &query.owner, usize::MAX)
         }),
         session_state: context.session_state.clone(),

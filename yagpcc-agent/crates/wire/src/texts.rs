@@ -1,6 +1,6 @@
 //! A statement's texts and times as a `QueryInfo`.
 
-use yagpcc_model::{Owner, Plan, Statement, sql::SqlText};
+use yagpcc_model::{Generator, Owner, Plan, Statement, sql::SqlText};
 use yagpcc_proto::QueryInfo;
 
 use crate::values::{generator, time};
@@ -39,6 +39,7 @@ pub fn query_info(statement: &Statement, max_bytes: usize) -> QueryInfo {
         end_time: statement.ended().map(time),
         server_query_id: statement.server_query_id,
         generator: generator(statement.generator()).into(),
+        optimizer_fell_back: statement.generator() == Some(Generator::Fallback),
         ..describe_sql(&statement.sql, &statement.owner, max_bytes)
     };
     if let Some(plan) = &statement.plan {

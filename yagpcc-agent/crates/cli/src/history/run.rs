@@ -175,6 +175,7 @@ pub async fn run(options: HistoryArgs) -> Result<()> {
         format: options.client.format,
         page_size: agent.page_size_bytes,
         sorted_by: options.sort.as_deref().and_then(Metric::named),
+        is_greenplum: agent.servers.iter().any(|server| server.segment_key.is_some()),
     };
     let mut history = HistoryClient::new(connection);
     run_subcommand(&options, &mut history, &tables).await?;

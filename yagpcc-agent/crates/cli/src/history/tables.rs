@@ -1,9 +1,10 @@
 //! The tables of `yagpcc history`.
 
 use anyhow::Result;
-use yagpcc_model::Metric;
+use yagpcc_model::{Metric, MetricSet};
 use yagpcc_present::{
     Cell, MarkedChange, MarkedMetrics, MarkedSums, legend, local_time, record_calls,
+    statement::APPEND_OPTIMIZED_NOTE,
     text::{lines, one_line},
     units,
 };
@@ -19,6 +20,7 @@ pub struct HistoryTables {
     pub format: Format,
     pub page_size: u64,
     pub sorted_by: Option<Metric>,
+    pub is_greenplum: bool,
 }
 
 impl HistoryTables {
@@ -34,7 +36,14 @@ impl HistoryTables {
             return print_line("Nothing in history matches. Without --since, only a day is looked at.");
         }
         let sorted_by = self.metrics().find(|(_, metric)| Some(*metric) == self.sorted_by);
-        print_sorted_rows(self.format, header, &rows, sorted_by.map_or("", |(name, _)| name))
+        print_sorted_rows(self.format, header, &rows, sorted_by.map_or("", |(name, _)| name))?;
+        if self.format == Format::Table
+            && self.is_greenplum
+            && self.sorted_by.is_some_and(|metric| MetricSet::BUFFERS.contains(metric))
+        {
+            eprintln!("{APPEND_OPTIMIZED_NOTE}");
+        }
+        Ok(())
     }
 
     /// Prints rows whose figures can have marks. CSV gets a last column for them, and a table a legend.

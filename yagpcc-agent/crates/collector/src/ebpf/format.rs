@@ -22,11 +22,12 @@ pub struct RecordFormat {
 
 impl RecordFormat {
     pub(super) fn new(postmaster: &Postmaster, target: &Target, kernel: &Kernel) -> Self {
+        let allowed_by_layout = if target.knows_nodes { ProbeSet::Nested } else { ProbeSet::Statements };
         Self {
             postmaster: postmaster.pid,
             epoch: target.epoch.clone(),
             counters: target.counters.clone(),
-            max_probe_set: target.binary.max_probe_set(),
+            max_probe_set: target.binary.max_probe_set().min(allowed_by_layout),
             capabilities: capabilities(postmaster, target, kernel),
             prepared_statements: target.prepared_statements,
         }
@@ -71,6 +72,9 @@ fn missing_metrics(target: &Target, kernel: &Kernel) -> MetricSet {
     }
     if target.product.is_greenplum() && !target.sees_teardowns {
         missing |= MetricSet::MOTION;
+    }
+    if target.product.is_greenplum() && !target.knows_nodes {
+        missing |= MetricSet::NETWORK;
     }
     if target.binary.cannot_fire(Probe::TempFile) {
         missing |= MetricSet::SPILL;

@@ -174,7 +174,8 @@ pub fn read_statement(
     let is_top_level =
         |&plan: &u64| message.is_some() && memory.follow(plan, layout.query_desc_source_text) == message;
     let plan = [tracker.top_level_plan(), portal_plan].into_iter().flatten().find(is_top_level);
-    let estate = plan.and_then(|plan| memory.follow(plan, layout.query_desc_estate));
+    let estate =
+        plan.filter(|_| target.knows_nodes).and_then(|plan| memory.follow(plan, layout.query_desc_estate));
     let sample = StatementSample {
         text,
         activity_start: Timestamp::from_server(status.activity_start),

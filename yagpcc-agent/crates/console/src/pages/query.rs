@@ -6,7 +6,7 @@ use yagpcc_api::Right;
 use yagpcc_model::Metric;
 use yagpcc_present::{
     MarkedMetrics,
-    statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, facts, shown_plan},
+    statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, facts, note_below, shown_plan},
     units,
 };
 use yagpcc_proto::{
@@ -99,6 +99,7 @@ fn metric_groups(stat: &QueryStat, figures: &MarkedMetrics) -> Markup {
                 section.card {
                     h2 { (title) }
                     dl { @for (label, metric) in *metrics { div { dt { (label) } dd { (figure(&figures.cell(*metric))) } } } }
+                    @if let Some(note) = note_below(title, stat) { p.note { (note) } }
                 }
             }
         }

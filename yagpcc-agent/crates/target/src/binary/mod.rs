@@ -8,6 +8,7 @@ mod functions;
 mod interconnect;
 mod linkage;
 mod mapped;
+mod node_tags;
 mod object_file;
 mod placement;
 mod probe_points;
@@ -17,6 +18,7 @@ mod statics;
 mod tests;
 
 pub use mapped::MappedFiles;
+pub use node_tags::constructors;
 pub use object_file::{FileId, ObjectFile};
 pub use probed::{Address, Binary, BinaryId};
 pub use statics::Statics;

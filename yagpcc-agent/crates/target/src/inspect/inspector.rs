@@ -6,12 +6,13 @@ use yagpcc_common::{Memory, Server, StatusLayout};
 use yagpcc_model::{Limitation, Timestamp};
 
 use super::{
+    choice::{best_layout, build_of},
     greenplum::{self, InterconnectCounters},
     loaded::{LoadedServer, USE_UNSTRIPPED},
     target::Target,
 };
 use crate::{
-    binary::{Binary, MappedFiles},
+    binary::{Binary, MappedFiles, constructors},
     discovery::Postmaster,
     layout::{BufferLayout, Lacking, Layouts, ServerCounters, WalLayout},
     process::{PreparedStatements, ProcessMemory, StatusEntry, WaitEvents},
@@ -28,7 +29,9 @@ const SYMBOLS: &str = "ActivePortal DatabaseEncoding GetDatabaseEncoding MemoryC
 
 const USE_NEWER_SERVER: &str = "they came with PostgreSQL 13";
 const STATUS_MISMATCH: &str = "PgBackendStatus is not laid out as the layout says";
-const REGENERATE_LAYOUT: &str = "make a layout with `cargo xtask layout PG_CONFIG` and pass it with --layout";
+/// What a server goes without if its node tags are not the layout's. Its nodes' fields may differ too.
+const FROM_NODES: &str =
+    "plans, nested statements, rows of running statements, and any motion and interconnect counters";
 
 /// How far the clock may have been set back since the postmaster started, in seconds.
 const MAX_CLOCK_SETBACK_SECS: u64 = 86_400;
@@ -40,19 +43,26 @@ pub enum InspectError {
     Starting,
     #[error("cannot read its executable or memory ({0})")]
     Forbidden(#[from] io::Error),
-    #[error("there is no layout for {0} {1}")]
-    NoLayout(&'static str, String),
-    #[error(transparent)]
-    Mismatch(#[from] Lacking),
+    #[error("there is no layout for {build}")]
+    NoLayout { build: String, remedy: String },
+    #[error("{why}")]
+    Mismatch { why: Lacking, remedy: String },
+}
+
+impl From<Lacking> for InspectError {
+    /// [`Inspector::finish`] adds the remedy.
+    fn from(why: Lacking) -> Self {
+        Self::Mismatch { why, remedy: String::new() }
+    }
 }
 
 impl InspectError {
     /// What the administrator can do about it. It is empty if there is nothing to do but wait.
-    pub const fn remedy(&self) -> &'static str {
+    pub fn remedy(&self) -> &str {
         match self {
             Self::Starting => "",
             Self::Forbidden(_) => "run as root",
-            Self::NoLayout(..) | Self::Mismatch(_) => REGENERATE_LAYOUT,
+            Self::NoLayout { remedy, .. } | Self::Mismatch { remedy, .. } => remedy,
         }
     }
 }
@@ -68,23 +78,28 @@ impl Inspector {
         let wanted: foldhash::HashSet<_> = SYMBOLS
             .split_whitespace()
             .chain(greenplum::SYMBOLS.split_whitespace())
+            .chain(constructors().map(|name| -> &str { name }))
             .chain(functions.iter().copied())
             .collect();
         let mapped = MappedFiles::of(postmaster.pid)?;
-        let greenplum_layout = layouts.find(Family::Greenplum.layout_name(), &postmaster.major);
-        let binary = Binary::shared(&mapped.files, |name| wanted.contains(name), greenplum_layout)?;
+        let build = build_of(&mapped.files);
+        let candidates = |family| layouts.candidates(family, &postmaster.major, &build);
+        let for_greenplum = candidates(Family::Greenplum);
+        let binary = Binary::shared(&mapped.files, |name| wanted.contains(name), for_greenplum.first())?;
         let load_addresses = mapped.load_addresses(&binary)?;
         // The probes go by the executable, whatever the data directory's settings say.
         let product = Product::of(binary.family(), &postmaster.major);
-        let layout_name = product.family.layout_name();
-        let Some(layout) = layouts.find(layout_name, &postmaster.major).cloned() else {
-            return Err(InspectError::NoLayout(layout_name, postmaster.major.clone()));
+        let layout_remedy = layouts.remedy_for(&std::fs::read_link(format!("/proc/{}/exe", postmaster.pid))?);
+        let candidates = if product.is_greenplum() { for_greenplum } else { candidates(Family::Postgres) };
+        let Some(layout) = best_layout(&candidates, &binary) else {
+            return Err(InspectError::NoLayout { build: build.name().into(), remedy: layout_remedy });
         };
         Ok(Self {
             loaded: LoadedServer {
                 binary,
                 product,
                 layout,
+                layout_remedy,
                 load_addresses,
                 memory: ProcessMemory(postmaster.pid),
             },
@@ -95,7 +110,16 @@ impl Inspector {
     ///
     /// With `count_packets`, the probes count Greenplum's packets in place of reading its own counters.
     pub fn finish(&self, postmaster: &Postmaster, count_packets: bool) -> Result<Target, InspectError> {
+        let mut inspected = self.inspect(postmaster, count_packets);
+        if let Err(InspectError::Mismatch { remedy, .. }) = &mut inspected {
+            remedy.clone_from(&self.loaded.layout_remedy);
+        }
+        inspected
+    }
+
+    fn inspect(&self, postmaster: &Postmaster, count_packets: bool) -> Result<Target, InspectError> {
         let loaded = &self.loaded;
+        let regenerate = &*loaded.layout_remedy;
         let is_greenplum = loaded.product.is_greenplum();
         let started = loaded.start_time()?;
         let mut server = loaded.essentials()?;
@@ -114,8 +138,8 @@ impl Inspector {
         }
 
         let buffers = loaded.find_buffer_usage(&mut server);
-        let buffers = optional(buffers, "buffer counts and I/O times", REGENERATE_LAYOUT, &mut limitations);
-        let remedy = if loaded.binary.exports("pgWalUsage") { REGENERATE_LAYOUT } else { USE_NEWER_SERVER };
+        let buffers = optional(buffers, "buffer counts and I/O times", regenerate, &mut limitations);
+        let remedy = if loaded.binary.exports("pgWalUsage") { regenerate } else { USE_NEWER_SERVER };
         let wal = optional(
             loaded.find_wal_usage(&mut server),
             "wal_bytes and wal_records",
@@ -138,8 +162,13 @@ impl Inspector {
             server.database_encoding = loaded.relocate(linked);
         }
         let wait_events =
-            optional(loaded.wait_events(), "what statements wait for", REGENERATE_LAYOUT, &mut limitations);
-        let top_context = optional(loaded.top_context(), "plans", REGENERATE_LAYOUT, &mut limitations);
+            optional(loaded.wait_events(), "what statements wait for", regenerate, &mut limitations);
+        let knows_nodes =
+            optional(loaded.check_node_tags(), FROM_NODES, regenerate, &mut limitations).is_some();
+        let mut top_context = None;
+        if knows_nodes {
+            top_context = optional(loaded.top_context(), "plans", regenerate, &mut limitations);
+        }
         let prepared_statements = loaded.prepared_statements(&mut limitations);
         loaded.note_settings(&mut limitations);
 
@@ -157,6 +186,7 @@ impl Inspector {
             delegates_reads: loaded.delegates_reads(),
             sees_teardowns: is_greenplum && loaded.check_interconnect_module().is_ok(),
             wait_events: wait_events.flatten(),
+            knows_nodes,
             top_context,
             prepared_statements: prepared_statements.unwrap_or_default(),
             layout: loaded.layout.clone(),
@@ -362,7 +392,7 @@ impl LoadedServer {
         let table = optional(self.statics().prepared_queries(), what, USE_UNSTRIPPED, limitations)?;
         let unnamed = self.statics().unnamed_statement().ok().map(|linked| self.relocate(linked));
         let found = PreparedStatements::new(&self.layout, self.relocate(table), unnamed);
-        optional(found, what, REGENERATE_LAYOUT, limitations)
+        optional(found, what, &self.layout_remedy, limitations)
     }
 
     /// Adds the error stack to `server`, which is left as it was unless everything is found.

@@ -12,14 +12,15 @@ use crate::{
 };
 
 /// The remedy for a variable that has no symbol and cannot be found from the code.
-pub const USE_UNSTRIPPED: &str =
-    "run a server binary that still has its symbol table, or pass its layout with --layout";
+pub const USE_UNSTRIPPED: &str = "run a server binary that still has its symbol table";
 
 /// Finds a running server's variables, and reads them in its postmaster.
 pub struct LoadedServer {
     pub binary: Arc<Binary>,
     pub product: Product,
     pub layout: Layout,
+    /// What to do if that layout does not fit.
+    pub layout_remedy: String,
     /// What the loader has added to the linked addresses of each of the binary's files.
     pub load_addresses: Vec<u64>,
     pub memory: ProcessMemory,

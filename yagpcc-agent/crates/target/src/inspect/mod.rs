@@ -3,6 +3,7 @@
 //! An optional feature that fails its check is turned off and reported as a `Limitation`; the rest
 //! goes on working.
 
+mod choice;
 mod epoch;
 mod greenplum;
 mod inspector;

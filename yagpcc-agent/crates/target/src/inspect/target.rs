@@ -38,6 +38,8 @@ pub struct Target {
     pub sees_teardowns: bool,
     /// Where a backend has its wait event; `None` if the server has none, or they cannot be found.
     pub wait_events: Option<WaitEvents>,
+    /// Whether the layout's node tags are the server's. If not, nothing is taken from the executor's nodes.
+    pub knows_nodes: bool,
     /// Where `TopMemoryContext` is; `None` if plans cannot be read.
     pub top_context: Option<u64>,
     /// Where a backend has its prepared statements. If they cannot be found, it yields no text.

@@ -63,7 +63,7 @@ impl<'a> ExecSlices<'a> {
         Some(MotionNode { name, senders, receivers, slice: self.place(index)?, row_divisor: None })
     }
 
-    /// The slice of a subplan that is dispatched by itself.
+    /// The slice of an init plan that is dispatched by itself.
     pub fn subplan_slice(&self, subplan: u64) -> Option<SlicePlace> {
         let snapshot = self.snapshot;
         let planned = snapshot.follow(self.estate, "EState.es_plannedstmt")?;

@@ -41,6 +41,15 @@ impl MotionNode {
     }
 }
 
+/// When a subplan runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SubplanKind {
+    /// Once, before its user.
+    Init,
+    /// Whenever an expression needs it.
+    PerRow,
+}
+
 /// An executor's table of slices.
 pub enum SliceTable<'a> {
     /// PostgreSQL has none.
@@ -79,11 +88,17 @@ impl<'a> SliceTable<'a> {
 
     /// The slice of the `SubPlan` at `subplan`, whose top node is at `plan` and whose user runs in `outer`.
     /// It is `None` where EXPLAIN does not name that slice.
-    pub fn subplan_slice(&self, subplan: u64, plan: u64, outer: SlicePlace) -> Option<SlicePlace> {
+    pub fn subplan_slice(
+        &self,
+        kind: SubplanKind,
+        subplan: u64,
+        plan: u64,
+        outer: SlicePlace,
+    ) -> Option<SlicePlace> {
         match self {
-            Self::Absent => None,
             Self::Flows(slices) => slices.subplan_slice(subplan, plan, outer),
-            Self::Exec(slices) => slices.subplan_slice(subplan),
+            Self::Exec(slices) if kind == SubplanKind::Init => slices.subplan_slice(subplan),
+            Self::Absent | Self::Exec(_) => None,
         }
     }
 }

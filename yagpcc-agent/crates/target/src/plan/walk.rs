@@ -6,7 +6,7 @@ use foldhash::HashSet;
 
 use super::{
     fold::{Folded, Folder, MAX_UNFOLDED_CHILDREN, Outline},
-    motion::{SlicePlace, SliceTable},
+    motion::{SlicePlace, SliceTable, SubplanKind},
     snapshot::{MAX_LIST_LENGTH, MemorySnapshot},
     titles::NodeTitles,
     tree::{Instruments, PlanLine, PlanNode, Tree},
@@ -106,9 +106,10 @@ impl<'a> PlanWalk<'a> {
         Some(children)
     }
 
-    /// Adds the subplans in the list that `field` of the `PlanState` at `owner` points to.
-    fn add_subplans(&mut self, owner: u64, field: &str, position: NodePosition) -> Option<()> {
+    /// Adds the subplans of one kind that the `PlanState` at `owner` has.
+    fn add_subplans(&mut self, owner: u64, kind: SubplanKind, position: NodePosition) -> Option<()> {
         let snapshot = self.snapshot;
+        let field = if kind == SubplanKind::Init { "PlanState.initPlan" } else { "PlanState.subPlan" };
         for subplan_state in snapshot.list(owner, field)? {
             // A segment starts only its own slice's subplans.
             let Some(state) = snapshot.follow(subplan_state, "SubPlanState.planstate") else { continue };
@@ -122,7 +123,7 @@ impl<'a> PlanWalk<'a> {
             let mut label = snapshot.name(snapshot.follow(subplan, "SubPlan.plan_name")?)?;
             let mut inner = NodePosition { column: position.column + 2, ..position };
             let plan = snapshot.follow(state, "PlanState.plan")?;
-            if let Some(slice) = self.slices.subplan_slice(subplan, plan, position.slice) {
+            if let Some(slice) = self.slices.subplan_slice(kind, subplan, plan, position.slice) {
                 inner.slice = slice;
                 label += &slice.label();
             }
@@ -232,14 +233,14 @@ impl<'a> PlanWalk<'a> {
 
         let below =
             NodePosition { depth: position.depth + 1, column: position.column + arrow.len() + 2, ..position };
-        self.add_subplans(state, "PlanState.initPlan", below)?;
+        self.add_subplans(state, SubplanKind::Init, below)?;
         let children = self.children(kind, state)?;
         if children.len() > MAX_UNFOLDED_CHILDREN {
             self.add_folded(&children, below)?;
         } else {
             children.into_iter().try_for_each(|child| self.add_node(child, below))?;
         }
-        self.add_subplans(state, "PlanState.subPlan", below)
+        self.add_subplans(state, SubplanKind::PerRow, below)
     }
 }
 

@@ -10,7 +10,7 @@ use super::memory::ProcessMemory;
 pub fn open_interconnects(memory: ProcessMemory, layout: &GreenplumLayout) -> Option<Vec<Interconnect>> {
     let head: u64 = memory.value(layout.open_interconnects)?;
     let newest = if head == 0 { None } else { Some(head) };
-    let handles = std::iter::successors(newest, |&handle| memory.follow(handle, Interconnect::NEXT));
+    let handles = std::iter::successors(newest, |&handle| memory.follow(handle, layout.next_interconnect));
     let mut open = Vec::new();
     for handle in handles.take(Interconnect::MAX_OPEN) {
         let mut interconnect = read_twice(memory, layout, handle)?;

@@ -38,6 +38,9 @@ pub trait Code {
     /// The offsets at which it reaches into memory from pointers, other than into its stack.
     fn field_offsets(&self) -> Vec<u64>;
 
+    /// The constants that it stores in the first 32 bits of what pointers lead to, other than in its stack.
+    fn first_fields_set(&self) -> Vec<u32>;
+
     /// The constants that it subtracts from integers of 32 bits.
     fn subtrahends(&self) -> Vec<u32>;
 

@@ -187,6 +187,16 @@ impl Code for Function<'_> {
         offsets.filter(|offset| offset.cast_signed() >= 0).collect()
     }
 
+    fn first_fields_set(&self) -> Vec<u32> {
+        let sets_first_field = |instruction: &&Instruction| {
+            is_store(instruction)
+                && matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64)
+                && !matches!(instruction.memory_base(), Register::None | Register::RSP | Register::RIP)
+                && instruction.memory_displacement64() == 0
+        };
+        self.code.iter().filter(sets_first_field).map(Instruction::immediate32).collect()
+    }
+
     fn subtrahends(&self) -> Vec<u32> {
         let subtrahend = |instruction: &Instruction| {
             let immediate = || u32::try_from(instruction.try_immediate(1).ok()? & u64::from(u32::MAX)).ok();

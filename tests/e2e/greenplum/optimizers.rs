@@ -1,0 +1,79 @@
+//! Which optimizer made a plan, against what the server says, and what is shown of append-optimized tables.
+
+use nix::sys::signal::Signal;
+use yagpcc_present::units::key;
+use yagpcc_proto::PlanGenerator;
+use yagpcc_tests::greenplum_log::Logs;
+
+use super::{cluster_tests, start};
+use crate::{
+    command_line::printed,
+    rig::{Described, Figures, Level},
+};
+
+cluster_tests! {
+    together [a_fallback_from_gporca_is_shown]
+    detail: Detail, lean: Lean,
+}
+
+cluster_tests! {
+    together [buffers_are_said_to_leave_out_append_optimized_tables]
+    at_detail: Detail,
+}
+
+/// Long enough for a sample to find it at `lean`.
+const PLAIN: &str = "select count(*) from small where n > 1 or pg_sleep(1 + n - n) is null";
+/// GPORCA does not plan a query that reads the catalog.
+const WITH_CATALOG: &str =
+    "select count(*) from small, pg_am where amname = 'btree' and (n > 1 or pg_sleep(1 + n - n) is null)";
+
+fn a_fallback_from_gporca_is_shown(level: Level) {
+    let (mut rig, mut logs) = (start(level, &["optimizer_log_failure = all"]), Logs::default());
+    let mut client = rig.server.connect();
+    let mut shown = Vec::new();
+    for (optimizer, sql, generator, words) in [
+        ("on", PLAIN, PlanGenerator::Optimizer, "GPORCA"),
+        ("on", WITH_CATALOG, PlanGenerator::Planner, "Postgres planner, after GPORCA fell back"),
+        ("off", WITH_CATALOG, PlanGenerator::Planner, "Postgres planner"),
+    ] {
+        client.run(&format!("set optimizer = {optimizer}"));
+        logs.new_lines(&rig.server);
+        let stat = rig.finished(&mut client, sql);
+        let lines = logs.new_lines(&rig.server);
+        let fell_back = lines.iter().any(|line| line.message.contains("failed to produce plan"));
+        assert_eq!(
+            (stat.info().generator(), stat.info().optimizer_fell_back),
+            (generator, fell_back),
+            "{sql}"
+        );
+        shown.push((key(stat.query_key), format!("Optimizer      {words}\n")));
+    }
+    // After a restart they come from history.
+    for _ in 0..2 {
+        for (key, line) in &shown {
+            let page = printed(&rig, &["query", key]);
+            assert!(page.contains(line), "{line} is not in {page}");
+        }
+        rig.agent = rig.agent.stop(Signal::SIGTERM).start();
+    }
+}
+
+fn buffers_are_said_to_leave_out_append_optimized_tables(level: Level) {
+    let rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    client.run("create table appended with (appendonly = true) as select * from big distributed by (n)");
+    rig.finished(&mut client, "select count(s) from appended");
+    let stat = rig.finished(&mut client, "select max(s) from appended");
+    let blocks = stat.executor().shared_blks_hit + stat.executor().shared_blks_read;
+    assert!(stat.system().rchar > 8 << 20 && blocks < 100, "{stat:?}");
+
+    let note = "append-optimized tables are read and written without buffers";
+    let key = key(stat.query_key);
+    for arguments in [&["query", &key][..], &["history", "top", "--sort", "shared_blks_hit"]] {
+        let output = rig.agent.cli(arguments);
+        assert!(crate::rig::printed(&output).unwrap().contains(note), "{arguments:?}");
+    }
+    assert!(
+        rig.agent.http(&format!("GET /query/{key}"), &[&rig.agent.bearer("read")], "").body.contains(note)
+    );
+}
