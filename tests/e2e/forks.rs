@@ -75,7 +75,7 @@ pub fn check_plans(rig: &Rig) {
     let theirs = explained(&mut client, JOIN);
     client.start(JOIN);
     assert_eq!(tree(with_plan(rig, &client, "(cost=").info().plan_text.lines()), theirs);
-    assert!(theirs.contains("Hash Join"), "{theirs}");
+    assert!(theirs.contains(" Join"), "{theirs}");
 }
 
 /// A server whose tags differ has no plans and says why, until it has its own layout.

@@ -64,7 +64,7 @@ pub enum Task {
     RecordTraces,
     /// Print the layout file of the server that this pg_config belongs to
     Layout { pg_config: PathBuf },
-    /// Make the layouts that are built into the agent again; Greenplum's needs GPHOME
+    /// Make the layouts that are built into the agent again; Greenplum's need GPHOME
     Layouts,
 }
 

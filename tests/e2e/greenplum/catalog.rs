@@ -1,13 +1,7 @@
 //! What only SQL can tell or do on Greenplum: locks on segments, queues, groups and actions.
 
-use std::{fs, path::PathBuf};
-
 use ::procfs::process::Process;
-use nix::{
-    mount::{MsFlags, mount},
-    sched::{CloneFlags, unshare},
-    sys::signal::Signal,
-};
+use nix::sys::signal::Signal;
 use tonic::Code;
 use yagpcc_proto::{
     GetGpSessionsReq, MoveQueryToResourceGroupRequest, QueryKey, QueryStatus, SessionInfo,
@@ -15,7 +9,7 @@ use yagpcc_proto::{
 };
 use yagpcc_tests::{Client, Launch, Postgres, eventually, greenplum::by_version, signal};
 
-use super::{cluster_tests, start, watch, with_tables};
+use super::{cluster_tests, control_groups::ControlGroups, start, watch, with_tables};
 use crate::{
     actions::{cancel, terminate},
     command_line::doctor,
@@ -145,7 +139,7 @@ fn move_query(rig: &Rig, key: QueryKey, group: &str) -> Result<(), Code> {
 }
 
 fn a_queued_statement_is_waiting(level: Level) {
-    let rig = start(level, &[]);
+    let rig = start(level, &["gp_resource_manager = queue"]);
     rig.server.connect().run("create resource queue narrow with (active_statements = 1)");
     rig.server
         .connect()
@@ -161,66 +155,9 @@ fn a_queued_statement_is_waiting(level: Level) {
     );
 }
 
-/// Greenplum wants a group named `gpdb` at the root of each controller. For this thread and what
-/// it starts, those roots become groups of the test's own, inside the ones that it is in.
-struct ControlGroups(Vec<(PathBuf, fs::File)>);
-
-impl ControlGroups {
-    fn new() -> Self {
-        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
-        let mut made = Vec::new();
-        for group in Process::myself().unwrap().cgroups().unwrap() {
-            if !group.controllers.iter().any(|name| ["cpu", "cpuacct", "cpuset", "memory"].contains(&&**name))
-            {
-                continue;
-            }
-            let root = PathBuf::from("/sys/fs/cgroup").join(group.controllers.join(","));
-            let parent = root.join(group.pathname.trim_start_matches('/'));
-            let name = &format!("yagpcc-test-{}", nix::unistd::gettid());
-            for (above, below) in
-                [(parent.clone(), parent.join(name)), (parent.join(name), parent.join(name).join("gpdb"))]
-            {
-                fs::create_dir(&below).unwrap();
-                for setting in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|it| above.join(it).exists())
-                {
-                    fs::write(below.join(setting), fs::read(above.join(setting)).unwrap()).unwrap();
-                }
-                yagpcc_tests::give_away(&below);
-                for entry in fs::read_dir(&below).unwrap() {
-                    yagpcc_tests::give_away(&entry.unwrap().path());
-                }
-            }
-            made.push((name.into(), fs::File::open(&parent).unwrap()));
-            mount(Some(&parent.join(name)), &root, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
-        }
-        assert!(
-            !made.is_empty(),
-            "resource groups need version 1 control groups, which this machine does not have"
-        );
-        Self(made)
-    }
-}
-
-impl Drop for ControlGroups {
-    fn drop(&mut self) {
-        fn remove(group: &std::path::Path) -> std::io::Result<()> {
-            for entry in fs::read_dir(group)?.flatten().filter(|entry| entry.path().is_dir()) {
-                remove(&entry.path())?;
-            }
-            fs::remove_dir(group)
-        }
-        for (name, parent) in &self.0 {
-            let group = PathBuf::from(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(parent)))
-                .join(name);
-            eventually("the servers to leave their control groups", || remove(&group).ok());
-        }
-    }
-}
-
 fn resource_groups_queue_and_take_moved_statements(level: Level) {
-    let _groups = ControlGroups::new();
-    let rig = start(level, &["gp_resource_manager = group"]);
+    let groups = ControlGroups::new();
+    let rig = start(level, &[groups.setting]);
     let mut admin = rig.server.connect();
     let limits = by_version("cpu_rate_limit = 10, memory_limit = 15", "cpu_max_percent = 50");
     admin.run(&format!("create resource group narrow with (concurrency = 1, {limits})"));

@@ -7,6 +7,7 @@ use yagpcc_model::{Metric, Metrics};
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{
     Postgres, cpu_seconds, eventually,
+    greenplum::{UTILITY_MODE, Version, by_version, version},
     greenplum_log::{Logs, sums},
 };
 use yagpcc_wire::from_wire;
@@ -19,7 +20,7 @@ use crate::{
 };
 
 cluster_tests! {
-    together [eight_queries_each_get_their_own, spill_matches_each_segments_log, an_error_names_its_segment, page_faults_are_those_of_all_its_processes, short_statements_fold_with_their_segments]
+    together [eight_queries_each_get_their_own, spill_matches_each_segments_log, an_error_names_its_segment, page_faults_are_those_of_all_its_processes, wal_is_what_each_segment_wrote, short_statements_fold_with_their_segments]
     detail: Detail, lean: Lean,
 }
 
@@ -61,7 +62,28 @@ fn page_faults_are_those_of_all_its_processes(level: Level) {
     let stat = rig.last(&mut client);
     assert!(reference > 2000, "{reference}");
     assert_near("minor faults", stat.system().minor_faults as f64, reference as f64, 0.02, 0.0);
-    assert!(!stat.lacks("minor_faults") && stat.lacks("wal_bytes"), "Greenplum counts no WAL: {stat:?}");
+    assert!(!stat.lacks("minor_faults"), "{stat:?}");
+}
+
+fn wal_is_what_each_segment_wrote(level: Level) {
+    let rig = start(level, &[]);
+    let mut client = rig.server.connect();
+    let insert = "insert into small select n, m from big";
+    if version() == Version::Six {
+        assert!(rig.finished(&mut client, insert).lacks("wal_bytes"), "Greenplum 6 counts no WAL");
+        return;
+    }
+    let position = |node: &Postgres| -> f64 {
+        node.connect_with(UTILITY_MODE).unwrap().value("select pg_current_wal_insert_lsn() - '0/0'")
+    };
+    let before: Vec<_> = rig.server.segments.iter().map(position).collect();
+    let key = rig.finished(&mut client, insert).key();
+    let segments = rig.agent.query(key).unwrap().segment_query_metrics;
+    for (index, node) in rig.server.segments.iter().enumerate() {
+        let ours = figure(segments[1 + index].segment_metrics, "wal_bytes") as f64;
+        // The log also has the headers of its pages, and pads each record to a multiple of 8 bytes.
+        assert_near("WAL", ours, position(node) - before[index], 0.12, 0.0);
+    }
 }
 
 fn eight_queries_each_get_their_own(level: Level) {
@@ -190,7 +212,7 @@ fn a_nearly_constant_key_names_its_segment(level: Level) {
         );
         let stat = rig.finished(&mut client, &sql);
         let skew = stat.skew.unwrap_or_else(|| panic!("{stat:?}"));
-        assert!(skew.segindex == busiest && skew.skew > 0.4 && skew.slice_id == 3, "{skew:?}");
+        assert!(skew.segindex == busiest && skew.skew > 0.4 && skew.slice_id == by_version(3, 1), "{skew:?}");
         let key = stat.key();
         let page = printed(&rig, &["query", &format!("0-{}-{}", key.ssid, key.ccnt)]);
         assert!(

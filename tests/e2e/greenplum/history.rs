@@ -42,7 +42,7 @@ fn segments_and_slices_survive_a_restart(level: Level) {
     }
     let mut client = server.connect();
     assert_eq!(client.value::<u32>("select count(distinct gp_segment_id) from yagpcc.statements"), 2);
-    let days = "select count(*) from pg_partitions where tablename = 'slices' and partitionname like 'd2%'";
+    let days = "select count(*) from pg_class where relname like 'slices_1_prt_d2%' and relkind = 'r'";
     eventually("a partition for the day", || (client.value::<u32>(days) > 0).then_some(()));
     questions::check_no_feedback(&Postgres::start_greenplum(&[]), "detail");
 }

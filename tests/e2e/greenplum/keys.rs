@@ -31,8 +31,11 @@ cluster_tests! {
     procfs: Procfs,
 }
 
+/// A process that ends takes its CPU time out of the reference, so a session is to keep all of its own.
+const KEEP_EXECUTORS: &str = "gp_cached_segworkers_threshold = 20";
+
 fn every_kind_of_statement_has_its_segments(level: Level) {
-    let (rig, mut logs) = (start(level, &["log_statement = all"]), Logs::default());
+    let (rig, mut logs) = (start(level, &[KEEP_EXECUTORS]), Logs::default());
     let mut client = rig.server.connect();
     client.run("create function total() returns bigint language plpgsql as $$ begin return (select sum(length(s)) from big); end $$");
     client.exchange(&[parse("kept", "select count(*) from big where s like '%a%'"), sync()]);
@@ -226,7 +229,7 @@ fn a_session_in_utility_mode_has_its_servers_epoch(level: Level) {
 }
 
 fn titles_tell_whose_statement_a_process_runs(level: Level) {
-    let rig = start(level, &[]);
+    let rig = start(level, &[KEEP_EXECUTORS]);
     let mut client = rig.server.connect();
     let epoch = rig.server.epoch();
     rig.finished(&mut client, "select 1");

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use yagpcc_proto::{QueryKey, QueryStatus};
-use yagpcc_tests::{Postgres, cpu_seconds, eventually, signal};
+use yagpcc_tests::{Postgres, cpu_seconds, eventually, greenplum::by_version, signal};
 
 use super::{ENDLESS, cluster_tests, costs::processes, figure, start, watch, with_tables};
 use crate::{
@@ -58,7 +58,7 @@ fn a_session_that_loses_its_gang_goes_on_under_its_new_id(level: Level) {
 }
 
 fn after_a_crash_an_old_key_names_no_new_query(level: Level) {
-    let rig = start(level, &[]);
+    let mut rig = start(level, &[]);
     // An id that the agent's own connections are unlikely to get when ids start over.
     let mut client = std::iter::repeat_with(|| rig.server.connect()).find(|it| it.session > 25).unwrap();
     let old = running_everywhere(&rig, &mut client);
@@ -77,9 +77,10 @@ fn after_a_crash_an_old_key_names_no_new_query(level: Level) {
         cancel(&rig.agent, old).is_err() && terminate(&rig.agent, new.ssid.into(), old.tmid.into()).is_err()
     );
 
-    // The old statement's executors sleep on, under the same id and count as the new one.
+    // The old statement's executors sleep on, under the same id and count as the new one. Greenplum 7 ends them.
+    let left = by_version(2, 0);
     let orphans = eventually("its orphans", || {
-        Some(rig.executors(old.ssid)).filter(|all| all.len() == 2 && all.iter().all(|it| it.orphan))
+        Some(rig.executors(old.ssid)).filter(|all| all.len() == left && all.iter().all(|it| it.orphan))
     });
     assert!(
         orphans.iter().all(|it| it.session_key.unwrap().tm_id == i64::from(old.tmid) && it.ccnt != 0),
@@ -92,6 +93,10 @@ fn after_a_crash_an_old_key_names_no_new_query(level: Level) {
     );
     let mut other = connect();
     assert_eq!(rig.finished(&mut other, NAP).slices, 2);
+
+    // An agent that did not see the crash finds the same epoch.
+    rig.agent = rig.agent.stop(Signal::SIGKILL).start();
+    assert_eq!(rig.running(&heir).key(), new.key());
 }
 
 fn executors_that_outlive_their_session_are_orphans(level: Level) {
@@ -143,6 +148,8 @@ fn an_executor_that_outlives_its_postmaster_is_shown_and_counted(level: Level) {
     // The failover ends the statement, and gives its session a new id.
     rig.server.segments[0].stop(Signal::SIGKILL);
     rig.server.connect().run("select gp_request_fts_probe_scan()");
+    // Greenplum 7 hears of it only once it has cause to ask its segments.
+    rig.server.connect().run(&by_version(String::new(), format!("select pg_cancel_backend({})", client.pid)));
     assert!(client.receive().error.is_some());
     let orphan = eventually("an orphan", || {
         rig.agent.session(old_id).filter(|it| it.session_info.as_ref().unwrap().state == "orphaned")

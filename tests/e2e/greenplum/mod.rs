@@ -3,6 +3,7 @@
 mod audit;
 mod catalog;
 mod console;
+mod control_groups;
 mod costs;
 mod credentials;
 mod forks;

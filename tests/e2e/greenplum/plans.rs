@@ -181,7 +181,8 @@ fn the_planners_tpc_h_plans_are_explains(level: Level) {
 }
 
 fn many_partitions_are_folded(level: Level) {
-    const PARTITIONS: usize = 10_000;
+    // Making a partition takes longer for each that there is. The same test on PostgreSQL has 10,000.
+    const PARTITIONS: usize = 1500;
     let server = Postgres::start_greenplum(&["optimizer = off", "max_locks_per_transaction = 1024"]);
     server.connect().run(&format!(
         "set client_min_messages = warning; \

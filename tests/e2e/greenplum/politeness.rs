@@ -59,7 +59,9 @@ fn no_poll_is_logged(level: Level) {
     logs.new_lines(&rig.server);
     // That is longer than the interval at which the segments are listed.
     await_polls(&rig.server, if level == Level::Procfs { 12 } else { 6 });
-    let lines: Vec<_> = logs.new_lines(&rig.server).into_iter().map(|line| line.message).collect();
+    let mut lines: Vec<_> = logs.new_lines(&rig.server).into_iter().map(|line| line.message).collect();
+    // Greenplum 7 itself looks for forgotten transactions.
+    lines.retain(|line| !line.contains("select gid from pg_prepared_xacts"));
     assert_eq!(lines, [""; 0]);
 
     // An action is no poll, and the log keeps it.

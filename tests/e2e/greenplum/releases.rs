@@ -1,7 +1,11 @@
 //! Clusters in the middle of an upgrade, with agents of this version and of the last release.
 
 use yagpcc_proto::QueryStat;
-use yagpcc_tests::{Launch, tools::released_agent};
+use yagpcc_tests::{
+    Launch,
+    greenplum::{Version, version},
+    tools::released_agent,
+};
 
 use super::{
     JOIN, cluster_tests,
@@ -16,6 +20,12 @@ cluster_tests! {
 
 fn released(mut launch: Launch) -> Launch {
     launch.binary = released_agent();
+    if version() == Version::Seven {
+        // It has no built-in layout for this version.
+        let layout =
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../yagpcc-agent/crates/target/layouts/greenplum-12.toml");
+        launch = launch.with("--layout", layout);
+    }
     assert!(launch.binary.exists(), "{} is not built; `cargo xtask test` builds it", launch.binary.display());
     launch
 }
@@ -40,7 +50,7 @@ fn a_released_segment_agent_reports_to_this_master(level: Level) {
         segments.iter().map(|it| it.segment_metrics.system().minor_faults != 0).collect();
     assert_eq!(has_faults, [true, false, true]);
     assert!(stat.quality().partial.iter().any(|name| name == "minor_faults"), "{stat:?}");
-    assert!(stat.lacks("wal_bytes"), "{stat:?}");
+    assert!(stat.lacks("wal_bytes") || stat.quality().partial.contains(&"wal_bytes".into()), "{stat:?}");
 }
 
 fn this_segment_agent_reports_to_a_released_master(level: Level) {

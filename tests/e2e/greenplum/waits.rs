@@ -91,7 +91,7 @@ impl Case {
 }
 
 fn no_other_wait_is_shown_as_interconnect(level: Level) {
-    let mut rig = start(level, &["gp_resqueue_priority = off"]);
+    let mut rig = start(level, &["gp_resource_manager = queue", "gp_resqueue_priority = off"]);
     let gpfdist = Gpfdist::start(&rig.server);
     let pipe = rig.server.directory().join("rows");
     mkfifo(&pipe, Mode::S_IRWXU | Mode::S_IROTH).unwrap();

@@ -6,6 +6,7 @@
 pub mod counters;
 mod executors;
 mod files;
+mod inspection;
 mod pace;
 pub mod programs;
 mod session;

@@ -9,8 +9,8 @@ use yagpcc_target::{Layouts, Postmaster};
 use yagpcc_tracker::{Reporter, UnfinishedWork};
 
 use super::{
-    executors::PolledExecutors, pace::PollPacer, session::may_be_cut, sessions::PolledSessions,
-    texts::LazyTextReader,
+    executors::PolledExecutors, inspection::LazyInspection, pace::PollPacer, session::may_be_cut,
+    sessions::PolledSessions,
 };
 use crate::{
     clock::{MILLISECOND, monotonic, nanos},
@@ -40,7 +40,7 @@ struct ProcfsServer {
     probed_backends: HashSet<i32>,
     sessions: PolledSessions,
     executors: PolledExecutors,
-    texts: LazyTextReader,
+    inspection: LazyInspection,
     sessions_polled_at: u64,
     /// Until when the pacer holds back the next snapshot.
     snapshot_held_until: u64,
@@ -52,10 +52,10 @@ impl ProcfsServer {
     fn prepare_texts(&mut self, snapshot: &ActivitySnapshot, now: u64) {
         let mut others_rows = snapshot.rows.iter().filter(|row| !row.own);
         if self.scope == PollScope::Everything
-            && self.texts.get().is_none()
+            && self.inspection.get().is_none()
             && others_rows.any(|row| may_be_cut(row, snapshot))
         {
-            self.texts.prepare(&self.postmaster, now);
+            self.inspection.prepare(&self.postmaster, now);
         }
     }
 
@@ -71,10 +71,10 @@ impl ProcfsServer {
     fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
         if self.scope == PollScope::Everything {
             // No view on the coordinator has the executors' wait events.
-            if self.postmaster.product.has_wait_events && !self.executors.is_empty() {
-                self.texts.prepare(&self.postmaster, now);
+            if self.postmaster.product.is_greenplum() && self.postmaster.product.has_wait_events {
+                self.inspection.prepare(&self.postmaster, now);
             }
-            let wait_events = self.texts.get().and_then(|reader| reader.wait_events);
+            let wait_events = self.inspection.get().and_then(|inspected| inspected.wait_events);
             self.executors.poll(&self.postmaster, wait_events, out);
         }
         self.executors_polled_at = now;
@@ -130,7 +130,7 @@ impl ProcfsSource {
             probed_backends: HashSet::default(),
             sessions: PolledSessions::default(),
             executors: PolledExecutors::default(),
-            texts: LazyTextReader::new(layouts.clone()),
+            inspection: LazyInspection::new(layouts.clone()),
             sessions_polled_at: now,
             snapshot_held_until: 0,
             executors_polled_at: 0,
@@ -252,7 +252,13 @@ impl Source for ProcfsSource {
         }
         let server = &mut self.servers[index];
         let probed = if server.scope == PollScope::Unprobed { Some(&server.probed_backends) } else { None };
-        server.sessions.on_snapshot(&server.postmaster, snapshot, probed, server.texts.get(), context.out);
+        server.sessions.on_snapshot(
+            &server.postmaster,
+            snapshot,
+            probed,
+            server.inspection.get().map(|inspected| &inspected.texts),
+            context.out,
+        );
         server.sessions_polled_at = context.now;
         if server.scope == PollScope::Everything {
             self.charge_since(cpu_before);

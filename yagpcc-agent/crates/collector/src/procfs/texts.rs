@@ -3,15 +3,7 @@
 
 use yagpcc_common::{StatusLayout, limit};
 use yagpcc_model::{Activity, Timestamp, sql::TextEnding};
-use yagpcc_os::heap::release_freed_memory;
-use yagpcc_target::{
-    InspectError, Inspector, Layouts, Postmaster, ProcessMemory, StatusEntry, Target, WaitEvents,
-};
-
-use crate::{clock::SECOND, ebpf::probed_functions};
-
-/// The pause after a failed inspection. It doubles with each failure, since most causes are there to stay.
-const FIRST_PAUSE_NANOS: u64 = 10 * SECOND;
+use yagpcc_target::{ProcessMemory, StatusEntry, Target};
 
 /// A statement's text in its database's encoding.
 pub struct RawText {
@@ -27,20 +19,15 @@ pub struct TextReader {
     /// The address of a backend's pointer to its status entry.
     my_status_entry: u64,
     status: StatusLayout,
-    /// Where a process has its wait event, which the same inspection finds.
-    pub wait_events: Option<WaitEvents>,
 }
 
 impl TextReader {
-    fn inspect(postmaster: &Postmaster, layouts: &Layouts) -> Result<Self, InspectError> {
-        let inspector = Inspector::new(postmaster, layouts, &probed_functions())?;
-        let Target { server, wait_events, .. } = inspector.finish(postmaster, false)?;
-        Ok(Self {
-            debug_query_string: server.debug_query_string,
-            my_status_entry: server.my_status_entry,
-            status: server.status,
-            wait_events,
-        })
+    pub const fn new(target: &Target) -> Self {
+        Self {
+            debug_query_string: target.server.debug_query_string,
+            my_status_entry: target.server.my_status_entry,
+            status: target.server.status,
+        }
     }
 
     /// The text of the statement that `row` shows, if the backend is still running it.
@@ -59,47 +46,6 @@ impl TextReader {
             && Timestamp::from_server(status.activity_start) == row.query_start
             && bytes.starts_with(row.query.as_deref()?);
         is_same_statement.then(|| RawText { bytes, ending: TextEnding::from_cut(is_cut) })
-    }
-}
-
-/// One server's [`TextReader`]. Making it means reading the executable, which waits until it is needed.
-pub enum LazyTextReader {
-    Pending { layouts: Layouts, try_at: u64, pause: u64 },
-    Ready(TextReader),
-}
-
-impl LazyTextReader {
-    pub const fn new(layouts: Layouts) -> Self {
-        Self::Pending { layouts, try_at: 0, pause: FIRST_PAUSE_NANOS }
-    }
-
-    pub const fn get(&self) -> Option<&TextReader> {
-        match self {
-            Self::Pending { .. } => None,
-            Self::Ready(reader) => Some(reader),
-        }
-    }
-
-    /// Inspects the server, unless that has succeeded or has failed lately.
-    pub fn prepare(&mut self, postmaster: &Postmaster, now: u64) {
-        let Self::Pending { layouts, try_at, pause } = self else { return };
-        if now < *try_at {
-            return;
-        }
-        match TextReader::inspect(postmaster, layouts) {
-            Ok(reader) => *self = Self::Ready(reader),
-            Err(error) => {
-                if *pause == FIRST_PAUSE_NANOS {
-                    let directory = &postmaster.data_directory;
-                    tracing::info!(
-                        "texts of the server in {directory:?} end at track_activity_query_size: {error}"
-                    );
-                }
-                *try_at = now.saturating_add(*pause);
-                *pause = pause.saturating_mul(2);
-            }
-        }
-        release_freed_memory();
     }
 }
 
@@ -124,7 +70,6 @@ mod tests {
         let reader = TextReader {
             debug_query_string: address_of(&text_address),
             my_status_entry: address_of(&entry_address),
-            wait_events: None,
             status: StatusLayout {
                 span: 24,
                 state: 0,
