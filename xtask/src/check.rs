@@ -133,6 +133,7 @@ fn test_in_guest(built: &Built, tests: &Path) -> Result<()> {
 
 pub fn install_test_tools() -> Result<()> {
     TESTED_SERVERS.into_iter().try_for_each(tools::postgres_with_headers)?;
+    tools::arm64_samples()?;
     tools::drivers()?;
     tools::grpcurl()?;
     tools::nextest()?;

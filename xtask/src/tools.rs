@@ -233,6 +233,19 @@ pub fn guest_kernel(series: &str) -> Result<PathBuf> {
     files.find(|path| path.to_string_lossy().contains("/vmlinuz-")).context("the package has no kernel")
 }
 
+/// Installs an assembler for aarch64, and the executable alone of Debian 11's PostgreSQL for that architecture.
+pub fn arm64_samples() -> Result<()> {
+    packages(&["binutils-aarch64-linux-gnu"])?;
+    let executable = yagpcc_paths::arm64_postgres();
+    if executable.exists() {
+        return Ok(());
+    }
+    let work = tempfile::tempdir_in(writable_directory()?)?;
+    let archive = Archive::on_debian_mirror("deb [arch=arm64 target=Packages] $(REPO_URI) bullseye main")?;
+    unpack(&archive, "postgresql-13:arm64", &work.path().join("package"))?;
+    Ok(fs::rename(work.path().join("package/usr/lib/postgresql/13/bin/postgres"), executable)?)
+}
+
 pub fn promtool() -> Result<()> {
     let prefix = directory().join("prometheus");
     if prefix.exists() {

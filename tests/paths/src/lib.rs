@@ -50,6 +50,11 @@ pub fn grpcurl() -> PathBuf {
     directory().join("grpcurl/bin/grpcurl")
 }
 
+/// Debian 11's PostgreSQL 13 for arm64, which is only read.
+pub fn arm64_postgres() -> PathBuf {
+    directory().join("postgres-13-arm64")
+}
+
 pub fn promtool() -> PathBuf {
     directory().join("prometheus/usr/bin/promtool")
 }

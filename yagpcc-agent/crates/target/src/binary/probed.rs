@@ -14,6 +14,7 @@ use yagpcc_model::Limitation;
 
 use super::{
     call_graph::CallGraph,
+    code::aarch64::STACK_GUARD,
     interconnect::{INIT_FUNCTION, InterconnectModule},
     mapped::LIBRARIES,
     object_file::{Elf, FileId, ObjectFile, Symbol},
@@ -97,7 +98,9 @@ impl Binary {
         wanted: impl Fn(&str) -> bool,
         greenplum_layout: Option<&Layout>,
     ) -> io::Result<Self> {
-        let wanted = |name: &str| wanted(name) || name == INIT_FUNCTION || probe_points::needs_symbol(name);
+        let wanted = |name: &str| {
+            wanted(name) || [INIT_FUNCTION, STACK_GUARD].contains(&name) || probe_points::needs_symbol(name)
+        };
         let caches: Vec<_> = files.iter().map(ReadCache::new).collect();
         let mut elves = Vec::new();
         let mut objects = Vec::new();

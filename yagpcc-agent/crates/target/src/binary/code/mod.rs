@@ -3,6 +3,7 @@
 //! Every address is as linked. A slot of the GOT is never taken for a variable, and a call through the PLT
 //! counts as a call of the function itself.
 
+pub mod aarch64;
 pub mod x86;
 
 use object::Architecture;
@@ -70,6 +71,7 @@ pub fn decode(file: &ObjectFile, function: Symbol) -> Option<Box<dyn Code + '_>>
     let bytes = file.bytes(function.address, usize::try_from(function.size.min(MAX_FUNCTION_BYTES)).ok()?)?;
     match file.architecture {
         Architecture::X86_64 => Some(Box::new(x86::Function::new(file, function.address, &bytes))),
+        Architecture::Aarch64 => Some(Box::new(aarch64::Function::new(file, function.address, &bytes))),
         _ => None,
     }
 }

@@ -1,5 +1,6 @@
 //! Real servers, and files that are built to look as other compilers and versions make them.
 
+mod aarch64;
 mod libraries;
 mod placement;
 mod statics;
@@ -13,7 +14,6 @@ use std::{
 use super::probed::Binary;
 
 const MACROS: &str = "
-    .intel_syntax noprefix
     .macro private name
         .type \\name, @function
         \\name: .cfi_startproc
@@ -34,12 +34,17 @@ const MACROS: &str = "
     .endm
 ";
 
-/// Assembles and links `source`. Its labels stay as symbols, unless `hidden` names them.
+/// Assembles and links x86-64 `source`. Its labels stay as symbols, unless `hidden` names them.
 fn assemble(source: &str, hidden: &[&str]) -> Binary {
+    let link = "cc -shared -nostdlib -Wl,-Bsymbolic,--eh-frame-hdr -o server server.s";
+    assemble_with(link, &format!(".intel_syntax noprefix\n{source}"), hidden)
+}
+
+/// Like [`assemble`], with the shell command that makes `server` from `server.s`.
+fn assemble_with(link: &str, source: &str, hidden: &[&str]) -> Binary {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("server.s"), format!("{MACROS}{source}\n")).unwrap();
-    let options = "-shared -nostdlib -Wl,-Bsymbolic,--eh-frame-hdr -o server server.s";
-    let linked = Command::new("cc").args(options.split(' ')).current_dir(&directory).output().unwrap();
+    let linked = Command::new("sh").args(["-c", link]).current_dir(&directory).output().unwrap();
     assert!(linked.status.success(), "{}", String::from_utf8_lossy(&linked.stderr));
     open(&directory.path().join("server"), hidden)
 }
