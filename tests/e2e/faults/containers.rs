@@ -93,3 +93,25 @@ fn an_agent_with_the_hosts_pids_needs_none_of_the_servers_files() {
     let rig = Rig { agent, server };
     check_main_job(&rig, &rig.server);
 }
+
+/// Greenplum 7's epoch is this time, and any server has it.
+#[test]
+fn the_age_of_shared_memory_is_told_in_a_container_and_follows_a_crash() {
+    let _turn = together();
+    let now = || i32::try_from(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()).unwrap();
+    let before = now();
+    let start_apart = || {
+        unshare(CloneFlags::CLONE_NEWIPC).unwrap();
+        Postgres::start(15, &[])
+    };
+    let server = std::thread::spawn(start_apart).join().unwrap();
+    let postmaster = yagpcc_target::Postmaster::at(server.pid(), &[]).unwrap().unwrap();
+    let first = postmaster.shared_memory_time().unwrap();
+    assert!((before - 1..=now()).contains(&first), "{first}");
+
+    let mut victim = server.connect();
+    victim.run("select pg_sleep(1.1)");
+    assert_eq!(postmaster.shared_memory_time(), Some(first));
+    yagpcc_tests::signal(victim.pid, nix::sys::signal::Signal::SIGKILL);
+    eventually("new shared memory", || postmaster.shared_memory_time().filter(|&time| time > first));
+}

@@ -2,6 +2,7 @@
 
 mod aarch64;
 mod libraries;
+mod node_tags;
 mod placement;
 mod statics;
 

@@ -164,6 +164,14 @@ impl Code for Function<'_> {
         offsets
     }
 
+    fn first_fields_set(&self) -> Vec<u32> {
+        let constant = |access: Access| match (access.place, access.held) {
+            (Value::Displaced(0), Value::Number(number)) if access.is_store => u32::try_from(number).ok(),
+            _ => None,
+        };
+        self.accesses().filter(|access| access.width >= 4).filter_map(constant).collect()
+    }
+
     fn subtrahends(&self) -> Vec<u32> {
         let subtrahend = |(operation, _): &(Operation, Registers)| match *operation {
             Operation::AddConstant { amount, size: SizeCode::W, .. } => u32::try_from(-amount).ok(),
