@@ -65,10 +65,15 @@ fn report_audit(list: &mut Checklist, status: &AgentStatus) {
 fn report_load(list: &mut Checklist, status: &AgentStatus) {
     let spent = status.overhead * 100.0;
     let budget = status.overhead_budget * 100.0;
-    list.ok(format!(
+    let load = format!(
         "{} statements so far; now using {spent:.2}% of the host's CPU, with a budget of {budget}%",
         status.statements
-    ));
+    );
+    if spent <= budget {
+        list.ok(load);
+    } else {
+        list.off(load);
+    }
     match status.dropped_records {
         0 => list.ok("no records dropped"),
         dropped => list.off(format!(

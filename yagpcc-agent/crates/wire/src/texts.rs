@@ -18,7 +18,7 @@ pub fn describe_sql(sql: &SqlText, owner: &Owner, max_bytes: usize) -> QueryInfo
         user_name: owner.user.clone(),
         database_name: owner.database.clone(),
         rsgname: owner.resource_group.clone(),
-        query_text_cut: sql.cut || sql.text.len() > max_bytes,
+        query_text_cut: sql.cut || sql.shortened || sql.text.len() > max_bytes,
         query_id_from_cut_text: sql.cut,
         ..QueryInfo::default()
     }

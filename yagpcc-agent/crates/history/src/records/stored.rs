@@ -17,10 +17,10 @@ pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usiz
     let mut sql = read_sql(texts.text, texts.query, row.query_id, max_characters);
     let is_bucket = row.histogram.as_ref().is_some_and(|json| !json.is_empty());
     // A bucket's text is its template, which has lost its ending if a list has shortened it.
-    if is_bucket && row.is_text_cut && sql.cut {
+    if is_bucket && row.is_text_cut && sql.shortened {
         sql.text = [&sql.text, CUT_ENDING].concat().into();
     }
-    sql.cut |= row.is_text_cut;
+    sql.cut = row.is_text_cut;
     let kind = if is_bucket {
         QueryKind::Aggregated(timing(&row))
     } else {

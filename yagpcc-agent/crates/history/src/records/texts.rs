@@ -120,10 +120,10 @@ fn truncate(text: &mut String, max_characters: usize) -> bool {
     true
 }
 
-/// Makes a statement's text of what was read. Queries fetch one character too many, which tells that it is cut.
+/// Makes a statement's text of what was read. Queries fetch one character too many, which tells that it goes on.
 pub fn read_sql(mut text: String, mut template: String, query_id: i64, max_characters: usize) -> SqlText {
-    let cut = truncate(&mut text, max_characters);
+    let shortened = truncate(&mut text, max_characters);
     truncate(&mut template, max_characters);
     let shape = Arc::new(Shape { id: query_id.cast_unsigned(), template: template.into() });
-    SqlText { text: text.into(), shape, cut, ..SqlText::default() }
+    SqlText { text: text.into(), shape, shortened, ..SqlText::default() }
 }

@@ -56,6 +56,7 @@ impl Analyzer {
             return SqlText {
                 text: sql.into(),
                 shape: Arc::clone(shape),
+                shortened: false,
                 cut,
                 masked: false,
                 hidden: HiddenWords::default(),
@@ -86,6 +87,7 @@ impl Analyzer {
             several: findings.inner_semicolon && statement_ranges(&text).len() > 1,
             text: if self.redact_constants { self.template.as_str().into() } else { text.into() },
             shape,
+            shortened: false,
             cut,
             masked: self.redact_constants || !secrets.is_empty(),
             hidden: HiddenWords::of(sql, &secrets),

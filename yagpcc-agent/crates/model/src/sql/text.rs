@@ -25,6 +25,8 @@ pub struct SqlText {
     pub shape: Arc<Shape>,
     /// The statement goes on past the end of `text`.
     pub cut: bool,
+    /// Only this copy has been shortened, for a listing. The shape is that of the text as it was read.
+    pub shortened: bool,
     /// Something in the text was hidden.
     pub masked: bool,
     /// The words of the statement's credentials, by which an error message that repeats one is recognised.
