@@ -57,6 +57,10 @@ impl ExtensionSession {
         open.finish(now, out);
         let statement = open.get();
         if statement.depth != 0 {
+            if let Some(parent) = self.stack.iter_mut().rfind(|outer| Some(outer.ccnt()) == statement.parent)
+            {
+                parent.add_nested(statement);
+            }
             return;
         }
         for other in &mut self.stack {

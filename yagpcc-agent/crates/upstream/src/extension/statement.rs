@@ -21,6 +21,9 @@ pub struct ExtensionStatement {
     ended: Option<Timestamp>,
     /// A top-level statement has ended meanwhile, and closed the counts that this one's segments work under.
     pub is_overtaken: bool,
+    /// What the backend has sent and received for the statements that have ended inside this one, if any had a
+    /// motion. Unlike the other figures, the extension leaves these out of this statement's own.
+    nested_motion: Option<Box<Metrics>>,
 }
 
 /// Whether the statement changes rows, in which case its top node returns none.
@@ -46,7 +49,14 @@ impl ExtensionStatement {
         }
         let commands = CommandRange { first: message.ccnt, last: message.ccnt };
         *builder.distribution_mut() = Some(Distribution::new(message.segment, commands));
-        Self { builder, level, heard: message.received, ended: None, is_overtaken: false }
+        Self {
+            builder,
+            level,
+            heard: message.received,
+            ended: None,
+            is_overtaken: false,
+            nested_motion: None,
+        }
     }
 
     /// The statement as its messages have described it so far.
@@ -62,6 +72,15 @@ impl ExtensionStatement {
     pub fn extend_commands_to(&mut self, ccnt: i32) {
         if let Some(distribution) = self.builder.distribution_mut() {
             distribution.commands.last = distribution.commands.last.max(ccnt);
+        }
+    }
+
+    /// Takes on the motion figures of a statement that has ended inside this one.
+    pub fn add_nested(&mut self, nested: &Statement) {
+        let measured = MetricSet::MOTION.without(nested.quality.missing);
+        for metric in measured.iter() {
+            let sum = &mut self.nested_motion.get_or_insert_default()[metric];
+            *sum = sum.saturating_add(nested.metrics[metric]);
         }
     }
 
@@ -89,7 +108,12 @@ impl ExtensionStatement {
             }
         }
         builder.annotate(&annotation);
-        if let Some(figures) = message.figures {
+        if let Some(mut figures) = message.figures {
+            if let Some(nested_motion) = &self.nested_motion {
+                figures.metrics.merge(nested_motion);
+                // A plan without a motion has no counters of its own.
+                figures.quality.missing = figures.quality.missing.without(MetricSet::MOTION);
+            }
             let hides_rows = changes_rows(&builder.get().sql) && figures.metrics[Metric::Rows] == 0;
             builder.set_figures(figures.metrics, figures.quality);
             if hides_rows {
