@@ -12,7 +12,7 @@ use xtask::{
     shell::{self, AGENT, PACKAGE, PROGRAM, cargo, is_root, step, target_directory, timed, workspace},
     tools,
 };
-use yagpcc_paths::{PYTHON, greenplum_home};
+use yagpcc_paths::{PYTHON, UPSTREAM_EXTENSION, greenplum_home, has_upstream_extension};
 
 use crate::{
     build::{self, AGENT_PROGRAM, LAB_PROGRAM, Profile},
@@ -102,7 +102,11 @@ fn test(built: &Built, filters: &[String]) -> Result<()> {
         nextest.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
     }
     if greenplum_home().is_some() {
-        nextest.args(["--run-ignored=all", "--filterset=not test(in_guest::) and not test(in_full::)"]);
+        let mut filterset = "not test(in_guest::) and not test(in_full::)".to_owned();
+        if !has_upstream_extension() {
+            filterset.push_str(" and not test(real_extension::installed::)");
+        }
+        nextest.args(["--run-ignored=all", "--filterset", &filterset]);
     }
     shell::run(nextest.args(filters))
 }
@@ -182,6 +186,11 @@ pub fn run(filters: &[String]) -> Result<()> {
         step(
             "SKIPPED: the tests of a live Greenplum cluster, since GPHOME is not set; only recorded traces were replayed",
         );
+    }
+    if !has_upstream_extension() {
+        step(&format!(
+            "SKIPPED: the tests of upstream's extension, since no GPHOME has {UPSTREAM_EXTENSION}.so; only its recorded frames were replayed"
+        ));
     }
     Ok(())
 }

@@ -7,13 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xtask::{
     shell::{AGENT, PACKAGE, PROGRAM, as_root, step, timed},
     task::Benchmark,
     tools,
 };
-use yagpcc_paths::greenplum_home;
+use yagpcc_paths::{UPSTREAM_EXTENSION, greenplum_home, has_upstream_extension};
 
 use crate::{
     build::{self, AGENT_PROGRAM, LAB_PROGRAM, Profile},
@@ -65,5 +65,13 @@ pub fn matrix() -> Result<()> {
 
 pub fn record_traces() -> Result<()> {
     greenplum_home().context("set GPHOME to a Greenplum installation")?;
+    hand_over(&Profile::EndToEnd.build(LAB_PROGRAM)?, &[])
+}
+
+pub fn record_frames() -> Result<()> {
+    ensure!(
+        has_upstream_extension(),
+        "set GPHOME to a Greenplum installation that has {UPSTREAM_EXTENSION}.so"
+    );
     hand_over(&Profile::EndToEnd.build(LAB_PROGRAM)?, &[])
 }

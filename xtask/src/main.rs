@@ -23,6 +23,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bench(benchmark) => lab::bench(&benchmark),
         Task::Matrix { .. } => lab::matrix(),
         Task::RecordTraces => lab::record_traces(),
+        Task::RecordFrames => lab::record_frames(),
         Task::Test { filters } => check::run(&filters),
         Task::Package => package::run().map(drop),
         Task::Fuzz { seconds, parsers } => fuzz::run(seconds, &parsers),

@@ -61,6 +61,8 @@ pub enum Task {
     BuildEbpf,
     /// Record afresh the traces of a real Greenplum that the tests replay; needs GPHOME
     RecordTraces,
+    /// Record afresh the frames of upstream's extension that the tests replay; needs that extension in GPHOME
+    RecordFrames,
     /// Print the layout file of the server that this pg_config belongs to
     Layout { pg_config: PathBuf },
     /// Make the layouts that are built into the agent again; Greenplum's needs GPHOME

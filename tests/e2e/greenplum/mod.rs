@@ -15,6 +15,7 @@ mod plans;
 mod politeness;
 mod prepared;
 mod programs;
+mod real_extension;
 mod releases;
 mod replay;
 mod resources;

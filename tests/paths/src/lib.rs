@@ -46,6 +46,14 @@ pub fn greenplum_home() -> Option<PathBuf> {
     env::var_os("GPHOME").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
+/// The name of upstream's extension, and of its library.
+pub const UPSTREAM_EXTENSION: &str = "yagp_hooks_collector";
+
+/// Whether the installation that `GPHOME` names has upstream's extension.
+pub fn has_upstream_extension() -> bool {
+    greenplum_home().is_some_and(|home| home.join(format!("lib/postgresql/{UPSTREAM_EXTENSION}.so")).exists())
+}
+
 pub fn grpcurl() -> PathBuf {
     directory().join("grpcurl/bin/grpcurl")
 }

@@ -3,6 +3,7 @@
 
 mod bench;
 mod demo;
+mod frames;
 mod matrix;
 mod traces;
 
@@ -18,6 +19,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bench(benchmark) => bench::run(&benchmark),
         Task::Matrix { rows } => matrix::run(&rows),
         Task::RecordTraces => traces::run(),
+        Task::RecordFrames => frames::run(),
         _ => bail!("that task runs no server; use `cargo xtask`"),
     }
 }

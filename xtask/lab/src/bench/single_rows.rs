@@ -7,12 +7,15 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use xtask::task::OverheadOptions;
-use yagpcc_tests::Postgres;
+use yagpcc_tests::{
+    Postgres,
+    tools::{UPSTREAM_EXTENSION, has_upstream_extension},
+};
 
 use super::{
     alternation::{Timeline, now},
     comparison::{self, Load, Rival},
-    upstream_extension::{self, Session, Switch, UpstreamExtension},
+    upstream_extension::{Session, Switch, UpstreamExtension},
 };
 
 const TABLE: &str =
@@ -72,9 +75,8 @@ impl Load for SingleRows<'_> {
 /// Prints the table, and returns the checks that failed.
 pub fn run(options: &OverheadOptions, stop: &AtomicBool) -> Result<Vec<String>> {
     let switch = Switch::default();
-    let mut extension = upstream_extension::is_installed()
-        .then(|| UpstreamExtension::listen(switch.clone(), CLIENTS))
-        .transpose()?;
+    let mut extension =
+        has_upstream_extension().then(|| UpstreamExtension::listen(switch.clone(), CLIENTS)).transpose()?;
     // GPORCA would spend most of the time on planning, which would flatter every monitor.
     let mut settings = vec!["shared_buffers = 256MB".to_owned(), "optimizer = off".to_owned()];
     settings.extend(extension.iter().flat_map(UpstreamExtension::settings));
@@ -94,8 +96,7 @@ pub fn run(options: &OverheadOptions, stop: &AtomicBool) -> Result<Vec<String>> 
         }
     } else {
         println!(
-            "\nSKIPPED: UPSTREAM'S EXTENSION IS NOT IN THIS TABLE, since GPHOME has no lib/postgresql/{}.so",
-            upstream_extension::LIBRARY
+            "\nSKIPPED: UPSTREAM'S EXTENSION IS NOT IN THIS TABLE, since GPHOME has no lib/postgresql/{UPSTREAM_EXTENSION}.so"
         );
     }
     Ok(failures)

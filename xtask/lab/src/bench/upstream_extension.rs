@@ -17,17 +17,12 @@ use std::{
 
 use anyhow::Result;
 use tempfile::TempDir;
-use yagpcc_tests::{Client, Postgres, eventually, give_away, greenplum};
+use yagpcc_tests::{Client, Postgres, eventually, give_away, tools::UPSTREAM_EXTENSION};
 
 use super::comparison::Rival;
 
-pub const LIBRARY: &str = "yagp_hooks_collector";
 /// The backend and the one executor of a single-row query each report its submission, start, end and completion.
 const MESSAGES_PER_QUERY: u64 = 8;
-
-pub fn is_installed() -> bool {
-    greenplum::home().is_some_and(|home| home.join(format!("lib/postgresql/{LIBRARY}.so")).exists())
-}
 
 /// Turns the extension on and off in the clients' sessions.
 #[derive(Clone, Default)]
@@ -148,7 +143,7 @@ impl UpstreamExtension {
     /// The lines for every postmaster's `postgresql.conf`.
     pub fn settings(&self) -> [String; 3] {
         [
-            format!("shared_preload_libraries = '{LIBRARY}'"),
+            format!("shared_preload_libraries = '{UPSTREAM_EXTENSION}'"),
             format!("yagpcc.uds_path = '{}'", self.socket().display()),
             "yagpcc.enable = off".to_owned(),
         ]
