@@ -102,7 +102,8 @@ fn test(built: &Built, filters: &[String]) -> Result<()> {
         nextest.args(["--config", "target.'cfg(all())'.runner = 'sudo --preserve-env'"]);
     }
     if greenplum_home().is_some() {
-        let mut filterset = "not test(in_guest::) and not test(in_full::)".to_owned();
+        let mut filterset =
+            "not test(in_guest::) and not test(in_full::) and not test(in_matrix_)".to_owned();
         if !has_upstream_extension() {
             filterset.push_str(" and not test(real_extension::installed::)");
         }

@@ -3,14 +3,17 @@
 mod audit;
 mod catalog;
 mod console;
+mod control_groups;
 mod costs;
 mod credentials;
+mod forks;
 mod history;
 mod hosts;
 mod investigating;
 mod keys;
 mod lifecycle;
 mod network;
+mod optimizers;
 mod plans;
 mod politeness;
 mod prepared;

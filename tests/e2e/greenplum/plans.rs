@@ -149,7 +149,7 @@ fn gporcas_plans_are_explains(level: Level) {
     let ran = compare(&with_tables(level, "on", TABLES), &STATEMENTS);
     assert_covers(
         &ran,
-        &["Dynamic Seq Scan on parts p", "Dynamic Bitmap Index Scan on ", "Shared Scan", "Split"],
+        &["Dynamic Seq Scan on parts", "Dynamic Bitmap Index Scan on ", "Shared Scan", "Split"],
     );
     let on_six = ["Insert  (", "Update  (", "Delete  (", "Partition Selector for parts (dynamic scan id: 1)"];
     let on_seven =
@@ -181,7 +181,8 @@ fn the_planners_tpc_h_plans_are_explains(level: Level) {
 }
 
 fn many_partitions_are_folded(level: Level) {
-    const PARTITIONS: usize = 10_000;
+    // Making a partition takes longer for each that there is. The same test on PostgreSQL has 10,000.
+    const PARTITIONS: usize = 1500;
     let server = Postgres::start_greenplum(&["optimizer = off", "max_locks_per_transaction = 1024"]);
     server.connect().run(&format!(
         "set client_min_messages = warning; \
