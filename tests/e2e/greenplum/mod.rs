@@ -18,6 +18,7 @@ mod plans;
 mod politeness;
 mod prepared;
 mod programs;
+mod real_extension;
 mod releases;
 mod replay;
 mod resources;
