@@ -75,9 +75,12 @@ pub fn signal(pid: i32, signal: nix::sys::signal::Signal) {
 
 /// The process's CPU time in seconds, over all its threads, as the kernel counts it.
 pub fn cpu_seconds(pid: i32) -> f64 {
-    let clock =
-        nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).and_then(nix::time::ClockId::now);
-    Duration::from(clock.expect("the process is alive")).as_secs_f64()
+    cpu_seconds_if_alive(pid).expect("the process is alive")
+}
+
+pub fn cpu_seconds_if_alive(pid: i32) -> Option<f64> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).ok()?;
+    Some(Duration::from(clock.now().ok()?).as_secs_f64())
 }
 
 /// Puts a new file at `to`. Another process writes it: if this one did, a child that another test is starting

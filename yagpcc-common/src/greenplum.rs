@@ -34,7 +34,6 @@ pub struct GreenplumLayout {
     pub slice_table_instance: u32,
     pub estate_transport: u32,
     pub estate_motion: u32,
-    pub estate_plan: u32,
     pub plan_generator: u32,
     pub query_desc_plan: u32,
     pub query_desc_rows: u32,
@@ -45,6 +44,7 @@ pub struct GreenplumLayout {
     pub counted_header: u32,
     /// Where a node of the list of open interconnects keeps the next.
     pub next_interconnect: u32,
+    pub padding: u32,
 }
 
 /// What made a plan.
@@ -103,8 +103,7 @@ pub struct Interconnect {
     pub is_udp: u8,
     /// It is being torn down, and `statistics` reset.
     pub is_closing: u8,
-    /// The [`generator`] of its plan.
-    pub generator: u8,
+    pub padding: u8,
     /// The bytes of `ic_statistics`, which all of the process's interconnects share.
     pub statistics: [u32; 24],
     /// Chunks, bytes and tuple bytes sent, then the same received, each `motion_width` wide.
@@ -135,7 +134,6 @@ impl Interconnect {
         }
         let instance = field(follow(transport, layout.transport_slice_table), layout.slice_table_instance);
         self.instance = memory.value(instance).unwrap_or(0);
-        self.generator = layout.generator(memory, follow(estate, layout.estate_plan));
         let motion = bytemuck::bytes_of_mut(&mut self.motion);
         let counters = field(self.layer, layout.motion_counters);
         let is_read = if layout.motion_width == 4 {

@@ -7,7 +7,11 @@ use yagpcc_proto::{
     GetGpSessionsReq, MoveQueryToResourceGroupRequest, QueryKey, QueryStatus, SessionInfo,
     action_service_client::ActionServiceClient,
 };
-use yagpcc_tests::{Client, Launch, Postgres, eventually, greenplum::by_version, signal};
+use yagpcc_tests::{
+    Client, Launch, Postgres, eventually,
+    greenplum::{UTILITY_MODE, by_version},
+    signal,
+};
 
 use super::{cluster_tests, control_groups::ControlGroups, start, watch, with_tables};
 use crate::{
@@ -19,6 +23,11 @@ use crate::{
 cluster_tests! {
     together [a_lock_on_a_segment_names_its_holder, a_frozen_segment_stops_neither_listing_nor_cancelling, a_queued_statement_is_waiting, resource_groups_queue_and_take_moved_statements]
     detail: Detail, lean: Lean, procfs: Procfs,
+}
+
+cluster_tests! {
+    together [a_holder_in_utility_mode_is_named_as_it_is_listed]
+    at_detail: Detail,
 }
 
 cluster_tests! {
@@ -60,6 +69,17 @@ fn a_lock_on_a_segment_names_its_holder(level: Level) {
     });
     let listed = rig.agent.list(GetGpSessionsReq::default()).unwrap().sessions_state;
     assert!(listed.iter().all(|it| it.session_info.as_ref().unwrap().state != "orphaned"), "{listed:?}");
+}
+
+fn a_holder_in_utility_mode_is_named_as_it_is_listed(level: Level) {
+    let rig = start(level, &[]);
+    let mut holder = rig.server.segments[0].connect_with(UTILITY_MODE).unwrap();
+    let mut waiter = rig.server.connect();
+    holder.run("begin; lock table small");
+    waiter.start("select count(*) from small");
+    let info = info_when(&rig, &waiter, "its blocker", |info| info.blocked_by_sess_id != 0);
+    let blocker = rig.agent.session(info.blocked_by_sess_id.try_into().unwrap());
+    assert_eq!(blocker.map(|session| session.session_info.unwrap().pid), Some(holder.pid.into()));
 }
 
 /// Stops a postmaster and its children until it is dropped.

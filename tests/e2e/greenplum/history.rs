@@ -2,16 +2,16 @@
 
 use nix::sys::signal::Signal;
 use yagpcc_proto::ext::v1::QuerySlices;
-use yagpcc_tests::{Postgres, eventually};
+use yagpcc_tests::{Postgres, eventually, greenplum_log::Logs};
 
 use super::{JOIN, cluster_tests, watch, with_tables};
 use crate::{
-    history::{faults, floods, lasting, questions, upgrades},
+    history::{faults, floods, lasting, questions, upgrades, wait_for},
     rig::{Described, Level},
 };
 
 cluster_tests! {
-    together [segments_and_slices_survive_a_restart, greenplum_answers_as_a_warehouse]
+    together [segments_and_slices_survive_a_restart, greenplum_answers_as_a_warehouse, writing_history_leaves_the_logs_alone]
     at_detail: Detail,
 }
 
@@ -45,6 +45,29 @@ fn segments_and_slices_survive_a_restart(level: Level) {
     let days = "select count(*) from pg_class where relname like 'slices_1_prt_d2%' and relkind = 'r'";
     eventually("a partition for the day", || (client.value::<u32>(days) > 0).then_some(()));
     questions::check_no_feedback(&Postgres::start_greenplum(&[]), "detail");
+}
+
+fn writing_history_leaves_the_logs_alone(level: Level) {
+    let server = Postgres::start_greenplum(&[]);
+    let arguments = format!("--history {}", server.url());
+    let rig = watch(level, server, &arguments);
+    let mut client = rig.server.connect();
+    let mut logs = Logs::default();
+    for round in 1..=3 {
+        client.run("select pg_sleep(0.1)");
+        wait_for(&rig.agent, "pg_sleep(0.1)", round);
+        let lines = logs.new_lines(&rig.server);
+        // A connection can be quietened only once it knows its server.
+        let is_set_up =
+            |message: &str| message.contains("pg_stat_get_activity") || message.contains("set_config");
+        let others: Vec<_> = lines
+            .iter()
+            .filter(|line| line.session != client.session && !is_set_up(&line.message))
+            .map(|line| &line.message)
+            .collect();
+        assert!(round == 1 || others.is_empty(), "{others:#?}");
+    }
+    assert!(!rig.server.log().contains("ERROR"));
 }
 
 fn greenplum_answers_as_a_warehouse(_: Level) {

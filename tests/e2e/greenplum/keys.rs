@@ -10,7 +10,11 @@ use yagpcc_tests::{
     signal,
 };
 
-use super::{JOIN, cluster_tests, costs::used, figure, start, watch};
+use super::{
+    JOIN, cluster_tests,
+    costs::{SessionCpu, used},
+    figure, start, watch,
+};
 use crate::{
     history::list,
     rig::{Described, Figures, Level, assert_near},
@@ -35,7 +39,7 @@ cluster_tests! {
 const KEEP_EXECUTORS: &str = "gp_cached_segworkers_threshold = 20";
 
 fn every_kind_of_statement_has_its_segments(level: Level) {
-    let (rig, mut logs) = (start(level, &[KEEP_EXECUTORS]), Logs::default());
+    let (rig, mut logs) = (start(level, &["log_statement = all", KEEP_EXECUTORS]), Logs::default());
     let mut client = rig.server.connect();
     client.run("create function total() returns bigint language plpgsql as $$ begin return (select sum(length(s)) from big); end $$");
     client.exchange(&[parse("kept", "select count(*) from big where s like '%a%'"), sync()]);
@@ -65,12 +69,13 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
         ("several in one string", query("update small set m = 2; truncate copied; select count(*) from big")),
     ];
     let (mut keyed_while_planned, kinds) = (0, cases.len());
+    let mut kernel = SessionCpu::new(client.session);
     for (kind, request) in cases {
         rig.since(&mut client);
         logs.new_lines(&rig.server);
-        let before = used(&rig, client.session)[0];
+        kernel.growth(&rig);
         assert!(client.exchange(&[request]).error.is_none(), "{kind}");
-        let reference = used(&rig, client.session)[0] - before;
+        let reference = kernel.growth(&rig);
         let lines = logs.new_lines(&rig.server);
         let [stat] = &rig.since(&mut client)[..] else { panic!("{kind} is not one statement") };
         assert_near(kind, stat.cpu(), reference, 0.03, 0.003);
@@ -234,20 +239,24 @@ fn titles_tell_whose_statement_a_process_runs(level: Level) {
     let epoch = rig.server.epoch();
     rig.finished(&mut client, "select 1");
     let sql = "select count(*), count(case when a.n <= 8 then pg_sleep(0.4) end) from big a join big b on a.s = b.s";
+    let mut kernel = SessionCpu::new(client.session);
+    let mut total = 0.0;
     for request in [
         query(sql),
         [extended(sql), sync()].concat(),
         [extended(&format!("insert into small {sql}")), sync()].concat(),
     ] {
-        let before = used(&rig, client.session)[0];
+        total += kernel.growth(&rig);
         client.send(&request);
         let key = rig.running(&client).key();
         rig.stat_when(key, "its slices", |stat| stat.slices >= 2 && stat.cpu() > 0.0);
         client.receive();
-        let reference = used(&rig, client.session)[0] - before;
+        let reference = kernel.growth(&rig);
+        total += reference;
         let stat =
             rig.stat_when(key, "all of its CPU", |stat| stat.completed && stat.cpu() > 0.3 * reference);
-        assert!(stat.cpu() < 1.03 * reference && key.tmid == epoch && key.ccnt < 100, "{stat:?}");
+        assert!(stat.cpu() < 1.03 * reference, "the kernel says {reference} s: {stat:?}");
+        assert!(key.tmid == epoch && key.ccnt < 100, "{key:?} in epoch {epoch}");
         assert!(
             stat.quality().collector_level == "procfs"
                 && stat.lacks("sent.chunks")
@@ -256,6 +265,6 @@ fn titles_tell_whose_statement_a_process_runs(level: Level) {
         );
     }
     rig.session_when(&client, "its totals", |session| {
-        (session.total_metrics.cpu() / used(&rig, client.session)[0] - 1.0).abs() < 0.03
+        (session.total_metrics.cpu() / total - 1.0).abs() < 0.03
     });
 }

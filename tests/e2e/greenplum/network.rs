@@ -189,12 +189,10 @@ fn see_it_grow(rig: &Rig, client: &mut yagpcc_tests::Client) -> QueryStat {
     let first = rig.stat_when(key, "traffic", |stat| names.iter().all(|name| sum(stat, name) > 0));
     let later = rig
         .stat_when(key, "more traffic", |stat| names.iter().all(|name| sum(stat, name) > sum(&first, name)));
-    assert!(
-        !later.completed
-            && later.slices >= 2
-            && later.info().generator() == yagpcc_proto::PlanGenerator::Optimizer,
-        "{later:?}"
-    );
+    assert!(!later.completed && later.slices >= 2, "{later:?}");
+    rig.stat_when(key, "its optimizer", |stat| {
+        stat.info().generator() == yagpcc_proto::PlanGenerator::Optimizer
+    });
 
     rig.server.connect().run(&format!("select pg_cancel_backend({})", client.pid));
     client.receive();

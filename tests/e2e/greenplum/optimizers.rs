@@ -3,9 +3,9 @@
 use nix::sys::signal::Signal;
 use yagpcc_present::units::key;
 use yagpcc_proto::PlanGenerator;
-use yagpcc_tests::greenplum_log::Logs;
+use yagpcc_tests::{Postgres, greenplum_log::Logs};
 
-use super::{cluster_tests, start};
+use super::{cluster_tests, start, watch, with_tables};
 use crate::{
     command_line::printed,
     rig::{Described, Figures, Level},
@@ -27,13 +27,27 @@ const PLAIN: &str = "select count(*) from small where n > 1 or pg_sleep(1 + n - 
 const WITH_CATALOG: &str =
     "select count(*) from small, pg_am where amname = 'btree' and (n > 1 or pg_sleep(1 + n - n) is null)";
 
+/// Its interconnect is closed before it sends anything to the client.
+const WRITE: &str = "create table counted as select count(*) from small, pg_am \
+    where amname = 'btree' and (n > 1 or pg_sleep(1 + n - n) is null) distributed randomly";
+/// GPORCA gives up on this one too, and plans the statement in the function.
+const CALL: &str = "select plain() from pg_am where amname = 'btree'";
+
 fn a_fallback_from_gporca_is_shown(level: Level) {
-    let (mut rig, mut logs) = (start(level, &["optimizer_log_failure = all"]), Logs::default());
+    let server = with_tables(Postgres::start_greenplum(&["optimizer_log_failure = all"]));
+    let mut rig = watch(level, server, "--plan-after 0s");
+    let mut logs = Logs::default();
     let mut client = rig.server.connect();
+    client.run(&format!(
+        "create function plain() returns bigint language plpgsql as $$ declare found bigint; \
+         begin {PLAIN} into found; return found; end $$"
+    ));
     let mut shown = Vec::new();
     for (optimizer, sql, generator, words) in [
         ("on", PLAIN, PlanGenerator::Optimizer, "GPORCA"),
         ("on", WITH_CATALOG, PlanGenerator::Planner, "Postgres planner, after GPORCA fell back"),
+        ("on", WRITE, PlanGenerator::Planner, "Postgres planner, after GPORCA fell back"),
+        ("on", CALL, PlanGenerator::Planner, "Postgres planner, after GPORCA fell back"),
         ("off", WITH_CATALOG, PlanGenerator::Planner, "Postgres planner"),
     ] {
         client.run(&format!("set optimizer = {optimizer}"));

@@ -183,7 +183,8 @@ fn the_planners_tpc_h_plans_are_explains(level: Level) {
 fn many_partitions_are_folded(level: Level) {
     // Making a partition takes longer for each that there is. The same test on PostgreSQL has 10,000.
     const PARTITIONS: usize = 1500;
-    let server = Postgres::start_greenplum(&["optimizer = off", "max_locks_per_transaction = 1024"]);
+    let settings = ["optimizer = off", "max_locks_per_transaction = 1024", "statement_mem = 1000MB"];
+    let server = Postgres::start_greenplum(&settings);
     server.connect().run(&format!(
         "set client_min_messages = warning; \
          create table wide (n int, m int) distributed by (n) partition by range (m) (start (0) end ({PARTITIONS}) every (1)); \

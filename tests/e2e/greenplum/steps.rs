@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use yagpcc_proto::QueryStat;
-use yagpcc_tests::{Client, cpu_seconds, eventually};
+use yagpcc_tests::{Client, cpu_seconds, eventually, greenplum::by_version};
 
 use super::{cluster_tests, costs::processes, hosts::spread};
 use crate::rig::{Described, Figures, Level, Rig, assert_near};
@@ -113,7 +113,13 @@ fn check_steps(rig: &Rig, optimizer: &str) {
     found.retain(|stat| stat.text() != "SELECT '********'");
     assert_eq!(found.iter().map(Described::text).collect::<Vec<_>>(), steps);
     for (step, reference) in found.iter().zip(reference) {
-        assert_near(step.text(), cpu_of(rig, step).segments, reference, 0.03, 0.01);
+        let used = cpu_of(rig, step).segments;
+        if step.text().contains("set distributed") && by_version(false, true) {
+            // Greenplum 7 ends the step's readers, which takes their share out of the reference.
+            assert!(used > reference - 0.01, "{used} s, and the writers alone used {reference}");
+        } else {
+            assert_near(step.text(), used, reference, 0.03, 0.01);
+        }
         assert!(!step.quality().partial.iter().any(|name| name == "total"), "its end is seen: {step:?}");
     }
     assert_eq!(found[5].rows(), 50_000);

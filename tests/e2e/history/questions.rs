@@ -68,7 +68,10 @@ pub fn a_key_answers_the_same_after_restarts(warehouse: Option<&Postgres>) {
     }
     assert_eq!(rig.agent.query(QueryKey { ccnt: 999, ..keys[0] }).unwrap_err().code(), Code::NotFound);
     let listed = list(&rig.agent, with_text("1 / 0"), "").remove(0);
-    assert!(listed.info().query_text_cut && !listed.info().query_id_from_cut_text, "only the listing has cut it");
+    assert!(
+        listed.info().query_text_cut && !listed.info().query_id_from_cut_text,
+        "only the listing has cut it"
+    );
     assert_eq!(calls(&rig.agent, "from pg_stat_activity"), 0, "the agent's own polls");
 }
 

@@ -187,6 +187,10 @@ fn report_probes(list: &mut Checklist, tests: &[SelfTest]) {
             list.off(format!("{name}: not tested, for want of a server to run statements on"));
         } else if probe.is_for_clusters && !first.has_dispatched() {
             list.off(format!("{name}: not tested, for want of a coordinator that dispatches"));
+        } else if probe.name == "BecomeLockGroupMember"
+            && first.servers.iter().all(|it| it.info.is_greenplum())
+        {
+            list.ok(format!("{name}: not needed, since Greenplum starts none"));
         } else if probe.name == "BecomeLockGroupMember" {
             // A server may be set to start no parallel workers.
             list.off(format!("{name}: did not fire; is max_parallel_workers 0?"));

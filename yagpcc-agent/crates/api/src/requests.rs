@@ -34,7 +34,7 @@ pub fn enum_value<T: TryFrom<i32>>(value: i32, enum_name: &str) -> Result<T, Sta
 
 pub fn no_such_query(key: QueryKey) -> Status {
     Status::not_found(format!(
-        "no query {key}: it is too old, or the key is wrong; GetGPSessions lists present ones"
+        "no query {key}: it is too old, or the key is wrong; `yagpcc queries` and GetGPQueries list present ones"
     ))
 }
 

@@ -19,10 +19,10 @@ use tokio::{
     time::{Instant, timeout},
 };
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, error::SqlState};
-use yagpcc_model::Timestamp;
+use yagpcc_model::{Login, Timestamp};
 use yagpcc_pgconn::{
-    APPLICATION, CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, identify_backend,
-    is_busy, open, user_name,
+    CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, identify_backend, is_busy, open,
+    user_name,
 };
 use yagpcc_target::{Postmaster, product::SessionSettings};
 
@@ -72,6 +72,8 @@ pub struct Connector {
     must_be_logged: AtomicBool,
     /// The role that the server's owner last got in as. It is tried first, since the server logs each refusal.
     owner_role: Mutex<Option<String>>,
+    /// Held by the one connection that is finding that role.
+    role_search: tokio::sync::Mutex<()>,
 }
 
 /// Connects to a Unix socket with a user's identity, and no more than that user's rights.
@@ -107,6 +109,7 @@ impl Connector {
             shutdown: Mutex::default(),
             must_be_logged: AtomicBool::new(false),
             owner_role: Mutex::default(),
+            role_search: tokio::sync::Mutex::default(),
         }
     }
 
@@ -222,7 +225,9 @@ impl Connector {
             let mut roles: Vec<_> =
                 user_name(uid.into()).into_iter().chain([DEFAULT_DATABASE.into()]).collect();
             roles.dedup();
+            let search = self.role_search.lock().await;
             let last_role = self.owner_role.lock().clone();
+            let _search = last_role.is_none().then_some(search);
             roles.sort_by_key(|role| Some(role) != last_role.as_ref());
             let mut failure = None;
             for role in roles {
@@ -259,7 +264,10 @@ impl Connector {
             .await
             .map_err(io::Error::other)??;
         let mut config = Config::new();
-        config.user(role).dbname(purpose.database.unwrap_or(DEFAULT_DATABASE)).application_name(APPLICATION);
+        config
+            .user(role)
+            .dbname(purpose.database.unwrap_or(DEFAULT_DATABASE))
+            .application_name(Login::AGENT_APPLICATION);
         if let Some(options) = sql::login_options(&self.postmaster.product, None, self.adapt(purpose)) {
             config.options(options);
         }

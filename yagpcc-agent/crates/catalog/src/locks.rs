@@ -12,7 +12,9 @@ use std::{
 use foldhash::HashMap;
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 use tokio_postgres::{Error, Row};
-use yagpcc_model::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Report, SessionKey, Timestamp};
+use yagpcc_model::{
+    Activity, ActivitySnapshot, LockSnapshot, LockWait, Report, SessionKey, Timestamp, UNNUMBERED,
+};
 use yagpcc_pgconn::describe;
 
 use crate::{
@@ -105,7 +107,12 @@ impl<'a> LockOwners<'a> {
 
 fn parse_lock(row: &Row, owners: &LockOwners, names: &RelationNames) -> Result<Lock, Error> {
     let pid = row.try_get::<_, Option<i32>>("pid")?.unwrap_or(0);
-    let session = row.try_get::<_, Option<i32>>("session")?.filter(|&id| id > 0);
+    let mut session = row.try_get::<_, Option<i32>>("session")?.filter(|&id| id > 0);
+    let is_on_segment = row.try_get::<_, Option<i32>>("segment")?.is_some_and(|index| index >= 0);
+    if is_on_segment && pid != 0 {
+        // A session in utility mode has no id, and is listed under one that is made of its pid.
+        session = session.or(Some(pid | UNNUMBERED));
+    }
     let owner = match session {
         // The pid may be a segment's, which means nothing here.
         Some(id) => owners.by_session.get(&id),

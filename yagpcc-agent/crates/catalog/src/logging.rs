@@ -46,7 +46,8 @@ impl LoggedPolls {
         let text_bytes =
             if logs_text { sql::activity_query(&connection.client, role).await?.len() as u64 } else { 0 };
         let bytes_a_poll = match postmaster.product.log_format {
-            LogFormat::Csv => 2 * text_bytes + CSV_LINE_OVERHEAD_BYTES,
+            LogFormat::CsvWithTextTwice => 2 * text_bytes + CSV_LINE_OVERHEAD_BYTES,
+            LogFormat::Csv => text_bytes + CSV_LINE_OVERHEAD_BYTES,
             LogFormat::Plain => text_bytes + LINE_OVERHEAD_BYTES,
         };
         let polls_a_day = SECONDS_IN_A_DAY / activity::interval(role, 0).as_secs_f64();

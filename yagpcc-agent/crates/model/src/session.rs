@@ -36,6 +36,9 @@ pub struct Login {
 impl Login {
     pub const CLIENT: &str = "client backend";
 
+    /// The `application_name` of the agent's connections, unless a DSN gives one.
+    pub const AGENT_APPLICATION: &str = "yagpcc";
+
     /// The first statement on each of the agent's connections, which tells it the backend's pid and start.
     ///
     /// The store can hear of it before it knows that the backend is the agent's, and so leaves it out by its

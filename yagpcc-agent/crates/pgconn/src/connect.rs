@@ -7,7 +7,7 @@ use tokio_postgres::{
     Client, Config,
     config::{ChannelBinding, SslNegotiation},
 };
-use yagpcc_model::Timestamp;
+use yagpcc_model::{Login, Timestamp};
 
 use crate::{
     attempt::{Encryption, LoginAttempt, in_trial_order, user_name},
@@ -23,8 +23,6 @@ use crate::{
 
 /// How long a host has to answer, unless the DSN has a `connect_timeout`.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The sessions' `application_name`, unless the DSN gives one.
-pub const APPLICATION: &str = "yagpcc";
 
 /// Looks in the password file. As in libpq, a Unix socket also matches the host `localhost`.
 fn password_from_file(dsn: &Dsn, host: &Host, database: &str, user: &str) -> Option<String> {
@@ -43,7 +41,7 @@ fn login_config(dsn: &Dsn, host: &Host, database: Option<&str>, options: Option<
     let application = dsn.get("application_name").or(dsn.get("fallback_application_name"));
 
     let mut config = Config::new();
-    config.user(&user).dbname(database).application_name(application.unwrap_or(APPLICATION));
+    config.user(&user).dbname(database).application_name(application.unwrap_or(Login::AGENT_APPLICATION));
     if let Some(options) = options {
         config.options(options);
     }

@@ -24,7 +24,7 @@ mod tls;
 
 pub use attempt::user_name;
 pub use backend::identify_backend;
-pub use connect::{APPLICATION, CONNECT_TIMEOUT, connect_anywhere, open};
+pub use connect::{CONNECT_TIMEOUT, connect_anywhere, open};
 pub use dsn::{DEFAULT_DATABASE, Dsn};
 pub use error::{DialError, DsnError, describe, is_busy};
 pub use peer::Expected;

@@ -31,7 +31,7 @@ const GREENPLUM_6: Product = Product {
     status_entries: StatusEntries::ClientsOnly,
     shutdown_sign: ShutdownSign::WalWriterGone,
     session_settings: SessionSettings::LoginOptions,
-    log_format: LogFormat::Csv,
+    log_format: LogFormat::CsvWithTextTwice,
 };
 
 /// Cloudberry, which is made from a later PostgreSQL, behaves likewise.
@@ -41,6 +41,7 @@ const GREENPLUM_7: Product = Product {
     has_wait_events: true,
     status_entries: StatusEntries::BackgroundProcessesToo,
     shutdown_sign: ShutdownSign::LockFile,
+    log_format: LogFormat::Csv,
     ..GREENPLUM_6
 };
 
@@ -110,8 +111,9 @@ pub enum SessionSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
     Plain,
-    /// Each line has a statement's text twice: in the message, and in a column of its own.
     Csv,
+    /// Each line has a statement's text in the message, and again in a column of its own.
+    CsvWithTextTwice,
 }
 
 impl Family {

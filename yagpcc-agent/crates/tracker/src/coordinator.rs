@@ -4,7 +4,7 @@
 //! The server raises `gp_command_count` when a simple query arrives, and again for each plan that it starts.
 //! Segments and the server's log know a statement by the count of its own plan, so that becomes its key.
 
-use yagpcc_common::{Interconnect, ProbeGeneration, generator};
+use yagpcc_common::{Interconnect, ProbeGeneration};
 use yagpcc_model::{CommandRange, Distribution, Generator, Metrics, SegmentKey, UNNUMBERED};
 
 use crate::{
@@ -37,19 +37,11 @@ pub struct CoordinatorState {
     first_count: Option<i32>,
     /// The count under which the open top-level statement's own plan started.
     plan_count: Option<i32>,
-    /// What made that plan.
+    /// What made that plan, if a probe saw it start.
     generator: Option<Generator>,
     pub network: NetworkCounters,
     /// The present round trip has left an interconnect open.
     has_portal: bool,
-}
-
-const fn generator_of(interconnect: &Interconnect) -> Generator {
-    match interconnect.generator {
-        generator::GPORCA => Generator::Optimizer,
-        generator::FALLBACK => Generator::Fallback,
-        _ => Generator::Planner,
-    }
 }
 
 impl CoordinatorState {
@@ -123,7 +115,6 @@ impl CoordinatorState {
     /// Applies a probe's reading of an interconnect, and returns the traffic that is new.
     pub fn on_interconnect(&mut self, interconnect: &Interconnect, ccnt: i32) -> Metrics {
         if interconnect.layer != 0 {
-            self.generator.get_or_insert(generator_of(interconnect));
             self.has_portal |= interconnect.is_closing == 0;
         }
         self.network.on_probe(interconnect, ccnt)
@@ -131,7 +122,6 @@ impl CoordinatorState {
 
     /// Applies a reading from outside, and returns the traffic that is new.
     pub fn on_network_sample(&mut self, sample: &NetworkSample, ccnt: i32) -> Metrics {
-        self.generator = self.generator.or_else(|| sample.open.as_ref()?.last().map(generator_of));
         self.network.on_sample(sample, ccnt)
     }
 

@@ -4,7 +4,7 @@ use std::{fmt::Write, sync::Arc};
 
 use xxhash_rust::xxh3::xxh3_64;
 use yagpcc_model::{
-    Analysis, Metric, MetricSet, NodeCounts, Plan,
+    Analysis, Generator, Metric, MetricSet, NodeCounts, Plan,
     sql::{Encoding, SqlText, TextEnding},
 };
 
@@ -54,6 +54,8 @@ pub struct ExecutingPlan {
     /// It belongs to a portal, as a client's statement or a cursor does.
     pub is_portal: bool,
     pub is_parallel: bool,
+    /// What made it. `None` on PostgreSQL.
+    pub generator: Option<Generator>,
     /// The plan as it is shown.
     pub text: String,
     /// The plan without its estimates.
@@ -92,6 +94,7 @@ struct NestedPlan {
 #[derive(Debug, Default)]
 pub struct StatementPlans {
     own: Plan,
+    generator: Option<Generator>,
     root: Option<RootNodeFigures>,
     nested: Vec<NestedPlan>,
     /// All of them as one text, which reports share.
@@ -121,6 +124,7 @@ impl StatementPlans {
             counts.keep_highest(before);
         }
         self.root = plan.root;
+        self.generator = plan.generator;
         let analysis = match plan.root {
             Some(_) => Analysis::Live(plan.line_nodes.clone(), counts),
             None => Analysis::None,
@@ -214,6 +218,9 @@ impl StatementPlans {
     /// Gives the statement its plans, and the figures of its topmost node.
     pub fn add_to(&self, builder: &mut StatementBuilder) {
         builder.set_plan(self.shown.clone());
+        if let Some(distribution) = builder.distribution_mut() {
+            distribution.generator = distribution.generator.or(self.generator);
+        }
         let Some(root) = self.root else { return };
         let metrics = builder.metrics_mut();
         metrics[Metric::NodeLoops] = root.finished_loops;

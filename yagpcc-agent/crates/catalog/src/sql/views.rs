@@ -112,7 +112,7 @@ struct LockColumns {
 
 impl LockColumns {
     const GREENPLUM: Self = Self { session: "mppsessionid", segment: "gp_segment_id", queue: RESOURCE_QUEUE };
-    const POSTGRES: Self = Self { session: "0", segment: "0", queue: "null::text" };
+    const POSTGRES: Self = Self { session: "0", segment: "-1", queue: "null::text" };
 }
 
 /// Builds the query for every lock on an object that someone waits for.
@@ -128,6 +128,7 @@ pub async fn contested_locks_query(client: &Client) -> Result<String, Error> {
         "select *, {queue} as queue, \
              (select datname::text from pg_database d where d.oid = database and datname <> current_database()) \
          from (select {object} as object, locktype, pid, mode, granted, {since} as since, {session} as session, \
+             {segment} as segment, \
              database, relation, objid, bool_and(granted) over (partition by {object}) as is_calm from pg_locks) locks \
          where not is_calm"
     ))

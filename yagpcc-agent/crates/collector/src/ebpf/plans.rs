@@ -1,8 +1,8 @@
 //! Reads the plans of running statements, within a limit on the time that one round of samples spends on it.
 
 use xxhash_rust::xxh3::xxh3_64;
-use yagpcc_common::Process;
-use yagpcc_model::{NodeCounts, sql::Encoding};
+use yagpcc_common::{Process, generator};
+use yagpcc_model::{Generator, NodeCounts, sql::Encoding};
 use yagpcc_target::{
     ProcessMemory,
     plan::{Executing, PlanReader, Reading},
@@ -32,6 +32,7 @@ impl ReadingTime {
         self.nanos >= MAX_NANOS_PER_ROUND
     }
 
+    #[expect(clippy::trivially_copy_pass_by_ref, reason = "the method's reader borrows it for `'a`")]
     fn read<'a>(
         &mut self,
         memory: &'a ProcessMemory,
@@ -107,7 +108,7 @@ impl PlanSampler {
             took: monotonic() - began,
             is_too_large,
             text_address,
-            executing: plans.into_iter().map(print).collect(),
+            executing: plans.into_iter().map(|plan| print(plan, pid, server)).collect(),
             worker_counts,
         })
     }
@@ -132,8 +133,19 @@ impl PlanSampler {
     }
 }
 
+/// What made a plan that the process is executing. `None` on PostgreSQL.
+fn generator_of(plan: &Executing, pid: i32, server: &ProbedServer) -> Option<Generator> {
+    let greenplum = &server.target.server.greenplum;
+    greenplum.is_present().then(|| match greenplum.generator(&ProcessMemory(pid), plan.planned) {
+        generator::GPORCA => Generator::Optimizer,
+        generator::FALLBACK => Generator::Fallback,
+        _ => Generator::Planner,
+    })
+}
+
 /// Puts a plan in the form that the tracker knows.
-fn print(plan: Executing) -> ExecutingPlan {
+fn print(plan: Executing, pid: i32, server: &ProbedServer) -> ExecutingPlan {
+    let generator = generator_of(&plan, pid, server);
     let (text, template, line_nodes) = plan.tree.print();
     let (sql, is_sql_cut) = plan.text;
     let root = plan.tree.root().map(|root| RootNodeFigures {
@@ -150,6 +162,7 @@ fn print(plan: Executing) -> ExecutingPlan {
         is_sql_cut,
         is_portal: plan.is_portal,
         is_parallel: plan.tree.is_parallel,
+        generator,
         text,
         template,
         line_nodes,

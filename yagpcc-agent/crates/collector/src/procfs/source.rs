@@ -59,6 +59,14 @@ impl ProcfsServer {
         }
     }
 
+    /// Gets ready to read the executors' wait events, which no view on the coordinator has.
+    fn prepare_wait_events(&mut self, now: u64) {
+        let product = self.postmaster.product;
+        if self.scope == PollScope::Everything && product.is_greenplum() && product.has_wait_events {
+            self.inspection.prepare(&self.postmaster, now);
+        }
+    }
+
     /// Whether the database has stopped answering. A snapshot that the pacer holds back is not overdue.
     fn is_silent(&mut self, now: u64, pacer: &PollPacer) -> bool {
         if now.saturating_sub(self.sessions_polled_at) <= SILENT_AFTER_NANOS {
@@ -70,10 +78,6 @@ impl ProcfsServer {
 
     fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
         if self.scope == PollScope::Everything {
-            // No view on the coordinator has the executors' wait events.
-            if self.postmaster.product.is_greenplum() && self.postmaster.product.has_wait_events {
-                self.inspection.prepare(&self.postmaster, now);
-            }
             let wait_events = self.inspection.get().and_then(|inspected| inspected.wait_events);
             self.executors.poll(&self.postmaster, wait_events, out);
         }
@@ -202,6 +206,7 @@ impl Source for ProcfsSource {
         }
         for server in &mut self.servers {
             if server.scope == PollScope::Everything && !server.executors.has_polled() {
+                server.prepare_wait_events(context.now);
                 server.poll_executors(context.now, context.out);
             }
         }
@@ -215,6 +220,10 @@ impl Source for ProcfsSource {
         });
         if !context.level.allows_polling() {
             return;
+        }
+        // An inspection is not charged, since paying for it would hold polling back for seconds.
+        for server in &mut self.servers {
+            server.prepare_wait_events(context.now);
         }
         let cpu_before = thread_cpu();
         let may_poll = self.take_turn(context.now);

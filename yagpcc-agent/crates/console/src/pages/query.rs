@@ -99,7 +99,7 @@ fn metric_groups(stat: &QueryStat, figures: &MarkedMetrics) -> Markup {
                 section.card {
                     h2 { (title) }
                     dl { @for (label, metric) in *metrics { div { dt { (label) } dd { (figure(&figures.cell(*metric))) } } } }
-                    @if let Some(note) = note_below(title, stat) { p.note { (note) } }
+                    @if let Some(note) = note_below(title, stat) { p.quiet { (note) } }
                 }
             }
         }

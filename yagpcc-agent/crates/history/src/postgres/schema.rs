@@ -1,7 +1,5 @@
 //! Makes a warehouse's tables, or brings them up to date, in one transaction.
 
-use tokio_postgres::error::SqlState;
-
 use super::{connection::WarehouseConnection, errors::PgResult};
 use crate::{
     migrations::{FIRST_MASKED_WAREHOUSE_VERSION, WAREHOUSE_VERSION, warehouse_upgrade},
@@ -12,12 +10,13 @@ use crate::{
 impl WarehouseConnection {
     /// The version of the tables, which is 0 if the schema has none of them.
     pub async fn version(&self) -> PgResult<i64> {
-        match self.client.query_opt("select version from yagpcc_schema", &[]).await {
-            Ok(Some(row)) => row.try_get(0),
-            Ok(None) => Ok(0),
-            Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => Ok(0),
-            Err(error) => Err(error),
+        // A query of a table that does not exist would leave an error in the server's log.
+        let has_table = "select to_regclass('yagpcc_schema') is not null";
+        if !self.client.query_one(has_table, &[]).await?.try_get::<_, bool>(0)? {
+            return Ok(0);
         }
+        let row = self.client.query_opt("select version from yagpcc_schema", &[]).await?;
+        row.map_or(Ok(0), |row| row.try_get(0))
     }
 
     /// Makes the tables, and their schema if it does not exist.

@@ -34,6 +34,16 @@ const MAX_FAILED_CHECKS: u32 = 3;
 /// An upgrade that failed waits this many times as long as it took, so that it cannot keep the server busy.
 const UPGRADE_BACK_OFF: u32 = 4;
 
+/// Keeps a connection out of Greenplum's logs, as far as its role may.
+///
+/// By default Greenplum logs every statement, and version 7 adds lines on every segment. GPORCA gives up on the
+/// warehouse's queries, and logs that too. Errors are in the agent's log.
+const QUIETEN_GREENPLUM: &str = "\
+    select set_config(name, value, false) \
+    from (values ('log_min_messages', 'fatal', false), ('optimizer', 'off', current_setting('optimizer_control')::bool)) \
+        wanted (name, value, is_for_anyone) \
+    where is_for_anyone or current_setting('is_superuser')::bool";
+
 /// How long some work is waited for.
 #[derive(Clone, Copy)]
 pub enum WaitLimit {
@@ -166,6 +176,9 @@ impl WarehouseServer {
             return Err(HistoryError::Refused(format!(
                 "the history database's encoding, {encoding}, cannot hold every statement; use one in UTF8"
             )));
+        }
+        if dialect == Dialect::Greenplum {
+            client.batch_execute(QUIETEN_GREENPLUM).await.map_err(|error| classify(&error))?;
         }
         let connection = WarehouseConnection {
             client,

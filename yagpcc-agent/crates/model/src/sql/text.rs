@@ -19,6 +19,7 @@ pub struct Shape {
 
 /// A statement's text as it is served.
 #[derive(Clone, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct SqlText {
     /// The text with its credentials masked, or the template if constants are redacted.
     pub text: Arc<str>,

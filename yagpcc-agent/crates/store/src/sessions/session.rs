@@ -201,7 +201,19 @@ impl LiveSession {
     /// Whether a listing shows it only with `show_system`.
     #[inline]
     pub fn is_system(&self, hidden_users: &[String]) -> bool {
-        !self.summary.is_client || self.is_own() || hidden_users.contains(&self.login.owner.user)
+        !self.summary.is_client
+            || self.is_own()
+            || self.may_be_connecting_agent()
+            || hidden_users.contains(&self.login.owner.user)
+    }
+
+    /// Whether it has done no more than the agent's connections do before the agent can claim them.
+    fn may_be_connecting_agent(&self) -> bool {
+        let mut statements = self.stack.iter().chain(&self.latest);
+        self.summary.application == SessionSummary::hash(Login::AGENT_APPLICATION)
+            && self.timing.calls <= 1
+            && self.login.earlier_statement.is_none()
+            && statements.all(|statement| *statement.sql.text == *Login::IDENTIFYING_STATEMENT)
     }
 
     pub(crate) fn rename(&mut self, id: i32) {

@@ -457,6 +457,28 @@ fn nothing_is_recorded_of_a_backend_that_is_claimed_after_its_first_statement() 
 }
 
 #[test]
+fn a_connection_with_the_agents_name_is_listed_only_once_it_does_something_else() {
+    let mut store = store();
+    let key = SessionKey { id: 8, ..SESSION };
+    let login = Login {
+        application: Login::AGENT_APPLICATION.into(),
+        backend_type: Login::CLIENT.into(),
+        ..Login::default()
+    };
+    store.apply(Report::SessionOpened(key, Box::new(login)));
+    let is_listed = |store: &Store| store.sessions().any(|it| it.key == key && !it.is_system(&[]));
+    assert!(!is_listed(&store));
+    for (ccnt, text, is_expected) in [
+        (1, Login::IDENTIFYING_STATEMENT, false),
+        (2, "select 1", true),
+        (3, Login::IDENTIFYING_STATEMENT, true),
+    ] {
+        store.apply(Report::Statement(Arc::new(Statement::example(key.query(ccnt), text, at(0), 5))));
+        assert_eq!(is_listed(&store), is_expected, "after statement {ccnt}");
+    }
+}
+
+#[test]
 fn a_users_batch_that_ends_with_the_identifying_statement_is_recorded() {
     let mut store = store();
     let published = subscribe(&mut store);

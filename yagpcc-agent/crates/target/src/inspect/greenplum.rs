@@ -150,7 +150,6 @@ impl LoadedServer {
             slice_table_instance: fact("SliceTable.ic_instance_id")?,
             estate_transport: fact("EState.interconnect_context")?,
             estate_motion: fact("EState.motionlayer_context")?,
-            estate_plan: fact("EState.es_plannedstmt")?,
             plan_generator: fact("PlannedStmt.planGen")?,
             query_desc_plan: fact("QueryDesc.plannedstmt")?,
             query_desc_rows: fact("QueryDesc.es_processed")?,

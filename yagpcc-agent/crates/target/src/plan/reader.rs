@@ -26,6 +26,8 @@ enum Trees {
 pub struct Executing {
     /// The address of its `QueryDesc`.
     pub query_desc: u64,
+    /// The address of its `PlannedStmt`.
+    pub planned: u64,
     /// The address of its statement's text.
     pub source: u64,
     /// The start of that text, and whether it goes on.
@@ -45,10 +47,12 @@ impl Executing {
         let ActiveExecutor { query_desc, is_portal } = executor;
         let source = snapshot.follow(query_desc, "QueryDesc.sourceText")?;
         let text = snapshot.string(source, MAX_TEXT_BYTES)?;
+        let estate = snapshot.follow(query_desc, "QueryDesc.estate")?;
+        let planned = snapshot.follow(estate, "EState.es_plannedstmt")?;
         let root = snapshot.follow(query_desc, "QueryDesc.planstate")?;
         let is_wanted = trees == Trees::All || snapshot.follow(root, "PlanState.instrument").is_some();
         let tree = if is_wanted { walk::tree(snapshot, query_desc, top_context)? } else { Tree::default() };
-        Some(Self { query_desc, source, text, is_portal, tree })
+        Some(Self { query_desc, planned, source, text, is_portal, tree })
     }
 
     /// Whether both are the same plan of the same statement. Their row counts may differ.

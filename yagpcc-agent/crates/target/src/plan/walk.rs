@@ -176,7 +176,7 @@ impl<'a> PlanWalk<'a> {
         Some(())
     }
 
-    /// Names a folded child by the first scan in it, such as "Seq Scan on sales_2024".
+    /// Names a folded child by the first scan in it, such as `Seq Scan on sales_2024`.
     fn describe_folded(&self, mut state: u64) -> Option<String> {
         for _ in 0..MAX_OUTLINE_DEPTH {
             let kind = self.titles.kind(self.plan_of(state)?);

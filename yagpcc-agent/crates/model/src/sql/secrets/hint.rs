@@ -15,7 +15,8 @@ pub fn is_suspect(text: &str) -> bool {
     static HINT: LazyLock<Regex> = LazyLock::new(|| {
         // A name can be escaped, or divided between two strings.
         let disguises = r"\\|%[0-9]|\|\||'\s+'|concat";
-        pattern(&[names::HINT, text::HINT, &calls::hint(), "identified", disguises].join("|"))
+        let role_statement = r"(create|alter)\s+(role|user|group)";
+        pattern(&[names::HINT, text::HINT, &calls::hint(), "identified", role_statement, disguises].join("|"))
     });
     HINT.is_match(text.as_bytes())
 }

@@ -49,6 +49,8 @@ create server s foreign data wrapper w options (apikey "canary", secret canary)
 create foreign table f (a int) server s options (program 'get --key canary')
 create external table x (a int) location ('a://b') format 'custom' (formatter = 'f', secret = 'canary')
 alter role r password canary!23
+alter role r pasword 'canary'
+create user u with 'canary' valid until '2030-01-01'
 create user u identified by canary
 create role r password 'dogs\' canary' login
 

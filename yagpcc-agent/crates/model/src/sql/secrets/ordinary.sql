@@ -21,6 +21,9 @@ create table u (token text check (length(token) = 36), kind text default 'a') di
 create index on u (api_key) where state = 'live'
 alter role r password null valid until '2030-01-01'
 alter role token connection limit 5
+alter role r deny between day 'Monday' time '01:00' and day 'Friday'
+alter role r createexttable (type = 'readable') resource queue q
+alter role r set search_path to 'a'
 set password_encryption = 'scram-sha-256'
 set session authorization 'bob'
 set search_path to secret, public

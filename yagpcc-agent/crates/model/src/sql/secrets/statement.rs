@@ -183,6 +183,7 @@ impl<'a> SecretSearch<'a> {
             TokenKind::Text | TokenKind::DollarText => {
                 self.check_string(at);
                 self.check_string_as_name(at);
+                self.check_role_attribute(at);
             }
             _ if token.text == "(" => self.check_column_list(at),
             _ if token.text == ";" => self.clue = StatementClue::Nothing,
@@ -203,6 +204,19 @@ impl<'a> SecretSearch<'a> {
             self.clue = StatementClue::Update(at);
         } else if token.is_word("set") && !matches!(self.clue, StatementClue::Update(_)) {
             self.clue = StatementClue::Setting;
+        }
+    }
+
+    /// Hides a string among a role's attributes that is no time. It is a password whose keyword is mistyped or
+    /// left out, and the statement is recorded with its syntax error.
+    fn check_role_attribute(&mut self, at: usize) {
+        let previous = self.outline.before(at);
+        if self.clue == StatementClue::Role
+            && self.outline.parent(at).is_none()
+            && matches!(previous.kind, TokenKind::Word | TokenKind::QuotedName)
+            && !previous.is_any_word(&["until", "day", "time"])
+        {
+            self.hide_plain_value(at);
         }
     }
 
