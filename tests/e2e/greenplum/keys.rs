@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use yagpcc_proto::{QueryKey, QueryStat, QueryStatus, ext::v1::HistoryFilter};
 use yagpcc_tests::{
     Postgres, eventually,
-    greenplum::UTILITY_MODE,
+    greenplum::{UTILITY_MODE, by_version},
     greenplum_log::Logs,
     message::{bind, copy_data, execute, extended, parse, query, sync},
     signal,
@@ -13,7 +13,9 @@ use yagpcc_tests::{
 use super::{
     JOIN, cluster_tests,
     costs::{SessionCpu, used},
-    figure, start, watch,
+    figure,
+    hosts::spread,
+    start, watch,
 };
 use crate::{
     history::list,
@@ -35,6 +37,11 @@ cluster_tests! {
     procfs: Procfs,
 }
 
+cluster_tests! {
+    together [a_drivers_utility_commands_have_their_own_segments]
+    of_drivers: Detail, of_drivers_at_lean: Lean,
+}
+
 /// A process that ends takes its CPU time out of the reference, so a session is to keep all of its own.
 const KEEP_EXECUTORS: &str = "gp_cached_segworkers_threshold = 20";
 
@@ -51,7 +58,7 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
         ("a prepared one", [bind("kept"), execute(0), sync()].concat()),
         ("an extended write", [extended("update big set m = m where m < 100"), sync()].concat()),
         ("a utility command", query("create index on big (s)")),
-        ("an extended one", [extended("create index on big (m)"), sync()].concat()),
+        ("an extended utility command", [extended("create index on big (m)"), sync()].concat()),
         ("CREATE TABLE AS", query("create table copied as select * from big distributed by (m)")),
         ("COPY FROM", [query("copy small from stdin"), copy_data(rows.as_bytes())].concat()),
         ("COPY TO", query("copy big to stdout")),
@@ -83,14 +90,20 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
 
         let dispatched: Vec<_> =
             lines.iter().filter(|line| line.cell.0 >= 0 && line.ccnt > 0).map(|line| line.ccnt).collect();
-        for &ccnt in &dispatched {
+        // Greenplum 7 dispatches this one under the count of the statement before.
+        let is_uncounted = kind == "an extended utility command" && by_version(false, true);
+        for &ccnt in dispatched.iter().filter(|_| !is_uncounted) {
             let mut found = rig.stat(QueryKey { ccnt, ..stat.key() });
             while let Some(parent) = found.parent_key {
                 found = rig.stat(parent);
             }
             assert_eq!(found.key(), stat.key(), "{kind}");
         }
-        if !kind.contains("SQL") && !kind.starts_with("COPY") && !dispatched.contains(&stat.key().ccnt) {
+        if !kind.contains("SQL")
+            && !is_uncounted
+            && !kind.starts_with("COPY")
+            && !dispatched.contains(&stat.key().ccnt)
+        {
             // A statement that is first seen while it is being planned keeps the count that it has then.
             keyed_while_planned += 1;
             assert!(
@@ -112,6 +125,50 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
         listed.iter().map(|it| it.session_info.as_ref().unwrap().pid).eq([i64::from(client.pid)]),
         "{listed:?}"
     );
+}
+
+/// Greenplum 7 gives these no count, so their segments work under that of the statement before, or under 0.
+fn a_drivers_utility_commands_have_their_own_segments(level: Level) {
+    const STATEMENTS: [&str; 7] = [
+        "create index first on big (s)",
+        "select count(*) from small",
+        "create index second on big (md5(s))",
+        "drop index first",
+        "create index third on big (s, m)",
+        "do $$ begin create index fourth on big (m, s); perform count(*) from small; end $$",
+        "insert into small values (1, 1)",
+    ];
+    for is_on_many_hosts in [false, true] {
+        let cluster = is_on_many_hosts.then(|| spread(level, |launch, _| launch));
+        let local = cluster.is_none().then(|| start(level, &[]));
+        let rig = cluster.as_ref().map(|cluster| &cluster.rig).or(local.as_ref()).unwrap();
+        // It must not ask for its own id, which would take a count.
+        let mut client = rig.server.connect_with("").unwrap();
+        let id = format!("select sess_id from pg_stat_activity where pid = {}", client.pid);
+        client.session = rig.server.connect().value(&id);
+        let mut kernel = SessionCpu::new(client.session);
+        let references = STATEMENTS.map(|sql| {
+            kernel.growth(rig);
+            assert_eq!(client.exchange(&[extended(sql), sync()]).error, None);
+            kernel.growth(rig)
+        });
+        for (sql, reference) in STATEMENTS.into_iter().zip(references) {
+            let key = eventually(sql, || {
+                list(&rig.agent, HistoryFilter::default(), "").into_iter().find(|it| it.text() == sql)
+            })
+            .key();
+            let stat = rig.stat_when(key, "every host's part", |it| it.quality().freshness_ms == 0);
+            assert_near(sql, stat.cpu(), reference, 0.05, 0.02);
+        }
+
+        // It has its segments while it runs, too.
+        client.run("create function slowly(int) returns int immutable language plpgsql as $$ begin perform pg_sleep(600); return 1; end $$");
+        client.send(&[extended("create index on small (slowly(n))"), sync()].concat());
+        let key = rig.running(&client).key();
+        eventually("its segments", || {
+            (rig.agent.query(key).unwrap().segment_query_metrics.len() == 3).then_some(())
+        });
+    }
 }
 
 fn a_parent_includes_its_nested_statements_segments(level: Level) {

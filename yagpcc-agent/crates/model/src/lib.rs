@@ -60,7 +60,7 @@ pub use problem::{AuditMarks, Problem, ProblemKind};
 pub use processes::StatementProcesses;
 pub use record::{QueryRecord, SLOW_NANOS};
 pub use report::{Report, SessionUsage, Sink, WhenBusy};
-pub use segment_work::{SegmentWork, Skew, SliceSource, SliceUpdate};
+pub use segment_work::{SegmentWork, Skew, SliceSource, SliceUpdate, SplitUpdate};
 pub use server::{Limitation, SegmentConfig, ServerInfo, ServerName, describe_mirror, describe_server};
 pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
 pub use slice::{SliceReport, SliceStats};

@@ -4,7 +4,7 @@
 //! An entry is its length and then varints: segment index + 1, dbid, pid, slice, status, the start in microseconds
 //! since 1970, the microseconds from there to the reading, and the metrics as [`pack_metrics`] writes them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use prost::encoding::encode_varint;
 use smallvec::SmallVec;
@@ -178,6 +178,27 @@ impl PackedSlices {
             let length = usize::try_from(take_varint(&mut rest)?).ok()?;
             PackedStats::read(rest.split_off(..length)?, self.clock_offset)
         })
+    }
+
+    /// The entries that are wanted, or `None` if none is.
+    pub(crate) fn select(self: &Arc<Self>, is_wanted: impl Fn(&PackedStats) -> bool) -> Option<Arc<Self>> {
+        if self.packed_stats().all(|stats| is_wanted(&stats)) {
+            return Some(Arc::clone(self));
+        }
+        if !self.packed_stats().any(|stats| is_wanted(&stats)) {
+            return None;
+        }
+        let mut part = Self { quality: self.quality, clock_offset: self.clock_offset, ..Self::default() };
+        for packed in self.packed_stats().filter(is_wanted) {
+            if let Some(stats) = packed.unpack(Metric::LAST) {
+                part.push(packed.executor, &stats);
+            }
+        }
+        let has_plan = part.slices.iter().any(|&slice| slice > 0);
+        if has_plan {
+            part.nodes.clone_from(&self.nodes);
+        }
+        Some(Arc::new(part))
     }
 
     /// A moment, by this host's clock, at which the coordinator was waiting for that entry's process.

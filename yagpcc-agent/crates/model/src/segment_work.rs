@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::{
     CommandRange, ExecutorId, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality, SegmentKey,
-    SliceReport, SliceStats,
+    SliceReport, SliceStats, Timestamp,
 };
 
 /// Who reports running slices. Each report replaces the one before from the same source.
@@ -27,7 +27,31 @@ pub enum SliceUpdate {
     Running(SliceSource, Option<Arc<PackedSlices>>),
 }
 
+/// An update that has been divided at some time. A part of running work is never `None`, since even an empty one
+/// replaces the source's last report.
+#[derive(Debug)]
+pub struct SplitUpdate {
+    /// The work without a plan that was dispatched at that time or later.
+    pub later: Option<SliceUpdate>,
+    pub rest: Option<SliceUpdate>,
+}
+
 impl SliceUpdate {
+    /// Separates what a utility command that began at `time` may have dispatched.
+    pub fn split_at(&self, time: Timestamp) -> SplitUpdate {
+        let select = |slices: &Arc<PackedSlices>, wants_later: bool| {
+            slices.select(|stats| (stats.slice == 0 && slices.moment_of(stats) >= time) == wants_later)
+        };
+        let part = |wants_later| match self {
+            Self::Finished(slices) => select(slices, wants_later).map(Self::Finished),
+            Self::Running(source, slices) => {
+                let selected = slices.as_ref().and_then(|slices| select(slices, wants_later));
+                Some(Self::Running(source.clone(), selected))
+            }
+        };
+        SplitUpdate { later: part(true), rest: part(false) }
+    }
+
     pub fn quality(&self) -> Option<Quality> {
         match self {
             Self::Finished(slices) | Self::Running(_, Some(slices)) => slices.quality,

@@ -95,6 +95,14 @@ impl Statement {
         self.distribution.as_ref().map_or(SegmentKey::COORDINATOR, |distribution| distribution.coordinator)
     }
 
+    /// The count of the statement before this one, if this one may dispatch under that too. Greenplum 7 gives a
+    /// utility command in the extended protocol no count, until that starts a plan.
+    pub fn inherited_count(&self) -> Option<i32> {
+        let commands = self.distribution.as_ref()?.commands;
+        let may_inherit = commands.first > commands.last || self.sql.is_utility_work();
+        (self.depth == 0 && may_inherit).then(|| commands.first.saturating_sub(1))
+    }
+
     /// This statement's claim to the segments' work, if it is a nested statement on Greenplum.
     pub fn step(&self) -> Option<NestedStep> {
         if self.depth == 0 {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{CommandRange, Metric, PackedSlices, PackedStats, SliceUpdate, Timestamp};
+use crate::{CommandRange, PackedSlices, SliceUpdate, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StepKind {
@@ -51,25 +51,7 @@ impl NestedStep {
         if !self.commands.contains(ccnt) {
             return None;
         }
-        let is_own = |stats: &PackedStats| self.owns(ccnt, stats.slice, slices.moment_of(stats));
-        if slices.packed_stats().all(|stats| is_own(&stats)) {
-            return Some(Arc::clone(slices));
-        }
-        if !slices.packed_stats().any(|stats| is_own(&stats)) {
-            return None;
-        }
-        let mut part =
-            PackedSlices { quality: slices.quality, clock_offset: slices.clock_offset, ..Default::default() };
-        for packed in slices.packed_stats().filter(is_own) {
-            if let Some(stats) = packed.unpack(Metric::LAST) {
-                part.push(packed.executor, &stats);
-            }
-        }
-        let has_plan = part.slices.iter().any(|&slice| slice > 0);
-        if has_plan {
-            part.nodes.clone_from(&slices.nodes);
-        }
-        Some(Arc::new(part))
+        slices.select(|stats| self.owns(ccnt, stats.slice, slices.moment_of(stats)))
     }
 
     /// Returns what an update under `ccnt` means for this step, or `None` if nothing.

@@ -66,7 +66,9 @@ pub struct ProfileScope {
 }
 
 fn command_range(statement: &Statement) -> CommandRange {
-    statement.distribution.as_ref().map_or(CommandRange::NONE, |distribution| distribution.commands)
+    let Some(distribution) = &statement.distribution else { return CommandRange::NONE };
+    let own = distribution.commands;
+    CommandRange { first: statement.inherited_count().unwrap_or(own.first), last: own.last }
 }
 
 impl ProfileScope {

@@ -46,7 +46,9 @@ impl TitleCounts {
 
     /// The last count of the statement after which the backend is idle.
     pub fn end(&mut self, pid: i32) -> i32 {
-        self.highest = self.highest.max(count_in_title(pid).unwrap_or(0));
-        self.highest
+        // A statement that was expected to take a count may have taken none.
+        let shown = Title::of(pid).map_or(self.highest, |title| title.ccnt.unwrap_or(0));
+        self.highest = self.highest.max(shown);
+        shown
     }
 }

@@ -45,6 +45,21 @@ impl SqlText {
         })
     }
 
+    /// Whether it begins with a utility command, other than one that begins or ends a transaction.
+    pub fn is_utility_work(&self) -> bool {
+        const OTHERS: [&str; 11] = [
+            "select", "insert", "update", "delete", "with", "values", "table", "begin", "commit", "end",
+            "rollback",
+        ];
+        let word = self
+            .shape
+            .template
+            .split(|letter: char| !letter.is_ascii_alphabetic())
+            .next()
+            .unwrap_or_default();
+        !word.is_empty() && !OTHERS.iter().any(|other| other.eq_ignore_ascii_case(word))
+    }
+
     /// Whether the text could not be read at all.
     pub fn is_missing(&self) -> bool {
         self.text.is_empty()

@@ -35,26 +35,29 @@ pub struct FinishedClaim {
     /// `None` for one of the agent's own statements, which is only its session's latest.
     pub kept: Option<Kept>,
     commands: CommandRange,
+    inherited_count: Option<i32>,
     depth: u32,
     step_kind: StepKind,
-    began: Timestamp,
+    pub began: Timestamp,
     ended: Timestamp,
     lingers: bool,
 }
 
 impl FinishedClaim {
-    /// Returns `None` unless the statement has ended, and has taken some command count.
+    /// Returns `None` unless the statement has ended, and may have dispatched under some command count.
     #[inline]
     pub fn of(statement: &Statement, kept: Option<Kept>) -> Option<Self> {
         let distribution = statement.distribution.as_ref()?;
         let commands = distribution.commands;
-        if commands.first > commands.last {
+        let inherited_count = statement.inherited_count();
+        if commands.first > commands.last && inherited_count.is_none() {
             return None;
         }
         Some(Self {
             ccnt: statement.key.ccnt,
             kept,
             commands,
+            inherited_count,
             depth: statement.depth,
             step_kind: distribution.step_kind,
             began: statement.submitted,
@@ -93,6 +96,10 @@ pub struct FinishedClaims {
     cursors: VecDeque<FinishedCursor>,
     /// Top-level statements whose segments work on. A cursor can outlast any number of the others.
     lingering: VecDeque<FinishedClaim>,
+    /// Top-level statements that have an inherited count, whether or not they are in another list too.
+    heirs: VecDeque<FinishedClaim>,
+    /// When the last top-level statement ended.
+    pub latest_end: Timestamp,
 }
 
 /// Drops the oldest of a list that is too long, and returns the end of the last that went.
@@ -111,6 +118,22 @@ impl FinishedClaims {
     /// Adds a claim, and returns the end of the last statement that made room for it.
     /// Every host has reported what ended before `settled`.
     pub fn push(&mut self, claim: FinishedClaim, settled: Timestamp) -> Timestamp {
+        if claim.depth == 0 {
+            self.latest_end = claim.ended;
+        }
+        let mut forgotten = Timestamp(0);
+        // A polled statement whose counts are unknown would be out of order.
+        if claim.inherited_count >= self.heirs.back().map_or(Some(0), |heir| heir.inherited_count) {
+            self.heirs.push_back(claim);
+            forgotten = trim(&mut self.heirs, settled, |oldest| oldest.ended);
+        }
+        if claim.commands.first <= claim.commands.last {
+            forgotten = forgotten.max(self.push_counted(claim, settled));
+        }
+        forgotten
+    }
+
+    fn push_counted(&mut self, claim: FinishedClaim, settled: Timestamp) -> Timestamp {
         if matches!(claim.step_kind, StepKind::Cursor { .. }) {
             let highest_before = self.cursors.back().map_or(0, |cursor| cursor.highest_count);
             self.cursors
@@ -134,6 +157,13 @@ impl FinishedClaims {
             .filter(|list| list.back().is_some_and(|newest| ccnt <= newest.commands.last))
             .filter_map(|list| list.get(list.partition_point(|claim| claim.commands.last < ccnt)))
             .find(|claim| claim.commands.contains(ccnt))
+    }
+
+    /// The statements that have inherited this count, the latest first.
+    pub fn heirs_of(&self, ccnt: i32) -> SmallVec<[FinishedClaim; 2]> {
+        let end = self.heirs.partition_point(|heir| heir.inherited_count <= Some(ccnt));
+        let earlier = self.heirs.range(..end).rev();
+        earlier.take_while(|heir| heir.inherited_count == Some(ccnt)).copied().collect()
     }
 
     /// The statements that ran under this count, the top-level one last.

@@ -10,7 +10,7 @@ use yagpcc_model::{
     SliceSource, SliceUpdate, Statement, Timestamp, Usage,
 };
 
-use super::{finished::FinishedClaims, steps::StepWork};
+use super::{finished::FinishedClaims, inherited::InheritedWork, steps::StepWork};
 use crate::sessions::{LiveSession, increase};
 
 /// Past this many counts, those of the running statement are merged.
@@ -55,6 +55,7 @@ pub struct Gang {
     unclaimed: BTreeMap<i32, SegmentWork>,
     /// The same work, kept apart for nested statements.
     steps: StepWork,
+    pub inherited: InheritedWork,
     /// The last count of the last top-level statement that ended.
     closed_through: i32,
     /// The highest count whose statement was left without some of its work.
@@ -130,22 +131,61 @@ impl Gang {
         }
     }
 
+    /// Holds back the work that was dispatched after the last known statement had ended, and under its count.
+    /// Returns the rest of the update.
+    pub fn hold_later_work(&mut self, ccnt: i32, update: &SliceUpdate) -> Option<SliceUpdate> {
+        if ccnt != self.closed_through {
+            return Some(update.clone());
+        }
+        let split = update.split_at(self.finished.latest_end);
+        if let Some(SliceUpdate::Finished(later)) = split.later {
+            self.steps.add(ccnt, &later);
+            self.inherited.hold(ccnt, SliceUpdate::Finished(later));
+        }
+        split.rest
+    }
+
+    /// What a top-level statement has dispatched under the count of the one before it.
+    fn inherited_work(&mut self, statement: &Statement) -> SegmentWork {
+        let Some(ccnt) = statement.inherited_count() else { return SegmentWork::default() };
+        let mut work = self.inherited.claim(ccnt, statement);
+        for (_, update) in self.running.running_updates(CommandRange { first: ccnt, last: ccnt }) {
+            if let Some(later) = update.split_at(statement.submitted).later {
+                work.apply(ccnt, &later);
+            }
+        }
+        work
+    }
+
     /// Gives a statement its executors' work. `stack` is what the session is known to be running.
     pub fn claim(&mut self, statement: &mut Statement, stack: &[Arc<Statement>]) {
+        let inherited_count = statement.inherited_count();
         let Some(distribution) = &mut statement.distribution else { return };
         let counts = &mut distribution.commands;
+        // If the statement before it ended before the agent watched, all the work under that count is this one's.
+        if let Some(ccnt @ 1..) = inherited_count
+            && self.closed_through == 0
+            && self.unclaimed.contains_key(&ccnt)
+        {
+            counts.first = ccnt;
+        }
         if counts.last == CommandRange::OPEN {
             counts.last = self.unclaimed.last_key_value().map_or(0, |(&ccnt, _)| ccnt).max(counts.first);
         }
         let counts = *counts;
         if counts.first > counts.last {
+            let work = self.inherited_work(statement);
+            give(statement, work);
+            if statement.status.is_final() && statement.depth == 0 {
+                self.steps.close_through(counts.last);
+            }
             return;
         }
         if let Some(step) = statement.step() {
             self.give_to_step(statement, &step);
             return;
         }
-        let mut work = SegmentWork::default();
+        let mut work = self.inherited_work(statement);
         for (_, more) in self.unclaimed.range(counts.first..=counts.last) {
             work.merge(more);
         }

@@ -93,20 +93,65 @@ impl Gangs {
             session.apply_slices(key.ccnt, update);
             session.set_waits_on_segment(gang.waits_for_lock());
         }
+        let claims = gang.finished.under(key.ccnt);
+        let rest = gang.hold_later_work(key.ccnt, update);
         let mut is_in_time = true;
-        for claim in &gang.finished.under(key.ccnt) {
-            let Some(step) = claim.step() else {
-                is_in_time &= self.apply_late(key, claim, update, targets);
-                continue;
-            };
-            let Some(part) = step.part_of_update(key.ccnt, update) else { continue };
-            // Every step of a loop can have this count, and most of them have nothing to take back.
-            let takes_back = matches!(part, SliceUpdate::Running(_, None));
-            if !takes_back || has_running_work(key.session.query(claim.ccnt), targets) {
-                is_in_time &= self.apply_late(key, claim, &part, targets);
+        for claim in &claims {
+            if let Some(part) = claim.step().and_then(|step| step.part_of_update(key.ccnt, update)) {
+                is_in_time &= self.apply_part(key, claim, &part, targets);
             }
         }
-        is_in_time
+        is_in_time & rest.is_none_or(|rest| self.apply_to_top_level(key, rest, targets))
+    }
+
+    /// Divides an update among the finished top-level statements that dispatched under `key`'s count.
+    fn apply_to_top_level(
+        &mut self,
+        key: QueryKey,
+        mut update: SliceUpdate,
+        targets: &mut JoinTargets,
+    ) -> bool {
+        let Some(gang) = self.get(key.session) else { return true };
+        let counted = gang.finished.top_level(key.ccnt).copied();
+        let mut is_in_time = true;
+        for heir in &gang.finished.heirs_of(key.ccnt) {
+            let split = update.split_at(heir.began);
+            if let Some(later) = &split.later {
+                is_in_time &= self.apply_part(key, heir, later, targets);
+            }
+            let Some(rest) = split.rest else { return is_in_time };
+            update = rest;
+        }
+        is_in_time & counted.is_none_or(|claim| self.apply_late(key, &claim, &update, targets))
+    }
+
+    /// Like `apply_late`, for one of several statements that share a count. Every step of a loop can have that
+    /// count, and most of them have nothing to take back.
+    fn apply_part(
+        &mut self,
+        key: QueryKey,
+        claim: &FinishedClaim,
+        part: &SliceUpdate,
+        targets: &mut JoinTargets,
+    ) -> bool {
+        let takes_back = matches!(part, SliceUpdate::Running(_, None));
+        if takes_back && !has_running_work(key.session.query(claim.ccnt), targets) {
+            return true;
+        }
+        self.apply_late(key, claim, part, targets)
+    }
+
+    /// Gives the held work that no later command has claimed to the statements that had ended before it.
+    fn release_held_work(&mut self, targets: &mut JoinTargets, now: Timestamp) {
+        let mut released = Vec::new();
+        for (session, gang) in &mut self.0 {
+            while let Some((ccnt, update)) = gang.inherited.release(now) {
+                released.push((session.query(ccnt), update));
+            }
+        }
+        for (key, update) in released {
+            self.apply_to_top_level(key, update, targets);
+        }
     }
 
     /// Gives an update to a finished statement, and to its bucket. Returns false if that is forgotten.
@@ -139,6 +184,7 @@ impl Gangs {
 
     /// Brings sessions' totals up to date, lists the orphans, and forgets the gangs that are over.
     pub fn review(&mut self, targets: &mut JoinTargets, now: Timestamp) {
+        self.release_held_work(targets, now);
         self.0.retain(|&key, gang| {
             credit(key, gang, targets, now);
             let Some(since) = alone_since(key, gang, targets.sessions, now) else { return true };

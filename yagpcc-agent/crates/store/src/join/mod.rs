@@ -7,6 +7,7 @@ mod audit;
 mod finished;
 mod gang;
 mod gangs;
+mod inherited;
 mod router;
 mod steps;
 

@@ -1,5 +1,6 @@
 //! Reports in, and what the store then holds and publishes.
 
+mod inherited;
 mod parallel;
 mod sums;
 
