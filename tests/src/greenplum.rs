@@ -1,12 +1,12 @@
 //! A throwaway Greenplum cluster on this host, from the installation that `GPHOME` names.
 
-use std::{fs, os::unix::fs::symlink, process::Command, sync::LazyLock};
+use std::{collections::BTreeMap, fs, os::unix::fs::symlink, process::Command, sync::LazyLock};
 
 use nix::sys::signal::Signal;
 pub use yagpcc_paths::greenplum_home as home;
 
 pub use crate::postgres::UTILITY_MODE;
-use crate::{Postgres, eventually};
+use crate::{Postgres, cpu_seconds_if_alive, eventually};
 
 pub const SEGMENTS: i32 = 2;
 
@@ -182,5 +182,27 @@ impl Postgres {
     pub fn promote(&self) {
         succeed(self.tool("pg_ctl").args(["promote", "-D"]).arg(self.data()));
         eventually("the promotion", || self.try_connect("postgres", "postgres").ok());
+    }
+}
+
+/// Measures the CPU time of a session's processes, of which some may come and go: Greenplum 7 ends the idle readers
+/// before each statement of the extended protocol, and after each utility command.
+pub struct SessionCpu {
+    session: i32,
+    seconds_by_pid: BTreeMap<i32, f64>,
+}
+
+impl SessionCpu {
+    pub const fn new(session: i32) -> Self {
+        Self { session, seconds_by_pid: BTreeMap::new() }
+    }
+
+    /// The seconds that the processes which are alive have used since the last call.
+    pub fn growth(&mut self, cluster: &Postgres) -> f64 {
+        let token = format!(" con{} ", self.session);
+        let children = cluster.cluster().flat_map(Postgres::children);
+        let pids = children.filter(|(_, title)| title.contains(&token)).map(|(pid, _)| pid);
+        let readings = pids.filter_map(|pid| Some((pid, cpu_seconds_if_alive(pid)?)));
+        readings.map(|(pid, now)| now - self.seconds_by_pid.insert(pid, now).unwrap_or(0.0)).sum()
     }
 }

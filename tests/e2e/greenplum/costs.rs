@@ -1,12 +1,12 @@
 //! CPU, I/O, memory, spill and skew on each segment, against procfs and the server's log.
 
-use std::{collections::BTreeMap, fs::DirEntry, path::Path, thread};
+use std::{fs::DirEntry, path::Path, thread};
 
 use procfs::process::Process;
 use yagpcc_model::{Metric, Metrics};
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{
-    Postgres, cpu_seconds, cpu_seconds_if_alive, eventually,
+    Postgres, cpu_seconds, eventually,
     greenplum::{UTILITY_MODE, Version, by_version, version},
     greenplum_log::{Logs, sums},
 };
@@ -48,26 +48,6 @@ pub fn used(rig: &Rig, session: i32) -> [f64; 3] {
         let io = Process::new(pid).unwrap().io().unwrap();
         [cpu + cpu_seconds(pid), read + io.rchar as f64, written + io.wchar as f64]
     })
-}
-
-/// Measures the CPU time of a session's processes, of which some may come and go: Greenplum 7 ends the idle readers
-/// before each statement of the extended protocol, and after each utility command.
-pub struct SessionCpu {
-    session: i32,
-    seconds_by_pid: BTreeMap<i32, f64>,
-}
-
-impl SessionCpu {
-    pub const fn new(session: i32) -> Self {
-        Self { session, seconds_by_pid: BTreeMap::new() }
-    }
-
-    /// The seconds that the processes which are alive have used since the last call.
-    pub fn growth(&mut self, rig: &Rig) -> f64 {
-        let pids = processes(rig, self.session).into_iter();
-        let readings = pids.filter_map(|pid| Some((pid, cpu_seconds_if_alive(pid)?)));
-        readings.map(|(pid, now)| now - self.seconds_by_pid.insert(pid, now).unwrap_or(0.0)).sum()
-    }
 }
 
 fn page_faults_are_those_of_all_its_processes(level: Level) {

@@ -4,19 +4,13 @@ use nix::sys::signal::Signal;
 use yagpcc_proto::{QueryKey, QueryStat, QueryStatus, ext::v1::HistoryFilter};
 use yagpcc_tests::{
     Postgres, eventually,
-    greenplum::{UTILITY_MODE, by_version},
+    greenplum::{SessionCpu, UTILITY_MODE, by_version},
     greenplum_log::Logs,
     message::{bind, copy_data, execute, extended, parse, query, sync},
     signal,
 };
 
-use super::{
-    JOIN, cluster_tests,
-    costs::{SessionCpu, used},
-    figure,
-    hosts::spread,
-    start, watch,
-};
+use super::{JOIN, cluster_tests, costs::used, figure, hosts::spread, start, watch};
 use crate::{
     history::list,
     rig::{Described, Figures, Level, assert_near},
@@ -80,9 +74,9 @@ fn every_kind_of_statement_has_its_segments(level: Level) {
     for (kind, request) in cases {
         rig.since(&mut client);
         logs.new_lines(&rig.server);
-        kernel.growth(&rig);
+        kernel.growth(&rig.server);
         assert!(client.exchange(&[request]).error.is_none(), "{kind}");
-        let reference = kernel.growth(&rig);
+        let reference = kernel.growth(&rig.server);
         let lines = logs.new_lines(&rig.server);
         let [stat] = &rig.since(&mut client)[..] else { panic!("{kind} is not one statement") };
         assert_near(kind, stat.cpu(), reference, 0.03, 0.003);
@@ -148,9 +142,9 @@ fn a_drivers_utility_commands_have_their_own_segments(level: Level) {
         client.session = rig.server.connect().value(&id);
         let mut kernel = SessionCpu::new(client.session);
         let references = STATEMENTS.map(|sql| {
-            kernel.growth(rig);
+            kernel.growth(&rig.server);
             assert_eq!(client.exchange(&[extended(sql), sync()]).error, None);
-            kernel.growth(rig)
+            kernel.growth(&rig.server)
         });
         for (sql, reference) in STATEMENTS.into_iter().zip(references) {
             let key = eventually(sql, || {
@@ -205,6 +199,8 @@ fn a_parent_includes_its_nested_statements_segments(level: Level) {
 fn a_cursors_segments_work_on_under_its_key(level: Level) {
     let rig = start(level, &[]);
     let mut client = rig.server.connect();
+    // Starting the writers is no part of the cursor's work.
+    client.run("select count(*) from small");
     let before = used(&rig, client.session)[0];
     client.run("begin");
     client.run("declare c cursor for select md5(s) from big");
@@ -303,12 +299,12 @@ fn titles_tell_whose_statement_a_process_runs(level: Level) {
         [extended(sql), sync()].concat(),
         [extended(&format!("insert into small {sql}")), sync()].concat(),
     ] {
-        total += kernel.growth(&rig);
+        total += kernel.growth(&rig.server);
         client.send(&request);
         let key = rig.running(&client).key();
         rig.stat_when(key, "its slices", |stat| stat.slices >= 2 && stat.cpu() > 0.0);
         client.receive();
-        let reference = kernel.growth(&rig);
+        let reference = kernel.growth(&rig.server);
         total += reference;
         let stat =
             rig.stat_when(key, "all of its CPU", |stat| stat.completed && stat.cpu() > 0.3 * reference);

@@ -113,6 +113,7 @@ fn compare(rig: &Rig, statements: &[&str]) -> Vec<QueryStat> {
     let mut differences = Vec::new();
     let mut ran = Vec::new();
     for (theirs, is_gporcas, sql, mut client) in prepared {
+        eprintln!("Running {sql}");
         client.start(sql);
         let stat = with_plan(rig, &client, "(cost=");
         admin.run(&format!("select pg_cancel_backend({})", client.pid));
@@ -121,11 +122,8 @@ fn compare(rig: &Rig, statements: &[&str]) -> Vec<QueryStat> {
         if ours != theirs {
             differences.push(format!("{sql}\nwe say:\n{ours}EXPLAIN says:\n{theirs}"));
         }
-        let generator = stat.info().generator();
-        assert!(
-            generator == PlanGenerator::Unspecified || (generator == PlanGenerator::Optimizer) == is_gporcas,
-            "{sql}"
-        );
+        let generator = if is_gporcas { PlanGenerator::Optimizer } else { PlanGenerator::Planner };
+        assert_eq!(stat.info().generator(), generator, "{sql}");
         ran.push(stat);
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));

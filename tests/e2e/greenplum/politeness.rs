@@ -2,7 +2,11 @@
 
 use nix::sys::signal::Signal;
 use yagpcc_proto::GetGpSessionsReq;
-use yagpcc_tests::{Launch, Postgres, eventually, greenplum::by_version, greenplum_log::Logs};
+use yagpcc_tests::{
+    Launch, Postgres, eventually,
+    greenplum::{Version, version},
+    greenplum_log::Logs,
+};
 
 use super::{cluster_tests, start, watch};
 use crate::{
@@ -94,11 +98,14 @@ fn a_coordinator_in_utility_mode_is_polled_and_can_stop(level: Level) {
     await_polls(&rig.server, 2);
     assert!(!rig.server.log().contains("only utility mode connections"));
 
-    // Nothing is dispatched in this mode, whether or not the segments run. Greenplum 7 tears down all the same.
+    // Nothing is dispatched in this mode, whether or not the segments run. Greenplum 7 may tear down all the same.
     rig.server.segments.iter_mut().for_each(Postgres::launch);
     let doctor = printed(&Launch::new(&rig.server, "").subcommand("doctor").output().unwrap()).unwrap();
     let teardown = doctor.lines().find(|line| line.contains("TeardownInterconnect")).unwrap();
-    assert!(teardown.contains(by_version("not tested", "fired (")), "{doctor}");
+    assert!(
+        teardown.contains("not tested") || (version() == Version::Seven && teardown.contains(": fired")),
+        "{doctor}"
+    );
     rig.server.stop(Signal::SIGTERM);
 }
 

@@ -2,6 +2,7 @@
 //! `cargo xtask record-traces` makes them, and the figures to expect from the server's own log.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -32,15 +33,19 @@ fn precise(store: &Store, key: QueryKey) -> Arc<Statement> {
 /// Returns how many figures were compared.
 fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
     let mut store = Store::new(Duration::ZERO);
+    let mut keys = HashMap::new();
     for report in reports {
+        if let Report::Statement(statement) = &report {
+            keys.insert(Arc::clone(&statement.sql.text), statement.key);
+        }
         store.apply(report);
     }
     let mut statement = None;
     let mut compared = 0;
     for line in read(&format!("{name}.expected")).lines() {
         let words: Vec<_> = line.split('\t').collect();
-        if let ["statement", key, sqlstate, text] = words[..] {
-            let found = precise(&store, key.parse().unwrap());
+        if let ["statement", sqlstate, text] = words[..] {
+            let found = precise(&store, keys[text]);
             let ours = found.failure.as_ref().map_or("", |failure| &failure.sqlstate);
             assert_eq!((&*found.sql.text, ours, found.quality.level), (text, sqlstate, level));
             statement = Some(found);

@@ -3,7 +3,9 @@
 use ::procfs::process::Process;
 use nix::sys::signal::Signal;
 use yagpcc_proto::QueryKey;
-use yagpcc_tests::{Agent, Client, Launch, Postgres, cpu_seconds, eventually, message, signal};
+use yagpcc_tests::{
+    Agent, Client, Launch, Postgres, cpu_seconds, eventually, greenplum::by_version, message, signal,
+};
 
 use super::{cluster_tests, hosts::spread, start, with_tables};
 use crate::{
@@ -92,10 +94,16 @@ fn check(agent: &Agent, cluster: &Postgres, level: Level, after: &str) {
     // A gang that could not be started at once costs a session its id.
     let session = client.value("show gp_session_id");
     // Polling sees nothing without its connection, and nothing of a segment until it has found it.
-    if level == Level::Procfs {
+    // Greenplum 7 can take clients before a busy agent has inspected it, and then the figures are marked.
+    if level == Level::Procfs || by_version(false, true) {
         eventually("a poll to find the session and the cluster", || {
             let servers = agent.status().servers;
-            let is_watched = |node: &Postgres| servers.iter().any(|it| it.pid == i64::from(node.pid()));
+            let is_watched = |node: &Postgres| {
+                servers.iter().any(|it| {
+                    it.pid == i64::from(node.pid())
+                        && (it.collector_level == "procfs") == (level == Level::Procfs)
+                })
+            };
             agent.session(session).filter(|_| cluster.cluster().all(is_watched))
         });
     }

@@ -55,7 +55,7 @@ fn pulling_takes_nothing_from_our_master(level: Level) {
             .query(key)
             .ok()?
             .query_stat
-            .filter(|it| it.completed && it.quality().missing_hosts.is_empty())?;
+            .filter(|it| it.text() == JOIN && it.completed && it.quality().missing_hosts.is_empty())?;
         let ours: Vec<_> = rig.slices(stat.key()).slices.into_iter().filter(|it| it.slice_id > 0).collect();
         let is_pulled = |index, slice| {
             records

@@ -3,15 +3,14 @@
 
 use std::{fmt::Write, fs, sync::Arc, thread::sleep, time::Duration};
 
-use anyhow::{Context, Result};
-use procfs::process::Process;
+use anyhow::{Result, ensure};
 use xtask::shell::{step, workspace};
 use yagpcc_collector::{Bounds, Collector, CollectorSettings, RequestedLevel};
 use yagpcc_replay::TraceRecorder;
 use yagpcc_target::Layouts;
 use yagpcc_tests::{
-    Postgres, cpu_seconds,
-    greenplum::by_version,
+    Postgres,
+    greenplum::{SessionCpu, by_version},
     greenplum_log::{LOG_FIGURES, Logs, sums},
     message::{extended, query, sync},
 };
@@ -33,20 +32,6 @@ const STATEMENTS: [(&str, bool); 8] = [
     ("select count(*) from small", false),
 ];
 
-/// The CPU seconds of every process whose title names the session.
-fn cpu_of(cluster: &Postgres, session: i32) -> Result<f64> {
-    let mut seconds = 0.0;
-    for node in cluster.cluster() {
-        for pid in Process::new(node.pid())?.task_main_thread()?.children()?.into_iter().map(u32::cast_signed)
-        {
-            if Process::new(pid)?.cmdline()?.join(" ").contains(&format!(" con{session} ")) {
-                seconds += cpu_seconds(pid);
-            }
-        }
-    }
-    Ok(seconds)
-}
-
 fn record(name: &str, level: RequestedLevel) -> Result<()> {
     let version = by_version(6, 7);
     let path = |ending: &str| workspace().join(format!("tests/traces/greenplum-{version}-{name}.{ending}"));
@@ -66,20 +51,25 @@ fn record(name: &str, level: RequestedLevel) -> Result<()> {
     let mut logs = Logs::default();
     let mut expected = String::new();
     client.run(LOG_FIGURES);
+    let mut last_count = 0;
+    let mut kernel = SessionCpu::new(client.session);
     for (sql, is_extended) in STATEMENTS {
         logs.new_lines(&cluster);
-        let before = cpu_of(&cluster, client.session)?;
+        kernel.growth(&cluster);
         let reply =
             client.exchange(&[if is_extended { [extended(sql), sync()].concat() } else { query(sql) }]);
-        let cpu = cpu_of(&cluster, client.session)? - before;
+        let cpu = kernel.growth(&cluster);
         let mut lines = logs.new_lines(&cluster);
         lines.retain(|line| line.session == client.session && line.ccnt > 0);
         let mut counts: Vec<_> = lines.iter().filter(|line| line.cell.0 >= 0).map(|line| line.ccnt).collect();
         counts.sort_unstable();
         counts.dedup();
         let key = |ccnt| format!("{epoch}-{}-{ccnt}", client.session);
-        let first = counts.first().context("no segment logged the statement")?;
-        writeln!(expected, "statement\t{}\t{}\t{sql}", key(first), reply.error.unwrap_or_default().0)?;
+        ensure!(!counts.is_empty(), "no segment logged the statement");
+        // Greenplum 7 dispatches a utility command in the extended protocol under the count of the statement before.
+        counts.retain(|&ccnt| ccnt > last_count);
+        last_count = counts.last().copied().unwrap_or(last_count);
+        writeln!(expected, "statement\t{}\t{sql}", reply.error.unwrap_or_default().0)?;
         writeln!(expected, "cpu\t{:.0}", cpu * 1e9)?;
         counts.iter().try_for_each(|ccnt| writeln!(expected, "count\t{}", key(ccnt)))?;
         for (((segment, slice), name), number) in sums(&lines).into_iter().filter(|(_, number)| *number > 0) {

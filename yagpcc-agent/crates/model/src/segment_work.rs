@@ -36,20 +36,31 @@ pub struct SplitUpdate {
     pub rest: Option<SliceUpdate>,
 }
 
+/// One of the two parts of a [`SplitUpdate`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Later,
+    Rest,
+}
+
+impl PackedSlices {
+    fn part_at(self: &Arc<Self>, time: Timestamp, side: Side) -> Option<Arc<Self>> {
+        let is_later = |stats: &PackedStats| stats.slice == 0 && self.moment_of(stats) >= time;
+        self.select(|stats| is_later(stats) == (side == Side::Later))
+    }
+}
+
 impl SliceUpdate {
     /// Separates what a utility command that began at `time` may have dispatched.
     pub fn split_at(&self, time: Timestamp) -> SplitUpdate {
-        let select = |slices: &Arc<PackedSlices>, wants_later: bool| {
-            slices.select(|stats| (stats.slice == 0 && slices.moment_of(stats) >= time) == wants_later)
-        };
-        let part = |wants_later| match self {
-            Self::Finished(slices) => select(slices, wants_later).map(Self::Finished),
+        let part = |side| match self {
+            Self::Finished(slices) => slices.part_at(time, side).map(Self::Finished),
             Self::Running(source, slices) => {
-                let selected = slices.as_ref().and_then(|slices| select(slices, wants_later));
+                let selected = slices.as_ref().and_then(|slices| slices.part_at(time, side));
                 Some(Self::Running(source.clone(), selected))
             }
         };
-        SplitUpdate { later: part(true), rest: part(false) }
+        SplitUpdate { later: part(Side::Later), rest: part(Side::Rest) }
     }
 
     pub fn quality(&self) -> Option<Quality> {
@@ -126,6 +137,16 @@ impl SegmentWork {
         if let Some(quality) = &other.quality {
             self.quality.get_or_insert(*quality).merge(quality);
         }
+    }
+
+    /// Removes what a utility command that began at `time` may have dispatched, and returns the finished part of it.
+    pub fn take_later(&mut self, time: Timestamp) -> Option<Arc<PackedSlices>> {
+        self.running
+            .retain(|_, slices| slices.part_at(time, Side::Rest).map(|rest| *slices = rest).is_some());
+        let finished = self.finished.as_ref()?;
+        let later = finished.part_at(time, Side::Later)?;
+        self.finished = finished.part_at(time, Side::Rest);
+        Some(later)
     }
 
     pub fn is_running(&self) -> bool {

@@ -1,7 +1,11 @@
 //! What polling can take from a server's memory: whole texts, and the wait events of Greenplum's executors.
 //! Finding those means reading the executable, which waits until one of them is needed.
 
-use std::sync::Arc;
+use std::{
+    panic,
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
 
 use yagpcc_os::heap::release_freed_memory;
 use yagpcc_target::{Binary, InspectError, Inspector, Layouts, Postmaster, WaitEvents};
@@ -30,38 +34,66 @@ impl Inspected {
 }
 
 /// One polled server's inspection.
-pub enum LazyInspection {
-    Pending { layouts: Layouts, try_at: u64, pause: u64 },
-    Done(Inspected),
+pub struct LazyInspection {
+    layouts: Layouts,
+    inspected: Option<Inspected>,
+    /// The attempt that is under way in the background.
+    attempt: Option<JoinHandle<Result<Inspected, InspectError>>>,
+    try_at: u64,
+    /// How long to wait if the next attempt fails.
+    pause: u64,
 }
 
 impl LazyInspection {
     pub const fn new(layouts: Layouts) -> Self {
-        Self::Pending { layouts, try_at: 0, pause: FIRST_PAUSE_NANOS }
+        Self { layouts, inspected: None, attempt: None, try_at: 0, pause: FIRST_PAUSE_NANOS }
     }
 
     pub const fn get(&self) -> Option<&Inspected> {
-        match self {
-            Self::Pending { .. } => None,
-            Self::Done(inspected) => Some(inspected),
-        }
+        self.inspected.as_ref()
     }
 
     /// Inspects the server, unless that has succeeded or has failed lately.
     pub fn prepare(&mut self, postmaster: &Postmaster, now: u64) {
-        let Self::Pending { layouts, try_at, pause } = self else { return };
-        if now < *try_at {
-            return;
+        if self.attempt.is_some() {
+            self.finish_attempt(postmaster, now);
+        } else if self.is_due(now) {
+            self.conclude(Inspected::of(postmaster, &self.layouts), postmaster, now);
         }
-        match Inspected::of(postmaster, layouts) {
-            Ok(inspected) => *self = Self::Done(inspected),
-            Err(InspectError::Starting) => *try_at = now.saturating_add(STARTING_PAUSE_NANOS),
+    }
+
+    /// Like [`Self::prepare`], but holds up no poll. A later call takes up the result.
+    pub fn prepare_in_background(&mut self, postmaster: &Postmaster, now: u64) {
+        if self.attempt.as_ref().is_some_and(JoinHandle::is_finished) {
+            self.finish_attempt(postmaster, now);
+        } else if self.attempt.is_none() && self.is_due(now) {
+            let postmaster = postmaster.clone();
+            let layouts = self.layouts.clone();
+            let inspect = move || Inspected::of(&postmaster, &layouts);
+            self.attempt = thread::Builder::new().name("inspect".into()).spawn(inspect).ok();
+        }
+    }
+
+    const fn is_due(&self, now: u64) -> bool {
+        self.inspected.is_none() && now >= self.try_at
+    }
+
+    fn finish_attempt(&mut self, postmaster: &Postmaster, now: u64) {
+        let Some(attempt) = self.attempt.take() else { return };
+        let outcome = attempt.join().unwrap_or_else(|panic| panic::resume_unwind(panic));
+        self.conclude(outcome, postmaster, now);
+    }
+
+    fn conclude(&mut self, outcome: Result<Inspected, InspectError>, postmaster: &Postmaster, now: u64) {
+        match outcome {
+            Ok(inspected) => self.inspected = Some(inspected),
+            Err(InspectError::Starting) => self.try_at = now.saturating_add(STARTING_PAUSE_NANOS),
             Err(error) => {
-                if *pause == FIRST_PAUSE_NANOS {
+                if self.pause == FIRST_PAUSE_NANOS {
                     log_failure(postmaster, &error);
                 }
-                *try_at = now.saturating_add(*pause);
-                *pause = pause.saturating_mul(2);
+                self.try_at = now.saturating_add(self.pause);
+                self.pause = self.pause.saturating_mul(2);
             }
         }
         release_freed_memory();

@@ -62,8 +62,8 @@ impl ProcfsServer {
     /// Gets ready to read the executors' wait events, which no view on the coordinator has.
     fn prepare_wait_events(&mut self, now: u64) {
         let product = self.postmaster.product;
-        if self.scope == PollScope::Everything && product.is_greenplum() && product.has_wait_events {
-            self.inspection.prepare(&self.postmaster, now);
+        if product.is_greenplum() && product.has_wait_events {
+            self.inspection.prepare_in_background(&self.postmaster, now);
         }
     }
 
@@ -78,6 +78,7 @@ impl ProcfsServer {
 
     fn poll_executors(&mut self, now: u64, out: &mut Reporter) {
         if self.scope == PollScope::Everything {
+            self.prepare_wait_events(now);
             let wait_events = self.inspection.get().and_then(|inspected| inspected.wait_events);
             self.executors.poll(&self.postmaster, wait_events, out);
         }
@@ -206,7 +207,6 @@ impl Source for ProcfsSource {
         }
         for server in &mut self.servers {
             if server.scope == PollScope::Everything && !server.executors.has_polled() {
-                server.prepare_wait_events(context.now);
                 server.poll_executors(context.now, context.out);
             }
         }
@@ -220,10 +220,6 @@ impl Source for ProcfsSource {
         });
         if !context.level.allows_polling() {
             return;
-        }
-        // An inspection is not charged, since paying for it would hold polling back for seconds.
-        for server in &mut self.servers {
-            server.prepare_wait_events(context.now);
         }
         let cpu_before = thread_cpu();
         let may_poll = self.take_turn(context.now);

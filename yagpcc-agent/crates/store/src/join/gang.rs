@@ -6,8 +6,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use yagpcc_model::{
-    CommandRange, Metric, MetricSet, Metrics, NestedStep, Quality, SegmentWork, SessionExecutors,
-    SliceSource, SliceUpdate, Statement, Timestamp, Usage,
+    CommandRange, Metric, MetricSet, Metrics, NestedStep, PackedSlices, Quality, SegmentWork,
+    SessionExecutors, SliceSource, SliceUpdate, Statement, Timestamp, Usage,
 };
 
 use super::{finished::FinishedClaims, inherited::InheritedWork, steps::StepWork};
@@ -139,10 +139,14 @@ impl Gang {
         }
         let split = update.split_at(self.finished.latest_end);
         if let Some(SliceUpdate::Finished(later)) = split.later {
-            self.steps.add(ccnt, &later);
-            self.inherited.hold(ccnt, SliceUpdate::Finished(later));
+            self.hold(ccnt, later);
         }
         split.rest
+    }
+
+    fn hold(&mut self, ccnt: i32, slices: Arc<PackedSlices>) {
+        self.steps.add(ccnt, &slices);
+        self.inherited.hold(ccnt, SliceUpdate::Finished(slices));
     }
 
     /// What a top-level statement has dispatched under the count of the one before it.
@@ -186,6 +190,10 @@ impl Gang {
             return;
         }
         let mut work = self.inherited_work(statement);
+        // The segments may have reported the next statement's work before the coordinator has reported this one.
+        let last_work = self.unclaimed.get_mut(&counts.last);
+        let later =
+            statement.ended().zip(last_work).and_then(|(ended, last_work)| last_work.take_later(ended));
         for (_, more) in self.unclaimed.range(counts.first..=counts.last) {
             work.merge(more);
         }
@@ -197,6 +205,9 @@ impl Gang {
             self.unclaimed = self.unclaimed.split_off(&counts.last.saturating_add(1));
             self.closed_through = self.closed_through.max(counts.last);
             self.steps.close_through(counts.last);
+            if let Some(later) = later {
+                self.hold(counts.last, later);
+            }
         } else {
             self.steps.settle(stack);
             self.merge_claimed(counts);

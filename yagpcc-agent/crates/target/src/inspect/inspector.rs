@@ -291,13 +291,13 @@ impl LoadedServer {
         server: &Server,
         started: Timestamp,
     ) -> Result<(), InspectError> {
-        let mut verdict = Err(InspectError::Starting);
+        let may_be_alone = self.product.status_entries == StatusEntries::ClientsOnly;
+        let mut mismatches = 0;
         for pid in postmaster.children() {
             let memory = ProcessMemory(pid);
             let Some(address) = memory.follow(server.my_status_entry, 0) else { continue };
             if let Some(entry) = StatusEntry::read(memory, address, &server.status) {
                 // A backend that is logging in or out has no pid there, beside what was there before.
-                let may_be_alone = self.product.status_entries == StatusEntries::ClientsOnly;
                 if entry.pid == 0 && (entry.backend_start == 0 || may_be_alone) {
                     continue;
                 }
@@ -313,9 +313,11 @@ impl LoadedServer {
                     return Ok(());
                 }
             }
-            verdict = Err(Lacking(STATUS_MISMATCH.into()).into());
+            mismatches += 1;
         }
-        verdict
+        // A server that is starting can have just one process with an entry, and that one on its way out.
+        let is_mismatch = mismatches > usize::from(!may_be_alone);
+        Err(if is_mismatch { Lacking(STATUS_MISMATCH.into()).into() } else { InspectError::Starting })
     }
 
     /// Checks the layout of `PgBackendStatus` against the code that writes it. That has to do while no

@@ -12,7 +12,7 @@ const PAGE: u64 = size_of::<[u64; 512]>() as u64;
 /// The most pages that a pass holds. When it has that many, it starts afresh.
 const MAX_KEPT_PAGES: usize = 1024;
 /// The most pages that a pass copies. With [`MAX_READS`], it keeps a pass to some tenths of a second,
-/// whatever the memory holds. A scan of 10,000 partitions takes about a quarter of each.
+/// whatever the memory holds. A scan of 10,000 partitions fits in both.
 const MAX_COPIES: u32 = 100_000;
 /// The most reads that a pass makes, of new pages or of copied ones.
 const MAX_READS: u32 = 1_000_000;
