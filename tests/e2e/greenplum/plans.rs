@@ -1,9 +1,12 @@
 //! Plans against EXPLAIN's, with both optimizers and over every kind of table.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
 use yagpcc_proto::{PlanGenerator, QueryStat};
 use yagpcc_tests::{
     Client, Postgres,
-    greenplum::{UTILITY_MODE, by_version},
+    greenplum::{UTILITY_MODE, Version, by_version, version},
 };
 
 use super::{cluster_tests, watch};
@@ -84,6 +87,10 @@ const STATEMENTS: [&str; 32] = [
     "create table made as select * from heap distributed by (m)",
 ];
 
+/// Greenplum 6's EXPLAIN finds this name in the catalog, and the plan has only that of one partition's index.
+static ROOT_INDEX: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(Dynamic Bitmap Index Scan) on \S+  \(cost").unwrap());
+
 /// Every statement stays in its executor, and no condition has to be added for that: a segment cannot open its tables.
 fn lock_on_a_segment(cluster: &Postgres) -> Vec<Client> {
     let tables = "select string_agg(oid::regclass::text, ', ') from pg_class where relkind in ('r', 'p') \
@@ -106,7 +113,11 @@ fn compare(rig: &Rig, statements: &[&str]) -> Vec<QueryStat> {
         client.run(settings);
         let whole = client.run(&format!("explain {sql}")).rows.concat().join("\n");
         let is_gporcas = whole.contains("GPORCA");
-        prepared.push((explained(&mut client, sql), is_gporcas, sql, client));
+        let mut theirs = explained(&mut client, sql);
+        if version() == Version::Six {
+            theirs = ROOT_INDEX.replace_all(&theirs, "$1  (cost").into_owned();
+        }
+        prepared.push((theirs, is_gporcas, sql, client));
     }
     let _holders = lock_on_a_segment(&rig.server);
     let mut admin = rig.server.connect();
@@ -145,10 +156,7 @@ fn assert_covers(ran: &[QueryStat], titles: &[&str]) {
 
 fn gporcas_plans_are_explains(level: Level) {
     let ran = compare(&with_tables(level, "on", TABLES), &STATEMENTS);
-    assert_covers(
-        &ran,
-        &["Dynamic Seq Scan on parts", "Dynamic Bitmap Index Scan on ", "Shared Scan", "Split"],
-    );
+    assert_covers(&ran, &["Dynamic Seq Scan on parts", "Dynamic Bitmap Index Scan", "Shared Scan", "Split"]);
     let on_six = ["Insert  (", "Update  (", "Delete  (", "Partition Selector for parts (dynamic scan id: 1)"];
     let on_seven =
         ["Insert on parts", "Update on heap", "Dynamic Index", "Partition Selector (selector id: $0)"];

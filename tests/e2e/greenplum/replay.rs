@@ -88,7 +88,7 @@ fn check(name: &str, level: Level, reports: Vec<Report>) -> usize {
 #[test]
 fn recorded_statements_have_the_figures_that_the_server_logged() {
     for version in [6, 7] {
-        for (level, at_least) in [(Level::Detail, 150), (Level::Lean, 25)] {
+        for (level, at_least) in [(Level::Detail, 150), (Level::Lean, 20)] {
             let name = &format!("greenplum-{version}-{}", level.name());
             assert!(check(name, level, reports(name)) > at_least, "{name}");
         }

@@ -69,8 +69,11 @@ fn record(name: &str, level: RequestedLevel) -> Result<()> {
         // Greenplum 7 dispatches a utility command in the extended protocol under the count of the statement before.
         counts.retain(|&ccnt| ccnt > last_count);
         last_count = counts.last().copied().unwrap_or(last_count);
-        writeln!(expected, "statement\t{}\t{sql}", reply.error.unwrap_or_default().0)?;
-        writeln!(expected, "cpu\t{:.0}", cpu * 1e9)?;
+        writeln!(expected, "statement\t{}\t{sql}", reply.error.clone().unwrap_or_default().0)?;
+        // After an error, Greenplum 7 answers while its readers are still at work, or ends them.
+        if reply.error.is_none() || version == 6 {
+            writeln!(expected, "cpu\t{:.0}", cpu * 1e9)?;
+        }
         counts.iter().try_for_each(|ccnt| writeln!(expected, "count\t{}", key(ccnt)))?;
         for (((segment, slice), name), number) in sums(&lines).into_iter().filter(|(_, number)| *number > 0) {
             writeln!(expected, "logged\t{segment}\t{slice}\t{name}\t{number}")?;

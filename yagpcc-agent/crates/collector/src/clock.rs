@@ -19,6 +19,11 @@ pub fn monotonic() -> u64 {
     nanos(ClockId::CLOCK_MONOTONIC)
 }
 
+/// The CPU time that the calling thread has used, in nanoseconds.
+pub fn thread_cpu() -> u64 {
+    nanos(ClockId::CLOCK_THREAD_CPUTIME_ID)
+}
+
 /// Measures the offset between the monotonic clock and the wall clock.
 pub fn measure_wall_clock() -> WallClock {
     // Being preempted between two readings would shift every timestamp, so the tightest of a few tries

@@ -29,7 +29,7 @@ const MAX_NESTED_TITLE_CHARACTERS: usize = 200;
 pub struct PlanSample {
     /// The monotonic time at which the reading began.
     pub began: u64,
-    /// How many nanoseconds it took.
+    /// How many nanoseconds of CPU time it took.
     pub took: u64,
     /// It was given up for its size, so there may be further plans.
     pub is_too_large: bool,

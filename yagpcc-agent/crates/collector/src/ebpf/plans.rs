@@ -10,7 +10,7 @@ use yagpcc_target::{
 use yagpcc_tracker::{BackendTracker, ExecutingPlan, PlanSample, RootNodeFigures};
 
 use super::{outside::message_address, probed::ProbedServer};
-use crate::clock::{MILLISECOND, monotonic};
+use crate::clock::{MILLISECOND, monotonic, thread_cpu};
 
 /// A round starts no further reading of a kind after this much of it, and whoever is left waits for the next.
 /// What a large plan takes beyond this is charged to the rounds that follow.
@@ -87,6 +87,7 @@ impl PlanSampler {
         {
             return None;
         }
+        let cpu_before = thread_cpu();
         let text_address = message_address(pid, server);
         let Reading { plans, is_too_large } =
             self.on_backends.read(&ProcessMemory(pid), tracker.encoding(), server, PlanReader::executing);
@@ -105,7 +106,7 @@ impl PlanSampler {
         }
         Some(PlanSample {
             began,
-            took: monotonic() - began,
+            took: thread_cpu().saturating_sub(cpu_before),
             is_too_large,
             text_address,
             executing: plans.into_iter().map(|plan| print(plan, pid, server)).collect(),

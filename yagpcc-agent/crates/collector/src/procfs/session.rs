@@ -161,6 +161,10 @@ impl PolledSession {
         self.usage.pids.own
     }
 
+    pub const fn host_pid(&self) -> i32 {
+        self.usage.pids.host
+    }
+
     pub fn may_have_files(&self) -> bool {
         self.open.is_some() || self.usage.has_files()
     }

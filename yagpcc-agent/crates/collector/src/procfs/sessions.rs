@@ -167,6 +167,17 @@ impl PolledSessions {
         }
     }
 
+    /// Closes the sessions whose backends are gone.
+    pub fn close_exited(&mut self, postmaster: &Postmaster, out: &mut Reporter) {
+        let children = postmaster.children();
+        if postmaster.is_out_of_reach() {
+            return;
+        }
+        for (_, session) in self.by_id.extract_if(|_, session| !children.contains(&session.host_pid())) {
+            session.close(out);
+        }
+    }
+
     fn list_spill_if_needed(&self, postmaster: &Postmaster) -> SpillFiles {
         if self.by_id.values().any(PolledSession::may_have_files) {
             SpillFiles::list(postmaster)

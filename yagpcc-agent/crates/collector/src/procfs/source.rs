@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use nix::time::ClockId;
 use yagpcc_model::{ActivitySnapshot, SegmentKey};
 use yagpcc_target::{Layouts, Postmaster};
 use yagpcc_tracker::{Reporter, UnfinishedWork};
@@ -13,7 +12,7 @@ use super::{
     sessions::PolledSessions,
 };
 use crate::{
-    clock::{MILLISECOND, monotonic, nanos},
+    clock::{MILLISECOND, monotonic, thread_cpu},
     settings::RequestedLevel,
     source::{Source, SourceContext},
 };
@@ -101,10 +100,6 @@ pub struct ProcfsSource {
     held_until: Option<u64>,
     /// The store has yet to apply the reports of a poll that is paced.
     has_unpaid_reports: bool,
-}
-
-fn thread_cpu() -> u64 {
-    nanos(ClockId::CLOCK_THREAD_CPUTIME_ID)
 }
 
 impl ProcfsSource {
@@ -223,12 +218,18 @@ impl Source for ProcfsSource {
         }
         let cpu_before = thread_cpu();
         let may_poll = self.take_turn(context.now);
-        for server in &mut self.servers {
-            if may_poll
-                && server.executors_polled_at < context.now.saturating_sub(EXECUTORS_STALE_AFTER_NANOS)
+        let stale_before = context.now.saturating_sub(EXECUTORS_STALE_AFTER_NANOS);
+        let is_due = |server: &&mut ProcfsServer| may_poll && server.executors_polled_at < stale_before;
+        // After a coordinator's crash its ids start over, and a new executor must not join a session that is gone.
+        for server in self.servers.iter_mut().filter(is_due) {
+            if server.postmaster.product.is_greenplum()
+                && server.postmaster.segment.is_some_and(SegmentKey::is_coordinator)
             {
-                server.poll_executors(context.now, context.out);
+                server.sessions.close_exited(&server.postmaster, context.out);
             }
+        }
+        for server in self.servers.iter_mut().filter(is_due) {
+            server.poll_executors(context.now, context.out);
         }
         for server in &mut self.servers {
             if server.is_silent(context.now, &self.pacer) && may_poll {

@@ -2,6 +2,7 @@
 
 use super::{
     motion::{COORDINATOR_GANGS, MotionNode, SlicePlace},
+    relations::Relations,
     snapshot::MemorySnapshot,
 };
 
@@ -20,11 +21,12 @@ pub struct FlowSlices<'a> {
     slices: Vec<u64>,
     /// Whether GPORCA made the plan.
     is_gporca: bool,
-    largest_gang: i32,
+    /// How many segments the cluster has, as far as the plan shows.
+    segment_count: i32,
 }
 
 impl<'a> FlowSlices<'a> {
-    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64) -> Self {
+    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64, relations: &Relations) -> Self {
         let table = snapshot.follow(estate, "EState.es_sliceTable");
         let slices = table.and_then(|table| snapshot.list(table, "SliceTable.slices")).unwrap_or_default();
         let planned = snapshot.follow(estate, "EState.es_plannedstmt");
@@ -32,7 +34,9 @@ impl<'a> FlowSlices<'a> {
             .is_some_and(|planned| snapshot.holds(planned, "PlannedStmt.planGen", "PLANGEN_OPTIMIZER"));
         let gang_sizes = slices.iter().filter_map(|&slice| snapshot.get(slice, "Slice.gangSize"));
         let largest_gang = gang_sizes.max().unwrap_or(1);
-        Self { snapshot, slices, is_gporca, largest_gang }
+        // GPORCA plans only over tables that are on every segment, though it may send the plan to few of them.
+        let spread = if is_gporca { relations.segment_count() } else { None };
+        Self { snapshot, slices, is_gporca, segment_count: largest_gang.max(spread.unwrap_or(1)) }
     }
 
     fn slice(&self, index: i32) -> Option<u64> {
@@ -59,7 +63,7 @@ impl<'a> FlowSlices<'a> {
         }
         match self.counted(flow) {
             Some(flow) => snapshot.get(flow, "Flow.numsegments"),
-            None => Some(self.largest_gang),
+            None => Some(self.segment_count),
         }
     }
 

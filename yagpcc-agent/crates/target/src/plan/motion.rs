@@ -1,6 +1,6 @@
 //! What Greenplum adds to a plan: motions between slices, and the slices that subplans run in.
 
-use super::{exec_slices::ExecSlices, flows::FlowSlices, snapshot::MemorySnapshot};
+use super::{exec_slices::ExecSlices, flows::FlowSlices, relations::Relations, snapshot::MemorySnapshot};
 
 /// The kinds of gang that run on the coordinator.
 pub const COORDINATOR_GANGS: [&str; 2] = ["GANGTYPE_UNALLOCATED", "GANGTYPE_ENTRYDB_READER"];
@@ -59,11 +59,11 @@ pub enum SliceTable<'a> {
 }
 
 impl<'a> SliceTable<'a> {
-    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64) -> Self {
+    pub fn new(snapshot: &'a MemorySnapshot<'a>, estate: u64, relations: &Relations) -> Self {
         if snapshot.layout.get("sizeof(ExecSlice)").is_some() {
             Self::Exec(ExecSlices::new(snapshot, estate))
         } else if snapshot.layout.get("Slice.gangSize").is_some() {
-            Self::Flows(FlowSlices::new(snapshot, estate))
+            Self::Flows(FlowSlices::new(snapshot, estate, relations))
         } else {
             Self::Absent
         }

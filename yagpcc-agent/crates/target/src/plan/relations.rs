@@ -12,6 +12,9 @@ use crate::process::{Bucket, KeyKind, TableShape};
 const RELATION_CACHE: TableShape =
     TableShape { name: "Relcache by OID", key_kind: KeyKind::Bytes, key_size: 4, entry_size: 16 };
 
+/// How many entries of the range table are searched for a distributed table.
+const MAX_ENTRIES_FOR_SEGMENTS: u32 = 16;
+
 /// A name, in double quotes unless it is all lower-case letters, digits and underscores.
 pub fn quoted(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
@@ -66,11 +69,26 @@ impl<'a> Relations<'a> {
     /// The name of the relation whose OID is in the field. GPORCA's nodes open nothing on the coordinator, but
     /// planning has left their relations in its cache.
     pub fn by_oid(&self, base: u64, field: &str) -> Option<String> {
+        self.name(self.cached(base, field)?)
+    }
+
+    /// How many segments the first distributed table in the range table is spread over.
+    pub fn segment_count(&self) -> Option<i32> {
+        let snapshot = self.snapshot;
+        (1..=MAX_ENTRIES_FOR_SEGMENTS).map_while(|number| self.entry(number)).find_map(|entry| {
+            let policy =
+                snapshot.follow(self.cached(entry, "RangeTblEntry.relid")?, "RelationData.rd_cdbpolicy")?;
+            snapshot.get(policy, "GpPolicy.numsegments").filter(|&count| count > 0)
+        })
+    }
+
+    /// The address of the `RelationData` whose OID is in the field.
+    fn cached(&self, base: u64, field: &str) -> Option<u64> {
         let snapshot = self.snapshot;
         let oid: [u8; 4] = snapshot.get(base, field).filter(|&oid| oid != [0; 4])?;
         let find_cache = || contexts::hash_table(snapshot, self.top_context, RELATION_CACHE.name);
         let cache = (*self.cache.get_or_init(find_cache))?;
         let entry = Bucket::of(snapshot.memory, cache, RELATION_CACHE, &oid)?.entry()?;
-        self.name(u64::from_ne_bytes(*entry.last_chunk()?))
+        Some(u64::from_ne_bytes(*entry.last_chunk()?))
     }
 }

@@ -60,7 +60,7 @@ pub struct NodeTitles<'a> {
     snapshot: &'a MemorySnapshot<'a>,
     /// The name of each node's struct, by its `NodeTag`.
     kinds: HashMap<u32, &'a str>,
-    relations: Relations<'a>,
+    pub relations: Relations<'a>,
     estate: u64,
 }
 
@@ -132,7 +132,12 @@ impl<'a> NodeTitles<'a> {
         let snapshot = self.snapshot;
         let target =
             || self.target(kind, plan, state).unwrap_or_default() + &self.dynamic_scan_id(kind, plan);
-        let on_index = |field| self.relations.by_oid(plan, field).map(|index| format!(" on {index}"));
+        // Greenplum 6, which has dynamic scan ids, keeps the index of just one of the partitions.
+        let names_index = snapshot.layout.get("DynamicIndexScan.partIndexPrintable").is_none();
+        let on_index = |field| {
+            let index = if names_index { self.relations.by_oid(plan, field) } else { None };
+            index.map(|index| format!(" on {index}"))
+        };
         let by_index = |index, direction| {
             let backward = if snapshot.get(plan, direction) == Some(-1_i32) { " Backward" } else { "" };
             let using = self

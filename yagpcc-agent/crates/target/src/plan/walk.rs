@@ -251,11 +251,12 @@ pub fn tree<'a>(snapshot: &'a MemorySnapshot<'a>, query_desc: u64, top_context: 
     if !snapshot.holds(estate, "EState.type", "T_EState") {
         return None;
     }
+    let titles = NodeTitles::new(snapshot, estate, top_context)?;
     let mut walk = PlanWalk {
         snapshot,
         estate,
-        titles: NodeTitles::new(snapshot, estate, top_context)?,
-        slices: SliceTable::new(snapshot, estate),
+        slices: SliceTable::new(snapshot, estate, &titles.relations),
+        titles,
         seen: HashSet::default(),
         bytes: 0,
         is_cut: false,
