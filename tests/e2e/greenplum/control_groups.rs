@@ -99,7 +99,7 @@ impl ControlGroups {
     fn add_version_2(&mut self, home: &Path) {
         let root = Path::new(MOUNT_POINT);
         let delegate = |group: &Path| {
-            fs::write(group.join("cgroup.subtree_control"), "+cpu +cpuset +io +memory").unwrap();
+            fs::write(group.join("cgroup.subtree_control"), "+cpu +cpuset +io +memory +pids").unwrap();
         };
         delegate(root);
         let own = make_group(root, &self.name);

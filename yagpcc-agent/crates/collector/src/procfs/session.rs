@@ -15,6 +15,7 @@ use yagpcc_tracker::{
 };
 
 use super::{
+    counters,
     spill::SpillFiles,
     statement::{PolledStatement, has_neighbours_cpu},
     texts::TextReader,
@@ -161,8 +162,8 @@ impl PolledSession {
         self.usage.pids.own
     }
 
-    pub const fn host_pid(&self) -> i32 {
-        self.usage.pids.host
+    pub fn has_exited(&self) -> bool {
+        counters::cpu_time(self.usage.pids.host).is_none()
     }
 
     pub fn may_have_files(&self) -> bool {

@@ -168,12 +168,8 @@ impl PolledSessions {
     }
 
     /// Closes the sessions whose backends are gone.
-    pub fn close_exited(&mut self, postmaster: &Postmaster, out: &mut Reporter) {
-        let children = postmaster.children();
-        if postmaster.is_out_of_reach() {
-            return;
-        }
-        for (_, session) in self.by_id.extract_if(|_, session| !children.contains(&session.host_pid())) {
+    pub fn close_exited(&mut self, out: &mut Reporter) {
+        for (_, session) in self.by_id.extract_if(|_, session| session.has_exited()) {
             session.close(out);
         }
     }

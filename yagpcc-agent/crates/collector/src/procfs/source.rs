@@ -225,7 +225,7 @@ impl Source for ProcfsSource {
             if server.postmaster.product.is_greenplum()
                 && server.postmaster.segment.is_some_and(SegmentKey::is_coordinator)
             {
-                server.sessions.close_exited(&server.postmaster, context.out);
+                server.sessions.close_exited(context.out);
             }
         }
         for server in self.servers.iter_mut().filter(is_due) {
