@@ -114,6 +114,7 @@ mod installed {
     use yagpcc_tests::{Postgres, real_extension};
 
     use super::*;
+    use crate::rig::seconds;
 
     fn run_at(level: &str) {
         let _turn = together();
@@ -124,6 +125,14 @@ mod installed {
         agent.wait_for_first_poll();
         let (workload, _client) = real_extension::run_workload(&cluster);
         check(&agent, &workload, level);
+
+        let all = agent.statements(workload.session);
+        let write = all.iter().find(|stat| stat.text().starts_with("insert")).unwrap();
+        let segments = &agent.query(write.key()).unwrap().segment_query_metrics[1..];
+        let longest =
+            segments.iter().map(|it| seconds(it.end_time) - seconds(it.start_time)).fold(0.0, f64::max);
+        let lasted = seconds(write.end_time) - seconds(write.start_time);
+        assert!(longest > 0.02 && lasted > longest / 2.0, "it took {lasted} s, and a segment {longest} s");
     }
 
     #[test]

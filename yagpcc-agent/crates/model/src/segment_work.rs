@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use smallvec::SmallVec;
 
 use crate::{
-    CommandRange, ExecutorId, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality, SegmentKey,
-    SliceReport, SliceStats, Timestamp,
+    CommandRange, ExecutorId, Level, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality,
+    SegmentKey, SliceReport, SliceStats, Timestamp,
 };
 
 /// Who reports running slices. Each report replaces the one before from the same source.
@@ -45,7 +45,10 @@ enum Side {
 
 impl PackedSlices {
     fn part_at(self: &Arc<Self>, time: Timestamp, side: Side) -> Option<Arc<Self>> {
-        let is_later = |stats: &PackedStats| stats.slice == 0 && self.moment_of(stats) >= time;
+        // An extension reports only plans, each of which has taken a count.
+        let is_from_extension = self.quality.is_some_and(|quality| quality.level == Level::Extension);
+        let is_later =
+            |stats: &PackedStats| !is_from_extension && stats.slice == 0 && self.moment_of(stats) >= time;
         self.select(|stats| is_later(stats) == (side == Side::Later))
     }
 }

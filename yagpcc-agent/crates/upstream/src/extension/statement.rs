@@ -87,6 +87,7 @@ impl ExtensionStatement {
     /// Applies one of its messages. `top_level` is the text of the top-level statement, if this one runs
     /// inside it.
     pub fn on_message(&mut self, message: ExtensionMessage, top_level: Option<&SqlText>, out: &mut Reporter) {
+        self.ended = self.end_after(&message).or(self.ended);
         let builder = &mut self.builder;
         let annotation = message.annotation(&out.analyzer);
         if let Some(info) = message.info {
@@ -132,7 +133,19 @@ impl ExtensionStatement {
             builder.fail_with_message(&message.error);
         }
         self.heard = message.received;
-        self.ended = message.ended.or(self.ended);
+    }
+
+    /// The statement's end, as a message that has just come tells it.
+    ///
+    /// The extension takes the time before the coordinator waits for its segments, and repeats it in the last
+    /// message. For a write, that wait is nearly all of the statement, and only the gap between the two shows it.
+    fn end_after(&self, message: &ExtensionMessage) -> Option<Timestamp> {
+        let told = message.ended?;
+        let is_repeated = self.ended == Some(told) && message.status.is_some_and(StatementStatus::is_final);
+        let is_query =
+            self.get().sql.shape.template.get(..6).is_some_and(|word| word.eq_ignore_ascii_case("select"));
+        let waited = if is_repeated && !is_query { message.received.nanos_since(self.heard) } else { 0 };
+        Some(told.plus_nanos(waited))
     }
 
     /// Reports the statement as it stands at `now`.
