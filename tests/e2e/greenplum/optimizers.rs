@@ -8,6 +8,7 @@ use yagpcc_tests::{Postgres, greenplum_log::Logs};
 use super::{cluster_tests, start, watch, with_tables};
 use crate::{
     command_line::printed,
+    history::wait_for,
     rig::{Described, Figures, Level},
 };
 
@@ -81,6 +82,7 @@ fn buffers_are_said_to_leave_out_append_optimized_tables(level: Level) {
     let blocks = stat.executor().shared_blks_hit + stat.executor().shared_blks_read;
     assert!(stat.system().rchar > 8 << 20 && blocks < 100, "{stat:?}");
 
+    wait_for(&rig.agent, "select max(s) from appended", 1);
     let note = "append-optimized tables are read and written without buffers";
     let key = key(stat.query_key);
     for arguments in [&["query", &key][..], &["history", "top", "--sort", "shared_blks_hit"]] {
