@@ -146,6 +146,9 @@ struct Outcome {
     /// The CPU time of the driver's backend in seconds, as the kernel counts it.
     backend_cpu: f64,
     is_estimated: bool,
+    /// Records that did not fit in the ring.
+    dropped_records: u64,
+    agent_log: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -188,7 +191,8 @@ fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload
     let mut ours = eventually("the estimates", || Some(read_history(&rig.agent)).filter(has_all));
     // What no estimate explains has no shape.
     ours.retain(|shape| !is_estimated || shape.query_id != 0);
-    Outcome { ours, reference, backend_cpu, is_estimated }
+    let dropped_records = rig.agent.status().dropped_records;
+    Outcome { ours, reference, backend_cpu, is_estimated, dropped_records, agent_log: rig.agent.log() }
 }
 
 impl Outcome {
@@ -199,7 +203,10 @@ impl Outcome {
         let slack = if self.is_estimated { reference / 10 } else { 0 };
         assert!(
             ours.abs_diff(reference) <= slack,
-            "{what}: {ours} by the agent, {reference} by pg_stat_statements: {self:#?}"
+            "{:?}\n{}{what}: {ours} by the agent, {reference} by pg_stat_statements, with {} records dropped",
+            self.ours,
+            self.agent_log,
+            self.dropped_records
         );
     }
 
@@ -226,7 +233,7 @@ fn check_pipelines(setup: Setup, transport: Transport, commits: Commits, stateme
                   create table queue as select generate_series(1, 7) n";
     let workload = Workload { sending: Sending::PsycopgPipelines, commits, count: PIPELINES, statements };
     let outcome = observe(setup, transport, schema, &workload);
-    let Outcome { ours, reference, backend_cpu, is_estimated } = &outcome;
+    let Outcome { ours, reference, backend_cpu, is_estimated, .. } = &outcome;
     let lists_both = |shape: &&ShapeTotals| shape.template.contains(SCAN) && shape.template.contains(trivial);
     let whole_pipelines = sum(ours.iter().filter(lists_both));
 

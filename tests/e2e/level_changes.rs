@@ -1,11 +1,15 @@
 //! A round trip in the middle of which the level changes keeps its calls and rows, or marks them.
 
 use std::{
+    collections::BTreeSet,
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
 
-use yagpcc_model::Metric;
+use yagpcc_model::{
+    Metric,
+    sql::{Analyzer, TextEnding},
+};
 use yagpcc_proto::{
     DataQuality,
     ext::v1::{GroupQueriesRequest, HistoryFilter, Totals},
@@ -111,6 +115,104 @@ fn a_batch_that_waits_for_its_client_keeps_its_calls_and_rows() {
         let expected = levels.len() as u64 * calls_per_part;
         assert_eq!((calls, rows), (expected, expected), "{case}");
     }
+}
+
+/// A batch that is sent in two parts, with a change of level between them.
+#[derive(Clone, Copy, Debug)]
+struct Split {
+    /// It opens with `BEGIN` and the Parse of its statement, as a driver's first one does.
+    is_first: bool,
+    calls_before: usize,
+    /// How many bytes of the next call the first part has too.
+    bytes_of_next: usize,
+    /// The calls that end in the second part.
+    calls_after: usize,
+}
+
+impl Split {
+    fn all() -> Vec<Self> {
+        let bind = bind("insert").len();
+        let mut all = Vec::new();
+        for is_first in [true, false] {
+            for calls_before in [0, 1, 2, 20] {
+                let split =
+                    |bytes_of_next, calls_after| Self { is_first, calls_before, bytes_of_next, calls_after };
+                all.extend([1, 2, 3, 300].map(|after| split(0, after)));
+                all.extend([1, 2, 3, 300].map(|after| split(bind, after)));
+                // A Bind that is cut in two can be seen by no probe, so it takes four other calls to tell its shape.
+                all.extend([1, 5, 300].map(|after| split(7, after)));
+            }
+        }
+        all
+    }
+
+    /// A statement with a shape of its own.
+    fn sql(self, level: &str) -> String {
+        let digits = format!("{} {} {}", self.calls_before, self.bytes_of_next, self.calls_after);
+        format!("insert into events as \"to {level} {} {digits}\" values (1)", self.is_first)
+    }
+
+    fn parts(self, sql: &str) -> [Vec<u8>; 2] {
+        let opening = [extended("BEGIN"), parse("insert", sql)].concat();
+        let call = [bind("insert"), execute(0)].concat();
+        let mut first = if self.is_first { opening } else { Vec::new() };
+        let end = first.len() + self.calls_before * call.len() + self.bytes_of_next;
+        first.extend(call.repeat(self.calls_before + self.calls_after));
+        first.extend(sync());
+        let second = first.split_off(end);
+        [first, second]
+    }
+}
+
+/// Runs each batch in a session of its own, which ends as soon as the batch has.
+fn run_split(rig: &Rig, splits: &[Split], level: &str) {
+    let mut admin = rig.server.connect();
+    let mut clients: Vec<_> = splits.iter().map(|_| rig.server.connect()).collect();
+    for (client, split) in clients.iter_mut().zip(splits) {
+        let sql = split.sql(level);
+        if !split.is_first {
+            client.exchange(&[parse("insert", &sql), sync()]);
+        }
+        client.send(&split.parts(&sql)[0]);
+    }
+    let busy = "select count(*) from pg_stat_activity where usename = user and wait_event is null";
+    eventually("the backends to wait", || (admin.value::<u32>(busy) == 1).then_some(()));
+    set_level(&rig.agent, level);
+    for (mut client, split) in clients.into_iter().zip(splits) {
+        client.exchange(&split.parts(&split.sql(level))[1..]);
+    }
+}
+
+#[test]
+fn a_batch_keeps_its_shape_wherever_the_level_changes() {
+    let _turn = turns::together();
+    let rig = start(Level::Detail);
+    rig.server.connect().run("create table events (n int)");
+    let splits = Split::all();
+    let levels = ["lean", "detail"];
+    levels.iter().for_each(|level| run_split(&rig, &splits, level));
+    rig.server.connect().run("select 1 as end_of_load");
+    wait_for(&rig.agent, "end_of_load", 1);
+
+    let filter = HistoryFilter { text: "insert into events".into(), ..HistoryFilter::default() };
+    let request = GroupQueriesRequest { filter: Some(filter), limit: 1000, ..GroupQueriesRequest::default() };
+    let groups = rig.agent.call(rig.agent.history().group_queries(request)).unwrap().groups;
+    let line = |sql: &str, calls: u64, rows: f64| format!("{sql}: {calls} calls, {rows} rows");
+    let stored: BTreeSet<_> = groups
+        .iter()
+        .map(|group| group.totals.as_ref().map(|it| line(&group.name, it.calls, rows(it))).unwrap())
+        .collect();
+    let sent = |level: &str, split: &Split| {
+        let calls = (split.calls_before + split.calls_after) as u64;
+        line(
+            &Analyzer::default().analyze(&split.sql(level), TextEnding::Whole).shape.template,
+            calls,
+            calls as f64,
+        )
+    };
+    let sent: BTreeSet<_> = levels.iter().flat_map(|level| splits.iter().map(|it| sent(level, it))).collect();
+    let differences: Vec<_> = stored.symmetric_difference(&sent).collect();
+    assert!(differences.is_empty(), "{differences:#?}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod buffers;
 mod messages;
 mod pace;
 mod pipeline;
+mod places;
 mod prepared;
 mod requests;
 mod stream;

@@ -37,19 +37,20 @@ impl Pipeline {
             false => ended.max(requests.executions),
         };
         let is_all_seen = requests.executions >= ran && !requests.is_partial && extent != ReplyExtent::End;
-        let is_all_named = requests.first_unlisted.is_none_or(|place| place >= ran);
+        // The reply tells a leading `BEGIN`, even one that was prepared under a name that is not known.
+        let is_all_named = requests.lists_all_in(u64::from(tags.begins && is_all_seen)..ran);
         let mut shapes = std::mem::take(&mut requests.shapes);
-        shapes.retain(|shape| shape.place < ran || !is_all_seen);
+        shapes.retain(|shape| shape.places.first < ran || !is_all_seen);
 
         let mut calls = ran;
         if tags.begins && ran > 1 {
-            let is_listed = is_all_seen && shapes.first().is_some_and(|first| first.place == 0);
+            let is_listed = is_all_seen && shapes.first().is_some_and(|first| first.places.first == 0);
             let sql = if is_listed {
                 shapes[0].sql.clone()
             } else {
                 texts.analyzer.analyze("BEGIN", TextEnding::Whole)
             };
-            shapes.retain(|shape| shape.sql.shape.id != sql.shape.id || shape.executions > 1);
+            shapes.retain(|shape| shape.sql.shape.id != sql.shape.id || shape.places.count > 1);
             content.companions.push(Companion { sql, calls: 1, rows: 0 });
             calls -= 1;
         }
@@ -62,7 +63,8 @@ impl Pipeline {
         }
 
         content.is_several = calls > 1;
-        let looks_like_batch = is_all_named && !tags.is_mixed && requests.executions >= MIN_SEEN_OF_BATCH;
+        let seen = requests.executions + requests.reported;
+        let looks_like_batch = is_all_named && !tags.is_mixed && seen >= MIN_SEEN_OF_BATCH;
         let may_be_one_shape = is_certain || calls == 1 || looks_like_batch;
         if statements.len() > 1 || !may_be_one_shape {
             if !is_certain {
@@ -84,7 +86,7 @@ impl Pipeline {
                 let own = each.filter(|(id, _)| **id == Some(shape.sql.shape.id));
                 let rows =
                     are_rows_known.then(|| own.fold(0, |sum: u64, (_, rows)| sum.saturating_add(*rows)));
-                Member { sql: shape.sql, calls: shape.executions, rows }
+                Member { sql: shape.sql, calls: shape.places.count, rows }
             };
             content.members = shapes.into_iter().map(member).collect();
             return;

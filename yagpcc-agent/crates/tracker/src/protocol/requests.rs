@@ -1,5 +1,7 @@
 //! The statements that a round trip's messages ask for.
 
+use std::ops::Range;
+
 use yagpcc_common::limit;
 use yagpcc_model::sql::SqlText;
 
@@ -8,6 +10,7 @@ use super::{
         BIND, CLOSE, DESCRIBE, EXECUTE, PARSE, QUERY, REQUEST_TYPES, SYNC, backwards, first_message,
         split_string,
     },
+    places::Places,
     prepared::PreparedTexts,
 };
 use crate::{event::EncodedText, texts::TextReader};
@@ -24,9 +27,24 @@ const MAX_PORTALS: usize = 8;
 pub struct RequestedShape {
     /// The text of the first of them.
     pub sql: SqlText,
-    /// How many executions of any shape come before the first.
-    pub place: u64,
-    pub executions: u64,
+    pub places: Places,
+}
+
+/// What a message runs.
+#[derive(Clone, Debug)]
+enum Statement {
+    Known(SqlText),
+    /// Its text was not found under this name, as when its session has ended before the agent could look.
+    Named(Box<[u8]>),
+    Unknown,
+}
+
+/// Executions that are in no shape.
+#[derive(Debug)]
+struct Unlisted {
+    /// The name of their statement. `None` stands for all those that have no entry of their own.
+    name: Option<Box<[u8]>>,
+    places: Places,
 }
 
 /// What the messages of one round trip have asked for so far.
@@ -35,17 +53,20 @@ pub struct Requests {
     /// In the order of their first executions.
     pub shapes: Vec<RequestedShape>,
     pub executions: u64,
-    /// The place of the first execution that is in none of `shapes`.
-    pub first_unlisted: Option<u64>,
     /// The statement of the last Query, Parse or Bind, which is the one that the status entry shows.
     pub last_named: Option<SqlText>,
     /// The request is a Query message, which can hold several statements.
     pub is_simple: bool,
     /// The start of the request has not been seen, so it may have held other statements.
     pub is_partial: bool,
+    /// How many executions have come before these, and were counted by other means.
+    pub reported: u64,
     /// The id of each execution's shape, for the first [`MAX_IN_ORDER`].
     pub order: Vec<Option<u64>>,
-    portals: Vec<(Box<[u8]>, Option<SqlText>)>,
+    portals: Vec<(Box<[u8]>, Statement)>,
+    unlisted: Vec<Unlisted>,
+    /// The name of the last message's statement, if its text is not known.
+    shown_name: Option<Box<[u8]>>,
 }
 
 /// The statement at the start of `bytes`.
@@ -77,14 +98,19 @@ impl Requests {
         if !rest.is_empty() {
             messages = backwards(buffer, REQUEST_TYPES).collect();
             messages.reverse();
-            // The first Execute may have lost its Bind.
-            let whole = messages.iter().position(|&(kind, _)| !matches!(kind, DESCRIBE | EXECUTE));
-            messages.drain(..whole.unwrap_or(0));
         }
         let earlier = &messages[..messages.len().saturating_sub(1)];
         let start =
             earlier.iter().rposition(|&(kind, _)| matches!(kind, SYNC | QUERY)).map_or(0, |end| end + 1);
-        let messages = &messages[start..];
+        let mut messages = &messages[start..];
+        let mut requests = Self::default();
+        if start == 0 && (!rest.is_empty() || messages.iter().any(|&(kind, _)| kind == BIND)) {
+            // The first Execute may have left its Bind in an earlier receive.
+            let whole = messages.iter().position(|&(kind, _)| !matches!(kind, DESCRIBE | EXECUTE));
+            let orphans;
+            (orphans, messages) = messages.split_at(whole.unwrap_or(0));
+            requests.is_partial = orphans.iter().any(|&(kind, _)| kind == EXECUTE);
+        }
         if let Some(shown) = shown
             && !messages.iter().any(|&(kind, _)| matches!(kind, PARSE | QUERY))
             && let [.., (BIND, bind), (EXECUTE, _), (SYNC, _)]
@@ -93,7 +119,6 @@ impl Requests {
         {
             prepared.insert(name, Some(shown.clone()));
         }
-        let mut requests = Self::default();
         for &(kind, body) in messages {
             requests.on_message(kind, body, prepared, texts);
         }
@@ -112,25 +137,19 @@ impl Requests {
             QUERY => {
                 prepared.forget_unnamed();
                 self.is_simple = self.executions == 0;
-                self.last_named = Some(statement(body, texts));
-                self.add_execution(self.last_named.clone());
+                let sql = statement(body, texts);
+                self.last_named = Some(sql.clone());
+                self.add_execution(Statement::Known(sql));
             }
             PARSE => {
                 self.last_named = Some(statement(rest, texts));
+                self.shown_name = None;
                 prepared.insert(name, self.last_named.clone());
             }
-            BIND => {
-                self.last_named =
-                    split_string(rest).and_then(|(statement, _)| prepared.get(statement, texts));
-                self.portals.retain(|(portal, _)| **portal != *name);
-                if self.portals.len() == MAX_PORTALS {
-                    self.portals.remove(0);
-                }
-                self.portals.push((name.into(), self.last_named.clone()));
-            }
+            BIND => self.on_bind(name, split_string(rest).unwrap_or_default().0, prepared, texts),
             EXECUTE => {
-                let bound = self.portals.iter().find(|(portal, _)| **portal == *name);
-                self.add_execution(bound.and_then(|(_, sql)| sql.clone()));
+                let portal = self.portals.iter().find(|(portal, _)| **portal == *name);
+                self.add_execution(portal.map_or(Statement::Unknown, |(_, statement)| statement.clone()));
             }
             CLOSE => {
                 if let [b'S', statement @ ..] = name {
@@ -141,19 +160,91 @@ impl Requests {
         }
     }
 
-    fn add_execution(&mut self, sql: Option<SqlText>) {
-        let place = self.executions;
+    fn on_bind(&mut self, portal: &[u8], name: &[u8], prepared: &mut PreparedTexts, texts: &mut TextReader) {
+        self.last_named = prepared.get(name, texts);
+        self.shown_name = self.last_named.is_none().then(|| name.into());
+        self.portals.retain(|(earlier, _)| **earlier != *portal);
+        if self.portals.len() == MAX_PORTALS {
+            self.portals.remove(0);
+        }
+        let statement =
+            self.last_named.clone().map_or_else(|| Statement::Named(name.into()), Statement::Known);
+        self.portals.push((portal.into(), statement));
+    }
+
+    fn add_execution(&mut self, statement: Statement) {
+        let places = Places::only(self.executions);
         self.executions += 1;
-        let id = sql.as_ref().map(|sql| sql.shape.id);
         if self.order.len() < MAX_IN_ORDER {
-            self.order.push(id);
+            self.order.push(if let Statement::Known(sql) = &statement { Some(sql.shape.id) } else { None });
         }
-        if let Some(shape) = self.shapes.iter_mut().find(|shape| Some(shape.sql.shape.id) == id) {
-            shape.executions += 1;
-        } else if let Some(sql) = sql.filter(|_| self.shapes.len() < MAX_SHAPES) {
-            self.shapes.push(RequestedShape { sql, place, executions: 1 });
+        self.shown_name = if let Statement::Named(name) = &statement { Some(name.clone()) } else { None };
+        match statement {
+            Statement::Known(sql) => self.list(sql, places),
+            Statement::Named(name) => self.leave_unlisted(Some(name), places),
+            Statement::Unknown => self.leave_unlisted(None, places),
+        }
+    }
+
+    fn list(&mut self, sql: SqlText, places: Places) {
+        if let Some(shape) = self.shapes.iter_mut().find(|shape| shape.sql.shape.id == sql.shape.id) {
+            shape.places.add(places);
+        } else if self.shapes.len() < MAX_SHAPES {
+            self.shapes.push(RequestedShape { sql, places });
         } else {
-            self.first_unlisted.get_or_insert(place);
+            self.leave_unlisted(None, places);
         }
+    }
+
+    fn leave_unlisted(&mut self, name: Option<Box<[u8]>>, places: Places) {
+        if let Some(unlisted) = self.unlisted.iter_mut().find(|unlisted| unlisted.name == name) {
+            unlisted.places.add(places);
+        } else if self.unlisted.len() < MAX_SHAPES || name.is_none() {
+            self.unlisted.push(Unlisted { name, places });
+        } else {
+            self.leave_unlisted(None, places);
+        }
+    }
+
+    /// Whether every execution at those places is in one of `shapes`.
+    pub fn lists_all_in(&self, range: Range<u64>) -> bool {
+        self.unlisted.iter().all(|it| it.places.last < range.start || it.places.first >= range.end)
+    }
+
+    /// Takes `shown`, the text in the status entry at the request's end, for the last message's statement if that
+    /// was not found by its name.
+    pub fn name_last(&mut self, shown: &SqlText, prepared: &mut PreparedTexts) {
+        let Some(name) = self.shown_name.take() else { return };
+        if !shown.cut {
+            prepared.insert(&name, Some(shown.clone()));
+        }
+        let Some(index) = self.unlisted.iter().position(|it| it.name.as_ref() == Some(&name)) else { return };
+        let Unlisted { places, .. } = self.unlisted.remove(index);
+        self.list(shown.clone(), places);
+        self.forget_order();
+    }
+
+    /// Forgets all but the last `count` executions, of which there must be that many.
+    pub fn keep_last(&mut self, count: u64) {
+        let cut = self.executions - count;
+        self.shapes.retain_mut(|shape| shape.places.cut(cut));
+        self.unlisted.retain_mut(|unlisted| unlisted.places.cut(cut));
+        self.executions = count;
+        self.forget_order();
+    }
+
+    /// Puts an execution of that statement before the others.
+    pub fn prepend(&mut self, sql: SqlText) {
+        self.shapes.iter_mut().for_each(|shape| shape.places.shift());
+        self.unlisted.iter_mut().for_each(|unlisted| unlisted.places.shift());
+        self.executions += 1;
+        self.list(sql, Places::only(0));
+        self.forget_order();
+    }
+
+    /// Gives up the place of each execution, and sorts the shapes again, after their places have changed.
+    fn forget_order(&mut self) {
+        self.order.clear();
+        self.shapes.sort_by_key(|shape| shape.places.first);
     }
 }

@@ -3,7 +3,7 @@
 
 use yagpcc_model::sql::SqlText;
 
-use super::requests::{RequestedShape, Requests};
+use super::requests::Requests;
 
 /// A call in a batch is a Bind and an Execute.
 const MESSAGES_PER_CALL: u64 = 2;
@@ -64,6 +64,24 @@ impl TracedStart {
         self.sql.several
     }
 
+    /// Fits a request that has succeeded to the `ended` executions that the uprobes have not reported. They are its
+    /// last ones, so they are known exactly if the receive buffer has them all.
+    pub fn fit_to_end(self, requests: &mut Requests, ended: u64) {
+        let lacks_only_own = !self.is_complete && requests.executions + 1 == ended;
+        if ended == 0 || (requests.executions < ended && !lacks_only_own) {
+            return self.fit(requests, ended, false);
+        }
+        if lacks_only_own {
+            requests.prepend(self.sql);
+        }
+        requests.keep_last(ended);
+        requests.is_partial = false;
+        if let (1, Some(shown)) = (ended, &requests.last_named) {
+            // The status entry has this call's own constants, and the shape has those of its first call.
+            requests.shapes.retain(|shape| shape.sql.shape.id != shown.shape.id);
+        }
+    }
+
     /// Fits what the receive buffer shows to the `ended` executions that the uprobes have not reported.
     ///
     /// The buffer can begin before the message or long after it, so it tells shapes and no counts.
@@ -71,12 +89,14 @@ impl TracedStart {
         // One finished call, such as a `BEGIN`, says nothing of what follows it.
         let goes_on = !self.is_complete || self.repeats > MAX_MESSAGES_OF_CALL;
         let earlier_calls = if goes_on { self.repeats / MESSAGES_PER_CALL } else { 0 };
-        requests.executions = ended.min(requests.executions + earlier_calls);
+        let seen = requests.executions + earlier_calls;
         requests.is_partial = ended + u64::from(has_failed) > 1;
         if !requests.is_partial {
             requests.shapes.clear();
         } else if goes_on && requests.shapes.iter().all(|shape| shape.sql.shape.id != self.sql.shape.id) {
-            requests.shapes.insert(0, RequestedShape { sql: self.sql, place: 0, executions: 1 });
+            requests.prepend(self.sql);
         }
+        requests.executions = ended.min(seen);
+        requests.reported = seen - requests.executions;
     }
 }

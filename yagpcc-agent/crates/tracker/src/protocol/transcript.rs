@@ -332,6 +332,9 @@ impl Transcript {
     ) {
         let last_bound = Some(&content.sql).filter(|shown| !shown.cut && !facts.has_failed);
         let (mut requests, mut tags) = self.take_parts(bytes.request, last_bound, facts.was_received, texts);
+        if !facts.has_failed {
+            requests.name_last(&content.sql, &mut self.prepared);
+        }
         let is_whole = bytes.extent == ReplyExtent::Whole;
         let extent = if content.lacks_start { ReplyExtent::End } else { bytes.extent };
         content.lacks_start = extent == ReplyExtent::End;
@@ -346,12 +349,25 @@ impl Transcript {
         let is_suspended = content.summary.ending == ExecutionEnd::Suspended;
         let ended =
             if is_whole { content.summary.executions.into() } else { tags.tags + u64::from(is_suspended) };
+        if extent == ReplyExtent::Followed
+            && content.summary.ending == ExecutionEnd::Unknown
+            && !facts.has_failed
+        {
+            // The last messages have only prepared or described a statement.
+            content.summary.ending =
+                if ended == 0 { ExecutionEnd::NotExecuted } else { ExecutionEnd::Completed };
+            content.summary.rows = Some(tags.rows);
+        }
         let is_script = self.traced.as_ref().is_some_and(TracedStart::is_script);
         requests.is_simple |= is_script;
         if let Some(traced) = self.traced.take() {
             content.summary.executions = ended.try_into().unwrap_or(u32::MAX);
             if !requests.is_simple {
-                traced.fit(&mut requests, ended, facts.has_failed);
+                if facts.has_failed || extent == ReplyExtent::End {
+                    traced.fit(&mut requests, ended, facts.has_failed);
+                } else {
+                    traced.fit_to_end(&mut requests, ended);
+                }
                 content.summary.rows_partial = false;
             }
         }
@@ -419,7 +435,7 @@ impl Transcript {
             self.prepared.forget_unnamed();
         }
         let mut requests = Requests::of_buffer(request, last_bound, &mut self.prepared, texts);
-        requests.is_partial = is_partial;
+        requests.is_partial |= is_partial;
         (requests, parts.tags)
     }
 }

@@ -121,6 +121,43 @@ fn a_statement_whose_name_is_not_found_is_in_no_other_shape() {
 }
 
 #[test]
+fn a_batch_whose_name_is_not_found_has_the_text_of_its_last_call() {
+    let tags = "2 CSELECT_1, 2 CSELECT_1,";
+    let in_parts = [RequestPart("B,gone,|E,"), RequestPart("B,gone,|E,|S")];
+    check_lean(
+        &[&in_parts[..], &[Reply("select a", tags)]].concat(),
+        &["1 Done 'select a' time=8 cpu=8 rows=2 x2 lean"],
+    );
+    check_lean(
+        &[&in_parts[..], &[Reply("select a...", tags)]].concat(),
+        &["1 Done 'select a' time=8 cpu=8 rows=2 x2 lean cut"],
+    );
+    check_lean(
+        &[Request("B,gone,|E,|P,select b,|B,,|E,|B,gone,|E,|S"), Reply("select a", "2 C1 1 2 C1 2 C1")],
+        &["1 Done 'select a;\nselect b' time=8 cpu=8 rows=3 lean batch"],
+    );
+}
+
+#[test]
+fn a_leading_begin_needs_no_name() {
+    check_lean(
+        &[Request("B,gone,|E,|B,a,|E,|B,a,|E,|S"), Reply("select a", "2 CBEGIN, 2 CSELECT_3, 2 CSELECT_1,")],
+        &["1 Done 'BEGIN' time=? cpu=? rows=0 lean", "2 Done 'select a' time=8 cpu=8 rows=4 x2 lean"],
+    );
+}
+
+#[test]
+fn a_receive_may_begin_between_a_bind_and_its_execute() {
+    check_lean(
+        &[
+            Request("E,|B,a,|E,|B,a,|E,|B,a,|E,|B,a,|E,|S"),
+            Reply("select a", "2 CSELECT_1, 2 CSELECT_1, 2 CSELECT_1, 2 CSELECT_1, 2 CSELECT_1,"),
+        ],
+        &["1 Done 'select a' time=8 cpu=8 rows=5 x5 lean batch"],
+    );
+}
+
+#[test]
 fn a_cut_text_is_made_whole_from_the_request_or_the_backend() {
     for request in ["Qselect abc,", "P,select abc,|B,,|E,|S", "B,abc,|E,|S"] {
         check_lean(

@@ -4,7 +4,7 @@ use yagpcc_common::ProbeSet;
 
 use super::{
     harness::{TableSubject, check},
-    steps::Step::*,
+    steps::{Step, Step::*},
 };
 
 #[test]
@@ -21,6 +21,50 @@ fn a_statement_that_loses_its_uprobes_is_finished_from_the_reply() {
             "1 Done 'select 1' time=0 cpu=0 rows=1",
             "2 Done 'select 2; select 3' time=5 cpu=5 rows=5 lean batch",
         ],
+    );
+}
+
+#[test]
+fn the_last_calls_of_a_batch_that_loses_its_uprobes_keep_their_shape() {
+    #[rustfmt::skip]
+    let steps = [
+        Begin("BEGIN"), Execute(0), Complete(0),
+        Begin("select a"), Execute(0), Work(2), Probes(ProbeSet::Lean), Work(3),
+        Request("P,BEGIN,|B,,|E,|B,a,|E,|B,a,|E,|S"), Reply("select a", "CSELECT_1, 2 CSELECT_1,"),
+    ];
+    check(
+        TableSubject::Postgres,
+        &steps,
+        &["1 Done 'BEGIN' time=0 cpu=0 rows=0", "2 Done 'select a' time=5 cpu=5 rows=2 x2 lean"],
+    );
+}
+
+/// pgJDBC opens a batch with such a round trip.
+#[test]
+fn a_statement_that_is_only_prepared_as_the_uprobes_go_is_no_call() {
+    let rest = [Probes(ProbeSet::Lean), Request("P,BEGIN,|B,,|E,|Pa,select a,|DSa,|S"), Flush("")];
+    let next = [Receive, Work(2), Request("B,a,|E,|S"), Reply("select a", "2 CSELECT_1,")];
+    let begin = [Begin("BEGIN"), Execute(0)];
+    let check_from = |start: &[Step], reply, first| {
+        let steps = [start, &rest, &[Reply("select a", reply)], &next].concat();
+        check(TableSubject::Postgres, &steps, &[first, "2 Done 'select a' time=2 cpu=2 rows=1 lean"]);
+    };
+    check_from(&begin, "CBEGIN, 1 t n", "1 Done 'BEGIN' time=0 cpu=0 rows=0 lean");
+    let prepare = [Complete(0), Begin("select a")];
+    check_from(&[&begin[..], &prepare].concat(), "1 t n", "1 Done 'BEGIN' time=0 cpu=0 rows=0");
+}
+
+#[test]
+fn the_one_call_after_the_uprobes_is_not_taken_for_a_statement_that_is_only_prepared() {
+    #[rustfmt::skip]
+    let steps = [
+        Begin("BEGIN"), Execute(0), Complete(0), Probes(ProbeSet::Lean), Work(3),
+        Request("P,BEGIN,|B,,|E,|B,a,|E,|Pb,select b,|S"), Flush("CBEGIN,"), Reply("select b", "2 CSELECT_4, 1"),
+    ];
+    check(
+        TableSubject::Postgres,
+        &steps,
+        &["1 Done 'BEGIN' time=0 cpu=0 rows=0", "2 Done 'select a' time=3 cpu=3 rows=4 lean"],
     );
 }
 
