@@ -190,7 +190,9 @@ fn a_batch_keeps_its_shape_wherever_the_level_changes() {
     rig.server.connect().run("create table events (n int)");
     let splits = Split::all();
     let levels = ["lean", "detail"];
-    levels.iter().for_each(|level| run_split(&rig, &splits, level));
+    for level in levels {
+        run_split(&rig, &splits, level);
+    }
     rig.server.connect().run("select 1 as end_of_load");
     wait_for(&rig.agent, "end_of_load", 1);
 
