@@ -215,7 +215,10 @@ fn blockers_are_those_that_really_conflict(setup: Setup) {
         (&queued, "RowExclusiveLock", "s.Orders", "ShareLock", 2),
     ];
     for ((client, wanted, item, held, level), blocker) in expected.into_iter().zip(blockers) {
-        let info = info_when(&rig, client, "its blocker", |info| info.blocked_by_sess_id != 0);
+        // The locks are read just after the sessions, so they can show a wait one poll before those do.
+        let info = info_when(&rig, client, "its blocker and its wait event", |info| {
+            info.blocked_by_sess_id != 0 && !["", "Client"].contains(&&*info.wait_event_type)
+        });
         assert_eq!(
             (info.blocked_by_sess_id, &*info.wait_mode, &*info.locked_item, &*info.locked_mode),
             (blocker, wanted, item, held)
