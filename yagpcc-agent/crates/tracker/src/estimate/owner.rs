@@ -224,7 +224,10 @@ impl OwnerEvidence {
                 shape.count_by_session(session);
             }
         }
-        self.shapes.values_mut().for_each(|shape| shape.give_ticks_to_batches(sampling));
+        for shape in self.shapes.values_mut() {
+            shape.give_ticks_to_batches(sampling);
+            shape.give_ticks_to_long_runs(sampling);
+        }
         let are_changes_known = self.are_changes_known();
         let has_awaited = self.awaits_evidence();
         if !are_changes_known {

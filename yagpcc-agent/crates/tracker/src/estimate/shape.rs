@@ -336,6 +336,20 @@ impl ShapeEvidence {
         }
     }
 
+    /// Takes a few lone ticks for the edges of long statements, such as their Parse, if nothing else has shown the
+    /// shape to be brief at times. As calls of their own, they would draw those of shapes that no window has met.
+    pub fn give_ticks_to_long_runs(&mut self, sampling: Sampling) {
+        let Some(long) = &mut self.period.long else { return };
+        let cpu = &mut long.used[Metric::Cpu as usize];
+        let ticks = f64::from(self.period.ticks);
+        let are_far_longer = *cpu >= long.runs * f64::from(COMMON_TICKS) * sampling.tick_nanos;
+        let are_few = self.period.ticks < COMMON_TICKS && ticks <= long.runs;
+        if are_far_longer && are_few && self.brief.is_empty() {
+            *cpu += ticks * sampling.tick_nanos;
+            self.period.ticks = 0;
+        }
+    }
+
     /// How many brief executions there have been, if windows have seen that share of them in such clumps.
     pub fn first_count(&self, share: f64, clumping: f64, sampling: Sampling) -> FirstCount {
         let Period { sampled, sampled_long, ticks, uncosted, dedicated, ref long, .. } = self.period;

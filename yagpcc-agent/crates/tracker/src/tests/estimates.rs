@@ -65,6 +65,18 @@ fn a_pipeline_of_several_statements_is_no_batch_of_the_one_that_ticks_find() {
 }
 
 #[test]
+fn a_lone_tick_in_another_message_of_a_long_statement_is_no_further_call() {
+    let call = [&[Calls(3, "")][..], &[Work(2), tick("select a")].repeat(10)].concat();
+    let idle = BackendState::Idle { in_transaction: false };
+    let stray = [Calls(1, ""), Work(2), Observe(Occasion::Tick, idle, "select a")];
+    let lines = estimates(&[&call.repeat(6)[..], &stray].concat());
+    assert!(
+        lines.iter().any(|line| line.starts_with("~ 'select a' x6 ") && line.contains("cpu=~122 ")),
+        "{lines:?}"
+    );
+}
+
+#[test]
 fn a_statement_that_only_scans_find_has_its_calls_and_time() {
     let call = [Calls(1, ""), Wait(75), Scan("select a"), Wait(50), Scan("select a"), Wait(25)];
     check_estimates(
