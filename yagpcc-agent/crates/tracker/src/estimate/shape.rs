@@ -336,8 +336,9 @@ impl ShapeEvidence {
         }
     }
 
-    /// Takes a few lone ticks for the edges of long statements, such as their Parse, if nothing else has shown the
-    /// shape to be brief at times. As calls of their own, they would draw those of shapes that no window has met.
+    /// Adds a few lone ticks to the shape's long statements, if no sample has shown a brief one. Such a tick has most
+    /// likely fallen in a long statement's Parse or Bind. If it counted as a brief call, the fit to the change counts
+    /// would multiply it to explain the calls of other shapes.
     pub fn give_ticks_to_long_runs(&mut self, sampling: Sampling) {
         let Some(long) = &mut self.period.long else { return };
         let cpu = &mut long.used[Metric::Cpu as usize];

@@ -1,6 +1,7 @@
 //! Where a statement's executions stand among all those of a request.
 
-/// A place is the number of executions, of any statement, that come before.
+/// The places of a statement's first and last execution. An execution's place is the number of executions, of any
+/// statement, that come before it in the request.
 #[derive(Clone, Copy, Debug)]
 pub struct Places {
     pub first: u64,

@@ -34,7 +34,8 @@ pub struct RequestedShape {
 #[derive(Clone, Debug)]
 enum Statement {
     Known(SqlText),
-    /// Its text was not found under this name, as when its session has ended before the agent could look.
+    /// A prepared statement of which only the name is known. That happens when its session ends before the agent
+    /// has read the text from the backend.
     Named(Box<[u8]>),
     Unknown,
 }
@@ -211,8 +212,8 @@ impl Requests {
         self.unlisted.iter().all(|it| it.places.last < range.start || it.places.first >= range.end)
     }
 
-    /// Takes `shown`, the text in the status entry at the request's end, for the last message's statement if that
-    /// was not found by its name.
+    /// Gives the last message's statement its text, if only its name is known. `shown` is the text in the status
+    /// entry at the request's end, which is that statement's.
     pub fn name_last(&mut self, shown: &SqlText, prepared: &mut PreparedTexts) {
         let Some(name) = self.shown_name.take() else { return };
         if !shown.cut {
