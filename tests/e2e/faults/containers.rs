@@ -1,9 +1,13 @@
 //! The server in a container, and the agent in one.
 
-use std::process::Command;
+use std::{process::Command, thread};
 
-use nix::sched::{CloneFlags, unshare};
-use yagpcc_tests::{Container, Launch, Postgres, apart, eventually};
+use nix::{
+    sched::{CloneFlags, unshare},
+    sys::signal::Signal,
+};
+use yagpcc_proto::GetGpSessionsReq;
+use yagpcc_tests::{Agent, Container, Launch, Postgres, apart, eventually};
 
 use super::{check_main_job, check_pid_reuse};
 use crate::{
@@ -15,6 +19,11 @@ use crate::{
 tests_for! {
     together [a_server_in_a_container_is_followed_and_may_reuse_pids]
     detail: 15 Detail, lean: 15 Lean,
+}
+
+tests_for! {
+    together [servers_that_start_in_one_second_have_keys_of_their_own]
+    probed: 15 Lean, polled: 15 Procfs,
 }
 
 /// Its executable, its data directory and its first socket are at paths that this host does not have.
@@ -50,6 +59,64 @@ fn a_server_in_a_container_is_followed_and_may_reuse_pids(setup: Setup) {
     assert!(parallel.cpu() > 0.05, "its workers' time is missing: {parallel:?} of {leader:?}");
 
     check_pid_reuse(&rig, |last| container.shell(&format!("echo {last} > /proc/sys/kernel/ns_last_pid")));
+}
+
+/// Starts a server in each container. They are started again if a second has ended between them.
+fn start_in_one_second(major: u32, containers: &[Container; 2]) -> [Postgres; 2] {
+    let mut servers = [(); 2].map(|()| Postgres::create(major, &[]));
+    eventually("two starts in one second", || {
+        thread::scope(|scope| {
+            for (server, container) in servers.iter_mut().zip(containers) {
+                scope.spawn(|| container.inside(|| server.launch()));
+            }
+        });
+        let [first, second]: [String; 2] = servers
+            .each_ref()
+            .map(|server| server.connect().value("select date_trunc('second', pg_postmaster_start_time())"));
+        if first != second {
+            servers.iter_mut().for_each(|server| server.stop(Signal::SIGINT));
+        }
+        (first == second).then_some(())
+    });
+    servers
+}
+
+fn servers_that_start_in_one_second_have_keys_of_their_own(setup: Setup) {
+    const PID: i32 = 5000;
+    const TEXTS: [&str; 2] = ["select pg_sleep(600) as first", "select pg_sleep(600) as second"];
+    let containers = [Container::start(), Container::start()];
+    let servers = start_in_one_second(setup.major, &containers);
+    let mut clients = [0, 1].map(|index| {
+        let mut client = eventually("the same pid in both", || {
+            containers[index].shell(&format!("echo {} > /proc/sys/kernel/ns_last_pid", PID - 1));
+            Some(servers[index].connect()).filter(|client| client.pid == PID)
+        });
+        client.start(TEXTS[index]);
+        client
+    });
+    let key_of = |agent: &Agent, text: &str| {
+        eventually(text, || {
+            let sessions = agent.list(GetGpSessionsReq::default()).unwrap().sessions_state;
+            sessions.into_iter().find(|session| session.text() == text)?.running_query
+        })
+    };
+    let agent = setup.launch(&servers[0], "").also_watching(&servers[1]).start();
+    let keys = TEXTS.map(|text| key_of(&agent, text));
+    assert!(keys[0].ssid == keys[1].ssid && keys[0].tmid.abs_diff(keys[1].tmid) == 1, "{keys:?}");
+
+    // The server that was moved keeps its epoch, though the next agent never sees the other.
+    let moved = usize::from(keys[1].tmid > keys[0].tmid);
+    let agent = agent.stop(Signal::SIGTERM).not_watching(&servers[1 - moved]).start();
+    assert_eq!(key_of(&agent, TEXTS[moved]), keys[moved]);
+
+    let agent = agent.stop(Signal::SIGTERM).also_watching(&servers[1 - moved]).start();
+    assert_eq!(TEXTS.map(|text| key_of(&agent, text)), keys);
+    for index in [moved, 1 - moved] {
+        let sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+        assert_eq!(servers[index].connect().value::<u32>(sleepers), 1);
+        cancel(&agent, keys[index]).unwrap();
+        assert_eq!(clients[index].receive().error.unwrap().0, "57014");
+    }
 }
 
 #[test]
@@ -104,7 +171,7 @@ fn the_age_of_shared_memory_is_told_in_a_container_and_follows_a_crash() {
         unshare(CloneFlags::CLONE_NEWIPC).unwrap();
         Postgres::start(15, &[])
     };
-    let server = std::thread::spawn(start_apart).join().unwrap();
+    let server = thread::spawn(start_apart).join().unwrap();
     let postmaster = yagpcc_target::Postmaster::at(server.pid(), &[]).unwrap().unwrap();
     let first = postmaster.shared_memory_time().unwrap();
     assert!((before - 1..=now()).contains(&first), "{first}");
@@ -112,6 +179,6 @@ fn the_age_of_shared_memory_is_told_in_a_container_and_follows_a_crash() {
     let mut victim = server.connect();
     victim.run("select pg_sleep(1.1)");
     assert_eq!(postmaster.shared_memory_time(), Some(first));
-    yagpcc_tests::signal(victim.pid, nix::sys::signal::Signal::SIGKILL);
+    yagpcc_tests::signal(victim.pid, Signal::SIGKILL);
     eventually("new shared memory", || postmaster.shared_memory_time().filter(|&time| time > first));
 }

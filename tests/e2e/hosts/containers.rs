@@ -1,7 +1,5 @@
 //! Two servers in containers, whose pids mean other processes on the host.
 
-use std::{thread, time::Duration};
-
 use yagpcc_proto::{GetGpPidProcInfoReq, ListDatabasesReq, QueryKey};
 use yagpcc_tests::{Container, Launch, Postgres, eventually};
 
@@ -15,8 +13,6 @@ fn a_session_in_a_container_has_its_own_servers_process() {
     let servers = containers.each_ref().map(|container| {
         let mut server = Postgres::create(15, &[]);
         container.inside(|| server.launch());
-        // Their sessions have the same pids, so only the second of their start keeps the keys apart.
-        thread::sleep(Duration::from_secs(1));
         server
     });
     let agent = Launch::watching(&servers, "--collector procfs --hostname db1").start();

@@ -10,6 +10,7 @@ use yagpcc_collector::CollectorHandle;
 use yagpcc_history::History;
 use yagpcc_model::AgentIdentity;
 use yagpcc_store::SharedStore;
+use yagpcc_target::Epochs;
 use yagpcc_upstream::extension::Inbox;
 
 use crate::config::Config;
@@ -26,6 +27,7 @@ pub fn bind(config: &Config, extra_socket: Option<UnixListener>) -> Result<Liste
 pub struct ApiParts {
     pub store: SharedStore,
     pub collector: CollectorHandle,
+    pub epochs: Epochs,
     pub inbox: Arc<Inbox>,
     pub node: ClusterNode,
     pub history: Arc<History>,
@@ -43,7 +45,7 @@ pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
         store: parts.store.clone(),
         collector: parts.collector,
         extension_counts: Box::new(move || parts.inbox.counts()),
-        catalog: Arc::new(Catalog::default()),
+        catalog: Arc::new(Catalog::new(parts.epochs)),
         node: parts.node,
         history: parts.history,
         counters: parts.counters,

@@ -77,13 +77,16 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
     let sink = with_records(&records, opened.role.sink(store.sink()));
     let inbox = Arc::new(Inbox::default());
     let extension = Box::new(ExtensionSource::new(Arc::clone(&inbox)));
-    let collector = Collector::start(bounds, tuning.collector_settings(config), Some(extension), sink)?;
+    let settings = tuning.collector_settings(config);
+    let epochs = settings.epochs.clone();
+    let collector = Collector::start(bounds, settings, Some(extension), sink)?;
 
     let tuner = tuning.into_tuner(config, &store, &collector.handle);
     let (node, join_listener) = opened.role.start(config, tuner)?;
     let parts = ApiParts {
         store,
         collector: collector.handle.clone(),
+        epochs,
         inbox: Arc::clone(&inbox),
         node,
         history,

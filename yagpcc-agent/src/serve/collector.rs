@@ -4,6 +4,7 @@ use anyhow::Result;
 use yagpcc_cluster::{Overrides, Tuner, Tuning};
 use yagpcc_collector::{CollectorHandle, CollectorSettings};
 use yagpcc_store::SharedStore;
+use yagpcc_target::Epochs;
 use yagpcc_tracker::UnfinishedWork;
 
 use crate::{config::Config, options::Role};
@@ -40,6 +41,7 @@ impl StartupTuning {
             may_fall_back: self.effective.requested_level != self.configured.requested_level,
             budget: self.effective.budget,
             state_directory: Some(config.state_directory.clone()),
+            epochs: Epochs::kept_in(&config.state_directory),
             work_at_exit: match config.cluster.role {
                 Role::Master => UnfinishedWork::Discarded,
                 Role::Segment => UnfinishedWork::Delivered,

@@ -24,7 +24,7 @@ use yagpcc_pgconn::{
     CONNECT_TIMEOUT, DEFAULT_DATABASE, DialError, Dsn, Expected, describe, identify_backend, is_busy, open,
     user_name,
 };
-use yagpcc_target::{Postmaster, product::SessionSettings};
+use yagpcc_target::{Epochs, Postmaster, product::SessionSettings};
 
 use crate::{
     callbacks::Claim,
@@ -64,6 +64,7 @@ pub struct Connector {
     pub postmaster: Postmaster,
     dsn: Option<Dsn>,
     pub(crate) claim: Option<Claim>,
+    pub(crate) epochs: Epochs,
     own_pids: Arc<Mutex<HashSet<i32>>>,
     /// The moment from which ticks are counted.
     origin: Instant,
@@ -104,6 +105,7 @@ impl Connector {
             postmaster,
             dsn,
             claim: None,
+            epochs: Epochs::default(),
             own_pids: Arc::default(),
             origin: Instant::now(),
             shutdown: Mutex::default(),
@@ -311,7 +313,7 @@ impl Connector {
         self.own_pids.lock().insert(pid);
         Ok(Connection {
             client,
-            epoch,
+            epoch: self.epochs.of(&self.postmaster, epoch),
             text_limit,
             sees_everyone: sees_everyone == "t",
             is_superuser: is_superuser == "on",

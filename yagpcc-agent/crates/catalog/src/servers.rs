@@ -11,7 +11,7 @@ use tokio::{
 };
 use yagpcc_model::ServerInfo;
 use yagpcc_pgconn::Dsn;
-use yagpcc_target::Postmaster;
+use yagpcc_target::{Epochs, Postmaster};
 
 use crate::{
     actions::{self, Action, ActionError, BackendId},
@@ -45,9 +45,15 @@ struct PolledServer {
 pub struct Catalog {
     /// The servers, by the pids of their postmasters.
     servers: Mutex<HashMap<i32, PolledServer>>,
+    epochs: Epochs,
 }
 
 impl Catalog {
+    /// `epochs` must be the collector's, so that both give a session the same key.
+    pub fn new(epochs: Epochs) -> Self {
+        Self { servers: Mutex::default(), epochs }
+    }
+
     /// Polls each of `servers` for as long as it takes clients. Dropping the future ends the polls.
     pub async fn follow(
         &self,
@@ -65,6 +71,7 @@ impl Catalog {
             let is_any_unread = self.reconcile(&running, |postmaster, probed| {
                 let mut connector = Connector::new(postmaster, dsn.clone());
                 connector.claim = Some(Arc::clone(&claim));
+                connector.epochs = self.epochs.clone();
                 let actions = Arc::new(PersistentConnection::new(Arc::new(connector), Purpose::ACTIONS));
                 let locks = Arc::new(PersistentConnection::new(
                     Arc::clone(&actions.connector),

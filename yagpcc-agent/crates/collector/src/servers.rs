@@ -63,6 +63,7 @@ impl Servers {
             untrusted_owners: Vec::new(),
             options: InspectOptions {
                 layouts: settings.layouts.clone(),
+                epochs: settings.epochs.clone(),
                 count_packets: settings.count_packets,
             },
             layouts_changed_at: settings.layouts.changed_at(),

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use yagpcc_common::{ProbeSet, Process};
-use yagpcc_target::{Admission, Layouts};
+use yagpcc_target::{Admission, Epochs, Layouts};
 use yagpcc_tracker::UnfinishedWork;
 
 use crate::observer::RecordObserver;
@@ -59,6 +59,7 @@ pub struct CollectorSettings {
     pub layouts: Layouts,
     /// Where statement numbers and checkpoints are kept; `None` keeps none.
     pub state_directory: Option<PathBuf>,
+    pub epochs: Epochs,
     /// What becomes of the work that is reported for running executors when the collector stops.
     pub work_at_exit: UnfinishedWork,
     /// Replace the constants in every text and plan.
@@ -75,11 +76,7 @@ pub struct CollectorSettings {
 
 impl CollectorSettings {
     /// The settings of a collector that keeps no state, reads no plans, and has no budget to keep.
-    pub const fn new(
-        requested_level: RequestedLevel,
-        data_directories: Vec<PathBuf>,
-        layouts: Layouts,
-    ) -> Self {
+    pub fn new(requested_level: RequestedLevel, data_directories: Vec<PathBuf>, layouts: Layouts) -> Self {
         Self {
             requested_level,
             may_fall_back: false,
@@ -87,6 +84,7 @@ impl CollectorSettings {
             data_directories,
             layouts,
             state_directory: None,
+            epochs: Epochs::default(),
             work_at_exit: UnfinishedWork::Discarded,
             redact_constants: false,
             plans_after: None,

@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use yagpcc_model::{Limitation, Problem, ProblemKind, ServerInfo, Timestamp};
-use yagpcc_target::{InspectError, Inspector, Layouts, Postmaster, Target};
+use yagpcc_target::{EpochReader, Epochs, InspectError, Inspector, Layouts, Postmaster, Target};
 use yagpcc_tracker::Reporter;
 
 use crate::{
@@ -29,6 +29,7 @@ const REINSPECT_EVERY_NANOS: u64 = 30 * SECOND;
 /// What an inspection needs to know of the agent's settings.
 pub struct InspectOptions {
     pub layouts: Layouts,
+    pub epochs: Epochs,
     pub count_packets: bool,
 }
 
@@ -174,7 +175,11 @@ impl WatchedServer {
         if !self.postmaster.has_final_start_time() {
             return Err(InspectError::Starting);
         }
-        inspector.finish(&self.postmaster, options.count_packets)
+        let mut target = inspector.finish(&self.postmaster, options.count_packets)?;
+        if let EpochReader::Fixed(epoch) = &mut target.epoch {
+            *epoch = options.epochs.of(&self.postmaster, *epoch);
+        }
+        Ok(target)
     }
 
     fn inspect_afresh(&self, options: &InspectOptions) -> Result<Target, InspectError> {

@@ -24,7 +24,9 @@ pub mod product;
 pub mod profile;
 
 pub use binary::{Binary, BinaryId, FileId, ObjectFile};
-pub use discovery::{Admission, DataDirectory, Postmaster, Search, UntrustedProcess, owner_of, works_in};
+pub use discovery::{
+    Admission, DataDirectory, Epochs, Postmaster, Search, UntrustedProcess, owner_of, works_in,
+};
 pub use inspect::{EpochReader, InspectError, Inspector, Target};
 pub use layout::{BufferLayout, Layout, LayoutError, Layouts, ServerCounters};
 pub use process::{

@@ -5,6 +5,7 @@
 
 mod admission;
 mod data_directory;
+mod epochs;
 mod first_owners;
 mod postmaster;
 mod proc;
@@ -14,6 +15,7 @@ mod shared_memory;
 
 pub use admission::Admission;
 pub use data_directory::DataDirectory;
+pub use epochs::Epochs;
 pub use postmaster::Postmaster;
 pub use proc::{owner_of, works_in};
 pub use search::{Search, UntrustedProcess};
