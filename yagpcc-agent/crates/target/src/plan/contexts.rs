@@ -1,6 +1,8 @@
 //! Finds a process's executors through its tree of memory contexts. No variable leads to them all:
 //! `ActivePortal` has none for INSERT, COPY, EXPLAIN ANALYZE or a function's statements.
 
+use std::cell::Cell;
+
 use super::snapshot::MemorySnapshot;
 use crate::process::CONTEXT_OFFSET;
 
@@ -65,11 +67,24 @@ fn search(
 fn query_desc(snapshot: &MemorySnapshot, context: u64, parent: u64) -> Option<u64> {
     let words = snapshot.array(snapshot.address(context, "sizeof(MemoryContextData)")?, CONTEXT_WORDS)?;
     let blocks = words.into_iter().rev().filter(|&block| snapshot.at(block) == Some(context));
-    let estate = [context].into_iter().chain(blocks).find_map(|start| {
-        let is_estate = |estate| snapshot.holds(estate, "EState.type", "T_EState");
-        let offset = snapshot.layout.get("EState.es_query_cxt")?;
-        snapshot.search(start..start.checked_add(ESTATE_REACH)?, offset, context, is_estate)
+    let offset = snapshot.layout.get("EState.es_query_cxt")?;
+    let found = Cell::new(None);
+    // Freed memory keeps the tag of an earlier `EState`, so only its `QueryDesc` proves one.
+    let has_query_desc = |estate| {
+        found.set(query_desc_of(snapshot, estate, parent));
+        found.get().is_some()
+    };
+    [context].into_iter().chain(blocks).find_map(|start| {
+        snapshot.search(start..start.checked_add(ESTATE_REACH)?, offset, context, has_query_desc)
     })?;
+    found.get()
+}
+
+/// The `QueryDesc` in the context `parent` that leads to `estate`, if that is an `EState` with a plan.
+fn query_desc_of(snapshot: &MemorySnapshot, estate: u64, parent: u64) -> Option<u64> {
+    if !snapshot.holds(estate, "EState.type", "T_EState") {
+        return None;
+    }
     // Utility commands make executors with no plan.
     snapshot.follow(estate, "EState.es_plannedstmt")?;
     // Its `plannedstmt` would not tell: Greenplum replaces that with a copy when it dispatches.

@@ -20,6 +20,7 @@ struct FakeHeap {
     bytes: Vec<u8>,
     /// The words that the reader has a use for.
     written: Vec<usize>,
+    executor_context: u64,
     /// A byte that is different each time that it is read.
     restless: Option<(usize, Cell<u8>)>,
 }
@@ -133,10 +134,12 @@ impl FakeHeap {
             layout: LAYOUTS.find(product, major).unwrap(),
             bytes: vec![0; 8],
             written: Vec::new(),
+            executor_context: 0,
             restless: None,
         };
         let (top, query_desc) = heap.context("TopMemoryContext", 0);
         let (own, estate) = heap.context("ExecutorState", top);
+        heap.executor_context = own;
         heap.write(BASE, &top.to_ne_bytes());
         heap.write(estate, &heap.layout.get("T_EState").unwrap().to_ne_bytes());
 
@@ -193,6 +196,19 @@ fn a_name_stays_on_its_line() {
             FakeHeap::new(server, 1, "a\n\"b").plans(),
             [format!("Sort{estimates}\n  ->  Seq Scan on \"a\u{fffd}\"\"b\"{estimates}\n")]
         );
+    }
+}
+
+/// Freed memory is not cleared, and Greenplum 6 has many pointers to a context near the start of its blocks.
+#[test]
+fn what_is_left_of_an_earlier_executor_does_not_hide_the_present_one() {
+    for server in SERVERS {
+        let mut heap = FakeHeap::new(server, 1, "t");
+        let whole = heap.plans();
+        let earlier = heap.executor_context + 256;
+        heap.write(earlier, &heap.layout.get("T_EState").unwrap().to_ne_bytes());
+        heap.set(earlier, &[("EState.es_query_cxt", heap.executor_context)]);
+        assert_eq!((whole.len(), heap.plans()), (1, whole), "{server:?}");
     }
 }
 
