@@ -16,6 +16,8 @@ use crate::{
 /// The change count rises by no more than this from a statement's Parse to its Execute.
 const MAX_CHANGES_WHILE_PREPARING: u32 = 12;
 
+const BETWEEN_STATEMENTS: Evidence = Evidence::Tick { is_in_execution: false };
+
 /// The parallel workers of one statement that have exited.
 #[derive(Debug, Default)]
 pub struct ExitedWorkers {
@@ -191,7 +193,7 @@ impl BackendTracker {
             // A window has counted the statement by the ticks that it had when it ended.
             if is_idle && !run.is_long() && !run.is_in_batch {
                 let (sql, query_id) = (run.sql.clone(), run.server_query_id);
-                return self.add_evidence(&sql, query_id, Evidence::Tick, out);
+                return self.add_evidence(&sql, query_id, BETWEEN_STATEMENTS, out);
             }
             return run.add_tick(tick, now, &mut sampling.exited_workers);
         }
@@ -211,7 +213,7 @@ impl BackendTracker {
         let is_in_batch = self.on_tick_in_batch(tick, &sql, now, out);
         if is_idle {
             if !is_in_batch {
-                self.add_evidence(&sql, tick.server_query_id, Evidence::Tick, out);
+                self.add_evidence(&sql, tick.server_query_id, BETWEEN_STATEMENTS, out);
             }
             return;
         }
@@ -227,7 +229,8 @@ impl BackendTracker {
         let Some(mut run) = sampling.run.take().filter(|run| !run.is_in_batch) else { return };
         run.adopt(&mut sampling.exited_workers);
         if !run.is_long() {
-            return self.add_evidence(&run.sql, run.server_query_id, Evidence::Tick, out);
+            let tick = Evidence::Tick { is_in_execution: run.has_executed };
+            return self.add_evidence(&run.sql, run.server_query_id, tick, out);
         }
         let changes = run.last.changes.filter(|_| run.ticks > 0);
         sampling.note_counted(&run.sql, run.last_seen(), changes);

@@ -108,7 +108,7 @@ impl CallCounter {
             self.slowdown = (self.slowdown + common_error).clamp(0.0, MAX_SLOWDOWN);
         }
         for (count, limit) in counts.iter_mut().zip(limits) {
-            count.executions = count.executions.min(limit);
+            count.executions = count.executions.min(limit).max(count.least);
         }
         *unexplained = if is_any_unknown { 0.0 } else { (*unexplained - model.total(&counts)).max(0.0) };
         counts

@@ -77,7 +77,7 @@ impl DedicatedSessions {
                 session.period.sampled += statement.calls as f64;
                 session.samples += 1.0;
             }
-            Evidence::Tick | Evidence::CutTick => session.period.ticks += 1,
+            Evidence::Tick { .. } | Evidence::CutTick => session.period.ticks += 1,
             _ => session.period.has_counted = true,
         }
     }

@@ -111,8 +111,10 @@ pub enum Evidence<'a> {
         calls: u64,
         rows: u64,
     },
-    /// A tick in a brief statement.
-    Tick,
+    /// A tick in a brief statement. One before or after its execution may be the second of one call.
+    Tick {
+        is_in_execution: bool,
+    },
     /// A tick between two messages, whose subject is only the start of a long text.
     CutTick,
     LongRun(&'a LongRun),

@@ -50,6 +50,8 @@ pub struct Profile {
     pub rows: Mean,
     pub elapsed: Mean,
     pub changes: Mean,
+    /// How many samples have told their changes.
+    samples_of_changes: u64,
     /// The CPU time that decides whether a tick falls in the statement.
     pub ticked_cpu: Mean,
     /// The sums of [`SCALED`], over the executions of `ticked_cpu`.
@@ -69,6 +71,12 @@ impl Profile {
             self.rows.add(rows as f64, executions);
         }
         if let Some(changes) = changes {
+            // The first may be of the call that prepared the statement, which makes up to twice the usual changes. All
+            // counts are fitted by this mean, so that sample stands only until there is another.
+            if self.samples_of_changes == 1 {
+                self.changes = Mean::default();
+            }
+            self.samples_of_changes += 1;
             self.changes.add(changes, executions);
         }
     }

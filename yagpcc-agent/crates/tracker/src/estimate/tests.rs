@@ -63,6 +63,8 @@ struct Simulation {
     /// The id of the session that runs the statements, and what each session has used.
     session: i32,
     unclaimed: HashMap<i32, Unclaimed>,
+    /// The changes of the round trips since the last statement that have executed nothing.
+    changes_before: u64,
     now: u64,
     draws: u64,
     truth: HashMap<&'static str, Totals>,
@@ -82,6 +84,7 @@ impl Simulation {
             period: PERIOD,
             session: 1,
             unclaimed: HashMap::default(),
+            changes_before: 0,
             now: 0,
             draws: 0,
             truth: HashMap::default(),
@@ -165,22 +168,23 @@ impl Simulation {
             if kind.text.starts_with(LONG_START) && ended % TICK < BETWEEN_MESSAGES {
                 self.estimator.add(Subject { sql: &self.long_start, ..subject }, Evidence::CutTick);
             } else {
-                self.estimator.add(subject, Evidence::Tick);
+                self.estimator.add(subject, Evidence::Tick { is_in_execution: true });
             }
         }
+        let changes = CHANGES + std::mem::take(&mut self.changes_before);
         if window.is_some() {
             let role = if ticks >= LONG_TICKS {
                 SampleRole::Long { ticks }
             } else {
                 SampleRole::Brief { ticks, counts_as: CountsAs::Success }
             };
-            let changes = is_followed.then_some(CHANGES as f64);
+            let changes = is_followed.then_some(changes as f64);
             self.estimator.add(subject, Evidence::Sample { statement, changes, role });
         }
         let unclaimed = self.unclaimed();
         unclaimed.used.add(Metric::Cpu, cpu);
         unclaimed.used.add(Metric::Rchar, kind.read);
-        unclaimed.changes += CHANGES;
+        unclaimed.changes += changes;
         add(self.truth.entry(kind.text).or_default(), [1, cpu, kind.read, kind.rows]);
         self.pass(cpu);
     }
@@ -346,6 +350,45 @@ fn a_session_that_takes_up_a_second_shape_does_not_charge_it_to_the_first() {
         let is_second = simulation.now > 21 * SECOND && simulation.draw(4) == 0;
         simulation.run(if is_second { PING } else { LOOKUP });
     });
+}
+
+/// The worst error of the calls of a shape in half a minute, over many seeds.
+fn worst_error_of_calls(kind: Kind, step: impl Fn(&mut Simulation)) -> f64 {
+    let error = |seed| Simulation::of(seed, 30, &step).errors(kind.text)[0].abs();
+    (1..=24).map(error).fold(0.0, f64::max)
+}
+
+#[test]
+fn a_sample_of_the_call_that_was_prepared_does_not_stand_for_the_later_ones() {
+    let worst = [EDGE, Kind { cpu: TICK * 3 / 4, ..EDGE }].map(|kind| {
+        worst_error_of_calls(kind, |simulation| {
+            if simulation.truth.is_empty() {
+                while simulation.window_at(simulation.now).is_none() {
+                    simulation.pass(MILLISECOND);
+                }
+                simulation.changes_before = CHANGES;
+            }
+            simulation.run(kind);
+            simulation.pass(45 * MILLISECOND);
+        })
+    });
+    assert!(worst.iter().all(|&error| error <= 0.05), "{worst:?}");
+}
+
+#[test]
+fn a_shape_that_ticks_count_does_not_take_the_error_of_a_bursty_one() {
+    let worst = worst_error_of_calls(EDGE, |simulation| {
+        simulation.period = PERIOD / 5;
+        let is_burst = simulation.now % (5 * SECOND) < 600 * MILLISECOND;
+        for _ in 0..50 {
+            simulation.session = 2;
+            simulation.run(PING);
+            simulation.session = 1;
+            if is_burst { simulation.run(RANGE) } else { simulation.pass(RANGE.cpu) }
+        }
+        simulation.run(EDGE);
+    });
+    assert!(worst <= 0.01, "{worst}");
 }
 
 #[test]
