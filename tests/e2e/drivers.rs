@@ -159,7 +159,7 @@ enum Transport {
 }
 
 /// Runs the workload on a new server, on which `schema` has been run.
-fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload) -> Outcome {
+fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload, flags: &str) -> Outcome {
     let mut server = Postgres::create(setup.major, &["shared_preload_libraries = 'pg_stat_statements'"]);
     if transport == Transport::Tls {
         Certificates::new(&server.data(), "own").unwrap().files().iter().for_each(|file| give_away(file));
@@ -171,7 +171,7 @@ fn observe(setup: Setup, transport: Transport, schema: &str, workload: &Workload
         ]);
     }
     server.launch();
-    let rig = Rig { agent: setup.launch(&server, "").start(), server };
+    let rig = Rig { agent: setup.launch(&server, flags).start(), server };
     let mut admin = rig.server.connect();
     admin.run(&format!("create extension pg_stat_statements; create role {USER} login superuser; {schema}"));
 
@@ -229,10 +229,15 @@ const SCAN: &str = "select max(md5(note)) from notes";
 ///
 /// The agent may split a pipeline among its statements, or give it a shape that lists them.
 fn check_pipelines(setup: Setup, transport: Transport, commits: Commits, statements: &[&str], trivial: &str) {
-    let schema = "create table notes as select repeat(n::text, 4) note from generate_series(1, 100000) n; \
-                  create table queue as select generate_series(1, 7) n";
+    // The trivial statements take some 10 ms in all. A hundredth of the scans' time must be many ticks more than that.
+    let (notes, flags) =
+        if setup.level == Level::Sampled { (150_000, "--overhead-budget 4%") } else { (100_000, "") };
+    let schema = format!(
+        "create table notes as select repeat(n::text, 4) note from generate_series(1, {notes}) n; \
+         create table queue as select generate_series(1, 7) n"
+    );
     let workload = Workload { sending: Sending::PsycopgPipelines, commits, count: PIPELINES, statements };
-    let outcome = observe(setup, transport, schema, &workload);
+    let outcome = observe(setup, transport, &schema, &workload, flags);
     let Outcome { ours, reference, backend_cpu, is_estimated, .. } = &outcome;
     let lists_both = |shape: &&ShapeTotals| shape.template.contains(SCAN) && shape.template.contains(trivial);
     let whole_pipelines = sum(ours.iter().filter(lists_both));
@@ -282,7 +287,7 @@ fn check_batch(setup: Setup, transport: Transport, sending: Sending, commits: Co
     let exactly = if setup.level == Level::Auto { 30_000 } else { 5000 };
     let workload =
         Workload { sending, commits, count: repeats(setup, exactly, for_estimates), statements: &[insert] };
-    observe(setup, transport, "create table events (n int)", &workload)
+    observe(setup, transport, "create table events (n int)", &workload, "")
         .assert_calls_and_rows(insert, workload.count);
 }
 
@@ -324,7 +329,7 @@ fn check_long_texts(setup: Setup, protocol: Protocol) {
         count: repeats(setup, 200, 10_000),
         statements: &statements,
     };
-    let outcome = observe(setup, Transport::Plain, schema, &workload);
+    let outcome = observe(setup, Transport::Plain, schema, &workload, "");
     assert_eq!(outcome.ours.len(), statements.len(), "shapes: {outcome:#?}");
     for sql in &statements {
         outcome.assert_calls_and_rows(sql, workload.count);
