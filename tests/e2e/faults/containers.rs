@@ -74,7 +74,9 @@ fn start_in_one_second(major: u32, containers: &[Container; 2]) -> [Postgres; 2]
             .each_ref()
             .map(|server| server.connect().value("select date_trunc('second', pg_postmaster_start_time())"));
         if first != second {
-            servers.iter_mut().for_each(|server| server.stop(Signal::SIGINT));
+            for server in &mut servers {
+                server.stop(Signal::SIGINT);
+            }
         }
         (first == second).then_some(())
     });
