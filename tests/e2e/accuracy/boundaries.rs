@@ -44,7 +44,8 @@ fn stolen_millis() -> u64 {
 
 fn a_millisecond_stays_with_its_statement(setup: Setup) {
     const JUDGED_ROUNDS: usize = 9;
-    const MAX_ROUNDS: usize = 80;
+    // The agent holds 10,000 statements one by one, and all rounds must fit in that.
+    const MAX_ROUNDS: usize = 45;
     let rig = setup.start(&[]);
     let mut client = rig.server.connect();
     let pair = [burn(20_000), "select 1".into()];
