@@ -44,21 +44,21 @@ fn stolen_millis() -> u64 {
 
 fn a_millisecond_stays_with_its_statement(setup: Setup) {
     const JUDGED_ROUNDS: usize = 9;
-    // The agent holds 10,000 statements one by one, and all rounds must fit in that.
-    const MAX_ROUNDS: usize = 45;
+    const MAX_ROUNDS: usize = 80;
     let rig = setup.start(&[]);
-    let mut client = rig.server.connect();
     let pair = [burn(20_000), "select 1".into()];
-    for sql in &pair {
-        client.run(sql);
-    }
-    rig.since(&mut client);
 
     // The kernel takes stolen time off at other moments than the agent does, so it is a reference only while the
     // hypervisor steals little. The rounds are chosen by that alone, and never by their results.
     let mut rounds: Vec<Round> = Vec::new();
     let count_quiet = |rounds: &[Round]| rounds.iter().filter(|round| round.stolen_millis <= 10).count();
     while count_quiet(&rounds) < JUDGED_ROUNDS && rounds.len() < MAX_ROUNDS {
+        // The statements of all rounds would not fit in the reply that lists one session's.
+        let mut client = rig.server.connect();
+        for sql in &pair {
+            client.run(sql);
+        }
+        rig.since(&mut client);
         let before = stolen_millis();
         let reference: Vec<_> =
             pair.iter().cycle().take(200).map(|sql| kernel_cpu(&mut client, sql)).collect();
