@@ -12,7 +12,7 @@ use crate::{
 };
 
 tests_for! {
-    together [a_statement_outlives_a_stop_and_a_kill]
+    together [a_statement_outlives_a_stop_and_a_kill, files_from_before_the_agents_start_are_running_spill]
     detail: 15 Detail, lean: 12 Lean, procfs: 18 Procfs,
 }
 
@@ -195,6 +195,23 @@ fn parallel_workers_are_followed_across_a_restart(setup: Setup) {
     keeper.run("commit");
     assert_eq!(client.receive().error, None);
     assert_near("CPU", stored_once(&rig.agent, key).cpu(), used, 0.05, 0.05);
+}
+
+fn files_from_before_the_agents_start_are_running_spill(setup: Setup) {
+    let mut rig = setup.start(&["work_mem = 64kB"]);
+    let mut client = rig.server.connect();
+    client.start("select pg_sleep(600) from generate_series(1, 300000)");
+    let key = rig.running(&client).key();
+    let sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+    let mut admin = rig.server.connect();
+    eventually("its sleep", || (admin.value::<u32>(sleepers) == 1).then_some(()));
+    let on_disk: i64 = admin.value("select sum(size) from pg_ls_tmpdir()");
+    assert!(on_disk > 1 << 20, "{on_disk}");
+    rig.stat_when(key, "its file", |stat| stat.spill().total_bytes == on_disk);
+
+    rig.agent = rig.agent.stop(Signal::SIGTERM).start();
+    assert_eq!(rig.running(&client).key(), key);
+    rig.stat_when(key, "its file again", |stat| stat.spill().total_bytes == on_disk);
 }
 
 fn an_agent_starts_while_the_killed_one_is_still_exiting(setup: Setup) {

@@ -2,6 +2,7 @@
 
 use std::{fs::DirEntry, path::Path, thread};
 
+use nix::sys::signal::Signal;
 use procfs::process::Process;
 use yagpcc_model::{Metric, Metrics};
 use yagpcc_proto::{QueryStat, QueryStatus};
@@ -186,18 +187,22 @@ fn bytes_in(directory: &Path) -> u64 {
 }
 
 fn running_spill_is_what_is_on_disk(level: Level) {
-    let rig = start(level, &SPILLING);
+    let mut rig = start(level, &SPILLING);
     let mut client = rig.server.connect();
     // Its shared scan has been written whole before the first row can sleep.
     client.start("with c as (select * from big) select count(*) from c a join c b on a.n = b.m + 1 where pg_sleep(600 + 0 * a.n * b.n) is null");
     let key = rig.running(&client).key();
     let on_disk = |segment: &Postgres| bytes_in(&segment.data().join("base/pgsql_tmp"));
-    eventually("each segment's files, counted once", || {
-        let segments = rig.agent.query(key).unwrap().segment_query_metrics;
+    let are_counted_once = |rig: &Rig| {
+        let segments = rig.agent.query(key).ok()?.segment_query_metrics;
         let ours = segments.iter().skip(1).map(|segment| figure(segment.segment_metrics, "spill.totalBytes"));
         let there: Vec<_> = rig.server.segments.iter().map(on_disk).collect();
         (there.iter().all(|&bytes| bytes > 4 << 20) && ours.eq(there)).then_some(())
-    });
+    };
+    eventually("each segment's files", || are_counted_once(&rig));
+
+    rig.agent = rig.agent.stop(Signal::SIGTERM).start();
+    eventually("the files from before the agent's start", || are_counted_once(&rig));
 }
 
 fn a_nearly_constant_key_names_its_segment(level: Level) {

@@ -200,9 +200,11 @@ impl<'a> SampleRound<'a> {
         let gang = SpillOwner::Statement { session: executor.session, ccnt: snapshot.ccnt };
         let both = [SpillOwner::Process(executor.own_pid), gang];
         let owners = if self.shown_shared.insert((executor.slot, gang)) { &both[..] } else { &both[..1] };
-        let programs = programs::started_since(pid, entry.received_at);
+        // An executor that was found in the middle of a message has that moment for both. Its files and programs are older.
+        let began = if entry.received_at == entry.born { 0 } else { entry.received_at };
+        let programs = programs::started_since(pid, began);
         let mut in_flight = programs.all;
-        self.add_files(owners, executor.slot, server, entry.received_at, &mut in_flight);
+        self.add_files(owners, executor.slot, server, began, &mut in_flight);
         let worked =
             snapshot.counters[Metric::Cpu].saturating_sub(executor.tracker.latest().counters[Metric::Cpu]);
         Some(ExecutorSample {
