@@ -6,13 +6,13 @@ use nix::{
     sched::{CloneFlags, unshare},
     sys::signal::Signal,
 };
-use yagpcc_proto::GetGpSessionsReq;
+use yagpcc_proto::{GetGpSessionsReq, QueryKey};
 use yagpcc_tests::{Agent, Container, Launch, Postgres, apart, eventually};
 
 use super::{check_main_job, check_pid_reuse};
 use crate::{
-    actions::cancel,
-    rig::{Described, Figures, Rig, Setup, tests_for},
+    actions::{cancel, try_cancel},
+    rig::{Described, Figures, Rig, Setup, printed, tests_for},
     turns::together,
 };
 
@@ -113,12 +113,25 @@ fn servers_that_start_in_one_second_have_keys_of_their_own(setup: Setup) {
 
     let agent = agent.stop(Signal::SIGTERM).also_watching(&servers[1 - moved]).start();
     assert_eq!(TEXTS.map(|text| key_of(&agent, text)), keys);
+    let (of_any_server, session) = (format!("0-{PID}-{}", keys[0].ccnt), PID.to_string());
+    for command in
+        [&["query", &of_any_server][..], &["cancel", &of_any_server, "-y"], &["terminate", &session, "-y"]]
+    {
+        let refusal = printed(&agent.cli(command)).unwrap_err();
+        assert!(keys.iter().all(|key| refusal.contains(&format!("{}-{PID}", key.tmid))), "{refusal}");
+    }
+    assert!(try_cancel(&agent, QueryKey { tmid: 0, ..keys[0] }).is_err());
+
     for index in [moved, 1 - moved] {
         let sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
         assert_eq!(servers[index].connect().value::<u32>(sleepers), 1);
         cancel(&agent, keys[index]).unwrap();
         assert_eq!(clients[index].receive().error.unwrap().0, "57014");
     }
+    printed(&agent.cli(&["terminate", &format!("{}-{PID}", keys[moved].tmid), "-y"])).unwrap();
+    let is_there = format!("select count(*) from pg_stat_activity where pid = {PID}");
+    eventually("its end", || (servers[moved].connect().value::<u32>(&is_there) == 0).then_some(()));
+    clients[1 - moved].run("select 1");
 }
 
 #[test]

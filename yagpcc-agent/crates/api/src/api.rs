@@ -15,7 +15,7 @@ use crate::{
     counters::StatementCounters,
     health::Health,
     listing::PageKey,
-    requests::{history_refusal, no_such_query},
+    requests::{history_refusal, no_such_query, refuse_ambiguous},
 };
 
 pub type ReadExtensionCounts = Box<dyn Fn() -> ExtensionCounts + Send + Sync>;
@@ -50,6 +50,7 @@ impl Api {
 
     /// Finds a statement or its bucket in memory, or else in history.
     pub(crate) async fn find_query(&self, key: QueryKey) -> Result<(QueryDetails, QueryContext), Status> {
+        refuse_ambiguous(&self.store.read(), key.session)?;
         if let Some(live) = self.live_query(key) {
             return Ok(live);
         }

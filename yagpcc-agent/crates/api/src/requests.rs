@@ -3,6 +3,7 @@
 use tonic::{Response, Status};
 use yagpcc_history::HistoryError;
 use yagpcc_model::{QueryKey, SessionKey};
+use yagpcc_store::Store;
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -25,6 +26,20 @@ pub fn session_key(key: Option<yagpcc_proto::SessionKey>) -> Result<Option<Sessi
         (Ok(id), Ok(epoch)) => Ok(Some(SessionKey { id, epoch })),
         _ => Ok(None),
     }
+}
+
+/// Refuses a key with no `tmid` if several servers have a session with its id.
+pub fn refuse_ambiguous(store: &Store, key: SessionKey) -> Result<(), Status> {
+    let sessions = store.sessions_named(key);
+    if sessions.len() < 2 {
+        return Ok(());
+    }
+    let names: Vec<_> = sessions.iter().map(|session| format!("{}-{}", session.epoch, session.id)).collect();
+    Err(Status::invalid_argument(format!(
+        "several servers have a session {}, so the key needs its TMID: {}",
+        key.id,
+        names.join(" or ")
+    )))
 }
 
 /// Reads a value of one of the API's enums.

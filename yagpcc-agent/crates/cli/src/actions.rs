@@ -3,6 +3,7 @@
 
 use std::{
     io::{self, IsTerminal},
+    num::ParseIntError,
     time::Duration,
 };
 
@@ -57,9 +58,9 @@ pub struct CancelArgs {
 )]
 #[command(group = clap::ArgGroup::new("target").args(["session", "database", "user", "query_id"]).multiple(true).required(true))]
 pub struct TerminateArgs {
-    /// As `yagpcc sessions` prints it
-    #[arg(conflicts_with_all = ["database", "user", "query_id"])]
-    session: Option<i64>,
+    /// As `yagpcc sessions` prints it, or TMID-SSID if several servers have that id
+    #[arg(conflicts_with_all = ["database", "user", "query_id"], value_parser = parse_session)]
+    session: Option<proto::SessionKey>,
     /// Every session in this database that matches the other two as well
     #[arg(long, value_name = "NAME")]
     database: Option<String>,
@@ -81,6 +82,12 @@ pub struct MoveArgs {
     group: String,
     #[command(flatten)]
     action: ActionArgs,
+}
+
+/// Reads a session's id, which may have its `TMID` before it.
+pub fn parse_session(text: &str) -> Result<proto::SessionKey, ParseIntError> {
+    let (tm_id, sess_id) = text.trim().split_once('-').unwrap_or(("0", text.trim()));
+    Ok(proto::SessionKey { tm_id: tm_id.parse()?, sess_id: sess_id.parse()? })
 }
 
 /// Prints a heading and the start of a statement, to stderr.
@@ -228,7 +235,7 @@ async fn terminate_all(action: &ActionArgs, mut request: TerminateSessionsReques
 pub async fn terminate(
     TerminateArgs { session, database, user, query_id, action }: TerminateArgs,
 ) -> Result<()> {
-    let Some(sess_id) = session else {
+    let Some(session) = session else {
         // An empty value, as from a script's unset variable, would match every session.
         anyhow::ensure!(
             [&database, &user].into_iter().flatten().all(|name| !name.is_empty()) && query_id != Some(0),
@@ -243,8 +250,7 @@ pub async fn terminate(
         return terminate_all(&action, request).await;
     };
     let connection = action.client.connect().await?;
-    let session_key =
-        show_session(&connection, proto::SessionKey { sess_id, tm_id: 0 }).await.map_err(rpc_error)?;
+    let session_key = show_session(&connection, session).await.map_err(rpc_error)?;
     action.ask("End it, and roll back its transaction?")?;
     let reply =
         ActionServiceClient::new(connection).terminate_session(TerminateSessionRequest { session_key }).await;

@@ -21,6 +21,7 @@ use yagpcc_proto::{
 };
 
 use crate::{
+    actions::parse_session,
     client::{AgentChannel, ClientArgs, rpc_error},
     exit::FailureKind,
     output::{Format, print_json, print_line, print_rows},
@@ -46,8 +47,8 @@ pub struct ProfileArgs {
     #[arg(group = "target")]
     key: Option<QueryKey>,
     /// Whatever this session runs
-    #[arg(long, group = "target", value_name = "ID")]
-    session: Option<i64>,
+    #[arg(long, group = "target", value_name = "ID", value_parser = parse_session)]
+    session: Option<SessionKey>,
     /// Every statement of this shape that is found running
     #[arg(long, group = "target", value_name = "ID", allow_negative_numbers = true, value_parser = parse_query_id)]
     query_id: Option<u64>,
@@ -161,7 +162,7 @@ fn print_profile(status: &Profile, format: Format) -> Result<()> {
 
 pub async fn run(options: ProfileArgs) -> Result<()> {
     let key = options.key.map(|key| Target::QueryKey(yagpcc_wire::key(key)));
-    let session = options.session.map(|sess_id| Target::SessionKey(SessionKey { sess_id, tm_id: 0 }));
+    let session = options.session.map(Target::SessionKey);
     let request = ext::StartProfileRequest {
         target: key.or(session).or(options.query_id.map(Target::QueryId)),
         seconds: options.seconds,

@@ -1,7 +1,7 @@
 //! Answers look-ups across the parts of the store. In a key that is looked up, epoch 0 stands for that of any
 //! running server.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use yagpcc_model::{
     Bucket, HostCoverage, HostProgress, Problem, QueryContext, QueryKey, QueryRecord, SegmentHosts,
@@ -31,6 +31,11 @@ impl Store {
 
     pub fn session(&self, key: SessionKey) -> Option<&LiveSession> {
         self.servers.resolve(key).into_iter().find_map(|key| self.sessions.get(key))
+    }
+
+    /// The keys of all the sessions that `key` can mean, in order. Servers in containers give out the same ids.
+    pub fn sessions_named(&self, key: SessionKey) -> BTreeSet<SessionKey> {
+        self.servers.resolve(key).into_iter().filter(|&key| self.sessions.get(key).is_some()).collect()
     }
 
     pub fn server_of(&self, session: &LiveSession) -> Option<&KnownServer> {

@@ -16,7 +16,7 @@ use yagpcc_store::{LiveSession, Store};
 use super::audit::log_action;
 use crate::{
     api::Api,
-    requests::{NO_SUCH_SESSION, Reply, query_key, session_key},
+    requests::{NO_SUCH_SESSION, Reply, query_key, refuse_ambiguous, session_key},
 };
 
 /// The server's longest name.
@@ -134,6 +134,7 @@ async fn find_running(api: &Api, key: QueryKey) -> Result<TargetStatement, NotDo
         tokio::time::sleep(NEXT_POLL).await;
     }
     let store = api.store.read();
+    refuse_ambiguous(&store, key.session).map_err(NotDone::Failed)?;
     let session = store.session(key.session).ok_or_else(NotDone::no_such_session)?;
     let top = match session.stack.first() {
         Some(top) if store.is_running(key) => top,
@@ -188,7 +189,9 @@ async fn move_query(api: &Api, key: QueryKey, group: &str) -> Result<(), NotDone
 
 /// Finds the backend of a session that may be ended.
 fn find_terminable(store: &Store, key: Option<SessionKey>) -> Result<TargetBackend, NotDone> {
-    let session = key.and_then(|key| store.session(key)).ok_or_else(NotDone::no_such_session)?;
+    let key = key.ok_or_else(NotDone::no_such_session)?;
+    refuse_ambiguous(store, key).map_err(NotDone::Failed)?;
+    let session = store.session(key).ok_or_else(NotDone::no_such_session)?;
     let login = &session.login;
     let why_not = if session.is_own() {
         "that is one of the agent's own connections".into()

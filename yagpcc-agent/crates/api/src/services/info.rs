@@ -23,7 +23,7 @@ use crate::{
     api::Api,
     databases, hosts,
     listing::Listing,
-    requests::{NO_SUCH_SESSION, Reply, query_key, session_key},
+    requests::{NO_SUCH_SESSION, Reply, query_key, refuse_ambiguous, session_key},
 };
 
 const FIRST_POLL_WITHIN: Duration = Duration::from_secs(2);
@@ -67,8 +67,9 @@ impl GetGpInfo for Api {
         let key = session_key(request.get_ref().session_key)?;
         let store = self.store.read();
         let now = Timestamp::now();
-        let session =
-            key.and_then(|key| store.session(key)).ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?;
+        let key = key.ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?;
+        refuse_ambiguous(&store, key)?;
+        let session = store.session(key).ok_or_else(|| Status::not_found(NO_SUCH_SESSION))?;
         let details = store.session_details(session, StackEnd::Innermost, &self.identity.hostname, now);
         drop(store);
         let sent = details.shown.as_ref().and_then(|shown| shown.json_plans().cloned());
@@ -133,6 +134,7 @@ impl GetGpInfo for Api {
         await_first_poll(&self.store).await;
         if key.ccnt == 0 {
             let store = self.store.read();
+            refuse_ambiguous(&store, key.session)?;
             let Some(running) = store.session(key.session).and_then(|session| session.stack.first()) else {
                 return nothing();
             };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tonic::{Request, Response, Status};
 use yagpcc_cluster::{Job, ProfileTarget};
-use yagpcc_model::SessionKey;
+use yagpcc_model::{QueryKey, SessionKey};
 use yagpcc_proto::ext::v1::{
     self as ext, profiles_server::Profiles, start_profile_request::Target as Wanted,
 };
@@ -12,7 +12,7 @@ use yagpcc_proto::ext::v1::{
 use super::audit::audited;
 use crate::{
     api::Api,
-    requests::{NO_SUCH_SESSION, Reply, enum_value, query_key, session_key},
+    requests::{NO_SUCH_SESSION, Reply, enum_value, query_key, refuse_ambiguous, session_key},
 };
 
 /// A file is streamed in pieces of this size.
@@ -57,6 +57,9 @@ impl Api {
         };
         let master = self.master()?;
         self.collector.refresh().await;
+        if let ProfileTarget::Query(QueryKey { session, .. }) | ProfileTarget::Session(session) = target {
+            refuse_ambiguous(&self.store.read(), session)?;
+        }
         let target = target.resolve(&self.store.read())?;
         request.target = Some(match target {
             ProfileTarget::Query(key) => Wanted::QueryKey(yagpcc_wire::key(key)),
