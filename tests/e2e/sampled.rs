@@ -150,8 +150,7 @@ fn run_shape(client: &mut Client, shape: &Shape, length: Duration) -> Figured {
 /// ones' counts all but exact. The estimator's simulations have shapes that share a session.
 #[test]
 fn short_statements_are_estimated_under_steady_periodic_and_bursty_load() {
-    // The promise is 5% over a minute, and the error of an estimate from half the evidence is √2 times as large.
-    const MAX_ERROR: f64 = 0.05 * std::f64::consts::SQRT_2;
+    const MAX_ERROR: f64 = 0.05;
     const LENGTH: Duration = Duration::from_secs(30);
     const SHAPES: [Shape; 4] = [
         Shape { sql: "select n from small where n < 3", burst: 100, period: Duration::from_millis(10) },
