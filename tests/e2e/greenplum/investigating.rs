@@ -1,6 +1,9 @@
 //! Plans, the time breakdown and profiles, across segments.
 
+use std::fs;
+
 use nix::sys::signal::Signal;
+use object::{Object, ObjectSymbol};
 use yagpcc_proto::ext::v1::{ProfileState, StartProfileRequest, start_profile_request::Target};
 use yagpcc_tests::{Postgres, eventually};
 
@@ -83,6 +86,13 @@ fn each_kind_of_sleep_dominates(level: Level) {
     }
 }
 
+/// Whether either symbol table of the server's executable has this function.
+fn has_symbol(server: &Postgres, function: &str) -> bool {
+    let bytes = fs::read(format!("/proc/{}/exe", server.pid())).unwrap();
+    let elf = object::File::parse(&*bytes).unwrap();
+    elf.symbols().chain(elf.dynamic_symbols()).any(|symbol| symbol.name() == Ok(function))
+}
+
 fn a_profile_spans_the_hosts_and_outlives_none_of_them(level: Level) {
     let mut cluster = spread(level, |launch, n| launch.with("--host-group", format!("rack{n}")));
     let (master, mut client) = (&cluster.rig.agent, cluster.rig.server.connect());
@@ -92,8 +102,13 @@ fn a_profile_spans_the_hosts_and_outlives_none_of_them(level: Level) {
     let whole = over(master, begin(master, request(target, 3)).unwrap());
     let folded = Folded::of(master, whole.id, true);
     assert!(whole.missing_hosts.is_empty() && whole.hosts.len() == 3, "{whole:?}");
+    let mut callers = vec![";PostgresMain;", ";standard_ExecutorRun;"];
+    // It is static in Greenplum 7, so a stripped one has no name for it.
+    if has_symbol(&cluster.rig.server, "ExecAgg") {
+        callers.push(";ExecAgg;");
+    }
     for segment in ["segment 0;slice 1;on CPU", "segment 1;slice 1;on CPU"] {
-        folded.assert_share(segment, &[";PostgresMain;", ";ExecAgg;"], 0.9);
+        folded.assert_share(segment, &callers, 0.9);
     }
     folded.assert_share("backend;off CPU", &[";RecvTupleFrom;"], 0.5);
 
