@@ -88,6 +88,7 @@ impl CallCounter {
             |count: &FirstCount| count.executions * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt());
         // Windows may have missed most of a load that comes and goes, however steady its mix is.
         let by_themselves = count_at(share, Mix::Changing);
+        let unfitted: Vec<_> = counts.iter().map(|count| count.executions).collect();
         let limits: Vec<_> =
             counts.iter().zip(&by_themselves).map(|(count, alone)| limit(count).max(limit(alone))).collect();
         // What a shape with many ticks and no sample has changed is not known, and must go to no other.
@@ -107,8 +108,13 @@ impl CallCounter {
         if self.fits > FITS_TO_SETTLE {
             self.slowdown = (self.slowdown + common_error).clamp(0.0, MAX_SLOWDOWN);
         }
-        for (count, limit) in counts.iter_mut().zip(limits) {
-            count.executions = count.executions.min(limit).max(count.least);
+        for ((count, limit), unfitted) in counts.iter_mut().zip(limits).zip(unfitted) {
+            // A fit past the limit shows a shape that has not been seen. It then says little about this one, whose
+            // count is raised only as far as it is in doubt.
+            if count.executions > limit {
+                count.executions = unfitted + count.doubt * (limit - unfitted);
+            }
+            count.executions = count.executions.max(count.least);
         }
         *unexplained = if is_any_unknown { 0.0 } else { (*unexplained - model.total(&counts)).max(0.0) };
         counts

@@ -87,6 +87,12 @@ impl DedicatedSessions {
         self.0.get(&key).filter(|session| session.samples >= MIN_SAMPLES).map(|session| session.shape)
     }
 
+    /// The ids of the shapes of the sessions that have made that many changes in this period, and shown no other shape.
+    pub fn busy_shapes(&self, min_changes: f64) -> impl Iterator<Item = u64> {
+        let is_busy = move |period: SessionPeriod| period.changes >= min_changes && !period.has_changed_shape;
+        self.0.values().filter(move |session| is_busy(session.period)).map(|session| session.shape)
+    }
+
     pub fn on_usage(&mut self, key: SessionKey, usage: &Unclaimed) {
         let Some(SessionEvidence { period, .. }) = self.0.get_mut(&key) else { return };
         period.changes += usage.changes as f64;

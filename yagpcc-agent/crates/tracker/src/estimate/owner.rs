@@ -19,10 +19,12 @@ use super::{
 };
 
 const SECOND: u64 = 1_000_000_000;
-/// An owner's estimates wait this long for a first sample of a shape that has many ticks.
+/// An owner's estimates wait this long for a first sample of a shape that has many ticks or many calls.
 const MAX_HOLD_NANOS: u64 = 6 * SECOND;
-/// They wait only for a shape that has this share of the owner's ticks.
+/// They wait only for a shape that has this share of the owner's ticks, or whose session has this share of the
+/// owner's changes and about this many calls.
 const MIN_AWAITED_SHARE: f64 = 0.02;
+const MIN_AWAITED_CALLS: f64 = 100.0;
 /// Work that no evidence has explained for this long is reported under no shape.
 const MAX_UNEXPLAINED_NANOS: u64 = 10 * SECOND;
 /// An estimate is raised by no more than this factor to meet the total, since the rest is likelier to belong
@@ -191,9 +193,14 @@ impl OwnerEvidence {
         let ticks: u32 = self.shapes.values().map(ShapeEvidence::brief_ticks).sum();
         let matters =
             |shape: &ShapeEvidence| f64::from(shape.brief_ticks()) >= MIN_AWAITED_SHARE * f64::from(ticks);
-        self.shapes
-            .values()
-            .any(|shape| (shape.awaits_sample() && matters(shape)) || shape.awaits_batch_calls())
+        let is_awaited =
+            |shape: &ShapeEvidence| (shape.awaits_sample() && matters(shape)) || shape.awaits_batch_calls();
+        // A very quick shape has few ticks however often it runs, but its session's change count shows the calls.
+        let min_changes =
+            (MIN_AWAITED_SHARE * self.unexplained.changes).max(MIN_AWAITED_CALLS * USUAL_CHANGES);
+        let mut of_busy_sessions =
+            self.sessions.busy_shapes(min_changes).filter_map(|id| self.shapes.get(&id));
+        self.shapes.values().any(is_awaited) || of_busy_sessions.any(ShapeEvidence::lacks_sample)
     }
 
     /// Whether the rise of the change counts can be held against the estimates.

@@ -392,6 +392,40 @@ fn a_shape_that_ticks_count_does_not_take_the_error_of_a_bursty_one() {
 }
 
 #[test]
+fn a_shape_that_ticks_count_does_not_take_the_calls_of_one_that_was_not_seen() {
+    let worst = worst_error_of_calls(EDGE, |simulation| {
+        // By the 250th call, a sample has told what one uses. Without that, its count would be in doubt too.
+        if simulation.truth.get(EDGE.text).is_some_and(|&[calls, ..]| calls == 250) {
+            simulation.unclaimed().changes += 2000 * CHANGES;
+        }
+        simulation.run(EDGE);
+        simulation.pass(45 * MILLISECOND);
+    });
+    assert!(worst <= 0.03, "{worst}");
+}
+
+#[test]
+fn a_session_with_one_shape_keeps_the_calls_from_before_its_first_sample() {
+    let worst = worst_error_of_calls(PING, |simulation| {
+        // A burst has one or two ticks. For the first three seconds, no window meets one.
+        let is_in_window = simulation.now > 3 * SECOND;
+        while simulation.window_at(simulation.now).is_some() != is_in_window
+            || simulation.window_at(simulation.now + WINDOW / 2).is_some() != is_in_window
+        {
+            simulation.pass(MILLISECOND);
+        }
+        simulation.session = 2;
+        (0..250).for_each(|_| simulation.run(PING));
+        simulation.session = 1;
+        for _ in 0..10 {
+            simulation.run(EDGE);
+            simulation.pass(45 * MILLISECOND);
+        }
+    });
+    assert!(worst <= 0.01, "{worst}");
+}
+
+#[test]
 fn work_that_nothing_explains_is_charged_to_no_shape() {
     let simulation = Simulation::of(1, 10, |simulation| {
         simulation.run(PING);

@@ -204,10 +204,9 @@ impl ShapeEvidence {
         mut used: Metrics,
         blank: impl FnOnce(QueryKey) -> Bucket,
     ) -> Option<Bucket> {
-        let period = std::mem::take(&mut self.period);
         // Without a sample, each tick has counted as one call, though it may stand for many.
-        let are_calls_too_few =
-            self.brief.is_empty() && self.long.is_empty() && period.long.is_none() && self.batches.is_none();
+        let are_calls_too_few = self.lacks_sample();
+        let period = std::mem::take(&mut self.period);
         self.was_known = self.brief.ticked_cpu.get().is_some();
         self.brief.age();
         self.long.age();

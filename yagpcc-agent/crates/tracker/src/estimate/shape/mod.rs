@@ -119,13 +119,14 @@ impl ShapeEvidence {
         self.period.ticks
     }
 
-    /// Whether it has run many brief statements, and no sample has told how much CPU one takes.
+    /// Whether only ticks in brief statements have found it, so that nothing tells how much CPU one takes.
+    pub fn lacks_sample(&self) -> bool {
+        self.brief.is_empty() && self.long.is_empty() && self.period.long.is_none() && self.batches.is_none()
+    }
+
+    /// Whether it lacks a sample, and its ticks show that it has run many brief statements.
     pub fn awaits_sample(&self) -> bool {
-        self.brief.is_empty()
-            && self.long.is_empty()
-            && self.period.long.is_none()
-            && self.batches.is_none()
-            && self.period.ticks >= COMMON_TICKS
+        self.lacks_sample() && self.period.ticks >= COMMON_TICKS
     }
 
     /// Whether it has run in a batch, and no look has told how many calls that was.
