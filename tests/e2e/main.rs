@@ -3,6 +3,8 @@
 mod access;
 mod accuracy;
 mod actions;
+mod attribution;
+mod blocking;
 mod cluster;
 mod command_line;
 mod connection;
@@ -33,5 +35,6 @@ mod slow_steps;
 mod terminal;
 mod texts;
 mod top;
+mod transactions;
 mod turns;
 mod upstream;

@@ -1,6 +1,8 @@
 //! A real Greenplum cluster. `cargo xtask test` runs these when `GPHOME` is set.
 
+mod attribution;
 mod audit;
+mod blocking;
 mod catalog;
 mod console;
 mod control_groups;

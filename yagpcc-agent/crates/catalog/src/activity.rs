@@ -79,7 +79,12 @@ fn parse_row(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
         login: Login {
             pid,
             postmaster,
-            owner: Arc::new(Owner { user: next.text(), database: next.text(), resource_group: next.text() }),
+            owner: Arc::new(Owner {
+                user: next.text(),
+                database: next.text(),
+                resource_group: next.text(),
+                ..Owner::default()
+            }),
             application: mask_label(next.text()),
             client_address: next.value::<IpAddr>().map(|address| address.to_string()).unwrap_or_default(),
             client_port: next.value().unwrap_or(0),

@@ -35,7 +35,7 @@ pub struct Bucket<M = Metrics> {
     /// The most slices that any of its statements had.
     pub slices: usize,
     pub is_distributed: bool,
-    /// The earliest start of a statement. It is kept up only for a distributed bucket, as is `ended`.
+    /// The earliest start of a statement.
     pub began: Timestamp,
     /// The latest end of a statement.
     pub ended: Timestamp,
@@ -80,6 +80,22 @@ impl Bucket {
         Self { sql, server_query_id: 0, failure: None, ..self }
     }
 
+    /// This bucket as it is shown under the key of one of its statements. Its text is the first one's, so any other
+    /// has the template.
+    #[must_use]
+    pub fn shown_under(mut self, key: QueryKey) -> Self {
+        if key != self.first_key && self.sql.shape.id != 0 {
+            self.sql.text = Arc::from(&*self.sql.shape.template);
+        }
+        self
+    }
+
+    #[must_use]
+    pub fn shown_under_latest(self) -> Self {
+        let key = self.latest_key;
+        self.shown_under(key)
+    }
+
     /// Makes an empty bucket for statements like those of this one.
     #[must_use]
     pub fn emptied(&self, start: Timestamp) -> Self {
@@ -97,9 +113,9 @@ impl Bucket {
         self.timing.add_calls(statement.calls, metrics[Metric::Elapsed]);
         self.metrics.merge(&metrics);
         self.quality.merge(&statement.quality);
+        self.began = self.began.min(statement.submitted);
+        self.ended = self.ended.max(statement.observed);
         if self.is_distributed {
-            self.began = self.began.min(statement.submitted);
-            self.ended = self.ended.max(statement.observed);
             self.slices = self.slices.max(statement.slice_count());
             self.generator = self.generator.or(statement.generator());
         }

@@ -27,7 +27,7 @@ pub struct QueryDetails {
     pub server_query_id: i64,
     pub status: StatementStatus,
     pub failure: Option<Failure>,
-    /// When the server received the statement, or the bucket's period began.
+    /// When the server received the statement, or the first of the bucket's.
     pub submitted: Timestamp,
     /// When the statement's figures were read, or the bucket's first statement ended.
     pub observed: Timestamp,
@@ -45,7 +45,15 @@ pub struct QueryDetails {
 #[derive(Clone, Debug)]
 pub enum QueryKind {
     Precise(Box<Execution>),
-    Aggregated(Timing),
+    Aggregated(BucketCalls),
+}
+
+/// What is known of the statements in a bucket.
+#[derive(Clone, Copy, Debug)]
+pub struct BucketCalls {
+    pub timing: Timing,
+    /// When the last of them ended.
+    pub last_end: Timestamp,
 }
 
 /// What is known of a single statement, and lost in a bucket.
@@ -118,7 +126,7 @@ impl QueryDetails {
             server_query_id: bucket.server_query_id,
             status: bucket.status,
             failure: bucket.failure.as_deref().cloned(),
-            submitted: bucket.start,
+            submitted: bucket.began,
             observed: bucket.first_end,
             total: bucket.metrics.clone(),
             quality: bucket.quality,
@@ -126,7 +134,7 @@ impl QueryDetails {
             slices: bucket.slices,
             is_distributed: bucket.is_distributed,
             coverage,
-            kind: QueryKind::Aggregated(bucket.timing),
+            kind: QueryKind::Aggregated(BucketCalls { timing: bucket.timing, last_end: bucket.ended }),
         }
     }
 }

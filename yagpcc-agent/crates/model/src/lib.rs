@@ -15,7 +15,9 @@ mod executor;
 mod histogram;
 mod host;
 mod key;
+mod locks;
 mod metric;
+mod owner;
 mod packed_slices;
 mod plan;
 mod problem;
@@ -31,6 +33,7 @@ mod statement;
 mod status;
 mod step;
 mod subscriber;
+mod tags;
 mod time;
 mod timing;
 
@@ -42,18 +45,20 @@ pub use bucket::{Bucket, OVERFLOW_TEXT};
 pub use collector_status::{CollectorStatus, ExtensionCounts, ProbeStatus, ServerStatus};
 pub use coverage::{HostCoverage, HostProgress, WorkSpan};
 pub use details::{
-    AgentIdentity, Execution, QueryContext, QueryDetails, QueryKind, SegmentHosts, SessionDetails, StackEnd,
-    StaleSources,
+    AgentIdentity, BucketCalls, Execution, QueryContext, QueryDetails, QueryKind, SegmentHosts,
+    SessionDetails, StackEnd, StaleSources,
 };
 pub use distribution::{Distribution, Generator, JsonPlans};
 pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
 pub use key::{BadQueryKey, CommandRange, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
+pub use locks::{LockSnapshot, LockWait};
 pub use metric::{
     Level, MarkPlace, Merge, Metric, MetricGroup, MetricSet, Metrics, PackedMarks, PackedMetrics, Quality,
     Unit, pack_metrics, unpack_metrics,
 };
+pub use owner::{OTHER_LABEL, Owner};
 pub use packed_slices::{PackedSlices, PackedStats};
 pub use plan::{Analysis, NodeCount, NodeCounts, Plan};
 pub use problem::{AuditMarks, Problem, ProblemKind};
@@ -62,7 +67,7 @@ pub use record::{QueryRecord, SLOW_NANOS};
 pub use report::{Report, SessionUsage, Sink, WhenBusy};
 pub use segment_work::{SegmentWork, Skew, SliceSource, SliceUpdate, SplitUpdate};
 pub use server::{Limitation, SegmentConfig, ServerInfo, ServerName, describe_mirror, describe_server};
-pub use session::{Activity, ActivitySnapshot, LockSnapshot, LockWait, Login, Owner};
+pub use session::{Activity, ActivitySnapshot, Login};
 pub use slice::{SliceReport, SliceStats};
 pub use statement::Statement;
 pub use status::{Failure, StatementStatus};
@@ -71,5 +76,6 @@ pub use subscriber::{
     BusySessions, FinishedQuery, LiveState, QuerySerial, ReadHosts, Retention, SessionLoad, StoreSubscriber,
     Usage,
 };
+pub use tags::Tags;
 pub use time::Timestamp;
 pub use timing::Timing;

@@ -58,7 +58,9 @@ impl Store {
     fn record(&self, key: QueryKey) -> Option<QueryRecord> {
         match self.statement(key) {
             Some(statement) => Some(QueryRecord::Precise(Arc::clone(statement))),
-            None => Some(QueryRecord::Aggregated(key, Box::new(self.recent.bucket_of(key)?))),
+            None => {
+                Some(QueryRecord::Aggregated(key, Box::new(self.recent.bucket_of(key)?.shown_under(key))))
+            }
         }
     }
 

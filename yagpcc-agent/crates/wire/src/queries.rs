@@ -1,7 +1,8 @@
 //! A statement or a bucket as a `QueryStat`, whether it is from memory or from history.
 
 use yagpcc_model::{
-    AgentIdentity, Execution, Generator, Metric, QueryContext, QueryDetails, QueryKind, Timestamp,
+    AgentIdentity, BucketCalls, Execution, Generator, Metric, QueryContext, QueryDetails, QueryKind,
+    Timestamp,
 };
 use yagpcc_proto::{QueryInfo, QueryStat, StatKind, TotalQueryData};
 
@@ -57,10 +58,10 @@ pub fn query_stat(
     }
     match &query.kind {
         QueryKind::Precise(execution) => add_execution(&mut stat, query, execution),
-        QueryKind::Aggregated(timing) => {
+        QueryKind::Aggregated(BucketCalls { timing, last_end }) => {
             stat.stat_kind = StatKind::SkAggregated.into();
             stat.collect_time = Some(time(now));
-            stat.end_time = Some(time(Timestamp::at_minute(query.submitted.minute() + 1)));
+            stat.end_time = Some(time(*last_end));
             stat.calls = timing.calls;
             stat.aggregated_metrics = Some(aggregated_metrics(timing));
         }

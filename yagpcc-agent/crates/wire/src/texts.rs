@@ -18,6 +18,11 @@ pub fn describe_sql(sql: &SqlText, owner: &Owner, max_bytes: usize) -> QueryInfo
         user_name: owner.user.clone(),
         database_name: owner.database.clone(),
         rsgname: owner.resource_group.clone(),
+        resource_queue: owner.resource_queue.clone(),
+        role_name: owner.role_in_effect().into(),
+        application_name: owner.application.clone(),
+        client_addr: owner.client_address.clone(),
+        tags: sql.tags.iter().map(|(key, value)| (key.into(), value.into())).collect(),
         query_text_cut: sql.cut || sql.shortened || sql.text.len() > max_bytes,
         query_id_from_cut_text: sql.cut,
         ..QueryInfo::default()

@@ -49,7 +49,7 @@ fn store() -> SharedStore {
         }
         let session = SessionKey { id, epoch: 1 };
         let owner = |[user, database, resource_group]: [String; 3]| {
-            Arc::new(Owner { user, database, resource_group })
+            Arc::new(Owner { user, database, resource_group, ..Owner::default() })
         };
         let login = Login {
             pid: any!(int),

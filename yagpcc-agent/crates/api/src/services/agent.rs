@@ -93,7 +93,7 @@ fn costliest(store: &Store, request: &ext::ListCostliestQueriesRequest, limit: u
         for bucket in store.costliest_buckets(limit, max_depth) {
             ranked.push((
                 bucket.metrics[Metric::Cpu],
-                QueryRecord::Aggregated(bucket.latest_key, Box::new(bucket)),
+                QueryRecord::Aggregated(bucket.latest_key, Box::new(bucket.shown_under_latest())),
             ));
         }
     }

@@ -22,7 +22,8 @@ pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usiz
     }
     sql.cut = row.is_text_cut;
     let kind = if is_bucket {
-        QueryKind::Aggregated(timing(&row))
+        let last_end = yagpcc_model::Timestamp::at_minute(row.ended.minute() + 1);
+        QueryKind::Aggregated(yagpcc_model::BucketCalls { timing: timing(&row), last_end })
     } else {
         let id = row.plan_id.unwrap_or_default().cast_unsigned();
         let plan = Plan { id, template: texts.plan, text: texts.plan_text, ..Plan::default() };
@@ -94,6 +95,7 @@ fn owner(row: &StatementRow) -> Arc<Owner> {
         user: row.user_name.to_string(),
         database: row.database_name.to_string(),
         resource_group: row.resource_group.to_string(),
+        ..Owner::default()
     })
 }
 

@@ -54,6 +54,7 @@ impl Analyzer {
             && let Some(shape) = self.shapes_by_fingerprint.get(&(fingerprint, ending))
         {
             return SqlText {
+                tags: crate::Tags::default(),
                 text: sql.into(),
                 shape: Arc::clone(shape),
                 shortened: false,
@@ -84,6 +85,7 @@ impl Analyzer {
             self.cached_bytes += BYTES_PER_ENTRY;
         }
         SqlText {
+            tags: crate::Tags::default(),
             several: findings.inner_semicolon && statement_ranges(&text).len() > 1,
             text: if self.redact_constants { self.template.as_str().into() } else { text.into() },
             shape,

@@ -6,6 +6,7 @@ use super::{
     ending::{TextEnding, split_cut_ending},
     secrets::{self, HiddenWords},
 };
+use crate::Tags;
 
 /// What statements that differ only in constants and layout have in common.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -34,6 +35,8 @@ pub struct SqlText {
     pub hidden: HiddenWords,
     /// The text holds more than one statement.
     pub several: bool,
+    /// The tags in its comments.
+    pub tags: Tags,
 }
 
 impl SqlText {

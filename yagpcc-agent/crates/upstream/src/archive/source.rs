@@ -87,8 +87,10 @@ impl ArchiveSource {
         let no_session = SessionKey { id: 0, ..bucket.latest_key.session };
         let is_one_statement = bucket.timing.calls == 1 && bucket.quality.level != Level::Sampled;
         let key = if is_one_statement { bucket.latest_key } else { no_session.query(0) };
+        let start = bucket.start;
         let (query, context) = self.describe(&QueryRecord::Aggregated(key, Box::new(bucket)));
         let mut stat = query_stat(&query, &context, &self.identity, Timestamp::now());
+        stat.start_time = Some(time(start));
         stat.end_time = Some(time(end));
         if let Some(plan) = plan {
             let info = stat.query_info.get_or_insert_default();

@@ -104,6 +104,7 @@ impl ExtensionStatement {
                     user: info.user_name,
                     database: info.database_name,
                     resource_group: info.rsgname,
+                    ..Owner::default()
                 };
                 builder.set_owner(Arc::new(owner));
             }

@@ -1,0 +1,1 @@
+//! Whom and what statements are charged to: application, client, role and tags.

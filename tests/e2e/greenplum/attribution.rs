@@ -1,0 +1,1 @@
+//! Whom and what statements are charged to on Greenplum.

@@ -1,0 +1,1 @@
+//! Who blocks whom on the coordinator, on segments and in queues.

@@ -1,0 +1,1 @@
+//! Transactions, and the order of a session's statements.
