@@ -108,11 +108,19 @@ fn parse_row(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
         server_query_id: next.value().unwrap_or(0),
         database_oid: next.value().unwrap_or(0),
         user_oid: next.value().unwrap_or(0),
-        query: next.value::<RawText>().map(|raw| raw.0.to_vec()),
+        query: None,
+        active_text: None,
         charged_to: None,
         encoding,
         own: own_pids.contains(&pid),
     };
+    let text = next.value::<RawText>().map(|raw| raw.0);
+    if next.value().unwrap_or(false) {
+        activity.query = text.map(<[u8]>::to_vec);
+    }
+    if activity.state == "active" {
+        activity.active_text = text.map(<[u8]>::to_vec);
+    }
     let resource_group = next.text();
     if !resource_group.is_empty() {
         activity.charged_to = Some(Arc::new(Owner { resource_group, ..Owner::clone(&activity.login.owner) }));

@@ -67,6 +67,8 @@ pub struct Activity {
     pub user_oid: i64,
     /// The statement's text. It is fetched only for sessions that no probe watches.
     pub query: Option<Vec<u8>>,
+    /// The statement's text if the state is `active`, whether or not a probe watches the session.
+    pub active_text: Option<Vec<u8>>,
     pub encoding: Encoding,
     /// Whether this is one of the agent's own connections.
     pub own: bool,

@@ -1,4 +1,4 @@
-//! Builds the queries on `pg_stat_activity` and `pg_locks` from the columns that the server has.
+//! Builds the query on `pg_stat_activity` from the columns that the server has.
 
 use foldhash::HashSet;
 use tokio_postgres::{Client, Error};
@@ -56,10 +56,6 @@ const RESOURCE_GROUP: &str = "case when current_setting('gp_resource_manager') l
 
 const DATABASE_ENCODING: &str = "left join (select oid as datid, pg_encoding_to_char(encoding)::text as encoding from pg_database) d using (datid)";
 
-/// Greenplum's name for the resource queue that a lock is on, or null for any other lock.
-const RESOURCE_QUEUE: &str =
-    "(select rsqname::text from pg_resqueue q where locktype = 'resource queue' and q.oid = objid)";
-
 /// What the poll of a server's sessions is relied on for.
 #[derive(Clone, Copy)]
 pub enum PollRole {
@@ -75,12 +71,12 @@ impl PollRole {
     }
 }
 
-async fn columns_of(client: &Client, view: &str) -> Result<HashSet<String>, Error> {
+pub(super) async fn columns_of(client: &Client, view: &str) -> Result<HashSet<String>, Error> {
     client.query(VIEW_COLUMNS, &[&view]).await?.iter().map(|row| row.try_get(0)).collect()
 }
 
 /// Builds the poll of sessions. A row has its database's encoding, the [`ACTIVITY_COLUMNS`], the
-/// statement's text, and the resource group that is charged.
+/// statement's text, whether the poll is the source of that text, and the resource group that is charged.
 pub async fn activity_query(client: &Client, role: PollRole) -> Result<String, Error> {
     let present = columns_of(client, "pg_stat_activity").await?;
     let column = |(name, sql_type, substitute): (&str, &str, &str)| {
@@ -92,44 +88,12 @@ pub async fn activity_query(client: &Client, role: PollRole) -> Result<String, E
         format!("({value})::{sql_type}")
     };
     let columns = ACTIVITY_COLUMNS.map(column).join(", ");
-    let text = match role {
+    let is_source = match role {
         // The probes have a better copy of the clients' texts, which are most of the view's bulk.
-        PollRole::BesideProbes if present.contains("backend_type") => {
-            "case when backend_type <> 'client backend' then query end"
-        }
-        _ => "query",
+        PollRole::BesideProbes if present.contains("backend_type") => "backend_type <> 'client backend'",
+        _ => "true",
     };
+    let text = format!("case when {is_source} or state = 'active' then query end, {is_source}");
     let group = if present.contains("rsgname") { RESOURCE_GROUP } else { "null::text" };
     Ok(format!("select encoding, {columns}, {text}, {group} from pg_stat_activity {DATABASE_ENCODING}"))
-}
-
-/// The expressions for what only Greenplum's `pg_locks` tells.
-struct LockColumns {
-    session: &'static str,
-    segment: &'static str,
-    queue: &'static str,
-}
-
-impl LockColumns {
-    const GREENPLUM: Self = Self { session: "mppsessionid", segment: "gp_segment_id", queue: RESOURCE_QUEUE };
-    const POSTGRES: Self = Self { session: "0", segment: "-1", queue: "null::text" };
-}
-
-/// Builds the query for every lock on an object that someone waits for.
-pub async fn contested_locks_query(client: &Client) -> Result<String, Error> {
-    let present = columns_of(client, "pg_locks").await?;
-    let since = if present.contains("waitstart") { "waitstart" } else { "null::timestamptz" };
-    let LockColumns { session, segment, queue } =
-        if present.contains("mppsessionid") { LockColumns::GREENPLUM } else { LockColumns::POSTGRES };
-    let object = format!(
-        "concat_ws('/', {segment}, locktype, database, relation, page, tuple, virtualxid, transactionid, classid, objid, objsubid)"
-    );
-    Ok(format!(
-        "select *, {queue} as queue, \
-             (select datname::text from pg_database d where d.oid = database and datname <> current_database()) \
-         from (select {object} as object, locktype, pid, mode, granted, {since} as since, {session} as session, \
-             {segment} as segment, \
-             database, relation, objid, bool_and(granted) over (partition by {object}) as is_calm from pg_locks) locks \
-         where not is_calm"
-    ))
 }
