@@ -2,6 +2,64 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+/// The most tags that a statement has.
+pub const MAX_TAGS: usize = 16;
+
+/// Keys whose value is new for each request, trace, run of a job or process.
+const PER_REQUEST_KEYS: [&str; 25] = [
+    "b3",
+    "baggage",
+    "correlationid",
+    "ddtraceid",
+    "ddspanid",
+    "jid",
+    "jobid",
+    "parentid",
+    "pid",
+    "reqid",
+    "requestid",
+    "rid",
+    "runid",
+    "sentrytrace",
+    "sessionid",
+    "spanid",
+    "timestamp",
+    "traceid",
+    "traceparent",
+    "tracestate",
+    "transactionid",
+    "uuid",
+    "xamzntraceid",
+    "xcorrelationid",
+    "xrequestid",
+];
+
+/// Keys under which the tagging libraries name an application, or a place in its code.
+const CODE_KEYS: [&str; 20] = [
+    "action",
+    "app",
+    "application",
+    "appname",
+    "controller",
+    "controllerwithnamespace",
+    "dbdriver",
+    "ddps",
+    "driver",
+    "endpoint",
+    "endpointid",
+    "file",
+    "framework",
+    "job",
+    "line",
+    "namespacedcontroller",
+    "route",
+    "service",
+    "sidekiqjob",
+    "sourcelocation",
+];
+
 /// A statement's tags, in the order of their keys. A clone shares their memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tags(Option<Arc<Vec<(String, String)>>>);
@@ -20,16 +78,60 @@ impl Tags {
         self.0.is_none()
     }
 
+    /// The memory that the keys and values take.
+    pub fn bytes(&self) -> usize {
+        self.iter().map(|(key, value)| size_of::<(String, String)>() + key.len() + value.len()).sum()
+    }
+
+    /// These tags, and those of `others` whose keys are not among them.
+    #[must_use]
+    pub fn or(&self, others: &Self) -> Self {
+        if self.is_empty() {
+            return others.clone();
+        }
+        if others.iter().all(|(key, _)| self.get(key).is_some()) {
+            return self.clone();
+        }
+        self.iter().chain(others.iter()).take(MAX_TAGS).map(owned).collect()
+    }
+
     /// The tags by which statements are summed. It leaves out those that name one request, as a trace's id does.
     #[must_use]
     pub fn for_sums(&self) -> Self {
-        const PER_REQUEST: [&str; 3] = ["request_id", "traceparent", "tracestate"];
-        if !self.iter().any(|(key, _)| PER_REQUEST.contains(&key)) {
+        self.keeping(|key, value| !is_among(key, &PER_REQUEST_KEYS) && !is_random_id(value))
+    }
+
+    /// The tags that are known to name an application's code, and so hold none of its data.
+    #[must_use]
+    pub fn naming_code(&self) -> Self {
+        self.keeping(|key, _| is_among(key, &CODE_KEYS))
+    }
+
+    fn keeping(&self, is_kept: impl Fn(&str, &str) -> bool) -> Self {
+        if self.iter().all(|(key, value)| is_kept(key, value)) {
             return self.clone();
         }
-        let kept = self.iter().filter(|(key, _)| !PER_REQUEST.contains(key));
-        kept.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+        self.iter().filter(|(key, value)| is_kept(key, value)).map(owned).collect()
     }
+}
+
+fn owned((key, value): (&str, &str)) -> (String, String) {
+    (key.to_owned(), value.to_owned())
+}
+
+/// Whether a key is in a list, whatever its case and separators. So `X-Request-Id` is `xrequestid`.
+fn is_among(key: &str, list: &[&str]) -> bool {
+    let letters = key.bytes().filter(u8::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase());
+    let letters: SmallVec<[u8; 64]> = letters.collect();
+    list.iter().any(|listed| listed.as_bytes() == &letters[..])
+}
+
+/// Whether a value is a UUID, with or without its hyphens.
+fn is_random_id(value: &str) -> bool {
+    let mut digits = value.bytes().filter(|&byte| byte != b'-');
+    matches!(value.len(), 32 | 36)
+        && digits.clone().count() == 32
+        && digits.all(|digit| digit.is_ascii_hexdigit())
 }
 
 /// Of several values for one key, the first is kept.

@@ -1,14 +1,16 @@
 //! Analyses each statement's text, and caches the shapes so that a repeated statement costs little.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
+    comments::{read_tags, tags_of_comments},
     encoding::Encoding,
     ending::{CUT_ENDING, TextEnding},
     fingerprint::fingerprint,
+    lexer::{Backslash, TokenKind, tokens},
     secrets::{self, HiddenWords, mask_plan},
     split::statement_ranges,
     template,
@@ -54,7 +56,8 @@ impl Analyzer {
             && let Some(shape) = self.shapes_by_fingerprint.get(&(fingerprint, ending))
         {
             return SqlText {
-                tags: crate::Tags::default(),
+                tags: read_tags(sql, ending),
+                sent_bytes: None,
                 text: sql.into(),
                 shape: Arc::clone(shape),
                 shortened: false,
@@ -84,8 +87,11 @@ impl Analyzer {
             self.shapes_by_fingerprint.insert((fingerprint, ending), Arc::clone(&shape));
             self.cached_bytes += BYTES_PER_ENTRY;
         }
+        // A comment with a credential is masked whole, so its other tags are only in the original.
+        let tags = read_tags(sql, ending);
         SqlText {
-            tags: crate::Tags::default(),
+            tags: if self.redact_constants { tags.naming_code() } else { tags },
+            sent_bytes: None,
             several: findings.inner_semicolon && statement_ranges(&text).len() > 1,
             text: if self.redact_constants { self.template.as_str().into() } else { text.into() },
             shape,
@@ -94,6 +100,28 @@ impl Analyzer {
             masked: self.redact_constants || !secrets.is_empty(),
             hidden: HiddenWords::of(sql, &secrets),
         }
+    }
+
+    /// The statement that lies at `range` in a string of several. It has the tags of its own comments, and for
+    /// other keys those of the string, since a library tags a string once.
+    pub fn statement_in(&mut self, whole: &SqlText, range: Range<usize>) -> SqlText {
+        let cut = whole.cut && range.end >= whole.text.trim_end().len();
+        let part = self.analyze(&whole.text[range.clone()], TextEnding::from_cut(cut));
+        let mut tags = part.tags.clone();
+        if !whole.tags.is_empty() {
+            let after = tokens(&whole.text[range.end..], Backslash::Plain);
+            let trailing = after.take_while(|token| token.kind == TokenKind::Comment);
+            tags = tags.or(&tags_of_comments(trailing.map(|comment| comment.text))).or(&whole.tags);
+        }
+        // The whole string has been masked already, so the part's own analysis finds no credential.
+        SqlText { masked: whole.masked, hidden: whole.hidden.clone(), tags, ..part }
+    }
+
+    /// The shared shape of a template that has been put together from others.
+    pub(super) fn shape_of_template(&mut self, template: &str, is_cut: bool) -> Arc<Shape> {
+        template.clone_into(&mut self.template);
+        self.end_template(is_cut);
+        self.intern_shape()
     }
 
     /// Whether no constant may show in a text or a plan.

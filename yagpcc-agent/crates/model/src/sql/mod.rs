@@ -6,11 +6,13 @@
 
 mod analyzer;
 mod backslash;
+mod comments;
 mod encoding;
 mod ending;
 mod fingerprint;
 mod keywords;
 mod lexer;
+mod prepared;
 mod secrets;
 mod split;
 mod stored;

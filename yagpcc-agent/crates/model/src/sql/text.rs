@@ -1,6 +1,6 @@
 //! A statement's text after analysis: masked, with its shape.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, num::NonZeroU32, sync::Arc};
 
 use super::{
     ending::{TextEnding, split_cut_ending},
@@ -37,9 +37,16 @@ pub struct SqlText {
     pub several: bool,
     /// The tags in its comments.
     pub tags: Tags,
+    /// How much of `text` the client sent, if the rest is a comment with the SQL that an `EXECUTE` runs.
+    pub sent_bytes: Option<NonZeroU32>,
 }
 
 impl SqlText {
+    /// The text without the prepared SQL that [`super::Analyzer::executing`] has added to it.
+    pub fn as_sent(&self) -> &str {
+        self.sent_bytes.and_then(|bytes| self.text.get(..bytes.get() as usize)).unwrap_or(&self.text)
+    }
+
     /// Whether any statement in the text is a `DECLARE`.
     pub fn declares_cursor(&self) -> bool {
         let mut statements = self.shape.template.split(';');
@@ -68,14 +75,14 @@ impl SqlText {
         self.text.is_empty()
     }
 
-    /// The memory that the text, the template and the hidden words take.
+    /// The memory that the text, the template, the hidden words and the tags take.
     pub fn bytes(&self) -> usize {
-        self.text.len() + self.shape.template.len() + self.hidden.bytes()
+        self.text.len() + self.shape.template.len() + self.hidden.bytes() + self.tags.bytes()
     }
 
     /// Whether both can be the same statement, allowing for either being cut.
     pub fn matches(&self, other: &Self) -> bool {
-        self.text == other.text || self.is_start_of(other) || other.is_start_of(self)
+        self.as_sent() == other.as_sent() || self.is_start_of(other) || other.is_start_of(self)
     }
 
     /// Whether this text is cut, and could have been cut from one that has the shape of `whole`.
@@ -83,13 +90,15 @@ impl SqlText {
         self.cut && whole.shape.template.starts_with(split_cut_ending(&self.shape.template).0)
     }
 
-    /// Whether this text is cut, and `whole` could be what it was cut from.
+    /// Whether only the start of this text can be compared, and `whole` begins with that.
     fn is_start_of(&self, whole: &Self) -> bool {
-        if !self.cut {
+        // The arguments of an `EXECUTE` may have been masked only once its SQL was known.
+        let has_masked_arguments = self.sent_bytes.is_some() && self.as_sent().contains(secrets::MASK);
+        if !self.cut && !has_masked_arguments {
             return false;
         }
         // A redacted text is a template, whose ending is no part of the statement.
-        let mut compared = split_cut_ending(&self.text).0.len();
+        let mut compared = split_cut_ending(self.as_sent()).0.len();
         // What lies past the cut can decide whether a string is masked, so both are compared up to the
         // first mask.
         for sql in [self, whole] {
@@ -118,9 +127,10 @@ impl SqlText {
         if !outer.hidden.has_secrets() && !self.selects_lone_constant() {
             return self;
         }
-        let strings = secrets::all_strings(&self.text, TextEnding::from_cut(self.cut));
+        let strings = secrets::all_strings(self.as_sent(), TextEnding::from_cut(self.cut));
         Self {
-            text: secrets::replace(&self.text, &strings).into(),
+            text: secrets::replace(self.as_sent(), &strings).into(),
+            sent_bytes: None,
             // The outer one's credentials can also come as parameters, and show in an error or a plan.
             masked: self.masked || outer.masked || !strings.is_empty(),
             hidden: self.hidden.union(&outer.hidden),

@@ -9,6 +9,7 @@ use super::{
     hint::is_suspect,
     mask::STARS,
     matching::pattern,
+    names::{Secrecy, secrecy},
     statement::{fill_placeholders, find_in_sql},
     text::{self, TextUsage},
 };
@@ -30,8 +31,12 @@ pub fn quoted_part(message: &str) -> Option<Range<usize>> {
 /// Whether a message quotes a value, and the statement has a parameter where a credential goes.
 pub fn may_quote_secret_parameter(sql: &str, message: &str) -> bool {
     let quotes_value = message.contains(": \"") || message.starts_with("value \"");
-    quotes_value
-        && sql.contains('$')
+    quotes_value && has_secret_parameter(sql)
+}
+
+/// Whether a statement may have a parameter where a credential goes.
+pub fn has_secret_parameter(sql: &str) -> bool {
+    sql.contains('$')
         && is_suspect(sql)
         && !find_in_sql(&fill_placeholders(sql), TextEnding::Cut, 0).is_empty()
 }
@@ -84,6 +89,22 @@ pub fn mask_label(label: String) -> String {
     match text::find(&label, TextUsage::Data, ending) {
         Some(start) => [&label[..start], STARS].concat(),
         None => label,
+    }
+}
+
+/// Where the first credential begins in a text that is not SQL.
+pub fn first_secret_in_text(text: &str) -> Option<usize> {
+    if is_suspect(text) { text::find(text, TextUsage::Data, TextEnding::Whole) } else { None }
+}
+
+/// A tag's value without anything from its first credential on, or only stars if its key names a credential.
+pub fn mask_tag(key: &str, value: String) -> String {
+    if secrecy(key).is_some_and(|secrecy| secrecy > Secrecy::Possible) {
+        return STARS.into();
+    }
+    match first_secret(&value) {
+        Some(start) => [&value[..start], STARS].concat(),
+        None => value,
     }
 }
 

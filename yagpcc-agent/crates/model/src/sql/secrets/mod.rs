@@ -22,9 +22,12 @@ mod text;
 
 pub use hidden_words::HiddenWords;
 pub use hint::is_suspect;
-pub use mask::{MASK, STARS, all_strings, replace};
+pub use mask::{MASK, STARS, all_possible_secrets, all_strings, replace};
 pub use matching::is_among;
-pub use message::{Quotes, mask_label, mask_message, may_quote_secret_parameter, quoted_part};
+pub use message::{
+    Quotes, first_secret_in_text, has_secret_parameter, mask_label, mask_message, mask_tag,
+    may_quote_secret_parameter, quoted_part,
+};
 pub use plan::{mask_plan, mask_plan_strings};
 pub use statement::{find, holds_credential};
 

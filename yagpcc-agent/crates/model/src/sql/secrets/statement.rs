@@ -11,7 +11,7 @@ use super::{
     calls,
     hint::is_suspect,
     literal,
-    mask::{STARS, merge, whole_text},
+    mask::{STARS, is_long_number, merge, whole_text},
     matching::{is_among, pattern},
     names::{Secrecy, secrecy},
     outline::Outline,
@@ -29,9 +29,6 @@ const MAX_DEPTH: u32 = 4;
 /// The greatest depth for SQL whose backslashes can be read in two ways, which doubles the work at each
 /// depth.
 const MAX_DEPTH_OF_TWO_READINGS: u32 = 1;
-
-/// The fewest digits of a number that is hidden. A shorter one is a count or a flag, and not a PIN.
-const MIN_SECRET_DIGITS: usize = 4;
 
 /// The most tokens between a name and its operator, as in `(pwd)::character varying(20) = `.
 const MAX_TYPE_TOKENS: usize = 12;
@@ -578,8 +575,7 @@ impl<'a> SecretSearch<'a> {
         for (at, (token, marks)) in self.outline.tokens.iter().zip(&self.marks).enumerate() {
             strings_until = marks.hide_strings_until.max(strings_until);
             numbers_until = marks.hide_numbers_until.max(numbers_until);
-            let is_long_number = token.kind == TokenKind::Number && token.text.len() >= MIN_SECRET_DIGITS;
-            if (token.is_string() && at < strings_until) || (is_long_number && at < numbers_until) {
+            if (token.is_string() && at < strings_until) || (is_long_number(token) && at < numbers_until) {
                 self.secrets.push(token.start..token.end());
             }
         }

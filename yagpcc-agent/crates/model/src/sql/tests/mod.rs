@@ -1,5 +1,8 @@
 //! Tests of templates, splitting, decoding and the cache of shapes.
 
+mod prepared;
+mod tags;
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;

@@ -1,0 +1,139 @@
+//! Reads tags from a statement's comments, in the forms that sqlcommenter and marginalia write.
+
+use std::borrow::Cow;
+
+use memchr::memmem;
+use percent_encoding::percent_decode_str;
+
+use super::{
+    ending::TextEnding,
+    lexer::{Backslash, TokenKind, tokens},
+    secrets::{STARS, first_secret_in_text, mask_tag},
+};
+use crate::tags::{MAX_TAGS, Tags};
+
+/// The longest key. A comment with a longer one is taken for prose.
+const MAX_KEY_BYTES: usize = 64;
+/// The length to which a value is cut.
+const MAX_VALUE_BYTES: usize = 128;
+
+/// Keys that begin a remark, as in `/*TODO:index*/`.
+const REMARKS: [&str; 6] = ["fixme", "hack", "note", "todo", "warning", "xxx"];
+
+/// A tag as it was written, with any escapes decoded.
+type Pair<'a> = (Cow<'a, str>, Cow<'a, str>);
+
+/// Whether a text may have a comment with tags. Most do not, and this is all that they cost.
+#[inline]
+pub fn may_have_tags(sql: &str) -> bool {
+    let bytes = sql.as_bytes();
+    memchr::memchr_iter(b'/', bytes).any(|at| bytes.get(at + 1) == Some(&b'*'))
+}
+
+/// The tags in the comments of `sql`, with their credentials masked. Of two values for a key, the first counts.
+pub fn read_tags(sql: &str, ending: TextEnding) -> Tags {
+    if !may_have_tags(sql) {
+        return Tags::default();
+    }
+    let comments =
+        tokens(sql, Backslash::infer(sql, ending)).filter(|token| token.kind == TokenKind::Comment);
+    tags_of_comments(comments.map(|comment| comment.text))
+}
+
+/// The tags in some comments, each of which is given with its delimiters.
+pub fn tags_of_comments<'a>(comments: impl Iterator<Item = &'a str>) -> Tags {
+    let pairs = comments.filter_map(pairs_of_comment).flatten().filter(|(_, value)| !value.is_empty());
+    let tags = pairs.take(MAX_TAGS).map(|(key, value)| {
+        let mut value = mask_tag(&key, value.into_owned());
+        value.truncate(value.floor_char_boundary(MAX_VALUE_BYTES));
+        if value.contains(char::is_control) {
+            value = value.replace(char::is_control, " ");
+        }
+        (key.into_owned(), value)
+    });
+    tags.collect()
+}
+
+/// The tags of a comment that holds nothing else.
+fn pairs_of_comment(comment: &str) -> Option<Vec<Pair<'_>>> {
+    let content = comment.strip_prefix("/*")?.strip_suffix("*/")?.trim();
+    if memmem::find(content.as_bytes(), b"/*").is_some() {
+        return None;
+    }
+    let separator = content.bytes().find(|byte| matches!(byte, b'=' | b':'))?;
+    if separator == b'=' {
+        return sqlcommenter_pairs(content);
+    }
+    // Marginalia escapes nothing, so what looks like a later tag can be the rest of a credential.
+    let Some(secret) = first_secret_in_text(content) else { return marginalia_pairs(content) };
+    let mut pairs = marginalia_pairs(&content[..secret])?;
+    pairs.last_mut()?.1.to_mut().push_str(STARS);
+    Some(pairs)
+}
+
+/// Reads `key='value',key='value'`. Both parts are URL-encoded, and a quote has a backslash before it.
+fn sqlcommenter_pairs(content: &str) -> Option<Vec<Pair<'_>>> {
+    let mut pairs = Vec::new();
+    let mut rest = content;
+    loop {
+        let (key, after_key) = rest.split_once('=')?;
+        let (value, after_value) = match after_key.strip_prefix('\'') {
+            Some(quoted) => split_at_closing_quote(quoted)?,
+            // The library for Python writes numbers and booleans without quotes.
+            None => split_bare_value(after_key)?,
+        };
+        if !is_key(key) {
+            return None;
+        }
+        pairs.push((decode(key), decode(value)));
+        if after_value.is_empty() {
+            // Without any quotes, it is as likely a condition that somebody has commented out.
+            return content.contains('\'').then_some(pairs);
+        }
+        rest = after_value.strip_prefix(',')?.trim_start();
+    }
+}
+
+/// What comes before the first quote that is not escaped, and what comes after that quote.
+fn split_at_closing_quote(quoted: &str) -> Option<(&str, &str)> {
+    let mut quotes = memchr::memchr_iter(b'\'', quoted.as_bytes());
+    let end = quotes.find(|&at| !quoted[..at].ends_with('\\'))?;
+    Some((&quoted[..end], &quoted[end + 1..]))
+}
+
+/// A value without quotes at the start of `rest`, and what comes after it.
+fn split_bare_value(rest: &str) -> Option<(&str, &str)> {
+    let (value, after) = rest.split_at(rest.find(',').unwrap_or(rest.len()));
+    value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte)).then_some((value, after))
+}
+
+/// Undoes sqlcommenter's escapes.
+fn decode(written: &str) -> Cow<'_, str> {
+    if !written.contains(['%', '\\']) {
+        return written.into();
+    }
+    // The library for Python doubles each percent sign, and a statement without parameters reaches the server so.
+    let encoded = written.replace("\\'", "'").replace("%%", "%");
+    percent_decode_str(&encoded).decode_utf8_lossy().into_owned().into()
+}
+
+/// Reads `key:value,key:value`. Nothing is escaped, so a comma that no key follows belongs to the value.
+fn marginalia_pairs(content: &str) -> Option<Vec<Pair<'_>>> {
+    let mut pairs: Vec<Pair> = Vec::new();
+    for piece in content.split(',') {
+        // A space after the colon is prose, a second colon is a cast, and two slashes are a URL.
+        let is_value = |value: &str| !value.starts_with([' ', ':', '=']) && !value.starts_with("//");
+        match piece.trim_start().split_once(':') {
+            Some((key, value)) if is_key(key) && is_value(value) => pairs.push((key.into(), value.into())),
+            _ => pairs.last_mut()?.1.to_mut().extend([",", piece]),
+        }
+    }
+    let is_remark = REMARKS.iter().any(|remark| pairs[0].0.eq_ignore_ascii_case(remark));
+    if is_remark || content.contains('\n') { None } else { Some(pairs) }
+}
+
+fn is_key(key: &str) -> bool {
+    key.len() <= MAX_KEY_BYTES
+        && key.starts_with(|first: char| first.is_ascii_alphabetic() || matches!(first, '_' | '%'))
+        && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.%".contains(&byte))
+}
