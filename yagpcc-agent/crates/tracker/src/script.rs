@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use yagpcc_model::sql::{SqlText, TextEnding, statement_ranges};
+use yagpcc_model::sql::{SqlText, statement_ranges};
 
 use crate::output::Reporter;
 
@@ -29,18 +29,11 @@ impl QueryScript {
     /// Moves on to the next statement, and returns its text.
     pub fn advance(&mut self, out: &mut Reporter) -> SqlText {
         self.current = self.remaining.pop_front().unwrap_or_default();
-        self.text_of(self.current.clone(), out)
+        out.analyzer.statement_in(&self.whole, self.current.clone())
     }
 
     /// The text from the start of the present statement to the end of the string.
     pub fn rest(&self, out: &mut Reporter) -> SqlText {
-        self.text_of(self.current.start..self.whole.text.len(), out)
-    }
-
-    fn text_of(&self, range: Range<usize>, out: &mut Reporter) -> SqlText {
-        let cut = self.whole.cut && range.end >= self.whole.text.trim_end().len();
-        let part = out.analyzer.analyze(&self.whole.text[range], TextEnding::from_cut(cut));
-        // The whole string has been masked already, so the part's own analysis finds no credential.
-        SqlText { masked: self.whole.masked, hidden: self.whole.hidden.clone(), ..part }
+        out.analyzer.statement_in(&self.whole, self.current.start..self.whole.text.len())
     }
 }
