@@ -34,6 +34,11 @@ impl Encoding {
         encoding_rs::Encoding::for_label(label.as_bytes()).map_or_else(Self::default, Self)
     }
 
+    /// A name as the database holds it.
+    pub fn encode(self, name: &str) -> Cow<'_, [u8]> {
+        self.0.encode(name).0
+    }
+
     /// Decodes `bytes` to UTF-8.
     ///
     /// Invalid bytes become U+FFFD. If the text was cut, a last incomplete character is dropped.
