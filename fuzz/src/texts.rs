@@ -8,7 +8,7 @@ use yagpcc_model::{
     QueryKey, SessionKey, Timestamp,
     sql::{
         Analyzer, Encoding, TextEnding, mask_label, mask_stored_message, mask_stored_plan,
-        mask_stored_template, mask_stored_text, statement_ranges,
+        mask_stored_template, mask_stored_text, reshape_template, statement_ranges,
     },
 };
 use yagpcc_pgconn::Dsn;
@@ -24,6 +24,8 @@ pub fn statements() -> Vec<Vec<u8>> {
         "alter role \"é\"\"\" password E'it\\'s'\n'more'; select U&'\\0061' uescape '!'",
         "do $f$ begin perform dblink('host=a password=b', $$postgres://u:p@h/d$$); end $f$",
         "insert into t values (1, 'a'), (2, 'b'); declare c cursor for select array[1, 2]::int[]",
+        "/*job:a,line:b, c*/ prepare p as values (null::int[], f(date '1')), (1, 2) /*route='%2F',id='it\\'s'*/",
+        "savepoint \"s1_x2\"; drop table tmp_8f31c207aa90, e_2026_01; select (a, b) in ((1, 2), (cast(3 as t), 4))",
         "copy t to program 'API_KEY=a curl -H \"X-Id: b\" h?%73ig=c'; set app.token to d; select 'it\\'s' || e",
         "insert into u (a, pwd) values (1, crypt('a', s)); select case when token::text = '{\"key\": 1}' then 2 end",
         "Result\n  Output: hmac(a, 'b'::text)\n  Foreign Program: sshpass -p c\nNested: select f(pass => 'd",
@@ -45,13 +47,21 @@ pub fn check_sql(bytes: &[u8]) {
     check_secret(&sql);
 
     let redacted = Analyzer::redacting().analyze(&sql, ending);
-    assert_eq!(*redacted.text, *text.shape.template);
+    assert_eq!(redacted.shape, text.shape);
+    assert!(*redacted.text == *text.shape.template || text.shape.template.contains("$n"));
+    reshape_template(&sql);
+    let execute = analyzer.analyze("execute p(1)", TextEnding::Whole);
+    assert!(analyzer.executing(&execute, &text).matches(&execute));
+    text.executed_name();
 
     // Shapes are cached by the text without its digits.
     let other = sql.replace('1', "27");
     let warm = analyzer.analyze(&other, ending);
     let cold = Analyzer::default().analyze(&other, ending);
-    assert_eq!((warm.shape, warm.text, warm.several), (cold.shape, cold.text, cold.several));
+    assert_eq!(
+        (warm.shape, warm.text, warm.several, warm.tags),
+        (cold.shape, cold.text, cold.several, cold.tags)
+    );
 
     let ranges = statement_ranges(&sql);
     assert!(ranges.iter().all(|range| sql.get(range.clone()).is_some_and(|piece| !piece.is_empty())));

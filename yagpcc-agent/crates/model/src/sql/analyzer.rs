@@ -3,9 +3,9 @@
 use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use foldhash::HashMap;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
+    comment_cache::{CommentCache, Commented},
     comments::{read_tags, tags_of_comments},
     encoding::Encoding,
     ending::{CUT_ENDING, TextEnding},
@@ -13,9 +13,10 @@ use super::{
     lexer::{Backslash, TokenKind, tokens},
     secrets::{self, HiddenWords, mask_plan},
     split::statement_ranges,
-    template,
+    template::{self, GeneratedNames},
     text::{Shape, SqlText},
 };
+use crate::Tags;
 
 /// Shapes are shared through a cache, which starts over when its templates pass this size.
 const MAX_CACHE_BYTES: usize = 2 << 20;
@@ -30,10 +31,11 @@ pub struct Analyzer {
     /// The template of the statement being analysed. The buffer is reused.
     template: String,
     shapes_by_id: HashMap<u64, Arc<Shape>>,
-    /// The shapes of single statements with nothing to hide, which need not be tokenised again.
+    /// The shapes of single statements with no tags and nothing to hide, which need not be tokenised again.
     shapes_by_fingerprint: HashMap<(u128, TextEnding), Arc<Shape>>,
     fingerprint_buffer: Vec<u8>,
     cached_bytes: usize,
+    comments: CommentCache,
 }
 
 impl Analyzer {
@@ -49,6 +51,30 @@ impl Analyzer {
 
     /// Masks a text and finds its shape.
     pub fn analyze(&mut self, sql: &str, ending: TextEnding) -> SqlText {
+        if ending == TextEnding::Whole
+            && let Some(parts) = Commented::split(sql)
+            && let Some(text) = self.analyze_apart(sql, &parts)
+        {
+            return text;
+        }
+        self.analyze_in_one(sql, ending)
+    }
+
+    /// Analyses a statement and the comments around it each by itself. `None` if either has something to mask.
+    fn analyze_apart(&mut self, sql: &str, parts: &Commented) -> Option<SqlText> {
+        let tags = self.comments.tags(parts.leading)?.or(&self.comments.tags(parts.trailing)?);
+        let bare = self.analyze_in_one(parts.statement, TextEnding::Whole);
+        if bare.hidden.has_secrets() || secrets::is_not_sql(sql) {
+            return None;
+        }
+        if self.redact_constants {
+            return Some(SqlText { tags: tags.naming_code(), ..bare });
+        }
+        Some(SqlText { text: sql.into(), tags, ..bare })
+    }
+
+    /// Analyses a text together with any comments in it.
+    pub(super) fn analyze_in_one(&mut self, sql: &str, ending: TextEnding) -> SqlText {
         let cut = ending == TextEnding::Cut;
         let fingerprint =
             if self.redact_constants { None } else { fingerprint(sql, &mut self.fingerprint_buffer) };
@@ -56,7 +82,7 @@ impl Analyzer {
             && let Some(shape) = self.shapes_by_fingerprint.get(&(fingerprint, ending))
         {
             return SqlText {
-                tags: read_tags(sql, ending),
+                tags: Tags::default(),
                 sent_bytes: None,
                 text: sql.into(),
                 shape: Arc::clone(shape),
@@ -77,18 +103,25 @@ impl Analyzer {
         let text = secrets::replace(sql, &secrets);
         // The template is made of the masked text, since a password without the right quotes looks like
         // a name.
-        let findings = template::write(&text, ending, &mut self.template);
+        let findings = template::write(&text, ending, GeneratedNames::Replace, &mut self.template);
         self.end_template(cut && !sql.is_empty());
         let shape = self.intern_shape();
+        // A comment with a credential is masked whole, so its other tags are only in the original.
+        let tags = read_tags(sql, ending);
         if let Some(fingerprint) = fingerprint
             && !is_suspect
             && !findings.inner_semicolon
+            && !findings.has_block
+            && tags.is_empty()
         {
             self.shapes_by_fingerprint.insert((fingerprint, ending), Arc::clone(&shape));
             self.cached_bytes += BYTES_PER_ENTRY;
         }
-        // A comment with a credential is masked whole, so its other tags are only in the original.
-        let tags = read_tags(sql, ending);
+        if self.redact_constants && findings.replaced_name {
+            // A name is no constant, and it tells which table or prepared statement is meant.
+            template::write(&text, ending, GeneratedNames::Keep, &mut self.template);
+            self.end_template(cut);
+        }
         SqlText {
             tags: if self.redact_constants { tags.naming_code() } else { tags },
             sent_bytes: None,
@@ -146,7 +179,7 @@ impl Analyzer {
 
     /// The shared shape of the template that was last written.
     fn intern_shape(&mut self) -> Arc<Shape> {
-        let id = if self.template.is_empty() { 0 } else { xxh3_64(self.template.as_bytes()) };
+        let id = Shape::id_of(&self.template);
         if let Some(shape) = self.shapes_by_id.get(&id)
             && *shape.template == self.template
         {

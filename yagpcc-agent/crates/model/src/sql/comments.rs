@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use memchr::memmem;
 use percent_encoding::percent_decode_str;
 
 use super::{
@@ -27,7 +26,7 @@ type Pair<'a> = (Cow<'a, str>, Cow<'a, str>);
 #[inline]
 pub fn may_have_tags(sql: &str) -> bool {
     let bytes = sql.as_bytes();
-    memchr::memchr_iter(b'/', bytes).any(|at| bytes.get(at + 1) == Some(&b'*'))
+    memchr::memchr_iter(b'*', bytes).any(|at| bytes[..at].ends_with(b"/"))
 }
 
 /// The tags in the comments of `sql`, with their credentials masked. Of two values for a key, the first counts.
@@ -40,34 +39,59 @@ pub fn read_tags(sql: &str, ending: TextEnding) -> Tags {
     tags_of_comments(comments.map(|comment| comment.text))
 }
 
-/// The tags in some comments, each of which is given with its delimiters.
+/// The tags in some comments, each of which is given with its delimiters. Their credentials are masked.
 pub fn tags_of_comments<'a>(comments: impl Iterator<Item = &'a str>) -> Tags {
-    let pairs = comments.filter_map(pairs_of_comment).flatten().filter(|(_, value)| !value.is_empty());
-    let tags = pairs.take(MAX_TAGS).map(|(key, value)| {
-        let mut value = mask_tag(&key, value.into_owned());
-        value.truncate(value.floor_char_boundary(MAX_VALUE_BYTES));
-        if value.contains(char::is_control) {
-            value = value.replace(char::is_control, " ");
-        }
-        (key.into_owned(), value)
+    let pairs = comments.filter_map(content).filter_map(masked_pairs).flatten();
+    bounded(pairs)
+}
+
+/// The tags of one comment as they are written, which is quicker for one that is known to have no credential.
+pub fn unmasked_tags(comment: &str) -> Tags {
+    content(comment).and_then(pairs).map(|pairs| bounded(pairs.into_iter())).unwrap_or_default()
+}
+
+/// The first tags that have a value, with those values cut short and put on one line.
+fn bounded<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Tags {
+    let tags = pairs.filter(|(_, value)| !value.is_empty()).take(MAX_TAGS).map(|(key, value)| {
+        let value = &value[..value.floor_char_boundary(MAX_VALUE_BYTES)];
+        (printable(&key), printable(value))
     });
     tags.collect()
 }
 
+fn printable(text: &str) -> String {
+    let is_plain = text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'));
+    if is_plain { text.to_owned() } else { text.replace(char::is_control, " ") }
+}
+
+/// What is inside a `/* */` comment that is closed and holds no other.
+fn content(comment: &str) -> Option<&str> {
+    let content = comment.strip_prefix("/*")?.strip_suffix("*/")?.trim_ascii();
+    (!may_have_tags(content)).then_some(content)
+}
+
+fn is_sqlcommenter(content: &str) -> bool {
+    content.bytes().find(|byte| matches!(byte, b'=' | b':')) == Some(b'=')
+}
+
 /// The tags of a comment that holds nothing else.
-fn pairs_of_comment(comment: &str) -> Option<Vec<Pair<'_>>> {
-    let content = comment.strip_prefix("/*")?.strip_suffix("*/")?.trim();
-    if memmem::find(content.as_bytes(), b"/*").is_some() {
-        return None;
-    }
-    let separator = content.bytes().find(|byte| matches!(byte, b'=' | b':'))?;
-    if separator == b'=' {
-        return sqlcommenter_pairs(content);
-    }
+fn pairs(content: &str) -> Option<Vec<Pair<'_>>> {
+    if is_sqlcommenter(content) { sqlcommenter_pairs(content) } else { marginalia_pairs(content) }
+}
+
+fn masked_pairs(content: &str) -> Option<Vec<Pair<'_>>> {
+    let mut pairs = pairs(content)?;
     // Marginalia escapes nothing, so what looks like a later tag can be the rest of a credential.
-    let Some(secret) = first_secret_in_text(content) else { return marginalia_pairs(content) };
-    let mut pairs = marginalia_pairs(&content[..secret])?;
-    pairs.last_mut()?.1.to_mut().push_str(STARS);
+    if !is_sqlcommenter(content)
+        && let Some(secret) = first_secret_in_text(content)
+    {
+        pairs = marginalia_pairs(&content[..secret])?;
+        pairs.last_mut()?.1.to_mut().push_str(STARS);
+    }
+    pairs.truncate(MAX_TAGS);
+    for (key, value) in &mut pairs {
+        *value = mask_tag(key, std::mem::take(value).into_owned()).into();
+    }
     Some(pairs)
 }
 
@@ -109,11 +133,16 @@ fn split_bare_value(rest: &str) -> Option<(&str, &str)> {
 
 /// Undoes sqlcommenter's escapes.
 fn decode(written: &str) -> Cow<'_, str> {
-    if !written.contains(['%', '\\']) {
+    if memchr::memchr2(b'%', b'\\', written.as_bytes()).is_none() {
         return written.into();
     }
     // The library for Python doubles each percent sign, and a statement without parameters reaches the server so.
-    let encoded = written.replace("\\'", "'").replace("%%", "%");
+    let mut encoded = Cow::Borrowed(written);
+    for (escaped, plain) in [("\\'", "'"), ("%%", "%")] {
+        if encoded.contains(escaped) {
+            encoded = encoded.replace(escaped, plain).into();
+        }
+    }
     percent_decode_str(&encoded).decode_utf8_lossy().into_owned().into()
 }
 

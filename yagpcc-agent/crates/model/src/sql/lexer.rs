@@ -58,6 +58,19 @@ impl Token<'_> {
         matches!(self.kind, TokenKind::Text | TokenKind::DollarText)
     }
 
+    /// Whether it is a number, a string or a parameter.
+    pub const fn is_constant(&self) -> bool {
+        matches!(
+            self.kind,
+            TokenKind::Number | TokenKind::Text | TokenKind::DollarText | TokenKind::Parameter
+        )
+    }
+
+    /// Whether it is a word, with or without quotes.
+    pub const fn is_name(&self) -> bool {
+        matches!(self.kind, TokenKind::Word | TokenKind::QuotedName)
+    }
+
     pub const fn end(&self) -> usize {
         self.start + self.text.len()
     }
@@ -95,7 +108,7 @@ fn first_token(rest: &[u8], backslash: Backslash) -> (TokenKind, usize) {
         [b'"', ..] => (TokenKind::QuotedName, quoted_end(rest, 0, Backslash::Plain)),
         [b'u' | b'U', b'&', b'"', ..] => (TokenKind::QuotedName, quoted_end(rest, 2, Backslash::Plain)),
         [b'a'..=b'z' | b'A'..=b'Z' | b'_' | 0x80.., ..] => {
-            (TokenKind::Word, run_end(rest, 1, |byte| is_word_byte(byte) || byte == b'$'))
+            (TokenKind::Word, run_end(rest, 1, |byte| CONTINUES_WORD[usize::from(byte)]))
         }
         [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => (TokenKind::Number, number_end(rest)),
         [b'$', b'0'..=b'9', ..] => (TokenKind::Parameter, run_end(rest, 1, |byte| byte.is_ascii_digit())),
@@ -112,6 +125,17 @@ const fn is_word_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_' || byte >= 0x80
 }
 
+/// Whether each byte can continue a word. Most of a text is words, and a table is the quickest test.
+static CONTINUES_WORD: [bool; 256] = {
+    let mut table = [false; 256];
+    let mut byte = u8::MAX;
+    while byte > 0 {
+        table[byte as usize] = is_word_byte(byte) || byte == b'$';
+        byte -= 1;
+    }
+    table
+};
+
 const fn is_operator_byte(byte: u8) -> bool {
     matches!(byte, b'+' | b'-' | b'*' | b'/' | b'<' | b'>' | b'=') || is_nonstandard_operator_byte(byte)
 }
@@ -124,7 +148,7 @@ const fn is_nonstandard_operator_byte(byte: u8) -> bool {
 /// Where the run of wanted bytes that begins at `from` ends.
 #[inline]
 fn run_end(rest: &[u8], from: usize, wanted: impl Fn(u8) -> bool) -> usize {
-    from + rest[from..].iter().take_while(|&&byte| wanted(byte)).count()
+    rest[from..].iter().position(|&byte| !wanted(byte)).map_or(rest.len(), |length| from + length)
 }
 
 /// Where a string ends whose backslashes depend on `standard_conforming_strings`.

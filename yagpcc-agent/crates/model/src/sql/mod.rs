@@ -6,6 +6,7 @@
 
 mod analyzer;
 mod backslash;
+mod comment_cache;
 mod comments;
 mod encoding;
 mod ending;
@@ -13,6 +14,7 @@ mod fingerprint;
 mod keywords;
 mod lexer;
 mod prepared;
+mod reshaped;
 mod secrets;
 mod split;
 mod stored;
@@ -22,6 +24,7 @@ mod text;
 pub use analyzer::Analyzer;
 pub use encoding::Encoding;
 pub use ending::{CUT_ENDING, TextEnding, split_cut_ending};
+pub use reshaped::{Reshaped, reshape_template, reshape_text};
 pub use secrets::{holds_credential, mask_label, mask_plan};
 pub use split::statement_ranges;
 pub use stored::{mask_stored_message, mask_stored_plan, mask_stored_template, mask_stored_text};

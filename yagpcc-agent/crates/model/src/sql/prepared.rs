@@ -8,6 +8,7 @@ use super::{
     lexer::{Backslash, Token, TokenKind, tokens},
     secrets::{self, HiddenWords},
     split::statement_ranges,
+    template::without_counters,
     text::SqlText,
 };
 
@@ -27,13 +28,7 @@ impl SqlText {
             return None;
         }
         let sent = self.as_sent();
-        let mut words = outer_tokens(sent, TextEnding::from_cut(self.cut));
-        let mut word = words.find(|word| !word.is_any_word(&["explain", "analyze", "analyse", "verbose"]))?;
-        if word.is_word("create") {
-            words.find(|word| word.is_word("as"))?;
-            word = words.next()?;
-        }
-        let name = words.next().filter(|_| word.is_word("execute"))?;
+        let name = executed_token(sent, TextEnding::from_cut(self.cut))?;
         let may_go_on = self.cut && name.end() == sent.len();
         if may_go_on { None } else { folded_name(&name) }
     }
@@ -59,7 +54,7 @@ impl Analyzer {
         };
         let sent = secrets::replace(split_cut_ending(&execute.text).0, &arguments);
         let template = with_comment(
-            split_cut_ending(&execute.shape.template).0,
+            &without_statement_number(split_cut_ending(&execute.shape.template).0),
             split_cut_ending(&prepared.shape.template).0,
         );
         SqlText {
@@ -75,6 +70,28 @@ impl Analyzer {
             ..execute.clone()
         }
     }
+}
+
+/// The name after `EXECUTE`, if a statement runs a prepared one.
+fn executed_token(sql: &str, ending: TextEnding) -> Option<Token<'_>> {
+    let mut words = outer_tokens(sql, ending);
+    let mut word = words.find(|word| !word.is_any_word(&["explain", "analyze", "analyse", "verbose"]))?;
+    if word.is_word("create") {
+        words.find(|word| word.is_word("as"))?;
+        word = words.next()?;
+    }
+    words.next().filter(|_| word.is_word("execute"))
+}
+
+/// The template of an `EXECUTE` without any counter in the name. Only where the SQL is known can that go.
+fn without_statement_number(template: &str) -> String {
+    let mut general = template.to_owned();
+    if let Some(name) = executed_token(template, TextEnding::Cut)
+        && let Some(replacement) = without_counters(name.text)
+    {
+        general.replace_range(name.start..name.end(), &replacement);
+    }
+    general
 }
 
 /// The tokens that lie outside all parentheses, without the comments.

@@ -2,9 +2,12 @@
 
 use std::{borrow::Cow, num::NonZeroU32, sync::Arc};
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::{
     ending::{TextEnding, split_cut_ending},
     secrets::{self, HiddenWords},
+    split::statement_ranges,
 };
 use crate::Tags;
 
@@ -18,11 +21,21 @@ pub struct Shape {
     pub template: Box<str>,
 }
 
+impl Shape {
+    pub(super) fn of(template: &str) -> Self {
+        Self { id: Self::id_of(template), template: template.into() }
+    }
+
+    pub(super) fn id_of(template: &str) -> u64 {
+        if template.is_empty() { 0 } else { xxh3_64(template.as_bytes()) }
+    }
+}
+
 /// A statement's text as it is served.
 #[derive(Clone, Debug, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct SqlText {
-    /// The text with its credentials masked, or the template if constants are redacted.
+    /// The text with its credentials masked, or if constants are redacted, the template with its names as they were.
     pub text: Arc<str>,
     pub shape: Arc<Shape>,
     /// The statement goes on past the end of `text`.
@@ -49,10 +62,9 @@ impl SqlText {
 
     /// Whether any statement in the text is a `DECLARE`.
     pub fn declares_cursor(&self) -> bool {
-        let mut statements = self.shape.template.split(';');
-        statements.any(|text| {
-            text.trim_start().get(..8).is_some_and(|start| start.eq_ignore_ascii_case("declare "))
-        })
+        let template = &*self.shape.template;
+        template.contains("declare ")
+            && statement_ranges(template).into_iter().any(|range| template[range].starts_with("declare "))
     }
 
     /// Whether it begins with a utility command, other than one that begins or ends a transaction.

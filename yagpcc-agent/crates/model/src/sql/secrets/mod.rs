@@ -22,6 +22,7 @@ mod text;
 
 pub use hidden_words::HiddenWords;
 pub use hint::is_suspect;
+pub use literal::value as string_value;
 pub use mask::{MASK, STARS, all_possible_secrets, all_strings, replace};
 pub use matching::is_among;
 pub use message::{
@@ -29,7 +30,7 @@ pub use message::{
     may_quote_secret_parameter, quoted_part,
 };
 pub use plan::{mask_plan, mask_plan_strings};
-pub use statement::{find, holds_credential};
+pub use statement::{find, holds_credential, is_not_sql};
 
 #[cfg(test)]
 mod tests;

@@ -49,16 +49,21 @@ pub fn holds_credential(sql: &str) -> bool {
     is_suspect(sql) && !find(sql, TextEnding::Whole).is_empty()
 }
 
-/// The secrets in a text that a client sent as a statement, in order and apart from each other.
-pub fn find(sql: &str, ending: TextEnding) -> Vec<Range<usize>> {
-    // A shell command or a URL that was pasted into the wrong window is recorded with its syntax error.
+/// Whether a text begins like a shell command or a URL. One that was pasted into the wrong window is recorded with its
+/// syntax error.
+pub fn is_not_sql(text: &str) -> bool {
     static NOT_SQL: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
             r"^\s*(\w+=[^\s(]|[\w:]+://|(curl|export|mysql|pg_dump|pg_restore|psql|sudo|wget)\s+[^\s:=(])",
         )
     });
+    NOT_SQL.is_match(text.as_bytes())
+}
+
+/// The secrets in a text that a client sent as a statement, in order and apart from each other.
+pub fn find(sql: &str, ending: TextEnding) -> Vec<Range<usize>> {
     let mut secrets = find_in_sql(sql, ending, 0);
-    if NOT_SQL.is_match(sql.as_bytes()) && text::find(sql, TextUsage::Configuration, ending).is_some() {
+    if is_not_sql(sql) && text::find(sql, TextUsage::Configuration, ending).is_some() {
         secrets.push(0..sql.len());
     }
     merge(secrets)

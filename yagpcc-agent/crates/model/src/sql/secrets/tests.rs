@@ -128,7 +128,7 @@ fn only_the_secret_is_masked_and_the_shape_is_kept() {
         let masked = analyze(sql);
         assert_eq!(&*masked.text, expected);
         let mut unmasked_template = String::new();
-        template::write(sql, TextEnding::Whole, &mut unmasked_template);
+        template::write(sql, TextEnding::Whole, template::GeneratedNames::Replace, &mut unmasked_template);
         assert_eq!(*masked.shape.template, unmasked_template);
     }
 }

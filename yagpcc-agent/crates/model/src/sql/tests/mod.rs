@@ -1,6 +1,7 @@
 //! Tests of templates, splitting, decoding and the cache of shapes.
 
 mod prepared;
+mod shapes;
 mod tags;
 
 use proptest::{prelude::*, test_runner::RngSeed};

@@ -47,6 +47,10 @@ fn an_execute_has_the_sql_that_it_runs() {
         let redacted = executing(Analyzer::redacting(), "EXECUTE p(5)", source);
         assert_eq!((&*redacted.text, &redacted.shape), (&*sql.shape.template, &sql.shape));
     }
+    let numbered =
+        |name: &str| executing(Analyzer::default(), &format!("execute {name}(null)"), "table t").shape;
+    assert_eq!(&*numbered("S_1").template, "execute s_$n($1) /* table t */");
+    assert_eq!(numbered("S_1"), numbered("S_2000"));
     let id = |source| executing(Analyzer::default(), "execute p", source).shape.id;
     assert_ne!(id("prepare p as table t"), id("prepare p as table u"));
     assert_eq!(id("prepare q as table t"), analyze("execute p").shape.id);

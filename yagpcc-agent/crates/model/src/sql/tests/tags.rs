@@ -75,6 +75,21 @@ fn sums_leave_out_what_names_one_request() {
     assert_eq!(listed(&sql.tags.for_sums()), "route=a | tenant=17");
 }
 
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn setting_comments_apart_changes_no_result(
+        sql in r#"(/\*a:1\*/)?(/\*|\*/|--|\$\$|\$1|pwd=|b='c'|[ \n'"\\;x/*]){0,6}(/\*(d:2|pwd='e')\*/)?;?"#,
+    ) {
+        let mut analyzer = Analyzer::default();
+        let in_one = format!("{:?}", analyzer.analyze_in_one(&sql, TextEnding::Whole));
+        for _ in 0..2 {
+            prop_assert_eq!(&format!("{:?}", analyzer.analyze(&sql, TextEnding::Whole)), &in_one);
+        }
+    }
+}
+
 #[test]
 fn a_statement_of_a_string_has_its_own_tags_before_the_strings() {
     let mut analyzer = Analyzer::default();
