@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 10] = [
+const FILES: [&str; 12] = [
     "agent_master/yagpcc_action_service.proto",
     "agent_master/yagpcc_get_service.proto",
     "agent_segment/yagpcc_control_service.proto",
@@ -15,6 +15,8 @@ const FILES: [&str; 10] = [
     "ext/v1/cluster.proto",
     "ext/v1/history.proto",
     "ext/v1/profile.proto",
+    "ext/v1/transactions.proto",
+    "ext/v1/waits.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -22,6 +24,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(FILES, ["api"])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().codec_path("crate::codec::Codec").compile_fds(descriptors)?;
+    tonic_prost_build::configure()
+        // A wait is large, and few sessions have one.
+        .boxed(".yagpcc.SessionInfo.lock_wait")
+        .boxed(".yagpcc.QueryStat.lock_wait")
+        .codec_path("crate::codec::Codec")
+        .compile_fds(descriptors)?;
     Ok(())
 }

@@ -45,7 +45,7 @@ pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
         store: parts.store.clone(),
         collector: parts.collector,
         extension_counts: Box::new(move || parts.inbox.counts()),
-        catalog: Arc::new(Catalog::new(parts.epochs)),
+        catalog: Arc::new(Catalog::new(parts.epochs).redacting(config.capture.redact_constants)),
         node: parts.node,
         history: parts.history,
         counters: parts.counters,

@@ -6,7 +6,6 @@
 
 mod actions;
 mod activity;
-mod blocking;
 mod callbacks;
 mod connect;
 mod connection;
@@ -15,7 +14,6 @@ mod locks;
 mod logging;
 mod metered;
 mod persistent;
-mod relation_names;
 mod servers;
 mod shutdown;
 mod sql;

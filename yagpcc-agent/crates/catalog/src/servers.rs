@@ -20,7 +20,7 @@ use crate::{
     connect::Connector,
     connection::Purpose,
     databases::ServerDatabases,
-    locks,
+    locks::{self, LockPollSettings},
     persistent::PersistentConnection,
     sql::PollRole,
     topology,
@@ -46,12 +46,19 @@ pub struct Catalog {
     /// The servers, by the pids of their postmasters.
     servers: Mutex<HashMap<i32, PolledServer>>,
     epochs: Epochs,
+    redacts_constants: bool,
 }
 
 impl Catalog {
     /// `epochs` must be the collector's, so that both give a session the same key.
     pub fn new(epochs: Epochs) -> Self {
-        Self { servers: Mutex::default(), epochs }
+        Self { servers: Mutex::default(), epochs, redacts_constants: false }
+    }
+
+    /// Sets whether the names of prepared transactions are left out, since they are constants of statements.
+    #[must_use]
+    pub fn redacting(self, redacts_constants: bool) -> Self {
+        Self { redacts_constants, ..self }
     }
 
     /// Polls each of `servers` for as long as it takes clients. Dropping the future ends the polls.
@@ -84,7 +91,10 @@ impl Catalog {
                     locks,
                     role,
                     Arc::clone(&forward),
-                    Arc::clone(&waits),
+                    LockPollSettings {
+                        waits_on_segments: Arc::clone(&waits),
+                        hides_gids: self.redacts_constants,
+                    },
                     Arc::clone(&pace),
                 );
                 PolledServer { actions, databases, task: tasks.spawn(polls), probed }
@@ -175,7 +185,7 @@ async fn poll_server(
     locks: Arc<PersistentConnection>,
     role: PollRole,
     forward: Forward,
-    waits: WaitsOnSegments,
+    lock_settings: LockPollSettings,
     pace: Pace,
 ) {
     let activity = PersistentConnection::new(Arc::clone(&actions.connector), Purpose::default());
@@ -191,6 +201,6 @@ async fn poll_server(
         locks.keep_open(),
         poll_activity,
         topology::poll(&activity, &forward),
-        locks::poll(&locks, latest_snapshot, &forward, &waits)
+        locks::poll(&locks, latest_snapshot, &forward, &lock_settings)
     );
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use yagpcc_model::Metric;
-use yagpcc_present::{Cell, MarkedMetrics, record_calls, units};
+use yagpcc_present::{Cell, MarkedMetrics, record_calls, units, waits};
 use yagpcc_proto::{
     GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionFilter,
     SessionFilterEnum, SessionState, SortOrder,
@@ -162,23 +162,17 @@ fn header<'a>(before: &[&'a str]) -> Vec<&'a str> {
 
 fn session_row(session: &SessionState) -> Vec<Cell> {
     let info = session.session_info.clone().unwrap_or_default();
-    let quality = session.data_quality.as_ref();
     let key = units::key(session.running_query);
-    let state = match (info.blocked_by_sess_id, &*info.state) {
-        (0, "") => info.backend_type,
-        (0, _) => info.state,
-        (blocker, _) => format!("blocked by {blocker}"),
-    };
     let totals = MarkedMetrics::session_totals(session);
     let figures = if key.is_empty() { None } else { Some(MarkedMetrics::session_query(session)) };
     let mut row = vec![
         Cell::text(session.session_key.unwrap_or_default().sess_id.to_string()),
         Cell::text(info.user),
         Cell::text(info.database),
-        Cell::text(state),
+        Cell::text(waits::session_state(session)),
         totals.cell(Metric::Cpu),
         Cell::text(key),
-        Cell::text(units::status(session.running_query_status(), quality)),
+        Cell::text(waits::session_query_status(session)),
     ];
     row.extend(costs(figures.as_ref()));
     row.push(Cell::elastic(session.running_query_info.as_ref().map_or("", |info| &info.query_text)));

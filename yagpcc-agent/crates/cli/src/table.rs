@@ -11,12 +11,13 @@ const MAX_PIPED_TEXT_WIDTH: usize = 60;
 /// Other columns are dropped before an elastic text gets narrower than this.
 const MIN_TEXT_WIDTH: usize = 24;
 /// The columns that a narrow terminal may lose, first to last. Those that commands take as arguments stay.
-const DISPENSABLE: [&str; 23] = [
+const DISPENSABLE: [&str; 24] = [
     "written",
     "session_cpu",
     "rows",
     "version",
     "application",
+    "xact",
     "resent",
     "failures",
     "spill",

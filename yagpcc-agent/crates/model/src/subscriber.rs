@@ -3,8 +3,8 @@
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use crate::{
-    Bucket, HostProgress, Metric, Metrics, Owner, PackedSlices, QueryKey, SegmentConfig, SessionDetails,
-    Statement, Timestamp,
+    Bucket, HostProgress, Importance, LoggedStatement, Metric, Metrics, Owner, PackedSlices, QueryKey,
+    RecordedWait, SegmentConfig, SessionDetails, SessionTotals, Statement, Timestamp, Transaction,
 };
 
 /// How the store keeps a statement that has ended.
@@ -64,6 +64,19 @@ pub trait StoreSubscriber: Send + Sync {
 
     /// The sessions have been counted, as they are every few seconds.
     fn on_load(&mut self, _load: SessionLoad) {}
+
+    /// A wait has lasted a second, has gone on since the last call, or has ended.
+    fn on_wait(&mut self, _wait: &RecordedWait) {}
+
+    /// A statement has been chosen for a listing, or has changed since. It has come to [`Self::on_finished`] or into an
+    /// estimate too, and so must not be counted.
+    fn on_logged(&mut self, _statement: &LoggedStatement, _importance: Importance) {}
+
+    /// A transaction that is worth keeping has gone on or has ended. Its statements come to [`Self::on_logged`].
+    fn on_transaction(&mut self, _transaction: &Transaction) {}
+
+    /// A session that has something in the listings has used this much in all.
+    fn on_session_totals(&mut self, _totals: &SessionTotals) {}
 
     /// The store has applied a batch of reports, and is about to be unlocked.
     fn on_batch_end(&mut self) {}

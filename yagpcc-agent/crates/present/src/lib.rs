@@ -17,6 +17,7 @@ pub mod statement;
 pub mod text;
 mod tone;
 pub mod units;
+pub mod waits;
 
 pub use cell::Cell;
 pub use mark::{Mark, legend};

@@ -3,7 +3,7 @@
 use yagpcc_model::Metric;
 use yagpcc_proto::{PlanGenerator, QueryInfo, QueryStat};
 
-use crate::units;
+use crate::{units, waits};
 
 const SHARED_BLOCKS: &str = "Shared blocks";
 
@@ -132,16 +132,6 @@ fn describe_calls(stat: &QueryStat) -> String {
     )
 }
 
-fn describe_lock_wait(stat: &QueryStat) -> String {
-    if stat.wait_mode.is_empty() {
-        return String::new();
-    }
-    format!(
-        "session {} holds {} on {}; wanted {}",
-        stat.blocked_by_sess_id, stat.locked_mode, stat.locked_item, stat.wait_mode
-    )
-}
-
 fn describe_skew(stat: &QueryStat) -> String {
     let Some(skew) = stat.skew else { return String::new() };
     format!("{:.2} in slice {}, where segment {} is the busiest", skew.skew, skew.slice_id, skew.segindex)
@@ -172,9 +162,9 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 17] {
     let optimizer = describe_optimizer(stat, &info);
     [
         ("key", units::key(stat.query_key)),
-        ("status", units::status(stat.query_status(), Some(&quality)).into()),
+        ("status", waits::query_status(stat).into()),
         ("error", format!("{} {}", stat.sqlstate, stat.message).trim().into()),
-        ("blocked", describe_lock_wait(stat)),
+        ("blocked", waits::describe_live_wait(stat)),
         ("inside", units::key(stat.parent_key)),
         ("user", info.user_name),
         ("database", info.database_name),

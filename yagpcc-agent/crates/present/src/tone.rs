@@ -12,11 +12,13 @@ pub enum Tone {
 impl Tone {
     /// The tone of a state, which may go on to name its cause, as "blocked by 7" does.
     pub fn of(state: &str) -> Self {
-        match state.split_once(" by ").map_or(state, |(state, _)| state) {
+        let cause = state.split_once(" by ").or_else(|| state.split_once(" for "));
+        match cause.map_or(state, |(state, _)| state) {
             "blocked" | "error" | "failed" | "orphaned" | "no agent" | "idle in transaction (aborted)" => {
                 Self::Bad
             }
             "waiting"
+            | "queued"
             | "idle in transaction"
             | "cancelling"
             | "canceled"

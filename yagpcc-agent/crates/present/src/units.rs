@@ -18,6 +18,11 @@ pub fn duration(nanos: u64) -> String {
     }
 }
 
+/// A time that is given in seconds.
+pub fn seconds(seconds: f64) -> Cell {
+    amount(Metric::Elapsed, seconds, 0)
+}
+
 /// Formats a key as TMID-SSID-CCNT, or as nothing if it names no statement.
 pub fn key(key: Option<QueryKey>) -> String {
     match key {

@@ -34,6 +34,10 @@ impl Handover {
         self.is_under_way = false;
     }
 
+    pub const fn is_under_way(&self) -> bool {
+        self.is_under_way
+    }
+
     /// Whether a statement is reported as ended only because its source is stopping.
     #[inline]
     pub fn interrupts(&self, statement: &Statement) -> bool {

@@ -7,6 +7,8 @@
 //! - `sessions`: live sessions, with their running statements and their totals;
 //! - `join`: gives the work of Greenplum's executors to sessions and statements;
 //! - `recent`: finished statements, one by one or in buckets;
+//! - `trail`: each session's transaction, steps and last statements, and the log of those worth listing;
+//! - `waits`: each wait for a lock or in a queue, with who is in its way;
 //! - `coverage`: how far each host has reported;
 //! - `annotations` and `handover`: what waits for a statement's next report.
 
@@ -14,6 +16,7 @@ mod annotations;
 mod coverage;
 mod handover;
 mod join;
+mod listings;
 mod lookups;
 mod recent;
 mod servers;
@@ -23,6 +26,8 @@ mod store;
 mod subscribers;
 #[cfg(test)]
 mod tests;
+mod trail;
+mod waits;
 
 pub use coverage::ClusterCoverage;
 pub use join::ListedExecutor;

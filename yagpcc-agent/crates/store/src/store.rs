@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use yagpcc_model::{
-    ActivitySnapshot, Annotation, AuditMarks, Bucket, CollectorStatus, FinishedQuery, LockSnapshot, Login,
-    Quality, QueryKey, Report, SegmentConfig, ServerInfo, SessionKey, SessionUsage, Statement,
-    StatementStatus, StoreSubscriber, Timestamp,
+    ActivitySnapshot, Annotation, AuditMarks, Bucket, CollectorStatus, FinishedQuery, Importance,
+    LockSnapshot, Login, Metric, Quality, QueryKey, Report, SegmentConfig, ServerInfo, SessionKey,
+    SessionUsage, Statement, StatementStatus, StoreSubscriber, Timestamp,
 };
 
 use crate::{
@@ -18,6 +18,8 @@ use crate::{
     servers::WatchedServers,
     sessions::{LiveSession, SessionTable},
     subscribers::Subscribers,
+    trail::{FinishedContext, RecentLog, SessionTrail},
+    waits::{self, WaitTracker},
 };
 
 /// All that the agent knows of the present and the recent past.
@@ -29,7 +31,12 @@ pub struct Store {
     pub(crate) coverage: ClusterCoverage,
     annotations: Annotations,
     pub(crate) handover: Handover,
-    subscribers: Subscribers,
+    pub(crate) subscribers: Subscribers,
+    pub(crate) log: RecentLog,
+    pub(crate) waits: WaitTracker,
+    pub(crate) listings_published_at: Timestamp,
+    /// The trails of the sessions that a source has let go of in a transaction, for the next source to go on with.
+    handed_over: HashMap<SessionKey, SessionTrail>,
     /// By postmaster, the clusters that the catalog has read before the collector's report of their coordinator.
     early_topologies: HashMap<i32, Vec<SegmentConfig>>,
     /// The minute of the last tick.
@@ -48,6 +55,10 @@ impl Store {
             annotations: Annotations::default(),
             handover: Handover::default(),
             subscribers: Subscribers::default(),
+            log: RecentLog::default(),
+            waits: WaitTracker::default(),
+            listings_published_at: Timestamp(0),
+            handed_over: HashMap::default(),
             early_topologies: HashMap::default(),
             minute: 0,
         }
@@ -82,8 +93,8 @@ impl Store {
 
     /// Lends the join the other parts that it reads and changes.
     fn with_join<T>(&mut self, call: impl FnOnce(&mut SegmentJoin, &mut JoinTargets) -> T) -> T {
-        let Self { servers, sessions, join, recent, coverage, subscribers, .. } = self;
-        call(join, &mut JoinTargets { servers, sessions, recent, coverage, subscribers })
+        let Self { servers, sessions, join, recent, coverage, subscribers, log, .. } = self;
+        call(join, &mut JoinTargets { servers, sessions, recent, coverage, subscribers, log })
     }
 
     fn dispatch(&mut self, report: Report) {
@@ -95,8 +106,16 @@ impl Store {
             Report::Estimate(estimate) => self.on_estimate(estimate),
             Report::Sample(statement) => self.on_sample(statement),
             Report::Annotation(key, annotation) => self.on_annotation(key, *annotation),
-            Report::HandoverBegun => self.handover.begin(),
-            Report::HandoverEnded => self.handover.end(),
+            Report::HandoverBegun => {
+                self.handover.begin();
+                self.handed_over.clear();
+                self.publish_listings(Timestamp::now(), true);
+            }
+            Report::HandoverEnded => {
+                self.handover.end();
+                self.publish_listings(Timestamp::now(), true);
+                self.sessions.iter_mut().for_each(|session| session.trail.mark_gap());
+            }
 
             Report::SessionOpened(key, login) => self.on_session_opened(key, *login),
             Report::SessionIdentified(key, login) => self.sessions.identify(key, *login),
@@ -176,6 +195,14 @@ impl Store {
             self.coverage.forget(forgotten);
         }
         if let Some(session) = session {
+            if let Some(kept) = kept {
+                let awaits_hosts = statement.distribution.is_some() && !self.coverage.agents().is_empty();
+                let context = FinishedContext { is_precise: kept.bucket.is_none(), awaits_hosts };
+                session.trail.on_finished(&statement, context, &mut self.log);
+                if statement.depth == 0 {
+                    self.waits.on_statement_end(&statement, session.trail.has_transaction());
+                }
+            }
             session.apply_statement(statement);
         }
     }
@@ -196,6 +223,10 @@ impl Store {
     fn on_sample(&mut self, statement: Arc<Statement>) {
         self.handover.resume(statement.key);
         if let Some(session) = self.sessions.get_mut(statement.key.session) {
+            if !session.is_own() {
+                let context = FinishedContext { is_precise: false, awaits_hosts: false };
+                session.trail.on_finished(&statement, context, &mut self.log);
+            }
             session.apply_sample(statement);
         }
     }
@@ -209,6 +240,9 @@ impl Store {
 
         let session = self.sessions.get(key.session).filter(|session| !session.is_own());
         let Some(running) = session.and_then(|session| session.statement(key)).cloned() else { return };
+        if let Some(session) = session {
+            session.trail.log_steps(Importance::of(running.metrics[Metric::Elapsed]), &mut self.log);
+        }
         let quality = Quality { outcome_missing: true, ..running.quality };
         let as_it_stood = Arc::new(Statement { status: ended.status, quality, ..Statement::clone(&running) });
         self.subscribers.notify(|subscriber| subscriber.on_interrupted(&as_it_stood));
@@ -251,7 +285,18 @@ impl Store {
 
     fn on_session_opened(&mut self, key: SessionKey, login: Login) {
         self.servers.on_login(key, &login);
+        let watched_since = self.servers.watched_since();
+        let is_older = login.earlier_statement.is_some() || login.started < Some(watched_since);
         let mut session = Box::new(LiveSession::new(key, login));
+        if let Some(trail) = self.handed_over.remove(&key) {
+            session.trail = trail;
+            session.trail.mark_gap();
+        } else if is_older {
+            session.trail.begin_unseen(Timestamp::now());
+        }
+        if let Some(changed) = self.log.changed_sessions.get_mut(&key) {
+            changed.closed = None;
+        }
         if let Some(gang) = self.join.gangs.get_mut(key) {
             gang.reopen(&mut session);
         }
@@ -269,6 +314,10 @@ impl Store {
         let mut session = self.sessions.close(key);
         if let Some(session) = &mut session {
             session.publish_usage(&mut self.subscribers);
+            self.close_listings(session);
+            if session.trail.has_transaction() {
+                self.handed_over.insert(key, std::mem::take(&mut session.trail));
+            }
         }
         if let Some(gang) = self.join.gangs.get_mut(key) {
             gang.departed = session;
@@ -295,6 +344,7 @@ impl Store {
             self.coverage.begin(info.watched_since);
         }
         self.servers.replace(servers);
+        self.waits.on_servers_changed(|postmaster| self.servers.get(postmaster).is_some());
         for (postmaster, segments) in self.early_topologies.drain() {
             if let Some(server) = self.servers.get_mut(postmaster) {
                 server.segments = segments.into();
@@ -322,7 +372,7 @@ impl Store {
     }
 
     fn on_activity(&mut self, snapshot: &ActivitySnapshot) {
-        self.sessions.apply_activity(snapshot);
+        self.sessions.apply_activity(snapshot, &mut self.log);
         let anyone_waits = snapshot.rows.iter().any(|row| row.waits_for_lock())
             || self.waits_on_segments(snapshot.postmaster);
         if let Some(server) = self.servers.get_mut(snapshot.postmaster) {
@@ -331,12 +381,14 @@ impl Store {
         }
     }
 
-    fn on_locks(&mut self, snapshot: LockSnapshot) {
+    fn on_locks(&mut self, mut snapshot: LockSnapshot) {
         if !snapshot.lacks_segments
             && let Some(server) = self.servers.get_mut(snapshot.postmaster)
         {
             server.on_locks(snapshot.taken);
         }
+        waits::explain(&mut snapshot, &self.sessions, &self.log);
+        self.waits.on_poll(&snapshot, &mut self.sessions);
         self.sessions.apply_locks(snapshot);
     }
 
@@ -381,6 +433,7 @@ impl Store {
         self.coverage.tick(now);
         self.recent.evict(&mut self.coverage);
         self.with_join(|join, targets| join.tick(targets, now));
+        self.publish_listings(now, false);
         self.sessions.sample_load(&mut self.subscribers, now);
     }
 }

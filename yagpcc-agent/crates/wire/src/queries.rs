@@ -12,6 +12,7 @@ use crate::{
     segments::{segment_metrics, whole_as_segment},
     texts::{add_plan, describe_sql},
     values::{aggregated_metrics, count, generator, key, skew, status, time},
+    waits::live_wait,
 };
 
 pub fn query_stat(
@@ -47,6 +48,7 @@ pub fn query_stat(
         stat.sqlstate.clone_from(&failure.sqlstate);
     }
     if is_running && let Some(lock) = context.lock.clone() {
+        stat.lock_wait = Some(Box::new(live_wait(&lock, usize::MAX, now)));
         stat.blocked_by_sess_id = lock.blocker.into();
         stat.wait_mode = lock.wanted_mode;
         stat.locked_item = lock.item;

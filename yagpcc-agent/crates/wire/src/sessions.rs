@@ -11,11 +11,14 @@ use crate::{
     runtime::{WorkState, runtime_metrics},
     texts::{describe_sql, query_info},
     values::{aggregated_metrics, count, key, session_key, status, time},
+    waits::live_wait,
 };
 
 /// Past this much text in one stack, its statements are cut short so that the row still fits.
 const MAX_STACK_TEXT_BYTES: usize = 1 << 20;
 const CUT_STACK_TEXT_BYTES: usize = 512;
+/// A session's row has this many of those who are in its way. Its statement's reply has more.
+const MAX_LISTED_HOLDERS: usize = 10;
 
 static NO_ROW: LazyLock<Activity> = LazyLock::new(Activity::default);
 
@@ -48,7 +51,7 @@ pub fn session_state(session: SessionDetails, identity: &AgentIdentity, now: Tim
         running_query_slices: shown.map_or(0, |shown| count(shown.slice_count())),
         aggregated_metrics: Some(aggregated_metrics(&session.timing)),
         data_quality: Some(session_quality(&session, now)),
-        session_info: Some(session_info(session)),
+        session_info: Some(session_info(session, now)),
     }
 }
 
@@ -90,9 +93,10 @@ fn session_quality(session: &SessionDetails, now: Timestamp) -> DataQuality {
     quality
 }
 
-fn session_info(session: SessionDetails) -> SessionInfo {
+fn session_info(session: SessionDetails, now: Timestamp) -> SessionInfo {
     let row = session.activity.as_deref().unwrap_or(&NO_ROW);
     let waits = if session.is_activity_current { row } else { &NO_ROW };
+    let lock_wait = session.lock.as_ref().map(|lock| Box::new(live_wait(lock, MAX_LISTED_HOLDERS, now)));
     let lock = session.lock.unwrap_or_default();
     SessionInfo {
         pid: session.pid.into(),
@@ -121,5 +125,6 @@ fn session_info(session: SessionDetails) -> SessionInfo {
         wait_event: waits.wait_event.clone(),
         wait_event_type: waits.wait_event_type.clone(),
         backend_type: session.backend_type,
+        lock_wait,
     }
 }

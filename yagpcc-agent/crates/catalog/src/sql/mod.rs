@@ -7,6 +7,6 @@ mod locks;
 mod set_up;
 mod views;
 
-pub use locks::contested_locks_query;
+pub use locks::{PREPARED_TRANSACTIONS, contested_locks_query};
 pub use set_up::{epoch_query, login_options, quiet_settings, set_up};
 pub use views::{PollRole, activity_query};

@@ -55,6 +55,7 @@ async fn list(connection: &AgentChannel, filter: Vec<SessionFilter>) -> Result<V
 
 async fn blocked_and_blockers(connection: &AgentChannel) -> Result<Vec<SessionState>, Status> {
     let mut sessions = list(connection, blocking_tree::blocked_filter()).await?;
+    sessions.retain(blocking_tree::is_blocked);
     if let Some(blockers) = blocking_tree::missing_blockers_filter(&sessions) {
         sessions.extend(list(connection, blockers).await?);
     }

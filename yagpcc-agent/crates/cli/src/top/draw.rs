@@ -44,7 +44,7 @@ fn about_query(stat: &QueryStat) -> String {
     let quality = stat.data_quality.clone().unwrap_or_default();
     let mut facts = vec![
         units::key(stat.query_key),
-        units::status(stat.query_status(), Some(&quality)).into(),
+        yagpcc_present::waits::query_status(stat).into(),
         format!("{} in {}", info.user_name, info.database_name),
     ];
     facts.extend(stat.skew.map(|skew| format!("skew {:.2} on segment {}", skew.skew, skew.segindex)));

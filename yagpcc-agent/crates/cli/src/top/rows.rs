@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use yagpcc_model::{Metric, Metrics};
-use yagpcc_present::{Cell, MarkedMetrics, blocking_tree, statement::SLICE_COSTS, units};
+use yagpcc_present::{Cell, MarkedMetrics, blocking_tree, statement::SLICE_COSTS, units, waits};
 use yagpcc_proto::{QueryKey, SessionState, TotalQueryData};
 
 /// The columns that rows can be sorted by. In the list of statements, all but the first are rates.
@@ -116,13 +116,25 @@ pub fn blocking(sessions: &[SessionState]) -> TopTable {
         let names = [
             format!("{branch}{}", blocking_tree::session_id(session)),
             info.user,
-            info.state,
+            info.application_name,
+            // A prepared transaction has no row of its own to be under.
+            if depth == 0 { waits::session_state(session) } else { info.state },
             blocking_tree::wanted_lock(session),
         ]
         .map(Cell::text);
-        rows.push(session_row(session, names.into_iter().chain([time])));
+        let mut row =
+            session_row(session, names.into_iter().chain([blocking_tree::transaction_age(session), time]));
+        if let Some(blocker) = blocking_tree::earlier_locking_statement(session, sessions)
+            && let Some(query) = row.cells.last_mut()
+        {
+            *query = Cell::elastic(&format!("took the lock: {}", waits::locking_statement(blocker)));
+        }
+        rows.push(row);
     }
-    TopTable { header: vec!["session", "user", "state", "wants", "time", "query"], rows }
+    TopTable {
+        header: vec!["session", "user", "application", "state", "wants", "xact", "time", "query"],
+        rows,
+    }
 }
 
 pub fn segments(query: &TotalQueryData) -> TopTable {

@@ -3,13 +3,13 @@
 use maud::html;
 use tonic::Status;
 use yagpcc_model::Metric;
-use yagpcc_present::{MarkedMetrics, blocking_tree};
+use yagpcc_present::{MarkedMetrics, blocking_tree, waits};
 use yagpcc_proto::{GetGpSessionsReq, SessionFilter, SessionState, get_gp_info_server::GetGpInfo};
 
 use crate::{
     layout::Page,
     page_request::PageRequest,
-    widgets::{action, badge, figure, session_sql, table},
+    widgets::{action, badge, figure, session_sql, sql_link, table},
 };
 
 const MAX_ROWS: i64 = 500;
@@ -27,6 +27,7 @@ async fn fetch_sessions(
 pub async fn blocking(request: &PageRequest<'_>) -> Result<Page, Status> {
     let mut sessions = fetch_sessions(request, blocking_tree::blocked_filter()).await?;
     let is_cut = i64::try_from(sessions.len()) == Ok(MAX_ROWS);
+    sessions.retain(blocking_tree::is_blocked);
     if let Some(blockers) = blocking_tree::missing_blockers_filter(&sessions) {
         sessions.extend(fetch_sessions(request, blockers).await?);
     }
@@ -36,15 +37,31 @@ pub async fn blocking(request: &PageRequest<'_>) -> Result<Page, Status> {
         html! {
             tr.root[depth == 0] id={ "s" (blocking_tree::session_id(session)) } {
                 td { @if depth > 0 { span.branch { ("   ".repeat(MAX_INDENT.min(depth) - 1)) "└─ " } } (blocking_tree::session_id(session)) }
-                td.name { (info.user) } td.name { (info.application_name) } td { (badge(&info.state)) }
+                td.name { (info.user) } td.name { (info.application_name) } td { (badge(&if depth == 0 { waits::session_state(session) } else { info.state.clone() })) }
                 td title=[Some(&info.locked_mode).filter(|mode| !mode.is_empty()).map(|mode| format!("Its blocker has {mode}"))] { (blocking_tree::wanted_lock(session)) }
+                td.n { (figure(&blocking_tree::transaction_age(session))) }
                 td.n { @if !session.running_queries_stack.is_empty() { (figure(&figures.cell(Metric::Elapsed))) } }
-                td.sql { (session_sql(session)) } td { (action(request, session)) }
+                td.sql {
+                    (session_sql(session))
+                    @if let Some(blocker) = blocking_tree::earlier_locking_statement(session, &sessions) {
+                        br; "Took the lock: " (sql_link(blocker.statement.as_ref().and_then(|it| it.query_key), &waits::locking_statement(blocker)))
+                    }
+                }
+                td { (action(request, session)) }
             }
         }
     });
-    let headings =
-        ["Session", "User", "Application", "State", "Waits for", "#Time", "Running or last statement", ""];
+    let headings = [
+        "Session",
+        "User",
+        "Application",
+        "State",
+        "Waits for",
+        "#Transaction",
+        "#Time",
+        "Running or last statement",
+        "",
+    ];
     let body = html! {
         div.heading { h1 { "Who blocks whom" } @if is_cut { p { "Only the first " (MAX_ROWS) " blocked sessions are shown." } } }
         (table("", &headings, rows, "Nobody waits for a lock."))

@@ -7,7 +7,7 @@ use yagpcc_model::Metric;
 use yagpcc_present::{
     MarkedMetrics,
     statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, facts, note_below, shown_plan},
-    units,
+    units, waits,
 };
 use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionReq, QueryDesc, QueryStat, SessionKey, TotalQueryData,
@@ -121,7 +121,7 @@ pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status>
     let info = stat.query_info.clone().unwrap_or_default();
     let body = html! {
         div.heading {
-            h1 { "Query " (key) " " (badge(units::status(stat.query_status(), quality))) }
+            h1 { "Query " (key) " " (badge(waits::query_status(&stat))) }
             @if request.right == Right::Admin && !stat.completed { a.button.danger #cancel href={ "/query/" (key) "/cancel" } { "Cancel…" } }
         }
         div #problems {

@@ -51,7 +51,7 @@ fn row(request: &PageRequest, session: &SessionState, kind: SessionList) -> Mark
             td.name title=(info.application_name) { (info.user) }
             td.name { (info.database) }
             td {
-                @if info.state == "blocked" { a href="/blocking" { (badge(&info.state)) } }
+                @if info.state == "blocked" || info.lock_wait.is_some() { a href="/blocking" title=(yagpcc_present::waits::session_state(session)) { (badge(&info.state)) } }
                 @else if info.state.is_empty() { (info.backend_type) }
                 @else { (badge(&info.state)) }
             }

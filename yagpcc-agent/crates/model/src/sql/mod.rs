@@ -24,6 +24,7 @@ mod text;
 pub use analyzer::Analyzer;
 pub use encoding::Encoding;
 pub use ending::{CUT_ENDING, TextEnding, split_cut_ending};
+pub(crate) use lexer::{Backslash, Token, TokenKind, tokens};
 pub use reshaped::{Reshaped, reshape_template, reshape_text};
 pub use secrets::{holds_credential, mask_label, mask_plan};
 pub use split::statement_ranges;

@@ -15,6 +15,7 @@ use crate::{
     servers::WatchedServers,
     sessions::{LiveSession, SessionTable},
     subscribers::Subscribers,
+    trail::{LateWork, RecentLog},
 };
 
 /// Executors exit a moment after their coordinator's backend does.
@@ -29,6 +30,7 @@ pub struct JoinTargets<'a> {
     pub recent: &'a mut RecentStatements,
     pub coverage: &'a mut ClusterCoverage,
     pub subscribers: &'a mut Subscribers,
+    pub log: &'a mut RecentLog,
 }
 
 /// An executor whose coordinator is watched.
@@ -166,6 +168,16 @@ impl Gangs {
         self.revise(statement_key, claim.retention(), targets, |statement| statement.amend(key.ccnt, update));
         let (Some(kept), SliceUpdate::Finished(work)) = (claim.kept, update) else { return true };
         targets.subscribers.notify(|subscriber| subscriber.on_late_work(kept.serial, work));
+        let late = LateWork {
+            key: statement_key,
+            began: claim.began,
+            is_top_level: claim.step().is_none(),
+            slices: work,
+        };
+        targets.log.add_late_work(&late);
+        if let Some(session) = targets.sessions.get_mut(key.session) {
+            session.trail.add_late_work(&late);
+        }
         kept.bucket.is_none_or(|slot| targets.recent.add_late_work(slot, work))
     }
 

@@ -1,60 +1,14 @@
-//! One live session: what the collector says of it, and what the server's own views say.
+//! One live session, with its running statements. `totals` has what it has used, and `state` what it is doing.
 
-use std::{num::NonZeroU64, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use yagpcc_model::{
-    Activity, HostCoverage, LockWait, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionDetails,
-    SessionKey, SessionUsage, SliceUpdate, StackEnd, StaleSources, Statement, StatementStatus, Timestamp,
-    Timing, Usage, sql::SqlText,
+    Activity, HostCoverage, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionDetails, SessionKey,
+    SliceUpdate, StackEnd, StaleSources, Statement, StatementStatus, Timestamp, Timing, Usage, sql::SqlText,
 };
 
-use super::window::{LastHour, increase};
-use crate::subscribers::Subscribers;
-
-/// A session first heard of later than this after its start was there before we watched.
-const FRESH_SESSION: Duration = Duration::from_secs(10);
-const HOUR_NANOS: u64 = 3_600_000_000_000;
-
-/// What a session is doing, from whichever source has the newer word.
-#[derive(Clone, Copy, Debug)]
-pub struct CurrentState<'a> {
-    pub name: &'a str,
-    /// The server's row, if the wait that it shows can still be going on.
-    pub waits: Option<&'a Activity>,
-    pub lock: Option<&'a LockWait>,
-    /// "lock", "replication", "resgroup", "resqueue" or empty.
-    pub reason: &'a str,
-}
-
-/// What a listing asks of every session. The texts lie behind pointers, each a cache miss, so
-/// their hashes stand in for them here.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SessionSummary {
-    pub user: u64,
-    pub database: u64,
-    pub application: u64,
-    /// The hash of the state's name. A statement's report only clears it, which keeps that report cheap.
-    state: Option<NonZeroU64>,
-    pub is_client: bool,
-    is_own: bool,
-}
-
-impl SessionSummary {
-    fn of(login: &Login) -> Self {
-        Self {
-            user: Self::hash(&login.owner.user),
-            database: Self::hash(&login.owner.database),
-            application: Self::hash(&login.application),
-            state: None,
-            is_client: login.backend_type == Login::CLIENT,
-            is_own: false,
-        }
-    }
-
-    pub fn hash(text: &str) -> u64 {
-        xxhash_rust::xxh3::xxh3_64(text.as_bytes())
-    }
-}
+use super::{state::PolledLockWait, summary::SessionSummary, totals::TotalParts, window::LastHour};
+use crate::trail::SessionTrail;
 
 /// A session that is listed. The fields that a listing scans come first, to share a cache line.
 #[derive(Debug)]
@@ -67,54 +21,33 @@ pub struct LiveSession {
     /// Running statements, outermost first.
     pub stack: Vec<Arc<Statement>>,
     /// The last top-level statement that ended.
-    latest: Option<Arc<Statement>>,
+    pub(super) latest: Option<Arc<Statement>>,
     /// Its row in the last poll of `pg_stat_activity`.
     pub activity: Option<Arc<Activity>>,
-    activity_at: Timestamp,
-    lock_wait: Option<Box<PolledLockWait>>,
-    in_transaction: bool,
+    pub(super) activity_at: Timestamp,
+    pub(super) lock_wait: Option<Box<PolledLockWait>>,
+    pub(super) in_transaction: bool,
     /// The `ccnt` of the last statement that the agent has signalled to stop.
-    cancelled: Option<i32>,
+    pub(super) cancelled: Option<i32>,
     /// The elapsed times of its finished top-level statements.
     pub timing: Timing,
     pub quality: Quality,
-    lost_records: u64,
+    pub(super) lost_records: u64,
     /// When its totals last changed.
     pub observed: Timestamp,
     /// Until when the last hour reaches back to before we watched.
-    last_hour_partial_until: Timestamp,
+    pub(super) last_hour_partial_until: Timestamp,
     /// How much of its totals subscribers have been told of, or are never to be.
-    published: Usage,
+    pub(super) published: Usage,
     pub total: Metrics,
-    last_hour: LastHour,
+    pub(super) last_hour: LastHour,
     /// `None` until an executor has reported.
-    parts: Option<Box<TotalParts>>,
+    pub(super) parts: Option<Box<TotalParts>>,
     /// Whether one of its executors waits for a lock.
-    waits_on_segment: bool,
+    pub(super) waits_on_segment: bool,
     /// Whether its backend is gone, and some of its executors are not.
     pub is_orphaned: bool,
-}
-
-#[derive(Debug)]
-struct PolledLockWait {
-    wait: LockWait,
-    taken: Timestamp,
-}
-
-/// The two parts of the totals of a session that has executors.
-#[derive(Debug, Default)]
-struct TotalParts {
-    own: Metrics,
-    segments: Metrics,
-    quality: Quality,
-}
-
-impl TotalParts {
-    fn sum(&self) -> Metrics {
-        let mut sum = self.own.clone();
-        sum.merge(&self.segments);
-        sum
-    }
+    pub(crate) trail: SessionTrail,
 }
 
 impl LiveSession {
@@ -142,45 +75,8 @@ impl LiveSession {
             parts: None,
             waits_on_segment: false,
             is_orphaned: false,
+            trail: SessionTrail::default(),
         }
-    }
-
-    pub(crate) fn apply_usage(&mut self, usage: &SessionUsage) {
-        let mut happened = usage.observed;
-        if self.observed == Timestamp(0)
-            && let Some(started) =
-                self.login.started.filter(|&started| usage.observed.since(started) > FRESH_SESSION)
-        {
-            // Nobody knows when this work was done, so it leaves the last hour as early as it may.
-            happened = started;
-            self.skip_usage(&Usage::of(&usage.metrics));
-            self.last_hour_partial_until = usage.observed.plus_nanos(HOUR_NANOS);
-        }
-        self.quality = usage.quality;
-        self.lost_records = usage.lost_records;
-        let amount = if let Some(parts) = &mut self.parts {
-            parts.own.clone_from(&usage.metrics);
-            self.quality.add_segments(&parts.quality);
-            increase(&mut self.total, &parts.sum())
-        } else {
-            increase(&mut self.total, &usage.metrics)
-        };
-        self.last_hour.add(happened.minute(), &amount);
-        self.last_hour.advance(usage.observed.minute());
-        self.observed = usage.observed;
-        self.in_transaction = usage.in_transaction;
-        self.summarize_state();
-    }
-
-    /// Adds more work of its executors to its totals.
-    pub(crate) fn add_segments(&mut self, amount: &Metrics, quality: Quality, now: Timestamp) {
-        let parts = self
-            .parts
-            .get_or_insert_with(|| Box::new(TotalParts { own: self.total.clone(), ..TotalParts::default() }));
-        parts.segments.merge(amount);
-        parts.quality = quality;
-        self.quality.add_segments(&quality);
-        self.last_hour.add(now.minute(), &increase(&mut self.total, &parts.sum()));
     }
 
     pub(crate) fn is_backend(&self, pid: i32, started: Timestamp) -> bool {
@@ -218,6 +114,7 @@ impl LiveSession {
 
     pub(crate) fn rename(&mut self, id: i32) {
         self.key.id = id;
+        self.trail.mark_gap();
         self.waits_on_segment = false;
         self.cancelled = None;
     }
@@ -252,43 +149,6 @@ impl LiveSession {
         }
     }
 
-    pub(crate) const fn waits_on_segment(&self) -> bool {
-        self.waits_on_segment
-    }
-
-    pub(crate) fn set_waits_on_segment(&mut self, waits: bool) {
-        if self.waits_on_segment != waits {
-            self.waits_on_segment = waits;
-            self.lock_wait = None;
-            self.summarize_state();
-        }
-    }
-
-    /// Notes that its backend is gone, and some of its executors are not.
-    pub(crate) fn orphan(&mut self) {
-        self.is_orphaned = true;
-        self.activity = None;
-        self.lock_wait = None;
-        self.login.pid = 0;
-        self.summarize_state();
-    }
-
-    /// Leaves work from before the agent began out of what is published.
-    pub(crate) fn skip_usage(&mut self, usage: &Usage) {
-        self.published.add(usage);
-    }
-
-    /// Publishes what the session has used since the last call.
-    pub(crate) fn publish_usage(&mut self, subscribers: &mut Subscribers) {
-        if self.total[Metric::Cpu] <= self.published.cpu() || self.is_own() {
-            return;
-        }
-        let total = Usage::of(&self.total);
-        let more = total.since(&self.published);
-        subscribers.notify(|subscriber| subscriber.on_usage(&self.login.owner, &more));
-        self.published = total;
-    }
-
     /// The place of its last finished statement, if that has this key.
     pub(crate) fn latest_slot(&mut self, key: QueryKey) -> Option<&mut Option<Arc<Statement>>> {
         let has_key = self.latest.as_ref().is_some_and(|latest| latest.key == key);
@@ -311,10 +171,6 @@ impl LiveSession {
             statement.status = StatementStatus::Submitted;
             statement.started = None;
         }
-    }
-
-    pub(crate) fn advance(&mut self, now: Timestamp) {
-        self.last_hour.advance(now.minute());
     }
 
     #[inline]
@@ -364,39 +220,6 @@ impl LiveSession {
         }
     }
 
-    pub(crate) fn apply_activity(&mut self, row: &Arc<Activity>, taken: Timestamp) {
-        // The catalog hands on the same row for as long as it does not change.
-        let repeats = self.activity.as_ref().is_some_and(|known| Arc::ptr_eq(known, row));
-        if repeats && self.summary.state.is_some() && self.observed < self.activity_at {
-            self.activity_at = taken;
-            return;
-        }
-        if !row.waits_for_lock() && !self.waits_on_segment {
-            self.lock_wait = None;
-        }
-        self.summary.application = SessionSummary::hash(&row.login.application);
-        self.summary.is_own |= row.own;
-        self.activity = Some(Arc::clone(row));
-        self.activity_at = taken;
-        self.summarize_state();
-    }
-
-    pub(crate) fn apply_lock_wait(&mut self, wait: Option<LockWait>, taken: Timestamp) {
-        if wait.is_some() || self.lock_wait.is_some() {
-            self.lock_wait = wait.map(|wait| Box::new(PolledLockWait { wait, taken }));
-            self.summarize_state();
-        }
-    }
-
-    fn summarize_state(&mut self) {
-        self.summary.state = NonZeroU64::new(SessionSummary::hash(self.state().name));
-    }
-
-    /// The [`SessionSummary::hash`] of the name of its state.
-    pub fn state_hash(&self) -> u64 {
-        self.summary.state.map_or_else(|| SessionSummary::hash(self.state().name), NonZeroU64::get)
-    }
-
     pub(crate) fn statement(&self, key: QueryKey) -> Option<&Arc<Statement>> {
         self.stack.iter().chain(&self.latest).find(|statement| statement.key == key)
     }
@@ -420,10 +243,6 @@ impl LiveSession {
         self.shown(end).map(|shown| shown.submitted).or_else(|| self.activity.as_ref()?.query_start)
     }
 
-    pub const fn last_hour(&self) -> &Metrics {
-        self.last_hour.sum()
-    }
-
     /// Whether this is one of the agent's own connections.
     pub const fn is_own(&self) -> bool {
         self.summary.is_own
@@ -443,35 +262,6 @@ impl LiveSession {
     /// How many statements deep it is: 0 when idle.
     pub fn depth(&self) -> u32 {
         self.stack.last().map_or(0, |innermost| innermost.depth + 1)
-    }
-
-    pub fn state(&self) -> CurrentState<'_> {
-        // The collector has news of every change, whereas a poll says nothing of what came after it.
-        let changed_at = match self.stack.first() {
-            Some(running) => Some(running.submitted),
-            None => self.latest.as_ref().map(|latest| latest.observed),
-        };
-        let is_current = |taken: Timestamp| changed_at.is_none_or(|changed_at| taken >= changed_at);
-        let row = if is_current(self.activity_at) { self.activity.as_deref() } else { None };
-        let lock =
-            self.lock_wait.as_deref().filter(|polled| is_current(polled.taken)).map(|polled| &polled.wait);
-        let reason = match lock {
-            Some(lock) if lock.in_queue => "resqueue",
-            _ if lock.is_some() || self.waits_on_segment => "lock",
-            _ => row.map_or("", |row| &row.waiting_reason),
-        };
-        let has_failed = || self.latest.as_ref().is_some_and(|latest| latest.status != StatementStatus::Done);
-        let name = match row {
-            _ if self.is_orphaned => "orphaned",
-            _ if reason == "lock" => "blocked",
-            _ if !reason.is_empty() => "waiting",
-            Some(row) if !row.state.is_empty() || self.login.backend_type != Login::CLIENT => &row.state,
-            _ if !self.stack.is_empty() => "active",
-            _ if !self.in_transaction => "idle",
-            _ if has_failed() => "idle in transaction (aborted)",
-            _ => "idle in transaction",
-        };
-        CurrentState { name, waits: row, lock, reason }
     }
 
     pub(crate) fn details(

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use yagpcc_model::{ActivitySnapshot, LockSnapshot, LockWait, Login, SessionKey, SessionLoad, Timestamp};
 
 use super::session::LiveSession;
-use crate::subscribers::Subscribers;
+use crate::{subscribers::Subscribers, trail::RecentLog};
 
 /// This many of the agent's own backends are remembered, for sessions that are reported after the claim.
 const MAX_OWN_BACKENDS: usize = 256;
@@ -52,6 +52,10 @@ impl SessionTable {
 
     pub fn iter(&self) -> impl Iterator<Item = &LiveSession> {
         self.by_key.values().map(|session| &**session)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut LiveSession> {
+        self.by_key.values_mut().map(|session| &mut **session)
     }
 
     pub fn insert(&mut self, session: Box<LiveSession>) {
@@ -116,7 +120,7 @@ impl SessionTable {
         self.early_locks.retain(|_, early| now.since(early.taken) < Duration::from_mins(1));
     }
 
-    pub fn apply_activity(&mut self, snapshot: &ActivitySnapshot) {
+    pub fn apply_activity(&mut self, snapshot: &ActivitySnapshot, log: &mut RecentLog) {
         for row in &snapshot.rows {
             let key = SessionKey { id: row.session, epoch: snapshot.epoch };
             // A role that may not see other sessions gets no start times.
@@ -124,6 +128,9 @@ impl SessionTable {
                 && (row.login.started.is_none() || row.login.started == session.login.started)
             {
                 session.apply_activity(row, snapshot.taken);
+                if session.summary.is_client && !session.is_own() {
+                    session.trail.on_poll(key, row, snapshot.taken, log);
+                }
             }
         }
     }

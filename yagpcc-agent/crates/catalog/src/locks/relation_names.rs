@@ -17,7 +17,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 const RELATION_NAMES: &str = "\
     select c.oid, case when nspname in ('public', 'pg_catalog') then '' else nspname || '.' end || relname, \
-        getdatabaseencoding()::text \
+        getdatabaseencoding()::text, relkind in ('r', 'p') \
     from pg_class c join pg_namespace n on n.oid = relnamespace where c.oid = any ($1)";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -36,13 +36,19 @@ impl RelationId {
     }
 }
 
+pub struct Relation {
+    pub name: String,
+    /// Whether it is known to be something else than a table, such as an index or a sequence.
+    pub is_no_table: bool,
+}
+
 /// The names of relations, which are kept for as long as anyone waits for a lock.
 #[derive(Default)]
-pub struct RelationNames(HashMap<RelationId, String>);
+pub struct RelationNames(HashMap<RelationId, Relation>);
 
 impl RelationNames {
-    /// Returns the name of the relation that a row of `pg_locks` is about.
-    pub fn get(&self, lock: &Row) -> Option<&String> {
+    /// Returns the relation that a row of `pg_locks` is about.
+    pub fn get(&self, lock: &Row) -> Option<&Relation> {
         self.0.get(&RelationId::of(lock)?)
     }
 
@@ -56,7 +62,7 @@ impl RelationNames {
         for relation in locks.iter().filter_map(RelationId::of) {
             if let Entry::Vacant(entry) = self.0.entry(relation.clone()) {
                 // This stays if the look-up fails, so a name that cannot be had is not asked for again.
-                entry.insert(format!("relation {}", relation.oid));
+                entry.insert(Relation { name: format!("relation {}", relation.oid), is_no_table: false });
                 wanted.entry(relation.database).or_default().push(relation.oid);
             }
         }
@@ -64,11 +70,14 @@ impl RelationNames {
             let lookup = look_up(connector, connection, database.as_deref(), &oids);
             let Ok(Some(rows)) = timeout(LOOKUP_TIMEOUT, lookup).await else { continue };
             for row in rows {
-                if let (Ok(oid), Ok(RawText(name)), Ok(encoding)) =
-                    (row.try_get(0), row.try_get(1), row.try_get(2))
+                if let (Ok(oid), Ok(RawText(name)), Ok(encoding), Ok(is_table)) =
+                    (row.try_get(0), row.try_get(1), row.try_get(2), row.try_get::<_, bool>(3))
                 {
                     let name = Encoding::named(encoding).decode(name, TextEnding::Whole).into_owned();
-                    self.0.insert(RelationId { database: database.clone(), oid }, name);
+                    self.0.insert(
+                        RelationId { database: database.clone(), oid },
+                        Relation { name, is_no_table: !is_table },
+                    );
                 }
             }
         }

@@ -1,0 +1,10 @@
+//! What a statement's text tells of its effects on transactions, cursors and locks.
+//!
+//! Nothing here parses SQL. It goes by a statement's first words, and by the words before a table's name.
+
+mod command;
+mod table_use;
+mod words;
+
+pub use command::SessionCommand;
+pub use table_use::{Reach, TableUse};

@@ -1,0 +1,62 @@
+//! The cursors that a session has declared, by name.
+
+use yagpcc_model::{LoggedStatement, SessionCommand, StatementStatus};
+
+/// Past this many, the oldest is forgotten.
+const MAX_CURSORS: usize = 16;
+
+#[derive(Debug)]
+struct Cursor {
+    name: String,
+    outlives_transaction: bool,
+    declaration: LoggedStatement,
+}
+
+#[derive(Debug, Default)]
+pub struct Cursors(Vec<Cursor>);
+
+impl Cursors {
+    /// Applies a command of a statement that has ended, and links the statement to the cursor that it uses.
+    pub fn apply(&mut self, command: &SessionCommand, statement: &mut LoggedStatement) {
+        statement.cursor =
+            statement.cursor.or(self.used_by(command)).filter(|&ccnt| ccnt != statement.key.ccnt);
+        match command {
+            SessionCommand::Declare { cursor, outlives_transaction }
+                if statement.status == StatementStatus::Done =>
+            {
+                self.0.retain(|open| open.name != *cursor);
+                if self.0.len() == MAX_CURSORS {
+                    self.0.remove(0);
+                }
+                self.0.push(Cursor {
+                    name: cursor.clone(),
+                    outlives_transaction: *outlives_transaction,
+                    declaration: statement.clone(),
+                });
+            }
+            SessionCommand::Close { cursor } => self.0.retain(|open| open.name != *cursor && cursor != "all"),
+            SessionCommand::End { .. } => self.on_transaction_end(),
+            _ => {}
+        }
+    }
+
+    pub fn on_transaction_end(&mut self) {
+        self.0.retain(|open| open.outlives_transaction);
+    }
+
+    /// The `ccnt` of the `DECLARE` whose cursor a command uses.
+    pub fn used_by(&self, command: &SessionCommand) -> Option<i32> {
+        let (SessionCommand::Fetch { cursor } | SessionCommand::Close { cursor }) = command else {
+            return None;
+        };
+        self.0.iter().find(|open| open.name == *cursor).map(|open| open.declaration.key.ccnt)
+    }
+
+    pub fn declarations(&self) -> impl Iterator<Item = &LoggedStatement> {
+        self.0.iter().map(|open| &open.declaration)
+    }
+
+    pub fn declarations_mut(&mut self) -> impl Iterator<Item = &mut LoggedStatement> {
+        self.0.iter_mut().map(|open| &mut open.declaration)
+    }
+}
