@@ -121,8 +121,8 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
     );
 
     let top = |by: Grouping, order_by: &str, filter| {
-        groups(&agent, GroupQueriesRequest { filter, by: by.into(), order_by: order_by.into(), limit: 1 })
-            .remove(0)
+        let request = GroupQueriesRequest { filter, by: by.into(), limit: 1, ..Default::default() };
+        groups(&agent, GroupQueriesRequest { order_by: order_by.into(), ..request }).remove(0)
     };
     let (most_called, user) = (top(Grouping::Shape, "calls", None), top(Grouping::User, "failures", None));
     let totals = user.totals.unwrap();

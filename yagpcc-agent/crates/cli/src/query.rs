@@ -17,6 +17,7 @@ use yagpcc_proto::{
 
 use crate::{
     client::{ClientArgs, rpc_error},
+    history::interference,
     output::{Format, print_json, print_line, print_rows},
 };
 
@@ -132,7 +133,7 @@ pub async fn run(options: QueryArgs) -> Result<()> {
     if options.client.format == Format::Json && !options.slices {
         return print_json("yagpcc.GetGPQueryResponse", &reply);
     }
-    let mut agent = AgentClient::new(connection);
+    let mut agent = AgentClient::new(connection.clone());
     let status = agent.get_status(GetStatusRequest {}).await.map_err(rpc_error)?;
     let data = reply.queries_data.unwrap_or_default();
     let stat = data.query_stat.unwrap_or_default();
@@ -167,6 +168,7 @@ pub async fn run(options: QueryArgs) -> Result<()> {
     if let Some(whole) = &stat.time_breakdown {
         print_breakdown(whole, &data.segment_query_metrics, &figures)?;
     }
+    interference::print_briefly(connection, &stat).await?;
     if let Some(info) = stat.query_info.as_ref().filter(|info| !info.plan_text.is_empty()) {
         print_line(&format!("\n{}", lines(&shown_plan(info))))?;
     }

@@ -79,7 +79,7 @@ struct TableColumn<'a> {
 impl<'a> TableColumn<'a> {
     fn new(name: &'a str, index: usize, rows: &[Vec<Cell>]) -> Self {
         let cells = || rows.iter().map(|row| &row[index]);
-        let mut texts = vec![name.to_uppercase()];
+        let mut texts = vec![one_line(&name.to_uppercase())];
         texts.extend(cells().map(|cell| one_line(&cell.readable)));
         Self {
             name,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use tokio::sync::{oneshot, watch};
-use yagpcc_model::{LiveState, StoreSubscriber};
+use yagpcc_model::{LiveState, LoadSource, StoreSubscriber};
 
 use crate::{
     error::Result,
@@ -16,7 +16,7 @@ use crate::{
     reader::{Effort, Reader, ReaderPool},
     settings::{HistorySettings, Location},
     shared::{Progress, SharedHistory},
-    writer::{HistoryWriter, WriterRequest},
+    writer::{HistoryWriter, WriterRequest, sampler},
 };
 
 const MAX_WAIT_TO_PAUSE: Duration = Duration::from_secs(2);
@@ -52,6 +52,14 @@ impl History {
         match self.shared.settings.location {
             Location::Off => None,
             _ => Some(HistorySubscriber(Arc::clone(&self.shared.pending))),
+        }
+    }
+
+    /// Starts to sample the load each second, unless history is off.
+    pub fn sample_load(&self, source: Box<dyn LoadSource>) -> io::Result<()> {
+        match self.shared.settings.location {
+            Location::Off => Ok(()),
+            _ => sampler::start(source, &self.shared.moments),
         }
     }
 

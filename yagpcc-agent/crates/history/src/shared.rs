@@ -8,10 +8,14 @@ use yagpcc_model::{LiveState, Timestamp};
 use crate::{
     backend::{Backend, OpenMode, WritableBackend},
     error::{HistoryError, Result},
+    events::PendingEvents,
+    horizons::Horizons,
     pending::PendingWrites,
     postgres::{Warehouse, WarehouseServer},
+    reader::Coverage,
     settings::{HistorySettings, Location},
     sqlite::HistoryFile,
+    writer::sampler::PendingMoments,
 };
 
 /// How the writer is doing. The counts are of records, unless their names say otherwise.
@@ -30,8 +34,28 @@ pub struct Progress {
     pub bytes: u64,
     /// When the oldest stored statement ended.
     pub oldest: Option<Timestamp>,
-    /// The time before which the size limit has left only slow statements.
-    pub complete_since: Option<Timestamp>,
+    /// How far each kind of record reaches back.
+    pub(crate) horizons: Horizons,
+}
+
+impl Progress {
+    /// What is kept since when.
+    pub fn coverage(&self) -> Coverage {
+        let horizons = &self.horizons;
+        let kept_since = horizons.oldest().or(self.oldest);
+        let if_later = |time: Timestamp| {
+            Some(time).filter(|&time| kept_since.is_some_and(|kept_since| kept_since < time))
+        };
+        Coverage {
+            is_empty: kept_since.is_none(),
+            kept_since,
+            detail_since: if_later(horizons.detail_since),
+            slow_since: if_later(horizons.slow_since),
+            seconds_since: if_later(horizons.minutes_since),
+            complete_since: if_later(horizons.complete_since),
+            ..Coverage::default()
+        }
+    }
 }
 
 /// A [`Location`], with what it takes to open it.
@@ -45,6 +69,8 @@ pub struct SharedHistory {
     pub settings: HistorySettings,
     pub live: Arc<dyn LiveState>,
     pub pending: Arc<Mutex<PendingWrites>>,
+    pub events: Arc<Mutex<PendingEvents>>,
+    pub moments: Arc<Mutex<PendingMoments>>,
     /// The writer's own counts, which leave out those of `pending`.
     pub writer_progress: Mutex<Progress>,
     /// A reader's connection to the file, which is kept because opening one takes longer than a look-up.
@@ -74,6 +100,8 @@ impl SharedHistory {
             settings,
             live,
             pending: Arc::default(),
+            events: Arc::default(),
+            moments: Arc::default(),
             writer_progress: Mutex::new(progress),
             idle_reader: Mutex::default(),
             destination,
@@ -86,6 +114,8 @@ impl SharedHistory {
         let pending = self.pending.lock();
         progress.waiting += pending.waiting() as u64;
         progress.dropped += pending.dropped();
+        drop(pending);
+        progress.dropped += self.events.lock().dropped();
         progress
     }
 

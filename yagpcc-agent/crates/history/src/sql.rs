@@ -26,8 +26,22 @@ pub enum Value<'a> {
     Integer(i64),
     Real(f64),
     Text(Cow<'a, str>),
+    Blob(Cow<'a, [u8]>),
     /// Microseconds since 1970, which is all that PostgreSQL keeps.
     Time(i64),
+}
+
+impl Value<'_> {
+    pub fn into_owned(self) -> Value<'static> {
+        match self {
+            Self::Null => Value::Null,
+            Self::Integer(number) => Value::Integer(number),
+            Self::Real(number) => Value::Real(number),
+            Self::Text(text) => Value::Text(text.into_owned().into()),
+            Self::Blob(bytes) => Value::Blob(bytes.into_owned().into()),
+            Self::Time(micros) => Value::Time(micros),
+        }
+    }
 }
 
 macro_rules! values_from {
@@ -51,6 +65,7 @@ values_from! {
     &'a str: |text| Self::Text(text.into());
     String: |text| Self::Text(text.into());
     Cow<'a, str>: |text| Self::Text(text);
+    Cow<'a, [u8]>: |bytes| Self::Blob(bytes);
     Timestamp: |time| Self::Time(time.0.div_euclid(1000));
 }
 
@@ -80,8 +95,26 @@ impl Sql {
 
     /// Adds a parameter, and returns the placeholder that stands for it in the text.
     pub fn bind(&mut self, value: impl Into<Value<'static>>) -> String {
-        self.parameters.push(value.into());
-        format!("${}", self.parameters.len())
+        match value.into() {
+            // PostgreSQL needs to be told a parameter's type, and a null has none.
+            Value::Null => "null".into(),
+            value => {
+                self.parameters.push(value);
+                format!("${}", self.parameters.len())
+            }
+        }
+    }
+
+    /// Adds several parameters, and returns the list of their placeholders.
+    pub fn bind_all(&mut self, values: impl IntoIterator<Item = impl Into<Value<'static>>>) -> String {
+        comma_list(values.into_iter().map(|value| self.bind(value)))
+    }
+
+    /// Makes a statement of the text that `write` returns, which binds its parameters as it goes.
+    pub fn build(write: impl FnOnce(&mut Self) -> String) -> Self {
+        let mut sql = Self::default();
+        let text = write(&mut sql);
+        sql.with_text(text)
     }
 
     #[must_use]
@@ -103,4 +136,9 @@ impl<'a> Row<'a> {
 pub fn comma_list(items: impl IntoIterator<Item = impl Into<String>>) -> String {
     let items: Vec<String> = items.into_iter().map(Into::into).collect();
     items.join(", ")
+}
+
+/// The ids of texts or of shapes as literals, of which a statement can have more than it can parameters.
+pub fn id_list(ids: impl IntoIterator<Item = i64>) -> String {
+    comma_list(ids.into_iter().map(|id| id.to_string()))
 }

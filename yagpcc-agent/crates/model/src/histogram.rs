@@ -28,6 +28,35 @@ impl Histogram {
         }
     }
 
+    /// Takes out counts that have been merged before.
+    pub fn remove(&mut self, other: &Self) {
+        for &(lowest, count) in &other.0 {
+            if let Ok(place) = self.0.binary_search_by_key(&lowest, |&(lowest, _)| lowest) {
+                self.0[place].1 = self.0[place].1.saturating_sub(count);
+            }
+        }
+        self.0.retain(|&(_, count)| count != 0);
+    }
+
+    /// Each bin's place among all that there can be, which is stored in less room than its value, and its count.
+    pub fn numbered_bins(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.0.iter().map(|&(lowest, count)| {
+            let shift = width(lowest).ilog2();
+            ((shift << SPLIT_BITS) + u32::try_from(lowest >> shift).unwrap_or(0), count)
+        })
+    }
+
+    /// The reverse of [`Self::numbered_bins`].
+    pub fn from_numbered_bins(bins: impl Iterator<Item = (u32, u64)>) -> Self {
+        let mut histogram = Self::default();
+        for (number, count) in bins {
+            let shift = (number >> SPLIT_BITS).saturating_sub(1);
+            let lowest = u64::from(number - (shift << SPLIT_BITS)).unbounded_shl(shift);
+            histogram.add(lowest, count);
+        }
+        histogram
+    }
+
     pub fn bins(&self) -> &[(u64, u64)] {
         &self.0
     }
@@ -64,6 +93,7 @@ mod tests {
             for &nanos in &times {
                 histogram.add(nanos, 1);
             }
+            prop_assert_eq!(&Histogram::from_numbered_bins(histogram.numbered_bins()), &histogram);
             let right = times[(times.len() * usize::from(percent)).div_ceil(100) - 1];
             prop_assert!(histogram.percentile(percent).abs_diff(right) <= right / 16);
         }

@@ -18,6 +18,7 @@ mod histogram;
 mod host;
 mod key;
 mod label_room;
+mod load;
 mod locks;
 mod metric;
 mod owner;
@@ -64,10 +65,14 @@ pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
 pub use key::{BadQueryKey, CommandRange, QueryKey, SegmentKey, SessionKey, UNNUMBERED};
 pub use label_room::{LabelRoom, SumLabels};
+pub use load::{
+    IO_WAIT_TYPE, LoadSource, Moment, ON_CPU, Outsider, SampledBlocker, SessionSample, WAITING_FOR_CPU,
+    wait_type,
+};
 pub use locks::{Blocker, LockSnapshot, LockWait, LockingStatement, Precision, PreparedTransaction};
 pub use metric::{
-    Level, MarkPlace, Merge, Metric, MetricGroup, MetricSet, Metrics, PackedMarks, PackedMetrics, Quality,
-    Unit, pack_metrics, unpack_metrics,
+    Level, Merge, Metric, MetricGroup, MetricSet, Metrics, PackedMarks, PackedMetrics, Quality, Unit,
+    pack_metrics, take_varint, unpack_metrics,
 };
 pub use owner::{OTHER_LABEL, Owner, UNKNOWN_LABEL};
 pub use packed_slices::{PackedSlices, PackedStats};

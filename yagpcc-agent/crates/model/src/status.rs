@@ -1,6 +1,6 @@
 //! How far a statement has got, and why it failed.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StatementStatus {
     /// Queued, or being parsed or planned.
     Submitted,

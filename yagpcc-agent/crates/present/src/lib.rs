@@ -6,7 +6,7 @@
 pub mod blocking_tree;
 pub mod breakdown;
 mod cell;
-pub mod history_gap;
+pub mod coverage;
 pub mod hosts;
 pub mod local_time;
 mod mark;

@@ -9,7 +9,8 @@ use yagpcc_model::{duration, duration::DurationError};
 
 use crate::Cell;
 
-const HOW_TO_WRITE: &str = "write it as 2h, 7d, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00'";
+const HOW_TO_WRITE: &str =
+    "write it as 2h, 7d, 03:00, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00'";
 
 /// Reads a date or a time of day.
 fn parse_absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
@@ -20,6 +21,16 @@ fn parse_absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
         "now" if lowercase == word => Some(now.timestamp()),
         "today" => local(now.date().to_datetime(rest.trim().parse::<Time>().ok()?)),
         "yesterday" => local(now.date().yesterday().ok()?.to_datetime(rest.trim().parse::<Time>().ok()?)),
+        // A time of day by itself is the last one that has passed.
+        _ if text.contains(':')
+            && text.len() <= "00:00:00.000000".len()
+            && !text.contains(['-', '+', ' ']) =>
+        {
+            let padding = if text.find(':') == Some(1) { "0" } else { "" };
+            let time = [padding, text].concat().parse::<Time>().ok()?;
+            let date = if time <= now.time() { now.date() } else { now.date().yesterday().ok()? };
+            local(date.to_datetime(time))
+        }
         _ => text.parse().ok().or_else(|| local(text.parse().ok()?)),
     }
 }
@@ -52,6 +63,17 @@ pub fn cell(time: Option<prost_types::Timestamp>) -> Cell {
     }
 }
 
+/// Like [`cell`], but for people a time on the same day as `start` has no date.
+pub fn cell_after(time: Option<prost_types::Timestamp>, start: Option<prost_types::Timestamp>) -> Cell {
+    let mut end = cell(time);
+    if let Some((date, time_of_day)) = end.readable.split_once(' ')
+        && cell(start).readable.starts_with(date)
+    {
+        end.readable = time_of_day.into();
+    }
+    end
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -63,6 +85,8 @@ mod tests {
             ("2h", "2026-03-02T05:00:00Z"),
             (" 1d 30m AGO ", "2026-03-01T06:30:00Z"),
             ("Now", "2026-03-02T07:00:00Z"),
+            ("3:00", "2026-03-02T00:00:00Z"),
+            ("22:15:30", "2026-03-01T19:15:30Z"),
             ("today", "2026-03-01T21:00:00Z"),
             ("Yesterday 22:00", "2026-03-01T19:00:00Z"),
             ("2026-03-01", "2026-02-28T21:00:00Z"),

@@ -1,10 +1,11 @@
 //! The `yagpcc.ext.v1.History` service.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use tonic::{Request, Response, Status};
 use yagpcc_history::{
-    Effort, Grouping, HistoryError, PlanUse, Point, Position, Ranking, Reader, Regression, Snapshot, Totals,
+    Coverage, Effort, HistoryError, Label, PlanUse, Point, Position, Ranking, Reader, Regression, Snapshot,
+    Totals,
 };
 use yagpcc_model::{AgentIdentity, Metric, Timestamp};
 use yagpcc_proto::{
@@ -13,18 +14,31 @@ use yagpcc_proto::{
 };
 use yagpcc_wire::{describe_sql, fit_in_reply, marks, query_stat, real, time, to_wire};
 
-use super::history_requests::{self as requests, bounded_filter, filter, limit, metric, position};
+use super::{
+    history_load,
+    history_requests::{self as requests, bounded, filter, limit, metric, position},
+};
 use crate::{
     api::Api,
-    requests::{Reply, enum_value, history_refusal},
+    requests::{Reply, history_refusal},
 };
 
-fn grouping(by: i32) -> Result<Grouping, Status> {
-    Ok(match enum_value(by, "Grouping")? {
-        ext::Grouping::Shape => Grouping::Shape,
-        ext::Grouping::User => Grouping::User,
-        ext::Grouping::Database => Grouping::Database,
-    })
+/// Says what an answer about this period lacks.
+pub(super) fn coverage(coverage: &Coverage, period: &Range<Timestamp>) -> ext::HistoryCoverage {
+    let widened = coverage.widened_to.as_ref();
+    ext::HistoryCoverage {
+        is_empty: coverage.is_empty,
+        kept_since: coverage.kept_since.map(time),
+        detail_since: coverage.detail_since.map(time),
+        slow_since: coverage.slow_since.map(time),
+        seconds_since: coverage.seconds_since.map(time),
+        complete_since: coverage.complete_since.map(time),
+        widened_since: widened
+            .filter(|widened| widened.start < period.start)
+            .map(|widened| time(widened.start)),
+        widened_until: widened.filter(|widened| widened.end > period.end).map(|widened| time(widened.end)),
+        is_abridged: coverage.is_abridged,
+    }
 }
 
 fn totals(Totals { calls, failures, figures, quality }: Totals) -> ext::Totals {
@@ -55,11 +69,11 @@ fn point(point: Point) -> ext::Point {
         [50, 95, 99].map(|percent| point.percentile(percent) as f64 / 1e9);
     ext::Point {
         start: Some(time(point.start)),
+        max_seconds: point.max_nanos() as f64 / 1e9,
         totals: Some(totals(point.totals)),
         p50_seconds,
         p95_seconds,
         p99_seconds,
-        max_seconds: point.max_nanos as f64 / 1e9,
     }
 }
 
@@ -68,8 +82,9 @@ fn regression(regression: Regression, metric: Metric) -> ext::Regression {
     let [before, after] = regression.per_call.map(|value| real(metric, value));
     let [quality_before, quality_after] = regression.quality.map(|quality| Some(marks(&quality)));
     ext::Regression {
-        query_id: regression.query_id,
-        name: regression.name,
+        query_id: regression.name.query_id,
+        name: regression.name.values.first().cloned().unwrap_or_default(),
+        values: regression.name.values,
         calls_before,
         calls_after,
         before,
@@ -84,6 +99,7 @@ fn regression(regression: Regression, metric: Metric) -> ext::Regression {
 fn plan_use(plan: PlanUse) -> ext::PlanUse {
     ext::PlanUse {
         query_id: plan.query_id,
+        database: plan.database,
         template_query_text: plan.query_template,
         plan_id: plan.plan_id,
         template_plan_text: plan.plan_template,
@@ -124,11 +140,17 @@ fn session_snapshot(snapshot: &Snapshot, identity: &AgentIdentity) -> SessionSta
     }
 }
 
-async fn scan<T: Send + 'static>(
+/// Asks history about a period, and returns the answer with what that lacks.
+pub(super) async fn scan<T: Default + Send + 'static>(
     api: &Api,
-    ask: impl FnOnce(&mut Reader) -> Result<Vec<T>, HistoryError> + Send + 'static,
-) -> Result<Vec<T>, Status> {
-    api.history.read(Effort::Scan, ask).await.map_err(|error| history_refusal(&error))
+    period: Range<Timestamp>,
+    ask: impl FnOnce(&mut Reader) -> Result<T, HistoryError> + Send + 'static,
+) -> Result<(T, Option<ext::HistoryCoverage>), Status> {
+    let ask = move |reader: &mut Reader| Ok(Some((ask(reader)?, reader.take_coverage())));
+    let answer = api.history.read(Effort::Scan, ask).await.map_err(|error| history_refusal(&error))?;
+    let (answer, lacking) =
+        answer.unwrap_or_else(|| (T::default(), Coverage { is_empty: true, ..Coverage::default() }));
+    Ok((answer, Some(coverage(&lacking, &period))))
 }
 
 #[tonic::async_trait]
@@ -143,7 +165,9 @@ impl History for Api {
         let after = position(&request.page_token)?;
         let limit = limit(request.limit)?;
         // The extra row tells whether there is another page.
-        let rows = scan(self, move |reader| reader.list(&filter, order, after, limit + 1)).await?;
+        let (rows, coverage) =
+            scan(self, filter.period.clone(), move |reader| reader.list(&filter, order, after, limit + 1))
+                .await?;
 
         let store = self.store.read();
         let now = Timestamp::now();
@@ -161,7 +185,7 @@ impl History for Api {
         // An earlier agent has stored the running ones as they stood when it stopped.
         let finished = page.messages.into_iter().zip(are_running).filter(|(_, is_running)| !is_running);
         let queries = finished.map(|(stat, _)| stat).collect();
-        Ok(Response::new(ext::ListQueriesResponse { queries, next_page_token: page.next_token }))
+        Ok(Response::new(ext::ListQueriesResponse { queries, next_page_token: page.next_token, coverage }))
     }
 
     async fn group_queries(
@@ -170,30 +194,35 @@ impl History for Api {
     ) -> Reply<ext::GroupQueriesResponse> {
         let request = request.into_inner();
         let filter = filter(request.filter)?;
-        let by = grouping(request.by)?;
+        let by = requests::dimensions(&request.dimensions, request.by)?;
         let limit = limit(request.limit)?;
         let ranking = match &*request.order_by.trim().to_lowercase() {
             "calls" => Ranking::Calls,
             "failures" => Ranking::Failures,
             name => Ranking::Metric(metric(name)?.unwrap_or(Metric::Elapsed)),
         };
-        let groups = scan(self, move |reader| reader.groups(&filter, by, ranking, limit)).await?;
+        let (groups, coverage) =
+            scan(self, filter.period.clone(), move |reader| reader.groups(&filter, &by, ranking, limit))
+                .await?;
         let groups = groups.into_iter().map(|group| ext::Group {
-            query_id: group.query_id,
-            name: group.name,
+            query_id: group.name.query_id,
+            name: group.name.values.first().cloned().unwrap_or_default(),
+            values: group.name.values,
             totals: Some(totals(group.totals)),
         });
-        Ok(Response::new(ext::GroupQueriesResponse { groups: fit_in_reply(groups).messages }))
+        Ok(Response::new(ext::GroupQueriesResponse { groups: fit_in_reply(groups).messages, coverage }))
     }
 
     async fn get_series(&self, request: Request<ext::GetSeriesRequest>) -> Reply<ext::Series> {
         let request = request.into_inner();
-        let filter = bounded_filter(request.filter)?;
-        let step = requests::step(request.step, &filter.period)?;
-        let points = scan(self, move |reader| reader.series(&filter, step)).await?;
+        let filter = filter(Some(bounded(request.filter)))?;
+        let step = requests::series_step(request.step, &filter.period)?;
+        let (series, coverage) =
+            scan(self, filter.period.clone(), move |reader| reader.series(&filter, step)).await?;
         Ok(Response::new(ext::Series {
-            step: Duration::from_nanos(step).try_into().ok(),
-            points: points.into_iter().map(point).collect(),
+            step: Duration::from_nanos(series.step_nanos.max(step.nanos())).try_into().ok(),
+            points: series.points.into_iter().map(point).collect(),
+            coverage,
         }))
     }
 
@@ -202,23 +231,36 @@ impl History for Api {
         request: Request<ext::ComparePeriodsRequest>,
     ) -> Reply<ext::ComparePeriodsResponse> {
         let request = request.into_inner();
-        let filter = bounded_filter(request.filter)?;
-        let by = grouping(request.by)?;
+        let filter = filter(Some(bounded(request.filter)))?;
+        let by = requests::dimensions(&request.dimensions, request.by)?;
         let limit = limit(request.limit)?;
         let before = requests::period_before(request.before_since, request.before_until, &filter.period)?;
         let metric = metric(&request.metric)?.unwrap_or(Metric::Elapsed);
-        let rows = scan(self, move |reader| reader.compare(&filter, before, by, metric, limit)).await?;
-        let regressions = fit_in_reply(rows.into_iter().map(|row| regression(row, metric))).messages;
-        Ok(Response::new(ext::ComparePeriodsResponse { regressions }))
+        let (after, earlier) = (filter.period.clone(), before.clone());
+        let (comparison, lacking) =
+            scan(self, after, move |reader| reader.compare(&filter, before, &by, metric, limit)).await?;
+        let regressions = comparison.regressions.into_iter().map(|row| regression(row, metric));
+        Ok(Response::new(ext::ComparePeriodsResponse {
+            regressions: fit_in_reply(regressions).messages,
+            coverage: lacking,
+            coverage_before: Some(coverage(&comparison.coverage_before, &earlier)),
+            groups_before: comparison.groups[0] as u64,
+            groups_after: comparison.groups[1] as u64,
+            groups_compared: comparison.compared as u64,
+        }))
     }
 
     async fn list_plans(&self, request: Request<ext::ListPlansRequest>) -> Reply<ext::ListPlansResponse> {
         let request = request.into_inner();
         let filter = filter(request.filter)?;
         let limit = limit(request.limit)?;
-        let plans = scan(self, move |reader| reader.plans(&filter, request.only_changed, limit)).await?;
+        let (plans, coverage) = scan(self, filter.period.clone(), move |reader| {
+            reader.plans(&filter, request.only_changed, limit)
+        })
+        .await?;
         Ok(Response::new(ext::ListPlansResponse {
             plans: fit_in_reply(plans.into_iter().map(plan_use)).messages,
+            coverage,
         }))
     }
 
@@ -230,13 +272,39 @@ impl History for Api {
         let filter = filter(request.filter)?;
         let after = position(&request.page_token)?;
         let limit = limit(request.limit)?;
-        let rows = scan(self, move |reader| reader.snapshots(&filter, after, limit + 1)).await?;
+        if [Label::Role, Label::Group].iter().any(|&label| !filter.values(label).is_empty())
+            || !filter.tags.is_empty()
+        {
+            return requests::invalid("a snapshot of a session has no role, group or tags to filter by");
+        }
+        let (rows, coverage) =
+            scan(self, filter.period.clone(), move |reader| reader.snapshots(&filter, after, limit + 1))
+                .await?;
         let sessions = rows.iter().take(limit).map(|row| session_snapshot(row, &self.identity));
         let page = HistoryPage::of(&rows, sessions, Position::of_snapshot);
         Ok(Response::new(ext::ListSessionSnapshotsResponse {
             sessions: page.messages,
             next_page_token: page.next_token,
+            coverage,
         }))
+    }
+
+    async fn get_active_sessions(
+        &self,
+        request: Request<ext::GetActiveSessionsRequest>,
+    ) -> Reply<ext::ActiveSessions> {
+        history_load::load(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_moment(&self, request: Request<ext::GetMomentRequest>) -> Reply<ext::Moment> {
+        history_load::moment(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_interference(
+        &self,
+        request: Request<ext::GetInterferenceRequest>,
+    ) -> Reply<ext::Interference> {
+        history_load::interference(self, request.into_inner()).await.map(Response::new)
     }
 
     async fn get_history_status(
@@ -245,6 +313,7 @@ impl History for Api {
     ) -> Reply<ext::HistoryStatus> {
         let settings = self.history.settings();
         let progress = self.history.progress();
+        let kept = progress.coverage();
         Ok(Response::new(ext::HistoryStatus {
             location: settings.location.to_string(),
             error: progress.error.map(|error| error.to_string()).unwrap_or_default(),
@@ -257,7 +326,8 @@ impl History for Api {
             retention: settings.retention.try_into().ok(),
             oldest: progress.oldest.map(time),
             rejected: progress.rejected,
-            complete_since: progress.complete_since.map(time),
+            complete_since: kept.complete_since.map(time),
+            coverage: Some(coverage(&kept, &Range::default())),
         }))
     }
 }

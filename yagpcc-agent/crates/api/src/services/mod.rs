@@ -5,6 +5,7 @@ mod agent;
 mod audit;
 mod cluster;
 mod history;
+mod history_load;
 mod history_requests;
 mod info;
 mod profiles;

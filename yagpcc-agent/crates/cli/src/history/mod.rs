@@ -1,5 +1,8 @@
 //! `yagpcc history`: searches, ranks and compares the statements that have been stored.
 
+mod groups;
+pub mod interference;
+mod load;
 mod options;
 mod run;
 mod tables;

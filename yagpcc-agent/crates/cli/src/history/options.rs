@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum};
 use prost_types::Timestamp;
-use yagpcc_model::duration;
+use yagpcc_model::{QueryKey, duration};
 use yagpcc_present::local_time;
 use yagpcc_proto::{QueryStatus, ext::v1 as ext};
 
@@ -13,7 +13,9 @@ use crate::{client::ClientArgs, query_id::parse_query_id};
 const EXAMPLES: &str = "\
 Examples:
   yagpcc history --since 'yesterday 20:00' --until 'today 07:00' --sort read   What read the most last night?
-  yagpcc history top --since 2h --by user --sort cpu
+  yagpcc history load --since 02:50 --until 03:10 --step 10s                   What were sessions waiting for?
+  yagpcc history at 03:00:05                                                   What was running, and who blocked it?
+  yagpcc history top --since 2h --by application,tag:route --sort cpu
   yagpcc history compare --since 7d                                            What is slower than the week before?
   yagpcc history series QUERY_ID --since 14d --step 1d                         Since when?
   yagpcc history plans QUERY_ID --since 14d                                    Did its plan change?
@@ -27,29 +29,36 @@ enum StatusFilter {
     Canceled,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum GroupBy {
-    Shape,
-    User,
-    Database,
-}
-
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct HistoryArgs {
     #[command(subcommand)]
     pub(super) command: Option<HistoryCommand>,
-    /// From this time: 2h, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00' [default: a day before --until]
+    /// From this time: 2h, 03:00, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00' [default: a day before --until]
     #[arg(long, global = true, value_name = "TIME", value_parser = local_time::parse)]
     since: Option<Timestamp>,
     /// Up to this time [default: now]
     #[arg(long, global = true, value_name = "TIME", value_parser = local_time::parse)]
     until: Option<Timestamp>,
-    /// Repeatable, as the next three are
+    /// Repeatable, as all of the filters below but --text are
     #[arg(long, global = true, value_name = "NAME")]
     user: Vec<String>,
     #[arg(long, global = true, value_name = "NAME")]
     database: Vec<String>,
+    #[arg(long, global = true, value_name = "NAME")]
+    application: Vec<String>,
+    /// A client's address, or '' for a Unix socket
+    #[arg(long = "client", global = true, value_name = "ADDRESS")]
+    client_address: Vec<String>,
+    /// The role in effect
+    #[arg(long, global = true, value_name = "NAME")]
+    role: Vec<String>,
+    /// A resource group or queue
+    #[arg(long, global = true, visible_alias = "queue", value_name = "NAME")]
+    group: Vec<String>,
+    /// A tag in the statement's comments
+    #[arg(long, global = true, value_name = "KEY=VALUE")]
+    tag: Vec<String>,
     #[arg(long, global = true, value_delimiter = ',', ignore_case = true)]
     status: Vec<StatusFilter>,
     /// A shape, as `history top` prints it
@@ -64,19 +73,61 @@ pub struct HistoryArgs {
     /// The highest of this first: time, cpu, read, written, spill, rows or any metric's name; for `top` also calls or failures
     #[arg(long, global = true, value_name = "METRIC")]
     pub(super) sort: Option<String>,
-    /// How many rows
-    #[arg(long, global = true, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub(super) limit: u32,
+    /// How many rows, or for `load` how many groups [default: 20; for `load` 10; for `at` 1000]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub(super) limit: Option<u32>,
     #[command(flatten)]
     pub(super) client: ClientArgs,
 }
 
+/// The filters that only the samples of the load have.
+#[derive(Args)]
+pub struct SampleFilter {
+    /// Only what ran on this host
+    #[arg(long, value_name = "NAME")]
+    host: Vec<String>,
+    /// Only this wait, or the waits of this type: CPU, 'CPU wait', Lock, IO:DataFileRead
+    #[arg(long, value_name = "NAME")]
+    wait: Vec<String>,
+}
+
+impl SampleFilter {
+    pub(super) fn add_to(&self, filter: ext::HistoryFilter) -> ext::HistoryFilter {
+        ext::HistoryFilter { hosts: self.host.clone(), waits: self.wait.clone(), ..filter }
+    }
+}
+
 #[derive(Subcommand)]
 pub enum HistoryCommand {
-    /// Totals by query shape, user or database
+    /// Average active sessions over time, by what they waited for or by whom they were for
+    Load {
+        /// One or two of wait, wait-type, shape, user, database, application, client, role, group, host and tag:KEY
+        #[arg(long, default_value = "wait", value_delimiter = ',', value_name = "WHAT")]
+        by: Vec<String>,
+        /// A second at least [default: a round one that gives up to 100 rows]
+        #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+        step: Option<Duration>,
+        #[command(flatten)]
+        samples: SampleFilter,
+    },
+    /// What was running at one moment, what it waited for, and who blocked it
+    At {
+        /// Written as for --since
+        #[arg(value_name = "TIME", value_parser = local_time::parse)]
+        time: Timestamp,
+        #[command(flatten)]
+        samples: SampleFilter,
+    },
+    /// Who used the CPUs and the disks while a statement waited for them: an estimate
+    Slowed {
+        /// TMID-SSID-CCNT
+        key: QueryKey,
+    },
+    /// Totals by query shape, or by whom they were for
     Top {
-        #[arg(long, default_value = "shape", ignore_case = true)]
-        by: GroupBy,
+        /// One or two of shape, user, database, application, client, role, group and tag:KEY
+        #[arg(long, default_value = "shape", value_delimiter = ',', value_name = "WHAT")]
+        by: Vec<String>,
     },
     /// Calls, costs and latency percentiles over time
     Series {
@@ -89,8 +140,9 @@ pub enum HistoryCommand {
     },
     /// What costs more per call than in another period
     Compare {
-        #[arg(long, default_value = "shape", ignore_case = true)]
-        by: GroupBy,
+        /// As for `top`
+        #[arg(long, default_value = "shape", value_delimiter = ',', value_name = "WHAT")]
+        by: Vec<String>,
         /// The other period's start [default: so that it is as long as this one]
         #[arg(long, value_name = "TIME", value_parser = local_time::parse)]
         before_since: Option<Timestamp>,
@@ -107,16 +159,6 @@ pub enum HistoryCommand {
     Sessions,
     /// Where history is kept, its size, and whether it is being written
     Status,
-}
-
-impl From<GroupBy> for ext::Grouping {
-    fn from(by: GroupBy) -> Self {
-        match by {
-            GroupBy::Shape => Self::Shape,
-            GroupBy::User => Self::User,
-            GroupBy::Database => Self::Database,
-        }
-    }
 }
 
 impl From<StatusFilter> for QueryStatus {
@@ -142,18 +184,16 @@ impl HistoryArgs {
             query_ids: self.query_id.clone(),
             text: self.text.clone().unwrap_or_default(),
             nested: self.nested,
+            applications: self.application.clone(),
+            clients: self.client_address.clone(),
+            roles: self.role.clone(),
+            groups: self.group.clone(),
+            tags: self.tag.clone(),
+            ..ext::HistoryFilter::default()
         }
     }
 
-    /// The first second that the answer depends on.
-    pub(super) fn earliest_second(&self) -> i64 {
-        let filter = self.filter();
-        let since = filter.since.unwrap_or_default().seconds;
-        let Some(HistoryCommand::Compare { before_since, before_until, .. }) = self.command else {
-            return since;
-        };
-        let until = filter.until.unwrap_or_else(|| std::time::SystemTime::now().into()).seconds;
-        let before_until = before_until.map_or(since, |time| time.seconds);
-        before_since.map_or(before_until - (until - since), |time| time.seconds).min(since)
+    pub(super) fn has_period(&self) -> bool {
+        self.since.is_some() || self.until.is_some()
     }
 }

@@ -1,18 +1,21 @@
 //! The tables of `yagpcc history`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use yagpcc_model::{Metric, MetricSet};
 use yagpcc_present::{
-    Cell, MarkedChange, MarkedMetrics, MarkedSums, legend, local_time, record_calls,
+    Cell, MarkedChange, MarkedMetrics, MarkedSums, coverage, legend, local_time, record_calls,
     statement::APPEND_OPTIMIZED_NOTE,
     text::{lines, one_line},
     units,
 };
 use yagpcc_proto::{
     QueryStat, SessionState,
-    ext::v1::{Group, Grouping, HistoryStatus, PlanUse, Point, Regression, Totals},
+    ext::v1::{ComparePeriodsResponse, Group, HistoryStatus, PlanUse, Point, Regression, Totals},
 };
 
+use super::groups::GroupColumns;
 use crate::output::{Format, marks_cell, print_line, print_rows, print_sorted_rows};
 
 /// Prints history's replies as tables or as CSV.
@@ -30,7 +33,7 @@ impl HistoryTables {
         Metric::COMMON.into_iter().chain(other.map(|metric| (metric.name(), metric)))
     }
 
-    fn print(&self, header: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Result<()> {
+    pub(super) fn print(&self, header: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Result<()> {
         let rows: Vec<_> = rows.collect();
         if rows.is_empty() && self.format == Format::Table {
             return print_line("Nothing in history matches. Without --since, only a day is looked at.");
@@ -47,7 +50,7 @@ impl HistoryTables {
     }
 
     /// Prints rows whose figures can have marks. CSV gets a last column for them, and a table a legend.
-    fn print_marked(&self, header: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Result<()> {
+    pub(super) fn print_marked(&self, header: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Result<()> {
         if self.format == Format::Csv {
             let with_marks = |mut row: Vec<Cell>| {
                 row.push(marks_cell(header, &row));
@@ -86,22 +89,24 @@ impl HistoryTables {
             let mut row = vec![local_time::cell(plan.first_seen), local_time::cell(plan.last_seen)];
             row.extend([plan.query_id.to_string(), plan.plan_id.to_string()].map(Cell::text));
             let sums = MarkedSums { quality: plan.data_quality.as_ref(), page_size: self.page_size };
-            row.extend([
-                Cell::count(plan.calls),
-                sums.latency(plan.calls, plan.mean_seconds),
-                Cell::elastic(&plan.template_query_text),
-            ]);
-            if !is_table {
-                row.push(Cell::text(&plan.template_plan_text));
+            row.extend([Cell::count(plan.calls), sums.latency(plan.calls, plan.mean_seconds)]);
+            let (database, query) = (Cell::text(&plan.database), Cell::elastic(&plan.template_query_text));
+            if is_table {
+                row.extend([database, query]);
+            } else {
+                row.extend([query, Cell::text(&plan.template_plan_text), database]);
             }
             row
         };
-        let header = ["first", "last", "query_id", "plan_id", "calls", "mean", "query"];
+        let header = ["first", "last", "query_id", "plan_id", "calls", "mean"];
         if !is_table {
-            return self.print_marked(&[&header[..], &["plan"]].concat(), plans.iter().map(row));
+            return self.print_marked(
+                &[&header[..], &["query", "plan", "database"]].concat(),
+                plans.iter().map(row),
+            );
         }
         // A plan has too many lines for a cell, so the plans follow the table.
-        self.print_marked(&header, plans.iter().map(row))?;
+        self.print_marked(&[&header[..], &["database", "query"]].concat(), plans.iter().map(row))?;
         for plan in plans {
             let key = units::key(plan.query_key);
             print_line(&format!(
@@ -114,36 +119,74 @@ impl HistoryTables {
     }
 
     pub fn queries(&self, queries: &[QueryStat]) -> Result<()> {
+        if self.format == Format::Csv {
+            // Scripts may count columns, so the later ones go at the end.
+            let last =
+                ["query", "started", "ended", "kind", "application", "client", "role", "group", "tags"];
+            let header = self.header(&["when", "key", "user", "database", "status", "calls"], &last);
+            return self.print_marked(&header, queries.iter().map(|stat| self.query_as_csv(stat)));
+        }
         let row = |stat: &QueryStat| {
             let info = stat.query_info.clone().unwrap_or_default();
-            let quality = stat.data_quality.as_ref();
-            let time = if stat.aggregated_metrics.is_some() { stat.start_time } else { stat.end_time };
-            let mut row = vec![local_time::cell(time)];
+            let mut row = vec![
+                local_time::cell(stat.start_time),
+                local_time::cell_after(stat.end_time, stat.start_time),
+            ];
             row.extend(
-                [
-                    units::key(stat.query_key),
-                    info.user_name,
-                    info.database_name,
-                    units::status(stat.query_status(), quality).into(),
-                ]
-                .map(Cell::text),
+                [units::key(stat.query_key), info.user_name, info.database_name, info.application_name]
+                    .map(Cell::text),
             );
-            row.push(record_calls(stat));
-            let figures = MarkedMetrics::new(stat.total_query_metrics.as_ref(), quality, self.page_size);
+            row.push(Cell::text(units::status(stat.query_status(), stat.data_quality.as_ref())));
+            let mut calls = record_calls(stat);
+            if stat.aggregated_metrics.is_some() {
+                calls.readable.insert_str(0, "sum of ");
+            }
             row.extend(
-                self.metrics()
-                    .map(|(_, metric)| figures.cell(metric))
-                    .chain([Cell::elastic(&info.query_text)]),
+                [calls].into_iter().chain(self.figures(stat)).chain([Cell::elastic(&info.query_text)]),
             );
             row
         };
-        self.print_marked(
-            &self.header(&["when", "key", "user", "database", "status", "calls"], &["query"]),
-            queries.iter().map(row),
-        )
+        let header = self.header(
+            &["started", "ended", "key", "user", "database", "application", "status", "calls"],
+            &["query"],
+        );
+        self.print_marked(&header, queries.iter().map(row))
     }
 
-    pub fn groups(&self, groups: &[Group], by: Grouping) -> Result<()> {
+    fn figures(&self, stat: &QueryStat) -> Vec<Cell> {
+        let figures =
+            MarkedMetrics::new(stat.total_query_metrics.as_ref(), stat.data_quality.as_ref(), self.page_size);
+        self.metrics().map(|(_, metric)| figures.cell(metric)).collect()
+    }
+
+    fn query_as_csv(&self, stat: &QueryStat) -> Vec<Cell> {
+        let info = stat.query_info.clone().unwrap_or_default();
+        let is_bucket = stat.aggregated_metrics.is_some();
+        let status = units::status(stat.query_status(), stat.data_quality.as_ref());
+        let mut row = vec![local_time::cell(if is_bucket { stat.start_time } else { stat.end_time })];
+        row.extend(
+            [units::key(stat.query_key), info.user_name, info.database_name, status.into()].map(Cell::text),
+        );
+        row.push(record_calls(stat));
+        row.extend(self.figures(stat));
+        row.extend([
+            Cell::elastic(&info.query_text),
+            local_time::cell(stat.start_time),
+            local_time::cell(stat.end_time),
+        ]);
+        let group = if info.rsgname.is_empty() { info.resource_queue } else { info.rsgname };
+        let tags: BTreeMap<_, _> = info.tags.into_iter().collect();
+        let tags =
+            if tags.is_empty() { String::new() } else { serde_json::to_string(&tags).unwrap_or_default() };
+        let kind = if is_bucket { "bucket" } else { "statement" };
+        row.extend(
+            [kind.into(), info.application_name, info.client_addr, info.role_name, group, tags]
+                .map(Cell::text),
+        );
+        row
+    }
+
+    pub fn groups(&self, groups: &[Group], by: GroupColumns) -> Result<()> {
         let row = |group: &Group| {
             let totals = group.totals.clone().unwrap_or_default();
             let sums = MarkedSums::of(&totals, self.page_size);
@@ -151,11 +194,15 @@ impl HistoryTables {
             first
                 .into_iter()
                 .chain(self.totals(&totals))
-                .chain(group_cells(by, group.query_id, &group.name))
+                .chain(by.cells(group.query_id, &group.values))
                 .collect()
         };
+        let names = by.header();
         self.print_marked(
-            &self.header(&["calls", "failures", "mean"], group_header(by)),
+            &self.header(
+                &["calls", "failures", "mean"],
+                &names.iter().map(String::as_str).collect::<Vec<_>>(),
+            ),
             groups.iter().map(row),
         )
     }
@@ -176,23 +223,22 @@ impl HistoryTables {
         )
     }
 
-    pub fn regressions(&self, regressions: &[Regression], by: Grouping) -> Result<()> {
-        if regressions.is_empty() && self.format == Format::Table {
-            return print_line("Nothing that ran in both periods got worse.");
+    pub fn regressions(&self, comparison: &ComparePeriodsResponse, by: GroupColumns) -> Result<()> {
+        if comparison.regressions.is_empty() && self.format == Format::Table {
+            return print_line(coverage::without_regressions(comparison));
         }
         let metric = self.sorted_by.unwrap_or(Metric::Elapsed);
         let row = |group: &Regression| {
             let MarkedChange { extra, ratio, before, after, calls_before, calls_after } =
                 MarkedChange::of(group, metric, self.page_size);
             let mut row = vec![extra, ratio, before, after, calls_before, calls_after];
-            row.extend(group_cells(by, group.query_id, &group.name));
+            row.extend(by.cells(group.query_id, &group.values));
             row
         };
-        self.print_marked(
-            &[&["extra", "change", "before", "after", "calls_before", "calls_after"][..], group_header(by)]
-                .concat(),
-            regressions.iter().map(row),
-        )
+        let names = by.header();
+        let first = ["extra", "change", "before", "after", "calls_before", "calls_after"];
+        let header: Vec<_> = first.into_iter().chain(names.iter().map(String::as_str)).collect();
+        self.print_marked(&header, comparison.regressions.iter().map(row))
     }
 
     pub fn sessions(&self, sessions: &[SessionState]) -> Result<()> {
@@ -246,6 +292,7 @@ impl HistoryTables {
         } else {
             units::duration(seconds.saturating_mul(1_000_000_000))
         };
+        let kept = status.coverage.unwrap_or_default();
         let facts = [
             ("location", Cell::text(&status.location)),
             ("error", Cell::text(&status.error)),
@@ -259,33 +306,19 @@ impl HistoryTables {
             ("failed_writes", Cell::count(status.failed_writes)),
             ("rejected", Cell::count(status.rejected)),
             ("complete_since", local_time::cell(status.complete_since)),
+            ("totals_since", local_time::cell(kept.kept_since)),
+            ("seconds_since", local_time::cell(kept.seconds_since)),
+            ("slow_since", local_time::cell(kept.slow_since)),
+            ("detail_since", local_time::cell(kept.detail_since)),
         ];
         if self.format == Format::Csv {
             let (header, row): (Vec<_>, Vec<_>) = facts.into_iter().unzip();
             return print_rows(self.format, &header, &[row]);
         }
         for (name, cell) in facts.iter().filter(|(_, cell)| !cell.readable.is_empty()) {
-            print_line(&format!("{name:13} {}", one_line(&cell.readable)))?;
+            print_line(&format!("{name:14} {}", one_line(&cell.readable)))?;
         }
         Ok(())
-    }
-}
-
-/// The columns that name a group. Only a shape has an id.
-const fn group_header(by: Grouping) -> &'static [&'static str] {
-    match by {
-        Grouping::Shape => &["query_id", "query"],
-        Grouping::User => &["user"],
-        Grouping::Database => &["database"],
-    }
-}
-
-/// The cells under [`group_header`].
-fn group_cells(by: Grouping, query_id: u64, name: &str) -> Vec<Cell> {
-    if by == Grouping::Shape {
-        vec![Cell::text(query_id.to_string()), Cell::elastic(name)]
-    } else {
-        vec![Cell::elastic(name)]
     }
 }
 

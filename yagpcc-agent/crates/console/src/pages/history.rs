@@ -3,7 +3,9 @@
 use maud::{Markup, html};
 use tonic::Status;
 use yagpcc_model::Metric;
-use yagpcc_present::{Cell, MarkedChange, MarkedMetrics, MarkedSums, local_time, record_calls, units};
+use yagpcc_present::{
+    Cell, MarkedChange, MarkedMetrics, MarkedSums, coverage, local_time, record_calls, units,
+};
 use yagpcc_proto::{
     QueryStat,
     ext::v1::{self as ext, HistoryFilter, history_server::History},
@@ -192,8 +194,13 @@ fn top_statements(statements: &[QueryStat], sort: &str) -> Markup {
     )
 }
 
-fn regressions(request: &PageRequest, shapes: &[ext::Regression], sort: &str, metric: Metric) -> Markup {
-    let rows = shapes.iter().map(|shape| {
+fn regressions(
+    request: &PageRequest,
+    comparison: &ext::ComparePeriodsResponse,
+    sort: &str,
+    metric: Metric,
+) -> Markup {
+    let rows = comparison.regressions.iter().map(|shape| {
         let change = MarkedChange::of(shape, metric, 0);
         html! {
             tr {
@@ -206,7 +213,7 @@ fn regressions(request: &PageRequest, shapes: &[ext::Regression], sort: &str, me
         &format!("More {sort} per call than in the period before"),
         &["#Extra", "#Before", "#Now", "#Calls", "Template"],
         rows,
-        "Nothing that ran in both periods got worse.",
+        coverage::without_regressions(comparison),
     )
 }
 
@@ -243,18 +250,19 @@ pub async fn history(request: &PageRequest<'_>) -> Result<Page, Status> {
             limit: MAX_ROWS
         })),
     )?;
-    let status = api.get_history_status(request.rpc(ext::GetHistoryStatusRequest {})).await?.into_inner();
-    // The comparison reaches as far back again as the period is long.
-    let since = filter.since.unwrap_or_default().seconds;
-    let until = filter.until.unwrap_or_default().seconds;
-    let gap = yagpcc_present::history_gap::warning(&status, since - (until - since));
+    let mut gaps = coverage::notes(statements.get_ref().coverage.as_ref());
+    for note in coverage::notes(shapes.get_ref().coverage.as_ref()) {
+        if !gaps.contains(&note) {
+            gaps.push(note);
+        }
+    }
     let body = html! {
         (controls(request, sort))
-        @if let Some(gap) = gap { p.alert { "This is incomplete: " (gap) "." } }
+        @if !gaps.is_empty() { p.alert { (gaps.join(" ")) } }
         (charts(series.get_ref(), &filter, (sort, metric)))
         (top_shapes(request, &shapes.get_ref().groups, sort))
         (top_statements(&statements.get_ref().queries, sort))
-        (regressions(request, &worse.get_ref().regressions, sort, metric))
+        (regressions(request, worse.get_ref(), sort, metric))
         (plan_changes(&plans.get_ref().plans))
     };
     // Each of these is a scan, which a forgotten tab must not repeat all night.

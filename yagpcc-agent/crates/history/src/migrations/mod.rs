@@ -1,6 +1,7 @@
 //! The steps that bring the tables of an earlier release up to date.
 
 pub mod remask;
+pub mod reshape;
 mod steps;
 
 pub use steps::{

@@ -20,6 +20,7 @@ impl ToSql for Value<'_> {
             Self::Real(number) => number.to_sql(sql_type, out),
             // PostgreSQL refuses a text with a zero byte.
             Self::Text(text) => text.replace('\0', "").to_sql(sql_type, out),
+            Self::Blob(bytes) => (&**bytes).to_sql(sql_type, out),
             Self::Time(micros) => micros.saturating_sub(MICROS_TO_2000).to_sql(sql_type, out),
         }
     }
@@ -38,6 +39,7 @@ impl<'a> FromSql<'a> for Value<'a> {
             Type::INT4 => i32::from_sql(sql_type, raw)?.into(),
             Type::FLOAT8 => f64::from_sql(sql_type, raw)?.into(),
             Type::TIMESTAMPTZ => Self::Time(i64::from_sql(sql_type, raw)?.saturating_add(MICROS_TO_2000)),
+            Type::BYTEA => Self::Blob(raw.into()),
             _ => Self::Text(String::from_utf8_lossy(raw)),
         })
     }
@@ -53,6 +55,7 @@ pub const fn type_of(value: &Value) -> Type {
         Value::Integer(_) => Type::INT8,
         Value::Real(_) => Type::FLOAT8,
         Value::Time(_) => Type::TIMESTAMPTZ,
+        Value::Blob(_) => Type::BYTEA,
         Value::Text(_) | Value::Null => Type::TEXT,
     }
 }

@@ -13,6 +13,12 @@ pub fn day_of(time: Timestamp) -> Date {
     jiff::Timestamp::from_second(time.seconds()).unwrap_or_default().to_zoned_datetime(TimeZone::UTC).date()
 }
 
+/// The midnight that starts a day.
+pub fn start_time(day: Date) -> Timestamp {
+    let midnight = day.to_zoned_datetime(TimeZone::UTC).map(|midnight| midnight.timestamp().as_second());
+    Timestamp(midnight.unwrap_or(0).saturating_mul(1_000_000_000))
+}
+
 /// The name that Greenplum's `alter table` knows a day's partition by.
 fn partition_name(day: Date) -> String {
     day.strftime("d%Y%m%d").to_string()

@@ -2,10 +2,15 @@
 
 use super::{connection::WarehouseConnection, errors::PgResult};
 use crate::{
+    events,
+    horizons::Horizons,
     migrations::{FIRST_MASKED_WAREHOUSE_VERSION, WAREHOUSE_VERSION, warehouse_upgrade},
     sql::Dialect,
-    tables::{RECORD_TABLES, REJECTED, TEXTS, Table},
+    tables::{RECORD_TABLES, REJECTED, ROLLUPS, SHAPES, TEXTS, Table},
 };
+
+/// The condition that a statement has lasted over a minute.
+pub const IS_LONG: &str = "ended - submitted > interval '1 minute'";
 
 impl WarehouseConnection {
     /// The version of the tables, which is 0 if the schema has none of them.
@@ -70,11 +75,22 @@ fn create(dialect: Dialect) -> String {
          {record_tables}
          create index statements_by_key on statements (tmid, ssid, ccnt);
          create index statements_by_shape on statements (query_id, ended);
+         create index long_statements on statements (ended, submitted) where {IS_LONG};
          create table texts ({text_columns}) {by_id};
          create index texts_by_need on texts (needed_until);
          create table rejected ({rejected_columns}) {anywhere};
-         create table thinned (complete_since timestamptz) {anywhere};
-         insert into thinned values ('epoch');",
+         create table rollups ({rollup_columns}) {anywhere};
+         create index rollups_by_kind on rollups (kind, began);
+         create index rollups_by_tier on rollups (tier, ended, bytes);
+         create table shapes ({shape_columns}) {by_id};
+         create index shapes_by_tier on shapes (tier, needed_until, bytes);
+         create table renamed_shapes (old_id bigint, new_id bigint) {anywhere};
+         create index renamed_shapes_by_id on renamed_shapes (old_id);
+         {horizons} {events}",
+        rollup_columns = ROLLUPS.declarations(dialect),
+        shape_columns = SHAPES.declarations(dialect),
+        horizons = Horizons::create(dialect),
+        events = events::create(dialect),
         record_tables = RECORD_TABLES.map(|table| create_partitioned(table, dialect)).concat(),
         text_columns = TEXTS.declarations(dialect),
         rejected_columns = REJECTED.declarations(dialect),

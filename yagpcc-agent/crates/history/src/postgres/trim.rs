@@ -8,10 +8,13 @@ use yagpcc_model::Timestamp;
 use super::{
     connection::WarehouseConnection,
     errors::PgResult,
-    partitions::{day_of, end_of, partition_table},
+    partitions::{day_of, end_of, partition_table, start_time},
 };
 use crate::{
-    backend::Extent,
+    backend::{Extent, TrimLimits, TrimOutcome},
+    events::EVENT_TABLES,
+    horizons::Horizons,
+    migrations::remask::TextIds,
     settings::HistorySettings,
     sql::Dialect,
     tables::{RECORD_TABLES, SESSIONS, SLICES, STATEMENTS},
@@ -24,25 +27,18 @@ const MAX_TRIM_TIME: Duration = Duration::from_secs(2);
 /// deleting more would not give back.
 const LIVE_TEXT_BYTES: &str = "coalesce(sum(pg_column_size(text) + 100), 0)::int8";
 
-/// How an attempt to get under the size limit has ended.
-#[derive(PartialEq, Eq)]
-enum SizeOutcome {
-    Fits,
-    /// Today's slow statements alone are too large.
-    Full,
-    Unfinished,
-}
-
 impl WarehouseConnection {
     async fn select_number(&self, sql: &str) -> PgResult<u64> {
         Ok(self.client.query_one(sql, &[]).await?.try_get::<_, i64>(0)?.unsigned_abs())
     }
 
     /// The size of all tables. Past the limit, only the live part of `texts` counts, which takes a scan to measure.
-    async fn bytes(&self, max_bytes: u64) -> PgResult<u64> {
+    ///
+    /// Of the side tables only the live part ever counts, for the same reason.
+    async fn bytes(&self, max_bytes: u64, side_bytes: u64) -> PgResult<u64> {
         let select = "select coalesce(sum(pg_total_relation_size(inhrelid)), 0)::int8 from pg_inherits \
             where inhparent in ('statements'::regclass, 'slices'::regclass, 'sessions'::regclass)";
-        let partitions = self.select_number(select).await?;
+        let partitions = side_bytes + self.select_number(select).await?;
         let all = partitions + self.select_number("select pg_total_relation_size('texts')").await?;
         if all <= max_bytes {
             return Ok(all);
@@ -84,28 +80,36 @@ impl WarehouseConnection {
         Ok(())
     }
 
-    /// Deletes a day's rows of this tier and the lower ones. No earlier day may have any.
-    async fn thin(&mut self, day: Date, tier: Tier, now: Timestamp) -> PgResult<()> {
+    /// Deletes a day's rows of this tier and the lower ones, as far as they are before a time. No earlier day may have any.
+    async fn thin(&mut self, day: Date, tier: Tier, before: Timestamp) -> PgResult<()> {
         let statements = partition_table(&STATEMENTS, day);
         let slices = partition_table(&SLICES, day);
         let sessions = partition_table(&SESSIONS, day);
-        let tier = tier.number();
-        let keep_statements = self.keep_only(&statements, &format!("{} > {tier}", Tier::expression()));
+        let number = tier.number();
+        let time = format!("timestamptz 'epoch' + interval '{} microseconds'", before.0 / 1000);
+        let keep_statements =
+            self.keep_only(&statements, &format!("{} > {number} or ended >= {time}", Tier::expression()));
         let key = "tmid, ssid, ccnt";
         let keep_slices = self.keep_only(&slices, &format!("({key}) in (select {key} from {statements})"));
-        let end = end_of(day);
-        let now = now.seconds() + 1;
+        let kept_ids = format!(
+            "select id from (select unnest(array[{}]) as id from {statements}) ids where id is not null",
+            TextIds::columns_in(&STATEMENTS).join(", ")
+        );
         let sql = format!(
             "begin; lock table yagpcc_schema in exclusive mode; {keep_statements} {keep_slices} truncate {sessions}; \
-             delete from texts where tier <= {tier} and needed_until <= {end}; \
-             update thinned set complete_since = greatest(complete_since, least({end}, to_timestamp({now}))); commit"
+             delete from texts where tier <= {number} and needed_until <= {} and id not in ({kept_ids})",
+            end_of(day)
         );
         self.day_sizes.remove(&day);
-        self.execute(&sql).await
+        self.execute(&sql).await?;
+        for change in Horizons::note_thinning(tier, before) {
+            self.query(&change, &mut |_| {}).await?;
+        }
+        self.execute("commit").await
     }
 
-    /// Takes one step towards freeing room. Returns false if only today's slow statements could give any.
-    async fn free_some(&mut self, now: Timestamp) -> PgResult<bool> {
+    /// Takes one step towards freeing room. Returns why not, if it cannot.
+    async fn free_some(&mut self, now: Timestamp, limits: TrimLimits) -> PgResult<Option<TrimOutcome>> {
         let today = day_of(now);
         let unmeasured: Vec<_> =
             self.days.iter().copied().filter(|day| !self.day_sizes.contains_key(day)).collect();
@@ -114,7 +118,7 @@ impl WarehouseConnection {
             if day < today {
                 // Measuring a day is a scan, so each is a step of its own. Today's size is used at once,
                 // since the next write outdates it.
-                return Ok(true);
+                return Ok(None);
             }
         }
         let mut total =
@@ -126,28 +130,48 @@ impl WarehouseConnection {
         }
 
         let tier = total.next_to_trim();
+        if total.pressure(tier) < limits.side_pressure {
+            return Ok(Some(TrimOutcome::AwaitsSideTables));
+        }
         let has_tier = |(_, sizes): &(&Date, &TierSizes)| tier.and_lower().any(|tier| sizes.bytes(tier) != 0);
         // If no day has such rows then only their texts are left, and those go with the last day.
         let oldest_with_tier = self.day_sizes.iter().find(has_tier).map(|(day, _)| day).or(self.days.last());
-        match (oldest_with_tier.copied(), self.days.first().copied()) {
-            (Some(day), _) if tier != Tier::Slow => self.thin(day, tier, now).await?,
-            (_, Some(oldest)) if oldest < today => self.drop_day(oldest).await?,
-            _ => return Ok(false),
+        let day = if tier == Tier::Costliest { self.days.first() } else { oldest_with_tier };
+        let Some(&day) = day.filter(|&&day| tier != Tier::Costliest || day < today) else {
+            return Ok(Some(TrimOutcome::Done));
+        };
+        let end = day.tomorrow().map_or(now, start_time).min(now);
+        if limits.deletable_before.0 / 1000 < end.0 / 1000 {
+            return Ok(Some(TrimOutcome::AwaitsRollup(end)));
         }
-        Ok(true)
+        if tier == Tier::Costliest {
+            for change in Horizons::note_thinning(tier, end) {
+                self.query(&change, &mut |_| {}).await?;
+            }
+            self.drop_day(day).await?;
+        } else {
+            self.thin(day, tier, end).await?;
+        }
+        Ok(None)
     }
 
-    async fn make_room(&mut self, now: Timestamp, max_bytes: u64) -> PgResult<SizeOutcome> {
+    /// Deletes for a short while. If it is done and the tables are still too large, nothing more can go today.
+    async fn make_room(
+        &mut self,
+        now: Timestamp,
+        max_bytes: u64,
+        limits: TrimLimits,
+    ) -> PgResult<TrimOutcome> {
         let began = Instant::now();
-        while self.bytes(max_bytes).await? > max_bytes {
-            if !self.free_some(now).await? {
-                return Ok(SizeOutcome::Full);
-            }
+        while self.bytes(max_bytes, limits.side_bytes).await? > max_bytes {
             if began.elapsed() > MAX_TRIM_TIME {
-                return Ok(SizeOutcome::Unfinished);
+                return Ok(TrimOutcome::Unfinished);
+            }
+            if let Some(outcome) = self.free_some(now, limits).await? {
+                return Ok(outcome);
             }
         }
-        Ok(SizeOutcome::Fits)
+        Ok(TrimOutcome::Done)
     }
 
     async fn select_time(&self, sql: &str) -> PgResult<Option<Timestamp>> {
@@ -172,14 +196,21 @@ impl WarehouseConnection {
             return Ok(());
         }
         let partitions = RECORD_TABLES.map(|table| partition_table(table, today));
-        for table in partitions.iter().map(String::as_str).chain(["texts", "rejected"]) {
+        let others = ["texts", "rejected", "rollups", "shapes", "horizons"];
+        let events = EVENT_TABLES.iter().map(|events| events.table.name);
+        for table in partitions.iter().map(String::as_str).chain(others).chain(events) {
             self.execute(&format!("vacuum analyze {table}")).await?;
         }
         Ok(())
     }
 
     /// Drops the days that are past the retention, and deletes for a short while if the tables are too large.
-    pub async fn trim(&mut self, now: Timestamp, settings: &HistorySettings) -> PgResult<Extent> {
+    pub async fn trim(
+        &mut self,
+        now: Timestamp,
+        settings: &HistorySettings,
+        limits: TrimLimits,
+    ) -> PgResult<Extent> {
         let today = day_of(now);
         let first_kept_day = day_of(settings.cutoff(now));
         while let Some(&oldest) = self.days.first().filter(|&&oldest| oldest < first_kept_day) {
@@ -192,12 +223,12 @@ impl WarehouseConnection {
         {
             self.add_day(tomorrow).await?;
         }
-        let outcome = self.make_room(now, settings.max_bytes).await?;
+        let outcome = self.make_room(now, settings.max_bytes, limits).await?;
         Ok(Extent {
-            bytes: self.bytes(settings.max_bytes).await?,
+            bytes: self.bytes(settings.max_bytes, limits.side_bytes).await?,
             oldest: self.oldest().await?,
-            thinned_before: self.select_time("select max(complete_since) from thinned").await?,
-            is_unfinished: outcome == SizeOutcome::Unfinished,
+            cutoff: start_time(first_kept_day),
+            outcome,
         })
     }
 }

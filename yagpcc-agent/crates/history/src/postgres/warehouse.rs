@@ -13,10 +13,11 @@ use super::{
     connection::WarehouseConnection,
     errors::{PgResult, classify, is_bad_row},
     partitions::day_of,
+    schema::IS_LONG,
     server::{WaitLimit, WarehouseServer},
 };
 use crate::{
-    backend::{Backend, Extent, OpenMode, WritableBackend},
+    backend::{Backend, Extent, OpenMode, TrimLimits, TrimOutcome, WritableBackend},
     batch::Batch,
     error::{HistoryError, Result},
     sql::{Row, Sql},
@@ -39,7 +40,7 @@ pub struct Warehouse {
     saved_day_sizes: BTreeMap<Date, TierSizes>,
     next_trim: Instant,
     next_vacuum: Instant,
-    /// Whether today's slow statements alone pass the size limit, so that nothing is written.
+    /// Whether today's costliest statements alone pass the size limit, so that nothing is written.
     is_full: bool,
 }
 
@@ -84,11 +85,33 @@ impl Warehouse {
         self.connection = Some(connection);
         Ok(outcome)
     }
+
+    fn transact(&mut self, batch: &Batch, changes: &[Sql]) -> Result<()> {
+        let write = async |connection: &mut WarehouseConnection| match connection.write(batch, changes).await
+        {
+            Ok(()) => Ok(None),
+            // Finding the row takes many more writes, which should not each need a new connection.
+            Err(error) if is_bad_row(&error) => {
+                connection.execute("rollback").await?;
+                Ok(Some(error))
+            }
+            Err(error) => Err(error),
+        };
+        match self.run(WaitLimit::Fixed, write)? {
+            Some(error) => Err(classify(&error)),
+            None => Ok(()),
+        }
+    }
 }
 
 impl Backend for Warehouse {
-    fn has_summaries(&self) -> bool {
-        false
+    fn begin_question(&mut self) -> Result<()> {
+        let begin = "begin isolation level repeatable read read only";
+        self.run(WaitLimit::Fixed, async |connection| connection.execute(begin).await)
+    }
+
+    fn is_long_statement(&self) -> &'static str {
+        IS_LONG
     }
 
     fn query(&mut self, sql: &Sql, on_row: &mut dyn FnMut(Row)) -> Result<()> {
@@ -97,30 +120,23 @@ impl Backend for Warehouse {
 }
 
 impl WritableBackend for Warehouse {
-    fn write(&mut self, batch: &Batch) -> Result<()> {
+    fn write(&mut self, batch: &Batch, changes: &[Sql]) -> Result<()> {
         if self.is_full {
             return Err(HistoryError::Unavailable("today's history alone passes --history-max-size".into()));
         }
-        let bad_row = self.run(WaitLimit::Fixed, async |connection| match connection.write(batch).await {
-            Ok(()) => Ok(None),
-            // Finding the row takes many more writes, which should not each need a new connection.
-            Err(error) if is_bad_row(&error) => {
-                connection.execute("rollback").await?;
-                Ok(Some(error))
-            }
-            Err(error) => Err(error),
-        })?;
-        match bad_row {
-            Some(error) => Err(classify(&error)),
-            None => Ok(()),
-        }
+        self.transact(batch, changes)
     }
 
-    fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
+    fn apply(&mut self, changes: &[Sql]) -> Result<()> {
+        self.transact(&Batch::default(), changes)
+    }
+
+    fn is_trim_due(&self) -> bool {
+        Instant::now() >= self.next_trim
+    }
+
+    fn trim(&mut self, now: Timestamp, limits: TrimLimits) -> Result<Extent> {
         let began = Instant::now();
-        if began < self.next_trim {
-            return Ok(None);
-        }
         self.next_trim = began + TRIM_EVERY;
         let is_vacuum_due = began >= self.next_vacuum;
         if is_vacuum_due {
@@ -133,13 +149,14 @@ impl WritableBackend for Warehouse {
             if is_vacuum_due {
                 connection.vacuum(day_of(now)).await?;
             }
-            connection.trim(now, &server.settings).await
+            connection.trim(now, &server.settings, limits).await
         })?;
-        if extent.is_unfinished {
+        let is_done = extent.outcome == TrimOutcome::Done;
+        if !is_done {
             self.next_trim = began;
         }
-        self.is_full = !extent.is_unfinished && extent.bytes > server.settings.max_bytes;
-        Ok(Some(extent))
+        self.is_full = is_done && extent.bytes > server.settings.max_bytes;
+        Ok(extent)
     }
 
     fn make_way_for_shutdown(&mut self) {

@@ -13,7 +13,8 @@ use super::{connection::WarehouseConnection, errors::PgResult, partitions::day_o
 use crate::{
     batch::Batch,
     records::{Snapshot, TextSet},
-    sql::Value,
+    rollup::roller::earliest_end,
+    sql::{Sql, Value},
     tables::{Columns, SESSIONS, SLICES, STATEMENTS, TEXTS, Table},
 };
 
@@ -39,17 +40,9 @@ impl KeyArrays {
     }
 }
 
-/// The earliest time that a row with this record's key can have. None can have ended before the statement began.
-fn earliest_end(record: &QueryRecord) -> Timestamp {
-    match record {
-        QueryRecord::Precise(statement) => statement.submitted.min(statement.observed),
-        QueryRecord::Aggregated(_, bucket) => bucket.first_end,
-    }
-}
-
 impl WarehouseConnection {
-    /// Writes a batch in one transaction, which a failure leaves open.
-    pub async fn write(&mut self, batch: &Batch) -> PgResult<()> {
+    /// Writes a batch and makes some changes in one transaction, which a failure leaves open.
+    pub async fn write(&mut self, batch: &Batch, changes: &[Sql]) -> PgResult<()> {
         for day in batch.times().map(day_of).collect::<BTreeSet<_>>() {
             self.add_day(day).await?;
             self.day_sizes.remove(&day);
@@ -63,6 +56,9 @@ impl WarehouseConnection {
         self.copy_rows(&SLICES, batch.slice_rows()).await?;
         self.copy_rows(&SESSIONS, batch.session_rows(&mut texts)).await?;
         self.store_texts(texts, batch.texts_needed_until(MINUTES_PER_DAY)).await?;
+        for change in changes {
+            self.query(change, &mut |_| {}).await?;
+        }
         self.execute("commit").await
     }
 
@@ -106,6 +102,9 @@ impl WarehouseConnection {
 
     /// Inserts the texts that are new, and raises the time and the tier of those that are stored already.
     async fn store_texts(&self, mut texts: TextSet<'_>, needed_until: Timestamp) -> PgResult<()> {
+        if texts.by_id.is_empty() {
+            return Ok(());
+        }
         let ids: Vec<_> = texts.by_id.keys().copied().collect();
         let until = Value::from(needed_until);
         let mut stale_by_tier = BTreeMap::<i64, Vec<i64>>::new();

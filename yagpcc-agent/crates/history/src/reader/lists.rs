@@ -1,23 +1,25 @@
 //! Reads whole rows: a statement by its key, or a page of statements or of snapshots.
 
-use std::ops::Range;
+use std::{cmp::Reverse, ops::Range};
 
 use yagpcc_model::{Metric, QueryDetails, QueryKey, QueryKind, Timestamp};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},
-    filter::Filter,
+    filter::{Filter, during},
     position::Position,
 };
 use crate::{
     error::Result,
     records::{Snapshot, StoredSlices, details_from_row},
+    rollup::leaders::Leader,
     sql::{Row, Sql, comma_list},
-    tables::{
-        RowTexts, SECOND_MICROS, SESSIONS, SLICES, STATEMENTS, SUMMARY_METRICS, Table, columns_of,
-        peak_column,
-    },
+    tables::{RowTexts, SESSIONS, SLICES, STATEMENTS, Table, columns_of},
 };
+
+const MINUTE_NANOS: i64 = 60_000_000_000;
+/// A query of a ranking looks at this many periods at most.
+const MAX_PERIODS_PER_QUERY: usize = 100;
 
 /// More characters than any text has. PostgreSQL 12 multiplies the number by 4 in 32 bits.
 const ALL_CHARACTERS: usize = 1 << 24;
@@ -50,7 +52,8 @@ impl Reader {
         Ok(slices)
     }
 
-    /// Lists a page of statements and buckets, with the highest figure for `order` first, and then the newest.
+    /// Lists a page of the statements and buckets that overlap the period, with the highest figure for `order` first,
+    /// and then the newest.
     pub fn list(
         &mut self,
         filter: &Filter,
@@ -58,22 +61,109 @@ impl Reader {
         after: Option<Position>,
         limit: usize,
     ) -> Result<Vec<QueryDetails>> {
+        self.cover_rows(&filter.period)?;
+        let filter = self.resolve(filter)?;
         let page = ListPage { table: &STATEMENTS, order, after, limit };
-        let mut sql = Sql::default();
-        // A shape has an index of its own, which is quicker than `peaks`.
-        let can_use_peaks = self.backend.has_summaries() && filter.query_ids.is_empty();
-        let chosen = match order {
-            Some(metric) if can_use_peaks && SUMMARY_METRICS.contains(&metric) => {
-                let period = sql.bind(filter.period.start)..sql.bind(filter.period.end);
-                let conditions = format!("true{}", filter.and_all_but_period(&mut sql));
-                select_by_peaks(metric, &period, &page.clauses(&mut sql, &conditions), limit)
+        // A bucket is stored under its first end, and its last is within two minutes of that.
+        let Range { start, end } = filter.period;
+        let near =
+            Timestamp((start.0 - 2 * MINUTE_NANOS).max(0))..Timestamp(end.0.saturating_add(MINUTE_NANOS));
+
+        let mut found = Vec::new();
+        let is_long = self.backend.is_long_statement();
+        self.extend_page(&mut found, &page, &filter, |sql| {
+            format!("ended >= {} and {is_long}", sql.bind(near.end))
+        })?;
+        match order {
+            Some(metric) => self.rank(&mut found, &page, &filter, metric, &near)?,
+            None => self.extend_page(&mut found, &page, &filter, |sql| during(sql, "ended", &near))?,
+        }
+        if found.is_empty() {
+            return Ok(Vec::new());
+        }
+        let select = Sql::build(|sql| {
+            let times = sql.bind_all(found.iter().map(|position| position.time()));
+            let keys = comma_list(found.iter().map(|position| position.key_literal()));
+            let tmid = self.backend.unindexed("tmid");
+            page.with_texts(&format!(
+                "select * from statements where ended in ({times}) and ({tmid}, ssid, ccnt) in (select * from (values {keys}) page)"
+            ))
+        });
+        self.collect(&select, |row| read_stored(row, MAX_LISTED_CHARACTERS))
+    }
+
+    /// Adds to a page the rows that end when `ends` says, and keeps the best of them all.
+    fn extend_page(
+        &mut self,
+        found: &mut Vec<Position>,
+        page: &ListPage,
+        filter: &Filter,
+        ends: impl FnOnce(&mut Sql) -> String,
+    ) -> Result<()> {
+        let figure = page.order.map_or("0", Metric::column);
+        let select = Sql::build(|sql| {
+            let (start, end) = (sql.bind(filter.period.start), sql.bind(filter.period.end));
+            let overlaps = format!("submitted < {end} and coalesce(last_ended, ended) >= {start}");
+            let mut conditions = format!("{} and {overlaps}{}", ends(sql), filter.and_all_but_period(sql));
+            if let Some(last) = found.get(page.limit.saturating_sub(1)).filter(|_| page.order.is_some()) {
+                conditions = format!("{figure} >= {} and {conditions}", sql.bind(last.figure));
             }
-            _ => {
-                let conditions = filter.on_statements(&mut sql);
-                format!("select * from statements {}", page.clauses(&mut sql, &conditions))
+            format!(
+                "select {figure}, ended, tmid, ssid, ccnt from statements {}",
+                page.clauses(sql, &conditions)
+            )
+        });
+        found.extend(self.collect(&select, |mut row| Position::new(row.read(), row.read(), row.read()))?);
+        found.sort_unstable_by_key(|&position| Reverse(position));
+        found.dedup();
+        found.truncate(page.limit);
+        Ok(())
+    }
+
+    /// Fills a page from the periods with the highest bounds, until no other can have a row for it.
+    fn rank(
+        &mut self,
+        found: &mut Vec<Position>,
+        page: &ListPage,
+        filter: &Filter,
+        metric: Metric,
+        whole: &Range<Timestamp>,
+    ) -> Result<()> {
+        let mut periods = self.bounded_periods(whole, metric)?;
+        // A filter can leave many spans to read, so each round takes twice as many as the last.
+        let mut spans_per_round = 1;
+        loop {
+            let last = found.get(page.limit.saturating_sub(1));
+            let bar = last.map(|last| Leader { figure: last.figure.unsigned_abs(), ended: last.time() });
+            // The rest of a span is behind its last leader, unless they ended at the same time.
+            periods.retain(|bounded| bar.is_none_or(|bar| bounded.bound > bar));
+            let mut instants = Vec::new();
+            while instants.len() < MAX_PERIODS_PER_QUERY
+                && let Some(bounded) = periods.pop_if(|bounded| bounded.is_one_instant())
+            {
+                instants.push(bounded.period.start);
             }
-        };
-        self.collect(&sql.with_text(page.with_texts(&chosen)), |row| read_stored(row, MAX_LISTED_CHARACTERS))
+            if !instants.is_empty() {
+                self.extend_page(found, page, filter, |sql| {
+                    format!("ended in ({})", sql.bind_all(instants))
+                })?;
+                continue;
+            }
+            if periods.is_empty() {
+                return Ok(());
+            }
+            let mut spans = Vec::new();
+            while spans.len() < spans_per_round
+                && let Some(index) = periods.iter().rposition(|bounded| !bounded.is_one_instant())
+            {
+                spans.push(periods.remove(index).period);
+            }
+            for span in join_adjacent(spans) {
+                periods.retain(|bounded| !(bounded.is_one_instant() && span.contains(&bounded.period.start)));
+                self.extend_page(found, page, filter, |sql| during(sql, "ended", &span))?;
+            }
+            spans_per_round *= 2;
+        }
     }
 
     /// Lists a page of the snapshots of sessions, the newest first.
@@ -83,6 +173,9 @@ impl Reader {
         after: Option<Position>,
         limit: usize,
     ) -> Result<Vec<Snapshot>> {
+        self.cover_rows(&filter.period)?;
+        self.coverage.slow_since = None;
+        let filter = self.resolve(filter)?;
         let page = ListPage { table: &SESSIONS, order: None, after, limit };
         let mut sql = Sql::default();
         let conditions = filter.on_sessions(&mut sql);
@@ -159,29 +252,16 @@ fn read_stored(mut row: Row, max_characters: usize) -> QueryDetails {
     details_from_row(row.read(), texts, max_characters)
 }
 
-/// A query for the statements that `clauses` choose, which reads only the seconds that can have one.
-///
-/// The seconds with the highest peaks give a first page. The true page ends no lower than that one does, so
-/// a second whose peak is lower has no part in it. `period` has the placeholders of its two ends.
-fn select_by_peaks(metric: Metric, period: &Range<String>, clauses: &str, limit: usize) -> String {
-    let Range { start, end } = period;
-    let column = metric.column();
-    let peak = peak_column(metric);
-    let seconds = format!("second > {start} - {SECOND_MICROS} and second < {end}");
-    // Given the period as a condition of its own, or a choice of index, `SQLite` would read every row.
-    let join = format!(
-        "cross join statements indexed by sqlite_autoindex_statements_1 \
-         on ended >= max(second, {start}) and ended < min(second + {SECOND_MICROS}, {end})"
-    );
-    format!(
-        "with first_page as materialized (select {column} as figure, ended as time \
-         from (select second from peaks where {seconds} order by {peak} desc, second desc limit {}) {join} {clauses}), \
-         bar as materialized (select * from first_page order by figure desc, time desc limit 1 offset {}) \
-         select statements.* from (select second from peaks where {seconds} and ({peak}, second + {SECOND_MICROS}) > \
-         (coalesce((select figure from bar), -1), coalesce((select time from bar), 0))) {join} {clauses}",
-        2 * limit,
-        limit.saturating_sub(1),
-    )
+fn join_adjacent(mut periods: Vec<Range<Timestamp>>) -> Vec<Range<Timestamp>> {
+    periods.sort_by_key(|period| period.start);
+    periods.dedup_by(|later, earlier| {
+        let is_adjacent = earlier.end == later.start;
+        if is_adjacent {
+            earlier.end = later.end;
+        }
+        is_adjacent
+    });
+    periods
 }
 
 fn has_key(sql: &mut Sql, key: QueryKey) -> String {

@@ -1,22 +1,20 @@
 //! Which plans a query's shape has run with, and when.
 
-use yagpcc_model::{Metric, Quality, QueryKey, Timestamp};
+use foldhash::HashMap;
+use yagpcc_model::{Metric, MetricSet, Quality, QueryKey, Timestamp};
 
-use super::{
-    connection::{Reader, listed_template},
-    filter::Filter,
-    marks::read_marks,
-};
+use super::{connection::Reader, filter::Filter};
 use crate::{
     error::Result,
-    sql::{Sql, comma_list},
-    tables::MarkCount,
+    labels::{Dimension, Label},
+    rollup::{cube::Measure, plan_runs::PlanRuns},
 };
 
-/// The statements of one shape that had one plan.
+/// The statements of one shape in one database that had one plan.
 #[derive(Clone, Debug)]
 pub struct PlanUse {
     pub query_id: u64,
+    pub database: String,
     pub plan_id: u64,
     /// When the first of them ended.
     pub first: Timestamp,
@@ -32,47 +30,75 @@ pub struct PlanUse {
     pub quality: Quality,
 }
 
+/// The runs of each plan, with their marks, by the plan's id.
+type Plans = HashMap<u64, (PlanRuns, Quality)>;
+
+fn elapsed_marks(quality: Quality, is_doubtful: bool) -> Quality {
+    let elapsed = MetricSet::from(Metric::Elapsed);
+    let measured = elapsed.without(quality.missing);
+    Quality {
+        missing: quality.missing.within(elapsed),
+        sampled: quality.sampled.within(measured),
+        partial: if is_doubtful { measured } else { quality.partial.within(measured) },
+        batch: quality.batch,
+        ..Quality::default()
+    }
+}
+
 impl Reader {
     /// Lists the plans of each shape, starting with the one that came into use last.
-    /// With `only_changed`, the shapes that had a single plan are left out.
+    ///
+    /// With `only_changed`, a shape is left out of each database in which it had a single plan. The same text has other
+    /// tables in another database, so another plan there is no change.
     pub fn plans(&mut self, filter: &Filter, only_changed: bool, limit: usize) -> Result<Vec<PlanUse>> {
-        let mut sql = Sql::default();
-        let conditions = filter.on_statements(&mut sql);
-        let elapsed = Metric::Elapsed.column();
-        let template = listed_template("query.text");
-        let min_plans = if only_changed { 2 } else { 1 };
-        let counts = MarkCount::of_rows(&[Metric::Elapsed], "");
-        let marks = comma_list(counts.iter().map(|count| &count.column));
-        let count_marks = comma_list(
-            counts
-                .iter()
-                .map(|count| format!("cast(sum({}) over same as bigint) as {}", count.amount, count.column)),
-        );
-        // From the inside out: `runs` has the statements, `uses` the last one with each plan, and `chosen` the page.
-        let sql = sql.with_text(format!(
-            "select query_id, plan_id, earliest, ended, calls, mean, {template}, plan.text, tmid, ssid, ccnt, {marks} from ( \
-               select * from ( \
-                 select *, count(*) over (partition by query_id) as plans from ( \
-                   select query_id, plan_id, ended, tmid, ssid, ccnt, min(ended) over same as earliest, \
-                     cast(sum(calls) over same as bigint) as calls, {count_marks}, \
-                     sum(cast({elapsed} as double precision)) over same / nullif(sum(calls) over same, 0) as mean, \
-                     row_number() over (partition by query_id, plan_id order by ended desc) as age \
-                   from statements where {conditions} and plan_id is not null window same as (partition by query_id, plan_id) \
-                 ) runs where age = 1 \
-               ) uses where plans >= {min_plans} order by earliest desc limit {limit} \
-             ) chosen left join texts query on query.id = query_id left join texts plan on plan.id = plan_id order by earliest desc"
-        ));
-        self.collect(&sql, |mut row| PlanUse {
-            query_id: row.read_id(),
-            plan_id: row.read_id(),
-            first: row.read(),
-            last: row.read(),
-            calls: row.read(),
-            mean_nanos: row.read(),
-            query_template: row.read(),
-            plan_template: row.read(),
-            latest: row.read(),
-            quality: read_marks(&mut row, &[Metric::Elapsed]),
-        })
+        let scan =
+            self.prepare::<PlanRuns>(filter, &[Dimension::Shape, Dimension::Label(Label::Database)])?;
+        let mut by_shape = HashMap::<(u64, String), Plans>::default();
+        let doubts = self.scan::<PlanRuns>(&scan, (), &mut |entry| {
+            if entry.facet.plan_id == 0 {
+                return;
+            }
+            let quality = entry.facet.outcome.quality;
+            let plans = by_shape.entry((entry.shape, entry.labels[Label::Database].into())).or_default();
+            let merge = |(runs, marks): &mut (PlanRuns, Quality)| {
+                runs.merge(entry.measure);
+                marks.merge(&quality);
+            };
+            plans
+                .entry(entry.facet.plan_id)
+                .and_modify(merge)
+                .or_insert_with(|| (entry.measure.clone(), quality));
+        })?;
+
+        let mut uses = Vec::new();
+        for ((query_id, database), plans) in
+            by_shape.into_iter().filter(|(_, plans)| !only_changed || plans.len() > 1)
+        {
+            for (plan_id, (runs, quality)) in plans {
+                uses.extend(runs.latest.map(|latest| PlanUse {
+                    query_id,
+                    database: database.clone(),
+                    plan_id,
+                    first: runs.first_end,
+                    last: runs.last_end,
+                    calls: runs.calls,
+                    mean_nanos: runs.elapsed as f64 / runs.calls.max(1) as f64,
+                    query_template: String::new(),
+                    plan_template: String::new(),
+                    latest,
+                    quality: elapsed_marks(quality, doubts.covers(Some(query_id))),
+                }));
+            }
+        }
+        uses.sort_by_key(|plan| std::cmp::Reverse((plan.first, plan.latest)));
+        uses.truncate(limit);
+
+        let queries = self.templates(uses.iter().map(|plan| plan.query_id))?;
+        let plans = self.texts(uses.iter().map(|plan| plan.plan_id), "text")?;
+        for plan in &mut uses {
+            plan.query_template = queries.get(&plan.query_id).cloned().unwrap_or_default();
+            plan.plan_template = plans.get(&plan.plan_id).cloned().unwrap_or_default();
+        }
+        Ok(uses)
     }
 }

@@ -76,9 +76,10 @@ fn answer<T>(shared: &SharedHistory, question: impl FnOnce(&mut Reader) -> Resul
         Some(backend) => backend,
         None => shared.open_to_read()?,
     };
-    backend.start_deadline()?;
-    let mut reader = Reader { backend };
+    backend.begin_question()?;
+    let mut reader = Reader::new(backend)?;
     let answer = question(&mut reader)?;
+    reader.backend.end_question()?;
     // An idle connection to a warehouse would hold up its smart shutdown.
     if matches!(shared.settings.location, Location::File(_)) {
         *shared.idle_reader.lock() = Some(reader.backend);

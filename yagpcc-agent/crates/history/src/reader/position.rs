@@ -4,10 +4,13 @@ use std::{fmt, str::FromStr};
 
 use yagpcc_model::{Metric, QueryDetails, QueryKey, Timestamp};
 
-use crate::{records::Snapshot, sql::Value};
+use crate::{
+    records::Snapshot,
+    sql::{Value, time_from_micros},
+};
 
 /// The last row of a page, by the columns that order the list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
     /// The row's figure for the metric that the list is sorted by, or 0.
     pub(super) figure: i64,
@@ -18,7 +21,7 @@ pub struct Position {
 }
 
 impl Position {
-    fn new(figure: u64, time: Timestamp, key: QueryKey) -> Self {
+    pub(super) fn new(figure: u64, time: Timestamp, key: QueryKey) -> Self {
         Self {
             figure: figure.try_into().unwrap_or(i64::MAX),
             micros: time.0 / 1000,
@@ -36,6 +39,15 @@ impl Position {
 
     pub fn of_snapshot(snapshot: &Snapshot) -> Self {
         Self::new(0, snapshot.taken, snapshot.key)
+    }
+
+    pub(super) const fn time(self) -> Timestamp {
+        time_from_micros(self.micros)
+    }
+
+    /// The row's `tmid`, `ssid` and `ccnt` as a row of `values`.
+    pub(super) fn key_literal(self) -> String {
+        format!("({}, {}, {})", self.tmid, self.ssid, self.ccnt)
     }
 
     /// The row's time, `tmid`, `ssid` and `ccnt`.

@@ -7,9 +7,9 @@ mod statements;
 mod stored;
 mod texts;
 
-pub use names::status_name;
+pub use names::{parse_status, status_name};
 pub use slices::{StoredSlices, slice_rows};
 pub use snapshot::Snapshot;
 pub use statements::{statement_row, stored_time};
-pub use stored::{details_from_row, parse_histogram};
+pub use stored::{details_from_row, owner_of, parse_histogram};
 pub use texts::{TextSet, text_id};

@@ -10,7 +10,7 @@ use super::{
     names::{generator_name, status_name},
     texts::TextSet,
 };
-use crate::{tables::StatementRow, tier::Tier};
+use crate::{labels::tags_to_json, tables::StatementRow, tier::Tier};
 
 /// The time that a record is stored under: when it ended, or when the first statement of its bucket did.
 pub fn stored_time(record: &QueryRecord) -> Timestamp {
@@ -82,6 +82,13 @@ fn precise_row<'a>(
         plan_id: plan_ids.template,
         plan_text_id: plan_ids.text,
         analysis_id: plan_ids.analysis,
+        last_ended: None,
+        application: Some(Cow::from(&statement.owner.application)),
+        client_address: Some(Cow::from(&statement.owner.client_address)),
+        role_name: Cow::from(&statement.owner.role),
+        resource_queue: Cow::from(&statement.owner.resource_queue),
+        tags: tags_to_json(&statement.sql.tags).into(),
+        is_costliest: None,
     }
 }
 
@@ -107,7 +114,7 @@ fn bucket_row<'a>(
         database_name: Cow::from(&bucket.owner.database),
         metrics: Cow::Borrowed(&bucket.metrics),
         resource_group: Cow::from(&bucket.owner.resource_group),
-        submitted: bucket.start,
+        submitted: bucket.began,
         server_query_id: bucket.server_query_id,
         generator: bucket.generator.and_then(generator_name).map(Cow::from),
         slices: bucket.slices,
@@ -133,5 +140,12 @@ fn bucket_row<'a>(
         plan_id: None,
         plan_text_id: None,
         analysis_id: None,
+        last_ended: Some(bucket.ended),
+        application: Some(Cow::from(&bucket.owner.application)),
+        client_address: Some(Cow::from(&bucket.owner.client_address)),
+        role_name: Cow::from(&bucket.owner.role),
+        resource_queue: Cow::from(&bucket.owner.resource_queue),
+        tags: tags_to_json(&bucket.sql.tags.for_sums()).into(),
+        is_costliest: None,
     }
 }

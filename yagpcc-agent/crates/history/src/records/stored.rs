@@ -3,15 +3,19 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use yagpcc_model::{
-    Execution, Failure, Histogram, HostCoverage, Metric, MetricSet, Owner, Plan, Quality, QueryDetails,
-    QueryKind, SegmentKey, SegmentWork, Skew, SliceStats, StatementProcesses, Timing, sql::CUT_ENDING,
+    BucketCalls, Execution, Failure, Histogram, HostCoverage, Metric, MetricSet, Owner, Plan, Quality,
+    QueryDetails, QueryKind, SegmentKey, SegmentWork, Skew, SliceStats, StatementProcesses, Timestamp,
+    Timing, sql::CUT_ENDING,
 };
 
 use super::{
     names::{parse_generator, parse_level, parse_status},
     texts::read_sql,
 };
-use crate::tables::{RowTexts, StatementRow};
+use crate::{
+    labels::{NOT_RECORDED, tags_from_json},
+    tables::{RowTexts, StatementRow},
+};
 
 pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usize) -> QueryDetails {
     let mut sql = read_sql(texts.text, texts.query, row.query_id, max_characters);
@@ -21,9 +25,11 @@ pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usiz
         sql.text = [&sql.text, CUT_ENDING].concat().into();
     }
     sql.cut = row.is_text_cut;
+    sql.tags = tags_from_json(&row.tags);
     let kind = if is_bucket {
-        let last_end = yagpcc_model::Timestamp::at_minute(row.ended.minute() + 1);
-        QueryKind::Aggregated(yagpcc_model::BucketCalls { timing: timing(&row), last_end })
+        // An older row tells only the minute of its statements.
+        let last_end = row.last_ended.unwrap_or(Timestamp::at_minute(row.ended.minute() + 1));
+        QueryKind::Aggregated(BucketCalls { timing: timing(&row), last_end })
     } else {
         let id = row.plan_id.unwrap_or_default().cast_unsigned();
         let plan = Plan { id, template: texts.plan, text: texts.plan_text, ..Plan::default() };
@@ -33,7 +39,7 @@ pub fn details_from_row(row: StatementRow, texts: RowTexts, max_characters: usiz
     QueryDetails {
         key: row.key,
         depth: row.depth,
-        owner: owner(&row),
+        owner: Arc::new(owner_of(&row)),
         sql,
         server_query_id: row.server_query_id,
         status: parse_status(&row.status),
@@ -90,13 +96,16 @@ fn timing(row: &StatementRow) -> Timing {
     Timing::restore(row.calls, row.metrics[Metric::Elapsed], extremes, row.stddev_ns.unwrap_or_default())
 }
 
-fn owner(row: &StatementRow) -> Arc<Owner> {
-    Arc::new(Owner {
+pub fn owner_of(row: &StatementRow) -> Owner {
+    Owner {
         user: row.user_name.to_string(),
         database: row.database_name.to_string(),
         resource_group: row.resource_group.to_string(),
-        ..Owner::default()
-    })
+        resource_queue: row.resource_queue.to_string(),
+        role: row.role_name.to_string(),
+        application: row.application.as_deref().unwrap_or(NOT_RECORDED).into(),
+        client_address: row.client_address.as_deref().unwrap_or(NOT_RECORDED).into(),
+    }
 }
 
 fn skew(row: &StatementRow) -> Option<Skew> {

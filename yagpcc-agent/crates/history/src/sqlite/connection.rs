@@ -14,6 +14,7 @@ impl ToSql for Value<'_> {
             Self::Integer(number) | Self::Time(number) => ValueRef::Integer(*number),
             Self::Real(number) => ValueRef::Real(*number),
             Self::Text(text) => ValueRef::Text(text.as_bytes()),
+            Self::Blob(bytes) => ValueRef::Blob(bytes),
         };
         value.to_sql(assign)
     }
@@ -24,7 +25,8 @@ fn decode(stored: ValueRef<'_>) -> Value<'_> {
         ValueRef::Integer(number) => Value::Integer(number),
         ValueRef::Real(number) => Value::Real(number),
         ValueRef::Text(text) => Value::Text(String::from_utf8_lossy(text)),
-        ValueRef::Null | ValueRef::Blob(_) => Value::Null,
+        ValueRef::Blob(bytes) => Value::Blob(bytes.into()),
+        ValueRef::Null => Value::Null,
     }
 }
 

@@ -213,7 +213,7 @@ impl<'a> RowMover<'a> {
     }
 
     fn oldest_rows(&self, table: &Table) -> rusqlite::Result<Vec<OldRow>> {
-        let tier = if table.name == STATEMENTS.name { Tier::expression() } else { "0".into() };
+        let tier = if table.name == STATEMENTS.name { Tier::of_new_row() } else { "0".into() };
         let mut sql = Sql::default();
         let select = format!(
             "select {}, tmid, ssid, ccnt, {tier}, {} from old_{} order by {} limit {}",

@@ -1,5 +1,6 @@
 //! The backend that keeps history in an `SQLite` file.
 
+mod check;
 mod connection;
 mod errors;
 mod file;
@@ -10,3 +11,4 @@ mod trim;
 mod write;
 
 pub use file::HistoryFile;
+pub use schema::ROW_BYTES;

@@ -4,13 +4,15 @@ use std::{
     fs, io,
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::Path,
+    time::Duration,
 };
 
 use rusqlite::{Connection, OpenFlags};
 
 use super::{
-    connection::{pragma, stored_columns},
-    errors::{classify, damaged, refused, unavailable},
+    check::FileCheck,
+    connection::stored_columns,
+    errors::{classify, refused, unavailable},
     masking, schema,
 };
 use crate::{
@@ -30,6 +32,8 @@ const WRITER_PRAGMAS: &str = "pragma page_size = 8192; pragma auto_vacuum = incr
     pragma synchronous = normal; pragma journal_size_limit = 16777216; pragma cache_size = -4096;";
 /// More than the writer has statements, so that none is prepared twice.
 const MAX_CACHED_STATEMENTS: usize = 64;
+/// How long the first write waits for the check of the file.
+const MAX_WAIT_FOR_CHECK: Duration = Duration::from_millis(500);
 const OWNER_ONLY: u32 = 0o600;
 
 pub fn open_to_read(path: &Path) -> Result<Connection> {
@@ -46,11 +50,17 @@ pub fn open_to_read(path: &Path) -> Result<Connection> {
     Ok(connection)
 }
 
-pub fn open_to_write(path: &Path) -> Result<Connection> {
+/// Returns the writer's connection, and the check of the file if that is still going on.
+pub fn open_to_write(path: &Path) -> Result<(Connection, Option<FileCheck>)> {
     create_if_absent(path).map_err(|error| unavailable(path, &error))?;
-    let version = check_whole_file(path)?;
+    let (reader, version) = inspect(path)?;
+    let check = FileCheck::start(reader, path)?;
+    // An upgrade writes too much to be held in the log.
+    let patience = if version == FILE_VERSION { MAX_WAIT_FOR_CHECK } else { Duration::MAX };
+    let is_checked = check.wait(patience)?;
     restrict_to_owner(path).map_err(|error| unavailable(path, &error))?;
-    connect_and_upgrade(path, version).map_err(|error| classify(path, &error))
+    let connection = connect_and_upgrade(path, version).map_err(|error| classify(path, &error))?;
+    Ok((connection, (!is_checked).then_some(check)))
 }
 
 /// Opens a file without changing it, and returns its version too. That of an empty file is 0.
@@ -69,16 +79,6 @@ fn inspect(path: &Path) -> Result<(Connection, usize)> {
         Ok(known @ ..=FILE_VERSION) => Ok((connection, known)),
         _ => Err(HistoryError::too_new(&path.display(), version, FILE_VERSION)),
     }
-}
-
-/// Looks for damage in every page of a file, and returns its version.
-fn check_whole_file(path: &Path) -> Result<usize> {
-    let (connection, version) = inspect(path)?;
-    let verdict: String = pragma(&connection, "quick_check(1)").map_err(|error| classify(path, &error))?;
-    if verdict != "ok" {
-        return Err(damaged(path, &verdict.lines().last().unwrap_or_default()));
-    }
-    Ok(version)
 }
 
 /// Makes an empty file that only its owner can read. `SQLite` gives its other two files the same mode.

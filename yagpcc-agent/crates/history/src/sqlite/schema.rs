@@ -3,19 +3,22 @@
 use yagpcc_model::Metric;
 
 use crate::{
+    events,
+    horizons::Horizons,
     sql::{Dialect, comma_list},
-    tables::{
-        HOUR_MICROS, HOURS_KEY, MarkCount, REJECTED, SECOND_MICROS, SESSIONS, SLICES, STATEMENTS,
-        SUMMARY_METRICS, TEXTS, Table, peak_column,
-    },
+    tables::{REJECTED, ROLLUPS, SESSIONS, SHAPES, SLICES, STATEMENTS, TEXTS, Table},
     tier::Tier,
 };
+
+/// The condition that a statement has lasted over a minute.
+pub const IS_LONG: &str = "ended - submitted > 60000000";
 
 /// Roughly what a row takes in a file, with its indexes.
 pub const ROW_BYTES: usize = 350;
 
 pub fn create() -> String {
-    [tables(), hours(), peaks(), tier_sizes()].concat()
+    [tables(), Horizons::create(Dialect::Sqlite), events::create(Dialect::Sqlite), views(), tier_sizes()]
+        .concat()
 }
 
 fn tables() -> String {
@@ -32,12 +35,23 @@ fn tables() -> String {
         "{statements} {slices} {sessions}
          create unique index statements_by_key on statements (tmid, ssid, ccnt);
          create index statements_by_shape on statements (query_id, ended);
-         create index statements_by_tier on statements (tier, ended) where tier < 2;
+         create index statements_by_tier on statements (tier, ended);
+         create index long_statements on statements (ended, submitted) where {IS_LONG};
+         create trigger statement_removed after delete on statements begin
+           delete from slices where (ended, tmid, ssid, ccnt) = (old.ended, old.tmid, old.ssid, old.ccnt);
+         end;
          create table texts ({text_columns});
          create index texts_by_tier on texts (tier, needed_until);
          create table rejected ({rejected_columns});
-         create table thinned (complete_since bigint);
-         insert into thinned values (0);",
+         create table rollups ({rollup_columns});
+         create unique index rollups_by_kind on rollups (kind, began);
+         create index rollups_by_tier on rollups (tier, ended, bytes);
+         create table shapes ({shape_columns});
+         create index shapes_by_tier on shapes (tier, needed_until, bytes);
+         create table renamed_shapes (old_id bigint, new_id bigint);
+         create index renamed_shapes_by_id on renamed_shapes (old_id);",
+        rollup_columns = columns(&ROLLUPS),
+        shape_columns = columns(&SHAPES),
         statements = ordered_by_key(&STATEMENTS, format!("{}, {tier}", columns(&STATEMENTS))),
         slices = ordered_by_key(&SLICES, columns(&SLICES)),
         sessions = ordered_by_key(&SESSIONS, columns(&SESSIONS)),
@@ -46,52 +60,16 @@ fn tables() -> String {
     )
 }
 
-/// The table `hours`, which triggers keep exact through every insert, rewrite and deletion.
-/// The trigger on deletions also deletes the statement's slices.
-fn hours() -> String {
-    // Each column that is a sum, with what the row `new.` or `old.` adds to it.
-    let sums = |row: &'static str| {
-        let figures = ["calls"].into_iter().chain(SUMMARY_METRICS.map(Metric::column));
-        let marks = MarkCount::in_hours(row).into_iter().map(|count| (count.column, count.amount));
-        figures.map(move |column| (column.to_owned(), format!("{row}{column}"))).chain(marks)
-    };
-    let new_key = HOURS_KEY.map(|column| format!("new.{column}"));
-    let same_key = HOURS_KEY.map(|column| format!("{column} = old.{column}")).join(" and ");
-    let old_hour = format!("ended = old.ended / {HOUR_MICROS} * {HOUR_MICROS} and {same_key}");
+/// The views `hours` and `peaks`, which are for people's own SQL.
+fn views() -> String {
+    let columns = Metric::COMMON.map(|(_, metric)| metric.column());
     format!(
-        "create table hours (
-           ended bigint, query_id bigint, user_name text, database_name text, status text, depth bigint,
-           {declarations}, primary key (ended, {key})
-         ) without rowid;
-         create trigger statement_added after insert on statements begin
-           insert into hours values (new.ended / {HOUR_MICROS} * {HOUR_MICROS}, {new_values})
-           on conflict do update set {add};
-         end;
-         create trigger statement_removed after delete on statements begin
-           update hours set {subtract} where {old_hour};
-           delete from hours where {old_hour} and records = 0;
-           delete from slices where (ended, tmid, ssid, ccnt) = (old.ended, old.tmid, old.ssid, old.ccnt);
-         end;",
-        declarations = comma_list(sums("").map(|(column, _)| format!("{column} bigint"))),
-        key = HOURS_KEY.join(", "),
-        new_values = comma_list(new_key.into_iter().chain(sums("new.").map(|(_, amount)| amount))),
-        add = comma_list(sums("new.").map(|(column, _)| format!("{column} = {column} + excluded.{column}"))),
-        subtract = comma_list(sums("old.").map(|(column, amount)| format!("{column} = {column} - {amount}"))),
-    )
-}
-
-/// The table `peaks`, which an insert raises and a deletion does not lower.
-fn peaks() -> String {
-    let raise = |metric: Metric| format!("{0} = max({0}, new.{1})", peak_column(metric), metric.column());
-    format!(
-        "create table peaks (second integer primary key, {declarations});
-         create trigger statement_peaked after insert on statements begin
-           insert into peaks values (new.ended / {SECOND_MICROS} * {SECOND_MICROS}, {new_values})
-           on conflict do update set {raise};
-         end;",
-        declarations = comma_list(SUMMARY_METRICS.map(|metric| format!("{} bigint", peak_column(metric)))),
-        new_values = comma_list(SUMMARY_METRICS.map(|metric| format!("new.{}", metric.column()))),
-        raise = comma_list(SUMMARY_METRICS.map(raise)),
+        "create view hours as select ended / 3600000000 * 3600000000 as ended,
+           query_id, user_name, database_name, status, depth, sum(calls) as calls, {sums}
+           from statements group by 1, 2, 3, 4, 5, 6;
+         create view peaks as select ended / 1000000 * 1000000 as second, {peaks} from statements group by 1;",
+        sums = comma_list(columns.map(|column| format!("sum({column}) as {column}"))),
+        peaks = comma_list(columns.map(|column| format!("max({column}) as most_{column}"))),
     )
 }
 
@@ -115,6 +93,10 @@ fn tier_sizes() -> String {
     let triggers = [
         ("statement_counted after insert on statements", statement('+', "new")),
         ("statement_uncounted before delete on statements", statement('-', "old")),
+        (
+            "statement_recounted after update of is_costliest on statements",
+            statement('-', "old") + &statement('+', "new"),
+        ),
         ("session_counted after insert on sessions", session('+')),
         ("session_uncounted after delete on sessions", session('-')),
         ("text_counted after insert on texts", text('+', "new")),
@@ -127,7 +109,7 @@ fn tier_sizes() -> String {
     let triggers = triggers.map(|(head, body)| format!("create trigger {head} begin {body} end;")).concat();
     format!(
         "create table tiers (tier integer primary key, bytes bigint);
-         insert into tiers values (0, 0), (1, 0), (2, 0);
+         insert into tiers values (0, 0), (1, 0), (2, 0), (3, 0);
          {triggers}"
     )
 }

@@ -5,12 +5,15 @@ use std::time::{Duration, Instant};
 use rusqlite::Connection;
 use yagpcc_model::Timestamp;
 
-use super::{connection::release_free_pages, schema::ROW_BYTES};
+use super::{
+    connection::{query, release_free_pages},
+    schema::ROW_BYTES,
+};
 use crate::{
-    backend::Extent,
+    backend::{Extent, TrimLimits, TrimOutcome},
+    horizons::Horizons,
     settings::HistorySettings,
-    sql::time_from_micros,
-    tables::SECOND_MICROS,
+    sql::{Sql, time_from_micros},
     tier::{Tier, TierSizes},
 };
 
@@ -48,13 +51,8 @@ struct TimeOrderedRows {
 /// Where the rows of this tier and the lower ones are.
 fn rows_up_to(tier: Tier) -> Vec<TimeOrderedRows> {
     let mut all = vec![TimeOrderedRows { source: "sessions where true".into(), time_column: "taken" }];
-    if tier == Tier::Slow {
-        all.push(TimeOrderedRows { source: "statements where true".into(), time_column: "ended" });
-        return all;
-    }
     for number in tier.and_lower().map(Tier::number) {
-        // A partial index is used only if its own condition is repeated.
-        let source = format!("statements indexed by statements_by_tier where tier < 2 and tier = {number}");
+        let source = format!("statements indexed by statements_by_tier where tier = {number}");
         all.push(TimeOrderedRows { source, time_column: "ended" });
     }
     all
@@ -65,6 +63,7 @@ pub struct Trimmer<'a> {
     pub connection: &'a Connection,
     pub settings: &'a HistorySettings,
     pub now: Timestamp,
+    pub limits: TrimLimits,
 }
 
 impl Trimmer<'_> {
@@ -75,62 +74,73 @@ impl Trimmer<'_> {
         // history may be what tells who.
         let is_close = room.free.checked_sub(room.reserve).is_some_and(|spare| spare < room.reserve / 10);
         let max_used = if is_close { max_bytes.min(self.size()?.total / 10 * 9) } else { max_bytes };
-        let is_done = self.delete_excess(max_used)?;
+        let outcome = self.delete_excess(max_used)?;
 
         let size = self.size()?;
         let has_free_pages = size.total > size.used + SPARE_BYTES;
         if has_free_pages && (size.total - SPARE_BYTES > max_bytes || room.free < room.reserve) {
             release_free_pages(self.connection, MAX_PAGES_PER_RELEASE)?;
         }
-        let extent = self.extent()?;
-        Ok(Extent { is_unfinished: !is_done || extent.bytes > max_bytes, ..extent })
+        let is_shrinking =
+            outcome == TrimOutcome::Done && self.size()?.total.saturating_sub(SPARE_BYTES) > max_bytes;
+        self.extent(if is_shrinking { TrimOutcome::Unfinished } else { outcome })
     }
 
-    pub fn extent(&self) -> rusqlite::Result<Extent> {
-        let sql = "select (select min(ended) from statements), (select max(complete_since) from thinned)";
-        let (oldest, thinned_before): (Option<i64>, Option<i64>) =
-            self.connection.prepare_cached(sql)?.query_row([], |row| row.try_into())?;
+    pub fn extent(&self, outcome: TrimOutcome) -> rusqlite::Result<Extent> {
+        let oldest: Option<i64> = self
+            .connection
+            .prepare_cached("select min(ended) from statements")?
+            .query_row([], |row| row.get(0))?;
         Ok(Extent {
             bytes: self.size()?.total,
             oldest: oldest.map(time_from_micros),
-            thinned_before: thinned_before.map(time_from_micros),
-            is_unfinished: false,
+            cutoff: self.settings.cutoff(self.now),
+            outcome,
         })
     }
 
-    /// Deletes for a short while, and returns whether nothing more needs to go.
-    fn delete_excess(&self, max_used: u64) -> rusqlite::Result<bool> {
+    /// Deletes for a short while, or until nothing more needs to go or may.
+    fn delete_excess(&self, max_used: u64) -> rusqlite::Result<TrimOutcome> {
         let began = Instant::now();
         let cutoff = self.settings.cutoff(self.now).0 / 1000;
+        let deletable_before = self.limits.deletable_before.0 / 1000;
         if self.size()?.used > max_used {
             // A row that was replaced can have left its texts behind.
-            self.delete_unneeded()?;
+            self.delete_unneeded_texts()?;
         }
         // One row can be megabytes, so deleting starts with few in each tier.
         let mut rows_by_tier = [1; Tier::ALL.len()];
         while began.elapsed() < MAX_TRIM_TIME {
-            let Some(oldest) = self.oldest(Tier::Slow)? else { return Ok(true) };
-            let is_too_old = oldest < cutoff;
+            let is_too_old = self.oldest(Tier::Costliest)?.is_some_and(|oldest| oldest < cutoff);
             if !is_too_old && self.size()?.used <= max_used {
-                return Ok(true);
+                return Ok(TrimOutcome::Done);
             }
             let sizes = self.tier_sizes()?;
-            let tier = if is_too_old { Tier::Slow } else { self.tier_to_trim(&sizes)? };
+            let tier = if is_too_old { Tier::Costliest } else { self.tier_to_trim(&sizes)? };
+            let oldest = self.oldest(tier)?;
             let rows = &mut rows_by_tier[tier as usize];
             if !is_too_old {
+                let Some(oldest) = oldest.filter(|_| sizes.pressure(tier) >= self.limits.side_pressure)
+                else {
+                    return Ok(TrimOutcome::AwaitsSideTables);
+                };
+                if oldest >= deletable_before {
+                    return Ok(TrimOutcome::AwaitsRollup(time_from_micros(oldest.saturating_add(1))));
+                }
                 let estimated_rows = sizes.bytes(tier) / ROW_BYTES as u64;
                 let max_rows = (estimated_rows / MIN_DELETIONS_PER_TIER).cast_signed();
                 *rows = max_rows.clamp(1, *rows);
             }
-            let mut before =
-                self.time_after_rows(tier, *rows)?.map_or(i64::MAX, |time| time.saturating_add(1));
+            let before = self.time_after_rows(tier, *rows)?.map_or(i64::MAX, |time| time.saturating_add(1));
             if is_too_old {
-                before = before.min(cutoff);
+                self.delete_before(tier, before.min(cutoff), &[])?;
+            } else {
+                let before = before.min(deletable_before);
+                self.delete_before(tier, before, &Horizons::note_thinning(tier, time_from_micros(before)))?;
             }
-            self.delete_before(tier, before)?;
             *rows = MAX_ROWS_PER_DELETION.min(2 * *rows);
         }
-        Ok(false)
+        Ok(TrimOutcome::Unfinished)
     }
 
     fn tier_sizes(&self) -> rusqlite::Result<TierSizes> {
@@ -146,38 +156,29 @@ impl Trimmer<'_> {
     fn tier_to_trim(&self, sizes: &TierSizes) -> rusqlite::Result<Tier> {
         let tier = sizes.next_to_trim();
         // The estimate can be wrong if someone has edited the file.
-        Ok(if self.oldest(tier)?.is_some() { tier } else { Tier::Slow })
+        Ok(if self.oldest(tier)?.is_some() { tier } else { Tier::Costliest })
     }
 
-    /// Deletes the rows of this tier and the lower ones that are older than `before`.
-    fn delete_before(&self, tier: Tier, before: i64) -> rusqlite::Result<()> {
+    /// Deletes the rows of this tier and the lower ones that are older than `before`, and makes some changes.
+    fn delete_before(&self, tier: Tier, before: i64, changes: &[Sql]) -> rusqlite::Result<()> {
         let transaction = self.connection.unchecked_transaction()?;
-        let oldest = self.oldest(tier)?;
         for TimeOrderedRows { source, time_column } in rows_up_to(tier) {
             self.execute(&format!("delete from {source} and {time_column} < ?"), [before])?;
         }
-        if let Some(oldest) = oldest
-            && tier != Tier::Slow
-        {
-            let emptied_seconds = "delete from peaks where second > ?1 - ?3 and second < ?2 \
-                and not exists (select 1 from statements where ended >= second and ended < second + ?3)";
-            self.execute(emptied_seconds, [oldest, before, SECOND_MICROS])?;
-            let complete_since = before.min(self.now.0 / 1000);
-            self.execute("update thinned set complete_since = max(complete_since, ?)", [complete_since])?;
+        for change in changes {
+            query(self.connection, change, &mut |_| {})?;
         }
-        self.delete_unneeded()?;
+        self.delete_unneeded_texts()?;
         transaction.commit()
     }
 
-    /// Deletes the texts and the peaks that are older than every row that could need them.
-    fn delete_unneeded(&self) -> rusqlite::Result<()> {
-        let mut oldest = i64::MAX;
+    /// Deletes the texts that are older than every row that could need them.
+    fn delete_unneeded_texts(&self) -> rusqlite::Result<()> {
         for tier in Tier::ALL {
-            oldest = self.oldest(tier)?.unwrap_or(i64::MAX);
+            let oldest = self.oldest(tier)?.unwrap_or(i64::MAX);
             self.execute("delete from texts where tier = ? and needed_until <= ?", [tier.number(), oldest])?;
         }
-        // The last tier's time is that of the oldest row of all.
-        self.execute("delete from peaks where second <= ?", [oldest.saturating_sub(SECOND_MICROS)])
+        Ok(())
     }
 
     /// The time of the oldest row of this tier and the lower ones.

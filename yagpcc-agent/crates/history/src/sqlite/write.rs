@@ -3,15 +3,16 @@
 use rusqlite::{Connection, params, params_from_iter};
 use yagpcc_model::Timestamp;
 
+use super::connection::query;
 use crate::{
     batch::Batch,
     records::TextSet,
-    sql::Value,
+    sql::{Sql, Value},
     tables::{Columns, SESSIONS, SLICES, STATEMENTS, TEXTS, Table},
 };
 
-/// Writes a batch in one transaction.
-pub fn write_batch(connection: &Connection, batch: &Batch) -> rusqlite::Result<()> {
+/// Writes a batch and makes some changes, in one transaction.
+pub fn write_batch(connection: &Connection, batch: &Batch, changes: &[Sql]) -> rusqlite::Result<()> {
     let transaction = connection.unchecked_transaction()?;
     delete_replaced(connection, batch)?;
     let mut texts = TextSet::default();
@@ -20,10 +21,13 @@ pub fn write_batch(connection: &Connection, batch: &Batch) -> rusqlite::Result<(
     insert(connection, &STATEMENTS, batch.statement_rows(&mut texts))?;
     insert(connection, &SESSIONS, batch.session_rows(&mut texts))?;
     store_texts(connection, texts, batch.texts_needed_until(1))?;
+    for change in changes {
+        query(connection, change, &mut |_| {})?;
+    }
     transaction.commit()
 }
 
-/// Deletes the rows that have the keys of the batch's. Triggers take them out of the summaries.
+/// Deletes the rows that have the keys of the batch's. Triggers delete their slices.
 fn delete_replaced(connection: &Connection, batch: &Batch) -> rusqlite::Result<()> {
     let mut delete =
         connection.prepare_cached("delete from statements where (tmid, ssid, ccnt) = (?, ?, ?)")?;

@@ -13,6 +13,7 @@ pub enum ColumnType {
     Integer,
     Real,
     Text,
+    Blob,
     Time,
     /// A metric's figure, which is 0 in the rows that were written before the metric existed.
     Metric,
@@ -36,6 +37,8 @@ impl Column {
             (ColumnType::Time, _) => "timestamptz",
             (ColumnType::Real, _) => "double precision",
             (ColumnType::Text, _) => "text",
+            (ColumnType::Blob, Dialect::Sqlite) => "blob",
+            (ColumnType::Blob, _) => "bytea",
             (ColumnType::Metric, _) => "bigint default 0",
             // Only with this spelling is it the table's rowid, which needs no index.
             (ColumnType::PrimaryKey, Dialect::Sqlite) => "integer primary key",
@@ -195,11 +198,22 @@ impl<'a> Scalar<'a> for Cow<'a, str> {
     }
 }
 
+impl<'a> Scalar<'a> for Cow<'a, [u8]> {
+    const TYPE: ColumnType = ColumnType::Blob;
+
+    fn from_value(value: Value<'a>) -> Option<Self> {
+        match value {
+            Value::Blob(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+}
+
 impl Scalar<'_> for String {
     const TYPE: ColumnType = ColumnType::Text;
 
     fn from_value(value: Value) -> Option<Self> {
-        Cow::from_value(value).map(Cow::into_owned)
+        Cow::<str>::from_value(value).map(Cow::into_owned)
     }
 }
 

@@ -7,16 +7,12 @@
 //! needs a new version in `migrations`.
 
 mod columns;
-mod mark_counts;
 mod rows;
-mod summaries;
 mod table;
 
 pub(crate) use columns::{Column, Columns, columns, columns_of};
-pub use mark_counts::{MarkCount, StoredMark, missing_calls_column};
 pub use rows::{
-    RECORD_TABLES, REJECTED, RejectedRow, RowTexts, SESSIONS, SLICES, STATEMENTS, SessionRow, SliceRow,
-    StatementRow, TEXTS, TextKey, TextRow,
+    RECORD_TABLES, REJECTED, ROLLUPS, RejectedRow, RollupRow, RowTexts, SESSIONS, SHAPES, SLICES, STATEMENTS,
+    SessionRow, SliceRow, StatementRow, TEXTS, TextKey, TextRow,
 };
-pub use summaries::{HOUR_MICROS, HOURS_KEY, SECOND_MICROS, SUMMARY_METRICS, peak_column};
 pub use table::Table;

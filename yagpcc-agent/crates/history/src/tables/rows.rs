@@ -16,6 +16,8 @@ pub static SLICES: Table =
     Table::new("slices", &["ended", "tmid", "ssid", "ccnt", "dbid", "pid", "slice"], columns_of::<SliceRow>);
 pub static SESSIONS: Table = Table::new("sessions", &["taken", "tmid", "ssid"], columns_of::<SessionRow>);
 pub static TEXTS: Table = Table::new("texts", &["id"], columns_of::<TextRow>);
+pub static ROLLUPS: Table = Table::new("rollups", &["kind", "began"], columns_of::<RollupRow>);
+pub static SHAPES: Table = Table::new("shapes", &["id"], columns_of::<ShapeRow>);
 pub static REJECTED: Table = Table::new("rejected", &[], columns_of::<RejectedRow>);
 
 /// The tables whose rows have metrics, and are ordered, partitioned and trimmed by a time.
@@ -67,6 +69,17 @@ columns! {
         plan_id: Option<i64>,
         plan_text_id: Option<i64>,
         analysis_id: Option<i64>,
+        /// When the last statement of a bucket ended. Older rows have null here, and in the columns below.
+        last_ended: Option<Timestamp>,
+        application: Option<Cow<'a, str>>,
+        client_address: Option<Cow<'a, str>>,
+        /// The role in effect, which is empty if that is the user.
+        role_name: Cow<'a, str>,
+        resource_queue: Cow<'a, str>,
+        /// A JSON object, or empty.
+        tags: Cow<'a, str>,
+        /// 1 if it is one of its hour's costliest, and so outlasts the other rows.
+        is_costliest: Option<bool>,
     }
 }
 
@@ -118,6 +131,34 @@ columns! {
         text: Cow<'a, str>,
         /// The highest tier of the rows that refer to it.
         tier: Tier,
+    }
+}
+
+columns! {
+    /// A block of sums or of samples. The blob comes last, so that the rest is read without it.
+    pub struct RollupRow<'a> {
+        kind: Cow<'a, str>,
+        began: Timestamp,
+        ended: Timestamp,
+        tier: i64,
+        /// What it no longer tells apart, as the bits of `Losses`.
+        losses: u32,
+        /// How many rows or samples it sums.
+        records: u64,
+        bytes: usize,
+        data: Cow<'a, [u8]>,
+    }
+}
+
+columns! {
+    /// The template of a shape or of a plan that a row of `rollups` refers to.
+    pub struct ShapeRow {
+        id: TextKey,
+        needed_until: Timestamp,
+        /// The highest tier of the blocks that refer to it.
+        tier: i64,
+        bytes: usize,
+        text: String,
     }
 }
 

@@ -13,8 +13,12 @@ struct Faulty {
 }
 
 impl Backend for Faulty {
-    fn has_summaries(&self) -> bool {
-        true
+    fn begin_question(&mut self) -> Result<()> {
+        self.file.begin_question()
+    }
+
+    fn is_long_statement(&self) -> &'static str {
+        self.file.is_long_statement()
     }
 
     fn query(&mut self, sql: &Sql, on_row: &mut dyn FnMut(Row)) -> Result<()> {
@@ -23,12 +27,16 @@ impl Backend for Faulty {
 }
 
 impl WritableBackend for Faulty {
-    fn write(&mut self, batch: &Batch) -> Result<()> {
-        (self.fault)(batch).map_or_else(|| self.file.write(batch), Err)
+    fn write(&mut self, batch: &Batch, changes: &[Sql]) -> Result<()> {
+        (self.fault)(batch).map_or_else(|| self.file.write(batch, changes), Err)
     }
 
-    fn trim(&mut self, now: Timestamp) -> Result<Option<Extent>> {
-        self.file.trim(now)
+    fn apply(&mut self, changes: &[Sql]) -> Result<()> {
+        self.file.apply(changes)
+    }
+
+    fn trim(&mut self, now: Timestamp, limits: backend::TrimLimits) -> Result<Extent> {
+        self.file.trim(now, limits)
     }
 }
 
@@ -48,7 +56,7 @@ fn pending(statements: i32, snapshots: i32) -> BatchQueue {
 /// Writes all that waits, and returns the counts of the statements that were set aside.
 fn drain(pending: &mut BatchQueue, file: &mut TestFile) -> Result<Vec<i32>> {
     let mut rejected = Vec::new();
-    while let Some(step) = pending.write_next(&mut *file.writer)? {
+    while let Some(step) = pending.write_next(&mut file.writer)? {
         if let WriteStep::Rejected(record) = step {
             rejected.push(record.key.ccnt);
         }
@@ -78,7 +86,7 @@ fn only_the_newest_rejected_records_are_kept_and_not_past_the_retention() {
     file.execute("create trigger a before insert on statements begin select raise(abort, 'no'); end");
     assert_eq!(drain(&mut pending(130, 0), &mut file).unwrap().len(), 130);
     assert_eq!([file.count("rejected"), file.count("rejected where ccnt >= 30")], [100, 100]);
-    delete_rejected_before(&mut *file.writer, Timestamp::now().plus_nanos(1000)).unwrap();
+    delete_rejected_before(&mut *file.writer.backend, Timestamp::now().plus_nanos(1000)).unwrap();
     assert_eq!(file.count("rejected"), 0);
 }
 
@@ -102,7 +110,10 @@ fn a_batch_that_takes_too_long_goes_through_in_parts() {
     let directory = tempfile::tempdir().unwrap();
     let fault = |batch: &Batch| (batch.len() > 100).then_some(HistoryError::NoAnswer);
     let faulty = Faulty { file: open_file(&directory, Duration::MAX, u64::MAX), fault };
-    let mut file = TestFile { writer: Box::new(faulty), path: path_in(&directory) };
+    let mut file = TestFile {
+        writer: Database::new(Box::new(faulty), &settings(Duration::MAX, u64::MAX)),
+        path: path_in(&directory),
+    };
     let mut pending = pending(700, 100);
     let full_size = pending.limit().records;
     let rejected = (0..8).find_map(|_| drain(&mut pending, &mut file).ok());

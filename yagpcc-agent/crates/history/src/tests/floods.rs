@@ -25,7 +25,7 @@ impl TestFile {
         let mut extent = None;
         for chunk in seconds.collect::<Vec<_>>().chunks(200) {
             self.put(chunk.iter().map(|&second| ended_at(second, nanos, status)));
-            extent = self.writer.trim(Timestamp::now()).unwrap();
+            extent = Some(self.trim(Timestamp(i64::from(chunk[chunk.len() - 1] + 1) * SECOND.cast_signed())));
         }
         extent.unwrap()
     }
@@ -34,11 +34,9 @@ impl TestFile {
         for column in ["text_id", "query_id", "message_id"] {
             assert_eq!(self.count(&format!("statements where {column} not in (select id from texts)")), 0);
         }
-        assert_eq!(self.count("peaks"), self.count("statements"), "each has a second of its own");
-        assert_eq!(self.count("hours"), self.count("statements"), "each has a shape of its own");
         let recounted = "350 * (select count(*) from statements where tier = tiers.tier) \
             + (select coalesce(sum(50 + length(text)), 0) from texts where tier = tiers.tier)";
-        assert_eq!(self.count(&format!("tiers where bytes = {recounted}")), 3);
+        assert_eq!(self.count(&format!("tiers where bytes = {recounted}")), 4);
     }
 }
 
@@ -47,19 +45,21 @@ fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
     let directory = tempfile::tempdir().unwrap();
     let mut file = open(&directory, Duration::MAX, LIMIT);
     file.flood(0..100, SECOND, StatementStatus::Done);
-    assert_eq!(file.flood(100..150, SECOND, StatementStatus::Failed).complete_since(), None);
+    file.flood(100..150, SECOND, StatementStatus::Failed);
+    assert_eq!(file.horizons().detail_since, Timestamp(0));
 
     let extent = file.flood(1000..4000, 5, StatementStatus::Failed);
     assert_eq!(file.count("statements where ccnt < 150"), 150);
     assert!(extent.bytes < 2 * LIMIT, "{} bytes", extent.bytes);
     // What is left of the flood is its newest part, with no gap after the time that the status gives.
-    let first_kept = extent.complete_since().unwrap().seconds() + 1;
+    let first_kept = file.horizons().detail_since.seconds() + 1;
     assert!((3000..3900).contains(&first_kept), "{first_kept}");
     assert_eq!(file.count("statements where tier = 0"), (4000 - first_kept).unsigned_abs());
     file.assert_consistent();
 
     file.flood(4000..6000, SECOND, StatementStatus::Canceled);
-    assert_eq!(file.count("statements where ccnt < 150"), 100);
+    assert_eq!(file.count("statements where ccnt < 100"), 100);
+    assert_eq!(file.count("statements where tier = 1 and ccnt < 150"), 0);
     file.assert_consistent();
 }
 
@@ -68,34 +68,10 @@ fn old_slow_statements_leave_room_for_the_newest_short_ones() {
     let directory = tempfile::tempdir().unwrap();
     // Pages are freed in bursts, and new rows refill them. In a smaller file that would blur the shares.
     let mut file = open(&directory, Duration::MAX, 4 * LIMIT);
-    assert_eq!(file.flood(0..6000, SECOND, StatementStatus::Done).complete_since(), None);
+    file.flood(0..6000, SECOND, StatementStatus::Done);
     file.flood(6000..10_000, 5, StatementStatus::Done);
     let slow = file.count("statements where tier = 2");
     let brief = file.count("statements where tier = 0");
     assert!(brief > 200 && slow > 3 * brief, "{slow} slow and {brief} brief");
     file.assert_consistent();
-}
-
-#[test]
-fn a_row_that_is_replaced_by_a_later_and_slower_one_counts_once() {
-    let directory = tempfile::tempdir().unwrap();
-    let mut file = open(&directory, Duration::MAX, u64::MAX);
-    let running = ended_at(10, 5, StatementStatus::Done);
-    let mut ended = Statement { observed: Timestamp::at_minute(130), ..running.clone() };
-    ended.metrics[Metric::Elapsed] = 7790 * SECOND;
-    file.put([running]);
-    file.put([ended]);
-
-    // The period's whole hours are read from `hours`, and the ranking from `peaks`.
-    let during = |minutes: std::ops::Range<i64>| Filter {
-        period: Timestamp::at_minute(minutes.start)..Timestamp::at_minute(minutes.end),
-        ..Filter::default()
-    };
-    assert!(file.reader().groups(&during(0..120), Grouping::Shape, Ranking::Calls, 9).unwrap().is_empty());
-    assert!(file.reader().list(&during(0..120), Some(Metric::Elapsed), None, 9).unwrap().is_empty());
-    let totals =
-        file.reader().groups(&during(0..180), Grouping::Shape, Ranking::Calls, 9).unwrap().remove(0).totals;
-    assert_eq!((totals.calls, totals.figures[0]), (1, (Metric::Elapsed, 7790e9)));
-    assert_eq!(file.reader().list(&during(0..180), Some(Metric::Elapsed), None, 9).unwrap().len(), 1);
-    assert_eq!(file.count("tiers where bytes <> 0 and tier <> 2"), 0);
 }

@@ -1,4 +1,4 @@
-//! The calls and the marks of totals, whether they are read from `statements` or from `hours`.
+//! The calls and the marks of totals, whether they are read from rows or from their sums.
 
 use yagpcc_model::{
     Bucket, MetricSet, Quality, QueryKind,
@@ -6,16 +6,23 @@ use yagpcc_model::{
 };
 
 use super::*;
-use crate::tables::{STATEMENTS, SUMMARY_METRICS};
 
-/// The first hour but its last minute, which is read from `statements`, and all of it, which is read from `hours`.
-const ENDS: [i64; 2] = [59, 60];
+const SUMMARY_METRICS: [Metric; 6] =
+    [Metric::Elapsed, Metric::Cpu, Metric::Rchar, Metric::Wchar, Metric::SpillBytes, Metric::Rows];
 
-fn during(minutes: std::ops::Range<i64>) -> Filter {
-    Filter {
-        period: Timestamp::at_minute(minutes.start)..Timestamp::at_minute(minutes.end),
-        ..Filter::default()
-    }
+/// The first minutes of an hour, which are read from `statements`, and all of it, which is read from its sums.
+const ENDS: [i64; 2] = [3, 60];
+
+/// Opens a file in which whatever is written is rolled up at once.
+fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> TestFile {
+    let mut file = super::open(directory, retention, max_bytes);
+    let roll = file.horizons().roll_to(Timestamp::at_minute(600));
+    file.writer.backend.apply(&[roll]).unwrap();
+    file
+}
+
+fn first_point(file: &TestFile) -> Point {
+    file.reader().series(&during(0..60), StepRequest::Given(3_600_000_000_000)).unwrap().points.remove(0)
 }
 
 fn marked(ccnt: i32, text: &str, minute: i64, cpu: u64, quality: Quality) -> Statement {
@@ -39,11 +46,7 @@ fn put_bucket(file: &mut TestFile, bucket: Bucket) {
 }
 
 fn top(file: &TestFile, end: i64, metric: Metric) -> Totals {
-    file.reader()
-        .groups(&during(0..end), Grouping::User, Ranking::Metric(metric), 9)
-        .unwrap()
-        .remove(0)
-        .totals
+    file.reader().groups(&during(0..end), BY_USER, Ranking::Metric(metric), 9).unwrap().remove(0).totals
 }
 
 fn within(quality: Quality, metrics: MetricSet) -> Quality {
@@ -91,8 +94,7 @@ proptest! {
                 prop_assert_eq!(top(&file, end, metric).quality, within(right, summary | metric));
             }
         }
-        let series = file.reader().series(&during(0..60), u64::MAX).unwrap();
-        prop_assert_eq!(series[0].totals.quality, within(right, summary));
+        prop_assert_eq!(first_point(&file).totals.quality, within(right, summary));
     }
 }
 
@@ -106,10 +108,7 @@ fn a_host_that_has_not_reported_makes_totals_partial_until_it_has() {
         batch.finished[0].1.missing = missing;
         file.writer.write(&batch).unwrap();
         assert_eq!(ENDS.map(|end| top(&file, end, Metric::Cpu).quality.partial), [partial; 2]);
-        assert_eq!(
-            file.reader().series(&during(0..60), u64::MAX).unwrap()[0].totals.quality.partial,
-            partial
-        );
+        assert_eq!(first_point(&file).totals.quality.partial, partial);
     }
 }
 
@@ -123,8 +122,8 @@ fn a_batch_counts_as_its_calls_and_an_untimed_call_has_no_part_in_the_percentile
     file.put([batch, timed(2, 1, 8000), Statement { quality, ..timed(3, 500, 0) }]);
 
     assert_eq!(ENDS.map(|end| top(&file, end, Metric::Cpu).calls), [601; 2]);
-    let point = file.reader().series(&during(0..60), u64::MAX).unwrap().remove(0);
-    assert_eq!((point.percentile(1), point.percentile(95), point.max_nanos), (1000, 1000, 8000));
+    let point = first_point(&file);
+    assert_eq!((point.percentile(1), point.percentile(95), point.max_nanos()), (1000, 1000, 8000));
     let stored = file.reader().find(key).unwrap().unwrap();
     assert!(matches!(stored.kind, QueryKind::Precise(execution) if execution.calls == 100));
 }
@@ -144,10 +143,9 @@ fn work_without_calls_stays_in_its_hour_and_is_no_regression() {
         let totals = top(&file, end, Metric::Cpu);
         assert!(totals.calls == 0 && totals.figures.contains(&(Metric::Cpu, 73.0)), "{totals:?}");
     }
-    assert_eq!(file.reader().series(&during(0..60), u64::MAX).unwrap()[0].percentile(50), 0);
-    let worse =
-        file.reader().compare(&during(60..120), during(0..60).period, Grouping::Shape, Metric::Cpu, 9);
-    assert!(worse.unwrap().is_empty());
+    assert_eq!(first_point(&file).percentile(50), 0);
+    let worse = file.reader().compare(&during(60..120), during(0..60).period, BY_SHAPE, Metric::Cpu, 9);
+    assert!(worse.unwrap().regressions.is_empty());
 }
 
 #[test]
@@ -163,66 +161,14 @@ fn a_comparison_goes_by_what_was_measured_and_has_the_marks_of_both_sides() {
 
     for end in ENDS {
         let (before, after) = (during(0..end), during(60..60 + end));
-        let worse = file.reader().compare(&after, before.period, Grouping::Shape, Metric::Cpu, 9).unwrap();
-        let found: Vec<_> = worse.iter().map(|group| (&*group.name, group.extra, group.quality)).collect();
+        let worse = file.reader().compare(&after, before.period, BY_SHAPE, Metric::Cpu, 9).unwrap();
+        let found: Vec<_> = worse
+            .regressions
+            .iter()
+            .map(|group| (&*group.name.values[0], group.extra, group.quality))
+            .collect();
         assert_eq!(found, [("worse", 30.0, [Quality { partial: Metric::Cpu.into(), ..exact }, estimated])]);
     }
-}
-
-#[test]
-fn the_hours_of_a_file_of_version_5_gain_the_marks_of_their_rows() {
-    let recent = tempfile::tempdir().unwrap();
-    let mut file = open(&recent, Duration::MAX, u64::MAX);
-    let exact = Quality::default();
-    let summary = MetricSet::of(&SUMMARY_METRICS);
-    let qualities = summary.iter().flat_map(|metric| {
-        let set = metric.into();
-        [
-            Quality { missing: set, ..exact },
-            Quality { sampled: set, ..exact },
-            Quality { partial: set, batch: true, ..exact },
-        ]
-    });
-    let rows =
-        (0..).zip(qualities).map(|(ccnt, quality)| marked(ccnt, "select 1", (ccnt * 20).into(), 5, quality));
-    let mut batch = batch_of(rows);
-    batch.finished[0].1.missing = vec!["sdw1".into()];
-    file.writer.write(&batch).unwrap();
-
-    let released = tempfile::tempdir().unwrap();
-    let columns = STATEMENTS.column_list();
-    let steps = [
-        "pragma application_id = 0x59414750; pragma user_version = 5;",
-        include_str!("../migrations/sqlite/1.sql"),
-        include_str!("../migrations/sqlite/2.sql"),
-        include_str!("../migrations/sqlite/3.sql"),
-        include_str!("../migrations/sqlite/4.sql"),
-        include_str!("../migrations/sqlite/5.sql"),
-    ];
-    let connection = rusqlite::Connection::open(path_in(&released)).unwrap();
-    connection.execute_batch(&steps.concat()).unwrap();
-    let stored = connection
-        .prepare("select * from statements")
-        .unwrap()
-        .column_names()
-        .map(Into::into)
-        .collect::<Vec<_>>();
-    let additions = STATEMENTS.add_missing_metrics(&stored, sql::Dialect::Sqlite);
-    connection.execute_batch(&additions.concat()).unwrap();
-    let attach = format!("attach '{}' as recent;", file.path.display());
-    let copy = format!("{attach} insert into statements ({columns}) select {columns} from recent.statements");
-    connection.execute_batch(&copy).unwrap();
-    drop(connection);
-
-    let mut upgraded = open(&released, Duration::MAX, u64::MAX);
-    upgraded.execute(&attach);
-    assert_eq!(upgraded.count("main.statements"), 18);
-    assert_eq!(upgraded.count("main.hours"), 6);
-    assert_eq!(upgraded.count("(select * from main.hours intersect select * from recent.hours)"), 6);
-    assert_eq!(
-        top(&upgraded, 360, Metric::Cpu).quality,
-        Quality { sampled: summary, partial: summary, batch: true, ..exact }
-    );
 }
 
 #[test]
@@ -234,10 +180,11 @@ fn a_cut_template_that_is_too_long_to_list_still_shows_as_cut() {
     put_bucket(&mut file, Bucket::example_estimate(&Statement { sql, ..timed(1, 1, 5) }, 3, 9));
     file.put([statement(2, &text, 0, 5)]);
 
-    let groups =
-        file.reader().groups(&during(0..9), Grouping::Shape, Ranking::Metric(Metric::Cpu), 9).unwrap();
-    let names: Vec<_> =
-        groups.iter().map(|group| (group.name.len(), group.name.ends_with(CUT_ENDING))).collect();
+    let groups = file.reader().groups(&during(0..9), BY_SHAPE, Ranking::Metric(Metric::Cpu), 9).unwrap();
+    let names: Vec<_> = groups
+        .iter()
+        .map(|group| (group.name.values[0].len(), group.name.values[0].ends_with(CUT_ENDING)))
+        .collect();
     assert_eq!(names, [(4096, true), (4096, false)]);
     let listed = file.reader().list(&during(0..9), Some(Metric::Cpu), None, 9).unwrap();
     assert!(listed.iter().map(|stored| stored.sql.text.ends_with(CUT_ENDING)).eq([true, false]));
@@ -263,11 +210,12 @@ fn long_templates_that_differ_only_at_their_ends_are_told_apart_in_a_ranking() {
     let text = |key: &str| format!("select {}last from t where {key}", "column, ".repeat(1000));
     file.put([statement(1, &text("id"), 0, 5), statement(2, &text("name"), 0, 5)]);
 
-    let groups =
-        file.reader().groups(&during(0..9), Grouping::Shape, Ranking::Metric(Metric::Cpu), 9).unwrap();
+    let groups = file.reader().groups(&during(0..9), BY_SHAPE, Ranking::Metric(Metric::Cpu), 9).unwrap();
     for key in ["where id", "where name"] {
         assert!(
-            groups.iter().any(|group| group.name.ends_with(key) && group.name.contains("/* ... */")),
+            groups.iter().any(
+                |group| group.name.values[0].ends_with(key) && group.name.values[0].contains("/* ... */")
+            ),
             "{key}"
         );
     }

@@ -2,8 +2,11 @@
 
 mod bad_rows;
 mod floods;
+mod load;
 mod marks;
 mod pending;
+mod retention;
+mod rollups;
 mod schema;
 mod totals;
 mod upgrades;
@@ -15,17 +18,18 @@ use tempfile::TempDir;
 use yagpcc_model::{HostCoverage, Metric, QueryRecord, SessionKey, Statement, StatementStatus, Timestamp};
 
 use crate::{
-    backend::{Backend, Extent, OpenMode, WritableBackend},
+    backend::{Backend, Extent, OpenMode, TrimOutcome, WritableBackend},
     batch::Batch,
     error::Result,
     sql::{Row, Sql, Value},
     sqlite::HistoryFile,
+    writer::Database,
     *,
 };
 
 /// A file as its writer has it open.
 struct TestFile {
-    writer: Box<dyn WritableBackend>,
+    writer: Database,
     path: PathBuf,
 }
 
@@ -34,7 +38,18 @@ fn path_in(directory: &TempDir) -> PathBuf {
 }
 
 fn open(directory: &TempDir, retention: Duration, max_bytes: u64) -> TestFile {
-    TestFile { writer: Box::new(open_file(directory, retention, max_bytes)), path: path_in(directory) }
+    let file = Box::new(open_file(directory, retention, max_bytes));
+    TestFile { writer: Database::new(file, &settings(retention, max_bytes)), path: path_in(directory) }
+}
+
+const BY_SHAPE: &[Dimension] = &[Dimension::Shape];
+const BY_USER: &[Dimension] = &[Dimension::Label(Label::User)];
+
+fn during(minutes: std::ops::Range<i64>) -> Filter {
+    Filter {
+        period: Timestamp::at_minute(minutes.start)..Timestamp::at_minute(minutes.end),
+        ..Filter::default()
+    }
 }
 
 fn open_to_read(path: &std::path::Path) -> Result<HistoryFile> {
@@ -80,81 +95,34 @@ impl TestFile {
     }
 
     fn reader(&self) -> Reader {
-        Reader { backend: Box::new(open_to_read(&self.path).unwrap()) }
+        Reader::new(Box::new(open_to_read(&self.path).unwrap())).unwrap()
+    }
+
+    /// Rolls up everything before this minute.
+    fn roll_up(&mut self, minute: i64) {
+        while !self.writer.roll_up(Timestamp::at_minute(minute).plus_nanos(30_000_000_000)).unwrap() {}
+    }
+
+    /// Trims until that is done.
+    fn trim(&mut self, now: Timestamp) -> Extent {
+        let mut extents = (0..200).map(|_| self.writer.trim(now).unwrap());
+        extents.find(|extent| extent.outcome == TrimOutcome::Done).expect("the trim never ends")
+    }
+
+    fn horizons(&mut self) -> horizons::Horizons {
+        horizons::Horizons::read(&mut *self.writer.backend).unwrap()
     }
 
     fn execute(&mut self, sql: &str) {
-        self.writer.execute(&Sql::plain(sql)).unwrap();
+        self.writer.backend.execute(&Sql::plain(sql)).unwrap();
     }
 
     fn count(&mut self, rows: &str) -> u64 {
         let mut count = None;
         let select = Sql::plain(format!("select count(*) from {rows}"));
-        self.writer.query(&select, &mut |mut row| count = row.read()).unwrap();
+        self.writer.backend.query(&select, &mut |mut row| count = row.read()).unwrap();
         count.unwrap()
     }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
-
-    #[test]
-    fn totals_and_pages_match_the_rows_through_rewrites_and_deletions(
-        rows in vec((0..40_i32, 0..3_usize, 0..300_i64, 0..9_u64, any::<bool>()), 0..60),
-        (since, length, deleted) in (0..200_i64, 1..300_i64, 0..100_i64),
-    ) {
-        let directory = tempfile::tempdir().unwrap();
-        let mut kept = std::collections::BTreeMap::new();
-        let mut file = open(&directory, Duration::ZERO, u64::MAX);
-        for (ccnt, shape, minute, cpu, failed) in rows {
-            let status = if failed { StatementStatus::Failed } else { StatementStatus::Done };
-            kept.insert(ccnt, Statement { status, ..statement(ccnt, ["select a", "select b", "select 1"][shape], minute, cpu) });
-            file.put([kept[&ccnt].clone()]);
-        }
-        file.writer.trim(Timestamp::at_minute(deleted)).unwrap();
-        let filter = Filter { period: Timestamp::at_minute(since)..Timestamp::at_minute(since + length), ..Filter::default() };
-        kept.retain(|_, row| row.observed.minute() >= deleted && filter.period.contains(&row.observed));
-
-        for metric in [Metric::Cpu, Metric::Rss] {
-            let groups = file.reader().groups(&filter, Grouping::Shape, Ranking::Metric(metric), 10).unwrap();
-            prop_assert_eq!(groups.iter().map(|group| group.totals.calls).sum::<u64>(), kept.len() as u64);
-            for Group { name, totals, .. } in groups {
-                let of_shape = || kept.values().filter(|row| *row.sql.shape.template == name);
-                let right = of_shape().fold(0, |sum, row| metric.merge().apply(sum, row.metrics[metric]));
-                prop_assert!(totals.figures.contains(&(metric, right as f64)));
-                prop_assert_eq!(totals.failures, of_shape().filter(|row| row.status == StatementStatus::Failed).count() as u64);
-            }
-        }
-        let mut listed = Vec::new();
-        let mut right: Vec<_> = kept.values().collect();
-        while let page = file.reader().list(&filter, Some(Metric::Cpu), listed.last().map(|stored| Position::of(stored, Some(Metric::Cpu))), 3).unwrap() && !page.is_empty() {
-            listed.extend(page);
-        }
-        right.sort_by_key(|row| std::cmp::Reverse((row.metrics[Metric::Cpu], row.observed, row.key)));
-        prop_assert!(listed.iter().map(|stored| stored.key).eq(right.iter().map(|row| row.key)));
-    }
-}
-
-#[test]
-fn a_ranking_reads_few_of_the_rows() {
-    let directory = tempfile::tempdir().unwrap();
-    let row = |ccnt: i32| {
-        statement(ccnt, "select 1", (ccnt / 20).into(), u64::from(ccnt.cast_unsigned()) * 7919 % 8000)
-    };
-    let mut file = open_file(&directory, Duration::MAX, u64::MAX);
-    file.write(&batch_of((0..8000).map(row))).unwrap();
-    let steps = file.count_steps();
-    let mut reader = Reader { backend: Box::new(file) };
-    let filter = Filter { period: Timestamp(0)..Timestamp::at_minute(1000), ..Filter::default() };
-    // These two have the same figures, and only the first has peaks.
-    let [(by_peaks, few), (by_scan, all)] = [Metric::Cpu, Metric::Rss].map(|metric| {
-        let top = reader.list(&filter, Some(metric), None, 5).unwrap();
-        (
-            top.iter().map(|stored| stored.key).collect::<Vec<_>>(),
-            steps.swap(0, std::sync::atomic::Ordering::Relaxed),
-        )
-    });
-    assert!(by_peaks == by_scan && few < all / 3, "{few} steps against {all}");
 }
 
 #[test]
@@ -164,10 +132,7 @@ fn a_text_is_stored_once_and_goes_with_its_last_statement() {
     file.put([statement(1, "select 1", 0, 0), statement(2, "select 2", 0, 0), statement(3, "commit", 0, 0)]);
     file.put([statement(4, "select 1", 100, 0), statement(5, "select 1", 100, 0)]);
     assert_eq!((file.count("texts where text = 'select 1'"), file.count("texts")), (1, 4));
-    assert_eq!(
-        file.writer.trim(Timestamp::at_minute(120)).unwrap().unwrap().oldest,
-        Some(Timestamp::at_minute(100))
-    );
+    assert_eq!(file.trim(Timestamp::at_minute(120)).oldest, Some(Timestamp::at_minute(100)));
     assert_eq!(["statements", "texts", "hours", "peaks"].map(|table| file.count(table)), [2, 2, 1, 1]);
 }
 
@@ -181,7 +146,7 @@ fn a_lower_limit_shrinks_the_file_and_keeps_the_newest() {
     }
     drop(roomy);
     let mut file = open(&directory, Duration::MAX, 2 << 20);
-    assert!((0..100).any(|_| file.writer.trim(Timestamp::now()).unwrap().unwrap().bytes < 5 << 19));
+    assert!((0..100).any(|_| file.writer.trim(Timestamp::now()).unwrap().bytes < 5 << 19));
     let left = file.count("statements");
     assert!(left > 40 && file.count(&format!("statements where ccnt > 600 - {left}")) == left, "{left}");
     drop(file);

@@ -15,7 +15,7 @@ pub fn describe_schema(file: &mut TestFile) -> BTreeSet<String> {
     let mut add_line = |mut row: Row| {
         lines.insert(row.read::<String>().split_whitespace().collect());
     };
-    file.writer.query(&Sql::plain(select), &mut add_line).unwrap();
+    file.writer.backend.query(&Sql::plain(select), &mut add_line).unwrap();
     lines
 }
 

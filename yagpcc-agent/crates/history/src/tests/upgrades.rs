@@ -43,7 +43,7 @@ fn holds(directory: &Path, bytes: &[u8]) -> bool {
 
 fn upgraded(directory: &TempDir) -> TestFile {
     let mut file = open(directory, Duration::MAX, u64::MAX);
-    assert!((0..100).any(|_| !file.writer.trim(Timestamp::now()).unwrap().unwrap().is_unfinished));
+    file.trim(Timestamp::now());
     file
 }
 
@@ -54,7 +54,18 @@ fn figures(directory: &TempDir) -> Vec<String> {
     for table in RECORD_TABLES {
         let is_later = |name: &str| {
             let metrics = &Metric::ALL[Metric::ProcessTime as usize..];
-            name == "later_marks" || metrics.iter().any(|metric| metric.column() == name)
+            let added = [
+                "later_marks",
+                "last_ended",
+                "application",
+                "client_address",
+                "role_name",
+                "resource_queue",
+                "tags",
+                "is_costliest",
+            ];
+            (table.name == "statements" && added.contains(&name))
+                || metrics.iter().any(|metric| metric.column() == name)
         };
         let names =
             table.column_names().filter(|name| !TextIds::columns_in(table).contains(name) && !is_later(name));

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::rejected::RejectedRecord;
+use super::{database::Database, rejected::RejectedRecord};
 use crate::{
     backend::WritableBackend,
     batch::Batch,
@@ -56,10 +56,10 @@ impl BatchQueue {
     }
 
     /// Makes one attempt, or gives `None` if nothing waits. After an error every record still waits.
-    pub fn write_next(&mut self, backend: &mut dyn WritableBackend) -> Result<Option<WriteStep>> {
+    pub fn write_next(&mut self, database: &mut Database) -> Result<Option<WriteStep>> {
         let Some(batch) = self.batches.pop() else { return Ok(None) };
         let began = Instant::now();
-        match backend.write(&batch) {
+        match database.write(&batch) {
             Ok(()) => {
                 if self.batches.is_empty() && began.elapsed() < QUICK_WRITE {
                     self.halvings = self.halvings.saturating_sub(1);
@@ -70,7 +70,7 @@ impl BatchQueue {
                 self.push_halves(batch);
                 Ok(Some(WriteStep::Split))
             }
-            Err(HistoryError::BadRow(reason)) => self.set_aside(batch, &reason, backend),
+            Err(HistoryError::BadRow(reason)) => self.set_aside(batch, &reason, &mut *database.backend),
             Err(HistoryError::NoAnswer) => {
                 self.halvings = MAX_HALVINGS.min(self.halvings + 1);
                 self.push_halves(batch);

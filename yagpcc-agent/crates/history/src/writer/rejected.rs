@@ -76,7 +76,7 @@ fn to_json(table: &Table, values: Vec<Value>, texts: &TextSet) -> String {
             object.insert(name.into(), shortened(&stored.text).into());
         }
         let value: Json = match value {
-            Value::Null | Value::Integer(0) => continue,
+            Value::Null | Value::Integer(0) | Value::Blob(_) => continue,
             Value::Integer(number) | Value::Time(number) => number.into(),
             Value::Real(number) => number.into(),
             Value::Text(text) => shortened(&text).into(),

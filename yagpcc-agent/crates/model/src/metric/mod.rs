@@ -7,9 +7,9 @@ mod table;
 mod values;
 pub(crate) mod varints;
 
-pub use packed_marks::{MarkPlace, PackedMarks};
+pub use packed_marks::PackedMarks;
 pub use quality::{Level, Quality};
 pub use set::MetricSet;
 pub use table::{Merge, Metric, MetricGroup, Unit};
 pub use values::{Metrics, PackedMetrics};
-pub use varints::{pack_metrics, unpack_metrics};
+pub use varints::{pack_metrics, take_varint, unpack_metrics};

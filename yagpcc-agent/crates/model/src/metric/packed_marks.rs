@@ -24,24 +24,6 @@ pub struct PackedMarks {
     pub later: String,
 }
 
-/// Where in [`PackedMarks`] one metric's marks are.
-#[derive(Clone, Copy, Debug)]
-pub enum MarkPlace {
-    /// This bit of each word, from the lowest.
-    Bit(usize),
-    /// This digit of the text, from 0.
-    Digit(usize),
-}
-
-impl MarkPlace {
-    pub fn of(metric: Metric) -> Self {
-        match metric as usize {
-            id @ ..FIRST_LATER => Self::Bit(id.min(63)),
-            id => Self::Digit(id - FIRST_LATER),
-        }
-    }
-}
-
 impl PackedMarks {
     pub fn of(quality: &Quality) -> Self {
         let digit = |&metric: &Metric| {

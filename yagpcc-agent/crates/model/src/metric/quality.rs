@@ -3,7 +3,7 @@
 use super::{MetricSet, Metrics};
 
 /// The collector level that measured some figures, least exact first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Level {
     #[default]
     Procfs,
@@ -29,7 +29,7 @@ impl Level {
 }
 
 /// How far a set of figures can be trusted. A metric in none of the sets is exact.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Quality {
     pub level: Level,
     /// The metrics that were not measured.

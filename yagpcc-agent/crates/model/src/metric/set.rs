@@ -7,7 +7,7 @@ use super::{Metric, MetricGroup};
 const WORDS: usize = Metric::COUNT.div_ceil(64);
 
 /// A set of metrics, with a bit for each id. It grows with the table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct MetricSet([u64; WORDS]);
 
 impl MetricSet {

@@ -1,0 +1,233 @@
+//! Estimates who slowed a statement, by who else used the CPUs or the disks of its hosts while it waited for them.
+//!
+//! Each second's wait is shared among the others on that host, in proportion to what they used in that second.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use yagpcc_model::{IO_WAIT_TYPE, ON_CPU, Owner, QueryKey, Timestamp, WAITING_FOR_CPU, wait_type};
+
+use super::{
+    connection::Reader,
+    entries::{Stage, read_moments},
+    moment::owner_of,
+};
+use crate::{
+    error::Result,
+    labels::Label,
+    rollup::moments::{StoredMoment, StoredSample},
+};
+
+const SECOND_NANOS: u64 = 1_000_000_000;
+/// Of a longer statement, only this many minutes are read, at even distances.
+const MAX_MINUTES: u64 = 60;
+/// A rival with less than this share of the wait is left out.
+const MIN_SHARE: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Cpu,
+    Disk,
+}
+
+/// The statement that is asked about.
+pub struct Victim {
+    pub key: QueryKey,
+    pub period: Range<Timestamp>,
+}
+
+/// Who used a resource.
+#[derive(Clone, Debug)]
+pub enum Rival {
+    /// The statements of one shape and owner. The key is that of the one that used the most, if any had one.
+    Statements { query_id: u64, template: String, owner: Owner, key: Option<QueryKey> },
+    /// The processes of one name that are no client's backend.
+    Processes { name: String, pid: i32 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Competitor {
+    pub rival: Rival,
+    pub host: String,
+    /// Its share of the victim's wait, from 0 to 1.
+    pub share: f64,
+    /// What it used while the victim waited: seconds of CPU time, or bytes.
+    pub used: f64,
+}
+
+/// Who competed for one resource, the largest share first. What the shares leave of 1 is unexplained.
+#[derive(Clone, Debug)]
+pub struct Contention {
+    pub resource: Resource,
+    pub competitors: Vec<Competitor>,
+}
+
+struct Blame {
+    competitor: Competitor,
+    millis: f64,
+    by_key: HashMap<QueryKey, f64>,
+}
+
+/// The blame for one resource, as it is added up.
+struct Blames {
+    resource: Resource,
+    /// By a text that tells rivals apart.
+    by_rival: HashMap<String, Blame>,
+    waited_millis: f64,
+}
+
+impl Resource {
+    fn is_awaited_in(self, sample: &StoredSample) -> bool {
+        match self {
+            Self::Cpu => sample.labels[Label::Wait] == WAITING_FOR_CPU,
+            Self::Disk => wait_type(sample.labels[Label::Wait]) == IO_WAIT_TYPE,
+        }
+    }
+
+    fn amount(self, cpu_millis: u32, disk_bytes: u64) -> f64 {
+        match self {
+            Self::Cpu => f64::from(cpu_millis) / 1000.0,
+            Self::Disk => disk_bytes as f64,
+        }
+    }
+
+    fn used_in(self, sample: &StoredSample) -> f64 {
+        self.amount(if sample.labels[Label::Wait] == ON_CPU { sample.millis } else { 0 }, sample.disk_bytes)
+    }
+}
+
+impl Blames {
+    fn new(resource: Resource) -> Self {
+        Self { resource, by_rival: HashMap::default(), waited_millis: 0.0 }
+    }
+
+    /// Shares out a wait on one host among the others in a moment.
+    fn share_out(&mut self, moment: &StoredMoment, victim: QueryKey, host: &str, millis: f64) {
+        let resource = self.resource;
+        self.waited_millis += millis;
+        let samples = moment
+            .samples
+            .iter()
+            .filter(|sample| sample.key.session != victim.session && sample.labels[Label::Host] == host);
+        let samples =
+            samples.map(|sample| (sample, resource.used_in(sample))).filter(|(_, used)| *used > 0.0);
+        let outsiders = moment.outsiders.iter().filter(|outsider| outsider.host == host);
+        let outsiders = outsiders
+            .map(|outsider| (outsider, resource.amount(outsider.cpu_millis, outsider.disk_bytes)))
+            .filter(|(_, used)| *used > 0.0);
+        let total: f64 =
+            samples.clone().map(|(_, used)| used).chain(outsiders.clone().map(|(_, used)| used)).sum();
+
+        let mut charge = |name: String, rival: &dyn Fn() -> Rival, key: Option<QueryKey>, used: f64| {
+            let blame = self.by_rival.entry(name).or_insert_with(|| Blame {
+                competitor: Competitor { rival: rival(), host: host.into(), share: 0.0, used: 0.0 },
+                millis: 0.0,
+                by_key: HashMap::default(),
+            });
+            blame.millis += millis * used / total;
+            blame.competitor.used += used;
+            if let Some(key) = key {
+                *blame.by_key.entry(key).or_default() += used;
+            }
+        };
+        for (sample, used) in samples {
+            let labels = &sample.labels;
+            let name = format!(
+                "{:?}",
+                (
+                    host,
+                    sample.shape,
+                    labels[Label::User],
+                    labels[Label::Database],
+                    labels[Label::Application]
+                )
+            );
+            let rival = || Rival::Statements {
+                query_id: sample.shape,
+                template: String::new(),
+                owner: owner_of(labels),
+                key: None,
+            };
+            charge(name, &rival, Some(sample.key).filter(|key| key.ccnt != 0), used);
+        }
+        for (outsider, used) in outsiders {
+            let rival = || Rival::Processes { name: outsider.name.into(), pid: outsider.pid };
+            charge(format!("{:?}", (host, outsider.name)), &rival, None, used);
+        }
+    }
+
+    fn into_competitors(self, limit: usize) -> Vec<Competitor> {
+        let competitors = self.by_rival.into_values().map(|Blame { mut competitor, millis, by_key }| {
+            competitor.share = millis / self.waited_millis;
+            if let Rival::Statements { key, .. } = &mut competitor.rival {
+                *key = by_key.into_iter().max_by(|one, other| one.1.total_cmp(&other.1)).map(|(key, _)| key);
+            }
+            competitor
+        });
+        let mut competitors: Vec<_> =
+            competitors.filter(|competitor| competitor.share >= MIN_SHARE).collect();
+        competitors.sort_by(|one, other| other.share.total_cmp(&one.share));
+        competitors.truncate(limit);
+        competitors
+    }
+}
+
+/// The parts of a statement's time whose moments are read.
+fn windows(period: &Range<Timestamp>) -> Vec<Range<Timestamp>> {
+    // A moment is stored under its middle, and has the statement if that was running at its end.
+    let start = Timestamp(period.start.0 - (SECOND_NANOS / 2).cast_signed());
+    let end = period.end.plus_nanos(SECOND_NANOS / 2);
+    let distance = end.nanos_since(start) / MAX_MINUTES;
+    if distance <= 60 * SECOND_NANOS {
+        return std::iter::once(start..end).collect();
+    }
+    let starts = (0..MAX_MINUTES).map(|number| start.plus_nanos(number * distance));
+    starts.map(|start| start..start.plus_nanos(60 * SECOND_NANOS)).collect()
+}
+
+impl Reader {
+    /// Names up to `limit` competitors for each resource. `own_host` is where a statement ran that no sample has.
+    pub fn interference(&mut self, victim: &Victim, own_host: &str, limit: usize) -> Result<Vec<Contention>> {
+        self.cover(&victim.period)?;
+        self.coverage.seconds_since = self.if_reached(&victim.period, self.horizons.minutes_since);
+        let resources = [Resource::Cpu, Resource::Disk];
+        let mut while_waiting = resources.map(Blames::new);
+        // A wait that fell between two samples is shared out over the whole of the statement's time.
+        let mut meanwhile = resources.map(Blames::new);
+        let mut add = |moment: &StoredMoment| {
+            for (seen, unseen) in while_waiting.iter_mut().zip(&mut meanwhile) {
+                let own = moment.samples.iter().filter(|sample| sample.key.session == victim.key.session);
+                let resource = seen.resource;
+                for sample in own.filter(|sample| resource.is_awaited_in(sample)) {
+                    seen.share_out(moment, victim.key, sample.labels[Label::Host], sample.millis.into());
+                }
+                if seen.waited_millis == 0.0 {
+                    unseen.share_out(moment, victim.key, own_host, moment.millis.into());
+                }
+            }
+        };
+        for window in windows(&victim.period) {
+            for stage in [Stage::Rolled, Stage::Unrolled] {
+                read_moments(&mut *self.backend, &window, stage, &mut add)?;
+            }
+        }
+
+        let mut all = Vec::new();
+        for (seen, unseen) in while_waiting.into_iter().zip(meanwhile) {
+            let blames = if seen.waited_millis > 0.0 { seen } else { unseen };
+            all.push(Contention { resource: blames.resource, competitors: blames.into_competitors(limit) });
+        }
+        let shape_of = |competitor: &Competitor| match competitor.rival {
+            Rival::Statements { query_id, .. } => Some(query_id),
+            Rival::Processes { .. } => None,
+        };
+        let templates =
+            self.templates(all.iter().flat_map(|contention| &contention.competitors).filter_map(shape_of))?;
+        for competitor in all.iter_mut().flat_map(|contention| &mut contention.competitors) {
+            if let Rival::Statements { query_id, template, .. } = &mut competitor.rival {
+                *template = templates.get(query_id).cloned().unwrap_or_default();
+            }
+        }
+        Ok(all)
+    }
+}
