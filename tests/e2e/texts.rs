@@ -2,6 +2,7 @@
 
 pub mod credentials;
 pub mod prepared;
+mod shapes;
 
 use yagpcc_tests::{eventually, message::query};
 
