@@ -4,6 +4,7 @@ pub mod faults;
 pub mod files;
 pub mod floods;
 pub mod questions;
+pub mod reshape;
 pub mod upgrades;
 
 use yagpcc_proto::{

@@ -48,7 +48,10 @@ fn statement(number: u64, kind: ClientKind) -> Vec<Vec<u8>> {
                 .into()
         }
         2..30 => format!("select 1 / 0 as failure_{}", number % 7),
-        30..60 => format!("select 1 as shape_{number}"),
+        // A long number in a name would make no new shape.
+        30..60 => {
+            format!("select 1 as shape_m{}_k{}_n{}", number / 1_000_000, number / 1000 % 1000, number % 1000)
+        }
         60..400 => {
             let update = format!("update pgbench_accounts set abalance = 1 where aid = {}", number % 100_000);
             return vec![message::extended(&update), message::sync()];

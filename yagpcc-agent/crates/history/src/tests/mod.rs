@@ -5,6 +5,7 @@ mod floods;
 mod load;
 mod marks;
 mod pending;
+mod reshape;
 mod retention;
 mod rollups;
 mod schema;

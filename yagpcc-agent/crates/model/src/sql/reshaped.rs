@@ -1,7 +1,6 @@
 //! Works out the present shape of a statement that an earlier release stored under another.
 
 use super::{
-    analyzer::Analyzer,
     ending::{TextEnding, split_cut_ending},
     lexer::{Backslash, TokenKind, tokens},
     template::{self, GeneratedNames},
@@ -13,8 +12,9 @@ use super::{
 pub struct Reshaped {
     /// The shape that the template has now, if that is another.
     pub shape: Option<Shape>,
-    /// The template lacks the code of a `DO`, so a row that has its own text gets its shape from that.
-    pub depends_on_text: bool,
+    /// If the template lacks the code of a `DO`, a row that has its own text gets its shape from that. Those
+    /// texts have this ending.
+    pub text_ending: Option<TextEnding>,
 }
 
 /// What the present rules make of a stored template. A template that they have made stays as it is.
@@ -24,22 +24,14 @@ pub fn reshape_template(stored: &str) -> Reshaped {
     let is_present = tokens(sql, Backslash::Plain)
         .any(|token| matches!(token.kind, TokenKind::DollarText | TokenKind::Comment));
     if is_present {
-        return Reshaped { shape: None, depends_on_text: false };
+        return Reshaped { shape: None, text_ending: None };
     }
+    let ending = TextEnding::from_cut(!cut_ending.is_empty());
     let mut template = String::new();
-    template::write(sql, ending_of(stored), GeneratedNames::Replace, &mut template);
+    template::write(sql, ending, GeneratedNames::Replace, &mut template);
     template.push_str(cut_ending);
     Reshaped {
         shape: (template != stored.trim_end() && !template.is_empty()).then(|| Shape::of(&template)),
-        depends_on_text: template::has_unread_block(sql),
+        text_ending: template::has_unread_block(sql).then_some(ending),
     }
-}
-
-/// The present shape of a stored text, whose stored template tells whether it was cut.
-pub fn reshape_text(analyzer: &mut Analyzer, text: &str, stored_template: &str) -> Shape {
-    Shape::of(&analyzer.analyze(text, ending_of(stored_template)).shape.template)
-}
-
-fn ending_of(template: &str) -> TextEnding {
-    TextEnding::from_cut(!split_cut_ending(template).1.is_empty())
 }

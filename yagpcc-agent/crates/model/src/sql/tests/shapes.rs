@@ -220,13 +220,15 @@ fn a_stored_template_gets_the_shape_that_its_statement_has_now() {
         ("select d in (date $1, date $2) and a in ($3, ...)", "select d in (1) and a in (1)"),
         ("savepoint sp_17", "savepoint sp_1"),
     ] {
-        let expected = Reshaped { shape: Some(Shape::of(&template(sql))), depends_on_text: false };
+        let expected = Reshaped { shape: Some(Shape::of(&template(sql))), text_ending: None };
         assert_eq!(reshape_template(stored), expected);
     }
     let cut = reshape_template("insert into t values ($1), ($2), ( /* cut */").shape.unwrap();
     assert_eq!(&*cut.template, "insert into t values ($1) /* cut */");
-    for block in ["do $1", "begin; do language plpgsql $1 /* cut */"] {
-        assert_eq!(reshape_template(block), Reshaped { shape: None, depends_on_text: true });
+    for (block, ending) in
+        [("do $1", TextEnding::Whole), ("begin; do language plpgsql $1 /* cut */", TextEnding::Cut)]
+    {
+        assert_eq!(reshape_template(block), Reshaped { shape: None, text_ending: Some(ending) });
     }
     assert_eq!(reshape_template("execute p /* table t */").shape, None);
 }
