@@ -7,6 +7,7 @@
 mod greenplum;
 mod identity;
 mod kernel;
+mod labels;
 mod memory;
 mod probe;
 mod process;
@@ -17,6 +18,7 @@ mod syscalls;
 pub use greenplum::{GreenplumLayout, Interconnect, Packets, generator};
 pub use identity::Identity;
 pub use kernel::KernelLayout;
+pub use labels::{LabelLayout, Labels, ReportedLabels};
 pub use memory::Memory;
 pub use probe::{Probe, ProbeGeneration, ProbeSet, SOCKET_GRACE_NANOS, SiteKind, Stats, Window, setting};
 pub use process::{Lost, PendingStat, Process, ReplyMark, flushes, request, role};

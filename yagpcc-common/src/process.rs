@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Packets, ProbeGeneration, Window};
+use crate::{Packets, ProbeGeneration, ReportedLabels, Window};
 
 /// Values of [`Process::role`].
 pub mod role {
@@ -67,6 +67,7 @@ pub struct Process {
     pub spill_bytes: u64,
     pub stat: PendingStat,
     pub mark: ReplyMark,
+    pub labels: ReportedLabels,
     pub lost: Lost,
     /// The window in which a hook last saw it. What it notes of a round trip holds only within that one.
     pub window: Window,

@@ -55,6 +55,8 @@ pub mod kind {
     pub const OBSERVED: u8 = 21;
     /// Some of the reply has left unseen since the last record of a uprobe, or may have if there was none. No counters.
     pub const UNSEEN_FLUSH: u8 = 22;
+    /// The session's labels have changed, and hold for the statements that begin from now. Text: `Labels`. No counters.
+    pub const LABELS: u8 = 23;
 }
 
 /// What has led to an `OBSERVED` record.

@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use crate::{GreenplumLayout, Memory, role};
+use crate::{GreenplumLayout, LabelLayout, Memory, role};
 
 /// Where one server keeps what the probes read. Addresses are the same in all its processes, and
 /// 0 where the variable could not be found.
@@ -18,6 +18,7 @@ pub struct Server {
     pub send_mark_gap: u32,
     pub buffer_usage_size: u32,
     pub status: StatusLayout,
+    pub labels: LabelLayout,
     pub greenplum: GreenplumLayout,
 
     pub my_status_entry: u64,

@@ -5,6 +5,7 @@ use yagpcc_common::{Identity, Memory, Probe, Process, Server, Stats, Window, flu
 
 use crate::{
     emit::Draft,
+    labels,
     maps::{FOCUSED, PROCESSES, SERVERS, generation, hit},
     memory::User,
 };
@@ -111,5 +112,6 @@ impl Backend {
         draft.record.args[0] = self.process.role.into();
         draft.payload_as::<Identity>().read(&User, self.server);
         draft.send(self);
+        labels::report_if_changed(self, draft);
     }
 }

@@ -75,6 +75,8 @@ fn count_drop(backend: &mut Backend, nested: bool) {
     lost.nested = lost.nested.wrapping_add(nested.into());
     lost.top_level = lost.top_level.wrapping_add((!nested).into());
     backend.stats.dropped += 1;
+    // The agent no longer trusts the labels that it has, so they are sent again.
+    backend.process.labels.digest = 0;
 }
 
 /// Copies `pgWalUsage` and `pgBufferUsage`, as far as the server has them. Returns whether it could.

@@ -21,6 +21,7 @@ mod executors;
 mod focus;
 mod handover;
 mod interconnect;
+mod labels;
 mod lifecycle;
 mod loadable;
 mod maps;

@@ -4,7 +4,7 @@
 
 use yagpcc_common::{flag, flushes, kind, request};
 
-use crate::{backend::Backend, emit::Draft, interconnect, task, wire};
+use crate::{backend::Backend, emit::Draft, interconnect, labels, task, wire};
 
 /// One record in this many is timed, by which the agent knows what the hooks cost on this host.
 const TIME_EVERY: u64 = 16;
@@ -22,6 +22,10 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32, sent: u64) {
     // too, but leave the timestamp as it was.
     let statement = traced || (activity_start != 0 && activity_start != backend.process.activity_start);
 
+    if backend.process.received_at == 0 && !traced && labels::are_in_doubt(backend) {
+        // No hook has seen the round trip begin, so its end has to tell whose it is.
+        labels::report_if_changed(backend, draft);
+    }
     interconnect::report_open(backend, draft);
     draft.begin(backend, kind::ROUND_TRIP);
     draft.record.changes = draft.changes();
@@ -50,8 +54,10 @@ pub fn finish(backend: &mut Backend, draft: &mut Draft, state: u32, sent: u64) {
     backend.process.flushed = flushes::NONE;
     draft.send(backend);
     backend.process.traced = 0;
+    let recorded_at = draft.record.at;
+    labels::report_if_changed(backend, draft);
     if statement && !traced && backend.stats.round_trips.is_multiple_of(TIME_EVERY) {
         backend.stats.timed += 1;
-        backend.stats.timed_nanos += task::now().wrapping_sub(draft.record.at).min(MAX_TIMED_NANOS);
+        backend.stats.timed_nanos += task::now().wrapping_sub(recorded_at).min(MAX_TIMED_NANOS);
     }
 }

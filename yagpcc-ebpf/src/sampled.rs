@@ -15,6 +15,7 @@ use yagpcc_common::{Memory, Probe, ProbeSet, flag, flushes, kind, occasion, role
 use crate::{
     backend::{Backend, is_main_thread},
     emit::{Draft, with_draft},
+    labels,
     maps::generation,
     memory::User,
     wire,
@@ -120,6 +121,7 @@ pub fn report(backend: &mut Backend, draft: &mut Draft, occasion: u64) -> bool {
     if !is_idle && state != server.status.running_state {
         return false;
     }
+    labels::report_if_changed(backend, draft);
     draft.begin(backend, kind::OBSERVED);
     draft.record.changes = draft.changes();
     draft.record.args[0] = occasion;

@@ -14,7 +14,7 @@ use yagpcc_common::{Probe, Stats, flushes, occasion, request, role};
 use crate::{
     backend::{Backend, enter_window, watched_main_thread},
     emit::{Draft, with_draft},
-    executors, handover,
+    executors, handover, labels,
     maps::{generation, hit, kernel, window},
     memory::kernel_field,
     requests, round_trip, sampled, task, wire,
@@ -97,6 +97,9 @@ fn receiving(stats: &'static mut Stats, len: u64, socket: impl FnOnce() -> Optio
         backend.stats.receives += 1;
         backend.process.request = requests::kind_of(&backend, len);
         backend.process.record_len = 0;
+        if labels::are_in_doubt(&backend) {
+            with_draft(&mut backend, labels::report_if_changed);
+        }
     }
     match backend.process.request {
         request::LONG => requests::report_part(&mut backend, len, 0),

@@ -14,6 +14,7 @@ use crate::{
     emit::{Draft, emit, with_draft},
     executors,
     handover::{self, Seen},
+    labels,
     maps::{generation, window},
     memory::{User, field},
     round_trip, task, wire,
@@ -61,6 +62,7 @@ fn activity(context: ProbeContext) {
             backend.process.traced = generation.uprobe_spell();
             backend.process.flushed = flushes::UNSEEN;
             handover::mark_reply(backend, unsent, Seen::Message);
+            labels::report_if_changed(backend, draft);
             draft.begin(backend, kind::BEGIN);
             draft.record.args[0] = backend.process.received_at;
             draft.record.args[1] = unsent;
@@ -110,17 +112,21 @@ fn execute(context: ProbeContext) {
 fn complete(context: ProbeContext) {
     let Some(mut backend) = Backend::traced(Probe::Complete) else { return };
     let completion = context.arg(0).unwrap_or(0);
-    emit(&mut backend, kind::COMPLETE, |backend, draft| {
-        note_place_of_tag(backend, draft);
+    with_draft(&mut backend, |backend, draft| {
+        begin_completion(backend, draft);
         match backend.server.completion_rows {
             0 => draft.read_text(backend, completion),
             offset => draft.record.args[0] = User.value(field(completion, offset)).unwrap_or(0),
         }
+        draft.send(backend);
     });
 }
 
+/// Starts a `COMPLETE` record, with the place of its tag in the reply.
 #[inline(always)]
-fn note_place_of_tag(backend: &mut Backend, draft: &mut Draft) {
+fn begin_completion(backend: &mut Backend, draft: &mut Draft) {
+    labels::report_if_changed(backend, draft);
+    draft.begin(backend, kind::COMPLETE);
     let unsent = wire::unsent_end(backend.server).unwrap_or(0);
     handover::mark_reply(backend, unsent, Seen::Tag);
     draft.record.args[1] = unsent;
@@ -131,8 +137,9 @@ fn note_place_of_tag(backend: &mut Backend, draft: &mut Draft) {
 fn command_tag(context: ProbeContext) {
     let Some(mut backend) = Backend::traced(Probe::Complete) else { return };
     let tag = context.arg(1).unwrap_or(0);
-    emit(&mut backend, kind::COMPLETE, |backend, draft| {
-        note_place_of_tag(backend, draft);
+    with_draft(&mut backend, |backend, draft| {
+        begin_completion(backend, draft);
         draft.read_text(backend, tag);
+        draft.send(backend);
     });
 }

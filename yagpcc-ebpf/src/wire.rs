@@ -32,10 +32,10 @@ pub fn unsent_end(server: &Server) -> Option<u64> {
 /// there is so to the client, and not to a segment or to the statistics collector.
 #[inline(always)]
 pub fn is_sending_ready(backend: &Backend) -> bool {
-    let start = unsent_end(backend.server).and_then(|end| end.checked_sub(6));
-    let message =
-        start.and_then(|start| User.value::<[u8; 5]>(backend.process.send_buffer.wrapping_add(start)));
-    message == Some(READY_FOR_QUERY)
+    let Some(start) = unsent_end(backend.server).and_then(|end| end.checked_sub(6)) else { return false };
+    // The compiler may read the bytes of an `Option` that is `None`, which the verifier refuses.
+    let mut message = [0; 5];
+    User.fill(backend.process.send_buffer.wrapping_add(start), &mut message) && message == READY_FOR_QUERY
 }
 
 /// Notes a send before the round trip's end, and reports it if it can hold a command tag. `draft` must hold

@@ -8,7 +8,7 @@ use std::{
     fs::File,
     io::{self, Write},
     path::Path,
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -86,6 +86,7 @@ fn server(numbers: &[&str], buffers: &BufferLayout) -> Result<(u8, RecordFormat,
         max_probe_set: ProbeSet::Nested,
         capabilities,
         prepared_statements: PreparedStatements::default(),
+        roles: Arc::default(),
     };
     let info = ServerInfo {
         pid,

@@ -85,6 +85,7 @@ fn store(sessions: i32) -> SharedStore {
         })));
     }
     store.apply(Report::Activity(Arc::new(ActivitySnapshot {
+        roles: Arc::default(),
         postmaster: 0,
         epoch: 1,
         taken: now,

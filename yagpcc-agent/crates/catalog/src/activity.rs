@@ -25,6 +25,7 @@ use crate::{
     connection::{Connection, RawText},
     metered::metered,
     persistent::PersistentConnection,
+    roles::RoleReader,
     sql::{self, PollRole},
 };
 
@@ -74,19 +75,22 @@ fn parse_row(row: &Row, postmaster: i32, own_pids: &HashSet<i32>) -> Activity {
     let mut next = ColumnReader { row, position: 0, encoding };
     let session = next.value().unwrap_or(0);
     let pid = next.value().unwrap_or(0);
+    let owner = Owner {
+        user: next.text(),
+        database: next.text(),
+        resource_group: next.text(),
+        application: mask_label(next.text()),
+        client_address: next.value::<IpAddr>().map(|address| address.to_string()).unwrap_or_default(),
+        ..Owner::default()
+    };
     let mut activity = Activity {
         session,
         login: Login {
             pid,
             postmaster,
-            owner: Arc::new(Owner {
-                user: next.text(),
-                database: next.text(),
-                resource_group: next.text(),
-                ..Owner::default()
-            }),
-            application: mask_label(next.text()),
-            client_address: next.value::<IpAddr>().map(|address| address.to_string()).unwrap_or_default(),
+            application: owner.application.clone(),
+            client_address: owner.client_address.clone(),
+            owner: Arc::new(owner),
             client_port: next.value().unwrap_or(0),
             started: next.time(),
             backend_type: next.text(),
@@ -201,6 +205,7 @@ struct ActivityReader<'a> {
     /// The statement of the last poll, if that succeeded.
     prepared: Option<PreparedPoll>,
     cache: RowCache,
+    roles: RoleReader,
 }
 
 impl ActivityReader<'_> {
@@ -214,7 +219,8 @@ impl ActivityReader<'_> {
         self.prepared = Some(PreparedPoll { connection: Arc::downgrade(&connection), statement });
         let postmaster = self.connector.postmaster.pid;
         let mut rows = self.cache.activities(&rows, postmaster, &self.connector.own_pids());
-        if self.connector.postmaster.product.is_greenplum() {
+        let is_greenplum = self.connector.postmaster.product.is_greenplum();
+        if is_greenplum {
             // An entry-db executor has a row too, with the id of the backend that started it.
             rows.sort_by_key(|row| (row.session, row.login.started));
             rows.dedup_by_key(|row| row.session);
@@ -224,6 +230,7 @@ impl ActivityReader<'_> {
             epoch: connection.epoch,
             taken,
             text_limit: connection.text_limit,
+            roles: self.roles.directory(&connection.client, is_greenplum, &rows).await,
             rows,
         })
     }
@@ -248,7 +255,13 @@ pub async fn poll(
 ) {
     let connector = &*server.connector;
     let postmaster = connector.postmaster.pid;
-    let mut reader = ActivityReader { connector, role, prepared: None, cache: RowCache::default() };
+    let mut reader = ActivityReader {
+        connector,
+        role,
+        prepared: None,
+        cache: RowCache::default(),
+        roles: RoleReader::default(),
+    };
     let mut last_failure = None;
     loop {
         let mut cpu = Duration::ZERO;

@@ -14,6 +14,7 @@ mod locks;
 mod logging;
 mod metered;
 mod persistent;
+mod roles;
 mod servers;
 mod shutdown;
 mod sql;

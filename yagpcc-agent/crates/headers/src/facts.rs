@@ -2,7 +2,7 @@
 
 use crate::plan_facts;
 
-const HEADERS: [&str; 16] = [
+const HEADERS: [&str; 17] = [
     "postgres.h",
     "commands/prepare.h",
     "executor/execdesc.h",
@@ -19,6 +19,7 @@ const HEADERS: [&str; 16] = [
     "cdb/cdbvars.h",
     "cdb/ic_udpifc.h",
     "cdb/ml_ipc.h",
+    "utils/resource_manager.h",
 ];
 
 const FIELDS: &[(&str, &str)] = &[
@@ -37,7 +38,7 @@ const FIELDS: &[(&str, &str)] = &[
     (
         "PgBackendStatus",
         "st_procpid st_proc_start_timestamp st_activity_start_timestamp st_state st_appname \
-         st_activity_raw st_activity st_query_id",
+         st_activity_raw st_activity st_query_id st_userid st_clientaddr",
     ),
     ("Port", "remote_host remote_port database_name user_name"),
     ("PortalData", "sourceText queryDesc"),
@@ -55,6 +56,7 @@ const GREENPLUM_FIELDS: &[(&str, &str)] = &[
     ("EState", "interconnect_context motionlayer_context"),
     ("MotionIPCLayer", "ic_type GetMaxTupleChunkSize TeardownInterconnect GetActiveMotionConns"),
     ("MotionLayerState", "stat_total_chunks_sent stat_total_bytes_sent stat_tuple_bytes_recvd"),
+    ("PgBackendStatus", "st_rsgid"),
     ("PlannedStmt", "planGen"),
     ("QueryDesc", "es_processed"),
     ("SliceTable", "ic_instance_id"),
@@ -71,6 +73,9 @@ const CONSTANTS: &[&str] = &[
     "INTERCONNECT_TYPE_UDPIFC",
     "IOMETHOD_WORKER",
     "PROCESS_UTILITY_SUBCOMMAND",
+    "RESOURCE_MANAGER_POLICY_GROUP",
+    "RESOURCE_MANAGER_POLICY_GROUP_V2",
+    "RESOURCE_MANAGER_POLICY_QUEUE",
     "STATE_IDLE",
     "STATE_IDLEINTRANSACTION",
     "STATE_IDLEINTRANSACTION_ABORTED",

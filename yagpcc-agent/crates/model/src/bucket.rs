@@ -10,12 +10,12 @@ use crate::{
 /// The text of a bucket that takes statements of any shape, once there is no room for more shapes.
 pub const OVERFLOW_TEXT: &str = "Other queries";
 
-/// The short statements of one period, shape, owner and outcome. `M` is the form of its figures.
+/// The short statements of one period, shape, owner, set of tags and outcome. `M` is the form of its figures.
 #[derive(Clone, Debug)]
 pub struct Bucket<M = Metrics> {
     /// The start of its period.
     pub start: Timestamp,
-    /// The text of its first statement.
+    /// The text of its first statement, with the tags that all its statements are summed by.
     pub sql: SqlText,
     pub owner: Arc<Owner>,
     pub server_query_id: i64,
@@ -35,7 +35,7 @@ pub struct Bucket<M = Metrics> {
     /// The most slices that any of its statements had.
     pub slices: usize,
     pub is_distributed: bool,
-    /// The earliest start of a statement.
+    /// The earliest start of a statement. An estimate knows only of those that were seen.
     pub began: Timestamp,
     /// The latest end of a statement.
     pub ended: Timestamp,
@@ -66,11 +66,6 @@ impl Bucket {
             ended: first.observed,
             metrics: Metrics::default(),
         }
-    }
-
-    /// Makes an empty bucket for statements of any shape that have the owner and the status of `first`.
-    pub fn overflow(first: &Statement, start: Timestamp) -> Self {
-        Self::like(first, start).into_overflow()
     }
 
     /// Makes this a bucket for statements of any shape, which keeps its owner, its status and its figures.

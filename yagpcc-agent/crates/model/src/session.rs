@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Owner, Timestamp,
+    Owner, RoleDirectory, Timestamp,
     sql::{Encoding, SqlText},
 };
 
@@ -91,4 +91,6 @@ pub struct ActivitySnapshot {
     /// `track_activity_query_size`.
     pub text_limit: usize,
     pub rows: Vec<Arc<Activity>>,
+    /// The server's roles. Snapshots share one directory for as long as nothing in it changes.
+    pub roles: Arc<RoleDirectory>,
 }

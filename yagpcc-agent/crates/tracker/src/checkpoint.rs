@@ -5,10 +5,10 @@
 //!
 //! These types are stored as JSON, so the names of their fields and variants must not change.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use yagpcc_model::{MetricSet, SessionKey, Timestamp};
+use yagpcc_model::{MetricSet, Owner, SessionKey, Timestamp, UNKNOWN_LABEL};
 
 use crate::{counters::ProcessCounters, waits::WaitTimes};
 
@@ -75,6 +75,41 @@ pub struct Checkpoint {
     /// The rows of its earlier fetches.
     pub rows: u64,
     pub counters: SavedCounters,
+    /// `None` on an executor, and in a checkpoint of a release that kept no labels.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<SavedLabels>,
+}
+
+/// The labels that a statement's owner had when the statement began. It may have changed them since.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedLabels {
+    application: String,
+    role: String,
+    resource_group: String,
+    resource_queue: String,
+}
+
+impl SavedLabels {
+    pub fn of(owner: &Owner) -> Self {
+        Self {
+            application: owner.application.clone(),
+            role: owner.role.clone(),
+            resource_group: owner.resource_group.clone(),
+            resource_queue: owner.resource_queue.clone(),
+        }
+    }
+
+    /// The statement's owner, given the one that its session has now. That stands in for a label which was unknown.
+    pub fn restore(&self, present: &Owner) -> Arc<Owner> {
+        let known = |saved: &String, now: &String| if saved == UNKNOWN_LABEL { now } else { saved }.clone();
+        Arc::new(Owner {
+            application: known(&self.application, &present.application),
+            role: known(&self.role, &present.role),
+            resource_group: known(&self.resource_group, &present.resource_group),
+            resource_queue: known(&self.resource_queue, &present.resource_queue),
+            ..present.clone()
+        })
+    }
 }
 
 /// Figures are stored by name, so that a later release can read them.

@@ -344,6 +344,7 @@ impl ExecutorTracker {
         }
         let readable = MetricSet::ALL.without(self.capabilities.missing);
         Checkpoint {
+            labels: None,
             ccnt: message.ccnt,
             began: message.received,
             counted_from: message.received,

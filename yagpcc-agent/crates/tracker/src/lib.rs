@@ -24,11 +24,13 @@ mod counters;
 mod cursor;
 mod estimate;
 mod event;
+mod executed;
 mod executor;
 mod nested;
 mod network;
 mod open_statement;
 mod output;
+mod owners;
 mod plans;
 mod protocol;
 mod sample;
@@ -47,7 +49,7 @@ pub use backend::{BackendTracker, FirstSeen, NewBackend, SINGLE_AFTER_NANOS, Sig
 pub use builder::{StatementBuilder, StatementOutcome};
 pub use capabilities::{GreenplumCapabilities, ServerCapabilities};
 pub use ccnt::{CcntAllocator, CcntLease, CcntStore};
-pub use checkpoint::{Checkpoint, CheckpointOwner, CheckpointStore, SavedCounters};
+pub use checkpoint::{Checkpoint, CheckpointOwner, CheckpointStore, SavedCounters, SavedLabels};
 pub use clock::WallClock;
 pub use counters::{ChildProgram, ProcessCounters, SpillTotals};
 pub use estimate::{Estimator, Flush};
@@ -56,8 +58,11 @@ pub use event::{
 };
 pub use executor::{ExecutorStart, ExecutorTracker};
 pub use output::{Reporter, UnfinishedWork};
+pub use owners::SessionOwner;
 pub use plans::{ExecutingPlan, PlanSample, RootNodeFigures};
-pub use protocol::{PreparedTextReader, ReplyExtent, RequestPart, SocketBuffers, TripBytes, rows_in_tag};
+pub use protocol::{
+    PreparedSource, PreparedTextReader, ReplyExtent, RequestPart, SocketBuffers, TripBytes, rows_in_tag,
+};
 pub use sample::{BackendSample, ExecutorSample, IdleSample, NetworkSample, OwnedText, StatementSample};
 pub use snapshot::CounterSnapshot;
 pub use waits::{Sleepers, WaitTimes};

@@ -250,8 +250,8 @@ impl OpenStatement {
         out: &mut Reporter,
     ) -> StatementBuilder {
         let ccnt = self.ensure_ccnt(occasion, now, session, out);
-        let mut builder =
-            session.measure(ccnt, self.sql.clone(), &self.begin, &self.with_earlier_use(now), out);
+        let sql = session.reported_text(self.sql.clone(), self.begin.at, out);
+        let mut builder = session.measure(ccnt, sql, &self.begin, &self.with_earlier_use(now), out);
         if let Some(coordinator) = &mut session.coordinator {
             let began_in = if self.traced { self.begin.generation } else { ProbeGeneration::default() };
             coordinator.add_distribution(&mut builder, now.ccnt);

@@ -1,6 +1,6 @@
 //! What the collector reads of a running process from outside, between its events.
 
-use yagpcc_common::{Interconnect, Packets};
+use yagpcc_common::{Interconnect, Labels, Packets};
 use yagpcc_model::{NodeCounts, Timestamp};
 
 use crate::{
@@ -35,6 +35,8 @@ pub struct BackendSample {
     pub running: Option<StatementSample>,
     /// What an idle backend has run last. It is read only at `sampled`.
     pub idle: Option<IdleSample>,
+    /// The session's labels. They are read only at `sampled`, where no probe may have seen them change.
+    pub labels: Option<Box<Labels>>,
     /// `track_activities` is off, so the server does not say whether the backend is idle.
     pub untracked: bool,
 }

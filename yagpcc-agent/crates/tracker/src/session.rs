@@ -6,14 +6,16 @@ use yagpcc_model::{MetricSet, Owner, SessionKey, StatementStatus, sql::SqlText};
 
 use crate::{
     builder::StatementBuilder, capabilities::ServerCapabilities, ccnt::CcntLease,
-    coordinator::CoordinatorState, output::Reporter, snapshot::CounterSnapshot,
+    coordinator::CoordinatorState, executed::ExecutedTexts, output::Reporter, snapshot::CounterSnapshot,
 };
 
 /// The identity of a probed session, and the source of its statements' keys.
 #[derive(Debug)]
 pub struct ProbedSession {
     pub lease: CcntLease,
+    /// The owner of the open statement, or else of the next one.
     pub owner: Arc<Owner>,
+    pub executed: ExecutedTexts,
     pub capabilities: ServerCapabilities,
     /// `None` unless Greenplum counts the session's statements.
     pub coordinator: Option<Box<CoordinatorState>>,
@@ -38,6 +40,13 @@ impl ProbedSession {
                 pick(coordinator).unwrap_or_else(|| out.ccnts.next_unnumbered(&mut self.lease))
             }
         }
+    }
+
+    /// The text under which a statement is reported that began at the monotonic time `began`. For an `EXECUTE`, that
+    /// has the SQL that it runs.
+    #[inline]
+    pub fn reported_text(&mut self, sql: SqlText, began: u64, out: &mut Reporter) -> SqlText {
+        self.executed.resolve(&sql, began, out).unwrap_or(sql)
     }
 
     /// Notes that some readings of the backend's interconnect may have been missed.

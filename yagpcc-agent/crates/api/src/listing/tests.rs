@@ -133,6 +133,7 @@ fn store() -> SharedStore {
         }));
     }
     store.apply(Report::Activity(Arc::new(ActivitySnapshot {
+        roles: Arc::default(),
         postmaster: 1,
         epoch: 1,
         taken: now,

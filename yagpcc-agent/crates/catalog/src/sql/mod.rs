@@ -9,4 +9,4 @@ mod views;
 
 pub use locks::{PREPARED_TRANSACTIONS, contested_locks_query};
 pub use set_up::{epoch_query, login_options, quiet_settings, set_up};
-pub use views::{PollRole, activity_query};
+pub use views::{PollRole, activity_query, roles_query};

@@ -1,4 +1,4 @@
-//! Builds the query on `pg_stat_activity` from the columns that the server has.
+//! Builds the query on `pg_stat_activity` from the columns that the server has, and has the one on `pg_roles`.
 
 use foldhash::HashSet;
 use tokio_postgres::{Client, Error};
@@ -55,6 +55,25 @@ const RESOURCE_GROUP: &str = "case when current_setting('gp_resource_manager') l
          (select g.rsgname::text from pg_roles r join pg_resgroup g on g.oid = rolresgroup where r.oid = usesysid)) end";
 
 const DATABASE_ENCODING: &str = "left join (select oid as datid, pg_encoding_to_char(encoding)::text as encoding from pg_database) d using (datid)";
+
+const POSTGRES_ROLES: &str = "select 'role'::text, oid::int8, rolname::text, rolsuper, 0::int8 from pg_roles";
+
+/// A role that has been given no queue is in `pg_default`.
+const GREENPLUM_ROLES: &str = "\
+    select 'role'::text, oid::int8, rolname::text, rolsuper, \
+        (case when current_setting('gp_resource_manager') like 'group%' then rolresgroup \
+            else coalesce(nullif(rolresqueue, 0), (select oid from pg_resqueue where rsqname = 'pg_default')) end)::int8 \
+    from pg_roles \
+    union all select 'queue', oid::int8, rsqname::text, false, 0 from pg_resqueue \
+        where current_setting('gp_resource_manager') = 'queue' \
+    union all select 'group', oid::int8, rsgname::text, false, 0 from pg_resgroup \
+        where current_setting('gp_resource_manager') like 'group%'";
+
+/// The query for the roles, and for the resource queues or groups if those are on. A row has `role`, `queue` or `group`,
+/// the OID and the name, and for a role whether it is a superuser and the OID of its queue or group.
+pub const fn roles_query(is_greenplum: bool) -> &'static str {
+    if is_greenplum { GREENPLUM_ROLES } else { POSTGRES_ROLES }
+}
 
 /// What the poll of a server's sessions is relied on for.
 #[derive(Clone, Copy)]

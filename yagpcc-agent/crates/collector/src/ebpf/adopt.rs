@@ -9,8 +9,8 @@ use yagpcc_tracker::{EncodedText, ExecutorStart, FirstSeen, Reporter};
 
 use super::{
     outside::{
-        has_moved_on, message_address, read_counters, read_identity, read_slice, read_status, read_text,
-        status_text,
+        has_moved_on, message_address, read_counters, read_identity, read_labels, read_slice, read_status,
+        read_text, status_text,
     },
     probed::ProbedServer,
     probes::ProbeState,
@@ -169,21 +169,31 @@ impl Adoption<'_> {
                 );
             }
             (_, Some(status)) => self.track_idle_backend(process, &status, entry),
-            (_, None) => self.track_busy_backend(process, status),
+            (_, None) => self.track_busy_backend(process, status, entry),
         }
         true
     }
 
     fn track_idle_backend(&mut self, process: NewProcess, status: &StatusEntry, entry: &Process) {
         let last_text = status_text(process.pid, status, self.server).unwrap_or_default();
-        self.processes.add_backend(process, FirstSeen::Later, last_text.as_raw(), self.out);
+        self.add_backend(process, last_text.as_raw(), entry);
         if let Some(backend) = self.processes.backends.get_mut(&process.pid) {
             backend.tracker.on_found_idle(entry.lost);
         }
     }
 
-    fn track_busy_backend(&mut self, process: NewProcess, status: Option<StatusEntry>) {
-        self.processes.add_backend(process, FirstSeen::Later, EncodedText::default(), self.out);
+    /// Adds a backend with the labels that it has now. They stand until a probe reports them.
+    fn add_backend(&mut self, process: NewProcess, last_text: EncodedText, entry: &Process) {
+        self.processes.add_backend(process, FirstSeen::Later, last_text, self.out);
+        if let Some(backend) = self.processes.backends.get_mut(&process.pid) {
+            backend.tracker.on_labels(&read_labels(process.pid, entry.status_entry, self.server));
+            // Its user may have been renamed since its login.
+            backend.tracker.on_directory(&process.format.roles);
+        }
+    }
+
+    fn track_busy_backend(&mut self, process: NewProcess, status: Option<StatusEntry>, entry: &Process) {
+        self.add_backend(process, EncodedText::default(), entry);
         if let Some(status) = status
             && status.state == self.server.target.server.status.running_state
             && let Some(query_start) = Timestamp::from_server(status.activity_start)

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use yagpcc_common::{Identity, Interconnect, Record, flag, kind, occasion, role};
+use yagpcc_common::{Identity, Interconnect, Labels, Record, flag, kind, occasion, role};
 use yagpcc_model::{
     Generator, Login, Metric, Owner, Timestamp,
     sql::{Encoding, TextEnding, mask_label},
@@ -133,6 +133,11 @@ impl<'a> ParsedRecord<'a> {
         if self.record.kind != kind::INTERCONNECT {
             return None;
         }
+        bytemuck::try_pod_read_unaligned(self.text).ok()
+    }
+
+    /// The record as a report of its session's labels.
+    pub fn labels(&self) -> Option<Labels> {
         bytemuck::try_pod_read_unaligned(self.text).ok()
     }
 
@@ -276,18 +281,21 @@ impl<'a> ParsedRecord<'a> {
 pub fn login(identity: &Identity, postmaster: i32) -> (Login, Encoding) {
     let encoding = Encoding::named(&String::from_utf8_lossy(c_string(&identity.encoding)));
     let text = |bytes: &[u8]| encoding.decode(c_string(bytes), TextEnding::Whole).into_owned();
-    let login = Login {
-        pid: identity.pid.try_into().unwrap_or(0),
-        postmaster,
-        owner: Arc::new(Owner {
-            user: text(&identity.user),
-            database: text(&identity.database),
-            ..Owner::default()
-        }),
+    let owner = Owner {
+        user: text(&identity.user),
+        database: text(&identity.database),
         application: mask_label(text(&identity.application)),
         client_address: Some(text(&identity.client_host))
             .filter(|host| host != "[local]")
             .unwrap_or_default(),
+        ..Owner::default()
+    };
+    let login = Login {
+        pid: identity.pid.try_into().unwrap_or(0),
+        postmaster,
+        application: owner.application.clone(),
+        client_address: owner.client_address.clone(),
+        owner: Arc::new(owner),
         client_port: text(&identity.client_port).parse().unwrap_or(-1),
         started: Timestamp::from_server(identity.backend_start),
         backend_type: Login::CLIENT.into(),

@@ -22,7 +22,12 @@ impl RecordCounts {
         }
         let has_counters = !matches!(
             record.kind,
-            kind::TEXT_PART | kind::INTERCONNECT | kind::REQUEST_PART | kind::REPLY_PART | kind::UNSEEN_FLUSH
+            kind::TEXT_PART
+                | kind::INTERCONNECT
+                | kind::REQUEST_PART
+                | kind::REPLY_PART
+                | kind::UNSEEN_FLUSH
+                | kind::LABELS
         );
         self.with_spill += u64::from(has_counters && record.counters.spill_files != 0);
     }

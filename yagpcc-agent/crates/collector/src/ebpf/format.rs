@@ -1,7 +1,9 @@
 //! What must be known of a server in order to read its records.
 
+use std::sync::Arc;
+
 use yagpcc_common::{Probe, ProbeSet};
-use yagpcc_model::{Metric, MetricSet};
+use yagpcc_model::{Metric, MetricSet, RoleDirectory};
 use yagpcc_target::{EpochReader, Postmaster, PreparedStatements, ServerCounters, Target};
 use yagpcc_tracker::{GreenplumCapabilities, ServerCapabilities};
 
@@ -18,6 +20,8 @@ pub struct RecordFormat {
     pub max_probe_set: ProbeSet,
     pub capabilities: ServerCapabilities,
     pub prepared_statements: PreparedStatements,
+    /// The names of its roles, as the catalog has last read them.
+    pub roles: Arc<RoleDirectory>,
 }
 
 impl RecordFormat {
@@ -30,6 +34,7 @@ impl RecordFormat {
             max_probe_set: target.binary.max_probe_set().min(allowed_by_layout),
             capabilities: capabilities(postmaster, target, kernel),
             prepared_statements: target.prepared_statements,
+            roles: Arc::new(RoleDirectory::new(target.resource_manager)),
         }
     }
 }

@@ -2,12 +2,12 @@
 //! The probes do nothing for this.
 
 use bytemuck::Zeroable;
-use yagpcc_common::{Identity, Memory, Process, limit, role};
+use yagpcc_common::{Identity, Labels, Memory, Process, limit, role};
 use yagpcc_model::{ProcessRole, Timestamp};
 use yagpcc_target::{PreparedStatements, ProcessMemory, StatusEntry, open_interconnects, wait_of};
 use yagpcc_tracker::{
-    BackendTracker, CounterSnapshot, NetworkSample, OwnedText, PreparedTextReader, Sleepers, SpillTotals,
-    StatementSample,
+    BackendTracker, CounterSnapshot, NetworkSample, OwnedText, PreparedSource, PreparedTextReader, Sleepers,
+    SpillTotals, StatementSample,
 };
 
 use super::{probed::ProbedServer, probes::ProbeState};
@@ -28,9 +28,11 @@ pub struct PreparedInBackend {
 }
 
 impl PreparedTextReader for PreparedInBackend {
-    fn text(&self, name: &[u8]) -> Option<OwnedText> {
-        let (bytes, cut) = self.statements.text(ProcessMemory(self.pid), name, limit::TEXT)?;
-        Some(OwnedText { bytes, cut })
+    fn named(&self, name: &[u8]) -> Option<PreparedSource> {
+        let read_at = monotonic();
+        let named = self.statements.named(ProcessMemory(self.pid), name, limit::TEXT)?;
+        let text = OwnedText { bytes: named.text, cut: named.is_cut };
+        Some(PreparedSource { text, prepared_at: named.prepared_at, read_at })
     }
 }
 
@@ -83,6 +85,11 @@ pub fn read_identity(pid: i32, server: &ProbedServer) -> Option<Identity> {
     let mut identity = Identity::zeroed();
     identity.read(&ProcessMemory(pid), &server.target.server);
     if identity.pid == 0 { None } else { Some(identity) }
+}
+
+/// Reads the labels of the backend whose status entry is at `status_entry`.
+pub fn read_labels(pid: i32, status_entry: u64, server: &ProbedServer) -> Labels {
+    Labels::read(&ProcessMemory(pid), &server.target.server, status_entry)
 }
 
 /// The slice that an executor is running.

@@ -1,5 +1,7 @@
 //! The processes that records have come from, and where each record goes.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use yagpcc_common::{Identity, Record, flag, kind, limit};
 use yagpcc_model::{Executor, ExecutorId, SessionKey, SessionRef, Timestamp, UNNUMBERED, sql::TextEnding};
@@ -222,7 +224,8 @@ impl TrackedProcesses {
             encoding,
             capabilities: format.capabilities,
             first_seen,
-            prepared_texts: Some(Box::new(prepared)),
+            prepared_texts: Some(Arc::new(prepared)),
+            roles: Arc::clone(&format.roles),
         };
         let tracker = BackendTracker::new(backend, baseline, out);
         let backend = ProbedBackend {
@@ -255,7 +258,8 @@ impl TrackedProcesses {
         let executor = Executor {
             id: ExecutorId { segment: greenplum.segment, pid },
             session: SessionRef { id: session, cluster_start, epoch, seen: out.clock.wall(baseline.at) },
-            owner: login.owner,
+            // Its application and its client are the coordinator.
+            owner: Arc::new(login.owner.account()),
         };
         let tracker = ExecutorTracker::new(executor, format.capabilities, greenplum, baseline, start, out);
         let executor = ProbedExecutor { tracker, slot, born, own_pid: login.pid, session, cluster_start };
@@ -316,6 +320,12 @@ impl ProbedBackend {
             }
             kind::REPLY_PART => return self.tracker.on_reply_part(parsed.reply, now),
             kind::UNSEEN_FLUSH => return self.tracker.on_unseen_flush(now),
+            kind::LABELS => {
+                if let Some(labels) = parsed.labels() {
+                    self.tracker.on_labels(&labels);
+                }
+                return;
+            }
             kind::NESTED_START | kind::NESTED_UTILITY => {
                 self.nested_starts = self.nested_starts.saturating_add(1);
             }

@@ -8,8 +8,8 @@ use yagpcc_tracker::{BackendSample, ExecutorSample, IdleSample, ProcessCounters,
 
 use super::{
     outside::{
-        has_moved_on, read_counters, read_network, read_sleepers, read_slice, read_statement, read_status,
-        spill_of, status_text,
+        has_moved_on, read_counters, read_labels, read_network, read_sleepers, read_slice, read_statement,
+        read_status, spill_of, status_text,
     },
     plans::PlanSampler,
     probed::ProbedServer,
@@ -111,6 +111,7 @@ impl<'a> SampleRound<'a> {
             in_flight: ProcessCounters::default(),
             running: None,
             idle: None,
+            labels: is_sampled.then(|| Box::new(read_labels(pid, entry.status_entry, server))),
             untracked: !is_running && status.state > layout.aborted_state,
         };
         sample.snapshot.changes = Some(status.changes);

@@ -428,10 +428,20 @@ impl Source for EbpfSource {
         }
     }
 
-    /// Finds the agent's own sessions, and the Greenplum sessions whose ids have changed while they were idle.
+    /// Passes on the names of roles. It also finds the agent's own sessions, and the Greenplum sessions whose ids have
+    /// changed while they were idle.
     fn on_activity(&mut self, snapshot: &ActivitySnapshot, context: &mut SourceContext) {
         let Some((slot, server)) = self.servers.find(snapshot.postmaster) else { return };
         let is_greenplum = server.postmaster.product.is_greenplum();
+        if !snapshot.roles.roles.is_empty()
+            && let Some(server) = self.servers.get_mut(slot)
+            && !Arc::ptr_eq(&server.format.roles, &snapshot.roles)
+        {
+            server.format.roles = Arc::clone(&snapshot.roles);
+            for backend in self.processes.backends.values_mut().filter(|backend| backend.slot == slot) {
+                backend.tracker.on_directory(&snapshot.roles);
+            }
+        }
         for row in snapshot.rows.iter().filter(|row| is_greenplum || row.own) {
             if let Some(pid) = self.processes.host_pid(slot, row.login.pid)
                 && let Some(backend) = self.processes.backends.get_mut(&pid)

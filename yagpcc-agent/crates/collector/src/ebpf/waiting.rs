@@ -3,13 +3,13 @@
 
 use foldhash::HashMap;
 use nix::time::ClockId;
-use yagpcc_common::Process;
+use yagpcc_common::{Labels, Process};
 use yagpcc_model::Timestamp;
 use yagpcc_target::{ProcessMemory, StatusEntry};
 use yagpcc_tracker::{OwnedText, Reporter, Sighting};
 
 use super::{
-    outside::{has_moved_on, message_address, read_text},
+    outside::{has_moved_on, message_address, read_labels, read_text},
     probed::ProbedServer,
     source::EbpfSource,
 };
@@ -61,10 +61,16 @@ impl WaitScan {
     }
 }
 
-/// The whole text of the statement that `status` shows, unless the backend has left that.
-fn text_of(pid: i32, address: u64, status: &StatusEntry, server: &ProbedServer) -> Option<OwnedText> {
+/// The whole text of the statement that `status` shows, and its session's labels, unless the backend has left that.
+fn read_running(
+    pid: i32,
+    address: u64,
+    status: &StatusEntry,
+    server: &ProbedServer,
+) -> Option<(OwnedText, Labels)> {
     let text = read_text(pid, message_address(pid, server)?)?;
-    (!has_moved_on(pid, address, status, server)).then_some(text)
+    let labels = read_labels(pid, address, server);
+    (!has_moved_on(pid, address, status, server)).then_some((text, labels))
 }
 
 impl EbpfSource {
@@ -90,7 +96,7 @@ impl EbpfSource {
                 let sighting = Sighting { start, server_query_id: status.query_id, at, next_at };
                 let read = || {
                     texts += 1;
-                    if texts > MAX_TEXTS { None } else { text_of(pid, address, &status, server) }
+                    if texts > MAX_TEXTS { None } else { read_running(pid, address, &status, server) }
                 };
                 backend.tracker.on_sighting(sighting, read, out);
             }

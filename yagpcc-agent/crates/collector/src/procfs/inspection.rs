@@ -1,4 +1,5 @@
-//! What polling can take from a server's memory: whole texts, and the wait events of Greenplum's executors.
+//! What polling can take from a server's memory: whole texts, roles, prepared statements, and the wait events of
+//! Greenplum's executors.
 //! Finding those means reading the executable, which waits until one of them is needed.
 
 use std::{
@@ -7,8 +8,9 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use yagpcc_common::Server;
 use yagpcc_os::heap::release_freed_memory;
-use yagpcc_target::{Binary, InspectError, Inspector, Layouts, Postmaster, WaitEvents};
+use yagpcc_target::{Binary, InspectError, Inspector, Layouts, Postmaster, PreparedStatements, WaitEvents};
 
 use super::texts::TextReader;
 use crate::{clock::SECOND, ebpf::probed_functions};
@@ -21,6 +23,8 @@ const STARTING_PAUSE_NANOS: u64 = SECOND;
 /// What an inspection has found.
 pub struct Inspected {
     pub texts: TextReader,
+    pub server: Server,
+    pub prepared_statements: PreparedStatements,
     pub wait_events: Option<WaitEvents>,
     /// While it is held, the host's other segments need not read their executable again.
     _binary: Arc<Binary>,
@@ -29,7 +33,13 @@ pub struct Inspected {
 impl Inspected {
     fn of(postmaster: &Postmaster, layouts: &Layouts) -> Result<Self, InspectError> {
         let target = Inspector::new(postmaster, layouts, &probed_functions())?.finish(postmaster, false)?;
-        Ok(Self { texts: TextReader::new(&target), wait_events: target.wait_events, _binary: target.binary })
+        Ok(Self {
+            texts: TextReader::new(&target),
+            server: target.server,
+            prepared_statements: target.prepared_statements,
+            wait_events: target.wait_events,
+            _binary: target.binary,
+        })
     }
 }
 
@@ -105,6 +115,8 @@ fn log_failure(postmaster: &Postmaster, error: &InspectError) {
     if postmaster.segment.is_some_and(|segment| segment.index >= 0) {
         tracing::info!("the waits of the executors in {directory:?} are told only in part: {error}");
     } else {
-        tracing::info!("texts of the server in {directory:?} end at track_activity_query_size: {error}");
+        tracing::info!(
+            "texts of the server in {directory:?} end at track_activity_query_size, and the role in effect is unknown: {error}"
+        );
     }
 }

@@ -7,6 +7,7 @@ pub mod counters;
 mod executors;
 mod files;
 mod inspection;
+mod labels;
 mod pace;
 pub mod programs;
 mod session;

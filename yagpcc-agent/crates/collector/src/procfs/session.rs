@@ -2,23 +2,24 @@
 
 use std::{sync::Arc, time::Duration};
 
+use yagpcc_common::limit;
 use yagpcc_model::{
-    Activity, ActivitySnapshot, CommandRange, Distribution, Level, Login, Metric, MetricSet, Owner,
-    ProcessRole, Quality, Report, SegmentKey, SessionKey, SessionUsage, StatementStatus, Timestamp,
-    UNNUMBERED, Wait,
+    Activity, ActivitySnapshot, CommandRange, Distribution, Level, Login, Metric, MetricSet, ProcessRole,
+    Quality, Report, SegmentKey, SessionKey, SessionUsage, StatementStatus, Timestamp, UNNUMBERED, Wait,
     sql::{SqlText, TextEnding},
 };
-use yagpcc_target::{wait_named, wait_of};
+use yagpcc_target::{ProcessMemory, wait_named, wait_of};
 use yagpcc_tracker::{
-    CcntLease, Checkpoint, ProcessCounters, Reporter, SavedCounters, Sleepers, StatementBuilder,
+    CcntLease, Checkpoint, ProcessCounters, Reporter, SavedCounters, SavedLabels, Sleepers, StatementBuilder,
     StatementOutcome, WaitTimes,
 };
 
 use super::{
     counters,
+    inspection::Inspected,
+    labels::owner_of,
     spill::SpillFiles,
     statement::{PolledStatement, has_neighbours_cpu},
-    texts::TextReader,
     titles::TitleCounts,
     usage::{BackendLoad, BackendUsage, Measurement, PidPair},
 };
@@ -39,7 +40,7 @@ pub struct PolledRow<'a> {
     pub row: &'a Activity,
     pub snapshot: &'a ActivitySnapshot,
     /// `None` while the server's memory cannot be read.
-    pub texts: Option<&'a TextReader>,
+    pub inspected: Option<&'a Inspected>,
 }
 
 /// Whether the row's text fills its status entry, and so may go on.
@@ -60,12 +61,30 @@ impl PolledRow<'_> {
         out.analyzer.analyze_bytes(bytes, self.row.encoding, ending)
     }
 
+    /// The text with all that the backend's memory adds to `in_row`, if that is anything.
+    fn sql_in_memory(self, in_row: &SqlText, host_pid: i32, out: &mut Reporter) -> Option<SqlText> {
+        let whole = self.whole_sql(host_pid, out);
+        self.executing(whole.as_ref().unwrap_or(in_row), host_pid, out).or(whole)
+    }
+
+    /// The text of an `EXECUTE` with the SQL that it runs, unless the name has been given to other SQL since.
+    fn executing(self, sql: &SqlText, host_pid: i32, out: &mut Reporter) -> Option<SqlText> {
+        let (name, encoding) = (sql.executed_name()?, self.row.encoding);
+        let statements = self.inspected?.prepared_statements;
+        let named = statements.named(ProcessMemory(host_pid), &encoding.encode(&name), limit::TEXT)?;
+        if Some(named.prepared_at) > self.row.query_start {
+            return None;
+        }
+        let source = out.analyzer.analyze_bytes(&named.text, encoding, TextEnding::from_cut(named.is_cut));
+        Some(out.analyzer.executing(sql, &source))
+    }
+
     /// The text as the backend's memory has it, if the row has less and the statement is still running.
-    fn sql_in_memory(self, host_pid: i32, out: &mut Reporter) -> Option<SqlText> {
+    fn whole_sql(self, host_pid: i32, out: &mut Reporter) -> Option<SqlText> {
         if self.row.state != "active" || !may_be_cut(self.row, self.snapshot) {
             return None;
         }
-        let text = self.texts?.read(host_pid, self.row)?;
+        let text = self.inspected?.texts.read(host_pid, self.row)?;
         Some(out.analyzer.analyze_bytes(&text.bytes, self.row.encoding, text.ending))
     }
 }
@@ -85,7 +104,6 @@ const LOST_WITH_WORKERS: MetricSet = MetricSet::KERNEL_COUNTERS;
 /// A session that is followed by polling.
 pub struct PolledSession {
     lease: CcntLease,
-    owner: Arc<Owner>,
     /// When its backend started.
     pub started: Option<Timestamp>,
     usage: BackendUsage,
@@ -137,7 +155,6 @@ impl PolledSession {
         out.send(Report::SessionOpened(key, Box::new(Login { earlier_statement, ..row.login.clone() })));
         Some(Self {
             lease: out.ccnts.lease(key),
-            owner: Arc::clone(&row.login.owner),
             started: row.login.started,
             usage,
             sleeping_workers: Sleepers::new(),
@@ -224,7 +241,7 @@ impl PolledSession {
         if let Some(open) = &mut self.open
             && open.sql_in_memory.is_none()
         {
-            open.sql_in_memory = seen.sql_in_memory(self.usage.pids.host, out);
+            open.sql_in_memory = seen.sql_in_memory(&open.sql_in_row, self.usage.pids.host, out);
         }
         if row.state != "active"
             && let Some(mut open) = self.open.take()
@@ -269,11 +286,13 @@ impl PolledSession {
             None if self.titles.is_some() => out.ccnts.next_unnumbered(&mut self.lease),
             None => out.ccnts.next(&mut self.lease),
         };
+        let sql_in_row = seen.sql(out);
         let mut open = PolledStatement {
             ccnt,
             commands: first_count
                 .map_or(CommandRange::NONE, |first| CommandRange { first, last: CommandRange::OPEN }),
-            sql_in_row: seen.sql(out),
+            owner: owner_of(seen, &sql_in_row, self.usage.pids.host),
+            sql_in_row,
             sql_in_memory: None,
             query_start,
             server_query_id: seen.row.server_query_id,
@@ -368,7 +387,7 @@ impl PolledSession {
         at: Timestamp,
     ) -> StatementBuilder {
         let key = self.key().query(open.ccnt);
-        let owner = Arc::clone(&self.owner);
+        let owner = Arc::clone(&open.owner);
         let used = open.used(counters, at);
         let mut builder =
             StatementBuilder::new(key, owner, open.sql().clone(), open.query_start, used, self.quality());
@@ -426,6 +445,7 @@ impl PolledSession {
             counted_from: out.clock.monotonic(open.timed_from),
             rows: 0,
             counters: SavedCounters::new(&self.usage.own, readable, &used, &open.waits),
+            labels: Some(SavedLabels::of(&open.owner)),
         })
     }
 

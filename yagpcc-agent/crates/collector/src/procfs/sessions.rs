@@ -8,9 +8,9 @@ use yagpcc_target::Postmaster;
 use yagpcc_tracker::Reporter;
 
 use super::{
+    inspection::Inspected,
     session::{PolledRow, PolledSession},
     spill::SpillFiles,
-    texts::TextReader,
     titles::leader_in_title,
 };
 
@@ -67,7 +67,7 @@ impl PolledSessions {
         postmaster: &Postmaster,
         snapshot: &ActivitySnapshot,
         probed: Option<&HashSet<i32>>,
-        texts: Option<&TextReader>,
+        inspected: Option<&Inspected>,
         out: &mut Reporter,
     ) {
         let (workers, mut rows): (Vec<&Activity>, Vec<_>) =
@@ -94,7 +94,7 @@ impl PolledSessions {
         };
         for row in rows {
             if let Some(session) = self.by_id.get_mut(&row.session) {
-                session.poll(Some(PolledRow { row, snapshot, texts }), &spill, out);
+                session.poll(Some(PolledRow { row, snapshot, inspected }), &spill, out);
             }
         }
         self.previous = Some(snapshot.taken);
@@ -134,7 +134,7 @@ impl PolledSessions {
                 && let Some(session) = PolledSession::open(
                     pid,
                     segment,
-                    PolledRow { row, snapshot, texts: None },
+                    PolledRow { row, snapshot, inspected: None },
                     self.previous,
                     out,
                 )

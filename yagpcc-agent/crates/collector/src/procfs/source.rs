@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use yagpcc_model::{ActivitySnapshot, SegmentKey};
+use yagpcc_model::{Activity, ActivitySnapshot, Login, SegmentKey};
 use yagpcc_target::{Layouts, Postmaster};
 use yagpcc_tracker::{Reporter, UnfinishedWork};
 
@@ -47,12 +47,16 @@ struct ProcfsServer {
 }
 
 impl ProcfsServer {
-    /// Gets ready to read whole texts, if the snapshot has one that is cut.
-    fn prepare_texts(&mut self, snapshot: &ActivitySnapshot, now: u64) {
-        let mut others_rows = snapshot.rows.iter().filter(|row| !row.own);
+    /// Gets ready to read the backends' memory, once a client has run a statement.
+    fn prepare_memory(&mut self, snapshot: &ActivitySnapshot, now: u64) {
+        let has_statement = |row: &Arc<Activity>| {
+            !row.own
+                && row.query_start.is_some()
+                && (row.login.backend_type == Login::CLIENT || may_be_cut(row, snapshot))
+        };
         if self.scope == PollScope::Everything
             && self.inspection.get().is_none()
-            && others_rows.any(|row| may_be_cut(row, snapshot))
+            && snapshot.rows.iter().any(has_statement)
         {
             self.inspection.prepare(&self.postmaster, now);
         }
@@ -248,7 +252,7 @@ impl Source for ProcfsSource {
             return;
         }
         // This is done once, and is not charged, since paying for it would hold polling back for seconds.
-        self.servers[index].prepare_texts(snapshot, context.now);
+        self.servers[index].prepare_memory(snapshot, context.now);
         let cpu_before = thread_cpu();
         // Executors come first, so that each statement is reported with what its segments have done.
         if self.servers[index].postmaster.segment.is_some_and(SegmentKey::is_coordinator) {
@@ -262,7 +266,7 @@ impl Source for ProcfsSource {
             &server.postmaster,
             snapshot,
             probed,
-            server.inspection.get().map(|inspected| &inspected.texts),
+            server.inspection.get(),
             context.out,
         );
         server.sessions_polled_at = context.now;

@@ -1,8 +1,8 @@
 //! A statement that polling has found running.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use yagpcc_model::{CommandRange, Metrics, Timestamp, sql::SqlText};
+use yagpcc_model::{CommandRange, Metrics, Owner, Timestamp, sql::SqlText};
 use yagpcc_tracker::{Checkpoint, ProcessCounters, WaitTimes, WallClock};
 
 /// A statement is brief if it is shorter than this, or than the time between two polls.
@@ -27,8 +27,9 @@ pub struct PolledStatement {
     pub commands: CommandRange,
     /// The statement's text as `pg_stat_activity` shows it.
     pub sql_in_row: SqlText,
-    /// The statement's text from the backend's memory, which is read only if `sql_in_row` is cut.
+    /// The statement's text from the backend's memory, which is read only if `sql_in_row` is cut or is an `EXECUTE`.
     pub sql_in_memory: Option<SqlText>,
+    pub owner: Arc<Owner>,
     pub query_start: Timestamp,
     pub server_query_id: i64,
     /// The counters at the poll before it began, so other statements of that interval count toward it.
@@ -72,6 +73,9 @@ impl PolledStatement {
         self.ccnt = checkpoint.ccnt;
         if let Some(first) = checkpoint.first_count {
             self.commands = CommandRange { first, last: CommandRange::OPEN };
+        }
+        if let Some(labels) = &checkpoint.labels {
+            self.owner = labels.restore(&self.owner);
         }
         self.baseline = resumed.baseline;
         self.used_earlier = Some(Box::new(resumed.used));

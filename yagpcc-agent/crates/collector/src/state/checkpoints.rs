@@ -142,8 +142,8 @@ impl CheckpointStore for CheckpointFile {
 
 #[cfg(test)]
 mod tests {
-    use yagpcc_model::{MetricSet, SessionKey, Timestamp};
-    use yagpcc_tracker::{ProcessCounters, SavedCounters, WaitTimes};
+    use yagpcc_model::{MetricSet, Owner, SessionKey, Timestamp};
+    use yagpcc_tracker::{ProcessCounters, SavedCounters, SavedLabels, WaitTimes};
 
     use super::*;
 
@@ -155,11 +155,19 @@ mod tests {
         let full = ProcessCounters::default().with_named(|_| Some(u64::MAX));
         let counters =
             SavedCounters::new(&full, MetricSet::ALL, &full, &WaitTimes::from_named(|_| Some(u64::MAX)));
+        // JSON takes more bytes for no other character that an application's name can have.
+        let longest = "\u{fffd}".repeat(63);
         Checkpoint {
             query_start,
             began: u64::MAX,
             started: Some(u64::MAX),
             counters,
+            labels: Some(SavedLabels::of(&Owner {
+                application: longest.clone(),
+                role: longest.clone(),
+                resource_group: longest,
+                ..Owner::default()
+            })),
             ..Checkpoint::default()
         }
     }

@@ -1,13 +1,13 @@
-//! Short statements, folded into a bucket per minute, shape, owner and outcome.
+//! Short statements, folded into a bucket per minute, shape, owner, set of tags and outcome.
 
 use std::{cmp::Reverse, collections::VecDeque, hash::BuildHasher};
 
 use foldhash::fast::RandomState;
 use yagpcc_model::{
-    Bucket, Level, Metric, Metrics, PackedMetrics, PackedSlices, QueryKey, Statement, Timestamp,
+    Bucket, Level, Metric, Metrics, Owner, PackedMetrics, PackedSlices, QueryKey, Statement, Timestamp,
 };
 
-use super::bucket_table::{BucketKey, BucketTable, TrackedBucket, pack};
+use super::bucket_table::{Arrival, BucketKind, BucketTable, TrackedBucket, cost_of, pack};
 
 /// This many of the newest short statements can be found by key, and a minute is kept until as many have followed it.
 const MAX_REMEMBERED: usize = 100_000;
@@ -65,6 +65,11 @@ pub struct MinuteBuckets {
 }
 
 impl MinuteBuckets {
+    #[inline]
+    fn owner_hash(&self, owner: &Owner) -> u64 {
+        self.hasher.hash_one((owner.fixed_labels(), &owner.resource_queue))
+    }
+
     /// Adds a statement to its bucket, and returns its number among all that were folded.
     #[inline]
     pub fn fold(&mut self, statement: &Statement) -> u64 {
@@ -73,15 +78,22 @@ impl MinuteBuckets {
             self.close_minute(minute);
         }
         let hasher = &self.hasher;
-        let key = BucketKey {
+        let kind = BucketKind {
             shape: statement.sql.shape.id,
-            owner_hash: hasher.hash_one(&*statement.owner),
+            owner_hash: self.owner_hash(&statement.owner),
             nested: statement.depth > 0,
             status: statement.status as u8,
             sqlstate_hash: statement.failure.as_ref().map_or(0, |failure| hasher.hash_one(&failure.sqlstate)),
         };
+        let arrival = Arrival {
+            kind,
+            owner: &statement.owner,
+            sql: &statement.sql,
+            message_bytes: statement.failure.as_ref().map_or(0, |failure| failure.message.len()),
+            cost: cost_of(&statement.metrics),
+        };
         let like = || Bucket::like(statement, Timestamp::at_minute(self.minute));
-        let index = self.open.find_or_make(key, like, |bucket| bucket);
+        let index = self.open.find_or_make(&arrival, like, |bucket| bucket);
         let tracked = &mut self.open.buckets[index];
         tracked.bucket.add(statement);
         tracked.has_changed = true;
@@ -100,19 +112,21 @@ impl MinuteBuckets {
         if is_new_minute(minute, self.minute) {
             self.close_minute(minute);
         }
-        let key = BucketKey {
+        let kind = BucketKind {
             shape: estimate.sql.shape.id,
-            owner_hash: self.hasher.hash_one(&*estimate.owner),
+            owner_hash: self.owner_hash(&estimate.owner),
             nested: estimate.nested,
             status: estimate.status as u8,
             sqlstate_hash: 0,
         };
+        let cost = cost_of(&estimate.metrics);
+        let arrival = Arrival { kind, owner: &estimate.owner, sql: &estimate.sql, message_bytes: 0, cost };
         self.estimated += estimate.timing.calls.max(1);
         if minute < self.minute {
-            return self.add_late_estimate(key, estimate);
+            return self.add_late_estimate(&arrival, estimate);
         }
         let start = Timestamp::at_minute(minute);
-        let index = self.open.find_or_make(key, || estimate.emptied(start), |bucket| bucket);
+        let index = self.open.find_or_make(&arrival, || estimate.emptied(start), |bucket| bucket);
         let tracked = &mut self.open.buckets[index];
         tracked.bucket.merge(estimate);
         tracked.has_changed = true;
@@ -120,7 +134,7 @@ impl MinuteBuckets {
 
     /// Adds an estimate to the minute before the open one. Estimates come a few seconds late, and one that began
     /// a bucket of the open minute would have history store that whole bucket under the wrong minute.
-    fn add_late_estimate(&mut self, key: BucketKey, estimate: &Bucket) {
+    fn add_late_estimate(&mut self, arrival: &Arrival, estimate: &Bucket) {
         let minute = estimate.first_end.minute();
         if self.closed.back().is_none_or(|last| last.minute != minute) {
             let (folded_by_end, seen_by_end) =
@@ -130,7 +144,7 @@ impl MinuteBuckets {
         }
         let Some(closed) = self.closed.back_mut() else { return };
         let start = Timestamp::at_minute(minute);
-        let index = closed.table.find_or_make(key, || estimate.emptied(start), |bucket| pack(&bucket));
+        let index = closed.table.find_or_make(arrival, || estimate.emptied(start), |bucket| pack(&bucket));
         closed.change(index, |bucket| bucket.merge(estimate));
     }
 

@@ -5,5 +5,7 @@ mod buckets;
 mod repeats;
 mod retained;
 mod statements;
+#[cfg(test)]
+mod tests;
 
 pub use statements::{BucketSlot, RecentStatements};

@@ -20,7 +20,8 @@ pub enum Occurrence {
     Repeat,
 }
 
-/// The examples of this minute. Errors are of one kind if they have the same shape, owner, nesting, status and SQLSTATE.
+/// The examples of this minute. Errors are of one kind if they have the same shape, user, database, resource group,
+/// nesting, status and SQLSTATE.
 #[derive(Default)]
 pub struct ErrorRepeats {
     minute: i64,
@@ -51,7 +52,7 @@ impl ErrorRepeats {
         let wording = hasher.hash_one(failure.map(|failure| wording(&failure.message)));
         let kind = hasher.hash_one((
             statement.sql.shape.id,
-            &*statement.owner,
+            statement.owner.fixed_labels(),
             statement.depth > 0,
             statement.status as u8,
             failure.map(|failure| &failure.sqlstate),

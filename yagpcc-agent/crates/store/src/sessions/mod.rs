@@ -1,5 +1,6 @@
 //! Live sessions, with their running statements and their totals.
 
+mod owner;
 mod session;
 mod state;
 mod summary;

@@ -157,14 +157,7 @@ impl LiveSession {
 
     /// Puts a statement in its resource group, or back in the queue. Only the server's views know of either.
     pub(crate) fn apply_resource_group(&self, statement: &mut Statement) {
-        // A statement that has ended keeps the group that it ran in, whatever the last poll shows.
-        let while_running = if statement.status.is_final() { self.stack.first() } else { None };
-        let known =
-            while_running.map(|running| &running.owner).filter(|owner| !owner.resource_group.is_empty());
-        let polled = self.activity.as_ref().and_then(|row| row.charged_to.as_ref());
-        if let Some(owner) = known.or(polled) {
-            statement.owner = Arc::clone(owner);
-        }
+        self.follow_resource_group(statement);
         if statement.status == StatementStatus::Started
             && matches!(self.state().reason, "resgroup" | "resqueue")
         {

@@ -57,6 +57,7 @@ impl LiveSession {
         }
         self.summary.application = SessionSummary::hash(&row.login.application);
         self.summary.is_own |= row.own;
+        self.follow_user(row);
         self.activity = Some(Arc::clone(row));
         self.activity_at = taken;
         self.summarize_state();

@@ -62,6 +62,15 @@ impl Statics<'_> {
         self.find("DatabaseEncoding", "GetDatabaseEncoding", |code| code.first_read(8))
     }
 
+    pub fn outer_user(&self) -> Result<Address, Lacking> {
+        self.find("OuterUserId", "GetOuterUserId", |code| code.first_read(4))
+    }
+
+    /// Finds `MyQueueId`. The only other variable that the function reads is the flag that says whether it is valid.
+    pub fn resource_queue(&self) -> Result<Address, Lacking> {
+        self.find("MyQueueId", "GetResQueueId", |code| code.first_read(4))
+    }
+
     pub fn error_depth(&self) -> Result<Address, Lacking> {
         self.find("errordata_stack_depth", "geterrcode", |code| code.first_read(4))
     }

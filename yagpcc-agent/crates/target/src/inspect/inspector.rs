@@ -8,6 +8,7 @@ use yagpcc_model::{Limitation, Timestamp};
 use super::{
     choice::{best_layout, build_of},
     greenplum::{self, InterconnectCounters},
+    labels,
     loaded::{LoadedServer, USE_UNSTRIPPED},
     target::Target,
 };
@@ -78,6 +79,7 @@ impl Inspector {
         let wanted: foldhash::HashSet<_> = SYMBOLS
             .split_whitespace()
             .chain(greenplum::SYMBOLS.split_whitespace())
+            .chain(labels::SYMBOLS.split_whitespace())
             .chain(constructors().map(|name| -> &str { name }))
             .chain(functions.iter().copied())
             .collect();
@@ -170,6 +172,7 @@ impl Inspector {
             top_context = optional(loaded.top_context(), "plans", regenerate, &mut limitations);
         }
         let prepared_statements = loaded.prepared_statements(&mut limitations);
+        server.labels = loaded.find_labels(&mut limitations);
         loaded.note_settings(&mut limitations);
 
         Ok(Target {
@@ -189,6 +192,7 @@ impl Inspector {
             knows_nodes,
             top_context,
             prepared_statements: prepared_statements.unwrap_or_default(),
+            resource_manager: loaded.resource_manager(),
             layout: loaded.layout.clone(),
             limitations,
         })
@@ -390,7 +394,7 @@ impl LoadedServer {
     /// Finds where backends keep their prepared statements. The postmaster has none, so the table is
     /// checked each time that a backend's is read.
     fn prepared_statements(&self, limitations: &mut Vec<Limitation>) -> Option<PreparedStatements> {
-        let what = "whole texts of prepared statements at lean";
+        let what = "the SQL of an EXECUTE, and whole texts of prepared statements at lean";
         let table = optional(self.statics().prepared_queries(), what, USE_UNSTRIPPED, limitations)?;
         let unnamed = self.statics().unnamed_statement().ok().map(|linked| self.relocate(linked));
         let found = PreparedStatements::new(&self.layout, self.relocate(table), unnamed);

@@ -7,6 +7,7 @@ mod choice;
 mod epoch;
 mod greenplum;
 mod inspector;
+mod labels;
 mod loaded;
 mod target;
 

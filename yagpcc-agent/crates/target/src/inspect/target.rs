@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use yagpcc_common::Server;
-use yagpcc_model::{Limitation, Timestamp};
+use yagpcc_model::{Limitation, ResourceManager, Timestamp};
 
 use super::epoch::EpochReader;
 use crate::{
@@ -44,6 +44,7 @@ pub struct Target {
     pub top_context: Option<u64>,
     /// Where a backend has its prepared statements. If they cannot be found, it yields no text.
     pub prepared_statements: PreparedStatements,
+    pub resource_manager: ResourceManager,
     pub layout: Layout,
     /// What cannot be measured on this server, and why.
     pub limitations: Vec<Limitation>,

@@ -1,6 +1,7 @@
 //! Reads the texts of a backend's prepared statements.
 
 use yagpcc_common::Memory;
+use yagpcc_model::Timestamp;
 
 use super::{
     dynahash::{Bucket, KeyKind, TableShape},
@@ -14,6 +15,16 @@ const TABLE_NAME: &str = "Prepared Queries";
 /// Where a server's backends keep their prepared statements. The default finds none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PreparedStatements(Option<Locations>);
+
+/// A named statement, as a backend has it.
+pub struct NamedStatement {
+    /// The SQL of a Parse message, or the whole request that held a `PREPARE`.
+    pub text: Vec<u8>,
+    /// The text goes on past these bytes.
+    pub is_cut: bool,
+    /// The start of the statement or message that prepared it.
+    pub prepared_at: Timestamp,
+}
 
 /// The addresses and offsets that lead to a prepared statement's text.
 #[derive(Clone, Copy, Debug)]
@@ -59,20 +70,26 @@ impl PreparedStatements {
         if name.is_empty() {
             locations.unnamed_text(memory, limit)
         } else {
-            locations.named_text(memory, name, limit)
+            locations.named(memory, name, limit).map(|named| (named.text, named.is_cut))
         }
+    }
+
+    /// Like [`Self::text`] for a name that is not empty, with the time at which the statement was prepared.
+    pub fn named(&self, memory: ProcessMemory, name: &[u8], limit: usize) -> Option<NamedStatement> {
+        self.0.as_ref()?.named(memory, name, limit)
     }
 }
 
 impl Locations {
-    fn named_text(&self, memory: ProcessMemory, name: &[u8], limit: usize) -> Option<(Vec<u8>, bool)> {
+    fn named(&self, memory: ProcessMemory, name: &[u8], limit: usize) -> Option<NamedStatement> {
         let fill = |address, into: &mut [u8]| memory.fill(address, into);
         let bucket = Bucket::of(&fill, memory.follow(self.table, 0)?, self.shape, name)?;
         let entry = bucket.entry()?;
         let source = u64::from_ne_bytes(*entry.get(self.shape.key_size..)?.first_chunk()?);
-        let text = self.text_of(memory, source, limit)?;
+        let (text, is_cut) = self.text_of(memory, source, limit)?;
+        let prepared_at = Timestamp::from_server(i64::from_ne_bytes(*entry.last_chunk()?))?;
         // Had the statement been dropped meanwhile, its memory might have gone to another.
-        (bucket.entry()? == entry).then_some(text)
+        (bucket.entry()? == entry).then_some(NamedStatement { text, is_cut, prepared_at })
     }
 
     /// Each unnamed statement tends to get the memory of the one before, and nothing else tells them

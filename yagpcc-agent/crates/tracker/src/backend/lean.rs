@@ -225,7 +225,9 @@ impl BackendTracker {
         // The caller is about to replace this snapshot with `now`.
         self.last_idle.at = start;
         let ccnt = self.session.next_ccnt(|_| None, out);
-        let mut builder = self.session.measure(ccnt, content.sql, &self.last_idle, now, out);
+        self.session.executed.on_statement(&content.sql, true);
+        let sql = self.session.reported_text(content.sql, start, out);
+        let mut builder = self.session.measure(ccnt, sql, &self.last_idle, now, out);
         builder.set_level(now.untraced_level());
         builder.set_server_query_id(server_query_id);
         builder.metrics_mut()[Metric::Rows] = rows;
@@ -246,7 +248,8 @@ impl BackendTracker {
     ) {
         let ccnt = self.session.next_ccnt(|_| None, out);
         let begin = CounterSnapshot { at: start, ..*now };
-        let mut builder = self.session.measure(ccnt, companion.sql.clone(), &begin, &begin, out);
+        let sql = self.session.reported_text(companion.sql.clone(), start, out);
+        let mut builder = self.session.measure(ccnt, sql, &begin, &begin, out);
         builder.set_level(now.untraced_level());
         builder.set_calls(companion.calls);
         builder.metrics_mut()[Metric::Rows] = companion.rows;

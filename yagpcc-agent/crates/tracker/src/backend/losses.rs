@@ -31,6 +31,8 @@ impl BackendTracker {
         self.totals.add_lost_records(total(newly_lost));
         if newly_lost.top_level != 0 {
             self.lose_track(out);
+            self.labelled.forget_labels();
+            self.follow_owner();
         } else if let Some(open) = self.phase.open_mut() {
             open.nested.close_all(StatementOutcome::Lost, &self.totals.latest, &self.session, out);
         }
@@ -78,6 +80,7 @@ impl BackendTracker {
         self.has_lost_track = true;
         let latest = self.totals.latest;
         self.end_statement(StatementOutcome::Lost, &latest, out);
+        self.session.executed.forget();
         if let Some(coordinator) = &mut self.session.coordinator {
             coordinator.end_statement(None);
         }

@@ -8,6 +8,7 @@ mod detail;
 mod events;
 mod greenplum;
 mod handover;
+mod labels;
 mod lean;
 mod losses;
 mod outside;

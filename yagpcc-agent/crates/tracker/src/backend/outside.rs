@@ -98,7 +98,7 @@ impl BackendTracker {
 
     /// Reports the running statement as a sample shows it.
     pub fn on_sample(&mut self, sample: BackendSample, out: &mut Reporter) {
-        let BackendSample { snapshot: mut now, in_flight, running, idle, untracked } = sample;
+        let BackendSample { snapshot: mut now, in_flight, running, idle, labels, untracked } = sample;
         let is_outdated = self.sampling.as_ref().is_some_and(|sampling| sampling.has_run_since(now.at));
         if is_outdated || self.follow_session_reset(&mut now, out).is_some() {
             return;
@@ -108,19 +108,20 @@ impl BackendTracker {
         self.totals.advance(&mut now);
         self.totals.set_untracked(untracked);
         self.start_new_run_if_continuing(out);
+        let owner = self.owner_by_reading(labels.as_deref());
         let Some(running) = running else {
             if untracked {
                 // No end will be seen of what it was running, or of anything that it runs now.
                 self.on_gap(now.at, out);
             } else if let Some(idle) = idle.filter(|_| self.sampling.is_some()) {
-                self.on_polled_idle(&idle, &now, out);
+                self.on_polled_idle(&idle, owner, &now, out);
             } else if self.has_lost_track {
                 self.regain_track(&now, out);
             }
             return;
         };
         if self.sampling.is_some() {
-            self.on_polled_running(&running, &now, out);
+            self.on_polled_running(&running, owner, &now, out);
         } else if let Some(text) = &running.text {
             if self.has_lost_track && !self.is_running() && !now.window.continues(self.last_idle.window) {
                 // It has begun at `sampled`, so its figures count from here.

@@ -5,7 +5,7 @@ use yagpcc_model::{Metric, MetricSet, Timestamp};
 
 use super::{phase::Phase, tracker::BackendTracker};
 use crate::{
-    checkpoint::{Checkpoint, SavedCounters},
+    checkpoint::{Checkpoint, SavedCounters, SavedLabels},
     counters::ProcessCounters,
     event::EncodedText,
     open_statement::{ExecutionStage, OpenStatement},
@@ -39,6 +39,7 @@ impl BackendTracker {
             counted_from: open.begin.at,
             rows: open.rows,
             counters: SavedCounters::new(&self.totals.own_counters(), readable, &used, &waits),
+            labels: Some(SavedLabels::of(&self.session.owner)),
         })
     }
 
@@ -89,6 +90,9 @@ impl BackendTracker {
         open.marks.partial = MetricSet::COUNTERS;
         if let Some(coordinator) = &mut self.session.coordinator {
             coordinator.resume(checkpoint.first_count, checkpoint.ccnt);
+        }
+        if let Some(labels) = &checkpoint.labels {
+            self.session.owner = labels.restore(&self.session.owner);
         }
         self.phase = Phase::Running(open);
     }

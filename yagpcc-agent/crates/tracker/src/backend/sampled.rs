@@ -8,8 +8,8 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use yagpcc_common::Window;
-use yagpcc_model::{Metric, MetricSet, QueryKey, Report, Statement, Timestamp, sql::SqlText};
+use yagpcc_common::{Labels, Window};
+use yagpcc_model::{Metric, MetricSet, Owner, QueryKey, Report, Statement, Timestamp, sql::SqlText};
 
 use super::{
     batched::BatchFinder,
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     builder::StatementOutcome,
     counters::ProcessCounters,
-    estimate::{Evidence, Subject, Unclaimed},
+    estimate::{Evidence, SeenSpan, Subject, Unclaimed},
     event::{BackendEvent, BackendState, Observation, Occasion},
     output::Reporter,
     protocol::SocketBuffers,
@@ -68,6 +68,9 @@ pub struct SamplingState {
     pub long_runs: SmallVec<[CountedRun; 2]>,
     /// The `query_start` of the session's latest statement as it is shown, and when that was sent.
     shown: (Option<Timestamp>, u64),
+    /// The owner that the last look has shown, and what all looks since the claim last moved have had in common.
+    latest_owner: Arc<Owner>,
+    common_owner: Arc<Owner>,
 }
 
 impl SamplingState {
@@ -104,6 +107,13 @@ impl SamplingState {
         }
     }
 
+    fn note_owner(&mut self, owner: &Arc<Owner>) {
+        if !Arc::ptr_eq(&self.latest_owner, owner) {
+            self.common_owner = self.common_owner.either(owner);
+            self.latest_owner = Arc::clone(owner);
+        }
+    }
+
     /// Keeps from the estimator the bytes of files that a single statement has been charged with before their deletion.
     pub(super) fn claim_spill(&mut self, bytes: u64) {
         self.claimed[Metric::SpillBytes] = self.claimed[Metric::SpillBytes].saturating_add(bytes);
@@ -126,7 +136,8 @@ impl SamplingState {
             self.claimed_changes = newest.map(|(changes, _)| changes);
         }
         let uncounted_cpu = uncounted_cpu.min(used[Metric::Cpu]);
-        Unclaimed { used, changes: changes.try_into().unwrap_or(0), uncounted_cpu }
+        let owner = std::mem::replace(&mut self.common_owner, Arc::clone(&self.latest_owner));
+        Unclaimed { owner, at: until.at, used, changes: changes.try_into().unwrap_or(0), uncounted_cpu }
     }
 }
 
@@ -185,10 +196,13 @@ impl BackendTracker {
         self.totals.was_sampled = true;
         self.pending_error = None;
         self.follows_estimates = false;
+        self.session.executed.set_sees_all(false);
         self.sampling = Some(Box::new(SamplingState {
             claimed: latest.counters,
             claimed_changes: latest.changes,
             last_inside: latest,
+            latest_owner: Arc::clone(self.labelled.current()),
+            common_owner: Arc::clone(self.labelled.current()),
             ..SamplingState::default()
         }));
     }
@@ -204,6 +218,7 @@ impl BackendTracker {
         if self.sampling.is_some() {
             self.flush_sampling(out);
             self.sampling = None;
+            self.session.executed.set_sees_all(true);
             self.last_idle.window = Window::CLOSED;
         }
     }
@@ -230,7 +245,7 @@ impl BackendTracker {
         if !self.is_own {
             let key = self.next_key(out);
             let missing = self.session.capabilities.missing;
-            out.estimator.on_usage(&self.session.owner, key, &unclaimed, missing);
+            out.estimator.on_usage(key, &unclaimed, missing);
         }
     }
 
@@ -239,6 +254,22 @@ impl BackendTracker {
         self.key().query(ccnt)
     }
 
+    /// The owner by the labels that a look from outside has read, if it has.
+    pub(super) fn owner_by_reading(&mut self, labels: Option<&Labels>) -> Arc<Owner> {
+        let (Some(labels), Some(sampling)) = (labels, &mut self.sampling) else {
+            return Arc::clone(self.labelled.current());
+        };
+        let owner = self.labelled.by_reading(labels);
+        sampling.note_owner(&owner);
+        owner
+    }
+
+    /// What the latest looks have all shown of the session's owner.
+    pub(super) fn recent_owner(&self) -> Arc<Owner> {
+        Arc::clone(self.sampling.as_ref().map_or(self.labelled.current(), |sampling| &sampling.common_owner))
+    }
+
+    /// Gives the estimator what the latest record has shown.
     pub(super) fn add_evidence(
         &mut self,
         sql: &SqlText,
@@ -246,17 +277,31 @@ impl BackendTracker {
         evidence: Evidence,
         out: &mut Reporter,
     ) {
-        if !self.is_own {
-            let key = self.next_key(out);
-            let subject = Subject {
-                owner: &self.session.owner,
-                sql,
-                server_query_id: query_id,
-                key,
-                window: self.window,
-            };
-            out.estimator.add(subject, evidence);
+        let ended = self.totals.latest.at;
+        let lasted = match evidence {
+            Evidence::Sample { statement, .. } => statement.metrics[Metric::Elapsed],
+            _ => 0,
+        };
+        let seen = SeenSpan { began: ended.saturating_sub(lasted), ended };
+        self.add_evidence_of(&Arc::clone(&self.session.owner), seen, sql, query_id, evidence, out);
+    }
+
+    pub(super) fn add_evidence_of(
+        &mut self,
+        owner: &Arc<Owner>,
+        seen: SeenSpan,
+        sql: &SqlText,
+        server_query_id: i64,
+        evidence: Evidence,
+        out: &mut Reporter,
+    ) {
+        if self.is_own {
+            return;
         }
+        let key = self.next_key(out);
+        let executing = self.session.executed.resolve(sql, seen.began, out);
+        let sql = executing.as_ref().unwrap_or(sql);
+        out.estimator.add(Subject { owner, sql, server_query_id, key, window: self.window, seen }, evidence);
     }
 
     /// Applies an event at `sampled`. Returns false for one that is handled as at the other levels.
@@ -268,6 +313,9 @@ impl BackendTracker {
     ) -> bool {
         if let Some(sampling) = &mut self.sampling {
             sampling.note_changes(now);
+            if matches!(event, BackendEvent::Observed(_) | BackendEvent::Idle { .. }) {
+                sampling.note_owner(self.labelled.current());
+            }
         }
         match *event {
             BackendEvent::Observed(ref observation) => self.on_observation(observation, now, out),
@@ -332,7 +380,7 @@ impl BackendTracker {
             (Occasion::Request, _) => self.count_batch_calls(observation, now, out),
             (Occasion::Flush, _) if self.is_in_batch(&sql) => self.count_batch_calls(observation, now, out),
             (Occasion::Failure, BackendState::Preparing | BackendState::Executing) => {
-                self.open_single(observation, sql, now, out);
+                self.open_single(observation, sql, Arc::clone(self.labelled.current()), now, out);
             }
             _ => {}
         }
@@ -353,12 +401,20 @@ impl BackendTracker {
             return;
         }
         sampling.shown = (start, now.at);
-        let statement = Statement { key: self.next_key(out), ..describe(self, out) };
+        let mut statement = Statement { key: self.next_key(out), ..describe(self, out) };
+        statement.sql =
+            self.session.reported_text(statement.sql, out.clock.monotonic(statement.observed), out);
         out.send(Report::Sample(Arc::new(statement)));
     }
 
     /// Applies a reading from outside that has found the backend idle.
-    pub(super) fn on_polled_idle(&mut self, idle: &IdleSample, now: &CounterSnapshot, out: &mut Reporter) {
+    pub(super) fn on_polled_idle(
+        &mut self,
+        idle: &IdleSample,
+        owner: Arc<Owner>,
+        now: &CounterSnapshot,
+        out: &mut Reporter,
+    ) {
         let sql = self.analyze(idle.text.as_raw(), out);
         let since = idle.since.map_or(now.at, |since| out.clock.monotonic(since).min(now.at));
         let observation = Observation {
@@ -388,6 +444,7 @@ impl BackendTracker {
             let end = CounterSnapshot { at: since, ..*now };
             let begin = CounterSnapshot { at: out.clock.monotonic(start).min(since), ..end };
             let mut builder = tracker.session.measure(0, sql, &begin, &end, out);
+            builder.set_owner(owner);
             builder.set_level(now.untraced_level());
             builder.mark_missing(MetricSet::ALL.without(Metric::Elapsed.into()));
             builder.finish(StatementOutcome::Ended);

@@ -3,7 +3,10 @@
 //! One that mostly waits, if only for its workers, has few ticks or none, and if it is rare, few windows meet its
 //! end. Once it has been found it is long, as if it had had two ticks, and counts as one call.
 
-use yagpcc_model::{Timestamp, sql::SqlText};
+use std::sync::Arc;
+
+use yagpcc_common::Labels;
+use yagpcc_model::{Owner, Timestamp, sql::SqlText};
 
 use super::{ticks::TickRun, tracker::BackendTracker};
 use crate::{
@@ -27,18 +30,20 @@ pub struct Sighting {
 }
 
 impl BackendTracker {
-    /// Notes that a scan has found a statement running. `read_text` is called only if it is a new one.
+    /// Notes that a scan has found a statement running. `read` gives its text and its session's labels, and is called
+    /// only if it is a new one.
     pub fn on_sighting(
         &mut self,
         sighting: Sighting,
-        read_text: impl FnOnce() -> Option<OwnedText>,
+        read: impl FnOnce() -> Option<(OwnedText, Labels)>,
         out: &mut Reporter,
     ) {
         if self.follow_sighting(sighting)
-            && let Some(text) = read_text()
+            && let Some((text, labels)) = read()
         {
             let sql = self.analyze(text.as_raw(), out);
-            self.open_sighted(sighting, sql, out);
+            let owner = self.owner_by_reading(Some(&labels));
+            self.open_sighted(sighting, sql, owner, out);
         }
     }
 
@@ -52,7 +57,9 @@ impl BackendTracker {
         let sql = self.analyze(text, out);
         // A worker has the text of its own plan, which may be that of a nested statement.
         if !sql.is_missing() && out.estimator.knows(&self.session.owner, &sql) {
-            self.open_sighted(sighting, sql, out);
+            // No look at the leader has told its labels, so they are known only if it is not given to changing them.
+            let owner = self.recent_owner();
+            self.open_sighted(sighting, sql, owner, out);
         }
     }
 
@@ -76,7 +83,7 @@ impl BackendTracker {
         !has_been_left && !may_be_open && !self.is_own
     }
 
-    fn open_sighted(&mut self, sighting: Sighting, sql: SqlText, out: &mut Reporter) {
+    fn open_sighted(&mut self, sighting: Sighting, sql: SqlText, owner: Arc<Owner>, out: &mut Reporter) {
         let began = out.clock.monotonic(sighting.start).min(sighting.at);
         self.end_unseen(began, out);
         let Some(sampling) = &mut self.sampling else { return };
@@ -87,7 +94,8 @@ impl BackendTracker {
         });
         let is_in_batch = sampling.batch.counts(&sql);
         self.end_run(out);
-        let mut run = prepared.unwrap_or_else(|| TickRun::new(sql, began, &self.totals.latest, is_in_batch));
+        let mut run =
+            prepared.unwrap_or_else(|| TickRun::new(sql, owner, began, &self.totals.latest, is_in_batch));
         run.start = Some(sighting.start);
         run.server_query_id = sighting.server_query_id;
         run.on_sighting(sighting);

@@ -4,9 +4,9 @@
 //! uses the CPU, that is a timer tick. Its end is exact if a window or a uprobe of its own sees that, and is
 //! otherwise the last look inside it.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use yagpcc_model::{Failure, Metric, MetricSet, sql::SqlText};
+use yagpcc_model::{Failure, Metric, MetricSet, Owner, sql::SqlText};
 
 use super::{events::death, phase::Phase, ticks::is_next_message, tracker::BackendTracker};
 use crate::{
@@ -24,11 +24,13 @@ use crate::{
 pub const SINGLE_AFTER_NANOS: u64 = 200_000_000;
 
 impl BackendTracker {
-    /// Opens the statement that an observation has found, unless it has been reported already.
+    /// Opens the statement that an observation has found, unless it has been reported already. `owner` is by the labels
+    /// at that moment.
     pub(super) fn open_single(
         &mut self,
         found: &Observation,
         sql: SqlText,
+        owner: Arc<Owner>,
         now: &CounterSnapshot,
         out: &mut Reporter,
     ) {
@@ -47,6 +49,7 @@ impl BackendTracker {
         let is_brief =
             now.at - began < SINGLE_AFTER_NANOS && run.as_ref().is_none_or(|run| run.ticks < LONG_TICKS);
         let first = run.as_ref().filter(|run| !is_brief && run.ticks > 0).map_or(*now, |run| run.first);
+        self.session.owner = run.as_ref().map_or(owner, |run| Arc::clone(&run.owner));
         let sql = run.map(|run| run.sql).filter(|whole| sql.cut && !whole.cut).unwrap_or(sql);
         self.give_to_estimator(&first, out);
 
@@ -226,6 +229,7 @@ impl BackendTracker {
     pub(super) fn on_polled_running(
         &mut self,
         sample: &StatementSample,
+        owner: Arc<Owner>,
         now: &CounterSnapshot,
         out: &mut Reporter,
     ) {
@@ -247,7 +251,7 @@ impl BackendTracker {
             && age >= SINGLE_AFTER_NANOS
             && sample.text.is_some()
         {
-            self.open_single(&found, sql, now, out);
+            self.open_single(&found, sql, owner, now, out);
         }
     }
 }

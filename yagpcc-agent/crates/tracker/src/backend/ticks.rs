@@ -1,12 +1,14 @@
 //! The timer's ticks at `sampled`, gathered by the statement that they fall in.
 
+use std::sync::Arc;
+
 use yagpcc_common::limit;
-use yagpcc_model::{Metric, MetricSet, Metrics, Timestamp, sql::SqlText};
+use yagpcc_model::{Metric, MetricSet, Metrics, Owner, Timestamp, sql::SqlText};
 
 use super::{scanned::Sighting, tracker::BackendTracker};
 use crate::{
     counters::ProcessCounters,
-    estimate::{Evidence, LONG_TICKS, LongRun},
+    estimate::{Evidence, LONG_TICKS, LongRun, SeenSpan},
     event::{BackendState, Observation},
     output::Reporter,
     snapshot::CounterSnapshot,
@@ -35,6 +37,8 @@ pub struct TickRun {
     /// When its first message that a tick has found began.
     pub began: u64,
     pub sql: SqlText,
+    /// Its owner by the labels at the first look inside it.
+    pub owner: Arc<Owner>,
     pub server_query_id: i64,
     pub ticks: u32,
     pub has_executed: bool,
@@ -68,11 +72,18 @@ pub fn is_next_message(before: &CounterSnapshot, now: &CounterSnapshot) -> bool 
 }
 
 impl TickRun {
-    pub const fn new(sql: SqlText, began: u64, now: &CounterSnapshot, is_in_batch: bool) -> Self {
+    pub const fn new(
+        sql: SqlText,
+        owner: Arc<Owner>,
+        began: u64,
+        now: &CounterSnapshot,
+        is_in_batch: bool,
+    ) -> Self {
         Self {
             start: None,
             began,
             sql,
+            owner,
             server_query_id: 0,
             ticks: 0,
             has_executed: false,
@@ -219,7 +230,8 @@ impl BackendTracker {
         }
         let Some(sampling) = &mut self.sampling else { return };
         let began = start.map_or(now.at, |start| out.clock.monotonic(start).min(now.at));
-        let run = sampling.run.insert(TickRun::new(sql, began, now, is_in_batch));
+        let owner = Arc::clone(&self.session.owner);
+        let run = sampling.run.insert(TickRun::new(sql, owner, began, now, is_in_batch));
         run.add_tick(tick, now, &mut sampling.exited_workers);
     }
 
@@ -228,12 +240,14 @@ impl BackendTracker {
         let Some(sampling) = &mut self.sampling else { return };
         let Some(mut run) = sampling.run.take().filter(|run| !run.is_in_batch) else { return };
         run.adopt(&mut sampling.exited_workers);
+        let seen = SeenSpan { began: run.began, ended: run.last_seen() };
         if !run.is_long() {
             let tick = Evidence::Tick { is_in_execution: run.has_executed };
-            return self.add_evidence(&run.sql, run.server_query_id, tick, out);
+            return self.add_evidence_of(&run.owner, seen, &run.sql, run.server_query_id, tick, out);
         }
         let changes = run.last.changes.filter(|_| run.ticks > 0);
         sampling.note_counted(&run.sql, run.last_seen(), changes);
-        self.add_evidence(&run.sql, run.server_query_id, Evidence::LongRun(&run.describe()), out);
+        let long = Evidence::LongRun(&run.describe());
+        self.add_evidence_of(&run.owner, seen, &run.sql, run.server_query_id, long, out);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use yagpcc_common::{Lost, Window};
 use yagpcc_model::{
-    Failure, Login, MetricSet, Report, SessionKey, UNNUMBERED,
+    Failure, Login, MetricSet, Report, RoleDirectory, SessionKey, UNNUMBERED,
     sql::{Encoding, SqlText},
 };
 
@@ -15,7 +15,9 @@ use crate::{
     coordinator::{CoordinatorState, KeyOccasion},
     counters::ProcessCounters,
     event::{EncodedText, ProcessExit},
+    executed::ExecutedTexts,
     output::Reporter,
+    owners::SessionOwner,
     protocol::{PreparedTextReader, Transcript},
     session::ProbedSession,
     snapshot::CounterSnapshot,
@@ -26,6 +28,9 @@ use crate::{
 
 /// A Parse that is not executed is no statement, unless it took this long, as when it was blocked.
 const SLOW_PARSE_NANOS: u64 = 100_000_000;
+
+/// The SQLSTATE of an `EXECUTE` whose name stands for nothing.
+const NO_SUCH_STATEMENT: &str = "26000";
 
 /// When in its life a backend was first seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +47,8 @@ pub struct NewBackend {
     pub encoding: Encoding,
     pub capabilities: ServerCapabilities,
     pub first_seen: FirstSeen,
-    pub prepared_texts: Option<Box<dyn PreparedTextReader>>,
+    pub prepared_texts: Option<Arc<dyn PreparedTextReader>>,
+    pub roles: Arc<RoleDirectory>,
 }
 
 /// Turns the events and samples of one client's backend into statements. `phase.rs` has the transition table.
@@ -50,6 +56,8 @@ pub struct NewBackend {
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct BackendTracker {
     pub(super) session: ProbedSession,
+    /// The owner by the session's latest labels.
+    pub(super) labelled: SessionOwner,
     pub(super) encoding: Encoding,
     pub(super) phase: Phase,
     /// The error of the present round trip, which its `Idle` or `Exit` will report.
@@ -86,7 +94,7 @@ pub struct BackendTracker {
 impl BackendTracker {
     /// Begins to track a backend whose counters are `now`, and reports its session.
     pub fn new(backend: NewBackend, now: &CounterSnapshot, out: &mut Reporter) -> Self {
-        let NewBackend { key, login, encoding, capabilities, first_seen, prepared_texts } = backend;
+        let NewBackend { key, login, encoding, capabilities, first_seen, prepared_texts, roles } = backend;
         let mut totals = SessionTotals::new(now);
         let mut coordinator = None;
         if first_seen == FirstSeen::Later {
@@ -106,11 +114,18 @@ impl BackendTracker {
             };
             coordinator = Some(Box::new(CoordinatorState::new(greenplum, last_count)));
         }
-        let owner = Arc::clone(&login.owner);
-        let session = ProbedSession { lease: out.ccnts.lease(key), owner, capabilities, coordinator };
+        let labelled = SessionOwner::new(&login.owner, encoding, roles, coordinator.is_some());
+        let session = ProbedSession {
+            lease: out.ccnts.lease(key),
+            owner: Arc::clone(labelled.current()),
+            executed: ExecutedTexts::new(prepared_texts.clone(), encoding),
+            capabilities,
+            coordinator,
+        };
         out.send(Report::SessionOpened(key, Box::new(login)));
         Self {
             session,
+            labelled,
             encoding,
             phase: Phase::Idle,
             pending_error: None,
@@ -196,7 +211,11 @@ impl BackendTracker {
             // If the probes have changed, the nested statements may have ended unseen.
             let inner = if open.nested.is_probed(end) { outcome } else { StatementOutcome::Lost };
             open.nested.close_all(inner, end, &self.session, out);
+            if matches!(outcome, StatementOutcome::Failed(failure) if failure.sqlstate == NO_SUCH_STATEMENT) {
+                self.session.executed.forget();
+            }
             let mut builder = open.describe(KeyOccasion::End, end, &mut self.session, out);
+            self.session.executed.on_statement(&open.sql, matches!(outcome, StatementOutcome::Succeeded));
             builder.finish(outcome);
             let keeps_portal = open.keeps_portal && !matches!(outcome, StatementOutcome::Failed(_));
             self.settle_spill(&mut builder, keeps_portal);
@@ -207,6 +226,7 @@ impl BackendTracker {
             coordinator.end_statement(Some(last_count));
         }
         self.phase = Phase::Idle;
+        self.follow_owner();
     }
 
     pub(super) const fn spill_context(&self, keeps_portal: bool) -> SpillContext {

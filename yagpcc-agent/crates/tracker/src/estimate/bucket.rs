@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    Bucket, Generator, Histogram, Level, Metric, MetricSet, Metrics, Owner, Quality, QueryKey,
-    StatementStatus, Timestamp, Timing, sql::SqlText,
+    Bucket, Generator, Histogram, Level, Metric, MetricSet, Metrics, Quality, QueryKey, StatementStatus,
+    Timestamp, Timing, sql::SqlText,
 };
 
 use super::profile::SCALED;
@@ -74,14 +74,14 @@ pub fn split_off_failures(all: &mut Bucket, key: QueryKey, calls: u64, uncosted:
     (calls > 0 || !failed.metrics.pack().is_empty()).then_some(failed)
 }
 
-/// An estimate with no text and no figures. `missing` are the metrics that its server cannot measure.
-pub fn blank_bucket(owner: &Arc<Owner>, key: QueryKey, now: Timestamp, missing: MetricSet) -> Bucket {
+/// An estimate with no text, no owner and no figures. `missing` are the metrics that its server cannot measure.
+pub fn blank_bucket(key: QueryKey, now: Timestamp, missing: MetricSet) -> Bucket {
     let missing = missing | MetricSet::PLAN_NODE | MetricSet::INHERITED | Metric::StartupTime;
     let sampled = (SCALED | MetricSet::MEMORY | Metric::Rows | Metric::Elapsed).without(missing);
     Bucket {
         start: Timestamp::at_minute(now.minute()),
         sql: SqlText::default(),
-        owner: Arc::clone(owner),
+        owner: Arc::default(),
         server_query_id: 0,
         nested: false,
         status: StatementStatus::Done,

@@ -13,7 +13,7 @@ use super::{
 /// The rise of the change count for a plain statement, until a sample has told.
 pub const USUAL_CHANGES: f64 = 12.0;
 /// The least share of the statements that windows are taken to have seen.
-const MIN_SHARE: f64 = 1e-4;
+pub const MIN_SHARE: f64 = 1e-4;
 /// The square of the relative error that the counts of an owner's shapes have in common.
 const COMMON_VARIANCE: f64 = 0.04 * 0.04;
 /// The fit raises a count by no more than this factor, and this many of its standard errors. The rest is likelier

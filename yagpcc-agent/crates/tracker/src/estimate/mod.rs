@@ -1,7 +1,8 @@
 //! Estimates of the short statements at the level `sampled`.
 //!
-//! What the short statements of one owner have used together is known exactly, from their sessions' counters.
-//! It is divided among their shapes by two kinds of evidence:
+//! What the short statements of one user in one database have used together is known exactly, from their sessions'
+//! counters. Only those two make an owner here, since a session can change its other labels unseen. The total
+//! is divided among their shapes by two kinds of evidence:
 //!
 //! - A **sample** is a round trip that ends in a window, and has exact figures. Windows take a share of the
 //!   time, so they see that share of the calls, however little CPU those use.
@@ -13,7 +14,8 @@
 //! change count gives the calls: see `batch` and `dedicated`.
 //!
 //! `shape` turns the evidence of one shape into figures. `calls` fits the counts of an owner's shapes to the
-//! server's own count of changes, and `owner` scales their other figures to the exact totals.
+//! server's own count of changes, and `owner` scales their other figures to the exact totals. Last, `labels` divides
+//! each shape's figures among the applications, roles, clients and tags that it was seen with.
 
 mod batch;
 mod bucket;
@@ -21,26 +23,47 @@ mod calls;
 mod clumping;
 mod cut_ticks;
 mod dedicated;
+mod labels;
 mod owner;
 mod profile;
 mod shape;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{hash::BuildHasher, sync::Arc};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use owner::OwnerEvidence;
+use profile::{Amounts, SCALED};
 use yagpcc_common::Window;
-use yagpcc_model::{Bucket, MetricSet, Metrics, Owner, QueryKey, Statement, sql::SqlText};
+use yagpcc_model::{
+    Bucket, LabelRoom, Metric, MetricSet, Metrics, Owner, QueryKey, ShapeRoom, ShapeSpace, Statement,
+    sql::SqlText,
+};
 
 use crate::clock::WallClock;
 
 /// A statement in which this many ticks fall is long.
 pub const LONG_TICKS: u32 = 2;
 
-/// Past this many shapes in all, further ones share one for each owner.
-const MAX_SHAPES: usize = 10_000;
+/// Past this much in all, a further shape shares one with its owner's others, unless it is costly enough for the reserve.
+const ORDINARY_ROOM: ShapeSpace = ShapeSpace { shapes: 10_000, text_bytes: 16 << 20 };
+const RESERVE: ShapeSpace = ShapeSpace { shapes: 2_000, text_bytes: 8 << 20 };
+/// With more sets of labels than this beside each shape's first, none is kept that has had no news.
+const MANY_EXTRA_LABELS: usize = 4_000;
+
+/// The monotonic times of the earliest and the latest moment at which something is known to have run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SeenSpan {
+    pub began: u64,
+    pub ended: u64,
+}
+
+impl SeenSpan {
+    fn with(self, other: Self) -> Self {
+        Self { began: self.began.min(other.began), ended: self.ended.max(other.ended) }
+    }
+}
 
 /// The statement that some evidence is of.
 #[derive(Clone, Copy)]
@@ -52,6 +75,7 @@ pub struct Subject<'a> {
     pub key: QueryKey,
     /// The window that it has ended in, if it is a sample.
     pub window: Window,
+    pub seen: SeenSpan,
 }
 
 /// What kind of call a brief sample is.
@@ -86,6 +110,26 @@ pub struct LongRun {
     /// The nanoseconds from its start to its last tick, and to its end as far as scans and workers have told that.
     pub until_last_tick: u64,
     pub without_ticks: u64,
+}
+
+impl LongRun {
+    /// What it has used. The CPU time is its ticks times their period, and the other counters are scaled up from the
+    /// span between its first and its last tick.
+    fn used(&self, sampling: Sampling) -> Amounts {
+        // Half a period lies before the first tick, on average, and half after the last.
+        let stretch = f64::from(self.ticks) / f64::from(self.ticks.max(LONG_TICKS) - 1);
+        let mut used = [0.0; Metric::COUNT];
+        for metric in SCALED.iter() {
+            used[metric as usize] = self.between[metric] as f64 * stretch + self.workers[metric] as f64;
+        }
+        used[Metric::Cpu as usize] =
+            f64::from(self.ticks) * sampling.tick_nanos + self.workers[Metric::Cpu] as f64;
+        used
+    }
+
+    fn elapsed(&self, sampling: Sampling) -> f64 {
+        (self.until_last_tick as f64 + sampling.tick_nanos / 2.0).max(self.without_ticks as f64)
+    }
 }
 
 /// One thing that has been seen of a shape. `changes` is the rise of the status entry's change count.
@@ -136,8 +180,26 @@ pub enum Evidence<'a> {
     Uncosted,
 }
 
+impl Evidence<'_> {
+    /// The nanoseconds that it shows its shape to have taken.
+    fn cost(self, sampling: Sampling) -> u64 {
+        match self {
+            Self::Sample { statement, .. } => statement.metrics[Metric::Elapsed],
+            Self::Tick { .. } | Self::CutTick => bucket::whole(sampling.tick_nanos),
+            Self::LongRun(run) => bucket::whole(run.elapsed(sampling)),
+            Self::BatchSpan { used, .. } => used[Metric::Cpu],
+            _ => 0,
+        }
+    }
+}
+
 /// What a session has used outside the statements that are reported by themselves.
+#[derive(Default)]
 pub struct Unclaimed {
+    /// What the session's owners have had in common meanwhile.
+    pub owner: Arc<Owner>,
+    /// The monotonic time at which it was read, which is within a second or so of the work.
+    pub at: u64,
     pub used: Metrics,
     /// The rise of its status entry's change count, which is nearly a count of its statements.
     pub changes: u64,
@@ -162,6 +224,43 @@ struct Sampling {
     probe_nanos: f64,
 }
 
+impl Sampling {
+    /// A sample's CPU time without what the hooks have added.
+    fn without_hooks(self, cpu: u64) -> f64 {
+        (cpu as f64 - self.probe_nanos).max(cpu as f64 / 2.0)
+    }
+}
+
+/// The room that all owners' shapes and labels share.
+#[derive(Debug)]
+struct Room {
+    shapes: ShapeRoom,
+    labels: LabelRoom,
+}
+
+impl Default for Room {
+    fn default() -> Self {
+        Self { shapes: ShapeRoom::new(ORDINARY_ROOM, RESERVE), labels: LabelRoom::default() }
+    }
+}
+
+/// How much is kept from one flush to the next.
+#[derive(Clone, Copy, Debug, Default)]
+struct Kept {
+    space: ShapeSpace,
+    extra_labels: usize,
+}
+
+impl Kept {
+    const fn has_many_shapes(self) -> bool {
+        self.space.shapes > ORDINARY_ROOM.shapes / 2 || self.space.text_bytes > ORDINARY_ROOM.text_bytes / 2
+    }
+
+    const fn has_many_labels(self) -> bool {
+        self.extra_labels > MANY_EXTRA_LABELS
+    }
+}
+
 /// A moment, with how many windows there had been by then, and how long they had been open in all.
 #[derive(Clone, Copy, Debug, Default)]
 struct Moment {
@@ -173,8 +272,9 @@ struct Moment {
 /// Gathers the evidence on short statements, and turns it into buckets.
 #[derive(Debug, Default)]
 pub struct Estimator {
-    owners: HashMap<Arc<Owner>, OwnerEvidence>,
-    shapes: usize,
+    /// The evidence by a hash of the user and the database.
+    owners: HashMap<u64, OwnerEvidence>,
+    room: Room,
     sampling: Sampling,
     windows: u64,
     in_windows: u64,
@@ -202,45 +302,49 @@ impl Estimator {
         self.in_windows += nanos;
     }
 
-    /// Whether there has been evidence on that shape of the owner's.
-    pub(crate) fn knows(&self, owner: &Arc<Owner>, sql: &SqlText) -> bool {
-        self.owners.get(owner).is_some_and(|evidence| evidence.knows(sql))
+    fn key_of(&self, owner: &Owner) -> u64 {
+        self.owners.hasher().hash_one((&owner.user, &owner.database))
     }
 
-    fn owner(&mut self, owner: &Arc<Owner>) -> &mut OwnerEvidence {
-        self.owners
-            .entry(Arc::clone(owner))
-            .or_insert_with(|| OwnerEvidence::new(self.flushed, self.sampling))
+    /// Whether there has been evidence on that shape of the owner's.
+    pub(crate) fn knows(&self, owner: &Owner, sql: &SqlText) -> bool {
+        self.owners.get(&self.key_of(owner)).is_some_and(|evidence| evidence.knows(sql))
     }
 
     pub(crate) fn add(&mut self, subject: Subject, evidence: Evidence) {
-        let (sampling, has_room) = (self.sampling, self.shapes < MAX_SHAPES);
-        let is_new = self.owner(subject.owner).add(subject, evidence, sampling, has_room);
-        self.shapes += usize::from(is_new);
+        let owner = self.owners.entry(self.key_of(subject.owner));
+        let owner = owner.or_insert_with(|| OwnerEvidence::new(self.flushed, self.sampling));
+        owner.add(subject, evidence, self.sampling, &mut self.room);
     }
 
     /// Adds to an owner's exact total. `missing` are the metrics that cannot be measured in its server.
-    pub(crate) fn on_usage(
-        &mut self,
-        owner: &Arc<Owner>,
-        key: QueryKey,
-        usage: &Unclaimed,
-        missing: MetricSet,
-    ) {
-        self.owner(owner).on_usage(key, usage, missing);
+    pub(crate) fn on_usage(&mut self, key: QueryKey, usage: &Unclaimed, missing: MetricSet) {
+        let owner = self.owners.entry(self.key_of(&usage.owner));
+        owner
+            .or_insert_with(|| OwnerEvidence::new(self.flushed, self.sampling))
+            .on_usage(key, usage, missing);
+    }
+
+    fn kept(&self) -> Kept {
+        let mut kept = Kept::default();
+        for evidence in self.owners.values() {
+            evidence.count_into(&mut kept);
+        }
+        kept
     }
 
     /// Returns the estimates for the time since the last call.
     pub(crate) fn flush(&mut self, now: u64, clock: WallClock, flush: Flush) -> Vec<Bucket> {
         self.flushed = Moment { at: now, windows: self.windows, in_windows: self.in_windows };
         let mut estimates = Vec::new();
-        let is_crowded = self.shapes > MAX_SHAPES / 2;
-        self.owners.retain(|owner, evidence| {
-            estimates.extend(evidence.flush(owner, self.flushed, clock.wall(now), self.sampling, flush));
-            evidence.forget_unseen(now, is_crowded);
+        let before = self.kept();
+        self.owners.retain(|_, evidence| {
+            estimates.extend(evidence.flush(self.flushed, clock, self.sampling, flush));
+            evidence.forget_unseen(now, before);
             !evidence.is_empty()
         });
-        self.shapes = self.owners.values().map(OwnerEvidence::shapes).sum();
+        self.room.shapes.restart(self.kept().space, HashSet::default());
+        self.room.labels.restart();
         estimates
     }
 }

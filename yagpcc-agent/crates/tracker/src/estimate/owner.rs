@@ -5,18 +5,19 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use yagpcc_common::Window;
 use yagpcc_model::{
-    Bucket, Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, QueryKey, Timestamp, Timing, sql::SqlText,
+    Bucket, Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, QueryKey, Timing, sql::SqlText,
 };
 
 use super::{
-    Evidence, Flush, Moment, Sampling, Subject, Unclaimed,
-    bucket::{blank_bucket, round_with, split_off_failures, whole},
+    Evidence, Flush, Kept, Moment, Room, Sampling, SeenSpan, Subject, Unclaimed,
+    bucket::{blank_bucket, round_with, whole},
     calls::{CallCounter, USUAL_CHANGES},
     clumping::OwnerCounts,
     cut_ticks::CutTicks,
     dedicated::DedicatedSessions,
     shape::{ShapeEstimate, ShapeEvidence},
 };
+use crate::clock::WallClock;
 
 const SECOND: u64 = 1_000_000_000;
 /// An owner's estimates wait this long for a first sample of a shape that has many ticks or many calls.
@@ -48,6 +49,33 @@ const MAX_PROBE_FACTOR: f64 = 3.0;
 /// How long a shape's profile is kept after its last evidence, and how long while there are many.
 const KEEP_NANOS: u64 = 300 * SECOND;
 const KEEP_WHILE_CROWDED_NANOS: u64 = 4 * SECOND;
+/// How long a set of labels is kept after its last evidence, unless there are many.
+const KEEP_LABELS_NANOS: u64 = 60 * SECOND;
+
+/// Whose some work is, as far as its sessions agree, and when it was done.
+#[derive(Clone, Debug)]
+struct Origin {
+    owner: Arc<Owner>,
+    seen: SeenSpan,
+}
+
+impl Origin {
+    fn with(self, other: Option<Self>) -> Self {
+        match other {
+            Some(other) => Self { owner: other.owner.either(&self.owner), seen: other.seen.with(self.seen) },
+            None => self,
+        }
+    }
+}
+
+/// Work that is reported under no shape.
+struct Overdue {
+    key: QueryKey,
+    origin: Origin,
+    used: Metrics,
+    /// About how many calls it has been.
+    calls: u64,
+}
 
 /// The exact totals that no estimate has had yet.
 #[derive(Debug, Default)]
@@ -62,6 +90,9 @@ struct Unexplained {
     overdue: Metrics,
     overdue_changes: f64,
     overdue_since: u64,
+    /// The origin of the work before `overdue_since`, and of that since.
+    overdue_origin: Option<Origin>,
+    newer_origin: Option<Origin>,
     /// A key for reporting it under no shape.
     key: Option<QueryKey>,
 }
@@ -107,8 +138,12 @@ impl OwnerEvidence {
         }
     }
 
-    pub fn shapes(&self) -> usize {
-        self.shapes.len()
+    pub fn count_into(&self, kept: &mut Kept) {
+        for shape in self.shapes.values() {
+            kept.space.shapes += 1;
+            kept.space.text_bytes += shape.text_bytes();
+            kept.extra_labels += shape.labels.extra();
+        }
     }
 
     pub fn knows(&self, sql: &SqlText) -> bool {
@@ -122,19 +157,21 @@ impl OwnerEvidence {
             && self.unexplained.changes < USUAL_CHANGES
     }
 
-    /// Adds evidence, and says whether its shape is a new one.
-    pub fn add(&mut self, subject: Subject, evidence: Evidence, sampling: Sampling, has_room: bool) -> bool {
-        let before = self.shapes.len();
+    pub fn add(&mut self, subject: Subject, evidence: Evidence, sampling: Sampling, room: &mut Room) {
+        let cost = evidence.cost(sampling);
+        room.shapes.add_cost(cost);
         let mut id = subject.sql.shape.id;
         if matches!(evidence, Evidence::CutTick) {
             let is_it = |id: &u64| self.shapes.get(id).is_some_and(|shape| shape.begins_like(subject.sql));
             let Some(only_shape) = self.sessions.only_shape(subject.key.session).filter(is_it) else {
                 self.cut_ticks.add(subject.sql);
-                return false;
+                return;
             };
             id = only_shape;
         }
-        let id = if has_room || self.shapes.contains_key(&id) { id } else { 0 };
+        let has_place =
+            id == 0 || self.shapes.contains_key(&id) || room.shapes.admit(id, subject.sql.bytes(), cost);
+        let id = if has_place { id } else { 0 };
         let new = || ShapeEvidence::new(if id == 0 { other_queries() } else { subject.sql.clone() }, 0);
         if matches!(evidence, Evidence::Sample { .. } | Evidence::Calls { .. })
             && subject.window != self.window.0
@@ -146,15 +183,14 @@ impl OwnerEvidence {
         let shape = self.shapes.entry(id).or_insert_with(new);
         let was_in_window = shape.in_window > 0.0;
         shape.add(
-            subject.key,
-            subject.server_query_id,
+            subject,
             evidence,
+            &mut room.labels,
             Sampling { probe_nanos: self.probe_nanos, ..sampling },
         );
         if !was_in_window && shape.in_window > 0.0 {
             self.window.1.push(id);
         }
-        self.shapes.len() > before
     }
 
     /// Adds the samples of the last window to the sums over windows.
@@ -179,13 +215,21 @@ impl OwnerEvidence {
         unexplained.changes += usage.changes as f64;
         unexplained.uncounted_cpu += usage.uncounted_cpu;
         unexplained.key = Some(key);
+        let origin =
+            Origin { owner: Arc::clone(&usage.owner), seen: SeenSpan { began: usage.at, ended: usage.at } };
+        unexplained.newer_origin = Some(origin.with(unexplained.newer_origin.take()));
         self.missing = missing;
     }
 
-    pub fn forget_unseen(&mut self, now: u64, is_crowded: bool) {
-        let keep = if is_crowded { KEEP_WHILE_CROWDED_NANOS } else { KEEP_NANOS };
+    pub fn forget_unseen(&mut self, now: u64, kept: Kept) {
+        let keep = if kept.has_many_shapes() { KEEP_WHILE_CROWDED_NANOS } else { KEEP_NANOS };
         self.shapes
             .retain(|_, shape| shape.has_news() || (!shape.is_chance_find() && now - shape.last_seen < keep));
+        let labels_since =
+            if kept.has_many_labels() { u64::MAX } else { now.saturating_sub(KEEP_LABELS_NANOS) };
+        for shape in self.shapes.values_mut() {
+            shape.labels.forget_unseen(labels_since);
+        }
     }
 
     /// Whether the estimates would be much better for waiting.
@@ -209,14 +253,7 @@ impl OwnerEvidence {
         changes > 0.0 && uncounted_cpu as f64 <= MAX_UNCOUNTED_SHARE * newest_cpu as f64
     }
 
-    pub fn flush(
-        &mut self,
-        owner: &Arc<Owner>,
-        now: Moment,
-        wall: Timestamp,
-        sampling: Sampling,
-        flush: Flush,
-    ) -> Vec<Bucket> {
+    pub fn flush(&mut self, now: Moment, clock: WallClock, sampling: Sampling, flush: Flush) -> Vec<Bucket> {
         let may_wait = flush == Flush::Explained && now.at - self.since.at < MAX_HOLD_NANOS;
         let has_evidence = self.shapes.values().any(ShapeEvidence::is_counted);
         let has_work = self.unexplained.used[Metric::Cpu] > 0;
@@ -262,25 +299,29 @@ impl OwnerEvidence {
         let max_cpu_stretch =
             if are_changes_known { MAX_CPU_STRETCH } else { MAX_CPU_STRETCH_OF_SHORT_SESSIONS };
         let parts = divide(&mut self.unexplained.used, &estimates, max_cpu_stretch);
-        let blank = |key| blank_bucket(owner, key, wall, self.missing);
+        let blank = |key| blank_bucket(key, clock.wall(now.at), self.missing);
         let mut buckets = Vec::new();
         for ((shape, estimate), used) in shapes.into_iter().zip(&estimates).zip(parts) {
             shape.last_seen = now.at;
-            let Some(mut bucket) = shape.close(estimate, used, blank) else { continue };
-            if let Some(key) = estimate.key_of_failures {
-                let (failures, uncosted) = (whole(estimate.failures), whole(estimate.uncosted));
-                buckets.extend(split_off_failures(&mut bucket, key, failures, uncosted));
-            }
-            buckets.push(bucket);
+            let bucket = shape.close(estimate, used, blank);
+            buckets.extend(shape.divide(bucket, estimate, of_time, clock, sampling));
         }
         self.since = now;
         self.counts.age();
         self.shapes.values_mut().for_each(|shape| shape.counts.age());
         self.unexplained.newest_cpu = 0;
         self.unexplained.uncounted_cpu = 0;
-        if let Some((key, metrics, calls)) = self.unexplained.take_overdue(now.at, flush) {
+        if let Some(Overdue { key, origin, used, calls }) = self.unexplained.take_overdue(now.at, flush) {
             let timing = Timing::restore(calls, 0, 0..=0, 0.0);
-            let mut other = Bucket { sql: other_queries(), metrics, timing, ..blank(key) };
+            let mut other = Bucket {
+                sql: other_queries(),
+                owner: origin.owner,
+                began: clock.wall(origin.seen.began),
+                ended: clock.wall(origin.seen.ended),
+                metrics: used,
+                timing,
+                ..blank(key)
+            };
             if calls > 0 {
                 other.quality.partial |= MetricSet::of(&[Metric::Elapsed, Metric::Rows]);
             }
@@ -291,8 +332,8 @@ impl OwnerEvidence {
 }
 
 impl Unexplained {
-    /// Takes the work that has waited too long for evidence, with about how many calls that is.
-    fn take_overdue(&mut self, now: u64, flush: Flush) -> Option<(QueryKey, Metrics, u64)> {
+    /// Takes the work that has waited too long for evidence.
+    fn take_overdue(&mut self, now: u64, flush: Flush) -> Option<Overdue> {
         let takes_all = flush == Flush::All;
         for metric in MetricSet::COUNTERS.iter() {
             let left = self.used[metric];
@@ -316,7 +357,13 @@ impl Unexplained {
         self.overdue_since = now;
         self.overdue.clone_from(&self.used);
         self.overdue_changes = self.changes;
-        Some((key?, overdue, calls))
+        let newer = self.newer_origin.take();
+        let origin = match self.overdue_origin.take() {
+            Some(older) if takes_all => Some(older.with(newer.clone())),
+            older => older.or_else(|| newer.clone()),
+        };
+        self.overdue_origin = newer.or_else(|| origin.clone());
+        Some(Overdue { key: key?, origin: origin?, used: overdue, calls })
     }
 }
 

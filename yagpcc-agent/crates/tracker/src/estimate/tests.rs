@@ -6,11 +6,13 @@ use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use yagpcc_common::Window;
 use yagpcc_model::{
-    Metric, MetricSet, Metrics, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp,
+    Metric, MetricSet, Metrics, OTHER_LABEL, OVERFLOW_TEXT, Owner, SessionKey, Statement, Timestamp,
     sql::{Analyzer, SqlText, TextEnding},
 };
 
-use super::{CountsAs, Estimator, Evidence, Flush, LONG_TICKS, LongRun, SampleRole, Subject, Unclaimed};
+use super::{
+    CountsAs, Estimator, Evidence, Flush, LONG_TICKS, LongRun, SampleRole, SeenSpan, Subject, Unclaimed,
+};
 use crate::clock::WallClock;
 
 const MICROSECOND: u64 = 1_000;
@@ -69,6 +71,13 @@ struct Simulation {
     draws: u64,
     truth: HashMap<&'static str, Totals>,
     estimates: HashMap<String, Totals>,
+    /// The same by application.
+    truth_by_application: HashMap<String, Totals>,
+    by_application: HashMap<String, Totals>,
+    /// The earliest and the latest time of each text's estimates.
+    times: HashMap<String, (Timestamp, Timestamp)>,
+    /// The most estimates that one flush has had.
+    most_estimates: usize,
 }
 
 impl Simulation {
@@ -89,6 +98,10 @@ impl Simulation {
             draws: 0,
             truth: HashMap::default(),
             estimates: HashMap::default(),
+            truth_by_application: HashMap::default(),
+            by_application: HashMap::default(),
+            times: HashMap::default(),
+            most_estimates: 0,
         }
     }
 
@@ -119,19 +132,22 @@ impl Simulation {
     fn flush(&mut self, flush: Flush) {
         for (id, unclaimed) in self.unclaimed.drain() {
             let key = SessionKey { id, epoch: 1 }.query(1);
-            self.estimator.on_usage(&self.owner, key, &unclaimed, MetricSet::NONE);
+            self.estimator.on_usage(key, &unclaimed, MetricSet::NONE);
         }
-        for bucket in self.estimator.flush(self.now, WallClock { origin: Timestamp(0) }, flush) {
+        let buckets = self.estimator.flush(self.now, WallClock { origin: Timestamp(0) }, flush);
+        self.most_estimates = self.most_estimates.max(buckets.len());
+        for bucket in buckets {
             assert!(
                 bucket.quality.sampled.contains(Metric::Cpu)
                     && bucket.quality.sampled.contains(Metric::Elapsed)
             );
             let [cpu, read, rows] =
                 [Metric::Cpu, Metric::Rchar, Metric::Rows].map(|metric| bucket.metrics[metric]);
-            add(
-                self.estimates.entry(bucket.sql.text.to_string()).or_default(),
-                [bucket.timing.calls, cpu, read, rows],
-            );
+            let totals = [bucket.timing.calls, cpu, read, rows];
+            add(self.estimates.entry(bucket.sql.text.to_string()).or_default(), totals);
+            add(self.by_application.entry(bucket.owner.application.clone()).or_default(), totals);
+            self.times.entry(bucket.sql.text.to_string()).or_insert((bucket.began, bucket.ended)).1 =
+                bucket.ended;
         }
     }
 
@@ -155,8 +171,15 @@ impl Simulation {
         statement.quality.missing = if is_followed { MetricSet::NONE } else { MetricSet::COUNTERS };
 
         let number = Window(window.map_or(0, |opened| u32::try_from(opened / WINDOW).unwrap()));
-        let subject =
-            Subject { owner: &self.owner, sql: &statement.sql, server_query_id: 0, key, window: number };
+        let seen = SeenSpan { began, ended };
+        let subject = Subject {
+            owner: &self.owner,
+            sql: &statement.sql,
+            server_query_id: 0,
+            key,
+            window: number,
+            seen,
+        };
         let ticks = u32::try_from(ended / TICK - began / TICK).unwrap();
         if ticks >= LONG_TICKS {
             let mut between = Metrics::default();
@@ -186,12 +209,20 @@ impl Simulation {
         unclaimed.used.add(Metric::Rchar, kind.read);
         unclaimed.changes += changes;
         add(self.truth.entry(kind.text).or_default(), [1, cpu, kind.read, kind.rows]);
+        let application = self.owner.application.clone();
+        add(self.truth_by_application.entry(application).or_default(), [1, cpu, kind.read, kind.rows]);
         self.pass(cpu);
     }
 
+    fn run_for(&mut self, application: &str, kind: Kind) {
+        if self.owner.application != application {
+            self.owner = Arc::new(Owner { application: application.into(), ..Owner::default() });
+        }
+        self.run(kind);
+    }
+
     fn unclaimed(&mut self) -> &mut Unclaimed {
-        let nothing = || Unclaimed { used: Metrics::default(), changes: 0, uncounted_cpu: 0 };
-        self.unclaimed.entry(self.session).or_insert_with(nothing)
+        self.unclaimed.entry(self.session).or_default()
     }
 
     /// Runs `step` for that many seconds, and has all estimates reported.
@@ -462,4 +493,76 @@ fn the_calls_of_shapes_that_were_not_seen_go_to_none_that_was() {
     });
     let (calls, right) = (|text: &str| simulation.estimates[text][0], simulation.truth[RANGE.text][0]);
     assert!(calls(RANGE.text) < 3 * right && calls(OVERFLOW_TEXT) > 95 * right, "{:?}", simulation.estimates);
+}
+
+#[test]
+fn applications_that_share_a_session_and_a_shape_each_have_their_own_figures() {
+    // Its calls are a thirtieth of the shape's, and have most of its rows.
+    let costly = Kind { text: LOOKUP.text, ..RANGE };
+    let simulations = check_within(0.05, SEEDS, |simulation| match simulation.draw(100) {
+        0..3 => simulation.run_for("reports", costly),
+        3..25 => simulation.run_for("mobile", LOOKUP),
+        _ => simulation.run_for("web", LOOKUP),
+    });
+    for Simulation { truth_by_application, by_application, seed, .. } in &simulations {
+        for (application, right) in truth_by_application {
+            let estimate = by_application[application];
+            let errors = [0, 1, 2, 3].map(|at| estimate[at] as f64 / right[at] as f64 - 1.0);
+            assert!(errors.iter().all(|error| error.abs() <= 0.08), "{application}, seed {seed}: {errors:?}");
+        }
+    }
+}
+
+#[test]
+fn endless_applications_leave_their_shape_as_it_is() {
+    let simulation = Simulation::of(1, 10, |simulation| {
+        let application = format!("job {}", simulation.draw(1_000_000));
+        simulation.run_for(&application, LOOKUP);
+    });
+    assert!(simulation.errors(LOOKUP.text).iter().all(|error| error.abs() < 0.05));
+    assert!(simulation.most_estimates < 300, "{}", simulation.most_estimates);
+    assert!(4 * simulation.by_application[OTHER_LABEL][0] > 3 * simulation.truth[LOOKUP.text][0]);
+}
+
+#[test]
+fn an_estimate_has_the_times_at_which_its_calls_were_seen() {
+    let mut simulation = Simulation::new(1);
+    simulation.pass(300 * MILLISECOND);
+    simulation.run(REPORT);
+    let ended = simulation.now;
+    simulation.pass(SECOND);
+    simulation.flush(Flush::All);
+    let wall = |nanos| Timestamp(0).plus_nanos(nanos);
+    assert_eq!(simulation.times[REPORT.text], (wall(300 * MILLISECOND), wall(ended)));
+}
+
+#[test]
+fn a_costly_shape_is_estimated_after_endless_others_have_filled_the_room() {
+    let mut simulation = Simulation::new(1);
+    let key = SessionKey { id: 2, epoch: 1 }.query(1);
+    for number in 0..13_000 {
+        let statement = &Statement::example(
+            key,
+            &format!("select a{}, b{}", number % 100, number / 100),
+            Timestamp(0),
+            10 * MICROSECOND,
+        );
+        let seen = SeenSpan::default();
+        let subject = Subject {
+            owner: &simulation.owner,
+            sql: &statement.sql,
+            server_query_id: 0,
+            key,
+            window: Window(1),
+            seen,
+        };
+        let role = SampleRole::Brief { ticks: 0, counts_as: CountsAs::Success };
+        simulation.estimator.add(subject, Evidence::Sample { statement, changes: None, role });
+    }
+    for _ in 0..5 {
+        simulation.run(REPORT);
+    }
+    simulation.flush(Flush::All);
+    assert_eq!(simulation.estimates[REPORT.text][0], 5);
+    assert!(simulation.estimates[OVERFLOW_TEXT][0] >= 3000);
 }

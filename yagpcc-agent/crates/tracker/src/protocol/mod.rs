@@ -19,7 +19,7 @@ mod transcript;
 
 pub use buffers::SocketBuffers;
 pub use messages::rows_in_tag;
-pub use prepared::PreparedTextReader;
+pub use prepared::{PreparedSource, PreparedTextReader};
 pub use summary::{ExecutionEnd, RoundTripSummary};
 pub use transcript::{
     Companion, Member, ReplyExtent, RequestPart, Transcript, TripBytes, TripContent, TripFacts,

@@ -1,9 +1,9 @@
 //! The texts of a session's prepared statements, by name.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, sync::Arc};
 
 use foldhash::HashMap;
-use yagpcc_model::sql::SqlText;
+use yagpcc_model::{Timestamp, sql::SqlText};
 
 use crate::{sample::OwnedText, texts::TextReader};
 
@@ -12,14 +12,23 @@ const MAX_BYTES: usize = 2 << 20;
 const BYTES_PER_ENTRY: usize = 128;
 
 /// Reads the text of a statement that a backend prepared while no probe looked.
-pub trait PreparedTextReader: Debug + Send {
-    fn text(&self, name: &[u8]) -> Option<OwnedText>;
+pub trait PreparedTextReader: Debug + Send + Sync {
+    /// What the backend has under a name that is not empty.
+    fn named(&self, name: &[u8]) -> Option<PreparedSource>;
+}
+
+/// The text that has prepared a statement: the SQL of a Parse message, or the whole request that held a `PREPARE`.
+pub struct PreparedSource {
+    pub text: OwnedText,
+    pub prepared_at: Timestamp,
+    /// The monotonic time just before it was read.
+    pub read_at: u64,
 }
 
 /// What a session's Parse messages have named, and what has been looked up in its backend.
 #[derive(Debug, Default)]
 pub struct PreparedTexts {
-    reader: Option<Box<dyn PreparedTextReader>>,
+    reader: Option<Arc<dyn PreparedTextReader>>,
     unnamed: Option<SqlText>,
     /// `None` stands for a name that the reader did not find.
     named: HashMap<Box<[u8]>, Option<SqlText>>,
@@ -27,7 +36,7 @@ pub struct PreparedTexts {
 }
 
 impl PreparedTexts {
-    pub fn new(reader: Option<Box<dyn PreparedTextReader>>) -> Self {
+    pub fn new(reader: Option<Arc<dyn PreparedTextReader>>) -> Self {
         Self { reader, ..Self::default() }
     }
 
@@ -66,8 +75,8 @@ impl PreparedTexts {
         if let Some(known) = self.named.get(name) {
             return known.clone();
         }
-        let text = self.reader.as_ref().and_then(|reader| reader.text(name));
-        let sql = text.map(|text| texts.read(text.as_raw()));
+        let source = self.reader.as_ref().and_then(|reader| reader.named(name));
+        let sql = source.map(|source| texts.read(source.text.as_raw()));
         self.insert(name, sql.clone());
         sql
     }

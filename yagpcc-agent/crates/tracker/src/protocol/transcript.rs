@@ -9,6 +9,8 @@
 //! Drivers send `BEGIN` along with a transaction's first statement. It costs next to nothing, so it is
 //! counted by itself, and the statement keeps the shape that it has elsewhere.
 
+use std::sync::Arc;
+
 use yagpcc_common::limit;
 use yagpcc_model::sql::SqlText;
 
@@ -142,7 +144,7 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    pub fn new(reader: Option<Box<dyn PreparedTextReader>>) -> Self {
+    pub fn new(reader: Option<Arc<dyn PreparedTextReader>>) -> Self {
         Self { prepared: PreparedTexts::new(reader), ..Self::default() }
     }
 

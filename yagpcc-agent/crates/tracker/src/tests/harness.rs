@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use yagpcc_common::{Lost, ProbeGeneration, ProbeSet, Window, limit};
+use bytemuck::Zeroable;
+use yagpcc_common::{Labels, Lost, ProbeGeneration, ProbeSet, Window, limit};
 use yagpcc_model::{
-    self as model, ExecutorId, Login, Metric, SegmentKey, SessionKey, SessionRef, Timestamp,
+    self as model, ExecutorId, Login, Metric, Role, RoleDirectory, SegmentKey, SessionKey, SessionRef,
+    Timestamp,
     sql::{Analyzer, Encoding},
 };
 
@@ -12,8 +14,8 @@ use super::{lines::line, steps::Step, store::MemoryStore};
 use crate::{
     BackendEvent, BackendSample, BackendTracker, CcntAllocator, CounterSnapshot, EncodedText, ExecutorSample,
     ExecutorStart, ExecutorTracker, FirstSeen, Flush, GreenplumCapabilities, NestedCall, NewBackend,
-    Observation, OwnedText, PreparedTextReader, ProcessCounters, ProcessExit, ReplyExtent, Reporter,
-    RequestPart, RoundTrip, ServerCapabilities, Sighting, Sleepers, SocketBuffers, StatementSample,
+    Observation, OwnedText, PreparedSource, PreparedTextReader, ProcessCounters, ProcessExit, ReplyExtent,
+    Reporter, RequestPart, RoundTrip, ServerCapabilities, Sighting, Sleepers, SocketBuffers, StatementSample,
     TripBytes, WallClock,
 };
 
@@ -72,6 +74,8 @@ struct Player {
     has_flushed: bool,
     /// What the send buffer holds in the middle of a round trip.
     unsent: Vec<u8>,
+    /// What the backend's memory holds.
+    labels: Labels,
 }
 
 fn raw(text: &str) -> EncodedText<'_> {
@@ -97,13 +101,16 @@ fn frame<'a>(messages: impl Iterator<Item = &'a str>) -> Vec<u8> {
     bytes
 }
 
-/// The backend's prepared statements that no Parse has shown: each name stands for `select NAME`.
+/// The backend's prepared statements that no Parse has shown: each name stands for `select NAME`. The one
+/// named `later` is prepared after all of a table's steps.
 #[derive(Debug)]
 struct EarlierStatements;
 
 impl PreparedTextReader for EarlierStatements {
-    fn text(&self, name: &[u8]) -> Option<OwnedText> {
-        (name != b"gone").then(|| OwnedText { bytes: [b"select ", name].concat(), cut: false })
+    fn named(&self, name: &[u8]) -> Option<PreparedSource> {
+        let text = OwnedText { bytes: [b"select ", name].concat(), cut: false };
+        let prepared_at = Timestamp(if name == b"later" { i64::MAX } else { 0 });
+        (name != b"gone").then_some(PreparedSource { text, prepared_at, read_at: 0 })
     }
 }
 
@@ -129,6 +136,7 @@ impl Player {
             request: Vec::new(),
             has_flushed: false,
             unsent: Vec::new(),
+            labels: Labels::zeroed(),
         };
         player.out.estimator.configure(2 * MILLISECOND, 0.0);
         player.track(FirstSeen::AtLogin);
@@ -164,7 +172,8 @@ impl Player {
                 encoding: Encoding::default(),
                 capabilities,
                 first_seen,
-                prepared_texts: Some(Box::new(EarlierStatements)),
+                prepared_texts: Some(Arc::new(EarlierStatements)),
+                roles: Arc::default(),
             };
             self.backend = Some(BackendTracker::new(backend, &self.now, &mut self.out));
         }
@@ -188,6 +197,7 @@ impl Player {
                 self.query_start = self.out.clock.wall(self.now.at);
             }
             Step::InTransaction => self.in_transaction = true,
+            Step::Labels(..) | Step::UnseenLabels(..) | Step::Roles(_) => self.play_labels(step),
             Step::Begin(text) => {
                 self.query_start = self.out.clock.wall(self.now.at);
                 self.apply(&BackendEvent::Begin { text: raw(text), received, unsent: 0 });
@@ -250,11 +260,34 @@ impl Player {
             Step::Restart(text) => {
                 self.track(FirstSeen::Later);
                 if let Some(backend) = &mut self.backend {
+                    backend.on_labels(&self.labels);
                     backend.resume(self.query_start, raw(text), &mut self.out);
                     backend.trace_resumed(raw(text), self.now.generation, &mut self.out);
                 }
             }
             Step::Close => close(&mut self.backend, &mut self.executor, &mut self.out),
+        }
+    }
+
+    fn play_labels(&mut self, step: Step) {
+        let backend = self.backend.as_mut().unwrap();
+        match step {
+            Step::Labels(application, role) | Step::UnseenLabels(application, role) => {
+                self.labels = Labels { role, user: 10, has_application: 1, ..Labels::zeroed() };
+                let name = bytemuck::bytes_of_mut(&mut self.labels.application);
+                name[..application.len()].copy_from_slice(application.as_bytes());
+                if matches!(step, Step::Labels(..)) {
+                    backend.on_labels(&self.labels);
+                }
+            }
+            Step::Roles(roles) => {
+                let mut directory = RoleDirectory::default();
+                for &(oid, name) in roles {
+                    directory.roles.insert(oid, Role { name: name.into(), ..Role::default() });
+                }
+                backend.on_directory(&Arc::new(directory));
+            }
+            _ => unreachable!("it is no step of the labels"),
         }
     }
 
@@ -317,8 +350,8 @@ impl Player {
             Step::Scan(text) => {
                 let start = self.query_start;
                 let sighting = Sighting { start, server_query_id: 0, at, next_at: at + 50 * MILLISECOND };
-                let read_text = || Some(OwnedText { bytes: text.into(), cut: false });
-                self.backend.as_mut().unwrap().on_sighting(sighting, read_text, &mut self.out);
+                let read = || Some((OwnedText { bytes: text.into(), cut: false }, self.labels));
+                self.backend.as_mut().unwrap().on_sighting(sighting, read, &mut self.out);
             }
             Step::WorkerTick(text) => {
                 let tick = Observation {
@@ -428,7 +461,14 @@ impl Player {
         let in_flight = ProcessCounters::default();
         if let Some(backend) = &mut self.backend {
             backend.on_sample(
-                BackendSample { snapshot, in_flight, running, idle: None, untracked: false },
+                BackendSample {
+                    snapshot,
+                    in_flight,
+                    running,
+                    idle: None,
+                    labels: Some(Box::new(self.labels)),
+                    untracked: false,
+                },
                 &mut self.out,
             );
             return;

@@ -1,13 +1,14 @@
 //! Writes a report down as the line that a table expects.
 //!
 //! A line has the `ccnt`, the status, the text, and the milliseconds elapsed and of CPU. Then come, where
-//! they apply: the rows, the parent, the nested calls, Greenplum's counts, the SQLSTATE, and the marks. A
+//! they apply: the rows, the parent, the nested calls, Greenplum's counts, the SQLSTATE, the marks, and the
+//! user, application and role unless the application is unknown. A
 //! figure that is marked missing is `?`, one that is marked partial ends in `+`, and one that the level `sampled`
 //! has only estimated opens with `~`. The line of a shape's estimate opens with that too, and has its calls.
 
 use std::fmt::Write;
 
-use yagpcc_model::{Level, Metric, Metrics, Quality, Report, Statement, UNNUMBERED};
+use yagpcc_model::{Level, Metric, Metrics, Owner, Quality, Report, Statement, UNKNOWN_LABEL, UNNUMBERED};
 
 use super::harness::MILLISECOND;
 
@@ -19,6 +20,11 @@ fn figure(metrics: &Metrics, quality: &Quality, metric: Metric, unit: u64) -> St
     format!("{sign}{}{}", metrics[metric] / unit, if quality.partial.contains(metric) { "+" } else { "" })
 }
 
+fn labels(owner: &Owner) -> String {
+    let Owner { user, application, role, .. } = owner;
+    if application == UNKNOWN_LABEL { String::new() } else { format!(" by={user}/{application}/{role}") }
+}
+
 pub fn line(report: &Report) -> Option<String> {
     match report {
         Report::Statement(statement) => Some(statement_line(statement)),
@@ -27,7 +33,10 @@ pub fn line(report: &Report) -> Option<String> {
             let [time, cpu] = [Metric::Elapsed, Metric::Cpu].map(|metric| shown(metric, MILLISECOND));
             let [read, rows] = [Metric::Rchar, Metric::Rows].map(|metric| shown(metric, 1));
             let (text, calls) = (&estimate.sql.text, estimate.timing.calls);
-            Some(format!("~ '{text}' x{calls} time={time} cpu={cpu} read={read} rows={rows}"))
+            Some(format!(
+                "~ '{text}' x{calls} time={time} cpu={cpu} read={read} rows={rows}{}",
+                labels(&estimate.owner)
+            ))
         }
         Report::SessionRenamed(_, id) => Some(format!("session is now {id}")),
         Report::Slice(report) => {
@@ -77,5 +86,5 @@ fn statement_line(statement: &Statement) -> String {
             line.push_str(mark);
         }
     }
-    line
+    line + &labels(&statement.owner)
 }

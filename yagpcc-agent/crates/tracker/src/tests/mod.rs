@@ -5,9 +5,11 @@
 mod batches;
 mod endings;
 mod estimates;
+mod executed;
 mod executors;
 mod greenplum;
 mod harness;
+mod labels;
 mod levels;
 mod lines;
 mod nesting;

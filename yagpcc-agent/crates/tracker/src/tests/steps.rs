@@ -22,6 +22,12 @@ pub enum Step {
     Receive,
     /// The transaction that later round trips end in begins.
     InTransaction,
+    /// A probe reports this application and the role with this OID. The user's is 10.
+    Labels(&'static str, u32),
+    /// The same changes, and no probe sees it. Only later samples and scans do.
+    UnseenLabels(&'static str, u32),
+    /// The catalog has read these roles.
+    Roles(&'static [(u32, &'static str)]),
 
     /// A Query, Parse, Bind or Execute message for this text begins.
     Begin(&'static str),

@@ -174,7 +174,7 @@ impl PendingArchive {
             end: window.end,
             shape: statement.sql.shape.id,
             plan: statement.plan.as_ref().map_or(0, |plan| plan.id),
-            owner_hash: self.index.hasher().hash_one(&*statement.owner),
+            owner_hash: self.index.hasher().hash_one(statement.owner.fixed_labels()),
         };
         let number = self.index.get(&key).copied().unwrap_or_else(|| {
             self.begin_sum(key, Bucket::like(statement, window.start), statement.plan.clone())
@@ -192,7 +192,7 @@ impl PendingArchive {
             end: window.end,
             shape: estimate.sql.shape.id,
             plan: 0,
-            owner_hash: self.index.hasher().hash_one(&*estimate.owner),
+            owner_hash: self.index.hasher().hash_one(estimate.owner.fixed_labels()),
         };
         let known = self.index.get(&key).copied();
         let number = known.unwrap_or_else(|| self.begin_sum(key, estimate.emptied(window.start), None));

@@ -4,12 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use yagpcc_model::{
-    Activity, ActivitySnapshot, Login, Metrics, Owner, Quality, Report, ServerInfo, SessionKey, SessionUsage,
-    Timestamp,
+    Activity, ActivitySnapshot, Login, Metrics, Owner, Quality, Report, ResourceManager, ServerInfo,
+    SessionKey, SessionUsage, Timestamp,
 };
 use yagpcc_tracker::Reporter;
 
-use super::{message::ExtensionMessage, statement::ExtensionStatement};
+use super::{
+    message::ExtensionMessage,
+    statement::{ExtensionStatement, labels_before_poll},
+};
 
 /// What the server's view no longer shows is taken to be over once nothing has been heard of it for this
 /// long.
@@ -27,6 +30,8 @@ struct ExtensionSession {
     backend_start: Option<Timestamp>,
     /// The pid of its server's postmaster, or 0 if that is not known.
     postmaster: i32,
+    /// What the server's view has told of its statements' owner. `None` until the view has had it.
+    labels: Option<Arc<Owner>>,
     /// Its open statements, in the order of their first messages.
     stack: Vec<ExtensionStatement>,
     /// The sum over its finished top-level statements.
@@ -39,7 +44,8 @@ struct ExtensionSession {
 impl ExtensionSession {
     /// Opens the statement that a message is the first of, and returns its place in the stack.
     fn push(&mut self, key: SessionKey, message: &ExtensionMessage) -> usize {
-        let open = ExtensionStatement::new(key, message, &self.stack);
+        let labels = self.labels.clone().unwrap_or_else(|| labels_before_poll(None, false));
+        let open = ExtensionStatement::new(key, message, &self.stack, labels);
         let mut ancestor = open.get().parent;
         for outer in self.stack.iter_mut().rev() {
             if ancestor == Some(outer.ccnt()) {
@@ -219,6 +225,8 @@ impl ExtensionSessions {
         if session.backend_start.is_none() {
             session.backend_start = Some(backend_start);
             session.postmaster = snapshot.postmaster;
+            let has_queues = snapshot.roles.manager == ResourceManager::Queues;
+            session.labels = Some(labels_before_poll(Some(&row.login.client_address), has_queues));
             let report = if is_known { Report::SessionIdentified } else { Report::SessionOpened };
             out.send(report(key, Box::new(row.login.clone())));
         }
@@ -228,7 +236,7 @@ impl ExtensionSessions {
             out,
         );
         for open in &mut session.stack {
-            open.learn_activity_start(row, taken, out);
+            open.learn_from_row(row, taken, out);
         }
     }
 

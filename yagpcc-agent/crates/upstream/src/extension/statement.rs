@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use yagpcc_model::{
     Activity, CommandRange, Distribution, Metric, MetricSet, Metrics, Owner, SessionKey, Statement,
-    StatementStatus, Timestamp,
+    StatementStatus, Timestamp, UNKNOWN_LABEL,
     sql::{SqlText, TextEnding},
 };
 use yagpcc_tracker::{Reporter, StatementBuilder, StatementOutcome};
@@ -32,12 +32,25 @@ fn changes_rows(sql: &SqlText) -> bool {
     ["insert", "update", "delete", "merge"].contains(&first_word)
 }
 
+/// What is known of a statement's owner until a poll finds it running. The extension tells of no `SET`, so an earlier
+/// row says nothing of the application. `client` is the address in such a row, if there has been one.
+pub fn labels_before_poll(client: Option<&str>, has_queues: bool) -> Arc<Owner> {
+    Arc::new(Owner {
+        application: UNKNOWN_LABEL.into(),
+        role: UNKNOWN_LABEL.into(),
+        client_address: client.unwrap_or(UNKNOWN_LABEL).into(),
+        resource_queue: if has_queues { UNKNOWN_LABEL.into() } else { String::new() },
+        ..Owner::default()
+    })
+}
+
 impl ExtensionStatement {
-    /// The statement that a first message tells of. `stack` has the session's open statements.
-    pub fn new(session: SessionKey, message: &ExtensionMessage, stack: &[Self]) -> Self {
+    /// The statement that a first message tells of. `stack` has the session's open statements, and `labels` what
+    /// is known of its owner beside the messages.
+    pub fn new(session: SessionKey, message: &ExtensionMessage, stack: &[Self], labels: Arc<Owner>) -> Self {
         let mut builder = StatementBuilder::new(
             session.query(message.ccnt),
-            Arc::default(),
+            labels,
             SqlText::default(),
             message.submitted,
             Metrics::default(),
@@ -104,7 +117,7 @@ impl ExtensionStatement {
                     user: info.user_name,
                     database: info.database_name,
                     resource_group: info.rsgname,
-                    ..Owner::default()
+                    ..Owner::clone(&builder.get().owner)
                 };
                 builder.set_owner(Arc::new(owner));
             }
@@ -180,8 +193,9 @@ impl ExtensionStatement {
             && (row.state != "active" || is_later(row.query_start))
     }
 
-    /// Learns its `query_start`, by which an action recognises it, from a row that was read at `taken`.
-    pub fn learn_activity_start(&mut self, row: &Activity, taken: Timestamp, out: &mut Reporter) {
+    /// Learns its `query_start`, by which an action recognises it, and its application and client, from a row that was
+    /// read at `taken`.
+    pub fn learn_from_row(&mut self, row: &Activity, taken: Timestamp, out: &mut Reporter) {
         let submitted = self.get().submitted;
         if self.get().activity_start.is_none()
             && submitted < taken
@@ -189,6 +203,11 @@ impl ExtensionStatement {
             && row.query_start.is_some_and(|start| start <= submitted)
         {
             self.builder.set_activity_start(row.query_start);
+            self.builder.set_owner(Arc::new(Owner {
+                application: row.login.application.clone(),
+                client_address: row.login.client_address.clone(),
+                ..Owner::clone(&self.get().owner)
+            }));
             self.publish(taken, out);
         }
     }

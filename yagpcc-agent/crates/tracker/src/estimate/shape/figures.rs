@@ -36,9 +36,6 @@ pub struct ShapeEstimate {
     pub exact_cpu: f64,
     pub brief_calls: f64,
     pub failures: f64,
-    /// The failures that have been reported by themselves, with no counters.
-    pub uncosted: f64,
-    pub key_of_failures: Option<QueryKey>,
     /// The counters that no evidence has told.
     unknown: MetricSet,
     lacks_batch_calls: bool,
@@ -155,8 +152,6 @@ impl ShapeEvidence {
             exact_cpu: self.period.dedicated_cpu,
             brief_calls: executions * self.brief.calls.get().unwrap_or(1.0),
             failures: executions * self.brief.failures.get().unwrap_or(0.0),
-            uncosted: self.period.uncosted,
-            key_of_failures: self.period.second_key,
             unknown: self.unknown_counters(),
             lacks_batch_calls: self.awaits_batch_calls(),
             rows: brief_rows.map(|rows| rows * executions),

@@ -3,17 +3,21 @@
 mod figures;
 
 pub use figures::{FirstCount, ShapeEstimate};
-use yagpcc_model::{Histogram, Metric, Metrics, QueryKey, Statement, Timing, sql::SqlText};
+use yagpcc_model::{
+    Bucket, Histogram, LabelRoom, Metric, Metrics, QueryKey, Statement, Timing, sql::SqlText,
+};
 
 use super::{
-    CountsAs, Evidence, LONG_TICKS, LongRun, SampleRole, Sampling,
+    CountsAs, Evidence, LONG_TICKS, LongRun, SampleRole, Sampling, Subject,
     batch::BatchEvidence,
     bucket::{add_time, whole},
+    calls::MIN_SHARE,
     clumping::ShapeCounts,
     dedicated::SessionPeriod,
-    profile::{Amounts, Profile, SCALED},
+    labels::{ShapeLabels, WholeEstimate},
+    profile::{Amounts, Profile, add_amounts},
 };
-use crate::counters::MEMORY;
+use crate::{clock::WallClock, counters::MEMORY};
 
 /// With this many ticks a shape is no chance find, and its ticks count even before it has had a sample.
 pub const COMMON_TICKS: u32 = 8;
@@ -22,8 +26,6 @@ pub const COMMON_TICKS: u32 = 8;
 #[derive(Debug)]
 struct LongRuns {
     runs: f64,
-    /// What the statements have used. The CPU time is their ticks times the period, and the other counters are
-    /// scaled up from the span between each one's first and last tick.
     used: Amounts,
     elapsed: f64,
     /// Whether any of them has shown its other counters.
@@ -35,8 +37,6 @@ struct LongRuns {
 struct Period {
     /// The key for its estimate. `None` if nothing has been seen.
     key: Option<QueryKey>,
-    /// The key for the estimate of its failures.
-    second_key: Option<QueryKey>,
     /// The brief executions in windows.
     sampled: f64,
     /// The long executions among the statements of the pipelines that windows have seen.
@@ -63,6 +63,7 @@ pub struct ShapeEvidence {
     pub counts: ShapeCounts,
     /// How many of the shape's executions the owner's latest window has sampled.
     pub in_window: f64,
+    pub labels: ShapeLabels,
     sql: SqlText,
     server_query_id: i64,
     period: Period,
@@ -90,6 +91,7 @@ impl ShapeEvidence {
         Self {
             counts: ShapeCounts::default(),
             in_window: 0.0,
+            labels: ShapeLabels::default(),
             sql,
             server_query_id,
             period: Period::default(),
@@ -104,6 +106,10 @@ impl ShapeEvidence {
             calls_for_ticks: 0.0,
             remainders: [0.0; 2],
         }
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        self.sql.bytes()
     }
 
     pub const fn has_news(&self) -> bool {
@@ -146,13 +152,12 @@ impl ShapeEvidence {
             || self.counts_ticks()
     }
 
-    pub fn add(&mut self, key: QueryKey, server_query_id: i64, evidence: Evidence, sampling: Sampling) {
-        if *self.period.key.get_or_insert(key) != key {
-            self.period.second_key = Some(key);
-        }
+    pub fn add(&mut self, subject: Subject, evidence: Evidence, room: &mut LabelRoom, sampling: Sampling) {
+        self.period.key.get_or_insert(subject.key);
+        self.labels.add(subject, evidence, &self.sql, room, sampling);
         self.sightings += 1;
         if self.server_query_id == 0 && self.sql.shape.id != 0 {
-            self.server_query_id = server_query_id;
+            self.server_query_id = subject.server_query_id;
         }
         match evidence {
             Evidence::Sample { statement, changes, role } => {
@@ -185,6 +190,20 @@ impl ShapeEvidence {
         }
     }
 
+    /// Divides the bucket of a period that has been closed among the labels that the shape was seen with.
+    pub fn divide(
+        &mut self,
+        bucket: Option<Bucket>,
+        estimate: &ShapeEstimate,
+        of_time: f64,
+        clock: WallClock,
+        sampling: Sampling,
+    ) -> Vec<Bucket> {
+        let (failures, of_time) = (whole(estimate.failures), of_time.max(MIN_SHARE));
+        let estimate = bucket.map(|bucket| WholeEstimate { bucket, failures, brief: &self.brief, of_time });
+        self.labels.close(estimate, clock, sampling)
+    }
+
     pub const fn add_ticks(&mut self, ticks: u32) {
         self.period.ticks += ticks;
     }
@@ -198,7 +217,7 @@ impl ShapeEvidence {
         let known = |metric| (!sample.quality.missing.contains(metric)).then(|| sample.metrics[metric]);
         let executions = sample.calls as f64;
         let profile = if matches!(role, SampleRole::Long { .. }) { &mut self.long } else { &mut self.brief };
-        let mut cpu = known(Metric::Cpu).map(|cpu| (cpu as f64 - sampling.probe_nanos).max(cpu as f64 / 2.0));
+        let mut cpu = known(Metric::Cpu).map(|cpu| sampling.without_hooks(cpu));
         let mut ticked_cpu = None;
         match role {
             // Until a sample says otherwise, the shape's ticks are in statements that have been reported.
@@ -244,23 +263,16 @@ impl ShapeEvidence {
     }
 
     fn add_long_run(&mut self, run: &LongRun, sampling: Sampling) {
-        let &LongRun { ticks, ref between, ref workers, until_last_tick, without_ticks } = run;
         let long = self.period.long.get_or_insert_with(|| {
             Box::new(LongRuns { runs: 0.0, used: [0.0; Metric::COUNT], elapsed: 0.0, has_counters: false })
         });
-        // Half a period lies before the first tick, on average, and half after the last.
-        let stretch = f64::from(ticks) / f64::from(ticks.max(LONG_TICKS) - 1);
-        for metric in SCALED.without(Metric::Cpu.into()).iter() {
-            long.used[metric as usize] += between[metric] as f64 * stretch + workers[metric] as f64;
-        }
-        long.used[Metric::Cpu as usize] +=
-            f64::from(ticks) * sampling.tick_nanos + workers[Metric::Cpu] as f64;
-        long.has_counters |= ticks >= LONG_TICKS || workers[Metric::Cpu] > 0;
-        let elapsed = (until_last_tick as f64 + sampling.tick_nanos / 2.0).max(without_ticks as f64);
+        add_amounts(&mut long.used, &run.used(sampling));
+        long.has_counters |= run.ticks >= LONG_TICKS || run.workers[Metric::Cpu] > 0;
+        let elapsed = run.elapsed(sampling);
         long.runs += 1.0;
         long.elapsed += elapsed;
         add_time(&mut self.period.long_times, 1, whole(elapsed));
-        self.keep_peaks(between);
+        self.keep_peaks(&run.between);
     }
 
     fn keep_peaks(&mut self, metrics: &Metrics) {
