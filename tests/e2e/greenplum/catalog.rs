@@ -188,6 +188,12 @@ fn resource_groups_queue_and_take_moved_statements(level: Level) {
     admin.run("begin");
 
     let (first, mut second, running) = first_and_second(&rig, "resgroup");
+    let wait = info_when(&rig, &second, "its wait", |info| info.lock_wait.is_some()).lock_wait.unwrap();
+    let holders: Vec<_> = wait.holders.iter().map(|holder| holder.sess_id).collect();
+    assert_eq!(
+        (&*wait.lock_type, &*wait.relation, holders),
+        ("resource group", "narrow", vec![first.session.into()])
+    );
     rig.stat_when(running, "its group", |stat| stat.info().rsgname == "narrow");
     assert_eq!(move_query(&rig, running, "nowhere"), Err(Code::FailedPrecondition));
     assert_eq!(

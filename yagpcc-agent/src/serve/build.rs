@@ -71,6 +71,9 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
     if let Some(subscriber) = history.subscriber() {
         store.subscribe(subscriber);
     }
+    if let Some(subscriber) = history.listing_subscriber() {
+        store.subscribe(subscriber);
+    }
     let close_archive = opened.archive.map(|files| archive::start(config, files, &store)).transpose()?;
 
     let records = Arc::new(PullRecords::new(upstream::max_records(config)).into());

@@ -76,6 +76,9 @@ impl Api {
                 if let Some(stored) = reader.find(session.query(key.ccnt))? {
                     return Ok(Some(stored));
                 }
+                if let Some(logged) = reader.find_logged(session.query(key.ccnt))? {
+                    return Ok(Some(logged));
+                }
             }
             Ok(None)
         };

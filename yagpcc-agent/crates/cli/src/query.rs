@@ -19,6 +19,7 @@ use crate::{
     client::{ClientArgs, rpc_error},
     history::interference,
     output::{Format, print_json, print_line, print_rows},
+    related,
 };
 
 #[derive(Args)]
@@ -31,6 +32,9 @@ pub struct QueryArgs {
     /// Print only a row for each slice on each segment, in any format
     #[arg(long)]
     slices: bool,
+    /// Print only its waits, its steps, its cursor and its transaction, as a table or as JSON
+    #[arg(long, conflicts_with = "slices")]
+    related: bool,
     #[command(flatten)]
     client: ClientArgs,
 }
@@ -130,6 +134,15 @@ pub async fn run(options: QueryArgs) -> Result<()> {
     let request = GetGpQueryReq { query_key: Some(yagpcc_wire::key(options.key)) };
     let reply =
         GetGpInfoClient::new(connection.clone()).get_gp_query(request).await.map_err(rpc_error)?.into_inner();
+    if options.related {
+        let stat = reply.queries_data.and_then(|data| data.query_stat).unwrap_or_default();
+        let found = related::fetch(connection, &stat).await.map_err(rpc_error)?;
+        return match options.client.format {
+            Format::Table => related::print(&stat, &found),
+            Format::Json => print_json("yagpcc.ext.v1.RelatedQueries", &found),
+            Format::Csv => anyhow::bail!("--related prints several tables, and so no CSV; use --format json"),
+        };
+    }
     if options.client.format == Format::Json && !options.slices {
         return print_json("yagpcc.GetGPQueryResponse", &reply);
     }
@@ -168,7 +181,9 @@ pub async fn run(options: QueryArgs) -> Result<()> {
     if let Some(whole) = &stat.time_breakdown {
         print_breakdown(whole, &data.segment_query_metrics, &figures)?;
     }
-    interference::print_briefly(connection, &stat).await?;
+    interference::print_briefly(connection.clone(), &stat).await?;
+    // An agent of an earlier release does not have the call.
+    related::print(&stat, &related::fetch(connection, &stat).await.unwrap_or_default())?;
     if let Some(info) = stat.query_info.as_ref().filter(|info| !info.plan_text.is_empty()) {
         print_line(&format!("\n{}", lines(&shown_plan(info))))?;
     }

@@ -11,7 +11,7 @@ const MAX_PIPED_TEXT_WIDTH: usize = 60;
 /// Other columns are dropped before an elastic text gets narrower than this.
 const MIN_TEXT_WIDTH: usize = 24;
 /// The columns that a narrow terminal may lose, first to last. Those that commands take as arguments stay.
-const DISPENSABLE: [&str; 24] = [
+const DISPENSABLE: [&str; 27] = [
     "written",
     "session_cpu",
     "rows",
@@ -30,6 +30,9 @@ const DISPENSABLE: [&str; 24] = [
     "memory",
     "spill/s",
     "read",
+    "blocked",
+    "holders",
+    "since",
     "status",
     "user",
     "read/s",

@@ -12,6 +12,7 @@ use yagpcc_model::{LiveState, LoadSource, StoreSubscriber};
 
 use crate::{
     error::Result,
+    events::ListingSubscriber,
     pending::HistorySubscriber,
     reader::{Effort, Reader, ReaderPool},
     settings::{HistorySettings, Location},
@@ -52,6 +53,14 @@ impl History {
         match self.shared.settings.location {
             Location::Off => None,
             _ => Some(HistorySubscriber(Arc::clone(&self.shared.pending))),
+        }
+    }
+
+    /// Like [`Self::subscriber`], for waits, transactions and the sessions' logs.
+    pub fn listing_subscriber(&self) -> Option<impl StoreSubscriber + use<>> {
+        match self.shared.settings.location {
+            Location::Off => None,
+            _ => Some(ListingSubscriber(Arc::clone(&self.shared.events))),
         }
     }
 

@@ -18,7 +18,7 @@
 mod backend;
 mod batch;
 mod error;
-pub mod events;
+mod events;
 mod handle;
 mod horizons;
 mod labels;
@@ -44,7 +44,7 @@ pub use labels::{Dimension, Label, MAX_DIMENSIONS};
 pub use reader::{
     ActiveStatement, Activity, Comparison, Competitor, Contention, Coverage, Effort, Filter, Group,
     GroupName, HostWait, Load, LoadGroup, LoadPoint, PlanUse, Point, Position, Ranking, Reader, Regression,
-    Resource, Rival, Series, StepRequest, Totals, Victim,
+    Resource, Rival, RootBlocker, Series, StepRequest, Totals, TransactionOrder, Victim, WaitSessions,
 };
 pub use records::Snapshot;
 pub use settings::{HistorySettings, Location};

@@ -18,16 +18,20 @@ impl BriefSql {
 
     #[inline]
     pub fn of(sql: &SqlText) -> Self {
-        let is_long = sql.text.len() > Self::MAX_BYTES;
-        let text = if is_long { Self::without_middle(&sql.text) } else { Arc::clone(&sql.text) };
-        Self { text, query_id: sql.shape.id, is_cut: sql.cut || is_long }
+        let whole = Self { text: Arc::clone(&sql.text), query_id: sql.shape.id, is_cut: sql.cut };
+        if sql.text.len() > Self::MAX_BYTES { whole.shortened(Self::MAX_BYTES) } else { whole }
     }
 
-    /// The end is kept because a long `SELECT` has its tables and its `FOR UPDATE` there.
-    fn without_middle(text: &str) -> Arc<str> {
-        let head = &text[..text.floor_char_boundary(Self::MAX_BYTES / 2)];
-        let tail = &text[text.ceil_char_boundary(text.len() - Self::MAX_BYTES / 2)..];
-        [head, " /* ... */ ", tail].concat().into()
+    /// Cuts it to about this length. The end is kept, since a long `SELECT` has its tables and its `FOR UPDATE` there.
+    #[must_use]
+    pub fn shortened(&self, max_bytes: usize) -> Self {
+        let text = &*self.text;
+        if text.len() <= max_bytes {
+            return self.clone();
+        }
+        let head = &text[..text.floor_char_boundary(max_bytes / 2)];
+        let tail = &text[text.ceil_char_boundary(text.len() - max_bytes / 2)..];
+        Self { text: [head, " /* ... */ ", tail].concat().into(), query_id: self.query_id, is_cut: true }
     }
 }
 

@@ -71,6 +71,7 @@ impl RecordedWait {
             && earlier.key.session == self.key.session
             && (&earlier.lock_type, &earlier.mode) == (&self.lock_type, &self.mode)
             && (self.earliest_start..=self.ended).contains(&earlier.ended)
+            && (self.precision == Precision::AtLeast || self.began <= earlier.ended)
     }
 
     /// Makes this the whole of a wait that it [continues](Self::continues). The earlier agent saw its start, and the

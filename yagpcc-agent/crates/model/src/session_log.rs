@@ -4,7 +4,11 @@
 
 use std::sync::Arc;
 
-use crate::{BriefSql, Cost, Owner, QueryKey, SessionKey, Statement, StatementStatus, Timestamp};
+use crate::{
+    BriefSql, Cost, HostCoverage, MetricSet, Owner, QueryDetails, QueryKey, QueryKind, QueryRecord,
+    SessionKey, Statement, StatementStatus, Timestamp,
+    sql::{Shape, SqlText},
+};
 
 /// How much a record is worth keeping, by the length of the statement, the transaction or the wait that it tells of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,6 +106,57 @@ impl LoggedStatement {
 
     pub fn of(statement: &Statement) -> Self {
         Self::new(statement, Cost::of(statement))
+    }
+
+    /// Describes a statement that is kept by itself. `None` for a bucket.
+    pub fn of_details(query: &QueryDetails) -> Option<Self> {
+        let QueryKind::Precise(execution) = &query.kind else { return None };
+        Some(Self {
+            key: query.key,
+            place: None,
+            parent: execution.parent,
+            depth: query.depth,
+            cursor: None,
+            sql: BriefSql::of(&query.sql),
+            calls: execution.calls,
+            status: query.status,
+            started: query.submitted,
+            ended: query.observed,
+            cost: Cost::new(&query.total, query.quality),
+        })
+    }
+
+    /// Its own page, on which all that the log does not keep is marked missing.
+    pub fn details(&self, owner: Arc<Owner>) -> QueryDetails {
+        let mut quality = self.cost.marks();
+        quality.missing |= MetricSet::ALL.without(Cost::ALL);
+        let shape = Arc::new(Shape { id: self.sql.query_id, ..Shape::default() });
+        let statement = Statement {
+            key: self.key,
+            parent: self.parent,
+            depth: self.depth,
+            owner,
+            sql: SqlText {
+                text: Arc::clone(&self.sql.text),
+                shape,
+                shortened: self.sql.is_cut,
+                ..SqlText::default()
+            },
+            server_query_id: 0,
+            calls: self.calls,
+            status: self.status,
+            failure: None,
+            submitted: self.started,
+            started: None,
+            observed: self.ended,
+            activity_start: None,
+            quality,
+            metrics: self.cost.metrics(),
+            distribution: None,
+            plan: None,
+        };
+        let details = QueryDetails::of(&QueryRecord::Precise(Arc::new(statement)), HostCoverage::default());
+        QueryDetails { generator: None, ..details }
     }
 }
 

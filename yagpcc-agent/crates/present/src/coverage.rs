@@ -31,6 +31,7 @@ pub fn notes(coverage: Option<&HistoryCoverage>) -> Vec<String> {
             coverage.seconds_since,
             "--history-max-size has left the load only as sums of five minutes or an hour",
         ),
+        before(coverage.listed_since, "--history-max-size has left only the longer of these, if any"),
         before(
             coverage.complete_since,
             "an earlier version has left only slow statements, so totals for that time are too low",

@@ -8,6 +8,7 @@ pub mod breakdown;
 mod cell;
 pub mod coverage;
 pub mod hosts;
+pub mod listings;
 pub mod local_time;
 mod mark;
 mod marked_metrics;

@@ -15,8 +15,9 @@ use yagpcc_proto::{
 use yagpcc_wire::{describe_sql, fit_in_reply, marks, query_stat, real, time, to_wire};
 
 use super::{
-    history_load,
+    history_load, history_related,
     history_requests::{self as requests, bounded, filter, limit, metric, position},
+    history_session, history_waits,
 };
 use crate::{
     api::Api,
@@ -32,6 +33,7 @@ pub(super) fn coverage(coverage: &Coverage, period: &Range<Timestamp>) -> ext::H
         detail_since: coverage.detail_since.map(time),
         slow_since: coverage.slow_since.map(time),
         seconds_since: coverage.seconds_since.map(time),
+        listed_since: coverage.listed_since.map(time),
         complete_since: coverage.complete_since.map(time),
         widened_since: widened
             .filter(|widened| widened.start < period.start)
@@ -305,6 +307,35 @@ impl History for Api {
         request: Request<ext::GetInterferenceRequest>,
     ) -> Reply<ext::Interference> {
         history_load::interference(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_blockers(
+        &self,
+        request: Request<ext::ListBlockersRequest>,
+    ) -> Reply<ext::ListBlockersResponse> {
+        history_waits::blockers(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_waits(&self, request: Request<ext::ListWaitsRequest>) -> Reply<ext::ListWaitsResponse> {
+        history_waits::waits(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_transactions(
+        &self,
+        request: Request<ext::ListTransactionsRequest>,
+    ) -> Reply<ext::ListTransactionsResponse> {
+        history_waits::transactions(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_session_log(&self, request: Request<ext::GetSessionLogRequest>) -> Reply<ext::SessionLog> {
+        history_session::session_log(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_related_queries(
+        &self,
+        request: Request<ext::GetRelatedQueriesRequest>,
+    ) -> Reply<ext::RelatedQueries> {
+        history_related::related(self, request.into_inner()).await.map(Response::new)
     }
 
     async fn get_history_status(

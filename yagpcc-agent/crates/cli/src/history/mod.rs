@@ -3,8 +3,10 @@
 mod groups;
 pub mod interference;
 mod load;
+mod locks;
 mod options;
 mod run;
+mod session;
 mod tables;
 
 pub use options::HistoryArgs;

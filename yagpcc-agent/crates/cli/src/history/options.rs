@@ -19,6 +19,8 @@ Examples:
   yagpcc history compare --since 7d                                            What is slower than the week before?
   yagpcc history series QUERY_ID --since 14d --step 1d                         Since when?
   yagpcc history plans QUERY_ID --since 14d                                    Did its plan change?
+  yagpcc history locks --since 'today 03:00' --until 'today 03:05'             Who blocked whom?
+  yagpcc history --session 4242                                                What did that job do?
   yagpcc history --status error --text orders --format csv";
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -70,6 +72,9 @@ pub struct HistoryArgs {
     /// Also statements inside functions, whose cost their parents already include
     #[arg(long, global = true)]
     nested: bool,
+    /// One session's statements in order, with its total; with `locks` or `transactions`, only its own
+    #[arg(long, global = true, value_name = "[TMID-]ID", value_parser = super::session::parse_session)]
+    pub(super) session: Option<yagpcc_proto::SessionKey>,
     /// The highest of this first: time, cpu, read, written, spill, rows or any metric's name; for `top` also calls or failures
     #[arg(long, global = true, value_name = "METRIC")]
     pub(super) sort: Option<String>,
@@ -155,6 +160,10 @@ pub enum HistoryCommand {
         #[arg(value_name = "QUERY_ID", allow_negative_numbers = true, value_parser = parse_query_id)]
         shape: Option<u64>,
     },
+    /// Who blocked whom: the root blockers by the waiting that they caused, or the waits
+    Locks(super::locks::LocksArgs),
+    /// Transactions of 100 ms or more, with their cost and idle time; --sort also takes length and idle
+    Transactions,
     /// What sessions were doing
     Sessions,
     /// Where history is kept, its size, and whether it is being written

@@ -10,8 +10,9 @@ use yagpcc_proto::ext::v1::{self as ext, agent_client::AgentClient, history_clie
 
 use super::{
     groups::GroupColumns,
-    interference,
+    interference, locks,
     options::{HistoryArgs, HistoryCommand, SampleFilter},
+    session,
     tables::HistoryTables,
 };
 use crate::{
@@ -259,7 +260,17 @@ impl Question<'_> {
     async fn ask(self) -> Result<()> {
         let options = self.options;
         match &options.command {
-            None => self.list().await,
+            None => match options.session {
+                Some(key) => session::log(options, key, self.history, self.tables).await,
+                None => self.list().await,
+            },
+            Some(HistoryCommand::Locks(args)) => locks::run(options, args, self.history, self.tables).await,
+            Some(HistoryCommand::Transactions) => {
+                session::transactions(options, self.history, self.tables).await
+            }
+            Some(_) if options.session.is_some() => {
+                bail!("--session is for `history`, `history locks` and `history transactions`")
+            }
             Some(HistoryCommand::Top { by }) => self.top(by).await,
             Some(HistoryCommand::Compare { by, before_since, before_until }) => {
                 self.compare(by, *before_since, *before_until).await

@@ -8,6 +8,7 @@ mod hosts;
 mod overview;
 mod profile;
 mod query;
+mod related;
 mod resources;
 mod sessions;
 mod slices;

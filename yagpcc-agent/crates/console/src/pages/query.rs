@@ -11,11 +11,13 @@ use yagpcc_present::{
 };
 use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionReq, QueryDesc, QueryStat, SessionKey, TotalQueryData,
-    ext::v1::{GetQuerySlicesRequest, agent_server::Agent},
+    ext::v1::{
+        GetQuerySlicesRequest, GetRelatedQueriesRequest, agent_server::Agent, history_server::History,
+    },
     get_gp_info_server::GetGpInfo,
 };
 
-use super::{breakdown, profile, slices};
+use super::{breakdown, profile, related, slices};
 use crate::{
     layout::Page,
     page_request::{PageRequest, parse_query_key},
@@ -113,6 +115,9 @@ pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status>
     let key = units::key(stat.query_key);
     let quality = stat.data_quality.as_ref();
     let stack = stack(request, &stat).await;
+    let message = request.rpc(GetRelatedQueriesRequest { query_key: stat.query_key });
+    let related =
+        request.api.get_related_queries(message).await.map(tonic::Response::into_inner).unwrap_or_default();
     let is_distributed = stat.slices > 1;
     let message = request.rpc(GetQuerySlicesRequest { query_key: stat.query_key, slice_ids: Vec::new() });
     // This fails for a record that adds up short statements, which has no slices.
@@ -132,6 +137,7 @@ pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status>
         div.tiles { @for (name, metric) in Metric::COMMON { (tile(name, &figure(&figures.cell(metric)), None)) } }
         section.card #text { pre tabindex="0" { (info.query_text) @if info.query_text_cut { "…" } } (fact_list(&stat)) }
         @if let Some(whole) = &stat.time_breakdown { (breakdown::render(whole, &data.segment_query_metrics, &figures)) }
+        div #related { (related::render(&stat, &related)) }
         @if !info.plan_text.is_empty() { section.card #plan { h2 { "Plan" } pre.plan tabindex="0" { (shown_plan(&info)) } } }
         (profile.markup)
         @if stack.len() > 1 { div #stack { (stack_table(&stack, &stat)) } }

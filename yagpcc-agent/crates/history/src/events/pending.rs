@@ -1,8 +1,11 @@
 //! The events that history has yet to store.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::EventTable;
+use super::{
+    EventTable,
+    listings::{Listings, Unfinished},
+};
 use crate::{
     sql::{Sql, Value, comma_list},
     tables::Columns,
@@ -67,6 +70,10 @@ pub struct PendingEvents {
     waiting: BTreeMap<(&'static str, String), Event>,
     bytes: usize,
     dropped: u64,
+    /// The records that have yet to be made into events.
+    pub(super) listings: Listings,
+    /// `None` until the writer has read it.
+    pub(super) unfinished: Option<Arc<Unfinished>>,
 }
 
 impl PendingEvents {
@@ -105,6 +112,10 @@ impl PendingEvents {
 
     pub(crate) fn waiting(&self) -> usize {
         self.waiting.len()
+    }
+
+    pub(super) const fn count_dropped(&mut self) {
+        self.dropped += 1;
     }
 
     /// How many events have been lost because too many waited.

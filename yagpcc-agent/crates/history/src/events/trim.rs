@@ -10,47 +10,36 @@ use crate::{
     tables::columns,
 };
 
-/// At the size limit, one in this many rows goes at a time.
-const STEPS_PER_TABLE: u64 = 20;
+/// At the size limit, one in this many rows of one importance goes at a time.
+const STEPS_PER_IMPORTANCE: u64 = 10;
 
 columns! {
-    /// What the size limit has left of a table of events. A time is 0 if nothing has gone.
-    #[derive(Clone, Copy, Debug, Default)]
-    pub struct EventHorizons {
-        /// The rows of little value have gone before this.
-        minor_since: Timestamp,
-        /// All rows have gone before this.
-        complete_since: Timestamp,
-    }
-}
-
-columns! {
-    #[derive(Default)]
+    /// The rows of one importance.
     struct Extent {
+        importance: u32,
         rows: u64,
         bytes: u64,
     }
 }
 
 impl EventTable {
-    fn extent(&self, backend: &mut dyn Backend, condition: &str) -> Result<Extent> {
+    fn extents(&self, backend: &mut dyn Backend) -> Result<Vec<Extent>> {
+        let Self { table, bytes, .. } = self;
         let select = format!(
-            "select count(*), cast(sum({}) as bigint) from {} where {condition}",
-            self.bytes, self.table.name
+            "select importance, count(*), cast(sum({bytes}) as bigint) from {} group by importance",
+            table.name
         );
-        Ok(collect(backend, &Sql::plain(select), |mut row| row.read())?.pop().unwrap_or_default())
+        collect(backend, &Sql::plain(select), |mut row| row.read())
     }
 
     pub(crate) fn size(&self, backend: &mut dyn Backend) -> Result<u64> {
-        Ok(self.extent(backend, "true")?.bytes)
+        Ok(self.extents(backend)?.iter().map(|extent| extent.bytes).sum())
     }
 
-    pub(crate) fn horizons(&self, backend: &mut dyn Backend) -> Result<EventHorizons> {
-        let select = format!(
-            "select minor_since, complete_since from thinned where table_name = '{}'",
-            self.table.name
-        );
-        Ok(collect(backend, &Sql::plain(select), |mut row| row.read())?.pop().unwrap_or_default())
+    /// The time before which the size limit has deleted some rows, or 0.
+    pub(crate) fn listed_since(&self, backend: &mut dyn Backend) -> Result<Timestamp> {
+        let select = format!("select listed_since from thinned where table_name = '{}'", self.table.name);
+        Ok(select_time(backend, &Sql::plain(select))?.unwrap_or_default())
     }
 
     /// The statement that deletes the rows which meet a condition, and were last seen before a time.
@@ -61,30 +50,27 @@ impl EventTable {
         })
     }
 
-    /// Deletes some of the oldest rows.
+    /// Deletes the oldest rows of the importance that takes the most room, and the less important ones of their time.
+    /// In that comparison, each step of importance halves the size.
     pub(crate) fn shrink(&self, backend: &mut dyn WritableBackend) -> Result<()> {
         let (name, time_column) = (self.table.name, self.time_column);
-        let all = self.extent(backend, "true")?;
-        let minor = self.extent(backend, self.is_minor)?;
-        let takes_minor = minor.bytes > all.bytes / 2;
-        let (condition, rows) = if takes_minor { (self.is_minor, minor.rows) } else { ("true", all.rows) };
+        let extents = self.extents(backend)?;
+        let Some(Extent { importance, rows, .. }) =
+            extents.iter().max_by_key(|extent| extent.bytes >> extent.importance.min(8))
+        else {
+            return Ok(());
+        };
         let select = format!(
-            "select {time_column} from {name} where {condition} order by {time_column} limit 1 offset {}",
-            rows / STEPS_PER_TABLE
+            "select {time_column} from {name} where coalesce(importance, 0) = {importance} order by {time_column} limit 1 offset {}",
+            rows / STEPS_PER_IMPORTANCE
         );
         let Some(last) = select_time(backend, &Sql::plain(select))? else { return Ok(()) };
         let before = last.plus_nanos(1000);
-
-        let mut horizons = self.horizons(backend)?;
-        horizons.minor_since = horizons.minor_since.max(before);
-        if !takes_minor {
-            horizons.complete_since = horizons.complete_since.max(before);
-        }
-        let times = [horizons.minor_since, horizons.complete_since];
+        let listed_since = self.listed_since(backend)?.max(before);
         backend.apply(&[
-            self.delete_before(condition, before),
+            self.delete_before(&format!("coalesce(importance, 0) <= {importance}"), before),
             Sql::plain(format!("delete from thinned where table_name = '{name}'")),
-            Sql::build(|sql| format!("insert into thinned values ('{name}', {})", sql.bind_all(times))),
+            Sql::build(|sql| format!("insert into thinned values ('{name}', {})", sql.bind(listed_since))),
         ])
     }
 }

@@ -20,6 +20,8 @@ pub struct Coverage {
     pub slow_since: Option<Timestamp>,
     /// Each second's samples have gone before this.
     pub seconds_since: Option<Timestamp>,
+    /// Some waits, transactions or logged statements have gone before this, the least important first.
+    pub listed_since: Option<Timestamp>,
     /// An earlier version has deleted rows before this, so that totals are too low.
     pub complete_since: Option<Timestamp>,
     /// The period that the answer is of, if only sums of longer spans are left at the edges of the one asked about.

@@ -2,11 +2,12 @@
 //!
 //! `groups`, `series`, `plans`, `load`, `lists`, `moment` and `interference` each add one kind of question to
 //! [`Reader`]. The first four read sums: `sources` chooses the blocks and rows that cover a period, and `scan` and
-//! `entries` go through them.
+//! `entries` go through them. `waits` and `sessions` read the tables of events.
 
 mod connection;
 mod coverage;
 mod entries;
+mod event_filter;
 mod filter;
 mod grouper;
 mod groups;
@@ -20,8 +21,10 @@ mod position;
 mod ranking;
 mod scan;
 mod series;
+mod sessions;
 mod sources;
 mod steps;
+mod waits;
 
 pub use connection::Reader;
 pub use coverage::Coverage;
@@ -35,4 +38,6 @@ pub use plans::PlanUse;
 pub use pool::{Effort, ReaderPool};
 pub use position::Position;
 pub use series::{Point, Series};
+pub use sessions::{TransactionOrder, read_transactions};
 pub use steps::StepRequest;
+pub use waits::{RootBlocker, WaitSessions, read_waits};

@@ -7,7 +7,7 @@ mod statements;
 mod stored;
 mod texts;
 
-pub use names::{parse_status, status_name};
+pub use names::{parse_level, parse_status, status_name};
 pub use slices::{StoredSlices, slice_rows};
 pub use snapshot::Snapshot;
 pub use statements::{statement_row, stored_time};

@@ -2,6 +2,7 @@
 
 mod bad_rows;
 mod floods;
+mod listings;
 mod load;
 mod marks;
 mod pending;

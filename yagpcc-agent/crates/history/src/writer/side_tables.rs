@@ -37,7 +37,7 @@ impl MeasuredPart {
         match self.part {
             _ if self.is_spent => 0,
             Part::Rollups(tier) => self.bytes / tier.share(),
-            Part::Events(table) => self.bytes / table.share,
+            Part::Events(table) => 2 * self.bytes / table.half_shares,
         }
     }
 }

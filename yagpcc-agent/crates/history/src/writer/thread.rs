@@ -18,6 +18,7 @@ use crate::{
     backend::TrimOutcome,
     batch::Batch,
     error::{HistoryError, Result},
+    events,
     horizons::Horizons,
     settings::Location,
     shared::SharedHistory,
@@ -127,6 +128,7 @@ impl HistoryWriter {
     }
 
     fn write_events(&self, database: &mut Database) -> Result<usize> {
+        events::make_events(&self.shared.events, &mut *database.backend)?;
         let due = self.shared.events.lock().waiting();
         for _ in 0..due.div_ceil(MAX_EVENTS_PER_WRITE) {
             let events = self.shared.events.lock().take(MAX_EVENTS_PER_WRITE);

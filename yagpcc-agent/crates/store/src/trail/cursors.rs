@@ -4,11 +4,15 @@ use yagpcc_model::{LoggedStatement, SessionCommand, StatementStatus};
 
 /// Past this many, the oldest is forgotten.
 const MAX_CURSORS: usize = 16;
+/// What a template has in place of the generated part of a name.
+const GENERATED_PART: &str = "$n";
 
 #[derive(Debug)]
 struct Cursor {
     name: String,
     outlives_transaction: bool,
+    /// Whether several open cursors go by its name, as generated names do where constants are redacted.
+    is_ambiguous: bool,
     declaration: LoggedStatement,
 }
 
@@ -24,6 +28,8 @@ impl Cursors {
             SessionCommand::Declare { cursor, outlives_transaction }
                 if statement.status == StatementStatus::Done =>
             {
+                let is_ambiguous =
+                    cursor.contains(GENERATED_PART) && self.0.iter().any(|open| open.name == *cursor);
                 self.0.retain(|open| open.name != *cursor);
                 if self.0.len() == MAX_CURSORS {
                     self.0.remove(0);
@@ -31,10 +37,13 @@ impl Cursors {
                 self.0.push(Cursor {
                     name: cursor.clone(),
                     outlives_transaction: *outlives_transaction,
+                    is_ambiguous,
                     declaration: statement.clone(),
                 });
             }
-            SessionCommand::Close { cursor } => self.0.retain(|open| open.name != *cursor && cursor != "all"),
+            SessionCommand::Close { cursor } => {
+                self.0.retain(|open| (open.name != *cursor || open.is_ambiguous) && cursor != "all");
+            }
             SessionCommand::End { .. } => self.on_transaction_end(),
             _ => {}
         }
@@ -49,7 +58,10 @@ impl Cursors {
         let (SessionCommand::Fetch { cursor } | SessionCommand::Close { cursor }) = command else {
             return None;
         };
-        self.0.iter().find(|open| open.name == *cursor).map(|open| open.declaration.key.ccnt)
+        self.0
+            .iter()
+            .find(|open| open.name == *cursor && !open.is_ambiguous)
+            .map(|open| open.declaration.key.ccnt)
     }
 
     pub fn declarations(&self) -> impl Iterator<Item = &LoggedStatement> {

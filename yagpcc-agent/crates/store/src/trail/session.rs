@@ -28,6 +28,8 @@ const NEIGHBOURS_IN_FLOOD: usize = 4;
 const MAX_REPORT_DELAY: Duration = Duration::from_millis(500);
 /// A running statement is in a block if its transaction began this long before it.
 const MIN_BLOCK_LEAD: Duration = Duration::from_millis(100);
+/// A statement that starts within this time of its transaction is the one that began it.
+const SAME_MESSAGE: Duration = Duration::from_micros(20);
 
 /// What the store knows of a finished statement, and the statement itself does not say.
 #[derive(Clone, Copy)]
@@ -446,12 +448,11 @@ impl SessionTrail {
         found.list.extend(running.iter().map(|statement| LoggedStatement::new(statement, Cost::default())));
         found.list.sort_by_key(|statement| (statement.started, statement.depth, statement.key));
         found.list.dedup_by_key(|statement| statement.key);
-        if open.is_none() {
-            let has_first =
-                found.list.first().is_some_and(|first| first.started.since(start) < MIN_BLOCK_LEAD);
-            let top_level = found.list.iter().filter(|statement| statement.depth == 0).count();
-            found.is_whole = has_first && (top_level == 1 || (self.sees_all && top_level < NEIGHBOURS));
-        }
+        let lead = found.list.first().map_or(Duration::MAX, |first| first.started.since(start));
+        let top_level = found.list.iter().filter(|statement| statement.depth == 0).count();
+        // Whatever the level, nothing lies between a transaction's first statement and its last if they are one.
+        found.is_whole |= top_level == 1 && lead < SAME_MESSAGE;
+        found.is_whole |= open.is_none() && self.sees_all && lead < MIN_BLOCK_LEAD && top_level < NEIGHBOURS;
         found
     }
 

@@ -14,6 +14,8 @@ use crate::sessions::LiveSession;
 const MAX_BLOCKERS: usize = LockWait::MAX_HOLDERS + 28;
 /// The ends of the statements that tell when a wait ended are reported within this time.
 const REPORT_DELAY: Duration = Duration::from_millis(600);
+/// Polls that are further apart than this have not been watching in between.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_PUBLISH_INTERVAL: Duration = Duration::from_secs(15);
 
 /// Tells when a blocker's session, by its id, was seen to end its transaction.
@@ -207,6 +209,7 @@ impl OpenWait {
         let statement_end = self.statement_end.filter(|end| self.gone_at.is_none_or(|gone| end.at <= gone));
         let over_by = statement_end.map(|end| end.at).or(self.gone_at).unwrap_or(last_seen).max(last_seen);
         let (ended, precision) = match (self.release_time(released), statement_end) {
+            (None, _) if over_by.since(last_seen) > MAX_POLL_INTERVAL => (last_seen, Precision::AtLeast),
             // The waiter can finish before the holder's `COMMIT` does.
             (Some(time), _) if time <= over_by.plus_nanos(POLL_SLACK_NANOS) => {
                 let is_sure = !self.in_queue && self.record.lock_type != "advisory";

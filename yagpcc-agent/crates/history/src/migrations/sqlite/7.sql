@@ -104,4 +104,52 @@ insert into horizons
     from (select max(complete_since) as since from thinned) earlier;
 drop table thinned;
 
-create table thinned (table_name text, minor_since bigint, complete_since bigint);
+create table thinned (table_name text, listed_since bigint);
+
+create table waits (
+    began bigint, ended bigint, tmid bigint, ssid bigint, ccnt bigint, length_ns bigint, is_over bigint,
+    accuracy text, lock_type text, lock_mode text, relation text, is_relation_guessed bigint, segindex bigint,
+    holder_count bigint, user_name text, database_name text, application text, query_id bigint, query_text text,
+    is_text_cut bigint, importance bigint
+);
+create index waits_by_key on waits (ssid, tmid, began);
+create index waits_by_time on waits (ended);
+
+create table blockers (
+    began bigint, ended bigint, tmid bigint, ssid bigint, accuracy text, place bigint, held_until bigint,
+    root_since bigint, root_until bigint, blocker_ssid bigint, pid bigint, user_name text, application text,
+    state text, lock_mode text, is_ahead_in_queue bigint, xact_start bigint, prepared_xid bigint, gid text,
+    prepared bigint, statement_ssid bigint, statement_ccnt bigint, query_id bigint, query_text text,
+    is_text_cut bigint, is_statement_guessed bigint, is_over bigint, importance bigint
+);
+create index blockers_by_key on blockers (began, tmid, ssid, place);
+create index blockers_by_time on blockers (ended);
+
+create table transactions (
+    began bigint, ended bigint, tmid bigint, ssid bigint, ccnt bigint, length_ns bigint, idle_ns bigint,
+    outcome text, statement_count bigint, is_complete bigint, has_blocked bigint, user_name text,
+    database_name text, application text, elapsed_ns bigint, cpu_ns bigint, rchar_bytes bigint, wchar_bytes bigint,
+    spill_bytes bigint, rows_count bigint, missing bigint, sampled bigint, partial bigint, query_id bigint,
+    query_text text, is_text_cut bigint, importance bigint
+);
+create index transactions_by_key on transactions (ssid, tmid, began);
+create index transactions_by_time on transactions (ended);
+
+create table session_log (
+    began bigint, ended bigint, tmid bigint, ssid bigint, ccnt bigint, place bigint, depth bigint,
+    parent_ccnt bigint, cursor_ccnt bigint, calls bigint, status text, is_outcome_missing bigint,
+    collector_level text, elapsed_ns bigint, cpu_ns bigint, rchar_bytes bigint, wchar_bytes bigint,
+    spill_bytes bigint, rows_count bigint, missing bigint, sampled bigint, partial bigint, query_id bigint,
+    query_text text, is_text_cut bigint, importance bigint
+);
+create index session_log_by_key on session_log (ssid, tmid, ccnt);
+create index session_log_by_time on session_log (ended);
+
+create table session_totals (
+    began bigint, ended bigint, tmid bigint, ssid bigint, pid bigint, is_over bigint, last_place bigint,
+    user_name text, database_name text, application text, elapsed_ns bigint, cpu_ns bigint, rchar_bytes bigint,
+    wchar_bytes bigint, spill_bytes bigint, rows_count bigint, missing bigint, sampled bigint, partial bigint,
+    importance bigint
+);
+create index session_totals_by_key on session_totals (ssid, tmid, began);
+create index session_totals_by_time on session_totals (ended);
