@@ -9,6 +9,7 @@ use yagpcc_proto::{QueryInfo, QueryStat, ext::v1::ListCostliestQueriesRequest};
 use yagpcc_tests::{
     Agent, Client, Postgres, eventually,
     message::{extended, query, sync},
+    signal,
 };
 
 use crate::rig::{Described, Rig, Setup, assert_near, burn, seconds, tests_for};
@@ -148,14 +149,14 @@ fn a_pooled_connection_is_charged_rightly(setup: Setup) {
 pub fn check_names_that_are_used_again(rig: &Rig) {
     let mut client = rig.server.connect();
     let session = client.session;
-    rig.agent.suspend();
+    signal(rig.agent.pid(), Signal::SIGSTOP);
     for column in ["first_sql", "second_sql"] {
         client.run(&format!("prepare p(int) as select $1 as {column}"));
         client.run("execute p(1)");
         client.run("deallocate p");
     }
     drop(client);
-    rig.agent.resume();
+    signal(rig.agent.pid(), Signal::SIGCONT);
     let executed = eventually("both statements", || {
         let mut all = rig.agent.statements(session);
         all.retain(|stat| stat.text().starts_with("execute"));

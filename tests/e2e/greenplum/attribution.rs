@@ -1,5 +1,6 @@
 //! Whom and what statements are charged to on Greenplum.
 
+use yagpcc_model::UNKNOWN_LABEL;
 use yagpcc_proto::QueryInfo;
 use yagpcc_tests::{Client, Postgres, eventually, greenplum::by_version};
 
@@ -37,6 +38,8 @@ fn while_running(rig: &Rig, client: &mut Client, admin: &mut Client, sql: &str) 
     const SLEEP: &str = "select count(pg_sleep(600)) from one";
     client.start(SLEEP);
     let running = eventually("the statement", || Some(rig.running(client)).filter(|it| it.text() == SLEEP));
+    // An agent that has just started has yet to read the names.
+    rig.stat_when(running.key(), "its queue's name", |stat| stat.info().resource_queue != UNKNOWN_LABEL);
     let answer: String = admin.value(&sql.replace("PID", &client.pid.to_string()));
     admin.run(&format!("select pg_cancel_backend({})", client.pid));
     client.receive();
@@ -72,17 +75,26 @@ fn a_statement_is_in_the_queue_of_its_role(level: Level) {
 }
 
 fn a_statement_is_in_the_group_of_its_transaction(level: Level) {
-    const GROUP: &str = "select rsgname from pg_stat_activity where pid = pg_backend_pid()";
+    const GROUP: &str = "select group_of(pg_backend_pid())";
     let groups = ControlGroups::new();
     let server = Postgres::start_greenplum(&[groups.setting]);
     let mut admin = server.connect();
     admin.run(ONE_ROW);
+    // A role does not see the group of a session that another has logged in to.
+    admin.run(
+        "create function group_of(int) returns text security definer language sql \
+         as 'select rsgname::text from pg_stat_activity where pid = $1'",
+    );
     let limits = by_version("cpu_rate_limit = 10, memory_limit = 15", "cpu_max_percent = 50");
     admin.run(&format!("create resource group narrow with (concurrency = 2, {limits})"));
     admin.run("create role reports resource group narrow; create role analyst login in role reports");
     let rig = watch(level, server, "");
 
     let mut analyst = rig.server.try_connect("analyst", "postgres").unwrap();
+    eventually("the names of the groups", || {
+        analyst.run("select 1");
+        (rig.last(&mut analyst).info().rsgname == "default_group").then_some(())
+    });
     let mut shown = Vec::new();
     for change in ["set application_name = 'job'", "set role reports", "begin", "reset role", "commit"] {
         analyst.run(change);
