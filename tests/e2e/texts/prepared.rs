@@ -149,5 +149,5 @@ fn a_layout_without_their_facts_loses_only_these_texts() {
     assert_eq!(whole_text(older.prepared_statements, client.pid, "one"), None);
     let lost = older.limitations.iter().filter(|limitation| !current.limitations.contains(limitation));
     let lost: Vec<_> = lost.map(|limitation| &limitation.what).collect();
-    assert_eq!(lost, ["whole texts of prepared statements at lean"]);
+    assert_eq!(lost, ["the SQL of an EXECUTE, and whole texts of prepared statements at lean"]);
 }

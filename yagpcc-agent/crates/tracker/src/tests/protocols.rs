@@ -112,7 +112,7 @@ fn the_inner_portal_of_execute_is_no_new_execution() {
         InTransaction, Begin("execute p"), Execute(3), Work(1), Execute(0), Work(1), Ready,
         Wait(1001), Tick,
     ];
-    check(TableSubject::Postgres, &steps, &["1 Done 'execute p' time=2 cpu=2 rows=3"]);
+    check(TableSubject::Postgres, &steps, &["1 Done 'execute p /* select p */' time=2 cpu=2 rows=3"]);
 }
 
 /// Rows 3, 9 and 11 of the transition table.
