@@ -31,6 +31,8 @@ fn a_queue_and_a_segments_lock_are_explained_after_a_restart(level: Level) {
     agent.wait_for_first_poll();
 
     let [mut holder, mut waiter] = [(); 2].map(|()| server.connect());
+    // With Greenplum 6's GPORCA, an update fails once the update that it has waited for commits.
+    _ = [&mut holder, &mut waiter].map(|client| client.run("set optimizer = off"));
     let [mut running, mut queued] = [(); 2].map(|()| server.try_connect("analyst", "postgres").unwrap());
     let segment: i32 = admin.value("select gp_segment_id from small where n = 1");
     let endless = "select count(pg_sleep(0.2)) from big";
@@ -52,7 +54,7 @@ fn a_queue_and_a_segments_lock_are_explained_after_a_restart(level: Level) {
     assert_prints(&agent, &["queries"], &["waiting for resource queue narrow", "queued"]);
     holder.run("commit");
     admin.run(&format!("select pg_cancel_backend({})", running.pid));
-    assert!(waiter.receive().error.is_none() && queued.receive().error.is_none());
+    assert_eq!([waiter.receive().error, queued.receive().error], [None, None]);
     eventually("their ends", || stored().iter().all(|wait| wait.is_over).then_some(()));
     let agent = agent.stop(Signal::SIGTERM).start();
 
