@@ -98,10 +98,10 @@ fn the_newest_hundred_thousand_short_statements_find_their_minutes_bucket() {
     assert!(matches!(store.query(SESSION.query(130_000)), Some(QueryRecord::Precise(_))));
     assert!(bucket(&store, 30_000).is_none());
     for (ccnt, minute, text, calls) in [
-        (30_001, 101, "select 1", 10_000),
-        (39_999, 101, "select 1", 10_000),
+        (30_001, 101, "select $1", 10_000),
+        (39_999, 101, "select $1", 10_000),
         (40_000, 102, "commit", 10_000),
-        (129_999, 106, "select 1", 5_000),
+        (129_999, 106, "select $1", 5_000),
     ] {
         let found = bucket(&store, ccnt).unwrap();
         assert_eq!(
