@@ -6,7 +6,7 @@ use yagpcc_tests::{Postgres, eventually, greenplum_log::Logs};
 
 use super::{JOIN, cluster_tests, watch, with_tables};
 use crate::{
-    history::{faults, floods, lasting, questions, reshape, upgrades, wait_for},
+    history::{faults, floods, incidents, lasting, questions, reshape, upgrades, wait_for},
     rig::{Described, Level},
 };
 
@@ -85,6 +85,8 @@ fn greenplum_answers_as_a_warehouse(_: Level) {
     upgrades::check_frozen_schemas(&warehouse);
     warehouse.connect().run("drop schema yagpcc cascade");
     reshape::check_renaming(&warehouse);
+    warehouse.connect().run("drop schema yagpcc cascade");
+    incidents::check_pile_up(Level::Detail, Some(&warehouse));
     warehouse.connect().run("drop schema yagpcc cascade");
     floods::check_bad_rows(&warehouse);
     warehouse.connect().run("drop schema yagpcc cascade");

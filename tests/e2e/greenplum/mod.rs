@@ -14,6 +14,7 @@ mod hosts;
 mod investigating;
 mod keys;
 mod lifecycle;
+mod load;
 mod network;
 mod optimizers;
 mod plans;

@@ -3,11 +3,11 @@
 use nix::sys::signal::Signal;
 use yagpcc_proto::{
     QueryStatus,
-    ext::v1::{GetSeriesRequest, HistoryFilter},
+    ext::v1::{GetSeriesRequest, GroupQueriesRequest, HistoryFilter, HistoryStatus},
 };
 use yagpcc_tests::{Client, Postgres, eventually};
 
-use super::{calls, history_tests, list, start, wait_for, with_text};
+use super::{groups, history_tests, list, start, wait_for, with_text};
 use crate::rig::{Described, Rig, printed};
 
 history_tests! { together [a_flood_is_counted_exactly_and_erases_no_slow_statement] }
@@ -49,18 +49,25 @@ pub fn a_flood_is_counted_exactly_and_erases_no_slow_statement(warehouse: Option
     let series = GetSeriesRequest { filter: Some(errors), step: None };
     let points = rig.agent.call(rig.agent.history().get_series(series)).unwrap().points;
     assert_eq!(points.iter().map(|point| point.totals.as_ref().unwrap().failures).sum::<u64>(), 3000);
-    assert_eq!(rig.agent.history_status().complete_since, None);
+    let detail_since = |status: &HistoryStatus| status.coverage.unwrap().detail_since;
+    assert_eq!(detail_since(&rig.agent.history_status()), None);
 
     // No two of these are alike, so they do reach the limit. A warehouse looks at its size at start.
     let count = if is_greenplum { 5000 } else { 2500 };
     fail(&rig, &mut client, (0..count).map(|n| format!("select missing_{n}")));
     rig.agent = rig.agent.stop(Signal::SIGTERM).start();
     let status = eventually("the size limit to be applied", || {
-        Some(rig.agent.history_status()).filter(|status| status.complete_since.is_some())
+        Some(rig.agent.history_status())
+            .filter(|status| detail_since(status).is_some() && status.bytes < status.max_bytes * 3 / 2)
     });
-    assert!(status.bytes < status.max_bytes * 3 / 2 && status.error.is_empty(), "{status:?}");
-    assert_eq!([calls(&rig.agent, "as report"), calls(&rig.agent, "as repeated")], [1, 0]);
-    assert!(printed(&rig.agent.cli(&["history", "top"])).unwrap().contains("has left only slow statements"));
+    assert!(status.error.is_empty(), "{status:?}");
+    assert_eq!(list(&rig.agent, with_text("as report"), "").len(), 1);
+    assert!(list(&rig.agent, with_text("select missing_"), "").len() < count / 2);
+    // What has been deleted is still in the totals.
+    let by_user = GroupQueriesRequest { dimensions: vec!["user".into()], ..GroupQueriesRequest::default() };
+    let totals = groups(&rig.agent, by_user).remove(0).totals.unwrap();
+    assert_eq!((totals.calls, totals.failures), (3001 + count as u64, 3000 + count as u64));
+    assert!(printed(&rig.agent.cli(&["history"])).unwrap().contains("only as totals"));
     client.run("select 1 as afterwards");
     wait_for(&rig.agent, "as afterwards", 1);
 }
@@ -88,7 +95,7 @@ pub fn check_bad_rows(warehouse: &Postgres) {
         rig.agent.log().contains("history set aside 1 records").then_some(())
     });
     let status = printed(&rig.agent.cli(&["history", "status"])).unwrap();
-    assert!(status.contains("rejected      1\n"), "{status}");
+    assert!(status.contains("rejected       1\n"), "{status}");
     assert!(
         rig.agent.http("GET /metrics", &[], "").body.contains("yagpcc_history_rejected_records_total 1\n")
     );

@@ -3,6 +3,7 @@
 pub mod faults;
 pub mod files;
 pub mod floods;
+pub mod incidents;
 pub mod questions;
 pub mod reshape;
 pub mod upgrades;

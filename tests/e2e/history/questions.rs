@@ -225,7 +225,10 @@ pub fn what_got_slower_is_found_and_what_is_old_goes(warehouse: Option<&Postgres
     );
     assert!(after.p99_seconds >= 0.28 && after.p99_seconds <= after.max_seconds, "{series:?}");
     assert_eq!(
-        printed(&agent.cli(&["history", "series", row[6], "--since", "14d"])).unwrap().lines().count(),
+        String::from_utf8(agent.cli(&["history", "series", row[6], "--since", "14d"]).stdout)
+            .unwrap()
+            .lines()
+            .count(),
         3
     );
 }

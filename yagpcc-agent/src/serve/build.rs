@@ -8,8 +8,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use yagpcc_api::{Api, ConsoleUrl, Listeners, StatementCounters, Tokens};
+use yagpcc_cluster::ClusterNode;
 use yagpcc_collector::Collector;
 use yagpcc_history::History;
+use yagpcc_model::sql::Analyzer;
 use yagpcc_store::SharedStore;
 use yagpcc_target::Search;
 use yagpcc_upstream::{
@@ -86,6 +88,11 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
 
     let tuner = tuning.into_tuner(config, &store, &collector.handle);
     let (node, join_listener) = opened.role.start(config, tuner)?;
+    if let ClusterNode::Master(master) = &node {
+        let analyzer =
+            if config.capture.redact_constants { Analyzer::redacting() } else { Analyzer::default() };
+        history.sample_load(master.load_source(analyzer))?;
+    }
     let parts = ApiParts {
         store,
         collector: collector.handle.clone(),

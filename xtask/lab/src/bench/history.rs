@@ -1,7 +1,4 @@
-//! How fast history is written, and read when there is much of it.
-//!
-//! The rows are those of a real pgbench. SQL then copies them under new keys, with a thousand shapes,
-//! a million to each day.
+//! How fast history is written, what sampling the load costs, and how fast a full history is read.
 
 use std::{
     path::Path,
@@ -12,19 +9,19 @@ use std::{
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
-use yagpcc_proto::{
-    QueryKey,
-    ext::v1::{GroupQueriesRequest, HistoryFilter, ListQueriesRequest},
-};
-use yagpcc_tests::{Agent, Launch, Postgres, cpu_seconds};
+use yagpcc_model::Timestamp;
+use yagpcc_proto::ext::v1::{GetActiveSessionsRequest, HistoryFilter};
+use yagpcc_tests::{Launch, Postgres, cpu_seconds, eventually};
 
-use super::{ensure_not_interrupted, statistics::percentile};
+use super::{
+    ensure_not_interrupted,
+    history_loads::{self, HeavyLoad},
+    history_questions::{self, DAYS_AGO},
+};
 
 const RATE: u32 = 5000;
 const SECONDS: u32 = 20;
-const SEEDS: i64 = 50_000;
-const PER_DAY: i64 = 1_000_000;
-const DAY_MICROS: i64 = 86_400_000_000;
+const ACTIVE_SESSIONS: usize = 1000;
 
 fn write(server: &Postgres, what: &str, history: &str) -> Result<()> {
     let agent =
@@ -53,96 +50,83 @@ fn write(server: &Postgres, what: &str, history: &str) -> Result<()> {
     Ok(())
 }
 
-/// Row `n` of all has the key `1-(n % 100)-(n / 100 + 1)`. Day 0 ends now.
-fn add_days(path: &Path, days: std::ops::Range<i64>, now: i64, stop: &AtomicBool) -> Result<()> {
-    let file = rusqlite::Connection::open(path)?;
-    file.execute_batch("pragma synchronous = off; pragma cache_size = -400000")?;
-    if days.start == 0 {
-        file.execute_batch(&format!(
-            "create table seeds as select * from statements limit {SEEDS}; delete from statements"
-        ))?;
-    }
-    let mut columns = file.prepare("select name from pragma_table_info('statements')")?;
-    let columns = columns.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?;
-    let value = |column: &String| match &**column {
-        "ended" => {
-            format!("{now} - (n / {PER_DAY} + 1) * {DAY_MICROS} + n % {PER_DAY} * {}", DAY_MICROS / PER_DAY)
+/// The CPU time of an agent's threads that have one of these names.
+fn thread_seconds(pid: i32, names: &[&str]) -> Result<f64> {
+    let mut nanos = 0;
+    for task in procfs::process::Process::new(pid)?.tasks()?.flatten() {
+        if task.stat().is_ok_and(|stat| names.contains(&&*stat.comm)) {
+            nanos += task.schedstat()?.sum_exec_runtime;
         }
-        "tmid" => "1".into(),
-        "ssid" => "n % 100".into(),
-        "ccnt" => "n / 100 + 1".into(),
-        "query_id" => "query_id + n * 7919 % 1000".into(),
-        "cpu_ns" | "rchar_bytes" => format!("{column} + abs(random() % 1000000)"),
-        other => other.into(),
-    };
-    let values = columns.iter().map(value).collect::<Vec<_>>().join(", ");
-    for first in (days.start * PER_DAY..days.end * PER_DAY).step_by(SEEDS.try_into()?) {
-        file.execute_batch(&format!(
-            "insert into statements select {values} from (select *, rowid - 1 + {first} as n from seeds)"
-        ))?;
-        ensure_not_interrupted(stop)?;
     }
+    Ok(nanos as f64 / 1e9)
+}
+
+/// Measures the threads that sample and store the load, while many sessions are each in a statement of their own shape.
+fn sample() -> Result<()> {
+    /// Long enough to have a roll-up in it.
+    const WINDOW: Duration = Duration::from_secs(90);
+    let server = Postgres::start(15, &[&format!("max_connections = {}", ACTIVE_SESSIONS + 20)]);
+    let agent = Launch::new(&server, "--history-sessions-every 0s").start();
+    let mut clients: Vec<_> = (0..ACTIVE_SESSIONS).map(|_| server.connect()).collect();
+    for (number, client) in clients.iter_mut().enumerate() {
+        client.start(&format!("select pg_sleep(600) as {}", "x".repeat(1 + number % 60)));
+    }
+    sleep(Duration::from_secs(10));
+    let threads = || thread_seconds(agent.pid(), &["load", "history", "outsiders"]);
+    let since = SystemTime::now();
+    let (sampling, whole) = (threads()?, cpu_seconds(agent.pid()));
+    sleep(WINDOW);
+    let percent = |seconds: f64| 100.0 * seconds / WINDOW.as_secs_f64();
+    let (sampling, whole) = (percent(threads()? - sampling), percent(cpu_seconds(agent.pid()) - whole));
+    let filter = HistoryFilter { since: Some(since.into()), ..Default::default() };
+    let load = agent.call(
+        agent
+            .history()
+            .get_active_sessions(GetActiveSessionsRequest { filter: Some(filter), ..Default::default() }),
+    )?;
+    println!(
+        "\nSampling and storing {:.0} active sessions takes {sampling:.2}% of a core, of the agent's {whole:.2}%.",
+        load.active_sessions
+    );
     Ok(())
 }
 
-fn time(rounds: i64, mut call: impl FnMut(i64) -> Result<()>) -> Result<String> {
-    let timed = |round| {
-        let started = Instant::now();
-        call(round).map(|()| started.elapsed().as_secs_f64() * 1000.0)
-    };
-    let times = (0..rounds).map(timed).collect::<Result<Vec<_>>>()?;
-    Ok(format!("{:.1} ms, {:.1} ms", percentile(&times, 50), percentile(&times, 99)))
-}
-
-fn read(agent: &Agent, days: i64, now: SystemTime) -> Result<()> {
+/// Fills a file with a load, starts an agent on it, and asks that.
+fn read(server: &Postgres, path: &Path, load: HeavyLoad, stop: &AtomicBool) -> Result<()> {
+    let end = Timestamp::at_minute(Timestamp::now().minute());
+    history_loads::fill(path, load, end, stop)?;
+    let agent = Launch::new(server, "--collector lean").with("--history", path).start();
     let started = Instant::now();
-    while agent.history_status().bytes == 0 {
-        ensure!(agent.history_status().error.is_empty(), "{}", agent.history_status().error);
-        sleep(Duration::from_millis(50));
+    server.connect().run("select 1");
+    eventually("the first write", || (agent.history_status().written > 0).then_some(()));
+    let first_write = started.elapsed().as_secs_f64();
+    // The check of the file would take a CPU from the questions.
+    while thread_seconds(agent.pid(), &["history-check"])? > 0.0 {
+        sleep(Duration::from_millis(100));
     }
     let checked = started.elapsed().as_secs_f64();
-    let look_up = time(2000, |round| {
-        let n = round * 2_654_435_761 % (days * PER_DAY);
-        Ok(agent
-            .query(QueryKey { tmid: 1, ssid: (n % 100).try_into()?, ccnt: (n / 100 + 1).try_into()? })
-            .map(drop)?)
-    })?;
-    let filter = Some(HistoryFilter {
-        since: Some((now - Duration::from_hours(24)).into()),
-        ..HistoryFilter::default()
-    });
-    let statements = time(20, |_| {
-        let request = ListQueriesRequest {
-            filter: filter.clone(),
-            order_by: "read".into(),
-            ..ListQueriesRequest::default()
-        };
-        ensure!(
-            agent.call(agent.history().list_queries(request))?.queries.len() == 20,
-            "the page is not full"
-        );
-        Ok(())
-    })?;
-    let shapes = |order_by: &str, rounds| {
-        time(rounds, |_| {
-            let request = GroupQueriesRequest {
-                filter: filter.clone(),
-                order_by: order_by.into(),
-                ..GroupQueriesRequest::default()
-            };
-            ensure!(
-                agent.call(agent.history().group_queries(request))?.groups.len() == 20,
-                "the page is not full"
-            );
-            Ok(())
-        })
+
+    let status = agent.history_status();
+    let kept = status.coverage.unwrap_or_default();
+    let days = |since: Option<i64>| {
+        since.map_or("all".into(), |since| format!("{:.1} days", (end.seconds() - since) as f64 / 86_400.0))
     };
-    let size = agent.history_status().bytes >> 20;
+    let [totals, seconds, slow, detail] =
+        [kept.kept_since, kept.seconds_since, kept.slow_since, kept.detail_since]
+            .map(|since| days(since.map(|time| time.seconds)));
+    println!("\n{}, in {} MiB:", load.name(), status.bytes >> 20);
     println!(
-        "| {days} million, {size} MiB | {checked:.1} s | {look_up} | {statements} | {} | {} |",
-        shapes("read", 20)?,
-        shapes("shared_blks_hit", 3)?
+        "Totals: {totals}. Each second's load: {seconds}. Every slow statement: {slow}. Buckets: {detail}."
     );
+    println!(
+        "The first write came {first_write:.1} s after the start, and the check of the file took {checked:.1} s.\n"
+    );
+    println!(
+        "| Median, longest | {} |\n|---|---|---|---|",
+        DAYS_AGO.map(|days| format!("{days} days ago")).join(" | ")
+    );
+    history_questions::ask_all(&agent, end.into())?;
+    agent.stop(Signal::SIGTERM);
     Ok(())
 }
 
@@ -161,25 +145,10 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
         write(&server, what, history)?;
         ensure_not_interrupted(stop)?;
     }
-    drop((server, warehouse));
-
-    println!("\nMedian, and 99th percentile:\n");
-    println!(
-        "| Stored | Check at start | `GetGPQuery` | A day's top 20 statements | Its top 20 shapes | The same by a metric that `hours` lacks |\n|---|---|---|---|---|---|"
-    );
-    let now = SystemTime::now();
-    for days in [0..1, 1..10] {
-        add_days(
-            &path,
-            days.clone(),
-            now.duration_since(SystemTime::UNIX_EPOCH)?.as_micros().try_into()?,
-            stop,
-        )?;
-        let agent = Launch::watching([], "--collector procfs --history-max-size 100GiB")
-            .with("--history", &path)
-            .start();
-        read(&agent, days.end, now)?;
-        agent.stop(Signal::SIGTERM);
+    drop(warehouse);
+    sample()?;
+    for load in [HeavyLoad::Shapes, HeavyLoad::SlowStatements] {
+        read(&server, &tempfile::tempdir()?.path().join("history.db"), load, stop)?;
     }
     Ok(())
 }

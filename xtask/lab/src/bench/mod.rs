@@ -9,6 +9,8 @@ mod extension;
 mod footprint;
 mod greenplum;
 mod history;
+mod history_loads;
+mod history_questions;
 mod long_queries;
 mod made_up;
 mod pgbench;

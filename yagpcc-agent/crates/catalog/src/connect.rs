@@ -99,6 +99,14 @@ fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> oneshot::Receiver<io::Resu
     receiver
 }
 
+/// The last time that was a moment before the end of a second. History samples the load as each second ends, and
+/// so finds a fresh poll.
+fn tick_origin() -> Instant {
+    const LEAD: Duration = Duration::from_millis(150);
+    let since = (Timestamp::now().since(Timestamp(0)) + LEAD).subsec_nanos();
+    Instant::now().checked_sub(Duration::from_nanos(since.into())).unwrap_or_else(Instant::now)
+}
+
 impl Connector {
     pub fn new(postmaster: Postmaster, dsn: Option<Dsn>) -> Self {
         Self {
@@ -107,7 +115,7 @@ impl Connector {
             claim: None,
             epochs: Epochs::default(),
             own_pids: Arc::default(),
-            origin: Instant::now(),
+            origin: tick_origin(),
             shutdown: Mutex::default(),
             must_be_logged: AtomicBool::new(false),
             owner_role: Mutex::default(),

@@ -19,6 +19,7 @@ mod backend;
 mod batch;
 mod error;
 mod events;
+mod filler;
 mod handle;
 mod horizons;
 mod labels;
@@ -39,6 +40,7 @@ mod tier;
 mod writer;
 
 pub use error::HistoryError;
+pub use filler::Filler;
 pub use handle::History;
 pub use labels::{Dimension, Label, MAX_DIMENSIONS};
 pub use reader::{

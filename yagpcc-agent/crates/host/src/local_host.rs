@@ -17,6 +17,7 @@ use yagpcc_model::ServerInfo;
 use yagpcc_proto::{GpPidProcInfo, HostResources, SegmentProcess};
 
 use crate::{
+    outsider_watch::OutsiderWatch,
     processes::{self, ProcessScope},
     resources::ResourceMeter,
 };
@@ -48,12 +49,19 @@ pub struct LocalHost {
     latest: Mutex<Option<Reading>>,
     /// Lets one thread at a time read processes, so that a disk that hangs holds up only one.
     reader: Arc<Semaphore>,
+    pub outsiders: OutsiderWatch,
 }
 
 impl LocalHost {
     /// Starts the thread that reads the resources. It ends once the result has been dropped.
     pub fn start(servers: watch::Receiver<Vec<ServerInfo>>) -> io::Result<Arc<Self>> {
-        let host = Arc::new(Self { servers, latest: Mutex::default(), reader: Arc::new(Semaphore::new(1)) });
+        let outsiders = OutsiderWatch::start(servers.clone())?;
+        let host = Arc::new(Self {
+            outsiders,
+            servers,
+            latest: Mutex::default(),
+            reader: Arc::new(Semaphore::new(1)),
+        });
         let weak = Arc::downgrade(&host);
         thread::Builder::new().name("resources".into()).spawn(move || keep_reading(&weak))?;
         Ok(host)

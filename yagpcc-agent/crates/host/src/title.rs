@@ -21,6 +21,8 @@ static ENDING: LazyLock<Regex> = LazyLock::new(|| {
 pub struct ProcessTitle {
     /// The whole title, with its credentials masked.
     pub text: String,
+    /// Whether it is a client's process, or one of a Greenplum session.
+    pub has_client: bool,
     /// What a client's process says that it is doing. It is empty for any other process.
     pub activity: String,
     /// What a process of a Greenplum session says of that.
@@ -43,6 +45,7 @@ impl ProcessTitle {
         let text = text.trim_end();
         let mut title = Self { text: mask_label(text.into()), ..Self::default() };
         if let Some(ending) = ENDING.captures(text) {
+            title.has_client = true;
             title.activity = mask_label(ending[2].trim_start().into());
             title.greenplum = Title::parse(bytes);
             title.slice = ending.get(1).and_then(|slice| slice.as_str().parse().ok());

@@ -9,6 +9,7 @@
 //! - `recent`: finished statements, one by one or in buckets;
 //! - `trail`: each session's transaction, steps and last statements, and the log of those worth listing;
 //! - `waits`: each wait for a lock or in a queue, with who is in its way;
+//! - `load`: samples the active sessions for history;
 //! - `coverage`: how far each host has reported;
 //! - `annotations` and `handover`: what waits for a statement's next report.
 
@@ -17,6 +18,7 @@ mod coverage;
 mod handover;
 mod join;
 mod listings;
+mod load;
 mod lookups;
 mod recent;
 mod servers;
@@ -31,6 +33,7 @@ mod waits;
 
 pub use coverage::ClusterCoverage;
 pub use join::ListedExecutor;
+pub use load::LoadSampler;
 pub use servers::{KnownServer, WatchedServers};
 pub use sessions::{LiveSession, SessionSummary};
 pub use shared::SharedStore;

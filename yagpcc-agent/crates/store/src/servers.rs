@@ -7,8 +7,8 @@ use std::{
 };
 
 use yagpcc_model::{
-    CollectorStatus, Level, Login, SegmentConfig, ServerInfo, ServerName, SessionKey, SessionRef,
-    StaleSources, Timestamp, UNNUMBERED,
+    ActivitySnapshot, CollectorStatus, Level, Login, SegmentConfig, ServerInfo, ServerName, SessionKey,
+    SessionRef, StaleSources, Timestamp, UNNUMBERED,
 };
 
 /// A poll that has been silent for this long is stale.
@@ -26,6 +26,8 @@ pub struct KnownServer {
     pub connection_error: Option<String>,
     /// For a Greenplum coordinator, its cluster in the order of the keys.
     pub segments: Arc<[SegmentConfig]>,
+    /// Its last poll of `pg_stat_activity`.
+    pub(crate) last_poll: Option<Arc<ActivitySnapshot>>,
     activity_at: Timestamp,
     locks_at: Timestamp,
     /// Since when some session has been waiting for a lock.
@@ -48,6 +50,7 @@ impl KnownServer {
             info,
             connection_error: None,
             segments: Arc::default(),
+            last_poll: None,
             activity_at: Timestamp(0),
             locks_at: Timestamp(0),
             waiting_since: None,

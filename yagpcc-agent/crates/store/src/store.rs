@@ -371,12 +371,13 @@ impl Store {
         }
     }
 
-    fn on_activity(&mut self, snapshot: &ActivitySnapshot) {
+    fn on_activity(&mut self, snapshot: &Arc<ActivitySnapshot>) {
         self.sessions.apply_activity(snapshot, &mut self.log);
         let anyone_waits = snapshot.rows.iter().any(|row| row.waits_for_lock())
             || self.waits_on_segments(snapshot.postmaster);
         if let Some(server) = self.servers.get_mut(snapshot.postmaster) {
             server.on_activity(snapshot.taken);
+            server.last_poll = Some(Arc::clone(snapshot));
             server.set_waiting(anyone_waits);
         }
     }

@@ -99,6 +99,7 @@ fn active_statement(statement: ActiveStatement) -> ext::ActiveStatement {
             .collect(),
         blocked_by_sess_id: blocker.into(),
         blocker_application,
+        root_blocker: statement.root_blocker.as_ref().map(yagpcc_wire::blocker),
     }
 }
 
@@ -155,6 +156,7 @@ pub async fn interference(
         (waited > MIN_WAIT_SHARE * query.total[Metric::Elapsed] as f64).then(|| ext::Contention {
             resource: resource.into(),
             waited_seconds: waited / 1e9,
+            lacks_processes: !contention.has_outsiders,
             competitors: contention.competitors.into_iter().map(competitor).collect(),
         })
     });

@@ -40,13 +40,18 @@ fn cells(contention: &Contention, competitor: &Competitor) -> Vec<Cell> {
 fn print_contention(contention: &Contention) -> Result<()> {
     let waited = units::amount(Metric::Elapsed, contention.waited_seconds, 0).readable;
     let resource = if contention.resource == "CPU" { "a CPU" } else { "the disk" };
+    let unread = if contention.lacks_processes {
+        " The host's other processes were not read in that time."
+    } else {
+        ""
+    };
     if contention.competitors.is_empty() {
         return print_line(&format!(
-            "It waited {waited} for {resource}. Nothing else was seen to use that meanwhile."
+            "It waited {waited} for {resource}. Nothing else was seen to use that meanwhile.{unread}"
         ));
     }
     print_line(&format!(
-        "It waited {waited} for {resource}. These used that meanwhile, and their shares are an estimate:"
+        "It waited {waited} for {resource}.{unread} These used that meanwhile, and their shares are an estimate:"
     ))?;
     let rows: Vec<_> =
         contention.competitors.iter().map(|competitor| cells(contention, competitor)).collect();

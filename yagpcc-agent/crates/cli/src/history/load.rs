@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use yagpcc_present::{Cell, Mark, local_time, units};
+use yagpcc_present::{Cell, Mark, local_time, units, waits::blocker_name};
 use yagpcc_proto::ext::v1::{ActiveSessions, ActiveSessionsPoint, ActiveStatement, Moment};
 
 use super::{groups::GroupColumns, tables::HistoryTables};
@@ -172,8 +172,7 @@ impl HistoryTables {
                 .map(Cell::text),
             );
             row.push(Cell::text(activity(statement, self.is_greenplum)));
-            let blocker = Some(statement.blocked_by_sess_id).filter(|&id| id != 0).map(|id| id.to_string());
-            row.extend([blocker.unwrap_or_default(), statement.blocker_application.clone()].map(Cell::text));
+            row.extend([blocked_by(statement), statement.blocker_application.clone()].map(Cell::text));
             row.push(Cell::elastic(&info.query_text));
             row
         };
@@ -207,6 +206,15 @@ impl HistoryTables {
         }
         Ok(())
     }
+}
+
+/// Who was in a statement's way, and then the root blocker if that is another, as in `4243 < 4242`.
+fn blocked_by(statement: &ActiveStatement) -> String {
+    let holder = Some(statement.blocked_by_sess_id).filter(|&id| id != 0).map(|id| id.to_string());
+    let mut chain: Vec<_> =
+        holder.into_iter().chain(statement.root_blocker.as_ref().map(blocker_name)).collect();
+    chain.dedup();
+    chain.join(" < ")
 }
 
 /// What a statement's processes were doing, as in `CPU 2.0 on sdw1 sdw2, IO 0.5 on sdw2`.

@@ -115,6 +115,7 @@ impl Master {
         known.departure = Some(departure);
         known.stop_within_ms = None;
         known.surveys = None;
+        known.outsiders = None;
         self.reports.push(host, HostEvent::Departed(departure));
     }
 
@@ -236,8 +237,15 @@ impl Master {
             known.stop_within_ms = None;
         }
         known.health = heartbeat.health;
+        known.outsiders = heartbeat.outsiders.map(|outsiders| outsiders.busiest);
+        let wants_outsiders = std::mem::take(&mut known.wants_outsiders);
         let has_coordinator = self.had_coordinator.load(Ordering::Relaxed);
-        Ok(proto::HeartbeatReply { time: Timestamp::now().0, has_coordinator, stop_within_ms })
+        Ok(proto::HeartbeatReply {
+            time: Timestamp::now().0,
+            has_coordinator,
+            stop_within_ms,
+            wants_outsiders,
+        })
     }
 
     pub(super) fn unregister(

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use yagpcc_proto::ext::v1::HostHealth;
+use yagpcc_proto::{cluster::v1::Outsider, ext::v1::HostHealth};
 
 use super::surveys::SurveyQueue;
 use crate::statestore::{Membership, Statestore};
@@ -27,6 +27,10 @@ pub struct KnownHost {
     pub stop_within_ms: Option<u64>,
     /// The questions for its agent, once that has asked for some under its present registration.
     pub surveys: Option<Arc<SurveyQueue>>,
+    /// Whether statements there have waited for a CPU or the disk since its last heartbeat.
+    pub wants_outsiders: bool,
+    /// The other processes in its last heartbeat, if that had them.
+    pub outsiders: Option<Vec<Outsider>>,
 }
 
 /// Everything behind the master's lock.

@@ -5,6 +5,7 @@
 
 mod agent;
 mod hosts;
+mod load;
 mod receiver;
 mod report_queue;
 mod service;

@@ -14,7 +14,7 @@ use tokio::{
     task::JoinSet,
     time::{sleep, sleep_until, timeout_at},
 };
-use yagpcc_host::LocalHost;
+use yagpcc_host::{LocalHost, OutsiderWatch};
 use yagpcc_model::Timestamp;
 use yagpcc_proto::{cluster::v1 as proto, ext::v1::HostHealth};
 
@@ -261,13 +261,18 @@ impl<H: LinkedHost> Link<H> {
     ) -> Result<Infallible, LinkError> {
         let mut stream = RequestStream::open(|requests| client.heartbeats(requests)).await?;
         loop {
-            let heartbeat = proto::Heartbeat { registration, health: Some(self.health()) };
+            let watch = self.local.local_host().map(|host| &host.outsiders);
+            let outsiders = watch.and_then(OutsiderWatch::latest).map(|busiest| proto::Outsiders { busiest });
+            let heartbeat = proto::Heartbeat { registration, health: Some(self.health()), outsiders };
             let asked = Instant::now();
             let reply = stream.ask(heartbeat, PROMPT_ANSWER_TIMEOUT).await?;
             {
                 let mut state = self.state.lock();
                 state.clock.observe(asked, Instant::now(), Timestamp(reply.time));
                 state.master_has_coordinator = reply.has_coordinator;
+            }
+            if let Some(watch) = watch.filter(|_| reply.wants_outsiders) {
+                watch.want();
             }
             match reply.stop_within_ms {
                 None => {}
@@ -405,7 +410,7 @@ impl<H: LinkedHost> Link<H> {
     pub async fn leave(&self) {
         let joined = self.state.lock().joined.take();
         let Some(JoinedMaster { mut client, registration, .. }) = joined else { return };
-        let last_heartbeat = proto::Heartbeat { registration, health: Some(self.health()) };
+        let last_heartbeat = proto::Heartbeat { registration, health: Some(self.health()), outsiders: None };
         if let Err(LinkError(reason)) = within(HEARTBEAT_INTERVAL, client.unregister(last_heartbeat)).await {
             tracing::warn!("the master was not told that this agent has stopped: {reason:?}");
         }

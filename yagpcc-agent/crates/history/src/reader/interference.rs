@@ -60,6 +60,8 @@ pub struct Competitor {
 pub struct Contention {
     pub resource: Resource,
     pub competitors: Vec<Competitor>,
+    /// Whether the processes that work for no session had been read.
+    pub has_outsiders: bool,
 }
 
 struct Blame {
@@ -74,6 +76,7 @@ struct Blames {
     /// By a text that tells rivals apart.
     by_rival: HashMap<String, Blame>,
     waited_millis: f64,
+    has_outsiders: bool,
 }
 
 impl Resource {
@@ -98,7 +101,7 @@ impl Resource {
 
 impl Blames {
     fn new(resource: Resource) -> Self {
-        Self { resource, by_rival: HashMap::default(), waited_millis: 0.0 }
+        Self { resource, by_rival: HashMap::default(), waited_millis: 0.0, has_outsiders: false }
     }
 
     /// Shares out a wait on one host among the others in a moment.
@@ -112,6 +115,7 @@ impl Blames {
         let samples =
             samples.map(|sample| (sample, resource.used_in(sample))).filter(|(_, used)| *used > 0.0);
         let outsiders = moment.outsiders.iter().filter(|outsider| outsider.host == host);
+        self.has_outsiders |= outsiders.clone().next().is_some();
         let outsiders = outsiders
             .map(|outsider| (outsider, resource.amount(outsider.cpu_millis, outsider.disk_bytes)))
             .filter(|(_, used)| *used > 0.0);
@@ -172,6 +176,47 @@ impl Blames {
     }
 }
 
+/// The blame for one resource, by how good the grounds for it are. Only the best that there are count.
+struct Evidence {
+    /// The victim waited, and the host's other processes had been read.
+    whole: Blames,
+    /// The victim waited. The other processes are read only from a second or two after that has begun.
+    of_statements: Blames,
+    /// The victim ran, and its wait fell between two samples.
+    meanwhile: Blames,
+}
+
+impl Evidence {
+    fn new(resource: Resource) -> Self {
+        Self {
+            whole: Blames::new(resource),
+            of_statements: Blames::new(resource),
+            meanwhile: Blames::new(resource),
+        }
+    }
+
+    fn add(&mut self, moment: &StoredMoment, victim: QueryKey, own_host: &str) {
+        let resource = self.whole.resource;
+        let own = moment.samples.iter().filter(|sample| sample.key.session == victim.session);
+        for sample in own.filter(|sample| resource.is_awaited_in(sample)) {
+            let host = sample.labels[Label::Host];
+            let has_outsiders = moment.outsiders.iter().any(|outsider| outsider.host == host);
+            let blames = if has_outsiders { &mut self.whole } else { &mut self.of_statements };
+            blames.share_out(moment, victim, host, sample.millis.into());
+        }
+        if self.whole.waited_millis + self.of_statements.waited_millis == 0.0 {
+            self.meanwhile.share_out(moment, victim, own_host, moment.millis.into());
+        }
+    }
+
+    fn into_contention(self, limit: usize) -> Contention {
+        let seen = [self.whole, self.of_statements].into_iter().find(|blames| blames.waited_millis > 0.0);
+        let blames = seen.unwrap_or(self.meanwhile);
+        let has_outsiders = blames.has_outsiders;
+        Contention { resource: blames.resource, has_outsiders, competitors: blames.into_competitors(limit) }
+    }
+}
+
 /// The parts of a statement's time whose moments are read.
 fn windows(period: &Range<Timestamp>) -> Vec<Range<Timestamp>> {
     // A moment is stored under its middle, and has the statement if that was running at its end.
@@ -190,20 +235,10 @@ impl Reader {
     pub fn interference(&mut self, victim: &Victim, own_host: &str, limit: usize) -> Result<Vec<Contention>> {
         self.cover(&victim.period)?;
         self.coverage.seconds_since = self.if_reached(&victim.period, self.horizons.minutes_since);
-        let resources = [Resource::Cpu, Resource::Disk];
-        let mut while_waiting = resources.map(Blames::new);
-        // A wait that fell between two samples is shared out over the whole of the statement's time.
-        let mut meanwhile = resources.map(Blames::new);
+        let mut evidence = [Resource::Cpu, Resource::Disk].map(Evidence::new);
         let mut add = |moment: &StoredMoment| {
-            for (seen, unseen) in while_waiting.iter_mut().zip(&mut meanwhile) {
-                let own = moment.samples.iter().filter(|sample| sample.key.session == victim.key.session);
-                let resource = seen.resource;
-                for sample in own.filter(|sample| resource.is_awaited_in(sample)) {
-                    seen.share_out(moment, victim.key, sample.labels[Label::Host], sample.millis.into());
-                }
-                if seen.waited_millis == 0.0 {
-                    unseen.share_out(moment, victim.key, own_host, moment.millis.into());
-                }
+            for evidence in &mut evidence {
+                evidence.add(moment, victim.key, own_host);
             }
         };
         for window in windows(&victim.period) {
@@ -212,11 +247,7 @@ impl Reader {
             }
         }
 
-        let mut all = Vec::new();
-        for (seen, unseen) in while_waiting.into_iter().zip(meanwhile) {
-            let blames = if seen.waited_millis > 0.0 { seen } else { unseen };
-            all.push(Contention { resource: blames.resource, competitors: blames.into_competitors(limit) });
-        }
+        let mut all = Vec::from(evidence.map(|evidence| evidence.into_contention(limit)));
         let shape_of = |competitor: &Competitor| match competitor.rival {
             Rival::Statements { query_id, .. } => Some(query_id),
             Rival::Processes { .. } => None,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use yagpcc_model::{Owner, QueryDetails, QueryKey, Tags, Timestamp};
+use yagpcc_model::{Blocker, Owner, QueryDetails, QueryKey, Tags, Timestamp};
 
 use super::{
     connection::Reader,
@@ -42,6 +42,8 @@ pub struct ActiveStatement {
     pub waits: Vec<HostWait>,
     /// The id of the session in its way, and that one's application.
     pub blocker: Option<(i32, String)>,
+    /// Who was at the head of the chain, if the wait is stored.
+    pub root_blocker: Option<Blocker>,
     /// Its row, if it has ended and is stored by itself.
     pub stored: Option<QueryDetails>,
 }
@@ -79,6 +81,7 @@ impl ActiveStatement {
             started: Some(stored.submitted),
             waits: Vec::new(),
             blocker: None,
+            root_blocker: None,
             stored: Some(stored),
         }
     }
@@ -112,6 +115,7 @@ impl Reader {
                     started: sample.started,
                     waits: Vec::new(),
                     blocker: None,
+                    root_blocker: None,
                     stored: None,
                 });
                 statement.waits.push(HostWait {
@@ -156,6 +160,13 @@ impl Reader {
                     ActiveStatement { waits, blocker, ..ActiveStatement::of_row(stored) },
                 );
             }
+        }
+        for wait in self.waits_at(time)? {
+            let Some(statement) = statements.get_mut(&wait.key) else { continue };
+            if let Some(holder) = wait.holder_at(time) {
+                statement.blocker = Some((holder.session, holder.application.clone()));
+            }
+            statement.root_blocker = wait.root_at(time).cloned();
         }
         self.coverage.detail_since = None;
         self.coverage.seconds_since = self.if_reached(&filter.period, self.horizons.minutes_since);

@@ -12,7 +12,6 @@ mod thread;
 
 #[cfg(test)]
 pub use batches::{BatchQueue, WriteStep};
-#[cfg(test)]
 pub use database::Database;
 #[cfg(test)]
 pub use rejected::delete_rejected_before;

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU64, sync::Arc};
 
-use yagpcc_model::{Activity, LockWait, Login, StatementStatus, Timestamp};
+use yagpcc_model::{Activity, LockWait, Login, Statement, StatementStatus, Timestamp};
 
 use super::{session::LiveSession, summary::SessionSummary};
 
@@ -77,6 +77,20 @@ impl LiveSession {
     /// The [`SessionSummary::hash`] of the name of its state.
     pub fn state_hash(&self) -> u64 {
         self.summary.state.map_or_else(|| SessionSummary::hash(self.state().name), NonZeroU64::get)
+    }
+
+    /// The top-level statement that a poll has found it in, if that is its running one or its last.
+    pub(crate) fn statement_polled(&self, row: &Activity, taken: Timestamp) -> Option<&Arc<Statement>> {
+        let is_polled = |statement: &&Arc<Statement>| {
+            let has_its_start =
+                statement.activity_start.is_some() && statement.activity_start == row.query_start;
+            // A string of several statements has one start, and a pipeline at `lean` one record.
+            let had_begun = statement.submitted <= taken || has_its_start;
+            let went_on = !statement.status.is_final()
+                || row.query_start.is_some_and(|start| start < statement.observed);
+            had_begun && went_on
+        };
+        self.latest.iter().filter(|latest| latest.observed >= taken).chain(self.stack.first()).find(is_polled)
     }
 
     pub fn state(&self) -> CurrentState<'_> {
