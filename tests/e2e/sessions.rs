@@ -293,12 +293,13 @@ fn short_statements_fold_into_buckets(setup: Setup) {
     while std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() % 60 > 50 {
         std::thread::sleep(Duration::from_secs(1));
     }
-    let mut times = Vec::new();
+    let (mut times, mut spans) = (Vec::new(), Vec::new());
     for (count, milliseconds) in (1..).zip([10, 20, 30, 60, 90]) {
         client.run(&format!("SELECT pg_sleep({})", f64::from(milliseconds) / 1000.0));
         let latest = rig.stat(rig.session_when(&client, "its end", |session| calls(session) == count).key());
         assert_eq!((latest.stat_kind(), latest.aggregated_metrics), (StatKind::SkPrecise, None));
         times.push(latest.executor().total * 1e9);
+        spans.push(seconds(latest.info().submit_time)..seconds(latest.end_time));
     }
     client.exchange(&[message::query("select pg_sleep('x')")]);
     client.run("select pg_sleep(1)");
@@ -326,7 +327,8 @@ fn short_statements_fold_into_buckets(setup: Setup) {
         (ours.calls, bucket.rows(), &*bucket.info().template_query_text),
         (5, 5, "select pg_sleep($1)")
     );
-    assert_eq!(bucket.end_time.unwrap().seconds - bucket.start_time.unwrap().seconds, 60);
+    assert_near("the start of its first", seconds(bucket.start_time), spans[0].start, 0.0, 1e-5);
+    assert_near("the end of its last", seconds(bucket.end_time), spans[4].end, 0.0, 1e-5);
 }
 
 fn a_statement_keeps_its_key_past_a_blocked_bind_and_ends_when_tracking_does(setup: Setup) {

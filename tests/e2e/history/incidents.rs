@@ -20,7 +20,7 @@ use yagpcc_proto::{
         GroupQueriesRequest, HistoryFilter, Moment,
     },
 };
-use yagpcc_tests::{Agent, Client, Postgres, copy_program, eventually, give_away};
+use yagpcc_tests::{Agent, Client, Postgres, copy_program, cpu_seconds, eventually, give_away};
 
 use super::{groups, list, storing_in, wait_for, with_text};
 use crate::{
@@ -165,7 +165,7 @@ pub fn check_pile_up(level: Level, warehouse: Option<&Postgres>) {
             && csv.contains(",4,shop,"),
         "{csv}"
     );
-    let compared = history(&["compare", "--since", "1h"]).unwrap();
+    let compared = history(&["compare", "--since", "4h"]).unwrap();
     assert!(
         compared.contains("nothing to compare with") && compared.contains("history has nothing"),
         "{compared}"
@@ -247,6 +247,7 @@ fn a_statement_that_waited_for_a_cpu_names_the_statement_and_the_program_that_ha
     rival.start(&spin("rival", 5));
     victim.run(&spin("victim", 5));
     let waited = queued() - queued_before;
+    let true_ratio = cpu_seconds(rival.session) / cpu_seconds(hog.child.id().cast_signed());
     drop(hog);
     wait_for(&agent, "<<victim>>", 1);
     let agent = agent.stop(Signal::SIGTERM).start();
@@ -269,8 +270,7 @@ fn a_statement_that_waited_for_a_cpu_names_the_statement_and_the_program_that_ha
         .collect();
     let program = contention.competitors.iter().find(|it| it.process == Hog::NAME);
     let ([("analytics", used)], Some(program)) = (&statements[..], program) else { panic!("{contention:?}") };
-    // The scheduler has given both the same.
-    assert!((0.4..2.5).contains(&(used / program.used)), "{contention:?}");
+    assert!((0.4..2.5).contains(&(used / program.used / true_ratio)), "{true_ratio} {contention:?}");
     let page = printed(&agent.cli(&["query", &format!("{}-{}-{}", key.tmid, key.ssid, key.ccnt)])).unwrap();
     assert!(page.contains("an estimate") && page.contains("analytics"), "{page}");
 }

@@ -146,8 +146,12 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
         0.0,
     );
 
-    let history =
+    let history_with_notes =
         |arguments: &[&str]| printed(&agent.cli(&[&["history", "--database", "other"], arguments].concat()));
+    assert!(history_with_notes(&["top"]).unwrap().ends_with(", history has nothing.\n"));
+    let history = |arguments: &[&str]| {
+        history_with_notes(arguments).map(|text| text.split("yagpcc: Before ").next().unwrap().to_owned())
+    };
     let (table, csv) = (
         history(&["--since", "2h", "--sort", "read"]).unwrap(),
         history(&["top", "--by", "user", "--format", "csv"]).unwrap(),

@@ -86,7 +86,10 @@ impl WarehouseConnection {
         let slices = partition_table(&SLICES, day);
         let sessions = partition_table(&SESSIONS, day);
         let number = tier.number();
-        let time = format!("timestamptz 'epoch' + interval '{} microseconds'", before.0 / 1000);
+        let time = format!(
+            "timestamptz '{}'",
+            jiff::Timestamp::from_microsecond(before.0 / 1000).unwrap_or_default()
+        );
         let keep_statements =
             self.keep_only(&statements, &format!("{} > {number} or ended >= {time}", Tier::expression()));
         let key = "tmid, ssid, ccnt";

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use yagpcc_model::{
-    Activity, ActivitySnapshot, CommandRange, Distribution, Login, Metric, Report, SegmentKey, ServerInfo,
-    SessionKey, SliceReport, Statement, StatementStatus, Timestamp, sql::Analyzer,
+    Activity, ActivitySnapshot, CommandRange, Distribution, Executor, Login, Metric, Report, SegmentKey,
+    ServerInfo, SessionKey, SessionRef, SliceReport, Statement, StatementStatus, Timestamp, sql::Analyzer,
 };
 
 use super::LoadSampler;
@@ -133,17 +133,25 @@ fn a_coordinator_waits_for_its_segments_only_as_far_as_they_do_not_work() {
         [(1000, vec!["CPU 2000"]), (200, vec!["CPU 400", "IPC:Dispatch/Result 600"])]
     {
         let mut site = Site::new();
+        let segment = Some(SegmentKey::COORDINATOR);
+        let coordinator =
+            ServerInfo { pid: 1, epoch: Some(1), segment, probed: true, ..ServerInfo::default() };
+        site.store.apply(Report::Servers(vec![coordinator]));
         let mut statement = running(1, &[(Metric::InterconnectWait, 1000)]);
         statement.distribution =
             Some(Distribution::new(SegmentKey::COORDINATOR, CommandRange { first: 3, last: 3 }));
+        site.store.apply(Report::Statement(Arc::new(statement)));
         for segment in 0..2 {
             let mut slice =
                 SliceReport::example(segment, 1, 3, StatementStatus::Started, busy_millis * 1_000_000);
             slice.stats.metrics[Metric::ProcessTime] = SECOND;
             slice.stats.metrics[Metric::InterconnectWait] = SECOND - busy_millis * 1_000_000;
-            statement.amend(3, &(&slice).into());
+            (slice.stats.began, slice.stats.observed) = (START, START.plus_nanos(SECOND));
+            let session = SessionRef { id: SESSION.id, cluster_start: None, epoch: Some(1), seen: START };
+            let executor = Executor { id: slice.executor, session, owner: Arc::default() };
+            site.store.apply(Report::ExecutorJoined(Arc::new(executor)));
+            site.store.apply(Report::Slice(Box::new(slice)));
         }
-        site.store.apply(Report::Statement(Arc::new(statement)));
         let (samples, _) = site.sample(1, vec![row(7, Login::CLIENT, "select long", "IPC:Dispatch/Result")]);
         assert_eq!(samples, expected.iter().map(|part| format!("3 select long: {part}")).collect::<Vec<_>>());
     }
