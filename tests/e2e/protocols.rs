@@ -83,11 +83,12 @@ fn every_kind_of_statement_has_its_rows(setup: Setup) {
         ("move 20 in c", 20),
         ("commit", 0),
         ("prepare p as delete from u", 0),
-        ("execute p", 11),
+        ("execute p /* delete from u */", 11),
         ("vacuum t", 0),
     ];
     for (sql, _) in expected {
-        client.run(sql);
+        // The agent adds the prepared SQL.
+        client.run(sql.trim_end_matches(" /* delete from u */"));
     }
     client.exchange(&[query("copy t from stdin"), copy_data(&b"1\n".repeat(30_000))]);
 

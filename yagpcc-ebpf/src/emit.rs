@@ -70,13 +70,15 @@ pub fn emit(backend: &mut Backend, kind: u8, fill: impl FnOnce(&mut Backend, &mu
 }
 
 #[inline(always)]
-fn count_drop(backend: &mut Backend, nested: bool) {
+pub fn count_drop(backend: &mut Backend, nested: bool) {
     let lost = &mut backend.process.lost;
     lost.nested = lost.nested.wrapping_add(nested.into());
     lost.top_level = lost.top_level.wrapping_add((!nested).into());
     backend.stats.dropped += 1;
-    // The agent no longer trusts the labels that it has, so they are sent again.
-    backend.process.labels.digest = 0;
+    if !nested {
+        // The agent no longer trusts the labels that it has, so they are sent again.
+        backend.process.labels.digest = 0;
+    }
 }
 
 /// Copies `pgWalUsage` and `pgBufferUsage`, as far as the server has them. Returns whether it could.
@@ -274,15 +276,31 @@ impl Draft {
         if copied { len as u16 } else { 0 }
     }
 
+    /// Hands the record to the ring, and counts a drop if that is full.
     #[inline(always)]
     pub fn send(&mut self, backend: &mut Backend) {
+        if !self.try_send(backend) {
+            // A missing part shows in the next record's `text_offset`, and hides no boundary.
+            let is_part = matches!(self.record.kind, kind::TEXT_PART | kind::REQUEST_PART | kind::REPLY_PART);
+            let is_inner = matches!(self.record.kind, kind::INTERCONNECT | kind::UTILITY_RETURN);
+            count_drop(backend, is_part || is_inner || self.is_nested());
+        }
+    }
+
+    #[inline(always)]
+    const fn is_nested(&self) -> bool {
+        matches!(self.record.kind, kind::NESTED_START..=kind::NESTED_CATCH)
+    }
+
+    /// Returns whether the ring had room for the record.
+    #[inline(always)]
+    pub fn try_send(&mut self, backend: &mut Backend) -> bool {
         self.record.lost = backend.process.lost;
         backend.stats.records += 1;
         let count = backend.stats.records;
         let large = self.payload_len() >= LARGE_RECORD;
-        let is_nested = matches!(self.record.kind, kind::NESTED_START..=kind::NESTED_CATCH);
         let wake = (count.is_multiple_of(TRACED_RECORDS_PER_WAKEUP)
-            && (backend.process.traced != 0 || is_nested))
+            && (backend.process.traced != 0 || self.is_nested()))
             || ((count.is_multiple_of(RECORDS_PER_LEVEL_CHECK) || large)
                 && RECORDS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(limit::RING / 4));
         let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
@@ -290,11 +308,6 @@ impl Draft {
         let len = size_of::<Record>() + self.payload_len();
         // SAFETY: `payload` follows `record` without a gap, and `len` ends within it.
         let bytes = unsafe { core::slice::from_raw_parts((&raw const self.record).cast::<u8>(), len) };
-        if RECORDS.output::<[u8]>(bytes, flags.into()).is_err() {
-            // A missing part shows in the next record's `text_offset`, and hides no boundary.
-            let is_part = matches!(self.record.kind, kind::TEXT_PART | kind::REQUEST_PART | kind::REPLY_PART);
-            let is_inner = matches!(self.record.kind, kind::INTERCONNECT | kind::UTILITY_RETURN);
-            count_drop(backend, is_part || is_inner || is_nested);
-        }
+        RECORDS.output::<[u8]>(bytes, flags.into()).is_ok()
     }
 }

@@ -13,7 +13,7 @@ use yagpcc_common::{Labels, kind, role};
 
 use crate::{
     backend::Backend,
-    emit::Draft,
+    emit::{Draft, count_drop},
     maps::{generation, window},
     memory::User,
 };
@@ -45,9 +45,15 @@ pub fn report_if_changed(backend: &mut Backend, draft: &mut Draft) {
     if digest == reported.digest && labels.role == reported.role {
         return;
     }
-    reported.digest = digest;
+    let is_trusted = reported.digest != 0;
+    reported.digest = 0;
     reported.role = labels.role;
     draft.begin_without_counters(backend, kind::LABELS);
     draft.payload_as::<Labels>().read_rest(&User, server, entry);
-    draft.send(backend);
+    if draft.try_send(backend) {
+        backend.process.labels.digest = digest;
+    } else if is_trusted {
+        // A failure to send them again loses nothing more, so it is not counted.
+        count_drop(backend, false);
+    }
 }

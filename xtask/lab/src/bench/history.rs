@@ -72,7 +72,7 @@ fn sample() -> Result<()> {
         client.start(&format!("select pg_sleep(600) as {}", "x".repeat(1 + number % 60)));
     }
     sleep(Duration::from_secs(10));
-    let threads = || thread_seconds(agent.pid(), &["load", "history", "outsiders"]);
+    let threads = || thread_seconds(agent.pid(), &["load-sampler", "history", "outsiders"]);
     let since = SystemTime::now();
     let (sampling, whole) = (threads()?, cpu_seconds(agent.pid()));
     sleep(WINDOW);

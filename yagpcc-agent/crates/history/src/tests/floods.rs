@@ -54,7 +54,10 @@ fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
     // What is left of the flood is its newest part, with no gap after the time that the status gives.
     let first_kept = file.horizons().detail_since.seconds() + 1;
     assert!((3000..3900).contains(&first_kept), "{first_kept}");
-    assert_eq!(file.count("statements where tier = 0"), (4000 - first_kept).unsigned_abs());
+    assert_eq!(
+        file.count(&format!("statements where ccnt >= {first_kept}")),
+        (4000 - first_kept).unsigned_abs()
+    );
     file.assert_consistent();
 
     file.flood(4000..6000, SECOND, StatementStatus::Canceled);

@@ -30,7 +30,7 @@ fn letters(number: i64) -> String {
 #[test]
 fn totals_top_shapes_and_the_costliest_statements_outlast_the_rows() {
     let directory = tempfile::tempdir().unwrap();
-    let mut file = open(&directory, Duration::from_hours(24), 3 << 20);
+    let mut file = open(&directory, Duration::from_hours(24), 7 << 19);
     for quarter in 0..HOURS * 4 {
         file.put((quarter * PER_HOUR / 4..(quarter + 1) * PER_HOUR / 4).map(numbered));
         file.roll_up((quarter + 1) * 15);

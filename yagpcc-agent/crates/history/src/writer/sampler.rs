@@ -72,7 +72,7 @@ impl PendingMoments {
 /// Starts the thread, which ends when nobody else has `pending`.
 pub fn start(source: Box<dyn LoadSource>, pending: &Arc<Mutex<PendingMoments>>) -> io::Result<()> {
     let pending = Arc::downgrade(pending);
-    thread::Builder::new().name("load".into()).spawn(move || run(source, &pending)).map(drop)
+    thread::Builder::new().name("load-sampler".into()).spawn(move || run(source, &pending)).map(drop)
 }
 
 fn run(mut source: Box<dyn LoadSource>, pending: &Weak<Mutex<PendingMoments>>) {
