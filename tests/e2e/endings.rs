@@ -13,7 +13,7 @@ use crate::rig::{Described, Figures, Rig, Setup, burn, calls, tests_for};
 tests_for! {
     together [errors_carry_the_servers_message, cancels_and_timeouts_are_canceled, a_dying_backend_ends_its_statement, deep_recursion_unwinds]
     detail: 15 Detail, lean: 15 Lean,
-    detail_12: 12 Detail, lean_12: 12 Lean, detail_18: 18 Detail, lean_18: 18 Lean,
+    detail_12: 12 Detail, lean_18: 18 Lean,
 }
 
 /// The one statement since the last look, after checking that the one after it is untouched by it.

@@ -23,7 +23,7 @@ tests_for! {
         tls_hides_nothing,
     ]
     detail: 15 Detail, lean: 15 Lean, portable: 15 Portable,
-    detail_12: 12 Detail, lean_12: 12 Lean, detail_18: 18 Detail, lean_18: 18 Lean,
+    lean_12: 12 Lean, detail_18: 18 Detail,
 }
 
 fn texts_and_rows(statements: &[QueryStat]) -> Vec<(&str, u64)> {

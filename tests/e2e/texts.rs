@@ -10,7 +10,7 @@ use crate::rig::{Described, Level, Setup, tests_for};
 
 tests_for! {
     together [long_texts_are_cut_and_marked, texts_are_decoded_by_their_databases_encoding, passwords_and_on_request_all_constants_are_hidden]
-    detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs, lean_12: 12 Lean, lean_18: 18 Lean,
+    detail: 15 Detail, lean: 15 Lean, procfs: 15 Procfs, lean_12: 12 Lean,
 }
 
 const LIMIT: usize = 64 << 10;

@@ -167,7 +167,10 @@ pub fn run(filters: &[String]) -> Result<()> {
         thread::scope(|scope| {
             let checks = scope.spawn(install_and_check);
             let lints = timed("Checking the format and the lints", lint);
-            checks.join().expect("a step does not panic").and(lints)
+            // On a fresh machine the installing takes longer than the lints. Should it change the eBPF objects, the
+            // tests are built again below.
+            let built = lints.and_then(|()| timed("Building the tests", build::tests));
+            checks.join().expect("a step does not panic").and(built)
         })?;
     } else {
         install_test_tools()?;

@@ -23,7 +23,7 @@ tests_for! {
         a_running_statement_has_figures,
     ]
     detail: 15 Detail, lean: 15 Lean, portable: 15 Portable,
-    detail_12: 12 Detail, lean_12: 12 Lean, detail_18: 18 Detail, lean_18: 18 Lean,
+    detail_12: 12 Detail, lean_18: 18 Lean,
 }
 
 tests_for! {

@@ -268,7 +268,7 @@ fn short_statements_fold_with_their_segments(level: Level) {
         let request =
             yagpcc_proto::ext::v1::ListCostliestQueriesRequest { limit: 1000, ..Default::default() };
         let mut listed = rig.agent.call(rig.agent.ext().list_costliest_queries(request)).unwrap().queries;
-        listed.retain(|stat| stat.text().contains("where m = 1") && stat.completed);
+        listed.retain(|stat| stat.text().contains("from big where m = ") && stat.completed);
         let calls = listed.iter().map(|stat| stat.aggregated_metrics.map_or(1, |all| all.calls));
         (calls.sum::<i64>() == 500).then_some(listed)
     });

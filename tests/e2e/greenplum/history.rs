@@ -11,7 +11,7 @@ use crate::{
 };
 
 cluster_tests! {
-    together [segments_and_slices_survive_a_restart, greenplum_answers_as_a_warehouse, writing_history_leaves_the_logs_alone]
+    together [segments_and_slices_survive_a_restart, greenplum_answers_as_a_warehouse, a_flood_erases_no_slow_statement_in_greenplum, writing_history_leaves_the_logs_alone]
     at_detail: Detail,
 }
 
@@ -89,8 +89,10 @@ fn greenplum_answers_as_a_warehouse(_: Level) {
     incidents::check_pile_up(Level::Detail, Some(&warehouse));
     warehouse.connect().run("drop schema yagpcc cascade");
     floods::check_bad_rows(&warehouse);
-    warehouse.connect().run("drop schema yagpcc cascade");
-    floods::a_flood_is_counted_exactly_and_erases_no_slow_statement(Some(&warehouse));
+}
+
+fn a_flood_erases_no_slow_statement_in_greenplum(_: Level) {
+    floods::a_flood_is_counted_exactly_and_erases_no_slow_statement(Some(&Postgres::start_greenplum(&[])));
 }
 
 fn greenplum_loses_as_little_as_a_file(_: Level) {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
+use yagpcc_proto::ext::v1::HistoryFilter;
 use yagpcc_tests::Postgres;
 
 use super::{cluster_tests, hosts, watch};
@@ -31,11 +32,13 @@ fn a_busy_segment_shows_on_its_host_with_the_program_that_slowed_it(level: Level
     let mut spread = hosts::spread(level, |launch, _| launch);
     let mut client = spread.rig.server.connect();
     client.run(
-        "create function spin() returns int immutable language plpgsql as \
-         $$ begin while clock_timestamp() < now() + interval '8 s' loop end loop; return 1; end $$; \
-         create function spin_on(segment int) returns int immutable language sql as $$ select spin() where segment = 1 $$",
+        "create function spin_on(segment int) returns int immutable language plpgsql as $$ begin \
+         while segment = 1 and clock_timestamp() < now() + interval '8 s' loop end loop; return 1; end $$",
     );
-    let on_segments = "select pg_backend_pid() from gp_dist_random('gp_id')";
+    client.run(
+        "create function own_pid() returns int language plpgsql as $$ begin return pg_backend_pid(); end $$",
+    );
+    let on_segments = "select own_pid() from gp_dist_random('gp_id')";
     for row in client.run(on_segments).rows {
         pin_to_first_cpu(row[0].parse().unwrap());
     }
@@ -50,7 +53,8 @@ fn a_busy_segment_shows_on_its_host_with_the_program_that_slowed_it(level: Level
     spread.rig.agent = spread.rig.agent.stop(Signal::SIGTERM).start();
     let agent = &spread.rig.agent;
 
-    let by_host = load(agent, &during(began, SystemTime::now()), "host,wait", 1);
+    let own = HistoryFilter { query_ids: vec![stat.info().query_id], ..during(began, SystemTime::now()) };
+    let by_host = load(agent, &own, "host,wait", 1);
     let waited = active_seconds(&by_host, "sdw1 CPU wait");
     assert_near("the CPU time", active_seconds(&by_host, "sdw1 CPU") - waited, stat.cpu(), 0.1, 1.2);
     assert_near("the wait for a CPU", waited, 8.0 - stat.cpu(), 0.1, 1.2);
@@ -64,14 +68,17 @@ fn a_busy_segment_shows_on_its_host_with_the_program_that_slowed_it(level: Level
 }
 
 fn a_wait_in_a_queue_is_in_the_load_under_the_queues_name(level: Level) {
-    let rig = watch(level, Postgres::start_greenplum(&[]), "");
+    let rig = watch(level, Postgres::start_greenplum(&["gp_resource_manager = queue"]), "");
+    rig.server
+        .connect()
+        .run("create table one as select 1 as n distributed randomly; grant select on one to public");
     rig.server.connect().run("create resource queue reports with (active_statements = 1)");
     rig.server.connect().run("create role analyst login resource queue reports");
     let [mut first, mut second] = [(); 2].map(|()| rig.server.try_connect("analyst", "postgres").unwrap());
     let began = SystemTime::now();
-    first.start("select pg_sleep(6) from gp_id");
+    first.start("select pg_sleep(6 * n) from one");
     sleep(Duration::from_secs(1));
-    second.run("select count(*) as queued from gp_id");
+    second.run("select count(*) as queued from one");
     wait_for(&rig.agent, "as queued", 1);
     let agent = rig.agent.stop(Signal::SIGTERM).start();
 

@@ -155,6 +155,12 @@ pub fn check_pile_up(level: Level, warehouse: Option<&Postgres>) {
         4,
         "{at}"
     );
+    assert!(at.contains(&format!("Root: session {} (", holder.session)), "{at}");
+    let sums = history(&["top", "--since", "4h", "--tag", "route=%2Fcart", "--format", "csv"]).unwrap();
+    assert!(sums.contains("\n4,0,"), "{sums}");
+    assert_eq!(sums.contains("failures:partial"), level == Level::Procfs, "{sums}");
+    let by_event = history(&["load", "--since", "4h", "--wait", "relation"]).unwrap();
+    assert!(by_event.contains("Lock:relation"), "{by_event}");
     let period = ["--since", &unix_time(began), "--until", &unix_time(ended)];
     let chart = history(&[&["load"], &period[..]].concat()).unwrap();
     assert!(chart.contains("Lock:relation 4.00") && chart.contains("████"), "{chart}");
@@ -234,9 +240,9 @@ pub fn spin(name: &str, seconds: u32) -> String {
 fn a_statement_that_waited_for_a_cpu_names_the_statement_and_the_program_that_had_it() {
     let _turn = together();
     let Rig { agent, server } = Setup { major: 15, level: Level::Lean }.start_with(&[], "");
-    let [mut victim, mut rival, mut sleeper] =
-        ["shop", "analytics", "idler"].map(|name| connect_as(&server, name));
-    for client in [&victim, &rival] {
+    let [mut victim, mut rival, mut twin, mut sleeper] =
+        ["shop", "analytics", "analytics", "idler"].map(|name| connect_as(&server, name));
+    for client in [&victim, &rival, &twin] {
         pin_to_first_cpu(client.session);
     }
     let pid = victim.session;
@@ -245,9 +251,11 @@ fn a_statement_that_waited_for_a_cpu_names_the_statement_and_the_program_that_ha
     let hog = Hog::start();
     sleeper.start("select pg_sleep(5)");
     rival.start(&spin("rival", 5));
+    twin.start(&spin("rival", 5));
     victim.run(&spin("victim", 5));
     let waited = queued() - queued_before;
-    let true_ratio = cpu_seconds(rival.session) / cpu_seconds(hog.child.id().cast_signed());
+    let true_ratio =
+        (cpu_seconds(rival.session) + cpu_seconds(twin.session)) / cpu_seconds(hog.child.id().cast_signed());
     drop(hog);
     wait_for(&agent, "<<victim>>", 1);
     let agent = agent.stop(Signal::SIGTERM).start();
@@ -266,12 +274,15 @@ fn a_statement_that_waited_for_a_cpu_names_the_statement_and_the_program_that_ha
     let statements: Vec<_> = contention
         .competitors
         .iter()
-        .filter_map(|it| Some((&*it.query_info.as_ref()?.application_name, it.used)))
+        .filter_map(|it| Some((&*it.query_info.as_ref()?.application_name, it.sessions, it.used)))
         .collect();
     let program = contention.competitors.iter().find(|it| it.process == Hog::NAME);
-    let ([("analytics", used)], Some(program)) = (&statements[..], program) else { panic!("{contention:?}") };
+    let ([("analytics", 2, used)], Some(program)) = (&statements[..], program) else {
+        panic!("{contention:?}")
+    };
     assert!((0.4..2.5).contains(&(used / program.used / true_ratio)), "{true_ratio} {contention:?}");
     let page = printed(&agent.cli(&["query", &format!("{}-{}-{}", key.tmid, key.ssid, key.ccnt)])).unwrap();
+    assert!(page.contains("\nApplication    shop\n"), "{page}");
     assert!(page.contains("an estimate") && page.contains("analytics"), "{page}");
 }
 
@@ -317,4 +328,23 @@ fn a_statement_that_filled_the_disk_is_found_though_history_could_not_be_written
     );
     drop((agent, server));
     umount2(disk.path(), MntFlags::MNT_DETACH).unwrap();
+}
+
+#[test]
+fn a_short_statements_page_tells_its_own_figures_from_its_buckets() {
+    let _turn = together();
+    let Rig { agent, server } =
+        Setup { major: 15, level: Level::Detail }.start_with(&[], "--min-precise-duration 1h");
+    let mut client = server.connect();
+    for rows in [3, 5, 7] {
+        client.run(&format!("select generate_series(1, {rows})"));
+    }
+    client.run("select 'last'");
+    wait_for(&agent, "select $1", 1);
+    let key = format!("0-{}-1", client.session);
+    let agent = agent.stop(Signal::SIGTERM).start();
+    let page = printed(&agent.cli(&["query", &key])).unwrap();
+    let (own, sum) = page.split_once("the sum of a minute's statements").expect(&page);
+    assert!(own.contains(" 3 select generate_series(1, 3)\n"), "{page}");
+    assert!(sum.contains("select generate_series($1, $2)") && !sum.contains("(1, 3)"), "{page}");
 }

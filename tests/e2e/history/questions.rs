@@ -11,7 +11,7 @@ use yagpcc_proto::{
         ListSessionSnapshotsRequest,
     },
 };
-use yagpcc_tests::{Launch, Postgres, eventually};
+use yagpcc_tests::{Agent, Launch, Postgres, eventually};
 
 use super::{calls, groups, history_tests, lasting, list, start, wait_for, with_text};
 use crate::{
@@ -145,7 +145,11 @@ pub fn statements_are_listed_ranked_and_grouped(warehouse: Option<&Postgres>) {
         0.0,
         0.0,
     );
+    check_the_commands(&agent);
+}
 
+/// Checks what the command line prints of those statements.
+fn check_the_commands(agent: &Agent) {
     let history_with_notes =
         |arguments: &[&str]| printed(&agent.cli(&[&["history", "--database", "other"], arguments].concat()));
     assert!(history_with_notes(&["top"]).unwrap().ends_with(", history has nothing.\n"));

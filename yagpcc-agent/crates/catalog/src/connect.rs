@@ -102,8 +102,9 @@ fn connect_as(uid: u32, gid: u32, socket: PathBuf) -> oneshot::Receiver<io::Resu
 /// The last time that was a moment before the end of a second. History samples the load as each second ends, and
 /// so finds a fresh poll.
 fn tick_origin() -> Instant {
-    const LEAD: Duration = Duration::from_millis(150);
-    let since = (Timestamp::now().since(Timestamp(0)) + LEAD).subsec_nanos();
+    // Two agents that polled one server in step would each find the other always active.
+    let lead = Duration::from_millis(120 + u64::from(std::process::id()) * 37 % 100);
+    let since = (Timestamp::now().since(Timestamp(0)) + lead).subsec_nanos();
     Instant::now().checked_sub(Duration::from_nanos(since.into())).unwrap_or_else(Instant::now)
 }
 

@@ -11,13 +11,14 @@ use yagpcc_present::{
 };
 use yagpcc_proto::{
     GetGpQueryReq, QueryStat, SegmentMetrics, TimeBreakdown,
-    ext::v1::{GetQuerySlicesRequest, GetStatusRequest, QuerySlices, agent_client::AgentClient},
+    ext::v1::{GetQuerySlicesRequest, GetStatusRequest, ListedQuery, QuerySlices, agent_client::AgentClient},
     get_gp_info_client::GetGpInfoClient,
 };
 
 use crate::{
     client::{ClientArgs, rpc_error},
     history::interference,
+    listed,
     output::{Format, print_json, print_line, print_rows},
     related,
 };
@@ -97,19 +98,40 @@ fn query_text(stat: &QueryStat) -> &str {
 
 /// Prints one row, with every fact and every metric.
 fn print_csv(stat: &QueryStat, figures: &MarkedMetrics) -> Result<()> {
-    let mut columns = Vec::from(facts(stat).map(|(name, fact)| (name, Cell::text(fact))));
-    // Scripts may count columns, so a later one goes at the end.
-    let optimizer = columns.pop();
+    /// Scripts may count columns, so the later ones go at the end.
+    const LATER: [&str; 6] = ["optimizer", "application", "client", "role", "queue", "tags"];
+    let (mut later, mut columns): (Vec<_>, Vec<_>) = facts(stat)
+        .into_iter()
+        .map(|(name, fact)| (name, Cell::text(fact)))
+        .partition(|(name, _)| LATER.contains(name));
+    later.sort_by_key(|(name, _)| LATER.iter().position(|other| other == name));
     columns.push(("query", Cell::text(query_text(stat))));
     columns.extend(MetricSet::ALL.iter().map(|metric| (metric.name(), figures.cell(metric))));
-    columns.extend(optimizer);
+    columns.extend(later);
     let (header, row): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
     print_rows(Format::Csv, &header, &[row])
 }
 
-/// Prints the text, the facts and the metrics, for people.
+/// Prints the text. For a bucket it prints what is known of the statement itself, and then the template of the sum.
+fn print_text(stat: &QueryStat, own: Option<&ListedQuery>) -> Result<()> {
+    if stat.aggregated_metrics.is_none() {
+        return print_line(&format!("{}\n", lines(query_text(stat))));
+    }
+    if let Some(own) = own {
+        print_line(&format!("{}\n", lines(own.query.as_ref().map_or("", |query| &query.query_text))))?;
+        print_rows(Format::Table, &listed::header(), &[listed::row(own, "")])?;
+        print_line("")?;
+    }
+    let template =
+        stat.query_info.as_ref().map(|info| &*info.template_query_text).filter(|it| !it.is_empty());
+    print_line(
+        "It was short, so the figures below are the sum of a minute's statements of this shape and owner:",
+    )?;
+    print_line(&format!("{}\n", lines(template.unwrap_or_else(|| query_text(stat)))))
+}
+
+/// Prints the facts and the metrics, for people.
 fn print_summary(stat: &QueryStat, figures: &MarkedMetrics) -> Result<()> {
-    print_line(&format!("{}\n", lines(query_text(stat))))?;
     for (name, fact) in facts(stat).iter().filter(|(_, fact)| !fact.is_empty()) {
         let label = name[..1].to_uppercase() + &name[1..];
         print_line(&format!("{label:<14} {}", one_line(fact)))?;
@@ -173,6 +195,9 @@ pub async fn run(options: QueryArgs) -> Result<()> {
         return print_csv(&stat, &figures);
     }
 
+    // An agent of an earlier release does not have the call.
+    let related = related::fetch(connection.clone(), &stat).await.unwrap_or_default();
+    print_text(&stat, related.own.as_ref())?;
     print_summary(&stat, &figures)?;
     if let Some(slices) = &slices {
         print_line("")?;
@@ -181,9 +206,8 @@ pub async fn run(options: QueryArgs) -> Result<()> {
     if let Some(whole) = &stat.time_breakdown {
         print_breakdown(whole, &data.segment_query_metrics, &figures)?;
     }
-    interference::print_briefly(connection.clone(), &stat).await?;
-    // An agent of an earlier release does not have the call.
-    related::print(&stat, &related::fetch(connection, &stat).await.unwrap_or_default())?;
+    interference::print_briefly(connection, &stat).await?;
+    related::print(&stat, &related)?;
     if let Some(info) = stat.query_info.as_ref().filter(|info| !info.plan_text.is_empty()) {
         print_line(&format!("\n{}", lines(&shown_plan(info))))?;
     }

@@ -55,6 +55,13 @@ impl<'a> MarkedSums<'a> {
         self.latency(totals.calls, seconds / totals.calls.max(1) as f64)
     }
 
+    /// Formats a number of failures, which is partial if some outcomes are not known.
+    pub fn failures(self, failures: u64) -> Cell {
+        let is_partial =
+            self.quality.is_some_and(|quality| quality.partial.iter().any(|name| name == "status"));
+        Cell::count(failures).marked_if(is_partial, Mark::Partial)
+    }
+
     /// Formats a number of calls, which is an estimate if the elapsed time is. A sum that lacks some of the time can
     /// lack calls too.
     pub fn calls(self, calls: u64) -> Cell {

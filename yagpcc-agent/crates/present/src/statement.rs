@@ -148,7 +148,7 @@ fn describe_optimizer(stat: &QueryStat, info: &QueryInfo) -> &'static str {
 }
 
 /// The facts about a statement that are not metrics, by name; empty where they do not apply.
-pub fn facts(stat: &QueryStat) -> [(&'static str, String); 17] {
+pub fn facts(stat: &QueryStat) -> [(&'static str, String); 22] {
     let info = stat.query_info.clone().unwrap_or_default();
     let quality = stat.data_quality.clone().unwrap_or_default();
     let time = |time: Option<prost_types::Timestamp>| time.map(|time| time.to_string()).unwrap_or_default();
@@ -160,6 +160,9 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 17] {
         level += ", text cut";
     }
     let optimizer = describe_optimizer(stat, &info);
+    let role = if info.role_name == info.user_name { String::new() } else { info.role_name };
+    let mut tags: Vec<_> = info.tags.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    tags.sort();
     [
         ("key", units::key(stat.query_key)),
         ("status", waits::query_status(stat).into()),
@@ -167,8 +170,13 @@ pub fn facts(stat: &QueryStat) -> [(&'static str, String); 17] {
         ("blocked", waits::describe_live_wait(stat)),
         ("inside", units::key(stat.parent_key)),
         ("user", info.user_name),
+        ("role", role),
         ("database", info.database_name),
+        ("application", info.application_name),
+        ("client", info.client_addr),
         ("group", info.rsgname),
+        ("queue", info.resource_queue),
+        ("tags", tags.join(", ")),
         ("query_id", info.query_id.to_string()),
         ("plan_id", if info.plan_id == 0 { String::new() } else { info.plan_id.to_string() }),
         ("started", time(stat.start_time)),

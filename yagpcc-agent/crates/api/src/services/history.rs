@@ -45,7 +45,9 @@ pub(super) fn coverage(coverage: &Coverage, period: &Range<Timestamp>) -> ext::H
 
 fn totals(Totals { calls, failures, figures, quality }: Totals) -> ext::Totals {
     let figures = figures.into_iter().map(|(metric, value)| (metric.name().into(), real(metric, value)));
-    ext::Totals { calls, failures, figures: figures.collect(), data_quality: Some(marks(&quality)) }
+    let mut data_quality = marks(&quality);
+    data_quality.partial.extend(quality.outcome_missing.then(|| "status".into()));
+    ext::Totals { calls, failures, figures: figures.collect(), data_quality: Some(data_quality) }
 }
 
 /// One page of messages, and the token of the next page if there is one.

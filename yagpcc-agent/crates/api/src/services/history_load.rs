@@ -124,7 +124,8 @@ pub async fn moment(api: &Api, request: ext::GetMomentRequest) -> Result<ext::Mo
 fn competitor(Competitor { rival, host, share, used }: Competitor) -> ext::Competitor {
     let common = ext::Competitor { host, share, used, ..ext::Competitor::default() };
     match rival {
-        Rival::Statements { query_id, template, owner, key } => ext::Competitor {
+        Rival::Statements { query_id, template, owner, key, sessions } => ext::Competitor {
+            sessions: sessions.try_into().unwrap_or(u32::MAX),
             query_info: Some(describe_sql(&template_as_text(query_id, template), &owner, usize::MAX)),
             query_key: key.map(yagpcc_wire::key),
             ..common

@@ -111,6 +111,7 @@ fn describe(query: &QueryDetails, own: &LoggedStatement, records: &SessionRecord
         cursor: statements.iter().find(|it| Some(it.key.ccnt) == own.cursor).map(listed_query),
         fetches: fetches.take(MAX_LISTED).map(listed_query).collect(),
         lacks_history: false,
+        own: None,
     }
 }
 
@@ -139,11 +140,16 @@ pub async fn related(
     if let Some(wait) = records.waits.last_mut().filter(|wait| !wait.is_over && context.lock.is_some()) {
         wait.ended = Timestamp::now();
     }
-    let Some(own) = find_own(&records).or(known) else {
+    let listed = find_own(&records);
+    let Some(own) = listed.clone().or(known) else {
         return Ok(ext::RelatedQueries { lacks_history, ..ext::RelatedQueries::default() });
     };
     // A step that is kept by itself can also be one of the calls of a logged step.
     let has_steps = !steps_of(&own, &records.statements).is_empty();
     records.add_unlogged(precise.into_iter().filter(|it| it.depth == 0 || !has_steps).collect());
-    Ok(ext::RelatedQueries { lacks_history, ..describe(&query, &own, &records) })
+    Ok(ext::RelatedQueries {
+        lacks_history,
+        own: listed.as_ref().map(listed_query),
+        ..describe(&query, &own, &records)
+    })
 }

@@ -103,7 +103,11 @@ fn any_filter(given: Option<HistoryFilter>) -> Result<Filter, Status> {
         let Some((key, value)) = tag.split_once('=').filter(|(key, _)| !key.is_empty()) else {
             return invalid(format!("a tag is given as KEY=VALUE, and {tag:?} is not"));
         };
-        by_key.entry(key.to_owned()).or_default().push(value.to_owned());
+        // In a statement's text, which people copy from, a value is percent-encoded.
+        let decoded = percent_encoding::percent_decode_str(value).decode_utf8_lossy();
+        let values = by_key.entry(key.to_owned()).or_default();
+        values.push(value.to_owned());
+        values.extend((decoded != value).then(|| decoded.into_owned()));
     }
     Ok(Filter {
         period: period(

@@ -155,6 +155,10 @@ pub async fn session_log(api: &Api, request: ext::GetSessionLogRequest) -> Resul
         .transactions
         .retain(|it| it.ended >= period.start && it.began < period.end && micros(it.began) >= first_micros);
 
+    // At `procfs` a session is last measured while its last statement may still run.
+    if let Some(totals) = &mut records.totals {
+        totals.observed = records.statements.iter().map(|it| it.ended).fold(totals.observed, Timestamp::max);
+    }
     let totals = records.totals.as_ref();
     let has_start = totals.is_some_and(|totals| totals.started >= whole.start);
     if has_start && let Some(coverage) = &mut coverage {

@@ -13,7 +13,7 @@ use crate::{
     output::{Format, print_line, print_rows},
 };
 
-const HEADER: [&str; 7] = ["share", "used", "host", "key", "user", "application", "who"];
+const HEADER: [&str; 8] = ["share", "used", "host", "sessions", "key", "user", "application", "who"];
 /// `yagpcc query` names this many competitors for a resource, if the statement waited for it for this share of its time.
 const BRIEF_LIMIT: u32 = 5;
 const BRIEF_MIN_SHARE: f64 = 0.05;
@@ -23,16 +23,15 @@ fn cells(contention: &Contention, competitor: &Competitor) -> Vec<Cell> {
     let metric = if contention.resource == "CPU" { Metric::Cpu } else { Metric::ReadBytes };
     let who = match &competitor.query_info {
         Some(info) => info.query_text.clone(),
-        None => format!("process {} (pid {})", competitor.process, competitor.pid),
+        None => format!("processes named {}, such as pid {}", competitor.process, competitor.pid),
     };
     let mut row = vec![
         Cell::figure(format!("{:.0}%", 100.0 * competitor.share), competitor.share).marked(Mark::Sampled),
         units::amount(metric, competitor.used, 0).marked(Mark::Sampled),
     ];
-    row.extend(
-        [competitor.host.clone(), units::key(competitor.query_key), info.user_name, info.application_name]
-            .map(Cell::text),
-    );
+    row.push(Cell::text(&competitor.host));
+    row.push(if competitor.sessions == 0 { Cell::default() } else { Cell::count(competitor.sessions) });
+    row.extend([units::key(competitor.query_key), info.user_name, info.application_name].map(Cell::text));
     row.push(Cell::elastic(&who));
     row
 }

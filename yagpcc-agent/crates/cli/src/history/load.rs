@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use yagpcc_present::{Cell, Mark, local_time, units, waits::blocker_name};
+use yagpcc_present::{Cell, Mark, local_time, text::one_line, units, waits};
 use yagpcc_proto::ext::v1::{ActiveSessions, ActiveSessionsPoint, ActiveStatement, Moment};
 
 use super::{groups::GroupColumns, tables::HistoryTables};
@@ -43,9 +43,7 @@ impl HistoryTables {
             return self.load_as_csv(load, by);
         }
         if load.points.is_empty() {
-            return print_line(
-                "The agent took no samples in that period. Without --since, only a day is looked at.",
-            );
+            return print_line("The agent took no samples in that period.");
         }
         let watched = units::amount(yagpcc_model::Metric::Elapsed, load.watched_seconds, 0).readable;
         let step = load.step.unwrap_or_default().seconds.unsigned_abs().saturating_mul(1_000_000_000);
@@ -95,25 +93,38 @@ impl HistoryTables {
                 .into_iter()
                 .map(|cell| cell.readable)
                 .collect::<Vec<_>>()
-                .join(" / "),
+                .join(" | "),
         };
         let highest = load.points.iter().map(|point| point.active_sessions).fold(1.0, f64::max);
         let row = |point: &ActiveSessionsPoint| {
             let mut groups = active_groups(point);
             groups.retain(|&(_, average)| average >= 10.0 * LEAST_SHOWN);
             groups.sort_by(|one, other| other.1.total_cmp(&one.1));
-            let busiest = groups
-                .iter()
-                .take(GROUPS_PER_STEP)
-                .map(|&(index, average)| format!("{} {average:.2}", name(index)));
+            let mut busiest: Vec<_> =
+                groups.iter().map(|&(index, average)| format!("{} {average:.2}", name(index))).collect();
+            if busiest.len() > GROUPS_PER_STEP {
+                busiest.splice(GROUPS_PER_STEP.., ["…".into()]);
+            }
             vec![
                 local_time::cell(point.start),
                 sessions(point.active_sessions).marked_if(point.is_partial, Mark::Partial),
                 bar(point.active_sessions, highest),
-                Cell::elastic(&busiest.collect::<Vec<_>>().join(", ")),
+                Cell::elastic(&busiest.join(", ")),
             ]
         };
-        self.print_marked(&["from", "active", "", "busiest"], load.points.iter().map(row))
+        let step = load.step.unwrap_or_default().seconds.max(1);
+        let mut rows = Vec::new();
+        let mut expected: Option<i64> = None;
+        for point in &load.points {
+            let start = point.start.unwrap_or_default().seconds;
+            if let Some(seconds) = expected.filter(|&expected| expected < start) {
+                let from = local_time::cell(Some(prost_types::Timestamp { seconds, nanos: 0 }));
+                rows.push(vec![from, Cell::missing(), Cell::default(), Cell::text("(not sampled)")]);
+            }
+            rows.push(row(point));
+            expected = Some(start + step);
+        }
+        self.print_marked(&["from", "active", "", "busiest"], rows.into_iter())
     }
 
     /// Prints a row for each step and group. A step in which nothing was active has one row, with no group.
@@ -151,7 +162,8 @@ impl HistoryTables {
             return print_line(if moment.sampled.is_some() {
                 "Nothing that matches was running then."
             } else {
-                "History has no sample of that moment, and no statement that matches and was running then."
+                "History has no sample of that moment: the agent or the server was down, or it is too recent. \
+                 No stored statement that matches was running then. For the present, use `yagpcc queries`."
             });
         }
         let row = |statement: &ActiveStatement| {
@@ -172,7 +184,11 @@ impl HistoryTables {
                 .map(Cell::text),
             );
             row.push(Cell::text(activity(statement, self.is_greenplum)));
-            row.extend([blocked_by(statement), statement.blocker_application.clone()].map(Cell::text));
+            let holder = Some(statement.blocked_by_sess_id).filter(|&id| id != 0).map(|id| id.to_string());
+            let root = statement.root_blocker.as_ref().map(waits::blocker_name);
+            let blockers =
+                [holder.unwrap_or_default(), statement.blocker_application.clone(), root.unwrap_or_default()];
+            row.extend(blockers.map(Cell::text));
             row.push(Cell::elastic(&info.query_text));
             row
         };
@@ -187,9 +203,13 @@ impl HistoryTables {
             "doing",
             "blocked_by",
             "blocker_app",
+            "root",
             "query",
         ];
         self.print(&header, moment.statements.iter().map(row))?;
+        if self.format == Format::Table {
+            print_roots(moment)?;
+        }
         if moment.total > moment.statements.len() as u64 {
             eprintln!(
                 "yagpcc: these are the oldest {} of {} statements",
@@ -208,13 +228,19 @@ impl HistoryTables {
     }
 }
 
-/// Who was in a statement's way, and then the root blocker if that is another, as in `4243 < 4242`.
-fn blocked_by(statement: &ActiveStatement) -> String {
-    let holder = Some(statement.blocked_by_sess_id).filter(|&id| id != 0).map(|id| id.to_string());
-    let mut chain: Vec<_> =
-        holder.into_iter().chain(statement.root_blocker.as_ref().map(blocker_name)).collect();
-    chain.dedup();
-    chain.join(" < ")
+/// Says who the root blockers were. One that is idle has no row of its own.
+fn print_roots(moment: &Moment) -> Result<()> {
+    let mut roots: Vec<_> = moment.statements.iter().filter_map(|it| it.root_blocker.as_ref()).collect();
+    roots.sort_by_key(|root| waits::blocker_name(root));
+    roots.dedup_by_key(|root| waits::blocker_name(root));
+    for root in roots {
+        print_line(&one_line(&format!("Root: {}", waits::describe_blocker(root, moment.sampled))))?;
+        if let Some(statement) = &root.statement {
+            let text = Cell::elastic(&waits::locking_statement(root)).readable;
+            print_line(&format!("      {} {}", units::key(statement.query_key), one_line(&text)))?;
+        }
+    }
+    Ok(())
 }
 
 /// What a statement's processes were doing, as in `CPU 2.0 on sdw1 sdw2, IO 0.5 on sdw2`.

@@ -9,7 +9,14 @@ use yagpcc_proto::{
 };
 
 use super::{options::HistoryArgs, run::print_reply, session::parse_session, tables::HistoryTables};
-use crate::client::{AgentChannel, rpc_error};
+use crate::{
+    client::{AgentChannel, rpc_error},
+    output::{Format, print_line},
+};
+
+const NO_BLOCKERS: &str =
+    "No wait of a second or more matches. The filters choose the statement that waited, not its blocker.";
+const NOT_A_ROOT: &str = "That session was the root of no wait that matches. With --waits, those in which it was a holder are listed too.";
 
 #[derive(Args)]
 pub struct LocksArgs {
@@ -91,6 +98,9 @@ pub async fn run(
             "took_the_lock",
         ];
         return print_reply(tables.format, "ListBlockersResponse", &reply, reply.coverage.as_ref(), || {
+            if reply.blockers.is_empty() && tables.format == Format::Table {
+                return print_line(if blocker.is_some() { NOT_A_ROOT } else { NO_BLOCKERS });
+            }
             tables.print_marked(&header, reply.blockers.iter().map(blocker_row))
         });
     }

@@ -38,10 +38,10 @@ pub struct HistoryArgs {
     pub(super) command: Option<HistoryCommand>,
     /// From this time: 2h, 03:00, yesterday, 'today 08:30', 2026-03-01 or '2026-03-01 22:00' [default: a day before --until]
     #[arg(long, global = true, value_name = "TIME", value_parser = local_time::parse)]
-    since: Option<Timestamp>,
-    /// Up to this time [default: now]
-    #[arg(long, global = true, value_name = "TIME", value_parser = local_time::parse)]
-    until: Option<Timestamp>,
+    pub(super) since: Option<Timestamp>,
+    /// Up to this time; 03:10 is the first such time after --since [default: now]
+    #[arg(long, global = true, value_name = "TIME", value_parser = local_time::PeriodEnd::parse)]
+    until: Option<local_time::PeriodEnd>,
     /// Repeatable, as all of the filters below but --text are
     #[arg(long, global = true, value_name = "NAME")]
     user: Vec<String>,
@@ -152,8 +152,8 @@ pub enum HistoryCommand {
         #[arg(long, value_name = "TIME", value_parser = local_time::parse)]
         before_since: Option<Timestamp>,
         /// Its end [default: --since]
-        #[arg(long, value_name = "TIME", value_parser = local_time::parse)]
-        before_until: Option<Timestamp>,
+        #[arg(long, value_name = "TIME", value_parser = local_time::PeriodEnd::parse)]
+        before_until: Option<local_time::PeriodEnd>,
     },
     /// When plans changed: those of the shapes that had several, or all of one shape's
     Plans {
@@ -182,11 +182,12 @@ impl From<StatusFilter> for QueryStatus {
 
 impl HistoryArgs {
     pub(super) fn filter(&self) -> ext::HistoryFilter {
-        let end = self.until.unwrap_or_else(|| std::time::SystemTime::now().into());
+        let until = self.until.as_ref().map(|until| until.after(self.since));
+        let end = until.unwrap_or_else(|| std::time::SystemTime::now().into());
         let statuses = self.status.iter().map(|&status| QueryStatus::from(status).into());
         ext::HistoryFilter {
             since: Some(self.since.unwrap_or(Timestamp { seconds: end.seconds - 86_400, ..end })),
-            until: self.until,
+            until,
             users: self.user.clone(),
             databases: self.database.clone(),
             statuses: statuses.collect(),

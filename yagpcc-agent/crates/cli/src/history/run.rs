@@ -174,7 +174,7 @@ impl Question<'_> {
         let said = coverage::notes(reply.coverage.as_ref());
         for note in coverage::notes(reply.coverage_before.as_ref()).iter().filter(|note| !said.contains(note))
         {
-            eprintln!("yagpcc: Of the earlier period: {note}");
+            eprintln!("yagpcc: {note} That concerns the earlier period.");
         }
         if reply.groups_compared == 0 && self.format() != Format::Table {
             eprintln!("yagpcc: {}", coverage::without_regressions(&reply));
@@ -273,7 +273,8 @@ impl Question<'_> {
             }
             Some(HistoryCommand::Top { by }) => self.top(by).await,
             Some(HistoryCommand::Compare { by, before_since, before_until }) => {
-                self.compare(by, *before_since, *before_until).await
+                self.compare(by, *before_since, before_until.as_ref().map(|end| end.after(*before_since)))
+                    .await
             }
             Some(_) if options.sort.is_some() => {
                 bail!("--sort is for `history`, `history top` and `history compare`")
@@ -318,8 +319,12 @@ pub async fn run(options: HistoryArgs) -> Result<()> {
         format: options.client.format,
         page_size: agent.page_size_bytes,
         sorted_by: options.sort.as_deref().and_then(Metric::named),
+        has_since: options.since.is_some(),
         is_greenplum: agent.servers.iter().any(|server| server.segment_key.is_some()),
     };
+    if agent.collector_level == "procfs" && !options.filter().statuses.is_empty() {
+        eprintln!("yagpcc: at the level procfs a statement's outcome is not known, and it counts as done");
+    }
     let mut history = HistoryClient::new(connection);
     Question { options: &options, history: &mut history, tables: &tables }.ask().await?;
     let status = fetch_status(&mut history).await?;

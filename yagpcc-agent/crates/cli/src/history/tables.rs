@@ -24,6 +24,7 @@ pub struct HistoryTables {
     pub page_size: u64,
     pub sorted_by: Option<Metric>,
     pub is_greenplum: bool,
+    pub has_since: bool,
 }
 
 impl HistoryTables {
@@ -36,7 +37,11 @@ impl HistoryTables {
     pub(super) fn print(&self, header: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Result<()> {
         let rows: Vec<_> = rows.collect();
         if rows.is_empty() && self.format == Format::Table {
-            return print_line("Nothing in history matches. Without --since, only a day is looked at.");
+            return print_line(if self.has_since {
+                "Nothing in history matches."
+            } else {
+                "Nothing in history matches. Without --since, only a day is looked at."
+            });
         }
         let sorted_by = self.metrics().find(|(_, metric)| Some(*metric) == self.sorted_by);
         print_sorted_rows(self.format, header, &rows, sorted_by.map_or("", |(name, _)| name))?;
@@ -190,7 +195,7 @@ impl HistoryTables {
         let row = |group: &Group| {
             let totals = group.totals.clone().unwrap_or_default();
             let sums = MarkedSums::of(&totals, self.page_size);
-            let first = [sums.calls(totals.calls), Cell::count(totals.failures), sums.mean(&totals)];
+            let first = [sums.calls(totals.calls), sums.failures(totals.failures), sums.mean(&totals)];
             first
                 .into_iter()
                 .chain(self.totals(&totals))
@@ -214,7 +219,7 @@ impl HistoryTables {
             let times = [point.p50_seconds, point.p95_seconds, point.p99_seconds, point.max_seconds]
                 .map(|seconds| sums.latency(totals.calls, seconds));
             let first =
-                [local_time::cell(point.start), sums.calls(totals.calls), Cell::count(totals.failures)];
+                [local_time::cell(point.start), sums.calls(totals.calls), sums.failures(totals.failures)];
             first.into_iter().chain(times).chain(self.totals(&totals)).collect()
         };
         self.print_marked(

@@ -75,7 +75,7 @@ fn charts(series: &ext::Series, filter: &HistoryFilter, (name, metric): (&str, M
     };
     let calls = vec![
         ("all", line(series, |_, totals, sums| (totals.calls as f64, sums.calls(totals.calls)))),
-        ("failed", line(series, |_, totals, _| (totals.failures as f64, Cell::count(totals.failures)))),
+        ("failed", line(series, |_, totals, sums| (totals.failures as f64, sums.failures(totals.failures)))),
     ];
     let latency = |seconds: fn(&ext::Point) -> f64| {
         line(series, |point, totals, sums| (seconds(point), sums.latency(totals.calls, seconds(point))))

@@ -26,6 +26,12 @@ const MAX_TRIM_TIME: Duration = Duration::from_secs(2);
 /// The expression for the room that live texts take. Deleted ones leave room that new ones take, and that
 /// deleting more would not give back.
 const LIVE_TEXT_BYTES: &str = "coalesce(sum(pg_column_size(text) + 100), 0)::int8";
+/// Today's rows are deleted as far as they have been rolled up, once that is this near to the present.
+const MAX_ROLLUP_LAG: Duration = Duration::from_mins(1);
+
+fn literal(time: Timestamp) -> String {
+    format!("timestamptz '{}'", jiff::Timestamp::from_microsecond(time.0 / 1000).unwrap_or_default())
+}
 
 impl WarehouseConnection {
     async fn select_number(&self, sql: &str) -> PgResult<u64> {
@@ -80,16 +86,25 @@ impl WarehouseConnection {
         Ok(())
     }
 
+    /// Whether a day has rows of this tier or a lower one before a time.
+    async fn has_rows(&self, day: Date, tier: Tier, before: Timestamp) -> PgResult<bool> {
+        let select = format!(
+            "select count(*) from {} where {} <= {} and ended < {}",
+            partition_table(&STATEMENTS, day),
+            Tier::expression(),
+            tier.number(),
+            literal(before),
+        );
+        Ok(self.select_number(&select).await? > 0)
+    }
+
     /// Deletes a day's rows of this tier and the lower ones, as far as they are before a time. No earlier day may have any.
     async fn thin(&mut self, day: Date, tier: Tier, before: Timestamp) -> PgResult<()> {
         let statements = partition_table(&STATEMENTS, day);
         let slices = partition_table(&SLICES, day);
         let sessions = partition_table(&SESSIONS, day);
         let number = tier.number();
-        let time = format!(
-            "timestamptz '{}'",
-            jiff::Timestamp::from_microsecond(before.0 / 1000).unwrap_or_default()
-        );
+        let time = literal(before);
         let keep_statements =
             self.keep_only(&statements, &format!("{} > {number} or ended >= {time}", Tier::expression()));
         let key = "tmid, ssid, ccnt";
@@ -143,9 +158,15 @@ impl WarehouseConnection {
         let Some(&day) = day.filter(|&&day| tier != Tier::Costliest || day < today) else {
             return Ok(Some(TrimOutcome::Done));
         };
-        let end = day.tomorrow().map_or(now, start_time).min(now);
-        if limits.deletable_before.0 / 1000 < end.0 / 1000 {
-            return Ok(Some(TrimOutcome::AwaitsRollup(end)));
+        let mut end = day.tomorrow().map_or(now, start_time).min(now);
+        let deletable_before = limits.deletable_before;
+        if deletable_before.0 / 1000 < end.0 / 1000 {
+            // On a slow warehouse, the roll-up never quite reaches the present.
+            let is_nearly_there = day == today && now.since(deletable_before) <= MAX_ROLLUP_LAG;
+            if !(is_nearly_there && self.has_rows(day, tier, deletable_before).await?) {
+                return Ok(Some(TrimOutcome::AwaitsRollup(end)));
+            }
+            end = deletable_before;
         }
         if tier == Tier::Costliest {
             for change in Horizons::note_thinning(tier, end) {

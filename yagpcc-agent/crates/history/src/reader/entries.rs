@@ -93,7 +93,7 @@ impl RowScan<'_> {
         let select = Sql::build(|sql| {
             format!(
                 "select ended, query_id, status, depth, missing, sampled, partial, later_marks, is_batch, missing_hosts, \
-                   {}, {label_columns}{columns} from statements where {}{}{condition}",
+                   {}, is_outcome_missing, {label_columns}{columns} from statements where {}{}{condition}",
                 Metric::ProcessTime.column(),
                 during(sql, "ended", &period),
                 self.selection.filter.and_all_but_period(sql),
@@ -110,6 +110,7 @@ impl RowScan<'_> {
                 is_batch,
                 missing_hosts: &missing_hosts,
                 process_time: row.read(),
+                is_outcome_missing: row.read(),
             }
             .quality();
             let mut values: [Cow<str>; Label::COUNT] = Default::default();

@@ -113,8 +113,10 @@ impl Filter {
 
     pub(super) fn matches_labels(&self, labels: &Labels) -> bool {
         let is_allowed = |label| {
+            // A wait is also named by its type, or by its event.
             let is_type = |value: &String| {
-                label == Label::Wait && yagpcc_model::wait_type(labels[label]).eq_ignore_ascii_case(value)
+                let mut names = labels[label].split(':').chain([labels[label]]);
+                label == Label::Wait && names.any(|name| name.eq_ignore_ascii_case(value))
             };
             let values = self.values(label);
             values.is_empty() || values.iter().any(|value| value == labels[label] || is_type(value))

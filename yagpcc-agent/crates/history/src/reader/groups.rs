@@ -34,7 +34,7 @@ pub struct Totals {
     /// The merged figure of each metric, in the metric's own unit. Unless a metric is one of the common
     /// ones, it is left out if none of the statements had it measured.
     pub figures: Vec<(Metric, f64)>,
-    /// The marks of those metrics, and whether a batch is among the statements. It has no level.
+    /// The marks of those metrics, and whether a batch, or a statement whose outcome is not known, is among the statements. It has no level.
     pub quality: Quality,
 }
 
@@ -59,6 +59,7 @@ impl Figures {
 pub(super) struct Accumulator {
     calls: u64,
     failures: u64,
+    lacks_outcomes: bool,
     figures: [f64; Figures::LAST + 1],
     /// The calls in which the last metric was measured.
     measured_calls: u64,
@@ -71,6 +72,7 @@ impl Accumulator {
         if outcome.status != StatementStatus::Done {
             self.failures = self.failures.saturating_add(sum.calls);
         }
+        self.lacks_outcomes |= outcome.quality.outcome_missing;
         let missing = outcome.quality.missing;
         for (figure, metric) in
             self.figures.iter_mut().zip(metrics.0).filter(|(_, metric)| !missing.contains(*metric))
@@ -97,6 +99,7 @@ impl Accumulator {
             sampled: quality.sampled.within(measured),
             partial: if is_doubtful { measured } else { quality.partial.within(measured) },
             batch: quality.batch,
+            outcome_missing: self.lacks_outcomes,
             ..Quality::default()
         }
     }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use yagpcc_model::{IO_WAIT_TYPE, ON_CPU, Owner, QueryKey, Timestamp, WAITING_FOR_CPU, wait_type};
 
 use super::{
@@ -40,7 +40,7 @@ pub struct Victim {
 #[derive(Clone, Debug)]
 pub enum Rival {
     /// The statements of one shape and owner. The key is that of the one that used the most, if any had one.
-    Statements { query_id: u64, template: String, owner: Owner, key: Option<QueryKey> },
+    Statements { query_id: u64, template: String, owner: Owner, key: Option<QueryKey>, sessions: usize },
     /// The processes of one name that are no client's backend.
     Processes { name: String, pid: i32 },
 }
@@ -151,8 +151,9 @@ impl Blames {
                 template: String::new(),
                 owner: owner_of(labels),
                 key: None,
+                sessions: 0,
             };
-            charge(name, &rival, Some(sample.key).filter(|key| key.ccnt != 0), used);
+            charge(name, &rival, Some(sample.key), used);
         }
         for (outsider, used) in outsiders {
             let rival = || Rival::Processes { name: outsider.name.into(), pid: outsider.pid };
@@ -163,8 +164,10 @@ impl Blames {
     fn into_competitors(self, limit: usize) -> Vec<Competitor> {
         let competitors = self.by_rival.into_values().map(|Blame { mut competitor, millis, by_key }| {
             competitor.share = millis / self.waited_millis;
-            if let Rival::Statements { key, .. } = &mut competitor.rival {
-                *key = by_key.into_iter().max_by(|one, other| one.1.total_cmp(&other.1)).map(|(key, _)| key);
+            if let Rival::Statements { key, sessions, .. } = &mut competitor.rival {
+                *sessions = by_key.keys().map(|key| key.session).collect::<HashSet<_>>().len();
+                let numbered = by_key.into_iter().filter(|(key, _)| key.ccnt != 0);
+                *key = numbered.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(key, _)| key);
             }
             competitor
         });

@@ -36,7 +36,42 @@ pub enum TransactionOrder {
 /// Reads the transactions that some clauses choose.
 pub fn read_transactions(backend: &mut dyn Backend, clauses: Sql) -> Result<Vec<Transaction>> {
     let select = format!("select {} from transactions {}", TRANSACTIONS.table.column_list(), clauses.text);
-    collect(backend, &clauses.with_text(select), |mut row| row.read::<TransactionRow>().into_transaction())
+    let mut transactions = collect(backend, &clauses.with_text(select), |mut row| {
+        row.read::<TransactionRow>().into_transaction()
+    })?;
+    mark_blockers(backend, &mut transactions)?;
+    Ok(transactions)
+}
+
+/// Marks those that a stored wait names. A row lacks the mark if its transaction ended, or was prepared, before a poll
+/// found the wait to be long enough.
+fn mark_blockers(backend: &mut dyn Backend, transactions: &mut [Transaction]) -> Result<()> {
+    /// A wait for a prepared transaction is looked for up to this long after that.
+    const MAX_PREPARED_NANOS: u64 = 24 * 3600 * 1_000_000_000;
+    /// The server's time for a transaction's start and the agent's differ by less.
+    const SLACK_NANOS: u64 = 1_000_000;
+    let unmarked = || transactions.iter().filter(|it| !it.has_blocked);
+    let Some((first, last)) = unmarked().map(|it| it.began).min().zip(unmarked().map(|it| it.ended).max())
+    else {
+        return Ok(());
+    };
+    let select = Sql::build(|sql| {
+        let session = "coalesce(statement_ssid, blocker_ssid)";
+        format!(
+            "select distinct tmid, {session}, xact_start from blockers \
+             where ended >= {} and ended < {} and xact_start <= {} and {session} in ({})",
+            sql.bind(first),
+            sql.bind(last.plus_nanos(MAX_PREPARED_NANOS)),
+            sql.bind(last),
+            sql.bind_all(unmarked().map(|it| it.session.id)),
+        )
+    });
+    backend.query(&select, &mut |mut row| {
+        let (session, start) = (SessionKey { epoch: row.read(), id: row.read() }, row.read::<Timestamp>());
+        for it in transactions.iter_mut().filter(|it| it.session == session) {
+            it.has_blocked |= it.began <= start.plus_nanos(SLACK_NANOS) && start < it.ended;
+        }
+    })
 }
 
 /// The clauses that choose a session's first rows of a period.

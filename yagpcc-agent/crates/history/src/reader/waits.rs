@@ -41,7 +41,7 @@ pub struct RootBlocker {
     pub waits: u64,
     pub sessions: u64,
     pub during: Range<Timestamp>,
-    /// What the longest wait was for.
+    /// What the longest wait for the root itself was for. Both are empty if all of the waits were further down the chain.
     pub lock_type: String,
     pub relation: String,
 }
@@ -55,6 +55,7 @@ columns! {
         blocker_ssid: i32,
         xact_start: Option<Timestamp>,
         prepared_xid: Option<u32>,
+        held_until: Option<Timestamp>,
         root_since: Timestamp,
         root_until: Timestamp,
         accuracy: String,
@@ -73,8 +74,9 @@ struct RootSum {
 }
 
 impl RootPart {
-    fn length(&self) -> u64 {
-        self.root_until.nanos_since(self.root_since)
+    /// A wait for the root itself says the most, since it is for the lock that the root's statement took.
+    fn rank(&self) -> (bool, u64) {
+        (self.held_until.is_some(), self.root_until.nanos_since(self.root_since))
     }
 }
 
@@ -170,7 +172,8 @@ impl Reader {
         });
         let longest_waits = read_waits(&mut *self.backend, clauses)?;
         let ranked = sums.into_iter().filter_map(|mut sum| {
-            let RootPart { began, tmid: epoch, ssid: id, root_since, .. } = sum.longest;
+            let RootPart { began, tmid: epoch, ssid: id, root_since, held_until, .. } = sum.longest;
+            let if_held = |name: &String| held_until.map(|_| name.clone()).unwrap_or_default();
             let wait = longest_waits
                 .iter()
                 .find(|wait| wait.began == began && wait.key.session == SessionKey { id, epoch })?;
@@ -184,8 +187,8 @@ impl Reader {
                 waits: sum.waits.len() as u64,
                 sessions: sum.waits.iter().map(|(id, _)| id).collect::<HashSet<_>>().len() as u64,
                 during: sum.during,
-                lock_type: wait.lock_type.clone(),
-                relation: wait.relation.clone(),
+                lock_type: if_held(&wait.lock_type),
+                relation: if_held(&wait.relation),
             })
         });
         Ok(ranked.collect())
@@ -231,7 +234,7 @@ impl Reader {
                     sum.precision = sum.precision.max(precision);
                     sum.waits.push(wait);
                     sum.during = sum.during.start.min(during.start)..sum.during.end.max(during.end);
-                    if part.length() > sum.longest.length() {
+                    if part.rank() > sum.longest.rank() {
                         sum.longest = part;
                     }
                 }

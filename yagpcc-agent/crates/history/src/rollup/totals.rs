@@ -31,13 +31,15 @@ pub struct Outcome {
 pub struct StoredMarks<'a> {
     pub marks: &'a PackedMarks,
     pub is_batch: bool,
+    pub is_outcome_missing: bool,
     pub missing_hosts: &'a str,
     pub process_time: u64,
 }
 
 impl StoredMarks<'_> {
     pub fn quality(&self) -> Quality {
-        let mut quality = Quality { batch: self.is_batch, ..self.marks.unpack() };
+        let mut quality =
+            Quality { batch: self.is_batch, outcome_missing: self.is_outcome_missing, ..self.marks.unpack() };
         // Rows from before version 2 have neither the processes' times nor marks for them.
         if self.process_time == 0 {
             quality.missing |= MetricSet::TIMES;
@@ -56,6 +58,7 @@ impl Outcome {
         let marks = StoredMarks {
             marks: &row.marks,
             is_batch: row.is_batch,
+            is_outcome_missing: row.is_outcome_missing,
             missing_hosts: &row.missing_hosts,
             process_time: row.metrics[Metric::ProcessTime],
         };
@@ -206,6 +209,7 @@ impl Measure for Sum {
         out.count(STATUSES.iter().position(|&status| status == outcome.status).unwrap_or(0));
         out.number(outcome.is_nested);
         out.number(outcome.quality.batch);
+        out.number(outcome.quality.outcome_missing);
         let marks = PackedMarks::of(&outcome.quality);
         for word in [marks.missing, marks.sampled, marks.partial] {
             out.number(word);
@@ -217,12 +221,13 @@ impl Measure for Sum {
         let status = bytes.one_of(&STATUSES)?;
         let is_nested = bytes.one_of(&[false, true])?;
         let batch = bytes.one_of(&[false, true])?;
+        let outcome_missing = bytes.one_of(&[false, true])?;
         let marks = PackedMarks {
             missing: bytes.number()?,
             sampled: bytes.number()?,
             partial: bytes.number()?,
             later: str::from_utf8(bytes.bytes()?).ok()?.into(),
         };
-        Some(Outcome { status, is_nested, quality: Quality { batch, ..marks.unpack() } })
+        Some(Outcome { status, is_nested, quality: Quality { batch, outcome_missing, ..marks.unpack() } })
     }
 }

@@ -1,10 +1,16 @@
 //! Waits through the store's subscriber into a file, and out of it again.
 
 use parking_lot::Mutex;
-use yagpcc_model::{Blocker, BlockerSpan, BriefSql, Precision, RecordedWait, StoreSubscriber};
+use yagpcc_model::{
+    Blocker, BlockerSpan, BriefSql, Cost, Precision, RecordedWait, StoreSubscriber, Transaction,
+    TransactionOutcome,
+};
 
 use super::*;
-use crate::events::{ListingSubscriber, PendingEvents, make_events, waits::WAITS};
+use crate::{
+    TransactionOrder,
+    events::{ListingSubscriber, PendingEvents, make_events, waits::WAITS},
+};
 
 fn at(seconds: i64) -> Timestamp {
     static START: std::sync::LazyLock<i64> = std::sync::LazyLock::new(|| Timestamp::now().seconds() - 3600);
@@ -68,6 +74,52 @@ fn a_root_is_charged_only_with_its_own_part_of_a_wait_within_the_period() {
     let waits = file.reader().waits_at(at(20)).unwrap();
     let roots: Vec<_> = waits.iter().map(|wait| &*wait.root_at(at(20)).unwrap().application).collect();
     assert_eq!((roots, waits[0].holder_at(at(9)).unwrap().session), (vec!["app 9"], 8));
+}
+
+#[test]
+fn a_root_is_shown_with_the_lock_that_it_holds_itself() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let mut indirect = RecordedWait { relation: "u".into(), ..wait(2, 0, &[(8, 10)]) };
+    indirect.blockers[0].held_until = None;
+    store(&mut file, [wait(1, 5, &[(8, 10)]), indirect]);
+    for (seconds, relation) in [(10, "t"), (4, "")] {
+        let filter = Filter { period: at(0)..at(seconds), ..Filter::default() };
+        let roots = file.reader().root_blockers(&filter, WaitSessions::default(), 9).unwrap();
+        assert_eq!(roots[0].relation, relation);
+    }
+}
+
+#[test]
+fn a_transaction_has_blocked_if_a_wait_names_it() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut file = open(&directory, Duration::MAX, u64::MAX);
+    let mut waited = wait(1, 5, &[(8, 7)]);
+    Arc::make_mut(&mut waited.blockers[0].blocker).transaction_start = Some(at(4));
+    let pending = Arc::new(Mutex::new(PendingEvents::default()));
+    let mut subscriber = ListingSubscriber(Arc::clone(&pending));
+    subscriber.on_wait(&waited);
+    for seconds in [1..4, 4..7, 7..9] {
+        subscriber.on_transaction(&Transaction {
+            session: SessionKey { id: 8, epoch: 1 },
+            owner: Arc::default(),
+            sql: BriefSql::default(),
+            first_ccnt: 1,
+            began: at(seconds.start),
+            ended: at(seconds.end),
+            outcome: TransactionOutcome::Committed,
+            statements: 2,
+            idle_nanos: 0,
+            cost: Cost::default(),
+            is_complete: true,
+            has_blocked: false,
+        });
+    }
+    make_events(&pending, &mut *file.writer.backend).unwrap();
+    file.writer.write_events(&pending.lock().take(usize::MAX)).unwrap();
+    let filter = Filter { period: at(0)..at(9), ..Filter::default() };
+    let listed = file.reader().transactions(&filter, None, TransactionOrder::Start, 9).unwrap();
+    assert_eq!(listed.iter().map(|it| it.has_blocked).collect::<Vec<_>>(), [false, true, false]);
 }
 
 #[test]

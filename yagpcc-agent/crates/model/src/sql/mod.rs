@@ -26,7 +26,7 @@ pub use encoding::Encoding;
 pub use ending::{CUT_ENDING, TextEnding, split_cut_ending};
 pub(crate) use lexer::{Backslash, Token, TokenKind, tokens};
 pub use reshaped::{Reshaped, reshape_template};
-pub use secrets::{holds_credential, mask_label, mask_plan};
+pub use secrets::{STARS, holds_credential, mask_label, mask_plan};
 pub use split::statement_ranges;
 pub use stored::{mask_stored_message, mask_stored_plan, mask_stored_template, mask_stored_text};
 pub use text::{Shape, SqlText};

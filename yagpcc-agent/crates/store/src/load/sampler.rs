@@ -231,7 +231,6 @@ impl LoadSampler {
         let text = row.active_text.as_deref().unwrap_or_default();
         let ending = TextEnding::from_cut(text.len() + MAX_CHARACTER_BYTES >= session.text_limit);
         let login = &row.login;
-        let is_servers_own = login.application.is_empty() && login.backend_type != Login::CLIENT;
         let owner = Owner {
             // A poll does not show the role in effect.
             role: if self.role_setters.contains_key(&session.key) {
@@ -239,7 +238,7 @@ impl LoadSampler {
             } else {
                 String::new()
             },
-            application: if is_servers_own { &login.backend_type } else { &login.application }.clone(),
+            application: login.application.clone(),
             client_address: login.client_address.clone(),
             ..Owner::clone(row.charged_to.as_ref().unwrap_or(&login.owner))
         };
@@ -258,7 +257,7 @@ impl LoadSampler {
         if session.had_role || self.role_setters.contains_key(&session.key) {
             self.role_setters.insert(session.key, now);
         }
-        let (key, started, shape, tags, owner) = match (&session.statement, &session.row) {
+        let (key, started, shape, tags, mut owner) = match (&session.statement, &session.row) {
             (Some(statement), _) => {
                 let SqlText { shape, tags, .. } = &statement.sql;
                 (
@@ -275,6 +274,12 @@ impl LoadSampler {
             }
             (None, None) => return,
         };
+        if let Some(row) = &session.row
+            && row.login.backend_type != Login::CLIENT
+            && owner.application.is_empty()
+        {
+            Arc::make_mut(&mut owner).application.clone_from(&row.login.backend_type);
+        }
         for part in parts.all {
             let part_millis = (part.processes * f64::from(millis)).round() as u32;
             if part_millis == 0 {

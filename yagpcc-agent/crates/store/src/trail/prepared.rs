@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::RangeInclusive, sync::Arc};
 
-use yagpcc_model::{LoggedStatement, Owner, PreparedTransaction, Timestamp};
+use yagpcc_model::{LoggedStatement, Owner, PreparedTransaction, Timestamp, sql::STARS};
 
 use super::transaction::TransactionStatements;
 
@@ -25,7 +25,7 @@ pub struct PreparedTrails(VecDeque<PreparedTrail>);
 
 /// The last string in a statement.
 fn gid_in(statement: &LoggedStatement) -> Option<&str> {
-    statement.sql.text.rsplit('\'').nth(1)
+    statement.sql.text.rsplit('\'').nth(1).filter(|gid| !gid.contains(STARS))
 }
 
 impl PreparedTrails {

@@ -10,6 +10,8 @@ use yagpcc_model::{
 
 use crate::trail::TransactionStatements;
 
+const MAX_CONDITION_WORDS: usize = 16;
+
 /// One statement. A string of several gives one of these for each.
 struct Candidate {
     key: QueryKey,
@@ -91,6 +93,12 @@ fn common_ending(one: &str, other: &str) -> usize {
     backwards(one).zip(backwards(other)).take_while(|(a, b)| a == b).count()
 }
 
+/// The names and constants after a statement's last `WHERE`.
+fn condition_words(text: &str) -> Vec<&str> {
+    let words = text.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|word| !word.is_empty());
+    words.rev().take_while(|word| !word.eq_ignore_ascii_case("where")).take(MAX_CONDITION_WORDS).collect()
+}
+
 impl LockSearch {
     pub fn new(statements: &TransactionStatements) -> Self {
         let mut candidates = Vec::new();
@@ -130,7 +138,12 @@ impl LockSearch {
             .iter()
             .filter(is_in_time)
             .filter(|it| it.reach != Reach::Nothing && !it.is_nested);
-        let likeness = |candidate: &&Candidate| common_ending(&candidate.sql.text, waiter_text);
+        let wanted = condition_words(waiter_text);
+        let likeness = |candidate: &&Candidate| {
+            let text = &candidate.sql.text;
+            let shared = condition_words(text).iter().filter(|word| wanted.contains(word)).count();
+            (shared, common_ending(text, waiter_text))
+        };
 
         let (chosen, is_guess) = match (&target, &named[..]) {
             // The lock is on a table behind a view, a partition, or one that a function or a foreign key has reached.
@@ -252,6 +265,7 @@ mod tests {
             (&["begin", "insert into t values (5)", one, "select 42"][..], true, one.to_owned()),
             (&[&*string], true, one.to_owned()),
             (&[one, two, one], true, format!("{two}?")),
+            (&[one, "update t set n = 1 where id = 2 and n > 0", one], true, format!("{two} and n > 0?")),
             (&["select bill(1)", one], true, format!("{one}?")),
             (&[one], false, format!("{one}?")),
             (&["begin", "update t_view set n = 1", "select 42"], true, "update t_view set n = 1".into()),
