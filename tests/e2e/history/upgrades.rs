@@ -115,7 +115,7 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
             where nspname = 'yagpcc' and relkind = 'r' and relname !~ '^(statements|slices|sessions)(_1_prt|$)|^(texts|yagpcc_schema)$'";
         let later_tables: String = admin.value(later_tables);
         let long_indexes = "select string_agg(indexrelid::regclass::text, ', ') from pg_index \
-            where indpred is not null and indexrelid not in (select inhrelid from pg_inherits)";
+            where pg_get_indexdef(indexrelid) ~ 'submitted' and indexrelid not in (select inhrelid from pg_inherits)";
         let long_indexes: String = admin.value(long_indexes);
         admin.run(&format!("drop index {long_indexes}; drop table {later_tables}"));
         admin.run(

@@ -69,13 +69,19 @@ fn create(dialect: Dialect) -> String {
     let anywhere = dialect.any_distribution();
     let by_id = if dialect == Dialect::Greenplum { "distributed by (id)" } else { "" };
     // `statements_by_key` is not unique, since on a partitioned table that would need the time in it.
+    // Greenplum 6 misreads an index's condition in a new partition of a table that has lost a column.
+    let long_index = if dialect == Dialect::Greenplum {
+        "(submitted)".into()
+    } else {
+        format!("(ended, submitted) where {IS_LONG}")
+    };
     format!(
         "create table yagpcc_schema (version bigint) {anywhere};
          insert into yagpcc_schema values ({WAREHOUSE_VERSION});
          {record_tables}
          create index statements_by_key on statements (tmid, ssid, ccnt);
          create index statements_by_shape on statements (query_id, ended);
-         create index long_statements on statements (ended, submitted) where {IS_LONG};
+         create index long_statements on statements {long_index};
          create table texts ({text_columns}) {by_id};
          create index texts_by_need on texts (needed_until);
          create table rejected ({rejected_columns}) {anywhere};

@@ -8,7 +8,7 @@ alter table statements
     add column resource_queue text,
     add column tags text,
     add column is_costliest bigint;
-create index long_statements on statements (ended, submitted) where ended - submitted > interval '1 minute';
+create index long_statements on statements (submitted);
 
 create table rollups (
     kind text,
