@@ -28,13 +28,13 @@ pub static EVENT_TABLES: [&EventTable; 5] = [
 ];
 
 pub struct EventTable {
-    /// Its key is what tells its events apart, and never changes while one lasts. It has a column `importance`.
+    /// The table's key identifies an event, and never changes while the event lasts. It must have a column `importance`.
     pub table: &'static Table,
     /// The column that says when an event was last seen. It gets an index.
     pub time_column: &'static str,
     /// The SQL for roughly how many bytes a row takes, with its indexes.
     pub bytes: &'static str,
-    /// Its part of a full history, in halves of the shares of which slow statements have 8.
+    /// The table's part of the size limit, in half shares. For comparison, the tier of slow statements has 8 whole shares.
     pub half_shares: u64,
 }
 

@@ -66,7 +66,7 @@ impl Event {
 
 #[derive(Default)]
 pub struct PendingEvents {
-    /// By their table and their key.
+    /// The events that wait to be written, by their table's name and their key.
     waiting: BTreeMap<(&'static str, String), Event>,
     bytes: usize,
     dropped: u64,

@@ -99,7 +99,7 @@ const OUTCOMES: [(TransactionOutcome, &str); 4] = [
 ];
 
 columns! {
-    /// Its `ccnt` and its text are those of its first statement that does more than begin it.
+    /// A row of `transactions`. The `ccnt` and the text are those of the first statement that is more than a `BEGIN`.
     pub struct TransactionRow {
         began: Timestamp,
         ended: Timestamp,

@@ -93,7 +93,7 @@ struct OldShape {
 /// A batch of the ids in use.
 #[derive(Default)]
 struct OldShapes {
-    /// Those that change, or may.
+    /// The stored shapes whose ids change or may change, by their old ids.
     by_id: BTreeMap<i64, OldShape>,
     /// The last one that was looked at. It is `None` if none was left.
     last_id: Option<i64>,

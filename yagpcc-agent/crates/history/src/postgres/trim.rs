@@ -40,7 +40,7 @@ impl WarehouseConnection {
 
     /// The size of all tables. Past the limit, only the live part of `texts` counts, which takes a scan to measure.
     ///
-    /// Of the side tables only the live part ever counts, for the same reason.
+    /// The roll-ups and the events count as `side_bytes`, the size of their live rows, since deleting gives no room back.
     async fn bytes(&self, max_bytes: u64, side_bytes: u64) -> PgResult<u64> {
         let select = "select coalesce(sum(pg_total_relation_size(inhrelid)), 0)::int8 from pg_inherits \
             where inhparent in ('statements'::regclass, 'slices'::regclass, 'sessions'::regclass)";

@@ -19,7 +19,7 @@ use crate::{
 };
 
 const SECOND_NANOS: u64 = 1_000_000_000;
-/// Of a longer statement, only this many minutes are read, at even distances.
+/// At most this many minutes of samples are read for one statement, spread evenly over its time.
 const MAX_MINUTES: u64 = 60;
 /// A rival with less than this share of the wait is left out.
 const MIN_SHARE: f64 = 0.01;
@@ -49,7 +49,7 @@ pub enum Rival {
 pub struct Competitor {
     pub rival: Rival,
     pub host: String,
-    /// Its share of the victim's wait, from 0 to 1.
+    /// The share of the slowed statement's wait that is put down to this rival, from 0 to 1.
     pub share: f64,
     /// What it used while the victim waited: seconds of CPU time, or bytes.
     pub used: f64,
@@ -73,7 +73,7 @@ struct Blame {
 /// The blame for one resource, as it is added up.
 struct Blames {
     resource: Resource,
-    /// By a text that tells rivals apart.
+    /// Each rival's blame, keyed by its host and either its shape and owner or its process name.
     by_rival: HashMap<String, Blame>,
     waited_millis: f64,
     has_outsiders: bool,

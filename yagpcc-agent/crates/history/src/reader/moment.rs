@@ -31,7 +31,7 @@ pub struct HostWait {
 /// A statement that was running, as the sample of that second and its own row tell of it.
 #[derive(Clone, Debug)]
 pub struct ActiveStatement {
-    /// Its count is 0 if it was too short to be followed.
+    /// The key's `ccnt` is 0 if the statement was so short that only a poll saw it.
     pub key: QueryKey,
     pub owner: Owner,
     pub tags: Tags,
@@ -44,7 +44,7 @@ pub struct ActiveStatement {
     pub blocker: Option<(i32, String)>,
     /// Who was at the head of the chain, if the wait is stored.
     pub root_blocker: Option<Blocker>,
-    /// Its row, if it has ended and is stored by itself.
+    /// The statement's row in `statements`, if it has ended and is not in a bucket.
     pub stored: Option<QueryDetails>,
 }
 

@@ -55,7 +55,7 @@ impl Span {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layer {
     pub span: Span,
-    /// Without shapes a block is much smaller, and can keep more of the labels.
+    /// Whether the sums tell shapes apart. A block that does not is much smaller, and can keep more of the labels.
     pub has_shapes: bool,
 }
 
