@@ -10,7 +10,10 @@ use yagpcc_proto::{
 };
 use yagpcc_tests::{Client, Postgres, cpu_seconds, eventually, message, signal};
 
-use crate::rig::{Described, Figures, Level, Rig, Setup, assert_near, burn, calls, seconds, tests_for};
+use crate::{
+    rig::{Described, Figures, Level, Rig, Setup, assert_near, burn, calls, seconds, tests_for},
+    turns::together,
+};
 
 tests_for! {
     together [
@@ -382,5 +385,28 @@ fn servers_that_started_in_the_same_second_are_told_apart() {
     for (key, (_, waiter)) in keys.into_iter().zip(&mut pairs) {
         crate::actions::cancel(&agent, key).unwrap();
         assert_eq!(waiter.receive().error.unwrap().0, "57014");
+    }
+}
+
+#[test]
+fn the_state_follows_a_transaction_with_its_statement() {
+    let _turn = together();
+    let rig = Setup { major: 15, level: Level::Detail }.start_with(&[], "");
+    let (mut client, mut neighbour) = (rig.server.connect(), rig.server.connect());
+    for round in 0..5 {
+        for (verb, state) in [("begin", "idle in transaction"), ("commit", "idle")] {
+            let text = format!("{verb} /* {round} */");
+            client.run(&text);
+            // These wake the agent before its next round of sessions' totals.
+            for _ in 0..300 {
+                neighbour.run("select 1");
+            }
+            let session = rig.session_when(&client, "the statement's end", |session| {
+                let is_shown =
+                    session.running_query_info.as_ref().is_some_and(|info| info.query_text == text);
+                is_shown && session.running_queries_stack.is_empty()
+            });
+            assert_eq!(session.session_info.unwrap().state, state, "{text}");
+        }
     }
 }

@@ -60,6 +60,8 @@ pub enum Report {
     HostGone(Arc<str>),
     /// The `gp_segment_configuration` of the coordinator whose postmaster has this pid.
     Topology(i32, Vec<SegmentConfig>),
+    /// A session has begun a transaction block, or has left one. Its next [`Self::Usage`] would say so too late.
+    InTransaction(SessionKey, bool),
     /// The agent has signalled this statement to stop.
     CancelSent(QueryKey),
     Activity(Arc<ActivitySnapshot>),

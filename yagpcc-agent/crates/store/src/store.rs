@@ -122,6 +122,11 @@ impl Store {
             Report::SessionRenamed(key, id) => self.on_session_renamed(key, id),
             Report::SessionClosed(key) => self.on_session_closed(key),
             Report::Usage(usage) => self.on_usage(&usage),
+            Report::InTransaction(key, in_transaction) => {
+                if let Some(session) = self.sessions.get_mut(key) {
+                    session.set_in_transaction(in_transaction);
+                }
+            }
             Report::CancelSent(key) => {
                 if let Some(session) = self.sessions.get_mut(key.session) {
                     session.note_cancel(key.ccnt);

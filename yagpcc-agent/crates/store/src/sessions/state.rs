@@ -36,6 +36,11 @@ impl LiveSession {
         }
     }
 
+    pub(crate) fn set_in_transaction(&mut self, in_transaction: bool) {
+        self.in_transaction = in_transaction;
+        self.summarize_state();
+    }
+
     /// Notes that its backend is gone, and some of its executors are not.
     pub(crate) fn orphan(&mut self) {
         self.is_orphaned = true;

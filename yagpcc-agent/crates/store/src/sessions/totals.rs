@@ -55,8 +55,7 @@ impl LiveSession {
         self.last_hour.add(happened.minute(), &amount);
         self.last_hour.advance(usage.observed.minute());
         self.observed = usage.observed;
-        self.in_transaction = usage.in_transaction;
-        self.summarize_state();
+        self.set_in_transaction(usage.in_transaction);
     }
 
     /// Adds more work of its executors to its totals.

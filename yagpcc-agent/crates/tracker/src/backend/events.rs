@@ -42,7 +42,7 @@ impl BackendTracker {
                 self.on_complete(rows, now, out);
             }
             BackendEvent::Idle { ref trip, in_transaction } => {
-                self.totals.in_transaction = in_transaction;
+                self.follow_transaction(in_transaction, out);
                 self.on_idle(trip.as_ref(), now, out);
                 self.has_leftover_spill &= in_transaction;
                 if let Some(id) = postponed_id {

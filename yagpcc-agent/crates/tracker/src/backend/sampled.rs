@@ -320,7 +320,7 @@ impl BackendTracker {
         match *event {
             BackendEvent::Observed(ref observation) => self.on_observation(observation, now, out),
             BackendEvent::Idle { ref trip, in_transaction } => {
-                self.totals.in_transaction = in_transaction;
+                self.follow_transaction(in_transaction, out);
                 if let Some(sampling) = &mut self.sampling {
                     sampling.batch.on_round_trip_end();
                 }

@@ -256,6 +256,15 @@ impl BackendTracker {
         }
     }
 
+    /// Notes whether the session is in a transaction block, and reports a change.
+    #[inline]
+    pub(super) fn follow_transaction(&mut self, in_transaction: bool, out: &mut Reporter) {
+        if self.totals.in_transaction != in_transaction {
+            self.totals.in_transaction = in_transaction;
+            out.send(Report::InTransaction(self.key(), in_transaction));
+        }
+    }
+
     /// Sends the session's totals if they have changed.
     pub fn report_usage(&mut self, out: &mut Reporter) {
         if let Some(usage) = self.totals.take_usage(&self.session, out) {
