@@ -181,8 +181,11 @@ pub fn check_pile_up(level: Level, warehouse: Option<&Postgres>) {
         (&["top", "--by", "wait"], "only the load"),
         (&["load", "--step", "500ms"], "whole number of seconds"),
         (&["--tag", "route"], "KEY=VALUE"),
+        (&["load", "--sort", "cpu"], "--sort is for"),
     ] {
-        assert!(history(arguments).unwrap_err().contains(why), "{arguments:?}");
+        let refused = agent.cli(&[&["history"], arguments].concat());
+        assert!(printed(&refused).unwrap_err().contains(why), "{arguments:?}");
+        assert_eq!(refused.status.code(), Some(2), "{arguments:?}");
     }
 }
 

@@ -51,6 +51,7 @@ pub fn rpc_error(status: Status) -> anyhow::Error {
             "the agent refused us: run with sudo on its host, or pass --token-file with its read.token or admin.token",
         ),
         tonic::Code::PermissionDenied => FailureKind::Denied.error(status.message()),
+        tonic::Code::InvalidArgument => FailureKind::BadUsage.error(status.message()),
         tonic::Code::NotFound => FailureKind::NoTarget.error(status.message()),
         _ if std::error::Error::source(&status).is_some() => {
             anyhow!("the call failed: {}; does the agent expect TLS?", root_cause(&status))

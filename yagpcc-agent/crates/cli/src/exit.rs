@@ -1,8 +1,10 @@
-//! The failures that scripts can tell apart by the exit code. Any other is 1, and bad usage 2.
+//! The failures that scripts can tell apart by the exit code. Any other is 1.
 
 /// A kind of failure, whose value is its exit code.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum FailureKind {
+    /// It is clap's code too.
+    BadUsage = 2,
     NoAgent = 3,
     NoTarget = 4,
     Denied = 5,

@@ -11,12 +11,16 @@ use yagpcc_present::{
 };
 use yagpcc_proto::{
     GetGpQueryReq, QueryStat, SegmentMetrics, TimeBreakdown,
-    ext::v1::{GetQuerySlicesRequest, GetStatusRequest, ListedQuery, QuerySlices, agent_client::AgentClient},
+    ext::v1::{
+        GetQuerySlicesRequest, GetStatusRequest, ListedQuery, QuerySlices, RelatedQueries,
+        agent_client::AgentClient,
+    },
     get_gp_info_client::GetGpInfoClient,
 };
 
 use crate::{
     client::{ClientArgs, rpc_error},
+    exit::FailureKind,
     history::interference,
     listed,
     output::{Format, print_json, print_line, print_rows},
@@ -162,7 +166,8 @@ pub async fn run(options: QueryArgs) -> Result<()> {
         return match options.client.format {
             Format::Table => related::print(&stat, &found),
             Format::Json => print_json("yagpcc.ext.v1.RelatedQueries", &found),
-            Format::Csv => anyhow::bail!("--related prints several tables, and so no CSV; use --format json"),
+            Format::Csv => Err(FailureKind::BadUsage
+                .error("--related prints several tables, and so no CSV; use --format json")),
         };
     }
     if options.client.format == Format::Json && !options.slices {
@@ -195,8 +200,10 @@ pub async fn run(options: QueryArgs) -> Result<()> {
         return print_csv(&stat, &figures);
     }
 
-    // An agent of an earlier release does not have the call.
-    let related = related::fetch(connection.clone(), &stat).await.unwrap_or_default();
+    let related = related::fetch(connection.clone(), &stat).await.unwrap_or_else(|status| {
+        eprintln!("yagpcc: its waits, steps and transaction are not known: {}", one_line(status.message()));
+        RelatedQueries::default()
+    });
     print_text(&stat, related.own.as_ref())?;
     print_summary(&stat, &figures)?;
     if let Some(slices) = &slices {

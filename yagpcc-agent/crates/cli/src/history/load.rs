@@ -37,6 +37,23 @@ fn active_groups(point: &ActiveSessionsPoint) -> Vec<(Option<usize>, f64)> {
     groups
 }
 
+/// Makes a row of each step, and one of each run of steps between them that was not sampled.
+fn rows_with_gaps(load: &ActiveSessions, row: impl Fn(&ActiveSessionsPoint) -> Vec<Cell>) -> Vec<Vec<Cell>> {
+    let step = load.step.unwrap_or_default().seconds.max(1);
+    let mut rows = Vec::new();
+    let mut expected: Option<i64> = None;
+    for point in &load.points {
+        let start = point.start.unwrap_or_default().seconds;
+        if let Some(seconds) = expected.filter(|&expected| expected < start) {
+            let from = local_time::cell(Some(prost_types::Timestamp { seconds, nanos: 0 }));
+            rows.push(vec![from, Cell::missing(), Cell::default(), Cell::text("(not sampled)")]);
+        }
+        rows.push(row(point));
+        expected = Some(start + step);
+    }
+    rows
+}
+
 impl HistoryTables {
     pub fn load(&self, load: &ActiveSessions, by: GroupColumns) -> Result<()> {
         if self.format == Format::Csv {
@@ -112,19 +129,7 @@ impl HistoryTables {
                 Cell::elastic(&busiest.join(", ")),
             ]
         };
-        let step = load.step.unwrap_or_default().seconds.max(1);
-        let mut rows = Vec::new();
-        let mut expected: Option<i64> = None;
-        for point in &load.points {
-            let start = point.start.unwrap_or_default().seconds;
-            if let Some(seconds) = expected.filter(|&expected| expected < start) {
-                let from = local_time::cell(Some(prost_types::Timestamp { seconds, nanos: 0 }));
-                rows.push(vec![from, Cell::missing(), Cell::default(), Cell::text("(not sampled)")]);
-            }
-            rows.push(row(point));
-            expected = Some(start + step);
-        }
-        self.print_marked(&["from", "active", "", "busiest"], rows.into_iter())
+        self.print_marked(&["from", "active", "", "busiest"], rows_with_gaps(load, row).into_iter())
     }
 
     /// Prints a row for each step and group. A step in which nothing was active has one row, with no group.
@@ -265,4 +270,24 @@ fn activity(statement: &ActiveStatement, names_hosts: bool) -> String {
         format!("{wait}{amount}{place}")
     };
     waits.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_that_were_not_sampled_have_one_row() {
+        let at = |seconds| Some(prost_types::Timestamp { seconds, nanos: 0 });
+        let point = |seconds| ActiveSessionsPoint { start: at(seconds), ..Default::default() };
+        let load = ActiveSessions {
+            step: Some(prost_types::Duration { seconds: 5, nanos: 0 }),
+            points: [0, 5, 25, 30].map(point).into(),
+            ..Default::default()
+        };
+        let rows = rows_with_gaps(&load, |_| vec![Cell::text("sampled")]);
+        let last_cells: Vec<_> = rows.iter().map(|row| &*row.last().unwrap().readable).collect();
+        assert_eq!(last_cells, ["sampled", "sampled", "(not sampled)", "sampled", "sampled"]);
+        assert_eq!(rows[2][0].readable, local_time::cell(at(10)).readable);
+    }
 }

@@ -1,6 +1,6 @@
 //! `yagpcc history locks`: the root blockers of a period, or its waits.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
 use yagpcc_present::{Cell, local_time, units, waits};
 use yagpcc_proto::{
@@ -11,6 +11,7 @@ use yagpcc_proto::{
 use super::{options::HistoryArgs, run::print_reply, session::parse_session, tables::HistoryTables};
 use crate::{
     client::{AgentChannel, rpc_error},
+    exit::FailureKind,
     output::{Format, print_line},
 };
 
@@ -78,9 +79,9 @@ pub async fn run(
     let limit = options.limit.unwrap_or(0);
     if !locks.waits {
         if options.sort.is_some() {
-            bail!(
-                "blockers are ranked by the waiting that they caused; --sort is for `history locks --waits`"
-            );
+            return Err(FailureKind::BadUsage.error(
+                "blockers are ranked by the waiting that they caused; --sort is for `history locks --waits`",
+            ));
         }
         let request = ext::ListBlockersRequest { filter, waiter, blocker, limit };
         let reply = history.list_blockers(request).await.map_err(rpc_error)?.into_inner();

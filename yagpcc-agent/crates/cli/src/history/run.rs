@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use prost_types::Timestamp;
 use yagpcc_model::{Metric, QueryKey};
 use yagpcc_present::{coverage, text::one_line};
@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     client::{AgentChannel, rpc_error},
+    exit::FailureKind,
     output::{Format, print_json},
 };
 
@@ -268,22 +269,23 @@ impl Question<'_> {
             Some(HistoryCommand::Transactions) => {
                 session::transactions(options, self.history, self.tables).await
             }
-            Some(_) if options.session.is_some() => {
-                bail!("--session is for `history`, `history locks` and `history transactions`")
-            }
+            Some(_) if options.session.is_some() => Err(FailureKind::BadUsage
+                .error("--session is for `history`, `history locks` and `history transactions`")),
             Some(HistoryCommand::Top { by }) => self.top(by).await,
             Some(HistoryCommand::Compare { by, before_since, before_until }) => {
                 self.compare(by, *before_since, before_until.as_ref().map(|end| end.after(*before_since)))
                     .await
             }
             Some(_) if options.sort.is_some() => {
-                bail!("--sort is for `history`, `history top` and `history compare`")
+                Err(FailureKind::BadUsage
+                    .error("--sort is for `history`, `history top` and `history compare`"))
             }
             Some(HistoryCommand::Series { shape, step }) => self.series(*shape, *step).await,
             Some(HistoryCommand::Plans { shape }) => self.plans(*shape).await,
             Some(HistoryCommand::Load { by, step, samples }) => self.load(by, *step, samples).await,
             Some(HistoryCommand::At { .. } | HistoryCommand::Slowed { .. }) if options.has_period() => {
-                bail!("`history at` and `history slowed` take no --since or --until")
+                Err(FailureKind::BadUsage
+                    .error("`history at` and `history slowed` take no --since or --until"))
             }
             Some(HistoryCommand::At { time, samples }) => self.at(*time, samples).await,
             Some(HistoryCommand::Slowed { key }) => self.slowed(*key).await,

@@ -1,6 +1,6 @@
 //! `yagpcc history --session` and `yagpcc history transactions`.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use yagpcc_model::Metric;
 use yagpcc_present::{Cell, Mark, listings, local_time, text::one_line, units};
 use yagpcc_proto::{
@@ -11,6 +11,7 @@ use yagpcc_proto::{
 use super::{options::HistoryArgs, run::print_reply, tables::HistoryTables};
 use crate::{
     client::{AgentChannel, rpc_error},
+    exit::FailureKind,
     listed,
     output::{Format, print_line},
 };
@@ -146,7 +147,9 @@ pub async fn log(
     let only_times =
         ext::HistoryFilter { since: filter.since, until: filter.until, ..ext::HistoryFilter::default() };
     if options.sort.is_some() || filter != only_times {
-        bail!("--session lists all of a session in order, and takes only --since, --until and --limit");
+        return Err(FailureKind::BadUsage.error(
+            "--session lists all of a session in order, and takes only --since, --until and --limit",
+        ));
     }
     let request = ext::GetSessionLogRequest {
         session: Some(session),
