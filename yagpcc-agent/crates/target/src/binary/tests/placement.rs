@@ -41,13 +41,16 @@ fn send_tag(label: &str) -> String {
 
 #[test]
 fn ordinary_builds_are_probed_at_their_functions_entries() {
-    let prefixes = [12, 15, 18].map(yagpcc_tests::tools::postgres_prefix);
-    for prefix in prefixes.into_iter().chain(yagpcc_tests::greenplum::home()) {
+    let postgres = [12, 15, 18].map(|major| (yagpcc_tests::tools::postgres_prefix(major), 13));
+    // Greenplum has a probe for its interconnect, and version 6 has none for parallel workers.
+    let greenplum =
+        yagpcc_tests::greenplum::home().map(|home| (home, yagpcc_tests::greenplum::by_version(13, 14)));
+    for (prefix, probes) in postgres.into_iter().chain(greenplum) {
         let files =
             [File::open(prefix.join("bin/postgres")).expect("`cargo xtask test` installs this server")];
         let binary = Binary::shared(&files, |_| false, None).unwrap();
         assert_eq!(binary.limitations().collect::<Vec<_>>(), [], "{}", prefix.display());
-        assert_eq!(binary.probes.len(), 13);
+        assert_eq!(binary.probes.len(), probes);
         assert_eq!(binary.sites(Probe::UtilityReturn).len(), 2, "one in SPI, and one for SQL functions");
         for point in binary
             .probes
