@@ -2,7 +2,7 @@
 //!
 //! A record goes from the ring (`source`) through `processes`, which finds its process's tracker, and
 //! `decode`, which makes an event of it. Between records, `sampling` has running statements read from outside
-//! (`round`).
+//! (`round`), or repeats the samples of those that have not run (`dormant`).
 //!
 //! `meter` adds up what capture costs, `control` and `governor` choose the probes that fit the overhead budget,
 //! and `probes` attaches them. `sampled` runs the cheapest level, by the schedule in `windows`. `slow` chooses the
@@ -12,6 +12,7 @@ mod adopt;
 mod control;
 mod costs;
 mod decode;
+mod dormant;
 mod error;
 mod firings;
 mod focus;

@@ -12,6 +12,7 @@ use yagpcc_tracker::{
 
 use super::{
     decode::{self, Introduction, ParsedRecord},
+    dormant::DormantSample,
     format::RecordFormat,
     outside::PreparedInBackend,
 };
@@ -32,6 +33,8 @@ pub(super) struct ProbedBackend {
     /// start a statement.
     pub idle_at_revision: Option<u64>,
     pub sampled_at: u64,
+    /// Its last sample, if that found it asleep among many running statements.
+    pub dormant: Option<Box<DormantSample>>,
     /// How many nested statements it has begun since its uprobes were last reviewed.
     pub nested_starts: u32,
 }
@@ -236,6 +239,7 @@ impl TrackedProcesses {
             text_parts: Vec::new(),
             idle_at_revision: None,
             sampled_at: 0,
+            dormant: None,
             nested_starts: 0,
         };
         self.backends.insert(pid, Box::new(backend));

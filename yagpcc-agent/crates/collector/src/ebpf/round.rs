@@ -7,6 +7,7 @@ use yagpcc_target::Title;
 use yagpcc_tracker::{BackendSample, ExecutorSample, IdleSample, ProcessCounters, WallClock};
 
 use super::{
+    dormant::DormantSample,
     outside::{
         has_moved_on, read_counters, read_labels, read_network, read_sleepers, read_slice, read_statement,
         read_status, spill_of, status_text,
@@ -37,7 +38,10 @@ const FILE_CLOCK_LAG_NANOS: u64 = 10 * MILLISECOND;
 pub enum BackendFinding {
     /// There is nothing to report, and nothing can start without a receive.
     Idle,
-    Sample(Box<BackendSample>),
+    /// A new reading, and what may be repeated of it.
+    Sample(Box<BackendSample>, Option<Box<DormantSample>>),
+    /// The last reading, which still holds.
+    Repeat(Box<BackendSample>),
 }
 
 /// One round of samples.
@@ -52,6 +56,8 @@ pub struct SampleRound<'a> {
     probes: ProbeState,
     clock: WallClock,
     pub plans: PlanSampler,
+    /// Whether so many statements are running that those which sleep are not read each time.
+    pub is_crowded: bool,
 }
 
 impl<'a> SampleRound<'a> {
@@ -74,6 +80,7 @@ impl<'a> SampleRound<'a> {
             probes,
             clock,
             plans,
+            is_crowded: false,
         }
     }
 
@@ -91,6 +98,9 @@ impl<'a> SampleRound<'a> {
         let mut began = tracker.running_since(received);
         if !is_sampled && monotonic().saturating_sub(began) < MIN_AGE_NANOS {
             return None;
+        }
+        if let Some(sample) = self.repeat_sample(pid, backend, server) {
+            return Some(BackendFinding::Repeat(sample));
         }
         let layout = &server.target.server.status;
         let status = read_status(pid, entry.status_entry, server)?;
@@ -139,7 +149,25 @@ impl<'a> SampleRound<'a> {
         if has_moved_on(pid, entry.status_entry, &status, server) {
             return None;
         }
-        Some(BackendFinding::Sample(Box::new(sample)))
+        let dormant = if self.is_crowded { DormantSample::of(&sample, began) } else { None };
+        Some(BackendFinding::Sample(Box::new(sample), dormant))
+    }
+
+    /// The last sample of a backend that has slept since, under the same probes.
+    fn repeat_sample(
+        &self,
+        pid: i32,
+        backend: &ProbedBackend,
+        server: &ProbedServer,
+    ) -> Option<Box<BackendSample>> {
+        let tracker = &backend.tracker;
+        if !self.is_crowded || !tracker.is_running() || !tracker.knows_text() || tracker.has_lost_track() {
+            return None;
+        }
+        let mut sample = backend.dormant.as_ref()?.repeat(pid, monotonic())?;
+        sample.snapshot.window = self.probes.window;
+        let generation = self.probes.generation.capped_at(server.format.max_probe_set);
+        (sample.snapshot.generation == generation).then_some(sample)
     }
 
     /// The counters of a backend's live workers and programs, and the files that it and they have on disk.

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use yagpcc_common::{Probe, ProbeSet, Process, Stats, role};
-use yagpcc_tracker::{BackendSample, ExecutorSample, Reporter};
+use yagpcc_tracker::{ExecutorSample, Reporter};
 
 use super::{
     adopt::Adoption,
@@ -48,7 +48,7 @@ struct TakenBackendSample {
     pid: i32,
     revision: u64,
     network_revision: u64,
-    sample: Box<BackendSample>,
+    finding: BackendFinding,
 }
 
 /// The kernel's table as one round has read it.
@@ -139,6 +139,7 @@ impl EbpfSource {
         self.plans.begin_round();
         let mut round =
             SampleRound::new(&listing.entries, &self.processes, self.probes.state(), out.clock, self.plans);
+        round.is_crowded = listing.resample_after != 0;
         let mut result = RoundResult { executors: Vec::new(), backends: Vec::new(), all_idle: true };
         self.sample_executors(&listing, &mut round, &mut result);
         if self.probes.probe_set() == ProbeSet::Sampled {
@@ -198,11 +199,11 @@ impl EbpfSource {
         for &pid in due {
             if let Some(backend) = self.processes.backends.get(&pid)
                 && let Some(server) = self.servers.get(backend.slot)
-                && let Some(BackendFinding::Sample(sample)) = round.sample_backend(pid, backend, server)
+                && let Some(finding) = round.sample_backend(pid, backend, server)
             {
                 let (revision, network_revision) =
                     (backend.tracker.revision(), backend.tracker.network_revision());
-                result.backends.push(TakenBackendSample { pid, revision, network_revision, sample });
+                result.backends.push(TakenBackendSample { pid, revision, network_revision, finding });
             }
         }
     }
@@ -232,11 +233,11 @@ impl EbpfSource {
             match round.sample_backend(pid, backend, server) {
                 Some(BackendFinding::Idle) => backend.idle_at_revision = Some(revision),
                 // A request that came after the table was read makes no record, and would be dated wrongly.
-                Some(BackendFinding::Sample(sample))
+                Some(finding)
                     if self.table.get(pid).is_some_and(|now| now.received_at == entry.received_at) =>
                 {
                     let network_revision = tracker.network_revision();
-                    result.backends.push(TakenBackendSample { pid, revision, network_revision, sample });
+                    result.backends.push(TakenBackendSample { pid, revision, network_revision, finding });
                     result.all_idle = false;
                 }
                 _ => result.all_idle = false,
@@ -260,18 +261,26 @@ impl EbpfSource {
         listed_at: u64,
         out: &mut Reporter,
     ) {
-        for mut taken in samples {
+        for taken in samples {
             let Some(backend) = self.processes.backends.get_mut(&taken.pid) else { continue };
             if backend.tracker.revision() != taken.revision {
                 continue;
             }
-            if let Some(running) = &mut taken.sample.running
+            let mut sample = match taken.finding {
+                BackendFinding::Idle => continue,
+                BackendFinding::Repeat(sample) => sample,
+                BackendFinding::Sample(sample, dormant) => {
+                    backend.dormant = dormant;
+                    sample
+                }
+            };
+            if let Some(running) = &mut sample.running
                 && backend.tracker.network_revision() != taken.network_revision
             {
                 running.network = None;
             }
             backend.sampled_at = listed_at;
-            backend.tracker.on_sample(*taken.sample, out);
+            backend.tracker.on_sample(*sample, out);
         }
     }
 
