@@ -63,7 +63,7 @@ impl Reader {
     ) -> Result<Vec<QueryDetails>> {
         self.cover_rows(&filter.period)?;
         let filter = self.resolve(filter)?;
-        let page = ListPage { table: &STATEMENTS, order, after, limit };
+        let page = ListPage { table: &STATEMENTS, order, after, limit, is_sorted_by_database: true };
         // A bucket is stored under its first end, and its last is within two minutes of that.
         let Range { start, end } = filter.period;
         let near =
@@ -71,7 +71,9 @@ impl Reader {
 
         let mut found = Vec::new();
         let is_long = self.backend.is_long_statement();
-        self.extend_page(&mut found, &page, &filter, |sql| {
+        // Few statements outlast the period. To sort them by time, SQLite would walk all later rows, and not their index.
+        let unsorted = ListPage { is_sorted_by_database: false, ..page };
+        self.extend_page(&mut found, &unsorted, &filter, |sql| {
             format!("ended >= {} and {is_long}", sql.bind(near.end))
         })?;
         match order {
@@ -176,7 +178,7 @@ impl Reader {
         self.cover_rows(&filter.period)?;
         self.coverage.slow_since = None;
         let filter = self.resolve(filter)?;
-        let page = ListPage { table: &SESSIONS, order: None, after, limit };
+        let page = ListPage { table: &SESSIONS, order: None, after, limit, is_sorted_by_database: true };
         let mut sql = Sql::default();
         let conditions = filter.on_sessions(&mut sql);
         let chosen = format!("select * from sessions {}", page.clauses(&mut sql, &conditions));
@@ -193,6 +195,8 @@ struct ListPage {
     order: Option<Metric>,
     after: Option<Position>,
     limit: usize,
+    /// If not, the query gives all rows that match, and the reader keeps the best.
+    is_sorted_by_database: bool,
 }
 
 impl ListPage {
@@ -220,7 +224,12 @@ impl ListPage {
 
     /// The `where`, `order by` and `limit` that choose the page among the rows that meet some conditions.
     fn clauses(&self, sql: &mut Sql, conditions: &str) -> String {
-        format!("where {conditions}{} {} limit {}", self.and_after_position(sql), self.order_by(), self.limit)
+        let chosen = format!("where {conditions}{}", self.and_after_position(sql));
+        if self.is_sorted_by_database {
+            format!("{chosen} {} limit {}", self.order_by(), self.limit)
+        } else {
+            chosen
+        }
     }
 
     /// Joins the page's rows to their texts, and sorts them again.
