@@ -29,6 +29,10 @@ impl Profile {
                 "--profile=e2e",
                 "--config=profile.e2e.package.yagpcc-lab.opt-level=1",
                 "--config=profile.e2e.package.yagpcc-tests.opt-level=1",
+                // These fill the files of `bench history`.
+                "--config=profile.e2e.package.yagpcc-history.opt-level=3",
+                "--config=profile.e2e.package.yagpcc-history.debug-assertions=false",
+                "--config=profile.e2e.package.libsqlite3-sys.opt-level=3",
             ],
         }
     }

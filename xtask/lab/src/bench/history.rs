@@ -91,10 +91,8 @@ fn sample() -> Result<()> {
     Ok(())
 }
 
-/// Fills a file with a load, starts an agent on it, and asks that.
-fn read(server: &Postgres, path: &Path, load: HeavyLoad, stop: &AtomicBool) -> Result<()> {
-    let end = Timestamp::at_minute(Timestamp::now().minute());
-    history_loads::fill(path, load, end, stop)?;
+/// Starts an agent on a file that has a load up to `end`, and asks it.
+fn read(server: &Postgres, path: &Path, load: HeavyLoad, end: Timestamp) -> Result<()> {
     let agent = Launch::new(server, "--collector lean").with("--history", path).start();
     let started = Instant::now();
     server.connect().run("select 1");
@@ -147,8 +145,18 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
     }
     drop(warehouse);
     sample()?;
-    for load in [HeavyLoad::Shapes, HeavyLoad::SlowStatements] {
-        read(&server, &tempfile::tempdir()?.path().join("history.db"), load, stop)?;
+
+    let end = Timestamp::at_minute(Timestamp::now().minute());
+    let loads = [HeavyLoad::Shapes, HeavyLoad::SlowStatements];
+    let files = loads.map(|load| (load, directory.path().join(format!("{load:?}.db"))));
+    std::thread::scope(|scope| {
+        let fills = files
+            .each_ref()
+            .map(|(load, path)| scope.spawn(move || history_loads::fill(path, *load, end, stop)));
+        fills.into_iter().try_for_each(|fill| fill.join().expect("a fill has panicked"))
+    })?;
+    for (load, path) in &files {
+        read(&server, path, *load, end)?;
     }
     Ok(())
 }

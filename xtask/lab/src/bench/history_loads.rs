@@ -1,6 +1,6 @@
 //! Makes up thirty days of a heavy load, and writes them to a file through the writer's own code.
 //!
-//! The last days have the load in full. The earlier ones have the same shapes and owners in fewer rows, since the
+//! The last day has the load in full. The earlier ones have the same shapes and owners in fewer rows, since the
 //! size limit leaves only their sums and their costliest statements anyway.
 
 use std::{
@@ -12,19 +12,20 @@ use std::{
 use anyhow::Result;
 use yagpcc_history::{Filler, HistorySettings, Location};
 use yagpcc_model::{
-    Bucket, Metric, MetricSet, Moment, ON_CPU, Owner, Plan, QueryRecord, SessionKey, SessionSample,
-    Statement, Timestamp, WAITING_FOR_CPU,
+    Blocker, BlockerSpan, BriefSql, Bucket, Cost, LockingStatement, LoggedStatement, Metric, MetricSet,
+    Moment, ON_CPU, Owner, Plan, Precision, QueryRecord, RecordedWait, SessionKey, SessionRecords,
+    SessionSample, Statement, Timestamp, Transaction, TransactionOutcome, WAITING_FOR_CPU,
 };
 
 use super::ensure_not_interrupted;
 
 pub const DAYS: i64 = 30;
-const FULL_HOURS: i64 = 50;
+const FULL_HOURS: i64 = 26;
 const SECOND: u64 = 1_000_000_000;
 const WAITS: [&str; 6] =
     [ON_CPU, ON_CPU, WAITING_FOR_CPU, "IO:DataFileRead", "Lock:transactionid", "LWLock:WALWrite"];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeavyLoad {
     /// 2,000 shapes, each with a bucket in every minute.
     Shapes,
@@ -170,6 +171,88 @@ impl Generator {
         (0..count).map(record).collect()
     }
 
+    /// A statement of any shape that ends in some minutes, and takes from one to two times `nanos`.
+    fn any_statement(&mut self, start: Timestamp, minutes: u64, nanos: u64) -> Statement {
+        let shape = self.pick(self.examples.len());
+        let ended = start.plus_nanos(self.random(minutes * 60 * SECOND));
+        let nanos = nanos + self.random(nanos);
+        self.statement(shape, ended, nanos)
+    }
+
+    /// A wait for a row, with a blocker of its own.
+    fn wait(&mut self, start: Timestamp, minutes: u64) -> RecordedWait {
+        let waiter = self.any_statement(start, minutes, SECOND);
+        let holder = self.any_statement(start, minutes, SECOND);
+        let blocker = Blocker {
+            session: holder.key.session.id,
+            user: holder.owner.user.clone(),
+            application: holder.owner.application.clone(),
+            state: "idle in transaction".into(),
+            mode: "ExclusiveLock".into(),
+            transaction_start: Some(waiter.submitted),
+            statement: Some(LockingStatement {
+                key: holder.key,
+                sql: BriefSql::of(&holder.sql),
+                is_guess: false,
+            }),
+            ..Blocker::default()
+        };
+        RecordedWait {
+            key: waiter.key,
+            sql: BriefSql::of(&waiter.sql),
+            owner: waiter.owner,
+            began: waiter.submitted,
+            ended: waiter.observed,
+            is_over: true,
+            precision: Precision::Exact,
+            earliest_start: waiter.submitted,
+            lock_type: "transactionid".into(),
+            mode: "ShareLock".into(),
+            relation: "orders".into(),
+            is_relation_guessed: false,
+            segment: None,
+            holder_count: 1,
+            blockers: vec![BlockerSpan {
+                blocker: Arc::new(blocker),
+                held_until: Some(waiter.observed),
+                root_during: Some(waiter.submitted..waiter.observed),
+            }],
+        }
+    }
+
+    fn transaction(&mut self, start: Timestamp, minutes: u64) -> Transaction {
+        // One in ten is important enough to outlast the others.
+        let nanos = if self.random(10) == 0 { 10 * SECOND } else { SECOND / 5 };
+        let first = self.any_statement(start, minutes, nanos);
+        Transaction {
+            session: first.key.session,
+            sql: BriefSql::of(&first.sql),
+            cost: Cost::of(&first),
+            owner: first.owner,
+            first_ccnt: first.key.ccnt,
+            began: first.submitted,
+            ended: first.observed,
+            outcome: TransactionOutcome::Committed,
+            statements: 5,
+            idle_nanos: self.random(nanos),
+            is_complete: true,
+            has_blocked: false,
+        }
+    }
+
+    /// The listings of some minutes: in each second a transaction and five logged statements, and in each tenth a wait.
+    /// Only the waits are at their full rate in more than one minute.
+    fn listings(&mut self, start: Timestamp, minutes: u64) -> SessionRecords {
+        SessionRecords {
+            totals: None,
+            waits: (0..6 * minutes).map(|_| self.wait(start, minutes)).collect(),
+            transactions: (0..60).map(|_| self.transaction(start, minutes)).collect(),
+            statements: (0..300)
+                .map(|_| LoggedStatement::of(&self.any_statement(start, minutes, SECOND / 5)))
+                .collect(),
+        }
+    }
+
     /// Sixty moments that cover some minutes, with as many sessions active as the load keeps busy.
     fn moments(&mut self, start: Timestamp, minutes: u64) -> Vec<Moment> {
         let sessions = if self.load == HeavyLoad::Shapes { 4 } else { 18 };
@@ -227,6 +310,7 @@ pub fn fill(path: &Path, load: HeavyLoad, end: Timestamp, stop: &AtomicBool) -> 
             generator.records(start, minutes.unsigned_abs()),
             generator.moments(start, minutes.unsigned_abs()),
         );
+        filler.add_listings(&generator.listings(start, minutes.unsigned_abs()))?;
         filler.add(records, &moments, Timestamp::at_minute(minute))?;
         ensure_not_interrupted(stop)?;
     }

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
+use yagpcc_proto::StatKind;
 use yagpcc_proto::ext::v1::{
-    ComparePeriodsRequest, GetActiveSessionsRequest, GetMomentRequest, GetSeriesRequest, GroupQueriesRequest,
-    HistoryFilter, ListPlansRequest, ListQueriesRequest,
+    ComparePeriodsRequest, GetActiveSessionsRequest, GetInterferenceRequest, GetMomentRequest,
+    GetSeriesRequest, GroupQueriesRequest, HistoryCoverage, HistoryFilter, ListBlockersRequest,
+    ListPlansRequest, ListQueriesRequest, ListTransactionsRequest, ListWaitsRequest,
 };
 use yagpcc_tests::Agent;
 
@@ -55,11 +57,17 @@ fn load(agent: &Agent, filter: HistoryFilter, by: &str) -> Result<usize> {
     Ok(agent.call(agent.history().get_active_sessions(request))?.groups.len())
 }
 
+/// Whether an answer says that the size limit has taken some of its period's listings.
+fn is_thinned(coverage: Option<HistoryCoverage>) -> bool {
+    coverage.is_some_and(|coverage| coverage.listed_since.is_some())
+}
+
 fn of_application(filter: HistoryFilter) -> HistoryFilter {
     HistoryFilter { applications: vec!["application_3".into()], ..filter }
 }
 
-const QUESTIONS: [(&str, Question); 12] = [
+const QUESTIONS: [(&str, Question); 17] = [
+    ("`history`", |agent, filter, _| list(agent, filter, "")),
     ("`history --sort`", list),
     ("The same of one application", |agent, filter, metric| list(agent, of_application(filter), metric)),
     ("`top`", |agent, filter, metric| top(agent, filter, metric, "shape")),
@@ -100,6 +108,33 @@ const QUESTIONS: [(&str, Question); 12] = [
             + usize::from(
                 reply.sampled.is_none() || reply.coverage.is_some_and(|it| it.seconds_since.is_some()),
             ))
+    }),
+    ("`slowed`", |agent, filter, _| {
+        // Finding the statement is timed too. Of a load of buckets alone, there is none to ask about.
+        let request = ListQueriesRequest { filter: Some(filter), limit: 1, ..Default::default() };
+        let listed = agent.call(agent.history().list_queries(request))?.queries;
+        for statement in listed.into_iter().filter(|stat| stat.stat_kind() == StatKind::SkPrecise) {
+            let request = GetInterferenceRequest { query_key: statement.query_key, limit: 0 };
+            agent.call(agent.history().get_interference(request))?;
+        }
+        Ok(1)
+    }),
+    ("`locks`", |agent, filter, _| {
+        let request = ListBlockersRequest { filter: Some(filter), ..Default::default() };
+        let reply = agent.call(agent.history().list_blockers(request))?;
+        Ok(reply.blockers.len() + usize::from(is_thinned(reply.coverage)))
+    }),
+    ("`locks --waits --sort time`", |agent, filter, _| {
+        let request =
+            ListWaitsRequest { filter: Some(filter), order_by: "time".into(), ..Default::default() };
+        let reply = agent.call(agent.history().list_waits(request))?;
+        Ok(reply.waits.len() + usize::from(is_thinned(reply.coverage)))
+    }),
+    ("`transactions --sort idle`", |agent, filter, _| {
+        let request =
+            ListTransactionsRequest { filter: Some(filter), order_by: "idle".into(), ..Default::default() };
+        let reply = agent.call(agent.history().list_transactions(request))?;
+        Ok(reply.transactions.len() + usize::from(is_thinned(reply.coverage)))
     }),
 ];
 
