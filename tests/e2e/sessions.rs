@@ -360,7 +360,7 @@ fn a_statement_keeps_its_key_past_a_blocked_bind_and_ends_when_tracking_does(set
 
 #[test]
 fn servers_that_started_in_the_same_second_are_told_apart() {
-    let _turn = crate::turns::together();
+    let _turn = together();
     let mut servers = [(); 2].map(|()| Postgres::create(15, &[]));
     eventually("one epoch for both", || {
         let epochs = servers.each_mut().map(|server| {

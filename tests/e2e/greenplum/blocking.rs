@@ -1,20 +1,27 @@
 //! Waits for locks and queues on Greenplum, and who caused them.
 
+use std::time::{Duration, SystemTime};
+
 use nix::sys::signal::Signal;
 use yagpcc_proto::ext::v1::ListWaitsRequest;
 use yagpcc_tests::{Postgres, eventually};
 
-use super::{cluster_tests, with_tables};
+use super::{cluster_tests, watch, with_tables};
 use crate::{
     blocking::{assert_prints, key_text, took, wait_of, waiter_key, waits},
-    history::storing_in,
-    rig::{Figures, Level, Setup, assert_near},
+    history::{incidents::moment, storing_in},
+    rig::{Figures, Level, Rig, Setup, assert_near},
     transactions::{cpu, key, session_log, text},
 };
 
 cluster_tests! {
     together [a_queue_and_a_segments_lock_are_explained_after_a_restart]
     detail: Detail, lean: Lean, procfs: Procfs,
+}
+
+cluster_tests! {
+    together [a_cursor_in_a_queue_is_the_root_of_those_behind_it_across_a_restart]
+    at_detail: Detail,
 }
 
 const UPDATE: &str = "update small set m = 0 where n = 1";
@@ -92,4 +99,44 @@ fn a_queue_and_a_segments_lock_are_explained_after_a_restart(level: Level) {
             .sum();
         assert_near("the transaction's CPU", cpu(transaction.cost.as_ref()), sum, 0.01, 0.0);
     }
+}
+
+/// A cursor has a queue's only place. A transaction waits for that, and has locked a table that a third session wants.
+fn a_cursor_in_a_queue_is_the_root_of_those_behind_it_across_a_restart(level: Level) {
+    let Rig { agent, server } =
+        watch(level, with_tables(Postgres::start_greenplum(&["gp_resource_manager = queue"])), "");
+    let mut behind = server.connect();
+    behind.run("create resource queue narrow with (active_statements = 1)");
+    behind.run("create role analyst login resource queue narrow; grant all on big, small to analyst");
+    let [mut idle, mut queued] = [(); 2].map(|()| server.try_connect("analyst", "postgres").unwrap());
+    let declare = "declare c cursor for select * from big";
+    _ = ["select pg_sleep(0.5)", "begin", declare, "fetch 2 from c"].map(|sql| idle.run(sql));
+    _ = ["begin", "lock table small"].map(|sql| queued.run(sql));
+    queued.start("select count(*) from big");
+    behind.start("select count(*) from small");
+    eventually("both waits", || (waits(&agent).len() == 2).then_some(()));
+    for wait in waits(&agent) {
+        let root = wait.root.unwrap();
+        assert_eq!((root.sess_id, took(&root)), (idle.session.into(), declare));
+    }
+
+    // The cursor's figures lack the time of the restart, and the later samples of the load lack nothing.
+    let agent = agent.stop(Signal::SIGTERM).start();
+    agent.wait_for_first_poll();
+    let later = SystemTime::now() + Duration::from_secs(4);
+    let sample = eventually("a later sample", || {
+        let past = Some(later).filter(|&later| later < SystemTime::now())?;
+        Some(moment(&agent, past)).filter(|moment| moment.sampled.is_some())
+    });
+    assert!(!sample.is_partial && sample.statements.len() == 2, "{sample:?}");
+
+    idle.run("commit");
+    assert_eq!(queued.receive().error, None);
+    queued.run("commit");
+    assert_eq!(behind.receive().error, None);
+    let log = eventually("the commit", || {
+        Some(session_log(&agent, idle.session))
+            .filter(|log| log.queries.iter().any(|it| text(it) == "commit"))
+    });
+    assert!(log.totals.unwrap().cost.unwrap().figures["total"] >= 0.5);
 }

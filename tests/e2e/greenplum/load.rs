@@ -6,7 +6,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use yagpcc_proto::ext::v1::HistoryFilter;
+use yagpcc_proto::ext::v1::{GetInterferenceRequest, HistoryFilter};
 use yagpcc_tests::Postgres;
 
 use super::{cluster_tests, hosts, watch};
@@ -24,7 +24,7 @@ cluster_tests! {
 }
 
 cluster_tests! {
-    together [a_wait_in_a_queue_is_in_the_load_under_the_queues_name]
+    together [a_wait_in_a_queue_is_in_the_load_under_the_queues_name, nobody_is_blamed_for_an_external_tables_program]
     at_detail: Detail,
 }
 
@@ -90,4 +90,16 @@ fn a_wait_in_a_queue_is_in_the_load_under_the_queues_name(level: Level) {
         0.0,
         1.5,
     );
+}
+
+fn nobody_is_blamed_for_an_external_tables_program(level: Level) {
+    let rig = watch(level, Postgres::start_greenplum(&[]), "");
+    let mut client = rig.server.connect();
+    client.run("create external web table slow (line text) execute 'sleep 1.5; echo x' on all format 'text'");
+    // The first run reads the catalogs and the shell from the disk.
+    client.run("select * from slow");
+    let stat = hosts::run(&rig.agent, &mut client, "select line from slow");
+    let request = GetInterferenceRequest { query_key: Some(stat.key()), limit: 0 };
+    let found = rig.agent.call(rig.agent.history().get_interference(request)).unwrap().contentions;
+    assert!(found.iter().all(|contention| contention.resource == "CPU"), "{found:?}");
 }

@@ -84,6 +84,17 @@ impl Cost {
         self.quality.merge(&other.quality);
     }
 
+    /// Raises each figure that is marked partial to the sum of some of its parts, if that is more.
+    pub fn raise_partial_to<'a>(&mut self, parts: impl Iterator<Item = &'a Self>) {
+        let mut sum = Self::default();
+        parts.for_each(|part| sum.add(part));
+        for ((figure, least), metric) in self.figures.iter_mut().zip(sum.figures).zip(Self::METRICS) {
+            if self.quality.partial.contains(metric) {
+                *figure = least.max(*figure);
+            }
+        }
+    }
+
     /// Adds work of segments that has been reported after its statement.
     pub fn add_segments(&mut self, work: &Metrics, quality: Option<&Quality>) {
         self.change_segments(work, u64::saturating_add);

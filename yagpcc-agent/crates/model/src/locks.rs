@@ -55,6 +55,15 @@ impl LockWait {
         }
     }
 
+    /// A wait's name, as `pg_stat_activity` would give it, but with the name of a queue or a group as its event.
+    pub fn wait_name(lock_type: &str, queue: &str) -> String {
+        match lock_type {
+            Self::RESOURCE_QUEUE => format!("ResourceQueue:{queue}"),
+            Self::RESOURCE_GROUP => format!("ResourceGroup:{queue}"),
+            _ => format!("Lock:{lock_type}"),
+        }
+    }
+
     /// Whether a lock of this type is waited for in order to get at a row that another transaction has.
     pub fn is_for_row(lock_type: &str) -> bool {
         matches!(lock_type, "tuple" | "transactionid" | "distributed xid" | "spectoken" | "speculative token")

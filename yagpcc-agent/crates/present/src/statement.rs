@@ -123,8 +123,9 @@ fn describe_calls(stat: &QueryStat) -> String {
     };
     let time = |nanos: f64| units::duration(nanos as u64);
     format!(
-        "{} short statements of this shape, added up; min {}, mean {}, max {}, stddev {}",
+        "{} short {} of this shape, added up; min {}, mean {}, max {}, stddev {}",
         crate::record_calls(stat).readable,
+        if calls.calls == 1 { "statement" } else { "statements" },
         time(calls.min_time),
         time(calls.mean_time),
         time(calls.max_time),

@@ -148,7 +148,12 @@ pub async fn interference(
     let (found, coverage) =
         scan(api, victim.period.clone(), move |reader| reader.interference(&victim, &host, limit)).await?;
 
-    let contentions = found.into_iter().filter_map(|contention| {
+    // A wait for an external table's program or server counts as one for the disk, and nobody on the host causes it.
+    let has_used_disk = [Metric::ReadBytes, Metric::WriteBytes]
+        .into_iter()
+        .any(|metric| query.total[metric] > 0 || query.quality.missing.contains(metric));
+    let possible = found.into_iter().filter(|found| found.resource == Resource::Cpu || has_used_disk);
+    let contentions = possible.filter_map(|contention| {
         let (resource, metric) = match contention.resource {
             Resource::Cpu => ("CPU", Metric::CpuWait),
             Resource::Disk => ("disk", Metric::DiskWait),

@@ -46,11 +46,11 @@ fn print_contention(contention: &Contention) -> Result<()> {
     };
     if contention.competitors.is_empty() {
         return print_line(&format!(
-            "It waited {waited} for {resource}. Nothing else was seen to use that meanwhile.{unread}"
+            "Its processes waited {waited} for {resource}. Nothing else was seen to use that meanwhile.{unread}"
         ));
     }
     print_line(&format!(
-        "It waited {waited} for {resource}.{unread} These used that meanwhile, and their shares are an estimate:"
+        "Its processes waited {waited} for {resource}.{unread} These used that meanwhile, and their shares are an estimate:"
     ))?;
     let rows: Vec<_> =
         contention.competitors.iter().map(|competitor| cells(contention, competitor)).collect();

@@ -46,7 +46,9 @@ fn rows_with_gaps(load: &ActiveSessions, row: impl Fn(&ActiveSessionsPoint) -> V
         let start = point.start.unwrap_or_default().seconds;
         if let Some(seconds) = expected.filter(|&expected| expected < start) {
             let from = local_time::cell(Some(prost_types::Timestamp { seconds, nanos: 0 }));
-            rows.push(vec![from, Cell::missing(), Cell::default(), Cell::text("(not sampled)")]);
+            let length = units::duration(start.abs_diff(seconds).saturating_mul(1_000_000_000));
+            let why = Cell::text(format!("(not sampled for {length})"));
+            rows.push(vec![from, Cell::missing(), Cell::default(), why]);
         }
         rows.push(row(point));
         expected = Some(start + step);
@@ -255,7 +257,7 @@ fn activity(statement: &ActiveStatement, names_hosts: bool) -> String {
     for wait in &statement.waits {
         let (processes, hosts) = by_wait.entry(&wait.wait).or_default();
         *processes += wait.processes;
-        hosts.insert(&wait.host);
+        hosts.extend(Some(&*wait.host).filter(|host| !host.is_empty()));
     }
     let mut waits: Vec<_> = by_wait.into_iter().filter(|(_, (processes, _))| *processes >= 0.05).collect();
     waits.sort_by(|one, other| other.1.0.total_cmp(&one.1.0));
@@ -263,7 +265,7 @@ fn activity(statement: &ActiveStatement, names_hosts: bool) -> String {
     let describe = |(wait, (processes, hosts)): &(&str, (f64, BTreeSet<&str>))| {
         let amount = if is_alone { String::new() } else { format!(" {processes:.1}") };
         let place = match hosts.len() {
-            _ if !names_hosts => String::new(),
+            count if count == 0 || !names_hosts => String::new(),
             ..=MAX_NAMED_HOSTS => format!(" on {}", hosts.iter().copied().collect::<Vec<_>>().join(" ")),
             count => format!(" on {count} hosts"),
         };
@@ -287,7 +289,7 @@ mod tests {
         };
         let rows = rows_with_gaps(&load, |_| vec![Cell::text("sampled")]);
         let last_cells: Vec<_> = rows.iter().map(|row| &*row.last().unwrap().readable).collect();
-        assert_eq!(last_cells, ["sampled", "sampled", "(not sampled)", "sampled", "sampled"]);
+        assert_eq!(last_cells, ["sampled", "sampled", "(not sampled for 15.00 s)", "sampled", "sampled"]);
         assert_eq!(rows[2][0].readable, local_time::cell(at(10)).readable);
     }
 }

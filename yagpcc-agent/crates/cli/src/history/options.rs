@@ -100,6 +100,13 @@ impl SampleFilter {
     pub(super) fn add_to(&self, filter: ext::HistoryFilter) -> ext::HistoryFilter {
         ext::HistoryFilter { hosts: self.host.clone(), waits: self.wait.clone(), ..filter }
     }
+
+    /// For an empty answer, says which of a host's names counts.
+    pub(super) fn hint_at_hosts(&self) {
+        if !self.host.is_empty() {
+            eprintln!("yagpcc: --host takes the name of a host's agent, as `yagpcc hosts` prints it");
+        }
+    }
 }
 
 #[derive(Subcommand)]

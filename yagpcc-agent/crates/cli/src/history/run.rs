@@ -224,6 +224,9 @@ impl Question<'_> {
             self.tables.load(&reply, GroupColumns(by))
         })?;
         warn_of_longer_step(asked, reply.step);
+        if reply.groups.is_empty() {
+            samples.hint_at_hosts();
+        }
         Ok(())
     }
 
@@ -234,7 +237,11 @@ impl Question<'_> {
             limit: self.options.limit.unwrap_or(MAX_PAGE_ROWS),
         };
         let reply = self.history.get_moment(request).await.map_err(rpc_error)?.into_inner();
-        print_reply(self.format(), "Moment", &reply, reply.coverage.as_ref(), || self.tables.moment(&reply))
+        print_reply(self.format(), "Moment", &reply, reply.coverage.as_ref(), || self.tables.moment(&reply))?;
+        if reply.statements.is_empty() {
+            samples.hint_at_hosts();
+        }
+        Ok(())
     }
 
     async fn slowed(self, key: QueryKey) -> Result<()> {

@@ -36,6 +36,16 @@ pub struct Victim {
     pub period: Range<Timestamp>,
 }
 
+impl Victim {
+    /// The share of a moment's time in which it ran.
+    fn overlap(&self, moment: &StoredMoment) -> f64 {
+        let half = i64::from(moment.millis.max(1)) * 500_000;
+        let start = Timestamp(moment.time.0.saturating_sub(half)).max(self.period.start);
+        let end = Timestamp(moment.time.0.saturating_add(half)).min(self.period.end);
+        end.nanos_since(start) as f64 / (2 * half) as f64
+    }
+}
+
 /// Who used a resource.
 #[derive(Clone, Debug)]
 pub enum Rival {
@@ -105,13 +115,14 @@ impl Blames {
     }
 
     /// Shares out a wait on one host among the others in a moment.
-    fn share_out(&mut self, moment: &StoredMoment, victim: QueryKey, host: &str, millis: f64) {
+    fn share_out(&mut self, moment: &StoredMoment, victim: &Victim, host: &str, millis: f64) {
         let resource = self.resource;
+        let overlap = victim.overlap(moment);
         self.waited_millis += millis;
         let samples = moment
             .samples
             .iter()
-            .filter(|sample| sample.key.session != victim.session && sample.labels[Label::Host] == host);
+            .filter(|sample| sample.key.session != victim.key.session && sample.labels[Label::Host] == host);
         let samples =
             samples.map(|sample| (sample, resource.used_in(sample))).filter(|(_, used)| *used > 0.0);
         let outsiders = moment.outsiders.iter().filter(|outsider| outsider.host == host);
@@ -129,7 +140,7 @@ impl Blames {
                 by_key: HashMap::default(),
             });
             blame.millis += millis * used / total;
-            blame.competitor.used += used;
+            blame.competitor.used += used * overlap;
             if let Some(key) = key {
                 *blame.by_key.entry(key).or_default() += used;
             }
@@ -198,9 +209,9 @@ impl Evidence {
         }
     }
 
-    fn add(&mut self, moment: &StoredMoment, victim: QueryKey, own_host: &str) {
+    fn add(&mut self, moment: &StoredMoment, victim: &Victim, own_host: &str) {
         let resource = self.whole.resource;
-        let own = moment.samples.iter().filter(|sample| sample.key.session == victim.session);
+        let own = moment.samples.iter().filter(|sample| sample.key.session == victim.key.session);
         for sample in own.filter(|sample| resource.is_awaited_in(sample)) {
             let host = sample.labels[Label::Host];
             let has_outsiders = moment.outsiders.iter().any(|outsider| outsider.host == host);
@@ -241,7 +252,7 @@ impl Reader {
         let mut evidence = [Resource::Cpu, Resource::Disk].map(Evidence::new);
         let mut add = |moment: &StoredMoment| {
             for evidence in &mut evidence {
-                evidence.add(moment, victim.key, own_host);
+                evidence.add(moment, victim, own_host);
             }
         };
         for window in windows(&victim.period) {

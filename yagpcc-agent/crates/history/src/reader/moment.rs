@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use yagpcc_model::{Blocker, Owner, QueryDetails, QueryKey, Tags, Timestamp};
+use yagpcc_model::{Blocker, LockWait, Owner, QueryDetails, QueryKey, Tags, Timestamp};
 
 use super::{
     connection::Reader,
@@ -22,6 +22,7 @@ const MAX_STORED_STATEMENTS: usize = 1000;
 /// What a statement's processes on one host were doing.
 #[derive(Clone, Debug)]
 pub struct HostWait {
+    /// It is empty for a stored wait that no sample has.
     pub host: String,
     pub wait: String,
     /// How many of them did that, on average over the second.
@@ -38,7 +39,7 @@ pub struct ActiveStatement {
     pub query_id: u64,
     pub template: String,
     pub started: Option<Timestamp>,
-    /// The largest first. It is empty if no sample has the statement.
+    /// The largest first. It is empty if no sample and no stored wait has the statement.
     pub waits: Vec<HostWait>,
     /// The id of the session in its way, and that one's application.
     pub blocker: Option<(i32, String)>,
@@ -165,6 +166,10 @@ impl Reader {
             let Some(statement) = statements.get_mut(&wait.key) else { continue };
             if let Some(holder) = wait.holder_at(time) {
                 statement.blocker = Some((holder.session, holder.application.clone()));
+            }
+            if statement.waits.is_empty() {
+                let name = LockWait::wait_name(&wait.lock_type, &wait.relation);
+                statement.waits.push(HostWait { host: String::new(), wait: name, processes: 1.0 });
             }
             statement.root_blocker = wait.root_at(time).cloned();
         }

@@ -118,4 +118,9 @@ fn a_wait_for_a_cpu_is_shared_among_those_that_used_one_on_that_host_meanwhile()
         Rival::Processes { name, .. } => (&**name, competitor.share, competitor.used),
     });
     assert_eq!(named.collect::<Vec<_>>(), [("gzip", 0.75, 3.75), ("select hog", 0.25, 1.25)]);
+
+    // Only what was used in the victim's own time counts.
+    let brief = Victim { period: at(6).plus_nanos(SECOND / 2)..at(7), ..victim };
+    let gzip = file.reader().interference(&brief, "here", 9).unwrap().remove(0).competitors.remove(0);
+    assert_eq!((gzip.share, gzip.used), (0.75, 0.375));
 }

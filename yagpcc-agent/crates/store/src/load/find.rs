@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use yagpcc_model::{
     Activity, ActivitySnapshot, LockWait, Login, SampledBlocker, SegmentKey, SessionKey, StackEnd, Statement,
-    Timestamp,
+    Timestamp, WorkSpan,
 };
 
 use super::shares::TimeCounters;
@@ -44,15 +44,6 @@ pub struct Found {
     pub is_partial: bool,
 }
 
-/// A wait's name, as `pg_stat_activity` would give it, but with the name of a queue or a group as its event.
-fn lock_name(lock: &LockWait) -> String {
-    match lock.reason() {
-        "resqueue" => format!("ResourceQueue:{}", lock.item),
-        "resgroup" => format!("ResourceGroup:{}", lock.item),
-        _ => format!("Lock:{}", lock.lock_type),
-    }
-}
-
 impl ActiveSession {
     fn new(key: SessionKey, session: Option<&LiveSession>, statement: Option<&Arc<Statement>>) -> Self {
         let lock = session.and_then(|session| session.state().lock);
@@ -71,7 +62,7 @@ impl ActiveSession {
             statement: statement.cloned(),
             had_role: shown.is_some_and(|shown| !shown.owner.role.is_empty()),
             totals: session.map(|session| TimeCounters::of(&session.total)).unwrap_or_default(),
-            lock: lock.map(lock_name),
+            lock: lock.map(|lock| LockWait::wait_name(&lock.lock_type, &lock.item)),
             blocker,
             has_wait_events: false,
             text_limit: 0,
@@ -108,6 +99,9 @@ impl Store {
         let mut statements = found.sessions.iter().filter_map(|session| session.statement.as_ref());
         let span =
             statements.find_map(|statement| statement.work_span().filter(|_| !statement.status.is_final()));
+        // An earlier gap in that statement's figures takes nothing from this moment.
+        let second_ago = Timestamp(now.0 - 1_000_000_000);
+        let span = span.map(|span| WorkSpan { began: span.began.max(second_ago), ..span });
         found.is_partial |= !self.coverage_of(span, own_host, now).missing.is_empty();
         Some(found)
     }

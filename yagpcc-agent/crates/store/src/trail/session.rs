@@ -460,4 +460,9 @@ impl SessionTrail {
     pub fn latest(&self) -> impl Iterator<Item = &LoggedStatement> {
         self.latest.iter()
     }
+
+    /// The `DECLARE` of each of its open cursors, the oldest first.
+    pub fn open_cursors(&self) -> impl Iterator<Item = &LoggedStatement> {
+        self.cursors.declarations()
+    }
 }

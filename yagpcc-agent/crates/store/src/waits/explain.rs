@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use yagpcc_model::{
     Blocker, BriefSql, LockSnapshot, LockWait, LockingStatement, Precision, SessionKey, TableUse, Timestamp,
 };
@@ -76,7 +76,9 @@ impl Explainer<'_> {
         let polled_by = self.taken.plus_nanos(POLL_SLACK_NANOS);
         // A tuple lock is held only while its holder waits for the row.
         if wait.in_queue || holder.is_ahead_in_queue || wait.lock_type == "tuple" {
-            explained.statement = session.and_then(|session| statement_at(session, holder, polled_by));
+            let in_resource_queue = session.filter(|_| wait.lock_type == LockWait::RESOURCE_QUEUE);
+            let cursor = in_resource_queue.and_then(|session| open_cursor(session, holder));
+            explained.statement = cursor.or_else(|| statement_at(session?, holder, polled_by));
             return explained;
         }
         let id = (holder.session, holder.prepared.as_ref().map_or(0, |prepared| prepared.xid));
@@ -123,19 +125,31 @@ fn statement_at(session: &LiveSession, holder: &Blocker, polled_by: Timestamp) -
     Some(LockingStatement { key: last.key, sql: last.sql.clone(), is_guess: true })
 }
 
-/// Gives each wait its root: its first holder, or that one's root if it waits for a lock too.
+/// The oldest cursor of an idle transaction, which is all that keeps a place in a resource queue between statements.
+fn open_cursor(session: &LiveSession, holder: &Blocker) -> Option<LockingStatement> {
+    let start = holder.transaction_start.filter(|_| holder.state.starts_with("idle"))?;
+    let declaration = session.trail.open_cursors().find(|declaration| declaration.ended > start)?;
+    Some(LockingStatement { key: declaration.key, sql: declaration.sql.clone(), is_guess: false })
+}
+
+/// Gives each wait its root: its first holder, or that one's root if it waits too, for a lock or in a queue.
 fn add_roots(waits: &mut [(SessionKey, LockWait)]) {
-    // A blocker's wait comes before its waiters', except in a deadlock, whose first member stands for its root.
+    // In this order a blocker's root is mostly known before its waiters need it.
     waits.sort_by_key(|(key, wait)| (wait.in_queue, wait.depth, *key));
-    let mut roots: HashMap<i32, Arc<Blocker>> = HashMap::default();
+    let first_holders: HashMap<i32, Arc<Blocker>> =
+        waits.iter().filter_map(|(key, wait)| Some((key.id, Arc::clone(wait.holders.first()?)))).collect();
+    let mut roots: HashMap<i32, &Arc<Blocker>> = HashMap::default();
     for (key, wait) in waits {
-        let Some(first) = wait.holders.first() else { continue };
-        let further = roots.get(&first.session).filter(|root| root.session != key.id);
-        let root = Arc::clone(further.unwrap_or(first));
-        if !wait.in_queue {
-            roots.insert(key.id, Arc::clone(&root));
+        let Some(mut root) = first_holders.get(&key.id) else { continue };
+        // In a deadlock, the last member before the chain meets itself stands for the root.
+        let mut passed = HashSet::from_iter([key.id, root.session]);
+        while let Some(further) = roots.get(&root.session).copied().or(first_holders.get(&root.session))
+            && passed.insert(further.session)
+        {
+            root = further;
         }
-        wait.root = Some(root);
+        roots.insert(key.id, root);
+        wait.root = Some(Arc::clone(root));
     }
 }
 
@@ -151,4 +165,38 @@ pub fn explain(snapshot: &mut LockSnapshot, sessions: &SessionTable, log: &Recen
         explainer.explain(*key, wait);
     }
     add_roots(&mut snapshot.waits);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each wait is a session, its holder, and its depth or 0 in a queue. Returns each session with its root.
+    fn roots_of(waits: &[(i32, i32, u32)]) -> Vec<(i32, i32)> {
+        let wait = |&(id, session, depth): &(i32, i32, u32)| {
+            let holders = vec![Arc::new(Blocker { session, ..Blocker::default() })];
+            (
+                SessionKey { id, epoch: 1 },
+                LockWait { holders, depth, in_queue: depth == 0, ..LockWait::default() },
+            )
+        };
+        let mut waits: Vec<_> = waits.iter().map(wait).collect();
+        add_roots(&mut waits);
+        let mut roots: Vec<_> =
+            waits.iter().map(|(key, wait)| (key.id, wait.root.as_ref().unwrap().session)).collect();
+        roots.sort_unstable();
+        roots
+    }
+
+    #[test]
+    fn a_chain_goes_through_queues_and_locks_in_any_order() {
+        assert_eq!(roots_of(&[(1, 2, 1), (2, 3, 0), (3, 4, 1), (5, 1, 0)]), [(1, 4), (2, 4), (3, 4), (5, 4)]);
+    }
+
+    #[test]
+    fn no_member_of_a_deadlock_is_its_own_root() {
+        assert_eq!(roots_of(&[(1, 2, 1), (2, 1, 0)]), [(1, 2), (2, 1)]);
+        let roots = roots_of(&[(1, 2, 3), (2, 3, 3), (3, 1, 3), (4, 1, 4)]);
+        assert!(roots.iter().all(|(id, root)| id != root && *root != 4), "{roots:?}");
+    }
 }

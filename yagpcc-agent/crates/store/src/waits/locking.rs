@@ -148,8 +148,10 @@ impl LockSearch {
         let (chosen, is_guess) = match (&target, &named[..]) {
             // The lock is on a table behind a view, a partition, or one that a function or a foreign key has reached.
             (_, []) if self.is_whole => {
-                let chosen =
-                    able.clone().max_by_key(|candidate| (!is_select(candidate), likeness(candidate)))?;
+                let is_for_reading = held_mode == "AccessShareLock";
+                let rank =
+                    |candidate: &&Candidate| (is_select(candidate) == is_for_reading, likeness(candidate));
+                let chosen = able.clone().max_by_key(rank)?;
                 (chosen, able.count() > 1)
             }
             (_, []) => return None,
@@ -254,6 +256,13 @@ mod tests {
         ] {
             assert_eq!(found(&texts, false, "relation", mode), expected);
         }
+    }
+
+    #[test]
+    fn a_lock_behind_a_view_goes_to_a_statement_that_takes_its_mode() {
+        let texts = ["select * from t_view", "insert into u values (1)"];
+        assert_eq!(found(&texts, true, "relation", "AccessShareLock"), "select * from t_view?");
+        assert_eq!(found(&texts, true, "relation", "RowExclusiveLock"), "insert into u values (1)?");
     }
 
     #[test]
