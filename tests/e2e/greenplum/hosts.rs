@@ -356,10 +356,9 @@ fn a_stopping_agent_follows_what_runs_and_delivers_it(level: Level) {
     );
     assert!(hurried.ended().contains("stopping with 1 executors still running"));
     signal(patient.pid(), Signal::SIGTERM);
-    assert_eq!(
-        rig.agent.host_when("sdw0", &["quiescing"]).health.unwrap().shutdown.unwrap().running_executors,
-        1
-    );
+    // A host's state comes with its membership, and its health with its next report.
+    let shutdown = eventually("its health", || rig.agent.host_when("sdw0", &["quiescing"]).health?.shutdown);
+    assert_eq!(shutdown.running_executors, 1);
     gate.run(&format!("select pg_cancel_backend({})", client.pid));
     client.receive();
     assert!(!patient.ended().contains("stopping with"));
