@@ -9,6 +9,7 @@ mod cluster;
 mod command_line;
 mod connection;
 mod console;
+mod crowds;
 mod databases;
 mod drivers;
 mod endings;

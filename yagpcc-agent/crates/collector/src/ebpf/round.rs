@@ -161,13 +161,14 @@ impl<'a> SampleRound<'a> {
         server: &ProbedServer,
     ) -> Option<Box<BackendSample>> {
         let tracker = &backend.tracker;
-        if !self.is_crowded || !tracker.is_running() || !tracker.knows_text() || tracker.has_lost_track() {
+        if !self.is_crowded || !tracker.is_running() || tracker.has_lost_track() {
             return None;
         }
         let mut sample = backend.dormant.as_ref()?.repeat(pid, monotonic())?;
         sample.snapshot.window = self.probes.window;
         let generation = self.probes.generation.capped_at(server.format.max_probe_set);
-        (sample.snapshot.generation == generation).then_some(sample)
+        let has_text = sample.running.as_ref()?.text.is_some();
+        (sample.snapshot.generation == generation && has_text != tracker.knows_text()).then_some(sample)
     }
 
     /// The counters of a backend's live workers and programs, and the files that it and they have on disk.

@@ -231,7 +231,10 @@ impl EbpfSource {
                 continue;
             }
             match round.sample_backend(pid, backend, server) {
-                Some(BackendFinding::Idle) => backend.idle_at_revision = Some(revision),
+                Some(BackendFinding::Idle) => {
+                    backend.idle_at_revision = Some(revision);
+                    backend.dormant = None;
+                }
                 // A request that came after the table was read makes no record, and would be dated wrongly.
                 Some(finding)
                     if self.table.get(pid).is_some_and(|now| now.received_at == entry.received_at) =>
