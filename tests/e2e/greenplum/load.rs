@@ -99,6 +99,7 @@ fn nobody_is_blamed_for_an_external_tables_program(level: Level) {
     // The first run reads the catalogs and the shell from the disk.
     client.run("select * from slow");
     let stat = hosts::run(&rig.agent, &mut client, "select line from slow");
+    assert!(stat.time_breakdown.unwrap().disk > 0.5, "the wait counts as one for the disk: {stat:?}");
     let request = GetInterferenceRequest { query_key: Some(stat.key()), limit: 0 };
     let found = rig.agent.call(rig.agent.history().get_interference(request)).unwrap().contentions;
     assert!(found.iter().all(|contention| contention.resource == "CPU"), "{found:?}");
