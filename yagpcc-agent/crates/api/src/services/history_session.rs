@@ -158,7 +158,7 @@ pub async fn session_log(api: &Api, request: ext::GetSessionLogRequest) -> Resul
     // At `procfs` a session is last measured while its last statement may still run.
     if let Some(totals) = &mut records.totals {
         totals.observed = records.statements.iter().map(|it| it.ended).fold(totals.observed, Timestamp::max);
-        // The totals lack some of what an earlier agent has listed.
+        // After a restart, the totals lack some of the statements that the earlier agent has listed.
         totals.cost.raise_partial_to(records.statements.iter().map(|it| &it.cost));
     }
     let totals = records.totals.as_ref();

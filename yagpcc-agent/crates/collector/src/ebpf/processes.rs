@@ -33,7 +33,8 @@ pub(super) struct ProbedBackend {
     /// start a statement.
     pub idle_at_revision: Option<u64>,
     pub sampled_at: u64,
-    /// Its last sample, if that found it asleep among many running statements.
+    /// The backend's last sample, kept if it was asleep then. While many statements run, it is repeated until the
+    /// backend has run again.
     pub dormant: Option<Box<DormantSample>>,
     /// How many nested statements it has begun since its uprobes were last reviewed.
     pub nested_starts: u32,

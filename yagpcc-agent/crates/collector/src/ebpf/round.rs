@@ -153,7 +153,7 @@ impl<'a> SampleRound<'a> {
         Some(BackendFinding::Sample(Box::new(sample), dormant))
     }
 
-    /// The last sample of a backend that has slept since, under the same probes.
+    /// Repeats a backend's last sample, if the backend has not run since and the probes have not changed.
     fn repeat_sample(
         &self,
         pid: i32,
@@ -167,6 +167,7 @@ impl<'a> SampleRound<'a> {
         let mut sample = backend.dormant.as_ref()?.repeat(pid, monotonic())?;
         sample.snapshot.window = self.probes.window;
         let generation = self.probes.generation.capped_at(server.format.max_probe_set);
+        // A new sample would have the text just if the tracker lacks it.
         let has_text = sample.running.as_ref()?.text.is_some();
         (sample.snapshot.generation == generation && has_text != tracker.knows_text()).then_some(sample)
     }

@@ -99,7 +99,7 @@ impl Store {
         let mut statements = found.sessions.iter().filter_map(|session| session.statement.as_ref());
         let span =
             statements.find_map(|statement| statement.work_span().filter(|_| !statement.status.is_final()));
-        // An earlier gap in that statement's figures takes nothing from this moment.
+        // A host that was missing earlier in the statement's time does not make this moment partial.
         let second_ago = Timestamp(now.0 - 1_000_000_000);
         let span = span.map(|span| WorkSpan { began: span.began.max(second_ago), ..span });
         found.is_partial |= !self.coverage_of(span, own_host, now).missing.is_empty();
