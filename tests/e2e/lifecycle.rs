@@ -10,6 +10,7 @@ tests_for! {
     together [
         backends_older_than_the_agent_are_followed,
         a_restarted_server_is_followed_under_a_new_epoch,
+        a_server_that_restarts_at_once_is_never_there_twice,
         a_restarted_agent_reuses_no_key,
         a_full_ring_counts_its_drops_and_totals_catch_up,
         short_connections_are_all_counted,
@@ -85,6 +86,23 @@ fn a_restarted_server_is_followed_under_a_new_epoch(setup: Setup) {
     }
     assert_ne!(keys[1].tmid, keys[3].tmid);
     assert_eq!(rig.stat(keys[1]).query_status(), QueryStatus::Done);
+}
+
+fn a_server_that_restarts_at_once_is_never_there_twice(setup: Setup) {
+    let mut rig = setup.start(&[]);
+    for restarts in 1..=3 {
+        rig.server.stop(Signal::SIGQUIT);
+        rig.server.launch();
+        let pid = i64::from(rig.server.pid());
+        let listed = eventually("the new server", || {
+            let pids: Vec<_> = rig.agent.status().servers.iter().map(|server| server.pid).collect();
+            pids.contains(&pid).then_some(pids)
+        });
+        assert_eq!(listed, [pid]);
+        let log = rig.agent.log();
+        let (before_it_was_found, _) = log.split_once(&format!(", pid {pid}\n")).unwrap();
+        assert_eq!(before_it_was_found.matches("has stopped").count(), restarts);
+    }
 }
 
 fn a_restarted_agent_reuses_no_key(setup: Setup) {

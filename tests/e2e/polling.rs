@@ -23,6 +23,7 @@ tests_for! {
         parallel_workers_count_toward_their_leader,
         a_running_statement_has_its_whole_text,
         a_statement_whose_last_work_no_poll_saw_is_partial,
+        a_session_that_was_logging_in_at_a_poll_is_new,
     ]
     procfs: 15 Procfs, procfs_12: 12 Procfs, procfs_18: 18 Procfs,
 }
@@ -164,4 +165,18 @@ fn a_statement_whose_last_work_no_poll_saw_is_partial(setup: Setup) {
 
     let done = rig.stat_when(running.key(), "its end", |stat| stat.completed);
     assert!(done.quality().partial.contains(&"runningTimeSeconds".into()), "{:?}", done.quality());
+}
+
+/// A backend has its start time from its fork, and shows in `pg_stat_activity` only once it has logged in.
+fn a_session_that_was_logging_in_at_a_poll_is_new(setup: Setup) {
+    let rig = setup.start(&[]);
+    let mut admin = rig.server.connect();
+    admin.run("alter system set pre_auth_delay = 2");
+    admin.run("select pg_reload_conf()");
+    eventually("the setting", || (admin.value::<String>("show pre_auth_delay") == "2s").then_some(()));
+
+    let mut client = rig.server.connect();
+    client.run("select 'first'");
+    let session = rig.session_when(&client, "its text", |session| session.text() == "select 'first'");
+    assert!(session.info().end_time.is_some(), "{session:?}");
 }

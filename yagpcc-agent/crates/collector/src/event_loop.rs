@@ -331,6 +331,7 @@ impl EventLoop {
         let has_searched =
             self.searching.fire_if_due(now, if is_blind { SEARCH_EVERY_WHILE_BLIND } else { SEARCH_EVERY });
         if has_searched {
+            self.servers.remove_stopped(self.ebpf.source_mut(), &mut self.procfs, &mut self.out);
             self.servers.search(self.ebpf.source(), &mut self.procfs, now);
         }
         let ebpf_has_news = self.tick_ebpf(Tick { now, timing, has_searched });

@@ -168,7 +168,11 @@ impl Servers {
             match Postmaster::at(candidate.pid, &[]) {
                 Ok(Some(_))
                     if !works_in(candidate.pid, &self.admission.data_directories).unwrap_or(false) => {}
-                Ok(Some(postmaster)) => self.add(postmaster, Some(context.ebpf), context.procfs, context.now),
+                Ok(Some(postmaster)) => {
+                    // It may take the place of one whose end has not been noticed, and would share its session ids.
+                    self.remove_stopped(Some(context.ebpf), context.procfs, context.out);
+                    self.add(postmaster, Some(context.ebpf), context.procfs, context.now);
+                }
                 // Its lock file may not be written yet.
                 _ if context.now - candidate.since < EAGER_NANOS => self.candidates.push(candidate),
                 _ => {}

@@ -125,13 +125,14 @@ pub struct PolledSession {
 }
 
 impl PolledSession {
-    /// Begins to follow a session, and reports it. `previous` is when its server was last polled.
+    /// Begins to follow a session, and reports it. `absent_at` is when its server was last polled, if the session
+    /// was not there yet.
     /// Returns `None` if its process is gone.
     pub fn open(
         host_pid: i32,
         segment: Option<SegmentKey>,
         seen: PolledRow,
-        previous: Option<Timestamp>,
+        absent_at: Option<Timestamp>,
         out: &mut Reporter,
     ) -> Option<Self> {
         let PolledRow { row, snapshot, .. } = seen;
@@ -140,17 +141,17 @@ impl PolledSession {
         let mut first_polled = snapshot.taken;
         let mut last_query_start = None;
         let mut earlier_statement = None;
-        match previous {
+        match absent_at {
             // It has begun since the last poll, so all that it has used counts.
-            Some(previous) if row.login.started >= Some(previous) => {
+            Some(previous) => {
                 usage.total = ProcessCounters::default();
                 first_polled = previous;
             }
-            _ if row.state != "active" && row.query_start.is_some() => {
+            None if row.state != "active" && row.query_start.is_some() => {
                 last_query_start = row.query_start;
                 earlier_statement = Some(seen.sql(out));
             }
-            _ => {}
+            None => {}
         }
         out.send(Report::SessionOpened(key, Box::new(Login { earlier_statement, ..row.login.clone() })));
         Some(Self {

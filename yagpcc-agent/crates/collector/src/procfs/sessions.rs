@@ -57,6 +57,8 @@ pub struct PolledSessions {
     by_id: HashMap<i32, PolledSession>,
     /// When the last snapshot that was applied had been taken.
     previous: Option<Timestamp>,
+    /// The pids that it listed. A session's id would not do, since Greenplum can give a backend a new one.
+    listed_pids: HashSet<i32>,
 }
 
 impl PolledSessions {
@@ -98,6 +100,8 @@ impl PolledSessions {
             }
         }
         self.previous = Some(snapshot.taken);
+        self.listed_pids.clear();
+        self.listed_pids.extend(snapshot.rows.iter().map(|row| row.login.pid));
     }
 
     /// Whether the rows are just the known background processes, which have been read lately.
@@ -128,6 +132,10 @@ impl PolledSessions {
         out: &mut Reporter,
     ) {
         let segment = pids.postmaster.segment;
+        // A backend has its start time from its fork, and is listed only once it has logged in.
+        let is_new = |row: &Activity, previous: Timestamp| {
+            row.login.started >= Some(previous) || !self.listed_pids.contains(&row.login.pid)
+        };
         for &row in rows {
             if let Entry::Vacant(vacant) = self.by_id.entry(row.session)
                 && let Some(pid) = pids.of(row.login.pid)
@@ -135,7 +143,7 @@ impl PolledSessions {
                     pid,
                     segment,
                     PolledRow { row, snapshot, inspected: None },
-                    self.previous,
+                    self.previous.filter(|&previous| is_new(row, previous)),
                     out,
                 )
             {
