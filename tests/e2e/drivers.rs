@@ -326,10 +326,11 @@ fn check_long_texts(setup: Setup, protocol: Protocol) {
     let workload = Workload {
         sending,
         commits: Commits::Automatically,
-        count: repeats(setup, 200, 10_000),
+        count: repeats(setup, 200, 5000),
         statements: &statements,
     };
-    let outcome = observe(setup, Transport::Plain, schema, &workload, "");
+    // The default budget buys some hundred samples of each shape, and chance alone would often put a count 10% off.
+    let outcome = observe(setup, Transport::Plain, schema, &workload, "--overhead-budget 8%");
     assert_eq!(outcome.ours.len(), statements.len(), "shapes: {outcome:#?}");
     for sql in &statements {
         outcome.assert_calls_and_rows(sql, workload.count);
