@@ -10,7 +10,7 @@
 //! Each acts only while its twin for all processes does not, so nothing is reported twice.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Probe, ProbeSet, flushes, occasion, role};
+use yagpcc_common::{Probe, ProbeGeneration, ProbeSet, flushes, occasion, role};
 
 use crate::{
     backend::{Backend, enter_window},
@@ -22,13 +22,13 @@ use crate::{
 
 /// The current backend, if it is in focus and the probe set is below `twin`.
 #[inline(always)]
-fn focused(probe: Probe, twin: ProbeSet) -> Option<Backend> {
-    Backend::current(probe).filter(|backend| generation().probe_set() < twin && backend.is_focused())
+fn focused(probe: Probe, under: ProbeGeneration, twin: ProbeSet) -> Option<Backend> {
+    Backend::current(probe).filter(|backend| under.probe_set() < twin && backend.is_focused())
 }
 
 #[uprobe]
 fn focus_activity(context: ProbeContext) {
-    let Some(mut backend) = focused(Probe::Activity, ProbeSet::Lean) else { return };
+    let Some(mut backend) = focused(Probe::Activity, generation(), ProbeSet::Lean) else { return };
     if backend.process.role != role::CLIENT {
         return;
     }
@@ -53,7 +53,7 @@ fn focus_activity(context: ProbeContext) {
 
 #[uprobe]
 fn focus_teardown(context: ProbeContext) {
-    if let Some(backend) = focused(Probe::Teardown, ProbeSet::Statements) {
+    if let Some(backend) = focused(Probe::Teardown, generation(), ProbeSet::Statements) {
         interconnect::on_teardown(backend, &context);
     }
 }
@@ -63,8 +63,9 @@ macro_rules! nested_twin {
     ($name:ident, $probe:ident, $handler:ident) => {
         #[uprobe]
         fn $name(context: ProbeContext) {
-            if let Some(backend) = focused(Probe::$probe, ProbeSet::Nested) {
-                nested::$handler(backend, &context);
+            let under = generation();
+            if let Some(backend) = focused(Probe::$probe, under, ProbeSet::Nested) {
+                nested::$handler(backend, &context, under);
             }
         }
     };

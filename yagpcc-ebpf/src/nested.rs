@@ -13,11 +13,11 @@
 //! wrappers open with one that it must single-step, at nearly four times the cost.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
-use yagpcc_common::{Memory, Probe, ProbeSet, flag, generator, kind};
+use yagpcc_common::{Memory, Probe, ProbeGeneration, ProbeSet, flag, generator, kind};
 
 use crate::{
     backend::Backend,
-    emit::emit,
+    emit::{self, Draft},
     errors::PendingError,
     maps::generation,
     memory::{User, field},
@@ -28,8 +28,9 @@ macro_rules! program {
     ($name:ident, $probe:ident, $handler:ident) => {
         #[uprobe]
         fn $name(context: ProbeContext) {
-            if let Some(backend) = following(Probe::$probe) {
-                $handler(backend, &context);
+            let under = generation();
+            if let Some(backend) = following(Probe::$probe, under) {
+                $handler(backend, &context, under);
             }
         }
     };
@@ -43,12 +44,12 @@ program!(utility_return, UtilityReturn, on_utility_return);
 program!(nested_catch, NestedCatch, on_catch);
 
 #[inline(always)]
-pub fn on_start(mut backend: Backend, context: &ProbeContext) {
+pub fn on_start(mut backend: Backend, context: &ProbeContext, under: ProbeGeneration) {
     let server = backend.server;
     let query_desc = context.arg(0).unwrap_or(0);
     let text = User.pointer(field(query_desc, server.query_desc_source_text));
     let stack = stack_pointer(context);
-    emit(&mut backend, kind::NESTED_START, |backend, draft| {
+    emit(&mut backend, under, kind::NESTED_START, |backend, draft| {
         draft.record.args = [query_desc, stack, text];
         let greenplum = &server.greenplum;
         if greenplum.is_present() {
@@ -71,23 +72,23 @@ pub fn on_start(mut backend: Backend, context: &ProbeContext) {
 }
 
 #[inline(always)]
-pub fn on_end(mut backend: Backend, context: &ProbeContext) {
+pub fn on_end(mut backend: Backend, context: &ProbeContext, under: ProbeGeneration) {
     let server = backend.server;
     let query_desc = context.arg(0).unwrap_or(0);
     let state = User.pointer(field(query_desc, server.query_desc_estate));
     let rows = User.value(field(state, server.estate_rows)).unwrap_or(0);
-    emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
+    emit(&mut backend, under, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
 }
 
 #[inline(always)]
-pub fn on_distributed_end(mut backend: Backend, context: &ProbeContext) {
+pub fn on_distributed_end(mut backend: Backend, context: &ProbeContext, under: ProbeGeneration) {
     let query_desc = context.arg(0).unwrap_or(0);
     let rows = User.value(field(query_desc, backend.server.greenplum.query_desc_rows)).unwrap_or(0);
-    emit(&mut backend, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
+    emit(&mut backend, under, kind::NESTED_END, |_, draft| draft.record.args = [query_desc, rows, 0]);
 }
 
 #[inline(always)]
-pub fn on_utility(mut backend: Backend, context: &ProbeContext) {
+pub fn on_utility(mut backend: Backend, context: &ProbeContext, under: ProbeGeneration) {
     let server = backend.server;
     let text = context.arg(1).unwrap_or(0);
     // Both are read first, since the verifier allows the context only at fixed offsets.
@@ -97,32 +98,47 @@ pub fn on_utility(mut backend: Backend, context: &ProbeContext) {
         return;
     }
     let stack = stack_pointer(context);
-    emit(&mut backend, kind::NESTED_UTILITY, |backend, draft| {
+    emit(&mut backend, under, kind::NESTED_UTILITY, |backend, draft| {
         draft.record.args = [0, stack, text];
         draft.read_text(backend, text);
     });
 }
 
 #[inline(always)]
-pub fn on_utility_return(mut backend: Backend, context: &ProbeContext) {
+pub fn on_utility_return(mut backend: Backend, context: &ProbeContext, under: ProbeGeneration) {
     let stack = stack_pointer(context);
-    emit(&mut backend, kind::UTILITY_RETURN, |_, draft| draft.record.args[0] = stack);
+    emit(&mut backend, under, kind::UTILITY_RETURN, |_, draft| draft.record.args[0] = stack);
 }
 
 #[inline(always)]
-pub fn on_catch(mut backend: Backend, context: &ProbeContext) {
+pub fn on_catch(mut backend: Backend, context: &ProbeContext, under: ProbeGeneration) {
     let Some(error) = PendingError::read(backend.server) else { return };
     let stack = stack_pointer(context);
-    emit(&mut backend, kind::NESTED_CATCH, |backend, draft| {
+    emit(&mut backend, under, kind::NESTED_CATCH, |backend, draft| {
         error.describe(backend, draft);
         draft.record.args[1] = stack;
     });
 }
 
+/// Sends a record under the generation that let the program run. Under a later one, a start would pass for one
+/// whose end is going to be reported.
+#[inline(always)]
+fn emit(
+    backend: &mut Backend,
+    under: ProbeGeneration,
+    kind: u8,
+    fill: impl FnOnce(&mut Backend, &mut Draft),
+) {
+    emit::emit(backend, kind, |backend, draft| {
+        draft.record.generation = under;
+        fill(backend, draft);
+    });
+}
+
 /// Detaching takes a while, and the generation spares the records until then.
 #[inline(always)]
-fn following(probe: Probe) -> Option<Backend> {
-    let backend = Backend::current(probe).filter(|_| generation().probe_set() == ProbeSet::Nested)?;
+fn following(probe: Probe, under: ProbeGeneration) -> Option<Backend> {
+    let backend = Backend::current(probe).filter(|_| under.probe_set() == ProbeSet::Nested)?;
     if backend.process.traced != 0 || backend.is_focused() { Some(backend) } else { None }
 }
 

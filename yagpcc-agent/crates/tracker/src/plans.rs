@@ -25,7 +25,7 @@ const MAX_NESTED_BYTES: usize = 64 << 10;
 const MAX_NESTED_TITLE_CHARACTERS: usize = 200;
 
 /// One reading of the plans that a backend is executing.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct PlanSample {
     /// The monotonic time at which the reading began.
     pub began: u64,

@@ -80,7 +80,7 @@ impl BackendTracker {
     /// Notes that the backend's own uprobes on nested statements have been detached.
     pub fn on_nested_probes_gone(&mut self, out: &mut Reporter) {
         if let Some(open) = self.phase.open_mut() {
-            open.nested.lose_probes(&self.totals.latest, &self.session, out);
+            open.nested.lose_own_probes(&self.totals.latest, &self.session, out);
         }
     }
 

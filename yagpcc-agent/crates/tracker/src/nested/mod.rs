@@ -195,6 +195,8 @@ pub struct NestedStack {
     pub top_level_plan: Option<u64>,
     /// The probes that the last event or sample came under.
     generation: Option<ProbeGeneration>,
+    /// The backend's own uprobes have been given up, though some of their records may still come.
+    has_lost_own_probes: bool,
     /// The statements that the last sample found running, and that have no frame.
     sightings: Vec<Sighting>,
 }
@@ -277,7 +279,7 @@ impl NestedStack {
             inherited: InheritedWork::default(),
             waits: WaitTimes::default(),
             plans: None,
-            last_seen: None,
+            last_seen: self.may_end_unseen(now).then(|| Box::new(*now)),
             was_found: false,
         });
     }

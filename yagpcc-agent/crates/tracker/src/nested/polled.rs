@@ -3,6 +3,7 @@
 //! This is how a function's slow steps are shown while the probes on nested statements are away, and how a
 //! step that began while they were is shown once they are back.
 
+use yagpcc_common::ProbeSet;
 use yagpcc_model::sql::SqlText;
 
 use super::{FrameEnd, InheritedWork, NestedFrame, NestedStack};
@@ -54,8 +55,19 @@ impl NestedStack {
         self.generation = Some(now.generation);
     }
 
+    /// Notes that the backend's own uprobes are being removed, which takes a while.
+    pub fn lose_own_probes(&mut self, now: &CounterSnapshot, session: &ProbedSession, out: &mut Reporter) {
+        self.has_lost_own_probes = true;
+        self.lose_probes(now, session, out);
+    }
+
+    /// Whether a statement whose start a probe has seen at `now` may have no probe on its end.
+    pub(super) fn may_end_unseen(&self, now: &CounterSnapshot) -> bool {
+        self.has_lost_own_probes && now.generation.probe_set() < ProbeSet::Nested
+    }
+
     /// Leaves to the samples the statements whose plans they have read, and gives up the others.
-    pub fn lose_probes(&mut self, now: &CounterSnapshot, session: &ProbedSession, out: &mut Reporter) {
+    fn lose_probes(&mut self, now: &CounterSnapshot, session: &ProbedSession, out: &mut Reporter) {
         self.incomplete = true;
         self.top_level_plan = None;
         let cannot_be_polled = |frame: &NestedFrame| frame.plans.is_none() || frame.is_cursor();

@@ -14,9 +14,9 @@ use super::{lines::line, steps::Step, store::MemoryStore};
 use crate::{
     BackendEvent, BackendSample, BackendTracker, CcntAllocator, CounterSnapshot, EncodedText, ExecutorSample,
     ExecutorStart, ExecutorTracker, FirstSeen, Flush, GreenplumCapabilities, NestedCall, NewBackend,
-    Observation, OwnedText, PreparedSource, PreparedTextReader, ProcessCounters, ProcessExit, ReplyExtent,
-    Reporter, RequestPart, RoundTrip, ServerCapabilities, Sighting, Sleepers, SocketBuffers, StatementSample,
-    TripBytes, WallClock,
+    Observation, OwnedText, PlanSample, PreparedSource, PreparedTextReader, ProcessCounters, ProcessExit,
+    ReplyExtent, Reporter, RequestPart, RoundTrip, ServerCapabilities, Sighting, Sleepers, SocketBuffers,
+    StatementSample, TripBytes, WallClock,
 };
 
 pub const GREENPLUM: GreenplumCapabilities =
@@ -248,6 +248,11 @@ impl Player {
             Step::SampleCancelling(text) => {
                 self.sample(Some(StatementSample { cancelling: true, ..self.running(text) }));
             }
+            Step::SampleWithNoStep(text) => {
+                let plans = Some(PlanSample { began: self.now.at, ..PlanSample::default() });
+                self.sample(Some(StatementSample { executing: true, plans, ..self.running(text) }));
+            }
+            Step::NestedProbesGone => self.backend.as_mut().unwrap().on_nested_probes_gone(&mut self.out),
             Step::SampleIdle => self.sample(None),
             Step::Tick => self.backend.as_mut().unwrap().expire_pause(self.now.at, &mut self.out),
             Step::Probes(probes) => self.now.generation = self.now.generation.changed_to(probes),

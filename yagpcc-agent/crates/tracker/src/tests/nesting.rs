@@ -1,5 +1,7 @@
 //! Statements inside functions have their parents, their depths and their own figures.
 
+use yagpcc_common::ProbeSet;
+
 use super::{
     harness::{TableSubject, check},
     steps::{DIVISION_BY_ZERO, Step::*},
@@ -129,6 +131,23 @@ fn an_error_fails_the_whole_stack_from_the_inside() {
             "3 Failed 'select 1 / 0' time=2 cpu=2 rows=? in=2 depth=2 (22012)",
             "2 Failed 'select f()' time=2 cpu=2 rows=? in=1 depth=1 calls=1 (22012)",
             "1 Failed 'call p()' time=3 cpu=3 rows=? calls=2 (22012)",
+        ],
+    );
+}
+
+#[test]
+fn a_step_that_starts_while_the_probes_leave_is_not_shown_for_ever() {
+    #[rustfmt::skip]
+    let steps = [
+        Begin("call p()"), Execute(0), Work(1), Probes(ProbeSet::Statements), NestedProbesGone,
+        Plan(1, "select 1"), Work(2), SampleWithNoStep("call p()"),
+    ];
+    check(
+        TableSubject::Postgres,
+        &steps,
+        &[
+            "2 Done 'select 1' time=0+ cpu=0+ rows=? in=1 depth=1 no-outcome",
+            "1 Started 'call p()' time=3 cpu=3 rows=? calls=1+",
         ],
     );
 }

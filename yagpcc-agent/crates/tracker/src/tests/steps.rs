@@ -96,11 +96,15 @@ pub enum Step {
     Sample(&'static str),
     /// A sample finds this statement with a cancel request on its way.
     SampleCancelling(&'static str),
+    /// A sample finds this statement executing, reads its plans, and finds no statement inside it.
+    SampleWithNoStep(&'static str),
     SampleIdle,
     /// The collector looks for pauses that have lasted too long.
     Tick,
     /// The collector changes to these probes.
     Probes(ProbeSet),
+    /// The collector begins to remove the backend's own uprobes on nested statements.
+    NestedProbesGone,
     LoseRecord,
     LoseNestedRecord,
     /// The probes come back after being detached.
