@@ -321,7 +321,8 @@ fn a_statement_that_filled_the_disk_is_found_though_history_could_not_be_written
         (QueryStatus::Error, "53100", "loader")
     );
     assert!(seconds(culprit.end_time) <= seconds(Some(full_since.into())));
-    let meanwhile = load(&agent, &during(full_since, SystemTime::now()), "application,wait", 1);
+    let meanwhile =
+        load(&agent, &during(full_since - Duration::from_secs(2), SystemTime::now()), "application,wait", 1);
     assert_near(
         "the load while the disk was full",
         active_seconds(&meanwhile, "shop Timeout:PgSleep"),

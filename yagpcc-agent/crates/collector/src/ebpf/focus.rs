@@ -108,21 +108,30 @@ fn attach(
     Ok(events)
 }
 
+fn loaded_programs(probes: &Probes) -> Arc<Vec<(Probe, OwnedFd)>> {
+    let mut programs: Vec<_> =
+        FOCUS_PROGRAMS.iter().filter_map(|&(probe, name)| Some((probe, probes.program(name)?))).collect();
+    programs.sort_by_key(|(probe, _)| !matches!(probe, Probe::NestedStart | Probe::NestedUtility));
+    Arc::new(programs)
+}
+
 impl Focus {
     /// `budget` is in CPUs.
     pub fn new(map: aya::maps::HashMap<MapData, u32, u8>, probes: &Probes, budget: f64, now: u64) -> Self {
-        let mut programs: Vec<_> =
-            FOCUS_PROGRAMS.iter().filter_map(|&(probe, name)| Some((probe, probes.program(name)?))).collect();
-        programs.sort_by_key(|(probe, _)| !matches!(probe, Probe::NestedStart | Probe::NestedUtility));
         Self {
             map,
-            programs: Arc::new(programs),
+            programs: loaded_programs(probes),
             attachments: HashMap::default(),
             removals: Vec::new(),
             allowance: Allowance::new(BUDGET_SHARE * budget, BURST_NANOS),
             reviewed_at: now,
             too_hot: HashMap::default(),
         }
+    }
+
+    /// Takes up the programs that have been loaded since.
+    pub fn set_programs(&mut self, probes: &Probes) {
+        self.programs = loaded_programs(probes);
     }
 
     pub fn set_budget(&mut self, budget: f64) {

@@ -10,10 +10,11 @@ use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     programs::{Program, ProgramError},
 };
+use yagpcc_common::ProbeSet;
 
 use super::{
     error::EbpfError,
-    hooks::{FOCUS_PROGRAMS, HOOKS, HookGroup, SUBSTITUTES},
+    hooks::{FOCUS_PROGRAMS, HOOKS, Hook, HookGroup, SUBSTITUTES},
     kernel::Kernel,
 };
 
@@ -36,8 +37,13 @@ pub enum KernelFeatures {
     Oldest,
 }
 
-/// Loads the programs, with room for that many processes. It attaches none.
-pub fn load(features: KernelFeatures, max_processes: u32) -> Result<(Ebpf, Kernel), EbpfError> {
+/// Loads the programs, with room for that many processes. It attaches none. With a fixed probe set it leaves out
+/// those of the others, since the verifier takes most of the time in which a restarting agent sees nothing.
+pub fn load(
+    features: KernelFeatures,
+    max_processes: u32,
+    fixed: Option<ProbeSet>,
+) -> Result<(Ebpf, Kernel), EbpfError> {
     if std::fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() != HOST_PID_NAMESPACE) {
         return Err(EbpfError::PidNamespace);
     }
@@ -47,16 +53,16 @@ pub fn load(features: KernelFeatures, max_processes: u32) -> Result<(Ebpf, Kerne
     if features == KernelFeatures::Oldest {
         kernel.has_socket_tracepoints = false;
     } else {
-        match load_for(&kernel, max_processes) {
+        match load_for(&kernel, max_processes, fixed) {
             Ok(ebpf) => return Ok((ebpf, kernel)),
             Err(error) => tracing::debug!("without direct loads, since {error}"),
         }
     }
     kernel.layout.direct_loads = 0;
-    Ok((load_for(&kernel, max_processes)?, kernel))
+    Ok((load_for(&kernel, max_processes, fixed)?, kernel))
 }
 
-fn load_for(kernel: &Kernel, max_processes: u32) -> Result<Ebpf, EbpfError> {
+fn load_for(kernel: &Kernel, max_processes: u32, fixed: Option<ProbeSet>) -> Result<Ebpf, EbpfError> {
     let log_level =
         if tracing::enabled!(tracing::Level::DEBUG) { aya_log::Level::Debug } else { aya_log::Level::Warn };
     let mut ebpf = EbpfLoader::new()
@@ -68,17 +74,36 @@ fn load_for(kernel: &Kernel, max_processes: u32) -> Result<Ebpf, EbpfError> {
         .load(OBJECT)
         .map_err(|error| EbpfError::refused("the maps", &error))?;
 
-    let unused = if kernel.has_socket_tracepoints { HookGroup::Syscalls } else { HookGroup::Sockets };
-    let hooks = HOOKS.iter().filter(|hook| hook.group != unused).map(|hook| hook.program);
-    let clock = if kernel.has_exact_cpu_time() { Some(CLOCK_PROGRAM) } else { None };
-    let wanted: Vec<_> =
-        hooks.chain(SUBSTITUTES).chain(FOCUS_PROGRAMS.map(|(_, name)| name)).chain(clock).collect();
-    load_programs(ebpf.programs_mut().filter(|(name, _)| wanted.contains(name)).collect())?;
+    load_programs(&mut ebpf, kernel, fixed)?;
     Ok(ebpf)
 }
 
-/// Loads the programs on two threads. The verifier takes most of the time in which a restarting agent sees nothing.
-fn load_programs(programs: Vec<(&str, &mut Program)>) -> Result<(), EbpfError> {
+/// The names of the programs that a probe set usually needs, or that any may.
+fn programs_for(kernel: &Kernel, fixed: Option<ProbeSet>) -> Vec<&'static str> {
+    let may_be = |is_it: fn(ProbeSet) -> bool| fixed.is_none_or(is_it);
+    let may_lack_uprobes = may_be(|probe_set| probe_set <= ProbeSet::Lean);
+    let is_needed = |hook: &&Hook| match hook.group {
+        HookGroup::Lifecycle | HookGroup::Rare | HookGroup::Packets => true,
+        HookGroup::Sockets => may_lack_uprobes && kernel.has_socket_tracepoints,
+        HookGroup::Syscalls => may_lack_uprobes && !kernel.has_socket_tracepoints,
+        HookGroup::Detail(_) => may_be(|probe_set| probe_set > ProbeSet::Lean),
+        HookGroup::StandIns | HookGroup::Ticks => may_be(|probe_set| probe_set == ProbeSet::Sampled),
+    };
+    let mut names: Vec<_> = HOOKS.iter().filter(is_needed).map(|hook| hook.program).collect();
+    names.extend(SUBSTITUTES);
+    if may_lack_uprobes {
+        names.extend(FOCUS_PROGRAMS.map(|(_, name)| name));
+    }
+    if kernel.has_exact_cpu_time() {
+        names.push(CLOCK_PROGRAM);
+    }
+    names
+}
+
+/// Loads the programs for a fixed probe set or for all, on two threads.
+pub fn load_programs(ebpf: &mut Ebpf, kernel: &Kernel, fixed: Option<ProbeSet>) -> Result<(), EbpfError> {
+    let wanted = programs_for(kernel, fixed);
+    let programs: Vec<_> = ebpf.programs_mut().filter(|(name, _)| wanted.contains(name)).collect();
     let queue = Mutex::new(programs);
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).pop();
     let load_rest = || std::iter::from_fn(next).try_for_each(|(name, program)| load_program(name, program));
@@ -90,7 +115,11 @@ fn load_programs(programs: Vec<(&str, &mut Program)>) -> Result<(), EbpfError> {
     })
 }
 
-fn load_program(name: &str, program: &mut Program) -> Result<(), EbpfError> {
+/// Loads a program, unless it is loaded.
+pub fn load_program(name: &str, program: &mut Program) -> Result<(), EbpfError> {
+    if program.fd().is_ok() {
+        return Ok(());
+    }
     let loaded = match program {
         Program::RawTracePoint(program) => program.load(),
         Program::UProbe(program) => program.load(),

@@ -28,7 +28,7 @@ use super::{
     error::EbpfError,
     hooks::{HOOKS, Hook, HookGroup, hook_of},
     kernel::Kernel,
-    load::{CLOCK_PROGRAM, KernelFeatures, load, take_map},
+    load::{CLOCK_PROGRAM, KernelFeatures, load, load_program, load_programs, take_map},
     storms::Storm,
 };
 use crate::clock::{monotonic, nanos};
@@ -278,6 +278,11 @@ impl Probes {
         self.change_to(self.generation.probe_set())
     }
 
+    /// Loads what is not loaded yet of the programs for a fixed probe set, or for all.
+    pub fn load_for(&mut self, fixed: Option<ProbeSet>) -> Result<(), EbpfError> {
+        load_programs(&mut self.ebpf, &self.kernel, fixed)
+    }
+
     /// A second descriptor of a loaded program.
     pub fn program(&self, name: &str) -> Option<OwnedFd> {
         self.ebpf.program(name)?.fd().ok()?.as_fd().try_clone_to_owned().ok()
@@ -318,6 +323,10 @@ impl Probes {
                 // A probe that is attached twice would report everything twice.
                 for (_, thread) in self.detaching.extract_if(.., |(probe, _)| *probe == hook.probe) {
                     let _ = thread.join();
+                }
+                // A server that allows no uprobes on statements needs the hooks of `lean` at `detail` too.
+                if let Some(program) = self.ebpf.program_mut(hook.program) {
+                    load_program(hook.program, program)?;
                 }
                 let link = self.attach(hook, binary.as_deref());
                 self.links.insert(
@@ -463,7 +472,7 @@ impl Probes {
 /// Loads the programs, and returns the nanoseconds that they find the host to have stolen from the calling
 /// thread's CPU. It lets a test hold that against the kernel's own figure.
 pub fn read_stolen_time(features: KernelFeatures) -> Result<u64, EbpfError> {
-    let (ebpf, kernel) = load(features, Process::CAPACITY)?;
+    let (ebpf, kernel) = load(features, Process::CAPACITY, Some(ProbeSet::Lean))?;
     let probes = Probes::new(ebpf, kernel, ProbeSet::Lean, 0)?;
     Ok(probes.clock_reading.get(&0, 0).map_or(0, |[_, stolen]| stolen))
 }

@@ -119,7 +119,7 @@ pub struct EbpfSource {
 impl EbpfSource {
     /// Loads the programs, and attaches those that need no server.
     pub fn load(settings: EbpfSettings) -> Result<Self, EbpfError> {
-        let (mut ebpf, kernel) = load(settings.features, settings.max_processes)?;
+        let (mut ebpf, kernel) = load(settings.features, settings.max_processes, settings.fixed_probe_set)?;
         let log = EbpfLogger::init(&mut ebpf).map_err(|error| EbpfError::refused("the log map", &error))?;
         let ring = take_map(&mut ebpf, "RECORDS")?;
         let table = ProcessTable::new(take_map(&mut ebpf, "PROCESSES")?);
@@ -307,6 +307,10 @@ impl EbpfSource {
 
     /// Changes the probe set, or with `None` leaves it to the governor.
     pub fn configure(&mut self, fixed_probe_set: Option<ProbeSet>, budget: f64) {
+        if let Err(error) = self.probes.load_for(fixed_probe_set) {
+            tracing::warn!("{error}");
+        }
+        self.focus.set_programs(&self.probes);
         self.control.configure(fixed_probe_set, budget, &mut self.probes);
         self.focus.set_budget(self.control.budget_cpus());
     }

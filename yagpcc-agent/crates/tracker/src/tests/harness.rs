@@ -248,7 +248,7 @@ impl Player {
             Step::SampleCancelling(text) => {
                 self.sample(Some(StatementSample { cancelling: true, ..self.running(text) }));
             }
-            Step::SampleWithNoStep(text) => {
+            Step::SampleWithNothingNested(text) => {
                 let plans = Some(PlanSample { began: self.now.at, ..PlanSample::default() });
                 self.sample(Some(StatementSample { executing: true, plans, ..self.running(text) }));
             }

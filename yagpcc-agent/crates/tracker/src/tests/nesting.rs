@@ -140,7 +140,7 @@ fn a_step_that_starts_while_the_probes_leave_is_not_shown_for_ever() {
     #[rustfmt::skip]
     let steps = [
         Begin("call p()"), Execute(0), Work(1), Probes(ProbeSet::Statements), NestedProbesGone,
-        Plan(1, "select 1"), Work(2), SampleWithNoStep("call p()"),
+        Plan(1, "select 1"), Work(2), SampleWithNothingNested("call p()"),
     ];
     check(
         TableSubject::Postgres,

@@ -97,7 +97,7 @@ pub enum Step {
     /// A sample finds this statement with a cancel request on its way.
     SampleCancelling(&'static str),
     /// A sample finds this statement executing, reads its plans, and finds no statement inside it.
-    SampleWithNoStep(&'static str),
+    SampleWithNothingNested(&'static str),
     SampleIdle,
     /// The collector looks for pauses that have lasted too long.
     Tick,
