@@ -84,8 +84,9 @@ impl CallCounter {
         let mut counts = count_at(share, mix);
         let Some(unexplained) = changes else { return counts };
         let model = ChangeModel::new(&counts);
-        let limit =
-            |count: &FirstCount| count.executions * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt());
+        let limit = |count: &FirstCount| {
+            count.executions * count.skew * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt())
+        };
         // Windows may have missed most of a load that comes and goes, however steady its mix is.
         let by_themselves = count_at(share, Mix::Changing);
         let unfitted: Vec<_> = counts.iter().map(|count| count.executions).collect();

@@ -9,6 +9,9 @@ pub const SCALED: MetricSet = MetricSet::COUNTERS.with(MetricSet::TIMES);
 /// a current mean.
 const MAX_PAST_SAMPLES: f64 = 32.0;
 
+/// This is added to a sample's CPU time before its logarithm is taken, so that one near zero does not weigh much.
+const LOGARITHM_OFFSET_NANOS: f64 = 10_000.0;
+
 /// An amount of each metric, which need not be whole.
 pub type Amounts = [f64; Metric::COUNT];
 
@@ -54,6 +57,7 @@ pub struct Profile {
     samples_of_changes: u64,
     /// The CPU time that decides whether a tick falls in the statement.
     pub ticked_cpu: Mean,
+    logarithm_of_cpu: Mean,
     /// The sums of [`SCALED`], over the executions of `ticked_cpu`.
     used: Option<Box<Amounts>>,
     samples: f64,
@@ -88,7 +92,19 @@ impl Profile {
             used[metric as usize] += sample.metrics[metric] as f64;
         }
         used[Metric::Cpu as usize] += cpu;
-        self.ticked_cpu.add(ticked_cpu, sample.calls as f64);
+        let calls = sample.calls as f64;
+        self.ticked_cpu.add(ticked_cpu, calls);
+        self.logarithm_of_cpu.add(calls * (ticked_cpu / calls.max(1.0) + LOGARITHM_OFFSET_NANOS).ln(), calls);
+    }
+
+    /// How many times the mean CPU time is that of a typical sample. One sample in which the host has stalled can
+    /// make it ten.
+    pub fn skew(&self) -> f64 {
+        let (Some(mean), Some(logarithm)) = (self.ticked_cpu.get(), self.logarithm_of_cpu.get()) else {
+            return 1.0;
+        };
+        let typical = logarithm.exp() - LOGARITHM_OFFSET_NANOS;
+        (mean / typical.max(1.0)).max(1.0)
     }
 
     /// What that many executions use. `None` if no sample has had counters.
@@ -108,6 +124,7 @@ impl Profile {
             &mut self.elapsed,
             &mut self.changes,
             &mut self.ticked_cpu,
+            &mut self.logarithm_of_cpu,
         ] {
             mean.scale(factor);
         }

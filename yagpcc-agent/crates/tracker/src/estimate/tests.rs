@@ -407,6 +407,18 @@ fn a_sample_of_the_call_that_was_prepared_does_not_stand_for_the_later_ones() {
 }
 
 #[test]
+fn a_sample_that_the_host_has_stalled_costs_a_quick_shape_no_calls() {
+    let worst = worst_error_of_calls(PING, |simulation| {
+        simulation.period = 4 * PERIOD;
+        // A hypervisor's pause can pass for CPU time.
+        let is_stalled = simulation.window_at(simulation.now).is_some() && simulation.draw(100) == 0;
+        simulation.run(if is_stalled { Kind { cpu: TICK * 3 / 4, ..PING } } else { PING });
+        simulation.pass(300 * MICROSECOND);
+    });
+    assert!(worst <= 0.02, "{worst}");
+}
+
+#[test]
 fn a_shape_that_ticks_count_does_not_take_the_error_of_a_bursty_one() {
     let worst = worst_error_of_calls(EDGE, |simulation| {
         simulation.period = PERIOD / 5;
