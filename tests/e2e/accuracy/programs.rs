@@ -68,6 +68,10 @@ fn copy_includes_its_program(setup: Setup) {
     let mut client = rig.server.connect();
     let pid = client.pid;
     client.run("create table t (n int)");
+    // A poll reads the counters a moment after the rows, and so could give that statement the next one's first work.
+    rig.session_when(&client, "its end", |it| {
+        it.running_query_info.as_ref().is_some_and(|it| it.end_time.is_some())
+    });
     let from = format!("copy t from program '{}'", gated_program(&rig.server, "echo 1"));
     let to = format!("copy t to program '{}'", gated_program(&rig.server, "cat > /dev/null"));
     for sql in [from, to] {

@@ -1,6 +1,6 @@
 //! What polling can take from a server's memory: whole texts, roles, prepared statements, and the wait events of
 //! Greenplum's executors.
-//! Finding those means reading the executable, which waits until one of them is needed.
+//! Finding those means reading the executable, which waits until the server is polled for them.
 
 use std::{
     panic,

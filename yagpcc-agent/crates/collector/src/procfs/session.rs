@@ -44,7 +44,7 @@ pub struct PolledRow<'a> {
 }
 
 /// Whether the row's text fills its status entry, and so may go on.
-pub fn may_be_cut(row: &Activity, snapshot: &ActivitySnapshot) -> bool {
+fn may_be_cut(row: &Activity, snapshot: &ActivitySnapshot) -> bool {
     row.query.as_deref().unwrap_or_default().len() + MAX_CHARACTER_BYTES >= snapshot.text_limit
 }
 
@@ -138,7 +138,7 @@ impl PolledSession {
         let PolledRow { row, snapshot, .. } = seen;
         let key = SessionKey { id: row.session, epoch: snapshot.epoch };
         let mut usage = BackendUsage::read(PidPair { host: host_pid, own: row.login.pid })?;
-        let mut first_polled = snapshot.taken;
+        let mut first_polled = Timestamp::now();
         let mut last_query_start = None;
         let mut earlier_statement = None;
         match absent_at {

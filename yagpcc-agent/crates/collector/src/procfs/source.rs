@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use yagpcc_model::{Activity, ActivitySnapshot, Login, SegmentKey};
+use yagpcc_model::{ActivitySnapshot, SegmentKey};
 use yagpcc_target::{Layouts, Postmaster};
 use yagpcc_tracker::{Reporter, UnfinishedWork};
 
 use super::{
-    executors::PolledExecutors, inspection::LazyInspection, pace::PollPacer, session::may_be_cut,
-    sessions::PolledSessions,
+    executors::PolledExecutors, inspection::LazyInspection, pace::PollPacer, sessions::PolledSessions,
 };
 use crate::{
     clock::{MILLISECOND, monotonic, thread_cpu},
@@ -47,17 +46,10 @@ struct ProcfsServer {
 }
 
 impl ProcfsServer {
-    /// Gets ready to read the backends' memory, once a client has run a statement.
-    fn prepare_memory(&mut self, snapshot: &ActivitySnapshot, now: u64) {
-        let has_statement = |row: &Arc<Activity>| {
-            !row.own
-                && row.query_start.is_some()
-                && (row.login.backend_type == Login::CLIENT || may_be_cut(row, snapshot))
-        };
-        if self.scope == PollScope::Everything
-            && self.inspection.get().is_none()
-            && snapshot.rows.iter().any(has_statement)
-        {
+    /// Gets ready to read the backends' memory. That takes some tenths of a second, so it is done at the first poll.
+    /// At a later one the counters would be ahead of the rows, and a statement's work would go to the one before it.
+    fn prepare_memory(&mut self, now: u64) {
+        if self.scope == PollScope::Everything && self.inspection.get().is_none() {
             self.inspection.prepare(&self.postmaster, now);
         }
     }
@@ -252,7 +244,7 @@ impl Source for ProcfsSource {
             return;
         }
         // This is done once, and is not charged, since paying for it would hold polling back for seconds.
-        self.servers[index].prepare_memory(snapshot, context.now);
+        self.servers[index].prepare_memory(context.now);
         let cpu_before = thread_cpu();
         // Executors come first, so that each statement is reported with what its segments have done.
         if self.servers[index].postmaster.segment.is_some_and(SegmentKey::is_coordinator) {
