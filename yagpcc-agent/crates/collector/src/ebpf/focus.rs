@@ -129,7 +129,7 @@ impl Focus {
         }
     }
 
-    /// Takes up the programs that have been loaded since.
+    /// Takes the programs anew, since a change of level may have loaded them only now.
     pub fn set_programs(&mut self, probes: &Probes) {
         self.programs = loaded_programs(probes);
     }

@@ -78,7 +78,7 @@ fn load_for(kernel: &Kernel, max_processes: u32, fixed: Option<ProbeSet>) -> Res
     Ok(ebpf)
 }
 
-/// The names of the programs that a probe set usually needs, or that any may.
+/// The names of the programs that a fixed probe set needs. With `None` the governor chooses, and may need any.
 fn programs_for(kernel: &Kernel, fixed: Option<ProbeSet>) -> Vec<&'static str> {
     let may_be = |is_it: fn(ProbeSet) -> bool| fixed.is_none_or(is_it);
     let may_lack_uprobes = may_be(|probe_set| probe_set <= ProbeSet::Lean);
@@ -100,7 +100,7 @@ fn programs_for(kernel: &Kernel, fixed: Option<ProbeSet>) -> Vec<&'static str> {
     names
 }
 
-/// Loads the programs for a fixed probe set or for all, on two threads.
+/// Loads the programs that [`programs_for`] names, on two threads.
 pub fn load_programs(ebpf: &mut Ebpf, kernel: &Kernel, fixed: Option<ProbeSet>) -> Result<(), EbpfError> {
     let wanted = programs_for(kernel, fixed);
     let programs: Vec<_> = ebpf.programs_mut().filter(|(name, _)| wanted.contains(name)).collect();

@@ -278,7 +278,7 @@ impl Probes {
         self.change_to(self.generation.probe_set())
     }
 
-    /// Loads what is not loaded yet of the programs for a fixed probe set, or for all.
+    /// Loads the programs that a fixed probe set still lacks, or with `None` those of every probe set.
     pub fn load_for(&mut self, fixed: Option<ProbeSet>) -> Result<(), EbpfError> {
         load_programs(&mut self.ebpf, &self.kernel, fixed)
     }

@@ -57,7 +57,7 @@ pub struct PolledSessions {
     by_id: HashMap<i32, PolledSession>,
     /// When the last snapshot that was applied had been taken.
     previous: Option<Timestamp>,
-    /// The pids that it listed. A session's id would not do, since Greenplum can give a backend a new one.
+    /// The pids in the last snapshot that was applied. A session's id would not do, since Greenplum can give a backend a new one.
     listed_pids: HashSet<i32>,
 }
 

@@ -85,7 +85,9 @@ impl CallCounter {
         let Some(unexplained) = changes else { return counts };
         let model = ChangeModel::new(&counts);
         let limit = |count: &FirstCount| {
-            count.executions * count.skew * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt())
+            count.executions
+                * count.outlier_factor
+                * (MAX_RAISE + MAX_STANDARD_ERRORS * count.variance.sqrt())
         };
         // Windows may have missed most of a load that comes and goes, however steady its mix is.
         let by_themselves = count_at(share, Mix::Changing);

@@ -57,6 +57,7 @@ pub struct Profile {
     samples_of_changes: u64,
     /// The CPU time that decides whether a tick falls in the statement.
     pub ticked_cpu: Mean,
+    /// The logarithm of `ticked_cpu`, for its geometric mean.
     logarithm_of_cpu: Mean,
     /// The sums of [`SCALED`], over the executions of `ticked_cpu`.
     used: Option<Box<Amounts>>,
@@ -97,9 +98,9 @@ impl Profile {
         self.logarithm_of_cpu.add(calls * (ticked_cpu / calls.max(1.0) + LOGARITHM_OFFSET_NANOS).ln(), calls);
     }
 
-    /// How many times the mean CPU time is that of a typical sample. One sample in which the host has stalled can
-    /// make it ten.
-    pub fn skew(&self) -> f64 {
+    /// The samples' mean CPU time divided by their geometric mean, which an outlier hardly moves. One sample in
+    /// which the host has stalled can make this ten.
+    pub fn mean_over_typical_cpu(&self) -> f64 {
         let (Some(mean), Some(logarithm)) = (self.ticked_cpu.get(), self.logarithm_of_cpu.get()) else {
             return 1.0;
         };

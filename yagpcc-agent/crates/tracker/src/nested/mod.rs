@@ -195,7 +195,7 @@ pub struct NestedStack {
     pub top_level_plan: Option<u64>,
     /// The probes that the last event or sample came under.
     generation: Option<ProbeGeneration>,
-    /// The backend's own uprobes have been given up, though some of their records may still come.
+    /// The backend's own uprobes are being removed or are gone, so a start may still come that has no end.
     has_lost_own_probes: bool,
     /// The statements that the last sample found running, and that have no frame.
     sightings: Vec<Sighting>,

@@ -53,8 +53,8 @@ pub struct FirstCount {
     pub doubt: f64,
     /// The square of its own relative error, from the amount of evidence.
     pub variance: f64,
-    /// A few dear samples may have made it too low by this factor.
-    pub skew: f64,
+    /// The factor by which a few samples with far more CPU time than the rest may have made `executions` too low.
+    pub outlier_factor: f64,
     /// The mean rise of the change count in its samples.
     pub changes_each: Option<f64>,
     /// The shape's executions that need no estimate, such as the long ones and those reported by themselves.
@@ -99,7 +99,7 @@ impl ShapeEvidence {
             least,
             doubt,
             variance: 1.0 / (sampled / clumping + tick_weight * f64::from(ticks)).max(1.0),
-            skew: self.brief.skew(),
+            outlier_factor: self.brief.mean_over_typical_cpu(),
             changes_each: self.brief.changes.get().or(self.long.changes.get()),
             counted: uncosted + dedicated + long_runs,
             in_batches: self.changes_in_batches(),
