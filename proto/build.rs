@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 12] = [
+const FILES: [&str; 13] = [
     "agent_master/yagpcc_action_service.proto",
     "agent_master/yagpcc_get_service.proto",
     "agent_segment/yagpcc_control_service.proto",
@@ -14,6 +14,7 @@ const FILES: [&str; 12] = [
     "ext/v1/agent.proto",
     "ext/v1/cluster.proto",
     "ext/v1/history.proto",
+    "ext/v1/plan.proto",
     "ext/v1/profile.proto",
     "ext/v1/transactions.proto",
     "ext/v1/waits.proto",
@@ -25,9 +26,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
-        // A wait is large, and few sessions have one.
+        // These are large, and few sessions have them.
         .boxed(".yagpcc.SessionInfo.lock_wait")
         .boxed(".yagpcc.QueryStat.lock_wait")
+        .boxed(".yagpcc.SessionState.progress")
+        .boxed(".yagpcc.QueryStat.progress")
         .codec_path("crate::codec::Codec")
         .compile_fds(descriptors)?;
     Ok(())

@@ -1,5 +1,6 @@
 //! The agent's parsers, each with inputs to start from and with what must hold for any input.
 
+mod plans;
 mod reports;
 mod texts;
 
@@ -12,13 +13,14 @@ pub struct Target {
     pub check: fn(&[u8]),
 }
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 7] = [
     Target { name: "sql", seeds: texts::statements, check: texts::check_sql },
     Target { name: "titles", seeds: texts::titles, check: texts::check_title },
     Target { name: "tokens", seeds: texts::tokens, check: texts::check_token },
     Target { name: "frames", seeds: reports::frames, check: reports::check_frames },
     Target { name: "records", seeds: reports::records, check: reports::check_records },
     Target { name: "slices", seeds: reports::slices, check: reports::check_slices },
+    Target { name: "plans", seeds: plans::seeds, check: plans::check },
 ];
 
 /// The one that `YAGPCC_FUZZ_TARGET` names.

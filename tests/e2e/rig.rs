@@ -2,7 +2,7 @@
 
 use yagpcc_proto::{
     DataQuality, GpMetrics, MetricInstrumentation, QueryInfo, QueryKey, QueryStat, SessionState, SpillInfo,
-    SystemStat,
+    SystemStat, ext::v1::QueryPlan,
 };
 use yagpcc_tests::{Agent, Client, Launch, Postgres, eventually};
 
@@ -110,6 +110,22 @@ impl Rig {
     #[track_caller]
     pub fn stat_when(&self, key: QueryKey, what: &str, wanted: impl Fn(&QueryStat) -> bool) -> QueryStat {
         eventually(what, || Some(self.stat(key)).filter(&wanted))
+    }
+
+    #[track_caller]
+    pub fn plan_when(&self, key: QueryKey, what: &str, wanted: impl Fn(&QueryPlan) -> bool) -> QueryPlan {
+        /// Prints the last plan that was not as wanted, if the test fails.
+        struct LastSeen<'a>(&'a Agent, QueryKey);
+        impl Drop for LastSeen<'_> {
+            fn drop(&mut self) {
+                if std::thread::panicking() {
+                    let key = yagpcc_present::units::key(Some(self.1));
+                    eprintln!("{}", printed(&self.0.cli(&["plan", &key])).unwrap_or_else(|error| error));
+                }
+            }
+        }
+        let _seen = LastSeen(&self.agent, key);
+        eventually(what, || Some(self.agent.plan(key)).filter(|plan| !plan.nodes.is_empty() && wanted(plan)))
     }
 
     /// Everything that the session has run since the last call, nested statements too. A marker

@@ -20,9 +20,9 @@ use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionReq, GetGpSessionsReq, GetGpSessionsResponse, QueryKey, QueryStat, SessionKey,
     SessionState, TotalQueryData,
     ext::v1::{
-        AgentStatus, ClusterStatus, GetClusterRequest, GetHistoryStatusRequest, GetStatusRequest,
-        HistoryStatus, Host, ListCostliestQueriesRequest, agent_client::AgentClient,
-        cluster_client::ClusterClient, history_client::HistoryClient,
+        AgentStatus, ClusterStatus, GetClusterRequest, GetHistoryStatusRequest, GetQueryPlanRequest,
+        GetStatusRequest, HistoryStatus, Host, ListCostliestQueriesRequest, QueryPlan,
+        agent_client::AgentClient, cluster_client::ClusterClient, history_client::HistoryClient,
     },
     get_gp_info_client::GetGpInfoClient,
 };
@@ -336,6 +336,11 @@ impl Agent {
     pub fn query(&self, key: QueryKey) -> Result<TotalQueryData, Status> {
         self.call(self.info().get_gp_query(GetGpQueryReq { query_key: Some(key) }))
             .map(|reply| reply.queries_data.unwrap_or_default())
+    }
+
+    pub fn plan(&self, key: QueryKey) -> QueryPlan {
+        let request = GetQueryPlanRequest { query_key: Some(key), with_explain_json: false };
+        self.call(self.ext().get_query_plan(request)).expect("the agent has the statement")
     }
 
     /// The session's statements that are held one by one, nested ones too, in order.

@@ -32,6 +32,12 @@ pub mod message {
         framed(b'B', &[b"\0", name.as_bytes(), b"\0\0\0\0\0\0\0"])
     }
 
+    /// To the unnamed portal, with one parameter.
+    pub fn bind_text(name: &str, value: &str) -> Vec<u8> {
+        let length = u32::try_from(value.len()).expect("it is under 4 GiB").to_be_bytes();
+        framed(b'B', &[b"\0", name.as_bytes(), b"\0\0\0\0\x01", &length, value.as_bytes(), b"\0\0"])
+    }
+
     /// A `row_limit` of 0 means all.
     pub fn execute(row_limit: u32) -> Vec<u8> {
         framed(b'E', &[b"\0", &row_limit.to_be_bytes()])

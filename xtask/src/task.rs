@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-pub const FUZZ_TARGETS: [&str; 6] = ["sql", "titles", "tokens", "frames", "records", "slices"];
+pub const FUZZ_TARGETS: [&str; 7] = ["sql", "titles", "tokens", "frames", "records", "slices", "plans"];
 
 /// The servers and kernels that `cargo xtask matrix` tests on.
 pub const MATRIX_ROWS: [&str; 14] = [
@@ -127,6 +127,10 @@ pub enum Benchmark {
     Cluster,
     /// How fast history is written and read; needs 5 GB of disk
     History,
+    /// How near running plans come to EXPLAIN ANALYZE: on PostgreSQL, or with GPHOME on Greenplum
+    Plans,
+    /// What following the plans of a hundred running statements costs
+    PlanCrowd,
     /// Whether memory stays flat and totals match, through mixed load and faults
     Soak {
         #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..=1440))]

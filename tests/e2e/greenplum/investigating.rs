@@ -62,7 +62,7 @@ fn segments_nodes_show_their_rows(level: Level) {
         let rig = with_plans(level, &[setting]);
         let mut client = rig.server.connect();
         client.start(&format!("{prefix} {sql}"));
-        with_counts(&rig, &client, "Seq Scan on b", "(so far rows=123 loops=2)");
+        with_counts(&rig, &client, "Seq Scan on b", "(so far rows=61.5 loops=2)");
     }
 }
 

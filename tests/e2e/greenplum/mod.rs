@@ -14,6 +14,7 @@ mod hosts;
 mod investigating;
 mod keys;
 mod lifecycle;
+mod live_plans;
 mod load;
 mod network;
 mod optimizers;

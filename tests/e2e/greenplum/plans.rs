@@ -129,7 +129,11 @@ fn compare(rig: &Rig, statements: &[&str]) -> Vec<QueryStat> {
         let stat = with_plan(rig, &client, "(cost=");
         admin.run(&format!("select pg_cancel_backend({})", client.pid));
         client.receive();
-        let ours = tree(stat.info().plan_text.lines());
+        let mut ours = tree(stat.info().plan_text.lines());
+        if theirs.contains("Foreign Scan on outside") && !theirs.contains("outside.n") {
+            // Under GPORCA, Greenplum 7's EXPLAIN has no name for an external table.
+            ours = ours.replace("outside.n", "n");
+        }
         if ours != theirs {
             differences.push(format!("{sql}\nwe say:\n{ours}EXPLAIN says:\n{theirs}"));
         }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::plans::{AT_ONCE, explained, tree, with_plan};
+use super::plans::{AT_ONCE, explained, with_plan};
 use crate::rig::{Described, Rig, Setup, assert_near, tests_for};
 
 tests_for! {
@@ -21,13 +21,18 @@ pub fn check_folded(rig: &Rig, partitions: usize) {
     let sql = "select count(*) from wide where pg_sleep(600 + n) is not null";
     let mut client = rig.server.connect();
     let theirs = explained(&mut client, sql);
-    let (theirs, scans): (Vec<_>, Vec<_>) = theirs.lines().partition(|line| !line.contains("Seq Scan"));
+    let is_node = |line: &&str| line.contains("(cost=");
+    let (theirs, scans): (Vec<_>, Vec<_>) =
+        theirs.lines().filter(is_node).partition(|line| !line.contains("Seq Scan"));
     assert_eq!(scans.len(), partitions);
 
     client.start(sql);
     let stat = with_plan(rig, &client, "(cost=");
     let (shown, folded) = stat.info().plan_text.trim_end().rsplit_once('\n').unwrap();
-    assert!(tree(shown.lines()).lines().eq(theirs.into_iter().chain(scans[..3].iter().copied())), "{shown}");
+    assert!(
+        shown.lines().filter(is_node).eq(theirs.into_iter().chain(scans[..3].iter().copied())),
+        "{shown}"
+    );
     let last =
         scans[partitions - 1].split_once("->  ").unwrap().1.split(' ').take(4).collect::<Vec<_>>().join(" ");
     assert!(folded.contains(&format!("  ... and {} more, up to {last}  (cost=", partitions - 3)), "{folded}");

@@ -1,8 +1,5 @@
 //! Plans that were read from a backend's memory, against EXPLAIN's.
 
-use std::sync::LazyLock;
-
-use regex::{Captures, Regex};
 use yagpcc_proto::{QueryStat, QueryStatus};
 use yagpcc_tests::{Client, eventually};
 
@@ -21,13 +18,16 @@ tests_for! {
 pub const AT_ONCE: &str = "--min-precise-duration 0s --plan-after 0s";
 
 /// As a condition it keeps a statement in its executor.
-const NAP: &str = "pg_sleep(600) is not null";
+pub const NAP: &str = "pg_sleep(600) is not null";
 
 pub const TABLES: &str = "\
     create table a as select n, n % 100 as m, md5(n::text) as s from generate_series(1, 20000) n; \
     create table b as select n, n % 7 as m from generate_series(1, 500) n; \
     create table \"Odd name\" as select 1 as n; \
     create table changed as select * from b; create table emptied as select * from b; create table filled (n int); \
+    create schema shop; create function shop.twice(int8) returns int8 language plpgsql as 'begin return 2 * $1; end'; \
+    create table shop.kinds (big int8, name text, code varchar(8), day date, at timestamp, price numeric(9, 2), ratio float8, ok bool); \
+    insert into shop.kinds select n, null, 'a', '2026-01-02', '2026-01-02', 0, 9, false from b; \
     create index a_n on a (n); create index a_m on a (m);";
 
 const PARTITIONS: &str = "\
@@ -36,7 +36,7 @@ const PARTITIONS: &str = "\
     create table high partition of p for values from (50) to (100);";
 
 /// Each may have settings before it.
-const STATEMENTS: [&str; 26] = [
+const STATEMENTS: [&str; 33] = [
     "select * from a where NAP",
     "select * from \"Odd name\" where NAP",
     "set enable_seqscan = off; select * from a where n = 7 and NAP",
@@ -63,9 +63,16 @@ const STATEMENTS: [&str; 26] = [
     "insert into filled select n from b where NAP",
     "update changed set m = a.m from a where a.n = changed.m and NAP",
     "delete from emptied where NAP",
+    "select * from shop.kinds where (day between '2026-01-01' and '2026-02-28' or price > -12.50 or big <> 5000000000) and NAP",
+    "select * from shop.kinds k where (name like 'it''s%' or code in ('a', 'b c') or big = any ('{1,2}') or name is null) and NAP",
+    "select * from shop.kinds where (at < '2026-03-01 10:20:30.5' or at + interval '1 day 2 hours' > localtimestamp or not ok) and NAP",
+    "select * from shop.kinds where case when ok then coalesce(price, 0) else greatest(big, 2)::numeric end >= ratio * 0.25 or NAP",
+    "select * from shop.kinds where (shop.twice(big) is distinct from nullif(length(name), 3) or ok is not true) and NAP",
+    "select lower(name), sum(price) from shop.kinds where NAP group by 1 having count(distinct code) > 1 order by 2 desc, 1 nulls first",
+    "select * from shop.kinds x left join shop.kinds y on x.code = y.name and x.day::text < substr(y.name, 2) where NAP",
 ];
 
-const PARALLEL: &str =
+pub const PARALLEL: &str =
     "set parallel_setup_cost = 0; set parallel_tuple_cost = 0; set min_parallel_table_scan_size = 0;";
 
 const POSTGRES_STATEMENTS: [&str; 6] = [
@@ -77,38 +84,29 @@ const POSTGRES_STATEMENTS: [&str; 6] = [
     "create table made as select * from b where NAP",
 ];
 
-/// A name after " on ", and any alias after that.
-static SCANNED: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#" on ("[^"]+"|[^ ]+)(?: ("[^"]+"|[^ (]+))?( +\((?:cost|dynamic))"#).unwrap()
-});
-/// The number that EXPLAIN adds to a name that a statement uses twice.
-static ADDED_NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"_[0-9]+("?)$"#).unwrap());
+/// How the lines of EXPLAIN begin that are not read from a running plan.
+const NOT_READ: [&str; 7] = [
+    "Optimizer:",
+    "Disabled:",
+    "Cache Mode:",
+    "Window:",
+    "Number of partitions to scan:",
+    "Partition Selectors:",
+    "Update on parts_",
+];
 
-/// Nodes and the labels of subplans, without what EXPLAIN makes up to tell aliases apart. It also looks functions' names up.
+/// A plan without the lines that only EXPLAIN has.
 pub fn tree<'a>(lines: impl Iterator<Item = &'a str>) -> String {
-    let is_label =
-        |line: &str| ["InitPlan ", "SubPlan ", "CTE "].iter().any(|label| line.trim().starts_with(label));
-    let plain = |line: &str| {
-        let is_named_by_alias =
-            ["Function Scan", "Subquery Scan", "Values Scan"].iter().any(|it| line.contains(it));
-        let as_written = |found: &Captures| {
-            let name = &found[1];
-            let alias = found.get(2).map(|alias| ADDED_NUMBER.replace(alias.as_str(), "$1"));
-            let names = match alias {
-                Some(alias) if is_named_by_alias => alias.into_owned(),
-                None if is_named_by_alias => ADDED_NUMBER.replace(name, "$1").into_owned(),
-                Some(alias) if alias != name => format!("{name} {alias}"),
-                _ => name.to_owned(),
-            };
-            format!(" on {}{}", names.replace('"', ""), &found[3])
-        };
-        format!("{}\n", SCANNED.replace(line, as_written))
-    };
-    lines.filter(|line| line.contains("(cost=") || is_label(line)).map(plain).collect()
+    let read = lines.filter(|line| !NOT_READ.iter().any(|start| line.trim().starts_with(start)));
+    // It indents the grouping sets that follow a sort.
+    read.flat_map(|line| [if line.contains("Group Key: ") { line.trim() } else { line }, "\n"]).collect()
 }
 
 pub fn explained(client: &mut Client, sql: &str) -> String {
+    // Only with VERBOSE does it name schemas.
     tree(client.run(&format!("explain {sql}")).rows.iter().map(|row| &*row[0]))
+        .replace(" on kinds", " on shop.kinds")
+        .replace("(RowIdExpr)", "(...)")
 }
 
 #[track_caller]
@@ -142,9 +140,7 @@ pub fn compare_with_explain(rig: &Rig, more: &[&str]) {
             differences.push(format!("{sql}\nwe say:\n{ours}EXPLAIN says:\n{theirs}"));
         }
         assert!(
-            stat.info().plan_id != 0
-                && !template.contains("cost=")
-                && template.lines().count() == ours.lines().count(),
+            stat.info().plan_id != 0 && !template.contains("cost=") && !template.contains("pg_sleep"),
             "{template}"
         );
         assert!(stat.info().analyze_text.is_empty() && stat.lacks("nloops"));
@@ -235,7 +231,9 @@ fn instrumented_nodes_show_their_rows(setup: Setup) {
     let root = stat.executor();
     assert_eq!((root.ntuples, root.tuplecount, root.nloops), (123, 123, 0));
     assert!(root.firsttuple > 0.0 && root.firsttuple < root.total && !stat.lacks("tuplecount"), "{root:?}");
-    with_counts(&rig, &parallel, "Parallel Seq Scan on a", "rows=5000 loops=");
+    // The workers have 5,000 rows together, and the text has their mean.
+    let key = with_counts(&rig, &parallel, "Parallel Seq Scan on a", "(so far rows=").key();
+    rig.plan_when(key, "all its rows", |plan| plan.nodes.last().unwrap().total_rows == Some(5000));
 }
 
 fn only_slow_statements_are_read(setup: Setup) {

@@ -329,7 +329,7 @@ fn the_console_takes_a_profile_for_an_admin_alone() {
     assert!(page(&admin).contains("Take a profile") && !page(&reader).contains("Take a profile"));
     assert_eq!((post(&reader), post(&admin)), (403, 303));
     let shown = eventually("the flame graph and the plan", || {
-        Some(page(&admin)).filter(|it| it.contains("Flame graph") && it.contains("(cost="))
+        Some(page(&admin)).filter(|it| it.contains("Flame graph") && it.contains("<table class=\"tree\">"))
     });
     assert!(shown.contains("Where the time went"));
     let file =

@@ -20,7 +20,7 @@ const LIMIT: usize = 64 << 10;
 /// How many statements are prepared in each of the two ways. Together they fill several of the table's segments.
 const STATEMENTS: usize = 600;
 
-fn inspect(server: &Postgres, layout_files: &[PathBuf]) -> Target {
+pub fn inspect(server: &Postgres, layout_files: &[PathBuf]) -> Target {
     let postmaster = Postmaster::at(server.pid(), &[server.data()]).unwrap().unwrap();
     let inspector = Inspector::new(&postmaster, &Layouts::load(layout_files).unwrap(), &[]).unwrap();
     eventually("the inspection", || inspector.finish(&postmaster, false).ok())

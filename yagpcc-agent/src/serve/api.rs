@@ -51,6 +51,7 @@ pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
         counters: parts.counters,
         identity: identity(config),
         hidden_users: config.replies.hidden_users.clone(),
+        plans_after: config.capture.plan_after,
         page_key: PageKey::generate()?,
         access: AccessControl::new(parts.tokens, parts.console_url, parts.store.clone()),
         health: Health::start(parts.store),

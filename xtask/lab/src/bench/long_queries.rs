@@ -28,10 +28,14 @@ use super::{
 /// The agent publishes its counts once a second.
 const PUBLISHED_AFTER: Duration = Duration::from_millis(1100);
 
-const WORKLOADS: [(&str, &str); 4] = [
+/// The workload that lasts well past `--plan-after`, and is sampled at the quick pace for most of its time.
+const FOLLOWED: &str = "Join whose plan is followed";
+
+const WORKLOADS: [(&str, &str); 5] = [
     ("Scan", "select count(*) from big where filler like '%abc%'"),
     ("Hash join", "select count(*) from big join small on small.id = big.id % 50000"),
     ("Spilling sort", "select id from big where id <= 200000 order by filler offset 199999"),
+    (FOLLOWED, "select max(md5(repeat(filler, 100))) from big join small on small.id = big.id % 50000"),
     (
         "PL/pgSQL loop of a million statements",
         "do $$ begin for i in 1..1000000 loop perform i; end loop; end $$",
@@ -119,8 +123,10 @@ pub fn run(rounds: usize, arguments: &str, stop: &AtomicBool) -> Result<()> {
             client.run(sql);
         }
     }
-    // The loop takes several times as long as the others.
-    let count = |sql: &str| if sql.starts_with("do") { rounds / 12 } else { rounds / 4 }.max(2);
+    // The last two take several times as long as the others.
+    let count = |sql: &str| {
+        if WORKLOADS[3..].iter().any(|(_, long)| *long == sql) { rounds / 12 } else { rounds / 4 }.max(2)
+    };
 
     let mut all = WORKLOADS.map(|_| Figures::default());
     for _ in 0..2 {

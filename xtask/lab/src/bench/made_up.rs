@@ -139,6 +139,7 @@ impl Server {
             store,
             collector: collector.handle.clone(),
             catalog: Arc::default(),
+            plans_after: None,
             counters: StatementCounters::default(),
             identity: AgentIdentity::default(),
             hidden_users: Vec::new(),

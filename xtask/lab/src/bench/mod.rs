@@ -14,6 +14,8 @@ mod history_questions;
 mod long_queries;
 mod made_up;
 mod pgbench;
+mod plan_accuracy;
+mod plan_crowd;
 mod profile;
 mod short_queries;
 mod simulated;
@@ -42,6 +44,8 @@ pub fn run(benchmark: &Benchmark) -> Result<()> {
         Benchmark::Soak { minutes } => soak::run(*minutes, &stop),
         Benchmark::Api => api::run(&stop),
         Benchmark::History => history::run(&stop),
+        Benchmark::Plans => plan_accuracy::run(&stop),
+        Benchmark::PlanCrowd => plan_crowd::run(&stop),
         Benchmark::Cluster => cluster::run(&stop),
     }
 }

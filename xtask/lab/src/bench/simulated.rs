@@ -70,7 +70,7 @@ impl SimulatedHost {
                         stats,
                         quality: Quality { level: Level::Detail, ..Quality::default() },
                         waits_for_lock: false,
-                        nodes: yagpcc_model::NodeCounts::default(),
+                        nodes: yagpcc_model::NodeReadings::default(),
                     })));
                 }
             }

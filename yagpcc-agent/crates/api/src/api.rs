@@ -1,6 +1,6 @@
 //! What the services answer from, and the look-ups that several of them share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tonic::Status;
 use yagpcc_catalog::Catalog;
@@ -35,6 +35,8 @@ pub struct Api {
     pub identity: AgentIdentity,
     /// The users whose sessions are listed only with `show_system`.
     pub hidden_users: Vec<String>,
+    /// How long a statement runs before its plan is read, or `None` if no plan is.
+    pub plans_after: Option<Duration>,
     pub page_key: PageKey,
 }
 

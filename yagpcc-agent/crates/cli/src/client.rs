@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tonic::{
     Status,
     service::interceptor::InterceptedService,
@@ -16,9 +16,14 @@ use crate::{exit::FailureKind, output::Format};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The formats that a command can print.
+pub trait OutputFormat: ValueEnum + Send + Sync + 'static {}
+
+impl<F: ValueEnum + Send + Sync + 'static> OutputFormat for F {}
+
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agent, and output")]
-pub struct ClientArgs {
+pub struct ClientArgs<F: OutputFormat = Format> {
     /// The agent: HOST:PORT, https://HOST:PORT, or a socket's path [default: the socket in the state directory]
     #[arg(long, global = true, env = "YAGPCC_ADDR")]
     addr: Option<String>,
@@ -35,7 +40,7 @@ pub struct ClientArgs {
     #[arg(long, global = true, requires = "tls_cert", value_name = "FILE")]
     tls_key: Option<PathBuf>,
     #[arg(long, global = true, default_value = "table", ignore_case = true)]
-    pub format: Format,
+    pub format: F,
     #[command(flatten)]
     state: StateDirectory,
 }
@@ -60,7 +65,7 @@ pub fn rpc_error(status: Status) -> anyhow::Error {
     }
 }
 
-impl ClientArgs {
+impl<F: OutputFormat> ClientArgs<F> {
     fn endpoint(&self, address: &str) -> Result<Endpoint> {
         let path = address.trim_start_matches("unix:");
         if path.starts_with(['/', '.']) {

@@ -13,6 +13,7 @@ mod hosts;
 mod listed;
 pub mod manual;
 mod output;
+mod plan;
 mod profile;
 mod query;
 mod query_id;
@@ -32,6 +33,8 @@ pub enum Command {
     Queries(sessions::QueriesArgs),
     /// Show one statement's text, status and figures
     Query(query::QueryArgs),
+    /// Show a statement's plan: how far each node is, what it costs, and what to fix
+    Plan(plan::PlanArgs),
     /// Show each host's CPU, load, memory and disks, and the statements that use them
     Hosts(hosts::HostsArgs),
     /// Sample a running statement's stacks on every host, and write a flame graph
@@ -58,6 +61,7 @@ impl Command {
             Self::Sessions(options) => sessions::sessions(options).await,
             Self::Queries(options) => sessions::queries(options).await,
             Self::Query(options) => query::run(options).await,
+            Self::Plan(options) => plan::run(options).await,
             Self::Hosts(options) => hosts::run(options).await,
             Self::Profile(options) => profile::run(options).await,
             Self::Top(options) => top::run(options).await,

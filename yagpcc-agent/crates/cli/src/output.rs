@@ -60,7 +60,13 @@ pub fn print_json(type_name: &str, message: &impl prost::Message) -> Result<()> 
     let descriptor = DescriptorPool::decode(yagpcc_proto::DESCRIPTORS)?
         .get_message_by_name(type_name)
         .context("unknown message")?;
-    let json = serde_json::to_string_pretty(&DynamicMessage::decode(descriptor, &*message.encode_to_vec())?)?;
+    print_json_text(&serde_json::to_string_pretty(&DynamicMessage::decode(
+        descriptor,
+        &*message.encode_to_vec(),
+    )?)?)
+}
+
+pub fn print_json_text(json: &str) -> Result<()> {
     // JSON allows some characters that a terminal would act on, and also allows escaping them.
     let escape = |character: char| {
         if is_unsafe(character) && character != '\n' {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use yagpcc_model::{MetricSet, QueryKey};
 use yagpcc_present::{
-    Cell, MarkedMetrics, breakdown,
+    Cell, MarkedMetrics, breakdown, plans,
     statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, SLICE_COSTS, facts, note_below, shown_plan},
     text::{lines, one_line},
     units,
@@ -12,7 +12,7 @@ use yagpcc_present::{
 use yagpcc_proto::{
     GetGpQueryReq, QueryStat, SegmentMetrics, TimeBreakdown,
     ext::v1::{
-        GetQuerySlicesRequest, GetStatusRequest, ListedQuery, QuerySlices, RelatedQueries,
+        GetQuerySlicesRequest, GetStatusRequest, ListedQuery, QueryPlan, QuerySlices, RelatedQueries,
         agent_client::AgentClient,
     },
     get_gp_info_client::GetGpInfoClient,
@@ -24,7 +24,7 @@ use crate::{
     history::interference,
     listed,
     output::{Format, print_json, print_line, print_rows},
-    related,
+    plan, related,
 };
 
 #[derive(Args)]
@@ -155,6 +155,26 @@ fn print_summary(stat: &QueryStat, figures: &MarkedMetrics) -> Result<()> {
     Ok(())
 }
 
+/// Prints what the plan's nodes say of the statement as a whole.
+fn print_outlook(found: &QueryPlan) -> Result<()> {
+    if found.nodes.is_empty() {
+        let has_text = !found.other_plans_text.is_empty();
+        return if has_text {
+            Ok(())
+        } else {
+            print_line(&format!("\nNo plan. {}", one_line(&found.why_missing)))
+        };
+    }
+    if let Some(progress) = &found.progress {
+        print_line(&format!("\nProgress: {}", one_line(&plans::describe_progress(progress))))?;
+    }
+    plan::print_findings(found)?;
+    print_line(&format!(
+        "\n`yagpcc plan {}` has each node's progress, rows and time.",
+        units::key(found.query_key)
+    ))
+}
+
 pub async fn run(options: QueryArgs) -> Result<()> {
     let connection = options.client.connect().await?;
     let request = GetGpQueryReq { query_key: Some(yagpcc_wire::key(options.key)) };
@@ -213,10 +233,13 @@ pub async fn run(options: QueryArgs) -> Result<()> {
     if let Some(whole) = &stat.time_breakdown {
         print_breakdown(whole, &data.segment_query_metrics, &figures)?;
     }
-    interference::print_briefly(connection, &stat).await?;
+    interference::print_briefly(connection.clone(), &stat).await?;
     related::print(&stat, &related)?;
     if let Some(info) = stat.query_info.as_ref().filter(|info| !info.plan_text.is_empty()) {
         print_line(&format!("\n{}", lines(&shown_plan(info))))?;
+    }
+    if stat.aggregated_metrics.is_none() {
+        print_outlook(&plan::fetch(connection, stat.query_key, false).await?)?;
     }
     print_line("\n? not measured, ~ sampled, + partial; `yagpcc doctor` says why")
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use yagpcc_model::Metric;
-use yagpcc_present::{Cell, MarkedMetrics, record_calls, units, waits};
+use yagpcc_present::{Cell, MarkedMetrics, plans, record_calls, units, waits};
 use yagpcc_proto::{
     GetGpSessionsReq, GetGpSessionsResponse, QueryStat, SessionField, SessionFieldWrapper, SessionFilter,
     SessionFilterEnum, SessionState, SortOrder,
@@ -137,17 +137,22 @@ impl SessionSelection {
                 .filter
                 .extend(values.into_iter().map(|value| SessionFilter { field_name: kind.into(), value }));
         }
+        let is_of_running = request.hide_empty_queries;
         let all = fetch_sessions(client, request, self.limit.unwrap_or(u32::MAX)).await?;
         if client.format == Format::Json {
             return print_json("yagpcc.GetGPSessionsResponse", &all);
         }
-        let header = header(&["session", "user", "database", "state", "session_cpu", "key", "status"]);
-        print_sorted_rows(
-            client.format,
-            &header,
-            &all.sessions_state.iter().map(session_row).collect::<Vec<_>>(),
-            column,
-        )
+        let mut header = header(&["session", "user", "database", "state", "session_cpu", "key", "status"]);
+        let mut rows: Vec<_> = all.sessions_state.iter().map(session_row).collect();
+        if is_of_running {
+            // Scripts may count CSV's columns, and a table ends with the text.
+            let place = header.len() - usize::from(client.format == Format::Table);
+            header.splice(place..place, plans::PROGRESS_COLUMNS);
+            for (row, session) in rows.iter_mut().zip(&all.sessions_state) {
+                row.splice(place..place, plans::progress_cells(session.progress.as_deref()));
+            }
+        }
+        print_sorted_rows(client.format, &header, &rows, column)
     }
 }
 

@@ -11,7 +11,7 @@ const MAX_PIPED_TEXT_WIDTH: usize = 60;
 /// Other columns are dropped before an elastic text gets narrower than this.
 const MIN_TEXT_WIDTH: usize = 24;
 /// The columns that a narrow terminal may lose, first to last. Those that commands take as arguments stay.
-const DISPENSABLE: [&str; 27] = [
+const DISPENSABLE: [&str; 29] = [
     "written",
     "session_cpu",
     "rows",
@@ -30,12 +30,14 @@ const DISPENSABLE: [&str; 27] = [
     "memory",
     "spill/s",
     "read",
+    "remaining",
     "blocked",
     "holders",
     "since",
     "status",
     "user",
     "read/s",
+    "progress",
     "calls",
     "mean",
     "cpu",
@@ -57,6 +59,11 @@ pub struct Screen {
 impl Screen {
     pub const fn plain(width: usize) -> Self {
         Self { width: Some(width), has_colour: false }
+    }
+
+    /// The same screen, on which lines may wrap.
+    pub const fn of_any_width(self) -> Self {
+        Self { width: None, ..self }
     }
 
     pub fn of_stdout() -> Self {

@@ -1,6 +1,19 @@
 //! What a layout holds, and the headers that tell it. A server that lacks a header or a fact goes without it.
 
-use crate::plan_facts;
+use crate::{expression_facts, plan_facts, progress_facts};
+
+/// The facts that one part of the agent needs.
+pub struct FactGroup {
+    pub headers: &'static [&'static str],
+    /// Each struct, with the fields whose offsets are wanted.
+    pub fields: &'static [(&'static str, &'static str)],
+    /// Each prefix, with the rest of the names of the constants that have it.
+    pub constants: &'static [(&'static str, &'static str)],
+    /// Each further fact's name, with its C expression.
+    pub others: &'static [(&'static str, &'static str)],
+}
+
+const GROUPS: [&FactGroup; 3] = [&plan_facts::FACTS, &expression_facts::FACTS, &progress_facts::FACTS];
 
 const HEADERS: [&str; 17] = [
     "postgres.h",
@@ -101,14 +114,16 @@ impl Fact {
 
 /// The headers to include, in order.
 pub fn headers() -> impl Iterator<Item = &'static str> {
-    HEADERS.into_iter().chain(plan_facts::HEADERS)
+    HEADERS.into_iter().chain(GROUPS.into_iter().flat_map(|group| group.headers).copied())
 }
 
 /// Every fact that a server of this family may have.
 pub fn all(is_greenplum: bool) -> Vec<Fact> {
     let family_fields = if is_greenplum { GREENPLUM_FIELDS } else { &[] };
     let mut facts = Vec::new();
-    for (owner, fields) in FIELDS.iter().chain(family_fields).chain(plan_facts::FIELDS) {
+    for (owner, fields) in
+        FIELDS.iter().chain(family_fields).chain(GROUPS.into_iter().flat_map(|group| group.fields))
+    {
         for field in fields.split_whitespace() {
             facts
                 .push(Fact::new(format!("{owner}.{field}"), format!("__builtin_offsetof({owner}, {field})")));
@@ -117,11 +132,12 @@ pub fn all(is_greenplum: bool) -> Vec<Fact> {
     facts.extend(SIZES.map(|owner| Fact::new(format!("sizeof({owner})"), format!("sizeof({owner})"))));
     facts.extend(CONSTANTS.iter().map(|&name| Fact::new(name, name)));
     facts.push(Fact::new("ProcessUtility.context", "PG_VERSION_NUM >= 140000 ? 3 : 2"));
-    for (prefix, names) in plan_facts::CONSTANTS {
-        for name in names.split_whitespace().map(|name| [prefix, name].concat()) {
+    for (prefix, names) in GROUPS.into_iter().flat_map(|group| group.constants) {
+        for name in names.split_whitespace().map(|name| [*prefix, name].concat()) {
             facts.push(Fact::new(&name, &name));
         }
     }
-    facts.extend(plan_facts::OTHERS.map(|(name, expression)| Fact::new(name, expression)));
+    let others = GROUPS.into_iter().flat_map(|group| group.others);
+    facts.extend(others.map(|&(name, expression)| Fact::new(name, expression)));
     facts
 }

@@ -4,8 +4,10 @@
 //! compiler stops at assembly, so nothing is linked and nothing that it made is run.
 
 mod compiler;
+mod expression_facts;
 mod facts;
 mod plan_facts;
+mod progress_facts;
 mod runner;
 
 use std::{fmt::Write, path::Path};

@@ -1,9 +1,21 @@
 //! What the agent needs to know of a server in order to read its plans.
 
-pub const HEADERS: [&str; 5] =
-    ["cdb/cdbpathlocus.h", "nodes/extensible.h", "nodes/memnodes.h", "storage/proc.h", "utils/rel.h"];
+use crate::facts::FactGroup;
 
-pub const FIELDS: &[(&str, &str)] = &[
+pub const FACTS: FactGroup = FactGroup {
+    headers: &[
+        "cdb/cdbpathlocus.h",
+        "nodes/extensible.h",
+        "nodes/memnodes.h",
+        "storage/proc.h",
+        "utils/rel.h",
+    ],
+    fields: FIELDS,
+    constants: CONSTANTS,
+    others: OTHERS,
+};
+
+const FIELDS: &[(&str, &str)] = &[
     ("Agg", "aggstrategy aggsplit streaming"),
     ("Alias", "aliasname"),
     ("AppendState", "appendplans as_nplans"),
@@ -59,8 +71,7 @@ pub const FIELDS: &[(&str, &str)] = &[
     ("SubqueryScanState", "subplan"),
 ];
 
-/// By their prefixes.
-pub const CONSTANTS: &[(&str, &str)] = &[
+const CONSTANTS: &[(&str, &str)] = &[
     ("AGG_", "PLAIN SORTED HASHED MIXED"),
     ("CMD_", "INSERT UPDATE DELETE MERGE"),
     ("CdbLocusType_", "Entry SingleQE SegmentGeneral Replicated"),
@@ -84,8 +95,7 @@ pub const CONSTANTS: &[(&str, &str)] = &[
     ),
 ];
 
-/// Each fact's name, and its C expression.
-pub const OTHERS: [(&str, &str); 3] = [
+const OTHERS: &[(&str, &str)] = &[
     ("sizeof(ExecSlice)", "sizeof(ExecSlice)"),
     ("sizeof(MemoryContextData)", "sizeof(MemoryContextData)"),
     (

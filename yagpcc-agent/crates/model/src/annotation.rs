@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Analysis, Generator, JsonPlans, MetricSet, Statement};
+use crate::{Generator, JsonPlans, MetricSet, Statement};
 
 /// What an extension has told of one statement. An empty part leaves the statement's own as it is.
 #[derive(Clone, Debug, Default)]
@@ -136,12 +136,9 @@ impl Annotation {
             return;
         }
         let mut plan = statement.plan.as_deref().cloned().unwrap_or_default();
-        plan.analysis = if analysis.is_empty() {
-            // Counts that do not fit the new text are kept with the lines of the old.
-            plan.counts_for(text).unwrap_or_else(|| stored(statement.analysis()))
-        } else {
-            stored(analysis.into())
-        };
+        if !analysis.is_empty() {
+            plan.sent_analysis = analysis.into();
+        }
         if !text.is_empty() {
             plan.text.clone_from(text);
         }
@@ -153,29 +150,30 @@ impl Annotation {
     }
 }
 
-fn stored(analysis: String) -> Analysis {
-    if analysis.is_empty() { Analysis::None } else { Analysis::Stored(analysis) }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{NodeCount, Plan, SessionKey, Timestamp};
+    use crate::{
+        Plan, SessionKey, StatementStatus, Timestamp,
+        plan::{NodeFigures, NodeReadings, PlanNode, PlanReading, PlanTree},
+    };
 
-    const OWN: &str =
-        "Limit  (cost=0.00..1.00 rows=1 width=4)\n  ->  Seq Scan on t  (cost=0.00..9.00 rows=9 width=4)\n";
     const VERBOSE: &str = "Limit  (cost=0.00..1.00 rows=1 width=4)\n  Output: 'hush'\n  \
         ->  Seq Scan on public.t  (cost=0.00..9.00 rows=9 width=4)\n        Output: n\n";
 
     fn annotated(annotation: &Annotation) -> Statement {
-        let counts = [((0, 2), NodeCount { rows: 7, loops: 1 })].into_iter().collect();
-        let plan = Plan {
-            text: OWN.into(),
-            analysis: Analysis::Live(vec![Some(1), Some(2)], counts),
-            ..Plan::default()
-        };
+        let limit = PlanNode { id: 1, title: "Limit".into(), ..PlanNode::default() };
+        let scan = PlanNode { id: 2, parent: Some(0), title: "Seq Scan on t".into(), ..PlanNode::default() };
+        let tree = PlanTree { nodes: vec![limit, scan], is_instrumented: true, ..PlanTree::default() };
+        let mut counted = NodeFigures::default();
+        counted.set_rows(7);
+        let figures = NodeReadings::of(0, -1, [(2, counted)]);
+        let text = tree.explain(|_| String::new());
+        let reading = PlanReading { tree: Arc::new(tree), figures, read_at: Timestamp(0) };
+        let plan = Plan { text, reading: Some(reading), ..Plan::default() };
         let key = SessionKey { id: 1, epoch: 1 }.query(1);
         let mut statement = Statement::example(key, "select n from t limit 1", Timestamp(0), 1);
+        statement.status = StatementStatus::Started;
         statement.plan = Some(Arc::new(plan));
         // The store applies an annotation again whenever more of it comes.
         annotation.apply(&mut statement);

@@ -6,7 +6,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use crate::{
     Activity, Bucket, Failure, Generator, HostCoverage, JsonPlans, LockWait, Metrics, Owner, Plan, Quality,
     QueryKey, QueryRecord, SegmentConfig, SegmentKey, SegmentWork, SessionKey, Skew, Statement,
-    StatementProcesses, StatementStatus, Timestamp, Timing, sql::SqlText,
+    StatementProcesses, StatementStatus, Timestamp, Timing,
+    plan::{PlanSums, Progress, Stages},
+    sql::SqlText,
 };
 
 /// Where the agent says that it is.
@@ -78,6 +80,26 @@ pub struct Execution {
 }
 
 impl QueryDetails {
+    /// What is known of it as a single statement. A bucket has none.
+    pub fn execution(&self) -> Option<&Execution> {
+        match &self.kind {
+            QueryKind::Precise(execution) => Some(execution),
+            QueryKind::Aggregated(_) => None,
+        }
+    }
+
+    /// Its plan's nodes with the figures of all its processes, if the agent has read them.
+    pub fn plan_sums(&self) -> Option<PlanSums<'_>> {
+        let execution = self.execution()?;
+        Some(execution.plan.as_ref()?.reading.as_ref()?.sums(&execution.processes.work, self.key.ccnt))
+    }
+
+    /// How far it has got, if it is running and its plan has been read.
+    pub fn progress(&self) -> Option<Progress> {
+        let sums = (!self.status.is_final()).then(|| self.plan_sums())??;
+        Some(Stages::new(&sums, self.generator).of_statement(&self.total))
+    }
+
     pub fn of(record: &QueryRecord, coverage: HostCoverage) -> Self {
         match record {
             QueryRecord::Precise(statement) => Self::of_statement(statement, coverage),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Bucket, ExecutorId, Level, Metric, MetricSet, Metrics, NodeCounts, Quality, QueryKey, SegmentKey,
+    Bucket, ExecutorId, Level, Metric, MetricSet, Metrics, NodeReadings, Quality, QueryKey, SegmentKey,
     SliceReport, SliceStats, Statement, StatementStatus, Timestamp,
     sql::{Analyzer, TextEnding},
 };
@@ -61,7 +61,7 @@ impl SliceReport {
             stats: SliceStats { slice, status, began: Timestamp(0), observed: Timestamp(0), metrics },
             quality: Quality::default(),
             waits_for_lock: false,
-            nodes: NodeCounts::default(),
+            nodes: NodeReadings::default(),
         }
     }
 }

@@ -23,7 +23,7 @@ mod locks;
 mod metric;
 mod owner;
 mod packed_slices;
-mod plan;
+pub mod plan;
 mod problem;
 mod processes;
 mod record;
@@ -76,7 +76,7 @@ pub use metric::{
 };
 pub use owner::{OTHER_LABEL, Owner, UNKNOWN_LABEL};
 pub use packed_slices::{PackedSlices, PackedStats};
-pub use plan::{Analysis, NodeCount, NodeCounts, Plan};
+pub use plan::{NodeReadings, Plan};
 pub use problem::{AuditMarks, Problem, ProblemKind};
 pub use processes::StatementProcesses;
 pub use record::{QueryRecord, SLOW_NANOS};

@@ -10,7 +10,7 @@ use prost::encoding::encode_varint;
 use smallvec::SmallVec;
 
 use crate::{
-    ExecutorId, Metric, Metrics, NodeCounts, Quality, SegmentKey, SliceReport, SliceStats, StatementStatus,
+    ExecutorId, Metric, Metrics, NodeReadings, Quality, SegmentKey, SliceReport, SliceStats, StatementStatus,
     Timestamp,
     metric::varints::{pack_metrics, read_metrics, take_varint},
 };
@@ -33,8 +33,8 @@ pub struct PackedSlices {
     pub waits_for_lock: bool,
     /// The entries.
     pub packed: Vec<u8>,
-    /// What the plans' nodes have counted, where the server instruments them.
-    pub nodes: NodeCounts,
+    /// What the processes have done at their plans' nodes, if they have run long enough to be read.
+    pub nodes: NodeReadings,
     /// Nanoseconds to add to the times in `packed`, which are by their host's clock.
     pub clock_offset: i64,
     /// The size of `packed` when it was last compacted.
@@ -46,7 +46,7 @@ pub struct PackedSlices {
 pub struct PackedStats<'a> {
     pub executor: ExecutorId,
     pub slice: i32,
-    status: StatementStatus,
+    pub status: StatementStatus,
     began: Timestamp,
     observed: Timestamp,
     metrics: &'a [u8],

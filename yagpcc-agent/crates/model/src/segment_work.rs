@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use smallvec::SmallVec;
 
 use crate::{
-    CommandRange, ExecutorId, Level, Metric, Metrics, NodeCounts, PackedSlices, PackedStats, Quality,
-    SegmentKey, SliceReport, SliceStats, Timestamp,
+    CommandRange, ExecutorId, Level, Metric, Metrics, PackedSlices, PackedStats, Quality, SegmentKey,
+    SliceReport, SliceStats, Timestamp, plan::Chunk,
 };
 
 /// Who reports running slices. Each report replaces the one before from the same source.
@@ -200,13 +200,9 @@ impl SegmentWork {
         }
     }
 
-    /// What the plans' nodes have counted on all the segments.
-    pub fn nodes(&self) -> NodeCounts {
-        let mut sum = NodeCounts::default();
-        for part in self.parts() {
-            sum.add(&part.nodes);
-        }
-        sum
+    /// What each process has done at its plan's nodes.
+    pub fn node_chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
+        self.parts().flat_map(|part| part.nodes.chunks())
     }
 
     pub fn slice_count(&self) -> usize {

@@ -1,6 +1,6 @@
 //! What one process has spent on one slice of a Greenplum statement.
 
-use crate::{ExecutorId, Metric, Metrics, NodeCounts, Quality, StatementStatus, Timestamp};
+use crate::{ExecutorId, Metric, Metrics, NodeReadings, Quality, StatementStatus, Timestamp};
 
 /// What one slice of a statement cost on one segment.
 #[derive(Clone, Debug)]
@@ -48,5 +48,5 @@ pub struct SliceReport {
     pub stats: SliceStats,
     pub quality: Quality,
     pub waits_for_lock: bool,
-    pub nodes: NodeCounts,
+    pub nodes: NodeReadings,
 }

@@ -5,7 +5,9 @@ use std::{borrow::Cow, sync::Arc};
 use crate::{
     Distribution, Failure, Generator, JsonPlans, Metric, Metrics, NestedStep, Owner, Plan, Quality, QueryKey,
     SegmentKey, SegmentWork, SliceStats, SliceUpdate, StatementProcesses, StatementStatus, Timestamp,
-    WorkSpan, sql::SqlText,
+    WorkSpan,
+    plan::{CountsAre, PlanSums, Progress, Stages},
+    sql::SqlText,
 };
 
 /// One execution of one statement, as last seen. Its figures are cumulative, so a later report
@@ -75,7 +77,23 @@ impl Statement {
     /// The plan with what each node has counted. It is empty unless the server instruments the plan.
     pub fn analysis(&self) -> String {
         let Some(plan) = &self.plan else { return String::new() };
-        plan.analyzed(|| self.segment_work().map(SegmentWork::nodes).unwrap_or_default(), self.key.ccnt)
+        let counts = if self.status.is_final() { CountsAre::AsLastRead } else { CountsAre::SoFar };
+        plan.analyzed(&self.work_or_none(), self.key.ccnt, counts)
+    }
+
+    fn work_or_none(&self) -> Cow<'_, SegmentWork> {
+        self.segment_work().map(Cow::Borrowed).unwrap_or_default()
+    }
+
+    /// Its plan's nodes with the figures of all its processes, if the agent has read them.
+    pub fn plan_sums(&self) -> Option<PlanSums<'_>> {
+        Some(self.plan.as_ref()?.reading.as_ref()?.sums(&self.work_or_none(), self.key.ccnt))
+    }
+
+    /// How far it has got, if it is running and its plan has been read.
+    pub fn progress(&self) -> Option<Progress> {
+        let sums = (!self.status.is_final()).then(|| self.plan_sums())??;
+        Some(Stages::new(&sums, self.generator()).of_statement(&self.metrics))
     }
 
     /// What the backend and the segments have used together.

@@ -13,6 +13,7 @@ pub mod local_time;
 mod mark;
 mod marked_metrics;
 mod marked_sums;
+pub mod plans;
 pub mod profile;
 pub mod statement;
 pub mod text;

@@ -8,7 +8,8 @@
 //! | `binary` | The symbols, `static` variables and probe sites of a server's executable and libraries |
 //! | `process` | Reads one process's memory, title, waits and prepared statements |
 //! | `inspect` | Combines those five into a [`Target`] that the probes can follow |
-//! | [`plan`] | Reads the plans that a process is executing |
+//! | `stack` | Copies and unwinds a process's stack |
+//! | [`plan`] | Reads the plans that a process is executing, and follows their nodes |
 //! | [`profile`] | Samples stacks and counts system calls |
 //!
 //! Nothing here stops a server or writes to it. Whatever is read from one is untrusted, so every
@@ -22,6 +23,7 @@ pub mod plan;
 mod process;
 pub mod product;
 pub mod profile;
+mod stack;
 
 pub use binary::{Binary, BinaryId, FileId, ObjectFile};
 pub use discovery::{

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use yagpcc_common::{Interconnect, Lost};
 use yagpcc_model::{
-    Executor, ExecutorId, Failure, Level, MetricSet, Metrics, NodeCounts, Report, SliceReport, SliceStats,
+    Executor, ExecutorId, Failure, Level, MetricSet, Metrics, NodeReadings, Report, SliceReport, SliceStats,
     StatementStatus,
 };
 
@@ -19,7 +19,7 @@ use crate::{
     network::{NetworkCounters, Teardowns},
     output::{Reporter, UnfinishedWork},
     sample::ExecutorSample,
-    snapshot::CounterSnapshot,
+    snapshot::{CounterSnapshot, WorkDone},
     waits::WaitTimes,
 };
 
@@ -41,8 +41,8 @@ struct OpenMessage {
     received: u64,
     peaks: ProcessCounters,
     waits: WaitTimes,
-    /// `None` until its plan has been read.
-    nodes: Option<NodeCounts>,
+    /// What it has done at its plan's nodes, as last read.
+    nodes: NodeReadings,
     /// The newest program that it has started, as last read.
     newest_program: Option<Box<ChildProgram>>,
     /// What it had used before the baseline, under an earlier source.
@@ -57,7 +57,7 @@ impl OpenMessage {
             received,
             peaks: now.counters,
             waits: WaitTimes::default(),
-            nodes: None,
+            nodes: NodeReadings::default(),
             newest_program: None,
             used_earlier: None,
         }
@@ -146,9 +146,13 @@ impl ExecutorTracker {
         self.message.as_ref().map(|message| message.received)
     }
 
-    /// False once the present message's plan is known to have no instrumentation.
-    pub fn may_count_nodes(&self) -> bool {
-        self.message.as_ref().and_then(|message| message.nodes.as_ref()).is_none_or(|nodes| !nodes.is_empty())
+    /// What it has done for the present message by `now`, if that is known.
+    pub fn own_work(&self, now: &CounterSnapshot) -> Option<WorkDone> {
+        (self.fit == BaselineFit::Exact).then(|| now.work_since(&self.baseline))
+    }
+
+    pub const fn segment_index(&self) -> i32 {
+        self.id.segment.index
     }
 
     pub const fn latest(&self) -> &CounterSnapshot {
@@ -211,8 +215,8 @@ impl ExecutorTracker {
         message.peaks.keep_peaks(&now.counters);
         message.newest_program = sample.newest_program;
         message.waits.on_sample(&self.used(&message, &now), &sample.sleepers);
-        if let Some(nodes) = &sample.nodes {
-            message.nodes.get_or_insert_default().keep_highest(nodes);
+        if let Some(nodes) = sample.nodes {
+            message.nodes = nodes;
         }
         let mut report = self.report(&message, &now, StatementStatus::Started, teardowns, out);
         report.waits_for_lock = sample.waits_for_lock;
@@ -304,7 +308,11 @@ impl ExecutorTracker {
             stats: SliceStats { slice: message.slice, status, began, observed, metrics },
             quality,
             waits_for_lock: false,
-            nodes: message.nodes.clone().unwrap_or_default(),
+            nodes: if status == StatementStatus::Done && self.fit == BaselineFit::Exact {
+                message.nodes.ended()
+            } else {
+                message.nodes.clone()
+            },
         }
     }
 

@@ -59,10 +59,10 @@ pub use event::{
 pub use executor::{ExecutorStart, ExecutorTracker};
 pub use output::{Reporter, UnfinishedWork};
 pub use owners::SessionOwner;
-pub use plans::{ExecutingPlan, PlanSample, RootNodeFigures};
+pub use plans::{ExecutingPlan, PlanFigures, PlanSample, RootNodeFigures};
 pub use protocol::{
     PreparedSource, PreparedTextReader, ReplyExtent, RequestPart, SocketBuffers, TripBytes, rows_in_tag,
 };
 pub use sample::{BackendSample, ExecutorSample, IdleSample, NetworkSample, OwnedText, StatementSample};
-pub use snapshot::CounterSnapshot;
+pub use snapshot::{CounterSnapshot, WorkDone};
 pub use waits::{Sleepers, WaitTimes};

@@ -4,17 +4,16 @@ use std::{fmt::Write, sync::Arc};
 
 use xxhash_rust::xxh3::xxh3_64;
 use yagpcc_model::{
-    Analysis, Generator, Metric, MetricSet, NodeCounts, Plan,
+    Generator, Metric, MetricSet, NodeReadings, Plan, Timestamp,
+    plan::{PlanReading, PlanTree, UnmaskedTree},
     sql::{Encoding, SqlText, TextEnding},
 };
 
 use crate::{builder::StatementBuilder, nested::RunningStep, output::Reporter};
 
-/// A plan is read again this often while it has live counts, or statements run inside it.
+/// A backend is searched for plans again this often while statements run inside its own, or it has none yet.
 const REREAD_CHANGING_NANOS: u64 = 900_000_000;
 const REREAD_STEADY_NANOS: u64 = 5_000_000_000;
-/// A large plan is read again no sooner than this many times what its reading took.
-const REREAD_PER_READING_TIME: u64 = 500;
 
 /// What stands in place of a plan whose reading was given up.
 const TOO_LARGE_NOTICE: &str = "... (the plan is too large to read)\n";
@@ -29,16 +28,23 @@ const MAX_NESTED_TITLE_CHARACTERS: usize = 200;
 pub struct PlanSample {
     /// The monotonic time at which the reading began.
     pub began: u64,
-    /// How many nanoseconds of CPU time it took.
-    pub took: u64,
+    /// The nanoseconds that must pass before the next reading, for what this one has cost.
+    pub min_pause: u64,
     /// It was given up for its size, so there may be further plans.
     pub is_too_large: bool,
-    /// The address in `debug_query_string`, which the top-level statement's own plan has as its
-    /// `text_address`.
+    /// The `text_address` that the top-level statement's own plan has.
     pub text_address: Option<u64>,
     pub executing: Vec<ExecutingPlan>,
-    /// What the backend's parallel workers have counted.
-    pub worker_counts: NodeCounts,
+}
+
+/// What a backend and its workers have done at the nodes of one plan.
+#[derive(Clone, Debug)]
+pub struct PlanFigures {
+    /// The address of the plan's `QueryDesc`.
+    pub query_desc: u64,
+    pub nodes: NodeReadings,
+    /// `None` if the server does not instrument the plan.
+    pub root: Option<RootNodeFigures>,
 }
 
 /// One plan that a backend is executing.
@@ -53,19 +59,22 @@ pub struct ExecutingPlan {
     pub is_sql_cut: bool,
     /// It belongs to a portal, as a client's statement or a cursor does.
     pub is_portal: bool,
-    pub is_parallel: bool,
     /// What made it. `None` on PostgreSQL.
     pub generator: Option<Generator>,
-    /// The plan as it is shown.
-    pub text: String,
-    /// The plan without its estimates.
+    /// The plan without its estimates and its details. It is empty for a COPY, whose one node is no plan.
     pub template: String,
-    /// The node that each line of `text` describes.
-    pub line_nodes: Vec<Option<i32>>,
-    /// What the backend itself has counted at each node.
-    pub counts: NodeCounts,
-    /// `None` if the server does not instrument the plan.
-    pub root: Option<RootNodeFigures>,
+    pub tree: UnmaskedTree,
+}
+
+impl ExecutingPlan {
+    fn id(&self) -> u64 {
+        if self.template.is_empty() { 0 } else { xxh3_64(self.template.as_bytes()) }
+    }
+
+    /// The text that it was made from, as that of a statement that runs inside `outer`.
+    fn sql_inside(&self, outer: &SqlText, encoding: Encoding, out: &mut Reporter) -> SqlText {
+        out.analyzer.analyze_bytes(&self.sql, encoding, TextEnding::from_cut(self.is_sql_cut)).inside(outer)
+    }
 }
 
 /// The instrumentation of a plan's topmost node.
@@ -94,6 +103,8 @@ struct NestedPlan {
 #[derive(Debug, Default)]
 pub struct StatementPlans {
     own: Plan,
+    /// The address of the own plan's `QueryDesc`.
+    query_desc: Option<u64>,
     generator: Option<Generator>,
     root: Option<RootNodeFigures>,
     nested: Vec<NestedPlan>,
@@ -109,27 +120,35 @@ fn runs_earlier_text(sql: &SqlText) -> bool {
     ["execute", "fetch", "move", "explain"].iter().any(|verb| verb.eq_ignore_ascii_case(first_word))
 }
 
+fn explained(tree: &PlanTree) -> String {
+    tree.explain(|_| String::new())
+}
+
 impl StatementPlans {
-    /// Makes `plan`, which is one of the sample's, the statement's own.
-    pub fn set_own(&mut self, plan: &ExecutingPlan, sample: &PlanSample) {
-        let id = xxh3_64(plan.template.as_bytes());
-        let mut counts = plan.counts.clone();
-        if plan.is_parallel {
-            counts.add(&sample.worker_counts);
-        }
-        // Between a worker's exit and the leader's collecting its counts, nobody has them.
-        if let Analysis::Live(_, before) = &self.own.analysis
-            && id == self.own.id
-        {
-            counts.keep_highest(before);
-        }
-        self.root = plan.root;
+    /// Makes `plan` the statement's own. `texts` are those that decide which of its constants are shown.
+    pub fn set_own(&mut self, plan: &ExecutingPlan, texts: &[&SqlText]) {
+        let tree = plan.tree.concealed(texts);
+        let id = plan.id();
+        let is_same = self.query_desc == Some(plan.query_desc) && self.own.id == id;
+        let before = self.own.reading.take().filter(|_| is_same);
+        let (figures, read_at) = before.map(|before| (before.figures, before.read_at)).unwrap_or_default();
+        let text = if id == 0 { String::new() } else { explained(&tree) };
+        let reading = Some(PlanReading { tree: Arc::new(tree), figures, read_at });
+        self.own = Plan { id, template: plan.template.clone(), text, reading, sent_analysis: String::new() };
+        self.query_desc = Some(plan.query_desc);
         self.generator = plan.generator;
-        let analysis = match plan.root {
-            Some(_) => Analysis::Live(plan.line_nodes.clone(), counts),
-            None => Analysis::None,
+        self.refresh_shown();
+    }
+
+    /// Takes the figures of its own plan, if they are among these.
+    pub fn on_figures(&mut self, all: &[PlanFigures], read_at: Timestamp) {
+        let Some(figures) = all.iter().find(|figures| Some(figures.query_desc) == self.query_desc) else {
+            return;
         };
-        self.own = Plan { id, template: plan.template.clone(), text: plan.text.clone(), analysis };
+        let Some(reading) = &mut self.own.reading else { return };
+        reading.figures.clone_from(&figures.nodes);
+        reading.read_at = read_at;
+        self.root = figures.root;
         self.refresh_shown();
     }
 
@@ -149,12 +168,12 @@ impl StatementPlans {
             own = plans.iter().rposition(|plan| plan.is_portal);
         }
         for (index, plan) in plans.iter().enumerate() {
-            if Some(index) == own {
-                self.set_own(plan, sample);
+            if Some(index) == own && Some(plan.text_address) == sample.text_address {
+                self.set_own(plan, &[sql]);
+            } else if Some(index) == own {
+                self.set_own(plan, &[sql, &plan.sql_inside(sql, encoding, out)]);
             } else {
-                let text = encoding.decode(&plan.sql, TextEnding::from_cut(plan.is_sql_cut));
-                let nested_sql = out.analyzer.analyze(&text, TextEnding::from_cut(plan.is_sql_cut));
-                let nested_sql = nested_sql.inside(sql);
+                let nested_sql = plan.sql_inside(sql, encoding, out);
                 self.add_nested(&nested_sql, plan);
                 // A cursor's executor is there whether or not it runs.
                 if !plan.is_portal {
@@ -163,9 +182,9 @@ impl StatementPlans {
                 }
             }
         }
-        let is_steady = own.is_some() && self.root.is_none() && self.nested.is_empty();
+        let is_steady = own.is_some() && self.nested.is_empty();
         let pause = if is_steady { REREAD_STEADY_NANOS } else { REREAD_CHANGING_NANOS };
-        self.due = sample.began + pause.max(sample.took * REREAD_PER_READING_TIME);
+        self.due = sample.began + pause.max(sample.min_pause);
         if sample.is_too_large && self.own.text.is_empty() {
             self.own.text = TOO_LARGE_NOTICE.into();
             self.refresh_shown();
@@ -175,7 +194,7 @@ impl StatementPlans {
 
     fn add_nested(&mut self, sql: &SqlText, plan: &ExecutingPlan) {
         let query_id = sql.shape.id;
-        let plan_id = xxh3_64(plan.template.as_bytes());
+        let plan_id = plan.id();
         if self.nested.iter().any(|known| known.query_id == query_id && known.plan_id == plan_id) {
             return;
         }
@@ -183,7 +202,7 @@ impl StatementPlans {
         let mut text = String::from("Nested:");
         text.extend(one_line.take(MAX_NESTED_TITLE_CHARACTERS));
         text.push('\n');
-        for line in plan.text.lines() {
+        for line in explained(&plan.tree.concealed(&[sql])).lines() {
             // Writing to a string cannot fail.
             let _ = writeln!(text, "  {line}");
         }

@@ -1,12 +1,12 @@
 //! What the collector reads of a running process from outside, between its events.
 
 use yagpcc_common::{Interconnect, Labels, Packets};
-use yagpcc_model::{NodeCounts, Timestamp};
+use yagpcc_model::{NodeReadings, Timestamp};
 
 use crate::{
     counters::{ChildProgram, ProcessCounters},
     event::EncodedText,
-    plans::PlanSample,
+    plans::{PlanFigures, PlanSample},
     snapshot::CounterSnapshot,
     waits::Sleepers,
 };
@@ -76,6 +76,8 @@ pub struct StatementSample {
     pub sleepers: Sleepers,
     /// `None` unless the plans were read this time.
     pub plans: Option<PlanSample>,
+    /// The figures of the plans whose nodes were read this time.
+    pub plan_figures: Vec<PlanFigures>,
 }
 
 /// A Greenplum executor that was found working on a message.
@@ -94,8 +96,8 @@ pub struct ExecutorSample {
     /// `None` at the procfs level.
     pub network: Option<NetworkSample>,
     pub sleepers: Sleepers,
-    /// `None` unless the plan was read this time.
-    pub nodes: Option<NodeCounts>,
+    /// `None` unless its plan's nodes were read this time.
+    pub nodes: Option<NodeReadings>,
 }
 
 /// A Greenplum process's interconnects, as read from outside.

@@ -29,7 +29,21 @@ pub struct CounterSnapshot {
     pub newest_child: i32,
 }
 
+/// What a process has done between two snapshots.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkDone {
+    /// How many times it has used a block, whether or not that was in a cache.
+    pub blocks: u64,
+    pub cpu: u64,
+}
+
 impl CounterSnapshot {
+    pub fn work_since(&self, earlier: &Self) -> WorkDone {
+        let since = |metric| self.counters[metric].saturating_sub(earlier.counters[metric]);
+        let uses = [Metric::SharedHit, Metric::SharedRead, Metric::LocalHit, Metric::LocalRead];
+        WorkDone { blocks: uses.into_iter().map(since).sum(), cpu: since(Metric::Cpu) }
+    }
+
     /// Whether no uprobe was attached to statements.
     pub(crate) fn is_lean(&self) -> bool {
         self.generation.probe_set() <= ProbeSet::Lean

@@ -8,6 +8,7 @@ use yagpcc_proto::{QueryInfo, QueryStat, StatKind, TotalQueryData};
 
 use crate::{
     metrics::{breakdown, to_wire},
+    plans::statement_progress,
     quality::{Freshness, data_quality},
     segments::{segment_metrics, whole_as_segment},
     texts::{add_plan, describe_sql},
@@ -39,6 +40,7 @@ pub fn query_stat(
         completed: !is_running,
         total_query_metrics: Some(to_wire(&query.total)),
         slices: count(query.slices),
+        progress: query.progress().map(|progress| Box::new(statement_progress(progress))),
         query_level: query.depth.into(),
         data_quality: Some(data_quality(&query.quality, Some(&query.sql), &query.coverage, freshness, now)),
         ..QueryStat::default()

@@ -7,6 +7,7 @@ use yagpcc_proto::{DataQuality, QueryDesc, SessionInfo, SessionState};
 
 use crate::{
     metrics::to_wire,
+    plans::statement_progress,
     quality::{Freshness, data_quality, metric_names},
     runtime::{WorkState, runtime_metrics},
     texts::{describe_sql, query_info},
@@ -51,6 +52,7 @@ pub fn session_state(session: SessionDetails, identity: &AgentIdentity, now: Tim
         running_query_slices: shown.map_or(0, |shown| count(shown.slice_count())),
         aggregated_metrics: Some(aggregated_metrics(&session.timing)),
         data_quality: Some(session_quality(&session, now)),
+        progress: shown.and_then(Statement::progress).map(|progress| Box::new(statement_progress(progress))),
         session_info: Some(session_info(session, now)),
     }
 }

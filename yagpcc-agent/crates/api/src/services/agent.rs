@@ -192,6 +192,10 @@ impl Agent for Api {
         )))
     }
 
+    async fn get_query_plan(&self, request: Request<ext::GetQueryPlanRequest>) -> Reply<ext::QueryPlan> {
+        super::agent_plan::plan(self, request.into_inner()).await.map(Response::new)
+    }
+
     async fn get_totals(&self, _: Request<ext::GetTotalsRequest>) -> Reply<ext::RunningTotals> {
         Ok(Response::new(self.counters.totals()))
     }

@@ -17,7 +17,7 @@ use yagpcc_wire::{describe_sql, fit_in_reply, marks, query_stat, real, time, to_
 use super::{
     history_load, history_related,
     history_requests::{self as requests, bounded, filter, limit, metric, position},
-    history_session, history_waits,
+    history_session, history_tables, history_waits,
 };
 use crate::{
     api::Api,
@@ -266,6 +266,10 @@ impl History for Api {
             plans: fit_in_reply(plans.into_iter().map(plan_use)).messages,
             coverage,
         }))
+    }
+
+    async fn list_tables(&self, request: Request<ext::ListTablesRequest>) -> Reply<ext::ListTablesResponse> {
+        history_tables::tables(self, request.into_inner()).await.map(Response::new)
     }
 
     async fn list_session_snapshots(

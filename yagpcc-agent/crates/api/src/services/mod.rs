@@ -2,6 +2,7 @@
 
 mod actions;
 mod agent;
+mod agent_plan;
 mod audit;
 mod cluster;
 mod history;
@@ -9,6 +10,7 @@ mod history_load;
 mod history_related;
 mod history_requests;
 mod history_session;
+mod history_tables;
 mod history_waits;
 mod info;
 mod profiles;

@@ -7,6 +7,7 @@ mod locks;
 mod options;
 mod run;
 mod session;
+mod table_reads;
 mod tables;
 
 pub use options::HistoryArgs;

@@ -19,6 +19,7 @@ Examples:
   yagpcc history compare --since 7d                                            What is slower than the week before?
   yagpcc history series QUERY_ID --since 14d --step 1d                         Since when?
   yagpcc history plans QUERY_ID --since 14d                                    Did its plan change?
+  yagpcc history tables --since 7d                                             Which table is read most, and by whom?
   yagpcc history locks --since 'today 03:00' --until 'today 03:05'             Who blocked whom?
   yagpcc history --session 4242                                                What did that job do?
   yagpcc history --status error --text orders --format csv";
@@ -167,6 +168,8 @@ pub enum HistoryCommand {
         #[arg(value_name = "QUERY_ID", allow_negative_numbers = true, value_parser = parse_query_id)]
         shape: Option<u64>,
     },
+    /// Which tables and indexes were read most, and by whom; --sort takes read, rows and calls
+    Tables(super::table_reads::TablesArgs),
     /// Who blocked whom: the root blockers by the waiting that they caused, or the waits
     Locks(super::locks::LocksArgs),
     /// Transactions of 100 ms or more, with their cost and idle time; --sort also takes length and idle

@@ -12,7 +12,7 @@ use super::{
     groups::GroupColumns,
     interference, locks,
     options::{HistoryArgs, HistoryCommand, SampleFilter},
-    session,
+    session, table_reads,
     tables::HistoryTables,
 };
 use crate::{
@@ -278,15 +278,16 @@ impl Question<'_> {
             }
             Some(_) if options.session.is_some() => Err(FailureKind::BadUsage
                 .error("--session is for `history`, `history locks` and `history transactions`")),
+            Some(HistoryCommand::Tables(args)) => {
+                table_reads::run(options, args, self.history, self.tables).await
+            }
             Some(HistoryCommand::Top { by }) => self.top(by).await,
             Some(HistoryCommand::Compare { by, before_since, before_until }) => {
                 self.compare(by, *before_since, before_until.as_ref().map(|end| end.after(*before_since)))
                     .await
             }
-            Some(_) if options.sort.is_some() => {
-                Err(FailureKind::BadUsage
-                    .error("--sort is for `history`, `history top` and `history compare`"))
-            }
+            Some(_) if options.sort.is_some() => Err(FailureKind::BadUsage
+                .error("--sort is for `history`, `history top`, `history tables` and `history compare`")),
             Some(HistoryCommand::Series { shape, step }) => self.series(*shape, *step).await,
             Some(HistoryCommand::Plans { shape }) => self.plans(*shape).await,
             Some(HistoryCommand::Load { by, step, samples }) => self.load(by, *step, samples).await,

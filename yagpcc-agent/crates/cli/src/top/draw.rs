@@ -7,7 +7,7 @@ use ratatui::{
     text::Line,
     widgets::{Paragraph, Wrap},
 };
-use yagpcc_present::{Cell, text::one_line, units};
+use yagpcc_present::{Cell, plans, text::one_line, units};
 use yagpcc_proto::QueryStat;
 
 use super::{
@@ -47,6 +47,9 @@ fn about_query(stat: &QueryStat) -> String {
         yagpcc_present::waits::query_status(stat).into(),
         format!("{} in {}", info.user_name, info.database_name),
     ];
+    facts.extend(
+        stat.progress.as_deref().map(|progress| format!("progress {}", plans::describe_progress(progress))),
+    );
     facts.extend(stat.skew.map(|skew| format!("skew {:.2} on segment {}", skew.skew, skew.segindex)));
     if !quality.missing_hosts.is_empty() {
         facts.push(format!("lacks {}", quality.missing_hosts.join(" ")));

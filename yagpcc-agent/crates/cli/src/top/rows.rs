@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use yagpcc_model::{Metric, Metrics};
-use yagpcc_present::{Cell, MarkedMetrics, blocking_tree, statement::SLICE_COSTS, units, waits};
+use yagpcc_present::{Cell, MarkedMetrics, blocking_tree, plans, statement::SLICE_COSTS, units, waits};
 use yagpcc_proto::{QueryKey, SessionState, TotalQueryData};
 
 /// The columns that rows can be sorted by. In the list of statements, all but the first are rates.
@@ -87,10 +87,9 @@ pub fn queries(sessions: &[SessionState], rates: &mut Rates) -> TopTable {
             info.state,
         ]
         .map(Cell::text);
-        let row = TopRow {
-            figures,
-            ..session_row(session, names.into_iter().chain(SORT_COLUMNS.into_iter().zip(figures).map(cell)))
-        };
+        let rates = SORT_COLUMNS.into_iter().zip(figures).map(cell);
+        let cells = names.into_iter().chain(rates).chain(plans::progress_cells(session.progress.as_deref()));
+        let row = TopRow { figures, ..session_row(session, cells) };
         latest.0.insert(key, (marked.metrics, figures));
         row
     };
@@ -100,6 +99,7 @@ pub fn queries(sessions: &[SessionState], rates: &mut Rates) -> TopTable {
         header: [
             &["session", "user", "database", "state"][..],
             &SORT_COLUMNS.map(|(name, _)| name),
+            &plans::PROGRESS_COLUMNS,
             &["query"],
         ]
         .concat(),

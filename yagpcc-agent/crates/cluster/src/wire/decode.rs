@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    ExecutorId, HostSlices, Metric, Metrics, NodeCount, Owner, PackedSlices, Quality, SegmentKey,
+    ExecutorId, HostSlices, Metric, Metrics, NodeReadings, Owner, PackedSlices, Quality, SegmentKey,
     SessionExecutors, SessionRef, Timestamp, WatchedSegment, unpack_metrics,
 };
 use yagpcc_proto::cluster::v1 as proto;
@@ -43,15 +43,11 @@ impl Decoder {
     }
 
     fn slices(self, work: proto::Work, quality: Quality) -> PackedSlices {
-        let nodes = work
-            .nodes
-            .iter()
-            .map(|&proto::NodeCount { node, rows, loops }| ((work.ccnt, node), NodeCount { rows, loops }));
         let mut slices = PackedSlices {
             quality: Some(quality),
             waits_for_lock: work.waits_for_lock,
             clock_offset: self.clock_offset,
-            nodes: nodes.collect(),
+            nodes: NodeReadings(work.nodes),
             packed: work.shares,
             ..PackedSlices::default()
         };

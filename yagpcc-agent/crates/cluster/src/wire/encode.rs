@@ -1,8 +1,6 @@
 //! Makes the messages that a segment agent reports.
 
-use yagpcc_model::{
-    ExecutorId, NodeCount, Owner, PackedSlices, SegmentKey, SessionRef, WatchedSegment, pack_metrics,
-};
+use yagpcc_model::{ExecutorId, Owner, PackedSlices, SegmentKey, SessionRef, WatchedSegment, pack_metrics};
 use yagpcc_proto::cluster::v1 as proto;
 
 use super::quality;
@@ -37,16 +35,11 @@ pub fn session_work<'a>(
 
 /// Encodes one statement's slices, without their quality.
 fn statement_work(ccnt: i32, slices: &PackedSlices) -> proto::Work {
-    let nodes = slices.nodes.iter().map(|((_, node), NodeCount { rows, loops })| proto::NodeCount {
-        node,
-        rows,
-        loops,
-    });
     let mut work = proto::Work {
         ccnt,
         shares: slices.packed.clone(),
         waits_for_lock: slices.waits_for_lock,
-        nodes: nodes.collect(),
+        nodes: slices.nodes.0.clone(),
         ..proto::Work::default()
     };
     if slices.packed.len() > MAX_BYTES_WITHOUT_TOTAL {

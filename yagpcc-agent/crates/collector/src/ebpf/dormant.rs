@@ -25,7 +25,7 @@ impl DormantSample {
         {
             return None;
         }
-        let running = StatementSample { plans: None, ..running.clone() };
+        let running = StatementSample { plans: None, plan_figures: Vec::new(), ..running.clone() };
         let sample =
             BackendSample { running: Some(running), idle: None, labels: sample.labels.clone(), ..*sample };
         // A young statement is read again sooner, so that its plan is not missed.

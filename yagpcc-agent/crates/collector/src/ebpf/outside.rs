@@ -3,10 +3,10 @@
 
 use bytemuck::Zeroable;
 use yagpcc_common::{Identity, Labels, Memory, Process, limit, role};
-use yagpcc_model::{ProcessRole, Timestamp};
+use yagpcc_model::{ProcessRole, Timestamp, Wait};
 use yagpcc_target::{PreparedStatements, ProcessMemory, StatusEntry, open_interconnects, wait_of};
 use yagpcc_tracker::{
-    BackendTracker, CounterSnapshot, NetworkSample, OwnedText, PreparedSource, PreparedTextReader, Sleepers,
+    BackendTracker, CounterSnapshot, NetworkSample, OwnedText, PreparedSource, PreparedTextReader,
     SpillTotals, StatementSample,
 };
 
@@ -133,20 +133,15 @@ pub fn running_query_start(pid: i32, entry: &Process, server: &ProbedServer) -> 
     Timestamp::from_server(status.activity_start)
 }
 
-/// What each of these processes that is asleep waits for. `entry` is that of the first.
-pub fn read_sleepers<'a>(
-    pids: impl IntoIterator<Item = &'a i32>,
-    entry: &Process,
-    server: &ProbedServer,
-) -> Sleepers {
+/// What a process waits for, if it is asleep. `entry` is its own, or its leader's.
+pub fn read_wait(pid: i32, entry: &Process, server: &ProbedServer) -> Option<Wait> {
     let target = &server.target;
     let role = match entry.role {
         role::EXECUTOR => ProcessRole::Executor,
         _ if target.product.is_greenplum() => ProcessRole::Coordinator,
         _ => ProcessRole::Standalone,
     };
-    let event = |pid| target.wait_events?.read(ProcessMemory(pid));
-    pids.into_iter().filter_map(|&pid| wait_of(pid, role, || event(pid))).collect()
+    wait_of(pid, role, || target.wait_events?.read(ProcessMemory(pid)))
 }
 
 /// Reads a process's interconnects. `None` on PostgreSQL.

@@ -9,10 +9,10 @@ use yagpcc_tracker::{BackendSample, ExecutorSample, IdleSample, ProcessCounters,
 use super::{
     dormant::DormantSample,
     outside::{
-        has_moved_on, read_counters, read_labels, read_network, read_sleepers, read_slice, read_statement,
-        read_status, spill_of, status_text,
+        has_moved_on, read_counters, read_labels, read_network, read_slice, read_statement, read_status,
+        read_wait, spill_of, status_text,
     },
-    plans::PlanSampler,
+    plans::{PlanSampler, RunningBackend},
     probed::ProbedServer,
     probes::ProbeState,
     processes::{ProbedBackend, ProbedExecutor, TrackedProcesses},
@@ -99,7 +99,9 @@ impl<'a> SampleRound<'a> {
         if !is_sampled && monotonic().saturating_sub(began) < MIN_AGE_NANOS {
             return None;
         }
-        if let Some(sample) = self.repeat_sample(pid, backend, server) {
+        if !self.plans.is_first_reading_due(pid, began)
+            && let Some(sample) = self.repeat_sample(pid, backend, server)
+        {
             return Some(BackendFinding::Repeat(sample));
         }
         let layout = &server.target.server.status;
@@ -140,8 +142,22 @@ impl<'a> SampleRound<'a> {
             running.cancelling |= reading.interrupt_pending;
             running.has_workers = !workers.is_empty();
             running.network = read_network(pid, entry, server);
-            running.sleepers = read_sleepers([pid].iter().chain(workers), entry, server);
-            running.plans = self.plans.sample_backend(pid, workers, tracker, began, server);
+            let wait = read_wait(pid, entry, server);
+            let workers: Vec<_> =
+                workers.iter().map(|&worker| (worker, read_wait(worker, entry, server))).collect();
+            running.sleepers = wait.into_iter().chain(workers.iter().filter_map(|&(_, wait)| wait)).collect();
+            let status_entry = entry.status_entry;
+            let found = RunningBackend {
+                pid,
+                wait,
+                workers: &workers,
+                tracker,
+                snapshot: &sample.snapshot,
+                began,
+                status_entry,
+            };
+            (running.plans, running.plan_figures) =
+                self.plans.sample_backend(&found, server).unwrap_or_default();
             sample.in_flight = self.in_flight(pid, backend, server, began);
             sample.running = Some(running);
         }
@@ -238,6 +254,8 @@ impl<'a> SampleRound<'a> {
         self.add_files(owners, executor.slot, server, began, &mut in_flight);
         let worked =
             snapshot.counters[Metric::Cpu].saturating_sub(executor.tracker.latest().counters[Metric::Cpu]);
+        let wait = read_wait(pid, entry, server);
+        let nodes = self.plans.sample_executor((pid, wait), entry, &executor.tracker, &snapshot, server);
         Some(ExecutorSample {
             snapshot,
             in_flight,
@@ -247,12 +265,8 @@ impl<'a> SampleRound<'a> {
             waits_for_lock: worked < MAX_WAITING_CPU_NANOS
                 && Title::of(pid).is_some_and(|title| title.waits_for_lock),
             network: read_network(pid, entry, server),
-            sleepers: read_sleepers([&pid], entry, server),
-            nodes: if executor.tracker.may_count_nodes() {
-                self.plans.sample_executor(pid, entry, server)
-            } else {
-                None
-            },
+            sleepers: wait.into_iter().collect(),
+            nodes,
         })
     }
 }

@@ -136,9 +136,10 @@ impl EbpfSource {
             listing.resample_after = RESAMPLE_AMONG_MANY_NANOS;
         }
 
-        self.plans.begin_round();
+        self.plans.begin_round(self.control.budget_cpus());
+        let plans = std::mem::take(&mut self.plans);
         let mut round =
-            SampleRound::new(&listing.entries, &self.processes, self.probes.state(), out.clock, self.plans);
+            SampleRound::new(&listing.entries, &self.processes, self.probes.state(), out.clock, plans);
         round.is_crowded = listing.resample_after != 0;
         let mut result = RoundResult { executors: Vec::new(), backends: Vec::new(), all_idle: true };
         self.sample_executors(&listing, &mut round, &mut result);
@@ -161,6 +162,7 @@ impl EbpfSource {
         // Executors come first, so that their statements are reported with what they have done.
         self.apply_executor_samples(result.executors, out);
         self.apply_backend_samples(result.backends, listing.at, out);
+        self.plans.end_round(&self.processes);
         result.all_idle
     }
 

@@ -6,6 +6,7 @@ mod breakdown;
 mod history;
 mod hosts;
 mod overview;
+mod plan;
 mod profile;
 mod query;
 mod related;

@@ -6,18 +6,19 @@ use yagpcc_api::Right;
 use yagpcc_model::Metric;
 use yagpcc_present::{
     MarkedMetrics,
-    statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, facts, note_below, shown_plan},
+    statement::{INTERCONNECT_GROUPS, METRIC_GROUPS, facts, note_below},
     units, waits,
 };
 use yagpcc_proto::{
     GetGpQueryReq, GetGpSessionReq, QueryDesc, QueryStat, SessionKey, TotalQueryData,
     ext::v1::{
-        GetQuerySlicesRequest, GetRelatedQueriesRequest, agent_server::Agent, history_server::History,
+        GetQueryPlanRequest, GetQuerySlicesRequest, GetRelatedQueriesRequest, agent_server::Agent,
+        history_server::History,
     },
     get_gp_info_server::GetGpInfo,
 };
 
-use super::{breakdown, profile, related, slices};
+use super::{breakdown, plan, profile, related, slices};
 use crate::{
     layout::Page,
     page_request::{PageRequest, parse_query_key},
@@ -118,6 +119,8 @@ pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status>
     let message = request.rpc(GetRelatedQueriesRequest { query_key: stat.query_key });
     let related =
         request.api.get_related_queries(message).await.map(tonic::Response::into_inner).unwrap_or_default();
+    let message = request.rpc(GetQueryPlanRequest { query_key: stat.query_key, with_explain_json: false });
+    let query_plan = request.api.get_query_plan(message).await?.into_inner();
     let is_distributed = stat.slices > 1;
     let message = request.rpc(GetQuerySlicesRequest { query_key: stat.query_key, slice_ids: Vec::new() });
     // This fails for a record that adds up short statements, which has no slices.
@@ -134,11 +137,12 @@ pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status>
                 p.alert { @if *name == "blocked" { a href="/blocking" { "Blocked" } ": " } (fact) }
             }
         }
+        div #findings { (plan::findings(&query_plan)) }
         div.tiles { @for (name, metric) in Metric::COMMON { (tile(name, &figure(&figures.cell(metric)), None)) } }
         section.card #text { pre tabindex="0" { (info.query_text) @if info.query_text_cut { "…" } } (fact_list(&stat)) }
         @if let Some(whole) = &stat.time_breakdown { (breakdown::render(whole, &data.segment_query_metrics, &figures)) }
         div #related { (related::render(&stat, &related)) }
-        @if !info.plan_text.is_empty() { section.card #plan { h2 { "Plan" } pre.plan tabindex="0" { (shown_plan(&info)) } } }
+        (plan::render(&query_plan, &info))
         (profile.markup)
         @if stack.len() > 1 { div #stack { (stack_table(&stack, &stat)) } }
         @if let Some(query_slices) = &query_slices { div #slices { (slices::render(request, query_slices.get_ref(), &figures)) } }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use tonic::Status;
 use yagpcc_model::Metric;
-use yagpcc_present::{MarkedMetrics, blocking_tree};
+use yagpcc_present::{MarkedMetrics, blocking_tree, plans};
 use yagpcc_proto::{
     GetGpSessionsReq, SessionField, SessionFieldWrapper, SessionFilter, SessionFilterEnum, SessionState,
     SortOrder, get_gp_info_server::GetGpInfo,
@@ -57,6 +57,9 @@ fn row(request: &PageRequest, session: &SessionState, kind: SessionList) -> Mark
             }
             @if kind == SessionList::All { td.n { (figure(&totals.cell(Metric::Cpu))) } }
             @for (_, metric) in Metric::COMMON { td.n { @if has_statement { (figure(&figures.cell(metric))) } } }
+            @if kind == SessionList::Running {
+                td.n title=[session.progress.as_deref().map(plans::describe_progress)] { (plans::progress_cells(session.progress.as_deref())[0].readable) }
+            }
             td.sql { (session_sql(session)) }
             td { (action(request, session)) }
         }
@@ -82,6 +85,7 @@ pub fn list(
                 @if sort.is_some() { a href=(request.parameters.link_with("sort", name)) { (name.replace('_', " ")) } } @else { (name) }
             }
         }
+        @if kind == SessionList::Running { th.n { "Progress" } }
         th { @if kind == SessionList::All { "Running or last statement" } @else { "Statement" } } th {}
     };
     let if_empty = if kind == SessionList::All { "No session matches." } else { "Nothing is running." };

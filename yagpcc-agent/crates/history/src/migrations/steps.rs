@@ -14,6 +14,7 @@ const SQLITE_STEPS: [&str; FILE_VERSION] = [
     include_str!("sqlite/5.sql"),
     include_str!("sqlite/6.sql"),
     include_str!("sqlite/7.sql"),
+    include_str!("sqlite/8.sql"),
 ];
 /// Renames the tables of a file from before version 4. `sqlite::masking` then moves their rows.
 const SQLITE_SET_ASIDE: &str = include_str!("sqlite/4_set_aside.sql");
@@ -25,6 +26,7 @@ const POSTGRES_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("postgres/3.sql"),
     include_str!("postgres/4.sql"),
     include_str!("postgres/5.sql"),
+    include_str!("postgres/6.sql"),
 ];
 const GREENPLUM_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("greenplum/1.sql"),
@@ -32,10 +34,11 @@ const GREENPLUM_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("greenplum/3.sql"),
     include_str!("greenplum/4.sql"),
     include_str!("greenplum/5.sql"),
+    include_str!("greenplum/6.sql"),
 ];
 
-pub const FILE_VERSION: usize = 7;
-pub const WAREHOUSE_VERSION: usize = 5;
+pub const FILE_VERSION: usize = 8;
+pub const WAREHOUSE_VERSION: usize = 6;
 
 /// In a file of an earlier version, texts may hold credentials that are masked today.
 const FIRST_MASKED_FILE_VERSION: usize = 4;

@@ -14,10 +14,9 @@ use crate::{
     backend::{Extent, TrimLimits, TrimOutcome},
     events::EVENT_TABLES,
     horizons::Horizons,
-    migrations::remask::TextIds,
     settings::HistorySettings,
     sql::Dialect,
-    tables::{RECORD_TABLES, SESSIONS, SLICES, STATEMENTS},
+    tables::{RECORD_TABLES, SESSIONS, SLICES, STATEMENTS, TEXT_ID_COLUMNS},
     tier::{Tier, TierSizes},
 };
 
@@ -111,7 +110,7 @@ impl WarehouseConnection {
         let keep_slices = self.keep_only(&slices, &format!("({key}) in (select {key} from {statements})"));
         let kept_ids = format!(
             "select id from (select unnest(array[{}]) as id from {statements}) ids where id is not null",
-            TextIds::columns_in(&STATEMENTS).join(", ")
+            TEXT_ID_COLUMNS.join(", ")
         );
         let sql = format!(
             "begin; lock table yagpcc_schema in exclusive mode; {keep_statements} {keep_slices} truncate {sessions}; \

@@ -1,8 +1,8 @@
 //! Reads whole rows: a statement by its key, or a page of statements or of snapshots.
 
-use std::{cmp::Reverse, ops::Range};
+use std::{cmp::Reverse, ops::Range, sync::Arc};
 
-use yagpcc_model::{Metric, QueryDetails, QueryKey, QueryKind, Timestamp};
+use yagpcc_model::{Metric, QueryDetails, QueryKey, QueryKind, Timestamp, plan::PlanReading};
 
 use super::{
     connection::{MAX_LISTED_CHARACTERS, Reader},
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    records::{Snapshot, StoredSlices, details_from_row},
+    records::{Snapshot, StoredSlices, details_from_row, parse_reading},
     rollup::leaders::Leader,
     sql::{Row, Sql, comma_list},
     tables::{RowTexts, SESSIONS, SLICES, STATEMENTS, Table, columns_of},
@@ -25,7 +25,7 @@ const MAX_PERIODS_PER_QUERY: usize = 100;
 const ALL_CHARACTERS: usize = 1 << 24;
 
 impl Reader {
-    /// Looks up one statement or bucket, with its whole texts and its segments' figures.
+    /// Looks up one statement or bucket, with its whole texts, its segments' figures and its plan's.
     pub fn find(&mut self, key: QueryKey) -> Result<Option<QueryDetails>> {
         let mut sql = Sql::default();
         let chosen = format!("select * from statements where {}", has_key(&mut sql, key));
@@ -33,12 +33,28 @@ impl Reader {
         let Some(mut stored) = self.collect(&sql, |row| read_stored(row, ALL_CHARACTERS))?.pop() else {
             return Ok(None);
         };
-        if stored.is_distributed
-            && let QueryKind::Precise(execution) = &mut stored.kind
-        {
-            self.slices_of(key, stored.observed)?.attach_to(execution);
+        if let QueryKind::Precise(execution) = &mut stored.kind {
+            if stored.is_distributed {
+                self.slices_of(key, stored.observed)?.attach_to(execution);
+            }
+            if let Some(reading) = self.reading_of(key, stored.observed)? {
+                Arc::make_mut(execution.plan.get_or_insert_default()).reading = Some(reading);
+            }
         }
         Ok(Some(stored))
+    }
+
+    fn reading_of(&mut self, key: QueryKey, ended: Timestamp) -> Result<Option<PlanReading>> {
+        let select = Sql::build(|sql| {
+            format!(
+                "select tree.text, figures.text from statements join texts tree on tree.id = plan_tree_id \
+                 join texts figures on figures.id = plan_figures_id where ended = {} and {}",
+                sql.bind(ended),
+                has_key(sql, key)
+            )
+        });
+        let parse = |mut row: Row| parse_reading(&row.read::<String>(), &row.read::<String>());
+        Ok(self.collect(&select, parse)?.pop().flatten())
     }
 
     fn slices_of(&mut self, key: QueryKey, ended: Timestamp) -> Result<StoredSlices> {

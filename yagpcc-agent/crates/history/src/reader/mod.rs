@@ -1,6 +1,6 @@
 //! Answers questions about history.
 //!
-//! `groups`, `series`, `plans`, `load`, `lists`, `moment` and `interference` each add one kind of question to
+//! `groups`, `series`, `plans`, `load`, `lists`, `moment`, `table_reads` and `interference` each add one kind of question to
 //! [`Reader`]. The first four read sums: `sources` chooses the blocks and rows that cover a period, and `scan` and
 //! `entries` go through them. `waits` and `sessions` read the tables of events.
 
@@ -24,6 +24,7 @@ mod series;
 mod sessions;
 mod sources;
 mod steps;
+mod table_reads;
 mod waits;
 
 pub use connection::Reader;
@@ -40,4 +41,5 @@ pub use position::Position;
 pub use series::{Point, Series};
 pub use sessions::{TransactionOrder, read_transactions};
 pub use steps::StepRequest;
+pub use table_reads::{ReadSum, TableOrder, TableQuestion, TableUse, TableUses};
 pub use waits::{RootBlocker, WaitSessions, read_waits};

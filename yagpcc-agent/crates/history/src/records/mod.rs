@@ -1,6 +1,7 @@
 //! Turns statements, buckets and snapshots of sessions into the rows that `tables` declares, and back.
 
 mod names;
+mod plan_reading;
 mod slices;
 mod snapshot;
 mod statements;
@@ -8,6 +9,7 @@ mod stored;
 mod texts;
 
 pub use names::{parse_level, parse_status, status_name};
+pub use plan_reading::parse_reading;
 pub use slices::{StoredSlices, slice_rows};
 pub use snapshot::Snapshot;
 pub use statements::{statement_row, stored_time};

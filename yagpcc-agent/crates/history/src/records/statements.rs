@@ -8,6 +8,7 @@ use yagpcc_model::{
 
 use super::{
     names::{generator_name, status_name},
+    plan_reading,
     texts::TextSet,
 };
 use crate::{labels::tags_to_json, tables::StatementRow, tier::Tier};
@@ -43,6 +44,7 @@ fn precise_row<'a>(
     let failure = statement.failure.as_deref();
     let message_id = failure.and_then(|failure| texts.add(failure.message.as_str(), tier));
     let plan_ids = texts.add_plan(statement, tier);
+    let reading_ids = plan_reading::add(statement, texts, tier).unwrap_or_default();
     let skew = statement.segment_work().and_then(SegmentWork::skew);
     StatementRow {
         ended: statement.observed,
@@ -89,6 +91,9 @@ fn precise_row<'a>(
         resource_queue: Cow::from(&statement.owner.resource_queue),
         tags: tags_to_json(&statement.sql.tags).into(),
         is_costliest: None,
+        plan_tree_id: reading_ids.tree,
+        plan_figures_id: reading_ids.figures,
+        table_reads_id: reading_ids.tables,
     }
 }
 
@@ -147,5 +152,8 @@ fn bucket_row<'a>(
         resource_queue: Cow::from(&bucket.owner.resource_queue),
         tags: tags_to_json(&bucket.sql.tags.for_sums()).into(),
         is_costliest: None,
+        plan_tree_id: None,
+        plan_figures_id: None,
+        table_reads_id: None,
     }
 }

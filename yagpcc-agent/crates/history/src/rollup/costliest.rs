@@ -13,11 +13,10 @@ use crate::{
     backend::{Backend, WritableBackend, collect, select_time},
     error::Result,
     horizons::Horizons,
-    migrations::remask::TextIds,
     settings::HistorySettings,
     sql::{Sql, id_list},
     sqlite::ROW_BYTES,
-    tables::STATEMENTS,
+    tables::TEXT_ID_COLUMNS,
     tier::Tier,
 };
 
@@ -78,7 +77,7 @@ fn footprints(
 ) -> Result<HashMap<Timestamp, Footprint>> {
     let mut footprints = HashMap::<_, Footprint>::default();
     let select = Sql::build(|sql| {
-        let ids = TextIds::select_list(&STATEMENTS);
+        let ids = TEXT_ID_COLUMNS.join(", ");
         format!(
             "select ended, {ids} from statements where {} and {IS_SINGLE}",
             ended_at(sql, hour, times, backend)
@@ -87,7 +86,7 @@ fn footprints(
     backend.query(&select, &mut |mut row| {
         let footprint = footprints.entry(row.read()).or_default();
         footprint.row_bytes += ROW_BYTES as u64;
-        footprint.texts.extend(row.read::<TextIds>().present());
+        footprint.texts.extend(TEXT_ID_COLUMNS.iter().filter_map(|_| row.read::<Option<i64>>()));
     })?;
     let select = Sql::build(|sql| {
         format!(

@@ -37,6 +37,7 @@ fn tables() -> String {
          create index statements_by_shape on statements (query_id, ended);
          create index statements_by_tier on statements (tier, ended);
          create index long_statements on statements (ended, submitted) where {IS_LONG};
+         create index statements_with_tables on statements (ended) where table_reads_id is not null;
          create trigger statement_removed after delete on statements begin
            delete from slices where (ended, tmid, ssid, ccnt) = (old.ended, old.tmid, old.ssid, old.ccnt);
          end;

@@ -13,6 +13,6 @@ mod table;
 pub(crate) use columns::{Column, Columns, columns, columns_of};
 pub use rows::{
     RECORD_TABLES, REJECTED, ROLLUPS, RejectedRow, RollupRow, RowTexts, SESSIONS, SHAPES, SLICES, STATEMENTS,
-    SessionRow, SliceRow, StatementRow, TEXTS, TextKey, TextRow,
+    SessionRow, SliceRow, StatementRow, TEXT_ID_COLUMNS, TEXTS, TextKey, TextRow,
 };
 pub use table::Table;

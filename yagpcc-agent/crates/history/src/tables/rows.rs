@@ -20,6 +20,19 @@ pub static ROLLUPS: Table = Table::new("rollups", &["kind", "began"], columns_of
 pub static SHAPES: Table = Table::new("shapes", &["id"], columns_of::<ShapeRow>);
 pub static REJECTED: Table = Table::new("rejected", &[], columns_of::<RejectedRow>);
 
+/// The columns of `statements` that refer to `texts`.
+pub const TEXT_ID_COLUMNS: [&str; 9] = [
+    "text_id",
+    "query_id",
+    "message_id",
+    "plan_id",
+    "plan_text_id",
+    "analysis_id",
+    "plan_tree_id",
+    "plan_figures_id",
+    "table_reads_id",
+];
+
 /// The tables whose rows have metrics, and are ordered, partitioned and trimmed by a time.
 pub static RECORD_TABLES: [&Table; 3] = [&STATEMENTS, &SLICES, &SESSIONS];
 
@@ -80,6 +93,10 @@ columns! {
         tags: Cow<'a, str>,
         /// 1 if it is one of its hour's costliest, and so outlasts the other rows.
         is_costliest: Option<bool>,
+        /// The plan's nodes, their last reading, and what that says of tables, each as JSON in `texts`.
+        plan_tree_id: Option<i64>,
+        plan_figures_id: Option<i64>,
+        table_reads_id: Option<i64>,
     }
 }
 

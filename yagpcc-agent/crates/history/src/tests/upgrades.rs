@@ -63,6 +63,9 @@ fn figures(directory: &TempDir) -> Vec<String> {
                 "resource_queue",
                 "tags",
                 "is_costliest",
+                "plan_tree_id",
+                "plan_figures_id",
+                "table_reads_id",
             ];
             (table.name == "statements" && added.contains(&name))
                 || metrics.iter().any(|metric| metric.column() == name)

@@ -1,17 +1,17 @@
 //! One layout file.
 
 use std::{
-    collections::BTreeMap,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
 };
 
+use foldhash::HashMap;
 use serde::Deserialize;
 
 use super::build::Build;
 
-/// The largest layout file that is accepted: fifteen times a generated one.
+/// The largest layout file that is accepted: six times a generated one.
 const MAX_FILE_BYTES: u64 = 128 << 10;
 
 /// Why a layout file cannot be used.
@@ -33,7 +33,7 @@ pub struct Layout {
     major: String,
     /// The `PG_VERSION_STR` of the one build that it is for; `None` if it is for any.
     build: Option<String>,
-    facts: BTreeMap<String, u32>,
+    facts: HashMap<String, u32>,
 }
 
 /// A fact or symbol that something needs and the server lacks.
@@ -45,6 +45,10 @@ impl Layout {
     /// A field's offset, a struct's size or a constant's value, if this server has it.
     pub fn get(&self, fact: &str) -> Option<u32> {
         self.facts.get(fact).copied()
+    }
+
+    pub(crate) fn has(&self, fact: &str) -> bool {
+        self.facts.contains_key(fact)
     }
 
     /// The facts whose names start with `prefix`, without it.

@@ -1,7 +1,7 @@
 //! Finds a process's executors through its tree of memory contexts. No variable leads to them all:
 //! `ActivePortal` has none for INSERT, COPY, EXPLAIN ANALYZE or a function's statements.
 
-use std::cell::Cell;
+use std::{cell::Cell, ops::Range};
 
 use super::snapshot::MemorySnapshot;
 use crate::process::CONTEXT_OFFSET;
@@ -45,22 +45,27 @@ struct PendingContext {
     later_siblings: usize,
 }
 
+/// The parts that are in use of a context's blocks, the newest first.
+pub fn blocks<'a>(snapshot: &'a MemorySnapshot, context: u64) -> impl Iterator<Item = Range<u64>> + 'a {
+    let first = snapshot.follow(context, "sizeof(MemoryContextData)");
+    let blocks = std::iter::successors(first, |&block| snapshot.past(block, NEXT_BLOCK_OFFSET));
+    blocks.take_while(move |&block| snapshot.at(block) == Some(context)).map(|block| {
+        let end = snapshot.past::<u64>(block, END_OF_USE_OFFSET);
+        block..end.filter(|end| end.wrapping_sub(block) <= MAX_BLOCK_BYTES).unwrap_or(block)
+    })
+}
+
 /// The first struct in the context's blocks that holds `pointer` at `offset`, and that `accepts` agrees to.
-fn search(
+pub fn search(
     snapshot: &MemorySnapshot,
     context: u64,
     offset: u32,
     pointer: u64,
     accepts: impl Fn(u64) -> bool,
 ) -> Option<u64> {
-    let word = |block: u64, offset| snapshot.at::<u64>(block.checked_add(offset)?);
-    let blocks = std::iter::successors(snapshot.follow(context, "sizeof(MemoryContextData)"), |&block| {
-        word(block, NEXT_BLOCK_OFFSET)
-    });
-    blocks.take(MAX_BLOCKS).take_while(|&block| word(block, 0) == Some(context)).find_map(|block| {
-        let end = word(block, END_OF_USE_OFFSET).filter(|end| end.wrapping_sub(block) <= MAX_BLOCK_BYTES)?;
-        snapshot.search(block..end, offset, pointer, &accepts)
-    })
+    blocks(snapshot, context)
+        .take(MAX_BLOCKS)
+        .find_map(|block| snapshot.search(block, offset, pointer, &accepts))
 }
 
 /// The `QueryDesc` of the executor whose `ExecutorState` context this is. It lies in the parent context.
@@ -105,14 +110,22 @@ fn is_active_portal(snapshot: &MemorySnapshot, context: u64, parent: u64) -> boo
         .any(|offset| search(snapshot, parent, offset, context, is_active).is_some())
 }
 
-/// The executors that are at work. Those of newer portals come first.
-pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<ActiveExecutor> {
-    let mut found = Vec::new();
+/// What a process is at work on.
+#[derive(Default)]
+pub struct ActiveWork {
+    /// Those of newer portals come first.
+    pub executors: Vec<ActiveExecutor>,
+    /// The memory context of a COPY.
+    pub copy: Option<u64>,
+}
+
+pub fn active_work(snapshot: &MemorySnapshot, top_context: u64) -> ActiveWork {
+    let mut found = ActiveWork::default();
     let Some(top) = snapshot.at(top_context) else { return found };
     let mut pending =
         vec![PendingContext { address: top, parent: 0, is_in_portal: false, later_siblings: 0 }];
     for _ in 0..MAX_CONTEXTS {
-        if found.len() >= MAX_EXECUTORS {
+        if found.executors.len() >= MAX_EXECUTORS {
             break;
         }
         let Some(PendingContext { address: context, parent, is_in_portal, later_siblings }) = pending.pop()
@@ -137,7 +150,10 @@ pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<ActiveExecu
         if name == "ExecutorState"
             && let Some(query_desc) = query_desc(snapshot, context, parent)
         {
-            found.push(ActiveExecutor { query_desc, is_portal: is_in_portal });
+            found.executors.push(ActiveExecutor { query_desc, is_portal: is_in_portal });
+        }
+        if name == "COPY" && is_in_portal {
+            found.copy = Some(context);
         }
         if let Some(child) = snapshot.follow(context, "MemoryContextData.firstchild") {
             let later_siblings = if name == "ExecutorState" { MAX_EXECUTOR_CHILDREN } else { MAX_CONTEXTS };
@@ -152,17 +168,22 @@ pub fn executors(snapshot: &MemorySnapshot, top_context: u64) -> Vec<ActiveExecu
     found
 }
 
-/// The address of the backend's `HTAB` with this name. It lies in a child of the top context that is named after it.
-pub fn hash_table(snapshot: &MemorySnapshot, top_context: u64, name: &str) -> Option<u64> {
+/// The child of the top context that has this name.
+pub fn named(snapshot: &MemorySnapshot, top_context: u64, name: &str) -> Option<u64> {
     let first = snapshot.follow(snapshot.at(top_context)?, "MemoryContextData.firstchild");
     let children =
         std::iter::successors(first, |&child| snapshot.follow(child, "MemoryContextData.nextchild"));
     let is_named = |context, field| {
         snapshot.follow(context, field).and_then(|text| snapshot.name(text)).is_some_and(|text| text == name)
     };
-    let context = children.take(MAX_CONTEXTS).find(|&child| {
+    children.take(MAX_CONTEXTS).find(|&child| {
         is_named(child, "MemoryContextData.ident") || is_named(child, "MemoryContextData.name")
-    })?;
+    })
+}
+
+/// The address of the backend's `HTAB` with this name. It lies in a child of the top context that is named after it.
+pub fn hash_table(snapshot: &MemorySnapshot, top_context: u64, name: &str) -> Option<u64> {
+    let context = named(snapshot, top_context, name)?;
     // The table's name follows its context in the struct.
     search(snapshot, context, CONTEXT_OFFSET, context, |table| {
         let text = table.checked_add(u64::from(CONTEXT_OFFSET) + 8).and_then(|field| snapshot.at(field));

@@ -42,7 +42,7 @@ impl<'a> ExecSlices<'a> {
         self.snapshot.list_length(slice, "ExecSlice.segments")
     }
 
-    fn place(&self, index: i32) -> Option<SlicePlace> {
+    pub fn place(&self, index: i32) -> Option<SlicePlace> {
         let slice = self.slice(index)?;
         let is_on_coordinator =
             COORDINATOR_GANGS.iter().any(|gang| self.snapshot.holds(slice, "ExecSlice.gangType", gang));

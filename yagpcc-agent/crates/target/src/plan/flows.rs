@@ -112,6 +112,13 @@ impl<'a> FlowSlices<'a> {
         Some(MotionNode { name, senders, receivers, slice: place, row_divisor })
     }
 
+    /// Where the top slice runs, which is on the segments if it writes.
+    pub fn top_slice(&self) -> Option<SlicePlace> {
+        let slice = self.slice(0)?;
+        let segments = self.snapshot.get(slice, "Slice.gangSize").filter(|_| self.is_on_segments(slice));
+        Some(SlicePlace { index: 0, segments })
+    }
+
     fn is_on_segments(&self, slice: u64) -> bool {
         !COORDINATOR_GANGS.iter().any(|gang| self.snapshot.holds(slice, "Slice.gangType", gang))
     }

@@ -1,6 +1,6 @@
 //! Folds the many like children of one node, such as the scans of a table's partitions, into a few lines.
 
-use super::tree::PlanNode;
+use yagpcc_model::plan::PlanNode;
 
 /// A node's children are folded if it has more than this many.
 pub const MAX_UNFOLDED_CHILDREN: usize = 32;
@@ -14,11 +14,10 @@ pub type Outline<'a> = Vec<(usize, &'a str)>;
 
 /// The children that one line stands for.
 pub struct Folded {
-    pub count: usize,
-    /// Their estimates and actual figures, added up, under the first one's id.
+    /// Their `PlanState`s.
+    pub members: Vec<u64>,
+    /// Their estimates, added up, under the first one's id.
     pub sum: PlanNode,
-    /// The last one's `PlanState`.
-    pub last: u64,
 }
 
 /// The children of one node that have the same outline.
@@ -46,11 +45,11 @@ impl<'a> Folder<'a> {
             return false;
         }
         match &mut alike.folded {
-            None => alike.folded = Some(Folded { count: 1, sum: node, last: state }),
+            None => alike.folded = Some(Folded { members: vec![state], sum: node }),
             Some(folded) => {
-                folded.count += 1;
-                folded.sum.add(&node);
-                folded.last = state;
+                folded.members.push(state);
+                folded.sum.total_cost += node.total_cost;
+                folded.sum.rows += node.rows;
             }
         }
         true

@@ -69,6 +69,15 @@ impl<'a> SliceTable<'a> {
         }
     }
 
+    /// Where the top node runs.
+    pub fn top_slice(&self) -> Option<SlicePlace> {
+        match self {
+            Self::Absent => None,
+            Self::Flows(slices) => slices.top_slice(),
+            Self::Exec(slices) => slices.place(0),
+        }
+    }
+
     /// Describes the Motion node at `plan`.
     pub fn motion(&self, plan: u64) -> Option<MotionNode> {
         match self {

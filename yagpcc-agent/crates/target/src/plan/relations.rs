@@ -2,6 +2,8 @@
 
 use std::cell::{OnceCell, RefCell};
 
+use foldhash::HashMap;
+
 use super::{
     contexts,
     snapshot::{ListItems, MemorySnapshot},
@@ -21,13 +23,41 @@ pub fn quoted(name: &str) -> String {
     if is_plain { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
 }
 
-/// Finds the relations of one executor.
-pub struct Relations<'a> {
+/// The backend's cache of relations.
+pub struct RelationCache<'a> {
     snapshot: &'a MemorySnapshot<'a>,
     /// The address of the variable `TopMemoryContext`.
     top_context: u64,
-    /// The address of the relation cache's `HTAB`, once it has been looked for.
-    cache: OnceCell<Option<u64>>,
+    /// The address of its `HTAB`, once that has been looked for.
+    table: OnceCell<Option<u64>>,
+    found: RefCell<HashMap<u32, Option<u64>>>,
+}
+
+impl<'a> RelationCache<'a> {
+    pub fn new(snapshot: &'a MemorySnapshot<'a>, top_context: u64) -> Self {
+        Self { snapshot, top_context, table: OnceCell::new(), found: RefCell::default() }
+    }
+
+    /// The address of the `RelationData` with this OID, if the backend has had it open.
+    pub fn with_oid(&self, oid: u32) -> Option<u64> {
+        let look_up = || {
+            let key = Some(oid).filter(|&oid| oid != 0)?.to_ne_bytes();
+            let find_table = || contexts::hash_table(self.snapshot, self.top_context, RELATION_CACHE.name);
+            let table = (*self.table.get_or_init(find_table))?;
+            let fill = |address, into: &mut [u8]| {
+                self.snapshot.bytes(address, into.len()).map(|bytes| into.copy_from_slice(&bytes)).is_some()
+            };
+            let entry = Bucket::of(&fill, table, RELATION_CACHE, &key)?.entry()?;
+            Some(u64::from_ne_bytes(*entry.last_chunk()?))
+        };
+        *self.found.borrow_mut().entry(oid).or_insert_with(look_up)
+    }
+}
+
+/// Finds the relations of one executor.
+pub struct Relations<'a> {
+    snapshot: &'a MemorySnapshot<'a>,
+    pub cache: RelationCache<'a>,
     /// The part of the range table that has been needed. A partitioned table can make it long.
     entries: RefCell<Vec<u64>>,
     later_entries: RefCell<ListItems<'a>>,
@@ -38,8 +68,7 @@ impl<'a> Relations<'a> {
         let later_entries = RefCell::new(snapshot.items(estate, "EState.es_range_table")?);
         Some(Self {
             snapshot,
-            top_context,
-            cache: OnceCell::new(),
+            cache: RelationCache::new(snapshot, top_context),
             entries: RefCell::default(),
             later_entries,
         })
@@ -55,7 +84,13 @@ impl<'a> Relations<'a> {
         Some(entries[index])
     }
 
-    fn name(&self, relation: u64) -> Option<String> {
+    /// Each `RangeTblEntry`, with its number.
+    pub fn entries(&self) -> impl Iterator<Item = (u32, u64)> {
+        (1..).map_while(|number| Some((number, self.entry(number)?)))
+    }
+
+    /// The name of the `RelationData` at that address.
+    pub fn name(&self, relation: u64) -> Option<String> {
         let snapshot = self.snapshot;
         let class = snapshot.follow(relation, "RelationData.rd_rel")?;
         snapshot.name(snapshot.address(class, "FormData_pg_class.relname")?).as_deref().map(quoted)
@@ -83,12 +118,7 @@ impl<'a> Relations<'a> {
     }
 
     /// The address of the `RelationData` whose OID is in the field.
-    fn cached(&self, base: u64, field: &str) -> Option<u64> {
-        let snapshot = self.snapshot;
-        let oid: [u8; 4] = snapshot.get(base, field).filter(|&oid| oid != [0; 4])?;
-        let find_cache = || contexts::hash_table(snapshot, self.top_context, RELATION_CACHE.name);
-        let cache = (*self.cache.get_or_init(find_cache))?;
-        let entry = Bucket::of(snapshot.memory, cache, RELATION_CACHE, &oid)?.entry()?;
-        Some(u64::from_ne_bytes(*entry.last_chunk()?))
+    pub fn cached(&self, base: u64, field: &str) -> Option<u64> {
+        self.cache.with_oid(self.snapshot.get(base, field)?)
     }
 }

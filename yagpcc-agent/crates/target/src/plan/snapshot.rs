@@ -29,9 +29,9 @@ pub type ListItems<'a> = Box<dyn Iterator<Item = Option<u64>> + 'a>;
 /// The pages that one pass has copied. Its methods name fields as the layout does, such as `Plan.plan_rows`.
 pub struct MemorySnapshot<'a> {
     /// The process's memory as it is now.
-    pub memory: Fill<'a>,
+    memory: Fill<'a>,
     pub layout: &'a Layout,
-    encoding: Encoding,
+    pub encoding: Encoding,
     /// Each page that has been asked for, by its address; `None` if it could not be read.
     pages: RefCell<HashMap<u64, Option<MemoryPage>>>,
     reads: Cell<u32>,
@@ -77,6 +77,48 @@ impl<'a> MemorySnapshot<'a> {
     /// The value at an address. The server aligns its fields, so none crosses a page.
     pub fn at<T: Pod>(&self, address: u64) -> Option<T> {
         self.with_page(address, |bytes| Some(bytemuck::pod_read_unaligned(bytes.get(..size_of::<T>())?)))
+    }
+
+    /// The bytes at an address, of which there may be few.
+    pub fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            self.with_page(address.checked_add(bytes.len() as u64)?, |page| {
+                bytes.extend(&page[..page.len().min(length - bytes.len())]);
+                Some(())
+            })?;
+        }
+        Some(bytes)
+    }
+
+    /// The value at an offset that no layout has.
+    pub fn past<T: Pod>(&self, base: u64, offset: u64) -> Option<T> {
+        self.at(base.checked_add(offset)?)
+    }
+
+    /// The items of the array in the field `array`, of which the field `count` says how many there are.
+    pub fn counted<T: Pod>(&self, base: u64, array: &str, count: &str) -> Option<Vec<T>> {
+        self.values(self.get(base, array)?, self.get(base, count)?)
+    }
+
+    /// The items of the array at `address`.
+    pub fn values<T: Pod>(&self, address: u64, count: i32) -> Option<Vec<T>> {
+        let count = usize::try_from(count).ok()?.min(MAX_LIST_LENGTH);
+        (0..count).map(|index| self.past(address, (size_of::<T>() * index) as u64)).collect()
+    }
+
+    /// Whether the node at an address has that tag.
+    pub fn is(&self, node: u64, tag: &str) -> bool {
+        self.layout.get(tag).is_some_and(|tag| self.at(node) == Some(tag))
+    }
+
+    /// The major version of PostgreSQL that the server is, or is made from.
+    pub fn major(&self) -> u32 {
+        self.layout.get("PG_MAJOR_NUM").unwrap_or(0)
+    }
+
+    pub fn is_greenplum(&self) -> bool {
+        self.layout.has("T_Motion")
     }
 
     /// The address of a field of the struct at `base`.
@@ -133,8 +175,7 @@ impl<'a> MemorySnapshot<'a> {
 
     /// The pointers in the array at `address`.
     pub fn array(&self, address: u64, count: i32) -> Option<Vec<u64>> {
-        let count = usize::try_from(count).ok()?.min(MAX_LIST_LENGTH);
-        (0..count as u64).map(|index| self.at(address.checked_add(8 * index)?)).collect()
+        self.values(address, count)
     }
 
     /// The length of the `List` that the field leads to.
@@ -162,6 +203,13 @@ impl<'a> MemorySnapshot<'a> {
     /// The pointers in the `List` that the field leads to.
     pub fn list(&'a self, base: u64, field: &str) -> Option<Vec<u64>> {
         self.items(base, field)?.collect()
+    }
+
+    /// The integers in the `List` that the field leads to.
+    pub fn integers(&'a self, base: u64, field: &str) -> Option<Vec<i32>> {
+        self.items(base, field)?
+            .map(|cell| Some(i32::from_ne_bytes(*cell?.to_ne_bytes().first_chunk()?)))
+            .collect()
     }
 
     /// The first struct between these addresses that holds `pointer` at `offset`, and that `accepts` agrees to.

@@ -183,8 +183,13 @@ impl FakeHeap {
     }
 
     fn plans(&self) -> Vec<String> {
-        let reader = PlanReader { memory: self, layout: self.layout, encoding: Encoding::default() };
-        reader.executing(BASE).plans.iter().map(|plan| plan.tree.print().0).collect()
+        let reader = PlanReader {
+            memory: self,
+            layout: self.layout,
+            encoding: Encoding::default(),
+            top_context: BASE,
+        };
+        reader.executing().plans.iter().map(|plan| plan.walked.tree.explain(|_| String::new())).collect()
     }
 }
 

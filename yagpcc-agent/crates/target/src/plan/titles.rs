@@ -90,7 +90,7 @@ impl<'a> NodeTitles<'a> {
     }
 
     /// What a scan reads, and the name that the statement gives that.
-    fn target(&self, kind: &str, plan: u64, state: u64) -> Option<String> {
+    pub fn target(&self, kind: &str, plan: u64, state: u64) -> Option<String> {
         let snapshot = self.snapshot;
         let entry = self.relations.entry(snapshot.get(plan, "Scan.scanrelid")?)?;
         let text = |base, field| snapshot.name(snapshot.follow(base, field)?).as_deref().map(quoted);

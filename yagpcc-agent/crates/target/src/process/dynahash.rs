@@ -119,7 +119,7 @@ impl<'a> Bucket<'a> {
 
         let terminator = usize::from(shape.key_kind == KeyKind::String);
         let key = &key[..key.len().min(shape.key_size.checked_sub(terminator)?)];
-        let bucket = u64::from(masks.bucket_of(hash(key)?));
+        let bucket = u64::from(masks.bucket_of(lookup3(key)?));
         let segment_number = bucket.checked_div(control.buckets_per_segment)?;
         let segment: u64 = value(memory, control.directory.checked_add(8 * segment_number)?)?;
         let head = segment.checked_add(8 * (bucket % control.buckets_per_segment))?;
@@ -149,7 +149,7 @@ impl<'a> Bucket<'a> {
 /// The hash that a little-endian server gives a string or an OID; `None` for one of 4 GiB.
 ///
 /// It is Bob Jenkins's lookup3, but for its starting value and the place of the last bytes.
-fn hash(key: &[u8]) -> Option<u32> {
+pub fn lookup3(key: &[u8]) -> Option<u32> {
     const START: u32 = 0x9e37_79b9 + 3_923_095;
     const BLOCK_ROTATIONS: [u32; 6] = [4, 6, 8, 16, 19, 4];
     const FINAL_ROTATIONS: [u32; 7] = [14, 11, 25, 16, 4, 14, 24];

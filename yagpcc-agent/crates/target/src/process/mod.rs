@@ -10,7 +10,7 @@ mod title;
 mod wait_event;
 mod waiting;
 
-pub use dynahash::{Bucket, CONTEXT_OFFSET, KeyKind, TableShape};
+pub use dynahash::{Bucket, CONTEXT_OFFSET, KeyKind, TableShape, lookup3};
 pub use interconnects::open_interconnects;
 pub use memory::{Fill, ProcessMemory, c_string};
 pub use prepared::PreparedStatements;

@@ -18,18 +18,27 @@ use yagpcc_proto::{cluster::v1::Finding, ext::v1::SystemCalls};
 
 use super::{
     findings::Findings,
+    folder::{MAX_STACK_BYTES, StackFolder},
     frames::ON_CPU,
     off_cpu::OffCpuSampler,
-    on_cpu::OnCpuSampler,
     subject::{Located, Subject},
     syscalls::SyscallTracer,
-    unwind::{AddressSpace, UnwindCache},
 };
+use crate::stack::{AddressSpace, OnCpuSampler, SamplerOptions};
 
 /// How long it samples before it asks again whose work each process is doing.
 const LOCATE_INTERVAL: Duration = Duration::from_millis(100);
 /// The most processes that a host samples. Each has a ring of a megabyte for each of its threads.
 const MAX_PROCESSES: usize = 256;
+/// The stretch of time whose samples a ring holds, for when the agent is kept from a CPU or reads symbols.
+const RING_SPAN: Duration = Duration::from_millis(300);
+const MAX_RING_BYTES: usize = 4 << 20;
+
+fn sampler_options(period: Duration) -> SamplerOptions {
+    let ring_samples = usize::try_from(RING_SPAN.as_nanos() / period.as_nanos() + 1).unwrap_or(usize::MAX);
+    let ring_bytes = ring_samples.saturating_mul(MAX_STACK_BYTES as usize).min(MAX_RING_BYTES);
+    SamplerOptions { period, stack_bytes: MAX_STACK_BYTES, ring_bytes, has_kernel_chain: true }
+}
 
 /// Finds some sessions' processes, or says why it cannot.
 pub type Locate = Arc<dyn Fn(Vec<SessionRef>) -> Result<Located, String> + Send + Sync>;
@@ -64,7 +73,7 @@ pub struct Capture {
     traces_calls: bool,
     /// The tracer of system calls, which is attached once there is a process to trace.
     tracer: Option<SyscallTracer>,
-    cache: UnwindCache,
+    folder: StackFolder,
     processes: HashMap<i32, SampledProcess>,
     findings: Findings,
     /// The time up to which sleeps have been counted; `None` before the first step.
@@ -77,7 +86,7 @@ impl Capture {
             period: Duration::from_secs(1) / hertz.clamp(1, 1000),
             traces_calls,
             tracer: None,
-            cache: UnwindCache::default(),
+            folder: StackFolder::default(),
             processes: HashMap::default(),
             findings: Findings::default(),
             sampled_until: None,
@@ -137,18 +146,18 @@ impl Capture {
 
     /// Reads every thread's samples on CPU, and counts `periods` samples for each busy process that sleeps.
     fn sample(&mut self, periods: u64) {
-        let kernel = Rc::clone(&self.cache.kernel);
-        let cache = &mut self.cache;
+        let kernel = Rc::clone(&self.folder.kernel);
+        let folder = &mut self.folder;
         for SampledProcess { subject, space, threads, off_cpu, pending } in self.processes.values_mut() {
             if subject.is_busy
                 && periods != 0
-                && let Some(stack) = off_cpu.sample(space, cache)
+                && let Some(stack) = off_cpu.sample(space, folder)
             {
                 *pending.entry(stack.into()).or_default() += periods;
             }
             for thread in threads.values_mut() {
                 self.findings.lost += thread.drain(|stack, kernel_chain| {
-                    let folded = space.fold(ON_CPU, stack, kernel.names(kernel_chain), cache);
+                    let folded = folder.fold(space, ON_CPU, stack, kernel.names(kernel_chain));
                     *pending.entry(folded).or_default() += 1;
                 });
             }
@@ -177,9 +186,11 @@ impl Capture {
             self.processes.len() < MAX_PROCESSES,
             "the target has over {MAX_PROCESSES} processes here, which is more than a host samples"
         );
+        let mut space = AddressSpace::new(subject.pid);
+        space.read_all(&mut self.folder.cache);
         let process = SampledProcess {
             subject,
-            space: AddressSpace::new(subject.pid, &mut self.cache),
+            space,
             threads: HashMap::default(),
             off_cpu: OffCpuSampler::new(subject.pid),
             pending: HashMap::default(),
@@ -218,7 +229,7 @@ impl Capture {
                 if process.threads.contains_key(&thread) {
                     continue;
                 }
-                let sampler = match OnCpuSampler::open(thread, self.period) {
+                let sampler = match OnCpuSampler::open(thread, sampler_options(self.period)) {
                     Ok(sampler) => sampler,
                     // The thread has already ended.
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,

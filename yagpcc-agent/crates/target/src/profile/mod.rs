@@ -3,16 +3,14 @@
 
 mod capture;
 mod findings;
+mod folder;
 mod frames;
 mod kernel;
-mod module;
 mod off_cpu;
-mod on_cpu;
 mod pprof;
 mod stacks;
 mod subject;
 mod syscalls;
-mod unwind;
 
 pub use capture::{Capture, Locate};
 pub use findings::Calls;

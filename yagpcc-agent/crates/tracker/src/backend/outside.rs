@@ -9,7 +9,7 @@ use crate::{
     output::Reporter,
     protocol::SocketBuffers,
     sample::{BackendSample, StatementSample},
-    snapshot::CounterSnapshot,
+    snapshot::{CounterSnapshot, WorkDone},
 };
 
 /// A statement that is prepared or fetched from in one round trip and goes on in the next is one
@@ -58,6 +58,22 @@ impl BackendTracker {
     /// The monotonic time at which the running statement's plans are next worth reading.
     pub fn plans_due(&self) -> u64 {
         self.phase.open().and_then(|open| open.plans.as_ref()).map_or(0, |plans| plans.due)
+    }
+
+    /// When the nested statement with this `QueryDesc` began, if it is known to be running.
+    pub fn step_began(&self, query_desc: u64) -> Option<u64> {
+        self.phase.open()?.nested.began_with(query_desc)
+    }
+
+    /// What the backend has done for the running statement by `now`, if its start has been seen.
+    pub fn own_work(&self, now: &CounterSnapshot) -> Option<WorkDone> {
+        let begin = match &self.phase {
+            _ if self.sampling.is_some() || self.has_lost_track => return None,
+            Phase::Running(open) => &open.begin,
+            Phase::Idle => &self.last_idle,
+            Phase::Continuing { .. } | Phase::Paused { .. } => return None,
+        };
+        Some(now.work_since(begin))
     }
 
     /// The running statement, if a sample has found it.
@@ -160,6 +176,11 @@ impl BackendTracker {
             let top_level = open.ensure_ccnt(KeyOccasion::Sample, now, &mut self.session, out);
             open.nested.on_running_steps(steps, plans.began, top_level, now, &mut self.session, out);
             open.nested.on_plans(plans);
+        }
+        if let Some(plans) = &mut open.plans {
+            let read_at = out.clock.wall(now.at);
+            plans.on_figures(&sample.plan_figures, read_at);
+            open.nested.on_plan_figures(&sample.plan_figures, read_at);
         }
         open.server_query_id = sample.server_query_id;
         open.seen_executing |= sample.executing;

@@ -15,7 +15,7 @@ use polled::Sighting;
 use yagpcc_common::ProbeGeneration;
 use yagpcc_model::{
     CommandRange, Distribution, Failure, Generator, Metric, MetricSet, Metrics, StatementStatus, StepKind,
-    sql::SqlText,
+    Timestamp, sql::SqlText,
 };
 
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     event::NestedCall,
     network::{Teardowns, add_traffic},
     output::Reporter,
-    plans::{PlanSample, StatementPlans},
+    plans::{PlanFigures, PlanSample, StatementPlans},
     session::ProbedSession,
     snapshot::CounterSnapshot,
     waits::{Sleepers, WaitTimes},
@@ -319,9 +319,20 @@ impl NestedStack {
         for frame in self.frames.iter_mut().filter(|frame| frame.begin.at < sample.began) {
             if let Some(plan) = sample.executing.iter().find(|plan| Some(plan.query_desc) == frame.executor())
             {
-                frame.plans.get_or_insert_default().set_own(plan, sample);
+                frame.plans.get_or_insert_default().set_own(plan, &[&frame.sql]);
             }
         }
+    }
+
+    pub fn on_plan_figures(&mut self, figures: &[PlanFigures], read_at: Timestamp) {
+        for plans in self.frames.iter_mut().filter_map(|frame| frame.plans.as_mut()) {
+            plans.on_figures(figures, read_at);
+        }
+    }
+
+    /// When the open statement with this `QueryDesc` began.
+    pub fn began_with(&self, query_desc: u64) -> Option<u64> {
+        self.frames.iter().rfind(|frame| frame.executor() == Some(query_desc)).map(|frame| frame.begin.at)
     }
 
     pub fn add_network(&mut self, traffic: &Metrics) {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use procfs::{ProcError, process::Process};
 use yagpcc_model::{
-    Executor, ExecutorId, MetricSet, Metrics, NodeCounts, Report, ServerInfo, SessionRef, SliceReport,
+    Executor, ExecutorId, MetricSet, Metrics, NodeReadings, Report, ServerInfo, SessionRef, SliceReport,
     SliceStats, StatementStatus, Timestamp, UNNUMBERED,
 };
 use yagpcc_tracker::Reporter;
@@ -59,7 +59,7 @@ impl OpenSlice {
             // Its zeros must not leave the sum marked once its figures have replaced them.
             quality: quality_without(MetricSet::NONE),
             waits_for_lock: false,
-            nodes: NodeCounts::default(),
+            nodes: NodeReadings::default(),
         };
         Self { report, heard: message.received, has_figures: false, sender: message.pid, was_gone: false }
     }

@@ -32,14 +32,12 @@ fn set_range(object: &mut PlanObject, [first_name, last_name]: [&str; 2], range:
 }
 
 /// Sets the agent's own counts. `Actual Rows` is a mean for each loop, as in EXPLAIN, and `Rows So Far` is the sum.
-fn set_live_counts(object: &mut PlanObject, rows: u64, loops: u64) {
-    if rows.is_multiple_of(loops.max(1)) {
-        object.set("Actual Rows", rows / loops.max(1));
-    } else {
-        object.set("Actual Rows", rows as f64 / loops.max(1) as f64);
-    }
-    object.set("Actual Loops", loops);
-    object.set("Rows So Far", rows);
+fn set_live_counts(object: &mut PlanObject, rows: &str, loops: &str) -> Option<()> {
+    let all_rows = rows.parse::<f64>().ok()? * loops.parse::<f64>().ok()?;
+    set_number(object, "Actual Rows", rows);
+    set_number(object, "Actual Loops", loops);
+    set_number(object, "Rows So Far", &format!("{all_rows:.0}"));
+    Some(())
 }
 
 /// Reads the text inside one pair of parentheses. Returns `None` if it is a part of the node's title.
@@ -56,11 +54,10 @@ fn read_group(group: &str) -> Option<PlanObject> {
     } else if group == "never executed" {
         object.set("Actual Rows", 0);
         object.set("Actual Loops", 0);
-    } else if group.starts_with("so far ") {
-        let rows = value_of(group, "rows").parse().ok()?;
-        set_live_counts(&mut object, rows, value_of(group, "loops").parse().ok()?);
-    } else if group == "no rows yet" {
-        set_live_counts(&mut object, 0, 0);
+    } else if group.starts_with("so far ") || group.starts_with("when last read ") {
+        set_live_counts(&mut object, value_of(group, "rows"), value_of(group, "loops"))?;
+    } else if group == "no rows yet" || group == "no rows when last read" {
+        set_live_counts(&mut object, "0", "0")?;
     } else {
         let label = group.strip_prefix("slice")?;
         let (slice, segments) = label.split_once("; segments: ").unwrap_or((label, ""));

@@ -8,10 +8,12 @@ mod object;
 #[cfg(test)]
 mod tests;
 mod title;
+mod tree;
 
 use serde_json::Value;
 
 use self::object::PlanObject;
+pub use self::tree::explain_json;
 
 /// A node below this depth is kept as a line of text, which bounds the recursion that writes the JSON.
 const MAX_DEPTH: usize = 200;

@@ -10,7 +10,7 @@ fn read(text: &str) -> Value {
 fn notices_and_nested_plans_are_kept() {
     let text = "\
 Append  (cost=0.00..9.50 rows=3 width=4)
-  ->  Seq Scan on \"a \"\"b\"\" on c\" p  (cost=0.00..1.00e30 rows=1 width=4) (so far rows=3 loops=2)
+  ->  Seq Scan on \"a \"\"b\"\" on c\" p  (cost=0.00..1.00e30 rows=1 width=4) (so far rows=1.5 loops=2)
   ... and 9997 more scans like it ...
 ... (the rest of the plan is left out)
 Nested: select 1

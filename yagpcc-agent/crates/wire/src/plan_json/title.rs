@@ -125,7 +125,7 @@ fn set_target(node: &mut PlanObject, kind: &str, text: &mut &str) {
     let key = match kind {
         "CTE Scan" | "WorkTable Scan" => Some("CTE Name"),
         "Subquery Scan" | "Values Scan" => None,
-        // The agent's own text has only a function's alias.
+        // A scan of several functions has only its alias.
         "Function Scan" | "Table Function Scan" if alias.is_none() && schema.is_none() => None,
         "Function Scan" => Some("Function Name"),
         "Table Function Scan" => Some("Table Function Name"),

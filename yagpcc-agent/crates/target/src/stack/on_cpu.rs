@@ -4,14 +4,34 @@ use std::{io, time::Duration};
 
 use perf_event::{Builder, SampleFlag, Sampler, data::Record, events::Software};
 
-use super::unwind::{MAX_STACK_BYTES, Registers, StackCopy};
+use super::copy::{Registers, StackCopy};
 
-/// The registers that a sample has: the frame pointer, the stack pointer and the instruction pointer.
-/// On ARM the link register comes second.
-const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 0b111 << 6 };
-/// The stretch of time whose samples the ring holds, for when the agent is kept from a CPU or reads symbols.
-const RING_SPAN: Duration = Duration::from_millis(300);
-const MAX_RING_BYTES: u128 = 4 << 20;
+/// The registers that a sample has, as perf numbers them: the preserved ones, and those that unwinding starts from.
+const REGISTERS: u64 =
+    if cfg!(target_arch = "aarch64") { 0x3fff << 19 } else { 1 << 1 | 0b111 << 6 | 0b1111 << 20 };
+
+#[cfg(target_arch = "x86_64")]
+fn registers(sampled: &[u64]) -> Option<Registers> {
+    let &[rbx, frame, stack, instruction, r12, r13, r14, r15] = sampled else { return None };
+    Some(Registers { instruction, stack, frame, link: 0, preserved: [rbx, frame, r12, r13, r14, r15] })
+}
+
+#[cfg(target_arch = "aarch64")]
+fn registers(sampled: &[u64]) -> Option<Registers> {
+    let &[.., frame, link, stack, instruction] = sampled else { return None };
+    Some(Registers { instruction, stack, frame, link, preserved: *sampled.first_chunk()? })
+}
+
+/// How a thread is sampled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SamplerOptions {
+    /// The CPU time between two samples.
+    pub period: Duration,
+    /// How much of the stack each sample copies.
+    pub stack_bytes: u32,
+    pub ring_bytes: usize,
+    pub has_kernel_chain: bool,
+}
 
 /// A `cpu-clock` perf event on one thread, and its ring of samples.
 pub struct OnCpuSampler {
@@ -24,23 +44,22 @@ pub struct OnCpuSampler {
 }
 
 impl OnCpuSampler {
-    pub fn open(thread: i32, period: Duration) -> io::Result<Self> {
-        let period_nanos = period.as_nanos();
-        let ring_samples = RING_SPAN.as_nanos() / period_nanos + 1;
-        let ring_bytes = (ring_samples * u128::from(MAX_STACK_BYTES)).min(MAX_RING_BYTES);
+    pub fn open(thread: i32, options: SamplerOptions) -> io::Result<Self> {
+        let period_nanos = options.period.as_nanos();
+        let chain = if options.has_kernel_chain { SampleFlag::CALLCHAIN } else { SampleFlag::empty() };
         let sampler = Builder::new(Software::CPU_CLOCK)
             .observe_pid(thread)
             .any_cpu()
             .include_kernel()
             .sample_period(period_nanos.try_into().map_err(io::Error::other)?)
-            .sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER)
+            .sample(chain | SampleFlag::REGS_USER | SampleFlag::STACK_USER)
             .exclude_callchain_user(true)
             .sample_regs_user(REGISTERS)
-            .sample_stack_user(MAX_STACK_BYTES)
+            .sample_stack_user(options.stack_bytes)
             .enabled(true)
             .build()?
-            .sampled(ring_bytes.try_into().map_err(io::Error::other)?)?;
-        let capacity = ring_bytes / u128::from(MAX_STACK_BYTES) * 3 / 4;
+            .sampled(options.ring_bytes)?;
+        let capacity = options.ring_bytes as u128 / u128::from(options.stack_bytes) * 3 / 4;
         Ok(Self { sampler, period_nanos, capacity, accounted: 0 })
     }
 
@@ -50,11 +69,7 @@ impl OnCpuSampler {
         while let Some(record) = self.sampler.next_record() {
             if let Ok(Record::Sample(sample)) = record.parse_record() {
                 self.accounted += 1;
-                let registers = match sample.regs_user().map(|user| &*user.regs) {
-                    Some(&[frame, stack, instruction]) => Registers { instruction, stack, frame, link: 0 },
-                    Some(&[frame, link, stack, instruction]) => Registers { instruction, stack, frame, link },
-                    _ => Registers::default(),
-                };
+                let registers = sample.regs_user().and_then(|user| registers(&user.regs)).unwrap_or_default();
                 let bytes = sample.stack_user().unwrap_or_default();
                 on_sample(StackCopy { registers, bytes }, sample.callchain().unwrap_or_default());
             }

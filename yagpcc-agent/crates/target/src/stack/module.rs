@@ -1,13 +1,25 @@
 //! One executable or library: how to unwind through it, and what its functions are called.
 
-use std::{cell::OnceCell, fs::File, ops::Range, path::PathBuf, sync::Arc};
+use std::{
+    fs::File,
+    ops::Range,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
+use foldhash::HashMap;
 use framehop::ExplicitModuleSectionInfo;
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
+use gimli::{
+    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, NativeEndian, Register,
+    RegisterRule, UnwindContext, UnwindSection,
+};
 use object::{
     Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, ReadRef, SymbolKind,
     read::elf::ElfFile64,
 };
+use parking_lot::Mutex;
+
+use super::copy::PRESERVED;
 
 /// The contents of a section, which the unwinders of all processes share.
 pub type SectionBytes = Arc<[u8]>;
@@ -15,6 +27,22 @@ pub type SectionBytes = Arc<[u8]>;
 /// The largest section that is read. LLVM's, the largest that a server loads, is a tenth of this.
 const MAX_SECTION_BYTES: u64 = 64 << 20;
 const MAX_NAME_CHARS: usize = 200;
+/// The most addresses whose rules are remembered. At that many they are all forgotten.
+const MAX_KNOWN_RULES: usize = 8192;
+/// The name of all code that the server has compiled while it runs.
+const COMPILED_NAME: &str = "[compiled code]";
+
+type TableReader<'a> = EndianSlice<'a, NativeEndian>;
+
+/// What the unwinding tables say of the function at one address.
+pub struct FrameRules {
+    /// The function's address as linked.
+    pub start: u64,
+    /// Its symbol, or empty.
+    pub name: Box<str>,
+    /// Where it has saved each of the [`PRESERVED`] registers, counted from its caller's stack pointer.
+    pub saved: [Option<i64>; PRESERVED.len()],
+}
 
 struct FunctionSymbol {
     /// Its addresses as linked.
@@ -46,7 +74,10 @@ pub struct Module {
     files: Vec<File>,
     /// Its functions in the order of their addresses. They are read when it is first found on a stack,
     /// as few libraries ever are.
-    functions: OnceCell<Vec<FunctionSymbol>>,
+    functions: OnceLock<Vec<FunctionSymbol>>,
+    rules: Mutex<HashMap<u64, Option<Arc<FrameRules>>>>,
+    /// Where its code is, if the server has compiled it. Such a module is linked at its own addresses.
+    pub compiled_code: Option<Range<u64>>,
 }
 
 fn read_functions<'a>(data: impl ReadRef<'a>) -> Vec<FunctionSymbol> {
@@ -112,8 +143,38 @@ impl Module {
             eh_frame: table(".eh_frame"),
             eh_frame_hdr: table(".eh_frame_hdr"),
             files: Vec::new(),
-            functions: OnceCell::new(),
+            functions: OnceLock::new(),
+            rules: Mutex::default(),
+            compiled_code: None,
         }
+    }
+
+    /// Makes a module of the unwinding table that a process has at `address`. `bytes` go on past its end.
+    pub fn compiled(address: u64, bytes: &[u8]) -> Option<Self> {
+        let table = EhFrame::new(bytes, NativeEndian);
+        let bases = BaseAddresses::default().set_eh_frame(address);
+        let mut entries = table.entries(&bases);
+        let mut code: Option<Range<u64>> = None;
+        let mut length = 0;
+        while let Ok(Some(entry)) = entries.next() {
+            let CieOrFde::Fde(entry) = entry else { continue };
+            let function = entry.parse(EhFrame::cie_from_offset).ok()?;
+            let Range { start, end } = code.unwrap_or(function.initial_address()..function.end_address());
+            code = Some(start.min(function.initial_address())..end.max(function.end_address()));
+            length = function.offset() + size_of::<u32>() + function.entry_len();
+        }
+        let eh_frame =
+            UnwindTable { range: address..address + length as u64, bytes: bytes.get(..length)?.into() };
+        Some(Self {
+            name: COMPILED_NAME.into(),
+            segments: Vec::new(),
+            eh_frame: Some(eh_frame),
+            eh_frame_hdr: None,
+            files: Vec::new(),
+            functions: OnceLock::new(),
+            rules: Mutex::default(),
+            compiled_code: Some(code.filter(|code| u32::try_from(code.end - code.start).is_ok())?),
+        })
     }
 
     /// Reads a module from a file that the process `pid` has mapped.
@@ -151,7 +212,9 @@ impl Module {
 
     /// Describes one mapping of it to a process's unwinder.
     pub fn for_unwinder(&self, mapped: Range<u64>, bias: u64) -> framehop::Module<SectionBytes> {
-        let mut sections = ExplicitModuleSectionInfo::default();
+        // The unwinder counts addresses from the base in 32 bits.
+        let base_svma = self.compiled_code.as_ref().map_or(0, |code| code.start);
+        let mut sections = ExplicitModuleSectionInfo { base_svma, ..ExplicitModuleSectionInfo::default() };
         if let Some(table) = &self.eh_frame {
             sections.eh_frame_svma = Some(table.range.clone());
             sections.eh_frame = Some(Arc::clone(&table.bytes));
@@ -160,35 +223,70 @@ impl Module {
             sections.eh_frame_hdr_svma = Some(table.range.clone());
             sections.eh_frame_hdr = Some(Arc::clone(&table.bytes));
         }
-        framehop::Module::new(String::new(), mapped, bias, sections)
+        framehop::Module::new(String::new(), mapped, bias.wrapping_add(base_svma), sections)
     }
 
-    /// The start of the function that holds a linked address. It comes from the unwinding tables, which
-    /// stripping leaves.
-    pub fn start_of_function(&self, address: u64) -> Option<u64> {
+    /// Finds the entry of the unwinding tables for the function that holds a linked address. Stripping leaves those.
+    fn with_entry<T>(
+        &self,
+        address: u64,
+        read: impl FnOnce(&FrameDescriptionEntry<TableReader>, &EhFrame<TableReader>, &BaseAddresses) -> Option<T>,
+    ) -> Option<T> {
         let frames = self.eh_frame.as_ref()?;
-        let index = self.eh_frame_hdr.as_ref()?;
-        let bases =
-            BaseAddresses::default().set_eh_frame(frames.range.start).set_eh_frame_hdr(index.range.start);
-        let index = EhFrameHdr::new(&index.bytes, NativeEndian).parse(&bases, 8).ok()?;
+        let mut bases = BaseAddresses::default().set_eh_frame(frames.range.start);
         let frames = EhFrame::new(&frames.bytes, NativeEndian);
-        let entry =
-            index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset).ok()?;
-        Some(entry.initial_address())
+        let entry = if let Some(index) = &self.eh_frame_hdr {
+            bases = bases.set_eh_frame_hdr(index.range.start);
+            let index = EhFrameHdr::new(&index.bytes, NativeEndian).parse(&bases, 8).ok()?;
+            index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
+        } else {
+            frames.fde_for_address(&bases, address, EhFrame::cie_from_offset)
+        };
+        read(&entry.ok()?, &frames, &bases)
     }
 
-    /// The name of the function that holds a linked address, made fit to be a frame of a folded stack.
-    ///
-    /// A symbol counts only within its own size, so a function that has lost its name goes by its
-    /// address, and never by its neighbour's name.
-    pub fn name_at(&self, address: u64) -> String {
+    /// The start of the function that holds a linked address.
+    pub fn start_of_function(&self, address: u64) -> Option<u64> {
+        self.with_entry(address, |entry, _, _| Some(entry.initial_address()))
+    }
+
+    /// The rules of the function that holds a linked address, as they are when it has come that far.
+    pub fn rules_at(&self, address: u64) -> Option<Arc<FrameRules>> {
+        let mut known = self.rules.lock();
+        if known.len() >= MAX_KNOWN_RULES {
+            known.clear();
+        }
+        let read = |entry: &FrameDescriptionEntry<TableReader>,
+                    frames: &EhFrame<TableReader>,
+                    bases: &BaseAddresses| {
+            let mut context = UnwindContext::new();
+            let row = entry.unwind_info_for_address(frames, bases, &mut context, address).ok()?;
+            let saved = PRESERVED.map(|number| match row.register(Register(number)) {
+                Some(RegisterRule::Offset(offset)) => Some(offset),
+                _ => None,
+            });
+            let name = self.symbol_at(address).map(|function| function.name.clone()).unwrap_or_default();
+            Some(Arc::new(FrameRules { start: entry.initial_address(), name, saved }))
+        };
+        known.entry(address).or_insert_with(|| self.with_entry(address, read)).clone()
+    }
+
+    /// A symbol counts only within its own size, so a function that has lost its name never goes by its neighbour's.
+    fn symbol_at(&self, address: u64) -> Option<&FunctionSymbol> {
         let functions = self.functions.get_or_init(|| {
             sorted(self.files.iter().flat_map(|file| read_functions(&ReadCache::new(file))).collect())
         });
         let before = &functions[..functions.partition_point(|function| function.range.start <= address)];
-        let name = match before.last() {
-            Some(function) if function.range.contains(&address) => readable_name(&function.name),
-            _ => format!("{}+{:#x}", self.name, self.start_of_function(address).unwrap_or(address)),
+        before.last().filter(|function| function.range.contains(&address))
+    }
+
+    /// The name of the function that holds a linked address, made fit to be a frame of a folded stack.
+    /// One that has lost its name goes by its address.
+    pub fn name_at(&self, address: u64) -> String {
+        let name = match self.symbol_at(address) {
+            Some(function) => readable_name(&function.name),
+            None if self.compiled_code.is_some() => self.name.clone(),
+            None => format!("{}+{:#x}", self.name, self.start_of_function(address).unwrap_or(address)),
         };
         name.chars().take(MAX_NAME_CHARS).map(|c| if c == ';' || c.is_control() { '_' } else { c }).collect()
     }
