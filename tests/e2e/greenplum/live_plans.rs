@@ -48,13 +48,13 @@ const GREENPLUM_STOPS: [Stop; 7] = [
     ),
     at("select max(s) from parts where n % 12500 < 6250 or NAP", "Gather Motion", 0.125),
     after(
-        "select max(s) from long join short on short.n = long.m where long.n < 9 or NAP",
+        "select max(s) from long join short on short.n = long.m where long.n < 45000 or NAP",
         "Broadcast Motion",
         2000,
     )
     .saying("moved"),
     after(
-        "select max(s) from long join short on short.n = long.m where long.n < 9 or NAP",
+        "select max(s) from long join short on short.n = long.m where long.n < 45000 or NAP",
         "Seq Scan on short",
         1000,
     ),
@@ -164,7 +164,7 @@ fn damaged_executors_give_bounded_plans_or_none(level: Level) {
     let rig = start(level, "on", "");
     let mut sleepers = start_sleepers(&rig.server);
     rig.server.connect().run(STORAGES);
-    sleepers.extend(check_stops(&rig, &GREENPLUM_STOPS[..2]).into_iter().map(|(client, _)| client));
+    sleepers.extend(GREENPLUM_STOPS[..2].iter().map(|stop| progress::begin(&rig, stop.sql)));
     for client in &sleepers {
         rig.plan_when(rig.running(client).key(), "its sleep", |plan| {
             plan.nodes.iter().any(|node| node.waits.is_some_and(|waits| waits.other_seconds > 0.0))

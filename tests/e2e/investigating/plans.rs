@@ -1,7 +1,7 @@
 //! Plans that were read from a backend's memory, against EXPLAIN's.
 
 use yagpcc_proto::{QueryStat, QueryStatus};
-use yagpcc_tests::{Client, eventually};
+use yagpcc_tests::{Client, eventually, greenplum};
 
 use crate::rig::{Described, Figures, Rig, Setup, printed, tests_for};
 
@@ -65,7 +65,7 @@ const STATEMENTS: [&str; 33] = [
     "delete from emptied where NAP",
     "select * from shop.kinds where (day between '2026-01-01' and '2026-02-28' or price > -12.50 or big <> 5000000000) and NAP",
     "select * from shop.kinds k where (name like 'it''s%' or code in ('a', 'b c') or big = any ('{1,2}') or name is null) and NAP",
-    "select * from shop.kinds where (at < '2026-03-01 10:20:30.5' or at + interval '1 day 2 hours' > localtimestamp or not ok) and NAP",
+    "select * from shop.kinds where (at < '2026-03-01 10:20:30.5' or at + interval '1 day 2 hours' > '2027-01-01' or not ok) and NAP",
     "select * from shop.kinds where case when ok then coalesce(price, 0) else greatest(big, 2)::numeric end >= ratio * 0.25 or NAP",
     "select * from shop.kinds where (shop.twice(big) is distinct from nullif(length(name), 3) or ok is not true) and NAP",
     "select lower(name), sum(price) from shop.kinds where NAP group by 1 having count(distinct code) > 1 order by 2 desc, 1 nulls first",
@@ -85,21 +85,41 @@ const POSTGRES_STATEMENTS: [&str; 6] = [
 ];
 
 /// How the lines of EXPLAIN begin that are not read from a running plan.
-const NOT_READ: [&str; 7] = [
+const NOT_READ: [&str; 8] = [
     "Optimizer:",
     "Disabled:",
     "Cache Mode:",
     "Window:",
     "Number of partitions to scan:",
     "Partition Selectors:",
+    "Partitions selected:",
     "Update on parts_",
+];
+
+/// What Greenplum 6's EXPLAIN writes in another way: it has no order of a sort, and more schemas and quotes.
+const ON_GREENPLUM_6: [(&str, &str); 6] = [
+    (" DESC", ""),
+    (" NULLS FIRST", ""),
+    ("pg_catalog.", ""),
+    ("\"rollup\"", "rollup"),
+    ("\"group_id\"", "group_id"),
+    ("PartSelected", "..."),
 ];
 
 /// A plan without the lines that only EXPLAIN has.
 pub fn tree<'a>(lines: impl Iterator<Item = &'a str>) -> String {
-    let read = lines.filter(|line| !NOT_READ.iter().any(|start| line.trim().starts_with(start)));
-    // It indents the grouping sets that follow a sort.
-    read.flat_map(|line| [if line.contains("Group Key: ") { line.trim() } else { line }, "\n"]).collect()
+    let mut text = String::new();
+    let mut is_selector = false;
+    for line in lines.filter(|line| !NOT_READ.iter().any(|start| line.trim().starts_with(start))) {
+        if !(is_selector && line.contains("Filter: ")) {
+            // It indents the grouping sets that follow a sort.
+            text.extend([if line.contains("Group Key: ") { line.trim() } else { line }, "\n"]);
+        }
+        is_selector = line.contains("Partition Selector");
+    }
+    let is_greenplum_6 = text.contains(" Motion ") && greenplum::version() == greenplum::Version::Six;
+    let changes = ON_GREENPLUM_6.iter().filter(|_| is_greenplum_6);
+    changes.fold(text, |text, (theirs, ours)| text.replace(theirs, ours))
 }
 
 pub fn explained(client: &mut Client, sql: &str) -> String {

@@ -4,10 +4,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Activity, Bucket, Failure, Generator, HostCoverage, JsonPlans, LockWait, Metrics, Owner, Plan, Quality,
-    QueryKey, QueryRecord, SegmentConfig, SegmentKey, SegmentWork, SessionKey, Skew, Statement,
+    Activity, Bucket, Failure, Generator, HostCoverage, JsonPlans, LockWait, Metric, Metrics, Owner, Plan,
+    Quality, QueryKey, QueryRecord, SegmentConfig, SegmentKey, SegmentWork, SessionKey, Skew, Statement,
     StatementProcesses, StatementStatus, Timestamp, Timing,
-    plan::{PlanSums, Progress, Stages},
+    plan::{Figure, PlanSums, Progress, Stages},
     sql::SqlText,
 };
 
@@ -91,7 +91,13 @@ impl QueryDetails {
     /// Its plan's nodes with the figures of all its processes, if the agent has read them.
     pub fn plan_sums(&self) -> Option<PlanSums<'_>> {
         let execution = self.execution()?;
-        Some(execution.plan.as_ref()?.reading.as_ref()?.sums(&execution.processes.work, self.key.ccnt))
+        let mut sums =
+            execution.plan.as_ref()?.reading.as_ref()?.sums(&execution.processes.work, self.key.ccnt);
+        // A COPY is not sampled, since its one node does all its work.
+        if sums.tree.nodes.first().is_some_and(|node| node.kind == "Copy") {
+            sums.nodes[0].sum.set(Figure::Cpu, self.total[Metric::Cpu]);
+        }
+        Some(sums)
     }
 
     /// How far it has got, if it is running and its plan has been read.

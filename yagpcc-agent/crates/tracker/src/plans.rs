@@ -169,7 +169,7 @@ impl StatementPlans {
         }
         for (index, plan) in plans.iter().enumerate() {
             if Some(index) == own && Some(plan.text_address) == sample.text_address {
-                self.set_own(plan, &[sql]);
+                self.set_own(&ExecutingPlan { tree: plan.tree.clone().sent_as(sql), ..plan.clone() }, &[sql]);
             } else if Some(index) == own {
                 self.set_own(plan, &[sql, &plan.sql_inside(sql, encoding, out)]);
             } else {

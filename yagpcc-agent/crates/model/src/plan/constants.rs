@@ -66,6 +66,15 @@ impl UnmaskedTree {
         Self { tree, has_parameters }
     }
 
+    /// The same tree, of a statement that a client has sent as `sql`. That has no parameters unless its text does, though
+    /// Greenplum 6 passes the results of init plans as such.
+    #[must_use]
+    pub fn sent_as(mut self, sql: &SqlText) -> Self {
+        self.has_parameters &=
+            tokens(&sql.text, Backslash::Plain).any(|token| token.kind == TokenKind::Parameter);
+        self
+    }
+
     /// The tree as it may be shown. `texts` are the statement's, and that which the plan was made from if it is another.
     pub fn concealed(&self, texts: &[&SqlText]) -> PlanTree {
         let shown = Shown::for_texts(texts, self.has_parameters);

@@ -96,20 +96,37 @@ impl Describer<'_> {
         let snapshot = self.snapshot;
         let oid: u32 = snapshot.get(entry, "RangeTblEntry.relid")?;
         let all = snapshot.list(self.plan.addresses.planned, "PlannedStmt.queryPartsMetadata")?;
-        let partitioning = all
-            .into_iter()
-            .filter_map(|table| {
-                snapshot
-                    .follow(snapshot.follow(table, "PartitionMetadata.partsAndRules")?, "PartitionNode.part")
-            })
-            .find(|&partitioning| snapshot.get(partitioning, "Partition.parrelid") == Some(oid))?;
+        let partitioning =
+            all.into_iter()
+                .filter_map(|table| snapshot.follow(table, "PartitionNode.part"))
+                .find(|&partitioning| snapshot.get(partitioning, "Partition.parrelid") == Some(oid))?;
         self.key_columns(partitioning, "Partition.paratts", "Partition.parnatts")
     }
 
-    /// The columns in a table's CHECK constraints, by which the planner leaves out a child that is no declared partition.
-    fn constrained_columns(&self, entry: u64) -> Option<Vec<i16>> {
+    /// The same where GPORCA has chosen the partitions itself, from the constraints of one that the backend has had open.
+    fn selected_key(&self, entry: u64) -> Option<Vec<String>> {
         let snapshot = self.snapshot;
-        let columns = snapshot.follow(self.relation_of(entry)?, "RelationData.rd_att")?;
+        let oid: u32 = snapshot.get(entry, "RangeTblEntry.relid")?;
+        let is_its_selector = |node: &&ExecutorNode| {
+            &*node.kind == "PartitionSelector"
+                && snapshot.get(node.plan, "PartitionSelector.relid") == Some(oid)
+        };
+        let selector = self.plan.walked.nodes.iter().find(is_its_selector)?;
+        let partitions = snapshot.integers(selector.plan, "PartitionSelector.staticPartOids")?;
+        let open = partitions
+            .into_iter()
+            .filter_map(|oid| self.titles.relations.cache.with_oid(oid.cast_unsigned()));
+        open.take(MAX_LEVELS).find_map(|partition| {
+            let name =
+                |number: i16| self.stored_column_name(partition, number.checked_sub(1)?.try_into().ok()?);
+            self.constrained_columns(partition)?.into_iter().map(name).collect()
+        })
+    }
+
+    /// The columns in a table's CHECK constraints, by which the planner leaves out a child that is no declared partition.
+    fn constrained_columns(&self, relation: u64) -> Option<Vec<i16>> {
+        let snapshot = self.snapshot;
+        let columns = snapshot.follow(relation, "RelationData.rd_att")?;
         let constraints = snapshot.follow(columns, "TupleDesc.constr")?;
         let (first, size) =
             (snapshot.follow(constraints, "TupleConstr.check")?, snapshot.layout.get("sizeof(ConstrCheck)")?);
@@ -135,8 +152,12 @@ impl Describer<'_> {
         let mut key: Vec<_> = declared.collect();
         if key.is_empty() && node.kind.starts_with("Dynamic") {
             key.extend(self.column_names(entry, self.planned_key(entry)));
+            key.extend(self.selected_key(entry).unwrap_or_default());
         } else if key.is_empty() && !self.partitioned.inherited.is_empty() {
-            key.extend(self.column_names(entry, self.constrained_columns(entry)));
+            key.extend(self.column_names(
+                entry,
+                self.relation_of(entry).and_then(|table| self.constrained_columns(table)),
+            ));
         }
         key
     }

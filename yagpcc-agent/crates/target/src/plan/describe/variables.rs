@@ -134,7 +134,7 @@ impl Describer<'_> {
     }
 
     /// The name of the column at `place` of the `RelationData` at that address, up to PostgreSQL 12.
-    fn stored_column_name(&self, relation: u64, place: usize) -> Option<String> {
+    pub(super) fn stored_column_name(&self, relation: u64, place: usize) -> Option<String> {
         let snapshot = self.snapshot;
         let columns = snapshot.follow(relation, "RelationData.rd_att")?;
         snapshot.get::<u32>(columns, "TupleDesc.natts").filter(|&count| place < count as usize)?;

@@ -11,13 +11,13 @@ use crate::plan::{PlanReader, contexts, describe::Catalog, relations, snapshot::
 const PRIVATE_OFFSETS: [u32; 3] = [0, 8, 32];
 const LAST_MAJOR_WITHOUT_PROGRESS: u32 = 13;
 
-/// Where a COPY keeps its counts.
+/// Where a COPY keeps its counts. It has at least one of these.
 #[derive(Clone, Copy)]
-enum Counts {
-    /// In the backend's status entry at this address, for `pg_stat_progress_copy`.
-    Reported(u64),
-    /// At this address, which has the number of the line that it is reading.
-    Line(u64),
+struct Counts {
+    /// The address of the backend's status entry, which has them for `pg_stat_progress_copy`.
+    reported: Option<u64>,
+    /// The address of the number of the line that it is reading.
+    line: Option<u64>,
 }
 
 pub struct CopyWatch {
@@ -57,14 +57,21 @@ impl CopyWatch {
         let (title, table, counts) = reader.with_snapshot(|snapshot| {
             let Some(direction) = reported(snapshot, status_entry, "PROGRESS_COPY_COMMAND") else {
                 let (name, line) = find_line(snapshot, context)?;
-                return Some((format!("Copy into {name}"), None, Counts::Line(line)));
+                return Some((
+                    format!("Copy into {name}"),
+                    None,
+                    Counts { reported: None, line: Some(line) },
+                ));
             };
             let oid = snapshot.get(status_entry, "PgBackendStatus.st_progress_command_target")?;
             let relation = relations::RelationCache::new(snapshot, reader.top_context).with_oid(oid)?;
             let table = Catalog::new(snapshot, reader.top_context).relation(relation)?;
             let is_load = Some(direction) == snapshot.layout.get("PROGRESS_COPY_COMMAND_FROM").map(u64::from);
             let title = format!("Copy {} {table}", if is_load { "into" } else { "out of" });
-            Some((title, (!is_load).then_some(table), Counts::Reported(status_entry)))
+            // Greenplum's coordinator does not report the rows that it passes on.
+            let line = (is_load && snapshot.is_greenplum()).then(|| find_line(snapshot, context)).flatten();
+            let counts = Counts { reported: Some(status_entry), line: line.map(|(_, line)| line) };
+            Some((title, (!is_load).then_some(table), counts))
         })?;
         Some(Self { context, title, table, counts, pace: Pace::default(), figures: NodeFigures::default() })
     }
@@ -83,14 +90,14 @@ impl CopyWatch {
     pub fn refresh(&mut self, reader: &PlanReader<impl Memory>, now: u64) -> Option<NodeFigures> {
         let mut figures = NodeFigures::default();
         reader.with_snapshot(|snapshot| {
-            match self.counts {
-                Counts::Line(address) => figures.set_rows(snapshot.at::<u64>(address)?.saturating_sub(1)),
-                Counts::Reported(entry) => {
-                    figures.set_rows(reported(snapshot, entry, "PROGRESS_COPY_TUPLES_PROCESSED")?);
-                    // Only a file has a size.
-                    let size = reported(snapshot, entry, "PROGRESS_COPY_BYTES_TOTAL")?;
-                    figures.set_position(reported(snapshot, entry, "PROGRESS_COPY_BYTES_PROCESSED")?, size);
-                }
+            if let Some(entry) = self.counts.reported {
+                figures.set_rows(reported(snapshot, entry, "PROGRESS_COPY_TUPLES_PROCESSED")?);
+                // Only a file has a size.
+                let size = reported(snapshot, entry, "PROGRESS_COPY_BYTES_TOTAL")?;
+                figures.set_position(reported(snapshot, entry, "PROGRESS_COPY_BYTES_PROCESSED")?, size);
+            }
+            if let Some(address) = self.counts.line {
+                figures.set_rows(snapshot.at::<u64>(address)?.saturating_sub(1));
             }
             Some(())
         })?;

@@ -207,6 +207,11 @@ impl PlanWatch {
         }
         for (index, node) in nodes.iter().enumerate().rev() {
             let Some(parent) = node.parent else { continue };
+            // A Sequence runs its children in order, and a later one has made it begin.
+            states[index].is_finished |= &*nodes[parent].kind == "Sequence"
+                && states[parent].has_begun
+                && node.subplan.is_none()
+                && !node.repeats;
             let state = states[index];
             states[parent].has_begun |=
                 state.has_begun && node.subplan.is_none() && &*nodes[parent].kind != "Motion";
