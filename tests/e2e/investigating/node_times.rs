@@ -57,6 +57,11 @@ fn time_goes_to_the_node_that_takes_it(setup: Setup) {
     let parallel = "set max_parallel_workers_per_gather = 2; set parallel_leader_participation = off; PARALLEL \
         select max(DEAR) from long";
     check_places(&rig, &[(parallel, "Partial Aggregate")]);
+    // A scan with no filter and no projection leaves none of the executor's own functions on the stack.
+    holder.run("create function spin() returns setof int language plpgsql as 'begin loop end loop; end'");
+    let bare =
+        "select max(n) from (select * from generate_series(1, 2) n union all select * from spin()) both_";
+    check_places(&rig, &[(bare, "Function Scan on spin")]);
     if holder.value::<String>("set jit = on; select pg_jit_available()") == "t" {
         let compiled = format!("set jit = on; set jit_above_cost = 0; {}", PLACES[1].0);
         check_places(&rig, &[(&compiled, PLACES[1].1)]);

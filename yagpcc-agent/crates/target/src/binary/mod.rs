@@ -17,6 +17,7 @@ mod statics;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 
+pub(crate) use code::second_arguments;
 pub use mapped::MappedFiles;
 pub use node_tags::constructors;
 pub use object_file::{FileId, ObjectFile};

@@ -86,6 +86,15 @@ pub fn decode_accessor(file: &ObjectFile, address: u64) -> Option<Box<dyn Code +
     Some(code)
 }
 
+/// The addresses that the code at `start` puts where a function takes its second argument.
+pub fn second_arguments(architecture: Architecture, start: u64, bytes: &[u8]) -> Vec<u64> {
+    match architecture {
+        Architecture::X86_64 => x86::second_arguments(start, bytes),
+        Architecture::Aarch64 => aarch64::second_arguments(start, bytes),
+        _ => Vec::new(),
+    }
+}
+
 /// The one value among these, however often it comes. With two, another function has been inlined.
 pub fn sole<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values = values.into_iter();

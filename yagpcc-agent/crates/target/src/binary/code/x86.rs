@@ -82,6 +82,17 @@ pub fn target_outside(file: &ObjectFile, instruction: &Instruction, function: &R
     branch_target(file, instruction).filter(|target| !function.contains(target))
 }
 
+pub fn second_arguments(start: u64, bytes: &[u8]) -> Vec<u64> {
+    let argument = |instruction: &Instruction| match (instruction.mnemonic(), instruction.op0_register()) {
+        (Mnemonic::Lea, Register::RSI) => relative_address(instruction),
+        (Mnemonic::Mov, Register::ESI) => {
+            instruction.try_immediate(1).ok().filter(|address| FIXED_ADDRESSES.contains(address))
+        }
+        _ => None,
+    };
+    instructions(start, bytes).iter().filter_map(argument).collect()
+}
+
 /// The variable in which the code after a call stores the pointer that the call returned.
 fn result_stored_in(after_call: &[Instruction]) -> Option<u64> {
     let mut holders = vec![Register::RAX];

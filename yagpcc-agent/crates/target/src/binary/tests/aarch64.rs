@@ -1,12 +1,12 @@
 //! Finding `static` variables from aarch64 code.
 
-use std::{fs, process::Command};
+use std::{collections::HashSet, fs, process::Command};
 
 use proptest::{collection::vec, prelude::*};
 
 use super::{assemble_with, libraries::LAYOUT, open};
 use crate::{
-    binary::{Address, Binary, Statics, code},
+    binary::{Address, Binary, Statics, code, object_file::Symbol},
     layout::{Lacking, Layout, Layouts},
 };
 
@@ -61,6 +61,21 @@ fn the_statics_of_debians_stripped_postgresql_13_are_found() {
     assert_eq!(statics.uses_fields("pgstat_report_activity", &[offsets[0] + 400]), Some(false));
     let wait_event = layout.get("PGPROC.wait_event_info").unwrap();
     assert_eq!(statics.uses_fields("WaitEventSetWait", &[wait_event]), Some(true));
+}
+
+#[test]
+fn an_index_scans_two_ways_to_fetch_a_row_are_found() {
+    let binary = open(&yagpcc_tests::tools::arm64_postgres(), &[]);
+    let file = &binary.files[0];
+    let setup = code::decode(file, file.symbol("ExecInitIndexScan").unwrap()).unwrap();
+    // Its first act is to note the node's function, whose name has been stripped.
+    let scan = setup.addresses_taken()[0];
+    let fetchers = code::second_arguments(file.architecture, scan, &file.bytes(scan, 128).unwrap());
+    let fetch_row = file.symbol("index_getnext_slot").unwrap().address;
+    let fetches = |&&address: &&u64| {
+        code::decode(file, Symbol { address, size: 768 }).unwrap().callees().contains(&fetch_row)
+    };
+    assert_eq!(fetchers.iter().filter(fetches).collect::<HashSet<_>>().len(), 2, "{fetchers:x?}");
 }
 
 /// Greenplum 6 as GCC compiles it, with all of a file's variables reached from one anchor.

@@ -5,8 +5,10 @@
 //! have it, the values that the call itself holds choose between them.
 
 use foldhash::{HashMap, HashSet};
+use object::Architecture;
 
 use crate::{
+    binary::second_arguments,
     plan::{snapshot::MemorySnapshot, walk::ExecutorNode},
     stack::{Holding, StackCopy, UnwoundFrame},
 };
@@ -14,6 +16,11 @@ use crate::{
 /// The fields whose pointers belong to one node. A function that has no more use for its node still holds one of them.
 const OWN_POINTERS: [&str; 3] =
     ["PlanState.ps_ExprContext", "PlanState.ps_ProjInfo", "PlanState.ps_ResultTupleSlot"];
+
+/// How much of a scan's own function is decoded. It only chooses what to pass to `ExecScan`.
+const SCAN_FUNCTION_BYTES: usize = 128;
+const ARCHITECTURE: Architecture =
+    if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
 
 /// What a function does for a node. One node's calls come in this order, and any of them may be missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +33,9 @@ enum NodeCall<'a> {
     AllAtOnce(&'a str),
     /// It is `ExecScan`, which most scans jump to, so that their own function leaves no frame.
     Scan,
+    /// It is at this address, and fetches a scan's next row. With no filter and no projection `ExecScan` jumps to it,
+    /// so that it is all that the stack has of that scan.
+    Fetch(u64),
 }
 
 impl NodeCall<'_> {
@@ -34,6 +44,7 @@ impl NodeCall<'_> {
             Self::Wrapper => 0,
             Self::Own(_) | Self::AllAtOnce(_) => 1,
             Self::Scan => 2,
+            Self::Fetch(_) => 3,
         }
     }
 }
@@ -44,15 +55,33 @@ struct KnownNode {
     is_subplan: bool,
     line: usize,
     function: Option<u64>,
+    /// The functions that a scan's own function may pass to `ExecScan`.
+    fetchers: Vec<u64>,
 }
 
 impl KnownNode {
+    fn new(snapshot: &MemorySnapshot, node: &ExecutorNode) -> Self {
+        let function = snapshot.follow(node.state, "PlanState.ExecProcNodeReal");
+        let fetchers = function.filter(|_| node.kind.ends_with("Scan")).and_then(|start| {
+            Some(second_arguments(ARCHITECTURE, start, &snapshot.bytes(start, SCAN_FUNCTION_BYTES)?))
+        });
+        Self {
+            kind: node.kind.clone(),
+            parent: node.parent,
+            is_subplan: node.subplan.is_some(),
+            line: node.line,
+            function,
+            fetchers: fetchers.unwrap_or_default(),
+        }
+    }
+
     fn is_run_by(&self, call: NodeCall) -> bool {
         match call {
             NodeCall::Wrapper => true,
             NodeCall::Own(function) => self.function == Some(function),
             NodeCall::AllAtOnce(kind) => *self.kind == *kind,
             NodeCall::Scan => self.kind.ends_with("Scan") && !self.kind.ends_with("BitmapIndexScan"),
+            NodeCall::Fetch(function) => self.fetchers.contains(&function),
         }
     }
 }
@@ -63,6 +92,7 @@ pub struct NodeFinder {
     /// The node that each address belongs to.
     owners: HashMap<u64, usize>,
     functions: HashSet<u64>,
+    fetchers: HashSet<u64>,
     wrapper: Option<u64>,
 }
 
@@ -76,16 +106,10 @@ impl NodeFinder {
                 owners.insert(address, index);
             }
         }
-        let known = |node: &ExecutorNode| KnownNode {
-            kind: node.kind.clone(),
-            parent: node.parent,
-            is_subplan: node.subplan.is_some(),
-            line: node.line,
-            function: snapshot.follow(node.state, "PlanState.ExecProcNodeReal"),
-        };
-        let nodes: Vec<_> = nodes.iter().map(known).collect();
+        let nodes: Vec<_> = nodes.iter().map(|node| KnownNode::new(snapshot, node)).collect();
         Self {
             functions: nodes.iter().filter_map(|node| node.function).collect(),
+            fetchers: nodes.iter().flat_map(|node| &node.fetchers).copied().collect(),
             nodes,
             owners,
             wrapper: None,
@@ -104,6 +128,7 @@ impl NodeFinder {
             "ExecScan" => Some(NodeCall::Scan),
             _ if self.wrapper == Some(frame.function) => Some(NodeCall::Wrapper),
             _ if self.functions.contains(&frame.function) => Some(NodeCall::Own(frame.function)),
+            _ if self.fetchers.contains(&frame.function) => Some(NodeCall::Fetch(frame.function)),
             name => name.strip_prefix("MultiExec").map(NodeCall::AllAtOnce),
         }
     }

@@ -44,14 +44,33 @@ pub struct Function<'a> {
     code: Vec<(Operation, Registers)>,
 }
 
+/// Decodes the instructions at `start`, and gives each with the registers before it.
+fn follow(start: u64, bytes: &[u8]) -> Vec<(Operation, Registers)> {
+    let (words, _) = bytes.as_chunks::<INSTRUCTION_BYTES>();
+    let address = |place: usize| start.wrapping_add((place * INSTRUCTION_BYTES) as u64);
+    let operations: Vec<_> =
+        words.iter().enumerate().map(|(place, &word)| Operation::decode(address(place), word)).collect();
+    let registers = paths::before_each(start, &operations);
+    operations.into_iter().zip(registers).collect()
+}
+
+pub fn second_arguments(start: u64, bytes: &[u8]) -> Vec<u64> {
+    let argument = |(at, (operation, registers)): (usize, &(Operation, Registers))| match (
+        operation,
+        registers.after(at, operation).get(1),
+    ) {
+        (
+            Operation::SetAddress { to: 1, .. } | Operation::AddConstant { to: 1, .. },
+            Value::Address(address),
+        ) => Some(address),
+        _ => None,
+    };
+    follow(start, bytes).iter().enumerate().filter_map(argument).collect()
+}
+
 impl<'a> Function<'a> {
     pub fn new(file: &'a ObjectFile, start: u64, bytes: &[u8]) -> Self {
-        let (words, _) = bytes.as_chunks::<INSTRUCTION_BYTES>();
-        let address = |place: usize| start.wrapping_add((place * INSTRUCTION_BYTES) as u64);
-        let operations: Vec<_> =
-            words.iter().enumerate().map(|(place, &word)| Operation::decode(address(place), word)).collect();
-        let registers = paths::before_each(start, &operations);
-        Self { file, start, code: operations.into_iter().zip(registers).collect() }
+        Self { file, start, code: follow(start, bytes) }
     }
 
     fn accesses(&self) -> impl Iterator<Item = Access> {
