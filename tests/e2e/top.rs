@@ -111,7 +111,7 @@ fn top_finds_and_cancels_a_query_and_outlives_a_resize_and_its_agent() {
     top.resize(2, 3);
     top.after("", &["!running"]);
     top.resize(40, 160);
-    top.after("", &["WRITE/S", "DATABASE", "numbers"]);
+    top.after("", &["WRITE/S", "DATABASE", "REMAINING", "2000000000"]);
 
     let launch = rig.agent.stop(Signal::SIGKILL);
     top.after("", &["the agent does not answer"]);

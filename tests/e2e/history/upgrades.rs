@@ -120,7 +120,8 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
         admin.run(&format!("drop index {long_indexes}; drop table {later_tables}"));
         admin.run(
             "alter table texts drop tier; alter table statements drop later_marks, drop last_ended, drop application, \
-               drop client_address, drop role_name, drop resource_queue, drop tags, drop is_costliest; \
+               drop client_address, drop role_name, drop resource_queue, drop tags, drop is_costliest, \
+               drop plan_tree_id, drop plan_figures_id, drop table_reads_id; \
              insert into texts values (1, '2200-01-01', 'select crypt(''canary'', ''old'')'), \
                (2, '2200-01-01', 'invalid input: \"canary\"'), (3, '2200-01-01', 'select $1 s canary $2'), \
                (4, '2200-01-01', 'an unused canary'), (5, '2200-01-01', 'a deleted canary'); \
@@ -142,7 +143,7 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
         let agent = launch.start();
         wait_for_upgrade(&agent);
         assert!(!texts_hold_canary(warehouse), "version {version}");
-        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 5);
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 6);
         let old_ids = "select count(*) from (select id from my_texts union all select text_id from sessions \
             union all select unnest(array[text_id, message_id]) from statements) ids where id between 1 and 5";
         assert_eq!(admin.value::<u32>(old_ids), 0);
@@ -211,7 +212,7 @@ pub fn check_frozen_schemas(warehouse: &Postgres) {
     let backend = if warehouse.segments.is_empty() { "postgres" } else { "greenplum" };
     let anywhere = if warehouse.segments.is_empty() { "" } else { "distributed randomly" };
     let mut admin = warehouse.connect();
-    for version in 1..=5 {
+    for version in 1..=6 {
         admin.run("drop schema yagpcc cascade; create schema yagpcc; set search_path = yagpcc");
         admin.run(&format!(
             "create table yagpcc_schema (version bigint) {anywhere}; insert into yagpcc_schema values ({version})"
@@ -230,7 +231,7 @@ pub fn check_frozen_schemas(warehouse: &Postgres) {
         let schema = describe_schema(warehouse);
         let differences: Vec<_> = schema.symmetric_difference(&new_schema).collect();
         assert!(differences.is_empty(), "version {version}: {differences:?}");
-        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 5);
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 6);
         launch = agent.stop(Signal::SIGTERM);
     }
 }

@@ -77,7 +77,9 @@ const POSTGRES_STOPS: [Stop; 13] = [
         .saying("returning rows"),
     after("select m, count(*) from long where n <= 300 or NAP group by m", "HashAggregate", 300),
     after("select n from long where n <= 40 or NAP limit 100", "Limit", 40),
-    at("PARALLEL select count(*) from long where n < 30000 or NAP", "Parallel Seq Scan", 0.6),
+    // Its position is that of the blocks that are handed out, which PostgreSQL 17 and later read ahead.
+    at("set effective_io_concurrency = 0; select set_config(name, '1', false) from pg_settings where name = 'io_combine_limit'; \
+        PARALLEL select count(*) from long where n < 30000 or NAP", "Parallel Seq Scan", 0.6),
     at("select count(*) from parts where n < 31250 or NAP", "Append", 0.625).saying("2 of 4 inputs done"),
     at("select count(*) from slices where n < 37500 or NAP", "Append", 0.75).saying(" of 50 inputs done"),
     at("set enable_indexscan = off; select max(s) from keyed where n < 10000 and (n < 5000 or NAP)", "Bitmap Heap Scan", 0.5),
@@ -158,18 +160,26 @@ pub fn check_copy(rig: &Rig) {
     });
 }
 
-/// A scan that sleeps a little at each thousandth row never goes back, and says how long it will take.
+/// A scan that sleeps a little at each thousandth row never goes back, and says how long it will take. When it then
+/// stops, its time remaining grows, and it does not seem to get on.
 fn check_moving_scan(rig: &Rig) {
-    let client = begin(rig, "select count(*) from long where m <> 0 or pg_sleep(0.08) is not null");
+    let sql = "select count(*) from long where m <> 0 or pg_sleep(case when n < 15000 then 0.1 else 600 end) is not null";
+    let mut client = begin(rig, sql);
     let key = rig.running(&client).key();
     let furthest = std::cell::Cell::new(0.0);
-    let plan = rig.plan_when(key, "it to be half way", |plan| {
+    let plan = rig.plan_when(key, "it to stop", |plan| {
         let position = node(plan, "Seq Scan").progress();
         assert!(position >= furthest.replace(position), "it has gone back to {position}");
-        position >= 0.5
+        position >= 0.29
     });
-    let progress = plan.progress.unwrap();
-    assert!(progress.remaining_seconds.is_some() && progress.stage == "Seq Scan on long", "{progress:?}");
+    let first = plan.progress.unwrap();
+    assert!(first.remaining_seconds() > 0.0 && first.stage == "Seq Scan on long", "{first:?}");
+    let later = rig.plan_when(key, "its time remaining to grow", |plan| {
+        plan.progress.as_ref().unwrap().remaining_seconds() > first.remaining_seconds() + 3.0
+    });
+    assert_near("its progress", later.progress.unwrap().fraction(), 0.3, 0.0, 0.1);
+    rig.server.connect().run(&format!("select pg_cancel_backend({})", client.pid));
+    client.receive();
 }
 
 fn nodes_show_how_far_they_are(setup: Setup) {
@@ -184,10 +194,11 @@ fn nodes_show_how_far_they_are(setup: Setup) {
     rig.server.connect().run(&format!(
         "{TABLES} {parts} {slices} create table keyed as table long; create index on keyed (n); analyze"
     ));
+    // It comes first, since each statement is read less often when there are many.
+    check_moving_scan(&rig);
     let stopped = check_stops(&rig, STOPS.iter().chain(&POSTGRES_STOPS));
     check_synchronised_scan(&rig);
     check_copy(&rig);
-    check_moving_scan(&rig);
 
     let (client, key) = &stopped[0];
     let listed = rig.agent.session(client.session).unwrap().progress.unwrap();

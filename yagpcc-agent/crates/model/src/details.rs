@@ -103,7 +103,8 @@ impl QueryDetails {
     /// How far it has got, if it is running and its plan has been read.
     pub fn progress(&self) -> Option<Progress> {
         let sums = (!self.status.is_final()).then(|| self.plan_sums())??;
-        Some(Stages::new(&sums, self.generator).of_statement(&self.total))
+        let age = self.execution()?.plan.as_ref()?.reading_age(self.observed);
+        Some(Stages::new(&sums, self.generator).of_statement(&self.total, age))
     }
 
     pub fn of(record: &QueryRecord, coverage: HostCoverage) -> Self {

@@ -93,7 +93,8 @@ impl Statement {
     /// How far it has got, if it is running and its plan has been read.
     pub fn progress(&self) -> Option<Progress> {
         let sums = (!self.status.is_final()).then(|| self.plan_sums())??;
-        Some(Stages::new(&sums, self.generator()).of_statement(&self.metrics))
+        let age = self.plan.as_ref()?.reading_age(self.observed);
+        Some(Stages::new(&sums, self.generator()).of_statement(&self.metrics, age))
     }
 
     /// What the backend and the segments have used together.

@@ -7,6 +7,8 @@ use crate::{Cell, Mark, units};
 
 /// A wait that is shorter is not mentioned.
 const MIN_WAIT_SECONDS: f64 = 0.05;
+/// A reading of this age is said to be old.
+const OLD_SECONDS: f64 = 2.0;
 /// Up to this many segments are each named, and of more only the first and the last.
 const MAX_NAMED_SEGMENTS: usize = 8;
 /// A node is costly from this share of the CPU time.
@@ -46,12 +48,20 @@ pub fn describe_progress(progress: &StatementProgress) -> String {
     if progress.stage.is_empty() { figures } else { format!("{figures}; now in {}", progress.stage) }
 }
 
-/// Says that a plan's figures are not final, if its statement has ended.
+/// Says that a plan's figures are not final, if its statement has ended, or else that they are old, if they are.
 pub fn describe_last_reading(plan: &QueryPlan) -> Option<String> {
-    let [read_after, elapsed] =
-        [plan.read_after_seconds, plan.elapsed_seconds].map(|time| units::seconds(time).readable);
-    plan.is_last_reading.then(|| {
-        format!("The figures are not final: they were last read after {read_after} of its {elapsed}.")
+    let age = plan.elapsed_seconds - plan.read_after_seconds;
+    let [read_after, elapsed, ago] =
+        [plan.read_after_seconds, plan.elapsed_seconds, age].map(|time| units::seconds(time).readable);
+    if plan.is_last_reading {
+        return Some(format!(
+            "The figures are not final: they were last read after {read_after} of its {elapsed}."
+        ));
+    }
+    (!plan.nodes.is_empty() && age >= OLD_SECONDS).then(|| {
+        format!(
+            "The figures were read {ago} ago. Plans are read less often when many run, or they are large."
+        )
     })
 }
 

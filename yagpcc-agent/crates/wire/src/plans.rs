@@ -150,7 +150,8 @@ pub fn query_plan(query: &QueryDetails, with_explain_json: bool) -> ext::QueryPl
         nodes: nodes(&sums, &stages, is_running),
         findings: evidence.findings().into_iter().map(finding).collect(),
         tables: sums.tables().into_iter().map(table_read).collect(),
-        progress: is_running.then(|| statement_progress(stages.of_statement(&query.total))),
+        progress: is_running
+            .then(|| statement_progress(stages.of_statement(&query.total, plan.reading_age(query.observed)))),
         other_plans_text: plan.nested_text().into(),
         read_time: Some(time(reading.read_at)),
         is_last_reading: !is_running,

@@ -13,7 +13,7 @@ mod tables;
 mod tree;
 pub mod words;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub use constants::UnmaskedTree;
 pub use figures::{Chunk, Figure, NodeFigures, NodeMark, NodeReadings, OUTSIDE_NODES, whole};
@@ -112,6 +112,11 @@ impl Plan {
             text.push('\n');
         }
         nodes.next().is_none().then_some(text)
+    }
+
+    /// How old its nodes' figures are at that time.
+    pub fn reading_age(&self, now: Timestamp) -> Duration {
+        self.reading.as_ref().map(|reading| now.since(reading.read_at)).unwrap_or_default()
     }
 
     /// The part of its text that has the plans of the statements that ran inside it.

@@ -4,6 +4,8 @@
 //! needs all its input before it returns anything, such as a sort, whose output is the source of another stage.
 //! A stage has got as far as its source has. The planner's costs say how the stages compare.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 
 use super::{
@@ -241,9 +243,11 @@ impl<'a> Stages<'a> {
         }
     }
 
-    /// How far the statement with these metrics has got.
-    pub fn of_statement(&self, metrics: &Metrics) -> Progress {
-        let elapsed = metrics[Metric::Elapsed].saturating_sub(metrics[Metric::StartupTime]) as f64 / 1e9;
+    /// How far the statement with these metrics has got. They are later than its nodes' figures by `reading_age`.
+    pub fn of_statement(&self, metrics: &Metrics, reading_age: Duration) -> Progress {
+        let executing =
+            Duration::from_nanos(metrics[Metric::Elapsed].saturating_sub(metrics[Metric::StartupTime]));
+        let elapsed = executing.saturating_sub(reading_age).as_secs_f64();
         let left: f64 = self.all.iter().map(Stage::weight_left).sum();
         let unknown = self.all.iter().filter(|stage| stage.done.is_none());
         let unknown = unknown.max_by(|a, b| a.weight.total_cmp(&b.weight));
@@ -268,6 +272,8 @@ impl<'a> Stages<'a> {
         // A stage that has slowed down has not thereby undone any work.
         let behind = elapsed.max(seconds_per_cost * (slowest.weight - slowest.weight_left()));
         let fraction = behind / (behind + remaining);
+        // A statement that is overdue has slowed down, and is not about to end.
+        let remaining = (remaining - reading_age.as_secs_f64()).max(remaining / 2.0);
         Progress {
             fraction: fraction.is_finite().then_some(fraction.min(MAX_RUNNING_FRACTION)),
             remaining_seconds: Some(remaining).filter(|seconds| seconds.is_finite()),
@@ -298,4 +304,32 @@ fn merge(inputs: &[Stage]) -> Option<Stage> {
         remaining: (pace > 0.0).then(|| left / pace),
         is_single: false,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        SegmentWork,
+        plan::{NodeFigures, NodeReadings, PlanTree},
+    };
+
+    #[test]
+    fn the_time_remaining_runs_down_between_readings_but_not_to_nothing() {
+        let scan = PlanNode { kind: "SeqScan".into(), ..PlanNode::default() };
+        let tree = PlanTree { nodes: vec![scan], ..PlanTree::default() };
+        let mut figures = NodeFigures::default();
+        figures.set(Figure::Done, 40);
+        figures.set(Figure::Total, 100);
+        figures.set(Figure::Remaining, 60_000_000_000);
+        let readings = NodeReadings::of(0, -1, [(0, figures)]);
+        let sums = PlanSums::new(&tree, &readings, &SegmentWork::default());
+        let after = |seconds| {
+            let mut metrics = Metrics::default();
+            metrics[Metric::Elapsed] = (40 + seconds) * 1_000_000_000;
+            let progress = Stages::new(&sums, None).of_statement(&metrics, Duration::from_secs(seconds));
+            format!("{:.2} {:.0}", progress.fraction.unwrap(), progress.remaining_seconds.unwrap())
+        };
+        assert_eq!([0, 10, 80].map(after), ["0.40 60", "0.40 50", "0.40 30"]);
+    }
 }

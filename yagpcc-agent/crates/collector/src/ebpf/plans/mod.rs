@@ -127,6 +127,8 @@ impl Shared {
             // Workers move a scan that their sleeping leader has the position of.
             if has_searched || is_shared || process.has_run(visit) {
                 process.refresh(reader, monotonic());
+            } else {
+                process.plans.iter_mut().for_each(|plan| plan.on_standstill(visit.now));
             }
             process.end_visit(visit, &mut shared.samplers);
         });

@@ -402,6 +402,15 @@ impl PlanWatch {
         })
     }
 
+    /// Notes that the process has not run until the monotonic time `now`, which slows its pace.
+    pub fn on_standstill(&mut self, now: u64) {
+        for (pace, line) in self.paces.iter_mut().zip(&mut self.lines) {
+            if line.get(Figure::Remaining).is_some() {
+                pace.measure(line, now);
+            }
+        }
+    }
+
     /// The id and the figures of each line that the process has begun.
     pub fn figures(&self) -> impl Iterator<Item = (i32, NodeFigures)> {
         let ids = self.plan.walked.tree.nodes.iter().map(|node| node.id).chain([OUTSIDE_NODES]);
