@@ -53,7 +53,7 @@ pub fn check(bytes: &[u8]) {
     statement.status = StatementStatus::Started;
     statement.plan = Some(Arc::new(Plan { reading: Some(reading), ..Plan::default() }));
     let details = QueryDetails::of(&QueryRecord::Precise(Arc::new(statement)), HostCoverage::default());
-    let plan = yagpcc_wire::query_plan(&details, true);
+    let plan = yagpcc_wire::query_plan(&details, None, true);
     let whole = plan.progress.and_then(|progress| progress.fraction);
     let mut fractions =
         plan.nodes.iter().flat_map(|node| [node.progress, Some(node.cpu_share)]).chain([whole]).flatten();

@@ -96,9 +96,11 @@ impl Rig {
     /// Waits for the session to be running something, and returns that.
     #[track_caller]
     pub fn running(&self, client: &Client) -> QueryStat {
+        // The agent may not yet have seen the end of the settings that came before it.
+        let is_it = |stat: &QueryStat| !stat.completed && !stat.text().starts_with("set ");
         eventually("a running statement", || {
             let key = self.agent.session(client.session)?.running_queries_stack.first()?.query_key?;
-            Some(self.stat(key)).filter(|stat| !stat.completed)
+            Some(self.stat(key)).filter(is_it)
         })
     }
 

@@ -99,3 +99,34 @@ fn the_guilty_query_is_found_and_cancelled_by_click() {
     browser.wait_for(&["Sign in"]);
     assert!(browser.complaints.is_empty(), "{:?}", browser.complaints);
 }
+
+#[test]
+fn a_running_plan_is_a_tree_with_its_costly_node_and_its_finding() {
+    let _turn = together();
+    isolate();
+    let rig = Setup { major: 15, level: Level::Lean }
+        .start_with(&["work_mem = 64kB"], "--http 127.0.0.1:1433 --plan-after 0s");
+    let mut client = rig.server.connect();
+    client.run(&format!(
+        "create table \"{HOSTILE}\" as select n, md5(n::text) as s from generate_series(1, 20000) n"
+    ));
+    client.start(&format!(
+        "select * from \"{HOSTILE}\" where s <> '{HOSTILE}' and \
+         case when n < 10000 then md5(repeat(s, 1000)) > '' else pg_sleep(600) is null end order by s"
+    ));
+    let key = yagpcc_present::units::key(rig.running(&client).query_key);
+
+    let mut browser = Browser::start();
+    browser.open(&rig.agent.console_link(&[]), &["Running now"]);
+    let filter = format!("(s <> '{HOSTILE}'::text)");
+    browser.open(
+        &format!("http://127.0.0.1:1433/query/{key}"),
+        &["1. Spill", "SET work_mem", &filter, "10,000 rows read"],
+    );
+    browser.photograph("plan");
+    let costly = "[...document.querySelectorAll('#plan tr.costly b')].map(title => title.innerText).join()";
+    assert_eq!(browser.evaluate(costly), format!("Seq Scan on \"{HOSTILE}\""));
+    browser.click("#finding1 a");
+    eventually("the sort", || (browser.evaluate("location.hash") == "#node0").then_some(()));
+    assert_eq!(browser.evaluate("document.querySelectorAll('#plan img, #plan script').length"), 0);
+}

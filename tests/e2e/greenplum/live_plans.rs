@@ -69,6 +69,18 @@ fn start(level: Level, optimizer: &str, tables: &str) -> Rig {
     watch(level, server, "--plan-after 0s")
 }
 
+/// The server counts a hash table's rows anew for each batch. A few rows of every batch sleep a little.
+fn check_later_batches(rig: &Rig) {
+    let sql = "set statement_mem = '1000kB'; select count(case when x.n < 120 then pg_sleep(0.15) is null end), \
+        max(x.s || y.s) from long x join long y on y.n + 0 = x.n + 0";
+    let (_, plan) = run_until(rig, sql, |plan| {
+        let segments = &node(plan, "Hash Join").segments;
+        segments.len() == 2 && segments.iter().all(|segment| segment.progress.is_some())
+    });
+    assert_eq!(node(&plan, "Redistribute Motion").total_rows, Some(50_000));
+    assert!(plan.findings.iter().all(|finding| finding.kind() == FindingKind::Spill), "{:?}", plan.findings);
+}
+
 fn check_progress(level: Level, optimizer: &str) {
     let rig = start(level, optimizer, &format!("{} {STORAGES}", progress::TABLES));
     // Transactions that write at the same time write to different files. ANALYZE of those crashes Greenplum 7.0.
@@ -79,6 +91,7 @@ fn check_progress(level: Level, optimizer: &str) {
     for writer in &mut writers {
         writer.run("commit");
     }
+    check_later_batches(&rig);
     let stopped = check_stops(&rig, STOPS.iter().chain(&GREENPLUM_STOPS));
     check_copy(&rig);
 
@@ -185,6 +198,7 @@ fn hosts_send_their_nodes_and_history_keeps_them(level: Level) {
     let sql = "select max(s) from big join small on small.m = big.m where big.n < 100000 or NAP";
     let (key, last) =
         run_until(&cluster.rig, sql, |plan| (node(plan, "on big").progress() - 0.5).abs() < 0.03);
+    assert_near("the progress when it was cancelled", node(&last, "on big").progress(), 0.5, 0.0, 0.03);
     // The small table's slice is over long before --plan-after.
     assert_eq!(last.tables.iter().map(|read| &*read.table).collect::<Vec<_>>(), ["big", "small"]);
     assert_eq!((last.tables[1].rows, node(&last, "on big").segments.len()), (100, 2));

@@ -103,7 +103,7 @@ fn read_and_serve(reader: &PlanReader<DamagedMemory>, rarity: u64, from: u64) ->
     statement.status = StatementStatus::Started;
     statement.plan = Some(Arc::new(Plan { text, reading: Some(reading), ..Plan::default() }));
     let details = QueryDetails::of(&QueryRecord::Precise(Arc::new(statement)), HostCoverage::default());
-    let served = yagpcc_wire::query_plan(&details, true);
+    let served = yagpcc_wire::query_plan(&details, None, true);
     let fractions = served.nodes.iter().map(|node| node.progress).chain([served.progress?.fraction]);
     assert!(fractions.flatten().all(|fraction| (0.0..=1.0).contains(&fraction)), "{:?}", served.nodes);
     Some(served.nodes.len())

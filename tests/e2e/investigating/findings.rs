@@ -46,6 +46,15 @@ pub const CASES: [Case; 8] = [
     Case("select END(n) from days where day > '2026-04-10'", None),
 ];
 
+/// Greenplum's optimizers make joins of these.
+const SUBPLANS: [Case; 2] = [
+    Case(
+        "select END(60 * n) from long x where (select max(m) from short y where y.n >= x.m) > 0",
+        Some((FindingKind::NestedLoop, "SubPlan 1 has been run")),
+    ),
+    Case("select END(60 * n) from long x where (select max(m) from short y where y.n > 5) > 0", None),
+];
+
 /// Statements that spill with little memory. Each must spill no longer with what its finding suggests.
 pub const SPILLS: [&str; 2] = [
     "select max(r), max(s), END(n) from (select *, row_number() over (partition by n order by s) as r from long) sorted",
@@ -122,7 +131,7 @@ fn each_fault_is_found_and_a_healthy_plan_has_none(setup: Setup) {
     rig.server.connect().run(&format!(
         "{TABLES} create table days (like long) partition by range (day); {months} insert into days table long; analyze; {GROWTH}"
     ));
-    let plans = check_cases(&rig, &CASES);
+    let plans = check_cases(&rig, CASES.iter().chain(&SUBPLANS));
     check_spills(&rig, "set enable_mergejoin = off; set work_mem = '512kB'", &SPILLS);
 
     let key = yagpcc_present::units::key(plans[0].query_key);

@@ -7,7 +7,7 @@ use yagpcc_proto::{QueryKey, ext::v1::QueryPlan};
 use yagpcc_tests::{Postgres, eventually};
 
 use super::{
-    plans::AT_ONCE,
+    plans::{AT_ONCE, with_plan},
     progress::{TABLES, begin, node},
 };
 use crate::{
@@ -113,6 +113,42 @@ fn check_history(warehouse: Option<&Postgres>) {
     assert!(stored.is_last_reading && stored.progress.is_none());
     check_formats(&rig, &units::key(Some(key)));
     check_tables(&rig, admin.value("select pg_relation_size('long')"));
+}
+
+/// Statements wait for a lock early in their scan, and then end before they can be read again.
+fn check_last_reads(rig: &Rig) {
+    let mut holder = rig.server.connect();
+    holder.run(
+        "create function pass() returns bool language plpgsql as \
+         'begin perform pg_advisory_xact_lock_shared(1); return true; end'",
+    );
+    for (limit, rows) in [("all", 50_000.0), ("30000", 30_000.0)] {
+        let mut client = rig.server.connect();
+        // The blocks of the catalog that it takes to load a function cannot be told from the table's.
+        client.run("select pass() from long limit 1");
+        holder.run("select pg_advisory_lock(1)");
+        client.start(&format!(
+            "select count(*) from (select from long where n <> 10000 or pass() limit {limit}) s"
+        ));
+        let key = with_plan(rig, &client, "Aggregate").key();
+        let blocked = rig.plan_when(key, "its wait", |plan| {
+            plan.progress.as_ref().is_some_and(|progress| progress.stage.ends_with("waiting for a lock"))
+        });
+        assert_eq!(blocked.progress.unwrap().remaining_seconds, None);
+        rig.plan_when(key, "its place", |plan| node(plan, "on long").progress() > 0.19);
+        holder.run("select pg_advisory_unlock(1)");
+        client.receive();
+        let last = rig.plan_when(key, "its end", |plan| plan.is_last_reading);
+        rig::assert_near("the rows that were read", last.tables[0].rows as f64, rows, 0.0, 4000.0);
+    }
+}
+
+#[test]
+fn what_a_scan_reads_after_its_last_reading_counts() {
+    let _turn = together();
+    let rig = LEAN.start_with(&["max_parallel_workers_per_gather = 0"], AT_ONCE);
+    rig.server.connect().run(&format!("{TABLES} analyze"));
+    check_last_reads(&rig);
 }
 
 #[test]

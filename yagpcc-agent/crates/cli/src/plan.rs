@@ -18,8 +18,7 @@ use crate::{
 };
 
 const MAX_TEXT_CHARACTERS: usize = 400;
-const LEGEND: &str =
-    "Rows are those of one loop in one process. ? not known, ~ worked out, + partial, * running now";
+const LEGEND: &str = "? not known, ~ worked out, + partial, * running now";
 
 #[derive(Args)]
 #[command(
@@ -90,7 +89,7 @@ fn print_tree(plan: &QueryPlan) -> Result<()> {
     if plan.is_cut {
         print_line("... (the rest of the plan is left out)")?;
     }
-    print_line(&format!("\n{LEGEND}"))?;
+    print_line(&format!("\n{}\n{LEGEND}", plans::FOOTING))?;
     plans::describe_unplaced(plan).map_or(Ok(()), |unplaced| print_line(&unplaced))
 }
 

@@ -7,7 +7,7 @@ use crate::{
     Activity, Bucket, Failure, Generator, HostCoverage, JsonPlans, LockWait, Metric, Metrics, Owner, Plan,
     Quality, QueryKey, QueryRecord, SegmentConfig, SegmentKey, SegmentWork, SessionKey, Skew, Statement,
     StatementProcesses, StatementStatus, Timestamp, Timing,
-    plan::{Figure, PlanSums, Progress, Stages},
+    plan::{Figure, PlanSums, Progress, Stages, TableRead},
     sql::SqlText,
 };
 
@@ -98,6 +98,12 @@ impl QueryDetails {
             sums.nodes[0].sum.set(Figure::Cpu, self.total[Metric::Cpu]);
         }
         Some(sums)
+    }
+
+    /// What the plan with these sums has read from each table and index.
+    pub fn table_reads(&self, sums: &PlanSums) -> Vec<TableRead> {
+        let Some(execution) = self.execution() else { return Vec::new() };
+        sums.tables(&execution.processes.work, &execution.processes.backend.metrics, self.status)
     }
 
     /// How far it has got, if it is running and its plan has been read.

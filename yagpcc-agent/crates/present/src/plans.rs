@@ -43,6 +43,7 @@ pub fn describe_progress(progress: &StatementProgress) -> String {
     let [done, left] = progress_cells(Some(progress));
     let figures = match (done.is_missing(), left.is_missing()) {
         (false, false) => format!("{} done, about {} remaining", done.readable, left.readable),
+        (false, true) => format!("{} done, and the time remaining is unknown", done.readable),
         _ => "unknown, and so is the time remaining".into(),
     };
     if progress.stage.is_empty() { figures } else { format!("{figures}; now in {}", progress.stage) }
@@ -99,6 +100,9 @@ fn rows(count: f64) -> Cell {
     Cell::figure(if is_small_mean { format!("{count:.2}") } else { words::rows(count) }, count)
 }
 
+/// What the figures of a tree are of.
+pub const FOOTING: &str = "Rows are those of one loop in one process, and times and sizes are sums. Waits count from the first reading.";
+
 /// The names of [`node_cells`].
 pub const NODE_COLUMNS: [&str; 7] = ["done", "cpu", "share", "wait", "rows", "estimate", "loops"];
 
@@ -114,7 +118,12 @@ pub fn node_cells(node: &PlanNode) -> [Cell; NODE_COLUMNS.len()] {
         actual
             .marked_if(node.are_rows_approximate, Mark::Sampled)
             .marked_if(node.are_counts_partial && !node.are_rows_approximate, Mark::Partial),
-        rows(node.estimated_rows),
+        // A COPY is not planned.
+        if node.total_cost == 0.0 && node.estimated_rows == 0.0 {
+            Cell::missing()
+        } else {
+            rows(node.estimated_rows)
+        },
         loops,
     ]
 }
@@ -168,7 +177,8 @@ pub fn findings_about(plan: &QueryPlan, index: usize) -> impl Iterator<Item = us
 
 /// What was read, in bytes and in rows.
 pub fn read_cells(read: &TableRead) -> [Cell; 2] {
-    [Cell::bytes(read.bytes), rows(read.rows as f64).marked_if(read.are_rows_approximate, Mark::Sampled)]
+    [Cell::bytes(read.bytes), rows(read.rows as f64)]
+        .map(|cell| cell.marked_if(read.is_approximate, Mark::Sampled))
 }
 
 /// The names of the table, with its schema, and of the index.

@@ -2,7 +2,7 @@
 
 use prost::Message;
 use yagpcc_model::{
-    Metric, QueryDetails,
+    LockWait, Metric, QueryDetails,
     plan::{
         Evidence, Figure, Finding, FindingKind, NodeFigures, NodeMark, NodeSum, PlanSums, Progress, Stages,
         TableRead, describe_state,
@@ -24,14 +24,24 @@ fn seconds(nanos: u64) -> f64 {
     nanos as f64 / 1e9
 }
 
-pub fn statement_progress(progress: Progress) -> ext::StatementProgress {
+/// Describes the progress of a statement, which may be waiting for a `lock` that nobody can tell the end of.
+pub fn statement_progress(progress: Progress, lock: Option<&LockWait>) -> ext::StatementProgress {
     let Progress { fraction, remaining_seconds, stage } = progress;
-    ext::StatementProgress { fraction, remaining_seconds, stage }
+    let stage = match lock {
+        None => stage,
+        Some(_) if stage.is_empty() => "waiting for a lock".into(),
+        Some(_) => format!("{stage}, waiting for a lock"),
+    };
+    ext::StatementProgress {
+        fraction,
+        remaining_seconds: remaining_seconds.filter(|_| lock.is_none()),
+        stage,
+    }
 }
 
 pub fn table_read(read: TableRead) -> ext::TableRead {
     let TableRead { schema, table, index, rows, bytes, is_estimated } = read;
-    ext::TableRead { schema, table, index, rows, bytes, are_rows_approximate: is_estimated }
+    ext::TableRead { schema, table, index, rows, bytes, is_approximate: is_estimated }
 }
 
 fn waits(figures: &NodeFigures) -> Option<ext::NodeWaits> {
@@ -128,7 +138,7 @@ fn nodes(sums: &PlanSums, stages: &Stages, is_running: bool) -> Vec<ext::PlanNod
 }
 
 /// Describes a statement's plan, as far as it has one. The caller says why if it has no nodes.
-pub fn query_plan(query: &QueryDetails, with_explain_json: bool) -> ext::QueryPlan {
+pub fn query_plan(query: &QueryDetails, lock: Option<&LockWait>, with_explain_json: bool) -> ext::QueryPlan {
     let text = &query.sql.text;
     let mut reply = ext::QueryPlan {
         query_key: Some(key(query.key)),
@@ -149,9 +159,10 @@ pub fn query_plan(query: &QueryDetails, with_explain_json: bool) -> ext::QueryPl
     reply = ext::QueryPlan {
         nodes: nodes(&sums, &stages, is_running),
         findings: evidence.findings().into_iter().map(finding).collect(),
-        tables: sums.tables().into_iter().map(table_read).collect(),
-        progress: is_running
-            .then(|| statement_progress(stages.of_statement(&query.total, plan.reading_age(query.observed)))),
+        tables: query.table_reads(&sums).into_iter().map(table_read).collect(),
+        progress: is_running.then(|| {
+            statement_progress(stages.of_statement(&query.total, plan.reading_age(query.observed)), lock)
+        }),
         other_plans_text: plan.nested_text().into(),
         read_time: Some(time(reading.read_at)),
         is_last_reading: !is_running,

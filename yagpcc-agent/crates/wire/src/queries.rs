@@ -40,7 +40,9 @@ pub fn query_stat(
         completed: !is_running,
         total_query_metrics: Some(to_wire(&query.total)),
         slices: count(query.slices),
-        progress: query.progress().map(|progress| Box::new(statement_progress(progress))),
+        progress: query
+            .progress()
+            .map(|progress| Box::new(statement_progress(progress, context.lock.as_ref()))),
         query_level: query.depth.into(),
         data_quality: Some(data_quality(&query.quality, Some(&query.sql), &query.coverage, freshness, now)),
         ..QueryStat::default()

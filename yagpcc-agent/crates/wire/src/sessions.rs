@@ -52,7 +52,9 @@ pub fn session_state(session: SessionDetails, identity: &AgentIdentity, now: Tim
         running_query_slices: shown.map_or(0, |shown| count(shown.slice_count())),
         aggregated_metrics: Some(aggregated_metrics(&session.timing)),
         data_quality: Some(session_quality(&session, now)),
-        progress: shown.and_then(Statement::progress).map(|progress| Box::new(statement_progress(progress))),
+        progress: shown
+            .and_then(Statement::progress)
+            .map(|progress| Box::new(statement_progress(progress, session.lock.as_ref()))),
         session_info: Some(session_info(session, now)),
     }
 }

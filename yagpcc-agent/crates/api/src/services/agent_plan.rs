@@ -72,7 +72,7 @@ fn why_missing(query: &QueryDetails, context: &QueryContext, plans_after: Option
 
 pub async fn plan(api: &Api, request: ext::GetQueryPlanRequest) -> Result<ext::QueryPlan, Status> {
     let (query, context) = api.find_query(query_key(request.query_key)?).await?;
-    let mut reply = query_plan(&query, request.with_explain_json);
+    let mut reply = query_plan(&query, context.lock.as_ref(), request.with_explain_json);
     reply.step_key = running_step(api, query.key).map(yagpcc_wire::key);
     if reply.nodes.is_empty() {
         reply.why_missing = why_missing(&query, &context, api.plans_after);

@@ -71,7 +71,7 @@ fn tree(plan: &QueryPlan) -> Markup {
         } }
         p.quiet {
             @if plan.is_cut { "The rest of the plan is left out. " }
-            "Rows are those of one loop in one process. " (plans::describe_unplaced(plan).unwrap_or_default())
+            (plans::FOOTING) " " (plans::describe_unplaced(plan).unwrap_or_default())
         }
     }
 }

@@ -33,7 +33,7 @@ pub fn add(statement: &Statement, texts: &mut TextSet, tier: Tier) -> Option<Rea
     let no_work = SegmentWork::default();
     let work = statement.segment_work().unwrap_or(&no_work);
     let all = reading.all_figures(work, statement.key.ccnt);
-    let tables = PlanSums::new(&reading.tree, &all, work).tables();
+    let tables = PlanSums::new(&reading.tree, &all, work).tables(work, &statement.metrics, statement.status);
     let figures = StoredFigures { read_at: reading.read_at.0, nodes: BASE64_STANDARD.encode(all.0) };
     let tables = if tables.is_empty() { String::new() } else { serde_json::to_string(&tables).ok()? };
     Some(ReadingIds {

@@ -127,5 +127,12 @@ mod tests {
         }
         let from_a_view = concealed("(pgp_sym_decrypt(b, «'hush'»::text) = s)", &text("table v"), false);
         assert!(!from_a_view.contains("hush"), "{from_a_view}");
+        for operator in
+            ["=", "<>", "~~", "!~~", "~~*", "!~~*", "~", "!~", "~*", "!~*", "^@", "IS DISTINCT FROM"]
+        {
+            let shown =
+                concealed(&format!("((api_token)::text {operator} «'hush'»::text)"), &text("table v"), false);
+            assert!(!shown.contains("hush"), "{shown}");
+        }
     }
 }

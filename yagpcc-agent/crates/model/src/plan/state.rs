@@ -67,7 +67,7 @@ pub fn describe(sums: &PlanSums, stages: &Stages, index: usize) -> Vec<String> {
         phrases.push(format!("{} read", rows_with_noun(read as f64)));
     }
     for (figure, words) in [
-        (Figure::Size, "to scan"),
+        (Figure::Size, "in the table"),
         (Figure::Memory, "in memory"),
         (Figure::SpillBytes, "spilled"),
         (Figure::MotionBytes, "moved"),

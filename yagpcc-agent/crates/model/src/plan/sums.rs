@@ -6,18 +6,10 @@ use foldhash::HashMap;
 
 use super::{
     figures::{Figure, NodeFigures, NodeMark, NodeReadings, OUTSIDE_NODES, whole},
+    tables::{GREENPLUM_BLOCK_BYTES, bytes_read},
     tree::PlanTree,
 };
-use crate::{Metric, Metrics, SegmentWork, Wait};
-
-/// The size of one of Greenplum's blocks.
-const BLOCK_BYTES: u64 = 32 << 10;
-
-/// What a slice has read from tables. An append-optimized one is read without buffers.
-fn bytes_read(metrics: &Metrics) -> u64 {
-    let blocks = metrics[Metric::SharedHit].saturating_add(metrics[Metric::SharedRead]);
-    blocks.saturating_mul(BLOCK_BYTES).max(metrics[Metric::Rchar].saturating_sub(metrics[Metric::SpillBytes]))
-}
+use crate::{Metric, SegmentWork, StatementStatus, Wait};
 
 /// What one segment's processes have at one node. On PostgreSQL, the backend and its workers are one segment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -120,6 +112,15 @@ pub struct SliceSum {
     pub unseen_bytes: u64,
     /// Whether any of those processes is still running.
     pub is_running: bool,
+    /// Whether any has failed or been cancelled.
+    pub has_failed: bool,
+}
+
+impl SliceSum {
+    /// Whether it ran on segments, and has come to its end on all of them.
+    pub fn is_done(&self) -> bool {
+        !self.cpu.is_empty() && !self.is_running && !self.has_failed
+    }
 }
 
 /// A plan's nodes with all their figures.
@@ -159,9 +160,11 @@ impl<'a> PlanSums<'a> {
             let cpu = slice.cpu.entry(stats.executor.segment.index).or_default();
             *cpu = cpu.saturating_add(stats.cpu());
             slice.is_running |= !stats.status.is_final();
+            slice.has_failed |= stats.status.is_final() && stats.status != StatementStatus::Done;
             if stats.status.is_final() && !slice.read.contains(&stats.executor.segment.index) {
                 let metrics = stats.unpack(Metric::LAST).map(|stats| stats.metrics).unwrap_or_default();
-                slice.unseen_bytes = slice.unseen_bytes.saturating_add(bytes_read(&metrics));
+                slice.unseen_bytes =
+                    slice.unseen_bytes.saturating_add(bytes_read(&metrics, GREENPLUM_BLOCK_BYTES));
             }
         }
         for index in 0..tree.nodes.len() {
@@ -189,6 +192,10 @@ impl<'a> PlanSums<'a> {
         else {
             return;
         };
+        // A receiver that was over before its first reading has had an unknown part of the rows.
+        if !node.is_broadcast() && received.counting < node.segments {
+            return;
+        }
         let has_all = received.finished >= node.segments.max(1);
         let senders = self.tree.nodes[child].segments.max(1);
         let sent = &mut self.nodes[child];
@@ -256,7 +263,7 @@ impl<'a> PlanSums<'a> {
     pub fn position(&self, index: usize) -> Option<f64> {
         let parts = &self.nodes[index].segments;
         let slice = self.slices.get(&self.tree.nodes[index].slice)?;
-        if !slice.cpu.is_empty() && !slice.is_running && self.tree.nodes[index].segments != 0 {
+        if slice.is_done() && self.tree.nodes[index].segments != 0 {
             return Some(1.0);
         }
         if slice.read.is_empty() {

@@ -27,7 +27,7 @@ const NESTED: &str = "Nested:";
 /// The nodes that have any number of children, all alike.
 const NODES_WITH_MEMBERS: [&str; 5] = ["Append", "Merge Append", "BitmapAnd", "BitmapOr", "Sequence"];
 /// The details that EXPLAIN gives as lists.
-const LISTS: [&str; 4] = ["Output", "Sort Key", "Group Key", "Presorted Key"];
+const LISTS: [&str; 5] = ["Output", "Sort Key", "Merge Key", "Group Key", "Presorted Key"];
 /// The starts of the names of the details that EXPLAIN gives as numbers.
 const NUMBERS: [&str; 4] = ["Workers ", "Rows Removed ", "Subplans Removed", "Heap Fetches"];
 

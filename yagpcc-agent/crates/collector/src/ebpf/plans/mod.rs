@@ -8,7 +8,11 @@ mod process;
 
 use foldhash::HashMap;
 use yagpcc_common::{Process, generator};
-use yagpcc_model::{Generator, NodeReadings, Wait, plan::NodeFigures, sql::Encoding};
+use yagpcc_model::{
+    Generator, Metric, NodeReadings, Wait,
+    plan::{NodeFigures, whole},
+    sql::Encoding,
+};
 use yagpcc_target::{
     ProcessMemory,
     plan::{CopyWatch, Executing, Instruments, PlanReader, Reading, Runner, StackModules, UsedBefore},
@@ -94,8 +98,11 @@ fn reader<'a>(memory: &'a ProcessMemory, encoding: Encoding, server: &'a ProbedS
     })
 }
 
-fn used_before(work: Option<WorkDone>) -> UsedBefore {
-    work.map(|work| UsedBefore { blocks: Some(work.blocks), cpu: work.cpu }).unwrap_or_default()
+/// What a process has used until now. `work` is as of `snapshot`, and it has used blocks at the same rate since.
+fn used_before(pid: i32, work: Option<WorkDone>, snapshot: &CounterSnapshot) -> UsedBefore {
+    let Some(WorkDone { blocks, cpu }) = work else { return UsedBefore::default() };
+    let since = cpu_time(pid).unwrap_or(0).saturating_sub(snapshot.counters[Metric::Cpu]);
+    UsedBefore { blocks: Some(whole(blocks as f64 * (1.0 + since as f64 / cpu.max(1) as f64))), cpu }
 }
 
 fn visit_of((pid, wait): PidAndWait) -> Option<Visit> {
@@ -190,7 +197,11 @@ impl Shared {
             let own_work = backend.tracker.own_work(backend.snapshot);
             let used = |plan: &Executing| {
                 // The work of a nested statement cannot be told from that of the steps before it.
-                let used = used_before(own_work.filter(|_| plan.is_portal || is_own(plan)));
+                let used = used_before(
+                    backend.pid,
+                    own_work.filter(|_| plan.is_portal || is_own(plan)),
+                    backend.snapshot,
+                );
                 // Nearly all of a coordinator's early CPU time is for planning.
                 if plan.is_distributed() { UsedBefore { cpu: 0, ..used } } else { used }
             };
@@ -376,7 +387,7 @@ impl PlanSampler {
             visit,
             &reader,
             server,
-            (Runner::Session, used_before(tracker.own_work(snapshot))),
+            (Runner::Session, used_before(pid, tracker.own_work(snapshot), snapshot)),
         );
         process.only_figures(entry.ccnt, tracker.segment_index())
     }

@@ -3,6 +3,7 @@
 use super::{Evidence, Finding, FindingKind};
 use crate::plan::{
     figures::Figure,
+    tree::NodeRole,
     words::{bytes, rows, rows_with_noun},
 };
 
@@ -50,14 +51,15 @@ pub fn find_broadcasts(evidence: &Evidence) -> Vec<Finding> {
 }
 
 impl Evidence<'_> {
-    /// The rows that the outer side of a join has in all: those counted so far, or else the estimate if that is more.
+    /// The rows that the outer side of a join has in all: by those counted so far, or by the estimate if that is more.
     fn outer_rows(&self, outer: usize) -> f64 {
         let node = &self.sums.tree.nodes[outer];
         let counted = self.rows(outer).unwrap_or(0.0);
         if self.stages.nodes[outer] == Some(1.0) && self.rows(outer).is_some() {
             return counted;
         }
-        counted.max(node.rows * f64::from(node.segments.max(1)))
+        let share = self.stages.nodes[outer].filter(|&share| share > 0.0).unwrap_or(1.0);
+        (counted / share).max(node.rows * f64::from(node.segments.max(1)))
     }
 
     /// The rows that the inner side of a nested loop goes through for each outer row.
@@ -91,6 +93,10 @@ fn nested_loop(evidence: &Evidence, index: usize) -> Option<Finding> {
         evidence.sums.tree.subtree(index).any(|below| evidence.estimate_error(below).is_some());
     let remedy = match evidence.analyze_below(index).filter(|_| is_misestimated) {
         Some(analyze) => format!("The planner expected fewer rows: {analyze}."),
+        None if is_quadratic && evidence.sums.tree.nodes[inner].index.is_some() => {
+            "Join on an equality, so that a hash join can do it. Check that no join condition is missing."
+                .into()
+        }
         None if is_quadratic => {
             "Join on an equality, so that a hash join can do it, or index the inner table's join \
                                  columns. Check that no join condition is missing."
@@ -112,6 +118,31 @@ fn nested_loop(evidence: &Evidence, index: usize) -> Option<Finding> {
     })
 }
 
+/// A subquery that is run for each outer row is a nested loop too.
+fn correlated_subplan(evidence: &Evidence, index: usize) -> Option<Finding> {
+    let tree = evidence.sums.tree;
+    let node = &tree.nodes[index];
+    let scans = tree.subtree(index).filter(|_| node.role == NodeRole::SubPlan && node.repeats);
+    let scan = scans.max_by_key(|&scan| evidence.sums.nodes[scan].sum[Figure::RowsRead])?;
+    let figures = &evidence.sums.nodes[scan].sum;
+    let (loops, read) = (figures.get(Figure::Loops)? as f64, figures.get(Figure::RowsRead)? as f64);
+    let is_quadratic = loops.min(read / loops) >= MIN_ROWS_OF_A_SIDE && read >= MANY_PAIRS;
+    (is_quadratic && evidence.takes_share(index, MIN_CPU_SHARE)).then(|| Finding {
+        kind: FindingKind::NestedLoop,
+        node: Some(scan),
+        evidence: format!(
+            "{} has been run {} times, once for each outer row, and {} goes through about {} each time.",
+            node.label,
+            rows(loops),
+            tree.nodes[scan].name(),
+            rows_with_noun(read / loops),
+        ),
+        remedy: "Rewrite the subquery as a join, or index the columns that it compares with the outer row."
+            .into(),
+    })
+}
+
 pub fn find_nested_loops(evidence: &Evidence) -> Vec<Finding> {
-    (0..evidence.sums.nodes.len()).filter_map(|index| nested_loop(evidence, index)).collect()
+    let find = |index| nested_loop(evidence, index).or_else(|| correlated_subplan(evidence, index));
+    (0..evidence.sums.nodes.len()).filter_map(find).collect()
 }

@@ -13,6 +13,8 @@ use crate::Generator;
 
 /// The most findings of one kind that a plan gets.
 const MAX_OF_A_KIND: usize = 3;
+/// The shares of less CPU time than this rest on a handful of samples.
+const MIN_TELLING_CPU_NANOS: u64 = 400_000_000;
 /// The most tables that a remedy names.
 const MAX_NAMED_TABLES: usize = 5;
 
@@ -52,10 +54,12 @@ impl Evidence<'_> {
         self.sums.nodes[index].sum.get(Figure::Rows).map(|rows| rows as f64)
     }
 
-    /// Whether a node and those below it have at least that share of the CPU time, or none has been sampled.
+    /// Whether a node and those below it have at least that share of the CPU time, or there is too little to tell.
     fn takes_share(&self, index: usize, share: f64) -> bool {
         let below = self.sums.nodes[self.sums.tree.subtree(index)].iter();
-        below.map(|node| node.sum[Figure::Cpu] as f64).sum::<f64>() >= share * self.sums.sampled_cpu() as f64
+        let all = self.sums.sampled_cpu();
+        all < MIN_TELLING_CPU_NANOS
+            || below.map(|node| node.sum[Figure::Cpu] as f64).sum::<f64>() >= share * all as f64
     }
 
     /// The statement that renews the statistics of the tables at and below a node, or `None` if it has no table.

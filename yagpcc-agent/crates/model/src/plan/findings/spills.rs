@@ -7,6 +7,8 @@ use crate::plan::{
 };
 
 const MIB: f64 = (1 << 20) as f64;
+/// The most that `statement_mem` can be while `max_statement_mem` has its default.
+const MAX_STATEMENT_MIB: f64 = 1999.0;
 /// What a node has wanted so far is scaled up to its whole input only once it has had this share of that.
 const MIN_INPUT_SHARE: f64 = 0.02;
 /// A statement whose nodes show no spill is reported from this many bytes of temporary files.
@@ -26,7 +28,16 @@ impl Evidence<'_> {
         let needed = limit
             .filter(|&limit| limit != 0)
             .map_or(granted + wanted, |limit| wanted * granted / limit as f64);
-        format!("SET statement_mem = '{:.0}MB'", round_up(needed))
+        let megabytes = if needed / MIB <= MAX_STATEMENT_MIB {
+            round_up(needed).min(MAX_STATEMENT_MIB)
+        } else {
+            round_up(needed)
+        };
+        let setting = format!("SET statement_mem = '{megabytes:.0}MB'");
+        if megabytes <= MAX_STATEMENT_MIB {
+            return setting;
+        }
+        format!("As a superuser, SET max_statement_mem = '{:.0}MB'; {setting}", megabytes + 1.0)
     }
 }
 

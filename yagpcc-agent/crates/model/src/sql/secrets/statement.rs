@@ -35,6 +35,9 @@ const MAX_TYPE_TOKENS: usize = 12;
 /// Words that can stand between a name and its operator, in a cast or a declaration.
 const TYPE_WORDS: &str = "bpchar bytea char character citext constant not null set text uuid varchar varying";
 
+/// The operators that match a pattern. A plan has the first four for LIKE and ILIKE, and the next for SIMILAR TO.
+const PATTERN_OPERATORS: [&str; 9] = ["~~", "!~~", "~~*", "!~~*", "~", "!~", "~*", "!~*", "^@"];
+
 /// A dollar-quoted string that begins with one of these is SQL, and only its secrets are hidden.
 const SQL_BODY_STARTS: &str = "alter begin create declare delete insert select update";
 
@@ -335,7 +338,8 @@ impl<'a> SecretSearch<'a> {
             if token.text == ":" && next.text == "=" {
                 return Some(at + 2);
             }
-            if matches!(token.text, "=" | "=>" | "==" | "<>" | "!=" | "~~" | "~~*" | ":")
+            if matches!(token.text, "=" | "=>" | "==" | "<>" | "!=" | ":")
+                || PATTERN_OPERATORS.contains(&token.text)
                 || token.is_any_word(&["default", "like", "ilike", "in", "value"])
             {
                 return Some(at + 1);

@@ -110,6 +110,10 @@ impl CopyWatch {
         if self.table.is_some() {
             figures.set(Figure::TableRows, figures[Figure::Rows]);
         }
+        // Greenplum's coordinator does not count the rows that its segments send out.
+        if self.table.is_some() && figures[Figure::Rows] == 0 {
+            figures.forget_rows();
+        }
         self.pace.measure(&mut figures, now);
         self.figures = figures;
         Some(figures)

@@ -55,9 +55,15 @@ pub fn hash(snapshot: &MemorySnapshot, join: u64, is_worker: bool) -> Option<Nod
         _ => whole(snapshot.get(table.address, field)?),
     };
     let limit = plausible_limit(snapshot.get(table.address, "HashJoinTableData.spaceAllowed")?)?;
-    let mut node = NodeState { is_finished: table.is_built, input_rows: Some(rows), ..NodeState::begun() };
+    // Greenplum counts anew for each later batch.
+    let is_whole =
+        !snapshot.is_greenplum() || snapshot.get(table.address, "HashJoinTableData.curbatch") == Some(0_i32);
+    let input_rows = is_whole.then_some(rows);
+    let mut node = NodeState { is_finished: table.is_built, input_rows, ..NodeState::begun() };
     let figures = &mut node.figures;
-    figures.set_rows(rows);
+    if is_whole {
+        figures.set_rows(rows);
+    }
     figures.set(Figure::Parts, table.batches);
     figures.set(Figure::MemoryLimit, limit);
     if !(table.is_shared && is_worker) {
@@ -141,8 +147,9 @@ fn hashed_groups(snapshot: &MemorySnapshot, state: u64, plan: u64, node: &mut No
     if !node.has_all_input {
         let rows =
             spilled / (width_of(snapshot, snapshot.follow(plan, "Plan.lefttree")?)? + SPILLED_ROW_OVERHEAD);
-        node.figures
-            .set(Figure::MemoryWanted, whole(limit as f64 * (1.0 + rows as f64 / f64::from(groups.max(1)))));
+        let group_bytes = limit / u64::from(groups.max(1));
+        node.figures.set(Figure::MemoryWanted, rows.saturating_mul(group_bytes).saturating_add(limit));
+        node.group_bytes = Some(group_bytes);
     }
     None
 }

@@ -11,6 +11,8 @@ pub struct NodeState {
     pub input_rows: Option<u64>,
     /// Whether it has had all that its inputs have.
     pub has_all_input: bool,
+    /// The memory that each group takes in a hash aggregate that is spilling.
+    pub group_bytes: Option<u64>,
 }
 
 impl NodeState {

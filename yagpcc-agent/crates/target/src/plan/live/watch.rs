@@ -255,6 +255,20 @@ impl PlanWatch {
         }
     }
 
+    /// A hash aggregate has no more groups than the rows that it has had.
+    fn bound_aggregates(&self, states: &mut [NodeState]) {
+        for (index, node) in
+            self.executor_nodes().iter().enumerate().filter(|(_, node)| node.subplan.is_none())
+        {
+            if let Some((parent, rows)) = node.parent.zip(states[index].figures.get(Figure::Rows))
+                && let NodeState { group_bytes: Some(bytes), figures, .. } = &mut states[parent]
+            {
+                let bound = rows.saturating_mul(*bytes).max(figures[Figure::MemoryLimit]);
+                figures.set(Figure::MemoryWanted, figures[Figure::MemoryWanted].min(bound));
+            }
+        }
+    }
+
     /// Replaces the rows with the server's own counts, where it keeps those.
     fn add_instruments(&mut self, snapshot: &MemorySnapshot, states: &mut [NodeState]) {
         self.root = Instruments::read(snapshot, self.plan.walked.nodes[0].state);
@@ -297,6 +311,7 @@ impl PlanWatch {
         self.add_reads(snapshot, &mut states);
         self.infer(snapshot, &mut states);
         self.place_spilled_sorts(&mut states);
+        self.bound_aggregates(&mut states);
         self.add_instruments(snapshot, &mut states);
         (!snapshot.is_over_budget()).then_some(states)
     }
