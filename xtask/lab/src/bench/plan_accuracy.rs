@@ -23,7 +23,7 @@ const TABLES: &str = "
     create table parts (like big) partition by range (m)";
 const POSTGRES_PARTITIONS: &str = "; create table low partition of parts for values from (0) to (30000);
     create table high partition of parts for values from (30000) to (100000)";
-const GREENPLUM_PARTITIONS: &str = "(start (0) end (100000) every (50000));
+const GREENPLUM_PARTITIONS: &str = "(start (0) end (30000), start (30000) end (100000));
     create table columns with (appendonly = true, orientation = column) as table big";
 
 /// A statement, which may have settings before it. `DEAR(x)` is an expensive expression of a text.
@@ -57,7 +57,7 @@ const COMMON: [Case; 10] = [
     scan("Partitions", "select count(*) from parts where DEAR(s) > 'f'"),
     staged(
         "Dear hash table",
-        "select max(md5(repeat(big.s, 8))) from big join small on small.n = big.m where md5(repeat(small.s, 900)) > '1'",
+        "select max(md5(repeat(big.s, 8))) from big join small on small.n = big.m where md5(repeat(small.s, 1400)) > '1'",
     ),
     staged(
         "Two like scans",
@@ -69,7 +69,7 @@ const COMMON: [Case; 10] = [
     ),
     staged(
         "Window over a sort",
-        "select max(digest) from (select max(md5(repeat(s, 12))) over (partition by m order by s) as digest from big) w",
+        "select max(digest) from (select max(DEAR(s)) over (partition by m order by s) as digest from big) w",
     ),
 ];
 

@@ -77,6 +77,11 @@ pub fn run(stop: &AtomicBool) -> Result<()> {
             let niceness =
                 std::process::Command::new("renice").args(["19", &client.pid.to_string()]).output();
             niceness.context("renice does not run")?;
+            // Each backend leads a session, which the scheduler may treat as a group with a niceness of its own.
+            let group = format!("/proc/{}/autogroup", client.pid);
+            if std::path::Path::new(&group).exists() {
+                std::fs::write(group, "19")?;
+            }
             client.start(&format!("select m, count(*) from big join small on m = n % 100 where {condition} group by m order by 2"));
         }
         for (plans, arguments) in [("off", "--plan-after off"), ("on", "")] {

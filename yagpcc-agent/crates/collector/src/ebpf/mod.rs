@@ -11,6 +11,7 @@
 mod adopt;
 mod control;
 mod costs;
+mod crowd;
 mod decode;
 mod dormant;
 mod error;

@@ -6,16 +6,13 @@ use yagpcc_tracker::{ExecutorSample, Reporter};
 
 use super::{
     adopt::Adoption,
+    crowd::interval_at_age,
     processes::TrackedProcesses,
     round::{BackendFinding, SampleRound},
     scan::StatusScan,
     source::{EbpfSource, IdleReading, SilentChanges},
 };
-use crate::clock::{MILLISECOND, SECOND, monotonic};
-
-/// With more running statements than this, each is read only often enough to stay a second fresh.
-const MANY_RUNNING: usize = 32;
-const RESAMPLE_AMONG_MANY_NANOS: u64 = 600 * MILLISECOND;
+use crate::clock::{SECOND, monotonic, thread_cpu};
 
 /// The kernel's table is read at least this often, whatever the counts say.
 const TABLE_EVERY_NANOS: u64 = 10 * SECOND;
@@ -132,10 +129,12 @@ impl EbpfSource {
         if let Some(sampled) = &mut self.sampled {
             sampled.scan.follow(&listing.entries);
         }
-        if timing == SampleTiming::WhenDue && count_running(&self.processes) > MANY_RUNNING {
-            listing.resample_after = RESAMPLE_AMONG_MANY_NANOS;
+        if timing == SampleTiming::WhenDue {
+            listing.resample_after =
+                self.sampling.crowd.interval(count_running(&self.processes), self.control.budget_cpus());
         }
 
+        let cpu_before = thread_cpu();
         self.plans.begin_round(self.control.budget_cpus());
         let plans = std::mem::take(&mut self.plans);
         let mut round =
@@ -156,6 +155,8 @@ impl EbpfSource {
             self.sample_backends(&listing, &mut round, &mut result);
         }
         self.plans = round.plans;
+        let cost = thread_cpu().saturating_sub(cpu_before).saturating_sub(self.plans.spent_in_round());
+        self.sampling.crowd.on_round(cost, result.executors.len() + result.backends.len());
 
         // A sample counts only if no record shows that its statement ended while it was taken.
         self.drain(out);
@@ -225,8 +226,10 @@ impl EbpfSource {
             if is_still_idle {
                 continue;
             }
+            let age = listing.at.saturating_sub(tracker.running_since(probes.received(entry)));
             let is_fresh_enough = tracker.is_running()
-                && listing.at.saturating_sub(backend.sampled_at) < listing.resample_after;
+                && listing.at.saturating_sub(backend.sampled_at)
+                    < interval_at_age(listing.resample_after, age);
             // If it has gone idle since, the receive in the listing is that of a round trip now over.
             if is_fresh_enough || tracker.went_idle_after(listing.at) {
                 result.all_idle = false;

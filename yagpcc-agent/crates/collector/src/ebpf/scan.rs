@@ -6,7 +6,7 @@ use yagpcc_model::Timestamp;
 use yagpcc_target::{ProcessMemory, StatusEntry};
 use yagpcc_tracker::{SINGLE_AFTER_NANOS, WallClock};
 
-use super::{probed::ServerSlots, processes::ProbedBackend, sampling::SampleTiming};
+use super::{crowd::interval_at_age, probed::ServerSlots, processes::ProbedBackend, sampling::SampleTiming};
 use crate::clock::{MILLISECOND, monotonic};
 
 /// A session that has worked is read once no tick and no window has shown its counters for this long.
@@ -48,8 +48,10 @@ impl StatusScan<'_> {
                 let (tracker, Some(status)) = (&backend.tracker, status) else { continue };
                 let start = Timestamp::from_server(status.activity_start)
                     .filter(|_| status.state == layout.running_state);
-                if start.is_some_and(|start| tracker.is_running_statement(start)) {
-                    due.extend((now.saturating_sub(backend.sampled_at) >= resample_after).then_some(pid));
+                if let Some(start) = start.filter(|&start| tracker.is_running_statement(start)) {
+                    let interval =
+                        interval_at_age(resample_after, now.saturating_sub(self.clock.monotonic(start)));
+                    due.extend((now.saturating_sub(backend.sampled_at) >= interval).then_some(pid));
                 } else if tracker.is_running()
                     || start.is_some_and(|start| {
                         now.saturating_sub(self.clock.monotonic(start)) >= SINGLE_AFTER_NANOS

@@ -17,6 +17,7 @@ use yagpcc_tracker::Reporter;
 use super::{
     adopt::Adoption,
     control::OverheadControl,
+    crowd::CrowdPace,
     decode::ParsedRecord,
     error::EbpfError,
     firings::ProbeFirings,
@@ -75,6 +76,7 @@ pub(super) struct SamplingState {
     /// How many records the programs had written by then.
     pub records: u64,
     pub executors_sampled_at: u64,
+    pub crowd: CrowdPace,
     /// The round found nothing going on.
     pub is_quiet: bool,
 }

@@ -23,7 +23,7 @@ pub struct Allowance {
     saved_nanos: f64,
     /// The monotonic time up to which the allowance has been saved.
     saved_until: u64,
-    spent_in_round: u64,
+    pub spent_in_round: u64,
 }
 
 impl Default for Allowance {

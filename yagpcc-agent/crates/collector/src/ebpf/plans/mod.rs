@@ -289,6 +289,11 @@ impl PlanSampler {
         self.shared.processes = self.watched().count();
     }
 
+    /// The nanoseconds of CPU time that plans have taken in this round.
+    pub const fn spent_in_round(&self) -> u64 {
+        self.shared.allowance.spent_in_round
+    }
+
     /// Lets go of the processes whose statements have ended, so that the next ones run unsampled.
     pub fn end_round(&mut self, processes: &TrackedProcesses) {
         self.backends.retain(|pid, _| {
