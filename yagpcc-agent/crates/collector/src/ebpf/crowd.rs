@@ -8,7 +8,7 @@ const MIN_INTERVAL_NANOS: u64 = 600 * MILLISECOND;
 /// However dear the readings are, figures must not go stale.
 const MAX_INTERVAL_NANOS: u64 = 2400 * MILLISECOND;
 /// The rounds may take this share of the budget. Plans have a share of their own.
-const SHARE_OF_BUDGET: f64 = 0.4;
+const SHARE_OF_BUDGET: f64 = 0.3;
 /// The weight that is left to earlier rounds after each new one.
 const DECAY: f64 = 0.95;
 /// A statement's figures are no older than its age over this, unless that is under the least interval.
@@ -53,7 +53,7 @@ mod tests {
     fn a_crowd_is_read_as_often_as_the_budget_allows_and_a_young_statement_sooner() {
         let mut pace = CrowdPace::default();
         for _ in 0..50 {
-            pace.on_round(4 * MILLISECOND, 25);
+            pace.on_round(3 * MILLISECOND, 25);
         }
         let milliseconds =
             |running, budget_cpus| (pace.interval(running, budget_cpus) + MILLISECOND / 2) / MILLISECOND;
