@@ -73,6 +73,25 @@ select * from u where u.pwd = 'canary'
 select * from u where lower(api_token::text) in ('a', 'canary')
 select * from u where "apiKey" is not distinct from 'canary'
 select * from u where 'canary' = u.password /*later*/
+select * from u where 'canary' <> u.password /*later*/
+select * from u where 'canary' like password /*later*/
+select * from u where 'canary' is distinct from password /*later*/
+select * from u where 'canary' = lower(btrim(u.password)) /*later*/
+select * from u where ('canary'::text = (u.password)::text) /*later*/
+select * from u where 'canary' in (old_password, password) /*later*/
+select * from u where password not like 'canary%'
+select * from u where password not in ('a', 'canary')
+select * from u where password similar to 'canary%'
+select * from u where password >= 'canary'
+select * from u where password collate "C" = 'canary'
+select * from u where coalesce(password, '') <> 'canary'
+select * from u where (COALESCE((u.password)::text, ''::text) <> 'canary'::text)
+select * from u where lower(substr(trim(both from api_key), 1, 8)) = 'canary'
+select * from u where encode(digest(password, 'sha1'), 'hex') = 'canary'
+select * from u where cast(password as varchar(9)) = 'canary'
+select * from u where coalesce(doc->>'password', '') = 'canary'
+select * from u where nullif(password, 'canary') is null
+select * from u where starts_with(password, 'canary')
 select 'canary'::text as client_secret /*later*/
 select * from u where doc->>'access_token' = 'canary'
 update u set name = 'a', password_hash = case when b then 'canary' else md5('canary') end

@@ -15,6 +15,7 @@ mod mask;
 mod matching;
 mod message;
 mod names;
+mod operands;
 mod outline;
 mod plan;
 mod statement;

@@ -18,6 +18,10 @@ update u set password = new_password, name = 'a' where id = 12345
 update pgbench_accounts set abalance = abalance + -4711 where aid = 271828
 create table credentials (id int primary key, password varchar(1024) not null, note text default 'a')
 create table u (token text check (length(token) = 36), kind text default 'a') distributed by (token)
+select * from u where coalesce(password, name) is null and kind = 'a' and left(token, 4) = prefix
+select * from u where concat_ws(',', name, token, kind) = other and note > 'a' and length(password) < 8
+select 'a', password, 'b' from u where token is not null and kind not in ('a', 'b') order by token collate "C"
+select 'a' from tokens where kind = 'a'
 create index on u (api_key) where state = 'live'
 alter role r password null valid until '2030-01-01'
 alter role token connection limit 5

@@ -14,6 +14,7 @@ use super::{
     mask::{STARS, is_long_number, merge, whole_text},
     matching::{is_among, pattern},
     names::{Secrecy, secrecy},
+    operands,
     outline::Outline,
     text::{self, TextUsage},
 };
@@ -29,14 +30,6 @@ const MAX_DEPTH: u32 = 4;
 /// The greatest depth for SQL whose backslashes can be read in two ways, which doubles the work at each
 /// depth.
 const MAX_DEPTH_OF_TWO_READINGS: u32 = 1;
-
-/// The most tokens between a name and its operator, as in `(pwd)::character varying(20) = `.
-const MAX_TYPE_TOKENS: usize = 12;
-/// Words that can stand between a name and its operator, in a cast or a declaration.
-const TYPE_WORDS: &str = "bpchar bytea char character citext constant not null set text uuid varchar varying";
-
-/// The operators that match a pattern. A plan has the first four for LIKE and ILIKE, and the next for SIMILAR TO.
-const PATTERN_OPERATORS: [&str; 9] = ["~~", "!~~", "~~*", "!~~*", "~", "!~", "~*", "!~*", "^@"];
 
 /// A dollar-quoted string that begins with one of these is SQL, and only its secrets are hidden.
 const SQL_BODY_STARTS: &str = "alter begin create declare delete insert select update";
@@ -302,7 +295,7 @@ impl<'a> SecretSearch<'a> {
         }
         let names_argument = next.text == "=>" || next.text == ":";
         if secrecy == Secrecy::Certain || (secrecy == Secrecy::Likely && names_argument) {
-            self.check_operands(at, name);
+            self.check_operands(first_part..at + 1, name);
         }
     }
 
@@ -316,48 +309,11 @@ impl<'a> SecretSearch<'a> {
         }
     }
 
-    /// Hides what a secret name is given or compared with, on either side of it.
-    fn check_operands(&mut self, at: usize, name: &str) {
-        if let Some(value) = self.value_after(at) {
-            self.hide_value(name, self.outline.expression_from(value));
+    /// Hides what the secret name in some tokens is given or compared with, on either side of it.
+    fn check_operands(&mut self, tokens: Range<usize>, name: &str) {
+        for value in operands::values(&self.outline, tokens) {
+            self.hide_value(name, value);
         }
-        let first_part = self.outline.name_start(at);
-        let previous = self.outline.before(first_part);
-        if first_part >= 2 && (previous.text == "=" || previous.is_any_word(&["as", "into"])) {
-            self.hide_value(name, self.outline.expression_to(first_part - 2));
-        }
-    }
-
-    /// The first token of the value that is assigned to the name at a token, or compared with it.
-    fn value_after(&self, name: usize) -> Option<usize> {
-        let outline = &self.outline;
-        let mut at = name + 1;
-        while at < name + MAX_TYPE_TOKENS {
-            let token = outline.at(at);
-            let next = outline.at(at + 1);
-            if token.text == ":" && next.text == "=" {
-                return Some(at + 2);
-            }
-            if matches!(token.text, "=" | "=>" | "==" | "<>" | "!=" | ":")
-                || PATTERN_OPERATORS.contains(&token.text)
-                || token.is_any_word(&["default", "like", "ilike", "in", "value"])
-            {
-                return Some(at + 1);
-            }
-            if token.is_word("distinct") && next.is_word("from") {
-                return Some(at + 2);
-            }
-            if token.text == "::" {
-                at += 2;
-            } else if token.text == "(" {
-                at = outline.next_sibling(at);
-            } else if token.text == ")" || token.is_word("is") || is_among(token.text, TYPE_WORDS) {
-                at += 1;
-            } else {
-                return None;
-            }
-        }
-        None
     }
 
     /// Hides the secret arguments of a known function, or every string given to one with a credential's name.
@@ -457,6 +413,9 @@ impl<'a> SecretSearch<'a> {
             // In a table of settings, the condition names the value that is set.
             self.hide_strings(update..at);
         }
+        if secrecy == Secrecy::Certain && at >= 2 && self.outline.before(at).text == "->>" {
+            self.check_operands(self.outline.name_start(at - 2)..at + 1, &name);
+        }
         let outline = &self.outline;
         let after = if outline.at(at + 1).text == "::" { at + 3 } else { at + 1 };
         let before_bracket = outline.before_bracket(at);
@@ -471,7 +430,7 @@ impl<'a> SecretSearch<'a> {
             self.hide_constants(self.outline.expression_from(after + 1));
         } else if secrecy == Secrecy::Certain
             && !is_set_member
-            && let Some(value) = self.value_after(at)
+            && let Some(value) = operands::value_after(outline, at)
         {
             self.hide_value(&name, self.outline.expression_from(value));
         }
