@@ -9,7 +9,7 @@ use crate::{
     history::wait_for,
     investigating::{
         damaged_plans::{check_process, start_sleepers},
-        findings::{self, CASES, Case, GROWTH, SPILLS, check_cases, check_spills},
+        findings::{self, CASES, Case, GROWTH, SPILLS, check_cases, check_spills, suggested_settings},
         node_times::{PLACES, check_places},
         plan_history::run_until,
         progress::{self, STOPS, Stop, after, at, check_copy, check_stops, node},
@@ -152,6 +152,19 @@ fn check_faults(level: Level, optimizer: &str) -> Rig {
     rig
 }
 
+/// A sort of several GiB needs more than the server grants while `max_statement_mem` has its default.
+fn check_large_spill(rig: &Rig) {
+    let sql = "set statement_mem = '8MB'; select repeat(s, 2000) from long where n < 4000 or NAP order by 1";
+    let (_, plan) = run_until(rig, sql, |plan| node(plan, "Seq Scan").progress() > 0.03);
+    let spill = plan.findings.iter().find(|finding| finding.kind() == FindingKind::Spill).unwrap();
+    let mut client = rig.server.connect();
+    client.run(suggested_settings(spill));
+    let granted: f64 =
+        client.value("select setting::int * 1024.0 from pg_settings where name = 'statement_mem'");
+    let of_segment = 60_000.0 * 64_000.0;
+    assert!((of_segment..5.0 * of_segment).contains(&granted), "{spill:?}");
+}
+
 fn gporcas_faults_are_found(level: Level) {
     let fallback = Some((FindingKind::OptimizerFallback, "optimizer_trace_fallback"));
     check_cases(
@@ -161,10 +174,9 @@ fn gporcas_faults_are_found(level: Level) {
 }
 
 fn the_planners_faults_are_found(level: Level) {
-    check_cases(
-        &check_faults(level, "off"),
-        &[Case("select END(n) from long, pg_am where amname = 'btree'", None)],
-    );
+    let rig = check_faults(level, "off");
+    check_cases(&rig, &[Case("select END(n) from long, pg_am where amname = 'btree'", None)]);
+    check_large_spill(&rig);
 }
 
 fn time_goes_to_the_node_that_takes_it(level: Level) {

@@ -83,7 +83,7 @@ fn read_and_serve(reader: &PlanReader<DamagedMemory>, rarity: u64, from: u64) ->
     let tree = reader.describe(&plan)?.concealed(&[&statement.sql]);
     step(2);
     let mut watch =
-        PlanWatch::new(reader, plan, Runner::Session, UsedBefore { blocks: Some(u64::MAX), cpu: 1 });
+        PlanWatch::new(reader, plan, Runner::Session, |_| UsedBefore { blocks: Some(u64::MAX), cpu: 1 });
     for second in 0..2 {
         watch.refresh(reader, second * 1_000_000_000);
         step(3);

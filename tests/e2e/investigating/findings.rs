@@ -1,6 +1,6 @@
 //! Each finding in a statement that provokes it, and no finding in one that comes near.
 
-use yagpcc_proto::ext::v1::{FindingKind, QueryPlan};
+use yagpcc_proto::ext::v1::{Finding, FindingKind, QueryPlan};
 
 use super::{plans::AT_ONCE, progress::begin};
 use crate::{
@@ -56,9 +56,10 @@ const SUBPLANS: [Case; 2] = [
 ];
 
 /// Statements that spill with little memory. Each must spill no longer with what its finding suggests.
-pub const SPILLS: [&str; 2] = [
+pub const SPILLS: [&str; 3] = [
     "select max(r), max(s), END(n) from (select *, row_number() over (partition by n order by s) as r from long) sorted",
     "select max(y.s), END(x.n) from long x join long y on x.s = y.s",
+    "set enable_sort = off; select max(s), END(n) from (select s, max(n) as n from long group by s) groups",
 ];
 
 fn with_end(sql: &str) -> String {
@@ -101,6 +102,11 @@ pub fn check_cases<'a>(rig: &Rig, cases: impl IntoIterator<Item = &'a Case> + Cl
     plans
 }
 
+/// The statements in a spill's remedy.
+pub fn suggested_settings(spill: &Finding) -> &str {
+    spill.remedy.trim_start_matches("As a superuser, ").split(" for ").next().unwrap()
+}
+
 /// `little` is a setting that leaves the statements too little memory.
 pub fn check_spills(rig: &Rig, little: &str, statements: &[&str]) {
     let spill =
@@ -111,7 +117,7 @@ pub fn check_spills(rig: &Rig, little: &str, statements: &[&str]) {
     {
         let finding = spill(&plan).filter(|finding| finding.node.is_some());
         let finding = finding.unwrap_or_else(|| panic!("No spill in {}", shown(rig, &plan)));
-        remedied.push(format!("{}; {sql}", finding.remedy.split(" for ").next().unwrap()));
+        remedied.push(format!("{}; {sql}", suggested_settings(&finding)));
     }
     for (sql, plan) in remedied.iter().zip(settled(rig, &remedied)) {
         let spilled = crate::rig::Figures::spill(&rig.stat(plan.query_key.unwrap())).total_bytes;

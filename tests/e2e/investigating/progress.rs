@@ -160,6 +160,33 @@ pub fn check_copy(rig: &Rig) {
     });
 }
 
+/// PostgreSQL 14 and later say how far a COPY is in its file.
+fn check_copy_from_file(rig: &Rig) {
+    let mut admin = rig.server.connect();
+    admin.run(&format!("create table checked (like long, check (n < 30000 or {NAP}))"));
+    let file = rig.server.data().join("long.txt").display().to_string();
+    admin.run(&format!("copy long to '{file}'"));
+    let client = begin(rig, &format!("copy checked from '{file}'"));
+    rig.plan_when(rig.running(&client).key(), "its place in the file", |plan| {
+        (0.59..0.62).contains(&plan.nodes[0].progress())
+    });
+}
+
+/// The server's counts for a table also have a transaction's earlier statements. A repeated scan then says that its
+/// counts begin at the first reading, and otherwise has them all.
+fn check_repeated_scan(rig: &Rig) {
+    let sql = "select count(*) from long x where (select max(m) from short y where y.n >= x.m) >= 0 and (n < 50 or NAP)";
+    let [alone, later] = ["", "begin; select count(*) from short, generate_series(1, 2) n where (select max(m) from short y where y.n >= n.n + short.m) > 0; "]
+        .map(|before| begin(rig, &format!("{before}{sql}")));
+    let is_asleep =
+        |plan: &QueryPlan| node(plan, "on long").waits.is_some_and(|waits| waits.other_seconds > 0.3);
+    let [alone, later] =
+        [&alone, &later].map(|client| rig.plan_when(rig.running(client).key(), "its sleep", is_asleep));
+    let (alone, later) = (node(&alone, "on short"), node(&later, "on short"));
+    assert!((49..=50).contains(&alone.loops) && !alone.are_counts_partial, "{alone:?}");
+    assert!(later.loops == 0 || (later.loops <= 50 && later.are_counts_partial), "{later:?}");
+}
+
 /// A scan that sleeps a little at each thousandth row never goes back, and says how long it will take. When it then
 /// stops, its time remaining grows, and it does not seem to get on.
 fn check_moving_scan(rig: &Rig) {
@@ -196,9 +223,13 @@ fn nodes_show_how_far_they_are(setup: Setup) {
     ));
     // It comes first, since each statement is read less often when there are many.
     check_moving_scan(&rig);
+    check_repeated_scan(&rig);
     let stopped = check_stops(&rig, STOPS.iter().chain(&POSTGRES_STOPS));
     check_synchronised_scan(&rig);
     check_copy(&rig);
+    if setup.major >= 14 {
+        check_copy_from_file(&rig);
+    }
 
     let (client, key) = &stopped[0];
     let listed = rig.agent.session(client.session).unwrap().progress.unwrap();

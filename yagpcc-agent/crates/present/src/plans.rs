@@ -124,7 +124,7 @@ pub fn node_cells(node: &PlanNode) -> [Cell; NODE_COLUMNS.len()] {
         } else {
             rows(node.estimated_rows)
         },
-        loops,
+        loops.marked_if(node.are_counts_partial && node.loops > 1, Mark::Partial),
     ]
 }
 

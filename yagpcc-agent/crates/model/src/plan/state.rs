@@ -1,7 +1,7 @@
 //! Says in words what a node holds and which phase it is in.
 
 use super::{
-    figures::{Figure, NodeFigures},
+    figures::{Figure, NodeFigures, NodeMark},
     progress::Stages,
     sums::PlanSums,
     words::{bytes, rows_with_noun},
@@ -64,7 +64,8 @@ pub fn describe(sums: &PlanSums, stages: &Stages, index: usize) -> Vec<String> {
         _ => {}
     }
     if let Some(read) = sum.get(Figure::RowsRead).filter(|_| node.detail("Filter").is_some()) {
-        phrases.push(format!("{} read", rows_with_noun(read as f64)));
+        let bound = if sum.has(NodeMark::CountsPartial) { "at least " } else { "" };
+        phrases.push(format!("{bound}{} read", rows_with_noun(read as f64)));
     }
     for (figure, words) in [
         (Figure::Size, "in the table"),

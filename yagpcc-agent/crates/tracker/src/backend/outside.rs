@@ -70,8 +70,8 @@ impl BackendTracker {
         let begin = match &self.phase {
             _ if self.sampling.is_some() || self.has_lost_track => return None,
             Phase::Running(open) => &open.begin,
-            Phase::Idle => &self.last_idle,
-            Phase::Continuing { .. } | Phase::Paused { .. } => return None,
+            Phase::Continuing { message, .. } => message,
+            Phase::Idle | Phase::Paused { .. } => &self.last_idle,
         };
         Some(now.work_since(begin))
     }

@@ -151,7 +151,8 @@ impl Shared {
         visit: Visit,
         reader: &Reader,
         server: &ProbedServer,
-        (runner, used): (Runner, UsedBefore),
+        runner: Runner,
+        used: impl Fn() -> UsedBefore,
     ) {
         self.visit(process, visit, reader, false, |shared, process| {
             if !process.plans.is_empty() || visit.now < process.search_due || !process.has_run(visit) {
@@ -163,7 +164,7 @@ impl Shared {
                 let sent = plans.iter().position(|plan| Some(plan.addresses.source) == message);
                 let sent = sent.or_else(|| plans.iter().rposition(|plan| plan.is_portal));
                 let sent = sent.map(|place| plans.swap_remove(place));
-                process.follow(reader, sent.into_iter().collect(), visit, runner, |_| used, |_, _| false);
+                process.follow(reader, sent.into_iter().collect(), visit, runner, |_| used(), |_, _| false);
             });
             process.search_due = visit.now + SEARCH_AGAIN_NANOS.max(shared.search_pause(cost));
             true
@@ -253,13 +254,10 @@ impl Shared {
                 continue;
             };
             let worker = watched.workers.entry(pid).or_insert_with(|| WatchedProcess::new(pid, visit));
-            self.visit_helper(
-                worker,
-                visit,
-                &reader,
-                server,
-                (Runner::Worker, UsedBefore { blocks: None, cpu: visit.cpu }),
-            );
+            self.visit_helper(worker, visit, &reader, server, Runner::Worker, || UsedBefore {
+                blocks: None,
+                cpu: visit.cpu,
+            });
             worker.last_figures = worker.only_figures(0, COORDINATOR).or(worker.last_figures.take());
         }
         for figures in watched.workers.values().filter_map(|worker| worker.last_figures.as_ref()) {
@@ -387,13 +385,9 @@ impl PlanSampler {
         let visit = visit_of((pid, wait))?;
         let new = || WatchedExecutor { process: WatchedProcess::new(pid, visit), received };
         let process = &mut self.executors.entry(pid).or_insert_with(new).process;
-        self.shared.visit_helper(
-            process,
-            visit,
-            &reader,
-            server,
-            (Runner::Session, used_before(pid, tracker.own_work(snapshot), snapshot)),
-        );
+        self.shared.visit_helper(process, visit, &reader, server, Runner::Session, || {
+            used_before(pid, tracker.own_work(snapshot), snapshot)
+        });
         process.only_figures(entry.ccnt, tracker.segment_index())
     }
 }

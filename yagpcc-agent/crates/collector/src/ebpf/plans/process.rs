@@ -153,8 +153,11 @@ impl WatchedProcess {
                 known.swap_remove(place)
             } else {
                 // The plan was not there at the last search, and what came before that is none of its nodes'.
-                let mut used = used(&plan);
-                used.cpu = used.cpu.min(visit.cpu.saturating_sub(self.searched_cpu));
+                let since_search = visit.cpu.saturating_sub(self.searched_cpu);
+                let used = |plan: &Executing| {
+                    let used = used(plan);
+                    UsedBefore { cpu: used.cpu.min(since_search), ..used }
+                };
                 (
                     PlanWatch::new(reader, plan, runner, used),
                     PlanNotes { since: visit.now, ..PlanNotes::default() },

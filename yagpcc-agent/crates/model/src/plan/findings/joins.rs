@@ -62,8 +62,8 @@ impl Evidence<'_> {
         (counted / share).max(node.rows * f64::from(node.segments.max(1)))
     }
 
-    /// The rows that the inner side of a nested loop goes through for each outer row.
-    fn inner_rows(&self, inner: usize) -> f64 {
+    /// The rows that the inner side of a nested loop goes through for each outer row, if they are counted.
+    fn inner_rows(&self, inner: usize) -> Option<f64> {
         let node = &self.sums.tree.nodes[inner];
         let sum = &self.sums.nodes[inner];
         let read =
@@ -71,7 +71,7 @@ impl Evidence<'_> {
         let stored = self.sums.input(inner).filter(|_| node.kind == "Material");
         let stored = stored.and_then(|input| self.sums.nodes[input].rows_per_loop());
         let per_loop = read.filter(|_| sum.sum.get(Figure::Loops).is_some()).or_else(|| sum.rows_per_loop());
-        stored.or(per_loop).unwrap_or(node.rows)
+        stored.or(per_loop)
     }
 }
 
@@ -79,10 +79,11 @@ fn nested_loop(evidence: &Evidence, index: usize) -> Option<Finding> {
     let node = &evidence.sums.tree.nodes[index];
     let mut inputs = evidence.sums.inputs(index).filter(|_| node.kind == "NestLoop" && !node.repeats);
     let (outer, inner) = (inputs.next()?, inputs.next()?);
-    let (outer_rows, inner_rows) = (evidence.outer_rows(outer), evidence.inner_rows(inner));
+    let (outer_rows, counted) = (evidence.outer_rows(outer), evidence.inner_rows(inner));
+    let inner_rows = counted.unwrap_or(evidence.sums.tree.nodes[inner].rows);
     let is_quadratic =
         outer_rows.min(inner_rows) >= MIN_ROWS_OF_A_SIDE && outer_rows * inner_rows >= MANY_PAIRS;
-    let has_begun = !evidence.sums.nodes[index].sum.is_empty();
+    let has_begun = evidence.sums.nodes[index].processes != 0;
     if !(is_quadratic || outer_rows >= MANY_OUTER_ROWS)
         || !has_begun
         || !evidence.takes_share(index, MIN_CPU_SHARE)
@@ -108,10 +109,11 @@ fn nested_loop(evidence: &Evidence, index: usize) -> Option<Finding> {
         kind: FindingKind::NestedLoop,
         node: Some(index),
         evidence: format!(
-            "{} runs {} for each of about {} outer rows, and goes through about {} each time.",
+            "{} runs {} for each of about {} outer rows, and goes through {} {} each time.",
             node.name(),
             evidence.sums.tree.nodes[inner].name(),
             rows(outer_rows),
+            if counted.is_some() { "about" } else { "an estimated" },
             rows_with_noun(inner_rows),
         ),
         remedy,

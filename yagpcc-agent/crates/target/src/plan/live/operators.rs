@@ -18,7 +18,7 @@ const SPLIT_COMBINES: u32 = 1;
 const MAX_AGGREGATES: u32 = 32;
 /// The least that a spilled row takes beside its columns.
 const SPILLED_ROW_OVERHEAD: u64 = 12;
-/// About what a group takes beside its columns in a hash table of Greenplum 6.
+/// About what a group takes beside its columns in a hash table.
 const GROUP_OVERHEAD: u64 = 128;
 
 /// A hash join's table.
@@ -143,14 +143,17 @@ fn hashed_groups(snapshot: &MemorySnapshot, state: u64, plan: u64, node: &mut No
     node.figures.set(Figure::Memory, limit);
     node.figures.set(Figure::MemoryLimit, limit);
     node.figures.set(Figure::SpillBytes, spilled);
-    // In the first pass the table is full, and any row that has been spilled may be of a group of its own.
-    if !node.has_all_input {
-        let rows =
-            spilled / (width_of(snapshot, snapshot.follow(plan, "Plan.lefttree")?)? + SPILLED_ROW_OVERHEAD);
-        let group_bytes = limit / u64::from(groups.max(1));
-        node.figures.set(Figure::MemoryWanted, rows.saturating_mul(group_bytes).saturating_add(limit));
-        node.group_bytes = Some(group_bytes);
-    }
+    // Only in the first pass is the table full, which gives the size of a group.
+    let group_bytes = if node.has_all_input {
+        width_of(snapshot, plan)? + GROUP_OVERHEAD
+    } else {
+        limit / u64::from(groups.max(1))
+    };
+    // Any row that has been spilled may be of a group of its own.
+    let rows =
+        spilled / (width_of(snapshot, snapshot.follow(plan, "Plan.lefttree")?)? + SPILLED_ROW_OVERHEAD);
+    node.figures.set(Figure::MemoryWanted, rows.saturating_mul(group_bytes).saturating_add(limit));
+    node.group_bytes = Some(group_bytes);
     None
 }
 

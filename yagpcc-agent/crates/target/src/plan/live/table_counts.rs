@@ -10,7 +10,7 @@ use yagpcc_model::plan::{Figure, NodeFigures, NodeMark, whole};
 use super::scans::{ScanHistory, ScanPosition};
 use crate::plan::{snapshot::MemorySnapshot, walk::ExecutorNode};
 
-/// How much more than the statement's own blocks the statistics may have, since they are read a moment later.
+/// How much more than the statement's own blocks the statistics may have, since the last of those are worked out from its CPU time.
 const TOLERANCE: f64 = 1.02;
 
 /// A relation's `PgStat_TableCounts`.
@@ -94,8 +94,8 @@ pub struct TableCounts {
 }
 
 impl TableCounts {
-    /// `own_blocks` is how many blocks the process has used for the statement so far, if that is known.
-    pub fn new(snapshot: &MemorySnapshot, nodes: &[ExecutorNode], own_blocks: Option<u64>) -> Self {
+    /// Reads the statistics, to count from what they have now.
+    pub fn new(snapshot: &MemorySnapshot, nodes: &[ExecutorNode]) -> Self {
         let by_node: Vec<_> = nodes.iter().map(|node| NodeRelations::of(snapshot, node)).collect();
         let mut relations = HashMap::<_, ScannedRelation>::default();
         for (index, scanned) in by_node.iter().enumerate() {
@@ -107,14 +107,19 @@ impl TableCounts {
                     relation.counted_by.or((!reads_once(snapshot, &nodes[index])).then_some(index));
             }
         }
-        let blocks: f64 = relations.values().map(|relation| relation.start.blocks as f64).sum();
-        let are_own = own_blocks.is_some_and(|own| blocks <= own as f64 * TOLERANCE);
-        if are_own {
-            for relation in relations.values_mut() {
+        let block_bytes = snapshot.layout.get("BLCKSZ").unwrap_or(0).into();
+        Self { by_node, relations, are_own: false, block_bytes }
+    }
+
+    /// Counts from 0 instead, if the statistics had no more blocks than the statement has used by now.
+    pub fn claim(&mut self, own_blocks: u64) {
+        let blocks: f64 = self.relations.values().map(|relation| relation.start.blocks as f64).sum();
+        self.are_own = blocks <= own_blocks as f64 * TOLERANCE;
+        if self.are_own {
+            for relation in self.relations.values_mut() {
                 relation.start = Counts::default();
             }
         }
-        Self { by_node, relations, are_own, block_bytes: snapshot.layout.get("BLCKSZ").unwrap_or(0).into() }
     }
 
     fn read(&self, snapshot: &MemorySnapshot, address: Option<u64>) -> Option<(Counts, &ScannedRelation)> {

@@ -64,12 +64,20 @@ pub struct PlanWatch {
 }
 
 impl PlanWatch {
-    pub fn new(reader: &PlanReader<impl Memory>, plan: Executing, runner: Runner, used: UsedBefore) -> Self {
-        let own_blocks = if runner == Runner::Worker { Some(u64::MAX) } else { used.blocks };
+    /// `used` is asked after the server's statistics have been read, since the process runs on meanwhile.
+    pub fn new(
+        reader: &PlanReader<impl Memory>,
+        plan: Executing,
+        runner: Runner,
+        used: impl FnOnce(&Executing) -> UsedBefore,
+    ) -> Self {
         let (nodes, lines) = (&plan.walked.nodes, plan.walked.tree.nodes.len());
-        let (tables, finder) = reader.with_snapshot(|snapshot| {
-            (TableCounts::new(snapshot, nodes, own_blocks), NodeFinder::new(snapshot, nodes))
-        });
+        let (mut tables, finder) = reader
+            .with_snapshot(|snapshot| (TableCounts::new(snapshot, nodes), NodeFinder::new(snapshot, nodes)));
+        let used = used(&plan);
+        if let Some(own_blocks) = if runner == Runner::Worker { Some(u64::MAX) } else { used.blocks } {
+            tables.claim(own_blocks);
+        }
         Self {
             is_worker: runner == Runner::Worker,
             tables,
@@ -336,6 +344,10 @@ impl PlanWatch {
         // A count that can no longer be read, as that of a sort which has spilled, holds only if it was the last.
         if !kept.has(NodeMark::Finished) {
             kept.forget_rows();
+        }
+        // A hash aggregate's first pass shows best how large its groups are.
+        if let Some(wanted) = figures.get(Figure::MemoryWanted) {
+            figures.set(Figure::MemoryWanted, wanted.max(kept[Figure::MemoryWanted]));
         }
         figures.add(Figure::Marks, 0);
         if state.is_finished {
