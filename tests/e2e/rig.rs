@@ -96,8 +96,9 @@ impl Rig {
     /// Waits for the session to be running something, and returns that.
     #[track_caller]
     pub fn running(&self, client: &Client) -> QueryStat {
-        // The agent may not yet have seen the end of the settings that came before it.
-        let is_it = |stat: &QueryStat| !stat.completed && !stat.text().starts_with("set ");
+        // The agent may not yet have seen the end of what came before it.
+        let is_earlier = |text: &str| text.starts_with("set ") || client.finished.as_deref() == Some(text);
+        let is_it = |stat: &QueryStat| !stat.completed && !is_earlier(stat.text());
         eventually("a running statement", || {
             let key = self.agent.session(client.session)?.running_queries_stack.first()?.query_key?;
             Some(self.stat(key)).filter(is_it)

@@ -77,6 +77,8 @@ pub struct Client {
     pub pid: i32,
     /// Its id in the agent's API.
     pub session: i32,
+    /// The last query that [`Self::run`] has seen to its end, unless that has been started again.
+    pub finished: Option<String>,
 }
 
 fn field(body: &[u8], code: u8) -> String {
@@ -97,7 +99,8 @@ fn columns(mut body: &[u8]) -> Vec<String> {
 impl Client {
     /// The server must trust the connection.
     pub fn connect(socket: &Path, user: &str, database: &str, options: &str) -> io::Result<Self> {
-        let mut client = Self { stream: BufReader::new(UnixStream::connect(socket)?), pid: 0, session: 0 };
+        let stream = BufReader::new(UnixStream::connect(socket)?);
+        let mut client = Self { stream, pid: 0, session: 0, finished: None };
         let body = format!("\0\x03\0\0user\0{user}\0database\0{database}\0options\0{options}\0\0");
         client.send(&[&u32::try_from(body.len() + 4).unwrap_or(0).to_be_bytes(), body.as_bytes()].concat());
         match client.receive().error {
@@ -110,7 +113,7 @@ impl Client {
     #[must_use]
     pub fn duplicate(&self) -> Self {
         let stream = self.stream.get_ref().try_clone().expect("there is a descriptor to spare");
-        Self { stream: BufReader::new(stream), ..*self }
+        Self { stream: BufReader::new(stream), finished: None, ..*self }
     }
 
     pub fn send(&mut self, messages: &[u8]) {
@@ -152,6 +155,7 @@ impl Client {
 
     /// Starts a simple query; [`Self::receive`] waits for its end.
     pub fn start(&mut self, sql: &str) {
+        self.finished.take_if(|finished| finished == sql);
         self.send(&message::query(sql));
     }
 
@@ -160,6 +164,7 @@ impl Client {
     pub fn run(&mut self, sql: &str) -> Reply {
         let reply = self.exchange(&[message::query(sql)]);
         assert!(reply.error.is_none(), "{sql} failed: {:?}", reply.error);
+        self.finished = Some(sql.into());
         reply
     }
 

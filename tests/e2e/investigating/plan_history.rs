@@ -82,11 +82,12 @@ fn check_tables(rig: &Rig, long_bytes: u64) {
 
 fn check_history(warehouse: Option<&Postgres>) {
     let server = Postgres::start(15, &["max_parallel_workers_per_gather = 0"]);
-    let mut rig = Rig { agent: storing_in(LEAN.launch(&server, AT_ONCE), warehouse).start(), server };
-    let mut admin = rig.server.connect();
+    let mut admin = server.connect();
+    // These read tables too, so the agent starts after them.
     admin.run(&format!(
         "{TABLES} create table keyed as table long; create index keyed_n on keyed (n); analyze"
     ));
+    let mut rig = Rig { agent: storing_in(LEAN.launch(&server, AT_ONCE), warehouse).start(), server };
     let is_at = |share: f64| move |plan: &QueryPlan| node(plan, "on long").progress() > share - 0.01;
     let join = "select max(s) from long join short on short.n = long.m where long.n < 20000 or NAP";
     let (key, last) = run_until(&rig, join, is_at(0.4));

@@ -65,6 +65,14 @@ pub fn read_counters(
         snapshot.ccnt = memory.value(layout.greenplum.command_count)?;
     }
     snapshot.counters.set_spill(spill_of(entry));
+    read_usage(pid, server, &mut snapshot)?;
+    Some(OutsideReading { snapshot, interrupt_pending: reading.interrupt_pending })
+}
+
+/// Brings the server's own counts of blocks and WAL in `snapshot` up to date. `None` if the process is gone.
+pub fn read_usage(pid: i32, server: &ProbedServer, snapshot: &mut CounterSnapshot) -> Option<()> {
+    let memory = ProcessMemory(pid);
+    let layout = &server.target.server;
     let mut buffer_usage = [0; limit::BUFFER_USAGE];
     if layout.buffer_usage != 0 {
         memory.read(layout.buffer_usage, buffer_usage.get_mut(..layout.buffer_usage_size as usize)?).ok()?;
@@ -77,7 +85,7 @@ pub fn read_counters(
         .target
         .counters
         .decode(&buffer_usage, &wal_usage, |metric, value| snapshot.counters[metric] = value);
-    Some(OutsideReading { snapshot, interrupt_pending: reading.interrupt_pending })
+    Some(())
 }
 
 /// Reads whom a process serves. `None` if it is gone.

@@ -8,11 +8,7 @@ mod process;
 
 use foldhash::HashMap;
 use yagpcc_common::{Process, generator};
-use yagpcc_model::{
-    Generator, Metric, NodeReadings, Wait,
-    plan::{NodeFigures, whole},
-    sql::Encoding,
-};
+use yagpcc_model::{Generator, NodeReadings, Wait, plan::NodeFigures, sql::Encoding};
 use yagpcc_target::{
     ProcessMemory,
     plan::{CopyWatch, Executing, Instruments, PlanReader, Reading, Runner, StackModules, UsedBefore},
@@ -26,7 +22,11 @@ use self::{
     allowance::Allowance,
     process::{Reader, SamplerCounts, Visit, WatchedProcess},
 };
-use super::{outside::message_address, probed::ProbedServer, processes::TrackedProcesses};
+use super::{
+    outside::{message_address, read_usage},
+    probed::ProbedServer,
+    processes::TrackedProcesses,
+};
 use crate::{
     clock::{MILLISECOND, SECOND, monotonic, thread_cpu},
     procfs::counters::cpu_time,
@@ -98,11 +98,15 @@ fn reader<'a>(memory: &'a ProcessMemory, encoding: Encoding, server: &'a ProbedS
     })
 }
 
-/// What a process has used until now. `work` is as of `snapshot`, and it has used blocks at the same rate since.
-fn used_before(pid: i32, work: Option<WorkDone>, snapshot: &CounterSnapshot) -> UsedBefore {
-    let Some(WorkDone { blocks, cpu }) = work else { return UsedBefore::default() };
-    let since = cpu_time(pid).unwrap_or(0).saturating_sub(snapshot.counters[Metric::Cpu]);
-    UsedBefore { blocks: Some(whole(blocks as f64 * (1.0 + since as f64 / cpu.max(1) as f64))), cpu }
+/// What a process has used for its statement. Its blocks are read again, since it has run on after `snapshot`.
+fn used_before(
+    pid: i32,
+    server: &ProbedServer,
+    mut snapshot: CounterSnapshot,
+    own_work: impl FnOnce(&CounterSnapshot) -> Option<WorkDone>,
+) -> UsedBefore {
+    let work = read_usage(pid, server, &mut snapshot).and_then(|()| own_work(&snapshot));
+    work.map_or_else(UsedBefore::default, |WorkDone { blocks, cpu }| UsedBefore { blocks: Some(blocks), cpu })
 }
 
 fn visit_of((pid, wait): PidAndWait) -> Option<Visit> {
@@ -195,14 +199,11 @@ impl Shared {
                 process.copy = copy.and_then(|context| CopyWatch::new(reader, context, backend.status_entry));
             }
 
-            let own_work = backend.tracker.own_work(backend.snapshot);
             let used = |plan: &Executing| {
                 // The work of a nested statement cannot be told from that of the steps before it.
-                let used = used_before(
-                    backend.pid,
-                    own_work.filter(|_| plan.is_portal || is_own(plan)),
-                    backend.snapshot,
-                );
+                let used = used_before(backend.pid, server, *backend.snapshot, |now| {
+                    backend.tracker.own_work(now).filter(|_| plan.is_portal || is_own(plan))
+                });
                 // Nearly all of a coordinator's early CPU time is for planning.
                 if plan.is_distributed() { UsedBefore { cpu: 0, ..used } } else { used }
             };
@@ -386,7 +387,7 @@ impl PlanSampler {
         let new = || WatchedExecutor { process: WatchedProcess::new(pid, visit), received };
         let process = &mut self.executors.entry(pid).or_insert_with(new).process;
         self.shared.visit_helper(process, visit, &reader, server, Runner::Session, || {
-            used_before(pid, tracker.own_work(snapshot), snapshot)
+            used_before(pid, server, *snapshot, |now| tracker.own_work(now))
         });
         process.only_figures(entry.ccnt, tracker.segment_index())
     }

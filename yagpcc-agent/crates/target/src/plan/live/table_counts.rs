@@ -10,7 +10,7 @@ use yagpcc_model::plan::{Figure, NodeFigures, NodeMark, whole};
 use super::scans::{ScanHistory, ScanPosition};
 use crate::plan::{snapshot::MemorySnapshot, walk::ExecutorNode};
 
-/// How much more than the statement's own blocks the statistics may have, since the last of those are worked out from its CPU time.
+/// How much more than the statement's own blocks the statistics may have, since they count a block before it is read.
 const TOLERANCE: f64 = 1.02;
 
 /// A relation's `PgStat_TableCounts`.
