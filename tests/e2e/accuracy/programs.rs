@@ -14,7 +14,7 @@ tests_for! {
 }
 
 /// A pipeline in a subshell that hashes this many bytes, which takes a CPU some tenths of a second.
-pub const HASH: &str = "(head -c 100000000 /dev/zero | md5sum > /dev/null)";
+const HASH: &str = "(head -c 100000000 /dev/zero | md5sum > /dev/null)";
 pub const HASHED_BYTES: f64 = 1e8;
 
 /// A command that works, waits for the test to open the gate, and works again. Then it runs `last`.

@@ -11,7 +11,8 @@ use yagpcc_tracker::{
 };
 
 use super::{
-    counters, programs,
+    counters,
+    programs::PolledPrograms,
     spill::{SpillFiles, SpillHistory, SpillOwner},
 };
 use crate::clock::monotonic;
@@ -24,6 +25,7 @@ struct PolledExecutor {
     session: i32,
     /// The pid that its server knows.
     own_pid: i32,
+    programs: PolledPrograms,
     files: SpillHistory,
     /// The part of its gangs' shared files that it has shown.
     shared_files: SpillTotals,
@@ -73,7 +75,7 @@ impl PolledExecutor {
             counters: counters::read(pid)?.counters,
             ..CounterSnapshot::default()
         };
-        now.counters.merge(&programs::started_since(pid, 0).all);
+        now.counters.merge(&self.programs.read(pid).all);
         // Files that are there now are the present statement's, and not those of the one that ends here.
         now.counters.set_spill(latest.spill());
         if is_idle || (running.is_some() && running != title.ccnt) {
@@ -186,7 +188,8 @@ impl PolledExecutors {
     ) -> Option<Box<PolledExecutor>> {
         let mut reading = counters::read_briefly(pid)?;
         let own_pid = postmaster.own_pid_of(pid)?;
-        reading.counters.merge(&programs::started_since(pid, 0).all);
+        let mut programs = PolledPrograms::default();
+        reading.counters.merge(&programs.read(pid).all);
         let mut capabilities = ServerCapabilities {
             missing: MetricSet::SERVER_COUNTERS | MetricSet::NETWORK,
             sampled: MetricSet::COUNTERS | MetricSet::MEMORY | MetricSet::TIMES,
@@ -217,6 +220,7 @@ impl PolledExecutors {
             tracker: ExecutorTracker::new(executor, capabilities, greenplum, &baseline, start, out).polled(),
             session: title.session,
             own_pid,
+            programs,
             files: SpillHistory::default(),
             shared_files: SpillTotals::default(),
         }))

@@ -3,7 +3,7 @@
 
 use nix::time::ClockId;
 use procfs::process::Process;
-use yagpcc_model::Metric;
+use yagpcc_model::{Metric, MetricSet};
 use yagpcc_tracker::{ChildProgram, ProcessCounters};
 
 use super::{
@@ -23,12 +23,55 @@ pub struct ChildPrograms {
     pub newest: Option<Box<ChildProgram>>,
 }
 
+impl ChildPrograms {
+    /// Adds up programs that are given newest first.
+    fn of(programs: &[ChildProgram]) -> Self {
+        let mut all = ProcessCounters::default();
+        for program in programs {
+            all.merge(&program.used);
+        }
+        Self { all, newest: programs.first().cloned().map(Box::new) }
+    }
+}
+
+/// Reads a polled process's programs again and again.
+///
+/// Only root may read the I/O of a program that has exited, so each program keeps the most that it was seen with.
+#[derive(Debug, Default)]
+pub struct PolledPrograms {
+    last: Vec<ChildProgram>,
+}
+
+impl PolledPrograms {
+    /// Like [`started_since`], for all of the process's programs.
+    pub fn read(&mut self, pid: i32) -> ChildPrograms {
+        let mut programs = each_started_since(pid, 0);
+        for program in &mut programs {
+            let Some(before) = self.last.iter().find(|before| before.pid == program.pid) else { continue };
+            for metric in MetricSet::IO.iter() {
+                program.used[metric] = program.used[metric].max(before.used[metric]);
+            }
+        }
+        self.last = programs;
+        ChildPrograms::of(&self.last)
+    }
+
+    /// Whether the last reading found any.
+    pub const fn has_any(&self) -> bool {
+        !self.last.is_empty()
+    }
+}
+
 /// The programs that the process has started since the monotonic time `since`, with their descendants.
 ///
 /// Read the process's own counters first. A program that ends between the two readings is then left
 /// out once, and never counted twice.
 pub fn started_since(pid: i32, since: u64) -> ChildPrograms {
-    let mut programs = ChildPrograms::default();
+    ChildPrograms::of(&each_started_since(pid, since))
+}
+
+fn each_started_since(pid: i32, since: u64) -> Vec<ChildProgram> {
+    let mut programs = Vec::new();
     let children = children_of(pid, pid);
     if children.is_empty() {
         return programs;
@@ -40,9 +83,7 @@ pub fn started_since(pid: i32, since: u64) -> ChildPrograms {
         if room == 0 || stat.starttime < first_tick {
             break;
         }
-        let tree = read_tree(child, &mut room);
-        programs.all.merge(&tree);
-        programs.newest.get_or_insert_with(|| Box::new(ChildProgram { pid: child, used: tree }));
+        programs.push(ChildProgram { pid: child, used: read_tree(child, &mut room) });
     }
     programs
 }

@@ -7,7 +7,7 @@ use yagpcc_tracker::ProcessCounters;
 use super::{
     counters,
     files::CounterFiles,
-    programs,
+    programs::PolledPrograms,
     spill::{SpillFiles, SpillHistory, SpillOwner},
 };
 
@@ -51,10 +51,9 @@ pub struct BackendUsage {
     counter_files: CounterFiles,
     /// Its CPU time when its memory was last read.
     memory_read_at: u64,
-    /// The programs that it has not waited for, as last read.
-    programs: ProcessCounters,
-    /// It had such programs when they were last read.
-    has_programs: bool,
+    programs: PolledPrograms,
+    /// What the programs that it has not waited for have used, as last read.
+    programs_used: ProcessCounters,
     /// What it was doing when it was last measured.
     last_load: BackendLoad,
     workers: HashMap<PidPair, ProcessCounters>,
@@ -67,9 +66,10 @@ impl BackendUsage {
     /// Reads a backend for the first time. `None` if it is gone.
     pub fn read(pids: PidPair) -> Option<Self> {
         let reading = counters::read(pids.host)?;
-        let programs = programs::started_since(pids.host, 0);
+        let mut programs = PolledPrograms::default();
+        let programs_used = programs.read(pids.host).all;
         let mut total = reading.counters;
-        total.merge(&programs.all);
+        total.merge(&programs_used);
         Some(Self {
             pids,
             own: ProcessCounters::default(),
@@ -78,8 +78,8 @@ impl BackendUsage {
             has_io: reading.has_io,
             counter_files: CounterFiles::of(pids.host),
             memory_read_at: 0,
-            programs: programs.all,
-            has_programs: programs.newest.is_some(),
+            programs,
+            programs_used,
             last_load: BackendLoad::Idle,
             workers: HashMap::default(),
             departed_workers: ProcessCounters::default(),
@@ -116,24 +116,24 @@ impl BackendUsage {
         if has_run && self.read_own(cpu, load).is_none() {
             return Measurement::Gone;
         }
-        let programs_before = self.programs;
+        let programs_before = self.programs_used;
         // A backend that has not run since its programs were last looked for has started none.
         let may_have_changed = match load {
-            BackendLoad::InStatement => has_run || self.has_programs || self.last_load == BackendLoad::Idle,
-            BackendLoad::Idle => has_run && self.has_programs,
+            BackendLoad::InStatement => {
+                has_run || self.programs.has_any() || self.last_load == BackendLoad::Idle
+            }
+            BackendLoad::Idle => has_run && self.programs.has_any(),
         };
         self.last_load = load;
         if may_have_changed {
-            let programs = programs::started_since(self.pids.host, 0);
-            self.programs = programs.all;
-            self.has_programs = programs.newest.is_some();
+            self.programs_used = self.programs.read(self.pids.host).all;
         }
-        if !has_run && self.programs == programs_before && !self.has_workers() && !self.has_files() {
+        if !has_run && self.programs_used == programs_before && !self.has_workers() && !self.has_files() {
             return Measurement::Unchanged;
         }
         self.read_workers();
         self.total = self.own;
-        self.total.merge(&self.programs);
+        self.total.merge(&self.programs_used);
         for worker in self.workers.values() {
             self.total.merge(worker);
         }
