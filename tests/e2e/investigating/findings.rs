@@ -1,6 +1,6 @@
 //! Each finding in a statement that provokes it, and no finding in one that comes near.
 
-use yagpcc_proto::ext::v1::{Finding, FindingKind, QueryPlan};
+use yagpcc_proto::ext::v1::{Finding, FindingKind, PlanNode, QueryPlan};
 
 use super::{plans::AT_ONCE, progress::begin};
 use crate::{
@@ -71,11 +71,15 @@ fn with_end(sql: &str) -> String {
 /// Starts the statements, and returns each one's plan once it has slept for a while.
 pub fn settled(rig: &Rig, statements: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<QueryPlan> {
     let clients: Vec<_> = statements.into_iter().map(|sql| begin(rig, &with_end(sql.as_ref()))).collect();
-    // Every segment must have come to its sleep.
+    // Every segment must have been read, and have come to its sleep.
+    let is_read_everywhere = |node: &PlanNode| {
+        let read = node.segments.iter().filter(|part| part.segindex >= 0).count();
+        read == 0 || read == rig.server.segments.len()
+    };
     let has_slept = |plan: &QueryPlan| {
         let sleeper =
             plan.nodes.iter().find(|node| node.waits.is_some_and(|waits| waits.other_seconds > 0.5));
-        sleeper.is_some()
+        sleeper.is_some_and(is_read_everywhere)
             && plan.nodes.iter().map(|node| node.waits.unwrap_or_default().other_seconds).sum::<f64>()
                 > 0.8 * rig.server.segments.len().max(1) as f64
     };
