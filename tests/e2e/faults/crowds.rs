@@ -89,6 +89,8 @@ mod in_full {
 fn a_full_table_is_reported_and_the_rest_are_polled() {
     let (_turn, server) = (together(), Postgres::start(15, &[]));
     let rig = Rig { agent: Launch::new(&server, "--max-processes 16 --collector detail").start(), server };
+    // The audit takes the agent's own polls for proof that the probes fire, so that backend needs its place first.
+    rig.agent.wait_for_first_poll();
     let mut crowd: Vec<_> = (0..20).map(|_| rig.server.connect()).collect();
     eventually("it to be counted and logged", || {
         (rig.agent.status().untracked_processes >= 5 && rig.agent.log().contains("raise --max-processes"))
