@@ -1,6 +1,6 @@
 //! Very many connections.
 
-use std::{fs, path::Path, thread};
+use std::{fs, path::Path, thread, time::Duration};
 
 use aya::maps::{HashMap, Map, MapData, MapInfo};
 use procfs::process::Process;
@@ -89,8 +89,6 @@ mod in_full {
 fn a_full_table_is_reported_and_the_rest_are_polled() {
     let (_turn, server) = (together(), Postgres::start(15, &[]));
     let rig = Rig { agent: Launch::new(&server, "--max-processes 16 --collector detail").start(), server };
-    // The audit takes the agent's own polls for proof that the probes fire, so that backend needs its place first.
-    rig.agent.wait_for_first_poll();
     let mut crowd: Vec<_> = (0..20).map(|_| rig.server.connect()).collect();
     eventually("it to be counted and logged", || {
         (rig.agent.status().untracked_processes >= 5 && rig.agent.log().contains("raise --max-processes"))
@@ -104,4 +102,17 @@ fn a_full_table_is_reported_and_the_rest_are_polled() {
         crowd[place].start("select pg_sleep(600)");
         assert_eq!(rig.running(&crowd[place]).quality().collector_level, level);
     }
+}
+
+#[test]
+fn no_probe_is_taken_for_silent_when_the_agents_own_backend_finds_the_table_full() {
+    let (_turn, server) = (together(), Postgres::start(15, &[]));
+    let _crowd: Vec<_> = (0..20).map(|_| server.connect()).collect();
+    let agent = Launch::new(&server, "--max-processes 16 --collector detail").start();
+    agent.wait_for_first_poll();
+    // The audit reports a silent probe well within this time.
+    thread::sleep(Duration::from_secs(15));
+    let log = agent.log();
+    assert!(log.contains("raise --max-processes"), "{log}");
+    assert!(!log.contains("has not fired"), "{log}");
 }

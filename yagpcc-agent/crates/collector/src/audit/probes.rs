@@ -15,6 +15,8 @@ pub struct RoundEvidence<'a> {
     pub reported: &'a AttributedRound,
     /// `None` unless the agent has polled the server in this round.
     pub activity: Option<&'a ActivitySnapshot>,
+    /// That poll has run in a backend which the probes follow.
+    pub is_poll_probed: bool,
 }
 
 /// How often a server passes a probe.
@@ -59,7 +61,7 @@ impl RoundEvidence<'_> {
             Probe::Teardown => {
                 self.info.segment.is_some_and(|segment| self.reported.ran_slices.contains(&segment))
             }
-            _ => self.activity.is_some(),
+            _ => self.is_poll_probed,
         }
     }
 }

@@ -136,7 +136,8 @@ impl ServerAudit {
         }
         let activity =
             if std::mem::take(&mut self.has_new_activity) { self.activity.as_deref() } else { None };
-        let evidence = RoundEvidence { postmaster, info, reported, activity };
+        let is_poll_probed = activity.is_some_and(|activity| source.follows_own_backends(activity));
+        let evidence = RoundEvidence { postmaster, info, reported, activity, is_poll_probed };
         self.probes.run(&source.firings_of(info.pid), &evidence, last, now);
     }
 

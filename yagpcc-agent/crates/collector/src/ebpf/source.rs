@@ -269,6 +269,13 @@ impl EbpfSource {
         expected.filter_map(|hook| Some((hook.probe, server.records.firings_of(hook.probe)?))).collect()
     }
 
+    /// Whether the probes follow the backends of the agent's own connections. They do not if those found the table full.
+    pub fn follows_own_backends(&self, snapshot: &ActivitySnapshot) -> bool {
+        let Some((slot, _)) = self.servers.find(snapshot.postmaster) else { return false };
+        let mut own = snapshot.rows.iter().filter(|row| row.own);
+        own.all(|row| self.processes.host_pid(slot, row.login.pid).is_some())
+    }
+
     /// The pids that may be about to become postmasters.
     pub fn take_starting(&mut self) -> Vec<i32> {
         std::mem::take(&mut self.processes.starting)
