@@ -1,0 +1,1 @@
+//! Exports statements as OpenTelemetry spans.
