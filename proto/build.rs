@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 13] = [
+const FILES: [&str; 15] = [
     "agent_master/yagpcc_action_service.proto",
     "agent_master/yagpcc_get_service.proto",
     "agent_segment/yagpcc_control_service.proto",
@@ -16,6 +16,8 @@ const FILES: [&str; 13] = [
     "ext/v1/history.proto",
     "ext/v1/plan.proto",
     "ext/v1/profile.proto",
+    "ext/v1/rule_hit.proto",
+    "ext/v1/rules.proto",
     "ext/v1/transactions.proto",
     "ext/v1/waits.proto",
 ];

@@ -30,6 +30,7 @@ mod polling;
 mod protocols;
 mod resuming;
 mod rig;
+mod rules;
 mod sampled;
 mod sessions;
 mod slow_steps;

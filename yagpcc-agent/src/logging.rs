@@ -84,8 +84,11 @@ fn install_subscriber(directives: &str, file: Option<Arc<LogFile>>) {
         Some(file) => BoxMakeWriter::new(file),
         None => BoxMakeWriter::new(io::stderr),
     };
+    let chosen = EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| directives.into());
+    // The HTTP client's own lines have the URLs that it calls, which may be secrets.
+    let without_urls = chosen.add_directive("ureq=off".parse().expect("the directive is valid"));
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| directives.into()))
+        .with_env_filter(without_urls)
         .with_writer(writer)
         .with_ansi(has_colour)
         .with_target(false)

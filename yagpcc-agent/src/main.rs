@@ -9,11 +9,14 @@ mod options;
 mod serve;
 mod signals;
 
-use std::{io, process::ExitCode};
+use std::{io, process::ExitCode, sync::Arc};
 
 use anyhow::Result;
 use clap::CommandFactory;
-use tokio::runtime::{self, Runtime};
+use tokio::{
+    runtime::{self, Runtime},
+    sync::Notify,
+};
 use yagpcc_cli::{exit, manual};
 use yagpcc_present::text::one_line;
 
@@ -42,15 +45,16 @@ fn main() -> ExitCode {
 /// Sets up the log, the signals and the runtime, and runs the command.
 fn run(invocation: Invocation, signals: BlockedSignals) -> Result<ExitCode> {
     let mut log_file = None;
+    let hangups = Arc::new(Notify::new());
     if let ProgramCommand::Serve(options) = &invocation.command {
         log_file = logging::start(&options.log)?;
-        signals.handle(log_file.clone())?;
+        signals.handle(log_file.clone(), Arc::clone(&hangups))?;
     } else {
         signals.unblock()?;
         logging::start_quiet();
     }
     let runtime = build_runtime()?;
-    let outcome = runtime.block_on(run_command(invocation));
+    let outcome = runtime.block_on(run_command(invocation, &hangups));
     // A scan of history that nobody waits for must not hold up the exit.
     runtime.shutdown_background();
     // `main` reports the error on standard error, which whoever reads the log file does not see.
@@ -62,12 +66,14 @@ fn run(invocation: Invocation, signals: BlockedSignals) -> Result<ExitCode> {
     outcome
 }
 
-async fn run_command(Invocation { command, file }: Invocation) -> Result<ExitCode> {
+async fn run_command(Invocation { command, file }: Invocation, hangups: &Notify) -> Result<ExitCode> {
     match command {
-        ProgramCommand::Serve(options) => return Box::pin(serve::run(*options, file.as_ref())).await,
+        ProgramCommand::Serve(options) => {
+            return Box::pin(serve::run(*options, file.as_ref(), hangups)).await;
+        }
         ProgramCommand::Doctor(options) => doctor::run(&options, file.as_ref()).await?,
         ProgramCommand::Layout(options) => layout::run(&options)?,
-        ProgramCommand::Client(command) => command.run().await?,
+        ProgramCommand::Client(command) => command.run(config::rules_to_test).await?,
         ProgramCommand::Completions { shell } => manual::completions(shell, Cli::command())?,
         ProgramCommand::Man => manual::man(&Cli::command())?,
     }

@@ -3,7 +3,10 @@
 use std::{io, sync::Arc, thread};
 
 use nix::sys::signal::{SigSet, Signal};
-use tokio::signal::unix::{self, SignalKind};
+use tokio::{
+    signal::unix::{self, SignalKind},
+    sync::Notify,
+};
 
 use crate::logging::LogFile;
 
@@ -39,17 +42,18 @@ impl BlockedSignals {
         Ok(self.0.thread_unblock()?)
     }
 
-    /// Reopens the log file on SIGHUP, and logs and ignores the others, until the agent exits.
-    pub fn handle(self, log_file: Option<Arc<LogFile>>) -> io::Result<()> {
+    /// Reopens the log file and notifies `hangups` on SIGHUP, and logs and ignores the others, until the agent exits.
+    pub fn handle(self, log_file: Option<Arc<LogFile>>, hangups: Arc<Notify>) -> io::Result<()> {
         let wait = move || {
             while let Ok(signal) = self.0.wait() {
-                match (signal, &log_file) {
-                    (Signal::SIGHUP, Some(log_file)) => log_file.reopen(),
-                    (Signal::SIGHUP, None) => tracing::info!(
-                        "SIGHUP: there is no --log-file to reopen; a change of the configuration needs a restart"
-                    ),
-                    _ => tracing::info!("ignoring {signal}"),
+                if signal != Signal::SIGHUP {
+                    tracing::info!("ignoring {signal}");
+                    continue;
                 }
+                if let Some(log_file) = &log_file {
+                    log_file.reopen();
+                }
+                hangups.notify_one();
             }
         };
         thread::Builder::new().name("signals".into()).spawn(wait)?;

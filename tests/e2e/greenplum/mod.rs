@@ -27,6 +27,7 @@ mod releases;
 mod replay;
 mod resources;
 mod restarts;
+mod rules;
 mod steps;
 mod texts;
 mod upstream;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource};
 
 /// The first value of each such option, by its flag's name. A switch that is off has an empty value.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ExplicitValues(pub(super) BTreeMap<String, String>);
 
 impl ExplicitValues {

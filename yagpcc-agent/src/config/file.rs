@@ -6,6 +6,7 @@ use std::{
 };
 
 use clap::{Arg, Args, Command, FromArgMatches, builder::Resettable};
+use yagpcc_rules::RuleSettings;
 use yagpcc_upstream::config_keys::STARTUP_DEFAULTS;
 
 use super::{
@@ -13,6 +14,7 @@ use super::{
     explicit::ExplicitValues,
     keys::{FileKeys, KeyValues},
     resolver::{OptionResolver, key_of, partner_of, settable_flags},
+    rules,
     upstream::{self, DefaultsOf},
     yaml::YamlFile,
 };
@@ -22,7 +24,10 @@ pub struct ConfigFile {
     pub path: PathBuf,
     /// The values for each flag that is not given on the command line or by a variable.
     pub(super) by_flag: BTreeMap<String, KeyValues>,
+    pub rule_settings: RuleSettings,
     diagnostics: Diagnostics,
+    explicit: ExplicitValues,
+    defaults: DefaultsOf,
 }
 
 /// The declarations of the options of `serve`, from which a file's keys and their parsers come.
@@ -35,14 +40,33 @@ impl ConfigFile {
     pub fn read(path: &Path, explicit: &ExplicitValues, defaults: DefaultsOf) -> Self {
         let mut diagnostics = Diagnostics::default();
         let mut by_flag = BTreeMap::new();
+        let mut rule_settings = RuleSettings::default();
         match YamlFile::read(path) {
-            Ok(yaml) => by_flag = resolve(&yaml, explicit, defaults, &mut diagnostics),
+            Ok(yaml) => {
+                by_flag = resolve(&yaml, explicit, defaults, &mut diagnostics);
+                rule_settings = rules::read(&yaml, &mut diagnostics);
+            }
             Err(error) => diagnostics.errors.push(error),
         }
         if !diagnostics.errors.is_empty() {
             by_flag.clear();
+            rule_settings = RuleSettings::default();
         }
-        Self { path: path.into(), by_flag, diagnostics }
+        Self { path: path.into(), by_flag, rule_settings, diagnostics, explicit: explicit.clone(), defaults }
+    }
+
+    /// Reads the file as it is now.
+    pub fn read_again(&self) -> Self {
+        Self::read(&self.path, &self.explicit, self.defaults)
+    }
+
+    /// The keys of the options to which `later` gives other values.
+    pub fn changed_keys(&self, later: &Self) -> BTreeSet<String> {
+        let given = self.by_flag.iter().chain(&later.by_flag);
+        given
+            .filter(|(flag, _)| self.values(flag) != later.values(flag))
+            .map(|(_, given)| given.key.clone())
+            .collect()
     }
 
     pub fn errors(&self) -> Vec<String> {

@@ -9,6 +9,7 @@ use yagpcc_upstream::config_keys::{self, NO_CLICKHOUSE, WRITER_TARGETS};
 
 use super::{
     diagnostics::{Diagnostic, Diagnostics, MAX_DIAGNOSTICS},
+    rules,
     yaml::{YamlEntry, YamlValue},
 };
 
@@ -37,13 +38,13 @@ pub struct FileKeys {
 }
 
 impl FileKeys {
-    /// Collects the file's keys. `own_keys` are those of the agent's options, and upstream's are added.
+    /// Collects the file's keys. `own_keys` are those of the agent's options, and those of rules and of upstream are added.
     pub fn collect(
         entries: &[YamlEntry],
         own_keys: impl Iterator<Item = String>,
         diagnostics: &mut Diagnostics,
     ) -> Self {
-        let known = own_keys.chain(config_keys::all_keys().map(String::from)).collect();
+        let known = own_keys.chain(config_keys::all_keys().chain(rules::KEYS).map(String::from)).collect();
         let mut keys = Self { known, lines: BTreeMap::new(), with_values: BTreeMap::new() };
         keys.add_section("", entries, diagnostics);
         keys
@@ -88,6 +89,9 @@ impl FileKeys {
         }
         if let Some(reason) = config_keys::why_ignored(path) {
             diagnostics.warnings.push(Diagnostic::at(line, format!("{path} has no effect: {reason}")));
+            return Ok(());
+        }
+        if rules::KEYS.contains(&path) {
             return Ok(());
         }
         let is_section = self.is_section(path);

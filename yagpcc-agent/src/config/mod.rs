@@ -12,6 +12,8 @@
 //! clap knows the first two and the last. [`ConfigFile`] works out the three in between, and hands them
 //! to clap in place of the options' own defaults. So a value goes through the same parser wherever it
 //! came from. [`Config::new`] then checks the options against each other.
+//!
+//! The keys of rules are no options. They are only in the file, and SIGHUP has them read again.
 
 mod diagnostics;
 mod explicit;
@@ -20,6 +22,9 @@ mod keys;
 #[cfg(test)]
 mod reference_tests;
 mod resolver;
+mod rules;
+#[cfg(test)]
+mod rules_tests;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -28,5 +33,6 @@ mod yaml;
 
 pub use explicit::ExplicitValues;
 pub use file::ConfigFile;
+pub use rules::rules_to_test;
 pub use upstream::DefaultsOf;
 pub use validated::Config;

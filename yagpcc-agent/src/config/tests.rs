@@ -33,7 +33,7 @@ fn read_with(bytes: impl AsRef<[u8]>, explicit: &ExplicitValues, defaults: Defau
     file
 }
 
-fn read(bytes: impl AsRef<[u8]>) -> ConfigFile {
+pub(super) fn read(bytes: impl AsRef<[u8]>) -> ConfigFile {
     read_with(bytes, &ExplicitValues::default(), DefaultsOf::ThisAgent)
 }
 

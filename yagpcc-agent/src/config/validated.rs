@@ -9,6 +9,7 @@ use yagpcc_net::{
     TlsFiles,
     listen::{Guard, PASS_TLS},
 };
+use yagpcc_rules::RuleSettings;
 
 use super::file::ConfigFile;
 use crate::options::{
@@ -36,6 +37,7 @@ pub struct Config {
     /// The flags that only upstream's defaults have set. The agent can do without what they open.
     pub upstream_defaults: BTreeSet<&'static str>,
     pub archive: ArchiveOptions,
+    pub rules: RuleSettings,
 }
 
 impl Config {
@@ -61,6 +63,7 @@ impl Config {
             upstream: options.upstream,
             upstream_defaults: file.map(ConfigFile::upstream_defaults_in_use).unwrap_or_default(),
             archive: options.archive,
+            rules: file.map(|file| file.rule_settings.clone()).unwrap_or_default(),
         };
         config.validate()?;
         Ok(config)

@@ -40,7 +40,7 @@ impl YamlValue {
         }
     }
 
-    fn text(&self) -> Option<String> {
+    pub fn text(&self) -> Option<String> {
         if let Self::Text(text) = self { Some(text.to_string()) } else { None }
     }
 }
@@ -58,6 +58,8 @@ pub struct YamlFile {
     /// The top-level entries of all the file's documents.
     pub entries: Vec<YamlEntry>,
     pub owner_uid: u32,
+    /// Whether every user can read it.
+    pub is_public: bool,
 }
 
 impl YamlFile {
@@ -77,7 +79,10 @@ impl YamlFile {
         }
         // This follows a byte order mark, so it reads UTF-16 too.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        Ok(Self { entries: parse(&text)?, owner_uid: metadata.uid() })
+        // A rule's action is often written so, though YAML allows no second colon there.
+        let text = text.replace("action: move: ", "action: move ");
+        let is_public = metadata.mode() & libc::S_IROTH != 0;
+        Ok(Self { entries: parse(&text)?, owner_uid: metadata.uid(), is_public })
     }
 }
 

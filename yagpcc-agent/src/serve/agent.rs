@@ -4,8 +4,8 @@ use std::{convert::Infallible, fmt::Display, fs::File, path::PathBuf, pin::Pin, 
 
 use anyhow::{Result, anyhow};
 use nix::sys::signal::{Signal, raise};
-use tokio::signal::unix;
-use yagpcc_api::{Api, JoinListener, Listeners};
+use tokio::{signal::unix, task::block_in_place};
+use yagpcc_api::{Api, JoinListener, Listeners, enforce_rules};
 use yagpcc_collector::Collector;
 use yagpcc_os::heap::release_freed_memory;
 use yagpcc_pgconn::Dsn;
@@ -57,6 +57,7 @@ impl RunningAgent {
         let serve_api = endpoints.api.serve(Arc::clone(api), |routes| endpoints.host_services.add_to(routes));
         tokio::select! {
             stopped_by = cluster::run_until_stopped(api, endpoints.join_listener, stop_signals) => stopped_by,
+            never = enforce_rules(api) => match never {},
             never = trim_heaps() => match never {},
             served = endpoints.upstream => Err(stopped_serving("upstream's ports", served.err())),
             served = endpoints.console.serve(Arc::clone(api)) => Err(stopped_serving("the console", served.err())),
@@ -94,6 +95,7 @@ impl RunningAgent {
         if let Some(close_archive) = self.close_archive {
             close_archive.await;
         }
+        block_in_place(|| self.api.rules.close());
         self.api.history.close().await;
         // A socket that stays is replaced at the next start.
         let _ = std::fs::remove_file(self.socket);

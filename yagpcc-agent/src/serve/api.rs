@@ -42,6 +42,7 @@ pub fn identity(config: &Config) -> AgentIdentity {
 
 pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
     Ok(Arc::new(Api {
+        rules: Arc::new(super::rules::open(config, &parts.history, &parts.console_url)),
         store: parts.store.clone(),
         collector: parts.collector,
         extension_counts: Box::new(move || parts.inbox.counts()),

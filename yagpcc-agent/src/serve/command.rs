@@ -3,16 +3,19 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::Notify,
+};
 
-use super::{build::build, cluster::StoppedBy};
+use super::{build::build, cluster::StoppedBy, rules};
 use crate::{
     config::{Config, ConfigFile},
     options::ServeOptions,
     signals::StopSignals,
 };
 
-pub async fn run(options: ServeOptions, file: Option<&ConfigFile>) -> Result<ExitCode> {
+pub async fn run(options: ServeOptions, file: Option<&ConfigFile>, hangups: &Notify) -> Result<ExitCode> {
     let config = configure(options, file)?;
 
     // From here on, a signal waits until the agent has started and can act on it cleanly.
@@ -20,7 +23,10 @@ pub async fn run(options: ServeOptions, file: Option<&ConfigFile>) -> Result<Exi
     let suspend_signals = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let (agent, endpoints) = build(&config).await?;
 
-    let outcome = Box::pin(agent.run(endpoints, stop_signals, suspend_signals)).await;
+    let outcome = tokio::select! {
+        outcome = Box::pin(agent.run(endpoints, stop_signals, suspend_signals)) => outcome,
+        never = rules::reload_on_hangups(&agent.api.rules, file, config.is_master(), hangups) => match never {},
+    };
 
     agent.shut_down().await;
     Ok(match outcome? {

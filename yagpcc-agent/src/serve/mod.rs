@@ -13,6 +13,7 @@ mod collector;
 mod command;
 mod console;
 mod lock;
+mod rules;
 mod upstream;
 
 pub use command::run;

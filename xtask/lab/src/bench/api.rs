@@ -234,6 +234,8 @@ pub fn run(stop: &Arc<AtomicBool>) -> Result<()> {
     println!("\n| Case | Figure |\n|---|---|");
     real_sessions(stop)?;
     ensure_not_interrupted(stop)?;
+    super::rules::run(stop)?;
+    ensure_not_interrupted(stop)?;
     made_up_sessions()?;
     ensure_not_interrupted(stop)?;
     polling()

@@ -15,6 +15,7 @@ use yagpcc_model::{
     sql::{Analyzer, TextEnding},
 };
 use yagpcc_net::TlsFiles;
+use yagpcc_rules::{RuleSettings, Rules, RulesSurroundings};
 use yagpcc_store::SharedStore;
 use yagpcc_target::Layouts;
 
@@ -124,7 +125,13 @@ impl Server {
             snapshot_every: Duration::ZERO,
             hostname: String::new(),
         };
+        let surroundings = RulesSurroundings {
+            identity: AgentIdentity::default(),
+            console_url: None,
+            keep_hit: Box::new(|_| {}),
+        };
         let api = Api {
+            rules: Arc::new(Rules::open(RuleSettings::default(), directory.path(), surroundings)),
             extension_counts: Box::new(ExtensionCounts::default),
             health: runtime.block_on(async { Health::start(store.clone()) }),
             history: Arc::new(

@@ -17,6 +17,7 @@ mod pgbench;
 mod plan_accuracy;
 mod plan_crowd;
 mod profile;
+mod rules;
 mod short_queries;
 mod simulated;
 mod single_rows;

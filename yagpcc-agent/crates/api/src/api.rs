@@ -8,6 +8,7 @@ use yagpcc_cluster::{ClusterNode, Master};
 use yagpcc_collector::CollectorHandle;
 use yagpcc_history::{Effort, History, HistoryError, Reader};
 use yagpcc_model::{AgentIdentity, ExtensionCounts, QueryContext, QueryDetails, QueryKey, Timestamp};
+use yagpcc_rules::Rules;
 use yagpcc_store::SharedStore;
 
 use crate::{
@@ -30,6 +31,7 @@ pub struct Api {
     pub node: ClusterNode,
     pub history: Arc<History>,
     pub counters: StatementCounters,
+    pub rules: Arc<Rules>,
     pub health: Arc<Health>,
     pub access: AccessControl,
     pub identity: AgentIdentity,

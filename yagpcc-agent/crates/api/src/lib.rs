@@ -2,10 +2,12 @@
 //!
 //! A service copies what it needs out of the store, lets go of the lock, and then builds its reply.
 
+mod actions;
 mod api;
 mod auth;
 mod counters;
 mod databases;
+mod enforcer;
 mod health;
 mod hosts;
 mod join;
@@ -18,6 +20,7 @@ mod services;
 pub use api::Api;
 pub use auth::{AccessControl, COOKIE_SECONDS, Caller, ConsoleUrl, Right, Tokens};
 pub use counters::StatementCounters;
+pub use enforcer::enforce_rules;
 pub use health::Health;
 pub use join::JoinListener;
 pub use listeners::Listeners;

@@ -14,7 +14,7 @@ use yagpcc_proto::{
     action_service_server::ActionServiceServer,
     ext::v1::{
         agent_server::AgentServer, cluster_admin_server::ClusterAdminServer, cluster_server::ClusterServer,
-        history_server::HistoryServer, profiles_server::ProfilesServer,
+        history_server::HistoryServer, profiles_server::ProfilesServer, rules_server::RulesServer,
     },
     get_gp_info_server::GetGpInfoServer,
 };
@@ -71,6 +71,7 @@ pub fn all_routes(
     routes.add(Right::Read, service!(AgentServer));
     routes.add(Right::Read, service!(ClusterServer));
     routes.add(Right::Read, service!(HistoryServer));
+    routes.add(Right::Read, service!(RulesServer));
     add_more(&mut routes);
     routes.add(Right::Admin, service!(ClusterAdminServer));
     routes.add(Right::Admin, service!(ProfilesServer));

@@ -286,7 +286,11 @@ pub async fn poll(
             }
         }
         let sessions = snapshots.borrow().as_ref().map_or(0, |snapshot| snapshot.rows.len());
-        connector.next_tick(interval(role, sessions)).await;
+        tokio::select! {
+            () = connector.next_tick(interval(role, sessions)) => {}
+            // Without probes the polls are frequent already, and have a budget to keep.
+            () = connector.poll_wanted.notified(), if matches!(role, PollRole::BesideProbes) => {}
+        }
         if matches!(role, PollRole::Alone) {
             // By now the collector has counted its own part of the poll.
             let delay = pace(cpu);

@@ -75,6 +75,8 @@ pub struct Connector {
     owner_role: Mutex<Option<String>>,
     /// Held by the one connection that is finding that role.
     role_search: tokio::sync::Mutex<()>,
+    /// Asks for the next poll of sessions to be taken now.
+    pub(crate) poll_wanted: tokio::sync::Notify,
 }
 
 /// Connects to a Unix socket with a user's identity, and no more than that user's rights.
@@ -121,6 +123,7 @@ impl Connector {
             must_be_logged: AtomicBool::new(false),
             owner_role: Mutex::default(),
             role_search: tokio::sync::Mutex::default(),
+            poll_wanted: tokio::sync::Notify::new(),
         }
     }
 

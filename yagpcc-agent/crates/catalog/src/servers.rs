@@ -161,6 +161,13 @@ impl Catalog {
         }
     }
 
+    /// Has a server's sessions and locks polled now, ahead of their turn.
+    pub fn poll_now(&self, postmaster: i32) {
+        if let Some(server) = self.servers.lock().get(&postmaster) {
+            server.actions.connector.poll_wanted.notify_waiters();
+        }
+    }
+
     /// Fails unless the server can move statements between resource groups.
     pub async fn require_resource_groups(&self, postmaster: i32) -> Result<(), ActionError> {
         let connection = self.action_connection(postmaster)?;

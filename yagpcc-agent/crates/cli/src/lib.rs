@@ -18,11 +18,13 @@ mod profile;
 mod query;
 mod query_id;
 mod related;
+mod rules;
 mod sessions;
 mod table;
 mod top;
 
 use clap::Subcommand;
+pub use rules::ReadRules;
 
 /// The client commands, in the order in which `--help` lists them.
 #[derive(Subcommand)]
@@ -49,6 +51,8 @@ pub enum Command {
     Terminate(actions::TerminateArgs),
     /// Move a running statement to another resource group, on Greenplum
     Move(actions::MoveArgs),
+    /// List the rules and their hits, or try rules on history
+    Rules(rules::RulesArgs),
     /// Search, rank and compare the statements that have been stored
     History(Box<history::HistoryArgs>),
     /// Show the agents of a cluster, set one up, change its settings or stop an agent
@@ -56,7 +60,8 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<()> {
+    /// `read_rules` reads a configuration file, which only the program knows how to do.
+    pub async fn run(self, read_rules: ReadRules) -> anyhow::Result<()> {
         match self {
             Self::Sessions(options) => sessions::sessions(options).await,
             Self::Queries(options) => sessions::queries(options).await,
@@ -69,6 +74,7 @@ impl Command {
             Self::Cancel(options) => actions::cancel(options).await,
             Self::Terminate(options) => actions::terminate(options).await,
             Self::Move(options) => actions::move_query(options).await,
+            Self::Rules(options) => rules::run(options, read_rules).await,
             Self::History(options) => history::run(*options).await,
             Self::Cluster(options) => cluster::run(options).await,
         }

@@ -52,6 +52,9 @@ pub struct ProfileArgs {
     /// Every statement of this shape that is found running
     #[arg(long, group = "target", value_name = "ID", allow_negative_numbers = true, value_parser = parse_query_id)]
     query_id: Option<u64>,
+    /// Take no new one, but write the one that a rule has taken, as `yagpcc query` names it
+    #[arg(long, group = "target", conflicts_with_all = ["seconds", "hertz", "syscalls", "group"])]
+    id: Option<u64>,
     /// For this long, unless the statement ends first
     #[arg(long, default_value_t = 10, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=300))]
     seconds: u32,
@@ -96,15 +99,20 @@ fn host_states(progress: &str) -> Option<&str> {
     progress.split_once("hosts").map(|(_, states)| states)
 }
 
-/// Starts a profile, and shows its progress until it is over. The first signal stops the profile early, and
-/// a second gives up waiting for it.
+/// Starts a profile, or finds the one with that `id`, and shows its progress until it is over. The first signal stops the
+/// profile early, and a second gives up waiting for it.
 async fn follow(
     client: &mut ProfilesClient<AgentChannel>,
+    id: Option<u64>,
     request: ext::StartProfileRequest,
 ) -> Result<Profile> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    let started = client.start_profile(request).await.map_err(|status| match status.code() {
+    let started = match id {
+        Some(id) => client.get_profile(ProfileRequest { id }).await,
+        None => client.start_profile(request).await,
+    };
+    let started = started.map_err(|status| match status.code() {
         tonic::Code::FailedPrecondition => FailureKind::NoTarget.error(status.message()),
         _ => rpc_error(status),
     });
@@ -178,7 +186,7 @@ pub async fn run(options: ProfileArgs) -> Result<()> {
         .tempfile_in(wanted.parent().unwrap_or(&wanted))
         .map_err(|error| cannot_write(&wanted, &error))?;
     let mut client = ProfilesClient::new(options.client.connect_with_timeout(CALL_TIMEOUT).await?);
-    let status = follow(&mut client, request).await?;
+    let status = follow(&mut client, options.id, request).await?;
     let problems: Vec<_> = profile::problems(&status).collect();
     if status.state() == ProfileState::Failed {
         bail!("no host could take the profile. {}", problems.join("; "));

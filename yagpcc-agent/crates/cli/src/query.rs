@@ -37,7 +37,7 @@ pub struct QueryArgs {
     /// Print only a row for each slice on each segment, in any format
     #[arg(long)]
     slices: bool,
-    /// Print only its waits, its steps, its cursor and its transaction, as a table or as JSON
+    /// Print only the rules' hits on it, its waits, its steps, its cursor and its transaction, as a table or as JSON
     #[arg(long, conflicts_with = "slices")]
     related: bool,
     #[command(flatten)]

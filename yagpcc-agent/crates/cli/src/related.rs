@@ -1,10 +1,13 @@
-//! The part of `yagpcc query KEY` about what belongs with the statement: its waits, steps, cursor and transaction.
+//! The part of `yagpcc query KEY` about what belongs with the statement: rules' hits, and its waits, steps, cursor
+//! and transaction.
 
 use anyhow::Result;
-use yagpcc_present::{listings, local_time, text::one_line, units, waits};
+use yagpcc_present::{listings, local_time, rules, text::one_line, units, waits};
 use yagpcc_proto::{
     QueryStat,
-    ext::v1::{GetRelatedQueriesRequest, ListedQuery, RelatedQueries, Wait, history_client::HistoryClient},
+    ext::v1::{
+        GetRelatedQueriesRequest, ListedQuery, RelatedQueries, RuleHit, Wait, history_client::HistoryClient,
+    },
 };
 
 use crate::{
@@ -70,7 +73,19 @@ fn print_steps(stat: &QueryStat, related: &RelatedQueries) -> Result<()> {
     print_rows(Format::Table, &listed::header(), &rows)
 }
 
+fn print_rule_hits(hits: &[RuleHit]) -> Result<()> {
+    for (index, hit) in hits.iter().enumerate() {
+        let gap = if index == 0 { "\n" } else { "" };
+        print_line(&format!("{gap}{}", one_line(&rules::describe_hit(hit))))?;
+        if hit.profile_id != 0 {
+            print_line(&format!("`yagpcc profile --id {}` writes its flame graph.", hit.profile_id))?;
+        }
+    }
+    Ok(())
+}
+
 pub fn print(stat: &QueryStat, related: &RelatedQueries) -> Result<()> {
+    print_rule_hits(&related.rule_hits)?;
     print_waits(stat, &related.waits)?;
     print_steps(stat, related)?;
     for (title, queries) in

@@ -5,13 +5,14 @@ use yagpcc_proto::ext::v1::Problem;
 
 const MAX_SHOWN_PROBLEMS: usize = 5;
 
-const TABS: [(&str, &str); 6] = [
+const TABS: [(&str, &str); 7] = [
     ("/", "Overview"),
     ("/queries", "Queries"),
     ("/sessions", "Sessions"),
     ("/blocking", "Blocking"),
     ("/history", "History"),
     ("/hosts", "Hosts"),
+    ("/rules", "Rules"),
 ];
 
 /// A page's own part, which [`render`] completes.
@@ -75,7 +76,7 @@ pub fn render(page: &Page, agent: Option<&AgentSummary>) -> Markup {
                 @if agent.is_some() {
                     footer {
                         span.missing { "n/a" } " not measured · " span.sampled { "~" } " sampled · " span.partial { "+" } " partial · * includes batches · ( ) uncertain · times in "
-                        (jiff::ZonedDateTime::now().strftime("%Z")) " · keys: " kbd { "1" } "–" kbd { "6" } " pages, " kbd { "/" } " filter, " kbd { "p" } " pause"
+                        (jiff::ZonedDateTime::now().strftime("%Z")) " · keys: " kbd { "1" } "–" kbd { "7" } " pages, " kbd { "/" } " filter, " kbd { "p" } " pause"
                     }
                 }
             }

@@ -16,6 +16,7 @@ mod metrics;
 mod page_request;
 mod pages;
 mod routes;
+mod rule_metrics;
 mod server_metrics;
 mod widgets;
 

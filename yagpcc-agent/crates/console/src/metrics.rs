@@ -14,6 +14,7 @@ use yagpcc_proto::{
 use crate::{
     exposition::Exposition,
     host_metrics::{add_resources, add_workload},
+    rule_metrics::add_rules,
     server_metrics::add_servers,
 };
 
@@ -170,6 +171,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
     add_hosts(&mut out, &cluster.hosts);
     add_resources(&mut out, &cluster.hosts);
     if cluster.role != "segment" {
+        add_rules(&mut out, &api.rules.status());
         // Anyone may scrape, so a scrape must make no host read its processes.
         let request = GetGpHostsRunningQueriesReq { costliest_queries: 0, skip_processes: true };
         add_workload(

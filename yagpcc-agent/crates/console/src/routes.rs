@@ -186,6 +186,7 @@ impl Console {
             ["blocking"] => pages::blocking(request).await?,
             ["history"] => pages::history(request).await?,
             ["hosts"] => pages::hosts(request).await?,
+            ["rules"] => pages::rules(request).await?,
             ["query", key] => pages::query(request, key).await?,
             ["query", key, "cancel"] => pages::confirm_cancel(request, key).await?,
             ["session", key, "terminate"] => pages::confirm_terminate(request, key).await?,

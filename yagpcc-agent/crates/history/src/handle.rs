@@ -8,11 +8,14 @@ use std::{
 };
 
 use tokio::sync::{oneshot, watch};
-use yagpcc_model::{LiveState, LoadSource, StoreSubscriber};
+use yagpcc_model::{LiveState, LoadSource, RuleHit, StoreSubscriber};
 
 use crate::{
     error::Result,
-    events::ListingSubscriber,
+    events::{
+        Event, ListingSubscriber,
+        rules::{StoredProfile, hit_event, profile_event},
+    },
     pending::HistorySubscriber,
     reader::{Effort, Reader, ReaderPool},
     settings::{HistorySettings, Location},
@@ -69,6 +72,22 @@ impl History {
         match self.shared.settings.location {
             Location::Off => Ok(()),
             _ => sampler::start(source, &self.shared.moments),
+        }
+    }
+
+    /// Stores a rule's hit with the next write, unless history is off.
+    pub fn add_rule_hit(&self, hit: &RuleHit) {
+        self.add_event(hit_event(hit));
+    }
+
+    /// Like [`Self::add_rule_hit`], for a profile that a rule has taken.
+    pub fn add_rule_profile(&self, profile: StoredProfile) {
+        self.add_event(profile_event(profile));
+    }
+
+    fn add_event(&self, event: Event) {
+        if !matches!(self.shared.settings.location, Location::Off) {
+            self.shared.events.lock().push(event);
         }
     }
 

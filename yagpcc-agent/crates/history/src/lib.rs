@@ -40,14 +40,15 @@ mod tier;
 mod writer;
 
 pub use error::HistoryError;
+pub use events::rules::StoredProfile;
 pub use filler::Filler;
 pub use handle::History;
 pub use labels::{Dimension, Label, MAX_DIMENSIONS};
 pub use reader::{
     ActiveStatement, Activity, Comparison, Competitor, Contention, Coverage, Effort, Filter, Group,
-    GroupName, HostWait, Load, LoadGroup, LoadPoint, PlanUse, Point, Position, Ranking, ReadSum, Reader,
-    Regression, Resource, Rival, RootBlocker, Series, StepRequest, TableOrder, TableQuestion, TableUse,
-    TableUses, Totals, TransactionOrder, Victim, WaitSessions,
+    GroupName, HitCount, HostWait, Load, LoadGroup, LoadPoint, PlanUse, Point, Position, Ranking, ReadSum,
+    Reader, Regression, Resource, Rival, RootBlocker, Series, StepRequest, TableOrder, TableQuestion,
+    TableUse, TableUses, Totals, TransactionOrder, Victim, WaitSessions,
 };
 pub use records::Snapshot;
 pub use settings::{HistorySettings, Location};

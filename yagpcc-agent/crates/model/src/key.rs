@@ -7,7 +7,7 @@ use std::{fmt, str::FromStr};
 pub const UNNUMBERED: i32 = 1 << 30;
 
 /// Names a session. Ordered by id, which is the default order of listings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SessionKey {
     /// The `ssid` of the API.
     pub id: i32,
@@ -22,7 +22,7 @@ impl SessionKey {
 }
 
 /// Names one execution of one statement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct QueryKey {
     pub session: SessionKey,
     /// The command count, which numbers a session's statements.

@@ -30,6 +30,7 @@ mod record;
 mod recorded_wait;
 mod report;
 mod roles;
+mod rule_hit;
 mod segment_work;
 mod server;
 mod session;
@@ -59,7 +60,7 @@ pub use details::{
     SessionDetails, StackEnd, StaleSources,
 };
 pub use distribution::{Distribution, Generator, JsonPlans};
-pub use effects::{Reach, SessionCommand, TableUse};
+pub use effects::{Reach, SessionCommand, TableUse, has_one_working_statement};
 pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
@@ -83,6 +84,7 @@ pub use record::{QueryRecord, SLOW_NANOS};
 pub use recorded_wait::{BlockerSpan, RecordedWait};
 pub use report::{Report, SessionUsage, Sink, WhenBusy};
 pub use roles::{ResourceManager, Role, RoleDirectory};
+pub use rule_hit::{Bound, ExpectedActivity, FigureUnit, HitFigure, HitOutcome, RuleHit};
 pub use segment_work::{SegmentWork, Skew, SliceSource, SliceUpdate, SplitUpdate};
 pub use server::{Limitation, SegmentConfig, ServerInfo, ServerName, describe_mirror, describe_server};
 pub use session::{Activity, ActivitySnapshot, Login};

@@ -29,6 +29,8 @@ pub struct LockWait {
     pub segment: Option<i32>,
     pub began: Timestamp,
     pub start_precision: Precision,
+    /// The latest that it can have begun. That is `began` if it is exact, and otherwise the poll that first found it.
+    pub begun_by: Timestamp,
     /// When the waiting statement began, by `pg_stat_activity`.
     pub statement_start: Option<Timestamp>,
     /// Those in the way, the oldest transaction first, up to [`Self::MAX_HOLDERS`].

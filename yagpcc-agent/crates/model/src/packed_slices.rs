@@ -48,7 +48,7 @@ pub struct PackedStats<'a> {
     pub slice: i32,
     pub status: StatementStatus,
     began: Timestamp,
-    observed: Timestamp,
+    pub(crate) observed: Timestamp,
     metrics: &'a [u8],
 }
 

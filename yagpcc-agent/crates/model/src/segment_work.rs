@@ -235,6 +235,34 @@ impl SegmentWork {
         let all = self.parts().flat_map(PackedSlices::packed_stats);
         Skew::worst(all.map(|stats| (stats.slice, stats.executor.segment, stats.cpu())))
     }
+
+    /// Like [`Self::skew`], but no more than the readings of a running statement prove.
+    ///
+    /// Hosts report at different moments, so a process is taken to have been on a CPU ever since its own reading. A slice
+    /// counts only once some segment has spent `min_cpu_nanos` on it.
+    pub fn proven_skew(&self, min_cpu_nanos: u64) -> Option<Skew> {
+        let all = || self.parts().flat_map(PackedSlices::packed_stats);
+        let newest = all().map(|stats| stats.observed).max()?;
+        let mut read = BTreeMap::<(i32, SegmentKey), u64>::new();
+        let mut unread = BTreeMap::<(i32, SegmentKey), u64>::new();
+        let mut most = BTreeMap::<i32, u64>::new();
+        for stats in all() {
+            let place = (stats.slice, stats.executor.segment);
+            let cpu = read.entry(place).or_default();
+            *cpu = cpu.saturating_add(stats.cpu());
+            let busiest = most.entry(stats.slice).or_default();
+            *busiest = (*busiest).max(*cpu);
+            if !stats.status.is_final() {
+                let since = unread.entry(place).or_default();
+                *since = since.saturating_add(newest.nanos_since(stats.observed));
+            }
+        }
+        let counted = read.into_iter().filter(|((slice, _), _)| most[slice] >= min_cpu_nanos);
+        Skew::worst(counted.map(|(place @ (slice, segment), cpu)| {
+            let at_most = cpu.saturating_add(unread.get(&place).copied().unwrap_or(0));
+            (slice, segment, at_most.min(most[&slice]))
+        }))
+    }
 }
 
 impl Skew {
@@ -280,6 +308,25 @@ impl SliceSkew {
 mod tests {
     use super::*;
     use crate::StatementStatus;
+
+    #[test]
+    fn an_older_reading_proves_no_skew() {
+        const SECOND: u64 = 1_000_000_000;
+        let work_with = |lighter_read_at: u64| {
+            let mut work = SegmentWork::default();
+            for (index, cpu, read_at) in [(0, 4 * SECOND, 4 * SECOND), (1, 2 * SECOND, lighter_read_at)] {
+                let mut report = SliceReport::example(index, 1, 1, StatementStatus::Started, cpu);
+                report.stats.observed = Timestamp(0).plus_nanos(read_at);
+                work.apply(1, &SliceUpdate::from(&report));
+            }
+            work
+        };
+        let ratio = |skew: Option<Skew>| skew.map(|skew| skew.ratio);
+        assert_eq!(ratio(work_with(2 * SECOND).skew()), Some(0.25));
+        assert_eq!(ratio(work_with(2 * SECOND).proven_skew(SECOND)), Some(0.0));
+        assert_eq!(ratio(work_with(4 * SECOND).proven_skew(SECOND)), Some(0.25));
+        assert_eq!(ratio(work_with(4 * SECOND).proven_skew(5 * SECOND)), None);
+    }
 
     #[test]
     fn skew_is_that_of_the_slice_where_it_costs_most() {

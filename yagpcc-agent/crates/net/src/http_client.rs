@@ -14,8 +14,10 @@ use ureq::{
 pub fn http_client(timeout: Duration) -> Agent {
     let authorities = rustls_native_certs::load_native_certs().certs;
     let authorities = authorities.iter().map(|authority| Certificate::from_der(authority).to_owned());
+    #[expect(deprecated, reason = "the post-quantum provider would add a large C library to every build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .unversioned_rustls_crypto_provider(provider)
         .root_certs(RootCerts::Specific(Arc::new(authorities.collect())));
     Agent::config_builder()
         .tls_config(tls.build())

@@ -15,6 +15,7 @@ mod marked_metrics;
 mod marked_sums;
 pub mod plans;
 pub mod profile;
+pub mod rules;
 pub mod statement;
 pub mod text;
 mod tone;

@@ -26,6 +26,8 @@ impl Tone {
             | "blacklisted"
             | "probation"
             | "quiescing"
+            | "limited"
+            | "withheld"
             | "stopped" => Self::Warning,
             "active" | "running" | "alive" | "planning" => Self::Good,
             _ => Self::Quiet,

@@ -112,7 +112,7 @@ impl KnownServer {
         self.locks_at = taken;
     }
 
-    pub(crate) fn stale_sources(&self, now: Timestamp) -> StaleSources {
+    pub fn stale_sources(&self, now: Timestamp) -> StaleSources {
         let activity = self.connection_error.is_some() || now.since(self.activity_at) > STALE_AFTER;
         let locks_are_late =
             self.waiting_since.is_some_and(|since| now.since(since.max(self.locks_at)) > STALE_AFTER);

@@ -16,7 +16,7 @@ use super::history_session::LeftOutCounter;
 use crate::{api::Api, requests::query_key};
 
 /// What memory has of a running statement is not held up for longer by a warehouse that is slow.
-const HISTORY_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const HISTORY_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_LISTED: usize = 200;
 const MAX_WAITS: usize = 20;
 
@@ -112,6 +112,7 @@ fn describe(query: &QueryDetails, own: &LoggedStatement, records: &SessionRecord
         fetches: fetches.take(MAX_LISTED).map(listed_query).collect(),
         lacks_history: false,
         own: None,
+        rule_hits: Vec::new(),
     }
 }
 
@@ -131,7 +132,8 @@ pub async fn related(
         let known = known.clone();
         api.history.read(Effort::LookUp, move |reader| reader.related(key, known))
     };
-    let (mut records, lacks_history) = match timeout(HISTORY_TIMEOUT, read).await {
+    let (stored, rule_hits) = tokio::join!(timeout(HISTORY_TIMEOUT, read), super::rules::hits_on(api, key));
+    let (mut records, lacks_history) = match stored {
         Ok(Ok(stored)) => (stored, false),
         Ok(Err(HistoryError::Refused(_))) => (SessionRecords::default(), false),
         Ok(Err(_)) | Err(_) => (SessionRecords::default(), true),
@@ -142,13 +144,14 @@ pub async fn related(
     }
     let listed = find_own(&records);
     let Some(own) = listed.clone().or(known) else {
-        return Ok(ext::RelatedQueries { lacks_history, ..ext::RelatedQueries::default() });
+        return Ok(ext::RelatedQueries { lacks_history, rule_hits, ..ext::RelatedQueries::default() });
     };
     // A step that is kept by itself can also be one of the calls of a logged step.
     let has_steps = !steps_of(&own, &records.statements).is_empty();
     records.add_unlogged(precise.into_iter().filter(|it| it.depth == 0 || !has_steps).collect());
     Ok(ext::RelatedQueries {
         lacks_history,
+        rule_hits,
         own: listed.as_ref().map(listed_query),
         ..describe(&query, &own, &records)
     })

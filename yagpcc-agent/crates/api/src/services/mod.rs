@@ -14,3 +14,4 @@ mod history_tables;
 mod history_waits;
 mod info;
 mod profiles;
+mod rules;

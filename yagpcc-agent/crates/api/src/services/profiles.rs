@@ -2,17 +2,22 @@
 
 use std::sync::Arc;
 
+use prost::Message;
 use tonic::{Request, Response, Status};
 use yagpcc_cluster::{Job, ProfileTarget};
+use yagpcc_history::{Effort, HistoryError, StoredProfile};
 use yagpcc_model::{QueryKey, SessionKey};
 use yagpcc_proto::ext::v1::{
     self as ext, profiles_server::Profiles, start_profile_request::Target as Wanted,
 };
+use yagpcc_target::profile::Stacks;
 
 use super::audit::audited;
 use crate::{
     api::Api,
-    requests::{NO_SUCH_SESSION, Reply, enum_value, query_key, refuse_ambiguous, session_key},
+    requests::{
+        NO_SUCH_SESSION, Reply, enum_value, history_refusal, query_key, refuse_ambiguous, session_key,
+    },
 };
 
 /// A file is streamed in pieces of this size.
@@ -40,7 +45,10 @@ fn title(profile: &ext::Profile) -> String {
 
 impl Api {
     /// Checks a request, fills in what it leaves out, and starts the profile.
-    async fn begin_profile(&self, mut request: ext::StartProfileRequest) -> Result<ext::Profile, Status> {
+    pub(crate) async fn begin_profile(
+        &self,
+        mut request: ext::StartProfileRequest,
+    ) -> Result<ext::Profile, Status> {
         request.seconds = within("seconds", request.seconds, 10, 300)?;
         request.hertz = within("hertz", request.hertz, 99, 999)?;
         let target = match request.target {
@@ -69,36 +77,81 @@ impl Api {
         Ok(master.profiles.start(master, target, &request)?.status())
     }
 
-    fn job(&self, id: u64) -> Result<Arc<Job>, Status> {
+    pub(crate) fn job(&self, id: u64) -> Result<Arc<Job>, Status> {
         self.master()?.profiles.get(id)
+    }
+
+    /// Finds a profile in memory, or else among those that rules have left in history.
+    async fn find_profile(&self, id: u64) -> Result<FoundProfile, Status> {
+        let not_in_memory = match self.job(id) {
+            Ok(job) => return Ok(FoundProfile::InMemory(job)),
+            Err(status) => status,
+        };
+        match self.history.read(Effort::LookUp, move |reader| reader.rule_profile(id)).await {
+            Ok(Some(stored)) => Ok(FoundProfile::Stored(stored)),
+            Ok(None) | Err(HistoryError::Refused(_)) => Err(not_in_memory),
+            Err(error) => Err(history_refusal(&error)),
+        }
     }
 
     /// Exports a finished profile as one file.
     pub async fn profile_file(&self, request: ext::ExportProfileRequest) -> Result<Vec<u8>, Status> {
-        let job = self.job(request.id)?;
+        let found = self.find_profile(request.id).await?;
         let format = enum_value(request.format, "ProfileFormat")?;
-        let export = move || {
-            let stacks = job
-                .stacks
-                .get()
-                .ok_or_else(|| Status::failed_precondition("the profile is still running"))?;
-            let profile = job.status();
-            if profile.on_cpu_samples + profile.off_cpu_samples == 0 {
-                return Err(Status::failed_precondition(
-                    "the profile has no samples: its target did not run meanwhile",
-                ));
+        let export = move || match &found {
+            FoundProfile::InMemory(job) => {
+                let stacks = job
+                    .stacks
+                    .get()
+                    .ok_or_else(|| Status::failed_precondition("the profile is still running"))?;
+                export(&job.status(), stacks, format, request.per_segment)
             }
-            let hertz = profile.request.as_ref().map_or(0, |request| request.hertz);
-            let without = if profile.missing_hosts.is_empty() { "" } else { ", without " };
-            let about = format!(
-                "{:.1} s at {hertz} Hz{without}{}",
-                profile.elapsed_seconds,
-                profile.missing_hosts.join(", ")
-            );
-            Ok(stacks.export(format, request.per_segment, hertz, [title(&profile), about])?)
+            FoundProfile::Stored(stored) => {
+                let stacks = Stacks::unpack(&stored.stacks).map_err(|_| damaged())?;
+                export(&found.status()?, &stacks, format, request.per_segment)
+            }
         };
         tokio::task::spawn_blocking(export).await.map_err(|error| Status::internal(error.to_string()))?
     }
+}
+
+enum FoundProfile {
+    InMemory(Arc<Job>),
+    Stored(StoredProfile),
+}
+
+impl FoundProfile {
+    fn status(&self) -> Result<ext::Profile, Status> {
+        match self {
+            Self::InMemory(job) => Ok(job.status()),
+            Self::Stored(stored) => ext::Profile::decode(&*stored.summary).map_err(|_| damaged()),
+        }
+    }
+}
+
+fn damaged() -> Status {
+    Status::data_loss("that profile's row in history is damaged")
+}
+
+fn export(
+    profile: &ext::Profile,
+    stacks: &Stacks,
+    format: ext::ProfileFormat,
+    per_segment: bool,
+) -> Result<Vec<u8>, Status> {
+    if profile.on_cpu_samples + profile.off_cpu_samples == 0 {
+        return Err(Status::failed_precondition(
+            "the profile has no samples: its target did not run meanwhile",
+        ));
+    }
+    let hertz = profile.request.as_ref().map_or(0, |request| request.hertz);
+    let without = if profile.missing_hosts.is_empty() { "" } else { ", without " };
+    let about = format!(
+        "{:.1} s at {hertz} Hz{without}{}",
+        profile.elapsed_seconds,
+        profile.missing_hosts.join(", ")
+    );
+    Ok(stacks.export(format, per_segment, hertz, [title(profile), about])?)
 }
 
 #[tonic::async_trait]
@@ -115,7 +168,7 @@ impl Profiles for Api {
     }
 
     async fn get_profile(&self, request: Request<ext::ProfileRequest>) -> Reply<ext::Profile> {
-        Ok(Response::new(self.job(request.get_ref().id)?.status()))
+        Ok(Response::new(self.find_profile(request.get_ref().id).await?.status()?))
     }
 
     async fn stop_profile(&self, request: Request<ext::ProfileRequest>) -> Reply<ext::Profile> {

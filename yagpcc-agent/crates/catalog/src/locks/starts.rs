@@ -17,6 +17,7 @@ struct KnownWait {
     statement_start: Option<Timestamp>,
     is_on_segment: bool,
     began: Timestamp,
+    begun_by: Timestamp,
     precision: Precision,
 }
 
@@ -43,18 +44,23 @@ impl WaitStarts {
     pub fn date(&mut self, waits: &mut HashMap<i32, ObjectWait>, taken: Timestamp, lacks_segments: bool) {
         let mut earlier = std::mem::take(&mut self.known);
         for (&session, found) in waits {
-            let (began, precision) = match earlier.remove(&session) {
+            let previous = earlier.remove(&session);
+            let first_found =
+                previous.as_ref().filter(|known| known.is_same(found)).map_or(taken, |known| known.begun_by);
+            let (began, precision) = match previous {
                 Some(known) if known.is_same(found) => (known.began, known.precision),
                 _ if found.wait.start_precision == Precision::Exact => (found.wait.began, Precision::Exact),
                 previous => self.estimate(&found.wait, previous.is_some(), taken),
             };
             found.wait.began = began;
             found.wait.start_precision = precision;
+            found.wait.begun_by = if precision == Precision::Exact { began } else { first_found };
             let known = KnownWait {
                 object: found.object.clone(),
                 statement_start: found.wait.statement_start,
                 is_on_segment: found.wait.segment.is_some(),
                 began,
+                begun_by: found.wait.begun_by,
                 precision,
             };
             self.known.insert(session, known);

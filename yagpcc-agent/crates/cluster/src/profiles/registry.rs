@@ -54,7 +54,7 @@ impl ProfileRegistry {
         let job = self.0.lock().iter().find(|job| job.id == id).cloned();
         job.ok_or_else(|| {
             Status::not_found(format!(
-                "there is no such profile; the agent keeps the last {MAX_KEPT}, until it restarts"
+                "there is no such profile; the agent keeps the last {MAX_KEPT} until it restarts, and those of rules as long as history does"
             ))
         })
     }

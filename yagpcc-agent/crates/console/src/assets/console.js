@@ -110,7 +110,7 @@ function switchTheme() {
  */
 function press(event) {
   if (event.target instanceof HTMLInputElement || event.ctrlKey || event.metaKey || event.altKey) return;
-  const selector = /^[1-6]$/.test(event.key)
+  const selector = /^[1-7]$/.test(event.key)
     ? `header nav a:nth-child(${event.key})`
     : { "/": "input[type=search]", p: "#pause" }[event.key];
   const target = selector && document.querySelector(selector);

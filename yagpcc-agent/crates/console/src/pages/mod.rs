@@ -11,6 +11,7 @@ mod profile;
 mod query;
 mod related;
 mod resources;
+mod rules;
 mod sessions;
 mod slices;
 
@@ -21,4 +22,5 @@ pub use hosts::hosts;
 pub use overview::overview;
 pub use profile::{download_profile, start_profile};
 pub use query::query;
+pub use rules::rules;
 pub use sessions::{SessionList, sessions};

@@ -11,7 +11,8 @@ use yagpcc_present::{profile, units};
 use yagpcc_proto::{
     QueryStat,
     ext::v1::{
-        self as ext, Profile, ProfileFormat, profiles_server::Profiles, start_profile_request::Target,
+        self as ext, Profile, ProfileFormat, RuleHit, profiles_server::Profiles,
+        start_profile_request::Target,
     },
 };
 
@@ -25,14 +26,16 @@ use crate::{
 const GRAPH_POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; sandbox allow-scripts";
 
-/// The latest profile of a statement, if it has one.
-async fn latest(request: &PageRequest<'_>, stat: &QueryStat) -> Option<Profile> {
+/// The latest profile of a statement, if it has one. History keeps those that rules have taken.
+async fn latest(request: &PageRequest<'_>, stat: &QueryStat, hits: &[RuleHit]) -> Option<Profile> {
     let profiles =
         request.api.list_profiles(request.rpc(ext::ListProfilesRequest {})).await.ok()?.into_inner().profiles;
     let is_of_statement = |profile: &Profile| {
         profile.request.as_ref().and_then(|started| started.target) == stat.query_key.map(Target::QueryKey)
     };
-    let message = request.rpc(ext::ProfileRequest { id: profiles.into_iter().find(is_of_statement)?.id });
+    let in_memory = profiles.into_iter().find(is_of_statement).map(|profile| profile.id);
+    let id = in_memory.or_else(|| hits.iter().map(|hit| hit.profile_id).rfind(|&id| id != 0))?;
+    let message = request.rpc(ext::ProfileRequest { id });
     request.api.get_profile(message).await.ok().map(tonic::Response::into_inner)
 }
 
@@ -71,8 +74,8 @@ pub struct ProfileSection {
     pub is_running: bool,
 }
 
-pub async fn render(request: &PageRequest<'_>, stat: &QueryStat) -> ProfileSection {
-    let latest = if request.right == Right::Admin { latest(request, stat).await } else { None };
+pub async fn render(request: &PageRequest<'_>, stat: &QueryStat, hits: &[RuleHit]) -> ProfileSection {
+    let latest = if request.right == Right::Admin { latest(request, stat, hits).await } else { None };
     let is_running = latest.as_ref().is_some_and(|profile| !profile::is_over(profile));
     let may_start = request.right == Right::Admin && !stat.completed && stat.query_level == 0 && !is_running;
     let markup = html! {

@@ -18,7 +18,7 @@ use yagpcc_proto::{
     get_gp_info_server::GetGpInfo,
 };
 
-use super::{breakdown, plan, profile, related, slices};
+use super::{breakdown, plan, profile, related, rules, slices};
 use crate::{
     layout::Page,
     page_request::{PageRequest, parse_query_key},
@@ -112,13 +112,13 @@ fn metric_groups(stat: &QueryStat, figures: &MarkedMetrics) -> Markup {
 pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status> {
     let data = fetch_query(request, key).await?;
     let stat = data.query_stat.unwrap_or_default();
-    let profile = profile::render(request, &stat).await;
     let key = units::key(stat.query_key);
     let quality = stat.data_quality.as_ref();
     let stack = stack(request, &stat).await;
     let message = request.rpc(GetRelatedQueriesRequest { query_key: stat.query_key });
     let related =
         request.api.get_related_queries(message).await.map(tonic::Response::into_inner).unwrap_or_default();
+    let profile = profile::render(request, &stat, &related.rule_hits).await;
     let message = request.rpc(GetQueryPlanRequest { query_key: stat.query_key, with_explain_json: false });
     let query_plan = request.api.get_query_plan(message).await?.into_inner();
     let is_distributed = stat.slices > 1;
@@ -137,6 +137,7 @@ pub async fn query(request: &PageRequest<'_>, key: &str) -> Result<Page, Status>
                 p.alert { @if *name == "blocked" { a href="/blocking" { "Blocked" } ": " } (fact) }
             }
         }
+        div #rule-hits { (rules::hits_on_statement(&related.rule_hits)) }
         div #findings { (plan::findings(&query_plan)) }
         div.tiles { @for (name, metric) in Metric::COMMON { (tile(name, &figure(&figures.cell(metric)), None)) } }
         section.card #text { pre tabindex="0" { (info.query_text) @if info.query_text_cut { "…" } } (fact_list(&stat)) }

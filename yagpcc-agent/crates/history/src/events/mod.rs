@@ -3,12 +3,13 @@
 //! An event is stored while it lasts, and again when it changes: a row replaces any with its key. The retention
 //! applies to each table, and so does a share of the size limit.
 //!
-//! `listings` subscribes to the store, `waits` and `sessions` declare the tables, `pending` holds the rows that wait, and
-//! `trim` deletes the least important.
+//! `listings` subscribes to the store, `waits`, `sessions` and `rules` declare the tables, `pending` holds the rows that
+//! wait, and `trim` deletes the least important.
 
 mod cells;
 mod listings;
 mod pending;
+pub mod rules;
 pub mod sessions;
 mod trim;
 pub mod waits;
@@ -19,12 +20,14 @@ pub use pending::{Event, PendingEvents};
 use crate::{sql::Dialect, tables::Table};
 
 /// Every table of events.
-pub static EVENT_TABLES: [&EventTable; 5] = [
+pub static EVENT_TABLES: [&EventTable; 7] = [
     &waits::WAITS,
     &waits::BLOCKERS,
     &sessions::TRANSACTIONS,
     &sessions::SESSION_LOG,
     &sessions::SESSION_TOTALS,
+    &rules::RULE_HITS,
+    &rules::RULE_PROFILES,
 ];
 
 pub struct EventTable {

@@ -15,6 +15,7 @@ const SQLITE_STEPS: [&str; FILE_VERSION] = [
     include_str!("sqlite/6.sql"),
     include_str!("sqlite/7.sql"),
     include_str!("sqlite/8.sql"),
+    include_str!("sqlite/9.sql"),
 ];
 /// Renames the tables of a file from before version 4. `sqlite::masking` then moves their rows.
 const SQLITE_SET_ASIDE: &str = include_str!("sqlite/4_set_aside.sql");
@@ -27,6 +28,7 @@ const POSTGRES_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("postgres/4.sql"),
     include_str!("postgres/5.sql"),
     include_str!("postgres/6.sql"),
+    include_str!("postgres/7.sql"),
 ];
 const GREENPLUM_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("greenplum/1.sql"),
@@ -35,10 +37,11 @@ const GREENPLUM_STEPS: [&str; WAREHOUSE_VERSION] = [
     include_str!("greenplum/4.sql"),
     include_str!("greenplum/5.sql"),
     include_str!("greenplum/6.sql"),
+    include_str!("greenplum/7.sql"),
 ];
 
-pub const FILE_VERSION: usize = 8;
-pub const WAREHOUSE_VERSION: usize = 6;
+pub const FILE_VERSION: usize = 9;
+pub const WAREHOUSE_VERSION: usize = 7;
 
 /// In a file of an earlier version, texts may hold credentials that are masked today.
 const FIRST_MASKED_FILE_VERSION: usize = 4;

@@ -2,7 +2,7 @@
 //!
 //! `groups`, `series`, `plans`, `load`, `lists`, `moment`, `table_reads` and `interference` each add one kind of question to
 //! [`Reader`]. The first four read sums: `sources` chooses the blocks and rows that cover a period, and `scan` and
-//! `entries` go through them. `waits` and `sessions` read the tables of events.
+//! `entries` go through them. `waits`, `sessions` and `rules` read the tables of events.
 
 mod connection;
 mod coverage;
@@ -19,6 +19,7 @@ mod plans;
 mod pool;
 mod position;
 mod ranking;
+mod rules;
 mod scan;
 mod series;
 mod sessions;
@@ -38,6 +39,7 @@ pub use moment::{ActiveStatement, Activity, HostWait};
 pub use plans::PlanUse;
 pub use pool::{Effort, ReaderPool};
 pub use position::Position;
+pub use rules::HitCount;
 pub use series::{Point, Series};
 pub use sessions::{TransactionOrder, read_transactions};
 pub use steps::StepRequest;

@@ -6,6 +6,19 @@ use crate::{
     sql::{SqlText, Token, TokenKind, statement_ranges},
 };
 
+/// Whether all of a string's statements but one only change settings, or begin or end a transaction. The string's cost
+/// is then that one's.
+pub fn has_one_working_statement(sql: &SqlText) -> bool {
+    const FIRST_WORDS: [&str; 6] = ["set", "reset", "begin", "start", "commit", "end"];
+    if !sql.several {
+        return true;
+    }
+    let is_working = |range: &std::ops::Range<usize>| {
+        words(&sql.text[range.clone()]).next().is_some_and(|first| !first.is_any_word(&FIRST_WORDS))
+    };
+    !sql.cut && statement_ranges(&sql.text).into_iter().filter(is_working).count() <= 1
+}
+
 /// A statement that changes what its session has open.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SessionCommand {

@@ -6,5 +6,5 @@ mod command;
 mod table_use;
 mod words;
 
-pub use command::SessionCommand;
+pub use command::{SessionCommand, has_one_working_statement};
 pub use table_use::{Reach, TableUse};

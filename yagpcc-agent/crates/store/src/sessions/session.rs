@@ -20,6 +20,8 @@ pub struct LiveSession {
     pub login: Login,
     /// Running statements, outermost first.
     pub stack: Vec<Arc<Statement>>,
+    /// The running top-level statement as it was first reported under its present `query_start`.
+    pub first_reading: Option<Arc<Statement>>,
     /// The last top-level statement that ended.
     pub(super) latest: Option<Arc<Statement>>,
     /// Its row in the last poll of `pg_stat_activity`.
@@ -58,6 +60,7 @@ impl LiveSession {
             login,
             first_seen: Timestamp::now(),
             stack: Vec::new(),
+            first_reading: None,
             latest: None,
             activity: None,
             activity_at: Timestamp(0),
@@ -169,6 +172,9 @@ impl LiveSession {
     #[inline]
     pub(crate) fn apply_statement(&mut self, statement: Arc<Statement>) {
         self.summary.state = None;
+        if statement.depth == 0 {
+            self.note_reading(&statement);
+        }
         let index = self.stack.iter().rposition(|running| running.key == statement.key);
         match (statement.status.is_final(), index) {
             (true, _) if statement.depth == 0 => {
@@ -183,10 +189,23 @@ impl LiveSession {
         }
     }
 
+    #[inline]
+    fn note_reading(&mut self, statement: &Arc<Statement>) {
+        let is_same = |first: &Arc<Statement>| {
+            first.key == statement.key && first.activity_start == statement.activity_start
+        };
+        if statement.status.is_final() {
+            self.first_reading = None;
+        } else if !self.first_reading.as_ref().is_some_and(is_same) {
+            self.first_reading = Some(Arc::clone(statement));
+        }
+    }
+
     /// Shows a finished top-level statement as its latest, without counting it.
     pub(crate) fn apply_sample(&mut self, statement: Arc<Statement>) {
         self.summary.state = None;
         self.stack.clear();
+        self.first_reading = None;
         self.latest = Some(statement);
     }
 

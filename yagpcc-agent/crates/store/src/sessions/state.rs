@@ -75,6 +75,17 @@ impl LiveSession {
         }
     }
 
+    /// When the poll that gave it its row of `pg_stat_activity` was taken.
+    pub const fn row_polled_at(&self) -> Timestamp {
+        self.activity_at
+    }
+
+    /// Its wait for a lock or in a queue, with the time of the poll that last found it.
+    pub fn polled_wait(&self) -> Option<(&LockWait, Timestamp)> {
+        let taken = self.lock_wait.as_ref()?.taken;
+        Some((self.state().lock?, taken))
+    }
+
     pub(super) fn summarize_state(&mut self) {
         self.summary.state = NonZeroU64::new(SessionSummary::hash(self.state().name));
     }

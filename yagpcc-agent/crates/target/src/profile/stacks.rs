@@ -3,10 +3,10 @@
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
-    io::{self, Write},
+    io::{self, BufRead, BufReader, Read, Write},
 };
 
-use flate2::{Compression, write::GzEncoder};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use inferno::flamegraph::{self, color::MultiPalette};
 use prost::Message;
 use yagpcc_proto::ext::v1::{HotSpot, ProfileFormat};
@@ -20,6 +20,9 @@ use super::{
 const MAX_STACKS_BYTES: usize = 32 << 20;
 /// What a stack is taken to cost beside its text.
 const BYTES_PER_STACK: usize = 96;
+/// The most text that stacks are packed from. It compresses to about a twentieth.
+const MAX_PACKED_TEXT_BYTES: usize = 4 << 20;
+const RARE_STACKS: &str = "[rare stacks]";
 /// How many frames a hot spot off CPU shows. A sleeper's innermost are the same for every kind of wait.
 const FRAMES_OF_A_WAIT: usize = 4;
 const FLAME_GRAPH_WIDTH: usize = 1400;
@@ -106,19 +109,60 @@ impl Stacks {
         spots
     }
 
-    /// The stacks under frames that name their segment and slice. Each origin has its own copy of a
-    /// stack, so the rarest give way when room runs out.
-    fn by_origin(&self) -> BTreeMap<String, u64> {
+    /// The samples of each stack from each origin, the most first.
+    fn entries(&self) -> Vec<(&String, SampleOrigin, u64)> {
         let mut entries = Vec::new();
         for (stack, origins) in &self.by_stack {
             entries.extend(origins.iter().map(|(&origin, &samples)| (stack, origin, samples)));
         }
         entries.sort_by_key(|&(_, _, samples)| Reverse(samples));
+        entries
+    }
+
+    /// Compresses the stacks for history, as lines of a segment, a slice, the samples and the stack. The rarest keep only
+    /// their outermost frame when room runs out.
+    pub fn pack(&self) -> io::Result<Vec<u8>> {
+        let mut kept = BTreeMap::new();
+        let mut bytes = 0;
+        for (stack, origin, samples) in self.entries() {
+            bytes += stack.len();
+            let root = stack.split(';').next().unwrap_or_default();
+            let stack =
+                if bytes > MAX_PACKED_TEXT_BYTES { format!("{root};{RARE_STACKS}") } else { stack.clone() };
+            add_samples(&mut kept, (stack, origin), samples);
+        }
+        let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+        for ((stack, origin), samples) in kept {
+            writeln!(packed, "{} {} {samples} {stack}", origin.segment, origin.slice)?;
+        }
+        packed.finish()
+    }
+
+    /// Reads what [`Self::pack`] has made.
+    pub fn unpack(packed: &[u8]) -> io::Result<Self> {
+        let mut stacks = Self::default();
+        for line in BufReader::new(GzDecoder::new(packed).take(MAX_STACKS_BYTES as u64)).lines() {
+            stacks.add_packed(&line?).ok_or(io::ErrorKind::InvalidData)?;
+        }
+        Ok(stacks)
+    }
+
+    fn add_packed(&mut self, line: &str) -> Option<()> {
+        let mut fields = line.splitn(4, ' ');
+        let origin = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let samples = fields.next()?.parse().ok()?;
+        self.add(origin, fields.next()?.into(), samples);
+        Some(())
+    }
+
+    /// The stacks under frames that name their segment and slice. Each origin has its own copy of a
+    /// stack, so the rarest give way when room runs out.
+    fn by_origin(&self) -> BTreeMap<String, u64> {
         let mut sums = BTreeMap::new();
         let mut bytes = 0;
-        for (stack, origin, samples) in entries {
+        for (stack, origin, samples) in self.entries() {
             bytes += BYTES_PER_STACK + stack.len();
-            let stack = if bytes > MAX_STACKS_BYTES { "[rare stacks]" } else { stack };
+            let stack = if bytes > MAX_STACKS_BYTES { RARE_STACKS } else { stack };
             add_samples(&mut sums, origin.prefix(stack), samples);
         }
         sums

@@ -1,0 +1,226 @@
+//! A session that rules may touch, and what they can know of it.
+
+use std::sync::Arc;
+
+use yagpcc_model::{
+    Activity, Bound, BriefSql, ExpectedActivity, HitFigure, Level, Login, Owner, RuleHit, StackEnd,
+    StatementStatus, Timestamp,
+};
+use yagpcc_store::{LiveSession, Store};
+
+use super::{
+    Baselines, MAX_AGE, Reading, WantedReadings,
+    blockers::{Blockers, Blocking},
+    statement::RunningStatement,
+};
+use crate::{
+    definition::{Action, Labels, Measure, Rule},
+    ledger::Episode,
+};
+
+pub struct Subject<'a> {
+    pub session: &'a LiveSession,
+    pub running: Option<RunningStatement<'a>>,
+    /// Its row of `pg_stat_activity`, if that is fresh.
+    row: Option<&'a Activity>,
+    blocking: Option<Blocking>,
+    pub now: Timestamp,
+}
+
+/// Whether a row is that of a client. Greenplum 6 has no types of backend, and gives its own processes no port.
+fn is_client(row: &Activity) -> bool {
+    let is_hidden_from_agent = row.login.started.is_none();
+    row.login.backend_type == Login::CLIENT && (row.login.client_port != 0 || is_hidden_from_agent)
+}
+
+impl<'a> Subject<'a> {
+    /// Returns `None` for a session that no rule may touch, and for one that has nothing open.
+    pub fn new(
+        session: &'a LiveSession,
+        store: &'a Store,
+        blockers: &Blockers,
+        now: Timestamp,
+    ) -> Option<Self> {
+        let blocking = blockers.get(session.key);
+        let last_row = session.activity.as_deref();
+        let is_in_transaction =
+            |row: &Activity| row.transaction_start.is_some() || row.state.starts_with("idle in");
+        if session.stack.is_empty() && blocking.is_none() && !last_row.is_some_and(is_in_transaction) {
+            return None;
+        }
+        let server = store.server_of(session).filter(|server| server.info.takes_clients())?;
+        // Only the server's own row says for certain whose a session is. While it cannot be asked, rules still notify.
+        let is_ordinary = last_row.map_or(server.connection_error.is_some(), is_client);
+        if !is_ordinary || session.is_system(&[]) || session.is_orphaned {
+            return None;
+        }
+        let is_fresh = server.connection_error.is_none() && now.since(session.row_polled_at()) <= MAX_AGE;
+        let row = last_row.filter(|_| is_fresh);
+        let running = RunningStatement::new(session, row, &server.info, store, now);
+        Some(Self { session, running, row, blocking, now })
+    }
+
+    /// Its row, if it has begun and ended no statement since that was read.
+    fn current_row(&self) -> Option<&'a Activity> {
+        self.row.and(self.session.state().waits)
+    }
+
+    /// The time from `since` to a poll. It goes on growing with the clock, unless the next poll says otherwise.
+    fn length(&self, since: Timestamp, polled_at: Timestamp, bound: Bound) -> Reading {
+        Reading {
+            value: polled_at.nanos_since(since),
+            bound,
+            projected: self.now.max(polled_at).nanos_since(since),
+        }
+    }
+
+    pub fn read(&self, measure: Measure, baselines: &mut Baselines) -> Reading {
+        let polled_at = self.session.row_polled_at();
+        let reading = match measure {
+            Measure::Metric(metric) => {
+                self.running.as_ref().and_then(|running| running.metric(metric, baselines))
+            }
+            Measure::Skew => self.running.as_ref().and_then(RunningStatement::skew),
+            Measure::Slices => self.running.as_ref().and_then(RunningStatement::slices),
+            Measure::Waiting => self.waiting(),
+            Measure::IdleInTransaction => {
+                self.idle_since().map(|since| self.length(since, polled_at, Bound::Exact))
+            }
+            Measure::TransactionAge => {
+                let began = self.row.and_then(|row| row.transaction_start);
+                began.map(|began| self.length(began, polled_at, Bound::Exact))
+            }
+            Measure::Blocks => self.blocking.map(|blocking| Reading::fixed(blocking.sessions, Bound::Exact)),
+            Measure::BlockingTime => {
+                self.blocking.map(|it| self.length(it.since, it.polled_at, Bound::AtLeast))
+            }
+        };
+        reading.unwrap_or_default()
+    }
+
+    fn waiting(&self) -> Option<Reading> {
+        let (wait, polled_at) = self.session.polled_wait()?;
+        let bound = if wait.begun_by == wait.began { Bound::Exact } else { Bound::AtLeast };
+        let is_fresh = self.row.is_some() && self.now.since(polled_at) <= MAX_AGE;
+        is_fresh.then(|| self.length(wait.begun_by, polled_at, bound))
+    }
+
+    fn idle_since(&self) -> Option<Timestamp> {
+        if !self.session.stack.is_empty() {
+            return None;
+        }
+        self.current_row().filter(|row| row.state.starts_with("idle in transaction"))?.state_change
+    }
+
+    /// Asks for a figure to be read again.
+    pub fn want(&self, measure: Measure, wanted: &mut WantedReadings) {
+        if matches!(measure, Measure::Metric(_)) {
+            wanted.statements |= self.running.as_ref().is_some_and(RunningStatement::is_worth_reading);
+        } else {
+            wanted.polls.insert(self.session.login.postmaster);
+        }
+    }
+
+    pub fn labels(&self) -> Labels<'a> {
+        if let Some(running) = &self.running {
+            return running.labels();
+        }
+        let charged_to = self.row.and_then(|row| row.charged_to.as_deref());
+        let last = self.session.shown(StackEnd::Outermost).map(|last| &*last.owner);
+        let owner = charged_to.or(last).unwrap_or(&self.session.login.owner);
+        Labels {
+            application: Labels::known(self.session.application()),
+            ..Labels::of(owner, self.session.shown_sql(StackEnd::Outermost))
+        }
+    }
+
+    /// What a rule hits once. `None` if the session's figures may not all be of the same moment.
+    pub fn episode(&self, rule: &Rule) -> Option<Episode> {
+        if rule.is_about_statements() {
+            let statement = self.running.as_ref()?.statement;
+            let is_all_of_statement =
+                rule.conditions.iter().all(|condition| condition.measure.is_of_statement());
+            if !is_all_of_statement {
+                self.current_row()?;
+            }
+            return Some(Episode::Statement {
+                ccnt: statement.key.ccnt,
+                began: statement.activity_start.unwrap_or(statement.submitted),
+            });
+        }
+        let row = self.row?;
+        match self.blocking {
+            Some(blocking) if rule.is_about_blockers() => {
+                Some(Episode::Transaction { began: blocking.episode })
+            }
+            // A transaction that has failed no longer shows its start.
+            _ => Some(Episode::Transaction { began: row.transaction_start.or(row.state_change)? }),
+        }
+    }
+
+    /// What the server must still find when a rule's action arrives. `None` if that action must not be tried now.
+    pub fn expected(&self, rule: &Rule) -> Option<ExpectedActivity> {
+        let waits_for = self.session.state().reason;
+        if rule.action.is_destructive() && waits_for == "replication" {
+            return None;
+        }
+        let mut expected = ExpectedActivity::default();
+        if rule.is_about_statements() {
+            let statement = self.running.as_ref()?.statement;
+            let is_needless = match &rule.action {
+                Action::Cancel => statement.status == StatementStatus::Cancelling,
+                // A statement that is queued has no place to move from.
+                Action::Move(group) => statement.owner.resource_group == *group || waits_for == "resgroup",
+                _ => false,
+            };
+            if is_needless {
+                return None;
+            }
+            // At `detail` a key names one statement, whose start changes with each fetch. Elsewhere it can name a pipeline.
+            let is_named_by_key = statement.quality.level == Level::Detail && rule.action.needs_statement();
+            expected.query_start = statement.activity_start.filter(|_| !is_named_by_key);
+        }
+        if rule.conditions.iter().any(|condition| !condition.measure.is_of_statement()) {
+            let row = self.row?;
+            expected.transaction_start = row.transaction_start;
+            if rule.has(Measure::IdleInTransaction)
+                || (row.transaction_start.is_none() && self.running.is_none())
+            {
+                expected.idle_since = row.state_change;
+            }
+        }
+        // With nothing to check, the session could be ended in the middle of whatever it does next.
+        let is_unchecked = rule.action == Action::Terminate && expected == ExpectedActivity::default();
+        (!is_unchecked).then_some(expected)
+    }
+
+    pub fn hit(&self, rule: &Rule, figures: Vec<HitFigure>) -> RuleHit {
+        let session = self.session;
+        let shown = session.shown(StackEnd::Outermost);
+        let owner = match &self.running {
+            Some(running) => Arc::clone(&running.statement.owner),
+            None => Arc::new(Owner {
+                application: session.application().into(),
+                client_address: session.client_address().into(),
+                ..Owner::clone(&session.login.owner)
+            }),
+        };
+        RuleHit {
+            rule: rule.name.clone(),
+            action: rule.action.to_string(),
+            key: shown.map_or(session.key.query(0), |shown| shown.key),
+            pid: session.login.pid,
+            owner,
+            sql: session.shown_sql(StackEnd::Outermost).map(BriefSql::of).unwrap_or_default(),
+            figures,
+            ..RuleHit::default()
+        }
+    }
+}
+
+impl Reading {
+    /// A figure that does not grow by itself.
+    pub const fn fixed(value: u64, bound: Bound) -> Self {
+        Self { value, bound, projected: value }
+    }
+}
