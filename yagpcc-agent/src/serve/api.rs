@@ -3,7 +3,9 @@
 use std::{os::unix::net::UnixListener, sync::Arc};
 
 use anyhow::Result;
-use yagpcc_api::{AccessControl, Api, ConsoleUrl, Health, Listeners, PageKey, StatementCounters, Tokens};
+use yagpcc_api::{
+    AccessControl, Api, ConsoleUrl, Health, Listeners, PageKey, ShapeCounters, StatementCounters, Tokens,
+};
 use yagpcc_catalog::Catalog;
 use yagpcc_cluster::ClusterNode;
 use yagpcc_collector::CollectorHandle;
@@ -32,6 +34,7 @@ pub struct ApiParts {
     pub node: ClusterNode,
     pub history: Arc<History>,
     pub counters: StatementCounters,
+    pub shapes: ShapeCounters,
     pub tokens: Option<Tokens>,
     pub console_url: ConsoleUrl,
 }
@@ -49,6 +52,7 @@ pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
         node: parts.node,
         history: parts.history,
         counters: parts.counters,
+        shapes: parts.shapes,
         identity: identity(config),
         hidden_users: config.replies.hidden_users.clone(),
         plans_after: config.capture.plan_after,

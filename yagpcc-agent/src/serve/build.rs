@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use yagpcc_api::{Api, ConsoleUrl, Listeners, StatementCounters, Tokens};
+use yagpcc_api::{Api, ConsoleUrl, Listeners, ShapeCounters, StatementCounters, Tokens};
 use yagpcc_cluster::ClusterNode;
 use yagpcc_collector::Collector;
 use yagpcc_history::History;
@@ -69,6 +69,8 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
     // The subscribers come before the collector, so that they miss no statement.
     let counters = StatementCounters::default();
     store.subscribe(counters.subscriber());
+    let shapes = ShapeCounters::default();
+    store.subscribe(shapes.subscriber());
     let history = Arc::new(History::start(history_settings, Arc::new(store.clone()))?);
     if let Some(subscriber) = history.subscriber() {
         store.subscribe(subscriber);
@@ -101,6 +103,7 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         node,
         history,
         counters,
+        shapes,
         tokens: opened.tokens,
         console_url: opened.console.url.clone(),
     };

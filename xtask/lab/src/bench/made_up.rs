@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use yagpcc_api::{AccessControl, Api, ConsoleUrl, Health, Listeners, PageKey, StatementCounters};
+use yagpcc_api::{
+    AccessControl, Api, ConsoleUrl, Health, Listeners, PageKey, ShapeCounters, StatementCounters,
+};
 use yagpcc_cluster::{ClusterNode, Master, MemberIdentity, Overrides, Tuner, Tuning};
 use yagpcc_collector::{Bounds, Collector, CollectorSettings, RequestedLevel};
 use yagpcc_history as history;
@@ -141,6 +143,7 @@ impl Server {
             catalog: Arc::default(),
             plans_after: None,
             counters: StatementCounters::default(),
+            shapes: ShapeCounters::default(),
             identity: AgentIdentity::default(),
             hidden_users: Vec::new(),
             page_key: PageKey::generate()?,

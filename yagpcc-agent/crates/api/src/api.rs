@@ -16,6 +16,7 @@ use crate::{
     health::Health,
     listing::PageKey,
     requests::{history_refusal, no_such_query, refuse_ambiguous},
+    shapes::ShapeCounters,
 };
 
 pub type ReadExtensionCounts = Box<dyn Fn() -> ExtensionCounts + Send + Sync>;
@@ -30,6 +31,7 @@ pub struct Api {
     pub node: ClusterNode,
     pub history: Arc<History>,
     pub counters: StatementCounters,
+    pub shapes: ShapeCounters,
     pub health: Arc<Health>,
     pub access: AccessControl,
     pub identity: AgentIdentity,

@@ -14,6 +14,7 @@ mod listing;
 mod requests;
 mod routes;
 mod services;
+mod shapes;
 
 pub use api::Api;
 pub use auth::{AccessControl, COOKIE_SECONDS, Caller, ConsoleUrl, Right, Tokens};
@@ -24,3 +25,4 @@ pub use listeners::Listeners;
 pub use listing::{PageKey, Walk};
 pub use requests::{MAX_REQUEST_BYTES, Reply};
 pub use routes::GuardedRoutes;
+pub use shapes::{ShapeCost, ShapeCounters, ShapeSeries};

@@ -18,5 +18,6 @@ mod pages;
 mod routes;
 mod server_metrics;
 mod widgets;
+mod workload_metrics;
 
 pub use listener::Listener;

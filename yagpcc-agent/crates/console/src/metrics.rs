@@ -15,6 +15,7 @@ use crate::{
     exposition::Exposition,
     host_metrics::{add_resources, add_workload},
     server_metrics::add_servers,
+    workload_metrics::add_clients,
 };
 
 /// The counters that are labelled by database and user: metric, name and help text.
@@ -170,6 +171,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
     add_hosts(&mut out, &cluster.hosts);
     add_resources(&mut out, &cluster.hosts);
     if cluster.role != "segment" {
+        add_clients(&mut out, api);
         // Anyone may scrape, so a scrape must make no host read its processes.
         let request = GetGpHostsRunningQueriesReq { costliest_queries: 0, skip_processes: true };
         add_workload(

@@ -45,6 +45,7 @@ mod subscriber;
 mod tags;
 mod time;
 mod timing;
+mod workload;
 
 pub use annotation::Annotation;
 pub use backend_time::{BusiestProcesses, StatementTime};
@@ -100,3 +101,4 @@ pub use subscriber::{
 pub use tags::Tags;
 pub use time::Timestamp;
 pub use timing::Timing;
+pub use workload::{Culprit, Largest, QueueLoad, SegmentCpu, Workload};

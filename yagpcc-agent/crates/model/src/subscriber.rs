@@ -62,6 +62,9 @@ pub trait StoreSubscriber: Send + Sync {
     /// A session of that owner has used this much more.
     fn on_usage(&mut self, _owner: &Owner, _usage: &Usage) {}
 
+    /// A top-level statement is running. This is called for each of them just before [`Self::on_load`].
+    fn on_running(&mut self, _statement: &Statement) {}
+
     /// The sessions have been counted, as they are every few seconds.
     fn on_load(&mut self, _load: SessionLoad) {}
 

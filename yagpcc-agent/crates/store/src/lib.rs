@@ -10,6 +10,7 @@
 //! - `trail`: each session's transaction, steps and last statements, and the log of those worth listing;
 //! - `waits`: each wait for a lock or in a queue, with who is in its way;
 //! - `load`: samples the active sessions for history;
+//! - `workload`: the longest statement and the like, for `/metrics`;
 //! - `coverage`: how far each host has reported;
 //! - `annotations` and `handover`: what waits for a statement's next report.
 
@@ -30,6 +31,7 @@ mod subscribers;
 mod tests;
 mod trail;
 mod waits;
+mod workload;
 
 pub use coverage::ClusterCoverage;
 pub use join::ListedExecutor;

@@ -113,9 +113,14 @@ impl KnownServer {
     }
 
     pub(crate) fn stale_sources(&self, now: Timestamp) -> StaleSources {
-        let activity = self.connection_error.is_some() || now.since(self.activity_at) > STALE_AFTER;
+        self.sources_older_than(STALE_AFTER, now)
+    }
+
+    /// Which of its polls have failed, or have been silent for longer than `limit`.
+    pub(crate) fn sources_older_than(&self, limit: Duration, now: Timestamp) -> StaleSources {
+        let activity = self.connection_error.is_some() || now.since(self.activity_at) > limit;
         let locks_are_late =
-            self.waiting_since.is_some_and(|since| now.since(since.max(self.locks_at)) > STALE_AFTER);
+            self.waiting_since.is_some_and(|since| now.since(since.max(self.locks_at)) > limit);
         StaleSources { activity, locks: activity || locks_are_late }
     }
 }

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use yagpcc_model::{
     ActivitySnapshot, Annotation, AuditMarks, Bucket, CollectorStatus, FinishedQuery, Importance,
-    LockSnapshot, Login, Metric, Quality, QueryKey, Report, SegmentConfig, ServerInfo, SessionKey,
-    SessionUsage, Statement, StatementStatus, StoreSubscriber, Timestamp,
+    LockSnapshot, Login, Metric, Quality, QueryKey, Report, SegmentConfig, SegmentKey, ServerInfo,
+    SessionKey, SessionUsage, Statement, StatementStatus, StoreSubscriber, Timestamp,
 };
 
 use crate::{
@@ -335,6 +335,8 @@ impl Store {
             gang.credit(session, usage.observed);
         }
         session.apply_usage(usage);
+        let cpu = session.take_backend_cpu(usage);
+        self.join.gangs.cpu.add(session.login.postmaster, SegmentKey::COORDINATOR.index, cpu);
         for marks in self.servers.collector().audit_marks.iter().filter(|marks| marks.covers(usage.session)) {
             marks.mark(&mut session.quality);
         }
@@ -440,7 +442,9 @@ impl Store {
         self.recent.evict(&mut self.coverage);
         self.with_join(|join, targets| join.tick(targets, now));
         self.publish_listings(now, false);
-        self.sessions.sample_load(&mut self.subscribers, now);
+        if self.sessions.sample_load(&mut self.subscribers, now) {
+            self.join.gangs.count_running_cpu(&self.servers, &self.sessions);
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use yagpcc_model::{
     SessionExecutors, SliceSource, SliceUpdate, Statement, Timestamp, Usage,
 };
 
-use super::{finished::FinishedClaims, inherited::InheritedWork, steps::StepWork};
+use super::{finished::FinishedClaims, inherited::InheritedWork, segment_cpu::CountedCpu, steps::StepWork};
 use crate::sessions::{LiveSession, increase};
 
 /// Past this many counts, those of the running statement are merged.
@@ -35,6 +35,7 @@ pub struct Gang {
     pub finished: FinishedClaims,
     /// What its executors are running, whoever has claimed it.
     pub running: SegmentWork,
+    pub counted_cpu: CountedCpu,
     finished_total: Metrics,
     quality: Option<Quality>,
     /// The new id of the session that lost this gang. That session is charged with the gang's work until
@@ -113,6 +114,7 @@ impl Gang {
                     && slices.iter_up_to(Metric::Cpu).any(|(_, stats)| stats.began < watched_since)
                 {
                     self.earlier_work.add(&Usage::of(&slices.total));
+                    self.counted_cpu.skip(slices);
                 }
             }
         }

@@ -8,7 +8,7 @@ use yagpcc_model::{
     SliceUpdate, Statement, Timestamp,
 };
 
-use super::{finished::FinishedClaim, gang::Gang};
+use super::{finished::FinishedClaim, gang::Gang, segment_cpu::SegmentCpuTotals};
 use crate::{
     coverage::ClusterCoverage,
     recent::RecentStatements,
@@ -43,20 +43,23 @@ pub struct ListedExecutor {
 }
 
 #[derive(Default)]
-pub struct Gangs(HashMap<SessionKey, Box<Gang>>);
+pub struct Gangs {
+    by_session: HashMap<SessionKey, Box<Gang>>,
+    pub cpu: SegmentCpuTotals,
+}
 
 impl Gangs {
     pub fn get(&self, key: SessionKey) -> Option<&Gang> {
-        self.0.get(&key).map(|gang| &**gang)
+        self.by_session.get(&key).map(|gang| &**gang)
     }
 
     pub fn get_mut(&mut self, key: SessionKey) -> Option<&mut Gang> {
-        self.0.get_mut(&key).map(|gang| &mut **gang)
+        self.by_session.get_mut(&key).map(|gang| &mut **gang)
     }
 
     #[inline]
     pub fn get_or_make(&mut self, key: SessionKey) -> &mut Gang {
-        self.0.entry(key).or_default()
+        self.by_session.entry(key).or_default()
     }
 
     /// Replaces the list of a session's executors at one source. `None` says that it has none there.
@@ -76,7 +79,7 @@ impl Gangs {
     /// Notes that a session is about to take a new id. It stays charged with the gangs that it has lost.
     pub fn on_renamed(&mut self, session: &LiveSession, new_id: i32) {
         let key = session.key;
-        for (lost, gang) in &mut self.0 {
+        for (lost, gang) in &mut self.by_session {
             if lost.epoch == key.epoch && gang.successor_id.unwrap_or(lost.id) == key.id {
                 gang.successor_id = Some(new_id);
             }
@@ -89,8 +92,13 @@ impl Gangs {
     /// Gives an update to every statement that ran under `key`'s count, running or finished.
     /// Returns false if it has come too late for a statement's bucket.
     pub fn apply(&mut self, key: QueryKey, update: &SliceUpdate, targets: &mut JoinTargets) -> bool {
-        let Some(gang) = self.get_mut(key.session) else { return true };
+        let Some(gang) = self.by_session.get_mut(&key.session) else { return true };
         gang.apply(key.ccnt, update, targets.servers.watched_since());
+        if let SliceUpdate::Finished(slices) = update
+            && !targets.sessions.is_own(key.session)
+        {
+            self.cpu.add_finished(gang.postmaster, slices, &mut gang.counted_cpu);
+        }
         if let Some(session) = targets.sessions.get_mut(key.session) {
             session.apply_slices(key.ccnt, update);
             session.set_waits_on_segment(gang.waits_for_lock());
@@ -146,7 +154,7 @@ impl Gangs {
     /// Gives the held work that no later command has claimed to the statements that had ended before it.
     fn release_held_work(&mut self, targets: &mut JoinTargets, now: Timestamp) {
         let mut released = Vec::new();
-        for (session, gang) in &mut self.0 {
+        for (session, gang) in &mut self.by_session {
             while let Some((ccnt, update)) = gang.inherited.release(now) {
                 released.push((session.query(ccnt), update));
             }
@@ -197,7 +205,7 @@ impl Gangs {
     /// Brings sessions' totals up to date, lists the orphans, and forgets the gangs that are over.
     pub fn review(&mut self, targets: &mut JoinTargets, now: Timestamp) {
         self.release_held_work(targets, now);
-        self.0.retain(|&key, gang| {
+        self.by_session.retain(|&key, gang| {
             credit(key, gang, targets, now);
             let Some(since) = alone_since(key, gang, targets.sessions, now) else { return true };
             if !gang.executors.is_empty() {
@@ -215,10 +223,20 @@ impl Gangs {
         });
     }
 
+    /// Brings the segments' CPU time up to date with the slices that are running.
+    pub fn count_running_cpu(&mut self, servers: &WatchedServers, sessions: &SessionTable) {
+        for (&key, gang) in &mut self.by_session {
+            if gang.running.is_running() && !sessions.is_own(key) {
+                self.cpu.add_running(gang.postmaster, &gang.running, &mut gang.counted_cpu);
+            }
+        }
+        self.cpu.retain(|postmaster| servers.get(postmaster).is_some());
+    }
+
     /// The executors of the wanted sessions, in order.
     pub fn executors(&self, is_wanted: impl Fn(SessionKey) -> bool) -> Vec<ListedExecutor> {
         let mut all = Vec::new();
-        for (&session, gang) in self.0.iter().filter(|(session, _)| is_wanted(**session)) {
+        for (&session, gang) in self.by_session.iter().filter(|(session, _)| is_wanted(**session)) {
             let mut running = HashMap::default();
             for (ccnt, slices) in gang.running.running() {
                 running.extend(slices.iter_up_to(Metric::Cpu).map(|(id, _)| (id, ccnt)));
@@ -233,7 +251,7 @@ impl Gangs {
 
     /// Whether an executor of that coordinator waits for a lock.
     pub fn waits_for_lock(&self, postmaster: i32) -> bool {
-        self.0.values().any(|gang| gang.postmaster == postmaster && gang.waits_for_lock())
+        self.by_session.values().any(|gang| gang.postmaster == postmaster && gang.waits_for_lock())
     }
 }
 

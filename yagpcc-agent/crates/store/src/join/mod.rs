@@ -9,6 +9,7 @@ mod gang;
 mod gangs;
 mod inherited;
 mod router;
+mod segment_cpu;
 mod steps;
 
 pub use finished::{FinishedClaim, Kept};

@@ -39,6 +39,8 @@ pub struct LiveSession {
     pub(super) last_hour_partial_until: Timestamp,
     /// How much of its totals subscribers have been told of, or are never to be.
     pub(super) published: Usage,
+    /// How much of its backend's CPU time its segment's total has, or is never to have.
+    pub(super) counted_cpu: u64,
     pub total: Metrics,
     pub(super) last_hour: LastHour,
     /// `None` until an executor has reported.
@@ -70,6 +72,7 @@ impl LiveSession {
             observed: Timestamp(0),
             last_hour_partial_until: Timestamp(0),
             published: Usage::default(),
+            counted_cpu: 0,
             total: Metrics::default(),
             last_hour: LastHour::default(),
             parts: None,

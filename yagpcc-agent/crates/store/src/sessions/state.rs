@@ -75,6 +75,16 @@ impl LiveSession {
         }
     }
 
+    /// When a poll of locks last found it waiting.
+    pub(crate) fn lock_wait_taken(&self) -> Option<Timestamp> {
+        self.lock_wait.as_ref().map(|polled| polled.taken)
+    }
+
+    /// Its row, if the poll of that time had one for it.
+    pub(crate) fn row_polled_at(&self, taken: Timestamp) -> Option<&Arc<Activity>> {
+        self.activity.as_ref().filter(|_| self.activity_at == taken)
+    }
+
     pub(super) fn summarize_state(&mut self) {
         self.summary.state = NonZeroU64::new(SessionSummary::hash(self.state().name));
     }

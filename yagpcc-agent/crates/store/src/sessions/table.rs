@@ -149,10 +149,11 @@ impl SessionTable {
         self.early_locks.insert(snapshot.postmaster, EarlyLocks { taken: snapshot.taken, waits });
     }
 
-    /// Every few seconds, publishes what each session has used and how many are in a statement.
-    pub fn sample_load(&mut self, subscribers: &mut Subscribers, now: Timestamp) {
+    /// Every few seconds, publishes what each session has used and how many are in a statement. Returns whether
+    /// it was time to.
+    pub fn sample_load(&mut self, subscribers: &mut Subscribers, now: Timestamp) -> bool {
         if self.load_sampled_at.is_some_and(|last| last <= now && now.since(last) < SAMPLE_LOAD_EVERY) {
-            return;
+            return false;
         }
         self.load_sampled_at = Some(now);
         let mut load = SessionLoad { at: now, ..SessionLoad::default() };
@@ -161,6 +162,7 @@ impl SessionTable {
             if session.stack.is_empty() || session.is_own() {
                 continue;
             }
+            subscribers.notify(|subscriber| subscriber.on_running(&session.stack[0]));
             if session.state().reason.is_empty() {
                 load.running += 1;
             } else {
@@ -168,5 +170,6 @@ impl SessionTable {
             }
         }
         subscribers.notify(|subscriber| subscriber.on_load(load));
+        true
     }
 }

@@ -37,6 +37,7 @@ impl LiveSession {
             // Nobody knows when this work was done, so it leaves the last hour as early as it may.
             happened = started;
             self.skip_usage(&Usage::of(&usage.metrics));
+            self.counted_cpu = usage.metrics[Metric::Cpu];
             self.last_hour_partial_until = usage.observed.plus_nanos(HOUR_NANOS);
         }
         self.quality = usage.quality;
@@ -56,6 +57,13 @@ impl LiveSession {
         self.last_hour.advance(usage.observed.minute());
         self.observed = usage.observed;
         self.set_in_transaction(usage.in_transaction);
+    }
+
+    /// Returns the CPU time in `usage` that no earlier call has returned. It must follow [`Self::apply_usage`].
+    pub(crate) fn take_backend_cpu(&mut self, usage: &SessionUsage) -> u64 {
+        let more = usage.metrics[Metric::Cpu].saturating_sub(self.counted_cpu);
+        self.counted_cpu += more;
+        if self.is_own() { 0 } else { more }
     }
 
     /// Adds more work of its executors to its totals.
