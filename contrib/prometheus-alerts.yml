@@ -1,4 +1,4 @@
-# Example rules for the metrics in docs/console.md. They take the scrape job to be named yagpcc.
+# Alert rules for the metrics of yagpcc, which docs/monitoring.md describes. Set the thresholds to suit your workload.
 groups:
   - name: yagpcc
     rules:
@@ -25,7 +25,12 @@ groups:
         annotations:
           summary: The interconnect is losing packets
       - alert: YagpccDown
-        expr: up{job="yagpcc"} == 0 or yagpcc_servers == 0 or yagpcc_disconnected_servers > 0
+        # In a job of another name, a target counts as an agent for a day after it last answered as one.
+        expr: >
+          up{job="yagpcc"} == 0
+          or (up == 0 and on (job, instance) last_over_time(yagpcc_build_info[1d]))
+          or yagpcc_servers == 0
+          or yagpcc_disconnected_servers > 0
         for: 5m
         annotations:
           summary: The agent is down, or cannot see its server; see `yagpcc doctor`
@@ -58,3 +63,106 @@ groups:
         for: 5m
         annotations:
           summary: History is not being written; see `yagpcc history status`
+
+  # Each of these looks up its culprit for the summary. As labels, the culprit's would make a new alert, and
+  # restart `for`, whenever another statement took the lead.
+  - name: yagpcc-culprits
+    rules:
+      - alert: YagpccLongStatement
+        expr: yagpcc_longest_statement_seconds > 3600
+        for: 1m
+        annotations:
+          summary: >-
+            A statement has run for {{ $value | humanizeDuration }} on {{ $labels.host }}
+            {{- range printf "yagpcc_longest_statement_info{job=%q,instance=%q,data_directory=%q}"
+            $labels.job $labels.instance $labels.data_directory | query }}:
+            {{ .Labels.user }} in {{ .Labels.database }}; see `yagpcc query {{ .Labels.key }}`{{ end }}
+      - alert: YagpccOldTransaction
+        expr: yagpcc_oldest_transaction_seconds > 7200
+        for: 1m
+        annotations:
+          summary: >-
+            A transaction has been open for {{ $value | humanizeDuration }} on {{ $labels.host }}
+            {{- range printf "yagpcc_oldest_transaction_info{job=%q,instance=%q,data_directory=%q}"
+            $labels.job $labels.instance $labels.data_directory | query }}:
+            session {{ .Labels.session }} of {{ .Labels.user }} in {{ .Labels.database }}
+            {{- with .Labels.key }}; see `yagpcc query {{ . }}`{{ end }}{{ end }}
+      - alert: YagpccLongLockWait
+        expr: yagpcc_longest_lock_wait_seconds > 300
+        for: 1m
+        annotations:
+          summary: >-
+            A statement has waited {{ $value | humanizeDuration }} for a lock on {{ $labels.host }}
+            {{- range printf "yagpcc_longest_lock_wait_info{job=%q,instance=%q,data_directory=%q}"
+            $labels.job $labels.instance $labels.data_directory | query }}:
+            {{ .Labels.user }} in {{ .Labels.database }}
+            {{- with .Labels.blocker }}, behind session {{ . }}{{ end }}
+            {{- with .Labels.key }}; see `yagpcc query {{ . }}`{{ end }}{{ end }}
+      - alert: YagpccLargeSpill
+        expr: yagpcc_largest_spill_bytes > 50 * 1024 ^ 3
+        for: 1m
+        annotations:
+          summary: >-
+            A statement has spilled {{ $value | humanize1024 }}B on {{ $labels.host }}
+            {{- range printf "yagpcc_largest_spill_info{job=%q,instance=%q,data_directory=%q}"
+            $labels.job $labels.instance $labels.data_directory | query }}:
+            {{ .Labels.user }} in {{ .Labels.database }}; see `yagpcc query {{ .Labels.key }}`{{ end }}
+
+  - name: yagpcc-load
+    rules:
+      - alert: YagpccLongQueue
+        expr: yagpcc_queue_length > 20
+        for: 10m
+        annotations:
+          summary: "{{ $value }} sessions wait in the resource {{ $labels.kind }} {{ $labels.queue }}; see `yagpcc sessions --state waiting`"
+      - alert: YagpccLongQueueWait
+        expr: yagpcc_queue_longest_wait_seconds > 900
+        for: 1m
+        annotations:
+          summary: >-
+            A session has waited {{ $value | humanizeDuration }} in the resource {{ $labels.kind }} {{ $labels.queue }};
+            see `yagpcc sessions --state waiting`
+      - alert: YagpccContention
+        expr: yagpcc_active_sessions{wait=~"Lock|LWLock"} > 20
+        for: 5m
+        annotations:
+          summary: "{{ $value }} sessions are in waits of the type {{ $labels.wait }} on {{ $labels.host }}; see `yagpcc history load`"
+      - alert: YagpccSegmentSkew
+        expr: >
+          rate(yagpcc_segment_cpu_seconds_total{segment!="-1"}[10m]) > 0.5
+          > ignoring (segment, segment_host) group_left
+          1.5 * avg without (segment, segment_host) (rate(yagpcc_segment_cpu_seconds_total{segment!="-1"}[10m]))
+        for: 30m
+        annotations:
+          summary: Segment {{ $labels.segment }} on {{ $labels.segment_host }} uses over 1.5 times the CPU of the mean segment; see `yagpcc queries`
+      - alert: YagpccCostlyShape
+        expr: >
+          rate(yagpcc_shape_cpu_seconds_total{query_id!="(other)"}[10m])
+          > on (job, instance) group_left 0.5 * sum by (job, instance) (yagpcc_host_cpus)
+        for: 15m
+        annotations:
+          summary: One shape uses over half of all CPUs; see `yagpcc history top --query-id {{ $labels.query_id }}`
+
+  - name: yagpcc-rules
+    rules:
+      - alert: YagpccRuleStoppedQueries
+        expr: increase(yagpcc_rule_hits_total{action=~"cancel|terminate", outcome="done"}[10m]) > 0
+        annotations:
+          summary: The rule {{ $labels.rule }} has had to {{ $labels.action }} in the last 10 minutes
+      - alert: YagpccRuleFailing
+        expr: increase(yagpcc_rule_hits_total{outcome="failed"}[10m]) > 0
+        annotations:
+          summary: The rule {{ $labels.rule }} has failed to {{ $labels.action }}; see the agent's log
+      - alert: YagpccRulesLimited
+        expr: max_over_time(yagpcc_rules_limited[5m]) == 1
+        annotations:
+          summary: Rules have passed their limit of actions a minute, and past it they only notify
+      - alert: YagpccRulesReloadFailed
+        expr: yagpcc_rules_reload_failed == 1
+        for: 5m
+        annotations:
+          summary: The changed rules were refused, so the old ones are in force; see the agent's log
+      - alert: YagpccWebhookFailing
+        expr: sum without (outcome) (increase(yagpcc_webhook_notifications_total{outcome=~"failed|dropped"}[10m])) > 0
+        annotations:
+          summary: Notifications have not reached the webhook; see the agent's log

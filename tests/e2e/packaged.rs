@@ -70,6 +70,10 @@ fn the_package_does_the_main_job_with_its_units_capabilities_and_is_removed_whol
             shell("bash -c '. /usr/share/bash-completion/completions/yagpcc; complete -p yagpcc'")
                 .contains("_yagpcc")
         );
+        for name in ["prometheus-alerts.yml", "grafana-dashboard.json"] {
+            let installed = fs::read(Path::new("/usr/share/yagpcc").join(name)).unwrap();
+            assert_eq!(installed, fs::read(yagpcc_tests::prometheus::contrib(name)).unwrap());
+        }
         shell("dpkg --no-triggers --purge yagpcc");
         assert!(!Path::new("/usr/bin/yagpcc").exists() && !Path::new("/etc/yagpcc").exists());
     });

@@ -12,6 +12,7 @@ pub mod greenplum_log;
 mod http;
 pub mod network;
 mod postgres;
+pub mod prometheus;
 pub mod real_extension;
 mod rollout;
 

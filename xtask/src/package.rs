@@ -52,6 +52,8 @@ impl Tree {
             ("usr/share/zsh/vendor-completions/_yagpcc", printed(&["completions", "zsh"])?),
             ("usr/share/zsh/site-functions/_yagpcc", printed(&["completions", "zsh"])?),
             ("usr/share/doc/yagpcc/copyright", source("LICENSE")?),
+            ("usr/share/yagpcc/prometheus-alerts.yml", source("contrib/prometheus-alerts.yml")?),
+            ("usr/share/yagpcc/grafana-dashboard.json", source("contrib/grafana-dashboard.json")?),
         ];
         let mut tree = Self { root: tempfile::tempdir()?, files: vec!["usr/bin/yagpcc".into()] };
         write(&tree.root.path().join(&tree.files[0]), fs::read(binary)?, 0o755)?;
@@ -84,7 +86,7 @@ impl Tree {
              Name: yagpcc\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: Apache-2.0\n\
              AutoReqProv: no\nRequires: glibc >= {OLDEST_GLIBC}\n\
              %description\n{DESCRIPTION}\n%install\ncp -a '{}'/. %{{buildroot}}\n%post\n{}%preun\n{}\
-             %files\n%dir /etc/yagpcc\n%dir /usr/share/doc/yagpcc\n{}\n",
+             %files\n%dir /etc/yagpcc\n%dir /usr/share/doc/yagpcc\n%dir /usr/share/yagpcc\n{}\n",
             self.root.path().display(),
             source("packaging/after-install.sh")?,
             source("packaging/before-remove.sh")?,

@@ -9,8 +9,6 @@ use crate::{
     turns::together,
 };
 
-const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../contrib/prometheus-alerts.yml");
-
 #[test]
 fn metrics_are_right_and_pass_promtool() {
     let (_turn, rig) = (together(), Setup { major: 15, level: Level::Lean }.start(&[]));
@@ -64,9 +62,4 @@ fn metrics_are_right_and_pass_promtool() {
         )
     };
     assert_eq!(check(&["check", "metrics"]), Ok(String::new()));
-    check(&["check", "rules", RULES]).unwrap();
-    let rules = fs::read_to_string(RULES).unwrap();
-    let mut names =
-        rules.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("yagpcc_"));
-    assert_eq!(names.find(|name| !text.contains(&format!("# TYPE {name} "))), None);
 }

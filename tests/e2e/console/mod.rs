@@ -4,3 +4,5 @@ mod browsing;
 mod csv_routes;
 mod guards;
 mod metrics;
+pub mod shipped;
+pub mod workload;

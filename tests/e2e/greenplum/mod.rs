@@ -16,6 +16,7 @@ mod keys;
 mod lifecycle;
 mod live_plans;
 mod load;
+mod metrics;
 mod network;
 mod optimizers;
 mod plans;

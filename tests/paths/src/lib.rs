@@ -63,6 +63,10 @@ pub fn arm64_postgres() -> PathBuf {
     directory().join("postgres-13-arm64")
 }
 
+pub fn prometheus() -> PathBuf {
+    directory().join("prometheus/usr/bin/prometheus")
+}
+
 pub fn promtool() -> PathBuf {
     directory().join("prometheus/usr/bin/promtool")
 }
