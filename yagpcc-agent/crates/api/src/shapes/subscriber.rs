@@ -12,8 +12,8 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use yagpcc_model::{
-    Bucket, FinishedQuery, Metric, PackedSlices, QuerySerial, SessionKey, SessionLoad, Statement,
-    StoreSubscriber, Timestamp,
+    Bucket, FinishedQuery, Metric, PackedSlices, QuerySerial, SegmentWork, SessionKey, SessionLoad,
+    Statement, StoreSubscriber, Timestamp,
 };
 
 use super::table::{ShapeCost, ShapeSeries, ShapeTable};
@@ -86,7 +86,7 @@ struct ShapeSubscriber {
 
 /// The CPU time of a statement's slices that are still reported as running.
 fn cpu_of_running_slices(statement: &Statement) -> u64 {
-    let running = statement.segment_work().into_iter().flat_map(|work| work.running());
+    let running = statement.segment_work().into_iter().flat_map(SegmentWork::running);
     running.fold(0, |sum, (_, slices)| sum.saturating_add(slices.total[Metric::Cpu]))
 }
 

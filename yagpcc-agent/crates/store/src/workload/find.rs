@@ -43,10 +43,12 @@ pub enum Doing {
 }
 
 /// What is known of one server that takes clients.
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct FoundServer {
     pub name: ServerName,
     /// The last poll, unless it is stale.
     pub poll: Option<Arc<ActivitySnapshot>>,
+    /// Whether eBPF follows its statements, which then need no poll.
     pub is_probed: bool,
     /// Whether the running statements are being followed.
     pub has_statements: bool,
