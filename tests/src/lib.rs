@@ -13,6 +13,7 @@ mod hook;
 mod http;
 pub mod network;
 mod postgres;
+pub mod prometheus;
 pub mod real_extension;
 mod rollout;
 

@@ -17,6 +17,7 @@ use crate::{
     health::Health,
     listing::PageKey,
     requests::{history_refusal, no_such_query, refuse_ambiguous},
+    shapes::ShapeCounters,
 };
 
 pub type ReadExtensionCounts = Box<dyn Fn() -> ExtensionCounts + Send + Sync>;
@@ -32,6 +33,7 @@ pub struct Api {
     pub history: Arc<History>,
     pub counters: StatementCounters,
     pub rules: Arc<Rules>,
+    pub shapes: ShapeCounters,
     pub health: Arc<Health>,
     pub access: AccessControl,
     pub identity: AgentIdentity,

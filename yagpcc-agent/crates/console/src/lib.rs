@@ -19,5 +19,6 @@ mod routes;
 mod rule_metrics;
 mod server_metrics;
 mod widgets;
+mod workload_metrics;
 
 pub use listener::Listener;

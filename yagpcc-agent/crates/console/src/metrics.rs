@@ -16,6 +16,7 @@ use crate::{
     host_metrics::{add_resources, add_workload},
     rule_metrics::add_rules,
     server_metrics::add_servers,
+    workload_metrics::add_clients,
 };
 
 /// The counters that are labelled by database and user: metric, name and help text.
@@ -172,6 +173,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
     add_resources(&mut out, &cluster.hosts);
     if cluster.role != "segment" {
         add_rules(&mut out, &api.rules.status());
+        add_clients(&mut out, api);
         // Anyone may scrape, so a scrape must make no host read its processes.
         let request = GetGpHostsRunningQueriesReq { costliest_queries: 0, skip_processes: true };
         add_workload(

@@ -92,7 +92,7 @@ impl<'a> RunningStatement<'a> {
         } else {
             // Without probes, a statement is taken to go on until a poll says otherwise.
             row.filter(|row| row.state == "active" && row.query_start == statement.activity_start)?;
-            session.row_polled_at()
+            session.last_polled()
         };
         if now.since(seen_at) > MAX_AGE {
             return None;

@@ -54,7 +54,7 @@ impl<'a> Subject<'a> {
         if !is_ordinary || session.is_system(&[]) || session.is_orphaned {
             return None;
         }
-        let is_fresh = server.connection_error.is_none() && now.since(session.row_polled_at()) <= MAX_AGE;
+        let is_fresh = server.connection_error.is_none() && now.since(session.last_polled()) <= MAX_AGE;
         let row = last_row.filter(|_| is_fresh);
         let running = RunningStatement::new(session, row, &server.info, store, now);
         Some(Self { session, running, row, blocking, now })
@@ -75,7 +75,7 @@ impl<'a> Subject<'a> {
     }
 
     pub fn read(&self, measure: Measure, baselines: &mut Baselines) -> Reading {
-        let polled_at = self.session.row_polled_at();
+        let polled_at = self.session.last_polled();
         let reading = match measure {
             Measure::Metric(metric) => {
                 self.running.as_ref().and_then(|running| running.metric(metric, baselines))

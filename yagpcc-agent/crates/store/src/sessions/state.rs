@@ -76,7 +76,7 @@ impl LiveSession {
     }
 
     /// When the poll that gave it its row of `pg_stat_activity` was taken.
-    pub const fn row_polled_at(&self) -> Timestamp {
+    pub const fn last_polled(&self) -> Timestamp {
         self.activity_at
     }
 
@@ -84,6 +84,16 @@ impl LiveSession {
     pub fn polled_wait(&self) -> Option<(&LockWait, Timestamp)> {
         let taken = self.lock_wait.as_ref()?.taken;
         Some((self.state().lock?, taken))
+    }
+
+    /// When a poll of locks last found it waiting.
+    pub(crate) fn lock_wait_taken(&self) -> Option<Timestamp> {
+        self.lock_wait.as_ref().map(|polled| polled.taken)
+    }
+
+    /// Its row, if the poll of that time had one for it.
+    pub(crate) fn row_polled_at(&self, taken: Timestamp) -> Option<&Arc<Activity>> {
+        self.activity.as_ref().filter(|_| self.activity_at == taken)
     }
 
     pub(super) fn summarize_state(&mut self) {
