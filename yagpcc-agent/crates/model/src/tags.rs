@@ -101,10 +101,12 @@ impl Tags {
         self.keeping(|key, value| !is_among(key, &PER_REQUEST_KEYS) && !is_random_id(value))
     }
 
-    /// The tags that are known to name an application's code, and so hold none of its data.
+    /// The tags that are known to hold none of an application's data: those that name its code, and a trace's ids.
     #[must_use]
-    pub fn naming_code(&self) -> Self {
-        self.keeping(|key, _| is_among(key, &CODE_KEYS))
+    pub fn without_data(&self) -> Self {
+        self.keeping(|key, value| {
+            is_among(key, &CODE_KEYS) || (key == "traceparent" && is_traceparent(value))
+        })
     }
 
     fn keeping(&self, is_kept: impl Fn(&str, &str) -> bool) -> Self {
@@ -132,6 +134,12 @@ fn is_random_id(value: &str) -> bool {
     matches!(value.len(), 32 | 36)
         && digits.clone().count() == 32
         && digits.all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// Whether a value is the four hexadecimal fields of a W3C `traceparent`, and nothing else.
+fn is_traceparent(value: &str) -> bool {
+    value.split('-').map(str::len).eq([2, 32, 16, 2])
+        && value.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
 /// Of several values for one key, the first is kept.

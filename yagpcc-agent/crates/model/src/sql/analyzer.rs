@@ -68,7 +68,7 @@ impl Analyzer {
             return None;
         }
         if self.redact_constants {
-            return Some(SqlText { tags: tags.naming_code(), ..bare });
+            return Some(SqlText { tags: tags.without_data(), ..bare });
         }
         Some(SqlText { text: sql.into(), tags, ..bare })
     }
@@ -123,7 +123,7 @@ impl Analyzer {
             self.end_template(cut);
         }
         SqlText {
-            tags: if self.redact_constants { tags.naming_code() } else { tags },
+            tags: if self.redact_constants { tags.without_data() } else { tags },
             sent_bytes: None,
             several: findings.inner_semicolon && statement_ranges(&text).len() > 1,
             text: if self.redact_constants { self.template.as_str().into() } else { text.into() },

@@ -65,7 +65,8 @@ impl Analyzer {
             hidden: HiddenWords::of(&execute.text, &arguments)
                 .union(&execute.hidden)
                 .union(&prepared_source.hidden),
-            tags: execute.tags.or(&prepared.tags),
+            // The request that prepared a statement need not be the one that executes it.
+            tags: execute.tags.or(&prepared.tags.for_sums()),
             sent_bytes: u32::try_from(sent.len()).ok().and_then(NonZeroU32::new),
             ..execute.clone()
         }

@@ -66,6 +66,24 @@ fn with_constants_redacted_only_tags_that_name_code_are_kept() {
     assert_eq!(listed(&tags), "controller=users | db_driver=pg");
 }
 
+const TRACEPARENT: &str = "00-5e0c63257de34c92bf9efcd03927272e-7a2d1f09c4b8e365-01";
+
+#[test]
+fn with_constants_redacted_a_traceparent_is_kept_if_it_holds_only_ids() {
+    for (value, is_kept) in [(TRACEPARENT, true), ("alice", false), (&format!("{TRACEPARENT}-bob"), false)] {
+        let sql = format!("select 1 /*traceparent='{value}',tracestate='a%3Db'*/");
+        let tags = Analyzer::redacting().analyze(&sql, TextEnding::Whole).tags;
+        assert_eq!(listed(&tags), if is_kept { format!("traceparent={value}") } else { String::new() });
+    }
+}
+
+#[test]
+fn an_execute_has_the_tags_of_its_prepare_except_those_of_that_request() {
+    let prepare = analyze(&format!("prepare p as select /*route='a',traceparent='{TRACEPARENT}'*/ 1"));
+    let tags = Analyzer::default().executing(&analyze("execute p"), &prepare).tags;
+    assert_eq!(listed(&tags), "route=a");
+}
+
 #[test]
 fn sums_leave_out_what_names_one_request() {
     let sql = analyze(
