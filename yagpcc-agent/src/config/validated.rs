@@ -13,7 +13,7 @@ use yagpcc_net::{
 use super::file::ConfigFile;
 use crate::options::{
     AddressOrOff, ArchiveOptions, CaptureOptions, ClusterOptions, ClusterSecurity, HistoryOptions,
-    ListenOptions, ReplyOptions, Role, ServeOptions, ServerOptions, UpstreamOptions,
+    ListenOptions, OtlpOptions, ReplyOptions, Role, ServeOptions, ServerOptions, UpstreamOptions,
 };
 
 /// Everything that `serve` is told, whichever flag, variable, key or default it came from.
@@ -36,6 +36,7 @@ pub struct Config {
     /// The flags that only upstream's defaults have set. The agent can do without what they open.
     pub upstream_defaults: BTreeSet<&'static str>,
     pub archive: ArchiveOptions,
+    pub otlp: OtlpOptions,
 }
 
 impl Config {
@@ -61,6 +62,7 @@ impl Config {
             upstream: options.upstream,
             upstream_defaults: file.map(ConfigFile::upstream_defaults_in_use).unwrap_or_default(),
             archive: options.archive,
+            otlp: options.otlp,
         };
         config.validate()?;
         Ok(config)
@@ -76,6 +78,7 @@ impl Config {
         self.history_settings()?;
         if self.is_master() {
             self.archive.validate(&self.state_directory)?;
+            self.otlp.endpoint()?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ mod cluster;
 mod doctor;
 mod history;
 mod log;
+mod otlp;
 mod parsers;
 mod serve;
 mod servers;
@@ -24,6 +25,7 @@ pub use self::{
     doctor::DoctorOptions,
     history::HistoryOptions,
     log::{LogLevel, LogOptions},
+    otlp::OtlpOptions,
     parsers::AddressOrOff,
     serve::ServeOptions,
     servers::{FirstOwners, ServerOptions},

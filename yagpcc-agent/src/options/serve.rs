@@ -12,6 +12,7 @@ use super::{
     cluster::ClusterOptions,
     history::HistoryOptions,
     log::LogOptions,
+    otlp::OtlpOptions,
     servers::ServerOptions,
     upstream::UpstreamOptions,
 };
@@ -43,4 +44,6 @@ pub struct ServeOptions {
     pub upstream: UpstreamOptions,
     #[command(flatten)]
     pub archive: ArchiveOptions,
+    #[command(flatten)]
+    pub otlp: OtlpOptions,
 }

@@ -8,6 +8,7 @@ use tokio::signal::unix;
 use yagpcc_api::{Api, JoinListener, Listeners};
 use yagpcc_collector::Collector;
 use yagpcc_os::heap::release_freed_memory;
+use yagpcc_otlp::SpanExport;
 use yagpcc_pgconn::Dsn;
 use yagpcc_upstream::pull::HostServices;
 
@@ -27,6 +28,7 @@ pub struct RunningAgent {
     pub api: Arc<Api>,
     pub dsn: Option<Dsn>,
     pub close_archive: Option<CloseArchive>,
+    pub span_export: Option<SpanExport>,
     /// The path of the API's socket in the state directory.
     pub socket: PathBuf,
     pub collector: Collector,
@@ -95,6 +97,9 @@ impl RunningAgent {
             close_archive.await;
         }
         self.api.history.close().await;
+        if let Some(span_export) = self.span_export {
+            span_export.close().await;
+        }
         // A socket that stays is replaced at the next start.
         let _ = std::fs::remove_file(self.socket);
         drop(self.api);

@@ -8,7 +8,7 @@ use yagpcc_catalog::Catalog;
 use yagpcc_cluster::ClusterNode;
 use yagpcc_collector::CollectorHandle;
 use yagpcc_history::History;
-use yagpcc_model::AgentIdentity;
+use yagpcc_model::{AgentIdentity, SpanCounts};
 use yagpcc_store::SharedStore;
 use yagpcc_target::Epochs;
 use yagpcc_upstream::extension::Inbox;
@@ -34,6 +34,7 @@ pub struct ApiParts {
     pub counters: StatementCounters,
     pub tokens: Option<Tokens>,
     pub console_url: ConsoleUrl,
+    pub span_counts: Option<Arc<SpanCounts>>,
 }
 
 pub fn identity(config: &Config) -> AgentIdentity {
@@ -53,6 +54,7 @@ pub fn build(config: &Config, parts: ApiParts) -> Result<Arc<Api>> {
         hidden_users: config.replies.hidden_users.clone(),
         plans_after: config.capture.plan_after,
         page_key: PageKey::generate()?,
+        span_counts: parts.span_counts,
         access: AccessControl::new(parts.tokens, parts.console_url, parts.store.clone()),
         health: Health::start(parts.store),
     }))

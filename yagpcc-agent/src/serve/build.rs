@@ -28,6 +28,7 @@ use super::{
     collector::StartupTuning,
     console::ConsoleEndpoint,
     lock::lock_state_directory,
+    otlp,
     upstream::{self, UpstreamListeners},
 };
 use crate::{config::Config, options::FirstOwners};
@@ -77,6 +78,7 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         store.subscribe(subscriber);
     }
     let close_archive = opened.archive.map(|files| archive::start(config, files, &store)).transpose()?;
+    let span_export = otlp::start(config, &store)?;
 
     let records = Arc::new(PullRecords::new(upstream::max_records(config)).into());
     let sink = with_records(&records, opened.role.sink(store.sink()));
@@ -103,6 +105,7 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         counters,
         tokens: opened.tokens,
         console_url: opened.console.url.clone(),
+        span_counts: span_export.as_ref().map(yagpcc_otlp::SpanExport::counts),
     };
     let api = api::build(config, parts)?;
     let host_services = Arc::new(HostServices {
@@ -119,7 +122,7 @@ pub async fn build(config: &Config) -> Result<(RunningAgent, Endpoints)> {
         Endpoints { api: opened.api, console: opened.console, join_listener, host_services, upstream };
     announce(config, &api, &endpoints);
     let socket = endpoints.api.socket.clone();
-    Ok((RunningAgent { api, dsn, close_archive, socket, collector, state_lock }, endpoints))
+    Ok((RunningAgent { api, dsn, close_archive, span_export, socket, collector, state_lock }, endpoints))
 }
 
 /// Allows as many open files as the system does. The listeners' connections may take three quarters of them.

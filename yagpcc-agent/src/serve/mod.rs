@@ -13,6 +13,7 @@ mod collector;
 mod command;
 mod console;
 mod lock;
+mod otlp;
 mod upstream;
 
 pub use command::run;

@@ -144,6 +144,7 @@ impl Server {
             identity: AgentIdentity::default(),
             hidden_users: Vec::new(),
             page_key: PageKey::generate()?,
+            span_counts: None,
         };
         let listeners = runtime.block_on(async {
             Listeners::bind(Some(([127, 0, 0, 1], 0).into()), &TlsFiles::default(), true, directory.path())

@@ -7,7 +7,9 @@ use yagpcc_catalog::Catalog;
 use yagpcc_cluster::{ClusterNode, Master};
 use yagpcc_collector::CollectorHandle;
 use yagpcc_history::{Effort, History, HistoryError, Reader};
-use yagpcc_model::{AgentIdentity, ExtensionCounts, QueryContext, QueryDetails, QueryKey, Timestamp};
+use yagpcc_model::{
+    AgentIdentity, ExtensionCounts, QueryContext, QueryDetails, QueryKey, SpanCounts, Timestamp,
+};
 use yagpcc_store::SharedStore;
 
 use crate::{
@@ -38,6 +40,8 @@ pub struct Api {
     /// How long a statement runs before its plan is read, or `None` if no plan is.
     pub plans_after: Option<Duration>,
     pub page_key: PageKey,
+    /// `None` unless statements are exported as spans.
+    pub span_counts: Option<Arc<SpanCounts>>,
 }
 
 impl Api {

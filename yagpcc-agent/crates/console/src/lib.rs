@@ -17,6 +17,7 @@ mod page_request;
 mod pages;
 mod routes;
 mod server_metrics;
+mod span_metrics;
 mod widgets;
 
 pub use listener::Listener;

@@ -15,6 +15,7 @@ use crate::{
     exposition::Exposition,
     host_metrics::{add_resources, add_workload},
     server_metrics::add_servers,
+    span_metrics::add_spans,
 };
 
 /// The counters that are labelled by database and user: metric, name and help text.
@@ -162,6 +163,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
     let mut out = Exposition::default();
     add_sessions(&mut out, &sessions.sessions_stat);
     add_statements(&mut out, &totals);
+    add_spans(&mut out, api.span_counts.as_deref());
     add_agent(&mut out, &agent);
     if history.location != "off" {
         add_history(&mut out, &history);

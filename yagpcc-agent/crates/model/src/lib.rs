@@ -37,6 +37,7 @@ mod session_log;
 mod session_records;
 mod shape_room;
 mod slice;
+mod span_counts;
 pub mod sql;
 mod statement;
 mod status;
@@ -59,7 +60,7 @@ pub use details::{
     SessionDetails, StackEnd, StaleSources,
 };
 pub use distribution::{Distribution, Generator, JsonPlans};
-pub use effects::{Reach, SessionCommand, TableUse};
+pub use effects::{Reach, SessionCommand, TableUse, summarize};
 pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
@@ -90,6 +91,7 @@ pub use session_log::{Importance, LoggedStatement, Place, SessionTotals, Transac
 pub use session_records::SessionRecords;
 pub use shape_room::{ShapeRoom, ShapeSpace};
 pub use slice::{SliceReport, SliceStats};
+pub use span_counts::SpanCounts;
 pub use statement::Statement;
 pub use status::{Failure, StatementStatus};
 pub use step::{NestedStep, StepKind};

@@ -3,8 +3,10 @@
 //! Nothing here parses SQL. It goes by a statement's first words, and by the words before a table's name.
 
 mod command;
+mod summary;
 mod table_use;
 mod words;
 
 pub use command::SessionCommand;
+pub use summary::summarize;
 pub use table_use::{Reach, TableUse};
