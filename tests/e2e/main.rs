@@ -33,6 +33,7 @@ mod rig;
 mod sampled;
 mod sessions;
 mod slow_steps;
+mod spans;
 mod terminal;
 mod texts;
 mod top;

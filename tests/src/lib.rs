@@ -11,6 +11,7 @@ pub mod greenplum;
 pub mod greenplum_log;
 mod http;
 pub mod network;
+pub mod otlp;
 mod postgres;
 pub mod real_extension;
 mod rollout;

@@ -12,7 +12,7 @@ use xtask::{
     shell::{self, AGENT, PACKAGE, PROGRAM, cargo, is_root, step, target_directory, timed, workspace},
     tools,
 };
-use yagpcc_paths::{PYTHON, UPSTREAM_EXTENSION, greenplum_home, has_upstream_extension};
+use yagpcc_paths::{PYTHON, UPSTREAM_EXTENSION, greenplum_home, has_upstream_extension, otlp_python};
 
 use crate::{
     build::{self, AGENT_PROGRAM, LAB_PROGRAM, Profile},
@@ -51,16 +51,22 @@ fn lint_console() -> Result<()> {
     Ok(())
 }
 
-/// Checks the Python that drives psycopg. The tests compile the Java, with warnings as errors.
+/// Checks the Python that drives psycopg, and the receiver of spans. The tests compile the Java, with warnings as errors.
 fn lint_drivers() -> Result<()> {
+    lint_python("tests/drivers", PYTHON)?;
+    lint_python("tests/receiver", &otlp_python().to_string_lossy())
+}
+
+/// Checks the programs in a directory against the packages of the interpreter that runs them.
+fn lint_python(directory: &str, interpreter: &str) -> Result<()> {
     let linters = tools::python_linters()?;
     for (program, arguments) in [
         ("ruff", &["format", "--no-cache", "--check"][..]),
         ("ruff", &["check", "--no-cache"]),
-        ("mypy", &["--strict", "--cache-dir=/dev/null", "--python-executable", PYTHON, "."]),
+        ("mypy", &["--strict", "--cache-dir=/dev/null", "--python-executable", interpreter, "."]),
     ] {
         let mut linter = Command::new(linters.join(program));
-        shell::run(linter.args(arguments).current_dir(workspace().join("tests/drivers")))?;
+        shell::run(linter.args(arguments).current_dir(workspace().join(directory)))?;
     }
     Ok(())
 }
@@ -142,6 +148,7 @@ pub fn install_test_tools() -> Result<()> {
     tools::drivers()?;
     tools::grpcurl()?;
     tools::nextest()?;
+    tools::otlp_receiver()?;
     tools::packages(&["chromium", "curl", "iproute2", "libc6-dbg", "shellcheck"])?;
     if greenplum_home().is_some() {
         tools::packages(&["binutils", "nftables"])?;

@@ -142,6 +142,12 @@ pub fn grpcurl() -> Result<()> {
     conda(&directory().join("grpcurl"), &["grpcurl"])
 }
 
+/// Installs what the tests' receiver of spans runs on.
+pub fn otlp_receiver() -> Result<()> {
+    let specs = ["python=3.11", "opentelemetry-proto=1.45", "grpcio=1.83", "types-protobuf"];
+    conda(&directory().join("otlp-receiver"), &specs)
+}
+
 /// Installs psycopg 3 and pgJDBC, with Python and a Java compiler.
 pub fn drivers() -> Result<()> {
     packages(&["python3-psycopg", "libpostgresql-jdbc-java", "default-jdk-headless"])

@@ -27,6 +27,7 @@ mod releases;
 mod replay;
 mod resources;
 mod restarts;
+mod spans;
 mod steps;
 mod texts;
 mod upstream;

@@ -67,6 +67,11 @@ pub fn promtool() -> PathBuf {
     directory().join("prometheus/usr/bin/promtool")
 }
 
+/// A Python that has OpenTelemetry's own protobuf classes, and gRPC.
+pub fn otlp_python() -> PathBuf {
+    directory().join("otlp-receiver/bin/python")
+}
+
 /// The distribution's Python, which has the distribution's psycopg. The one on the `PATH` may be another.
 pub const PYTHON: &str = "/usr/bin/python3";
 
