@@ -6,12 +6,12 @@ use opentelemetry::KeyValue;
 use opentelemetry_otlp::{RetryPolicy, SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::{
     Resource,
-    error::OTelSdkError,
+    error::{OTelSdkError, OTelSdkResult},
     resource::{EnvResourceDetector, ResourceDetector, TelemetryResourceDetector},
     trace::{SpanData, SpanExporter as _},
 };
 use percent_encoding::percent_decode_str;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tonic::{metadata::MetadataMap, transport};
 use yagpcc_net::{TlsFiles, root_cause};
 
@@ -27,6 +27,8 @@ const RETRY_FOR: Duration = Duration::from_mins(5);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
 /// It is shorter than the wait at a stop, so that a receiver that is back by then still gets the last spans.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
+/// What the exporter's error says if a gRPC connection has broken during a request. It has no other form than text.
+const BROKEN_CONNECTION: &str = "Unknown: transport error";
 
 /// What can tell why the receiver takes no spans.
 enum Transport {
@@ -90,7 +92,7 @@ impl Exporter {
     /// An error has the receiver's status, and none of its words, which could repeat a header.
     pub async fn export(&self, spans: Vec<SpanData>) -> Result<(), String> {
         // A gRPC request's own timeout does not cover a reply that begins and never ends.
-        let outcome = timeout(RETRY_FOR + REQUEST_TIMEOUT, self.inner.export(spans)).await;
+        let outcome = timeout(RETRY_FOR + REQUEST_TIMEOUT, self.export_past_breaks(spans)).await;
         let error = match outcome {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(OTelSdkError::InternalFailure(why))) => why,
@@ -103,6 +105,22 @@ impl Exporter {
         }
     }
 
+    /// Exports, and does so again after a broken gRPC connection, which OpenTelemetry's exporter takes for a refusal.
+    ///
+    /// A proxy breaks each connection while the receiver behind it restarts.
+    async fn export_past_breaks(&self, spans: Vec<SpanData>) -> OTelSdkResult {
+        let mut delay = FIRST_RETRY_DELAY;
+        loop {
+            match self.inner.export(spans.clone()).await {
+                Err(OTelSdkError::InternalFailure(why)) if why.contains(BROKEN_CONNECTION) => {
+                    sleep(delay).await;
+                }
+                outcome => return outcome,
+            }
+            delay = MAX_RETRY_DELAY.min(2 * delay);
+        }
+    }
+
     /// Says why an export that is under way has not ended, as far as that can be told.
     pub async fn why_stalled(&self) -> String {
         let failure = match &self.transport {
@@ -110,7 +128,7 @@ impl Exporter {
             // The exporter does not tell of an attempt that it is going to repeat.
             Transport::Grpc(server) => server.connect().await.err().map(|error| root_cause(&error)),
         };
-        failure.unwrap_or_else(|| "it is busy or does not answer".into())
+        failure.unwrap_or_else(|| "it is busy, hangs up or does not answer".into())
     }
 }
 

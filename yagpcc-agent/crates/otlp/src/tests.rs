@@ -1,7 +1,6 @@
 //! Reports go into a real store, and spans come out.
 
 use std::{
-    net::TcpListener,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,6 +8,11 @@ use std::{
 use opentelemetry::trace::{SpanId, Status};
 use opentelemetry_sdk::trace::SpanData;
 use parking_lot::Mutex;
+use tokio::{
+    io::AsyncReadExt,
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
 use yagpcc_model::{
     CommandRange, Distribution, Executor, Failure, HostReport, Metric, MetricSet, Report, SegmentConfig,
     SegmentKey, ServerInfo, SessionKey, SessionRef, SliceReport, Statement, StatementStatus, Timestamp,
@@ -297,19 +301,33 @@ async fn queued_spans_are_bounded_in_bytes_until_their_batch_is_done_with() {
     assert!(writer.push(span));
 }
 
+/// Accepts a connection, and reads from it until a span has come.
+async fn await_span(listener: &TcpListener) -> TcpStream {
+    let (mut connection, _) = listener.accept().await.unwrap();
+    let mut request = Vec::new();
+    while !String::from_utf8_lossy(&request).contains("db.system.name") {
+        assert!(connection.read_buf(&mut request).await.unwrap() > 0);
+    }
+    connection
+}
+
 #[tokio::test]
-async fn a_stop_gives_up_on_a_silent_receiver_and_counts_what_it_drops() {
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", silent.local_addr().unwrap());
+async fn spans_outlast_a_broken_connection_and_a_stop_gives_up_on_a_silent_one() {
+    // It is far longer than any step takes, and shorter than the five minutes of the retries.
+    let patience = Duration::from_mins(2);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let endpoint = Endpoint::parse(&url, Some(Protocol::Grpc)).unwrap();
     let rig = Rig::new();
-    let export =
-        SpanExport::start(&Endpoint::parse(&url, Some(Protocol::Grpc)).unwrap(), &rig.store, "db1").unwrap();
+    let export = SpanExport::start(&endpoint, &rig.store, "db1").unwrap();
     let counts = export.counts();
     for ccnt in 1..=3 {
         rig.report(statement(ccnt, "select 1", SLOW));
     }
-    // Without its own bound, the stop would last for the five minutes of the retries.
-    let closing = export.close_within(Duration::from_millis(100));
-    tokio::time::timeout(Duration::from_mins(2), closing).await.unwrap();
+    drop(timeout(patience, await_span(&listener)).await.unwrap());
+    let _silent = timeout(patience, await_span(&listener)).await.expect("the spans are sent again");
+    assert_eq!(counts.dropped(), 0);
+
+    timeout(patience, export.close_within(Duration::from_millis(100))).await.unwrap();
     assert_eq!([counts.exported(), counts.dropped()], [0, 3]);
 }
