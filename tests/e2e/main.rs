@@ -34,6 +34,7 @@ mod rules;
 mod sampled;
 mod sessions;
 mod slow_steps;
+mod spans;
 mod terminal;
 mod texts;
 mod top;

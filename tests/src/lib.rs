@@ -12,6 +12,7 @@ pub mod greenplum_log;
 mod hook;
 mod http;
 pub mod network;
+pub mod otlp;
 mod postgres;
 pub mod prometheus;
 pub mod real_extension;

@@ -29,6 +29,7 @@ mod replay;
 mod resources;
 mod restarts;
 mod rules;
+mod spans;
 mod steps;
 mod texts;
 mod upstream;

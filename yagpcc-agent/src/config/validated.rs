@@ -14,7 +14,7 @@ use yagpcc_rules::RuleSettings;
 use super::file::ConfigFile;
 use crate::options::{
     AddressOrOff, ArchiveOptions, CaptureOptions, ClusterOptions, ClusterSecurity, HistoryOptions,
-    ListenOptions, ReplyOptions, Role, ServeOptions, ServerOptions, UpstreamOptions,
+    ListenOptions, OtlpOptions, ReplyOptions, Role, ServeOptions, ServerOptions, UpstreamOptions,
 };
 
 /// Everything that `serve` is told, whichever flag, variable, key or default it came from.
@@ -38,6 +38,7 @@ pub struct Config {
     pub upstream_defaults: BTreeSet<&'static str>,
     pub archive: ArchiveOptions,
     pub rules: RuleSettings,
+    pub otlp: OtlpOptions,
 }
 
 impl Config {
@@ -64,6 +65,7 @@ impl Config {
             upstream_defaults: file.map(ConfigFile::upstream_defaults_in_use).unwrap_or_default(),
             archive: options.archive,
             rules: file.map(|file| file.rule_settings.clone()).unwrap_or_default(),
+            otlp: options.otlp,
         };
         config.validate()?;
         Ok(config)
@@ -79,6 +81,7 @@ impl Config {
         self.history_settings()?;
         if self.is_master() {
             self.archive.validate(&self.state_directory)?;
+            self.otlp.endpoint()?;
         }
         Ok(())
     }

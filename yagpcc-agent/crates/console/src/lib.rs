@@ -18,6 +18,7 @@ mod pages;
 mod routes;
 mod rule_metrics;
 mod server_metrics;
+mod span_metrics;
 mod widgets;
 mod workload_metrics;
 

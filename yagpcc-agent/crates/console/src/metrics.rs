@@ -16,6 +16,7 @@ use crate::{
     host_metrics::{add_resources, add_workload},
     rule_metrics::add_rules,
     server_metrics::add_servers,
+    span_metrics::add_spans,
     workload_metrics::add_clients,
 };
 
@@ -164,6 +165,7 @@ pub async fn render(api: &Api) -> Result<String, Status> {
     let mut out = Exposition::default();
     add_sessions(&mut out, &sessions.sessions_stat);
     add_statements(&mut out, &totals);
+    add_spans(&mut out, api.span_counts.as_deref());
     add_agent(&mut out, &agent);
     if history.location != "off" {
         add_history(&mut out, &history);

@@ -38,6 +38,7 @@ mod session_log;
 mod session_records;
 mod shape_room;
 mod slice;
+mod span_counts;
 pub mod sql;
 mod statement;
 mod status;
@@ -61,7 +62,7 @@ pub use details::{
     SessionDetails, StackEnd, StaleSources,
 };
 pub use distribution::{Distribution, Generator, JsonPlans};
-pub use effects::{Reach, SessionCommand, TableUse, has_one_working_statement};
+pub use effects::{Reach, SessionCommand, TableUse, has_one_working_statement, summarize};
 pub use executor::{Executor, ExecutorId, SessionRef};
 pub use histogram::Histogram;
 pub use host::{CollectorProgress, HostReport, HostSlices, SessionExecutors, WatchedSegment};
@@ -93,6 +94,7 @@ pub use session_log::{Importance, LoggedStatement, Place, SessionTotals, Transac
 pub use session_records::SessionRecords;
 pub use shape_room::{ShapeRoom, ShapeSpace};
 pub use slice::{SliceReport, SliceStats};
+pub use span_counts::SpanCounts;
 pub use statement::Statement;
 pub use status::{Failure, StatementStatus};
 pub use step::{NestedStep, StepKind};
