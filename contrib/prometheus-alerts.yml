@@ -163,6 +163,8 @@ groups:
         annotations:
           summary: The changed rules were refused, so the old ones are in force; see the agent's log
       - alert: YagpccWebhookFailing
-        expr: sum without (outcome) (increase(yagpcc_webhook_notifications_total{outcome=~"failed|dropped"}[10m])) > 0
+        expr: >
+          sum without (outcome) (increase(yagpcc_webhook_notifications_total{outcome=~"failed|dropped"}[10m])) > 0
+          or (min_over_time(yagpcc_webhook_notifications_waiting[5m]) > 0 and yagpcc_webhook_notifications_waiting offset 5m > 0)
         annotations:
           summary: Notifications have not reached the webhook; see the agent's log

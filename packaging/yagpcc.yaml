@@ -1,4 +1,4 @@
-# Each key is a flag of `yagpcc serve`, with _ for -; `man yagpcc` has them all.
+# Each key but those of rules is a flag of `yagpcc serve`, with _ for -; `man yagpcc` has them all.
 # The values shown are the defaults, unless they are called examples. After a change:
 #   sudo yagpcc doctor --config /etc/yagpcc/yagpcc.yaml && sudo systemctl restart yagpcc
 
@@ -34,6 +34,15 @@ server_user: [postgres, gpadmin]
 #history: postgres://yagpcc@warehouse/monitoring
 #history_retention: 30d
 #history_max_size: 1GiB
+
+# An example of a rule, and of where its hits are posted. `systemctl reload yagpcc` loads these two with no restart.
+#webhook: https://alerts.example/hook
+#rules:
+#  - name: runaway-spill
+#    except: {user: [gpadmin]}
+#    when: {spill: 50GiB, time: 10min}
+#    action: cancel
+#    dry_run: true
 
 # On Greenplum, `yagpcc cluster init` writes a yagpcc.env for each role, which beats this file.
 

@@ -493,6 +493,22 @@ tests:
             exp_annotations:
               summary: "The changed rules were refused, so the old ones are in force; see the agent's log"
 
+  - name: YagpccWebhookFailing, while notifications wait
+    interval: 1m
+    input_series:
+      - series: 'yagpcc_webhook_notifications_waiting{job="db",instance="hit"}'
+        values: 1 1 2 2 2 2 2
+      - series: 'yagpcc_webhook_notifications_waiting{job="db",instance="near"}'
+        values: 1 1 1 0 1 1 1
+    alert_rule_test:
+      - { alertname: YagpccWebhookFailing, eval_time: 4m, exp_alerts: [] }
+      - alertname: YagpccWebhookFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { job: db, instance: hit }
+            exp_annotations:
+              summary: "Notifications have not reached the webhook; see the agent's log"
+
   - name: YagpccWebhookFailing
     interval: 1m
     input_series:

@@ -143,6 +143,10 @@ impl Launch {
         Self { unprivileged: true, ..self.reachable() }
     }
 
+    pub const fn is_unprivileged(&self) -> bool {
+        self.unprivileged
+    }
+
     pub fn home(&self) -> &Path {
         self.home.path()
     }

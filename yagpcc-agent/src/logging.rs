@@ -9,7 +9,9 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
-use tracing_subscriber::{EnvFilter, fmt::writer::BoxMakeWriter};
+use tracing_subscriber::{
+    EnvFilter, filter::filter_fn, fmt::writer::BoxMakeWriter, layer::SubscriberExt, util::SubscriberInitExt,
+};
 use yagpcc_os::files::open_log;
 
 use crate::options::{LogLevel, LogOptions};
@@ -84,15 +86,16 @@ fn install_subscriber(directives: &str, file: Option<Arc<LogFile>>) {
         Some(file) => BoxMakeWriter::new(file),
         None => BoxMakeWriter::new(io::stderr),
     };
-    let chosen = EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| directives.into());
-    // The HTTP client's own lines have the URLs that it calls, which may be secrets.
-    let without_urls = chosen.add_directive("ureq=off".parse().expect("the directive is valid"));
+    // The HTTP client's own lines have the URLs that it calls, which may be secrets. No directive turns them on.
+    let without_urls = filter_fn(|line| !line.target().starts_with("ureq"));
     tracing_subscriber::fmt()
-        .with_env_filter(without_urls)
+        .with_env_filter(EnvFilter::try_from_env("YAGPCC_LOG").unwrap_or_else(|_| directives.into()))
         .with_writer(writer)
         .with_ansi(has_colour)
         .with_target(false)
         // It would report a failed write with `eprintln!`, which panics once standard error has lost its reader.
         .log_internal_errors(false)
+        .finish()
+        .with(without_urls)
         .init();
 }

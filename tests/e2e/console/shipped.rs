@@ -5,24 +5,16 @@ use std::{collections::BTreeSet, fs, process::Command};
 use regex::Regex;
 use serde_json::Value;
 use yagpcc_tests::{
-    Agent, eventually,
+    Agent, Client, Hook, Launch, eventually,
     prometheus::{Prometheus, Scrape, contrib},
     tools::promtool,
 };
 
-use crate::rig::printed;
+use crate::{
+    rig::printed,
+    rules::{webhook_line, with_file},
+};
 
-/// The panels that have no data without a workload rule that has had a hit, and a webhook. Their queries are only run.
-const PANELS_THAT_NEED_RULES: &[&str] =
-    &["Rules loaded", "Last reload of rules", "Limit on actions", "Rule hits", "Webhook notifications"];
-/// The metrics of the workload rules, which a scrape need not have.
-const METRICS_THAT_NEED_RULES: &[&str] = &[
-    "yagpcc_rule_hits_total",
-    "yagpcc_rules",
-    "yagpcc_rules_limited",
-    "yagpcc_rules_reload_failed",
-    "yagpcc_webhook_notifications_total",
-];
 const PANELS_THAT_NEED_QUEUES: &[&str] = &["Queue lengths", "Longest wait in each queue"];
 const METRICS_THAT_NEED_QUEUES: &[&str] = &["yagpcc_queue_length", "yagpcc_queue_longest_wait_seconds"];
 
@@ -65,15 +57,33 @@ pub enum Queues {
     Present,
 }
 
+/// Gives an agent a rule and a webhook, without which the files' queries about those have nothing to find.
+pub fn with_a_rule(launch: Launch, hook: &Hook) -> Launch {
+    with_file(
+        launch,
+        &format!("{}rules: [{{name: slow, when: {{time: 1s}}, action: notify}}]", webhook_line(hook)),
+    )
+}
+
 /// Checks that the agent serves every metric that the files name.
 pub fn check_names(scrape: &Scrape, queues: Queues) {
     let served = captures(r"# TYPE (\w+) ", &scrape.0);
     for name in captures(r"(yagpcc_\w+?)(?:_bucket|_sum|_count)?\b", &format!("{}{}", alerts(), dashboard()))
     {
-        let is_excused = METRICS_THAT_NEED_RULES.contains(&&*name)
-            || (queues == Queues::Absent && METRICS_THAT_NEED_QUEUES.contains(&&*name));
+        let is_excused = queues == Queues::Absent && METRICS_THAT_NEED_QUEUES.contains(&&*name);
         assert!(is_excused || served.contains(&name), "{name} is not in {served:?}");
     }
+}
+
+/// Runs slow statements until Prometheus has seen a hit of that rule. It may have begun too late for the earlier ones.
+pub fn show_a_hit(prometheus: &Prometheus, client: &mut Client) {
+    eventually("the rule's hits to grow", || {
+        let grown = prometheus.query("rate(yagpcc_rule_hits_total[5m]) > 0").pop();
+        if grown.is_none() {
+            client.run("select pg_sleep(2)");
+        }
+        grown
+    });
 }
 
 /// Fills in the dashboard's variables as Grafana would, and waits until each query of each panel has data.
@@ -84,8 +94,7 @@ pub fn check_panels(prometheus: &Prometheus, queues: Queues) {
     let instance = eventually("an instance", || prometheus.query(&metric).pop()).labels["instance"].clone();
     for (title, query) in panel_queries(&dashboard) {
         let query = query.replace("$instance", &instance).replace("$__rate_interval", "5m");
-        let may_be_empty = PANELS_THAT_NEED_RULES.contains(&title)
-            || (queues == Queues::Absent && PANELS_THAT_NEED_QUEUES.contains(&title));
+        let may_be_empty = queues == Queues::Absent && PANELS_THAT_NEED_QUEUES.contains(&title);
         eventually(&format!("data in the panel {title}, from {query}"), || {
             let has_data = prometheus.query(&query).iter().any(|sample| sample.value.is_finite());
             (has_data || may_be_empty).then_some(())

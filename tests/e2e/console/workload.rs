@@ -4,11 +4,11 @@
 use std::{fs, process::Stdio, thread};
 
 use yagpcc_tests::{
-    Agent, Client, Postgres, cpu_seconds, cpu_seconds_if_alive, eventually,
+    Agent, Client, Hook, Postgres, cpu_seconds, cpu_seconds_if_alive, eventually,
     prometheus::{Prometheus, Sample},
 };
 
-use super::shipped::{Queues, check_names, check_panels, start_prometheus};
+use super::shipped::{Queues, check_names, check_panels, show_a_hit, start_prometheus, with_a_rule};
 use crate::{
     rig::{Described, Level, Setup, burn, printed},
     turns::together,
@@ -21,9 +21,8 @@ const USER: &str = "a\"b\\\nc";
 const SPILL_AND_SLEEP: &str =
     "select pg_sleep(600 + n) from (select n from generate_series(1, 100000) n order by -n offset 0) sorted";
 
-/// Every agent of the test starts here, and so has this configuration.
-fn start_agent(server: &Postgres, level: Level) -> Agent {
-    let agent = Setup { major: 15, level }.launch(server, "").start();
+fn start_agent(server: &Postgres, level: Level, hook: &Hook) -> Agent {
+    let agent = with_a_rule(Setup { major: 15, level }.launch(server, ""), hook).start();
     agent.wait_for_first_poll();
     // What a shape has used before the first scrape is never in its own series.
     agent.scrape();
@@ -169,7 +168,8 @@ fn each_level_names_the_culprits_and_prometheus_fills_every_panel() {
         "select count(*) from pg_stat_activity where state = 'active' and query like 'START_REPL%'";
     eventually("the WAL to stream", || (admin.value::<u32>(streaming) == 1).then_some(()));
 
-    let agents = LEVELS.map(|level| start_agent(&server, level));
+    let hook = Hook::start(None);
+    let agents = LEVELS.map(|level| start_agent(&server, level, &hook));
     let prometheus = start_prometheus(&agents[0]);
     let mut culprits = Culprits::start(&server, &mut admin);
     thread::scope(|scope| {
@@ -196,6 +196,7 @@ fn each_level_names_the_culprits_and_prometheus_fills_every_panel() {
         admin.run(&burn(300_000));
         prometheus.query("rate(yagpcc_shape_cpu_seconds_total[5m]) > 0").pop()
     });
+    show_a_hit(&prometheus, &mut admin);
     check_panels(&prometheus, Queues::Absent);
 
     culprits.holder.run("commit");

@@ -1,14 +1,14 @@
 //! Queues, and CPU time by segment and by shape, in `/metrics`.
 
-use yagpcc_tests::{Agent, Client, Postgres, cpu_seconds, eventually, greenplum::by_version};
+use yagpcc_tests::{Agent, Client, Hook, Postgres, cpu_seconds, eventually, greenplum::by_version};
 
-use super::{cluster_tests, control_groups::ControlGroups, hosts::spread, start};
+use super::{cluster_tests, control_groups::ControlGroups, hosts::spread, start, with_tables};
 use crate::{
     console::{
-        shipped::{Queues, check_names, check_panels, start_prometheus},
+        shipped::{Queues, check_names, check_panels, show_a_hit, start_prometheus, with_a_rule},
         workload::culprit,
     },
-    rig::{Level, Rig},
+    rig::{Level, Rig, Setup},
 };
 
 cluster_tests! {
@@ -91,7 +91,12 @@ fn a_resource_queue_has_its_length(level: Level) {
 
 fn a_resource_group_has_its_length_and_every_panel_has_data(level: Level) {
     let groups = ControlGroups::new();
-    let rig = start(level, &[groups.setting]);
+    let server = with_tables(Postgres::start_greenplum(&[groups.setting]));
+    let hook = Hook::start(None);
+    let agent =
+        with_a_rule(Setup { major: 0, level }.launch(&server, "--min-precise-duration 0s"), &hook).start();
+    agent.wait_for_first_poll();
+    let rig = Rig { agent, server };
     let prometheus = start_prometheus(&rig.agent);
     let mut admin = rig.server.connect();
     let limits = by_version("cpu_rate_limit = 10, memory_limit = 15", "cpu_max_percent = 50");
@@ -108,6 +113,7 @@ fn a_resource_group_has_its_length_and_every_panel_has_data(level: Level) {
         admin.run(super::JOIN);
         prometheus.query("rate(yagpcc_shape_cpu_seconds_total[5m]) > 0").pop()
     });
+    show_a_hit(&prometheus, &mut admin);
     check_panels(&prometheus, Queues::Present);
 }
 

@@ -29,14 +29,7 @@ cluster_tests! {
 }
 
 fn watch(level: Level, server: Postgres, arguments: &str, file: &str) -> Rig {
-    let launch = Setup { major: 0, level }.launch(&server, arguments);
-    let launch = with_file(launch, file);
-    if level == Level::Procfs {
-        yagpcc_tests::give_away(&launch.home().join("rules.yaml"));
-    }
-    let agent = launch.start();
-    agent.wait_for_first_poll();
-    Rig { agent, server }
+    crate::rules::watch(Setup { major: 0, level }, server, arguments, file)
 }
 
 /// Keeps busy for hours the segments that have the rows of `small` which meet a condition.
@@ -69,7 +62,7 @@ fn the_segments_figures_meet_rules(level: Level) {
     hit_of(&rig.agent, &client, "busy");
     assert_eq!(hits_on(&rig.agent, &client).len(), 1);
     cancel(&rig.server, &mut client);
-    client.start(&burn_where("gp_segment_id = 1"));
+    client.start(&burn_where("gp_segment_id + 0 = 1"));
     assert_eq!(ending(&mut client), CANCELED);
     assert!((0.45..=0.5).contains(&hit_of(&rig.agent, &client, "skewed").figures[0].value));
 
@@ -232,7 +225,7 @@ rules:
     cancel(server, &mut client);
 
     agent.host_when("sdw0", &["alive", "probation", "blacklisted"]);
-    client.start(&burn_where("gp_segment_id = 0"));
+    client.start(&burn_where("gp_segment_id + 0 = 0"));
     assert_eq!(ending(&mut client), CANCELED);
     assert!(spread.segments.iter().all(|segment| !segment.log().contains("rule skewed")));
 }
@@ -262,7 +255,8 @@ rules:
     hook.first_accepted("long");
 
     // The old master must make nothing of the session that it saw last.
-    let mut idler = connect(&server, "idler");
+    let mut idler = server.connect();
+    idler.run("set application_name = idler");
     idler.run("begin");
     let opened = std::time::Instant::now();
     eventually("the transaction", || first.session(idler.session)?.session_info?.xact_start);

@@ -143,7 +143,7 @@ pub fn check_warehouse_upgrades(warehouse: &Postgres) {
         let agent = launch.start();
         wait_for_upgrade(&agent);
         assert!(!texts_hold_canary(warehouse), "version {version}");
-        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 6);
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 7);
         let old_ids = "select count(*) from (select id from my_texts union all select text_id from sessions \
             union all select unnest(array[text_id, message_id]) from statements) ids where id between 1 and 5";
         assert_eq!(admin.value::<u32>(old_ids), 0);
@@ -212,7 +212,7 @@ pub fn check_frozen_schemas(warehouse: &Postgres) {
     let backend = if warehouse.segments.is_empty() { "postgres" } else { "greenplum" };
     let anywhere = if warehouse.segments.is_empty() { "" } else { "distributed randomly" };
     let mut admin = warehouse.connect();
-    for version in 1..=6 {
+    for version in 1..=7 {
         admin.run("drop schema yagpcc cascade; create schema yagpcc; set search_path = yagpcc");
         admin.run(&format!(
             "create table yagpcc_schema (version bigint) {anywhere}; insert into yagpcc_schema values ({version})"
@@ -231,7 +231,7 @@ pub fn check_frozen_schemas(warehouse: &Postgres) {
         let schema = describe_schema(warehouse);
         let differences: Vec<_> = schema.symmetric_difference(&new_schema).collect();
         assert!(differences.is_empty(), "version {version}: {differences:?}");
-        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 6);
+        assert_eq!(admin.value::<u32>("select version from yagpcc_schema"), 7);
         launch = agent.stop(Signal::SIGTERM);
     }
 }

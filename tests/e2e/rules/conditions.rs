@@ -28,11 +28,12 @@ max_actions_per_minute: 100
 rules:
   - name: long
     match: {application: [timed, 'report*'], database: postgres}
-    except: {user: [boss], tag: [job=backup]}
+    except: {user: [Boss], tag: [job=backup], application: [report-отчёт, report-spared]}
     when: {time: 2s}
     action: cancel
   - {name: spilling, match: {application: sorter}, when: {spill: 6MiB, time: 500ms}, action: terminate}
   - {name: hot, match: {tag: route=/hot}, when: {cpu: 300ms}, action: notify}
+  - {name: greedy, match: {application: pooled}, when: {memory: 30MiB}, action: cancel}
   - {name: rehearsed, match: {application: rehearsal}, when: {time: 500ms}, action: cancel, dry_run: true}
 ";
 
@@ -135,6 +136,47 @@ fn a_pipeline_is_not_charged_to_its_last_statement(rig: &Rig) {
     assert_eq!((reply.error, reply.rows.len()), (None, 10));
 }
 
+/// The backend stays `active`, and is waiting for its client.
+fn a_pause_in_a_pipeline_is_no_statement(rig: &Rig) {
+    let mut client = connect(&rig.server, "timed");
+    client.send(&[message::extended("select 1"), message::flush()].concat());
+    sleep(Duration::from_secs(4));
+    assert_eq!(client.exchange(&[message::sync()]).error, None);
+    assert_eq!(hits_on(&rig.agent, &client), []);
+}
+
+fn memory_counts_from_the_statements_start(rig: &Rig) {
+    let mut client = rig.server.connect_with("-c temp_buffers=100MB -c work_mem=200MB").unwrap();
+    client.run("create temp table kept as select repeat('x', 1000) from generate_series(1, 45000)");
+    client.run("discard all");
+    client.run("set application_name = pooled");
+    client.run("select pg_sleep(2)");
+    assert_eq!(hits_on(&rig.agent, &client), []);
+    client.start(&spill_and_sleep(60, 60));
+    assert_eq!(ending(&mut client), CANCELED);
+}
+
+fn a_string_has_the_name_that_it_gives_its_application(rig: &Rig) {
+    let mut client = connect(&rig.server, "timed");
+    client.run("set application_name = 'report-spared'; select pg_sleep(3.5)");
+    client.start(&format!("set application_name = timed; {NAP}"));
+    assert_eq!(ending(&mut client), CANCELED);
+}
+
+fn a_fetch_has_the_tags_of_its_cursor(rig: &Rig, level: Level) {
+    let mut client = connect(&rig.server, "timed");
+    client.run("begin");
+    client.run("declare spared cursor for select pg_sleep(3.5) /*job='backup'*/");
+    client.run(&format!("declare runaway cursor for {NAP}"));
+    client.run("fetch all from spared");
+    // The other levels do not see a `DECLARE`, which may have had the tag.
+    if matches!(level, Level::Detail | Level::Lean) {
+        client.start("fetch all from runaway");
+        assert_eq!(ending(&mut client), CANCELED);
+        assert!(text(&hit_of(&rig.agent, &client, "long")).contains(NAP));
+    }
+}
+
 fn statements_are_stopped_by_their_own_figures(setup: Setup) {
     let rig = &start(setup, STATEMENT_RULES);
     let mut admin = rig.server.connect();
@@ -146,6 +188,11 @@ fn statements_are_stopped_by_their_own_figures(setup: Setup) {
         scope.spawn(|| left_alone(rig, boss, "select pg_sleep(4)"));
         scope.spawn(|| left_alone(rig, connect(&rig.server, "timed"), "select pg_sleep(4) /*job='backup'*/"));
         scope.spawn(|| left_alone(rig, connect(&rig.server, "timed2"), "select pg_sleep(4)"));
+        scope.spawn(|| left_alone(rig, connect(&rig.server, "report-отчёт"), "select pg_sleep(4)"));
+        scope.spawn(|| a_pause_in_a_pipeline_is_no_statement(rig));
+        scope.spawn(|| memory_counts_from_the_statements_start(rig));
+        scope.spawn(|| a_string_has_the_name_that_it_gives_its_application(rig));
+        scope.spawn(|| a_fetch_has_the_tags_of_its_cursor(rig, setup.level));
         scope.spawn(|| spill_ends_a_session(rig));
         scope.spawn(|| cpu_notifies_once(rig));
         scope.spawn(|| a_dry_run_only_reports(rig));
@@ -159,6 +206,7 @@ rules:
   - {name: impatient, match: {application: waiter}, when: {waiting: 2s}, action: cancel}
   - {name: in-the-way, match: {application: 'chain*'}, when: {blocks: 3, blocking_time: 2s}, action: terminate}
   - {name: forgotten, match: {application: idler}, when: {idle_in_transaction: 2s}, action: terminate}
+  - {name: futile, match: {application: holder}, when: {blocks: 1}, action: cancel}
   - {name: old, match: {application: batch}, when: {transaction_age: 2s}, action: notify}
 ";
 
@@ -169,8 +217,10 @@ fn wait_until_blocked(rig: &Rig, client: &Client) {
 }
 
 fn waiting_cancels_the_waiter(rig: &Rig) {
-    let (mut holder, mut waiter) = (rig.server.connect(), connect(&rig.server, "waiter"));
+    let (mut holder, mut waiter) = (connect(&rig.server, "holder"), connect(&rig.server, "waiter"));
     holder.run("select pg_advisory_lock(7)");
+    // A cancel of this would not free the lock.
+    holder.start(NAP);
     // Its time is past the threshold when its wait begins.
     let began = Instant::now();
     waiter.start("select pg_advisory_lock(7) from pg_sleep(2.5)");
@@ -178,6 +228,7 @@ fn waiting_cancels_the_waiter(rig: &Rig) {
     let waited = began.elapsed().as_secs_f64() - 2.5;
     let figure = hit_of(&rig.agent, &waiter, "impatient").figures[0].value;
     assert!((2.0..=waited + 0.02).contains(&figure), "{figure} of {waited} s");
+    assert_eq!(hits_on(&rig.agent, &holder), []);
 }
 
 fn only_the_root_of_a_chain_is_ended(rig: &Rig) {

@@ -33,13 +33,14 @@ fn replication_the_server_and_the_agent_are_left_alone(setup: Setup) {
     let settings = [
         "synchronous_standby_names = absent",
         "synchronous_commit = local",
+        "autovacuum = on",
         "autovacuum_naptime = 1",
-        "autovacuum_vacuum_cost_limit = 1",
-        "autovacuum_vacuum_cost_delay = 100",
     ];
     let rig = watch(setup, Postgres::start(setup.major, &settings), "", "");
     let mut admin = rig.server.connect();
-    admin.run("create table dusty as select n from generate_series(1, 100000) n; delete from dusty");
+    // Only the vacuum of this table is slow, so that no other keeps it waiting.
+    admin.run("create table dusty (n int) with (autovacuum_vacuum_cost_limit = 1, autovacuum_vacuum_cost_delay = 100)");
+    admin.run("insert into dusty select generate_series(1, 300000); delete from dusty");
     let copy = rig.server.directory().join("copy");
     let mut backup = rig.server.tool("pg_basebackup");
     backup.args(["--checkpoint=fast", "--max-rate=32k", "--no-sync", "--pgdata"]).arg(copy);
@@ -60,12 +61,18 @@ fn replication_the_server_and_the_agent_are_left_alone(setup: Setup) {
     drop(admin);
 
     reload(&rig.agent, EVERYTHING);
+    // Tools such as pgBackRest take their backups as clients.
+    let start_backup =
+        if setup.major < 15 { "pg_start_backup('b', true, false)" } else { "pg_backup_start('b', true)" };
+    let mut backup_tool = rig.server.connect();
+    backup_tool.start(&format!("select {start_backup} from pg_sleep(2)"));
     for _ in 0..2 {
         let mut victim = rig.server.connect();
         victim.start(NAP);
         assert_eq!(ending(&mut victim), TERMINATED);
     }
-    reload(&rig.agent, "");
+    assert_eq!(ending(&mut backup_tool), "");
+    reload(&rig.agent, "rules: []");
     let hit_pids: Vec<_> = listed(&rig.agent).hits.iter().map(|hit| hit.pid.to_string()).collect();
     assert!(pids.split(' ').all(|pid| !hit_pids.iter().any(|hit| hit == pid)), "{hit_pids:?} of {pids}");
     assert_eq!(rig.server.connect().value::<String>(protected), pids);

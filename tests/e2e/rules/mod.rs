@@ -22,7 +22,7 @@ use nix::sys::signal::Signal;
 use yagpcc_proto::ext::v1::{ListRulesRequest, ListRulesResponse, RuleHit, rules_client::RulesClient};
 use yagpcc_tests::{Agent, Client, Hook, Launch, Postgres, eventually, give_away, message, signal};
 
-use crate::rig::{Level, Rig, Setup};
+use crate::rig::{Rig, Setup};
 
 pub const CANCELED: &str = "57014";
 pub const TERMINATED: &str = "57P01";
@@ -38,6 +38,9 @@ pub fn with_file(launch: Launch, text: &str) -> Launch {
     let path = file_of(&launch);
     fs::write(&path, text).unwrap();
     fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
+    if launch.is_unprivileged() {
+        give_away(&path);
+    }
     launch.with("--config", path)
 }
 
@@ -46,12 +49,8 @@ pub fn webhook_line(hook: &Hook) -> String {
     format!("webhook: http://127.0.0.1:{}/hook\n", hook.port)
 }
 
-fn watch(setup: Setup, server: Postgres, arguments: &str, file: &str) -> Rig {
-    let launch = with_file(setup.launch(&server, arguments), file);
-    if setup.level == Level::Procfs {
-        give_away(&file_of(&launch));
-    }
-    let agent = launch.start();
+pub fn watch(setup: Setup, server: Postgres, arguments: &str, file: &str) -> Rig {
+    let agent = with_file(setup.launch(&server, arguments), file).start();
     agent.wait_for_first_poll();
     Rig { agent, server }
 }
@@ -88,7 +87,7 @@ pub fn hit_of(agent: &Agent, client: &Client, rule: &str) -> RuleHit {
 }
 
 pub fn connect(server: &Postgres, application: &str) -> Client {
-    server.connect_with(&format!("-c application_name={application}")).unwrap()
+    server.connect_with(&format!("-c application_name={application} -c statement_timeout=90s")).unwrap()
 }
 
 /// The SQLSTATE that a client's statement ends with, or nothing for a success.

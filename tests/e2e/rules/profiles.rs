@@ -77,14 +77,26 @@ rules:
     when: {time: 300ms}
     action: move: slow
   - {name: later, when: {time: 2s}, action: notify}
+  - {name: idle, match: {user: [postgres, Postgres]}, when: {rows: 1}, action: notify}
 ";
     let rig = start(Setup { major: 15, level: Level::Procfs }, rules);
     let mut client = rig.server.connect();
     client.start(NAP);
-    for (rule, reason) in [("look", "procfs"), ("demote", "no resource groups")] {
+    for (rule, reason) in [("look", "profiles need eBPF"), ("demote", "no resource groups")] {
         let hit = hit_of(&rig.agent, &client, rule);
         assert!(hit.outcome == "failed" && hit.reason.contains(reason) && hit.profile_id == 0, "{hit:?}");
     }
     hit_of(&rig.agent, &client, "later");
     assert_eq!(hits_on(&rig.agent, &client).len(), 3);
+    let shown = printed(&rig.agent.cli(&["rules"])).unwrap();
+    let warnings = [
+        "look, profile needs eBPF",
+        "demote, move needs Greenplum",
+        "idle, there is no user \"Postgres\"",
+        "idle, rows is not measured",
+    ];
+    assert!(
+        warnings.iter().all(|warning| shown.contains(warning)) && shown.matches("In the rule").count() == 4,
+        "{shown}"
+    );
 }

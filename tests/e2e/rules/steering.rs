@@ -89,6 +89,8 @@ fn a_reload_takes_a_good_file_whole_and_a_bad_one_not_at_all() {
     browser.photograph("query-with-hits");
 
     reload(agent, "");
+    assert!(listed(agent).rules.len() == 1 && listed(agent).reload_errors[0].contains("is empty"));
+    reload(agent, "rules: []");
     assert!(
         listed(agent).rules.is_empty()
             && listed(agent).reload_errors.is_empty()

@@ -96,6 +96,9 @@ impl FileKeys {
         }
         let is_section = self.is_section(path);
         if !is_section && !self.known.contains(path) {
+            if rules::RULE_KEYS.contains(&path) {
+                return Err("is a key of a rule; indent it as far as that rule's name".into());
+            }
             return Err(format!("is no key; the nearest is {}", self.nearest_known(path)));
         }
         match value {

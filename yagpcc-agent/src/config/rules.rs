@@ -14,7 +14,7 @@ use super::{
 };
 
 pub const KEYS: [&str; 4] = ["rules", "webhook", "console_url", "max_actions_per_minute"];
-const RULE_KEYS: [&str; 6] = ["name", "match", "except", "when", "action", "dry_run"];
+pub const RULE_KEYS: [&str; 6] = ["name", "match", "except", "when", "action", "dry_run"];
 const MAX_ACTIONS_PER_MINUTE: u32 = 10_000;
 
 /// Reads the settings. They are of no use unless `diagnostics` is still free of errors afterwards.
@@ -78,6 +78,18 @@ fn text_of_move(entry: &YamlEntry) -> Option<String> {
     (entry.key == "action").then_some(format!("{}: {}", only.key, only.value.text()?))
 }
 
+/// Explains a key that YAML has made of something else. Between braces, a comma ends a value and a colon needs a space.
+fn slip_in_braces(YamlEntry { key, value, .. }: &YamlEntry) -> Option<String> {
+    if !matches!(value, YamlValue::Null) {
+        None
+    } else if key.contains(':') {
+        Some(format!("{key} needs a space after its colon"))
+    } else {
+        key.starts_with(|first: char| first.is_ascii_digit())
+            .then(|| "a comma ends a value here; write 1000000 or 1.5s".into())
+    }
+}
+
 struct RulesReader<'a> {
     diagnostics: &'a mut Diagnostics,
 }
@@ -126,6 +138,10 @@ impl RulesReader<'_> {
         let mut lines = BTreeMap::new();
         let mut first = Vec::new();
         for entry in entries {
+            if let Some(slip) = slip_in_braces(entry) {
+                self.error(entry.line, slip);
+                continue;
+            }
             match lines.insert(&entry.key, entry.line) {
                 Some(earlier) => self.error(entry.line, format!("{} is also on line {earlier}", entry.key)),
                 None => first.push(entry),
@@ -231,6 +247,9 @@ impl RulesReader<'_> {
         for YamlEntry { key, line, value } in self.section(entry, "user: [alice, bob]") {
             let values = if matches!(value, YamlValue::Null) { Some(Vec::new()) } else { value.texts() };
             let added = match values {
+                Some(values) if values.is_empty() && !Selector::KEYS.contains(&&**key) => {
+                    Err(format!("{key} is no label; if it is one of several values, put them in brackets"))
+                }
                 None if key == "tag" => {
                     Err("tag takes texts of the form KEY=VALUE, as in [job=backup]".into())
                 }

@@ -88,7 +88,10 @@ rules:
   - {name: d, when: {waiting: 1s, blocks: 1}, action: notify, action: cancel}
   - {when: {time: 1s, elapsed_ns: 2s}}
   - {name: e, except: , when: {time: 1s}, action: move}
+  - {name: f, when: {rows: 1,000,000, time:2s}, action: notify}
+  - {name: g, match: {user: dba, app}, except: {user: [“app”], application: slow%}, action: notify}
   - {name: fine, when: {time: 1s}, action: notify}
+dry_run: true
 ";
     let expected = [
         (1, "webhook is not a URL"),
@@ -119,6 +122,12 @@ rules:
         (25, "time and elapsed_ns are the same figure"),
         (26, "action cannot be \"move\": it needs a resource group"),
         (26, "except has keys with values"),
+        (27, "a comma ends a value here"),
+        (27, "time:2s needs a space after its colon"),
+        (28, "app is no label; if it is one of several values"),
+        (28, "application cannot be \"slow%\": it is * that stands for any"),
+        (28, "user cannot be \"“app”\": those quotes"),
+        (30, "dry_run is a key of a rule"),
     ];
     let file = read(text);
     let errors = file.errors();
@@ -127,6 +136,7 @@ rules:
         assert!(error.starts_with(&format!("f, line {line}: {start}")), "{error}");
     }
     assert!(file.rule_settings.rules.is_empty() && !errors.concat().contains("s3cr3t"));
+    assert_eq!(read("webhook https://alerts.example/s3cr3t: x").errors(), ["f, line 1: a key is one word"]);
 }
 
 #[test]

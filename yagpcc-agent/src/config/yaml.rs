@@ -93,7 +93,12 @@ fn parse(text: &str) -> Result<Vec<YamlEntry>, Diagnostic> {
         })
         .map(|event| {
             event.map_err(|error| {
-                Diagnostic::at(error.marker().line(), format!("this is not YAML: {}", error.info()))
+                let hint = if error.info().contains("anchor") {
+                    "; put quotes around a value that begins with *"
+                } else {
+                    ""
+                };
+                Diagnostic::at(error.marker().line(), format!("this is not YAML: {}{hint}", error.info()))
             })
         });
     let mut builder = YamlBuilder { events, anchors: BTreeMap::new(), node_count: 0 };
@@ -184,7 +189,8 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), Diagnostic>>> YamlBuilder<
             let value = self.next_node(depth)?.map_or(YamlValue::Null, |node| node.value);
             match (key, value) {
                 (YamlValue::Text(key), YamlValue::Map(more)) if &*key == "<<" => merged.extend(more),
-                (YamlValue::Text(key), value) if key.len() <= MAX_KEY_BYTES => {
+                // An error would quote the key, and a URL that has slipped into one may be a secret.
+                (YamlValue::Text(key), value) if key.len() <= MAX_KEY_BYTES && !key.contains("://") => {
                     let key = key.trim().to_lowercase().replace('-', "_");
                     entries.push(YamlEntry { key, line, value });
                 }

@@ -60,6 +60,11 @@ fn reload(rules: &Rules, at_start: &ConfigFile) {
     if at_start.path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return refuse(rules, vec![format!("{path} is no regular file, and cannot be read again")]);
     }
+    // A full disk, or an editor in the middle of a save, leaves such a file.
+    if at_start.path.metadata().is_ok_and(|metadata| metadata.len() == 0) && !rules.status().rules.is_empty()
+    {
+        return refuse(rules, vec![format!("{path} is empty; to have no rules, write `rules: []` in it")]);
+    }
     let file = at_start.read_again();
     let errors = file.errors();
     if !errors.is_empty() {

@@ -31,6 +31,7 @@ const MIN_TIME_BETWEEN_EXTRA_READINGS: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_millis(500);
 
 const MAX_PROFILE_SECONDS: u32 = 60;
+const MAX_NAMED_HOSTS: usize = 3;
 const PROFILE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Enforces the rules for as long as it is polled. Only a master does, and only on the servers of its own host.
@@ -177,9 +178,8 @@ async fn start_profile(api: &Api, order: &Order) -> Result<Arc<Job>, Refusal> {
             return Ok(job);
         }
         if job.stacks.get().is_some() {
-            return Err(Refusal::Failed(
-                yagpcc_present::profile::problems(&status).collect::<Vec<_>>().join("; "),
-            ));
+            let errors = status.hosts.iter().map(|host| format!("on {}, {}", host.name, host.error));
+            return Err(Refusal::Failed(errors.take(MAX_NAMED_HOSTS).collect::<Vec<_>>().join("; ")));
         }
         sleep(PROFILE_CHECK_INTERVAL).await;
     }

@@ -104,9 +104,14 @@ pub async fn perform(
     let mut parameters: Vec<&(dyn ToSql + Sync)> =
         vec![&backend.pid, &backend_start, &query_start, &transaction_start, &idle_since];
     let further_conditions = match backend.expected {
-        None => "",
-        Some(_) if server.connector.postmaster.product.has_wait_events => IS_ORDINARY_CLIENT,
-        Some(_) => IS_ORDINARY_CLIENT_WITHOUT_EVENTS,
+        None => String::new(),
+        Some(_) if !server.connector.postmaster.product.has_wait_events => {
+            IS_ORDINARY_CLIENT_WITHOUT_EVENTS.into()
+        }
+        Some(expected) if expected.is_working => {
+            format!("{IS_ORDINARY_CLIENT} and wait_event is distinct from 'ClientRead'")
+        }
+        Some(_) => IS_ORDINARY_CLIENT.into(),
     };
     let call = match action {
         Action::Cancel(_) => "pg_cancel_backend(pid)".into(),
@@ -116,7 +121,7 @@ pub async fn perform(
             format!("{}(pid, $6)", find_move_function(server).await?)
         }
     };
-    let statement = &action_statement(&call, further_conditions);
+    let statement = &action_statement(&call, &further_conditions);
     let parameters = &parameters;
     let outcome = server.run(|connection| async move {
         let row = connection.client.query_opt(statement, parameters).await?;

@@ -206,8 +206,8 @@ impl RulesArgs {
         if reply.rules.iter().any(|test| test.is_cut) {
             note("a count with + is of only the costliest cases; narrow the period, or test one --rule");
         }
-        for lack in coverage::notes(reply.coverage.as_ref()) {
-            note(&lack);
+        for lack in reply.warnings.iter().chain(&coverage::notes(reply.coverage.as_ref())) {
+            note(lack);
         }
         Ok(())
     }

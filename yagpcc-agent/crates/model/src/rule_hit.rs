@@ -130,4 +130,6 @@ pub struct ExpectedActivity {
     pub transaction_start: Option<Timestamp>,
     /// The `state_change` of a session that must have stayed idle.
     pub idle_since: Option<Timestamp>,
+    /// Whether it must not be waiting for its client's next message. In a pipeline that still shows as `active`.
+    pub is_working: bool,
 }

@@ -57,6 +57,13 @@ impl Statement {
         is_measured.then(|| self.metrics[Metric::Elapsed] / self.calls.max(1))
     }
 
+    /// Whether it was read so soon after its start that some of its segments' processes may not have been yet.
+    pub fn may_lack_processes(&self) -> bool {
+        const REPORTED_WITHIN_NANOS: u64 = 1_000_000_000;
+        let began = self.activity_start.unwrap_or(self.submitted);
+        self.distribution.is_some() && self.observed.nanos_since(began) < REPORTED_WITHIN_NANOS
+    }
+
     pub fn segment_work(&self) -> Option<&SegmentWork> {
         self.distribution.as_ref().map(|distribution| &distribution.work)
     }

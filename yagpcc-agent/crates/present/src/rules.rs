@@ -130,6 +130,7 @@ pub fn problems(reply: &ListRulesResponse) -> Vec<String> {
         problems.push(format!("The last reload was refused, so the rules of {loaded} are still in force:"));
         problems.extend(reply.reload_errors.iter().cloned());
     }
+    problems.extend(reply.warnings.iter().cloned());
     if reply.is_limited {
         let limit = reply.max_actions_per_minute;
         problems.push(format!(

@@ -14,7 +14,7 @@ use crate::{
 /// Rules take this many profiles at once. The master runs four, and people need the rest.
 const MAX_PROFILES: usize = 2;
 
-pub const UPPER_ESTIMATE: &str =
+const UPPER_ESTIMATE: &str =
     "a figure is only an upper estimate, as that of a string of several statements is";
 
 /// An action that is to be carried out.

@@ -1,7 +1,7 @@
 //! The handle through which the rest of the agent loads, drives and asks the rules.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
@@ -19,6 +19,7 @@ use crate::{
     limit::ActionLimit,
     state_file::{FILE_NAME, SavedState},
     survey::{Baselines, RuleSet, Surveyor, WantedReadings},
+    warnings::warnings,
     webhook::{Notification, Webhook, WebhookCounts},
 };
 
@@ -72,6 +73,8 @@ struct State {
     /// By the name of a rule in force.
     counts: BTreeMap<String, HitCounts>,
     is_unsaved: bool,
+    /// The warnings about the rules in force that have been logged.
+    logged_warnings: BTreeSet<String>,
 }
 
 pub struct Rules {
@@ -108,6 +111,8 @@ impl Rules {
         state.console_url = settings.console_url.or_else(|| self.surroundings.console_url.clone());
         state.loaded_at = Timestamp::now();
         state.reload_errors.clear();
+        state.logged_warnings.clear();
+        state.swept_at = None;
         self.webhook.set_url(settings.webhook);
     }
 
@@ -120,6 +125,7 @@ impl Rules {
     pub fn review(&self, store: &SharedStore, now: Timestamp) -> Review {
         let mut review = Review::default();
         let mut hits = Vec::new();
+        let mut new_warnings = Vec::new();
         let mut guard = self.state.lock();
         let state = &mut *guard;
         if state.rules.rules.is_empty() {
@@ -132,6 +138,8 @@ impl Rules {
             state.engine.ledger.sweep(&store);
             state.surveyor.baselines.drop_unused(now);
             state.is_unsaved |= state.surveyor.baselines.has_older_than(SWEEP_EVERY, now);
+            new_warnings = warnings(state.rules.rules.iter().map(|loaded| &*loaded.rule), &store);
+            new_warnings.retain(|warning| state.logged_warnings.insert(warning.clone()));
         }
         drop(store);
 
@@ -146,6 +154,9 @@ impl Rules {
         drop(guard);
         for hit in hits {
             self.record(hit);
+        }
+        for warning in new_warnings {
+            tracing::warn!("{}", one_line(&warning));
         }
         review
     }

@@ -8,7 +8,7 @@
 //! - `engine` decides what each match leads to. `ledger` remembers that, so a rule acts once, also through a restart,
 //!   and `limit` counts the actions of the last minute.
 //! - `webhook` posts the hits from a thread of its own.
-//! - `replay` tries rules on history.
+//! - `replay` tries rules on history, and `warnings` holds them against the running servers.
 
 mod definition;
 mod engine;
@@ -20,6 +20,7 @@ mod state_file;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod warnings;
 mod webhook;
 
 pub use definition::{Action, Condition, Rule, RuleSettings, Selector, nearest};
@@ -27,4 +28,5 @@ pub use engine::{Order, Refusal};
 pub use handle::{HitCounts, Review, Rules, RulesStatus, RulesSurroundings};
 pub use replay::{Replay, ReplayedHit, ReplayedRule, replay};
 pub use survey::WantedReadings;
+pub use warnings::warnings;
 pub use webhook::{WebhookCounts, WebhookUrl};

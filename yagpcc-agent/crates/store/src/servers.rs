@@ -7,8 +7,8 @@ use std::{
 };
 
 use yagpcc_model::{
-    ActivitySnapshot, CollectorStatus, Level, Login, SegmentConfig, ServerInfo, ServerName, SessionKey,
-    SessionRef, StaleSources, Timestamp, UNNUMBERED,
+    ActivitySnapshot, CollectorStatus, Level, Login, RoleDirectory, SegmentConfig, ServerInfo, ServerName,
+    SessionKey, SessionRef, StaleSources, Timestamp, UNNUMBERED,
 };
 
 /// A poll that has been silent for this long is stale.
@@ -84,6 +84,11 @@ impl KnownServer {
             earlier.until = Timestamp(started.0 - CLOCK_ERROR_NANOS);
         }
         self.has_had_session = true;
+    }
+
+    /// Its roles and its resource groups or queues, as its last poll had them.
+    pub fn roles(&self) -> Option<&RoleDirectory> {
+        Some(&self.last_poll.as_ref()?.roles)
     }
 
     pub(crate) fn epoch_at(&self, time: Timestamp) -> Option<i32> {

@@ -11,7 +11,7 @@ use yagpcc_history::{Effort, HitCount, Reader};
 use yagpcc_model::{HitOutcome, QueryKey, RuleHit, Timestamp};
 use yagpcc_present::rules::POSSIBLE;
 use yagpcc_proto::ext::v1::{self as ext, rules_server::Rules};
-use yagpcc_rules::{HitCounts, Replay, ReplayedHit, Rule, WebhookCounts, replay};
+use yagpcc_rules::{HitCounts, Replay, ReplayedHit, Rule, WebhookCounts, replay, warnings};
 use yagpcc_wire::{fit_in_reply, rule_hit, time};
 
 use super::{
@@ -110,6 +110,7 @@ async fn list(api: &Api, request: ext::ListRulesRequest) -> Result<ext::ListRule
     let chosen = status.rules.iter().filter(|(rule, _)| is_chosen(&request.names, &rule.name));
     let hits = fit_in_reply(recent.iter().rev().chain(&stored_hits).take(limit).map(rule_hit)).messages;
     Ok(ext::ListRulesResponse {
+        warnings: warnings(chosen.clone().map(|(rule, _)| &**rule), &api.store.read()),
         rules: chosen.map(|(rule, _)| rule_status(rule, &counts)).collect(),
         has_more: hits.len() < recent.len() + stored_hits.len(),
         hits,
@@ -170,6 +171,7 @@ async fn test(api: &Api, request: ext::TestRulesRequest) -> Result<ext::TestRule
         .filter(|&max| max != 0)
         .unwrap_or(in_force.max_actions_per_minute);
 
+    let warnings = warnings(&rules, &api.store.read());
     let mut tests: Vec<_> = rules
         .iter()
         .map(|rule| ext::RuleTest { rule: Some(rule.into()), ..ext::RuleTest::default() })
@@ -182,7 +184,13 @@ async fn test(api: &Api, request: ext::TestRulesRequest) -> Result<ext::TestRule
         test.is_cut = found.is_cut;
     }
     let hits = listed_hits(&replayed, limit);
-    Ok(ext::TestRulesResponse { rules: tests, has_more: hits.len() < replayed.hits.len(), hits, coverage })
+    Ok(ext::TestRulesResponse {
+        rules: tests,
+        has_more: hits.len() < replayed.hits.len(),
+        hits,
+        coverage,
+        warnings,
+    })
 }
 
 #[tonic::async_trait]

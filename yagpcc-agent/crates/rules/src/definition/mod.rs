@@ -3,6 +3,7 @@
 mod action;
 mod condition;
 mod message;
+mod pattern;
 mod rule;
 mod selector;
 

@@ -2,7 +2,7 @@
 
 use yagpcc_model::{Owner, UNKNOWN_LABEL, sql::SqlText};
 
-use super::nearest;
+use super::{nearest, pattern::Pattern};
 
 const MAX_VALUES: usize = 1000;
 const MAX_VALUE_BYTES: usize = 1024;
@@ -49,41 +49,6 @@ pub enum Selection {
     Yes,
 }
 
-/// A name in which `*` stands for any characters.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Pattern {
-    Exact(String),
-    /// The texts before, between and after the stars.
-    Parts(Vec<String>),
-}
-
-impl Pattern {
-    fn new(text: &str) -> Self {
-        if text.contains('*') {
-            Self::Parts(text.split('*').map(String::from).collect())
-        } else {
-            Self::Exact(text.into())
-        }
-    }
-
-    #[inline]
-    fn matches(&self, text: &str) -> bool {
-        match self {
-            Self::Exact(name) => name == text,
-            Self::Parts(parts) => Self::match_parts(parts, text).is_some(),
-        }
-    }
-
-    fn match_parts(parts: &[String], text: &str) -> Option<()> {
-        let [first, between @ .., last] = parts else { return None };
-        let mut rest = text.strip_prefix(first)?.strip_suffix(last)?;
-        for part in between {
-            (_, rest) = rest.split_once(part)?;
-        }
-        Some(())
-    }
-}
-
 /// One key of a selector, with the values that it may have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Criterion {
@@ -96,8 +61,6 @@ enum Criterion {
     QueryId(Vec<u64>),
 }
 
-const KEYS: [&str; 6] = ["user", "database", "application", "resource_group", "tag", "query_id"];
-
 impl Criterion {
     fn parse(key: &str, values: &[String]) -> Result<Self, String> {
         let patterns = || values.iter().map(|value| Pattern::new(value)).collect();
@@ -105,7 +68,9 @@ impl Criterion {
         Ok(match key {
             "user" => Self::User(patterns()),
             "database" => Self::Database(patterns()),
-            "application" => Self::Application(patterns()),
+            "application" => {
+                Self::Application(values.iter().flat_map(|name| Pattern::of_application(name)).collect())
+            }
             "resource_group" => Self::Group(patterns()),
             "tag" => {
                 let tags = values
@@ -118,14 +83,16 @@ impl Criterion {
                 let ids = values.iter().map(|id| parse_query_id(id).ok_or_else(|| refuse(id, why)));
                 Self::QueryId(ids.collect::<Result<_, _>>()?)
             }
-            _ => return Err(format!("{key} is no label; the nearest is {}", nearest(key, KEYS))),
+            _ => return Err(format!("{key} is no label; the nearest is {}", nearest(key, Selector::KEYS))),
         })
     }
 
     #[inline]
     fn test(&self, labels: &Labels) -> Selection {
         let among = |patterns: &[Pattern], label: Option<&str>| {
-            label.map(|label| patterns.iter().any(|pattern| pattern.matches(label)))
+            let label = label?;
+            let is_found = patterns.iter().any(|pattern| pattern.matches(label));
+            (is_found || !patterns.iter().any(|pattern| pattern.may_be_meant(label))).then_some(is_found)
         };
         // The end of a text that has been cut may have had a tag, and would have made another shape.
         let is_cut = labels.sql.is_some_and(|sql| sql.cut);
@@ -152,6 +119,19 @@ impl Criterion {
     }
 }
 
+/// Finds a slip that would leave a value matching nobody, and so as an exception protecting nobody.
+fn find_slip(key: &str, value: &str) -> Option<&'static str> {
+    if matches!(key, "user" | "database" | "resource_group") && value.contains(',') {
+        Some("put a list in brackets, as in [alice, bob]")
+    } else if value.starts_with(['“', '”', '„', '‘', '’', '«']) {
+        Some("those quotes are a word processor's; use straight ones, or none")
+    } else if key != "tag" && (value.starts_with('%') || value.ends_with('%')) {
+        Some("it is * that stands for any characters here, and not %")
+    } else {
+        None
+    }
+}
+
 /// Reads `KEY=VALUE`. In a statement's text, which people copy from, the value is quoted and percent-encoded.
 fn parse_tag(tag: &str) -> Option<(String, Pattern)> {
     let (key, value) = tag.split_once('=').filter(|(key, _)| !key.trim().is_empty())?;
@@ -173,6 +153,8 @@ pub struct Selector {
 }
 
 impl Selector {
+    pub const KEYS: [&str; 6] = ["user", "database", "application", "resource_group", "tag", "query_id"];
+
     /// Adds one key. An error is a sentence that begins with that.
     pub fn add(&mut self, key: &str, values: Vec<String>) -> Result<(), String> {
         if values.len() > MAX_VALUES || values.iter().any(|value| value.len() > MAX_VALUE_BYTES) {
@@ -184,11 +166,8 @@ impl Selector {
         if values.is_empty() {
             return Err(format!("{key} needs a value, or a list of them"));
         }
-        // Such an exception would protect neither of the two.
-        let is_joined =
-            |value: &&String| matches!(key, "user" | "database" | "resource_group") && value.contains(',');
-        if let Some(joined) = values.iter().find(is_joined) {
-            return Err(format!("{key} cannot be {joined:?}: put a list in brackets, as in [{joined}]"));
+        if let Some((value, why)) = values.iter().find_map(|value| Some((value, find_slip(key, value)?))) {
+            return Err(format!("{key} cannot be {value:?}: {why}"));
         }
         self.criteria.push(criterion);
         self.given.push((key.into(), values));
@@ -216,7 +195,7 @@ impl Selector {
     /// The values of a key, if none has a star. A search of history can be narrowed to those.
     pub(crate) fn exact_values(&self, key: &str) -> Vec<String> {
         let is_usable = |values: &[String]| {
-            values.len() <= 100 && values.iter().all(|value| !value.contains(['*', '\0']))
+            values.len() <= 100 && values.iter().all(|value| value.is_ascii() && !value.contains(['*', '\0']))
         };
         let found = self.given.iter().find(|(own, values)| own == key && is_usable(values));
         found.map(|(_, values)| values.clone()).unwrap_or_default()

@@ -28,7 +28,8 @@ pub fn case_of_blocker(reader: &mut Reader, rule: &Rule, root: &RootBlocker) -> 
     let totals = reader.session_totals(session, root.during.end)?;
     // The server's own processes have no user. A blocker that was idle may have had no statement to act on.
     let was_idle = blocker.state.starts_with("idle");
-    let is_as_live = !(blocker.user.is_empty() || (was_idle && rule.is_about_statements()));
+    let may_be_spared = (was_idle || root.lock_type == "advisory") && rule.is_about_statements();
+    let is_as_live = !blocker.user.is_empty() && !may_be_spared;
     let figure = |value| Figure { is_as_live, ..Figure::known(value, Bound::Exact) };
     let mut figures = vec![
         (Measure::Blocks, figure(most_at_once), None),

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use yagpcc_history::{HistoryError, Reader};
-use yagpcc_model::{Bound, BriefSql, Metric, Owner, QueryDetails, QueryKey, RuleHit, Timestamp};
+use yagpcc_model::{
+    Bound, BriefSql, Level, Merge, Metric, MetricSet, Owner, QueryDetails, QueryKey, RuleHit, Timestamp,
+    has_one_working_statement, sql::SqlText,
+};
 
 use crate::{
     definition::{Labels, Measure, Rule, SKEW_SCALE},
-    survey::{MIN_SKEWED_CPU_NANOS, Reading, figure_of_record},
+    survey::{MIN_SKEWED_CPU_NANOS, Reading, bound_of},
 };
 
 /// Rules look at the statements twice a second, and so miss most that are shorter than this.
@@ -28,6 +31,29 @@ impl Figure {
     pub const fn at_most(value: u64) -> Self {
         Self { reading: Reading::fixed(value, Bound::AtMost), is_as_live: false }
     }
+}
+
+/// Whether a statement begins with one of these words.
+pub fn is_one_of(query: &QueryDetails, verbs: &[&str]) -> bool {
+    let text = query.sql.shape.template.trim_start_matches('(');
+    verbs.iter().any(|verb| text.starts_with(verb))
+}
+
+/// A metric of a finished statement. It is an upper estimate if a rule may have seen less of it. `None` if it is missing.
+fn read_metric(metric: Metric, query: &QueryDetails) -> Option<Reading> {
+    let bound = bound_of(metric, &query.quality)?;
+    let calls = query.execution().map_or(1, |execution| execution.calls.max(1));
+    let is_of_several = query.quality.batch
+        && !query.is_distributed
+        && !has_one_working_statement(&SqlText { several: true, ..query.sql.clone() });
+    // The rows of some statements are counted only at their end.
+    let has_live_rows = is_one_of(query, &["select", "with", "fetch"])
+        || (query.quality.level == Level::Detail && !is_one_of(query, &["copy"]));
+    let was_less_live =
+        is_of_several || MetricSet::MEMORY.contains(metric) || (metric == Metric::Rows && !has_live_rows);
+    // Of a batch's calls, at least one has had the mean.
+    let value = if metric.merge() == Merge::Sum { query.total[metric] / calls } else { query.total[metric] };
+    Some(Reading::fixed(Measure::scale(metric, value), if was_less_live { Bound::AtMost } else { bound }))
 }
 
 /// A statement or a transaction, with what history knows of it.
@@ -57,7 +83,16 @@ impl Case {
 
     pub fn labels(&self) -> Labels<'_> {
         match &self.query {
-            Some(query) => Labels::of(&query.owner, Some(&query.sql)),
+            Some(query) => {
+                // A rule goes by the `DECLARE` of a fetch, and by the name that a batch has given its application.
+                let labels = Labels::of(
+                    &query.owner,
+                    Some(&query.sql).filter(|_| !is_one_of(query, &["fetch", "move"])),
+                );
+                let may_be_renamed =
+                    query.quality.batch && query.sql.shape.template.contains("application_name");
+                Labels { application: labels.application.filter(|_| !may_be_renamed), ..labels }
+            }
             // The rows of waits and of transactions have no group and no tags.
             None => Labels {
                 group: None,
@@ -79,8 +114,11 @@ impl Case {
         let query = self.query.as_ref()?;
         let is_as_live = query.total[Metric::Elapsed] >= MIN_SEEN_NANOS;
         let reading = match measure {
-            // A rule does not act on a figure that is missing.
-            Measure::Metric(metric) => figure_of_record(metric, query).unwrap_or_default(),
+            Measure::Metric(metric) => {
+                // A rule does not act on a figure that is missing.
+                let reading = read_metric(metric, query).unwrap_or_default();
+                return Some(Figure { reading, is_as_live: is_as_live && reading.bound != Bound::AtMost });
+            }
             Measure::Slices => Reading::fixed(query.slices as u64, Bound::Exact),
             Measure::Skew => {
                 let is_telling =

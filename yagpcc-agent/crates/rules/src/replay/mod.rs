@@ -11,11 +11,10 @@ use std::{cmp::Reverse, ops::Range};
 
 use case::Case;
 use yagpcc_history::{HistoryError, Reader};
-use yagpcc_model::{Bound, HitOutcome, RuleHit, Timestamp};
+use yagpcc_model::{HitOutcome, RuleHit, Timestamp};
 
 use crate::{
     definition::{Rule, Selection},
-    engine::UPPER_ESTIMATE,
     handle::HitCounts,
     limit::ActionLimit,
 };
@@ -71,9 +70,6 @@ fn judge(rule: &Rule, case: &Case) -> Option<(RuleHit, bool)> {
         RuleHit { rule: rule.name.clone(), action: rule.action.to_string(), figures, ..case.hit(rule) };
     if !lacking.is_empty() {
         hit.reason = format!("history does not have {} as the rule would have seen it", lacking.join(" or "));
-    } else if rule.action.is_destructive() && hit.figures.iter().any(|figure| figure.bound == Bound::AtMost) {
-        hit.outcome = HitOutcome::Withheld;
-        hit.reason = UPPER_ESTIMATE.into();
     }
     Some((hit, lacking.is_empty()))
 }

@@ -10,7 +10,7 @@ use yagpcc_model::{Bound, LoggedStatement, Metric, Precision, Timestamp, Transac
 
 use super::{
     blocker::case_of_blocker,
-    case::{Case, Figure, MIN_SEEN_NANOS},
+    case::{Case, Figure, MIN_SEEN_NANOS, is_one_of},
 };
 use crate::definition::{Measure, Rule};
 
@@ -232,16 +232,22 @@ fn case_of_transaction(transaction: &Transaction) -> Case {
 
 /// Adds the age that its transaction had reached when a case ended. Returns whether that was a stored block.
 fn add_transaction_age(reader: &mut Reader, case: &mut Case) -> Result<bool> {
-    let Some(submitted) = case.query.as_ref().map(|query| query.submitted) else { return Ok(false) };
+    const PLAIN_VERBS: [&str; 7] = ["select", "with", "insert", "update", "delete", "merge", "copy"];
+    let Some(query) = &case.query else { return Ok(false) };
+    let submitted = query.submitted;
+    // A procedure, a `DO` block and some utility commands commit as they go.
+    let is_one_transaction = is_one_of(query, &PLAIN_VERBS) && !query.quality.batch;
     let middle = Timestamp(submitted.0.midpoint(case.ended.0));
     let filter = Filter { period: middle..middle.plus_nanos(1000), ..Filter::default() };
     let block = reader.transactions(&filter, Some(case.key.session), TransactionOrder::Start, 1)?.pop();
     let began = block.as_ref().map_or(submitted, |block| block.began);
-    case.figures.push((
-        Measure::TransactionAge,
-        Figure::known(case.ended.nanos_since(began), Bound::Exact),
-        Some(began),
-    ));
+    let age = case.ended.nanos_since(began);
+    let figure = if block.is_some() || is_one_transaction {
+        Figure::known(age, Bound::Exact)
+    } else {
+        Figure::at_most(age)
+    };
+    case.figures.push((Measure::TransactionAge, figure, Some(began)));
     Ok(block.is_some())
 }
 

@@ -4,7 +4,7 @@
 //! would only move the next one up. All who wait behind a blocker count, however far down the chain.
 
 use foldhash::{HashMap, HashSet};
-use yagpcc_model::{Blocker, LockWait, SessionKey, Timestamp};
+use yagpcc_model::{Blocker, LockWait, LockingStatement, SessionKey, Timestamp};
 use yagpcc_store::{LiveSession, Store};
 
 use super::MAX_AGE;
@@ -18,6 +18,8 @@ pub struct Blocking {
     pub polled_at: Timestamp,
     /// The start of its transaction as it was first found blocking. A lock of the session can outlast that.
     pub episode: Timestamp,
+    /// Whether all that others wait for may be advisory locks of its session, which no cancel frees.
+    pub outlasts_cancel: bool,
 }
 
 /// One session's wait, as one of those in its way sees it.
@@ -66,6 +68,13 @@ fn count_behind(root: SessionKey, waiters: &WaitersByHolder) -> u64 {
 }
 
 impl Waiter<'_> {
+    /// `pg_locks` does not tell a session's advisory lock from a transaction's. Only the statement that took it does.
+    fn may_be_for_session_lock(&self) -> bool {
+        let is_of_transaction =
+            |taker: &LockingStatement| taker.sql.text.to_ascii_lowercase().contains("advisory_xact_lock");
+        self.wait.lock_type == "advisory" && !self.holder.statement.as_ref().is_some_and(is_of_transaction)
+    }
+
     /// From when this wait has certainly been for its holder. A lock can change hands while one wait for it goes on.
     fn behind_holder_since(&self, idle_since: Option<Timestamp>) -> Timestamp {
         if self.wait.lock_type == "transactionid" {
@@ -118,7 +127,13 @@ fn describe(holder: &LiveSession, direct: &[Waiter]) -> Option<KnownBlocker> {
     let since = direct.iter().map(|waiter| waiter.behind_holder_since(idle_since)).min()?;
     let episode = row.transaction_start.or(row.state_change)?;
     Some(KnownBlocker {
-        blocking: Blocking { sessions: 0, since, polled_at: oldest.polled_at, episode },
+        blocking: Blocking {
+            sessions: 0,
+            since,
+            polled_at: oldest.polled_at,
+            episode,
+            outlasts_cancel: direct.iter().all(Waiter::may_be_for_session_lock),
+        },
         transaction_start: row.transaction_start,
         oldest_wait: (oldest.session.key, oldest.wait.began),
     })

@@ -13,7 +13,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 pub use baselines::{Baselines, SavedBaseline};
 pub use blockers::Blockers;
 use smallvec::SmallVec;
-pub use statement::{MIN_SKEWED_CPU_NANOS, figure_of_record};
+pub use statement::{MIN_SKEWED_CPU_NANOS, bound_of};
 use subject::Subject;
 use yagpcc_model::{Bound, ExpectedActivity, RuleHit, Timestamp};
 use yagpcc_store::Store;
@@ -142,10 +142,13 @@ impl Survey {
         for loaded in &rules.rules {
             let is_near = (is_running || !loaded.is_about_statements)
                 && loaded.thresholds.iter().all(|&(place, threshold)| readings[place].projected >= threshold);
-            if is_near
-                && loaded.rule.selects(labels.get_or_insert_with(|| subject.labels())) == Selection::Yes
-            {
-                self.consider(subject, readings, loaded, ledger);
+            if !is_near {
+                continue;
+            }
+            match loaded.rule.selects(labels.get_or_insert_with(|| subject.labels())) {
+                Selection::Yes => self.consider(subject, readings, loaded, ledger),
+                Selection::Unknown => subject.want_labels(&mut self.wanted),
+                Selection::No => {}
             }
         }
     }

@@ -7,13 +7,13 @@
 use std::{borrow::Cow, time::Duration};
 
 use yagpcc_model::{
-    Activity, Bound, Level, Merge, Metric, Metrics, Quality, ServerInfo, Statement, Timestamp,
+    Activity, Bound, Level, Merge, Metric, MetricSet, Metrics, Quality, ServerInfo, Statement, Timestamp,
     has_one_working_statement, sql::SqlText,
 };
 use yagpcc_store::{LiveSession, Store};
 
 use super::{Baselines, MAX_AGE, Reading};
-use crate::definition::{Labels, Measure, SKEW_SCALE};
+use crate::definition::{Measure, SKEW_SCALE};
 
 /// A record whose statement has begun this long after it may be of a pipeline, with other statements before this one.
 const MAX_LEAD_NANOS: u64 = 20_000_000;
@@ -41,14 +41,13 @@ fn has_early_start(quality: &Quality) -> bool {
     quality.sampled.contains(Metric::Syscr) && quality.level != Level::Sampled
 }
 
-/// Whether a record is of a string of several statements that the agent would tell apart at `detail`. On Greenplum a
-/// string is one statement at every level, as it is to the server's own `statement_timeout`.
-fn is_of_several(sql: &SqlText, is_greenplum: bool) -> bool {
-    !is_greenplum && !has_one_working_statement(sql)
+/// Whether the statement reads from its client, so that a wait for that is a part of it.
+fn reads_from_client(sql: &SqlText) -> bool {
+    sql.shape.template.contains("copy ")
 }
 
 /// How the figure of a metric stands to the truth, by its marks. `None` if it is missing.
-fn bound_of(metric: Metric, quality: &Quality) -> Option<Bound> {
+pub fn bound_of(metric: Metric, quality: &Quality) -> Option<Bound> {
     let Quality { missing, sampled, partial, .. } = quality;
     // Such spill has been worked out from the blocks written, which a sort of several passes writes again and again.
     let is_spill_estimated = !sampled.contains(Metric::Syscr)
@@ -56,25 +55,10 @@ fn bound_of(metric: Metric, quality: &Quality) -> Option<Bound> {
     match metric {
         _ if missing.contains(metric) => None,
         Metric::SpillBytes if sampled.contains(metric) && is_spill_estimated => Some(Bound::AtMost),
-        // It is the peak of the process's whole life.
-        Metric::VmPeak => Some(Bound::AtMost),
         _ if partial.contains(metric) => Some(Bound::AtLeast),
         _ if sampled.contains(metric) => Some(Bound::Sampled),
         _ => Some(Bound::Exact),
     }
-}
-
-/// A metric of a finished record, for a test on history. `None` if it is missing.
-pub fn figure_of_record(metric: Metric, query: &yagpcc_model::QueryDetails) -> Option<Reading> {
-    let bound = bound_of(metric, &query.quality)?;
-    let is_batch =
-        if query.sql.several { is_of_several(&query.sql, query.is_distributed) } else { query.quality.batch };
-    let bound = if is_batch { Bound::AtMost } else { bound };
-    let calls = query
-        .execution()
-        .filter(|_| metric.merge() == Merge::Sum)
-        .map_or(1, |execution| execution.calls.max(1));
-    Some(Reading::fixed(Measure::scale(metric, query.total[metric] / calls), bound))
 }
 
 impl<'a> RunningStatement<'a> {
@@ -94,7 +78,12 @@ impl<'a> RunningStatement<'a> {
             row.filter(|row| row.state == "active" && row.query_start == statement.activity_start)?;
             session.last_polled()
         };
-        if now.since(seen_at) > MAX_AGE {
+        // A client that keeps a pipeline open leaves its backend in the last statement, which is over.
+        let waits_for_client =
+            |row: &Activity| row.wait_event == "ClientRead" && row.query_start == statement.activity_start;
+        if now.since(seen_at) > MAX_AGE
+            || (row.is_some_and(waits_for_client) && !reads_from_client(&statement.sql))
+        {
             return None;
         }
         Some(Self {
@@ -104,16 +93,26 @@ impl<'a> RunningStatement<'a> {
             store,
             seen_at,
             is_probed: server.probed,
-            is_of_several: is_of_several(&statement.sql, server.is_greenplum()),
+            // On Greenplum a string is one statement at every level, as it is to the server's own `statement_timeout`.
+            is_of_several: !server.is_greenplum() && !has_one_working_statement(&statement.sql),
             now,
         })
     }
 
-    pub fn labels(&self) -> Labels<'a> {
-        let Statement { owner, sql, quality, .. } = self.statement;
-        // A pipeline's record keeps the text of an earlier statement.
-        let has_own_text = !quality.batch || sql.several;
-        Labels::of(owner, Some(sql).filter(|_| has_own_text))
+    /// Its text, unless its record is a pipeline's and has kept that of an earlier statement.
+    pub fn own_sql(&self) -> Option<&'a SqlText> {
+        let Statement { sql, quality, .. } = self.statement;
+        Some(sql).filter(|_| !quality.batch || sql.several)
+    }
+
+    /// Whether its record may have begun with a `SET` of the application's name, and so have the name from before that.
+    pub fn may_have_earlier_labels(&self) -> bool {
+        self.statement.quality.level == Level::Lean || self.statement.sql.several
+    }
+
+    /// Whether a backend that waits for its client has finished the statement.
+    pub fn never_waits_for_client(&self) -> bool {
+        !reads_from_client(&self.statement.sql)
     }
 
     pub fn is_worth_reading(&self) -> bool {
@@ -142,10 +141,16 @@ impl<'a> RunningStatement<'a> {
         let mut value = self.total[metric];
         let has_earlier_work =
             self.later_start().is_some() || (has_early_start(quality) && quality.sampled.contains(metric));
-        if metric == Metric::VmPeak && value > self.first_reading.total()[metric] {
-            bound = Bound::Exact;
-        } else if has_earlier_work && metric.merge() == Merge::Sum && bound != Bound::AtMost {
-            value = value.saturating_sub(baselines.of(self.first_reading, self.now)[metric]);
+        // A process keeps memory from one statement to the next, in its caches and its temporary tables' buffers.
+        let may_be_inherited =
+            MetricSet::MEMORY.contains(metric) || (has_earlier_work && metric.merge() == Merge::Sum);
+        if may_be_inherited && bound != Bound::AtMost {
+            let has_baseline = !self.first_reading.may_lack_processes();
+            value = if has_baseline {
+                value.saturating_sub(baselines.of(self.first_reading, self.now)[metric])
+            } else {
+                0
+            };
             bound = Bound::AtLeast;
         }
         let value = Measure::scale(metric, value);

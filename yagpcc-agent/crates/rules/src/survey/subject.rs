@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    Activity, Bound, BriefSql, ExpectedActivity, HitFigure, Level, Login, Owner, RuleHit, StackEnd,
-    StatementStatus, Timestamp,
+    Activity, Bound, BriefSql, ExpectedActivity, HitFigure, Level, Login, Owner, RuleHit, SessionCommand,
+    StackEnd, StatementStatus, Timestamp, sql::SqlText,
 };
 use yagpcc_store::{LiveSession, Store};
 
@@ -121,17 +121,57 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// Asks for a poll, if that would tell the application's name.
+    pub fn want_labels(&self, wanted: &mut WantedReadings) {
+        if self.application().is_none() {
+            wanted.polls.insert(self.session.login.postmaster);
+        }
+    }
+
+    /// The name that its application has now. `None` until a poll has shown that.
+    fn application(&self) -> Option<&'a str> {
+        match &self.running {
+            None => Some(self.session.application()),
+            Some(running) if running.may_have_earlier_labels() && self.row.is_some() => {
+                Some(&self.current_row()?.login.application)
+            }
+            Some(running) => Some(&running.statement.owner.application),
+        }
+    }
+
+    /// The text that says what it runs, or ran last. For a fetch that is the `DECLARE` of its cursor.
+    fn telling_sql(&self) -> Option<&'a SqlText> {
+        let sql = match &self.running {
+            Some(running) => running.own_sql()?,
+            None => self.session.shown_sql(StackEnd::Outermost)?,
+        };
+        let mut telling = Some(sql);
+        SessionCommand::find(sql, |command| {
+            if matches!(command, SessionCommand::Fetch { .. }) && !sql.declares_cursor() {
+                telling = self.session.declaration_of(&command);
+            }
+        });
+        telling
+    }
+
     pub fn labels(&self) -> Labels<'a> {
-        if let Some(running) = &self.running {
-            return running.labels();
-        }
-        let charged_to = self.row.and_then(|row| row.charged_to.as_deref());
-        let last = self.session.shown(StackEnd::Outermost).map(|last| &*last.owner);
-        let owner = charged_to.or(last).unwrap_or(&self.session.login.owner);
+        let charged_to =
+            self.row.filter(|_| self.running.is_none()).and_then(|row| row.charged_to.as_deref());
+        let shown = self.session.shown(StackEnd::Outermost).map(|shown| &*shown.owner);
+        let owner = charged_to.or(shown).unwrap_or(&self.session.login.owner);
         Labels {
-            application: Labels::known(self.session.application()),
-            ..Labels::of(owner, self.session.shown_sql(StackEnd::Outermost))
+            application: self.application().and_then(Labels::known),
+            ..Labels::of(owner, self.telling_sql())
         }
+    }
+
+    /// Whether it takes part in replication or in a backup, as a client can.
+    fn is_protected(&self) -> bool {
+        const BACKUP_CALLS: [&str; 4] =
+            ["pg_backup_start(", "pg_backup_stop(", "pg_start_backup(", "pg_stop_backup("];
+        let template = self.session.shown_sql(StackEnd::Outermost).map_or("", |sql| &sql.shape.template);
+        self.session.state().reason == "replication"
+            || BACKUP_CALLS.iter().any(|call| template.contains(call))
     }
 
     /// What a rule hits once. `None` if the session's figures may not all be of the same moment.
@@ -161,14 +201,17 @@ impl<'a> Subject<'a> {
     /// What the server must still find when a rule's action arrives. `None` if that action must not be tried now.
     pub fn expected(&self, rule: &Rule) -> Option<ExpectedActivity> {
         let waits_for = self.session.state().reason;
-        if rule.action.is_destructive() && waits_for == "replication" {
+        if rule.action.is_destructive() && self.is_protected() {
             return None;
         }
         let mut expected = ExpectedActivity::default();
         if rule.is_about_statements() {
-            let statement = self.running.as_ref()?.statement;
+            let running = self.running.as_ref()?;
+            let statement = running.statement;
+            let frees_no_lock =
+                rule.is_about_blockers() && self.blocking.is_some_and(|blocking| blocking.outlasts_cancel);
             let is_needless = match &rule.action {
-                Action::Cancel => statement.status == StatementStatus::Cancelling,
+                Action::Cancel => statement.status == StatementStatus::Cancelling || frees_no_lock,
                 // A statement that is queued has no place to move from.
                 Action::Move(group) => statement.owner.resource_group == *group || waits_for == "resgroup",
                 _ => false,
@@ -179,6 +222,7 @@ impl<'a> Subject<'a> {
             // At `detail` a key names one statement, whose start changes with each fetch. Elsewhere it can name a pipeline.
             let is_named_by_key = statement.quality.level == Level::Detail && rule.action.needs_statement();
             expected.query_start = statement.activity_start.filter(|_| !is_named_by_key);
+            expected.is_working = running.never_waits_for_client();
         }
         if rule.conditions.iter().any(|condition| !condition.measure.is_of_statement()) {
             let row = self.row?;
@@ -190,28 +234,33 @@ impl<'a> Subject<'a> {
             }
         }
         // With nothing to check, the session could be ended in the middle of whatever it does next.
-        let is_unchecked = rule.action == Action::Terminate && expected == ExpectedActivity::default();
+        let checked = expected.query_start.or(expected.transaction_start).or(expected.idle_since);
+        let is_unchecked = rule.action == Action::Terminate && checked.is_none();
         (!is_unchecked).then_some(expected)
     }
 
     pub fn hit(&self, rule: &Rule, figures: Vec<HitFigure>) -> RuleHit {
         let session = self.session;
         let shown = session.shown(StackEnd::Outermost);
-        let owner = match &self.running {
-            Some(running) => Arc::clone(&running.statement.owner),
-            None => Arc::new(Owner {
-                application: session.application().into(),
-                client_address: session.client_address().into(),
-                ..Owner::clone(&session.login.owner)
-            }),
-        };
+        let owner = shown.map_or(&session.login.owner, |shown| &shown.owner);
+        let owner = Arc::new(Owner {
+            application: self.application().unwrap_or(&owner.application).into(),
+            client_address: session.client_address().into(),
+            ..Owner::clone(owner)
+        });
+        let mut sql = session.shown_sql(StackEnd::Outermost).map(BriefSql::of).unwrap_or_default();
+        if let Some(declaration) = self.telling_sql().filter(|telling| telling.shape.id != sql.query_id) {
+            let declaration = BriefSql::of(declaration);
+            sql.text = format!("{} /* {} */", sql.text, declaration.text).into();
+            sql.is_cut |= declaration.is_cut;
+        }
         RuleHit {
             rule: rule.name.clone(),
             action: rule.action.to_string(),
             key: shown.map_or(session.key.query(0), |shown| shown.key),
             pid: session.login.pid,
             owner,
-            sql: session.shown_sql(StackEnd::Outermost).map(BriefSql::of).unwrap_or_default(),
+            sql,
             figures,
             ..RuleHit::default()
         }

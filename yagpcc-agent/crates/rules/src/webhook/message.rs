@@ -80,7 +80,7 @@ impl Notification {
             "host": identity.hostname,
             "rule": hit.rule,
             "action": action,
-            "resource_group": group,
+            "move_to": group,
             "outcome": hit.outcome.name(),
             "reason": hit.reason,
             "key": key,

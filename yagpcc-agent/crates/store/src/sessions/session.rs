@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use yagpcc_model::{
-    Activity, HostCoverage, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionDetails, SessionKey,
-    SliceUpdate, StackEnd, StaleSources, Statement, StatementStatus, Timestamp, Timing, Usage, sql::SqlText,
+    Activity, HostCoverage, Login, Metric, MetricSet, Metrics, Quality, QueryKey, SessionCommand,
+    SessionDetails, SessionKey, SliceUpdate, StackEnd, StaleSources, Statement, StatementStatus, Timestamp,
+    Timing, Usage, sql::SqlText,
 };
 
 use super::{state::PolledLockWait, summary::SessionSummary, totals::TotalParts, window::LastHour};
@@ -20,7 +21,7 @@ pub struct LiveSession {
     pub login: Login,
     /// Running statements, outermost first.
     pub stack: Vec<Arc<Statement>>,
-    /// The running top-level statement as it was first reported under its present `query_start`.
+    /// The running top-level statement as it was first reported under its present `query_start`, with all its processes.
     pub first_reading: Option<Arc<Statement>>,
     /// The last top-level statement that ended.
     pub(super) latest: Option<Arc<Statement>>,
@@ -195,7 +196,9 @@ impl LiveSession {
     #[inline]
     fn note_reading(&mut self, statement: &Arc<Statement>) {
         let is_same = |first: &Arc<Statement>| {
-            first.key == statement.key && first.activity_start == statement.activity_start
+            first.key == statement.key
+                && first.activity_start == statement.activity_start
+                && !first.may_lack_processes()
         };
         if statement.status.is_final() {
             self.first_reading = None;
@@ -251,6 +254,11 @@ impl LiveSession {
     /// The text of [`Self::shown`], or of what the session ran before it was watched.
     pub fn shown_sql(&self, end: StackEnd) -> Option<&SqlText> {
         self.shown(end).map(|statement| &statement.sql).or(self.login.earlier_statement.as_ref())
+    }
+
+    /// The `DECLARE` of the cursor that a fetch reads from, if that is known.
+    pub fn declaration_of(&self, fetch: &SessionCommand) -> Option<&SqlText> {
+        self.trail.declaration_of(fetch)
     }
 
     /// The start of [`Self::shown`], or else the server's own record of one.

@@ -1,6 +1,6 @@
 //! The cursors that a session has declared, by name.
 
-use yagpcc_model::{LoggedStatement, SessionCommand, StatementStatus};
+use yagpcc_model::{LoggedStatement, SessionCommand, StatementStatus, sql::SqlText};
 
 /// Past this many, the oldest is forgotten.
 const MAX_CURSORS: usize = 16;
@@ -14,6 +14,8 @@ struct Cursor {
     /// Whether several open cursors go by its name, as generated names do where constants are redacted.
     is_ambiguous: bool,
     declaration: LoggedStatement,
+    /// The declaration's whole text, with its tags.
+    sql: SqlText,
 }
 
 #[derive(Debug, Default)]
@@ -21,7 +23,7 @@ pub struct Cursors(Vec<Cursor>);
 
 impl Cursors {
     /// Applies a command of a statement that has ended, and links the statement to the cursor that it uses.
-    pub fn apply(&mut self, command: &SessionCommand, statement: &mut LoggedStatement) {
+    pub fn apply(&mut self, command: &SessionCommand, sql: &SqlText, statement: &mut LoggedStatement) {
         statement.cursor =
             statement.cursor.or(self.used_by(command)).filter(|&ccnt| ccnt != statement.key.ccnt);
         match command {
@@ -39,6 +41,7 @@ impl Cursors {
                     outlives_transaction: *outlives_transaction,
                     is_ambiguous,
                     declaration: statement.clone(),
+                    sql: sql.clone(),
                 });
             }
             SessionCommand::Close { cursor } => {
@@ -53,15 +56,21 @@ impl Cursors {
         self.0.retain(|open| open.outlives_transaction);
     }
 
-    /// The `ccnt` of the `DECLARE` whose cursor a command uses.
-    pub fn used_by(&self, command: &SessionCommand) -> Option<i32> {
+    fn find(&self, command: &SessionCommand) -> Option<&Cursor> {
         let (SessionCommand::Fetch { cursor } | SessionCommand::Close { cursor }) = command else {
             return None;
         };
-        self.0
-            .iter()
-            .find(|open| open.name == *cursor && !open.is_ambiguous)
-            .map(|open| open.declaration.key.ccnt)
+        self.0.iter().find(|open| open.name == *cursor && !open.is_ambiguous)
+    }
+
+    /// The `ccnt` of the `DECLARE` whose cursor a command uses.
+    pub fn used_by(&self, command: &SessionCommand) -> Option<i32> {
+        self.find(command).map(|open| open.declaration.key.ccnt)
+    }
+
+    /// The text of that `DECLARE`.
+    pub fn sql_of(&self, command: &SessionCommand) -> Option<&SqlText> {
+        self.find(command).map(|open| &open.sql)
     }
 
     pub fn declarations(&self) -> impl Iterator<Item = &LoggedStatement> {

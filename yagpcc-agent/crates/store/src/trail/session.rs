@@ -162,7 +162,7 @@ impl SessionTrail {
         let mut effect = TransactionEffect::default();
         let has_succeeded = entry.status == StatementStatus::Done;
         SessionCommand::find(&statement.sql, |command| {
-            self.cursors.apply(&command, entry);
+            self.cursors.apply(&command, &statement.sql, entry);
             effect.is_control = command.controls_transaction() && !statement.sql.several;
             match command {
                 SessionCommand::Begin => effect.opens = has_succeeded || statement.sql.several,
@@ -459,6 +459,11 @@ impl SessionTrail {
     /// The session's last statements, which can have taken a lock that outlasts transactions.
     pub fn latest(&self) -> impl Iterator<Item = &LoggedStatement> {
         self.latest.iter()
+    }
+
+    /// The `DECLARE` that a fetch reads from, unless statements go unseen, of which one may have declared its name anew.
+    pub fn declaration_of(&self, fetch: &SessionCommand) -> Option<&yagpcc_model::sql::SqlText> {
+        self.cursors.sql_of(fetch).filter(|_| self.sees_all)
     }
 
     /// The `DECLARE` of each of its open cursors, the oldest first.
