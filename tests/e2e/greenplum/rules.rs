@@ -84,17 +84,27 @@ fn the_segments_figures_meet_rules(level: Level) {
 
     let mut client = connect(&rig.server, "sorter");
     client.run("set statement_mem = '2MB'");
-    let sort = |copies: u32, seconds: u32| {
+    let sort = |copies: u32| {
+        let rows = format!("select n, s from big, generate_series(1, {copies})");
         format!(
-            "select pg_sleep({seconds}) from (select s, generate_series(1, {copies}) from big order by 1 limit 1e9 offset 0) x limit 1"
+            "select count(*) from (select rank() over (partition by n order by s) r from ({rows}) copies) ranked where pg_sleep(60 + r) is not null"
         )
     };
-    client.run(&sort(1, 2));
-    client.start(&sort(8, 60));
+    let on_disk = || -> u64 {
+        let files =
+            rig.server.segments.iter().flat_map(|it| it.data().join("base/pgsql_tmp").read_dir()).flatten();
+        files.flatten().filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum()
+    };
+    client.start(&sort(1));
+    eventually("a smaller spill", || (on_disk() > 5 << 20).then_some(()));
+    thread::sleep(Duration::from_secs(2));
+    assert!(on_disk() < 20 << 20 && hits_on(&rig.agent, &client).is_empty());
+    cancel(&rig.server, &mut client);
+    client.start(&sort(8));
     assert_eq!(ending(&mut client), CANCELED);
     let hit = hit_of(&rig.agent, &client, "spilling");
     let stat = rig.stat(hit.statement.unwrap().query_key.unwrap());
-    assert!(stat.text() == sort(8, 60) && hit.figures[0].value >= 20.0 * 1_048_576.0);
+    assert!(stat.text() == sort(8) && hit.figures[0].value >= 20.0 * 1_048_576.0);
 
     // A string is one statement here, at every level.
     let mut client = connect(&rig.server, "timed");

@@ -7,10 +7,10 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use yagpcc_tests::{Postgres, eventually, signal};
+use yagpcc_tests::{Hook, Postgres, eventually, signal};
 
-use super::{NAP, TERMINATED, connect, ending, hit_of, hits_on, listed, reload, start, watch};
-use crate::rig::{Setup, tests_for};
+use super::{NAP, TERMINATED, connect, ending, hit_of, hits_on, listed, reload, start, watch, webhook_line};
+use crate::rig::{Level, Setup, tests_for};
 
 tests_for! {
     together [replication_the_server_and_the_agent_are_left_alone]
@@ -124,4 +124,27 @@ rules:
     assert!(
         hits_on(&rig.agent, &waiter).iter().all(|hit| hit.rule == "seen-waiting" || hit.outcome == "failed")
     );
+}
+
+#[test]
+fn under_redaction_a_hit_has_no_constant_and_a_hidden_tag_still_protects() {
+    let _turn = crate::turns::together();
+    let rules = "\
+rules:
+  - {name: by-kind, except: {tag: kind=backup}, when: {time: 300ms}, action: terminate}
+  - {name: by-job, except: {tag: job=backup}, when: {time: 1500ms}, action: notify}
+";
+    let hook = Hook::start(None);
+    let setup = Setup { major: 15, level: Level::Lean };
+    let rig = watch(setup, Postgres::start(15, &[]), "--redact-constants", &(webhook_line(&hook) + rules));
+    let mut client = rig.server.connect();
+    client.start("select pg_sleep(60), 'canary' /*kind='backup'*/");
+    let body = hook.first_accepted("by-job");
+    assert!(
+        body["query_text"] == "select pg_sleep($1), $2" && !body.to_string().contains("canary"),
+        "{body}"
+    );
+    assert_eq!(hits_on(&rig.agent, &client).len(), 1);
+    let warnings = listed(&rig.agent).warnings;
+    assert!(warnings.len() == 1 && warnings[0].contains("by-kind, a tag cannot be seen"), "{warnings:?}");
 }

@@ -22,6 +22,7 @@ pub fn open(config: &Config, history: &Arc<History>, console_url: &ConsoleUrl) -
     let surroundings = RulesSurroundings {
         identity: identity(config),
         console_url: if let ConsoleUrl::Served(url) = console_url { Some(url.clone()) } else { None },
+        redacts_constants: config.capture.redact_constants,
         keep_hit: Box::new(move |hit| history.add_rule_hit(hit)),
     };
     Rules::open(settings, &config.state_directory, surroundings)

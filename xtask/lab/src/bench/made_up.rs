@@ -130,6 +130,7 @@ impl Server {
         let surroundings = RulesSurroundings {
             identity: AgentIdentity::default(),
             console_url: None,
+            redacts_constants: false,
             keep_hit: Box::new(|_| {}),
         };
         let api = Api {

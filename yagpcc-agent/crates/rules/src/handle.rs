@@ -36,6 +36,7 @@ pub struct RulesSurroundings {
     pub identity: AgentIdentity,
     /// The console's address, if there is a console.
     pub console_url: Option<String>,
+    pub redacts_constants: bool,
     /// Stores a hit.
     pub keep_hit: Box<dyn Fn(&RuleHit) + Send + Sync>,
 }
@@ -103,7 +104,8 @@ impl Rules {
     }
 
     /// Puts these rules in force in place of the last ones.
-    pub fn load(&self, settings: RuleSettings) {
+    pub fn load(&self, mut settings: RuleSettings) {
+        self.adapt(&mut settings.rules);
         let mut state = self.state.lock();
         state.counts.retain(|name, _| settings.rules.iter().any(|rule| rule.name == *name));
         state.rules = RuleSet::new(settings.rules);
@@ -114,6 +116,14 @@ impl Rules {
         state.logged_warnings.clear();
         state.swept_at = None;
         self.webhook.set_url(settings.webhook);
+    }
+
+    /// Makes rules allow for what this agent does not keep of statements.
+    pub fn adapt(&self, rules: &mut [Rule]) {
+        for rule in rules.iter_mut().filter(|_| self.surroundings.redacts_constants) {
+            rule.matching.expect_redaction();
+            rule.except.expect_redaction();
+        }
     }
 
     /// Notes why a reload has been refused.

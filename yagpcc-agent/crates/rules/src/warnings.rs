@@ -36,6 +36,11 @@ impl Site<'_> {
 
     fn of_names(&self, rule: &Rule) -> Vec<String> {
         let mut found = Vec::new();
+        if rule.matching.has_redacted_tag() || rule.except.has_redacted_tag() {
+            found.push(
+                "a tag cannot be seen under --redact-constants, so whoever may have it is left alone".into(),
+            );
+        }
         for (key, values) in rule.matching.given.iter().chain(&rule.except.given) {
             for name in values.iter().filter(|name| !name.contains('*')) {
                 match &**key {

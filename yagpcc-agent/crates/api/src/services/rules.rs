@@ -171,6 +171,7 @@ async fn test(api: &Api, request: ext::TestRulesRequest) -> Result<ext::TestRule
         .filter(|&max| max != 0)
         .unwrap_or(in_force.max_actions_per_minute);
 
+    api.rules.adapt(&mut rules);
     let warnings = warnings(&rules, &api.store.read());
     let mut tests: Vec<_> = rules
         .iter()

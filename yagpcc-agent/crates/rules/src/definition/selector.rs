@@ -1,6 +1,6 @@
 //! The `match` and the `except` of a rule.
 
-use yagpcc_model::{Owner, UNKNOWN_LABEL, sql::SqlText};
+use yagpcc_model::{Owner, Tags, UNKNOWN_LABEL, sql::SqlText};
 
 use super::{nearest, pattern::Pattern};
 
@@ -58,6 +58,8 @@ enum Criterion {
     Group(Vec<Pattern>),
     /// Keys with their values.
     Tag(Vec<(String, Pattern)>),
+    /// Tags of which some are not kept, since constants are redacted. One that is not found may have been there.
+    RedactedTag(Vec<(String, Pattern)>),
     QueryId(Vec<u64>),
 }
 
@@ -102,12 +104,16 @@ impl Criterion {
             Self::Database(patterns) => among(patterns, labels.database),
             Self::Application(patterns) => among(patterns, labels.application),
             Self::Group(patterns) => among(patterns, labels.group),
-            Self::Tag(tags) => {
+            Self::Tag(tags) | Self::RedactedTag(tags) => {
                 let has_tag = |sql: &SqlText| {
                     tags.iter()
                         .any(|(key, pattern)| sql.tags.get(key).is_some_and(|value| pattern.matches(value)))
                 };
-                labels.sql.map(has_tag).filter(unless_cut)
+                labels
+                    .sql
+                    .map(has_tag)
+                    .filter(unless_cut)
+                    .filter(|&is_found| is_found || matches!(self, Self::Tag(_)))
             }
             Self::QueryId(ids) => labels.query_id.map(|id| ids.contains(&id)).filter(unless_cut),
         };
@@ -172,6 +178,22 @@ impl Selector {
         self.criteria.push(criterion);
         self.given.push((key.into(), values));
         Ok(())
+    }
+
+    /// Allows for the tags that `--redact-constants` leaves out of statements.
+    pub(crate) fn expect_redaction(&mut self) {
+        for criterion in &mut self.criteria {
+            if let Criterion::Tag(tags) = criterion {
+                let named: Tags = tags.iter().map(|(key, _)| (key.clone(), "any".to_owned())).collect();
+                if named.without_data() != named {
+                    *criterion = Criterion::RedactedTag(std::mem::take(tags));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn has_redacted_tag(&self) -> bool {
+        self.criteria.iter().any(|criterion| matches!(criterion, Criterion::RedactedTag(_)))
     }
 
     /// Whether every key has one of its values, as `match` asks.

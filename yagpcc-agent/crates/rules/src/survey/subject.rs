@@ -170,8 +170,11 @@ impl<'a> Subject<'a> {
         const BACKUP_CALLS: [&str; 4] =
             ["pg_backup_start(", "pg_backup_stop(", "pg_start_backup(", "pg_stop_backup("];
         let template = self.session.shown_sql(StackEnd::Outermost).map_or("", |sql| &sql.shape.template);
+        // A poll can find a statement before the probes have reported it.
+        let polled = self.row.and_then(|row| row.active_text.as_deref()).unwrap_or_default();
+        let polled = String::from_utf8_lossy(polled).to_lowercase();
         self.session.state().reason == "replication"
-            || BACKUP_CALLS.iter().any(|call| template.contains(call))
+            || BACKUP_CALLS.iter().any(|call| template.contains(call) || polled.contains(call))
     }
 
     /// What a rule hits once. `None` if the session's figures may not all be of the same moment.

@@ -41,6 +41,7 @@ fn open_rules(settings: &RuleSettings, directory: &TempDir) -> Rules {
     let surroundings = RulesSurroundings {
         identity: AgentIdentity::default(),
         console_url: None,
+        redacts_constants: false,
         keep_hit: Box::new(|_| {}),
     };
     Rules::open(settings.clone(), directory.path(), surroundings)
