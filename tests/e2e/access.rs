@@ -167,7 +167,8 @@ fn tls_mutual_tls_and_insecure() {
         ["ours", "foreign"].map(|name| Certificates::new(server.directory(), name).unwrap());
     let [authority, certificate, key] = ours.files().map(|path| path.to_str().unwrap());
     let [_, foreign_certificate, foreign_key] = foreign.files().map(|path| path.to_str().unwrap());
-    let with_tls = || Launch::new(&server, "").with("--tls-cert", certificate).with("--tls-key", key);
+    let with_tls =
+        || Launch::new(&server, "--collector procfs").with("--tls-cert", certificate).with("--tls-key", key);
 
     for (launch, mutual) in [(with_tls(), false), (with_tls().with("--tls-ca", authority), true)] {
         let agent = launch.start();

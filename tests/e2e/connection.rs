@@ -48,9 +48,10 @@ fn libpqs_conventions_hold() {
     let ((server, certificates), other) = (guarded_server(15), Postgres::start(15, &[]));
     let (port, [authority, certificate, key]) =
         (server.port, certificates.files().map(|path| path.display().to_string()));
-    let with_dsn = |dsn: &str| Launch::new(&server, "").with("--dsn", dsn);
+    let plain = || Launch::new(&server, "--collector procfs");
+    let with_dsn = |dsn: &str| plain().with("--dsn", dsn);
 
-    assert_eq!(connected_as(&server, Launch::new(&server, "").start()), ["postgres", "f"]);
+    assert_eq!(connected_as(&server, plain().start()), ["postgres", "f"]);
     for (dsn, user) in [
         (format!("postgres://monitor:hun%3Ater2@127.0.0.1:{port}/postgres"), "monitor"),
         (format!("host=127.0.0.1 port={port} user=monitor password=hun:ter2 sslmode=allow"), "monitor"),
@@ -79,7 +80,7 @@ fn libpqs_conventions_hold() {
         assert_eq!(connected_as(&server, with_dsn(&dsn).start()), [user, "t"], "{dsn}");
     }
 
-    let mut launch = Launch::new(&server, "");
+    let mut launch = plain();
     let passfile = launch.home().join(".pgpass");
     fs::write(&passfile, format!("*:1:*:monitor:wrong\r\n127.0.0.1:{port}:*:monitor:hun\\:ter2\r\n"))
         .unwrap();
@@ -89,7 +90,7 @@ fn libpqs_conventions_hold() {
         .into();
     assert_eq!(connected_as(&server, launch.start()), ["monitor", "t"]);
 
-    let launch = Launch::new(&server, "");
+    let launch = plain();
     let service = format!(
         "[watched]\nhost=localhost\nhostaddr=127.0.0.1\nport={port}\nuser=monitor\npassword=hun:ter2\n"
     );

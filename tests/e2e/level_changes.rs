@@ -223,7 +223,7 @@ fn batches_that_run_while_the_uprobes_come_and_go_keep_their_calls_and_rows() {
     let rig = Setup { major: 15, level: Level::Detail }.start_with(&[], "");
     let mut loader = Loader::new(&rig.server);
     // At full speed the inserts would overflow the ring at `detail`.
-    loader.admin.run("alter table events add check (length(repeat('x', 100000 + n % 2)) > 0)");
+    loader.admin.run("alter table events add check (length(repeat('x', 400000 + n % 2)) > 0)");
     let has_ended = AtomicBool::new(false);
     thread::scope(|scope| {
         let changes =

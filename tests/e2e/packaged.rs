@@ -1,6 +1,6 @@
 //! The .deb, installed by dpkg. Layers over this host's directories, which only the test sees, take its files.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use nix::sched::{CloneFlags, unshare};
 use yagpcc_tests::{Launch, Postgres, apart};
@@ -113,6 +113,7 @@ fn every_key_in_the_packaged_configuration_is_one_that_the_agent_takes() {
     let file = launch.home().join("all.yaml");
     fs::write(&file, lines.collect::<Vec<_>>().join("\n").replace("/var/lib/postgresql/15/main", "/absent"))
         .unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
     // Its keys and values are checked before the files that it names.
     let said =
         printed(&launch.command().arg("doctor").arg("--config").arg(&file).output().unwrap()).unwrap_err();

@@ -232,9 +232,9 @@ pub fn run(stop: &Arc<AtomicBool>) -> Result<()> {
     let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
     println!("\n| Case | Figure |\n|---|---|");
-    real_sessions(stop)?;
-    ensure_not_interrupted(stop)?;
     super::rules::run(stop)?;
+    ensure_not_interrupted(stop)?;
+    real_sessions(stop)?;
     ensure_not_interrupted(stop)?;
     made_up_sessions()?;
     ensure_not_interrupted(stop)?;

@@ -69,12 +69,15 @@ fn a_flood_pushes_out_its_own_tier_and_no_higher_one() {
 #[test]
 fn old_slow_statements_leave_room_for_the_newest_short_ones() {
     let directory = tempfile::tempdir().unwrap();
-    // Pages are freed in bursts, and new rows refill them. In a smaller file that would blur the shares.
     let mut file = open(&directory, Duration::MAX, 4 * LIMIT);
     file.flood(0..6000, SECOND, StatementStatus::Done);
-    file.flood(6000..10_000, 5, StatementStatus::Done);
-    let slow = file.count("statements where tier = 2");
-    let brief = file.count("statements where tier = 0");
+    file.flood(6000..9000, 5, StatementStatus::Done);
+    // Pages are freed in bursts, and new rows refill them. The shares hold where a trim has had to delete.
+    let counts = (9000..10_000).step_by(200).map(|first| {
+        file.flood(first..first + 200, 5, StatementStatus::Done);
+        (file.count("statements where tier = 0"), file.count("statements where tier = 2"))
+    });
+    let (brief, slow) = counts.min().unwrap();
     assert!(brief > 200 && slow > 3 * brief, "{slow} slow and {brief} brief");
     file.assert_consistent();
 }
