@@ -5,6 +5,7 @@
 use std::{
     fmt::Write,
     fs,
+    ops::Range,
     path::PathBuf,
     sync::atomic::AtomicBool,
     thread::{self, sleep},
@@ -37,12 +38,19 @@ const CONDITIONS: [&str; 10] = [
     "read: 1TiB, wal_bytes: 1GiB",
 ];
 
+/// These rules apply to every session, and none meets them. The others are each for one team's applications.
+const RULES_FOR_ALL: Range<usize> = 4..10;
+
 fn hundred_rules() -> String {
     let mut file = String::from("rules:\n");
     for (number, when) in CONDITIONS.iter().cycle().take(100).enumerate() {
-        let labels = format!(
-            "match: {{database: postgres, application: [team{number}, 'job{number}-*']}}, except: {{user: etl}}"
-        );
+        let applications = if RULES_FOR_ALL.contains(&number) {
+            "'*'".into()
+        } else {
+            format!("[team{number}, 'job{number}-*']")
+        };
+        let labels =
+            format!("match: {{database: postgres, application: {applications}}}, except: {{user: etl}}");
         writeln!(file, "  - {{name: rule{number}, {labels}, when: {{{when}}}, action: terminate}}")
             .expect("it is a string");
     }
@@ -90,7 +98,7 @@ impl Site {
         let mut extra = [Vec::new(), Vec::new()];
         for _ in 0..TURNS {
             ensure_not_interrupted(stop)?;
-            let (without, with) = (self.measure_turn("")?, self.measure_turn(&rules)?);
+            let (without, with) = (self.measure_turn("rules: []")?, self.measure_turn(&rules)?);
             for (place, differences) in extra.iter_mut().enumerate() {
                 differences.push(with[place] - without[place]);
             }

@@ -142,7 +142,7 @@ impl Rules {
             return review;
         }
         let store = store.read();
-        let survey = state.surveyor.survey(&state.rules, &store, &mut state.engine.ledger, now);
+        let survey = state.surveyor.survey(&mut state.rules, &store, &mut state.engine.ledger, now);
         if state.swept_at.is_none_or(|swept_at| swept_at.elapsed() >= SWEEP_EVERY) {
             state.swept_at = Some(Instant::now());
             state.engine.ledger.sweep(&store);

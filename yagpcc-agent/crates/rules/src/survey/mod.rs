@@ -1,10 +1,12 @@
 //! Finds the sessions that meet a rule now.
 //!
 //! `subject` is one session that rules may touch, with its figures. `statement` has those of the running statement, and
-//! `blockers` says who is in whose way. Every figure is as it was last read, and none is worked out from the clock.
+//! `blockers` says who is in whose way. `scopes` has the rules that can apply to each owner. Every figure is as it was last
+//! read, and none is worked out from the clock.
 
 mod baselines;
 mod blockers;
+mod scopes;
 mod statement;
 mod subject;
 
@@ -12,6 +14,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub use baselines::{Baselines, SavedBaseline};
 pub use blockers::Blockers;
+use scopes::Scopes;
 use smallvec::SmallVec;
 pub use statement::{MIN_SKEWED_CPU_NANOS, bound_of};
 use subject::Subject;
@@ -46,6 +49,7 @@ pub struct RuleSet {
     pub rules: Vec<LoadedRule>,
     /// Each figure that some rule needs.
     measures: Vec<Measure>,
+    scopes: Scopes,
 }
 
 pub struct LoadedRule {
@@ -115,7 +119,13 @@ pub struct Surveyor {
 }
 
 impl Surveyor {
-    pub fn survey(&mut self, rules: &RuleSet, store: &Store, ledger: &mut Ledger, now: Timestamp) -> Survey {
+    pub fn survey(
+        &mut self,
+        rules: &mut RuleSet,
+        store: &Store,
+        ledger: &mut Ledger,
+        now: Timestamp,
+    ) -> Survey {
         let mut survey = Survey::default();
         if rules.measures.iter().any(|measure| measure.is_of_blocker()) {
             self.blockers.update(store, now);
@@ -123,23 +133,31 @@ impl Surveyor {
             self.blockers = Blockers::default();
         }
         let has_session_rules = rules.rules.iter().any(|loaded| !loaded.is_about_statements);
-        let mut readings = Vec::with_capacity(rules.measures.len());
+        let mut readings = vec![Reading::default(); rules.measures.len()];
         for session in store.sessions().filter(|session| has_session_rules || !session.stack.is_empty()) {
             let Some(subject) = Subject::new(session, store, &self.blockers, now) else { continue };
-            readings.clear();
-            readings.extend(rules.measures.iter().map(|&measure| subject.read(measure, &mut self.baselines)));
-            survey.test(&subject, &readings, rules, ledger);
+            let scope = rules.scopes.of(&subject.owner_labels(), &rules.rules);
+            for &place in &scope.measures {
+                readings[place] = subject.read(rules.measures[place], &mut self.baselines);
+            }
+            survey.test(&subject, &readings, scope.rules.iter().map(|&place| &rules.rules[place]), ledger);
         }
         survey
     }
 }
 
 impl Survey {
-    /// Tests every rule on one session, whose figures are in the order of the set's measures.
-    fn test(&mut self, subject: &Subject, readings: &[Reading], rules: &RuleSet, ledger: &mut Ledger) {
+    /// Tests some rules on one session. The figures that they need are in the order of the set's measures.
+    fn test<'a>(
+        &mut self,
+        subject: &Subject,
+        readings: &[Reading],
+        rules: impl Iterator<Item = &'a LoadedRule>,
+        ledger: &mut Ledger,
+    ) {
         let is_running = subject.running.is_some();
         let mut labels = None;
-        for loaded in &rules.rules {
+        for loaded in rules {
             let is_near = (is_running || !loaded.is_about_statements)
                 && loaded.thresholds.iter().all(|&(place, threshold)| readings[place].projected >= threshold);
             if !is_near {

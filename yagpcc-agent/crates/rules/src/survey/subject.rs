@@ -155,14 +155,20 @@ impl<'a> Subject<'a> {
     }
 
     pub fn labels(&self) -> Labels<'a> {
+        self.labels_with(self.telling_sql())
+    }
+
+    /// Its labels, without those of its statement.
+    pub fn owner_labels(&self) -> Labels<'a> {
+        self.labels_with(None)
+    }
+
+    fn labels_with(&self, sql: Option<&'a SqlText>) -> Labels<'a> {
         let charged_to =
             self.row.filter(|_| self.running.is_none()).and_then(|row| row.charged_to.as_deref());
         let shown = self.session.shown(StackEnd::Outermost).map(|shown| &*shown.owner);
         let owner = charged_to.or(shown).unwrap_or(&self.session.login.owner);
-        Labels {
-            application: self.application().and_then(Labels::known),
-            ..Labels::of(owner, self.telling_sql())
-        }
+        Labels { application: self.application().and_then(Labels::known), ..Labels::of(owner, sql) }
     }
 
     /// Whether it takes part in replication or in a backup, as a client can.
