@@ -121,7 +121,7 @@ pub struct OverheadOptions {
 pub enum Benchmark {
     /// What monitoring costs the database, beside no monitoring and beside the peer extensions
     Overhead(OverheadOptions),
-    /// How fast listings are, and what polling costs
+    /// How fast listings are, and what polling and rules cost
     Api,
     /// What 25, 100 and 250 simulated hosts cost a real master; needs GPHOME
     Cluster,
