@@ -24,7 +24,8 @@ const TURN: Duration = Duration::from_secs(4);
 const TRIALS: usize = 12;
 const THRESHOLD: Duration = Duration::from_secs(5);
 
-/// Of each ten rules, the first four have conditions that the sessions meet, and only their labels rule them out.
+/// The conditions that the hundred rules take in turn. Busy sessions meet the first four, and only a rule's `match`
+/// spares them.
 const CONDITIONS: [&str; 10] = [
     "time: 1s",
     "transaction_age: 1s",

@@ -23,9 +23,9 @@ const NEXT_POLL: Duration = Duration::from_secs(1);
 
 /// Why an action has not been done.
 pub enum NotDone {
-    /// Its target is gone. That is an answer, and no error of the call.
+    /// The statement or the session has ended. The RPC succeeds, and its reply says so.
     Missed(String),
-    /// Its target cannot be acted on, which is an answer too.
+    /// The statement or the session cannot be acted on. The RPC succeeds, and its reply says why.
     Unfit(String),
     Failed(Status),
 }

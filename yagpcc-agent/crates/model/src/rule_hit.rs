@@ -41,7 +41,7 @@ pub enum HitOutcome {
 impl HitOutcome {
     pub const ALL: [Self; 5] = [Self::Done, Self::DryRun, Self::Limited, Self::Withheld, Self::Failed];
 
-    /// Its name in history, in the API, in `/metrics` and in notifications.
+    /// The outcome's name in history, in the API, in `/metrics` and in notifications.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Done => "done",

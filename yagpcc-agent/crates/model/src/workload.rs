@@ -8,7 +8,7 @@ use crate::{Owner, QueryKey, ResourceManager, ServerName, SessionKey};
 #[derive(Clone, Debug)]
 pub struct Culprit {
     pub session: SessionKey,
-    /// Its running or last top-level statement, if one has been seen.
+    /// The session's running or last top-level statement, if one has been seen.
     pub statement: Option<QueryKey>,
     /// The id of that statement's shape, or 0.
     pub shape: u64,

@@ -12,7 +12,7 @@ pub struct Lineage {
     pub top_level: QueryKey,
     /// The tags of that statement.
     pub tags: Tags,
-    /// Its nearest ancestor that has a span, or is still running.
+    /// The nearest enclosing statement that has a span, or is still running.
     pub parent: Option<QueryKey>,
 }
 

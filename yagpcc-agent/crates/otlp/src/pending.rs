@@ -29,7 +29,7 @@ const MAX_WAIT: Duration = Duration::from_mins(1);
 /// Which of the waiting statements to take.
 #[derive(Clone, Copy)]
 pub enum Due {
-    /// Those that have waited long enough by then.
+    /// The statements that have waited long enough by this time.
     By(Instant),
     Everything,
 }
@@ -40,7 +40,7 @@ pub struct DueStatement {
     pub lineage: Lineage,
     /// The hosts whose work its figures lack.
     pub missing_hosts: Vec<String>,
-    /// Its server's port, if that is known.
+    /// The port of the server that ran the statement, if that is known.
     pub port: Option<u16>,
 }
 

@@ -30,7 +30,7 @@ pub struct Order {
 /// Why an order has not been carried out.
 #[derive(Debug)]
 pub enum Refusal {
-    /// Its target had gone on to something else, and so there is nothing to tell.
+    /// The session had ended or gone on to something else, so no hit is recorded.
     Gone,
     /// The server could not be asked, for this reason. It is worth asking again.
     Unavailable(String),

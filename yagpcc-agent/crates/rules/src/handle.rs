@@ -71,7 +71,7 @@ struct State {
     swept_at: Option<Instant>,
     /// The last hits, the oldest first.
     recent: VecDeque<RuleHit>,
-    /// By the name of a rule in force.
+    /// How many hits each rule in force has had, by the rule's name.
     counts: BTreeMap<String, HitCounts>,
     is_unsaved: bool,
     /// The warnings about the rules in force that have been logged.

@@ -17,7 +17,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Its name without any group.
+    /// The action's name. For `move` it leaves out the resource group.
     pub const fn name(&self) -> &'static str {
         match self {
             Self::Notify => "notify",

@@ -80,7 +80,7 @@ impl Measure {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
-    /// Its key and its value, as the rule has them.
+    /// The condition's key and its value, as they are written under `when`.
     pub name: String,
     pub text: String,
     pub(crate) measure: Measure,
